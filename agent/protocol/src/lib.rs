@@ -1,0 +1,1 @@
+//! The wire protocol between the host and the guest's agent.

@@ -1,0 +1,1 @@
+//! The serial port and virtio devices of a sandbox.

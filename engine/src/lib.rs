@@ -1,0 +1,1 @@
+//! Sandboxes that pause, resume and fork: the library to embed.

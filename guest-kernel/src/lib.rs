@@ -1,0 +1,1 @@
+//! The guest kernel's cached build, and the probe guest.

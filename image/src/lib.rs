@@ -1,0 +1,1 @@
+//! Guest disks from Debian packages.

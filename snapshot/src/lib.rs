@@ -1,0 +1,1 @@
+//! Layers, extent maps, the pager and the compressed store.

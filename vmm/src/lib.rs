@@ -1,0 +1,1 @@
+//! The KVM virtual machine monitor and its worker process.
