@@ -1,1 +1,20 @@
 //! The wire protocol between the host and the guest's agent.
+//!
+//! The host opens one connection for each operation and sends a [`Call`]. The agent answers with
+//! [`Reply`] messages and raw bytes, all in [`frame`]s. Agents live on inside paused guests, so the
+//! protocol only ever grows: `docs/agent.md` has the rule.
+
+pub mod client;
+mod error;
+pub mod frame;
+mod message;
+pub mod stream;
+
+pub use error::Error;
+pub use message::*;
+
+/// The guest's vsock port on which the agent listens.
+pub const PORT: u32 = 1024;
+
+/// Raised with every addition, so that a host can tell what an old agent would ignore.
+pub const VERSION: u32 = 1;
