@@ -1,0 +1,149 @@
+//! One split virtqueue, with its notification rules and the checks on what a driver puts in it.
+
+use serde::{Deserialize, Serialize};
+use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueState, QueueT};
+
+use super::{Broken, Budget};
+use crate::GuestMemory;
+
+pub(super) const QUEUE_SIZE: u16 = 256;
+
+pub(super) type Chain<'a> = DescriptorChain<&'a GuestMemory>;
+
+pub(crate) struct Ring {
+    pub(super) queue: Queue,
+    /// The driver has been asked to ring for the next buffer. Asking again would dirty a guest
+    /// page in every restored copy.
+    armed: bool,
+    /// Buffers were returned in this round.
+    used: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct SavedRing {
+    size: u16,
+    ready: bool,
+    event_index: bool,
+    armed: bool,
+    descriptor_table: u64,
+    available_ring: u64,
+    used_ring: u64,
+    next_available: u16,
+    next_used: u16,
+}
+
+impl Ring {
+    pub(super) fn new() -> Self {
+        Self { queue: Queue::new(QUEUE_SIZE).expect("the size is a power of two"), armed: false, used: false }
+    }
+
+    /// Takes the next request. After `None`, the driver rings the doorbell when it adds one.
+    pub(super) fn pop<'a>(&mut self, memory: &'a GuestMemory) -> Result<Option<Chain<'a>>, Broken> {
+        if !self.queue.ready() {
+            return Ok(None);
+        }
+        let mut next = self.queue.iter(memory)?.next();
+        if next.is_none() && !self.armed {
+            self.armed = true;
+            // The driver may have added a request just before it saw that it has to ring.
+            if self.queue.enable_notification(memory)? {
+                next = self.queue.iter(memory)?.next();
+            }
+        }
+        let Some(chain) = next else { return Ok(None) };
+        self.armed = false;
+        // The iterator ends silently at a loop or a bad index, and would follow a huge indirect table.
+        match chain.clone().take(QUEUE_SIZE.into()).last() {
+            Some(last) if !last.has_next() => Ok(Some(chain)),
+            _ => Err(Broken),
+        }
+    }
+
+    /// Gives back the request that `pop` just returned.
+    pub(super) fn unpop(&mut self) {
+        self.queue.go_to_previous_position();
+    }
+
+    pub(super) fn complete(&mut self, memory: &GuestMemory, head: u16, written: usize) -> Result<(), Broken> {
+        self.queue.add_used(memory, head, u32::try_from(written).map_err(|_| Broken)?)?;
+        self.used = true;
+        Ok(())
+    }
+
+    /// Answers requests with `serve`, which returns how many bytes it wrote and charges for its work.
+    pub(super) fn drain(
+        &mut self,
+        memory: &GuestMemory,
+        budget: &mut Budget,
+        mut serve: impl FnMut(Chain, &mut Budget) -> Result<usize, Broken>,
+    ) -> Result<(), Broken> {
+        while !budget.is_spent()
+            && let Some(chain) = self.pop(memory)?
+        {
+            let head = chain.head_index();
+            budget.charge(0);
+            let written = serve(chain, budget)?;
+            self.complete(memory, head, written)?;
+        }
+        Ok(())
+    }
+
+    /// Ends a round, and says whether the driver wants an interrupt for it.
+    pub(super) fn finish_round(&mut self, memory: &GuestMemory) -> bool {
+        std::mem::take(&mut self.used) && self.queue.needs_notification(memory).unwrap_or(true)
+    }
+
+    pub(super) fn save(&self) -> SavedRing {
+        // `used` is false between rounds.
+        let Self { queue, armed, used: _ } = self;
+        let QueueState {
+            max_size: _,
+            next_avail,
+            next_used,
+            event_idx_enabled,
+            size,
+            ready,
+            desc_table,
+            avail_ring,
+            used_ring,
+        } = queue.state();
+        SavedRing {
+            size,
+            ready,
+            event_index: event_idx_enabled,
+            armed: *armed,
+            descriptor_table: desc_table,
+            available_ring: avail_ring,
+            used_ring,
+            next_available: next_avail,
+            next_used,
+        }
+    }
+
+    /// Addresses are checked when they are used, as a running guest's are.
+    pub(super) fn restore(saved: SavedRing) -> Result<Self, virtio_queue::Error> {
+        let SavedRing {
+            size,
+            ready,
+            event_index,
+            armed,
+            descriptor_table,
+            available_ring,
+            used_ring,
+            next_available,
+            next_used,
+        } = saved;
+        let queue = Queue::try_from(QueueState {
+            max_size: QUEUE_SIZE,
+            next_avail: next_available,
+            next_used,
+            event_idx_enabled: event_index,
+            size,
+            ready,
+            desc_table: descriptor_table,
+            avail_ring: available_ring,
+            used_ring,
+        })?;
+        Ok(Self { queue, armed, used: false })
+    }
+}
