@@ -1,1 +1,31 @@
-//! Layers, extent maps, the pager and the compressed store.
+//! Layers, extent maps, the userfaultfd pager and the compressed store. Nothing here knows of KVM.
+//!
+//! A [`Layer`] is an immutable set of pages, each at the page number it has in the guest. An [`Image`]
+//! says which layer holds each page of a guest's memory or disk, and a [`Checkpoint`] is two images and
+//! the machine's state. [`Memory`] and [`Disk`] are an image plus the pages written since.
+
+mod checkpoint;
+mod disk;
+mod durable;
+mod error;
+mod header;
+mod id;
+mod layer;
+mod layer_file;
+mod layer_ram;
+mod map;
+mod memory;
+mod page;
+mod parallel;
+mod store;
+
+pub use checkpoint::{Checkpoint, Image};
+pub use disk::Disk;
+pub use error::{Error, Result};
+pub use id::{CheckpointId, LayerId};
+pub use layer::Layer;
+pub use memory::{
+    GuestRam, Handles, MapOp, Memory, MemoryStats, Plan, Sealed, Userfaultfd, UserfaultfdSource,
+};
+pub use page::{PAGE_SIZE, Page, WINDOW_SIZE, Window};
+pub use store::{Pins, Store};

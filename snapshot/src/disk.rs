@@ -1,0 +1,128 @@
+//! A guest's disk: an image, and a file of the pages written since. Nothing of it has to fit in RAM.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use crate::error::{Doing, Error, Result};
+use crate::page::{Mask, PAGE_SIZE, Page, PageSet, WINDOW_SIZE, Window, by_window, bytes_of, is_zero};
+use crate::{Image, Layer, Store};
+
+pub struct Disk {
+    store: Store,
+    image: Image,
+    /// Made at the first write, so that starting a sandbox creates no file.
+    writes: Option<File>,
+    written: PageSet,
+}
+
+impl Disk {
+    pub fn new(store: &Store, image: Image) -> Self {
+        Self { store: store.clone(), image, writes: None, written: PageSet::default() }
+    }
+
+    /// Takes a raw disk file as an image. The file must not change until a checkpoint of it is stored.
+    pub fn import(store: &Store, path: &Path) -> Result<Image> {
+        let file = File::open(path).on_file("open", path)?;
+        let len = file.metadata().on_file("read", path)?.len();
+        if !len.is_multiple_of(PAGE_SIZE as u64) {
+            return Err(Error::damaged(path, "its size is not a whole number of 4 KiB blocks"));
+        }
+        let mut disk = Self::new(store, Image::zeros(len));
+        let mut buffer = vec![0; WINDOW_SIZE];
+        for window in (0..disk.image.windows).map(Window) {
+            buffer.truncate(usize::try_from(len - window.offset()).unwrap_or(usize::MAX));
+            file.read_exact_at(&mut buffer, window.offset()).on_file("read", path)?;
+            disk.written.add(window, nonzero(0, &buffer));
+        }
+        disk.writes = Some(file);
+        Ok(disk.seal())
+    }
+
+    /// The first page and the number of pages of a byte range, if it is whole pages inside the disk.
+    fn pages(&self, offset: u64, len: u64) -> Result<(Page, usize)> {
+        let page = PAGE_SIZE as u64;
+        let (first, count) = (offset / page, len / page);
+        let pages = Window(self.image.windows).page(0).0;
+        let fits = (offset | len).is_multiple_of(page) && first + count <= u64::from(pages);
+        match (u32::try_from(first), usize::try_from(count)) {
+            (Ok(first), Ok(count)) if fits => Ok((Page(first), count)),
+            _ => Err(Error::OutOfRange { first, count, pages }),
+        }
+    }
+
+    pub fn read(&self, offset: u64, mut bytes: &mut [u8]) -> Result<()> {
+        let (first, count) = self.pages(offset, bytes.len() as u64)?;
+        for (window, slots) in by_window(first, count) {
+            let piece = bytes.split_off_mut(..slots.len() * PAGE_SIZE).expect("the pieces add up");
+            let within =
+                |run: &std::ops::Range<usize>| bytes_of(&(run.start - slots.start..run.end - slots.start));
+            let (wanted, written) = (Mask::of(slots.clone()), self.written.mask(window));
+            for run in (wanted & written).runs() {
+                let writes = self.writes.as_ref().expect("written pages have a file");
+                writes
+                    .read_exact_at(&mut piece[within(&run)], window.page(run.start).offset())
+                    .doing("read a guest's disk")?;
+            }
+            for (run, owner) in self.image.map.extents(window, wanted & !written) {
+                match owner {
+                    Some(layer) => layer.read(window.page(run.start), &mut piece[within(&run)])?,
+                    None => piece[within(&run)].fill(0),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn write(&mut self, offset: u64, mut bytes: &[u8]) -> Result<()> {
+        let (first, count) = self.pages(offset, bytes.len() as u64)?;
+        for (window, slots) in by_window(first, count) {
+            let piece = bytes.split_off(..slots.len() * PAGE_SIZE).expect("the pieces add up");
+            let data = nonzero(slots.start, piece);
+            for run in data.runs() {
+                let writes = match &mut self.writes {
+                    Some(file) => file,
+                    none => none.insert(self.store.scratch_file()?),
+                };
+                let contents = &piece[bytes_of(&(run.start - slots.start..run.end - slots.start))];
+                writes
+                    .write_all_at(contents, window.page(run.start).offset())
+                    .doing("write a guest's disk")?;
+            }
+            self.written.add(window, data);
+            self.clear(window, Mask::of(slots) & !data);
+        }
+        Ok(())
+    }
+
+    pub fn zero(&mut self, offset: u64, len: u64) -> Result<()> {
+        let (first, count) = self.pages(offset, len)?;
+        by_window(first, count).for_each(|(window, slots)| self.clear(window, Mask::of(slots)));
+        Ok(())
+    }
+
+    fn clear(&mut self, window: Window, pages: Mask) {
+        self.written.remove(window, pages);
+        self.image.map.assign(window, pages, None);
+    }
+
+    /// Freezes the writes so far as a layer. No data is copied.
+    pub fn seal(&mut self) -> Image {
+        let written = std::mem::take(&mut self.written);
+        if let Some(file) = self.writes.take().filter(|_| !written.is_empty()) {
+            let layer = Layer::from_plain_file(&self.store, file, written.clone());
+            written.windows().for_each(|(window, pages)| self.image.map.assign(window, pages, Some(&layer)));
+        }
+        self.image.clone()
+    }
+}
+
+/// Which of the pages in `bytes`, the first of which is at slot `first`, hold something.
+fn nonzero(first: usize, bytes: &[u8]) -> Mask {
+    let mut mask = Mask::EMPTY;
+    (first..)
+        .zip(bytes.chunks(PAGE_SIZE))
+        .filter(|(_, page)| !is_zero(page))
+        .for_each(|(slot, _)| mask.set(slot));
+    mask
+}

@@ -1,0 +1,181 @@
+//! A layer, wherever its pages are at the moment. Host code reads layers only through here.
+
+use std::fmt;
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+
+use crate::error::{Doing, Result};
+use crate::layer_file::{FRAME_PAGES, LayerFile};
+use crate::layer_ram::LayerRam;
+use crate::page::{Mask, PAGE_SIZE, Page, PageSet, Window, by_window};
+use crate::{LayerId, Store, parallel};
+
+/// An immutable set of pages. There is one value per layer in a store, and clones share it.
+#[derive(Clone)]
+pub struct Layer(pub(crate) Arc<Inner>);
+
+pub(crate) struct Inner {
+    id: LayerId,
+    store: Store,
+    /// Known from the start for a new layer, and read from the file for a stored one.
+    pages: OnceLock<PageSet>,
+    ram: OnceLock<LayerRam>,
+    place: Mutex<Place>,
+    /// Held while the layer's file is written.
+    writing: Mutex<()>,
+}
+
+/// Where the pages are, other than in RAM.
+#[derive(Clone)]
+enum Place {
+    Nowhere,
+    /// In a plain file, each at its own offset: a sandbox's frozen disk writes, or a disk image.
+    Plain(Arc<File>),
+    /// In the store. The file is opened when first needed.
+    Stored(Option<Arc<LayerFile>>),
+}
+
+impl Layer {
+    fn new(
+        store: &Store,
+        id: LayerId,
+        pages: OnceLock<PageSet>,
+        ram: OnceLock<LayerRam>,
+        place: Place,
+    ) -> Self {
+        let (store, place, writing) = (store.clone(), place.into(), Mutex::default());
+        Self(Arc::new(Inner { id, store, pages, ram, place, writing }))
+    }
+
+    pub(crate) fn from_memfd(store: &Store, memfd: File, pages: PageSet) -> Result<Self> {
+        let ram = LayerRam::complete(memfd, pages.count(), store.resident_counter())?;
+        let id = LayerId::random();
+        Ok(store.layer(id, || Self::new(store, id, pages.into(), ram.into(), Place::Nowhere)))
+    }
+
+    pub(crate) fn from_plain_file(store: &Store, file: File, pages: PageSet) -> Self {
+        let id = LayerId::random();
+        store.layer(id, || Self::new(store, id, pages.into(), OnceLock::new(), Place::Plain(file.into())))
+    }
+
+    pub(crate) fn stored(store: &Store, id: LayerId) -> Self {
+        store.layer(id, || Self::new(store, id, OnceLock::new(), OnceLock::new(), Place::Stored(None)))
+    }
+
+    pub fn id(&self) -> LayerId {
+        self.0.id
+    }
+
+    /// The memfd that a worker maps. Until the layer is complete, its holes must not reach a guest.
+    pub fn memfd(&self) -> Result<BorrowedFd<'_>> {
+        Ok(self.ram()?.memfd.as_fd())
+    }
+
+    fn file(&self) -> Result<Arc<LayerFile>> {
+        let mut place = self.0.place.lock();
+        if let Place::Stored(Some(file)) = &*place {
+            return Ok(file.clone());
+        }
+        let file = Arc::new(LayerFile::open(&self.0.store.layer_path(self.id()), self.id())?);
+        *place = Place::Stored(Some(file.clone()));
+        Ok(file)
+    }
+
+    pub(crate) fn pages(&self) -> Result<&PageSet> {
+        if let Some(pages) = self.0.pages.get() {
+            return Ok(pages);
+        }
+        let pages = self.file()?.pages();
+        Ok(self.0.pages.get_or_init(|| pages))
+    }
+
+    fn ram(&self) -> Result<&LayerRam> {
+        if let Some(ram) = self.0.ram.get() {
+            return Ok(ram);
+        }
+        let ram = LayerRam::empty(self.pages()?, self.0.store.resident_counter())?;
+        Ok(self.0.ram.get_or_init(|| ram))
+    }
+
+    /// Whether every page is in RAM.
+    pub(crate) fn is_complete(&self) -> bool {
+        self.0.ram.get().is_some_and(LayerRam::is_complete)
+    }
+
+    /// Those of the layer's pages in `window` that are in RAM. Says nothing of pages the layer lacks.
+    pub(crate) fn filled(&self, window: Window) -> Mask {
+        self.0.ram.get().map_or(Mask::EMPTY, |ram| ram.filled(window))
+    }
+
+    /// Brings `pages` into RAM, with whatever shares their frames. Returns how many pages came in.
+    pub(crate) fn fetch(&self, window: Window, pages: Mask) -> Result<usize> {
+        let missing = pages & !self.filled(window);
+        if missing.is_empty() {
+            return Ok(0);
+        }
+        let file = self.file()?;
+        let frames = missing.slots().map(|slot| Ok(file.locate(window.page(slot))?.0));
+        let mut frames = frames.collect::<Result<Vec<_>>>()?;
+        frames.dedup();
+        self.fetch_frames(&file, &frames)
+    }
+
+    pub(crate) fn fetch_all(&self) -> Result<usize> {
+        if self.is_complete() {
+            return Ok(0);
+        }
+        let file = self.file()?;
+        self.fetch_frames(&file, &Vec::from_iter(0..file.frame_count()))
+    }
+
+    fn fetch_frames(&self, file: &LayerFile, frames: &[usize]) -> Result<usize> {
+        let ram = self.ram()?;
+        let added = parallel::map(frames, frames.len() * FRAME_PAGES, |(): &mut (), &frame| {
+            file.read_frame(frame, |contents| ram.fill(&file.frame_pages(frame), contents))
+        })?;
+        Ok(added.into_iter().sum())
+    }
+
+    /// Reads adjacent pages, all of which the layer must hold, without bringing them into RAM.
+    pub(crate) fn read(&self, first: Page, bytes: &mut [u8]) -> Result<()> {
+        if let Some(ram) = self.0.ram.get()
+            && by_window(first, bytes.len() / PAGE_SIZE)
+                .all(|(window, slots)| (Mask::of(slots) & !ram.filled(window)).is_empty())
+        {
+            return ram.read(first, bytes);
+        }
+        let place = self.0.place.lock().clone();
+        match place {
+            Place::Plain(file) => file.read_exact_at(bytes, first.offset()).doing("read a guest's disk"),
+            Place::Nowhere | Place::Stored(_) => self.file()?.read(first, bytes),
+        }
+    }
+
+    /// Writes the layer's file, unless it has one. The caller syncs the folder.
+    pub(crate) fn persist(&self) -> Result<()> {
+        let _writing = self.0.writing.lock();
+        if matches!(*self.0.place.lock(), Place::Stored(_)) {
+            return Ok(());
+        }
+        let path = self.0.store.layer_path(self.id());
+        LayerFile::write(&path, self.id(), self.pages()?, |first, bytes| self.read(first, bytes))?;
+        *self.0.place.lock() = Place::Stored(None);
+        Ok(())
+    }
+}
+
+impl PartialEq for Layer {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl fmt::Debug for Layer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Layer({})", self.id())
+    }
+}

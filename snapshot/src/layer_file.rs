@@ -1,0 +1,236 @@
+//! A layer on disk: a header, an index, and frames that are each checked and read alone.
+
+use std::cell::RefCell;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zstd::bulk::{Compressor, Decompressor};
+
+use crate::error::{Doing, Error, Result};
+use crate::header::{Format, HEADER_LEN, read_at};
+use crate::page::{Mask, PAGE_SIZE, Page, PageSet, Window, adjacent, bytes_of};
+use crate::{LayerId, durable, parallel};
+
+const FORMAT: Format = Format { name: "layer", magic: *b"FORKLAYR", version: 1 };
+
+/// A scattered fault pays for a whole frame, and smaller frames compress worse.
+pub(crate) const FRAME_PAGES: usize = 8;
+const FRAME_SIZE: usize = FRAME_PAGES * PAGE_SIZE;
+const CHECKSUM_LEN: usize = blake3::OUT_LEN;
+const FRAMES_PER_WRITE: usize = 32;
+const ZSTD_LEVEL: i32 = 1;
+
+/// The index is a count of windows, that many of these in ascending order, then a [`FrameEntry`] for every
+/// eight pages in ascending order.
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct WindowEntry {
+    window: U32,
+    pages: [U64; 8],
+}
+
+/// Where a frame is. It holds a checksum, then the pages: as they are if it is long enough, else as zstd.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct FrameEntry {
+    offset: U64,
+    len: U32,
+}
+
+pub(crate) struct LayerFile {
+    id: LayerId,
+    path: PathBuf,
+    file: File,
+    /// Each window, with the number of pages that come before it.
+    windows: Vec<(Window, Mask, usize)>,
+    page_count: usize,
+    frames: Vec<FrameEntry>,
+}
+
+/// The key ties a frame to its place, so that a whole frame in the wrong place is caught too.
+fn checksum(id: LayerId, frame: usize, payload: &[u8]) -> blake3::Hash {
+    let mut key = [0; blake3::KEY_LEN];
+    key[..16].copy_from_slice(&id.0);
+    key[16..24].copy_from_slice(&(frame as u64).to_le_bytes());
+    blake3::keyed_hash(&key, payload)
+}
+
+impl LayerFile {
+    pub fn open(path: &Path, id: LayerId) -> Result<Self> {
+        let file = File::open(path).on_file("open", path)?;
+        let index = FORMAT.read(&file, path, id.0)?;
+        let invalid = || Error::damaged(path, "its index makes no sense");
+
+        let (count, rest) = U32::read_from_prefix(&index).map_err(|_| invalid())?;
+        let (entries, rest) =
+            <[WindowEntry]>::ref_from_prefix_with_elems(rest, count.get() as usize).map_err(|_| invalid())?;
+        let frames = <[FrameEntry]>::ref_from_bytes(rest).map_err(|_| invalid())?.to_vec();
+        let (mut windows, mut page_count) = (Vec::with_capacity(entries.len()), 0);
+        for entry in entries {
+            let mask = Mask(entry.pages.map(U64::get));
+            windows.push((Window(entry.window.get()), mask, page_count));
+            page_count += mask.count();
+        }
+        let sound = windows.is_sorted_by(|a, b| a.0 < b.0)
+            && windows.iter().all(|(window, mask, _)| window.0 < Window::LIMIT && !mask.is_empty())
+            && frames.len() == page_count.div_ceil(FRAME_PAGES)
+            && frames.iter().all(|frame| {
+                (CHECKSUM_LEN..=CHECKSUM_LEN + FRAME_SIZE).contains(&(frame.len.get() as usize))
+            });
+        if !sound {
+            return Err(invalid());
+        }
+        let len = file.metadata().on_file("read", path)?.len();
+        if frames.iter().any(|frame| frame.offset.get().saturating_add(frame.len.get().into()) > len) {
+            return Err(Error::damaged(path, "it is cut short"));
+        }
+        Ok(Self { id, path: path.to_owned(), file, windows, page_count, frames })
+    }
+
+    pub fn pages(&self) -> PageSet {
+        let mut pages = PageSet::default();
+        self.windows.iter().for_each(|(window, mask, _)| pages.add(*window, *mask));
+        pages
+    }
+
+    pub fn frame_count(&self) -> usize {
+        self.frames.len()
+    }
+
+    /// The frame that holds `page`, and the page's position in it.
+    pub fn locate(&self, page: Page) -> Result<(usize, usize)> {
+        let place = self.windows.binary_search_by_key(&page.window(), |entry| entry.0).ok();
+        let (_, mask, before) = place
+            .map(|place| self.windows[place])
+            .filter(|(_, mask, _)| mask.has(page.slot()))
+            .ok_or_else(|| Error::damaged(&self.path, format!("it lacks page {}", page.0)))?;
+        let rank = before + (mask & Mask::of(0..page.slot())).count();
+        Ok((rank / FRAME_PAGES, rank % FRAME_PAGES))
+    }
+
+    /// The pages that `frame` holds.
+    pub fn frame_pages(&self, frame: usize) -> Vec<Page> {
+        let rank = frame * FRAME_PAGES;
+        let place = self.windows.partition_point(|(_, _, before)| *before <= rank) - 1;
+        self.windows[place..]
+            .iter()
+            .flat_map(|&(window, mask, _)| mask.slots().map(move |slot| window.page(slot)))
+            .skip(rank - self.windows[place].2)
+            .take(FRAME_PAGES)
+            .collect()
+    }
+
+    /// Hands the verified contents of `frame` to `take`.
+    pub fn read_frame<R>(&self, frame: usize, take: impl FnOnce(&[u8]) -> R) -> Result<R> {
+        thread_local! {
+            static SCRATCH: RefCell<(Vec<u8>, Vec<u8>, Decompressor<'static>)> = RefCell::default();
+        }
+        SCRATCH.with_borrow_mut(|(stored, plain, zstd)| {
+            let entry = self.frames[frame];
+            stored.resize(entry.len.get() as usize, 0);
+            read_at(&self.file, &self.path, stored, entry.offset.get())?;
+            let (expected, payload) = stored.split_at(CHECKSUM_LEN);
+            if checksum(self.id, frame, payload) != *expected {
+                return Err(Error::damaged(&self.path, format!("frame {frame} does not match its checksum")));
+            }
+            let len = (self.page_count - frame * FRAME_PAGES).min(FRAME_PAGES) * PAGE_SIZE;
+            if payload.len() == len {
+                return Ok(take(payload));
+            }
+            plain.resize(len, 0);
+            match zstd.decompress_to_buffer(payload, plain.as_mut_slice()) {
+                Ok(unpacked) if unpacked == len => Ok(take(plain)),
+                _ => Err(Error::damaged(&self.path, format!("frame {frame} does not decompress"))),
+            }
+        })
+    }
+
+    /// Reads adjacent pages, all of which the layer must hold.
+    pub fn read(&self, first: Page, bytes: &mut [u8]) -> Result<()> {
+        let (mut page, mut rest) = (first, bytes);
+        while !rest.is_empty() {
+            let (frame, position) = self.locate(page)?;
+            let held = self.frame_pages(frame);
+            let (_, run) = adjacent(&held[position..]).next().expect("the frame holds the page");
+            let count = run.len().min(rest.len() / PAGE_SIZE);
+            let (now, later) = rest.split_at_mut(count * PAGE_SIZE);
+            self.read_frame(frame, |plain| {
+                now.copy_from_slice(&plain[bytes_of(&(position..position + count))])
+            })?;
+            (page, rest) = (Page(held[position + count - 1].0 + 1), later);
+        }
+        Ok(())
+    }
+
+    /// Writes `pages`, whose contents `read` supplies, as the layer `id`.
+    pub fn write(
+        path: &Path,
+        id: LayerId,
+        pages: &PageSet,
+        read: impl Fn(Page, &mut [u8]) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let entries: Vec<_> = pages
+            .windows()
+            .map(|(window, mask)| WindowEntry { window: window.0.into(), pages: mask.0.map(U64::new) })
+            .collect();
+        let count = U32::new(entries.len().try_into().expect("windows are numbered in 32 bits"));
+        let mut index = [count.as_bytes(), entries.as_bytes()].concat();
+
+        let pages: Vec<_> = pages.pages().collect();
+        let batches: Vec<_> = pages.chunks(FRAMES_PER_WRITE * FRAME_PAGES).enumerate().collect();
+        let index_len = index.len() + pages.len().div_ceil(FRAME_PAGES) * size_of::<FrameEntry>();
+        let end = AtomicU64::new((HEADER_LEN + index_len) as u64);
+
+        durable::put(path, |file| {
+            let frames = parallel::map(&batches, pages.len(), |packer: &mut Packer, &(batch, pages)| {
+                packer.plain.resize(pages.len() * PAGE_SIZE, 0);
+                adjacent(pages)
+                    .try_for_each(|(first, run)| read(first, &mut packer.plain[bytes_of(&run)]))?;
+                let mut frames = packer.pack(id, batch * FRAMES_PER_WRITE);
+                let offset = end.fetch_add(packer.stored.len() as u64, Ordering::Relaxed);
+                frames.iter_mut().for_each(|frame| frame.offset += offset);
+                file.write_all_at(&packer.stored, offset).on_file("write", path)?;
+                Ok(frames)
+            })?;
+            frames.iter().for_each(|batch| index.extend(batch.as_bytes()));
+            FORMAT.write(file, path, id.0, &index)
+        })
+    }
+}
+
+/// One thread's buffers for turning pages into frames.
+struct Packer {
+    plain: Vec<u8>,
+    stored: Vec<u8>,
+    packed: Vec<u8>,
+    zstd: Compressor<'static>,
+}
+
+impl Default for Packer {
+    fn default() -> Self {
+        let zstd = Compressor::new(ZSTD_LEVEL).expect("the level is valid");
+        Self { plain: Vec::new(), stored: Vec::new(), packed: vec![0; FRAME_SIZE], zstd }
+    }
+}
+
+impl Packer {
+    /// Packs `plain` into `stored`, and says where in it each frame is.
+    fn pack(&mut self, id: LayerId, first_frame: usize) -> Vec<FrameEntry> {
+        self.stored.clear();
+        let mut frames = Vec::new();
+        for (frame, plain) in (first_frame..).zip(self.plain.chunks(FRAME_SIZE)) {
+            // Compression fails when it would save nothing, and the pages are then kept as they are.
+            let packed = self.zstd.compress_to_buffer(plain, &mut self.packed[..plain.len() - 1]);
+            let payload = packed.map_or(plain, |len| &self.packed[..len]);
+            let len = u32::try_from(CHECKSUM_LEN + payload.len()).expect("a frame is small");
+            frames.push(FrameEntry { offset: U64::new(self.stored.len() as u64), len: len.into() });
+            self.stored.extend(checksum(id, frame, payload).as_bytes());
+            self.stored.extend(payload);
+        }
+        frames
+    }
+}

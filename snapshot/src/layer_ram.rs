@@ -1,0 +1,173 @@
+//! A layer in RAM: a sparse memfd with each page at its own offset, which workers can map but not write.
+#![allow(unsafe_code)] // Holds the one writable mapping of a layer that is still being filled.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
+
+use crate::error::{Doing, Result};
+use crate::page::{Mask, PAGE_SIZE, Page, PageSet, Window, adjacent, bytes_of};
+
+pub(crate) fn create_memfd(len: u64) -> Result<File> {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let memfd = File::from(memfd_create("forkling-layer", flags).doing("create a layer in RAM")?);
+    memfd.set_len(len).doing("size a layer in RAM")?;
+    Ok(memfd)
+}
+
+/// A read-only descriptor could be reopened for writing, so only seals keep a worker from writing.
+fn forbid_writes(memfd: &File) -> Result<()> {
+    let seals = SealFlags::FUTURE_WRITE | SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
+    fcntl_add_seals(memfd, seals).doing("seal a layer in RAM")
+}
+
+pub(crate) struct LayerRam {
+    pub memfd: File,
+    /// `None` once every page is in.
+    filling: Mutex<Option<Filling>>,
+    complete: AtomicBool,
+    resident: AtomicU64,
+    /// The resident pages of all layers.
+    total: Arc<AtomicU64>,
+}
+
+struct Filling {
+    mapping: Mapping,
+    /// A hole in the memfd reads as zeros, so only this tells a filled page from a missing one.
+    filled: PageSet,
+    missing: usize,
+}
+
+impl LayerRam {
+    /// Takes over a memfd that already holds all of the layer's `count` pages.
+    pub fn complete(memfd: File, count: usize, total: Arc<AtomicU64>) -> Result<Self> {
+        forbid_writes(&memfd)?;
+        total.fetch_add(count as u64, Ordering::Relaxed);
+        Ok(Self {
+            memfd,
+            filling: None.into(),
+            complete: true.into(),
+            resident: (count as u64).into(),
+            total,
+        })
+    }
+
+    pub fn empty(pages: &PageSet, total: Arc<AtomicU64>) -> Result<Self> {
+        let memfd = create_memfd(pages.span())?;
+        // The seal spares mappings made before it.
+        let mapping = Mapping::new(&memfd, pages.span())?;
+        forbid_writes(&memfd)?;
+        let filling = Some(Filling { mapping, filled: PageSet::default(), missing: pages.count() });
+        Ok(Self { memfd, filling: filling.into(), complete: false.into(), resident: 0.into(), total })
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.complete.load(Ordering::Acquire)
+    }
+
+    pub fn resident_pages(&self) -> u64 {
+        self.resident.load(Ordering::Relaxed)
+    }
+
+    /// Those of the layer's pages in `window` that are in RAM. Says nothing of pages the layer lacks.
+    pub fn filled(&self, window: Window) -> Mask {
+        if self.is_complete() {
+            return Mask::FULL;
+        }
+        self.filling.lock().as_ref().map_or(Mask::FULL, |filling| filling.filled.mask(window))
+    }
+
+    /// Puts in those of `pages` that are missing, and returns their number. All belong to the layer.
+    pub fn fill(&self, pages: &[Page], contents: &[u8]) -> usize {
+        let mut guard = self.filling.lock();
+        let Some(filling) = guard.as_mut() else { return 0 };
+        let mut added = 0;
+        for (first, run) in adjacent(pages) {
+            if run.len() > 1 {
+                filling.mapping.prefault(first, run.len());
+            }
+            for (page, contents) in pages[run.clone()].iter().zip(contents[bytes_of(&run)].chunks(PAGE_SIZE))
+            {
+                if !filling.filled.mask(page.window()).has(page.slot()) {
+                    filling.mapping.write(*page, contents);
+                    filling.filled.add_run(*page, 1);
+                    added += 1;
+                }
+            }
+        }
+        filling.missing -= added;
+        self.resident.fetch_add(added as u64, Ordering::Relaxed);
+        self.total.fetch_add(added as u64, Ordering::Relaxed);
+        if filling.missing == 0 {
+            self.complete.store(true, Ordering::Release);
+            *guard = None;
+        }
+        added
+    }
+
+    /// Reads pages that [`Self::filled`] has reported.
+    pub fn read(&self, first: Page, bytes: &mut [u8]) -> Result<()> {
+        self.memfd.read_exact_at(bytes, first.offset()).doing("read a layer in RAM")
+    }
+}
+
+impl Drop for LayerRam {
+    fn drop(&mut self) {
+        self.total.fetch_sub(self.resident_pages(), Ordering::Relaxed);
+    }
+}
+
+struct Mapping {
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: the mapping belongs to the process, not to a thread, and writing to it takes `&mut self`.
+unsafe impl Send for Mapping {}
+
+impl Mapping {
+    fn new(memfd: &File, len: u64) -> Result<Self> {
+        let len = usize::try_from(len).expect("a 64-bit host");
+        let prot = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks an address that nothing else uses.
+        let start = unsafe { mmap(ptr::null_mut(), len, prot, MapFlags::SHARED, memfd, 0) }
+            .doing("map a layer in RAM")?;
+        // A huge page would spend 2 MiB on one scattered page. Kernels without them refuse the advice.
+        // SAFETY: the range was just mapped, and the advice changes no contents.
+        let _ = unsafe { madvise(start, len, Advice::LinuxNoHugepage) };
+        Ok(Self { start: NonNull::new(start.cast()).expect("mmap never returns null"), len })
+    }
+
+    fn address(&self, first: Page, len: usize) -> *mut u8 {
+        let offset = first.0 as usize * PAGE_SIZE;
+        assert!(offset + len <= self.len, "the pages are inside the layer");
+        self.start.as_ptr().wrapping_add(offset)
+    }
+
+    /// Takes the faults of a run in one system call. Without it the writes take them one by one.
+    fn prefault(&mut self, first: Page, count: usize) {
+        let len = count * PAGE_SIZE;
+        // SAFETY: the range is inside the mapping, and the advice changes no contents.
+        let _ = unsafe { madvise(self.address(first, len).cast(), len, Advice::LinuxPopulateWrite) };
+    }
+
+    fn write(&mut self, page: Page, contents: &[u8]) {
+        // SAFETY: the range is inside the mapping, into which no reference is ever made.
+        unsafe {
+            ptr::copy_nonoverlapping(contents.as_ptr(), self.address(page, contents.len()), contents.len())
+        }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `new` mapped, and no pointer into it outlives `self`.
+        let _ = unsafe { munmap(self.start.as_ptr().cast(), self.len) };
+    }
+}

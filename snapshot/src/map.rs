@@ -1,0 +1,176 @@
+//! The extent map: which layer holds each page. A page that no layer holds is zeros.
+//!
+//! The map is flat, so a look-up never walks ancestors. Copies share every window that neither has
+//! changed, so deriving a map costs what was written and not what was inherited.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::page::{Mask, WINDOW_PAGES, Window};
+
+#[derive(Clone, Debug)]
+pub(crate) struct ExtentMap<L> {
+    leaves: BTreeMap<Window, Arc<Leaf<L>>>,
+}
+
+/// The owners of one window's pages. At least one page has an owner.
+#[derive(Clone, Debug)]
+pub(crate) struct Leaf<L> {
+    /// Each owner with its number of pages. A place whose owner lost its last page is reused.
+    owners: Vec<Option<(L, usize)>>,
+    /// Per page: 0 for zeros, else one more than a place in `owners`.
+    tags: [u16; WINDOW_PAGES],
+}
+
+impl<L> Default for ExtentMap<L> {
+    fn default() -> Self {
+        Self { leaves: BTreeMap::new() }
+    }
+}
+
+impl<L: Clone + PartialEq> ExtentMap<L> {
+    pub fn leaf(&self, window: Window) -> Option<&Leaf<L>> {
+        self.leaves.get(&window).map(Arc::as_ref)
+    }
+
+    pub fn leaves(&self) -> impl Iterator<Item = (Window, &Leaf<L>)> {
+        self.leaves.iter().map(|(window, leaf)| (*window, leaf.as_ref()))
+    }
+
+    /// Gives `pages` to `owner`, or makes them zeros.
+    pub fn assign(&mut self, window: Window, pages: Mask, owner: Option<&L>) {
+        if pages.is_empty() || owner.is_none() && !self.leaves.contains_key(&window) {
+            return;
+        }
+        let leaf = Arc::make_mut(self.leaves.entry(window).or_insert_with(|| Arc::new(Leaf::zeros())));
+        leaf.assign(pages, owner);
+        if leaf.owners().next().is_none() {
+            self.leaves.remove(&window);
+        }
+    }
+
+    /// The extents that cover `pages`, in order.
+    pub fn extents(&self, window: Window, pages: Mask) -> impl Iterator<Item = (Range<usize>, Option<&L>)> {
+        let leaf = self.leaf(window);
+        let tags = leaf.map_or(&[0; WINDOW_PAGES], |leaf| &leaf.tags);
+        pages.runs().flat_map(move |run| {
+            let mut start = run.start;
+            tags[run].chunk_by(|a, b| a == b).map(move |same| {
+                let slots = start..start + same.len();
+                start = slots.end;
+                (slots.clone(), leaf.and_then(|leaf| leaf.owner(slots.start)))
+            })
+        })
+    }
+}
+
+impl<L: Clone + PartialEq> Leaf<L> {
+    fn zeros() -> Self {
+        Self { owners: Vec::new(), tags: [0; WINDOW_PAGES] }
+    }
+
+    pub fn owner(&self, slot: usize) -> Option<&L> {
+        let place = usize::from(self.tags[slot]).checked_sub(1)?;
+        self.owners[place].as_ref().map(|(owner, _)| owner)
+    }
+
+    /// Each owner with its number of pages.
+    pub fn owners(&self) -> impl Iterator<Item = (&L, usize)> {
+        self.owners.iter().flatten().map(|(owner, count)| (owner, *count))
+    }
+
+    /// The pages that `owner` holds, or the zero pages.
+    pub fn pages_of(&self, owner: Option<&L>) -> Mask {
+        let tag = owner.map_or(Some(0), |owner| self.place_of(owner).map(Self::tag));
+        tag.map_or(Mask::EMPTY, |tag| Mask::from_fn(|slot| self.tags[slot] == tag))
+    }
+
+    fn place_of(&self, owner: &L) -> Option<usize> {
+        self.owners.iter().position(|held| held.as_ref().is_some_and(|(held, _)| held == owner))
+    }
+
+    fn tag(place: usize) -> u16 {
+        u16::try_from(place + 1).expect("a window has no more owners than pages")
+    }
+
+    fn assign(&mut self, pages: Mask, owner: Option<&L>) {
+        for slot in pages.slots() {
+            if let Some(place) = usize::from(self.tags[slot]).checked_sub(1) {
+                self.owners[place].take_if(|(_, count)| {
+                    *count -= 1;
+                    *count == 0
+                });
+            }
+        }
+        let tag = owner.map_or(0, |owner| {
+            let place = self.place_of(owner).or_else(|| self.owners.iter().position(Option::is_none));
+            let place = place.unwrap_or_else(|| {
+                self.owners.push(None);
+                self.owners.len() - 1
+            });
+            self.owners[place].get_or_insert_with(|| (owner.clone(), 0)).1 += pages.count();
+            Self::tag(place)
+        });
+        pages.runs().for_each(|run| self.tags[run].fill(tag));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::page::{Page, by_window};
+
+    const WINDOWS: u32 = 4;
+    const PAGES: usize = WINDOWS as usize * WINDOW_PAGES;
+
+    fn assert_same(map: &ExtentMap<u8>, model: &[Option<u8>]) {
+        for (window, model) in (0..WINDOWS).map(Window).zip(model.chunks(WINDOW_PAGES)) {
+            let extents: Vec<_> = map.extents(window, Mask::FULL).collect();
+            let pages: Vec<_> =
+                extents.iter().flat_map(|(slots, owner)| slots.clone().map(|_| owner.copied())).collect();
+            assert_eq!(pages, model);
+            assert!(extents.windows(2).all(|pair| pair[0].1 != pair[1].1), "extents are as long as can be");
+
+            let Some(leaf) = map.leaf(window) else { continue };
+            assert_eq!(leaf.pages_of(None), Mask::from_fn(|slot| model[slot].is_none()));
+            assert_ne!(leaf.pages_of(None), Mask::FULL, "a window of zeros takes no room");
+            for (owner, count) in leaf.owners() {
+                let held = Mask::from_fn(|slot| model[slot] == Some(*owner));
+                assert!(count > 0, "a layer with no page left is let go");
+                assert_eq!((leaf.pages_of(Some(owner)), count), (held, held.count()));
+            }
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        /// Each step changes a copy of some earlier map, as a fork does, and no earlier map may notice.
+        #[test]
+        fn a_tree_of_maps_behaves_like_plain_arrays(steps in prop::collection::vec(
+            (any::<prop::sample::Index>(), 0..WINDOWS * 512, prop_oneof![1..8usize, 1..PAGES],
+             1..4usize, prop::option::weighted(0.7, 0..12u8)),
+            1..40,
+        )) {
+            let mut tree = vec![(ExtentMap::default(), vec![None; PAGES])];
+            for (parent, first, count, stride, owner) in steps {
+                let (mut map, mut model) = parent.get(&tree).clone();
+                for (window, slots) in by_window(Page(first), count.min(PAGES - first as usize)) {
+                    let pages = Mask::of(slots.clone()) & Mask::from_fn(|slot| slot % stride == 0);
+                    map.assign(window, pages, owner.as_ref());
+                    for slot in slots.filter(|slot| slot % stride == 0) {
+                        model[window.page(slot).0 as usize] = owner;
+                    }
+                }
+                tree.push((map, model));
+            }
+            for (map, model) in &tree {
+                assert_same(map, model);
+            }
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! Guest memory inside the worker: one address range, mapped as the daemon's plans say.
+#![allow(unsafe_code)] // Maps and unmaps the range.
+
+use std::collections::BTreeSet;
+use std::ffi::c_void;
+use std::fs::File;
+use std::ops::Range;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr;
+
+use parking_lot::Mutex;
+use rustix::io::Errno;
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
+
+use super::{Handles, MapOp, Userfaultfd};
+use crate::error::{Doing, Result};
+use crate::page::{PAGE_SIZE, WINDOW_SIZE, Window};
+
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+const PRIVATE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
+
+pub struct GuestRam {
+    /// One window longer than needed, so that windows can line up with page tables.
+    reservation: Range<usize>,
+    start: usize,
+    len: usize,
+    /// The worker holds this too. If the last holder closed it, waiting faults would be filled with zeros.
+    uffd: Option<Userfaultfd>,
+    released: Mutex<BTreeSet<Window>>,
+}
+
+impl GuestRam {
+    /// Reserves `size` bytes of zeros, a whole number of windows.
+    pub fn new(size: u64, uffd: Option<Userfaultfd>) -> Result<Self> {
+        let len = usize::try_from(size).expect("a 64-bit host");
+        assert!(len.is_multiple_of(WINDOW_SIZE), "memory comes in whole windows");
+        // SAFETY: the kernel picks an address that nothing else uses.
+        let base = unsafe { mmap_anonymous(ptr::null_mut(), len + WINDOW_SIZE, READ_WRITE, PRIVATE) }
+            .doing("reserve guest memory")?
+            .expose_provenance();
+        let (reservation, start) = (base..base + len + WINDOW_SIZE, base.next_multiple_of(WINDOW_SIZE));
+        Ok(Self { reservation, start, len, uffd, released: Mutex::default() })
+    }
+
+    /// Valid for the whole size while `self` lives. The guest may change any byte at any time.
+    pub fn as_ptr(&self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.start)
+    }
+
+    pub fn handles(&self) -> Result<Handles> {
+        let userfaultfd = self.uffd.as_ref().map(|uffd| uffd.as_fd().try_clone_to_owned()).transpose();
+        let mem = File::options().read(true).write(true).open("/proc/self/mem");
+        Ok(Handles {
+            address: self.start as u64,
+            pagemap: File::open("/proc/self/pagemap").doing("open /proc/self/pagemap")?.into(),
+            mem: mem.doing("open /proc/self/mem")?.into(),
+            userfaultfd: userfaultfd.doing("duplicate the userfaultfd")?,
+        })
+    }
+
+    fn part(&self, units: &Range<u32>, unit: usize) -> Result<(*mut c_void, usize)> {
+        let bytes = units.start as usize * unit..units.end as usize * unit;
+        if bytes.is_empty() || bytes.end > self.len {
+            return Err(Errno::RANGE).doing("map outside guest memory");
+        }
+        Ok((self.as_ptr().wrapping_add(bytes.start).cast(), bytes.len()))
+    }
+
+    /// Carries out a plan. Nothing may touch guest memory meanwhile: a new mapping shows its holes and
+    /// outdated pages until it is registered.
+    pub fn apply(&self, ops: &[MapOp], layers: &[OwnedFd]) -> Result<()> {
+        ops.iter().try_for_each(|op| match op {
+            MapOp::Map { windows, layer: None } => self.map_zeros(windows),
+            MapOp::Map { windows, layer: Some(place) } => {
+                let (address, len) = self.part(windows, WINDOW_SIZE)?;
+                let memfd = layers.get(*place).ok_or(Errno::BADF).doing("find a layer to map")?;
+                let offset = Window(windows.start).offset();
+                // SAFETY: the range is inside the reservation, into which no reference is ever made.
+                unsafe { mmap(address, len, READ_WRITE, PRIVATE | MapFlags::FIXED, memfd, offset) }
+                    .map(drop)
+                    .doing("map a layer")
+            }
+            MapOp::Serve { windows, has_layer } => {
+                let (address, len) = self.part(windows, WINDOW_SIZE)?;
+                let uffd = self.uffd.as_ref().ok_or(Errno::BADF).doing("page in without a userfaultfd")?;
+                uffd.register(address as u64, len as u64, *has_layer)
+            }
+            MapOp::Discard { pages } => {
+                let (address, len) = self.part(pages, PAGE_SIZE)?;
+                // SAFETY: as above.
+                unsafe { madvise(address, len, Advice::LinuxDontNeed) }.doing("discard guest pages")
+            }
+        })
+    }
+
+    fn map_zeros(&self, windows: &Range<u32>) -> Result<()> {
+        let (address, len) = self.part(windows, WINDOW_SIZE)?;
+        // SAFETY: the range is inside the reservation, into which no reference is ever made.
+        unsafe { mmap_anonymous(address, len, READ_WRITE, PRIVATE | MapFlags::FIXED) }
+            .map(drop)
+            .doing("map zeros")
+    }
+
+    /// Gives the whole windows within a free range back to the host. They read as zeros afterwards, which
+    /// takes a new mapping: `MADV_DONTNEED` would bring back the layer's old bytes.
+    pub fn release(&self, offset: u64, len: u64) -> Result<()> {
+        let window = WINDOW_SIZE as u64;
+        let number = |index: u64| u32::try_from(index).unwrap_or(u32::MAX);
+        let windows = number(offset.div_ceil(window))..number(offset.saturating_add(len) / window);
+        if !windows.is_empty() {
+            self.map_zeros(&windows)?;
+            self.released.lock().extend(windows.map(Window));
+        }
+        Ok(())
+    }
+
+    /// The windows released since the last call. The next seal must be told of them.
+    pub fn take_released(&self) -> Vec<Window> {
+        std::mem::take(&mut *self.released.lock()).into_iter().collect()
+    }
+}
+
+impl Drop for GuestRam {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `new` reserved, and `as_ptr` is valid no longer.
+        let _ = unsafe {
+            munmap(ptr::with_exposed_provenance_mut(self.reservation.start), self.reservation.len())
+        };
+    }
+}

@@ -1,0 +1,115 @@
+//! Finds a worker's private pages, as `Documentation/admin-guide/mm/pagemap.rst` describes.
+//!
+//! A written page is one that is present or swapped out, and not a file's. Unlike KVM's dirty log, this
+//! also sees what devices and KVM itself have written.
+#![allow(unsafe_code)] // The PAGEMAP_SCAN ioctl.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+
+use linux_raw_sys::general::{
+    PAGE_IS_FILE, PAGE_IS_PFNZERO, PAGE_IS_PRESENT, PAGE_IS_SWAPPED, page_region, pm_scan_arg,
+};
+use rustix::ioctl::opcode;
+use zerocopy::IntoBytes;
+
+use crate::error::{Doing, Result};
+use crate::page::{Mask, PAGE_SIZE, Page, PageSet, WINDOW_PAGES, Window};
+
+const PRESENT: u64 = 1 << 63;
+const SWAPPED: u64 = 1 << 62;
+const FILE: u64 = 1 << 61;
+const REGIONS_PER_SCAN: usize = 512;
+
+pub(super) struct Pagemap {
+    file: File,
+    address: u64,
+    windows: u32,
+}
+
+#[derive(Default)]
+pub(super) struct Private {
+    pub data: PageSet,
+    /// Pages known to be the kernel's zero page. Kernels before 6.7 report these as `data`.
+    pub zeros: PageSet,
+}
+
+impl Pagemap {
+    pub fn new(file: File, address: u64, windows: u32) -> Self {
+        Self { file, address, windows }
+    }
+
+    pub fn private(&self) -> Result<Private> {
+        let private = match self.scan() {
+            Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => self.read_all(),
+            other => other,
+        };
+        // The scan of a dead process finds nothing, which looks like a guest that wrote nothing. A read
+        // comes up short instead.
+        private
+            .and_then(|private| self.entries(Window(0)).map(|_| private))
+            .doing("find a guest's written pages")
+    }
+
+    /// The pages that would fault if touched.
+    pub fn absent(&self, window: Window) -> Result<Mask> {
+        let entries = self.entries(window).doing("read a worker's page tables")?;
+        Ok(Mask::from_fn(|slot| entries[slot] & (PRESENT | SWAPPED) == 0))
+    }
+
+    fn entries(&self, window: Window) -> io::Result<[u64; WINDOW_PAGES]> {
+        let mut entries = [0_u64; WINDOW_PAGES];
+        self.file
+            .read_exact_at(entries.as_mut_bytes(), (self.address + window.offset()) / PAGE_SIZE as u64 * 8)?;
+        Ok(entries)
+    }
+
+    pub fn read_all(&self) -> io::Result<Private> {
+        let mut private = Private::default();
+        for window in (0..self.windows).map(Window) {
+            let entries = self.entries(window)?;
+            let written = |slot: usize| entries[slot] & (PRESENT | SWAPPED) != 0 && entries[slot] & FILE == 0;
+            private.data.add(window, Mask::from_fn(written));
+        }
+        Ok(private)
+    }
+
+    /// Skips whatever has no page tables, so the cost follows what the guest has touched.
+    fn scan(&self) -> io::Result<Private> {
+        let mut regions = [page_region { start: 0, end: 0, categories: 0 }; REGIONS_PER_SCAN];
+        let mut private = Private::default();
+        let (mut start, end) = (self.address, self.address + Window(self.windows).offset());
+        while start < end {
+            let mut request = pm_scan_arg {
+                size: size_of::<pm_scan_arg>() as u64,
+                flags: 0,
+                start,
+                end,
+                walk_end: 0,
+                vec: regions.as_mut_ptr() as u64,
+                vec_len: regions.len() as u64,
+                max_pages: 0,
+                category_inverted: PAGE_IS_FILE.into(),
+                category_mask: PAGE_IS_FILE.into(),
+                category_anyof_mask: (PAGE_IS_PRESENT | PAGE_IS_SWAPPED).into(),
+                return_mask: PAGE_IS_PFNZERO.into(),
+            };
+            let opcode = opcode::read_write::<pm_scan_arg>(b'f', 16);
+            // SAFETY: the kernel writes only to `request` and to at most `vec_len` of `regions`.
+            let found = unsafe { libc::ioctl(self.file.as_raw_fd(), opcode.into(), &raw mut request) };
+            let found = usize::try_from(found).map_err(|_| io::Error::last_os_error())?;
+            for region in &regions[..found] {
+                let page = |address| {
+                    u32::try_from((address - self.address) / PAGE_SIZE as u64).map_err(io::Error::other)
+                };
+                let (first, end) = (page(region.start)?, page(region.end)?);
+                let set = if region.categories == 0 { &mut private.data } else { &mut private.zeros };
+                set.add_run(Page(first), (end - first) as usize);
+            }
+            start = request.walk_end;
+        }
+        Ok(private)
+    }
+}

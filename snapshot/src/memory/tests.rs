@@ -1,0 +1,180 @@
+//! The memory engine without KVM: this process plays the worker, and plain loads and stores the guest.
+#![allow(unsafe_code)] // Touches guest memory as a guest would.
+
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+use crate::page::{PAGE_SIZE, WINDOW_PAGES};
+use crate::{Error, WINDOW_SIZE};
+
+const USER_MODE_ONLY: i32 = 1;
+const PAGES: usize = 4 * WINDOW_PAGES;
+const SIZE: u64 = (PAGES * PAGE_SIZE) as u64;
+
+struct Guest {
+    ram: GuestRam,
+    memory: Arc<Memory>,
+    /// Closing the socket stands for the worker's exit.
+    pager: Option<(UnixStream, JoinHandle<Result<()>>)>,
+    /// The byte that each page is filled with.
+    model: Vec<u8>,
+}
+
+impl Guest {
+    fn start(store: &Store, image: &Image, model: Vec<u8>, lazy: bool) -> Self {
+        // Faults made in user mode are all these tests need, and any user may catch those.
+        let uffd = lazy.then(|| UserfaultfdSource::SystemCall.create_with(USER_MODE_ONLY).unwrap());
+        let ram = GuestRam::new(SIZE, uffd).unwrap();
+        let memory = Arc::new(Memory::new(store, rustix::process::getpid(), SIZE, ram.handles().unwrap()));
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let serving = memory.clone();
+        let pager = Some((ours, thread::spawn(move || serving.serve(theirs.as_fd()))));
+        let guest = Self { ram, memory, pager, model };
+        let plan = guest.memory.load(image).unwrap();
+        guest.apply(&plan).unwrap();
+        guest.memory.patch(&plan).unwrap();
+        guest
+    }
+
+    fn apply(&self, plan: &Plan) -> Result<()> {
+        let fds: Vec<_> =
+            plan.layers.iter().map(|l| l.memfd().unwrap().try_clone_to_owned().unwrap()).collect();
+        self.ram.apply(&plan.ops, &fds)
+    }
+
+    fn page(&mut self, page: usize) -> &mut [u8] {
+        // SAFETY: the page is inside the range, and only this thread touches it.
+        unsafe { std::slice::from_raw_parts_mut(self.ram.as_ptr().add(page * PAGE_SIZE), PAGE_SIZE) }
+    }
+
+    fn write(&mut self, pages: impl Iterator<Item = usize>, byte: u8) {
+        for page in pages {
+            self.page(page).fill(byte);
+            self.model[page] = byte;
+        }
+    }
+
+    fn check(&mut self, pages: impl Iterator<Item = usize>) {
+        for page in pages {
+            let expected = [self.model[page]; PAGE_SIZE];
+            assert!(*self.page(page) == expected, "page {page} should be all {}", expected[0]);
+        }
+    }
+
+    fn seal(&self) -> Sealed {
+        self.memory.released(&self.ram.take_released());
+        let sealed = self.memory.seal().unwrap();
+        self.memory.settle::<Error>(&sealed, |plan| self.apply(plan)).unwrap();
+        sealed
+    }
+}
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        let (socket, pager) = self.pager.take().unwrap();
+        drop(socket);
+        pager.join().unwrap().unwrap();
+    }
+}
+
+/// Stores the image and loads it through a new store, so that none of it is in RAM.
+fn reload(store: &Store, folder: &std::path::Path, image: &Image) -> (Store, Image) {
+    let checkpoint = store.checkpoint(image.clone(), Image::zeros(0), Vec::new());
+    store.persist(&checkpoint).unwrap();
+    let cold = Store::open(folder).unwrap();
+    let image = cold.load(checkpoint.id()).unwrap().memory.clone();
+    (cold, image)
+}
+
+#[derive(Clone, Debug)]
+enum Step {
+    Write { first: usize, count: usize, stride: usize, byte: u8 },
+    Read { first: usize, stride: usize },
+    Release(usize),
+    Fork { cold: bool, lazy: bool },
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    prop_oneof![
+        4 => (0..PAGES, prop_oneof![1..20usize, 1..PAGES], 1..9usize, 0..4u8)
+            .prop_map(|(first, count, stride, byte)| Step::Write { first, count, stride, byte }),
+        2 => (0..PAGES, 1..300usize).prop_map(|(first, stride)| Step::Read { first, stride }),
+        1 => (0..4usize).prop_map(Step::Release),
+        3 => (prop::bool::weighted(0.3), prop::bool::weighted(0.7)).prop_map(|(cold, lazy)| Step::Fork { cold, lazy }),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 48, rng_seed: RngSeed::Fixed(2), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn every_guest_in_a_tree_has_exactly_its_own_memory(
+        steps in prop::collection::vec((any::<prop::sample::Index>(), step()), 10..60),
+    ) {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(folder.path()).unwrap();
+        let mut guests = vec![Guest::start(&store, &Image::zeros(SIZE), vec![0; PAGES], true)];
+        for (which, step) in steps {
+            // Leaning towards the newest guests makes deep trees.
+            let index = guests.len() - 1 - which.index(guests.len().min(3));
+            let guest = &mut guests[index];
+            match step {
+                Step::Write { first, count, stride, byte } => guest.write((first..PAGES).step_by(stride).take(count), byte),
+                Step::Read { first, stride } => guest.check((first..PAGES).step_by(stride)),
+                Step::Release(window) => {
+                    guest.ram.release((window * WINDOW_SIZE) as u64, WINDOW_SIZE as u64).unwrap();
+                    guest.model[window * WINDOW_PAGES..][..WINDOW_PAGES].fill(0);
+                }
+                Step::Fork { cold, lazy } => {
+                    let (image, store) = (guest.seal().image, guest.memory.store.clone());
+                    let nonzero = guest.model.iter().filter(|byte| **byte != 0).count();
+                    assert_eq!(image.stored_pages(), nonzero as u64, "zero pages are never stored");
+                    let (store, image) = if cold { reload(&store, folder.path(), &image) } else { (store, image) };
+                    let child = Guest::start(&store, &image, guest.model.clone(), lazy);
+                    guests.push(child);
+                }
+            }
+        }
+        guests.iter_mut().for_each(|guest| guest.check(0..PAGES));
+    }
+}
+
+#[test]
+fn a_long_history_of_scattered_writes_costs_no_more_mappings() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::open(folder.path()).unwrap();
+    let mut guest = Guest::start(&store, &Image::zeros(SIZE), vec![0; PAGES], true);
+    guest.write(0..PAGES, 255);
+    guest.seal();
+    for step in 0..100 {
+        guest.write((usize::from(step) * 2..PAGES).step_by(256), step + 1);
+        let sealed = guest.seal();
+        assert_eq!(sealed.new_pages, 8, "a layer holds only what changed");
+        guest = Guest::start(&store, &sealed.image, guest.model.clone(), true);
+    }
+    let image = guest.seal().image;
+    let fresh = Guest::start(&store, &Image::zeros(SIZE), Vec::new(), true);
+    assert_eq!(fresh.memory.load(&image).unwrap().ops.len(), 2, "one mapping and one registration");
+    guest.check(0..PAGES);
+}
+
+#[test]
+fn both_ways_of_reading_the_pagemap_find_the_written_pages() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::open(folder.path()).unwrap();
+    let mut guest = Guest::start(&store, &Image::zeros(SIZE), vec![0; PAGES], false);
+    guest.write(0..PAGES, 1);
+    guest.seal();
+    guest.check(0..PAGES);
+    // More runs than one scan returns.
+    guest.write((0..PAGES).step_by(3), 2);
+    let expected: Vec<_> = (0..2048).step_by(3).map(crate::Page).collect();
+    assert_eq!(Vec::from_iter(guest.memory.pagemap.private().unwrap().data.pages()), expected);
+    assert_eq!(Vec::from_iter(guest.memory.pagemap.read_all().unwrap().data.pages()), expected);
+}

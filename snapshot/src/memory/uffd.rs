@@ -1,0 +1,151 @@
+//! The few userfaultfd requests that the pager needs, as `Documentation/admin-guide/mm/userfaultfd.rst`
+//! and `ioctl_userfaultfd(2)` describe them. The `userfaultfd` crate would need libclang on every machine
+//! that installs Forkling, and cannot use a device descriptor handed to a confined process.
+#![allow(unsafe_code)] // Raw ioctls.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use linux_raw_sys::general::{
+    _UFFDIO_API, _UFFDIO_CONTINUE, _UFFDIO_COPY, _UFFDIO_REGISTER, _UFFDIO_WAKE, _UFFDIO_ZEROPAGE, UFFD_API,
+    UFFD_EVENT_PAGEFAULT, UFFD_FEATURE_MINOR_SHMEM, UFFD_FEATURE_MISSING_SHMEM, UFFDIO, uffdio_api,
+    uffdio_continue, uffdio_copy, uffdio_range, uffdio_register, uffdio_zeropage,
+};
+use rustix::io::Errno;
+use rustix::ioctl::{Opcode, opcode};
+
+use crate::error::{Doing, Result};
+
+const MODE_MISSING: u64 = 1;
+const MODE_MINOR: u64 = 4;
+/// The same bit in the modes of COPY, ZEROPAGE and CONTINUE.
+const DONT_WAKE: u64 = 1;
+const MESSAGE_LEN: usize = 32;
+
+/// How a process gets a userfaultfd that also catches faults made in the kernel, as KVM's are.
+pub enum UserfaultfdSource {
+    /// The system call, which most hosts allow only to root.
+    SystemCall,
+    /// An open `/dev/userfaultfd`, which works for whoever is handed it.
+    Device(OwnedFd),
+}
+
+impl UserfaultfdSource {
+    /// Finds a source that works, by trying it.
+    pub fn find() -> Result<Self> {
+        let device = File::options().read(true).write(true).open("/dev/userfaultfd");
+        let source = device.map_or(Self::SystemCall, |device| Self::Device(device.into()));
+        source.create().map(|_| source)
+    }
+
+    /// Creates a userfaultfd for the calling process's memory.
+    pub fn create(&self) -> Result<Userfaultfd> {
+        self.create_with(0)
+    }
+
+    pub(super) fn create_with(&self, flags: i32) -> Result<Userfaultfd> {
+        let flags = flags | libc::O_CLOEXEC | libc::O_NONBLOCK;
+        // SAFETY: both calls take only flags, and return a new descriptor or -1.
+        let fd = unsafe {
+            match self {
+                Self::SystemCall => i32::try_from(libc::syscall(libc::SYS_userfaultfd, flags)).unwrap_or(-1),
+                Self::Device(device) => libc::ioctl(device.as_raw_fd(), opcode::none(GROUP, 0).into(), flags),
+            }
+        };
+        if fd < 0 {
+            return Err(io::Error::last_os_error()).doing("create a userfaultfd");
+        }
+        // SAFETY: the descriptor is new, so nothing else owns it.
+        let uffd = Userfaultfd(unsafe { OwnedFd::from_raw_fd(fd) });
+        let features = (UFFD_FEATURE_MISSING_SHMEM | UFFD_FEATURE_MINOR_SHMEM).into();
+        uffd.request(_UFFDIO_API, uffdio_api { api: UFFD_API.into(), features, ioctls: 0 })
+            .doing("enable userfaultfd minor faults, which need Linux 5.14")?;
+        Ok(uffd)
+    }
+}
+
+const GROUP: u8 = UFFDIO.to_le_bytes()[0];
+
+pub struct Userfaultfd(OwnedFd);
+
+impl From<OwnedFd> for Userfaultfd {
+    fn from(fd: OwnedFd) -> Self {
+        Self(fd)
+    }
+}
+
+impl AsFd for Userfaultfd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Userfaultfd {
+    fn request<T>(&self, number: u32, argument: T) -> Result<(), Errno> {
+        self.ioctl(opcode::read_write::<T>(GROUP, number.to_le_bytes()[0]), argument)
+    }
+
+    fn ioctl<T>(&self, opcode: Opcode, mut argument: T) -> Result<(), Errno> {
+        // SAFETY: the opcode carries the size of `T`, so the kernel stays within `argument`. The requests
+        // made here only fill pages that have no contents yet.
+        match unsafe { libc::ioctl(self.0.as_raw_fd(), opcode.into(), &raw mut argument) } {
+            0.. => Ok(()),
+            _ => Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)),
+        }
+    }
+
+    /// From now on every touch of an unmapped page in the range waits for the pager, even where the
+    /// mapped file has a page.
+    pub(super) fn register(&self, start: u64, len: u64, has_file: bool) -> Result<()> {
+        let mode = if has_file { MODE_MISSING | MODE_MINOR } else { MODE_MISSING };
+        self.request(
+            _UFFDIO_REGISTER,
+            uffdio_register { range: uffdio_range { start, len }, mode, ioctls: 0 },
+        )
+        .doing("register guest memory with userfaultfd")
+    }
+
+    /// The address of the next waiting fault, if there is one.
+    pub(super) fn next_fault(&self) -> Result<Option<u64>> {
+        let mut message = [0; MESSAGE_LEN];
+        match rustix::io::read(&self.0, &mut message) {
+            Err(Errno::AGAIN | Errno::INTR) => Ok(None),
+            Ok(MESSAGE_LEN) if u32::from(message[0]) == UFFD_EVENT_PAGEFAULT => {
+                Ok(Some(u64::from_le_bytes(message[16..24].try_into().expect("eight bytes"))))
+            }
+            other => other.and(Err(Errno::PROTO)).doing("read a page fault"),
+        }
+    }
+
+    /// Maps the pages that the mapped file holds, shared until written.
+    pub(super) fn share(&self, start: u64, len: u64) -> Result<()> {
+        let request = uffdio_continue { range: uffdio_range { start, len }, mode: DONT_WAKE, mapped: 0 };
+        overtaken_is_fine(self.request(_UFFDIO_CONTINUE, request)).doing("map a layer's pages into a guest")
+    }
+
+    pub(super) fn zero(&self, start: u64, len: u64) -> Result<()> {
+        let request = uffdio_zeropage { range: uffdio_range { start, len }, mode: DONT_WAKE, zeropage: 0 };
+        overtaken_is_fine(self.request(_UFFDIO_ZEROPAGE, request)).doing("map zeros into a guest")
+    }
+
+    pub(super) fn copy(&self, dst: u64, bytes: &[u8]) -> Result<()> {
+        let (src, len) = (bytes.as_ptr() as u64, bytes.len() as u64);
+        let request = uffdio_copy { dst, src, len, mode: DONT_WAKE, copy: 0 };
+        overtaken_is_fine(self.request(_UFFDIO_COPY, request)).doing("copy pages into a guest")
+    }
+
+    pub(super) fn wake(&self, start: u64, len: u64) -> Result<()> {
+        let opcode = opcode::read::<uffdio_range>(GROUP, _UFFDIO_WAKE.to_le_bytes()[0]);
+        self.ioctl(opcode, uffdio_range { start, len }).doing("wake a guest")
+    }
+}
+
+/// A page turned out to be there (EEXIST, or EAGAIN part-way), the guest gave the window back (ENOENT), or
+/// the worker is gone (ESRCH). A page that is still missing faults again, so none of these loses anything.
+fn overtaken_is_fine(result: Result<(), Errno>) -> Result<(), Errno> {
+    match result {
+        Err(Errno::EXIST | Errno::AGAIN | Errno::NOENT | Errno::SRCH) => Ok(()),
+        other => other,
+    }
+}

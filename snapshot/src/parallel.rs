@@ -1,0 +1,47 @@
+//! Spreads a large job over the processors, and keeps a small one on the calling thread.
+
+use std::num::NonZero;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+
+use crate::Result;
+
+/// Starting a thread costs about as much as handling this many pages.
+const PAGES_PER_THREAD: usize = 1024;
+/// Memory bandwidth runs out before processors do.
+const MAX_THREADS: usize = 8;
+
+static THREADS: LazyLock<usize> =
+    LazyLock::new(|| thread::available_parallelism().map_or(1, NonZero::get).min(MAX_THREADS));
+
+/// Maps `items`, which cover `pages` pages in all, in order. Each thread has one `S` as scratch space.
+pub(crate) fn map<T: Sync, S: Default, R: Send>(
+    items: &[T],
+    pages: usize,
+    work: impl Fn(&mut S, &T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    let next = AtomicUsize::new(0);
+    let run = || {
+        let (mut scratch, mut done) = (S::default(), Vec::new());
+        loop {
+            let index = next.fetch_add(1, Ordering::Relaxed);
+            let Some(item) = items.get(index) else { return Ok(done) };
+            let result = work(&mut scratch, item).inspect_err(|_| next.store(items.len(), Ordering::Relaxed));
+            done.push((index, result?));
+        }
+    };
+    let mut done = thread::scope(|scope| -> Result<_> {
+        // A thread that cannot start only makes the job slower.
+        let helpers: Vec<_> = (1..(pages / PAGES_PER_THREAD).min(*THREADS))
+            .filter_map(|_| thread::Builder::new().spawn_scoped(scope, run).ok())
+            .collect();
+        let mut done = run()?;
+        for helper in helpers {
+            done.extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
+        }
+        Ok(done)
+    })?;
+    done.sort_unstable_by_key(|(index, _)| *index);
+    Ok(done.into_iter().map(|(_, result)| result).collect())
+}

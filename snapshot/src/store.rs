@@ -1,0 +1,180 @@
+//! The folder of layer and checkpoint files, and the one live value that stands for each.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, File};
+use std::hash::Hash;
+use std::io::ErrorKind;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use crate::error::{Doing, Result};
+use crate::page::PAGE_SIZE;
+use crate::{Checkpoint, CheckpointId, Image, Layer, LayerId, durable, layer};
+
+const LAYER: &str = "layer";
+const CHECKPOINT: &str = "checkpoint";
+
+/// One process at a time may open a store. Clones share it.
+#[derive(Clone)]
+pub struct Store(Arc<Inner>);
+
+struct Inner {
+    folder: PathBuf,
+    layers: Mutex<Registry<LayerId, layer::Inner>>,
+    checkpoints: Mutex<Registry<CheckpointId, Checkpoint>>,
+    resident_pages: Arc<AtomicU64>,
+}
+
+/// Layers and checkpoints whose files must stay.
+#[derive(Default)]
+pub struct Pins {
+    pub layers: HashSet<LayerId>,
+    pub checkpoints: HashSet<CheckpointId>,
+}
+
+impl Store {
+    /// Opens or creates the store, and clears away writes that a crash left unfinished.
+    pub fn open(folder: &Path) -> Result<Self> {
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(folder).on_file("create", folder)?;
+        durable::sync_folder(folder.parent().unwrap_or(folder))?;
+        let store = Self(Arc::new(Inner {
+            folder: folder.to_owned(),
+            layers: Mutex::default(),
+            checkpoints: Mutex::default(),
+            resident_pages: Arc::default(),
+        }));
+        for path in store.files()? {
+            if path.extension().is_some_and(|extension| extension == durable::UNFINISHED) {
+                fs::remove_file(&path).on_file("remove", &path)?;
+            }
+        }
+        Ok(store)
+    }
+
+    /// A new checkpoint, which is on disk only after [`Self::persist`].
+    pub fn checkpoint(&self, memory: Image, disk: Image, state: Vec<u8>) -> Arc<Checkpoint> {
+        let id = CheckpointId::random();
+        self.0.checkpoints.lock().get_or(id, || Arc::new(Checkpoint { id, memory, disk, state }))
+    }
+
+    /// Returns once the checkpoint and every layer it names, inherited ones too, would survive a power cut.
+    pub fn persist(&self, checkpoint: &Checkpoint) -> Result<()> {
+        checkpoint.layers().into_iter().try_for_each(Layer::persist)?;
+        checkpoint.write(&self.path(checkpoint.id, CHECKPOINT))?;
+        durable::sync_folder(&self.0.folder)
+    }
+
+    /// Reads a checkpoint's own file and none of its layers.
+    pub fn load(&self, id: CheckpointId) -> Result<Arc<Checkpoint>> {
+        if let Some(live) = self.0.checkpoints.lock().get(&id) {
+            return Ok(live);
+        }
+        let loaded = Arc::new(Checkpoint::read(self, &self.path(id, CHECKPOINT), id)?);
+        Ok(self.0.checkpoints.lock().get_or(id, || loaded))
+    }
+
+    /// The RAM that layers take up.
+    pub fn resident_bytes(&self) -> u64 {
+        self.0.resident_pages.load(Ordering::Relaxed) * PAGE_SIZE as u64
+    }
+
+    /// What this process is using now.
+    pub fn pins(&self) -> Pins {
+        Pins { layers: self.0.layers.lock().live(), checkpoints: self.0.checkpoints.lock().live() }
+    }
+
+    /// Removes the files that `needed` does not name, and returns the bytes freed.
+    ///
+    /// `needed` must add the catalog's names to [`Self::pins`] while the catalog cannot change, since a
+    /// file passes from one to the other. It is called after the listing, so a newer file is never lost.
+    pub fn collect<E: From<crate::Error>>(&self, needed: impl FnOnce() -> Result<Pins, E>) -> Result<u64, E> {
+        let files = self.files()?;
+        let needed = needed()?;
+        let mut freed = 0;
+        for path in files {
+            let name = path.file_name().and_then(|name| name.to_str()?.split_once('.'));
+            let unused = match name {
+                Some((id, LAYER)) => id.parse().is_ok_and(|id| !needed.layers.contains(&id)),
+                Some((id, CHECKPOINT)) => id.parse().is_ok_and(|id| !needed.checkpoints.contains(&id)),
+                _ => false,
+            };
+            if unused {
+                match fs::metadata(&path).and_then(|found| fs::remove_file(&path).map(|()| found.len())) {
+                    Err(error) if error.kind() == ErrorKind::NotFound => {}
+                    other => freed += other.on_file("remove", &path)?,
+                }
+            }
+        }
+        Ok(freed)
+    }
+
+    fn files(&self) -> Result<Vec<PathBuf>> {
+        fs::read_dir(&self.0.folder)
+            .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect::<std::io::Result<_>>())
+            .on_file("list", &self.0.folder)
+    }
+
+    fn path(&self, id: impl std::fmt::Display, kind: &str) -> PathBuf {
+        self.0.folder.join(format!("{id}.{kind}"))
+    }
+
+    pub(crate) fn layer_path(&self, id: LayerId) -> PathBuf {
+        self.path(id, LAYER)
+    }
+
+    pub(crate) fn layer(&self, id: LayerId, make: impl FnOnce() -> Layer) -> Layer {
+        Layer(self.0.layers.lock().get_or(id, || make().0))
+    }
+
+    pub(crate) fn resident_counter(&self) -> Arc<AtomicU64> {
+        self.0.resident_pages.clone()
+    }
+
+    /// A file with no name. `O_TMPFILE` would do, but the emulated host's 9p share lacks it.
+    pub(crate) fn scratch_file(&self) -> Result<File> {
+        let path = self.path(LayerId::random(), durable::UNFINISHED);
+        let mut options = File::options();
+        let file = options.read(true).write(true).create_new(true).mode(0o600).open(&path);
+        let file = file.on_file("create", &path)?;
+        fs::remove_file(&path).on_file("remove", &path)?;
+        Ok(file)
+    }
+}
+
+/// Finds the live value with a given id without keeping it alive.
+struct Registry<K, V> {
+    entries: HashMap<K, Weak<V>>,
+    prune_at: usize,
+}
+
+impl<K, V> Default for Registry<K, V> {
+    fn default() -> Self {
+        Self { entries: HashMap::new(), prune_at: 0 }
+    }
+}
+
+impl<K: Copy + Eq + Hash, V> Registry<K, V> {
+    fn get(&self, id: &K) -> Option<Arc<V>> {
+        self.entries.get(id)?.upgrade()
+    }
+
+    fn get_or(&mut self, id: K, make: impl FnOnce() -> Arc<V>) -> Arc<V> {
+        self.get(&id).unwrap_or_else(|| {
+            if self.entries.len() >= self.prune_at {
+                self.entries.retain(|_, value| value.strong_count() > 0);
+                self.prune_at = 2 * self.entries.len() + 64;
+            }
+            let value = make();
+            self.entries.insert(id, Arc::downgrade(&value));
+            value
+        })
+    }
+
+    fn live(&self) -> HashSet<K> {
+        self.entries.iter().filter(|(_, value)| value.strong_count() > 0).map(|(id, _)| *id).collect()
+    }
+}
