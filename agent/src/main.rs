@@ -1,1 +1,51 @@
-fn main() {}
+//! The guest's PID 1: sets the system up, then serves the host over vsock.
+
+mod boot;
+mod cgroup;
+mod child;
+mod command;
+mod failure;
+mod files;
+mod outlet;
+mod pool;
+mod processes;
+mod python;
+mod server;
+mod start;
+mod sys;
+mod users;
+
+use std::convert::Infallible;
+use std::process::ExitCode;
+
+use rustix::system::{RebootCommand, reboot};
+
+use crate::failure::{Context, Result};
+
+fn main() -> ExitCode {
+    if std::process::id() != 1 {
+        eprintln!("forkling-agent only runs as the first process of a guest");
+        return ExitCode::FAILURE;
+    }
+    let Err(error) = run();
+    eprintln!("forkling-agent: {error}");
+    // The message must leave the serial port first. The VMM takes a reboot for an exit.
+    let _ = rustix::termios::tcdrain(std::io::stderr());
+    let _ = reboot(RebootCommand::Restart);
+    ExitCode::FAILURE
+}
+
+fn run() -> Result<Infallible> {
+    boot::set_up()?;
+    let agent = server::Agent {
+        children: child::Children::new(cgroup::create()?),
+        machine: start::Machine::new()?,
+        commands: command::Commands::default(),
+        python: python::Contexts::default(),
+        pool: pool::Pool::default(),
+    };
+    let agent: &'static _ = Box::leak(Box::new(agent));
+    agent.pool.run(|| agent.children.reap())?;
+    agent.pool.warm()?;
+    server::serve(agent, &sys::listen(forkling_protocol::PORT).context("cannot listen on vsock")?)
+}

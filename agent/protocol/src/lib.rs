@@ -4,6 +4,7 @@
 //! [`Reply`] messages and raw bytes, all in [`frame`]s. Agents live on inside paused guests, so the
 //! protocol only ever grows: `docs/agent.md` has the rule.
 
+pub mod archive;
 pub mod client;
 mod error;
 pub mod frame;

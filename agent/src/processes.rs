@@ -1,0 +1,77 @@
+//! The list of the guest's processes, from /proc.
+
+use std::fs::{self, File};
+use std::io::{BufWriter, Read, Write};
+
+use forkling_protocol::frame::encode_message;
+use forkling_protocol::{Process, Reply};
+
+use crate::failure::{Context, Result};
+use crate::users;
+
+const PF_KTHREAD: u64 = 0x0020_0000;
+const MAX_COMMAND: u64 = 4096;
+
+/// Both are fixed on x86-64.
+const PAGE_SIZE: u64 = 4096;
+const MS_PER_TICK: u64 = 10;
+
+pub fn list(connection: &File) -> Result<()> {
+    let names = users::names();
+    let mut out = BufWriter::new(connection);
+    for entry in fs::read_dir("/proc").context("cannot list /proc")?.flatten() {
+        let pid = entry.file_name().to_str().and_then(|name| name.parse().ok());
+        if let Some(process) = pid.and_then(|pid| describe(pid, &names)) {
+            out.write_all(&encode_message(&Reply::Process(process))?)?;
+        }
+    }
+    Ok(out.flush()?)
+}
+
+/// Gives nothing for a kernel thread or a process that has just gone.
+fn describe(pid: u32, names: &[(u32, String)]) -> Option<Process> {
+    let read = |name| {
+        let mut bytes = Vec::new();
+        File::open(format!("/proc/{pid}/{name}")).ok()?.take(MAX_COMMAND).read_to_end(&mut bytes).ok()?;
+        Some(String::from_utf8_lossy(&bytes).into_owned())
+    };
+    let mut process = parse_stat(pid, &read("stat")?)?;
+    let uid: u32 = read("status")?.split_once("\nUid:")?.1.split_whitespace().nth(1)?.parse().ok()?;
+    process.user =
+        names.iter().find(|(id, _)| *id == uid).map_or_else(|| uid.to_string(), |(_, name)| name.clone());
+    if let Some(command) = read("cmdline").filter(|command| !command.is_empty()) {
+        process.command = command.trim_end_matches('\0').replace('\0', " ");
+    }
+    Some(process)
+}
+
+fn parse_stat(pid: u32, stat: &str) -> Option<Process> {
+    // A process chooses its own name, brackets and spaces included.
+    let (name, rest) = stat.split_once('(')?.1.rsplit_once(')')?;
+    let fields: Vec<_> = rest.split_whitespace().collect();
+    // Numbered as in proc_pid_stat(5).
+    let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+    (field(9)? & PF_KTHREAD == 0).then_some(Process {
+        pid,
+        parent: field(4)?.try_into().ok()?,
+        user: String::new(),
+        state: (*fields.first()?).to_owned(),
+        resident_bytes: field(24)? * PAGE_SIZE,
+        cpu_ms: (field(14)? + field(15)?) * MS_PER_TICK,
+        command: format!("[{name}]"),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::parse_stat;
+
+    #[test]
+    fn odd_names_parse_and_kernel_threads_are_left_out() {
+        let stat = |flags| format!("9 (a) R (b) S 1 9 9 0 -1 {flags} 0 0 0 0 3 4 0 0 20 0 1 0 50 8192 2 0");
+        let process = parse_stat(9, &stat(0x40_0000)).unwrap();
+        assert_eq!((&*process.command, &*process.state, process.parent), ("[a) R (b]", "S", 1));
+        assert_eq!((process.cpu_ms, process.resident_bytes), (70, 8192));
+        assert_eq!(parse_stat(9, &stat(0x20_8040)), None);
+    }
+}

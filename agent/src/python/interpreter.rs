@@ -1,0 +1,142 @@
+//! One Python process running `interpreter.py`, and the messages exchanged with it.
+
+use std::fs;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use forkling_protocol::frame::{self, CHUNK, Kind};
+use forkling_protocol::stream::write_message;
+use forkling_protocol::{Command, Evaluation, Exit, FailureKind};
+use rustix::buffer::spare_capacity;
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv};
+use serde::{Deserialize, Serialize};
+
+use crate::boot::RUN;
+use crate::child::Child;
+use crate::failure::{Context, Result, failure};
+use crate::outlet::Outlets;
+use crate::server::Agent;
+use crate::users;
+
+const SCRIPT: &str = include_str!("interpreter.py");
+
+#[derive(Serialize)]
+pub struct Cell<'a> {
+    pub code: &'a str,
+    pub reseed: bool,
+}
+
+/// Sent once at start-up, and after each cell.
+#[derive(Deserialize)]
+pub struct Outcome {
+    pub evaluation: Evaluation,
+    /// Whether user code may run on between cells.
+    pub threads: bool,
+}
+
+pub struct Interpreter {
+    pub child: Arc<Child>,
+    control: UnixStream,
+    received: Vec<u8>,
+    outlets: Outlets,
+}
+
+impl Interpreter {
+    /// Returns once Python is ready for a cell.
+    pub fn start(agent: &'static Agent) -> Result<Self> {
+        let script = format!("{RUN}/interpreter.py");
+        if !fs::read(&script).is_ok_and(|old| old == SCRIPT.as_bytes()) {
+            fs::create_dir_all(RUN).and_then(|()| fs::write(&script, SCRIPT)).context(&script)?;
+        }
+        let root = users::find(None)?;
+        let mut outlets = Outlets::default();
+        let (control, theirs) = UnixStream::pair().context("cannot create a socket")?;
+        let stdio = [
+            OwnedFd::from(theirs).into(),
+            outlets.pipe(Kind::STDOUT, &root)?,
+            outlets.pipe(Kind::STDERR, &root)?,
+        ];
+        let command = Command { argv: vec!["python3".into(), script], ..Command::default() };
+        let child = agent.children.spawn(&command, &root, stdio)?;
+
+        let mut interpreter = Self { child, control, received: Vec::new(), outlets };
+        let mut said = Vec::new();
+        let keep = |_, bytes: &[u8]| said.extend(bytes.iter().take(4096 - said.len()));
+        if interpreter.receive(keep).is_none() {
+            let message =
+                format!("Python {} as it started. {}", interpreter.end(), String::from_utf8_lossy(&said));
+            return Err(failure(FailureKind::Other, message.trim_end()));
+        }
+        Ok(interpreter)
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.child.exit().is_none()
+    }
+
+    /// Sleeps until `wake` is readable, the process ends, or something in the background prints.
+    pub fn idle(&mut self, wake: BorrowedFd<'_>) {
+        self.outlets.wait(&[wake, self.child.exited.as_fd()], None);
+        self.discard_output();
+    }
+
+    pub fn discard_output(&mut self) {
+        self.outlets.drain(|_, _| {});
+    }
+
+    /// Gives nothing if the interpreter is of no more use.
+    pub fn run(&mut self, cell: &Cell<'_>, sink: impl FnMut(Kind, &[u8])) -> Option<Outcome> {
+        write_message(&mut self.control, cell).ok()?;
+        self.receive(sink)
+    }
+
+    fn receive(&mut self, mut sink: impl FnMut(Kind, &[u8])) -> Option<Outcome> {
+        loop {
+            self.outlets.wait(&[self.control.as_fd(), self.child.exited.as_fd()], None);
+            let alive = self.is_alive();
+            self.received.reserve(CHUNK);
+            let read = recv(&self.control, spare_capacity(&mut self.received), RecvFlags::DONTWAIT);
+            // Drained after the read: a cell's output is all written before its outcome is.
+            self.outlets.drain(&mut sink);
+            if let Some((frame, _)) = frame::decode(&self.received).ok()? {
+                self.received.clear();
+                return frame.message().ok();
+            }
+            match read {
+                Ok((1.., _)) => {}
+                Err(Errno::AGAIN | Errno::INTR) if alive => {}
+                _ => return None,
+            }
+        }
+    }
+
+    /// Makes sure that the process is gone, and says how it went.
+    pub fn end(&mut self) -> String {
+        // One that is exiting closes its socket first; killing it now would hide its exit code.
+        let grace = Instant::now() + Duration::from_secs(2);
+        let exit = loop {
+            if let Some(exit) = self.child.exit() {
+                break exit;
+            }
+            let deadline = Some(grace).filter(|grace| *grace > Instant::now());
+            if deadline.is_none() {
+                let _ = crate::sys::kill(self.child.pid.cast_signed(), libc::SIGKILL);
+            }
+            self.outlets.wait(&[self.child.exited.as_fd()], deadline);
+            self.discard_output();
+        };
+        match exit {
+            Exit { signal: Some(9), .. } => "was killed by signal 9, perhaps for lack of memory".into(),
+            Exit { signal: Some(signal), .. } => format!("was killed by signal {signal}"),
+            Exit { code, .. } => format!("exited with code {}", code.unwrap_or(0)),
+        }
+    }
+
+    /// Lets the processes that it started live on.
+    pub fn retire(self, agent: &'static Agent) {
+        let _ = agent.pool.run(move || self.outlets.discard_rest());
+    }
+}

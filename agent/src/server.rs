@@ -1,0 +1,136 @@
+//! Accepts the host's connections and routes each one's request.
+
+use std::convert::Infallible;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use forkling_protocol::frame::{self, Frame};
+use forkling_protocol::stream::{read_frame, write_message};
+use forkling_protocol::{Call, Error, Failure, FailureKind, Reply, Request, Started, VERSION};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SocketFlags, accept_with, recv};
+
+use crate::failure::{Result, failure};
+use crate::{child, command, files, pool, processes, python, start, sys};
+
+pub type Connection = Arc<File>;
+
+pub struct Agent {
+    pub children: child::Children,
+    pub commands: command::Commands,
+    pub machine: start::Machine,
+    pub pool: pool::Pool,
+    pub python: python::Contexts,
+}
+
+pub fn serve(agent: &'static Agent, listener: &OwnedFd) -> Result<Infallible> {
+    // Connections whose request has yet to arrive.
+    let mut silent: Vec<Connection> = Vec::new();
+    loop {
+        let sockets = silent.iter().map(AsFd::as_fd).chain([listener.as_fd()]);
+        let _ = poll(
+            &mut sockets.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect::<Vec<_>>(),
+            None,
+        );
+        match accept_with(listener, SocketFlags::CLOEXEC) {
+            // Over vsock's loopback, any user of the guest could otherwise ask to be root.
+            Ok(socket) if sys::is_from_host(&socket) => silent.push(Arc::new(socket.into())),
+            Ok(_) | Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => {}
+            // Out of memory or descriptors, which passes as operations end.
+            Err(_) => std::thread::sleep(Duration::from_millis(10)),
+        }
+        silent.retain(|connection| !admit(agent, connection));
+    }
+}
+
+/// Takes the connection on, unless it has said nothing yet.
+fn admit(agent: &'static Agent, connection: &Connection) -> bool {
+    let mut head = [0; 1024];
+    let length = match recv(connection, &mut head, RecvFlags::PEEK | RecvFlags::DONTWAIT) {
+        Err(Errno::AGAIN | Errno::INTR) => return false,
+        Ok((0, _)) | Err(_) => return true,
+        Ok((length, _)) => length,
+    };
+    let owned = connection.clone();
+    let outcome = if let Ok(Some(_)) = frame::decode(&head[..length]) {
+        receive(connection).and_then(|request| match request {
+            // These never block, and a restored guest answers sooner for not waking another thread.
+            Request::Start(_) | Request::Eval(_) => handle(agent, connection, request),
+            _ => agent.pool.run(move || conclude(&owned, handle(agent, &owned, request))),
+        })
+    } else {
+        agent
+            .pool
+            .run(move || conclude(&owned, receive(&owned).and_then(|request| handle(agent, &owned, request))))
+    };
+    if let Err(error) = outcome {
+        report(connection, error);
+    }
+    true
+}
+
+fn receive(connection: &File) -> Result<Request> {
+    let frame: Frame = read_frame(&mut &*connection)?;
+    Ok(frame.message::<Call>()?.request)
+}
+
+fn handle(agent: &'static Agent, connection: &Connection, request: Request) -> Result<()> {
+    let done = |()| reply(connection, &Reply::Done);
+    match request {
+        Request::Start(start) => {
+            agent.machine.start(&start)?;
+            if start.identity.is_some() {
+                agent.python.reseed();
+            }
+            reply(connection, &Reply::Started(Started { version: VERSION }))
+        }
+        Request::Spawn(command) => command::spawn(agent, connection, &command),
+        Request::Attach { pid, offset } => command::attach(agent, connection, pid, offset),
+        Request::Signal { pid, signal } => agent.commands.signal(pid, signal).and_then(done),
+        Request::Resize { pid, size } => agent.commands.resize(pid, size).and_then(done),
+        Request::Processes => processes::list(connection).and_then(done),
+        Request::Eval(eval) => python::submit(agent, connection.clone(), eval),
+        Request::Interrupt { context, id } => {
+            agent.python.interrupt(context.as_deref(), id);
+            done(())
+        }
+        Request::File { path, user, operation } => {
+            files::handle(connection, &path, user.as_deref(), operation)
+        }
+        Request::Unknown => Err(unsupported()),
+    }
+}
+
+/// After a failure, waits for the host to hang up: closing on unread data could lose the reply.
+fn conclude(connection: &File, outcome: Result<()>) {
+    if let Err(error) = outcome {
+        report(connection, error);
+        let _ = io::copy(&mut &*connection, &mut io::sink());
+    }
+}
+
+/// Tells the host, if it is still there.
+pub fn report(connection: &File, error: Error) {
+    let mut failure = match error {
+        Error::Failed(failure) => failure,
+        other => Failure::new(FailureKind::Invalid, other.to_string()),
+    };
+    failure.message.truncate(failure.message.floor_char_boundary(8192));
+    let _ = reply(connection, &Reply::Failed(failure));
+}
+
+pub fn reply(mut connection: &File, reply: &Reply) -> Result<()> {
+    write_message(&mut connection, reply)
+}
+
+pub fn unsupported() -> Error {
+    let message = format!(
+        "unsupported request: this sandbox's agent speaks protocol version {VERSION}; \
+         create a sandbox from a newly built template"
+    );
+    failure(FailureKind::Unsupported, message)
+}

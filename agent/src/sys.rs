@@ -1,0 +1,110 @@
+//! The few system calls that have no safe wrapper.
+#![allow(unsafe_code, reason = "raw ioctls, vsock addresses and code that runs between fork and exec")]
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+
+const EXT4_IOC_RESIZE_FS: libc::Ioctl = 0x4008_6610;
+const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
+const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+
+fn check(result: libc::c_int) -> io::Result<()> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// Returns a vsock listener that does not block.
+pub fn listen(port: u32) -> io::Result<OwnedFd> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = socket_with(AddressFamily::VSOCK, SocketType::STREAM, flags, None)?;
+    let address = libc::sockaddr_vm {
+        svm_family: AddressFamily::VSOCK.as_raw(),
+        svm_reserved1: 0,
+        svm_port: port,
+        svm_cid: libc::VMADDR_CID_ANY,
+        svm_zero: [0; 4],
+    };
+    let length = size_of_val(&address).try_into().map_err(io::Error::other)?;
+    // SAFETY: the pointer and the length describe `address`, which outlives the call.
+    check(unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), length) })?;
+    rustix::net::listen(&socket, 4096)?;
+    Ok(socket)
+}
+
+/// Whether the other end of a vsock connection is the host.
+pub fn is_from_host(connection: &OwnedFd) -> bool {
+    // SAFETY: all zeros is a valid `sockaddr_vm`.
+    let mut address: libc::sockaddr_vm = unsafe { std::mem::zeroed() };
+    let mut length = size_of_val(&address).try_into().unwrap_or(0);
+    // SAFETY: the kernel writes at most `length` bytes to `address`.
+    let result =
+        unsafe { libc::getpeername(connection.as_raw_fd(), (&raw mut address).cast(), &raw mut length) };
+    result == 0 && address.svm_cid == libc::VMADDR_CID_HOST
+}
+
+pub fn grow_ext4(root: &File, blocks: u64) -> io::Result<()> {
+    // SAFETY: the request reads one u64.
+    check(unsafe { libc::ioctl(root.as_raw_fd(), EXT4_IOC_RESIZE_FS, &raw const blocks) })
+}
+
+/// Credits `seed` to the kernel's pool and makes every generator start afresh from it.
+pub fn reseed(random: &File, seed: [u8; 32]) -> io::Result<()> {
+    #[repr(C)]
+    struct PoolInfo {
+        bits: libc::c_int,
+        length: libc::c_int,
+        seed: [u8; 32],
+    }
+    let info = PoolInfo { bits: 256, length: 32, seed };
+    // SAFETY: the request reads two ints and then `length` bytes, all inside `info`.
+    check(unsafe { libc::ioctl(random.as_raw_fd(), RNDADDENTROPY, &raw const info) })?;
+    // SAFETY: the request takes no argument.
+    check(unsafe { libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG, 0) })
+}
+
+pub fn bring_loopback_up() -> io::Result<()> {
+    let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    // SAFETY: all zeros is a valid `ifreq`.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    request.ifr_name[..2].copy_from_slice(&b"lo".map(u8::cast_signed));
+    request.ifr_ifru.ifru_flags = libc::IFF_UP.try_into().map_err(io::Error::other)?;
+    // SAFETY: the request reads one `ifreq`.
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &raw const request) })
+}
+
+/// Sends any signal, real-time ones included. A negative `pid` names a process group.
+pub fn kill(pid: i32, signal: i32) -> io::Result<()> {
+    // SAFETY: no memory is passed.
+    check(unsafe { libc::kill(pid, signal) })
+}
+
+/// What a new process does to itself before it runs its program.
+pub struct Preparation {
+    pub cgroup: BorrowedFd<'static>,
+    /// Whether standard input is to become the controlling terminal.
+    pub terminal: bool,
+    pub credentials: crate::users::Credentials,
+    pub cwd: std::ffi::CString,
+}
+
+/// Reported by a process that cannot enter its folder. No exec fails with it.
+pub const BAD_CWD: i32 = libc::ECHRNG;
+
+pub fn prepare(command: &mut Command, preparation: Preparation) {
+    let Preparation { cgroup, terminal, credentials, cwd } = preparation;
+    let run = move || {
+        rustix::io::write(cgroup, b"0")?;
+        rustix::process::setsid()?;
+        if terminal {
+            rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+        }
+        credentials.assume()?;
+        rustix::process::chdir(cwd.as_c_str()).map_err(|_| io::Error::from_raw_os_error(BAD_CWD))
+    };
+    // SAFETY: `run` makes plain system calls only. It neither allocates nor takes a lock.
+    unsafe { command.pre_exec(run) };
+}

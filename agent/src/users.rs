@@ -1,0 +1,121 @@
+//! Accounts from /etc/passwd and /etc/group, read directly because a static program has no NSS.
+
+use std::{fs, io};
+
+use forkling_protocol::FailureKind;
+use rustix::process::{Gid, Uid};
+use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+
+use crate::failure::{Result, failure};
+
+#[derive(Debug, PartialEq)]
+pub struct User {
+    pub name: String,
+    pub home: String,
+    pub shell: String,
+    pub credentials: Credentials,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Credentials {
+    pub uid: Uid,
+    pub gid: Gid,
+    groups: Vec<Gid>,
+}
+
+impl Credentials {
+    /// Changes the calling thread alone, for good. It does not allocate.
+    pub fn assume(&self) -> io::Result<()> {
+        set_thread_groups(&self.groups)?;
+        set_thread_res_gid(self.gid, self.gid, self.gid)?;
+        Ok(set_thread_res_uid(self.uid, self.uid, self.uid)?)
+    }
+}
+
+/// Finds `NAME`, `UID`, or either with `:GROUP`. A number needs no account, and nor does root.
+pub fn find(user: Option<&str>) -> Result<User> {
+    resolve(user.unwrap_or("0"), &read("/etc/passwd"), &read("/etc/group"))
+}
+
+pub fn names() -> Vec<(u32, String)> {
+    records(&read("/etc/passwd")).map(|(uid, [name, ..]): (_, [_; 7])| (uid, name.to_owned())).collect()
+}
+
+fn read(path: &str) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
+}
+
+/// The well-formed lines of either file, each with its third field, the id.
+fn records<const N: usize>(text: &str) -> impl Iterator<Item = (u32, [&str; N])> {
+    text.lines().filter_map(|line| {
+        let fields: [&str; N] = line.split(':').collect::<Vec<_>>().try_into().ok()?;
+        Some((id(fields[2])?, fields))
+    })
+}
+
+/// To the kernel the largest id means "no change", which would leave the process root.
+fn id(text: &str) -> Option<u32> {
+    text.parse().ok().filter(|&id| id != u32::MAX)
+}
+
+fn resolve(spec: &str, passwd: &str, group: &str) -> Result<User> {
+    let missing = |what, name| failure(FailureKind::Invalid, format!("the sandbox has no {what} {name:?}"));
+    let (user, chosen_group) = spec.split_once(':').map_or((spec, None), |(user, group)| (user, Some(group)));
+    let number = if user == "root" { Some(0) } else { id(user) };
+    let account = records(passwd).find_map(|(uid, [name, _, _, gid, _, home, shell])| {
+        (name == user || Some(uid) == number).then_some((name, uid, id(gid)?, home, shell))
+    });
+    let (name, uid, gid, home, shell) = match (account, number) {
+        (Some(account), _) => account,
+        (None, Some(0)) => ("root", 0, 0, "/root", ""),
+        (None, Some(uid)) => (user, uid, uid, "", ""),
+        (None, None) => return Err(missing("user", user)),
+    };
+    let gid = match chosen_group {
+        None => gid,
+        Some(chosen) => records(group)
+            .find_map(|(gid, [name, _, _, _])| (name == chosen).then_some(gid))
+            .or(id(chosen))
+            .ok_or_else(|| missing("group", chosen))?,
+    };
+    let others = records(group).filter_map(|(other, [_, _, _, members])| {
+        (other != gid && members.split(',').any(|member| member == name)).then_some(other)
+    });
+    let groups = [gid].into_iter().chain(others).map(Gid::from_raw).collect();
+    Ok(User {
+        name: name.to_owned(),
+        home: if home.is_empty() { "/" } else { home }.to_owned(),
+        shell: if shell.is_empty() { "/bin/sh" } else { shell }.to_owned(),
+        credentials: Credentials { uid: Uid::from_raw(uid), gid: Gid::from_raw(gid), groups },
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PASSWD: &str = "# note\nbroken:x:1\nann:x:1000:100:Ann:/home/ann:/bin/bash\n";
+    const GROUP: &str = "users:x:100:ann\nsudo:x:27:bob,ann\nstaff:x:50:anna\n";
+
+    #[test]
+    fn an_account_is_found_by_name_or_number_with_its_groups() {
+        let ann = resolve("ann", PASSWD, GROUP).unwrap();
+        assert_eq!((&*ann.home, &*ann.shell), ("/home/ann", "/bin/bash"));
+        assert_eq!(ann.credentials.groups, [100, 27].map(Gid::from_raw));
+        assert_eq!(resolve("1000", PASSWD, GROUP).unwrap(), ann);
+        assert_eq!(resolve("ann:staff", PASSWD, GROUP).unwrap().credentials.gid.as_raw(), 50);
+    }
+
+    #[test]
+    fn root_and_numbers_need_no_account() {
+        assert_eq!(resolve("root", "", "").unwrap().home, "/root");
+        assert_eq!(resolve("4242", PASSWD, GROUP).unwrap().credentials.uid.as_raw(), 4242);
+    }
+
+    #[test]
+    fn unknown_names_are_refused() {
+        for spec in ["bob", "broken", "", "ann:nobody", "4294967295"] {
+            assert!(resolve(spec, PASSWD, GROUP).unwrap_err().to_string().contains("has no"), "{spec}");
+        }
+    }
+}

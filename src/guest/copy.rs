@@ -1,0 +1,76 @@
+//! `cp`: files and folders into and out of the guest.
+
+use std::io;
+use std::net::Shutdown;
+use std::path::Path;
+use std::thread;
+
+use anyhow::{Context, Result};
+use forkling_protocol::client::{self, Event};
+use forkling_protocol::stream::{DataReader, DataWriter};
+use forkling_protocol::{Error, FileOperation, Reply, Request, archive};
+
+use super::{Connect, defused, printable, relay, unexpected};
+
+/// A guest could otherwise fill the screen.
+const MAX_WARNINGS: usize = 20;
+
+pub fn copy_in(connect: &Connect, local: &Path, remote: &str) -> Result<u8> {
+    local.metadata().with_context(|| format!("cannot read {}", local.display()))?;
+    let name = archive::name_of(&local.to_string_lossy()).map(str::to_owned);
+    let stream = &connect()?;
+    client::send(&mut &*stream, request(remote, FileOperation::Unpack { name }))?;
+    thread::scope(|scope| {
+        let sender = scope.spawn(|| {
+            let (mut out, mut warn) = (DataWriter::new(stream), warner());
+            let sent = archive::pack(local, &mut out, |path| warn(&path.to_string_lossy()))
+                .and_then(|()| out.finish().map_err(io::Error::other));
+            match sent.map_err(io::Error::downcast::<Error>) {
+                Err(Err(local_fault)) => {
+                    let _ = stream.shutdown(Shutdown::Both);
+                    Err(local_fault)
+                }
+                // If the connection failed, the reply, or its absence, says why.
+                _ => Ok(()),
+            }
+        });
+        // Read meanwhile, so that a refusal stops a large copy at once.
+        let reply = client::receive(&mut &*stream, |_| {});
+        let _ = stream.shutdown(Shutdown::Both);
+        sender.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map_err(defused)?;
+        if reply.map_err(defused)? == Reply::Done { Ok(0) } else { Err(unexpected()) }
+    })
+}
+
+pub fn copy_out(connect: &Connect, remote: &str, local: &Path) -> Result<u8> {
+    let mut stream = connect()?;
+    client::send(&mut stream, request(remote, FileOperation::Pack))?;
+    let mut warn = warner();
+    let data = DataReader::new(stream, |reply| {
+        if let Reply::Skipped { path } = reply {
+            warn(&path);
+        }
+    });
+    archive::unpack(data, local, archive::name_of(remote)).map_err(defused)?;
+    Ok(0)
+}
+
+/// `SB:` with nothing after it is the home folder, as with scp.
+fn request(remote: &str, operation: FileOperation) -> Request {
+    Request::File { path: if remote.is_empty() { "." } else { remote }.to_owned(), user: None, operation }
+}
+
+fn warner() -> impl FnMut(&str) {
+    let mut count = 0usize;
+    move |path| {
+        count = count.saturating_add(1);
+        let warning = match count {
+            ..MAX_WARNINGS => {
+                format!("forkling: skipped {:.4096}: a device, socket or pipe\n", printable(path))
+            }
+            MAX_WARNINGS => "forkling: skipped more devices, sockets or pipes\n".to_owned(),
+            _ => return,
+        };
+        let _ = relay::print(Event::Stderr(warning.as_bytes()));
+    }
+}
