@@ -1,1 +1,26 @@
-//! The KVM virtual machine monitor and its worker process.
+//! The x86-64 virtual machine monitor, and the worker process that runs one machine.
+//!
+//! The daemon holds a [`Launcher`] and a [`Worker`] for each guest. The worker process runs
+//! [`worker_main`], and gets all it needs as file descriptors.
+
+mod boot;
+mod cpu;
+mod error;
+mod launcher;
+mod layout;
+mod link;
+mod machine;
+mod spec;
+mod trial;
+mod worker;
+mod worker_process;
+
+pub use boot::{Boot, check_kernel};
+pub use error::{Error, Result};
+pub use forkling_devices::{Section, Sections};
+pub use launcher::Launcher;
+pub use link::End;
+pub use spec::{MachineSpec, MachineState};
+pub use trial::{KvmAbility, try_kvm};
+pub use worker::{Stopped, Worker};
+pub use worker_process::worker_main;

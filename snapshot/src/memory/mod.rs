@@ -29,7 +29,7 @@ use remote::Remote;
 pub use seal::Sealed;
 pub use uffd::{Userfaultfd, UserfaultfdSource};
 
-use crate::{Image, Result, Store};
+use crate::{Image, Result, Store, Window};
 
 /// What a worker hands over so that the daemon can manage its guest's memory.
 pub struct Handles {
@@ -92,6 +92,11 @@ impl Memory {
     /// Whether pages arrive when first touched, rather than before the guest starts.
     pub fn is_lazy(&self) -> bool {
         self.uffd.is_some()
+    }
+
+    /// Whether the worker's memory has been torn down, which comes before its exit can be seen.
+    pub fn is_gone(&self) -> bool {
+        self.pagemap.absent(Window(0)).is_err()
     }
 
     pub fn stats(&self) -> Result<MemoryStats> {

@@ -10,7 +10,7 @@ use crate::error::{Doing, Result};
 use crate::page::{Mask, PAGE_SIZE, Page, Window, bytes_of};
 
 pub(super) struct Remote {
-    /// The worker is the daemon's child and is not reaped while this exists, so the number stays its own.
+    /// What was read by this number counts only if the worker is still alive afterwards.
     pid: Pid,
     mem: File,
     address: u64,

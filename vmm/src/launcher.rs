@@ -1,0 +1,94 @@
+//! Starts worker processes.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc;
+use std::thread;
+
+use forkling_snapshot::{Store, UserfaultfdSource};
+use kvm_ioctls::Kvm;
+
+use crate::cpu::HostCpu;
+use crate::error::{Doing, Result, other};
+use crate::link::Prepare;
+use crate::{MachineSpec, Worker};
+
+type Order = (UnixStream, mpsc::SyncSender<io::Result<Child>>);
+
+/// Dropping the launcher kills every worker it started.
+pub struct Launcher {
+    store: Store,
+    kvm: OwnedFd,
+    host: HostCpu,
+    paging: Option<UserfaultfdSource>,
+    orders: mpsc::Sender<Order>,
+}
+
+impl Launcher {
+    /// `program`, given `arguments`, must call [`worker_main`](crate::worker_main) and be this same build.
+    /// Without `paging`, workers load their memory eagerly.
+    pub fn new(
+        store: &Store,
+        program: PathBuf,
+        arguments: Vec<OsString>,
+        paging: Option<UserfaultfdSource>,
+    ) -> Result<Self> {
+        let host = HostCpu::examine(&Kvm::new().doing("open /dev/kvm")?)?;
+        let kvm = std::fs::File::options().read(true).write(true).open("/dev/kvm").doing("open /dev/kvm")?;
+
+        // A worker dies with the thread that started it, not with the process. So one lasting thread does.
+        let (orders, queue) = mpsc::channel::<Order>();
+        let spawner = move || {
+            for (socket, answer) in queue {
+                let mut command = Command::new(&program);
+                command.arg0("forkling").args(&arguments).env_clear().current_dir("/");
+                // In its own group, a worker does not get the Ctrl-C that asks the daemon to pause it.
+                command.process_group(0).stdin(OwnedFd::from(socket)).stdout(Stdio::null());
+                let _ = answer.send(command.spawn());
+            }
+        };
+        thread::Builder::new().name("launcher".into()).spawn(spawner).doing("start the launcher thread")?;
+        Ok(Self { store: store.clone(), kvm: kvm.into(), host, paging, orders })
+    }
+
+    pub fn is_lazy(&self) -> bool {
+        self.paging.is_some()
+    }
+
+    /// A machine with this host's processor.
+    pub fn spec(&self, vcpus: u8, memory: u64) -> Result<MachineSpec> {
+        MachineSpec { vcpus, memory, cpu: self.host.model.clone() }.validated()
+    }
+
+    /// The machine on which this host continues a guest that was saved on `saved`.
+    pub fn adopt(&self, saved: &MachineSpec) -> Result<MachineSpec> {
+        Ok(MachineSpec { vcpus: saved.vcpus, memory: saved.memory, cpu: self.host.adopt(&saved.cpu)? })
+    }
+
+    /// Returns a worker whose machine is built and waits for a guest.
+    pub fn launch(&self, spec: &MachineSpec) -> Result<Worker> {
+        let pair = || UnixStream::pair().doing("create a socket for a worker");
+        let ((control, their_control), (disk, their_disk), (console, their_console)) =
+            (pair()?, pair()?, pair()?);
+        let (answer, answered) = mpsc::sync_channel(1);
+        let _ = self.orders.send((their_control, answer));
+        let child = answered.recv().map_err(other).flatten().doing("start a worker process")?;
+
+        let mut fds: Vec<BorrowedFd<'_>> = vec![self.kvm.as_fd(), their_disk.as_fd(), their_console.as_fd()];
+        if let Some(UserfaultfdSource::Device(device)) = &self.paging {
+            fds.push(device.as_fd());
+        }
+        let prepare = Prepare {
+            spec: spec.clone(),
+            msr_indices: self.host.msrs.clone(),
+            lazy: self.is_lazy(),
+            daemon: rustix::process::getpid().as_raw_pid(),
+        };
+        Worker::prepare(&self.store, child, [control, disk, console], prepare, &fds)
+    }
+}

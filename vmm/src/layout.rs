@@ -1,0 +1,47 @@
+//! The guest's physical address space. Saved guests depend on every address here.
+
+use vm_memory::GuestAddress;
+
+pub const GDT: u64 = 0x500;
+pub const ZERO_PAGE: u64 = 0x7000;
+pub const BOOT_STACK: u64 = 0x8ff0;
+/// Three pages, which map the first GiB onto itself.
+pub const BOOT_PAGE_TABLES: u64 = 0x9000;
+pub const COMMAND_LINE: u64 = 0x2_0000;
+/// From here to [`KERNEL_FLOOR`] is reserved, as on a PC.
+pub const LOW_RAM_END: u64 = 0x9_fc00;
+pub const GENERATION_ID: u64 = 0xd_0000;
+/// The root pointer comes first, in the range where kernels search for it.
+pub const ACPI_TABLES: u64 = 0xe_0000;
+pub const KERNEL_FLOOR: u64 = 0x10_0000;
+pub const BOOT_MAPPED_END: u64 = 1 << 30;
+
+/// Devices live in the hole. RAM that would lie there goes on above it.
+const HOLE_START: u64 = 3 << 30;
+const HOLE_END: u64 = 4 << 30;
+pub const IOAPIC: u32 = 0xfec0_0000;
+pub const LAPIC: u32 = 0xfee0_0000;
+/// Three pages that Intel's KVM needs for itself.
+pub const KVM_TSS: usize = 0xfffb_d000;
+
+/// Above the lines that the legacy interrupt controller shares.
+pub const GENERATION_LINE: u32 = 16;
+pub const SLEEP_PORT: u64 = 0x600;
+
+pub struct RamRegion {
+    pub address: GuestAddress,
+    /// Where the region starts in the one host range that holds all RAM.
+    pub offset: u64,
+    pub len: u64,
+}
+
+pub fn ram_regions(size: u64) -> impl Iterator<Item = RamRegion> {
+    let low = RamRegion { address: GuestAddress(0), offset: 0, len: size.min(HOLE_START) };
+    let high = RamRegion { address: GuestAddress(HOLE_END), offset: HOLE_START, len: size - low.len };
+    [low, high].into_iter().filter(|region| region.len > 0)
+}
+
+/// Where an address in guest RAM lies in the host range.
+pub fn ram_offset(GuestAddress(address): GuestAddress) -> u64 {
+    if address >= HOLE_END { address - (HOLE_END - HOLE_START) } else { address }
+}

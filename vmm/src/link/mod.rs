@@ -1,0 +1,76 @@
+//! What the daemon and a worker say to each other. Both are the same build, so nothing here is versioned.
+
+mod channel;
+mod disk;
+
+use std::fmt;
+
+pub(crate) use channel::Channel;
+pub(crate) use disk::{RemoteDisk, serve_disk};
+use forkling_devices::Section;
+use forkling_snapshot::{MapOp, Window};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use crate::MachineSpec;
+
+/// The first message. With it: `/dev/kvm`, the disk and console sockets, and perhaps `/dev/userfaultfd`.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Prepare {
+    pub spec: MachineSpec,
+    pub msr_indices: Vec<u32>,
+    pub lazy: bool,
+    pub daemon: i32,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Request {
+    /// With the kernel's file. Answered by `Done`.
+    Boot { initrd: ByteBuf, command_line: String, disk_size: u64 },
+    /// With the layers' memfds. Answered by `Done`.
+    Map(Vec<MapOp>),
+    /// Maps, restores and starts. With the layers' memfds. Answered by `Done`.
+    Restore { ops: Vec<MapOp>, sections: Vec<Section> },
+    /// Answered by `Stopped`.
+    Stop,
+    /// Not answered.
+    Start,
+    /// With the stream to join to this vsock port. Not answered.
+    Connect(u32),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Reply {
+    /// With the pagemap, the memory file, and the userfaultfd if memory is lazy.
+    Prepared {
+        address: u64,
+    },
+    Done,
+    Stopped {
+        sections: Vec<Section>,
+        released: Vec<Window>,
+    },
+    /// A worker's last words, which may come at any time.
+    Ended(End),
+}
+
+/// Why a worker is gone.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum End {
+    /// The guest powered off or rebooted, as Linux also does after a panic.
+    Shutdown,
+    /// The guest broke its processor. Holds the cause.
+    Crashed(String),
+    /// The host's side failed, or the worker was killed. Holds the cause.
+    Failed(String),
+}
+
+impl fmt::Display for End {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Shutdown => f.write_str("the guest shut down"),
+            Self::Crashed(cause) => write!(f, "the guest crashed on {cause}"),
+            Self::Failed(cause) => f.write_str(cause),
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! One virtual machine: KVM, memory, vCPUs and devices.
+//!
+//! A machine is built before anyone knows which guest it will run, then booted or restored once.
+
+mod msrs;
+mod ram;
+mod state;
+mod vcpus;
+
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use forkling_devices::{Devices, Disk, GuestMemory, Interrupts, Section, Sections, Wiring};
+use forkling_snapshot::GuestRam;
+use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VmFd};
+pub(crate) use msrs::msrs_to_save;
+pub(crate) use ram::attach_ram;
+use rustix::rand::{GetRandomFlags, getrandom};
+use state::StateAccess;
+use vcpus::Vcpus;
+
+use crate::boot::{self, Boot, long_mode};
+use crate::error::{Doing, Result};
+use crate::worker_process::{end, fail};
+use crate::{MachineSpec, layout};
+
+/// What a PC's firmware leaves behind: write-back as the default memory type, and fast string copies.
+const FIRMWARE_MSRS: [(u32, u64); 2] = [(0x2ff, 1 << 11 | 6), (0x1a0, 1)];
+
+pub(crate) struct Machine {
+    spec: MachineSpec,
+    vm: Arc<VmFd>,
+    memory: GuestMemory,
+    vcpus: Vcpus,
+    state: StateAccess,
+    pub ram: Arc<GuestRam>,
+    pub devices: Arc<Devices>,
+}
+
+struct Lines(Arc<VmFd>);
+
+impl Interrupts for Lines {
+    /// An irqfd would hand the edge to a kernel thread, where a save cannot see it.
+    fn pulse(&self, line: u32) {
+        let pulsed = self.0.set_irq_line(line, true).and_then(|()| self.0.set_irq_line(line, false));
+        pulsed.doing("raise an interrupt").unwrap_or_else(|error| fail(error));
+    }
+}
+
+impl Machine {
+    pub fn new(
+        kvm: &Kvm,
+        spec: MachineSpec,
+        msr_indices: &[u32],
+        ram: GuestRam,
+        disk: Box<dyn Disk>,
+        console: UnixStream,
+    ) -> Result<Self> {
+        let ram = Arc::new(ram);
+        let vm = Arc::new(kvm.create_vm().doing("create a VM")?);
+        // Once an interrupt controller or an ioeventfd exists, each change of memory slots waits out a
+        // slow grace period in the kernel. So the slots come first.
+        vm.set_tss_address(layout::KVM_TSS).doing("place KVM's task segment")?;
+        let memory = attach_ram(&vm, &ram, spec.memory)?;
+        vm.create_irq_chip().doing("create the interrupt controllers")?;
+
+        let devices = Arc::new(Devices::new(Wiring {
+            memory: memory.clone(),
+            interrupts: Arc::new(Lines(vm.clone())),
+            disk,
+            free_pages: Box::new(ram::Balloon { ram: ram.clone(), on_error: fail }),
+            console,
+        })?);
+        for (address, bell) in devices.doorbells() {
+            vm.register_ioevent(bell, &IoEventAddress::Mmio(address), NoDatamatch)
+                .doing("register a doorbell")?;
+        }
+
+        let mut fds = Vec::new();
+        for id in 0..spec.vcpus {
+            let vcpu = vm.create_vcpu(id.into()).doing("create a vCPU")?;
+            vcpu.set_cpuid2(&spec.cpu.for_vcpu(id, spec.vcpus)?).doing("set the CPUID")?;
+            if vcpu.get_tsc_khz().doing("read the TSC rate")? != spec.cpu.tsc_khz {
+                vcpu.set_tsc_khz(spec.cpu.tsc_khz).doing("scale the TSC")?;
+            }
+            fds.push(vcpu);
+        }
+        let state = StateAccess::new(&vm, &fds, msr_indices)?;
+        let vcpus = Vcpus::spawn(fds, &devices, end)?;
+        Ok(Self { spec, vm, memory, vcpus, state, ram, devices })
+    }
+
+    pub fn boot(&self, boot: Boot, disk_size: u64) -> Result<()> {
+        self.devices.set_disk_size(disk_size);
+        let entry = boot::load(&self.memory, &self.spec, boot)?;
+        self.write_generation_id()?;
+        self.vcpus.while_stopped(|vcpus| {
+            vcpus.iter().try_for_each(|vcpu| msrs::write(vcpu, &FIRMWARE_MSRS))?;
+            long_mode::enter(vcpus[0], &self.memory, entry)
+        })
+    }
+
+    /// Guest memory must already be mapped, since KVM reads it for the paravirtual clocks.
+    pub fn restore(&self, sections: Vec<Section>) -> Result<()> {
+        let mut sections = Sections::new(sections);
+        self.vcpus.while_stopped(|vcpus| self.state.restore(&self.vm, vcpus, &mut sections))?;
+        self.devices.restore(sections.into_rest())?;
+        self.write_generation_id()?;
+        Lines(self.vm.clone()).pulse(layout::GENERATION_LINE);
+        Ok(())
+    }
+
+    fn write_generation_id(&self) -> Result<()> {
+        let mut id = [0; 16];
+        getrandom(&mut id, GetRandomFlags::empty()).doing("draw a generation id")?;
+        boot::write(&self.memory, layout::GENERATION_ID, &id)
+    }
+
+    pub fn start(&self) {
+        self.vcpus.start();
+    }
+
+    /// Stops the vCPUs and saves the machine. The caller must not be processing devices, which then have
+    /// no request half done and can raise no further interrupt.
+    pub fn stop(&self) -> Result<Vec<Section>> {
+        self.vcpus.stop()?;
+        let mut sections = self.devices.save();
+        sections.extend(self.vcpus.while_stopped(|vcpus| self.state.save(&self.vm, vcpus))?);
+        Ok(sections)
+    }
+}

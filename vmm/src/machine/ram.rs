@@ -1,0 +1,51 @@
+//! Shows guest RAM to KVM and to the devices.
+#![allow(unsafe_code)] // Both take it as a raw address range.
+
+use std::sync::Arc;
+
+use forkling_devices::{FreePages, GuestMemory};
+use forkling_snapshot::GuestRam;
+use kvm_bindings::kvm_userspace_memory_region;
+use kvm_ioctls::VmFd;
+use vm_memory::{GuestAddress, GuestRegionMmap, MmapRegion};
+
+use crate::error::{Doing, Result, other};
+use crate::layout;
+
+/// `ram`, which is `size` bytes long, must outlive every use of `vm` and of the result.
+pub(crate) fn attach_ram(vm: &VmFd, ram: &GuestRam, size: u64) -> Result<GuestMemory> {
+    let mut regions = Vec::new();
+    for (slot, region) in (0..).zip(layout::ram_regions(size)) {
+        let wide = |value| usize::try_from(value).expect("a 64-bit host");
+        let start = ram.as_ptr().wrapping_add(wide(region.offset));
+        let slot = kvm_userspace_memory_region {
+            slot,
+            flags: 0,
+            guest_phys_addr: region.address.0,
+            memory_size: region.len,
+            userspace_addr: start as u64,
+        };
+        // SAFETY: the range is inside `ram`, which stays mapped, and no two slots overlap.
+        unsafe { vm.set_user_memory_region(slot) }.doing("give KVM the guest's memory")?;
+        let (prot, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE);
+        // SAFETY: as above. The region does not own the range, so it never unmaps it.
+        let mapping = unsafe { MmapRegion::build_raw(start, wide(region.len), prot, flags) };
+        let mapping = mapping.map_err(other).doing("describe guest memory")?;
+        regions.push(GuestRegionMmap::new(mapping, region.address).expect("guest addresses do not overflow"));
+    }
+    GuestMemory::from_regions(regions).map_err(other).doing("describe guest memory")
+}
+
+pub(super) struct Balloon {
+    pub ram: Arc<GuestRam>,
+    pub on_error: fn(crate::Error) -> !,
+}
+
+impl FreePages for Balloon {
+    fn release(&mut self, address: GuestAddress, len: u64) {
+        // A failed fixed mapping may have removed the old one, so the guest cannot go on.
+        if let Err(error) = self.ram.release(layout::ram_offset(address), len) {
+            (self.on_error)(error.into());
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! What a machine is made of, and its saved state.
+
+use forkling_devices::{Section, Sections};
+use forkling_snapshot::WINDOW_SIZE;
+use serde::{Deserialize, Serialize};
+
+use crate::cpu::CpuModel;
+use crate::{Error, Result};
+
+const SECTION: &str = "machine";
+const VERSION: u32 = 1;
+
+/// All that is fixed when a worker is made. Workers of equal specs can stand in for each other.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MachineSpec {
+    pub(crate) vcpus: u8,
+    pub(crate) memory: u64,
+    pub(crate) cpu: CpuModel,
+}
+
+impl MachineSpec {
+    pub const MAX_VCPUS: u8 = 32;
+    pub const MIN_MEMORY: u64 = 128 << 20;
+    pub const MAX_MEMORY: u64 = 64 << 30;
+
+    pub fn vcpus(&self) -> u8 {
+        self.vcpus
+    }
+
+    pub fn memory(&self) -> u64 {
+        self.memory
+    }
+
+    pub(crate) fn validated(self) -> Result<Self> {
+        let Self { vcpus, memory, cpu: _ } = self;
+        let fits = (1..=Self::MAX_VCPUS).contains(&vcpus)
+            && (Self::MIN_MEMORY..=Self::MAX_MEMORY).contains(&memory)
+            && memory.is_multiple_of(WINDOW_SIZE as u64);
+        if fits {
+            Ok(self)
+        } else {
+            Err(Error::InvalidState(format!("{vcpus} vCPUs and {memory} bytes of memory")))
+        }
+    }
+}
+
+/// Everything about a stopped machine but the contents of its memory and disk.
+#[derive(Clone, Debug)]
+pub struct MachineState {
+    pub spec: MachineSpec,
+    pub(crate) sections: Vec<Section>,
+}
+
+impl MachineState {
+    pub fn into_sections(self) -> Vec<Section> {
+        let Self { spec, mut sections } = self;
+        sections.push(Section::encode(SECTION, VERSION, &spec));
+        sections
+    }
+
+    /// The worker checks the other sections when it restores them.
+    pub fn from_sections(mut sections: Sections) -> Result<Self> {
+        let spec = sections.take::<MachineSpec>(SECTION, VERSION)?.validated()?;
+        Ok(Self { spec, sections: sections.into_rest() })
+    }
+}

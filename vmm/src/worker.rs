@@ -1,0 +1,290 @@
+//! The daemon's handle on one worker, and the two threads that serve it: the pager and the disk.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::Child;
+use std::sync::{Arc, OnceLock};
+use std::thread;
+
+use forkling_snapshot::{Disk, Handles, Image, Layer, Memory, MemoryStats, Plan, Sealed, Store};
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+
+use crate::error::{Doing, Error, Result, other};
+use crate::link::{Channel, Prepare, Reply, Request, serve_disk};
+use crate::{Boot, End, MachineSpec, MachineState};
+
+const STACK_SIZE: usize = 512 * 1024;
+
+/// Dropping it kills the worker. The rest of the teardown happens on the worker's own threads.
+pub struct Worker {
+    spec: MachineSpec,
+    store: Store,
+    shared: Arc<Shared>,
+    console: UnixStream,
+}
+
+struct Shared {
+    process: Process,
+    memory: Memory,
+    disk: Mutex<Disk>,
+}
+
+struct Process {
+    pid: Pid,
+    pidfd: OwnedFd,
+    child: Mutex<Child>,
+    channel: Channel,
+    /// Held from a request to its reply.
+    calling: Mutex<()>,
+    /// The first cause to become known.
+    end: OnceLock<End>,
+}
+
+impl Process {
+    fn new(mut child: Child, control: UnixStream) -> Result<Self> {
+        let pid = Pid::from_child(&child);
+        let pidfd = pidfd_open(pid, PidfdFlags::empty()).doing("watch a worker").inspect_err(|_| {
+            let _ = child.kill().and_then(|()| child.wait());
+        })?;
+        let (channel, calling) = (Channel::new(control), Mutex::default());
+        Ok(Self { pid, pidfd, child: child.into(), channel, calling, end: OnceLock::new() })
+    }
+
+    fn kill(&self, cause: End) {
+        let _ = self.end.set(cause);
+        // This fails only if the worker is already gone.
+        let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
+    }
+
+    fn has_exited(&self) -> bool {
+        let mut sources = [PollFd::new(&self.pidfd, PollFlags::IN)];
+        retry_on_intr(|| poll(&mut sources, Some(&Timespec::default()))) != Ok(0)
+    }
+
+    /// Waits until the worker is gone, and says why it is.
+    fn wait(&self) -> End {
+        let status = self.child.lock().wait();
+        let _calling = self.calling.lock();
+        let ending = self.end.get_or_init(|| match (self.channel.receive(), status) {
+            (Ok((Reply::Ended(last_words), _)), _) => last_words,
+            (_, Ok(status)) => End::Failed(format!("the worker process ended with {status}")),
+            (_, Err(error)) => End::Failed(format!("the worker process was lost: {error}")),
+        });
+        ending.clone()
+    }
+
+    /// For a worker that has stopped making sense, which nearly always means that it is on its way out.
+    fn give_up(&self, error: &std::io::Error) -> Error {
+        use std::io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+        if !matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof) {
+            self.kill(End::Failed(format!("cannot talk to the worker: {error}")));
+        }
+        Error::Ended(self.wait())
+    }
+
+    fn post(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<()> {
+        self.channel.send(request, fds).map_err(|error| self.give_up(&error))
+    }
+
+    fn call(&self, request: &impl serde::Serialize, fds: &[BorrowedFd<'_>]) -> Result<(Reply, Vec<OwnedFd>)> {
+        let calling = self.calling.lock();
+        let answer = self.channel.send(request, fds).and_then(|()| self.channel.receive());
+        if let Ok((Reply::Ended(last_words), _)) = &answer {
+            self.kill(last_words.clone());
+        }
+        drop(calling);
+        match answer {
+            Ok((Reply::Ended(_), _)) => Err(Error::Ended(self.wait())),
+            answer => answer.map_err(|error| self.give_up(&error)),
+        }
+    }
+
+    fn perform(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<()> {
+        match self.call(request, fds)? {
+            (Reply::Done, _) => Ok(()),
+            _ => Err(self.nonsense()),
+        }
+    }
+
+    fn nonsense(&self) -> Error {
+        self.give_up(&other("it gave the wrong answer"))
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill(End::Shutdown);
+        let _ = self.child.get_mut().wait();
+    }
+}
+
+fn memfds(plan: &Plan) -> Result<Vec<BorrowedFd<'_>>> {
+    Ok(plan.layers.iter().map(Layer::memfd).collect::<Result<_, _>>()?)
+}
+
+impl Worker {
+    pub(crate) fn prepare(
+        store: &Store,
+        child: Child,
+        [control, disk, console]: [UnixStream; 3],
+        prepare: Prepare,
+        fds: &[BorrowedFd<'_>],
+    ) -> Result<Self> {
+        let process = Process::new(child, control)?;
+        let (Reply::Prepared { address }, handles) = process.call(&prepare, fds)? else {
+            return Err(process.nonsense());
+        };
+        let mut handles = handles.into_iter();
+        let (Some(pagemap), Some(mem), userfaultfd) = (handles.next(), handles.next(), handles.next()) else {
+            return Err(process.nonsense());
+        };
+        let memory = Memory::new(
+            store,
+            process.pid,
+            prepare.spec.memory,
+            Handles { address, pagemap, mem, userfaultfd },
+        );
+        let shared = Arc::new(Shared { process, memory, disk: Disk::new(store, Image::zeros(0)).into() });
+        let worker = Self { spec: prepare.spec, store: store.clone(), shared, console };
+        worker.serve("pager", |shared| Ok(shared.memory.serve(shared.process.pidfd.as_fd())?))?;
+        worker.serve("disk", move |shared| serve_disk(&disk, &shared.disk))?;
+        Ok(worker)
+    }
+
+    /// Runs `work` until the worker is gone. If it fails, the guest never gets its page or its answer.
+    fn serve(&self, name: &str, work: impl Fn(&Shared) -> Result<()> + Send + 'static) -> Result<()> {
+        let shared = self.shared.clone();
+        let spawned = thread::Builder::new().name(name.into()).stack_size(STACK_SIZE).spawn(move || {
+            // A worker that is dying fails the pager too, and knows better why.
+            if let Err(error) = work(&shared)
+                && !shared.memory.is_gone()
+            {
+                shared.process.kill(End::Failed(error.to_string()));
+            }
+            shared.process.wait();
+        });
+        spawned.map(drop).doing("start a thread for a worker")
+    }
+
+    pub fn spec(&self) -> &MachineSpec {
+        &self.spec
+    }
+
+    pub fn pid(&self) -> i32 {
+        self.shared.process.pid.as_raw_pid()
+    }
+
+    /// The far end of the guest's serial port. It reaches its end when the worker does.
+    pub fn console(&self) -> &UnixStream {
+        &self.console
+    }
+
+    pub fn memory_stats(&self) -> Result<MemoryStats> {
+        Ok(self.shared.memory.stats()?)
+    }
+
+    pub fn boot(&self, boot: Boot, disk: Image) -> Result<()> {
+        let Boot { kernel, initrd, command_line } = boot;
+        let request = Request::Boot { initrd: initrd.into(), command_line, disk_size: disk.size() };
+        *self.shared.disk.lock() = Disk::new(&self.store, disk);
+        self.shared.process.perform(&request, &[kernel.as_fd()])
+    }
+
+    /// Starts a saved guest, sharing the images' pages until it writes them.
+    pub fn restore(&self, state: MachineState, memory: &Image, disk: &Image) -> Result<()> {
+        let Shared { process, memory: guest, disk: guest_disk } = &*self.shared;
+        *guest_disk.lock() = Disk::new(&self.store, disk.clone());
+        let mut plan = guest.load(memory)?;
+        if !guest.is_lazy() {
+            process.perform(&Request::Map(std::mem::take(&mut plan.ops)), &memfds(&plan)?)?;
+            guest.patch(&plan)?;
+        }
+        process.perform(
+            &Request::Restore { ops: std::mem::take(&mut plan.ops), sections: state.sections },
+            &memfds(&plan)?,
+        )
+    }
+
+    /// Stops the guest. It runs again when the result is dropped.
+    pub fn stop(&self) -> Result<Stopped<'_>> {
+        let (Reply::Stopped { sections, released }, _) = self.shared.process.call(&Request::Stop, &[])?
+        else {
+            return Err(self.shared.process.nonsense());
+        };
+        self.shared.memory.released(&released);
+        Ok(Stopped { worker: self, state: MachineState { spec: self.spec.clone(), sections }, sealed: None })
+    }
+
+    /// A stream to a vsock port of the guest. It ends at once if nothing listens there.
+    pub fn connect(&self, port: u32) -> Result<UnixStream> {
+        let (ours, theirs) = UnixStream::pair().doing("create a socket to a guest")?;
+        self.shared.process.post(&Request::Connect(port), &[theirs.as_fd()])?;
+        Ok(ours)
+    }
+
+    /// Ends the worker without waiting for it to go.
+    pub fn kill(&self) {
+        self.shared.process.kill(End::Failed("the sandbox was stopped".into()));
+    }
+
+    pub fn has_exited(&self) -> bool {
+        self.shared.process.has_exited()
+    }
+
+    /// Waits until the worker process is gone, and says why it is.
+    pub fn wait(&self) -> End {
+        self.shared.process.wait()
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+/// A guest that stands still. Dropping this lets it run on, unless its worker was killed meanwhile.
+pub struct Stopped<'a> {
+    worker: &'a Worker,
+    state: MachineState,
+    sealed: Option<Sealed>,
+}
+
+impl Stopped<'_> {
+    /// Captures the machine's state, its memory and its disk. On failure the guest has lost nothing.
+    pub fn seal(&mut self) -> Result<(MachineState, Image, Image)> {
+        let Shared { process, memory, disk } = &*self.worker.shared;
+        let sealed = memory.seal();
+        // Once the worker is reaped, its number may name some other process, whose memory was read.
+        if memory.is_gone() || process.has_exited() {
+            return Err(Error::Ended(process.wait()));
+        }
+        let sealed = self.sealed.insert(sealed?);
+        Ok((self.state.clone(), sealed.image.clone(), disk.lock().seal()))
+    }
+
+    fn run_on(&self) -> Result<()> {
+        let Shared { process, memory, disk: _ } = &*self.worker.shared;
+        if let Some(sealed) = &self.sealed {
+            memory.settle(sealed, |plan| match plan.ops.as_slice() {
+                [] => Ok(()),
+                ops => process.perform(&Request::Map(ops.to_vec()), &memfds(plan)?),
+            })?;
+        }
+        process.post(&Request::Start, &[])
+    }
+}
+
+impl Drop for Stopped<'_> {
+    fn drop(&mut self) {
+        let process = &self.worker.shared.process;
+        if process.end.get().is_none()
+            && let Err(error) = self.run_on()
+        {
+            process.kill(End::Failed(error.to_string()));
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! The worker process: builds one machine, then serves its devices and the daemon's requests.
+#![allow(unsafe_code)] // Adopts the KVM descriptor, and exits without running destructors.
+
+use std::os::fd::{AsFd, FromRawFd, IntoRawFd, OwnedFd};
+use std::sync::LazyLock;
+
+use forkling_snapshot::{GuestRam, Handles, UserfaultfdSource};
+use kvm_ioctls::Kvm;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
+use rustix::process::{Signal, getppid, set_parent_process_death_signal};
+
+use crate::error::{Doing, Error, Result, other};
+use crate::link::{Channel, Prepare, RemoteDisk, Reply, Request};
+use crate::machine::Machine;
+use crate::{Boot, End};
+
+/// The daemon passes its socket as standard input.
+static DAEMON: LazyLock<Channel> = LazyLock::new(|| {
+    Channel::new(rustix::stdio::stdin().try_clone_to_owned().expect("standard input is open").into())
+});
+
+/// The whole life of a worker process, which the [`Launcher`](crate::Launcher) starts.
+pub fn worker_main() -> ! {
+    // A thread that died alone would leave the guest half running.
+    std::panic::set_hook(Box::new(|panic| end(End::Failed(format!("the worker {panic}")))));
+    match prepare().and_then(|machine| serve(&machine)) {
+        Err(error) => fail(error),
+    }
+}
+
+/// Tells the daemon why, and exits. Any thread may call it.
+pub(crate) fn end(ending: End) -> ! {
+    let code = i32::from(matches!(ending, End::Failed(_)));
+    if DAEMON.send(&Reply::Ended(ending), &[]).is_err() {
+        eprintln!("forkling: a worker lost its daemon");
+    }
+    // SAFETY: ends the process at once, while other threads may still be using its memory.
+    unsafe { libc::_exit(code) }
+}
+
+pub(crate) fn fail(error: Error) -> ! {
+    end(End::Failed(error.to_string()))
+}
+
+fn reply(reply: &Reply) -> Result<()> {
+    DAEMON.send(reply, &[]).doing("answer the daemon")
+}
+
+fn next(fds: &mut impl Iterator<Item = OwnedFd>) -> Result<OwnedFd> {
+    fds.next().ok_or_else(|| other("a descriptor is missing")).doing("read the daemon's request")
+}
+
+fn prepare() -> Result<Machine> {
+    // A thread that waits for a page would never notice that the daemon's socket has closed.
+    set_parent_process_death_signal(Some(Signal::KILL)).doing("tie the worker to the daemon")?;
+    let (Prepare { spec, msr_indices, lazy, daemon }, fds) =
+        DAEMON.receive().doing("read the daemon's request")?;
+    if getppid().is_none_or(|parent| parent.as_raw_pid() != daemon) {
+        return Err(other("it is gone")).doing("tie the worker to the daemon");
+    }
+    // With huge pages, one written byte would make 2 MiB private.
+    rustix::thread::disable_transparent_huge_pages(true).doing("turn huge pages off")?;
+
+    let fds = &mut fds.into_iter();
+    // SAFETY: the descriptor is owned, and is the daemon's `/dev/kvm`.
+    let kvm = unsafe { Kvm::from_raw_fd(next(fds)?.into_raw_fd()) };
+    let (disk, console) = (RemoteDisk(next(fds)?.into()), next(fds)?.into());
+    let source = fds.next().map_or(UserfaultfdSource::SystemCall, UserfaultfdSource::Device);
+    let ram = GuestRam::new(spec.memory, lazy.then(|| source.create()).transpose()?)?;
+    let Handles { address, pagemap, mem, userfaultfd } = ram.handles()?;
+    let machine = Machine::new(&kvm, spec, &msr_indices, ram, Box::new(disk), console)?;
+
+    let handles: Vec<_> = [&pagemap, &mem].into_iter().chain(&userfaultfd).map(AsFd::as_fd).collect();
+    DAEMON.send(&Reply::Prepared { address }, &handles).doing("answer the daemon")?;
+    Ok(machine)
+}
+
+/// Devices and requests share this thread, so a request never finds a device in the middle of its work.
+fn serve(machine: &Machine) -> Result<std::convert::Infallible> {
+    let (events, mut running) = (machine.devices.events(), false);
+    loop {
+        let mut sources = [PollFd::new(&*DAEMON, PollFlags::IN), PollFd::new(&events, PollFlags::IN)];
+        let watched = if running { 2 } else { 1 };
+        retry_on_intr(|| poll(&mut sources[..watched], None)).doing("wait for work")?;
+        if !sources[1].revents().is_empty() {
+            machine.devices.process()?;
+        }
+        if !sources[0].revents().is_empty() {
+            let (request, fds) = DAEMON.receive().doing("read the daemon's request")?;
+            running = obey(machine, request, fds)?.unwrap_or(running);
+        }
+    }
+}
+
+/// Returns whether the machine runs, if the request changed that.
+fn obey(machine: &Machine, request: Request, fds: Vec<OwnedFd>) -> Result<Option<bool>> {
+    match request {
+        Request::Boot { initrd, command_line, disk_size } => {
+            let kernel = next(&mut fds.into_iter())?.into();
+            machine.boot(Boot { kernel, initrd: initrd.into_vec(), command_line }, disk_size)?;
+            reply(&Reply::Done)?;
+        }
+        Request::Restore { ops, sections } => {
+            machine.ram.apply(&ops, &fds)?;
+            machine.restore(sections)?;
+            reply(&Reply::Done)?;
+        }
+        Request::Start => {}
+        Request::Stop => {
+            reply(&Reply::Stopped { sections: machine.stop()?, released: machine.ram.take_released() })?;
+            return Ok(Some(false));
+        }
+        Request::Map(ops) => {
+            machine.ram.apply(&ops, &fds)?;
+            return reply(&Reply::Done).map(|()| None);
+        }
+        Request::Connect(port) => {
+            machine.devices.connect(port, next(&mut fds.into_iter())?.into());
+            return Ok(None);
+        }
+    }
+    machine.start();
+    Ok(Some(true))
+}
