@@ -1,0 +1,45 @@
+# `make help` lists the targets. Each installs what it needs first.
+
+TOOLS := target/venv/bin
+# Tracked or not, but nothing that Git ignores.
+sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard -- $(1)))
+PYTHON_SOURCES = $(call sources,'*.py' ':!:tests/*' ':!:*/tests/*')
+SHELL_SOURCES = $(call sources,'*.sh' .ci/run)
+
+.PHONY: help demo setup test lint format deps lint-deps
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-8s %s\n", $$1, $$2 }' Makefile
+
+demo: deps ## Pause, resume and fork a sandbox that holds a dataframe (FILE=data.csv for your own)
+	cargo build --release --locked
+	target/release/forkling demo $(if $(FILE),"$(FILE)")
+
+setup: deps ## Build Forkling, the guest kernel and the default templates
+	cargo build --release --locked
+	target/release/forkling setup
+
+test: lint ## Run the linters and every test, Linux guests included
+	cargo build --locked
+	target/debug/forkling setup --cache-only
+	cargo test --workspace --locked
+
+lint: lint-deps ## Check formatting, and run clippy, ruff, mypy and shellcheck
+	cargo fmt --all --check
+	rustfmt --check --edition 2024 guest-kernel/probe/main.rs
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+	$(TOOLS)/ruff check
+	$(TOOLS)/ruff format --check
+	$(TOOLS)/mypy --strict $(PYTHON_SOURCES)
+	shellcheck $(SHELL_SOURCES)
+
+format: lint-deps ## Format the Rust and Python sources
+	cargo fmt --all
+	rustfmt --edition 2024 guest-kernel/probe/main.rs
+	$(TOOLS)/ruff format
+
+deps:
+	@scripts/install-deps.sh
+
+lint-deps:
+	@scripts/install-deps.sh --lint

@@ -1,0 +1,120 @@
+//! Builds the guest kernel from a source tarball and `kernel.config`.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::num::NonZero;
+use std::path::{Path, PathBuf};
+
+use crate::cache::{self, Job, Shelf, Step};
+use crate::{Error, MissingTool, Progress, source};
+
+const CONFIG: &str = include_str!("../kernel.config");
+
+const CONFIGURE: &str =
+    "make tinyconfig && scripts/kconfig/merge_config.sh -m .config forkling.config && make olddefconfig";
+
+/// Kconfig silently drops an option that a version lacks or whose dependencies differ. Without one
+/// of these, a sandbox or the emulated host cannot work.
+const ESSENTIAL: &str = "64BIT SMP ACPI KVM_GUEST PVH BLK_DEV_INITRD BINFMT_ELF DEVTMPFS EXT4_FS UNIX98_PTYS \
+    SERIAL_8250_CONSOLE VIRTIO_MMIO VIRTIO_BLK VIRTIO_VSOCKETS VIRTIO_BALLOON HW_RANDOM_VIRTIO VMGENID \
+    KVM_AMD USERFAULTFD VIRTIO_PCI NET_9P_VIRTIO 9P_FS";
+
+const TOOLS: [(&str, &str); 9] = [
+    ("make", "make"),
+    ("gcc", "gcc"),
+    ("ld", "binutils"),
+    ("flex", "flex"),
+    ("bison", "bison"),
+    ("bc", "bc"),
+    ("tar", "tar"),
+    ("/usr/include/stdio.h", "libc6-dev"),
+    ("/usr/include/gelf.h", "libelf-dev"),
+];
+
+/// The kernel last built with this program's configuration, from whatever source. This only reads
+/// the cache.
+pub fn cached(cache: &Path) -> Option<PathBuf> {
+    shelf(cache).latest()
+}
+
+/// What is lacking to build a kernel from the distribution's source package.
+pub fn missing_tools() -> Vec<MissingTool> {
+    let tarball = distribution_tarball();
+    let mut missing = missing_for(tarball.as_deref());
+    if tarball.is_none() {
+        missing.push(MissingTool { tool: "the source of Linux 6.1 or later", package: "linux-source" });
+    }
+    missing
+}
+
+/// Returns an ELF `vmlinux` built from the tarball `source`, or else from the distribution's source
+/// package. That takes minutes, unless the cache has the same source and configuration.
+pub fn build(cache: &Path, source: Option<&Path>, progress: &dyn Fn(Progress)) -> Result<PathBuf, Error> {
+    let tarball = match source {
+        Some(path) => std::path::absolute(path).map_err(Error::io("find", path))?,
+        None => distribution_tarball().ok_or(Error::NoKernelSource)?,
+    };
+    let name = format!("vmlinux-{}", cache::key(&[&cache::file_key(&tarball)?, CONFIG, CONFIGURE]));
+    let shelf = shelf(cache);
+    if shelf.get(&name).is_none() {
+        cache::require(missing_for(Some(&tarball)))?;
+    }
+    let mut job = Job::start(&shelf, progress)?;
+    if shelf.get(&name).is_some() {
+        return job.select(&name);
+    }
+    let unsuitable = |reason| Error::UnsuitableKernelSource { path: tarball.clone(), reason };
+
+    let unpack =
+        ["tar", "--extract", "--strip-components=1", "--no-same-owner", "--checkpoint=1000", "--file"];
+    let unpack: Vec<&OsStr> = unpack.iter().map(OsStr::new).chain([tarball.as_os_str()]).collect();
+    job.run(Step { name: "unpacking the kernel source", span: 0.0..0.05, lines: 150 }, &unpack)?;
+    match source::tree_version(job.scratch()) {
+        Some(version) if version >= source::OLDEST_VERSION => {}
+        Some([major, minor]) => return Err(unsuitable(format!("Linux {major}.{minor} is older than 6.1"))),
+        None => return Err(unsuitable("it holds no Linux source tree".to_owned())),
+    }
+
+    job.write("forkling.config", CONFIG)?;
+    job.run(Step { name: "configuring the kernel", span: 0.05..0.07, lines: 350 }, &["sh", "-c", CONFIGURE])?;
+    let config = job.scratch().join(".config");
+    let lost = lost_options(&fs::read_to_string(&config).map_err(Error::io("read", &config))?);
+    if !lost.is_empty() {
+        return Err(unsuitable(format!("its configuration does not keep {}", lost.join(", "))));
+    }
+
+    let jobs = format!("-j{}", std::thread::available_parallelism().map_or(1, NonZero::get));
+    // Guests can read these, and should not learn the builder's names.
+    let make = ["make", &jobs, "KBUILD_BUILD_USER=forkling", "KBUILD_BUILD_HOST=forkling", "vmlinux"];
+    job.run(Step { name: "compiling the kernel", span: 0.07..0.99, lines: 1900 }, &make)?;
+    job.publish("vmlinux", &name)
+}
+
+fn shelf(cache: &Path) -> Shelf {
+    Shelf::new(cache, "kernel", &[CONFIG, CONFIGURE])
+}
+
+fn distribution_tarball() -> Option<PathBuf> {
+    source::newest_tarball(Path::new("/usr/src"))
+}
+
+fn missing_for(tarball: Option<&Path>) -> Vec<MissingTool> {
+    let tools: Vec<_> = TOOLS.into_iter().chain(tarball.and_then(source::decompressor)).collect();
+    cache::missing(&tools)
+}
+
+fn lost_options(config: &str) -> Vec<String> {
+    let wanted = ESSENTIAL.split_whitespace().map(|option| format!("CONFIG_{option}=y"));
+    wanted.filter(|setting| !config.lines().any(|line| line == setting)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_dropped_essential_option_is_named() {
+        assert_eq!(lost_options(CONFIG), [""; 0]);
+        assert_eq!(lost_options(&CONFIG.replace("CONFIG_VMGENID=y", "")), ["CONFIG_VMGENID=y"]);
+    }
+}

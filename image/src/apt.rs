@@ -1,0 +1,117 @@
+//! Decides where Debian's packages come from.
+
+use std::fs;
+
+use forkling_guest_kernel::cache;
+
+pub(crate) const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
+
+/// The release used on other distributions, whose copies of Debian's keys may be too old for a newer one.
+const DEFAULT_SUITE: &str = "bookworm";
+
+const TARGET_FORMAT: &str = "$(ORIGIN)|$(CODENAME)|$(COMPONENT)|$(REPO_URI)|$(RELEASE)";
+
+/// A Debian release, and `sources.list` lines that serve it.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Archive {
+    pub suite: String,
+    pub sources: Vec<String>,
+}
+
+impl Archive {
+    pub fn of_this_machine() -> Self {
+        let targets = output("apt-get", &["indextargets", "--format", TARGET_FORMAT, "Identifier: Packages"]);
+        Self::choose(&fs::read_to_string("/etc/os-release").unwrap_or_default(), &targets)
+    }
+
+    /// On Debian, the machine's own release and mirrors, if apt has fetched their lists. Sources
+    /// that Debian did not sign are left out, and so are backports and other releases.
+    fn choose(os_release: &str, targets: &str) -> Self {
+        let field = |name| {
+            os_release.lines().find_map(|line| line.strip_prefix(name)).map(|value| value.trim_matches('"'))
+        };
+        let suite =
+            field("VERSION_CODENAME=").filter(|_| field("ID=") == Some("debian")).unwrap_or(DEFAULT_SUITE);
+        let mut sources = Vec::new();
+        let mut has_release = false;
+        for target in targets.lines() {
+            if let ["Debian", codename, "main", uri, release] = target.split('|').collect::<Vec<_>>()[..]
+                && let Some(pocket @ ("" | "-updates" | "-security")) = codename.strip_prefix(suite)
+                && (uri.starts_with("http") || uri.starts_with("mirror+"))
+            {
+                has_release |= pocket.is_empty();
+                let line = format!("deb {uri} {release} main");
+                if !sources.contains(&line) {
+                    sources.push(line);
+                }
+            }
+        }
+        Self { suite: suite.to_owned(), sources: if has_release { sources } else { public_sources(suite) } }
+    }
+}
+
+pub(crate) fn public_sources(suite: &str) -> Vec<String> {
+    [("debian", ""), ("debian", "-updates"), ("debian-security", "-security")]
+        .map(|(archive, pocket)| format!("deb http://deb.debian.org/{archive} {suite}{pocket} main"))
+        .to_vec()
+}
+
+/// The part of this machine's apt configuration that it needs to reach and accept a mirror.
+pub(crate) fn network_settings() -> String {
+    output(
+        "apt-config",
+        &[
+            "dump",
+            "--no-empty",
+            "Acquire::http",
+            "Acquire::https",
+            "Acquire::Check-Valid-Until",
+            "Acquire::Check-Date",
+        ],
+    )
+}
+
+/// What a query prints. Nothing, if it fails: the defaults may still work.
+fn output(program: &str, arguments: &[&str]) -> String {
+    let output = cache::command(program).args(arguments).output();
+    output.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TRIXIE: &str = "ID=debian\nVERSION_CODENAME=trixie\n";
+
+    #[test]
+    fn debian_uses_its_own_mirrors_and_no_one_elses() {
+        let targets = "\
+Debian|trixie|main|http://mirror.example/debian/|stable
+Debian|trixie|main|http://mirror.example/debian/|stable
+Debian|trixie|contrib|http://mirror.example/debian/|stable
+Debian|trixie|main|cdrom://disc/|trixie
+Debian|trixie-security|main|http://mirror.example/security/|trixie-security
+Debian|sid|main|http://mirror.example/debian/|sid
+Debian Backports|trixie-backports|main|http://mirror.example/debian/|trixie-backports
+Vendor|trixie|main|https://vendor.example/|trixie";
+        let expected = [
+            "deb http://mirror.example/debian/ stable main",
+            "deb http://mirror.example/security/ trixie-security main",
+        ];
+        assert_eq!(Archive::choose(TRIXIE, targets).sources, expected);
+    }
+
+    #[test]
+    fn debian_without_package_lists_uses_the_public_mirror() {
+        assert_eq!(Archive::choose(TRIXIE, "").sources, public_sources("trixie"));
+    }
+
+    #[test]
+    fn ubuntu_uses_debians_public_mirror() {
+        let archive = Archive::choose(
+            "ID=ubuntu\nVERSION_CODENAME=noble\n",
+            "Ubuntu|noble|main|http://mirror.example/|noble",
+        );
+        assert_eq!(archive, Archive { suite: "bookworm".to_owned(), sources: public_sources("bookworm") });
+    }
+}

@@ -1,0 +1,26 @@
+#!/bin/sh
+# Runs inside a freshly bootstrapped Debian, and makes it a sandbox's root.
+set -eu
+export HOME=/root
+unset TMPDIR
+
+useradd --create-home --uid 1000 --user-group --groups sudo --shell /bin/bash user
+echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/user
+# The host name changes with every fork, and sudo would try to resolve each new one.
+echo 'Defaults !fqdn' >>/etc/sudoers.d/user
+chmod 440 /etc/sudoers.d/user
+
+# A sandbox is disposable, so pip may change the system's Python.
+cat >/etc/pip.conf <<'END'
+[global]
+break-system-packages = true
+root-user-action = ignore
+disable-pip-version-check = true
+END
+
+# Work done now is not repeated by every sandbox.
+if [ -d /usr/lib/python3/dist-packages/matplotlib ]; then
+    python3 -c 'import matplotlib.font_manager'
+fi
+
+rm /customize.sh

@@ -1,0 +1,75 @@
+#!/bin/sh
+# Installs what is missing to build and run Forkling on Debian or Ubuntu; with --lint, the linters too.
+set -eu
+cd "$(dirname "$0")/.."
+
+fail() {
+    echo "install-deps: $*" >&2
+    exit 1
+}
+
+case "$*" in
+'') lint=false ;;
+--lint) lint=true ;;
+*) fail "usage: $0 [--lint]" ;;
+esac
+command -v apt-get >/dev/null || fail "this needs apt; elsewhere, install what 'forkling doctor' asks for"
+command -v cargo >/dev/null || fail "cannot find cargo; install Rust from https://rustup.rs"
+
+as_root() {
+    if [ "$(id -u)" -eq 0 ]; then
+        "$@"
+    else
+        command -v sudo >/dev/null || fail "cannot find sudo; as root, run: $*"
+        sudo "$@"
+    fi
+}
+
+is_installed() {
+    [ "$(dpkg-query --show --showformat='${db:Status-Status}' "$1" 2>/dev/null)" = installed ]
+}
+
+# Reads names such as linux-source-6.12, and prints the newest if it is Linux 6.1 or later.
+newest_kernel_source() {
+    grep -Eo 'linux-source-(6\.[1-9][0-9]*|([7-9]|[1-9][0-9])\.[0-9]+)(\.[0-9]+)?' | sort -V | tail -n 1
+}
+
+# The guest kernel, the disk images and the emulated host, a line each.
+packages="bc bison bzip2 flex gcc libc6-dev libelf-dev make xz-utils
+debian-archive-keyring e2fsprogs fakeroot mmdebstrap
+qemu-system-x86"
+# mmdebstrap's two ways to work without root.
+[ "$(id -u)" -eq 0 ] || packages="$packages uidmap fakechroot"
+if $lint; then packages="$packages git python3-venv shellcheck"; fi
+
+missing=
+for package in $packages; do
+    is_installed "$package" || missing="$missing $package"
+done
+kernel_source=$(printf '%s\n' /usr/src/linux-source-*.tar.* | newest_kernel_source)
+
+if [ -n "$missing" ] || [ -z "$kernel_source" ]; then
+    as_root apt-get update || echo "install-deps: going on with the package lists that apt has" >&2
+    if [ -z "$kernel_source" ]; then
+        kernel_source=$(apt-cache search --names-only '^linux-source-' | cut -d' ' -f1 | newest_kernel_source)
+        [ -n "$kernel_source" ] || fail "apt offers no source of Linux 6.1 or later"
+        missing="$missing $kernel_source"
+    fi
+    echo "Installing$missing" >&2
+    # shellcheck disable=SC2086 # one word for each package
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends $missing
+fi
+
+$lint || exit 0
+
+if ! cargo clippy --version >/dev/null 2>&1 || ! cargo fmt --version >/dev/null 2>&1; then
+    command -v rustup >/dev/null || fail "install clippy and rustfmt for your Rust toolchain"
+    rustup component add clippy rustfmt
+fi
+
+# The copy of the requirements marks a finished installation of those versions.
+if ! cmp -s scripts/lint-requirements.txt target/venv/requirements.txt; then
+    /usr/bin/python3 -m venv --clear target/venv
+    target/venv/bin/pip install --quiet --requirement scripts/lint-requirements.txt
+    cp scripts/lint-requirements.txt target/venv/requirements.txt
+fi
