@@ -4,16 +4,47 @@
 //! commands to inherit, and they all start at 0.
 
 use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::failure::{Context, Result};
 
 const GROUP: &str = "/sys/fs/cgroup/user";
 
-/// Memory kept back for the agent's buffers and the kernel's.
+/// Memory kept back for the agent's buffers and the kernel's, on top of a share of the whole.
 const RESERVE: u64 = 16 << 20;
 
-/// Returns the file to which a process writes `0` to join the group.
-pub fn create() -> Result<File> {
+/// A fork bomb should run out of pids first. Out of memory, all its processes spin in reclaim.
+const MEMORY_PER_TASK: u64 = 512 << 10;
+
+/// Subgroups that share the processors equally, so that a new command, such as `kill`, does not
+/// queue behind the thousand busy processes of an earlier one. They are reused, never removed.
+const LANES: usize = 8;
+
+pub struct Lanes {
+    lanes: Vec<Lane>,
+    turn: AtomicUsize,
+}
+
+struct Lane {
+    procs: File,
+    events: File,
+}
+
+impl Lanes {
+    /// Returns the file to which a process writes `0` to join a lane: an empty one if there is any.
+    pub fn pick(&self) -> BorrowedFd<'_> {
+        let empty = self.lanes.iter().find(|lane| {
+            let mut events = [0; 11];
+            lane.events.read_exact_at(&mut events, 0).is_ok() && &events == b"populated 0"
+        });
+        empty.unwrap_or_else(|| &self.lanes[self.turn.fetch_add(1, Ordering::Relaxed) % LANES]).procs.as_fd()
+    }
+}
+
+pub fn create() -> Result<Lanes> {
     fs::create_dir(GROUP).context(GROUP)?;
     // With `cpu`, any number of busy processes weigh as much as one thread of the agent.
     for controller in ["+cpu", "+memory", "+pids"] {
@@ -22,13 +53,24 @@ pub fn create() -> Result<File> {
             eprintln!("forkling-agent: cannot enable the cgroup controller {controller}: {error}");
         }
     }
-    let tasks = number("/proc/sys/kernel/threads-max", "").min(number("/proc/sys/kernel/pid_max", ""));
-    limit("pids.max", tasks.map(|tasks| tasks / 4 * 3));
-    limit(
-        "memory.max",
-        number("/proc/meminfo", "MemAvailable:").and_then(|kib| (kib << 10).checked_sub(RESERVE)),
-    );
-    File::options().write(true).open(format!("{GROUP}/cgroup.procs")).context(GROUP)
+    // The kernel would list every process on the slow console before it kills one, and
+    // meanwhile nothing that is short of memory can go on.
+    let _ = fs::write("/proc/sys/vm/oom_dump_tasks", "0");
+    let available = number("/proc/meminfo", "MemAvailable:").map(|kib| kib << 10);
+    let memory = available.and_then(|bytes| bytes.checked_sub(RESERVE + bytes / 64));
+    let pids = number("/proc/sys/kernel/pid_max", "").map(|pids| pids / 4 * 3);
+    limit("memory.max", memory);
+    limit("pids.max", memory.map(|bytes| bytes / MEMORY_PER_TASK).min(pids));
+    let _ = fs::write(format!("{GROUP}/cgroup.subtree_control"), "+cpu");
+    let lanes = (0..LANES).map(create_lane).collect::<io::Result<_>>().context(GROUP)?;
+    Ok(Lanes { lanes, turn: AtomicUsize::new(0) })
+}
+
+fn create_lane(index: usize) -> io::Result<Lane> {
+    let lane = format!("{GROUP}/{index}");
+    fs::create_dir(&lane)?;
+    let procs = File::options().write(true).open(format!("{lane}/cgroup.procs"))?;
+    Ok(Lane { procs, events: File::open(format!("{lane}/cgroup.events"))? })
 }
 
 fn limit(name: &str, value: Option<u64>) {

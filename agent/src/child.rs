@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::ffi::CString;
-use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{self, Stdio};
@@ -15,6 +14,7 @@ use parking_lot::{Condvar, Mutex};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::process::{WaitId, WaitIdOptions, WaitOptions, wait, waitid};
 
+use crate::cgroup::Lanes;
 use crate::failure::{Context, Result, failure};
 use crate::sys;
 use crate::users::User;
@@ -40,7 +40,7 @@ impl Child {
 }
 
 pub struct Children {
-    cgroup: File,
+    cgroup: Lanes,
     /// Held while spawning and while reaping, so that no exit comes before its entry, and so that
     /// the standard library can itself reap a child whose exec failed.
     living: Mutex<BTreeMap<u32, Arc<Child>>>,
@@ -48,7 +48,7 @@ pub struct Children {
 }
 
 impl Children {
-    pub fn new(cgroup: File) -> Self {
+    pub fn new(cgroup: Lanes) -> Self {
         Self { cgroup, living: Mutex::default(), spawned: Condvar::new() }
     }
 
@@ -74,7 +74,7 @@ impl Children {
         let home = Path::new(if Path::new(&user.home).is_dir() { user.home.as_str() } else { "/" });
         let cwd = spec.cwd.as_ref().map_or_else(|| home.to_owned(), |cwd| home.join(cwd));
         let preparation = sys::Preparation {
-            cgroup: self.cgroup.as_fd(),
+            cgroup: self.cgroup.pick(),
             terminal: spec.terminal.is_some(),
             credentials: user.credentials.clone(),
             cwd: CString::new(cwd.as_os_str().as_encoded_bytes()).context("bad working folder")?,

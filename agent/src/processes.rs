@@ -2,11 +2,14 @@
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Read, Write};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
 
 use forkling_protocol::frame::encode_message;
 use forkling_protocol::{Process, Reply};
 
 use crate::failure::{Context, Result};
+use crate::pool::Pool;
 use crate::users;
 
 const PF_KTHREAD: u64 = 0x0020_0000;
@@ -16,32 +19,45 @@ const MAX_COMMAND: u64 = 4096;
 const PAGE_SIZE: u64 = 4096;
 const MS_PER_TICK: u64 = 10;
 
-pub fn list(connection: &File) -> Result<()> {
+/// Reading a command line takes a lock that a starved or stuck process can hold for long. Those not
+/// read in this time are listed by name.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+pub fn list(pool: &'static Pool, connection: &File) -> Result<()> {
     let names = users::names();
+    let entries = fs::read_dir("/proc").context("cannot list /proc")?.flatten();
+    let processes: Vec<_> =
+        entries.filter_map(|entry| describe(entry.file_name().to_str()?.parse().ok()?, &names)).collect();
+
+    let pids: Vec<_> = processes.iter().map(|process| process.pid).collect();
+    let (sender, commands) = mpsc::sync_channel(64);
+    pool.run(move || drop(pids.into_iter().try_for_each(|pid| sender.send(read(pid, "cmdline")))))?;
+    let mut patience = PATIENCE;
     let mut out = BufWriter::new(connection);
-    for entry in fs::read_dir("/proc").context("cannot list /proc")?.flatten() {
-        let pid = entry.file_name().to_str().and_then(|name| name.parse().ok());
-        if let Some(process) = pid.and_then(|pid| describe(pid, &names)) {
-            out.write_all(&encode_message(&Reply::Process(process))?)?;
+    for mut process in processes {
+        let asked = Instant::now();
+        let command = if patience.is_zero() { None } else { commands.recv_timeout(patience).ok().flatten() };
+        patience = patience.saturating_sub(asked.elapsed());
+        if let Some(command) = command.filter(|command| !command.is_empty()) {
+            process.command = command.trim_end_matches('\0').replace('\0', " ");
         }
+        out.write_all(&encode_message(&Reply::Process(process))?)?;
     }
     Ok(out.flush()?)
 }
 
+fn read(pid: u32, name: &str) -> Option<String> {
+    let mut bytes = Vec::with_capacity(2048);
+    File::open(format!("/proc/{pid}/{name}")).ok()?.take(MAX_COMMAND).read_to_end(&mut bytes).ok()?;
+    Some(String::from_utf8_lossy(&bytes).into_owned())
+}
+
 /// Gives nothing for a kernel thread or a process that has just gone.
 fn describe(pid: u32, names: &[(u32, String)]) -> Option<Process> {
-    let read = |name| {
-        let mut bytes = Vec::new();
-        File::open(format!("/proc/{pid}/{name}")).ok()?.take(MAX_COMMAND).read_to_end(&mut bytes).ok()?;
-        Some(String::from_utf8_lossy(&bytes).into_owned())
-    };
-    let mut process = parse_stat(pid, &read("stat")?)?;
-    let uid: u32 = read("status")?.split_once("\nUid:")?.1.split_whitespace().nth(1)?.parse().ok()?;
+    let mut process = parse_stat(pid, &read(pid, "stat")?)?;
+    let uid: u32 = read(pid, "status")?.split_once("\nUid:")?.1.split_whitespace().nth(1)?.parse().ok()?;
     process.user =
         names.iter().find(|(id, _)| *id == uid).map_or_else(|| uid.to_string(), |(_, name)| name.clone());
-    if let Some(command) = read("cmdline").filter(|command| !command.is_empty()) {
-        process.command = command.trim_end_matches('\0').replace('\0', " ");
-    }
     Some(process)
 }
 

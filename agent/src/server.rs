@@ -92,7 +92,7 @@ fn handle(agent: &'static Agent, connection: &Connection, request: Request) -> R
         Request::Attach { pid, offset } => command::attach(agent, connection, pid, offset),
         Request::Signal { pid, signal } => agent.commands.signal(pid, signal).and_then(done),
         Request::Resize { pid, size } => agent.commands.resize(pid, size).and_then(done),
-        Request::Processes => processes::list(connection).and_then(done),
+        Request::Processes => processes::list(&agent.pool, connection).and_then(done),
         Request::Eval(eval) => python::submit(agent, connection.clone(), eval),
         Request::Interrupt { context, id } => {
             agent.python.interrupt(context.as_deref(), id);

@@ -1,6 +1,7 @@
 //! Copies keep what `cp -r` keeps, and a hostile archive stays inside its destination.
 
 use std::fs::{self, File, Permissions};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::os::unix::net::UnixListener;
 use std::path::Path;
@@ -119,4 +120,17 @@ fn a_broken_copy_leaves_the_old_file_whole() {
     assert!(unpack(&archive[..2000], &file, Some("file")).is_err());
     assert_eq!(fs::read_to_string(&file).unwrap(), "old");
     assert_eq!(names(scratch.path()), ["file"]);
+}
+
+#[test]
+fn a_link_to_an_open_file_is_written_through() {
+    let scratch = tempdir().unwrap();
+    let (log, stdout) = (scratch.path().join("log"), scratch.path().join("stdout"));
+    let open = File::create_new(&log).unwrap();
+    symlink(format!("/proc/self/fd/{}", open.as_raw_fd()), &stdout).unwrap();
+    for text in ["first", "last"] {
+        unpack(&forged(&[(Regular, "item", text)])[..], &stdout, None).unwrap();
+    }
+    assert!(stdout.is_symlink());
+    assert_eq!(std::io::read_to_string(open).unwrap(), "last");
 }

@@ -112,7 +112,7 @@ class Generators:
         os.kill(os.getpid(), RESEED_SIGNAL)
 
 
-@functools.lru_cache(maxsize=None)
+@functools.cache
 def event_loop() -> Any:
     """One loop for all cells, so that what one of them opens another can use."""
     import asyncio
@@ -196,7 +196,8 @@ def ipython_runner() -> Callable[[str], str | None]:
     }
     config = importlib.import_module("traitlets.config").Config()
     config.HistoryManager.enabled = False
-    shell: Any = type("Shell", (shells.InteractiveShell,), overrides).instance(
+    shell_class: Any = type("Shell", (shells.InteractiveShell,), overrides)
+    shell: Any = shell_class.instance(
         config=config,
         colors="nocolor",
         ipython_dir=os.path.dirname(__file__),

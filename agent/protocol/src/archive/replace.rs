@@ -7,10 +7,12 @@ use std::io::{self, Seek};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, fchown};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, fchmod, openat, renameat, statat, symlinkat, unlinkat};
 use rustix::io::Errno;
+
+const MAX_LINKS: usize = 40;
 
 /// Writes the file at `path`, through a link if it is one. Without a `mode`, an old file's is kept.
 pub fn write_file(
@@ -19,15 +21,24 @@ pub fn write_file(
     fill: impl FnOnce(&mut File) -> io::Result<()>,
 ) -> io::Result<()> {
     let old = fs::metadata(path).ok();
-    if old.as_ref().is_some_and(|old| !old.is_file()) {
-        // Such as /dev/null, which must not be replaced.
-        return fill(&mut File::options().write(true).open(path)?);
+    if old.as_ref().is_some_and(|old| !old.is_file()) || leads_into_the_kernel(path) {
+        // Such as /dev/null, or /dev/stdout when it stands for an open file: never to be replaced.
+        return fill(&mut File::options().write(true).truncate(true).open(path)?);
     }
     if path.as_os_str().as_bytes().ends_with(b"/") {
         return Err(Errno::NOTDIR.into());
     }
-    let (folder, name) = split(&fs::canonicalize(path).unwrap_or_else(|_| path.to_owned()))?;
+    let (folder, name) = if path.is_symlink() { split(&fs::canonicalize(path)?)? } else { split(path)? };
     replace_file(folder.as_fd(), &name, mode.or(old.map(|old| old.mode())).unwrap_or(0o644), fill)
+}
+
+/// Whether the path, or a link on the way to its file, lies in /proc or /sys.
+fn leads_into_the_kernel(path: &Path) -> bool {
+    let next = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
+    std::iter::successors(Some(path.to_owned()), next).take(MAX_LINKS).any(|step| {
+        let folder = step.parent().and_then(|folder| fs::canonicalize(folder).ok());
+        folder.is_some_and(|folder| folder.starts_with("/proc") || folder.starts_with("/sys"))
+    })
 }
 
 /// Opens the folder that holds `path`, and returns it with the name inside it.
