@@ -1,1 +1,85 @@
-fn main() {}
+//! The `forkling` command line.
+
+mod arguments;
+mod daemon;
+mod demo;
+mod doctor;
+mod guest;
+mod listing;
+mod progress;
+mod sandboxes;
+mod session;
+mod setup;
+
+use std::io::{ErrorKind, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use arguments::{Arguments, Command};
+use clap::Parser;
+use session::Session;
+
+/// The exit code when Forkling itself fails, as opposed to a command in a sandbox.
+const FAILURE: u8 = 125;
+
+fn main() -> ExitCode {
+    forkling_engine::run_worker_if_asked();
+    forkling_emulator::run_init_if_asked();
+    ExitCode::from(match Arguments::try_parse() {
+        Ok(arguments) => run(arguments.command).unwrap_or_else(|error| {
+            report(&error);
+            FAILURE
+        }),
+        Err(usage) => {
+            let _ = usage.print();
+            if usage.use_stderr() { FAILURE } else { 0 }
+        }
+    })
+}
+
+/// An error may quote a guest, so it is escaped.
+fn report(error: &anyhow::Error) {
+    let lines: Vec<_> = format!("{error:#}").lines().map(guest::printable).collect();
+    eprintln!("forkling: {}", lines.join("\n"));
+}
+
+/// Prints a result. A reader that has seen enough, such as `head`, is no error.
+fn print(text: impl std::fmt::Display) -> Result<()> {
+    match writeln!(std::io::stdout(), "{text}") {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+fn run(command: Command) -> Result<u8> {
+    let session = Session::from_env()?;
+    match command {
+        Command::Doctor => doctor::doctor(&session),
+        Command::Setup(options) => setup::setup(&session, &options),
+        Command::Demo { file } => demo::demo(session, file.as_deref()),
+        Command::Serve(options) => daemon::serve(&session, &options),
+        Command::Stop => daemon::stop(&session),
+        Command::Status { json } => daemon::status(&session, json),
+
+        Command::Create { options, name } => sandboxes::create(&session, options, name),
+        Command::Run { options, exec, command } => sandboxes::run(&session, options, &exec, &command),
+        Command::Pause { sandboxes } => sandboxes::pause(&session, &sandboxes),
+        Command::Resume { sandboxes } => sandboxes::resume(&session, &sandboxes),
+        Command::Fork { sandbox, count } => sandboxes::fork(&session, &sandbox, count),
+        Command::Rm { sandboxes } => sandboxes::remove(&session, &sandboxes),
+        Command::Cp { source, destination } => sandboxes::copy(&session, &source, &destination),
+        Command::Ls { json } => listing::list(&session, json),
+        Command::Inspect { sandbox, json } => listing::inspect(&session, &sandbox, json),
+        Command::Logs { sandbox } => listing::logs(&session, &sandbox),
+
+        Command::Exec { options, sandbox, command } => {
+            session.with_agent(&sandbox, |connect| guest::exec(connect, &options, &command))
+        }
+        Command::Eval { sandbox, code } => {
+            let code = if code == "-" { std::io::read_to_string(std::io::stdin())? } else { code };
+            session.with_agent(&sandbox, |connect| guest::eval(connect, &code))
+        }
+        Command::Shell { sandbox, user } => session.with_agent(&sandbox, |connect| guest::shell(connect, user.as_deref())),
+        Command::Ps { sandbox, json } => session.with_agent(&sandbox, |connect| guest::ps(connect, json)),
+    }
+}

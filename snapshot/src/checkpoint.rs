@@ -37,11 +37,6 @@ impl Image {
         Window(self.windows).offset()
     }
 
-    /// The same contents, with zeros added up to `size`.
-    pub fn grown_to(self, size: u64) -> Self {
-        Self { windows: self.windows.max(Self::zeros(size).windows), map: self.map }
-    }
-
     /// The pages that layers hold, which is all but the zero pages.
     pub fn stored_pages(&self) -> u64 {
         self.owners().map(|(_, count)| count as u64).sum()

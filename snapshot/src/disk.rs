@@ -6,7 +6,8 @@ use std::path::Path;
 
 use crate::error::{Doing, Error, Result};
 use crate::page::{Mask, PAGE_SIZE, Page, PageSet, WINDOW_SIZE, Window, by_window, bytes_of, is_zero};
-use crate::{Image, Layer, Store};
+use crate::layer_file::LayerFile;
+use crate::{Image, Layer, LayerId, Store};
 
 pub struct Disk {
     store: Store,
@@ -21,22 +22,22 @@ impl Disk {
         Self { store: store.clone(), image, writes: None, written: PageSet::default() }
     }
 
-    /// Takes a raw disk file as an image. The file must not change until a checkpoint of it is stored.
-    pub fn import(store: &Store, path: &Path) -> Result<Image> {
-        let file = File::open(path).on_file("open", path)?;
-        let len = file.metadata().on_file("read", path)?.len();
+    /// Compresses the raw disk file `raw` into the layer file `packed`, for [`Store::adopt`]. The id must
+    /// differ whenever the contents do.
+    pub fn pack(raw: &Path, packed: &Path, id: LayerId) -> Result<()> {
+        let file = File::open(raw).on_file("open", raw)?;
+        let len = file.metadata().on_file("read", raw)?.len();
         if !len.is_multiple_of(PAGE_SIZE as u64) {
-            return Err(Error::damaged(path, "its size is not a whole number of 4 KiB blocks"));
+            return Err(Error::damaged(raw, "its size is not a whole number of 4 KiB blocks"));
         }
-        let mut disk = Self::new(store, Image::zeros(len));
-        let mut buffer = vec![0; WINDOW_SIZE];
-        for window in (0..disk.image.windows).map(Window) {
+        let read = |first: Page, bytes: &mut [u8]| file.read_exact_at(bytes, first.offset()).on_file("read", raw);
+        let (mut pages, mut buffer) = (PageSet::default(), vec![0; WINDOW_SIZE]);
+        for window in (0..Image::zeros(len).windows).map(Window) {
             buffer.truncate(usize::try_from(len - window.offset()).unwrap_or(usize::MAX));
-            file.read_exact_at(&mut buffer, window.offset()).on_file("read", path)?;
-            disk.written.add(window, nonzero(0, &buffer));
+            read(window.page(0), &mut buffer)?;
+            pages.add(window, nonzero(0, &buffer));
         }
-        disk.writes = Some(file);
-        Ok(disk.seal())
+        LayerFile::write(packed, id, &pages, read)
     }
 
     /// The first page and the number of pages of a byte range, if it is whole pages inside the disk.
@@ -110,7 +111,7 @@ impl Disk {
     pub fn seal(&mut self) -> Image {
         let written = std::mem::take(&mut self.written);
         if let Some(file) = self.writes.take().filter(|_| !written.is_empty()) {
-            let layer = Layer::from_plain_file(&self.store, file, written.clone());
+            let layer = Layer::from_disk_writes(&self.store, file, written.clone());
             written.windows().for_each(|(window, pages)| self.image.map.assign(window, pages, Some(&layer)));
         }
         self.image.clone()

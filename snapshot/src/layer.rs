@@ -33,7 +33,7 @@ pub(crate) struct Inner {
 #[derive(Clone)]
 enum Place {
     Nowhere,
-    /// In a plain file, each at its own offset: a sandbox's frozen disk writes, or a disk image.
+    /// In a plain file, each at its own offset: a sandbox's frozen disk writes.
     Plain(Arc<File>),
     /// In the store. The file is opened when first needed.
     Stored(Option<Arc<LayerFile>>),
@@ -57,7 +57,7 @@ impl Layer {
         Ok(store.layer(id, || Self::new(store, id, pages.into(), ram.into(), Place::Nowhere)))
     }
 
-    pub(crate) fn from_plain_file(store: &Store, file: File, pages: PageSet) -> Self {
+    pub(crate) fn from_disk_writes(store: &Store, file: File, pages: PageSet) -> Self {
         let id = LayerId::random();
         store.layer(id, || Self::new(store, id, pages.into(), OnceLock::new(), Place::Plain(file.into())))
     }

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::hash::Hash;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -27,6 +27,8 @@ struct Inner {
     layers: Mutex<Registry<LayerId, layer::Inner>>,
     checkpoints: Mutex<Registry<CheckpointId, Checkpoint>>,
     resident_pages: Arc<AtomicU64>,
+    /// Adopting is the one way to start using a file that nothing pins, so it waits for a collection.
+    collecting: Mutex<()>,
 }
 
 /// Layers and checkpoints whose files must stay.
@@ -46,6 +48,7 @@ impl Store {
             layers: Mutex::default(),
             checkpoints: Mutex::default(),
             resident_pages: Arc::default(),
+            collecting: Mutex::default(),
         }));
         for path in store.files()? {
             if path.extension().is_some_and(|extension| extension == durable::UNFINISHED) {
@@ -77,6 +80,25 @@ impl Store {
         Ok(self.0.checkpoints.lock().get_or(id, || loaded))
     }
 
+    /// Copies in the layer file `packed`, unless the store has it, and returns an image of that layer alone
+    /// with at least `size` bytes.
+    pub fn adopt(&self, packed: &Path, id: LayerId, size: u64) -> Result<Image> {
+        let _not_collecting = self.0.collecting.lock();
+        let (layer, path) = (Layer::stored(self, id), self.layer_path(id));
+        if !path.exists() {
+            let source = File::open(packed).on_file("open", packed)?;
+            durable::put(&path, |mut file| {
+                // Each small read or write would be a round trip on the emulated host's shares.
+                let mut source = io::BufReader::with_capacity(1 << 20, source);
+                io::copy(&mut source, &mut file).map(drop).on_file("copy", packed)
+            })?;
+        }
+        let pages = layer.pages()?;
+        let mut image = Image::zeros(size.max(pages.span()));
+        pages.windows().for_each(|(window, mask)| image.map.assign(window, mask, Some(&layer)));
+        Ok(image)
+    }
+
     /// The RAM that layers take up.
     pub fn resident_bytes(&self) -> u64 {
         self.0.resident_pages.load(Ordering::Relaxed) * PAGE_SIZE as u64
@@ -92,6 +114,7 @@ impl Store {
     /// `needed` must add the catalog's names to [`Self::pins`] while the catalog cannot change, since a
     /// file passes from one to the other. It is called after the listing, so a newer file is never lost.
     pub fn collect<E: From<crate::Error>>(&self, needed: impl FnOnce() -> Result<Pins, E>) -> Result<u64, E> {
+        let _collecting = self.0.collecting.lock();
         let files = self.files()?;
         let needed = needed()?;
         let mut freed = 0;
@@ -114,7 +137,7 @@ impl Store {
 
     fn files(&self) -> Result<Vec<PathBuf>> {
         fs::read_dir(&self.0.folder)
-            .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect::<std::io::Result<_>>())
+            .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>())
             .on_file("list", &self.0.folder)
     }
 

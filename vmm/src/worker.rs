@@ -23,14 +23,18 @@ pub struct Worker {
     spec: MachineSpec,
     store: Store,
     shared: Arc<Shared>,
-    console: UnixStream,
+    console: Arc<UnixStream>,
 }
 
 struct Shared {
     process: Process,
     memory: Memory,
     disk: Mutex<Disk>,
+    /// Taken, and left as `None`, once the worker has ended.
+    watchers: Mutex<Option<Vec<Watcher>>>,
 }
+
+type Watcher = Box<dyn FnOnce() + Send>;
 
 struct Process {
     pid: Pid,
@@ -147,9 +151,12 @@ impl Worker {
             prepare.spec.memory,
             Handles { address, pagemap, mem, userfaultfd },
         );
-        let shared = Arc::new(Shared { process, memory, disk: Disk::new(store, Image::zeros(0)).into() });
-        let worker = Self { spec: prepare.spec, store: store.clone(), shared, console };
-        worker.serve("pager", |shared| Ok(shared.memory.serve(shared.process.pidfd.as_fd())?))?;
+        let (empty, watchers) = (Disk::new(store, Image::zeros(0)), Some(Vec::new()).into());
+        let shared = Arc::new(Shared { process, memory, disk: empty.into(), watchers });
+        let worker = Self { spec: prepare.spec, store: store.clone(), shared, console: console.into() };
+        if prepare.lazy {
+            worker.serve("pager", |shared| Ok(shared.memory.serve(shared.process.pidfd.as_fd())?))?;
+        }
         worker.serve("disk", move |shared| serve_disk(&disk, &shared.disk))?;
         Ok(worker)
     }
@@ -165,6 +172,8 @@ impl Worker {
                 shared.process.kill(End::Failed(error.to_string()));
             }
             shared.process.wait();
+            let watchers = shared.watchers.lock().take();
+            watchers.into_iter().flatten().for_each(|watcher| watcher());
         });
         spawned.map(drop).doing("start a thread for a worker")
     }
@@ -178,7 +187,7 @@ impl Worker {
     }
 
     /// The far end of the guest's serial port. It reaches its end when the worker does.
-    pub fn console(&self) -> &UnixStream {
+    pub fn console(&self) -> &Arc<UnixStream> {
         &self.console
     }
 
@@ -195,7 +204,7 @@ impl Worker {
 
     /// Starts a saved guest, sharing the images' pages until it writes them.
     pub fn restore(&self, state: MachineState, memory: &Image, disk: &Image) -> Result<()> {
-        let Shared { process, memory: guest, disk: guest_disk } = &*self.shared;
+        let Shared { process, memory: guest, disk: guest_disk, .. } = &*self.shared;
         *guest_disk.lock() = Disk::new(&self.store, disk.clone());
         let mut plan = guest.load(memory)?;
         if !guest.is_lazy() {
@@ -230,6 +239,21 @@ impl Worker {
         self.shared.process.kill(End::Failed("the sandbox was stopped".into()));
     }
 
+    /// Ends the worker and waits for it to go. Returns its own reason, if it had one.
+    pub fn kill_unless_ended(&self) -> Option<End> {
+        let Shared { process, memory, .. } = &*self.shared;
+        let ended = process.end.get().is_some() || memory.is_gone() || process.has_exited();
+        if !ended {
+            self.kill();
+        }
+        Some(process.wait()).filter(|_| ended)
+    }
+
+    /// Has `watcher` called on another thread when the worker is gone. Returns false if it already is.
+    pub fn when_ended(&self, watcher: impl FnOnce() + Send + 'static) -> bool {
+        self.shared.watchers.lock().as_mut().map(|watchers| watchers.push(Box::new(watcher))).is_some()
+    }
+
     pub fn has_exited(&self) -> bool {
         self.shared.process.has_exited()
     }
@@ -256,7 +280,7 @@ pub struct Stopped<'a> {
 impl Stopped<'_> {
     /// Captures the machine's state, its memory and its disk. On failure the guest has lost nothing.
     pub fn seal(&mut self) -> Result<(MachineState, Image, Image)> {
-        let Shared { process, memory, disk } = &*self.worker.shared;
+        let Shared { process, memory, disk, .. } = &*self.worker.shared;
         let sealed = memory.seal();
         // Once the worker is reaped, its number may name some other process, whose memory was read.
         if memory.is_gone() || process.has_exited() {
@@ -267,7 +291,7 @@ impl Stopped<'_> {
     }
 
     fn run_on(&self) -> Result<()> {
-        let Shared { process, memory, disk: _ } = &*self.worker.shared;
+        let Shared { process, memory, .. } = &*self.worker.shared;
         if let Some(sealed) = &self.sealed {
             memory.settle(sealed, |plan| match plan.ops.as_slice() {
                 [] => Ok(()),

@@ -1,0 +1,54 @@
+//! The emulated host's first process: mounts the shares, runs the job, and turns the machine off.
+
+use std::ffi::CStr;
+use std::path::Path;
+use std::process::Command;
+use std::{fs, io};
+
+use rustix::mount::{MountFlags, mount};
+use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::system::{RebootCommand, reboot};
+
+use crate::{EXIT_MARKER, INIT_ARGUMENT, JOB, Job, PROGRAM};
+
+/// Nothing is cached, so that both sides always see the same files.
+const SHARE_OPTIONS: &CStr = c"trans=virtio,version=9p2000.L,msize=512000,cache=none";
+
+/// If this process was started as the emulated host's first, does that job and never returns.
+pub fn run_init_if_asked() {
+    if std::env::args_os().nth(1).is_none_or(|argument| argument != INIT_ARGUMENT) || std::process::id() != 1 {
+        return;
+    }
+    let code = run().unwrap_or_else(|error| {
+        println!("forkling: the emulated host failed: {error}");
+        125
+    });
+    println!("{EXIT_MARKER}{code}");
+    // The line must leave the serial port first. QEMU exits instead of rebooting.
+    let _ = rustix::termios::tcdrain(io::stdout());
+    let _ = reboot(RebootCommand::Restart);
+    std::process::exit(code);
+}
+
+fn mount_at(source: &str, target: &Path, kind: &str, options: Option<&CStr>) -> io::Result<()> {
+    fs::create_dir_all(target)
+        .and_then(|()| Ok(mount(source, target, kind, MountFlags::empty(), options)?))
+        .map_err(|error| io::Error::other(format!("cannot mount {}: {error}", target.display())))
+}
+
+fn run() -> io::Result<i32> {
+    for (target, kind) in [("/dev", "devtmpfs"), ("/proc", "proc"), ("/sys", "sysfs"), ("/sys/fs/cgroup", "cgroup2")] {
+        mount_at(kind, Path::new(target), kind, None)?;
+    }
+    let Job { arguments, environment, shares } = serde_json::from_slice(&fs::read(JOB)?)?;
+    // A share inside another goes on top of it.
+    let mut shares: Vec<_> = shares.iter().enumerate().collect();
+    shares.sort_by_key(|(_, share)| &share.path);
+    for (number, share) in shares {
+        mount_at(&format!("share{number}"), &share.path, "9p", Some(SHARE_OPTIONS))?;
+    }
+    let files = Some(1 << 19);
+    setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files })?;
+    let status = Command::new(PROGRAM).args(arguments).envs(environment).status()?;
+    status.code().ok_or_else(|| io::Error::other(format!("its program ended with {status}")))
+}

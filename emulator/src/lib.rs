@@ -1,0 +1,42 @@
+//! The emulated host: runs this same program inside QEMU, for machines whose KVM cannot run Linux.
+//!
+//! QEMU's software processor implements AMD-V with nested paging, so the Linux booted in it has a real
+//! `kvm_amd`. QEMU only stands in for the processor. Sandboxes still run on Forkling's own VMM.
+
+mod init;
+mod qemu;
+mod root;
+
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
+
+pub use init::run_init_if_asked;
+pub use qemu::{EmulatedHost, QEMU};
+use serde::{Deserialize, Serialize};
+
+/// The emulated host's address on QEMU's private network.
+pub const ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 15);
+
+/// How much slower guests are than on hardware KVM, in round figures.
+pub const SLOWDOWN: &str = "10 to 50 times slower";
+
+const INIT_ARGUMENT: &str = "__forkling-emulated-init";
+const PROGRAM: &str = "/forkling/forkling";
+const JOB: &str = "/forkling/job.json";
+/// The first process prints this and the program's exit code last.
+const EXIT_MARKER: &str = "forkling-emulated-exit ";
+
+/// What to run inside.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Job {
+    pub arguments: Vec<String>,
+    pub environment: Vec<(String, String)>,
+    /// Folders of this machine, which appear inside under the same paths.
+    pub shares: Vec<Share>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Share {
+    pub path: PathBuf,
+    pub writable: bool,
+}

@@ -1,0 +1,128 @@
+//! Starts QEMU and follows its console.
+#![allow(unsafe_code)] // Runs code between fork and exec, and reads the time stamp counter.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Write};
+use std::num::NonZero;
+use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::thread::{available_parallelism, sleep};
+use std::time::Duration;
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::process::{Signal, set_parent_process_death_signal};
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::{ADDRESS, EXIT_MARKER, INIT_ARGUMENT, Job, PROGRAM, root};
+
+pub const QEMU: &str = "qemu-system-x86_64";
+
+/// The kernel is built for no more.
+const MAX_CPUS: usize = 32;
+
+/// QEMU dies when this is dropped, and when the thread that started it ends.
+pub struct EmulatedHost {
+    qemu: Child,
+    console: BufReader<ChildStdout>,
+    exit_code: Option<u8>,
+    /// QEMU opens it through this process's descriptor.
+    _root: File,
+}
+
+impl EmulatedHost {
+    /// Boots `kernel` with `memory` bytes to run `job`. With `port`, that port of this machine's loopback
+    /// address leads to the same port inside. Nothing inside can connect out.
+    pub fn start(kernel: &Path, memory: u64, job: &Job, port: Option<u16>) -> io::Result<Self> {
+        let mut root = File::from(memfd_create("forkling-emulated-root", MemfdFlags::CLOEXEC)?);
+        root.write_all(&root::build(job)?)?;
+        let cpus = available_parallelism().map_or(1, NonZero::get).min(MAX_CPUS);
+
+        // The counter inside is this machine's. Measured in there, its rate comes out differently at each
+        // boot, and guests that were paused at another rate would be refused.
+        let mut command_line =
+            format!("console=ttyS0 quiet panic=-1 reboot=t tsc=reliable tsc_early_khz={} rdinit={PROGRAM}", tsc_khz());
+        let mut qemu = Command::new(QEMU);
+        qemu.args(["-M", "q35,hpet=off", "-accel", "tcg,thread=multi", "-cpu", "max,la57=off"])
+            .args(["-smp", &cpus.to_string(), "-m", &format!("{}M", memory >> 20)])
+            .args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"])
+            .args(["-device", "virtio-balloon-pci,free-page-reporting=on", "-kernel"])
+            .arg(kernel)
+            .args(["-initrd", &format!("/proc/{}/fd/{}", std::process::id(), root.as_raw_fd())]);
+        for (number, share) in job.shares.iter().enumerate() {
+            let access = if share.writable { "off" } else { "on" };
+            let mut options = OsString::from(format!(
+                "local,mount_tag=share{number},security_model=none,multidevs=remap,readonly={access},path="
+            ));
+            options.push(share.path.to_string_lossy().replace(',', ",,"));
+            qemu.arg("-virtfs").arg(options);
+        }
+        if let Some(port) = port {
+            let network = format!("user,id=net,restrict=on,ipv6=off,hostfwd=tcp:127.0.0.1:{port}-{ADDRESS}:{port}");
+            qemu.args(["-netdev", &network, "-device", "virtio-net-pci,netdev=net,romfile="]);
+            command_line += &format!(" ip={ADDRESS}:::255.255.255.0::eth0:off");
+        }
+        qemu.args(["-append", &format!("{command_line} -- {INIT_ARGUMENT}")]);
+        // In its own group, QEMU does not get the Ctrl-C that asks for a clean stop.
+        qemu.stdin(Stdio::null()).stdout(Stdio::piped()).process_group(0);
+        // SAFETY: the closure makes one system call and allocates nothing.
+        unsafe { qemu.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+
+        let mut qemu = qemu.spawn().map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound => {
+                io::Error::other(format!("{QEMU} is missing; install it with `sudo apt-get install qemu-system-x86`"))
+            }
+            _ => io::Error::other(format!("cannot run {QEMU}: {error}")),
+        })?;
+        let console = BufReader::new(qemu.stdout.take().expect("it was piped"));
+        Ok(Self { qemu, console, exit_code: None, _root: root })
+    }
+
+    /// The next line that the job or the kernel prints, or `None` once the machine is off.
+    pub fn next_line(&mut self) -> Option<String> {
+        loop {
+            let mut line = Vec::new();
+            self.console.read_until(b'\n', &mut line).ok().filter(|len| *len > 0)?;
+            let line = String::from_utf8_lossy(&line).trim_end().to_owned();
+            match line.strip_prefix(EXIT_MARKER) {
+                Some(code) => self.exit_code = code.parse().ok(),
+                // The kernel announces its own going down, which is no news.
+                None if self.exit_code.is_none() => return Some(line),
+                None => {}
+            }
+        }
+    }
+
+    /// Waits for the machine to go off, and returns the job's exit code.
+    pub fn wait(mut self) -> io::Result<u8> {
+        while self.next_line().is_some() {}
+        let status = self.qemu.wait()?;
+        self.exit_code.ok_or_else(|| io::Error::other(format!("the emulated host died ({QEMU} ended with {status})")))
+    }
+}
+
+impl Drop for EmulatedHost {
+    fn drop(&mut self) {
+        let _ = self.qemu.kill().and_then(|()| self.qemu.wait());
+    }
+}
+
+/// The rate of this machine's time stamp counter, to within about ten parts in a million.
+fn tsc_khz() -> u128 {
+    // Of several readings, the one that nothing interrupted.
+    let reading = || {
+        let attempt = |_| {
+            // SAFETY: every x86-64 processor has the instruction.
+            let ticks = || u128::from(unsafe { std::arch::x86_64::_rdtsc() });
+            let (before, time, after) = (ticks(), clock_gettime(ClockId::MonotonicRaw), ticks());
+            (after.wrapping_sub(before), before, Duration::try_from(time).unwrap_or_default())
+        };
+        (0..16).map(attempt).min().expect("there were attempts")
+    };
+    let (_, first_ticks, first_time) = reading();
+    sleep(Duration::from_millis(20));
+    let (_, ticks, time) = reading();
+    (ticks - first_ticks) * 1_000_000 / (time - first_time).as_nanos()
+}

@@ -1,0 +1,29 @@
+//! Builds the guest's agent as a static program, for the engine to embed.
+
+use std::env;
+use std::path::PathBuf;
+use std::process::Command;
+
+/// With an explicit target, the flags reach the agent and not its build scripts or macros.
+const TARGET: &str = "x86_64-unknown-linux-gnu";
+
+fn main() {
+    let variable = |name| env::var_os(name).unwrap_or_else(|| panic!("cargo sets {name}"));
+    let workspace = PathBuf::from(variable("CARGO_MANIFEST_DIR")).join("..");
+    println!("cargo::rerun-if-changed={}", workspace.join("agent").display());
+
+    // The outer cargo holds the lock on its own folders, so this one gets others.
+    let folder = PathBuf::from(variable("OUT_DIR")).join("agent");
+    let status = Command::new(variable("CARGO"))
+        .args(["build", "--locked", "--package", "forkling-agent", "--profile", "agent", "--target", TARGET])
+        .current_dir(&workspace)
+        .env("CARGO_TARGET_DIR", &folder)
+        .env("CARGO_BUILD_BUILD_DIR", &folder)
+        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static\x1f-Crelocation-model=static")
+        // Under `cargo clippy` this names the linter, which would lint the agent a second time.
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .status()
+        .expect("cargo runs");
+    assert!(status.success(), "the agent did not build; a static C library (libc6-dev) is needed");
+    println!("cargo::rustc-env=FORKLING_AGENT={}", folder.join(TARGET).join("agent/forkling-agent").display());
+}

@@ -1,0 +1,78 @@
+//! The cache of what can be rebuilt: the kernel and the default disks. All homes share it.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+pub use forkling_guest_kernel::Progress;
+use forkling_image::Image;
+use forkling_snapshot::{Disk, LayerId};
+
+use crate::home::folder_from_env;
+use crate::{Error, Result, template};
+
+#[derive(Clone, Debug)]
+pub struct Cache(PathBuf);
+
+/// A default disk, compressed as a layer. That is done ahead because the emulated host is slow at it.
+pub(crate) struct PackedDisk {
+    pub raw: PathBuf,
+    pub packed: PathBuf,
+    pub id: LayerId,
+}
+
+impl PackedDisk {
+    /// The raw file's name holds a hash of its contents, so the name can stand for them.
+    fn of(raw: PathBuf) -> Self {
+        let hash = blake3::hash(raw.file_name().unwrap_or_default().as_encoded_bytes());
+        let id = LayerId(*hash.as_bytes().first_chunk().expect("a hash is longer than an id"));
+        Self { packed: raw.with_extension("layer"), raw, id }
+    }
+}
+
+impl Cache {
+    pub fn new(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        std::path::absolute(path).map(Self).map_err(Error::on_file("find", path))
+    }
+
+    /// `FORKLING_CACHE`, or `forkling` in the XDG cache folder.
+    pub fn from_env() -> Result<Self> {
+        Self::new(folder_from_env("FORKLING_CACHE", "XDG_CACHE_HOME", ".cache")?)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// The kernel, if it has been built.
+    pub fn kernel(&self) -> Option<PathBuf> {
+        forkling_guest_kernel::cached(&self.0)
+    }
+
+    /// Builds the kernel from a source tarball, or from the distribution's source package. It takes minutes,
+    /// unless the cache has a build of the same source.
+    pub fn build_kernel(&self, source: Option<&Path>, progress: &dyn Fn(Progress)) -> Result<PathBuf> {
+        Ok(forkling_guest_kernel::build(&self.0, source, progress)?)
+    }
+
+    /// Whether `template` has its disk in the cache, or needs none.
+    pub fn has_disk(&self, template: &str) -> bool {
+        template::image_of(template).is_ok_and(|image| image.is_none_or(|image| self.disk(image).is_some()))
+    }
+
+    /// Builds the disk of a default template, unless the cache has it.
+    pub fn build_disk(&self, template: &str, progress: &dyn Fn(Progress)) -> Result<()> {
+        let Some(image) = template::image_of(template)? else { return Ok(()) };
+        let PackedDisk { raw, packed, id } = PackedDisk::of(forkling_image::build(&self.0, image, progress)?);
+        let turn = File::open(&raw).map_err(Error::on_file("open", &raw))?;
+        turn.lock().map_err(Error::on_file("lock", &raw))?;
+        if !packed.exists() {
+            Disk::pack(&raw, &packed, id)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn disk(&self, image: Image) -> Option<PackedDisk> {
+        forkling_image::cached(&self.0, image).map(PackedDisk::of).filter(|disk| disk.packed.exists())
+    }
+}

@@ -1,0 +1,47 @@
+//! Keeps recently used durable checkpoints, and with them their layers, in RAM.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use forkling_snapshot::{Checkpoint, Pins, Store};
+use parking_lot::Mutex;
+
+/// Each keeps descriptors open, however few pages it has.
+const MAX_CHECKPOINTS: usize = 1024;
+
+pub(crate) struct HotCheckpoints {
+    /// The most recently used is last.
+    recent: Mutex<VecDeque<Arc<Checkpoint>>>,
+    budget: u64,
+}
+
+impl HotCheckpoints {
+    pub fn new(budget: u64) -> Self {
+        Self { recent: Mutex::default(), budget }
+    }
+
+    pub fn used(&self, checkpoint: &Arc<Checkpoint>) {
+        let mut recent = self.recent.lock();
+        recent.retain(|kept| !Arc::ptr_eq(kept, checkpoint));
+        recent.push_back(checkpoint.clone());
+    }
+
+    /// Takes out those that `needed` does not name, for the caller to drop: freeing layers takes time.
+    pub fn take_unneeded(&self, needed: &Pins) -> VecDeque<Arc<Checkpoint>> {
+        let mut recent = self.recent.lock();
+        let (kept, unneeded) = recent.drain(..).partition(|kept| needed.checkpoints.contains(&kept.id()));
+        *recent = kept;
+        unneeded
+    }
+
+    /// Lets go of the oldest until layers fit the budget. Layers that sandboxes map stay regardless.
+    pub fn trim(&self, store: &Store) {
+        loop {
+            let mut recent = self.recent.lock();
+            let over = recent.len() > MAX_CHECKPOINTS || store.resident_bytes() > self.budget;
+            let Some(oldest) = recent.pop_front_if(|_| over) else { return };
+            drop(recent);
+            drop(oldest);
+        }
+    }
+}

@@ -1,0 +1,255 @@
+//! The engine's public face, and what all its parts share.
+
+use std::collections::HashMap;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use forkling_snapshot::{Store, UserfaultfdSource};
+use forkling_vmm::Launcher;
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+
+use crate::background::Chore;
+use crate::cache::HotCheckpoints;
+use crate::catalog::Catalog;
+use crate::console::Consoles;
+use crate::pool::Pool;
+use crate::sandbox::{Sandbox, Sandboxes};
+use crate::{Cache, Console, CreateOptions, Error, Home, HomeLock, KvmAbility, Result, SandboxInfo, WorkerInfo, host};
+
+/// Long enough for a guest that has just started to give its first answer undisturbed.
+const REFILL_DELAY: Duration = Duration::from_millis(5);
+const COLLECT_DELAY: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    pub home: Home,
+    pub cache: Cache,
+    /// Whether to page guests in on demand where the host allows it. On by default.
+    pub lazy: bool,
+    /// The RAM that layers may take up before paused sandboxes lose theirs. By default a quarter of the host's.
+    pub layer_cache_bytes: u64,
+    /// Workers kept ready for each recently used shape.
+    pub spare_workers: usize,
+    /// The program that workers run. By default this one.
+    pub worker_program: PathBuf,
+}
+
+impl Config {
+    pub fn new(home: Home, cache: Cache) -> Self {
+        let worker_program = "/proc/self/exe".into();
+        Self { home, cache, lazy: true, layer_cache_bytes: host::total_memory() / 4, spare_workers: 2, worker_program }
+    }
+}
+
+/// Owns a home and runs its sandboxes. A sandbox is named by its id, its name or the start of its id.
+///
+/// Dropping the engine without [`Engine::shut_down`] leaves running sandboxes interrupted, as a crash does.
+pub struct Engine(Arc<Core>);
+
+pub(crate) struct Core {
+    pub this: Weak<Core>,
+    pub cache: Cache,
+    pub ability: KvmAbility,
+    pub store: Store,
+    pub catalog: Catalog,
+    pub pool: Pool,
+    pub consoles: Consoles,
+    pub hot: HotCheckpoints,
+    pub sandboxes: RwLock<Sandboxes>,
+    /// One lock for each template and shape, held while it boots.
+    pub template_turns: Mutex<HashMap<String, Arc<Mutex<()>>>>,
+    /// Held from finding a name free to taking it.
+    pub naming: Mutex<()>,
+    /// Read-locked by whatever starts a guest. False once the engine is shutting down.
+    open: RwLock<bool>,
+    pub refill: Chore,
+    pub collect: Chore,
+    lock: Mutex<Option<HomeLock>>,
+}
+
+impl Engine {
+    pub fn open(config: Config) -> Result<Self> {
+        let lock = config.home.lock()?;
+        Self::open_locked(config, lock)
+    }
+
+    /// Opens a home whose lock the caller has taken.
+    pub fn open_locked(config: Config, lock: HomeLock) -> Result<Self> {
+        let Config { home, cache, lazy, layer_cache_bytes, spare_workers, worker_program } = config;
+        host::make_room_for_descriptors();
+        let ability = host::try_kvm();
+        if let KvmAbility::Unusable(reason) = &ability {
+            return Err(Error::failed(format!("KVM is not usable: {reason}; `forkling doctor` says what to do")));
+        }
+        let catalog = Catalog::open(&home.catalog())?;
+        let store = Store::open(&home.store())?;
+        let paging = lazy.then(UserfaultfdSource::find).and_then(Result::ok);
+        let launcher = Launcher::new(&store, worker_program, vec![host::WORKER_ARGUMENT.into()], paging)?;
+        let mut sandboxes = Sandboxes::default();
+        catalog.sandboxes()?.into_iter().for_each(|record| sandboxes.insert(Sandbox::new(record)));
+        let consoles = Consoles::start()?;
+
+        let engine = Self(Arc::new_cyclic(|this| Core {
+            this: this.clone(),
+            cache,
+            ability,
+            store,
+            catalog,
+            pool: Pool::new(launcher, spare_workers),
+            consoles,
+            hot: HotCheckpoints::new(layer_cache_bytes),
+            sandboxes: sandboxes.into(),
+            template_turns: Mutex::default(),
+            naming: Mutex::default(),
+            open: true.into(),
+            refill: Chore::default(),
+            collect: Chore::default(),
+            lock: Some(lock).into(),
+        }));
+        let core = engine.0.clone();
+        engine.0.refill.start("pool", REFILL_DELAY, move || {
+            core.pool.refill().unwrap_or_else(|error| tracing::warn!("cannot make a spare worker: {error}"));
+        })?;
+        let core = engine.0.clone();
+        engine.0.collect.start("collector", COLLECT_DELAY, move || core.collect_now())?;
+        engine.0.collect.request();
+        Ok(engine)
+    }
+
+    /// Whether pages arrive when first touched, rather than before a guest starts.
+    pub fn is_lazy(&self) -> bool {
+        self.0.pool.launcher.is_lazy()
+    }
+
+    /// Starts a sandbox from a template. The same name, template and shape again give the existing sandbox.
+    pub fn create(&self, options: CreateOptions) -> Result<SandboxInfo> {
+        self.0.create(&options.validated()?)
+    }
+
+    /// Boots the template for these options now, unless that has been done.
+    pub fn prepare(&self, options: CreateOptions) -> Result<()> {
+        let _open = self.0.while_open()?;
+        self.0.template(&options.validated()?).map(drop)
+    }
+
+    /// Returns once the sandbox's state would survive a power cut. If it fails, the sandbox runs on.
+    pub fn pause(&self, sandbox: &str) -> Result<SandboxInfo> {
+        self.0.pause(&self.0.find(sandbox)?)
+    }
+
+    /// Continues a paused sandbox, or takes an exited or interrupted one back to its last durable checkpoint.
+    pub fn resume(&self, sandbox: &str) -> Result<SandboxInfo> {
+        self.0.resume(&self.0.find(sandbox)?)
+    }
+
+    /// Starts `count` copies of a running or paused sandbox, which keeps its state. All start or none does.
+    pub fn fork(&self, sandbox: &str, count: usize) -> Result<Vec<SandboxInfo>> {
+        self.0.fork(&self.0.find(sandbox)?, count)
+    }
+
+    /// Ends and forgets a sandbox. Its forks are not affected.
+    pub fn remove(&self, sandbox: &str) -> Result<()> {
+        self.0.remove(&self.0.find(sandbox)?)
+    }
+
+    /// Every sandbox, oldest first.
+    pub fn list(&self) -> Vec<SandboxInfo> {
+        let all = self.0.sandboxes.read().all();
+        let mut records: Vec<_> = all.iter().map(|sandbox| sandbox.status().record).collect();
+        records.sort_by_key(|record| record.created_at);
+        records.iter().map(|record| record.info()).collect()
+    }
+
+    pub fn inspect(&self, sandbox: &str) -> Result<SandboxInfo> {
+        let status = self.0.find(sandbox)?.status();
+        // A worker that is just going has no figures.
+        let worker = status.guest.and_then(|guest| {
+            let stats = guest.worker.memory_stats().ok()?;
+            Some(WorkerInfo {
+                pid: guest.worker.pid(),
+                lazy: self.is_lazy(),
+                faults: stats.faults,
+                fetched_pages: stats.fetched_pages,
+                stored_pages: stats.stored_pages,
+                private_pages: stats.private_pages,
+            })
+        });
+        Ok(SandboxInfo { worker, ..status.record.info() })
+    }
+
+    /// The last 64 KiB that the guest wrote to its console.
+    pub fn logs(&self, sandbox: &str) -> Result<Vec<u8>> {
+        let status = self.0.find(sandbox)?.status();
+        status.guest.map_or_else(|| self.0.catalog.console(&status.record.id), |guest| Ok(guest.console.tail()))
+    }
+
+    /// A stream to the guest's agent, good for one operation of its protocol. Resumes a paused sandbox.
+    pub fn connect(&self, sandbox: &str) -> Result<UnixStream> {
+        self.0.with_guest(&self.0.find(sandbox)?, |guest| {
+            if !guest.has_agent {
+                return Err(Error::conflict(format!("sandbox {sandbox} is a probe guest, which runs no commands")));
+            }
+            guest.agent(None)
+        })
+    }
+
+    /// Takes over the guest's serial port. Resumes a paused sandbox.
+    pub fn console(&self, sandbox: &str) -> Result<Console> {
+        self.0.with_guest(&self.0.find(sandbox)?, |guest| Ok(guest.console.clone()))?.take_over()
+    }
+
+    /// Pauses every running sandbox and starts no more. If one cannot be paused, the engine stays open.
+    pub fn shut_down(&self) -> Result<()> {
+        *self.0.open.write() = false;
+        self.0.pause_all().inspect_err(|_| *self.0.open.write() = true)
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        let core = &self.0;
+        core.refill.stop();
+        core.collect.stop();
+        core.pool.clear();
+        let sandboxes = std::mem::take(&mut *core.sandboxes.write()).all();
+        let guests: Vec<_> = sandboxes.iter().filter_map(|sandbox| sandbox.status().guest).collect();
+        // No watcher may touch the catalog once the home is let go.
+        sandboxes.iter().filter_map(|sandbox| sandbox.take_turn().ok()).for_each(|mut turn| turn.mark_removed());
+        guests.iter().for_each(|guest| guest.worker.kill());
+        guests.into_iter().for_each(|guest| drop(guest.worker.wait()));
+        core.collect_now();
+        core.catalog.close();
+        core.lock.lock().take();
+    }
+}
+
+impl Core {
+    fn find(&self, reference: &str) -> Result<Arc<Sandbox>> {
+        self.sandboxes.read().find(reference)
+    }
+
+    /// Keeps a shutdown from beginning, so that no guest starts behind its back.
+    pub fn while_open(&self) -> Result<RwLockReadGuard<'_, bool>> {
+        Some(self.open.read()).filter(|open| **open).ok_or_else(|| Error::conflict("the daemon is stopping"))
+    }
+
+    /// Frees the files and the RAM that nothing needs.
+    pub fn collect_now(&self) {
+        let collected = self.catalog.needed(|| ()).and_then(|listed| {
+            drop(self.hot.take_unneeded(&listed.0));
+            self.hot.trim(&self.store);
+            self.store.collect(|| {
+                let (mut needed, in_use) = self.catalog.needed(|| self.store.pins())?;
+                needed.checkpoints.extend(in_use.checkpoints);
+                needed.layers.extend(in_use.layers);
+                Ok(needed)
+            })
+        });
+        if let Err(error) = collected {
+            tracing::warn!("cannot collect unused layers: {error}");
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! New sandboxes, from a template or from another sandbox.
+
+use std::num::NonZero;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock};
+use std::thread;
+use std::time::SystemTime;
+
+use forkling_snapshot::Checkpoint;
+
+use crate::catalog::Record;
+use crate::engine::Core;
+use crate::guest::Guest;
+use crate::sandbox::{Sandbox, Status};
+use crate::{CreateOptions, Error, Result, SandboxId, SandboxInfo, State};
+
+const MAX_FORKS: usize = 4096;
+const MAX_SANDBOXES: usize = 100_000;
+
+/// Twice the processors, since starting or pausing a guest is partly waiting.
+static THREADS: LazyLock<usize> = LazyLock::new(|| 2 * thread::available_parallelism().map_or(1, NonZero::get));
+
+/// Maps `items` in order on other threads, while this thread does `first` and then joins in.
+pub(crate) fn in_parallel<T: Sync, R: Send>(items: &[T], first: impl FnOnce(), work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    let next = AtomicUsize::new(0);
+    let run = || {
+        let claim = || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|index| *index < items.len());
+        Vec::from_iter(std::iter::from_fn(claim).map(|index| (index, work(&items[index]))))
+    };
+    let mut done = thread::scope(|scope| {
+        // A thread that cannot start only makes the job slower.
+        let helpers = (0..items.len().min(*THREADS - 1)).filter_map(|_| thread::Builder::new().spawn_scoped(scope, run).ok());
+        let helpers: Vec<_> = helpers.collect();
+        first();
+        let mut done = run();
+        for helper in helpers {
+            done.extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        }
+        done
+    });
+    done.sort_unstable_by_key(|(index, _)| *index);
+    done.into_iter().map(|(_, result)| result).collect()
+}
+
+impl Core {
+    pub(crate) fn create(&self, options: &CreateOptions) -> Result<SandboxInfo> {
+        let _open = self.while_open()?;
+        if let Some(existing) = self.existing(options)? {
+            return Ok(existing);
+        }
+        self.check_room(1)?;
+        let (durable, checkpoint) = self.template(options)?;
+        self.hot.used(&checkpoint);
+
+        let _naming = options.name.as_ref().map(|_| self.naming.lock());
+        if let Some(existing) = self.existing(options)? {
+            return Ok(existing);
+        }
+        let records = [Record {
+            id: SandboxId::random(),
+            name: options.name.clone(),
+            template: options.template.clone(),
+            shape: options.shape,
+            parent: None,
+            created_at: SystemTime::now(),
+            state: State::Running,
+            reason: None,
+            checkpoint: durable,
+        }];
+        self.catalog.add_sandboxes(&records)?;
+        let mut created = self.start_all(&checkpoint, &records, || ()).map_err(|error| error.during("cannot create a sandbox"))?;
+        Ok(created.remove(0))
+    }
+
+    /// The sandbox that already has the name, if it is what the options ask for.
+    fn existing(&self, options: &CreateOptions) -> Result<Option<SandboxInfo>> {
+        let Some(sandbox) = options.name.as_ref().and_then(|name| self.sandboxes.read().named(name)) else {
+            return Ok(None);
+        };
+        let record = sandbox.status().record;
+        if (&record.template, record.shape) == (&options.template, options.shape) {
+            return Ok(Some(record.info()));
+        }
+        Err(Error::conflict(format!(
+            "the name {} belongs to a sandbox from {} with {}; remove it or choose another name",
+            record.label(),
+            record.template,
+            record.shape
+        )))
+    }
+
+    fn check_room(&self, more: usize) -> Result<()> {
+        if self.sandboxes.read().len() + more > MAX_SANDBOXES {
+            return Err(Error::invalid(format!("a home holds at most {MAX_SANDBOXES} sandboxes; remove some first")));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn fork(&self, sandbox: &Arc<Sandbox>, count: usize) -> Result<Vec<SandboxInfo>> {
+        if !(1..=MAX_FORKS).contains(&count) {
+            return Err(Error::invalid(format!("one fork makes 1 to {MAX_FORKS} sandboxes, not {count}")));
+        }
+        let _open = self.while_open()?;
+        self.check_room(count)?;
+        let turn = self.turn(sandbox)?;
+        let Status { record: parent, guest } = turn.status();
+        if guest.is_none() && parent.state != State::Paused {
+            return Err(parent.refusal());
+        }
+        // Until it is paused itself, a child rests on its parent's durable checkpoint.
+        let child = |_| Record {
+            id: SandboxId::random(),
+            name: None,
+            parent: Some(parent.id.clone()),
+            created_at: SystemTime::now(),
+            state: State::Running,
+            ..parent.clone()
+        };
+        let children: Vec<_> = (0..count).map(child).collect();
+
+        let forked = || {
+            let (checkpoint, stopped) = match &guest {
+                Some(guest) => {
+                    let mut stopped = guest.worker.stop()?;
+                    (guest.seal(&self.store, &mut stopped, Some(&parent.id))?, Some(stopped))
+                }
+                None => (self.store.load(parent.checkpoint.id).inspect(|loaded| self.hot.used(loaded))?, None),
+            };
+            self.catalog.add_sandboxes(&children)?;
+            // The parent is set going again while the first children start.
+            self.start_all(&checkpoint, &children, || drop((stopped, turn)))
+        };
+        forked().map_err(|error| error.during(format_args!("cannot fork sandbox {}", parent.label())))
+    }
+
+    /// Starts sandboxes that the catalog already lists, and lets callers see them. If one fails, all go.
+    fn start_all(&self, checkpoint: &Checkpoint, records: &[Record], meanwhile: impl FnOnce()) -> Result<Vec<SandboxInfo>> {
+        let failed = AtomicBool::new(false);
+        let started = in_parallel(records, meanwhile, |record| {
+            let start = || Guest::start(self, checkpoint, &record.id, Vec::new());
+            (!failed.load(Ordering::Relaxed)).then(|| start().inspect_err(|_| failed.store(true, Ordering::Relaxed)))
+        });
+        let (mut guests, mut failure) = (Vec::new(), None);
+        for result in started.into_iter().flatten() {
+            result.map_or_else(|error| _ = failure.get_or_insert(error), |guest| guests.push(guest));
+        }
+        if let Some(error) = failure {
+            guests.iter().for_each(|guest| guest.worker.kill());
+            guests.iter().for_each(|guest| drop(guest.worker.wait()));
+            self.catalog.remove_sandboxes(records.iter().map(|record| &record.id))?;
+            return Err(error);
+        }
+        let mut infos = Vec::new();
+        for (record, guest) in records.iter().zip(guests) {
+            let sandbox = Sandbox::new(record.clone());
+            self.install(&sandbox.take_turn()?, record.clone(), guest);
+            infos.push(sandbox.status().record.info());
+            self.sandboxes.write().insert(sandbox);
+        }
+        self.refill.request();
+        Ok(infos)
+    }
+}

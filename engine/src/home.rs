@@ -1,0 +1,87 @@
+//! The folder that holds a user's sandboxes, and the lock that gives it to one engine at a time.
+
+use std::env;
+use std::fs::{self, File, TryLockError};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::thread::sleep;
+use std::time::Duration;
+
+use crate::{Error, Result};
+
+#[derive(Clone, Debug)]
+pub struct Home(PathBuf);
+
+/// Released on drop, or when the process dies.
+pub struct HomeLock {
+    _file: File,
+}
+
+/// `$variable`, else `forkling` in the XDG folder, whose default is `fallback` under `$HOME`.
+pub(crate) fn folder_from_env(variable: &str, xdg: &str, fallback: &str) -> Result<PathBuf> {
+    let set = |name: &str| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let base = || set(xdg).filter(|path| path.is_absolute()).or_else(|| Some(env::home_dir()?.join(fallback)));
+    let folder = set(variable).or_else(|| Some(base()?.join("forkling")));
+    folder.ok_or_else(|| Error::invalid(format!("this user has no home folder; set {variable}")))
+}
+
+impl Home {
+    pub fn new(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        std::path::absolute(path).map(Self).map_err(Error::on_file("find", path))
+    }
+
+    /// `FORKLING_HOME`, or `forkling` in the XDG data folder.
+    pub fn from_env() -> Result<Self> {
+        Self::new(folder_from_env("FORKLING_HOME", "XDG_DATA_HOME", ".local/share")?)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// Whether an engine has ever opened it.
+    pub fn is_in_use(&self) -> bool {
+        self.catalog().exists()
+    }
+
+    /// Where a client puts a file for the daemon to read. On the emulated host, the daemon sees little else.
+    pub fn incoming(&self) -> PathBuf {
+        self.0.join("incoming")
+    }
+
+    pub(crate) fn catalog(&self) -> PathBuf {
+        self.0.join("catalog.sqlite")
+    }
+
+    pub(crate) fn store(&self) -> PathBuf {
+        self.0.join("store")
+    }
+
+    /// Creates the folder, for its owner alone, unless it exists.
+    pub fn create(&self) -> Result<()> {
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.0).map_err(Error::on_file("create", &self.0))
+    }
+
+    pub fn lock(&self) -> Result<HomeLock> {
+        self.create()?;
+        let path = self.0.join("lock");
+        let file = File::create(&path).map_err(Error::on_file("create", &path))?;
+        // `is_locked` in another process holds the lock for an instant.
+        for _ in 0..50 {
+            match file.try_lock() {
+                Ok(()) => return Ok(HomeLock { _file: file }),
+                Err(TryLockError::WouldBlock) => sleep(Duration::from_millis(10)),
+                Err(TryLockError::Error(error)) => return Err(Error::on_file("lock", &path)(error)),
+            }
+        }
+        Err(Error::conflict(format!(
+            "another daemon is using {}; stop it with `forkling stop`, or set FORKLING_HOME to another folder",
+            self.0.display()
+        )))
+    }
+
+    pub fn is_locked(&self) -> bool {
+        File::open(self.0.join("lock")).is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+    }
+}

@@ -1,0 +1,153 @@
+//! Pause, resume and removal, and what happens when a guest ends by itself.
+
+use std::sync::Arc;
+use std::thread;
+use std::time::SystemTime;
+
+use crate::catalog::{Durable, Record};
+use crate::engine::Core;
+use crate::fork::in_parallel;
+use crate::guest::Guest;
+use crate::sandbox::{Sandbox, Status, Turn};
+use crate::{Error, Result, SandboxInfo, State};
+
+impl Core {
+    /// Waits for the sandbox's turn, and first takes note of a guest that has ended meanwhile.
+    pub(crate) fn turn<'a>(&self, sandbox: &'a Arc<Sandbox>) -> Result<Turn<'a>> {
+        let turn = sandbox.take_turn()?;
+        self.note_ending(&turn);
+        Ok(turn)
+    }
+
+    fn note_ending(&self, turn: &Turn<'_>) {
+        let Status { record, guest: Some(guest) } = turn.status() else { return };
+        if !guest.worker.has_exited() {
+            return;
+        }
+        let (state, reason) = guest.explain(&guest.worker.wait());
+        tracing::info!("sandbox {} is {}: {reason:?}", record.id, state.as_str());
+        let record = Record { state, reason: Some(reason), ..record };
+        // If this is lost, the catalog says running, which the next daemon takes for interrupted.
+        if let Err(error) = self.catalog.update(&record, None, Some(&guest.console.tail())) {
+            tracing::warn!("cannot record the end of sandbox {}: {error}", record.id);
+        }
+        turn.set(record, None);
+        self.collect.request();
+    }
+
+    /// Makes `guest` the sandbox's, and sees to it that its end is noticed.
+    pub(crate) fn install(&self, turn: &Turn<'_>, record: Record, guest: Guest) {
+        let guest = Arc::new(guest);
+        turn.set(record, Some(guest.clone()));
+        let (core, sandbox) = (self.this.clone(), Arc::downgrade(turn.sandbox));
+        let watched = guest.worker.when_ended(move || {
+            if let Some((core, sandbox)) = core.upgrade().zip(sandbox.upgrade()) {
+                drop(core.turn(&sandbox));
+            }
+        });
+        if !watched {
+            self.note_ending(turn);
+        }
+    }
+
+    pub(crate) fn pause(&self, sandbox: &Arc<Sandbox>) -> Result<SandboxInfo> {
+        let turn = self.turn(sandbox)?;
+        let Status { record, guest } = turn.status();
+        let Some(guest) = guest else {
+            return if record.state == State::Paused { Ok(record.info()) } else { Err(record.refusal()) };
+        };
+        // The guest stays stopped, with every page, until the catalog has the checkpoint. On any failure
+        // before that it runs on.
+        let paused = || -> Result<Record> {
+            let mut stopped = guest.worker.stop()?;
+            let checkpoint = guest.seal(&self.store, &mut stopped, Some(&record.id))?;
+            let durable = Durable { id: checkpoint.id(), sealed_at: SystemTime::now() };
+            let record = Record { state: State::Paused, checkpoint: durable, ..record.clone() };
+            self.store.persist(&checkpoint)?;
+            self.catalog.update(&record, Some(&checkpoint), Some(&guest.console.tail()))?;
+            guest.worker.kill();
+            self.hot.used(&checkpoint);
+            Ok(record)
+        };
+        let paused = paused();
+        self.collect.request();
+        let paused = paused.map_err(|error| error.during(format_args!("cannot pause sandbox {}", record.label())))?;
+        turn.set(paused.clone(), None);
+        Ok(paused.info())
+    }
+
+    pub(crate) fn pause_all(&self) -> Result<()> {
+        let all = self.sandboxes.read().all();
+        let running: Vec<_> = all.into_iter().filter(|sandbox| sandbox.status().guest.is_some()).collect();
+        let guests: Vec<_> = running.iter().filter_map(|sandbox| sandbox.status().guest).collect();
+        let results = in_parallel(&running, || (), |sandbox| match self.pause(sandbox) {
+            // Only a sandbox that still runs has state to lose.
+            Err(error) if self.turn(sandbox).is_ok_and(|turn| turn.status().guest.is_some()) => Err(error),
+            _ => Ok(()),
+        });
+        results.into_iter().collect::<Result<()>>()?;
+        guests.iter().for_each(|guest| drop(guest.worker.wait()));
+        Ok(())
+    }
+
+    pub(crate) fn resume(&self, sandbox: &Arc<Sandbox>) -> Result<SandboxInfo> {
+        let _open = self.while_open()?;
+        let turn = self.turn(sandbox)?;
+        if turn.status().guest.is_none() {
+            self.restart(&turn)?;
+        }
+        Ok(turn.status().record.info())
+    }
+
+    /// Runs `work` on the sandbox's guest, resuming it if it is paused.
+    pub(crate) fn with_guest<T>(&self, sandbox: &Arc<Sandbox>, work: impl FnOnce(&Guest) -> Result<T>) -> Result<T> {
+        let _open = self.while_open()?;
+        let turn = self.turn(sandbox)?;
+        if turn.status().record.state == State::Paused {
+            self.restart(&turn)?;
+        }
+        let Status { record, guest } = turn.status();
+        work(&*guest.ok_or_else(|| record.refusal())?)
+    }
+
+    /// Starts the sandbox's last durable checkpoint.
+    fn restart(&self, turn: &Turn<'_>) -> Result<()> {
+        let before = turn.status().record;
+        let record = Record { state: State::Running, reason: None, ..before.clone() };
+        let started = || {
+            let (checkpoint, console) = (self.store.load(record.checkpoint.id)?, self.catalog.console(&record.id)?);
+            // Nobody hears from the guest until the catalog says that it runs. Otherwise a power cut would
+            // leave it paused, and silently take back what the caller had seen it do.
+            let (recorded, guest) = thread::scope(|scope| {
+                let recorded = scope.spawn(|| self.catalog.update(&record, None, None));
+                let guest = Guest::start(self, &checkpoint, &record.id, console);
+                (recorded.join().expect("the catalog does not panic"), guest)
+            });
+            if recorded.is_ok() && guest.is_err() {
+                self.catalog.update(&before, None, None)?;
+            }
+            self.hot.used(&checkpoint);
+            recorded.and(guest)
+        };
+        let guest = started().map_err(|error: Error| error.during(format_args!("cannot resume sandbox {}", record.label())))?;
+        self.install(turn, record, guest);
+        self.refill.request();
+        Ok(())
+    }
+
+    pub(crate) fn remove(&self, sandbox: &Arc<Sandbox>) -> Result<()> {
+        // An operation that is stuck on the guest ends with it, and gives up the turn.
+        sandbox.status().guest.inspect(|guest| guest.worker.kill());
+        let mut turn = sandbox.take_turn()?;
+        let Status { record, guest } = turn.status();
+        if let Some(guest) = guest {
+            guest.worker.kill();
+            guest.worker.wait();
+        }
+        self.catalog.remove_sandboxes([&record.id])?;
+        turn.mark_removed();
+        self.sandboxes.write().remove(&record);
+        self.collect.request();
+        Ok(())
+    }
+}

@@ -1,0 +1,63 @@
+//! Workers made ahead of time, so that a start waits for no process, VM or vCPU.
+
+use std::collections::VecDeque;
+
+use forkling_vmm::{Launcher, MachineSpec, Worker};
+use parking_lot::Mutex;
+
+use crate::Result;
+
+/// Spares are kept for this many of the most recently used kinds of machine.
+const KINDS: usize = 4;
+
+pub(crate) struct Pool {
+    pub launcher: Launcher,
+    spares_per_kind: usize,
+    /// The most recently used is first.
+    kinds: Mutex<VecDeque<(MachineSpec, Vec<Worker>)>>,
+}
+
+impl Pool {
+    pub fn new(launcher: Launcher, spares_per_kind: usize) -> Self {
+        Self { launcher, spares_per_kind, kinds: Mutex::default() }
+    }
+
+    pub fn take(&self, spec: &MachineSpec) -> Result<Worker> {
+        loop {
+            let spare = self.kinds.lock().iter_mut().find(|(kind, _)| kind == spec).and_then(|(_, spares)| spares.pop());
+            match spare {
+                Some(worker) if worker.has_exited() => {}
+                Some(worker) => return Ok(worker),
+                None => return Ok(self.launcher.launch(spec)?),
+            }
+        }
+    }
+
+    /// Notes that more machines of this kind are likely to be wanted.
+    pub fn expect(&self, spec: &MachineSpec) {
+        let mut kinds = self.kinds.lock();
+        let known = kinds.iter().position(|(kind, _)| kind == spec).and_then(|place| kinds.remove(place));
+        kinds.push_front(known.unwrap_or_else(|| (spec.clone(), Vec::new())));
+        kinds.truncate(KINDS);
+    }
+
+    pub fn refill(&self) -> Result<()> {
+        loop {
+            let kinds = self.kinds.lock();
+            let short = kinds.iter().find(|(_, spares)| spares.len() < self.spares_per_kind);
+            let Some(spec) = short.map(|(spec, _)| spec.clone()) else { return Ok(()) };
+            drop(kinds);
+            let worker = self.launcher.launch(&spec)?;
+            if let Some((_, spares)) = self.kinds.lock().iter_mut().find(|(kind, _)| *kind == spec) {
+                spares.push(worker);
+            }
+        }
+    }
+
+    /// Ends every spare, and waits until they are gone.
+    pub fn clear(&self) {
+        let spares: Vec<_> = self.kinds.lock().drain(..).flat_map(|(_, spares)| spares).collect();
+        spares.iter().for_each(Worker::kill);
+        spares.iter().for_each(|worker| drop(worker.wait()));
+    }
+}

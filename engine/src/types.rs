@@ -1,0 +1,142 @@
+//! What callers pass in and get back. These are also the JSON of the API and of `--json`.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::guest::random_bytes;
+use crate::{DEFAULT_TEMPLATE, Error, Result, Shape, template};
+
+const MAX_NAME: usize = 63;
+
+/// Twenty lower-case letters and digits, so that it can be part of a host name.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct SandboxId(pub(crate) String);
+
+impl SandboxId {
+    pub(crate) fn random() -> Self {
+        const DIGITS: &[u8; 32] = b"0123456789abcdefghjkmnpqrstvwxyz";
+        Self(random_bytes::<20>().iter().map(|byte| char::from(DIGITS[usize::from(byte % 32)])).collect())
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for SandboxId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum State {
+    Running,
+    Paused,
+    /// The guest shut down or panicked.
+    Exited,
+    /// Its worker or daemon died.
+    Interrupted,
+}
+
+impl State {
+    pub(crate) const ALL: [Self; 4] = [Self::Running, Self::Paused, Self::Exited, Self::Interrupted];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Running => "running",
+            Self::Paused => "paused",
+            Self::Exited => "exited",
+            Self::Interrupted => "interrupted",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct CreateOptions {
+    pub template: String,
+    pub name: Option<String>,
+    pub shape: Shape,
+    /// A vmlinux or bzImage to boot instead of Forkling's kernel.
+    pub kernel: Option<PathBuf>,
+}
+
+impl Default for CreateOptions {
+    fn default() -> Self {
+        Self { template: DEFAULT_TEMPLATE.to_owned(), name: None, shape: Shape::default(), kernel: None }
+    }
+}
+
+impl CreateOptions {
+    /// Refuses what is wrong whatever the home holds, and rounds the shape.
+    pub fn validated(self) -> Result<Self> {
+        template::image_of(&self.template)?;
+        if let Some(name) = &self.name {
+            let allowed = name.starts_with(|c: char| c.is_ascii_alphanumeric())
+                && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+                && name.len() <= MAX_NAME;
+            if !allowed {
+                return Err(Error::invalid(format!(
+                    "{name:?} cannot be a name: use up to {MAX_NAME} letters, digits, '.', '_' and '-', \
+                     starting with a letter or digit"
+                )));
+            }
+        }
+        self.kernel.as_deref().map(crate::check_kernel).transpose()?;
+        Ok(Self { shape: self.shape.validated()?, ..self })
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SandboxInfo {
+    pub id: SandboxId,
+    pub name: Option<String>,
+    pub state: State,
+    /// Why it exited or was interrupted. This may quote the guest.
+    pub reason: Option<String>,
+    pub template: String,
+    pub shape: Shape,
+    /// The sandbox it was forked from, which may be gone.
+    pub parent: Option<SandboxId>,
+    /// RFC 3339, in UTC.
+    pub created_at: String,
+    /// Its last durable checkpoint: where a paused sandbox is, and what an interrupted one goes back to.
+    pub checkpoint: DurablePoint,
+    /// Only from [`Engine::inspect`](crate::Engine::inspect), and only while it runs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub worker: Option<WorkerInfo>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct DurablePoint {
+    pub id: String,
+    /// RFC 3339, in UTC.
+    pub sealed_at: String,
+}
+
+/// Counts are of 4 KiB pages of memory, since the sandbox last started.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct WorkerInfo {
+    /// On the emulated host, a process inside it.
+    pub pid: i32,
+    /// Whether pages arrive when first touched, rather than before the guest starts.
+    pub lazy: bool,
+    /// Page faults that the daemon answered.
+    pub faults: u64,
+    /// Pages read from the store for this sandbox.
+    pub fetched_pages: u64,
+    /// The pages of its latest checkpoint that are not zeros.
+    pub stored_pages: u64,
+    /// Pages that it shares with no other sandbox.
+    pub private_pages: u64,
+}

@@ -1,0 +1,159 @@
+//! The control API's routes. `docs/reference.md` lists them.
+
+use std::sync::Arc;
+
+use axum::body::Bytes;
+use axum::extract::{DefaultBodyLimit, Path, Request, State};
+use axum::http::StatusCode;
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use forkling_engine::{Engine, Error, ErrorKind, SandboxInfo};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use subtle::ConstantTimeEq;
+use tokio::sync::Notify;
+
+use crate::{KEY_HEADER, PREFIX, tunnel};
+
+const MAX_BODY: usize = 1 << 20;
+
+pub(crate) struct Daemon {
+    pub engine: Engine,
+    pub key: String,
+    /// Told once every sandbox is paused.
+    pub stopped: Notify,
+}
+
+pub(crate) type Shared = State<Arc<Daemon>>;
+pub(crate) type Answer<T> = Result<T, Refusal>;
+
+#[derive(Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct ForkRequest {
+    pub count: usize,
+}
+
+impl Default for ForkRequest {
+    fn default() -> Self {
+        Self { count: 1 }
+    }
+}
+
+pub(crate) struct Refusal(StatusCode, Error);
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        let status = match error.kind() {
+            ErrorKind::NotFound => StatusCode::NOT_FOUND,
+            ErrorKind::Invalid => StatusCode::BAD_REQUEST,
+            ErrorKind::Conflict | ErrorKind::NeedsSetup => StatusCode::CONFLICT,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        Self(status, error)
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let Self(status, error) = self;
+        let body = serde_json::json!({ "code": status.as_u16(), "kind": error.kind(), "message": error.to_string() });
+        (status, Json(body)).into_response()
+    }
+}
+
+pub(crate) fn router(daemon: Arc<Daemon>) -> Router {
+    let routes = Router::new()
+        .route("/shutdown", post(shutdown))
+        .route("/templates/prepare", post(prepare))
+        .route("/sandboxes", get(list).post(create))
+        .route("/sandboxes/{sandbox}", get(inspect).delete(remove))
+        .route("/sandboxes/{sandbox}/pause", post(pause))
+        .route("/sandboxes/{sandbox}/resume", post(resume))
+        .route("/sandboxes/{sandbox}/fork", post(fork))
+        .route("/sandboxes/{sandbox}/logs", get(logs))
+        .route("/sandboxes/{sandbox}/agent", get(tunnel::agent))
+        .route("/sandboxes/{sandbox}/console", get(tunnel::console))
+        .route("/sandboxes/{sandbox}/lease", get(tunnel::lease));
+    Router::new()
+        .nest(PREFIX, routes)
+        .fallback(async || Refusal::from(Error::new(ErrorKind::NotFound, "there is no such route")))
+        .layer(DefaultBodyLimit::max(MAX_BODY))
+        .layer(from_fn_with_state(daemon.clone(), require_key))
+        .with_state(daemon)
+}
+
+/// Any local user can reach a loopback port.
+async fn require_key(State(daemon): Shared, request: Request, next: Next) -> Response {
+    let offered = request.headers().get(KEY_HEADER).map(|value| value.as_bytes()).unwrap_or_default();
+    if bool::from(offered.ct_eq(daemon.key.as_bytes())) {
+        return next.run(request).await;
+    }
+    let error = Error::new(ErrorKind::Invalid, "send the contents of the home's `key` file as X-API-KEY");
+    Refusal(StatusCode::UNAUTHORIZED, error).into_response()
+}
+
+impl Daemon {
+    /// Runs an engine call to its end, even if the client hangs up.
+    pub async fn call<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Engine) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let daemon = self.clone();
+        tokio::task::spawn_blocking(move || work(&daemon.engine)).await.map_err(Error::failed)?
+    }
+
+    pub async fn stop(self: &Arc<Self>) -> Result<(), Error> {
+        let daemon = self.clone();
+        self.call(move |engine| engine.shut_down().map(|()| daemon.stopped.notify_one())).await
+    }
+}
+
+/// An empty body stands for all the defaults.
+fn parse<T: DeserializeOwned + Default>(body: &[u8]) -> Result<T, Error> {
+    if body.is_empty() {
+        return Ok(T::default());
+    }
+    serde_json::from_slice(body).map_err(|error| Error::new(ErrorKind::Invalid, format!("the request is not valid: {error}")))
+}
+
+async fn shutdown(State(daemon): Shared) -> Answer<Json<()>> {
+    Ok(Json(daemon.stop().await?))
+}
+
+async fn prepare(State(daemon): Shared, body: Bytes) -> Answer<Json<()>> {
+    Ok(Json(daemon.call(move |engine| engine.prepare(parse(&body)?)).await?))
+}
+
+async fn list(State(daemon): Shared) -> Answer<Json<Vec<SandboxInfo>>> {
+    Ok(Json(daemon.call(|engine| Ok(engine.list())).await?))
+}
+
+async fn create(State(daemon): Shared, body: Bytes) -> Answer<Json<SandboxInfo>> {
+    Ok(Json(daemon.call(move |engine| engine.create(parse(&body)?)).await?))
+}
+
+async fn inspect(State(daemon): Shared, Path(sandbox): Path<String>) -> Answer<Json<SandboxInfo>> {
+    Ok(Json(daemon.call(move |engine| engine.inspect(&sandbox)).await?))
+}
+
+async fn remove(State(daemon): Shared, Path(sandbox): Path<String>) -> Answer<Json<()>> {
+    Ok(Json(daemon.call(move |engine| engine.remove(&sandbox)).await?))
+}
+
+async fn pause(State(daemon): Shared, Path(sandbox): Path<String>) -> Answer<Json<SandboxInfo>> {
+    Ok(Json(daemon.call(move |engine| engine.pause(&sandbox)).await?))
+}
+
+async fn resume(State(daemon): Shared, Path(sandbox): Path<String>) -> Answer<Json<SandboxInfo>> {
+    Ok(Json(daemon.call(move |engine| engine.resume(&sandbox)).await?))
+}
+
+async fn fork(State(daemon): Shared, Path(sandbox): Path<String>, body: Bytes) -> Answer<Json<Vec<SandboxInfo>>> {
+    Ok(Json(daemon.call(move |engine| engine.fork(&sandbox, parse::<ForkRequest>(&body)?.count)).await?))
+}
+
+async fn logs(State(daemon): Shared, Path(sandbox): Path<String>) -> Answer<Vec<u8>> {
+    Ok(daemon.call(move |engine| engine.logs(&sandbox)).await?)
+}

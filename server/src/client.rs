@@ -1,0 +1,155 @@
+//! A blocking client for the control API. It speaks just the HTTP/1.1 that this daemon does, because it
+//! must hand upgraded connections back as plain sockets.
+
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
+
+use forkling_engine::{CreateOptions, Error, Home, Result, SandboxInfo};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::api::ForkRequest;
+use crate::{KEY_HEADER, PREFIX, Status, discovery, tunnel};
+
+const MAX_HEAD: usize = 8192;
+
+/// The methods are the [`Engine`](forkling_engine::Engine)'s.
+#[derive(Clone)]
+pub struct Client {
+    status: Status,
+    key: String,
+}
+
+impl Client {
+    /// A client for the home's daemon, if one is ready.
+    pub fn of(home: &Home) -> Result<Option<Self>> {
+        Status::of(home).map(|status| Self::new(home, status)).transpose()
+    }
+
+    pub(crate) fn new(home: &Home, status: Status) -> Result<Self> {
+        Ok(Self { status, key: discovery::key(home)? })
+    }
+
+    pub fn status(&self) -> &Status {
+        &self.status
+    }
+
+    pub fn shut_down(&self) -> Result<()> {
+        self.call("POST", "/shutdown", None::<&()>)
+    }
+
+    pub fn prepare(&self, options: &CreateOptions) -> Result<()> {
+        self.call("POST", "/templates/prepare", Some(options))
+    }
+
+    pub fn list(&self) -> Result<Vec<SandboxInfo>> {
+        self.call("GET", "/sandboxes", None::<&()>)
+    }
+
+    pub fn create(&self, options: &CreateOptions) -> Result<SandboxInfo> {
+        self.call("POST", "/sandboxes", Some(options))
+    }
+
+    pub fn inspect(&self, sandbox: &str) -> Result<SandboxInfo> {
+        self.call("GET", &path(sandbox, "")?, None::<&()>)
+    }
+
+    pub fn remove(&self, sandbox: &str) -> Result<()> {
+        self.call("DELETE", &path(sandbox, "")?, None::<&()>)
+    }
+
+    pub fn pause(&self, sandbox: &str) -> Result<SandboxInfo> {
+        self.call("POST", &path(sandbox, "/pause")?, None::<&()>)
+    }
+
+    pub fn resume(&self, sandbox: &str) -> Result<SandboxInfo> {
+        self.call("POST", &path(sandbox, "/resume")?, None::<&()>)
+    }
+
+    pub fn fork(&self, sandbox: &str, count: usize) -> Result<Vec<SandboxInfo>> {
+        self.call("POST", &path(sandbox, "/fork")?, Some(&ForkRequest { count }))
+    }
+
+    pub fn logs(&self, sandbox: &str) -> Result<Vec<u8>> {
+        Ok(self.request("GET", &path(sandbox, "/logs")?, "", &[])?.1)
+    }
+
+    pub fn connect(&self, sandbox: &str) -> Result<TcpStream> {
+        self.upgrade(&path(sandbox, "/agent")?)
+    }
+
+    pub fn console(&self, sandbox: &str) -> Result<TcpStream> {
+        self.upgrade(&path(sandbox, "/console")?)
+    }
+
+    /// The daemon removes the sandbox when the returned stream closes.
+    pub fn lease(&self, sandbox: &str) -> Result<TcpStream> {
+        self.upgrade(&path(sandbox, "/lease")?)
+    }
+
+    fn upgrade(&self, path: &str) -> Result<TcpStream> {
+        let headers = format!("connection: upgrade\r\nupgrade: {}\r\n", tunnel::PROTOCOL);
+        Ok(self.request("GET", path, &headers, &[])?.0)
+    }
+
+    fn call<T: DeserializeOwned>(&self, method: &str, path: &str, body: Option<&impl Serialize>) -> Result<T> {
+        let body = body.map(serde_json::to_vec).transpose().map_err(Error::failed)?.unwrap_or_default();
+        let (_, answer) = self.request(method, path, "content-type: application/json\r\n", &body)?;
+        serde_json::from_slice(&answer).map_err(|error| Error::failed(format!("the daemon's answer makes no sense: {error}")))
+    }
+
+    fn request(&self, method: &str, path: &str, headers: &str, body: &[u8]) -> Result<(TcpStream, Vec<u8>)> {
+        let address = self.status.url.trim_start_matches("http://");
+        let head = format!(
+            "{method} {PREFIX}{path} HTTP/1.1\r\nhost: {address}\r\n{KEY_HEADER}: {}\r\n{headers}content-length: {}\r\n\r\n",
+            self.key,
+            body.len()
+        );
+        let exchange = || {
+            let mut stream = TcpStream::connect(address)?;
+            stream.set_nodelay(true)?;
+            stream.write_all(&[head.as_bytes(), body].concat())?;
+            let (code, len) = read_head(&mut stream)?;
+            let mut answer = vec![0; len];
+            stream.read_exact(&mut answer).map(|()| (code, stream, answer))
+        };
+        match exchange().map_err(|error| Error::failed(format!("lost the daemon at {address}: {error}")))? {
+            (..300, stream, answer) => Ok((stream, answer)),
+            (code, _, answer) => Err(serde_json::from_slice(&answer).unwrap_or_else(|_| {
+                Error::failed(format!("the daemon answered {code}: {}", String::from_utf8_lossy(&answer)))
+            })),
+        }
+    }
+}
+
+/// No id or name has characters that would need escaping.
+fn path(sandbox: &str, rest: &str) -> Result<String> {
+    let possible = sandbox.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && sandbox.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+    if possible { Ok(format!("/sandboxes/{sandbox}{rest}")) } else { Err(Error::no_sandbox(sandbox)) }
+}
+
+/// Returns the status code and the body's length, and reads nothing beyond the head.
+fn read_head(stream: &mut TcpStream) -> io::Result<(u16, usize)> {
+    let (mut head, mut waiting) = (Vec::new(), [0; MAX_HEAD]);
+    while head.len() < MAX_HEAD {
+        let known = head.len();
+        let len = match stream.peek(&mut waiting) {
+            Ok(0) => return Err(io::Error::other("it closed the connection")),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            other => other?,
+        };
+        head.extend(&waiting[..len]);
+        let mut headers = [httparse::EMPTY_HEADER; 32];
+        let mut response = httparse::Response::new(&mut headers);
+        let httparse::Status::Complete(end) = response.parse(&head).map_err(io::Error::other)? else {
+            stream.read_exact(&mut waiting[..len])?;
+            continue;
+        };
+        stream.read_exact(&mut waiting[..end - known])?;
+        let length = response.headers.iter().find(|header| header.name.eq_ignore_ascii_case("content-length"));
+        let length = length.map_or(Ok(0), |header| String::from_utf8_lossy(header.value).parse());
+        return Ok((response.code.unwrap_or_default(), length.map_err(io::Error::other)?));
+    }
+    Err(io::Error::other("its answer has no end"))
+}

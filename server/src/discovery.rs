@@ -1,0 +1,78 @@
+//! The two files by which a home's owner finds its daemon and proves who they are.
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use forkling_engine::{Error, Home, Result};
+use rustix::process::{Pid, test_kill_process};
+use rustix::rand::{GetRandomFlags, getrandom};
+use serde::{Deserialize, Serialize};
+
+use crate::HostKind;
+
+/// A daemon that is ready.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// The process on this machine that holds it all, the emulated host included.
+    pub pid: u32,
+    pub host: HostKind,
+    pub url: String,
+    pub version: String,
+}
+
+fn status_file(home: &Home) -> PathBuf {
+    home.path().join("daemon.json")
+}
+
+/// Writes a file that only its owner can read, and that nobody sees half written.
+fn put(path: &Path, contents: &[u8]) -> Result<()> {
+    let unfinished = path.with_added_extension("tmp");
+    let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&unfinished);
+    file.and_then(|mut file| file.write_all(contents).and_then(|()| file.sync_data()))
+        .and_then(|()| fs::rename(&unfinished, path))
+        .map_err(Error::on_file("write", path))
+}
+
+impl Status {
+    pub(crate) fn new(host: HostKind, port: u16) -> Self {
+        let (pid, version) = (std::process::id(), env!("CARGO_PKG_VERSION").to_owned());
+        Self { pid, host, url: format!("http://127.0.0.1:{port}"), version }
+    }
+
+    /// The home's daemon, if one is ready. A dead daemon's port may be another user's by now, and must not
+    /// be sent the key, so the file counts only while the home is locked and the process lives.
+    pub fn of(home: &Home) -> Option<Self> {
+        let status: Self = serde_json::from_slice(&fs::read(status_file(home)).ok()?).ok()?;
+        let pid = Pid::from_raw(status.pid.try_into().ok()?)?;
+        (home.is_locked() && test_kill_process(pid).is_ok()).then_some(status)
+    }
+
+    pub(crate) fn publish(&self, home: &Home) -> Result<()> {
+        put(&status_file(home), &serde_json::to_vec(self).expect("plain data always encodes"))
+    }
+
+    pub(crate) fn withdraw(home: &Home) {
+        // A file that stays is ignored once the lock is gone.
+        let _ = fs::remove_file(status_file(home));
+    }
+}
+
+/// The home's key, made on first use. Only the holder of the home's lock may be the first.
+pub(crate) fn key(home: &Home) -> Result<String> {
+    let path = home.path().join("key");
+    match fs::read_to_string(&path) {
+        Ok(key) if key.trim().len() >= 32 => Ok(key.trim().to_owned()),
+        Ok(_) => Err(Error::failed(format!("the key in {} is too short; delete the file to get a new one", path.display()))),
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            let mut secret = [0; 20];
+            getrandom(&mut secret, GetRandomFlags::empty()).map_err(Error::on_file("draw", &path))?;
+            // The E2B SDKs accept only keys of this form.
+            let key = format!("e2b_{}", hex::encode(secret));
+            put(&path, format!("{key}\n").as_bytes()).map(|()| key)
+        }
+        Err(error) => Err(Error::on_file("read", &path)(error)),
+    }
+}

@@ -1,0 +1,68 @@
+//! Chooses between this machine's KVM and the emulated host.
+
+use std::env;
+
+use forkling_emulator::SLOWDOWN;
+use forkling_engine::{Error, ErrorKind, KvmAbility, Result, parse_size, try_kvm};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum HostKind {
+    Native,
+    Emulated,
+}
+
+impl HostKind {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Native => "native",
+            Self::Emulated => "emulated",
+        }
+    }
+
+    /// What `FORKLING_HOST` insists on, if anything.
+    pub fn from_env() -> Result<Option<Self>> {
+        match env::var_os("FORKLING_HOST").unwrap_or_default().to_string_lossy().trim().to_lowercase().as_str() {
+            "" | "auto" => Ok(None),
+            "native" => Ok(Some(Self::Native)),
+            "emulated" => Ok(Some(Self::Emulated)),
+            other => Err(Error::new(ErrorKind::Invalid, format!("FORKLING_HOST is {other:?}; use auto, native or emulated"))),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Host {
+    pub kind: HostKind,
+    pub reason: String,
+}
+
+impl Host {
+    /// Obeys `FORKLING_HOST`, or else tries KVM.
+    pub fn choose() -> Result<Self> {
+        let (kind, reason) = match HostKind::from_env()? {
+            Some(kind) => (kind, format!("FORKLING_HOST is {}", kind.as_str())),
+            None => match try_kvm() {
+                KvmAbility::Linux => (HostKind::Native, "/dev/kvm runs kernel code".to_owned()),
+                KvmAbility::UserModeOnly(reason) | KvmAbility::Unusable(reason) => (HostKind::Emulated, reason),
+            },
+        };
+        Ok(Self { kind, reason })
+    }
+
+    /// The one line that tells a user of the emulated host why, and what it costs.
+    pub fn notice(&self) -> Option<String> {
+        (self.kind == HostKind::Emulated)
+            .then(|| format!("using the emulated host (QEMU), where guests run {SLOWDOWN}: {}", self.reason))
+    }
+
+    /// `FORKLING_EMULATED_MEMORY`, or half of this machine's memory within 2 to 32 GiB.
+    pub fn emulated_memory() -> Result<u64> {
+        if let Ok(size) = env::var("FORKLING_EMULATED_MEMORY") {
+            return parse_size(&size).map_err(|error| Error::new(error.kind(), format!("FORKLING_EMULATED_MEMORY: {error}")));
+        }
+        let info = rustix::system::sysinfo();
+        Ok((info.totalram * u64::from(info.mem_unit) / 2).clamp(2 << 30, 32 << 30))
+    }
+}

@@ -1,0 +1,181 @@
+//! The commands and their flags. People script against these spellings.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+use forkling_engine::{DEFAULT_TEMPLATE, parse_size};
+
+use crate::guest::ExecOptions;
+
+/// Pause a Linux sandbox, resume it in milliseconds, fork it copy-on-write.
+///
+/// SB is a sandbox's name, its id, or the start of its id. Forkling's own failures exit with 125.
+#[derive(Parser)]
+#[command(version)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Try KVM, userfaultfd and the needed tools, and say what to fix
+    Doctor,
+    /// Build the kernel and the default templates now
+    Setup(SetupOptions),
+    /// Pause, resume and fork a sandbox that holds a dataframe, in a scratch home
+    Demo {
+        /// The table to load [default: this machine's list of installed packages]
+        #[arg(value_name = "FILE.csv")]
+        file: Option<PathBuf>,
+    },
+    /// Run one command in a throwaway sandbox
+    #[command(mut_arg("detach", |argument| argument.hide(true)))]
+    Run {
+        #[command(flatten)]
+        options: SandboxOptions,
+        #[command(flatten)]
+        exec: ExecOptions,
+        #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+        command: Vec<String>,
+    },
+    /// Start a sandbox and print its id
+    Create {
+        #[command(flatten)]
+        options: SandboxOptions,
+        /// With the name, template and shape of an existing sandbox, that one's id is printed
+        #[arg(long)]
+        name: Option<String>,
+    },
+    /// Run a command in a sandbox
+    Exec {
+        #[command(flatten)]
+        options: ExecOptions,
+        #[arg(value_name = "SB")]
+        sandbox: String,
+        #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+        command: Vec<String>,
+    },
+    /// Run Python in a sandbox's lasting interpreter, and print its output and last value
+    Eval {
+        #[arg(value_name = "SB")]
+        sandbox: String,
+        /// The code, or - to read it from standard input
+        #[arg(allow_hyphen_values = true)]
+        code: String,
+    },
+    /// Open a terminal in a sandbox
+    Shell {
+        #[arg(value_name = "SB")]
+        sandbox: String,
+        /// Log in as this user [default: root]
+        #[arg(short, long)]
+        user: Option<String>,
+    },
+    /// Copy a file or folder into or out of a sandbox; write the sandbox's side as SB:PATH
+    Cp { source: OsString, destination: OsString },
+    /// List a sandbox's processes
+    Ps {
+        #[arg(value_name = "SB")]
+        sandbox: String,
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print the end of a sandbox's console
+    Logs {
+        #[arg(value_name = "SB")]
+        sandbox: String,
+    },
+    /// Save sandboxes to disk and free their workers; returns once the state is durable
+    Pause {
+        #[arg(required = true, value_name = "SB")]
+        sandboxes: Vec<String>,
+    },
+    /// Continue paused sandboxes, or take interrupted ones back to their last checkpoint
+    Resume {
+        #[arg(required = true, value_name = "SB")]
+        sandboxes: Vec<String>,
+    },
+    /// Start copies of a sandbox and print their ids, one a line
+    Fork {
+        #[arg(value_name = "SB")]
+        sandbox: String,
+        /// How many copies
+        #[arg(short = 'n', long, default_value_t = 1, value_name = "N")]
+        count: usize,
+    },
+    /// List sandboxes
+    Ls {
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show all that is known of a sandbox
+    Inspect {
+        #[arg(value_name = "SB")]
+        sandbox: String,
+        #[arg(long)]
+        json: bool,
+    },
+    /// End and delete sandboxes; their forks are not affected
+    Rm {
+        #[arg(required = true, value_name = "SB")]
+        sandboxes: Vec<String>,
+    },
+    /// Run the daemon in the foreground
+    Serve(ServeArguments),
+    /// Pause every sandbox and end the daemon
+    Stop,
+    /// Show the daemon's pid, host and address
+    Status {
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+#[derive(Args)]
+pub struct SandboxOptions {
+    /// base, code-interpreter-v1 or probe
+    #[arg(short, long, default_value = DEFAULT_TEMPLATE)]
+    pub template: String,
+    /// vCPUs, 1 to 32 [default: 1]
+    #[arg(long, value_name = "N")]
+    pub cpus: Option<u32>,
+    /// Memory, 128M to 64G [default: 512M]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub memory: Option<u64>,
+    /// Disk, 1G to 1T; only what is written takes room [default: 10G]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub disk: Option<u64>,
+    /// Boot this vmlinux or bzImage instead of Forkling's kernel
+    #[arg(long, value_name = "FILE", env = "FORKLING_KERNEL")]
+    pub kernel: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct SetupOptions {
+    /// Build the kernel from this tarball instead of the distribution's source package
+    #[arg(long, value_name = "TARBALL")]
+    pub kernel_source: Option<PathBuf>,
+    /// Only fill the cache; start no daemon and boot no template
+    #[arg(long)]
+    pub cache_only: bool,
+}
+
+#[derive(Args)]
+pub struct ServeArguments {
+    /// The port on 127.0.0.1 [default: any free one]
+    #[arg(long)]
+    pub port: Option<u16>,
+    /// Load all of a guest's memory before it starts, as happens without userfaultfd
+    #[arg(long)]
+    pub eager: bool,
+    /// Leave the terminal's session and close inherited descriptors
+    #[arg(long, hide = true)]
+    pub detached: bool,
+    /// Die with the thread that started this process
+    #[arg(long, hide = true)]
+    pub tied: bool,
+    #[arg(long, hide = true)]
+    pub inside_emulated_host: bool,
+}

@@ -1,0 +1,72 @@
+//! `serve`, `stop` and `status`.
+
+use std::thread::sleep;
+
+use anyhow::{Context, Result};
+use forkling_engine::Config;
+use forkling_server::{Client, Host, ServeOptions, Status};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
+
+use crate::arguments::ServeArguments;
+use crate::session::{POLL, Session};
+use crate::{print, progress};
+
+pub fn serve(session: &Session, arguments: &ServeArguments) -> Result<u8> {
+    let &ServeArguments { port, eager, detached, tied, inside_emulated_host } = arguments;
+    if tied {
+        rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    }
+    if detached {
+        detach()?;
+    }
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+    let mut engine = Config::new(session.home.clone(), session.cache.clone());
+    engine.lazy = !eager;
+    // The command that starts a daemon has told the user of the host already.
+    let host = if detached || inside_emulated_host { Host::choose()? } else { session.host()? };
+    let mut options = ServeOptions::new(engine, host);
+    (options.port, options.inside) = (port.unwrap_or(0), inside_emulated_host);
+    forkling_server::serve(options)?;
+    Ok(0)
+}
+
+/// A daemon that kept a pipe of the script that started it would keep that script waiting.
+#[allow(unsafe_code)] // close_range.
+fn detach() -> Result<()> {
+    rustix::process::setsid().context("cannot leave the terminal's session")?;
+    // SAFETY: this runs first in the process, so nothing in it owns a descriptor above standard error.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+    Ok(())
+}
+
+/// Returns once the daemon's process is gone. With none running there is nothing to do.
+pub fn stop(session: &Session) -> Result<u8> {
+    let _spinner = progress::spinner("pausing every sandbox");
+    // A daemon that holds the lock and is not ready is either starting or stopping.
+    while session.home.is_locked() {
+        if let Some(client) = Client::of(&session.home)? {
+            let pid = i32::try_from(client.status().pid).ok().and_then(Pid::from_raw);
+            let process = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+            client.shut_down().context("the daemon runs on, so as to lose nothing")?;
+            if let Some(process) = process {
+                let mut exit = [rustix::event::PollFd::new(&process, rustix::event::PollFlags::IN)];
+                rustix::io::retry_on_intr(|| rustix::event::poll(&mut exit, None))?;
+            }
+            break;
+        }
+        sleep(POLL);
+    }
+    Ok(0)
+}
+
+pub fn status(session: &Session, json: bool) -> Result<u8> {
+    let home = session.home.path().display();
+    let status = Status::of(&session.home)
+        .with_context(|| format!("no daemon is serving {home}; the next command that needs one starts it"))?;
+    if json {
+        print(serde_json::to_string_pretty(&status)?)?;
+    } else {
+        print(format!("pid   {}\nhost  {}\nurl   {}\nhome  {home}", status.pid, status.host.as_str(), status.url))?;
+    }
+    Ok(0)
+}

@@ -1,0 +1,195 @@
+//! `demo`: the main job from end to end, in a scratch home. Each claim it prints has been checked.
+
+mod input;
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+use std::{fs, thread};
+
+use anyhow::{Context, Result, bail, ensure};
+use forkling_engine::{CreateOptions, Home, WorkerInfo, format_size};
+use forkling_protocol::client::{self, Event};
+use forkling_protocol::{Command, Reply, Request};
+use forkling_server::{Client, Status};
+use input::Input;
+use rustix::process::{Pid, Signal, kill_process};
+use serde::Deserialize;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use crate::guest::{self, printable};
+use crate::listing::{PAGE_SIZE, table};
+use crate::session::{POLL, Session};
+use crate::{daemon, print, progress, setup};
+
+const CHILDREN: usize = 8;
+const GUEST_PATH: &str = "/root/table.csv";
+const ORIGINAL_NOTE: &str = "written by the parent";
+/// pandas needs several times a file's size, most of all for short strings.
+const MEMORY_PER_BYTE: u64 = 16;
+
+/// What `report` in `table.py` prints.
+#[derive(Debug, Deserialize)]
+struct State {
+    rows: u64,
+    columns: Vec<String>,
+    digest: String,
+    note: String,
+    pid: u32,
+    count: u64,
+    host: String,
+}
+
+/// The scratch home. Dropping it ends its daemon without ceremony and deletes it.
+#[derive(Clone)]
+struct Scratch(PathBuf);
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if let Ok(home) = Home::new(&self.0)
+            && let Some(pid) = Status::of(&home).and_then(|status| Pid::from_raw(status.pid.try_into().ok()?))
+            && kill_process(pid, Signal::KILL).is_ok()
+        {
+            while home.is_locked() {
+                thread::sleep(POLL);
+            }
+        }
+        let _ = fs::remove_dir_all(&self.0);
+    }
+}
+
+pub fn demo(mut session: Session, file: Option<&Path>) -> Result<u8> {
+    let scratch = Scratch(tempfile::Builder::new().prefix("forkling-demo-").tempdir()?.keep());
+    (session.home, session.tied) = (Home::new(&scratch.0)?, true);
+    let (mut signals, on_signal) = (Signals::new([SIGINT, SIGTERM, SIGHUP])?, scratch.clone());
+    thread::spawn(move || {
+        let signal = signals.forever().next().unwrap_or(SIGINT);
+        drop(on_signal);
+        std::process::exit(128 + signal);
+    });
+
+    let input = Input::new(file, &scratch.0)?;
+    let mut options = CreateOptions::default();
+    let needed = (input.len * MEMORY_PER_BYTE + (256 << 20)).next_power_of_two();
+    options.shape.memory_bytes = options.shape.memory_bytes.max(needed);
+    let options = options.validated().with_context(|| format!("{} is too large for the demo", input.label))?;
+    setup::ensure(&session.cache, &options)?;
+
+    let client = session.client()?;
+    let (host, shape) = (client.status().host.as_str(), options.shape);
+    print(format!("Host: {host}. Guest: Linux, {}, {shape}.\n", options.template))?;
+    {
+        let _spinner = setup::booting(&options.template);
+        client.prepare(&options)?;
+    }
+    let (parent, time) = timed(|| Ok(client.create(&options)?.id.to_string()))?;
+    print(format!("1. Created sandbox {parent} in {time}."))?;
+    let before = load(&client, &parent, &input)?;
+    let (client, resumed) = pause_and_resume(&session, &client, &parent, &before)?;
+    fork(&client, &parent, &resumed)?;
+    Ok(0)
+}
+
+fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, String)> {
+    let start = Instant::now();
+    Ok((work()?, format!("{:.1} ms", start.elapsed().as_secs_f64() * 1000.0)))
+}
+
+/// Returns what the code printed.
+fn eval(client: &Client, sandbox: &str, code: &str) -> Result<String> {
+    let mut output = Vec::new();
+    let evaluation = client::eval(client.connect(sandbox)?, code, |event| {
+        if let Event::Stdout(bytes) = event {
+            output.extend_from_slice(bytes);
+        }
+    })?;
+    match evaluation.error {
+        Some(exception) => bail!("{}: {}", exception.name, exception.value.trim()),
+        None => Ok(String::from_utf8_lossy(&output).into_owned()),
+    }
+}
+
+fn state(client: &Client, sandbox: &str, counter_past: u64) -> Result<State> {
+    Ok(serde_json::from_str(&eval(client, sandbox, &format!("report(df, {counter_past})"))?)?)
+}
+
+fn worker(client: &Client, sandbox: &str) -> Result<WorkerInfo> {
+    client.inspect(sandbox)?.worker.with_context(|| format!("sandbox {sandbox} has stopped"))
+}
+
+fn load(client: &Client, sandbox: &str, input: &Input) -> Result<State> {
+    let spinner = progress::spinner(format!("loading {} into pandas", input.label));
+    guest::copy_in(&|| Ok(client.connect(sandbox)?), &input.path, GUEST_PATH)?;
+    eval(client, sandbox, include_str!("table.py"))?;
+    // With the file gone, the dataframe can only have come back from memory.
+    let code = format!("df = read_table('{GUEST_PATH}'); os.remove('{GUEST_PATH}'); write_note('{ORIGINAL_NOTE}')");
+    eval(client, sandbox, &code).with_context(|| format!("cannot load {}", input.label))?;
+
+    let argv = ["python3", "-S", "-c", include_str!("counter.py")].map(str::to_owned).to_vec();
+    let mut stream = client.connect(sandbox)?;
+    client::send(&mut stream, Request::Spawn(Command { argv, detach: true, ..Command::default() }))?;
+    ensure!(matches!(client::receive(&mut stream, |_| {})?, Reply::Attached { .. }), "the counter did not start");
+    let state = state(client, sandbox, 2)?;
+    drop(spinner);
+
+    let State { rows, columns, pid, count, .. } = &state;
+    let more = if columns.len() > 6 { ", ..." } else { "" };
+    let names = printable(&columns[..columns.len().min(6)].join(", "));
+    print(format!("2. Loaded {} into pandas: {rows} rows, {} columns ({names}{more}).", input.label, columns.len()))?;
+    print(format!("   A background counter runs as pid {pid} and has reached {count}."))?;
+    Ok(state)
+}
+
+fn pause_and_resume(session: &Session, client: &Client, sandbox: &str, before: &State) -> Result<(Client, State)> {
+    let (_, time) = timed(|| Ok(client.pause(sandbox)?))?;
+    print(format!("3. Paused it to disk in {time}."))?;
+    let old = client.status().pid;
+    daemon::stop(session)?;
+    let client = session.client()?;
+    print(format!("4. Stopped the daemon (pid {old}) and started a new one (pid {}).", client.status().pid))?;
+
+    let (_, resume_time) = timed(|| Ok(client.resume(sandbox)?))?;
+    let (rows, answer_time) = timed(|| eval(&client, sandbox, "print(len(df))"))?;
+    let WorkerInfo { lazy, fetched_pages, stored_pages, .. } = worker(&client, sandbox)?;
+    let after = state(&client, sandbox, before.count + 2)?;
+    ensure!(rows.trim() == before.rows.to_string() && after.digest == before.digest, "the dataframe changed: {after:?}");
+    ensure!(after.pid == before.pid && after.count > before.count + 2, "the counter did not go on: {after:?}");
+
+    let how = if lazy { "lazily" } else { "eagerly (`forkling doctor` says how to allow lazy paging)" };
+    let share = 100.0 * fetched_pages as f64 / stored_pages as f64;
+    print(format!("5. Resumed {how} in {resume_time}, and Python answered {answer_time} later."))?;
+    print(format!("   By then it had fetched {fetched_pages} of {stored_pages} stored pages ({share:.1}%)."))?;
+    print(format!("   The same pid {} has counted on to {}, and the dataframe is there, unchanged.", after.pid, after.count))?;
+    Ok((client, after))
+}
+
+fn fork(client: &Client, parent: &str, before: &State) -> Result<()> {
+    let (children, time) = timed(|| Ok(client.fork(parent, CHILDREN)?))?;
+    print(format!("6. Forked {CHILDREN} children in {time}. Each adds a column of its own and rewrites a file."))?;
+    let spinner = progress::spinner("changing and checking every sandbox");
+    for (number, child) in (1..).zip(&children) {
+        let code = format!("df['child_{number}'] = df.index * {number}; write_note('written by child {number}')");
+        eval(client, child.id.as_str(), &code)?;
+    }
+
+    // Only now is anyone asked, so that each has had the chance to see all the others' changes.
+    let mut rows = vec![["   sandbox", "new columns", "file", "private memory"].map(str::to_owned)];
+    let mut digests = HashSet::new();
+    for (number, id) in (0..).zip([parent].into_iter().chain(children.iter().map(|child| child.id.as_str()))) {
+        let state = state(client, id, before.count)?;
+        let (added, note) = match number {
+            0 => (None, ORIGINAL_NOTE.to_owned()),
+            _ => (Some(format!("child_{number}")), format!("written by child {number}")),
+        };
+        let its_own = state.columns.iter().eq(before.columns.iter().chain(&added))
+            && (state.note.as_str(), state.host.as_str(), state.pid) == (&note, id, before.pid)
+            && (state.digest == before.digest) == (number == 0)
+            && digests.insert(state.digest.clone());
+        ensure!(its_own, "sandbox {id} does not have exactly its own changes: {state:?}");
+        let private = format_size(worker(client, id)?.private_pages * PAGE_SIZE);
+        rows.push([format!("   {id}"), added.unwrap_or_else(|| "-".into()), note, private]);
+    }
+    drop(spinner);
+    print(format!("\n{}\n\nNo sandbox saw another's changes.", table(&rows)))
+}

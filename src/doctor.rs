@@ -1,0 +1,90 @@
+//! `doctor`: tries what Forkling needs, and prints each fix.
+
+use std::fs;
+
+use anyhow::Result;
+use forkling_emulator::{QEMU, SLOWDOWN};
+use forkling_engine::{KvmAbility, check_lazy_paging, try_kvm};
+use forkling_guest_kernel::MissingTool;
+use forkling_guest_kernel::cache::{command, require};
+use forkling_image::Image;
+use forkling_server::{Host, HostKind};
+
+use crate::listing::table;
+use crate::session::Session;
+use crate::{FAILURE, print, setup};
+
+const UDEV_FIX: &str = "echo 'KERNEL==\"userfaultfd\", GROUP=\"kvm\", MODE=\"0660\"' | \
+    sudo tee /etc/udev/rules.d/99-forkling.rules && sudo udevadm trigger --name-match=userfaultfd";
+
+#[derive(Default)]
+struct Report {
+    rows: Vec<[String; 3]>,
+    broken: bool,
+}
+
+impl Report {
+    fn row(&mut self, verdict: &str, subject: &str, text: impl Into<String>) {
+        self.broken |= verdict == "FAIL";
+        self.rows.push([verdict.to_owned(), subject.to_owned(), text.into()]);
+    }
+
+    fn fix(&mut self, text: &str) {
+        self.row("", "", format!("fix: {text}"));
+    }
+
+    fn buildable(&mut self, subject: &str, built: bool, missing: Vec<MissingTool>) {
+        match (built, require(missing)) {
+            (true, _) => self.row("ok", subject, "built"),
+            (false, Ok(())) => self.row("ok", subject, "will be built on first use, or by `forkling setup`"),
+            (false, Err(error)) => self.row("FAIL", subject, error.to_string()),
+        }
+    }
+}
+
+/// Exits with 125 if sandboxes could not run as things are.
+pub fn doctor(session: &Session) -> Result<u8> {
+    let (mut report, host) = (Report::default(), Host::choose()?);
+    let native = host.kind == HostKind::Native;
+    match try_kvm() {
+        KvmAbility::Linux => report.row("ok", "kvm", "ran kernel code"),
+        KvmAbility::UserModeOnly(reason) => {
+            report.row(if native { "FAIL" } else { "warn" }, "kvm", reason);
+            report.fix("for full speed, use a machine with VT-x or AMD-V, or a VM with nested virtualisation");
+        }
+        KvmAbility::Unusable(reason) => {
+            report.row(if native { "FAIL" } else { "warn" }, "kvm", reason);
+            report.fix(if fs::exists("/dev/kvm").unwrap_or(false) {
+                "sudo usermod -aG kvm $USER, then log in again"
+            } else {
+                "turn on VT-x or AMD-V in the firmware, then sudo modprobe kvm_intel (or kvm_amd)"
+            });
+        }
+    }
+    match check_lazy_paging() {
+        Ok(()) => report.row("ok", "userfaultfd", "guests are paged in lazily"),
+        Err(_) if !native => report.row("ok", "userfaultfd", "the emulated host has its own"),
+        Err(error) => {
+            report.row("warn", "userfaultfd", format!("{error}, so memory is loaded before a guest starts"));
+            report.fix(UDEV_FIX);
+        }
+    }
+    if !native {
+        let version = command(QEMU).arg("--version").output().ok().filter(|output| output.status.success());
+        match (version, setup::require_qemu()) {
+            (Some(output), _) => report.row("ok", "qemu", String::from_utf8_lossy(&output.stdout).lines().next().unwrap_or("")),
+            (None, Err(error)) => report.row("FAIL", "qemu", error.to_string()),
+            (None, Ok(())) => report.row("FAIL", "qemu", format!("`{QEMU} --version` fails; reinstall qemu-system-x86")),
+        }
+    }
+    report.buildable("kernel", session.cache.kernel().is_some(), forkling_guest_kernel::missing_tools());
+    for template in Image::ALL.map(Image::name) {
+        report.buildable(template, session.cache.has_disk(template), forkling_image::missing_tools());
+    }
+    let cost = if native { String::new() } else { format!("; guests run {SLOWDOWN}") };
+    report.row("", "host", format!("{}: {}{cost}", host.kind.as_str(), host.reason));
+    report.row("", "home", session.home.path().display().to_string());
+    report.row("", "cache", session.cache.path().display().to_string());
+    print(table(&report.rows))?;
+    Ok(if report.broken { FAILURE } else { 0 })
+}

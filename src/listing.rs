@@ -1,0 +1,64 @@
+//! `ls`, `inspect` and `logs`.
+
+use anyhow::Result;
+use forkling_engine::{SandboxInfo, format_size};
+
+use crate::guest::printable;
+use crate::print;
+use crate::session::Session;
+
+pub const PAGE_SIZE: u64 = 4096;
+
+/// Lines up columns. The last is not padded.
+pub fn table<const N: usize>(rows: &[[String; N]]) -> String {
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: [usize; N] = std::array::from_fn(width);
+    let line = |row: &[String; N]| {
+        let cells: Vec<_> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        cells.join("  ").trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+pub fn list(session: &Session, json: bool) -> Result<u8> {
+    let sandboxes = if session.home.is_in_use() { session.client()?.list()? } else { Vec::new() };
+    if json {
+        return print(serde_json::to_string_pretty(&sandboxes)?).map(|()| 0);
+    }
+    let mut rows = vec![["ID", "NAME", "STATE", "TEMPLATE", "CPUS", "MEMORY", "CREATED"].map(str::to_owned)];
+    rows.extend(sandboxes.into_iter().map(|SandboxInfo { id, name, state, template, shape, created_at, .. }| {
+        let (name, memory) = (name.unwrap_or_else(|| "-".into()), format_size(shape.memory_bytes));
+        [id.to_string(), name, state.as_str().into(), template, shape.cpus.to_string(), memory, created_at]
+    }));
+    print(table(&rows)).map(|()| 0)
+}
+
+pub fn inspect(session: &Session, sandbox: &str, json: bool) -> Result<u8> {
+    let info = session.client_for(sandbox)?.inspect(sandbox)?;
+    if json {
+        return print(serde_json::to_string_pretty(&info)?).map(|()| 0);
+    }
+    let SandboxInfo { id, name, state, reason, template, shape, parent, created_at, checkpoint, worker, .. } = info;
+    let worker = worker.as_ref();
+    let fields = [
+        ("id", Some(id.to_string())),
+        ("name", name),
+        ("state", Some(state.as_str().into())),
+        ("reason", reason.as_deref().map(printable)),
+        ("template", Some(template)),
+        ("shape", Some(shape.to_string())),
+        ("parent", parent.map(|parent| parent.to_string())),
+        ("created", Some(created_at)),
+        ("checkpoint", Some(format!("{} of {}", checkpoint.id, checkpoint.sealed_at))),
+        ("paging", worker.map(|worker| if worker.lazy { "lazy" } else { "eager" }.into())),
+        ("fetched", worker.map(|worker| format!("{} of {} stored pages", worker.fetched_pages, worker.stored_pages))),
+        ("private", worker.map(|worker| format_size(worker.private_pages * PAGE_SIZE))),
+    ];
+    let rows: Vec<_> = fields.into_iter().filter_map(|(label, value)| Some([label.to_owned(), value?])).collect();
+    print(table(&rows)).map(|()| 0)
+}
+
+pub fn logs(session: &Session, sandbox: &str) -> Result<u8> {
+    let console = session.client_for(sandbox)?.logs(sandbox)?;
+    String::from_utf8_lossy(&console).lines().try_for_each(|line| print(printable(line))).map(|()| 0)
+}

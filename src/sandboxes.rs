@@ -1,0 +1,119 @@
+//! The commands that make, change and remove sandboxes.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use forkling_engine::{CreateOptions, ErrorKind, SandboxInfo, State};
+use forkling_server::Client;
+
+use crate::arguments::SandboxOptions;
+use crate::guest::{self, ExecOptions};
+use crate::session::Session;
+use crate::{FAILURE, print, report, setup};
+
+fn options_of(arguments: SandboxOptions, name: Option<String>) -> CreateOptions {
+    let SandboxOptions { template, cpus, memory, disk, kernel } = arguments;
+    let mut options = CreateOptions::default();
+    (options.template, options.name, options.kernel) = (template, name, kernel);
+    let shape = &mut options.shape;
+    shape.cpus = cpus.unwrap_or(shape.cpus);
+    shape.memory_bytes = memory.unwrap_or(shape.memory_bytes);
+    shape.disk_bytes = disk.unwrap_or(shape.disk_bytes);
+    options
+}
+
+/// Checks the options, builds and starts what is missing, and creates the sandbox.
+pub fn start(session: &Session, options: CreateOptions) -> Result<(Client, SandboxInfo)> {
+    let mut options = options.validated()?;
+    // A home that has been used may have the template, and then needs nothing from the cache.
+    if !session.home.is_in_use() {
+        setup::ensure(&session.cache, &options)?;
+    }
+    let client = session.client()?;
+    let _kernel = options.kernel.as_mut().map(|path| hand_over(session, path)).transpose()?;
+    let create = || {
+        let _spinner = setup::booting(&options.template);
+        client.create(&options)
+    };
+    let sandbox = match create() {
+        Err(error) if error.kind() == ErrorKind::NeedsSetup => {
+            setup::ensure(&session.cache, &options)?;
+            create()?
+        }
+        other => other?,
+    };
+    Ok((client, sandbox))
+}
+
+/// Copies a file to where the daemon can see it, for as long as the result lives, and points `path` there.
+fn hand_over(session: &Session, path: &mut std::path::PathBuf) -> Result<tempfile::TempPath> {
+    let folder = session.home.incoming();
+    let copy = fs::create_dir_all(&folder).and_then(|()| tempfile::NamedTempFile::new_in(&folder));
+    let copy = copy.and_then(|copy| fs::copy(&*path, copy.path()).map(|_| copy.into_temp_path()));
+    let copy = copy.with_context(|| format!("cannot copy {} to {}", path.display(), folder.display()))?;
+    *path = copy.to_path_buf();
+    Ok(copy)
+}
+
+pub fn create(session: &Session, options: SandboxOptions, name: Option<String>) -> Result<u8> {
+    print(start(session, options_of(options, name))?.1.id).map(|()| 0)
+}
+
+pub fn run(session: &Session, options: SandboxOptions, exec: &ExecOptions, command: &[String]) -> Result<u8> {
+    ensure!(!exec.detach, "`run` removes its sandbox when it returns; use `create` and `exec -d` to detach");
+    let (client, SandboxInfo { id, .. }) = start(session, options_of(options, None))?;
+    let _lease = client.lease(id.as_str())?;
+    let code = session.with_agent(id.as_str(), |connect| guest::exec(connect, exec, command));
+    let removed = client.remove(id.as_str());
+    let code = code?;
+    Ok(removed.map(|()| code)?)
+}
+
+/// Goes on after a failure, as `rm` does.
+fn for_each(session: &Session, sandboxes: &[String], act: impl Fn(&Client, &str) -> Result<()>) -> Result<u8> {
+    let client = session.client_for(&sandboxes[0])?;
+    let failures = sandboxes.iter().filter_map(|sandbox| act(&client, sandbox).err()).inspect(report).count();
+    Ok(if failures == 0 { 0 } else { FAILURE })
+}
+
+pub fn pause(session: &Session, sandboxes: &[String]) -> Result<u8> {
+    for_each(session, sandboxes, |client, sandbox| Ok(client.pause(sandbox).map(drop)?))
+}
+
+pub fn resume(session: &Session, sandboxes: &[String]) -> Result<u8> {
+    for_each(session, sandboxes, |client, sandbox| {
+        let before = client.inspect(sandbox)?.state;
+        let time = client.resume(sandbox)?.checkpoint.sealed_at;
+        if matches!(before, State::Interrupted | State::Exited) {
+            eprintln!("forkling: sandbox {sandbox} was {}, and went back to its checkpoint of {time}", before.as_str());
+        }
+        Ok(())
+    })
+}
+
+pub fn remove(session: &Session, sandboxes: &[String]) -> Result<u8> {
+    for_each(session, sandboxes, |client, sandbox| Ok(client.remove(sandbox)?))
+}
+
+pub fn fork(session: &Session, sandbox: &str, count: usize) -> Result<u8> {
+    let children = session.client_for(sandbox)?.fork(sandbox, count)?;
+    children.iter().try_for_each(|child| print(&child.id)).map(|()| 0)
+}
+
+/// `SB:PATH`, unless a slash before the colon shows a local path, as in `./a:b`. No path means the home.
+fn remote(argument: &OsStr) -> Option<(&str, &str)> {
+    let (sandbox, path) = argument.to_str()?.split_once(':')?;
+    (!sandbox.is_empty() && !sandbox.contains('/')).then_some((sandbox, if path.is_empty() { "." } else { path }))
+}
+
+pub fn copy(session: &Session, source: &OsStr, destination: &OsStr) -> Result<u8> {
+    match (remote(source), remote(destination)) {
+        (None, Some((sandbox, path))) => session.with_agent(sandbox, |connect| guest::copy_in(connect, Path::new(source), path)),
+        (Some((sandbox, path)), None) => {
+            session.with_agent(sandbox, |connect| guest::copy_out(connect, path, Path::new(destination)))
+        }
+        _ => bail!("write exactly one of the two paths as SB:PATH, and a local path that has a colon as ./PATH"),
+    }
+}

@@ -1,0 +1,137 @@
+//! What every command works with: a home, a cache, and the way to the home's daemon.
+
+use std::cell::Cell;
+use std::fs::{self, File};
+use std::os::unix::fs::OpenOptionsExt;
+use std::process::{Child, Command, Stdio};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use forkling_engine::{Cache, Error, Home, State};
+use forkling_server::{Client, Host, HostKind};
+
+use crate::guest::Connect;
+use crate::{progress, setup};
+
+/// Ample for the emulated host on a busy machine, or for a daemon that is just pausing its sandboxes.
+const START_TIME: Duration = Duration::from_secs(300);
+pub const POLL: Duration = Duration::from_millis(5);
+/// Past this, a daemon starts a new log and the old one becomes `daemon.log.old`.
+const MAX_LOG: u64 = 16 << 20;
+
+pub struct Session {
+    pub home: Home,
+    pub cache: Cache,
+    /// Whether a daemon started from here ends with this process.
+    pub tied: bool,
+    noticed: Cell<bool>,
+}
+
+impl Session {
+    pub fn from_env() -> Result<Self> {
+        HostKind::from_env()?;
+        Ok(Self { home: Home::from_env()?, cache: Cache::from_env()?, tied: false, noticed: Cell::new(false) })
+    }
+
+    /// Chooses the host, says so if it is the emulated one, and builds what that needs.
+    pub fn host(&self) -> Result<Host> {
+        let host = Host::choose()?;
+        if let Some(notice) = host.notice() {
+            setup::require_qemu()?;
+            if !self.noticed.replace(true) {
+                eprintln!("forkling: {notice}");
+            }
+            setup::ensure_kernel(&self.cache)?;
+        }
+        Ok(host)
+    }
+
+    /// The daemon's client. Starts the daemon if none runs.
+    pub fn client(&self) -> Result<Client> {
+        let client = match Client::of(&self.home)? {
+            Some(client) => client,
+            None => self.start_daemon()?,
+        };
+        match (HostKind::from_env()?, client.status().host) {
+            (Some(wanted), running) if wanted != running => bail!(
+                "FORKLING_HOST is {}, but this home's daemon runs on the {} host; run `forkling stop` first",
+                wanted.as_str(),
+                running.as_str()
+            ),
+            _ => Ok(client),
+        }
+    }
+
+    /// The same for a command on `sandbox`, which in a home never used needs no daemon to fail.
+    pub fn client_for(&self, sandbox: &str) -> Result<Client> {
+        if !self.home.is_in_use() {
+            return Err(Error::no_sandbox(sandbox).into());
+        }
+        self.client()
+    }
+
+    /// Runs a command that talks to the sandbox's agent.
+    pub fn with_agent(&self, sandbox: &str, command: impl FnOnce(&Connect) -> Result<u8>) -> Result<u8> {
+        let client = self.client_for(sandbox)?;
+        command(&|| Ok(client.connect(sandbox)?)).map_err(|error| {
+            // A connection that breaks does not say why. The daemon knows.
+            let broke = !error.is::<Error>();
+            match client.inspect(sandbox).ok().filter(|info| broke && info.state != State::Running) {
+                Some(info) => match info.reason {
+                    Some(reason) => anyhow::anyhow!("sandbox {sandbox} is {}: {reason}", info.state.as_str()),
+                    None => error,
+                },
+                None => error,
+            }
+        })
+    }
+
+    fn start_daemon(&self) -> Result<Client> {
+        let host = self.host()?;
+        let _spinner = progress::spinner("starting the daemon");
+        let deadline = Instant::now() + START_TIME;
+        let mut ours: Option<(Child, u64)> = None;
+        while Instant::now() < deadline {
+            if let Some(client) = Client::of(&self.home)? {
+                return Ok(client);
+            }
+            // Another command may be starting a daemon too, or the last one may still be stopping.
+            let exited = ours.as_mut().map(|(child, _)| child.try_wait()).transpose()?;
+            match (exited, self.home.is_locked()) {
+                (Some(None), _) => {}
+                (_, true) => ours = None,
+                (None, false) => ours = Some(self.spawn_daemon(&host)?),
+                (Some(Some(status)), false) => {
+                    let log = fs::read(self.log_path()).unwrap_or_default();
+                    let since = ours.and_then(|(_, start)| log.get(usize::try_from(start).ok()?..));
+                    let said = String::from_utf8_lossy(since.unwrap_or_default()).replace("forkling: ", "");
+                    bail!("the daemon did not start ({status}): {}", said.trim());
+                }
+            }
+            sleep(POLL);
+        }
+        bail!("the daemon did not get ready in time; see {}", self.log_path().display())
+    }
+
+    fn log_path(&self) -> std::path::PathBuf {
+        self.home.path().join("daemon.log")
+    }
+
+    /// Returns the process, and where its part of the log starts.
+    fn spawn_daemon(&self, host: &Host) -> Result<(Child, u64)> {
+        self.home.create()?;
+        let path = self.log_path();
+        if path.metadata().is_ok_and(|log| log.len() > MAX_LOG) {
+            fs::rename(&path, path.with_added_extension("old"))?;
+        }
+        let log = File::options().append(true).create(true).mode(0o600).open(&path);
+        let log = log.with_context(|| format!("cannot write {}", path.display()))?;
+        let start = log.metadata()?.len();
+        let mut daemon = Command::new(std::env::current_exe()?);
+        daemon.args(["serve", "--detached"]).args(self.tied.then_some("--tied")).current_dir("/");
+        daemon.env("FORKLING_HOME", self.home.path()).env("FORKLING_CACHE", self.cache.path());
+        daemon.env("FORKLING_HOST", host.kind.as_str()).stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
+        Ok((daemon.spawn().context("cannot start the daemon")?, start))
+    }
+}

@@ -1,0 +1,91 @@
+//! `setup`, and building what another command finds missing.
+
+use std::path::Path;
+
+use anyhow::Result;
+use forkling_engine::{Cache, CreateOptions, PROBE_TEMPLATE};
+use forkling_guest_kernel::MissingTool;
+use forkling_guest_kernel::cache::{missing, require};
+use forkling_image::Image;
+use forkling_server::{Host, HostKind};
+
+use crate::arguments::SetupOptions;
+use crate::progress;
+use crate::session::Session;
+
+pub fn setup(session: &Session, options: &SetupOptions) -> Result<u8> {
+    let templates = Image::ALL.map(Image::name);
+    let source = options.kernel_source.as_deref();
+    check_tools(&session.cache, source.is_none(), &templates, !options.cache_only)?;
+    match source {
+        Some(_) => build_kernel(&session.cache, source)?,
+        None => ensure_kernel(&session.cache)?,
+    }
+    templates.iter().try_for_each(|template| ensure_disk(&session.cache, template))?;
+    if !options.cache_only {
+        let client = session.client()?;
+        for template in templates {
+            let mut options = CreateOptions::default();
+            options.template = template.to_owned();
+            let _spinner = booting(template);
+            client.prepare(&options)?;
+        }
+    }
+    Ok(0)
+}
+
+/// Builds whatever the cache lacks for these options.
+pub fn ensure(cache: &Cache, options: &CreateOptions) -> Result<()> {
+    let needs_kernel = options.kernel.is_none() && options.template != PROBE_TEMPLATE;
+    check_tools(cache, needs_kernel, &[&options.template], true)?;
+    if needs_kernel {
+        ensure_kernel(cache)?;
+    }
+    ensure_disk(cache, &options.template)
+}
+
+/// Names all that is missing at once, rather than one thing after each long build.
+fn check_tools(cache: &Cache, kernel: bool, templates: &[&str], daemon: bool) -> Result<()> {
+    let mut tools = Vec::new();
+    if kernel && cache.kernel().is_none() {
+        tools.extend(forkling_guest_kernel::missing_tools());
+    }
+    if templates.iter().any(|template| !cache.has_disk(template)) {
+        tools.extend(forkling_image::missing_tools());
+    }
+    if daemon && Host::choose()?.kind == HostKind::Emulated {
+        tools.extend(missing_qemu());
+    }
+    Ok(require(tools)?)
+}
+
+pub fn missing_qemu() -> Vec<MissingTool> {
+    missing(&[(forkling_emulator::QEMU, "qemu-system-x86")])
+}
+
+pub fn require_qemu() -> Result<()> {
+    Ok(require(missing_qemu())?)
+}
+
+pub fn ensure_kernel(cache: &Cache) -> Result<()> {
+    if cache.kernel().is_none() { build_kernel(cache, None) } else { Ok(()) }
+}
+
+fn build_kernel(cache: &Cache, source: Option<&Path>) -> Result<()> {
+    let what = "the kernel, once; this takes about 7 minutes on 2 cores";
+    progress::build(what, |progress| cache.build_kernel(source, progress))?;
+    Ok(())
+}
+
+fn ensure_disk(cache: &Cache, template: &str) -> Result<()> {
+    if !cache.has_disk(template) {
+        let what = format!("the disk of {template} from Debian packages, once; this takes about a minute");
+        progress::build(&what, |progress| cache.build_disk(template, progress))?;
+    }
+    Ok(())
+}
+
+/// For a request that boots a template if it is the first for that shape.
+pub fn booting(template: &str) -> progress::Spinner {
+    progress::spinner(format!("booting {template}, once for this shape; on the emulated host this takes up to a minute"))
+}
