@@ -25,5 +25,8 @@ fn main() {
         .status()
         .expect("cargo runs");
     assert!(status.success(), "the agent did not build; a static C library (libc6-dev) is needed");
-    println!("cargo::rustc-env=FORKLING_AGENT={}", folder.join(TARGET).join("agent/forkling-agent").display());
+    println!(
+        "cargo::rustc-env=FORKLING_AGENT={}",
+        folder.join(TARGET).join("agent/forkling-agent").display()
+    );
 }

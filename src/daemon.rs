@@ -66,7 +66,12 @@ pub fn status(session: &Session, json: bool) -> Result<u8> {
     if json {
         print(serde_json::to_string_pretty(&status)?)?;
     } else {
-        print(format!("pid   {}\nhost  {}\nurl   {}\nhome  {home}", status.pid, status.host.as_str(), status.url))?;
+        print(format!(
+            "pid   {}\nhost  {}\nurl   {}\nhome  {home}",
+            status.pid,
+            status.host.as_str(),
+            status.url
+        ))?;
     }
     Ok(0)
 }

@@ -50,7 +50,8 @@ pub fn doctor(session: &Session) -> Result<u8> {
         KvmAbility::Linux => report.row("ok", "kvm", "ran kernel code"),
         KvmAbility::UserModeOnly(reason) => {
             report.row(if native { "FAIL" } else { "warn" }, "kvm", reason);
-            report.fix("for full speed, use a machine with VT-x or AMD-V, or a VM with nested virtualisation");
+            report
+                .fix("for full speed, use a machine with VT-x or AMD-V, or a VM with nested virtualisation");
         }
         KvmAbility::Unusable(reason) => {
             report.row(if native { "FAIL" } else { "warn" }, "kvm", reason);
@@ -72,9 +73,13 @@ pub fn doctor(session: &Session) -> Result<u8> {
     if !native {
         let version = command(QEMU).arg("--version").output().ok().filter(|output| output.status.success());
         match (version, setup::require_qemu()) {
-            (Some(output), _) => report.row("ok", "qemu", String::from_utf8_lossy(&output.stdout).lines().next().unwrap_or("")),
+            (Some(output), _) => {
+                report.row("ok", "qemu", String::from_utf8_lossy(&output.stdout).lines().next().unwrap_or(""))
+            }
             (None, Err(error)) => report.row("FAIL", "qemu", error.to_string()),
-            (None, Ok(())) => report.row("FAIL", "qemu", format!("`{QEMU} --version` fails; reinstall qemu-system-x86")),
+            (None, Ok(())) => {
+                report.row("FAIL", "qemu", format!("`{QEMU} --version` fails; reinstall qemu-system-x86"))
+            }
         }
     }
     report.buildable("kernel", session.cache.kernel().is_some(), forkling_guest_kernel::missing_tools());

@@ -26,10 +26,20 @@ pub fn list(session: &Session, json: bool) -> Result<u8> {
         return print(serde_json::to_string_pretty(&sandboxes)?).map(|()| 0);
     }
     let mut rows = vec![["ID", "NAME", "STATE", "TEMPLATE", "CPUS", "MEMORY", "CREATED"].map(str::to_owned)];
-    rows.extend(sandboxes.into_iter().map(|SandboxInfo { id, name, state, template, shape, created_at, .. }| {
-        let (name, memory) = (name.unwrap_or_else(|| "-".into()), format_size(shape.memory_bytes));
-        [id.to_string(), name, state.as_str().into(), template, shape.cpus.to_string(), memory, created_at]
-    }));
+    rows.extend(sandboxes.into_iter().map(
+        |SandboxInfo { id, name, state, template, shape, created_at, .. }| {
+            let (name, memory) = (name.unwrap_or_else(|| "-".into()), format_size(shape.memory_bytes));
+            [
+                id.to_string(),
+                name,
+                state.as_str().into(),
+                template,
+                shape.cpus.to_string(),
+                memory,
+                created_at,
+            ]
+        },
+    ));
     print(table(&rows)).map(|()| 0)
 }
 
@@ -38,7 +48,9 @@ pub fn inspect(session: &Session, sandbox: &str, json: bool) -> Result<u8> {
     if json {
         return print(serde_json::to_string_pretty(&info)?).map(|()| 0);
     }
-    let SandboxInfo { id, name, state, reason, template, shape, parent, created_at, checkpoint, worker, .. } = info;
+    let SandboxInfo {
+        id, name, state, reason, template, shape, parent, created_at, checkpoint, worker, ..
+    } = info;
     let worker = worker.as_ref();
     let fields = [
         ("id", Some(id.to_string())),
@@ -51,10 +63,14 @@ pub fn inspect(session: &Session, sandbox: &str, json: bool) -> Result<u8> {
         ("created", Some(created_at)),
         ("checkpoint", Some(format!("{} of {}", checkpoint.id, checkpoint.sealed_at))),
         ("paging", worker.map(|worker| if worker.lazy { "lazy" } else { "eager" }.into())),
-        ("fetched", worker.map(|worker| format!("{} of {} stored pages", worker.fetched_pages, worker.stored_pages))),
+        (
+            "fetched",
+            worker.map(|worker| format!("{} of {} stored pages", worker.fetched_pages, worker.stored_pages)),
+        ),
         ("private", worker.map(|worker| format_size(worker.private_pages * PAGE_SIZE))),
     ];
-    let rows: Vec<_> = fields.into_iter().filter_map(|(label, value)| Some([label.to_owned(), value?])).collect();
+    let rows: Vec<_> =
+        fields.into_iter().filter_map(|(label, value)| Some([label.to_owned(), value?])).collect();
     print(table(&rows)).map(|()| 0)
 }
 

@@ -79,7 +79,9 @@ fn run(command: Command) -> Result<u8> {
             let code = if code == "-" { std::io::read_to_string(std::io::stdin())? } else { code };
             session.with_agent(&sandbox, |connect| guest::eval(connect, &code))
         }
-        Command::Shell { sandbox, user } => session.with_agent(&sandbox, |connect| guest::shell(connect, user.as_deref())),
+        Command::Shell { sandbox, user } => {
+            session.with_agent(&sandbox, |connect| guest::shell(connect, user.as_deref()))
+        }
         Command::Ps { sandbox, json } => session.with_agent(&sandbox, |connect| guest::ps(connect, json)),
     }
 }

@@ -54,7 +54,10 @@ pub fn build<T>(what: &str, work: impl FnOnce(&dyn Fn(Progress)) -> T) -> T {
         let elapsed = started.elapsed();
         let mut status = format!("{step}, {:.0}%", fraction * 100.0);
         if fraction > 0.08 && elapsed > QUIET {
-            status += &format!(", about {} left", HumanDuration(elapsed.mul_f64((1.0 - fraction).max(0.0) / fraction)));
+            status += &format!(
+                ", about {} left",
+                HumanDuration(elapsed.mul_f64((1.0 - fraction).max(0.0) / fraction))
+            );
         }
         let bar = shown.get_or_init(|| {
             eprintln!("forkling: building {what}");

@@ -72,7 +72,11 @@ pub fn run(session: &Session, options: SandboxOptions, exec: &ExecOptions, comma
 }
 
 /// Goes on after a failure, as `rm` does.
-fn for_each(session: &Session, sandboxes: &[String], act: impl Fn(&Client, &str) -> Result<()>) -> Result<u8> {
+fn for_each(
+    session: &Session,
+    sandboxes: &[String],
+    act: impl Fn(&Client, &str) -> Result<()>,
+) -> Result<u8> {
     let client = session.client_for(&sandboxes[0])?;
     let failures = sandboxes.iter().filter_map(|sandbox| act(&client, sandbox).err()).inspect(report).count();
     Ok(if failures == 0 { 0 } else { FAILURE })
@@ -87,7 +91,10 @@ pub fn resume(session: &Session, sandboxes: &[String]) -> Result<u8> {
         let before = client.inspect(sandbox)?.state;
         let time = client.resume(sandbox)?.checkpoint.sealed_at;
         if matches!(before, State::Interrupted | State::Exited) {
-            eprintln!("forkling: sandbox {sandbox} was {}, and went back to its checkpoint of {time}", before.as_str());
+            eprintln!(
+                "forkling: sandbox {sandbox} was {}, and went back to its checkpoint of {time}",
+                before.as_str()
+            );
         }
         Ok(())
     })
@@ -105,15 +112,20 @@ pub fn fork(session: &Session, sandbox: &str, count: usize) -> Result<u8> {
 /// `SB:PATH`, unless a slash before the colon shows a local path, as in `./a:b`. No path means the home.
 fn remote(argument: &OsStr) -> Option<(&str, &str)> {
     let (sandbox, path) = argument.to_str()?.split_once(':')?;
-    (!sandbox.is_empty() && !sandbox.contains('/')).then_some((sandbox, if path.is_empty() { "." } else { path }))
+    (!sandbox.is_empty() && !sandbox.contains('/'))
+        .then_some((sandbox, if path.is_empty() { "." } else { path }))
 }
 
 pub fn copy(session: &Session, source: &OsStr, destination: &OsStr) -> Result<u8> {
     match (remote(source), remote(destination)) {
-        (None, Some((sandbox, path))) => session.with_agent(sandbox, |connect| guest::copy_in(connect, Path::new(source), path)),
+        (None, Some((sandbox, path))) => {
+            session.with_agent(sandbox, |connect| guest::copy_in(connect, Path::new(source), path))
+        }
         (Some((sandbox, path)), None) => {
             session.with_agent(sandbox, |connect| guest::copy_out(connect, path, Path::new(destination)))
         }
-        _ => bail!("write exactly one of the two paths as SB:PATH, and a local path that has a colon as ./PATH"),
+        _ => bail!(
+            "write exactly one of the two paths as SB:PATH, and a local path that has a colon as ./PATH"
+        ),
     }
 }

@@ -31,7 +31,12 @@ pub struct Session {
 impl Session {
     pub fn from_env() -> Result<Self> {
         HostKind::from_env()?;
-        Ok(Self { home: Home::from_env()?, cache: Cache::from_env()?, tied: false, noticed: Cell::new(false) })
+        Ok(Self {
+            home: Home::from_env()?,
+            cache: Cache::from_env()?,
+            tied: false,
+            noticed: Cell::new(false),
+        })
     }
 
     /// Chooses the host, says so if it is the emulated one, and builds what that needs.
@@ -131,7 +136,11 @@ impl Session {
         let mut daemon = Command::new(std::env::current_exe()?);
         daemon.args(["serve", "--detached"]).args(self.tied.then_some("--tied")).current_dir("/");
         daemon.env("FORKLING_HOME", self.home.path()).env("FORKLING_CACHE", self.cache.path());
-        daemon.env("FORKLING_HOST", host.kind.as_str()).stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
+        daemon
+            .env("FORKLING_HOST", host.kind.as_str())
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(log);
         Ok((daemon.spawn().context("cannot start the daemon")?, start))
     }
 }

@@ -16,7 +16,8 @@ const SHARE_OPTIONS: &CStr = c"trans=virtio,version=9p2000.L,msize=512000,cache=
 
 /// If this process was started as the emulated host's first, does that job and never returns.
 pub fn run_init_if_asked() {
-    if std::env::args_os().nth(1).is_none_or(|argument| argument != INIT_ARGUMENT) || std::process::id() != 1 {
+    if std::env::args_os().nth(1).is_none_or(|argument| argument != INIT_ARGUMENT) || std::process::id() != 1
+    {
         return;
     }
     let code = run().unwrap_or_else(|error| {
@@ -37,7 +38,9 @@ fn mount_at(source: &str, target: &Path, kind: &str, options: Option<&CStr>) -> 
 }
 
 fn run() -> io::Result<i32> {
-    for (target, kind) in [("/dev", "devtmpfs"), ("/proc", "proc"), ("/sys", "sysfs"), ("/sys/fs/cgroup", "cgroup2")] {
+    for (target, kind) in
+        [("/dev", "devtmpfs"), ("/proc", "proc"), ("/sys", "sysfs"), ("/sys/fs/cgroup", "cgroup2")]
+    {
         mount_at(kind, Path::new(target), kind, None)?;
     }
     let Job { arguments, environment, shares } = serde_json::from_slice(&fs::read(JOB)?)?;

@@ -42,8 +42,10 @@ impl EmulatedHost {
 
         // The counter inside is this machine's. Measured in there, its rate comes out differently at each
         // boot, and guests that were paused at another rate would be refused.
-        let mut command_line =
-            format!("console=ttyS0 quiet panic=-1 reboot=t tsc=reliable tsc_early_khz={} rdinit={PROGRAM}", tsc_khz());
+        let mut command_line = format!(
+            "console=ttyS0 quiet panic=-1 reboot=t tsc=reliable tsc_early_khz={} rdinit={PROGRAM}",
+            tsc_khz()
+        );
         let mut qemu = Command::new(QEMU);
         qemu.args(["-M", "q35,hpet=off", "-accel", "tcg,thread=multi", "-cpu", "max,la57=off"])
             .args(["-smp", &cpus.to_string(), "-m", &format!("{}M", memory >> 20)])
@@ -60,7 +62,8 @@ impl EmulatedHost {
             qemu.arg("-virtfs").arg(options);
         }
         if let Some(port) = port {
-            let network = format!("user,id=net,restrict=on,ipv6=off,hostfwd=tcp:127.0.0.1:{port}-{ADDRESS}:{port}");
+            let network =
+                format!("user,id=net,restrict=on,ipv6=off,hostfwd=tcp:127.0.0.1:{port}-{ADDRESS}:{port}");
             qemu.args(["-netdev", &network, "-device", "virtio-net-pci,netdev=net,romfile="]);
             command_line += &format!(" ip={ADDRESS}:::255.255.255.0::eth0:off");
         }
@@ -71,9 +74,9 @@ impl EmulatedHost {
         unsafe { qemu.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
 
         let mut qemu = qemu.spawn().map_err(|error| match error.kind() {
-            io::ErrorKind::NotFound => {
-                io::Error::other(format!("{QEMU} is missing; install it with `sudo apt-get install qemu-system-x86`"))
-            }
+            io::ErrorKind::NotFound => io::Error::other(format!(
+                "{QEMU} is missing; install it with `sudo apt-get install qemu-system-x86`"
+            )),
             _ => io::Error::other(format!("cannot run {QEMU}: {error}")),
         })?;
         let console = BufReader::new(qemu.stdout.take().expect("it was piped"));
@@ -99,7 +102,8 @@ impl EmulatedHost {
     pub fn wait(mut self) -> io::Result<u8> {
         while self.next_line().is_some() {}
         let status = self.qemu.wait()?;
-        self.exit_code.ok_or_else(|| io::Error::other(format!("the emulated host died ({QEMU} ended with {status})")))
+        self.exit_code
+            .ok_or_else(|| io::Error::other(format!("the emulated host died ({QEMU} ended with {status})")))
     }
 }
 

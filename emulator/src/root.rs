@@ -26,7 +26,8 @@ pub(crate) fn build(job: &Job) -> io::Result<Vec<u8>> {
 fn loaded_libraries() -> Vec<String> {
     unsafe extern "C" fn note(object: *mut libc::dl_phdr_info, _: usize, names: *mut c_void) -> c_int {
         // SAFETY: the loader passes a valid entry with a terminated name, and `names` is the vector below.
-        let (name, names) = unsafe { (CStr::from_ptr((*object).dlpi_name), &mut *names.cast::<Vec<String>>()) };
+        let (name, names) =
+            unsafe { (CStr::from_ptr((*object).dlpi_name), &mut *names.cast::<Vec<String>>()) };
         names.extend(name.to_str().ok().filter(|name| name.starts_with('/')).map(str::to_owned));
         0
     }

@@ -40,7 +40,8 @@ impl Chore {
                 job();
             }
         });
-        *self.thread.lock() = Some(thread.map_err(|error| Error::failed(format!("cannot start a thread: {error}")))?);
+        *self.thread.lock() =
+            Some(thread.map_err(|error| Error::failed(format!("cannot start a thread: {error}")))?);
         Ok(())
     }
 

@@ -73,7 +73,8 @@ enum Survives {
 pub(crate) struct Catalog(Mutex<Connection>);
 
 fn micros(time: SystemTime) -> i64 {
-    time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_micros().try_into().unwrap_or(i64::MAX))
+    time.duration_since(SystemTime::UNIX_EPOCH)
+        .map_or(0, |since| since.as_micros().try_into().unwrap_or(i64::MAX))
 }
 
 fn number(row: &Row<'_>, column: &str) -> rusqlite::Result<u64> {
@@ -86,7 +87,9 @@ fn time(row: &Row<'_>, column: &str) -> rusqlite::Result<SystemTime> {
 
 fn parsed<T>(row: &Row<'_>, column: &str, parse: impl FnOnce(&str) -> Option<T>) -> rusqlite::Result<T> {
     let text: String = row.get(column)?;
-    let invalid = || rusqlite::Error::FromSqlConversionFailure(0, Type::Text, format!("{text:?} is no {column}").into());
+    let invalid = || {
+        rusqlite::Error::FromSqlConversionFailure(0, Type::Text, format!("{text:?} is no {column}").into())
+    };
     parse(&text).ok_or_else(invalid)
 }
 
@@ -94,7 +97,11 @@ fn durable(row: &Row<'_>) -> rusqlite::Result<Durable> {
     Ok(Durable { id: parsed(row, "checkpoint", |id| id.parse().ok())?, sealed_at: time(row, "sealed_at")? })
 }
 
-fn add_checkpoint(transaction: &Transaction<'_>, checkpoint: &Checkpoint, sealed_at: SystemTime) -> rusqlite::Result<()> {
+fn add_checkpoint(
+    transaction: &Transaction<'_>,
+    checkpoint: &Checkpoint,
+    sealed_at: SystemTime,
+) -> rusqlite::Result<()> {
     let layers: Vec<u8> = checkpoint.layers().iter().flat_map(|layer| layer.id().0).collect();
     let mut insert = transaction.prepare_cached("INSERT INTO checkpoints VALUES (?, ?, ?)")?;
     insert.execute(params![checkpoint.id().to_string(), micros(sealed_at), layers]).map(drop)
@@ -104,7 +111,12 @@ impl Catalog {
     /// Opens or creates the catalog. Whatever it lists as running died with the last daemon.
     pub fn open(path: &Path) -> Result<Self> {
         // SQLite gives its log the database's permissions.
-        File::options().append(true).create(true).mode(0o600).open(path).map_err(Error::on_file("open", path))?;
+        File::options()
+            .append(true)
+            .create(true)
+            .mode(0o600)
+            .open(path)
+            .map_err(Error::on_file("open", path))?;
         let connection = Connection::open(path).map_err(Error::on_file("open", path))?;
         // An exclusive lock lets the write-ahead log do without shared memory, which 9p lacks.
         let setup = "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON";
@@ -128,7 +140,11 @@ impl Catalog {
         Ok(catalog)
     }
 
-    fn write(&self, survives: Survives, change: impl FnOnce(&Transaction<'_>) -> rusqlite::Result<()>) -> Result<()> {
+    fn write(
+        &self,
+        survives: Survives,
+        change: impl FnOnce(&Transaction<'_>) -> rusqlite::Result<()>,
+    ) -> Result<()> {
         let mut connection = self.0.lock();
         connection.execute_batch(match survives {
             Survives::Crash => "PRAGMA synchronous = NORMAL",
@@ -157,7 +173,9 @@ impl Catalog {
                 },
                 parent: row.get::<_, Option<String>>("parent")?.map(SandboxId),
                 created_at: time(row, "created_at")?,
-                state: parsed(row, "state", |text| State::ALL.into_iter().find(|state| state.as_str() == text))?,
+                state: parsed(row, "state", |text| {
+                    State::ALL.into_iter().find(|state| state.as_str() == text)
+                })?,
                 reason: row.get("reason")?,
                 checkpoint: durable(row)?,
             })
@@ -167,10 +185,11 @@ impl Catalog {
 
     pub fn add_sandboxes(&self, records: &[Record]) -> Result<()> {
         self.write(Survives::Crash, |transaction| {
-            let mut insert =
-                transaction.prepare_cached("INSERT INTO sandboxes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, x'')")?;
+            let mut insert = transaction
+                .prepare_cached("INSERT INTO sandboxes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, x'')")?;
             records.iter().try_for_each(|record| {
-                let Record { id, name, template, shape, parent, created_at, state, reason, checkpoint } = record;
+                let Record { id, name, template, shape, parent, created_at, state, reason, checkpoint } =
+                    record;
                 let values = params![
                     id.as_str(),
                     name,
@@ -224,7 +243,13 @@ impl Catalog {
         Ok(select.query_row([key], |row| Ok((row.get("recipe")?, durable(row)?))).optional()?)
     }
 
-    pub fn put_template(&self, key: &str, recipe: &str, checkpoint: &Checkpoint, sealed_at: SystemTime) -> Result<()> {
+    pub fn put_template(
+        &self,
+        key: &str,
+        recipe: &str,
+        checkpoint: &Checkpoint,
+        sealed_at: SystemTime,
+    ) -> Result<()> {
         self.write(Survives::PowerCut, |transaction| {
             add_checkpoint(transaction, checkpoint, sealed_at)?;
             let values = params![key, recipe, checkpoint.id().to_string()];

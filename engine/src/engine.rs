@@ -16,7 +16,9 @@ use crate::catalog::Catalog;
 use crate::console::Consoles;
 use crate::pool::Pool;
 use crate::sandbox::{Sandbox, Sandboxes};
-use crate::{Cache, Console, CreateOptions, Error, Home, HomeLock, KvmAbility, Result, SandboxInfo, WorkerInfo, host};
+use crate::{
+    Cache, Console, CreateOptions, Error, Home, HomeLock, KvmAbility, Result, SandboxInfo, WorkerInfo, host,
+};
 
 /// Long enough for a guest that has just started to give its first answer undisturbed.
 const REFILL_DELAY: Duration = Duration::from_millis(5);
@@ -40,7 +42,14 @@ pub struct Config {
 impl Config {
     pub fn new(home: Home, cache: Cache) -> Self {
         let worker_program = "/proc/self/exe".into();
-        Self { home, cache, lazy: true, layer_cache_bytes: host::total_memory() / 4, spare_workers: 2, worker_program }
+        Self {
+            home,
+            cache,
+            lazy: true,
+            layer_cache_bytes: host::total_memory() / 4,
+            spare_workers: 2,
+            worker_program,
+        }
     }
 }
 
@@ -82,7 +91,9 @@ impl Engine {
         host::make_room_for_descriptors();
         let ability = host::try_kvm();
         if let KvmAbility::Unusable(reason) = &ability {
-            return Err(Error::failed(format!("KVM is not usable: {reason}; `forkling doctor` says what to do")));
+            return Err(Error::failed(format!(
+                "KVM is not usable: {reason}; `forkling doctor` says what to do"
+            )));
         }
         let catalog = Catalog::open(&home.catalog())?;
         let store = Store::open(&home.store())?;
@@ -183,14 +194,18 @@ impl Engine {
     /// The last 64 KiB that the guest wrote to its console.
     pub fn logs(&self, sandbox: &str) -> Result<Vec<u8>> {
         let status = self.0.find(sandbox)?.status();
-        status.guest.map_or_else(|| self.0.catalog.console(&status.record.id), |guest| Ok(guest.console.tail()))
+        status
+            .guest
+            .map_or_else(|| self.0.catalog.console(&status.record.id), |guest| Ok(guest.console.tail()))
     }
 
     /// A stream to the guest's agent, good for one operation of its protocol. Resumes a paused sandbox.
     pub fn connect(&self, sandbox: &str) -> Result<UnixStream> {
         self.0.with_guest(&self.0.find(sandbox)?, |guest| {
             if !guest.has_agent {
-                return Err(Error::conflict(format!("sandbox {sandbox} is a probe guest, which runs no commands")));
+                return Err(Error::conflict(format!(
+                    "sandbox {sandbox} is a probe guest, which runs no commands"
+                )));
             }
             guest.agent(None)
         })
@@ -217,7 +232,10 @@ impl Drop for Engine {
         let sandboxes = std::mem::take(&mut *core.sandboxes.write()).all();
         let guests: Vec<_> = sandboxes.iter().filter_map(|sandbox| sandbox.status().guest).collect();
         // No watcher may touch the catalog once the home is let go.
-        sandboxes.iter().filter_map(|sandbox| sandbox.take_turn().ok()).for_each(|mut turn| turn.mark_removed());
+        sandboxes
+            .iter()
+            .filter_map(|sandbox| sandbox.take_turn().ok())
+            .for_each(|mut turn| turn.mark_removed());
         guests.iter().for_each(|guest| guest.worker.kill());
         guests.into_iter().for_each(|guest| drop(guest.worker.wait()));
         core.collect_now();

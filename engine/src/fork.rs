@@ -18,10 +18,15 @@ const MAX_FORKS: usize = 4096;
 const MAX_SANDBOXES: usize = 100_000;
 
 /// Twice the processors, since starting or pausing a guest is partly waiting.
-static THREADS: LazyLock<usize> = LazyLock::new(|| 2 * thread::available_parallelism().map_or(1, NonZero::get));
+static THREADS: LazyLock<usize> =
+    LazyLock::new(|| 2 * thread::available_parallelism().map_or(1, NonZero::get));
 
 /// Maps `items` in order on other threads, while this thread does `first` and then joins in.
-pub(crate) fn in_parallel<T: Sync, R: Send>(items: &[T], first: impl FnOnce(), work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+pub(crate) fn in_parallel<T: Sync, R: Send>(
+    items: &[T],
+    first: impl FnOnce(),
+    work: impl Fn(&T) -> R + Sync,
+) -> Vec<R> {
     let next = AtomicUsize::new(0);
     let run = || {
         let claim = || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|index| *index < items.len());
@@ -29,7 +34,8 @@ pub(crate) fn in_parallel<T: Sync, R: Send>(items: &[T], first: impl FnOnce(), w
     };
     let mut done = thread::scope(|scope| {
         // A thread that cannot start only makes the job slower.
-        let helpers = (0..items.len().min(*THREADS - 1)).filter_map(|_| thread::Builder::new().spawn_scoped(scope, run).ok());
+        let helpers = (0..items.len().min(*THREADS - 1))
+            .filter_map(|_| thread::Builder::new().spawn_scoped(scope, run).ok());
         let helpers: Vec<_> = helpers.collect();
         first();
         let mut done = run();
@@ -68,7 +74,9 @@ impl Core {
             checkpoint: durable,
         }];
         self.catalog.add_sandboxes(&records)?;
-        let mut created = self.start_all(&checkpoint, &records, || ()).map_err(|error| error.during("cannot create a sandbox"))?;
+        let mut created = self
+            .start_all(&checkpoint, &records, || ())
+            .map_err(|error| error.during("cannot create a sandbox"))?;
         Ok(created.remove(0))
     }
 
@@ -91,7 +99,9 @@ impl Core {
 
     fn check_room(&self, more: usize) -> Result<()> {
         if self.sandboxes.read().len() + more > MAX_SANDBOXES {
-            return Err(Error::invalid(format!("a home holds at most {MAX_SANDBOXES} sandboxes; remove some first")));
+            return Err(Error::invalid(format!(
+                "a home holds at most {MAX_SANDBOXES} sandboxes; remove some first"
+            )));
         }
         Ok(())
     }
@@ -124,7 +134,9 @@ impl Core {
                     let mut stopped = guest.worker.stop()?;
                     (guest.seal(&self.store, &mut stopped, Some(&parent.id))?, Some(stopped))
                 }
-                None => (self.store.load(parent.checkpoint.id).inspect(|loaded| self.hot.used(loaded))?, None),
+                None => {
+                    (self.store.load(parent.checkpoint.id).inspect(|loaded| self.hot.used(loaded))?, None)
+                }
             };
             self.catalog.add_sandboxes(&children)?;
             // The parent is set going again while the first children start.
@@ -134,11 +146,17 @@ impl Core {
     }
 
     /// Starts sandboxes that the catalog already lists, and lets callers see them. If one fails, all go.
-    fn start_all(&self, checkpoint: &Checkpoint, records: &[Record], meanwhile: impl FnOnce()) -> Result<Vec<SandboxInfo>> {
+    fn start_all(
+        &self,
+        checkpoint: &Checkpoint,
+        records: &[Record],
+        meanwhile: impl FnOnce(),
+    ) -> Result<Vec<SandboxInfo>> {
         let failed = AtomicBool::new(false);
         let started = in_parallel(records, meanwhile, |record| {
             let start = || Guest::start(self, checkpoint, &record.id, Vec::new());
-            (!failed.load(Ordering::Relaxed)).then(|| start().inspect_err(|_| failed.store(true, Ordering::Relaxed)))
+            (!failed.load(Ordering::Relaxed))
+                .then(|| start().inspect_err(|_| failed.store(true, Ordering::Relaxed)))
         });
         let (mut guests, mut failure) = (Vec::new(), None);
         for result in started.into_iter().flatten() {

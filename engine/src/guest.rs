@@ -41,6 +41,10 @@ pub(crate) fn random_bytes<const N: usize>() -> [u8; N] {
     bytes
 }
 
+pub(crate) fn identity(hostname: &str) -> Identity {
+    Identity { hostname: hostname.to_owned(), machine_id: hex::encode(random_bytes::<16>()) }
+}
+
 /// Decodes a checkpoint's state, and fits the machine to this host.
 fn decode(core: &Core, checkpoint: &Checkpoint) -> Result<(Saved, MachineState)> {
     let sections = postcard::from_bytes(&checkpoint.state).map_err(|error| {
@@ -64,9 +68,9 @@ impl Guest {
         let (Saved { owner, has_agent }, machine) = decode(core, checkpoint)?;
         let worker = core.pool.take(&machine.spec)?;
         let guest = Self { console: core.consoles.watch(&worker, console)?, worker, has_agent };
-        let identity = (owner.as_ref() != Some(id))
-            .then(|| Identity { hostname: id.to_string(), machine_id: hex::encode(random_bytes::<16>()) });
-        let started = guest.worker.restore(machine, &checkpoint.memory, &checkpoint.disk).map_err(Error::from);
+        let identity = (owner.as_ref() != Some(id)).then(|| identity(id.as_str()));
+        let started =
+            guest.worker.restore(machine, &checkpoint.memory, &checkpoint.disk).map_err(Error::from);
         started.and_then(|()| guest.greet(identity)).map_err(|error| guest.abandon(error))?;
         core.pool.expect(guest.worker.spec());
         Ok(guest)
@@ -86,14 +90,29 @@ impl Guest {
         }
         let stream = self.agent(Some(GREETING_TIME))?;
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let start = Start { unix_nanos: now.as_nanos().try_into().unwrap_or(u64::MAX), seed: random_bytes(), identity };
-        client::start(stream, &start).map(drop).map_err(|error| Error::failed(format!("its agent did not answer: {error}")))
+        let start = Start {
+            unix_nanos: now.as_nanos().try_into().unwrap_or(u64::MAX),
+            seed: random_bytes(),
+            identity,
+        };
+        client::start(stream, &start)
+            .map(drop)
+            .map_err(|error| Error::failed(format!("its agent did not answer: {error}")))
     }
 
-    pub fn seal(&self, store: &Store, stopped: &mut Stopped<'_>, owner: Option<&SandboxId>) -> Result<Arc<Checkpoint>> {
+    pub fn seal(
+        &self,
+        store: &Store,
+        stopped: &mut Stopped<'_>,
+        owner: Option<&SandboxId>,
+    ) -> Result<Arc<Checkpoint>> {
         let (machine, memory, disk) = stopped.seal()?;
         let mut sections = machine.into_sections();
-        sections.push(Section::encode(SECTION, VERSION, &Saved { owner: owner.cloned(), has_agent: self.has_agent }));
+        sections.push(Section::encode(
+            SECTION,
+            VERSION,
+            &Saved { owner: owner.cloned(), has_agent: self.has_agent },
+        ));
         Ok(store.checkpoint(memory, disk, postcard::to_stdvec(&sections).expect("plain data always encodes")))
     }
 

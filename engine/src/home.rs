@@ -20,7 +20,8 @@ pub struct HomeLock {
 /// `$variable`, else `forkling` in the XDG folder, whose default is `fallback` under `$HOME`.
 pub(crate) fn folder_from_env(variable: &str, xdg: &str, fallback: &str) -> Result<PathBuf> {
     let set = |name: &str| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let base = || set(xdg).filter(|path| path.is_absolute()).or_else(|| Some(env::home_dir()?.join(fallback)));
+    let base =
+        || set(xdg).filter(|path| path.is_absolute()).or_else(|| Some(env::home_dir()?.join(fallback)));
     let folder = set(variable).or_else(|| Some(base()?.join("forkling")));
     folder.ok_or_else(|| Error::invalid(format!("this user has no home folder; set {variable}")))
 }
@@ -60,7 +61,11 @@ impl Home {
 
     /// Creates the folder, for its owner alone, unless it exists.
     pub fn create(&self) -> Result<()> {
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.0).map_err(Error::on_file("create", &self.0))
+        fs::DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&self.0)
+            .map_err(Error::on_file("create", &self.0))
     }
 
     pub fn lock(&self) -> Result<HomeLock> {
@@ -82,6 +87,7 @@ impl Home {
     }
 
     pub fn is_locked(&self) -> bool {
-        File::open(self.0.join("lock")).is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+        File::open(self.0.join("lock"))
+            .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
     }
 }

@@ -25,12 +25,14 @@ pub fn check_lazy_paging() -> Result<()> {
 
 /// Succeeds if the file has the header of an x86-64 kernel.
 pub fn check_kernel(path: &Path) -> Result<()> {
-    let refuse = |cause: &dyn std::fmt::Display| Error::invalid(format!("cannot boot {}: {cause}", path.display()));
+    let refuse =
+        |cause: &dyn std::fmt::Display| Error::invalid(format!("cannot boot {}: {cause}", path.display()));
     // Opening a pipe would wait for its writer.
     if !fs::metadata(path).map_err(|error| refuse(&error))?.is_file() {
         return Err(refuse(&"it is not a file"));
     }
-    forkling_vmm::check_kernel(&File::open(path).map_err(|error| refuse(&error))?).map_err(|error| refuse(&error))
+    forkling_vmm::check_kernel(&File::open(path).map_err(|error| refuse(&error))?)
+        .map_err(|error| refuse(&error))
 }
 
 pub(crate) fn total_memory() -> u64 {

@@ -71,7 +71,8 @@ impl Core {
         };
         let paused = paused();
         self.collect.request();
-        let paused = paused.map_err(|error| error.during(format_args!("cannot pause sandbox {}", record.label())))?;
+        let paused =
+            paused.map_err(|error| error.during(format_args!("cannot pause sandbox {}", record.label())))?;
         turn.set(paused.clone(), None);
         Ok(paused.info())
     }
@@ -80,11 +81,17 @@ impl Core {
         let all = self.sandboxes.read().all();
         let running: Vec<_> = all.into_iter().filter(|sandbox| sandbox.status().guest.is_some()).collect();
         let guests: Vec<_> = running.iter().filter_map(|sandbox| sandbox.status().guest).collect();
-        let results = in_parallel(&running, || (), |sandbox| match self.pause(sandbox) {
-            // Only a sandbox that still runs has state to lose.
-            Err(error) if self.turn(sandbox).is_ok_and(|turn| turn.status().guest.is_some()) => Err(error),
-            _ => Ok(()),
-        });
+        let results = in_parallel(
+            &running,
+            || (),
+            |sandbox| match self.pause(sandbox) {
+                // Only a sandbox that still runs has state to lose.
+                Err(error) if self.turn(sandbox).is_ok_and(|turn| turn.status().guest.is_some()) => {
+                    Err(error)
+                }
+                _ => Ok(()),
+            },
+        );
         results.into_iter().collect::<Result<()>>()?;
         guests.iter().for_each(|guest| drop(guest.worker.wait()));
         Ok(())
@@ -100,7 +107,11 @@ impl Core {
     }
 
     /// Runs `work` on the sandbox's guest, resuming it if it is paused.
-    pub(crate) fn with_guest<T>(&self, sandbox: &Arc<Sandbox>, work: impl FnOnce(&Guest) -> Result<T>) -> Result<T> {
+    pub(crate) fn with_guest<T>(
+        &self,
+        sandbox: &Arc<Sandbox>,
+        work: impl FnOnce(&Guest) -> Result<T>,
+    ) -> Result<T> {
         let _open = self.while_open()?;
         let turn = self.turn(sandbox)?;
         if turn.status().record.state == State::Paused {
@@ -115,7 +126,8 @@ impl Core {
         let before = turn.status().record;
         let record = Record { state: State::Running, reason: None, ..before.clone() };
         let started = || {
-            let (checkpoint, console) = (self.store.load(record.checkpoint.id)?, self.catalog.console(&record.id)?);
+            let (checkpoint, console) =
+                (self.store.load(record.checkpoint.id)?, self.catalog.console(&record.id)?);
             // Nobody hears from the guest until the catalog says that it runs. Otherwise a power cut would
             // leave it paused, and silently take back what the caller had seen it do.
             let (recorded, guest) = thread::scope(|scope| {
@@ -129,7 +141,8 @@ impl Core {
             self.hot.used(&checkpoint);
             recorded.and(guest)
         };
-        let guest = started().map_err(|error: Error| error.during(format_args!("cannot resume sandbox {}", record.label())))?;
+        let guest = started()
+            .map_err(|error: Error| error.during(format_args!("cannot resume sandbox {}", record.label())))?;
         self.install(turn, record, guest);
         self.refill.request();
         Ok(())

@@ -24,7 +24,12 @@ impl Pool {
 
     pub fn take(&self, spec: &MachineSpec) -> Result<Worker> {
         loop {
-            let spare = self.kinds.lock().iter_mut().find(|(kind, _)| kind == spec).and_then(|(_, spares)| spares.pop());
+            let spare = self
+                .kinds
+                .lock()
+                .iter_mut()
+                .find(|(kind, _)| kind == spec)
+                .and_then(|(_, spares)| spares.pop());
             match spare {
                 Some(worker) if worker.has_exited() => {}
                 Some(worker) => return Ok(worker),

@@ -50,7 +50,10 @@ impl Sandbox {
     pub fn take_turn(self: &Arc<Self>) -> Result<Turn<'_>> {
         let removed = self.turn.lock();
         if *removed {
-            return Err(Error::new(ErrorKind::NotFound, format!("sandbox {} was removed", self.status().record.label())));
+            return Err(Error::new(
+                ErrorKind::NotFound,
+                format!("sandbox {} was removed", self.status().record.label()),
+            ));
         }
         Ok(Turn { sandbox: self, removed })
     }
@@ -83,7 +86,8 @@ impl Record {
 
     pub fn info(&self) -> SandboxInfo {
         let Self { id, name, template, shape, parent, created_at, state, reason, checkpoint } = self.clone();
-        let checkpoint = DurablePoint { id: checkpoint.id.to_string(), sealed_at: rfc3339(checkpoint.sealed_at) };
+        let checkpoint =
+            DurablePoint { id: checkpoint.id.to_string(), sealed_at: rfc3339(checkpoint.sealed_at) };
         let created_at = rfc3339(created_at);
         SandboxInfo { id, name, state, reason, template, shape, parent, created_at, checkpoint, worker: None }
     }
@@ -141,9 +145,9 @@ impl Sandboxes {
         let mut matches = from.take_while(|(id, _)| !reference.is_empty() && id.starts_with(reference));
         match (matches.next(), matches.next()) {
             (Some((_, found)), None) => Ok(found.clone()),
-            (Some((first, _)), Some((second, _))) => {
-                Err(Error::invalid(format!("{reference:?} starts several ids, such as {first} and {second}; type more of it")))
-            }
+            (Some((first, _)), Some((second, _))) => Err(Error::invalid(format!(
+                "{reference:?} starts several ids, such as {first} and {second}; type more of it"
+            ))),
             (None, _) => Err(Error::no_sandbox(reference)),
         }
     }

@@ -32,7 +32,10 @@ impl Shape {
     pub fn validated(self) -> Result<Self> {
         let Self { cpus, memory_bytes, disk_bytes } = self;
         if !(1..=MachineSpec::MAX_VCPUS.into()).contains(&cpus) {
-            return Err(Error::invalid(format!("a sandbox has 1 to {} vCPUs, not {cpus}", MachineSpec::MAX_VCPUS)));
+            return Err(Error::invalid(format!(
+                "a sandbox has 1 to {} vCPUs, not {cpus}",
+                MachineSpec::MAX_VCPUS
+            )));
         }
         let within = |what: &str, size: u64, least: u64, most: u64| {
             if (least..=most).contains(&size) {
@@ -63,14 +66,19 @@ pub fn parse_size(text: &str) -> Result<u64> {
         let text = text.trim().to_ascii_lowercase();
         let (number, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic())?);
         let (letter, rest) = unit.split_at_checked(1)?;
-        let power = "bkmgt".find(letter).filter(|power| rest.is_empty() || *power > 0 && ["b", "i", "ib"].contains(&rest))?;
+        let power = "bkmgt"
+            .find(letter)
+            .filter(|power| rest.is_empty() || *power > 0 && ["b", "i", "ib"].contains(&rest))?;
         let (whole, fraction) = number.trim_end().split_once('.').unwrap_or((number.trim_end(), ""));
         let digits = format!("{whole}{fraction}");
-        let scaled = digits.parse::<u64>().ok().filter(|_| digits.bytes().all(|digit| digit.is_ascii_digit()))?;
+        let scaled =
+            digits.parse::<u64>().ok().filter(|_| digits.bytes().all(|digit| digit.is_ascii_digit()))?;
         let divisor = 10_u128.checked_pow(fraction.len().try_into().ok()?)?;
         u64::try_from((u128::from(scaled) << (10 * power)).div_ceil(divisor)).ok()
     };
-    parse().ok_or_else(|| Error::invalid(format!("{text:?} is not a size; write a number and a unit, such as 512M or 1.5G")))
+    parse().ok_or_else(|| {
+        Error::invalid(format!("{text:?} is not a size; write a number and a unit, such as 512M or 1.5G"))
+    })
 }
 
 /// Writes a size with at most two decimals, such as `1.5 GiB`.
@@ -86,10 +94,20 @@ mod tests {
 
     #[test]
     fn sizes_read_as_people_type_them() {
-        for (text, mib) in [("512M", 512), ("512MiB", 512), ("512 mb", 512), ("2g", 2048), (" 1.5 GB ", 1536), (".5Gi", 512), ("1T", 1 << 20)] {
+        for (text, mib) in [
+            ("512M", 512),
+            ("512MiB", 512),
+            ("512 mb", 512),
+            ("2g", 2048),
+            (" 1.5 GB ", 1536),
+            (".5Gi", 512),
+            ("1T", 1 << 20),
+        ] {
             assert_eq!(parse_size(text).unwrap(), mib << 20, "{text}");
         }
-        for text in ["", "512", "G", "-1G", "+1G", "1,5G", "1.2.3G", "1e3M", "5 bytes", "1bb", "99999999999T", "1 é"] {
+        for text in
+            ["", "512", "G", "-1G", "+1G", "1,5G", "1.2.3G", "1e3M", "5 bytes", "1bb", "99999999999T", "1 é"]
+        {
             assert!(parse_size(text).unwrap_err().to_string().contains("is not a size"), "{text}");
         }
     }
@@ -98,7 +116,10 @@ mod tests {
     fn a_shape_is_rounded_up_or_refused_with_its_limits() {
         let memory = |memory_bytes| Shape { memory_bytes, ..Shape::default() }.validated();
         assert_eq!(memory(129 << 20).unwrap().memory_bytes, 130 << 20);
-        assert_eq!(memory(1536 << 30).unwrap_err().to_string(), "a sandbox has 128 MiB to 64 GiB of memory, not 1.5 TiB");
+        assert_eq!(
+            memory(1536 << 30).unwrap_err().to_string(),
+            "a sandbox has 128 MiB to 64 GiB of memory, not 1.5 TiB"
+        );
         assert_eq!(memory(0).unwrap_err().to_string(), "a sandbox has 128 MiB to 64 GiB of memory, not 0 B");
     }
 }

@@ -19,7 +19,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::catalog::Durable;
 use crate::engine::Core;
-use crate::guest::Guest;
+use crate::guest::{Guest, identity};
 use crate::{CreateOptions, Error, ErrorKind, KvmAbility, Result, Shape};
 
 pub const DEFAULT_TEMPLATE: &str = "code-interpreter-v1";
@@ -28,8 +28,9 @@ pub const PROBE_TEMPLATE: &str = "probe";
 
 const AGENT: &[u8] = include_bytes!(env!("FORKLING_AGENT"));
 
-/// A panic reboots at once, and a reboot goes to the keyboard controller, which ends the worker.
-const COMMAND_LINE: &str = "console=ttyS0 quiet panic=-1 reboot=k pci=off swiotlb=noforce";
+/// A panic reboots at once, and a reboot goes to the keyboard controller, which ends the worker. The
+/// clock watchdog would take the few microseconds by which a restore parts the clocks for a broken TSC.
+const COMMAND_LINE: &str = "console=ttyS0 quiet panic=-1 reboot=k pci=off swiotlb=noforce tsc=nowatchdog";
 
 /// Ample for 64 GiB on the emulated host.
 const BOOT_TIME: Duration = Duration::from_secs(300);
@@ -55,7 +56,8 @@ pub(crate) fn image_of(template: &str) -> Result<Option<DefaultDisk>> {
     match DefaultDisk::from_name(template) {
         None if template != PROBE_TEMPLATE => {
             let known = DefaultDisk::ALL.map(DefaultDisk::name).join(", ");
-            let message = format!("there is no template {template:?}; the templates are {known} and {PROBE_TEMPLATE}");
+            let message =
+                format!("there is no template {template:?}; the templates are {known} and {PROBE_TEMPLATE}");
             Err(Error::new(ErrorKind::NotFound, message))
         }
         image => Ok(image),
@@ -73,7 +75,10 @@ impl Core {
         let image = image_of(template)?;
         let own_key = own_kernel.as_deref().map(file_key).transpose()?;
         let Shape { cpus, memory_bytes, disk_bytes } = shape;
-        let name = format!("{template} {cpus} {memory_bytes} {disk_bytes} {}", own_key.as_deref().unwrap_or("default"));
+        let name = format!(
+            "{template} {cpus} {memory_bytes} {disk_bytes} {}",
+            own_key.as_deref().unwrap_or("default")
+        );
 
         let turn = self.template_turns.lock().entry(name.clone()).or_default().clone();
         let _turn = turn.lock();
@@ -81,11 +86,14 @@ impl Core {
         let disk = image.and_then(|image| self.cache.disk(image));
         let in_cache = image.is_none() || kernel.is_some() && disk.is_some();
         let kernel_key = own_key.or(kernel.as_deref().map(file_name)).unwrap_or_default();
-        let recipe = key(&[&BUILD, &kernel_key, &disk.as_ref().map(|disk| file_name(&disk.raw)).unwrap_or_default()]);
+        let recipe =
+            key(&[&BUILD, &kernel_key, &disk.as_ref().map(|disk| file_name(&disk.raw)).unwrap_or_default()]);
 
         // With the cache cleared, the template that there is beats none. One that this host cannot start
         // is replaced: unlike a sandbox, it holds nothing of the user's.
-        if let Some((_, durable)) = self.catalog.template(&name)?.filter(|(built, _)| !in_cache || *built == recipe) {
+        if let Some((_, durable)) =
+            self.catalog.template(&name)?.filter(|(built, _)| !in_cache || *built == recipe)
+        {
             let usable = self.store.load(durable.id).map_err(Error::from);
             match usable.and_then(|checkpoint| Guest::check(self, &checkpoint).map(|()| checkpoint)) {
                 Ok(checkpoint) => return Ok((durable, checkpoint)),
@@ -98,7 +106,8 @@ impl Core {
             )));
         }
         if !in_cache {
-            let message = format!("the kernel or disk of {template} has not been built; run `forkling setup`");
+            let message =
+                format!("the kernel or disk of {template} has not been built; run `forkling setup`");
             return Err(Error::new(ErrorKind::NeedsSetup, message));
         }
 
@@ -107,7 +116,10 @@ impl Core {
                 Some(disk) => {
                     let least = disk.raw.metadata().map_err(Error::on_file("read", &disk.raw))?.len();
                     if *disk_bytes < least {
-                        return Err(Error::invalid(format!("its disk needs at least {}", crate::format_size(least))));
+                        return Err(Error::invalid(format!(
+                            "its disk needs at least {}",
+                            crate::format_size(least)
+                        )));
                     }
                     self.store.adopt(&disk.packed, disk.id, *disk_bytes)?
                 }
@@ -126,10 +138,17 @@ impl Core {
     }
 
     /// Boots Linux with the agent and runs `warm_up` in it, or without that boots a probe guest.
-    fn boot(&self, shape: Shape, kernel: Option<&Path>, disk: Image, warm_up: Option<&str>) -> Result<Arc<Checkpoint>> {
+    fn boot(
+        &self,
+        shape: Shape,
+        kernel: Option<&Path>,
+        disk: Image,
+        warm_up: Option<&str>,
+    ) -> Result<Arc<Checkpoint>> {
         let kernel = match kernel {
             Some(path) => File::open(path).map_err(Error::on_file("open", path))?,
-            None => probe_file().map_err(|error| Error::failed(format!("cannot unpack the probe guest: {error}")))?,
+            None => probe_file()
+                .map_err(|error| Error::failed(format!("cannot unpack the probe guest: {error}")))?,
         };
         let initrd = warm_up.map_or_else(Vec::new, |_| {
             let mut archive = Initramfs::default();
@@ -138,7 +157,11 @@ impl Core {
         });
         let cpus = shape.cpus.try_into().expect("the shape was validated");
         let worker = self.pool.take(&self.pool.launcher.spec(cpus, shape.memory_bytes)?)?;
-        let guest = Guest { console: self.consoles.watch(&worker, Vec::new())?, worker, has_agent: warm_up.is_some() };
+        let guest = Guest {
+            console: self.consoles.watch(&worker, Vec::new())?,
+            worker,
+            has_agent: warm_up.is_some(),
+        };
 
         let booted = || {
             // The probe's answer must not go to the log.
@@ -146,7 +169,9 @@ impl Core {
             guest.worker.boot(Boot { kernel, initrd, command_line: COMMAND_LINE.to_owned() }, disk)?;
             if let Some(console) = console {
                 console.socket().set_read_timeout(Some(BOOT_TIME)).map_err(Error::failed)?;
-                Probe::new(console).ping().map_err(|error| Error::failed(format!("it did not answer: {error}")))?;
+                Probe::new(console)
+                    .ping()
+                    .map_err(|error| Error::failed(format!("it did not answer: {error}")))?;
             }
             warm_up.map(|code| warm(&guest, code)).transpose()?;
             let mut stopped = guest.worker.stop()?;
@@ -162,7 +187,7 @@ impl Core {
 fn warm(guest: &Guest, code: &str) -> Result<()> {
     // The guest refuses connections until the agent listens.
     let deadline = Instant::now() + BOOT_TIME;
-    while let Err(error) = guest.greet(None) {
+    while let Err(error) = guest.greet(Some(identity("template"))) {
         if guest.worker.has_exited() || Instant::now() > deadline {
             return Err(error);
         }

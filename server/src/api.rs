@@ -115,7 +115,8 @@ fn parse<T: DeserializeOwned + Default>(body: &[u8]) -> Result<T, Error> {
     if body.is_empty() {
         return Ok(T::default());
     }
-    serde_json::from_slice(body).map_err(|error| Error::new(ErrorKind::Invalid, format!("the request is not valid: {error}")))
+    serde_json::from_slice(body)
+        .map_err(|error| Error::new(ErrorKind::Invalid, format!("the request is not valid: {error}")))
 }
 
 async fn shutdown(State(daemon): Shared) -> Answer<Json<()>> {
@@ -150,7 +151,11 @@ async fn resume(State(daemon): Shared, Path(sandbox): Path<String>) -> Answer<Js
     Ok(Json(daemon.call(move |engine| engine.resume(&sandbox)).await?))
 }
 
-async fn fork(State(daemon): Shared, Path(sandbox): Path<String>, body: Bytes) -> Answer<Json<Vec<SandboxInfo>>> {
+async fn fork(
+    State(daemon): Shared,
+    Path(sandbox): Path<String>,
+    body: Bytes,
+) -> Answer<Json<Vec<SandboxInfo>>> {
     Ok(Json(daemon.call(move |engine| engine.fork(&sandbox, parse::<ForkRequest>(&body)?.count)).await?))
 }
 

@@ -92,10 +92,16 @@ impl Client {
         Ok(self.request("GET", path, &headers, &[])?.0)
     }
 
-    fn call<T: DeserializeOwned>(&self, method: &str, path: &str, body: Option<&impl Serialize>) -> Result<T> {
+    fn call<T: DeserializeOwned>(
+        &self,
+        method: &str,
+        path: &str,
+        body: Option<&impl Serialize>,
+    ) -> Result<T> {
         let body = body.map(serde_json::to_vec).transpose().map_err(Error::failed)?.unwrap_or_default();
         let (_, answer) = self.request(method, path, "content-type: application/json\r\n", &body)?;
-        serde_json::from_slice(&answer).map_err(|error| Error::failed(format!("the daemon's answer makes no sense: {error}")))
+        serde_json::from_slice(&answer)
+            .map_err(|error| Error::failed(format!("the daemon's answer makes no sense: {error}")))
     }
 
     fn request(&self, method: &str, path: &str, headers: &str, body: &[u8]) -> Result<(TcpStream, Vec<u8>)> {
@@ -147,7 +153,8 @@ fn read_head(stream: &mut TcpStream) -> io::Result<(u16, usize)> {
             continue;
         };
         stream.read_exact(&mut waiting[..end - known])?;
-        let length = response.headers.iter().find(|header| header.name.eq_ignore_ascii_case("content-length"));
+        let length =
+            response.headers.iter().find(|header| header.name.eq_ignore_ascii_case("content-length"));
         let length = length.map_or(Ok(0), |header| String::from_utf8_lossy(header.value).parse());
         return Ok((response.code.unwrap_or_default(), length.map_err(io::Error::other)?));
     }

@@ -73,7 +73,9 @@ fn announce(home: &Home, status: Status) -> Result<()> {
     thread::spawn(move || {
         for _ in &mut signals {
             tracing::info!("pausing every sandbox");
-            client.shut_down().unwrap_or_else(|error| tracing::error!("not stopping, so as to lose nothing: {error}"));
+            client
+                .shut_down()
+                .unwrap_or_else(|error| tracing::error!("not stopping, so as to lose nothing: {error}"));
         }
     });
     status.publish(home)?;
@@ -81,16 +83,23 @@ fn announce(home: &Home, status: Status) -> Result<()> {
     Ok(())
 }
 
-fn run(config: Config, lock: HomeLock, listener: TcpListener, ready: impl FnOnce() -> Result<()>) -> Result<()> {
+fn run(
+    config: Config,
+    lock: HomeLock,
+    listener: TcpListener,
+    ready: impl FnOnce() -> Result<()>,
+) -> Result<()> {
     let home = config.home.clone();
     let key = discovery::key(&home)?;
     let daemon = Arc::new(Daemon { engine: Engine::open_locked(config, lock)?, key, stopped: Notify::new() });
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build().map_err(Error::failed)?;
     runtime.block_on(async {
-        let listener = listener.set_nonblocking(true).and_then(|()| tokio::net::TcpListener::from_std(listener));
+        let listener =
+            listener.set_nonblocking(true).and_then(|()| tokio::net::TcpListener::from_std(listener));
         let listener = listener.map_err(Error::failed)?.tap_io(|stream| _ = stream.set_nodelay(true));
         let (close, closed) = tokio::sync::oneshot::channel::<()>();
-        let server = axum::serve(listener, router(daemon.clone())).with_graceful_shutdown(async { _ = closed.await });
+        let server =
+            axum::serve(listener, router(daemon.clone())).with_graceful_shutdown(async { _ = closed.await });
         let server = tokio::spawn(server.into_future());
         ready()?;
         daemon.stopped.notified().await;
@@ -104,13 +113,15 @@ fn run(config: Config, lock: HomeLock, listener: TcpListener, ready: impl FnOnce
 /// Runs the daemon inside the emulated host, on the same home and cache, and relays its log.
 fn supervise(config: &Config, listener: TcpListener, status: Status) -> Result<()> {
     let Config { home, cache, lazy, .. } = config;
-    let no_kernel = || Error::new(ErrorKind::NeedsSetup, "the emulated host needs the kernel; run `forkling setup`");
+    let no_kernel =
+        || Error::new(ErrorKind::NeedsSetup, "the emulated host needs the kernel; run `forkling setup`");
     let kernel = cache.kernel().ok_or_else(no_kernel)?;
     // QEMU cannot take over a socket, so the port is only found free here.
     let port = listener.local_addr().map_err(Error::failed)?.port();
     drop(listener);
 
-    let mut arguments = ["serve", "--inside-emulated-host", "--port", &port.to_string()].map(str::to_owned).to_vec();
+    let mut arguments =
+        ["serve", "--inside-emulated-host", "--port", &port.to_string()].map(str::to_owned).to_vec();
     arguments.extend((!lazy).then(|| "--eager".to_owned()));
     let (home_path, cache_path) = (home.path().to_owned(), cache.path().to_owned());
     let environment = [("FORKLING_HOME", &home_path), ("FORKLING_CACHE", &cache_path)]
@@ -119,7 +130,8 @@ fn supervise(config: &Config, listener: TcpListener, status: Status) -> Result<(
     let shares = vec![Share { path: cache_path, writable: false }, Share { path: home_path, writable: true }];
     let job = Job { arguments, environment, shares };
 
-    let mut host = EmulatedHost::start(&kernel, Host::emulated_memory()?, &job, Some(port)).map_err(Error::failed)?;
+    let mut host =
+        EmulatedHost::start(&kernel, Host::emulated_memory()?, &job, Some(port)).map_err(Error::failed)?;
     while let Some(line) = host.next_line() {
         if line == READY { announce(home, status.clone())? } else { eprintln!("{line}") }
     }

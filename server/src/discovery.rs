@@ -65,7 +65,10 @@ pub(crate) fn key(home: &Home) -> Result<String> {
     let path = home.path().join("key");
     match fs::read_to_string(&path) {
         Ok(key) if key.trim().len() >= 32 => Ok(key.trim().to_owned()),
-        Ok(_) => Err(Error::failed(format!("the key in {} is too short; delete the file to get a new one", path.display()))),
+        Ok(_) => Err(Error::failed(format!(
+            "the key in {} is too short; delete the file to get a new one",
+            path.display()
+        ))),
         Err(error) if error.kind() == ErrorKind::NotFound => {
             let mut secret = [0; 20];
             getrandom(&mut secret, GetRandomFlags::empty()).map_err(Error::on_file("draw", &path))?;

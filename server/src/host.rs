@@ -23,11 +23,20 @@ impl HostKind {
 
     /// What `FORKLING_HOST` insists on, if anything.
     pub fn from_env() -> Result<Option<Self>> {
-        match env::var_os("FORKLING_HOST").unwrap_or_default().to_string_lossy().trim().to_lowercase().as_str() {
+        match env::var_os("FORKLING_HOST")
+            .unwrap_or_default()
+            .to_string_lossy()
+            .trim()
+            .to_lowercase()
+            .as_str()
+        {
             "" | "auto" => Ok(None),
             "native" => Ok(Some(Self::Native)),
             "emulated" => Ok(Some(Self::Emulated)),
-            other => Err(Error::new(ErrorKind::Invalid, format!("FORKLING_HOST is {other:?}; use auto, native or emulated"))),
+            other => Err(Error::new(
+                ErrorKind::Invalid,
+                format!("FORKLING_HOST is {other:?}; use auto, native or emulated"),
+            )),
         }
     }
 }
@@ -45,7 +54,9 @@ impl Host {
             Some(kind) => (kind, format!("FORKLING_HOST is {}", kind.as_str())),
             None => match try_kvm() {
                 KvmAbility::Linux => (HostKind::Native, "/dev/kvm runs kernel code".to_owned()),
-                KvmAbility::UserModeOnly(reason) | KvmAbility::Unusable(reason) => (HostKind::Emulated, reason),
+                KvmAbility::UserModeOnly(reason) | KvmAbility::Unusable(reason) => {
+                    (HostKind::Emulated, reason)
+                }
             },
         };
         Ok(Self { kind, reason })
@@ -60,7 +71,8 @@ impl Host {
     /// `FORKLING_EMULATED_MEMORY`, or half of this machine's memory within 2 to 32 GiB.
     pub fn emulated_memory() -> Result<u64> {
         if let Ok(size) = env::var("FORKLING_EMULATED_MEMORY") {
-            return parse_size(&size).map_err(|error| Error::new(error.kind(), format!("FORKLING_EMULATED_MEMORY: {error}")));
+            return parse_size(&size)
+                .map_err(|error| Error::new(error.kind(), format!("FORKLING_EMULATED_MEMORY: {error}")));
         }
         let info = rustix::system::sysinfo();
         Ok((info.totalram * u64::from(info.mem_unit) / 2).clamp(2 << 30, 32 << 30))

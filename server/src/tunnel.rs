@@ -17,14 +17,19 @@ pub(crate) const PROTOCOL: &str = "forkling";
 const BUFFER: usize = 64 * 1024;
 
 fn upgrade_of(mut request: Request) -> Result<OnUpgrade, Error> {
-    let missing = || Error::new(ErrorKind::Invalid, format!("this route needs the header `Upgrade: {PROTOCOL}`"));
+    let missing =
+        || Error::new(ErrorKind::Invalid, format!("this route needs the header `Upgrade: {PROTOCOL}`"));
     request.extensions_mut().remove().ok_or_else(missing)
 }
 
 /// Agrees to the upgrade, and then gives `talk` the stream, or `None` if the client has gone.
-fn switch<F: Future + Send>(upgrade: OnUpgrade, talk: impl FnOnce(Option<TokioIo<Upgraded>>) -> F + Send + 'static) -> Response {
+fn switch<F: Future + Send>(
+    upgrade: OnUpgrade,
+    talk: impl FnOnce(Option<TokioIo<Upgraded>>) -> F + Send + 'static,
+) -> Response {
     tokio::spawn(async move { drop(talk(upgrade.await.ok().map(TokioIo::new)).await) });
-    (StatusCode::SWITCHING_PROTOCOLS, [(header::CONNECTION, "upgrade"), (header::UPGRADE, PROTOCOL)]).into_response()
+    (StatusCode::SWITCHING_PROTOCOLS, [(header::CONNECTION, "upgrade"), (header::UPGRADE, PROTOCOL)])
+        .into_response()
 }
 
 fn asynchronous(stream: io::Result<UnixStream>) -> Result<tokio::net::UnixStream, Error> {
@@ -33,7 +38,11 @@ fn asynchronous(stream: io::Result<UnixStream>) -> Result<tokio::net::UnixStream
 }
 
 /// One operation of the agent's protocol.
-pub(crate) async fn agent(State(daemon): Shared, Path(sandbox): Path<String>, request: Request) -> Answer<Response> {
+pub(crate) async fn agent(
+    State(daemon): Shared,
+    Path(sandbox): Path<String>,
+    request: Request,
+) -> Answer<Response> {
     let upgrade = upgrade_of(request)?;
     let guest = asynchronous(Ok(daemon.call(move |engine| engine.connect(&sandbox)).await?))?;
     Ok(switch(upgrade, async move |client| {
@@ -43,7 +52,11 @@ pub(crate) async fn agent(State(daemon): Shared, Path(sandbox): Path<String>, re
 }
 
 /// The guest's serial port, until either side hangs up.
-pub(crate) async fn console(State(daemon): Shared, Path(sandbox): Path<String>, request: Request) -> Answer<Response> {
+pub(crate) async fn console(
+    State(daemon): Shared,
+    Path(sandbox): Path<String>,
+    request: Request,
+) -> Answer<Response> {
     let upgrade = upgrade_of(request)?;
     let console = daemon.call(move |engine| engine.console(&sandbox)).await?;
     let mut port = asynchronous(console.socket().try_clone())?;
@@ -59,7 +72,11 @@ pub(crate) async fn console(State(daemon): Shared, Path(sandbox): Path<String>, 
 }
 
 /// Carries nothing. When it closes the sandbox is removed, so a client that is killed leaves none behind.
-pub(crate) async fn lease(State(daemon): Shared, Path(sandbox): Path<String>, request: Request) -> Answer<Response> {
+pub(crate) async fn lease(
+    State(daemon): Shared,
+    Path(sandbox): Path<String>,
+    request: Request,
+) -> Answer<Response> {
     let upgrade = upgrade_of(request)?;
     let id = daemon.call(move |engine| engine.inspect(&sandbox)).await?.id;
     Ok(switch(upgrade, async move |client| {

@@ -5,8 +5,8 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use crate::error::{Doing, Error, Result};
-use crate::page::{Mask, PAGE_SIZE, Page, PageSet, WINDOW_SIZE, Window, by_window, bytes_of, is_zero};
 use crate::layer_file::LayerFile;
+use crate::page::{Mask, PAGE_SIZE, Page, PageSet, WINDOW_SIZE, Window, by_window, bytes_of, is_zero};
 use crate::{Image, Layer, LayerId, Store};
 
 pub struct Disk {
@@ -30,7 +30,8 @@ impl Disk {
         if !len.is_multiple_of(PAGE_SIZE as u64) {
             return Err(Error::damaged(raw, "its size is not a whole number of 4 KiB blocks"));
         }
-        let read = |first: Page, bytes: &mut [u8]| file.read_exact_at(bytes, first.offset()).on_file("read", raw);
+        let read =
+            |first: Page, bytes: &mut [u8]| file.read_exact_at(bytes, first.offset()).on_file("read", raw);
         let (mut pages, mut buffer) = (PageSet::default(), vec![0; WINDOW_SIZE]);
         for window in (0..Image::zeros(len).windows).map(Window) {
             buffer.truncate(usize::try_from(len - window.offset()).unwrap_or(usize::MAX));

@@ -19,10 +19,16 @@ impl Input {
         let copy = scratch.join("table.csv");
         let Some(file) = file else {
             let list = fs::read_to_string(PACKAGE_LIST);
-            let list = list.with_context(|| format!("cannot read {PACKAGE_LIST}; name a file: forkling demo FILE.csv"))?;
+            let list = list.with_context(|| {
+                format!("cannot read {PACKAGE_LIST}; name a file: forkling demo FILE.csv")
+            })?;
             let table = packages_as_csv(&list);
             fs::write(&copy, &table)?;
-            return Ok(Self { path: copy, label: "this machine's installed packages".into(), len: table.len() as u64 });
+            return Ok(Self {
+                path: copy,
+                label: "this machine's installed packages".into(),
+                len: table.len() as u64,
+            });
         };
         let read = || -> std::io::Result<_> {
             let mut opened = File::open(file)?;

@@ -73,7 +73,8 @@ pub fn demo(mut session: Session, file: Option<&Path>) -> Result<u8> {
     let mut options = CreateOptions::default();
     let needed = (input.len * MEMORY_PER_BYTE + (256 << 20)).next_power_of_two();
     options.shape.memory_bytes = options.shape.memory_bytes.max(needed);
-    let options = options.validated().with_context(|| format!("{} is too large for the demo", input.label))?;
+    let options =
+        options.validated().with_context(|| format!("{} is too large for the demo", input.label))?;
     setup::ensure(&session.cache, &options)?;
 
     let client = session.client()?;
@@ -123,25 +124,38 @@ fn load(client: &Client, sandbox: &str, input: &Input) -> Result<State> {
     guest::copy_in(&|| Ok(client.connect(sandbox)?), &input.path, GUEST_PATH)?;
     eval(client, sandbox, include_str!("table.py"))?;
     // With the file gone, the dataframe can only have come back from memory.
-    let code = format!("df = read_table('{GUEST_PATH}'); os.remove('{GUEST_PATH}'); write_note('{ORIGINAL_NOTE}')");
+    let code =
+        format!("df = read_table('{GUEST_PATH}'); os.remove('{GUEST_PATH}'); write_note('{ORIGINAL_NOTE}')");
     eval(client, sandbox, &code).with_context(|| format!("cannot load {}", input.label))?;
 
     let argv = ["python3", "-S", "-c", include_str!("counter.py")].map(str::to_owned).to_vec();
     let mut stream = client.connect(sandbox)?;
     client::send(&mut stream, Request::Spawn(Command { argv, detach: true, ..Command::default() }))?;
-    ensure!(matches!(client::receive(&mut stream, |_| {})?, Reply::Attached { .. }), "the counter did not start");
+    ensure!(
+        matches!(client::receive(&mut stream, |_| {})?, Reply::Attached { .. }),
+        "the counter did not start"
+    );
     let state = state(client, sandbox, 2)?;
     drop(spinner);
 
     let State { rows, columns, pid, count, .. } = &state;
     let more = if columns.len() > 6 { ", ..." } else { "" };
     let names = printable(&columns[..columns.len().min(6)].join(", "));
-    print(format!("2. Loaded {} into pandas: {rows} rows, {} columns ({names}{more}).", input.label, columns.len()))?;
+    print(format!(
+        "2. Loaded {} into pandas: {rows} rows, {} columns ({names}{more}).",
+        input.label,
+        columns.len()
+    ))?;
     print(format!("   A background counter runs as pid {pid} and has reached {count}."))?;
     Ok(state)
 }
 
-fn pause_and_resume(session: &Session, client: &Client, sandbox: &str, before: &State) -> Result<(Client, State)> {
+fn pause_and_resume(
+    session: &Session,
+    client: &Client,
+    sandbox: &str,
+    before: &State,
+) -> Result<(Client, State)> {
     let (_, time) = timed(|| Ok(client.pause(sandbox)?))?;
     print(format!("3. Paused it to disk in {time}."))?;
     let old = client.status().pid;
@@ -153,30 +167,45 @@ fn pause_and_resume(session: &Session, client: &Client, sandbox: &str, before: &
     let (rows, answer_time) = timed(|| eval(&client, sandbox, "print(len(df))"))?;
     let WorkerInfo { lazy, fetched_pages, stored_pages, .. } = worker(&client, sandbox)?;
     let after = state(&client, sandbox, before.count + 2)?;
-    ensure!(rows.trim() == before.rows.to_string() && after.digest == before.digest, "the dataframe changed: {after:?}");
-    ensure!(after.pid == before.pid && after.count > before.count + 2, "the counter did not go on: {after:?}");
+    ensure!(
+        rows.trim() == before.rows.to_string() && after.digest == before.digest,
+        "the dataframe changed: {after:?}"
+    );
+    ensure!(
+        after.pid == before.pid && after.count > before.count + 2,
+        "the counter did not go on: {after:?}"
+    );
 
     let how = if lazy { "lazily" } else { "eagerly (`forkling doctor` says how to allow lazy paging)" };
     let share = 100.0 * fetched_pages as f64 / stored_pages as f64;
     print(format!("5. Resumed {how} in {resume_time}, and Python answered {answer_time} later."))?;
-    print(format!("   By then it had fetched {fetched_pages} of {stored_pages} stored pages ({share:.1}%)."))?;
-    print(format!("   The same pid {} has counted on to {}, and the dataframe is there, unchanged.", after.pid, after.count))?;
+    print(format!(
+        "   By then it had fetched {fetched_pages} of {stored_pages} stored pages ({share:.1}%)."
+    ))?;
+    print(format!(
+        "   The same pid {} has counted on to {}, and the dataframe is there, unchanged.",
+        after.pid, after.count
+    ))?;
     Ok((client, after))
 }
 
 fn fork(client: &Client, parent: &str, before: &State) -> Result<()> {
     let (children, time) = timed(|| Ok(client.fork(parent, CHILDREN)?))?;
-    print(format!("6. Forked {CHILDREN} children in {time}. Each adds a column of its own and rewrites a file."))?;
+    print(format!(
+        "6. Forked {CHILDREN} children in {time}. Each adds a column of its own and rewrites a file."
+    ))?;
     let spinner = progress::spinner("changing and checking every sandbox");
     for (number, child) in (1..).zip(&children) {
-        let code = format!("df['child_{number}'] = df.index * {number}; write_note('written by child {number}')");
+        let code =
+            format!("df['child_{number}'] = df.index * {number}; write_note('written by child {number}')");
         eval(client, child.id.as_str(), &code)?;
     }
 
     // Only now is anyone asked, so that each has had the chance to see all the others' changes.
     let mut rows = vec![["   sandbox", "new columns", "file", "private memory"].map(str::to_owned)];
     let mut digests = HashSet::new();
-    for (number, id) in (0..).zip([parent].into_iter().chain(children.iter().map(|child| child.id.as_str()))) {
+    for (number, id) in (0..).zip([parent].into_iter().chain(children.iter().map(|child| child.id.as_str())))
+    {
         let state = state(client, id, before.count)?;
         let (added, note) = match number {
             0 => (None, ORIGINAL_NOTE.to_owned()),

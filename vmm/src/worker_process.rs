@@ -9,6 +9,7 @@ use kvm_ioctls::Kvm;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::process::{Signal, getppid, set_parent_process_death_signal};
+use rustix::thread::disable_transparent_huge_pages;
 
 use crate::error::{Doing, Error, Result, other};
 use crate::link::{Channel, Prepare, RemoteDisk, Reply, Request};
@@ -60,7 +61,7 @@ fn prepare() -> Result<Machine> {
         return Err(other("it is gone")).doing("tie the worker to the daemon");
     }
     // With huge pages, one written byte would make 2 MiB private.
-    rustix::thread::disable_transparent_huge_pages(true).doing("turn huge pages off")?;
+    disable_transparent_huge_pages(true).doing("turn huge pages off")?;
 
     let fds = &mut fds.into_iter();
     // SAFETY: the descriptor is owned, and is the daemon's `/dev/kvm`.
@@ -97,6 +98,9 @@ fn serve(machine: &Machine) -> Result<std::convert::Infallible> {
 fn obey(machine: &Machine, request: Request, fds: Vec<OwnedFd>) -> Result<Option<bool>> {
     match request {
         Request::Boot { initrd, command_line, disk_size } => {
+            // A boot shares nothing and is soon sealed, so here huge pages only save faults.
+            disable_transparent_huge_pages(false).doing("turn huge pages on")?;
+            machine.ram.prefer_huge_pages();
             let kernel = next(&mut fds.into_iter())?.into();
             machine.boot(Boot { kernel, initrd: initrd.into_vec(), command_line }, disk_size)?;
             reply(&Reply::Done)?;

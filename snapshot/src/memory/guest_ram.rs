@@ -47,6 +47,12 @@ impl GuestRam {
         ptr::with_exposed_provenance_mut(self.start)
     }
 
+    pub fn prefer_huge_pages(&self) {
+        // Kernels without them refuse the advice.
+        // SAFETY: the range is inside the reservation, and the advice changes no contents.
+        let _ = unsafe { madvise(self.as_ptr().cast(), self.len, Advice::LinuxHugepage) };
+    }
+
     pub fn handles(&self) -> Result<Handles> {
         let userfaultfd = self.uffd.as_ref().map(|uffd| uffd.as_fd().try_clone_to_owned()).transpose();
         let mem = File::options().read(true).write(true).open("/proc/self/mem");

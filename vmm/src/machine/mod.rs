@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use forkling_devices::{Devices, Disk, GuestMemory, Interrupts, Section, Sections, Wiring};
 use forkling_snapshot::GuestRam;
+use kvm_bindings::{KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE, kvm_enable_cap};
 use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VmFd};
 pub(crate) use msrs::msrs_to_save;
 pub(crate) use ram::attach_ram;
@@ -62,6 +63,12 @@ impl Machine {
         // slow grace period in the kernel. So the slots come first.
         vm.set_tss_address(layout::KVM_TSS).doing("place KVM's task segment")?;
         let memory = attach_ram(&vm, &ram, spec.memory)?;
+        // Guests get no performance counters. Before Linux 5.18 only their CPUID says so.
+        if vm.check_extension_raw(KVM_CAP_PMU_CAPABILITY.into()) > 0 {
+            let args = [KVM_PMU_CAP_DISABLE.into(), 0, 0, 0];
+            vm.enable_cap(&kvm_enable_cap { cap: KVM_CAP_PMU_CAPABILITY, args, ..Default::default() })
+                .doing("turn the performance counters off")?;
+        }
         vm.create_irq_chip().doing("create the interrupt controllers")?;
 
         let devices = Arc::new(Devices::new(Wiring {

@@ -57,7 +57,7 @@ pub(super) fn write(vcpu: &VcpuFd, values: &[(u32, u64)]) -> Result<()> {
     Ok(())
 }
 
-/// The writes that take a new vCPU, whose MSRs are `fresh`, to `saved` with its counter at `tsc`.
+/// The writes that take a new vCPU, whose MSRs are `fresh`, to `saved`. Its counter is at `tsc` already.
 pub(super) fn to_restore(saved: &[(u32, u64)], fresh: &[(u32, u64)], tsc: u64) -> Vec<(u32, u64)> {
     let value_in =
         |list: &[(u32, u64)], index| list.iter().find(|entry| entry.0 == index).map(|entry| entry.1);
@@ -65,11 +65,10 @@ pub(super) fn to_restore(saved: &[(u32, u64)], fresh: &[(u32, u64)], tsc: u64) -
     let changed = saved.iter().copied().filter(|&(index, value)| {
         index != TSC && index != TSC_DEADLINE && value_in(fresh, index).unwrap_or(0) != value
     });
-    // KVM arms the timer by comparing the deadline with the counter, so the counter goes first. A zero
-    // deadline may mean that the timer fired while the state was being read, and its interrupt was missed.
+    // A zero deadline may mean that the timer fired while the state was being read, and its interrupt was missed.
     // Firing once more does no harm, while a guest left without a timer sleeps for ever.
     let deadline = value_in(saved, TSC_DEADLINE).map(|at| (TSC_DEADLINE, if at == 0 { tsc } else { at }));
-    [(TSC, tsc)].into_iter().chain(changed).chain(deadline).collect()
+    changed.chain(deadline).collect()
 }
 
 #[cfg(test)]
@@ -77,11 +76,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_counter_comes_before_its_deadline_and_a_zero_deadline_fires() {
+    fn the_deadline_comes_last_and_a_zero_deadline_fires() {
         let fresh = [(TSC, 1), (0x277, 7), (TSC_DEADLINE, 0), (XSS, 0)];
         let saved = [(TSC_DEADLINE, 0), (TSC, 90), (0x277, 7), (XSS, 4), (0xbad, 0)];
-        assert_eq!(to_restore(&saved, &fresh, 100), [(TSC, 100), (XSS, 4), (TSC_DEADLINE, 100)]);
-        assert_eq!(to_restore(&[(TSC_DEADLINE, 150)], &fresh, 100), [(TSC, 100), (TSC_DEADLINE, 150)]);
+        assert_eq!(to_restore(&saved, &fresh, 100), [(XSS, 4), (TSC_DEADLINE, 100)]);
+        assert_eq!(to_restore(&[(TSC_DEADLINE, 150)], &fresh, 100), [(TSC_DEADLINE, 150)]);
     }
 
     #[test]

@@ -71,12 +71,13 @@ impl StateAccess {
 
     /// No vCPU may be running.
     pub fn save(&self, vm: &VmFd, vcpus: &[&VcpuFd]) -> Result<Vec<Section>> {
-        let (mut sections, mut tsc) = (Vec::new(), 0);
+        let mut sections = Vec::new();
         for (id, vcpu) in vcpus.iter().enumerate() {
-            let saved = self.save_vcpu(vcpu, &self.fresh_msrs[id])?;
-            tsc =
-                saved.msrs.iter().filter(|msr| msr.0 == msrs::TSC).fold(tsc, |latest, msr| latest.max(msr.1));
-            sections.push(Section::encode(&format!("vcpu{id}"), VERSION, &saved));
+            sections.push(Section::encode(
+                &format!("vcpu{id}"),
+                VERSION,
+                &self.save_vcpu(vcpu, &self.fresh_msrs[id])?,
+            ));
         }
         let irqchip = |chip_id| {
             let mut chip = kvm_irqchip { chip_id, ..Default::default() };
@@ -84,6 +85,11 @@ impl StateAccess {
         };
         let chips = [KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_IRQCHIP_IOAPIC];
         let irqchips = chips.into_iter().map(irqchip).collect::<Result<_>>()?;
+        // The two clocks are read back to back, and set so too, to keep them in step with each other.
+        let mut tsc = 0;
+        for vcpu in vcpus {
+            tsc = msrs::read(vcpu, &[msrs::TSC])?.iter().fold(tsc, |latest, msr| latest.max(msr.1));
+        }
         let kvmclock_nanos = vm.get_clock().doing("save the clock")?.clock;
         sections.push(Section::encode("vm", VERSION, &SavedVm { irqchips, kvmclock_nanos, tsc }));
         Ok(sections)
@@ -113,6 +119,11 @@ impl StateAccess {
     /// No vCPU may have run yet. CPUID, which must come first, was set when the vCPUs were made.
     pub fn restore(&self, vm: &VmFd, vcpus: &[&VcpuFd], sections: &mut Sections) -> Result<()> {
         let SavedVm { irqchips, kvmclock_nanos, tsc } = sections.take("vm", VERSION)?;
+        // The guest's monotonic time goes on where it stopped. The agent sets the wall clock. KVM arms a
+        // timer by comparing its deadline with the counter, so the counter comes before all else.
+        vcpus.iter().try_for_each(|vcpu| msrs::write(vcpu, &[(msrs::TSC, tsc)]))?;
+        vm.set_clock(&kvm_clock_data { clock: kvmclock_nanos, ..Default::default() })
+            .doing("restore the clock")?;
         for (id, vcpu) in vcpus.iter().enumerate() {
             self.restore_vcpu(
                 vcpu,
@@ -125,9 +136,7 @@ impl StateAccess {
         for chip in irqchips {
             vm.set_irqchip(&parse(&chip)?).doing("restore an interrupt controller")?;
         }
-        // The guest's monotonic time goes on where it stopped. The agent sets the wall clock.
-        vm.set_clock(&kvm_clock_data { clock: kvmclock_nanos, ..Default::default() })
-            .doing("restore the clock")
+        Ok(())
     }
 
     fn restore_vcpu(

@@ -1,0 +1,201 @@
+//! Drives the real `forkling` program on a home of its own.
+#![allow(dead_code)] // Each test program uses its own part of this.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use forkling_engine::{Home, KvmAbility, try_kvm};
+use forkling_server::{Client, Status};
+use rustix::process::{Pid, Signal, kill_process};
+
+pub const PROGRAM: &str = env!("CARGO_BIN_EXE_forkling");
+
+/// Waits for something that sends no event. The limit only turns a hang into a failure.
+#[track_caller]
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(300);
+    while !condition() {
+        assert!(Instant::now() < deadline, "it never happened that {what}");
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+pub fn signal(pid: impl TryInto<i32>, signal: Signal) {
+    kill_process(Pid::from_raw(pid.try_into().ok().unwrap()).unwrap(), signal).unwrap();
+}
+
+#[derive(Debug)]
+pub struct Outcome {
+    pub code: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Outcome {
+    pub fn of(command: &mut Command, input: &[u8]) -> Self {
+        let mut child =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let (mut stdin, input) = (child.stdin.take().unwrap(), input.to_vec());
+        thread::spawn(move || stdin.write_all(&input));
+        let output = child.wait_with_output().unwrap();
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        Self {
+            code: output.status.code().unwrap(),
+            stdout: text(&output.stdout),
+            stderr: text(&output.stderr),
+        }
+    }
+
+    /// The output of a command that must have succeeded, without the last line break.
+    #[track_caller]
+    pub fn ok(self) -> String {
+        assert_eq!(self.code, 0, "{self:#?}");
+        self.stdout.trim_end().to_owned()
+    }
+
+    /// Asserts that Forkling itself refused, with a message that has `cause` in it.
+    #[track_caller]
+    pub fn refused(self, cause: &str) {
+        assert!(
+            self.code == 125 && self.stderr.contains(cause) && self.stdout.is_empty(),
+            "{cause:?} in {self:#?}"
+        );
+    }
+}
+
+/// Dropping it kills the home's daemon and deletes the home.
+pub struct Forkling {
+    pub home: Home,
+    pub host: &'static str,
+    pub environment: Vec<(&'static str, String)>,
+}
+
+impl Forkling {
+    /// A fresh home, on the host that Linux guests need. `name` must be unique among all tests.
+    pub fn new(name: &str) -> Self {
+        let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
+        let _ = fs::remove_dir_all(&path);
+        Self { home: Home::new(path).unwrap(), host: "auto", environment: Vec::new() }
+    }
+
+    /// A fresh home for probe guests, which run on any KVM. Without one they use the emulated host too.
+    pub fn for_probes(name: &str) -> Self {
+        let mut forkling = Self::new(name);
+        if !matches!(try_kvm(), KvmAbility::Unusable(_)) {
+            forkling.host = "native";
+        }
+        forkling
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(PROGRAM);
+        command.args(arguments).env("FORKLING_HOME", self.home.path()).env("FORKLING_HOST", self.host);
+        command.env_remove("FORKLING_KERNEL").envs(self.environment.iter().cloned());
+        command
+    }
+
+    pub fn run(&self, arguments: &[&str]) -> Outcome {
+        Outcome::of(&mut self.command(arguments), &[])
+    }
+
+    #[track_caller]
+    pub fn ok(&self, arguments: &[&str]) -> String {
+        self.run(arguments).ok()
+    }
+
+    #[track_caller]
+    pub fn json(&self, arguments: &[&str]) -> serde_json::Value {
+        serde_json::from_str(&self.ok(&[arguments, &["--json"]].concat())).unwrap()
+    }
+
+    /// Starts a daemon that ends with this test program, however that ends.
+    pub fn serve(&self, options: &[&str]) -> Client {
+        let mut command = self.command(&[&["serve", "--tied"], options].concat());
+        self.home.create().unwrap();
+        let log = fs::File::options().append(true).create(true).open(self.log()).unwrap();
+        let (exited, has_exited) = mpsc::channel();
+        // The daemon is tied to the thread that starts it.
+        thread::spawn(move || exited.send(command.stderr(log).status().unwrap()));
+        eventually("the daemon got ready", || {
+            assert!(has_exited.try_recv().is_err(), "{}", fs::read_to_string(self.log()).unwrap());
+            Status::of(&self.home).is_some()
+        });
+        self.client()
+    }
+
+    fn log(&self) -> PathBuf {
+        self.home.path().join("daemon.log")
+    }
+
+    pub fn client(&self) -> Client {
+        Client::of(&self.home).unwrap().expect("a daemon runs")
+    }
+
+    /// Stops the daemon and starts another, which has nothing in RAM.
+    pub fn restart(&self, options: &[&str]) -> Client {
+        self.ok(&["stop"]);
+        self.serve(options)
+    }
+
+    pub fn kill_daemon(&self) {
+        if let Some(status) = Status::of(&self.home) {
+            signal(status.pid, Signal::KILL);
+        }
+        eventually("the daemon let go of the home", || !self.home.is_locked());
+    }
+
+    /// The names of the store's files, sorted.
+    pub fn stored(&self) -> Vec<String> {
+        let entries = fs::read_dir(self.home.path().join("store")).unwrap();
+        let mut names: Vec<_> =
+            entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+        names.sort();
+        names
+    }
+
+    /// The daemon's child processes: its workers, or QEMU.
+    pub fn children(&self) -> Vec<u32> {
+        let daemon = self.client().status().pid.to_string();
+        let is_child = |pid: &u32| {
+            let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+            stat.rsplit(')').next().and_then(|fields| fields.split_whitespace().nth(1)) == Some(&daemon)
+        };
+        let pids =
+            fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        pids.filter(is_child).collect()
+    }
+}
+
+impl Drop for Forkling {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            eprintln!("daemon log:\n{}", fs::read_to_string(self.log()).unwrap_or_default());
+        }
+        self.kill_daemon();
+        let _ = fs::remove_dir_all(self.home.path());
+    }
+}
+
+/// SplitMix64, so that a seed names the same test on every machine and in every version.
+pub struct Random(pub u64);
+
+impl Random {
+    pub fn next(&mut self) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        mixed ^ mixed >> 31
+    }
+
+    pub fn below(&mut self, limit: u64) -> u64 {
+        self.next() % limit
+    }
+
+    pub fn index(&mut self, len: usize) -> usize {
+        usize::try_from(self.below(len as u64)).unwrap()
+    }
+}

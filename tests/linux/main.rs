@@ -1,0 +1,7 @@
+//! Linux guests, through the command line. Where KVM cannot run Linux, these use the emulated host.
+
+mod commands;
+#[path = "../common/mod.rs"]
+mod common;
+mod shared;
+mod story;

@@ -1,0 +1,124 @@
+//! The main job: load, pause, change daemons, resume, fork.
+
+use std::fs;
+
+use crate::common::{Forkling, Outcome, PROGRAM, eventually};
+use crate::shared::{FORKLING, Sandbox, alone, share};
+
+const COUNTER: &str =
+    "n=0; while :; do n=$((n + 1)); echo $$ $n > /run/new; mv /run/new /run/count; sleep 2; done";
+
+fn counter(sandbox: &Sandbox) -> (String, u64) {
+    let text = sandbox.sh("until cat /run/count 2> /dev/null; do sleep 0.1; done");
+    let (pid, count) = text.split_once(' ').unwrap();
+    (pid.to_owned(), count.parse().unwrap())
+}
+
+fn story(cpus: &str, memory: &str, least_kib: u64) {
+    let _alone = alone();
+    let parent = Sandbox::create(&["--cpus", cpus, "--memory", memory]);
+    assert_eq!(parent.sh("nproc"), cpus);
+    assert!(parent.sh("awk '/MemTotal/ { print $2 }' /proc/meminfo").parse::<u64>().unwrap() > least_kib);
+    parent.eval(
+        "import pandas; df = pandas.DataFrame({'n': range(100_000)}); open('note', 'w').write('parent')",
+    );
+    let pid = parent.exec(&["-d"], COUNTER).ok();
+    let before = counter(&parent);
+    assert_eq!(before.0, pid);
+
+    parent.pause();
+    FORKLING.restart(&[]);
+    FORKLING.ok(&["resume", &parent.0]);
+    let worker = &parent.inspect()["worker"];
+    assert!(
+        worker["fetched_pages"].as_u64().unwrap() * 4 < worker["stored_pages"].as_u64().unwrap(),
+        "{worker}"
+    );
+    assert_eq!(parent.eval("int(df.n.sum())"), "4999950000");
+    eventually("the counter went on", || counter(&parent).1 > before.1 + 1);
+
+    // Two children, and a child of the first that has its parent's change beneath its own.
+    let change = |sandbox: &Sandbox, add: u64| {
+        sandbox.eval(&format!("df['n'] += {add}\nwith open('note', 'a') as note: note.write(' {add}')"));
+    };
+    let mut family = parent.fork(2);
+    change(&family[0], 1);
+    change(&family[1], 20);
+    family.extend(family[0].fork(1));
+    change(&family[2], 300);
+    change(&parent, 4000);
+    family.push(parent);
+    for (sandbox, (added, note)) in family.iter().zip([(1, "1"), (20, "20"), (301, "1 300"), (4000, "4000")])
+    {
+        assert_eq!(sandbox.eval("int(df.n.sum())"), (4_999_950_000_u64 + added * 100_000).to_string());
+        // Read from the disk, not from the page cache.
+        let from_disk = sandbox.sh("sync; dd if=note iflag=direct bs=4096 status=none; echo; hostname");
+        assert_eq!(from_disk, format!("parent {note}\n{}", sandbox.0));
+        assert_eq!(counter(sandbox).0, pid);
+    }
+}
+
+#[test]
+fn with_one_vcpu() {
+    story("1", "512M", 450_000);
+}
+
+#[test]
+fn with_two_vcpus() {
+    story("2", "512M", 450_000);
+}
+
+#[test]
+fn with_5_gib_of_memory() {
+    story("1", "5G", 5_000_000);
+}
+
+#[test]
+fn the_demo_runs_from_a_lone_binary_and_leaves_the_users_daemon_alone() {
+    let _share = share();
+    let daemon = FORKLING.client().status().pid;
+    let scratch = tempfile::tempdir().unwrap();
+    let (program, temporary) = (scratch.path().join("forkling"), scratch.path().join("tmp"));
+    fs::create_dir(&temporary).unwrap();
+    // A copy written by this process could still be open in a child that another test is starting.
+    Outcome::of(std::process::Command::new("cp").arg(PROGRAM).arg(&program), &[]).ok();
+    let table = "\u{feff}Rainfall 2024\r\n\r\ncity;mm\r\nKöln;12,5\r\n\"Bonn; Süd\";7,25\r\nUlm;3\r\n";
+    fs::write(scratch.path().join("rain fall.csv"), table).unwrap();
+
+    let mut demo = std::process::Command::new(program);
+    demo.args(["demo", "rain fall.csv"]).current_dir(&scratch).env("TMPDIR", &temporary);
+    let output =
+        Outcome::of(demo.env("FORKLING_HOME", FORKLING.home.path()).env_remove("FORKLING_HOST"), &[]).ok();
+    for claim in [
+        "3 rows, 2 columns (city, mm)",
+        "Resumed lazily",
+        "stored pages",
+        "written by child 8",
+        "No sandbox saw",
+    ] {
+        assert!(output.contains(claim), "{claim:?} in {output}");
+    }
+    assert_eq!(FORKLING.client().status().pid, daemon);
+    assert_eq!(fs::read_dir(temporary).unwrap().count(), 0);
+}
+
+#[test]
+fn the_emulated_host_says_so_in_one_line_and_holds_everything_in_one_process() {
+    let _share = share();
+    let mut forkling = Forkling::new("emulated");
+    forkling.host = "emulated";
+    let created = forkling.run(&["create", "-t", "probe"]);
+    let notices: Vec<_> =
+        created.stderr.lines().filter(|line| line.contains("using the emulated host")).collect();
+    assert!(
+        notices.len() == 1 && notices[0].ends_with("times slower: FORKLING_HOST is emulated"),
+        "{created:#?}"
+    );
+    assert_eq!(forkling.json(&["status"])["host"], "emulated");
+    forkling.run(&["serve"]).refused("another daemon is using");
+
+    let qemu = format!("/proc/{}/cmdline", forkling.children()[0]);
+    forkling.kill_daemon();
+    eventually("QEMU died with it", || fs::read(&qemu).unwrap_or_default().is_empty());
+    assert_eq!(forkling.json(&["inspect", &created.ok()])["state"], "interrupted");
+}

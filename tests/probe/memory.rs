@@ -1,0 +1,156 @@
+//! Every sandbox has exactly its own memory, fetched lazily and shared while clean.
+
+use forkling_guest_kernel::probe::Touch;
+
+use crate::common::{Forkling, Random};
+use crate::twin::{MIB, Twin};
+
+/// The part of the arena that the random trees work in. It is small so that their writes overlap.
+const SPAN: u64 = 6000;
+
+fn random_tree(seed: u64, options: &[&str]) {
+    let forkling = Forkling::for_probes(&format!("tree-{seed}"));
+    let mut client = forkling.serve(options);
+    let mut random = Random(seed);
+    let mut twins = vec![Twin::create(&client, 128 * MIB)];
+    for _ in 0..120 {
+        // Half the steps go to the newest sandbox, which makes the tree deep as well as wide.
+        let index = if random.below(2) == 0 { twins.len() - 1 } else { random.index(twins.len()) };
+        let room = twins.len() < 12;
+        let twin = &mut twins[index];
+        let first = random.below(SPAN);
+        let longest = [4, 100, 2000][random.index(3)];
+        let count = 1 + random.below(longest.min(SPAN - first));
+        match random.below(20) {
+            0..4 => twin.write(&client, first, count, random.next()),
+            4 => twin.fill(&client, first, count),
+            5..7 => twin.zero(&client, first, count),
+            7..10 => {
+                let (reads, writes) = (random.below(300), random.below(200));
+                twin.touch(&client, Touch { seed: random.next(), span: SPAN, start: 0, reads, writes });
+            }
+            10 => twin.check(&client, first, count),
+            11..15 if room => {
+                let children = twin.fork(&client, 1 + random.index(2));
+                twins.extend(children);
+            }
+            11..15 => client.remove(&twins.remove(random.index(twins.len())).id).unwrap(),
+            15..18 => drop(client.pause(&twin.id).unwrap()),
+            18 => drop(client.resume(&twin.id).unwrap()),
+            _ => client = forkling.restart(options),
+        }
+    }
+    for twin in &mut twins {
+        twin.ping(&client);
+        twin.check(&client, 0, SPAN + 600);
+        assert_eq!(
+            twin.worker(&client).lazy,
+            options.is_empty(),
+            "`forkling doctor` says how to allow lazy paging"
+        );
+    }
+}
+
+#[test]
+fn random_trees_of_write_fork_pause_and_resume_keep_every_memory_apart() {
+    (1..=4).for_each(|seed| random_tree(seed, &[]));
+}
+
+#[test]
+fn the_same_holds_without_userfaultfd() {
+    (5..=6).for_each(|seed| random_tree(seed, &["--eager"]));
+}
+
+#[test]
+fn a_resume_answers_having_fetched_under_a_tenth_of_the_stored_pages() {
+    let forkling = Forkling::for_probes("lazy");
+    let client = forkling.serve(&[]);
+    let mut twin = Twin::create(&client, 256 * MIB);
+    twin.fill(&client, 0, 32_768);
+
+    let client = forkling.restart(&[]);
+    twin.touch(&client, Touch { seed: 1, span: 32_768, start: 0, reads: 100, writes: 10 });
+    let worker = twin.worker(&client);
+    assert!(worker.stored_pages >= 32_768 && worker.fetched_pages >= 100, "{worker:?}");
+    assert!(worker.fetched_pages * 10 < worker.stored_pages, "{worker:?}");
+    twin.check(&client, 0, 32_768);
+}
+
+#[test]
+fn siblings_share_clean_pages_and_own_only_what_they_write() {
+    const FILLED: u64 = 8192;
+    let forkling = Forkling::for_probes("sharing");
+    let client = forkling.serve(&[]);
+    let mut parent = Twin::create(&client, 128 * MIB);
+    parent.fill(&client, 0, FILLED);
+    let read_all_and_write_some = |twin: &mut Twin, client: &_| {
+        twin.check(client, 0, FILLED);
+        twin.write(client, 0, 100, 7);
+        let worker = twin.worker(client);
+        // Beyond those 100: the probe's own state, and pages that KVM faulted in for writing to serve a read.
+        assert!((100..FILLED / 16).contains(&worker.private_pages), "{worker:?}");
+        worker.fetched_pages
+    };
+
+    // Straight from a running parent, which hands its pages over too.
+    for child in &mut parent.fork(&client, 3) {
+        assert_eq!(read_all_and_write_some(child, &client), 0);
+    }
+    assert!(parent.worker(&client).private_pages < 32);
+
+    // From disk: the first sibling fetches the pages, and the others find them there.
+    let client = forkling.restart(&[]);
+    let fetched = parent
+        .fork(&client, 3)
+        .iter_mut()
+        .map(|child| read_all_and_write_some(child, &client))
+        .collect::<Vec<_>>();
+    assert!(fetched[0] > FILLED - 64 && fetched[1] + fetched[2] < 64, "{fetched:?}");
+}
+
+#[test]
+fn memory_on_both_sides_of_the_hole_below_4_gib_comes_back() {
+    let forkling = Forkling::for_probes("large");
+    let client = forkling.serve(&[]);
+    let mut twins = Vec::new();
+    for memory in [5 << 30, 64 << 30] {
+        let mut twin = Twin::create(&client, memory);
+        let places = [0, (3072 - 32) * 256 - 100, (4096 - 32) * 256 - 100, twin.pages - 200];
+        places.iter().for_each(|first| twin.write(&client, *first, 200, *first));
+        twins.push((twin.fork(&client, 1).remove(0), places));
+    }
+    let client = forkling.restart(&[]);
+    for (mut twin, places) in twins {
+        places.iter().for_each(|first| twin.check(&client, *first, 200));
+    }
+}
+
+#[test]
+fn zeros_written_over_data_stay_zeros_and_take_no_room() {
+    let forkling = Forkling::for_probes("zeros");
+    let client = forkling.serve(&[]);
+    let mut twin = Twin::create(&client, 128 * MIB);
+    twin.write(&client, 0, 2000, 1);
+    client.pause(&twin.id).unwrap();
+    twin.zero(&client, 100, 1500);
+    let before = twin.worker(&client).stored_pages;
+    twin.fork(&client, 1)[0].check(&client, 0, 2000);
+
+    let client = forkling.restart(&[]);
+    twin.check(&client, 0, 2000);
+    assert_eq!(twin.worker(&client).stored_pages, before - 1500);
+}
+
+#[test]
+fn a_value_held_only_in_a_vector_register_comes_back() {
+    let forkling = Forkling::for_probes("vector");
+    let client = forkling.serve(&[]);
+    let parent = Twin::create(&client, 128 * MIB);
+    let value = 0x0123_4567_89ab_cdef_fedc_ba98_7654_3210;
+    parent.probe(&client).set_vector(value).unwrap();
+    let child = parent.fork(&client, 1).remove(0);
+    parent.probe(&client).set_vector(!value).unwrap();
+
+    let client = forkling.restart(&[]);
+    assert_eq!([&child, &parent].map(|twin| twin.probe(&client).vector().unwrap()), [value, !value]);
+}
