@@ -9,10 +9,15 @@ use rustix::mount::{MountFlags, mount};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::system::{RebootCommand, reboot};
 
-use crate::{EXIT_MARKER, INIT_ARGUMENT, JOB, Job, PROGRAM};
+use crate::{Access, EXIT_MARKER, INIT_ARGUMENT, JOB, Job, PROGRAM};
 
-/// Nothing is cached, so that both sides always see the same files.
-const SHARE_OPTIONS: &CStr = c"trans=virtio,version=9p2000.L,msize=512000,cache=none";
+fn share_options(access: Access) -> &'static CStr {
+    match access {
+        Access::Read => c"trans=virtio,version=9p2000.L,msize=512000,cache=readahead",
+        Access::WriteThrough => c"trans=virtio,version=9p2000.L,msize=512000,cache=none",
+        Access::WriteBack => c"trans=virtio,version=9p2000.L,msize=512000,cache=mmap",
+    }
+}
 
 /// If this process was started as the emulated host's first, does that job and never returns.
 pub fn run_init_if_asked() {
@@ -48,7 +53,7 @@ fn run() -> io::Result<i32> {
     let mut shares: Vec<_> = shares.iter().enumerate().collect();
     shares.sort_by_key(|(_, share)| &share.path);
     for (number, share) in shares {
-        mount_at(&format!("share{number}"), &share.path, "9p", Some(SHARE_OPTIONS))?;
+        mount_at(&format!("share{number}"), &share.path, "9p", Some(share_options(share.access)))?;
     }
     let files = Some(1 << 19);
     setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files })?;

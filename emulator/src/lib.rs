@@ -38,5 +38,17 @@ pub struct Job {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Share {
     pub path: PathBuf,
-    pub writable: bool,
+    pub access: Access,
+}
+
+/// Uncached, 9p moves a page a request, about 10 MB/s. So contents are cached where that is safe. Names
+/// and attributes never are, and new files from outside always appear.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Access {
+    /// Read-only, for files that never change.
+    Read,
+    /// A write is outside when it returns, or has failed.
+    WriteThrough,
+    /// A write is outside only after `fsync`.
+    WriteBack,
 }

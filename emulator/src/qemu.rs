@@ -16,9 +16,12 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::{ADDRESS, EXIT_MARKER, INIT_ARGUMENT, Job, PROGRAM, root};
+use crate::{ADDRESS, Access, EXIT_MARKER, INIT_ARGUMENT, Job, PROGRAM, root};
 
 pub const QEMU: &str = "qemu-system-x86_64";
+
+/// QEMU 7 does not let KVM see a guest's `xsetbv`, so with XSAVE on, guests find it broken and warn.
+const CPU: &str = "max,la57=off,xsave=off,avx=off,avx2=off,fma=off,f16c=off,vaes=off,mpx=off,pku=off";
 
 /// The kernel is built for no more.
 const MAX_CPUS: usize = 32;
@@ -47,14 +50,14 @@ impl EmulatedHost {
             tsc_khz()
         );
         let mut qemu = Command::new(QEMU);
-        qemu.args(["-M", "q35,hpet=off", "-accel", "tcg,thread=multi", "-cpu", "max,la57=off"])
+        qemu.args(["-M", "q35,hpet=off", "-accel", "tcg,thread=multi", "-cpu", CPU])
             .args(["-smp", &cpus.to_string(), "-m", &format!("{}M", memory >> 20)])
             .args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"])
             .args(["-device", "virtio-balloon-pci,free-page-reporting=on", "-kernel"])
             .arg(kernel)
             .args(["-initrd", &format!("/proc/{}/fd/{}", std::process::id(), root.as_raw_fd())]);
         for (number, share) in job.shares.iter().enumerate() {
-            let access = if share.writable { "off" } else { "on" };
+            let access = if share.access == Access::Read { "on" } else { "off" };
             let mut options = OsString::from(format!(
                 "local,mount_tag=share{number},security_model=none,multidevs=remap,readonly={access},path="
             ));

@@ -96,7 +96,7 @@ impl Engine {
             )));
         }
         let catalog = Catalog::open(&home.catalog())?;
-        let store = Store::open(&home.store())?;
+        let store = Store::open(&home.store(), &home.scratch())?;
         let paging = lazy.then(UserfaultfdSource::find).and_then(Result::ok);
         let launcher = Launcher::new(&store, worker_program, vec![host::WORKER_ARGUMENT.into()], paging)?;
         let mut sandboxes = Sandboxes::default();
@@ -175,7 +175,11 @@ impl Engine {
     }
 
     pub fn inspect(&self, sandbox: &str) -> Result<SandboxInfo> {
-        let status = self.0.find(sandbox)?.status();
+        let sandbox = self.0.find(sandbox)?;
+        if sandbox.status().guest.is_some_and(|guest| guest.worker.has_exited()) {
+            drop(self.0.turn(&sandbox)?);
+        }
+        let status = sandbox.status();
         // A worker that is just going has no figures.
         let worker = status.guest.and_then(|guest| {
             let stats = guest.worker.memory_stats().ok()?;

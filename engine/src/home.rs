@@ -55,8 +55,13 @@ impl Home {
         self.0.join("catalog.sqlite")
     }
 
-    pub(crate) fn store(&self) -> PathBuf {
+    /// The folder of layers and checkpoints.
+    pub fn store(&self) -> PathBuf {
         self.0.join("store")
+    }
+
+    pub(crate) fn scratch(&self) -> PathBuf {
+        self.0.join("scratch")
     }
 
     /// Creates the folder, for its owner alone, unless it exists.

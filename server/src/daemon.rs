@@ -7,7 +7,7 @@ use std::thread;
 use std::time::Duration;
 
 use axum::serve::ListenerExt;
-use forkling_emulator::{EmulatedHost, Job, Share};
+use forkling_emulator::{Access, EmulatedHost, Job, Share};
 use forkling_engine::{Config, Engine, Error, ErrorKind, Home, HomeLock, Result};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -127,7 +127,11 @@ fn supervise(config: &Config, listener: TcpListener, status: Status) -> Result<(
     let environment = [("FORKLING_HOME", &home_path), ("FORKLING_CACHE", &cache_path)]
         .map(|(name, path)| (name.to_owned(), path.to_string_lossy().into_owned()))
         .to_vec();
-    let shares = vec![Share { path: cache_path, writable: false }, Share { path: home_path, writable: true }];
+    fs::create_dir_all(home.store()).map_err(Error::on_file("create", &home.store()))?;
+    // Every file in the store is synced before it counts.
+    let shares =
+        [(cache_path, Access::Read), (home_path, Access::WriteThrough), (home.store(), Access::WriteBack)];
+    let shares = shares.map(|(path, access)| Share { path, access }).to_vec();
     let job = Job { arguments, environment, shares };
 
     let mut host =

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::hash::Hash;
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -24,6 +24,7 @@ pub struct Store(Arc<Inner>);
 
 struct Inner {
     folder: PathBuf,
+    scratch: PathBuf,
     layers: Mutex<Registry<LayerId, layer::Inner>>,
     checkpoints: Mutex<Registry<CheckpointId, Checkpoint>>,
     resident_pages: Arc<AtomicU64>,
@@ -39,23 +40,26 @@ pub struct Pins {
 }
 
 impl Store {
-    /// Opens or creates the store, and clears away writes that a crash left unfinished.
-    pub fn open(folder: &Path) -> Result<Self> {
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(folder).on_file("create", folder)?;
+    /// Opens or creates the store, and clears away what a crash left unfinished. Running guests' disk
+    /// writes go to nameless files in `scratch`.
+    pub fn open(folder: &Path, scratch: &Path) -> Result<Self> {
+        for folder in [folder, scratch] {
+            fs::DirBuilder::new().recursive(true).mode(0o700).create(folder).on_file("create", folder)?;
+            for path in files_in(folder)? {
+                if path.extension().is_some_and(|extension| extension == durable::UNFINISHED) {
+                    fs::remove_file(&path).on_file("remove", &path)?;
+                }
+            }
+        }
         durable::sync_folder(folder.parent().unwrap_or(folder))?;
-        let store = Self(Arc::new(Inner {
+        Ok(Self(Arc::new(Inner {
             folder: folder.to_owned(),
+            scratch: scratch.to_owned(),
             layers: Mutex::default(),
             checkpoints: Mutex::default(),
             resident_pages: Arc::default(),
             collecting: Mutex::default(),
-        }));
-        for path in store.files()? {
-            if path.extension().is_some_and(|extension| extension == durable::UNFINISHED) {
-                fs::remove_file(&path).on_file("remove", &path)?;
-            }
-        }
-        Ok(store)
+        })))
     }
 
     /// A new checkpoint, which is on disk only after [`Self::persist`].
@@ -86,11 +90,16 @@ impl Store {
         let _not_collecting = self.0.collecting.lock();
         let (layer, path) = (Layer::stored(self, id), self.layer_path(id));
         if !path.exists() {
-            let source = File::open(packed).on_file("open", packed)?;
+            let mut source = File::open(packed).on_file("open", packed)?;
+            // `io::copy` would splice, which between the emulated host's shares moves a page at a time.
+            let mut buffer = vec![0; 4 << 20];
             durable::put(&path, |mut file| {
-                // Each small read or write would be a round trip on the emulated host's shares.
-                let mut source = io::BufReader::with_capacity(1 << 20, source);
-                io::copy(&mut source, &mut file).map(drop).on_file("copy", packed)
+                loop {
+                    match source.read(&mut buffer).on_file("read", packed)? {
+                        0 => return Ok(()),
+                        len => file.write_all(&buffer[..len]).on_file("write", &path)?,
+                    }
+                }
             })?;
         }
         let pages = layer.pages()?;
@@ -115,7 +124,7 @@ impl Store {
     /// file passes from one to the other. It is called after the listing, so a newer file is never lost.
     pub fn collect<E: From<crate::Error>>(&self, needed: impl FnOnce() -> Result<Pins, E>) -> Result<u64, E> {
         let _collecting = self.0.collecting.lock();
-        let files = self.files()?;
+        let files = files_in(&self.0.folder)?;
         let needed = needed()?;
         let mut freed = 0;
         for path in files {
@@ -133,12 +142,6 @@ impl Store {
             }
         }
         Ok(freed)
-    }
-
-    fn files(&self) -> Result<Vec<PathBuf>> {
-        fs::read_dir(&self.0.folder)
-            .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>())
-            .on_file("list", &self.0.folder)
     }
 
     fn path(&self, id: impl std::fmt::Display, kind: &str) -> PathBuf {
@@ -159,13 +162,19 @@ impl Store {
 
     /// A file with no name. `O_TMPFILE` would do, but the emulated host's 9p share lacks it.
     pub(crate) fn scratch_file(&self) -> Result<File> {
-        let path = self.path(LayerId::random(), durable::UNFINISHED);
+        let path = self.0.scratch.join(format!("{}.{}", LayerId::random(), durable::UNFINISHED));
         let mut options = File::options();
         let file = options.read(true).write(true).create_new(true).mode(0o600).open(&path);
         let file = file.on_file("create", &path)?;
         fs::remove_file(&path).on_file("remove", &path)?;
         Ok(file)
     }
+}
+
+fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
+    fs::read_dir(folder)
+        .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>())
+        .on_file("list", folder)
 }
 
 /// Finds the live value with a given id without keeping it alive.

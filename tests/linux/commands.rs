@@ -3,11 +3,11 @@
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
 use rustix::process::Signal;
 
-use crate::common::{Outcome, Random, eventually, signal};
+use crate::common::{Outcome, PROGRAM, Random, eventually, signal};
 use crate::shared::{FORKLING, Sandbox, alone, share};
 
 #[test]
@@ -34,8 +34,15 @@ fn commands_have_streams_users_and_exit_codes() {
     let is_listed = |process: &serde_json::Value| process["pid"].as_u64() == pid.parse().ok();
     assert!(FORKLING.json(&["ps", &sandbox.0]).as_array().unwrap().iter().any(is_listed));
 
-    let terminal = Outcome::of(&mut FORKLING.command(&["shell", &sandbox.0]), b"tty; exit 3\n");
-    assert!(terminal.code == 3 && terminal.stdout.contains("/dev/pts/"), "{terminal:#?}");
+    // `script` gives the shell a terminal on this side.
+    let mut script = Command::new("script");
+    script.args(["-qec", &format!("stty rows 31 cols 97; '{PROGRAM}' shell {}", sandbox.0), "/dev/null"]);
+    let terminal =
+        Outcome::of(script.env("FORKLING_HOME", FORKLING.home.path()), b"tty; stty size; exit 3\n");
+    assert!(
+        terminal.code == 3 && terminal.stdout.contains("/dev/pts/") && terminal.stdout.contains("31 97"),
+        "{terminal:#?}"
+    );
 }
 
 #[test]
@@ -101,6 +108,7 @@ fn the_base_template_has_what_ordinary_programs_need() {
         sandbox.sh("cat /sys/class/misc/hw_random/rng_current; head -c 64 /dev/hwrng | wc -c"),
         "virtio_rng.0\n64"
     );
+    assert_eq!(sandbox.sh("cat /proc/sys/kernel/tainted"), "0", "the kernel warned of something");
     assert_eq!(sandbox.sh("df --output=size -BG / | tail -1").trim(), "10G");
     let program = "import os, socket\n\
         socket.create_server(('::1', 0), family=socket.AF_INET6)\n\

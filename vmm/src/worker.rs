@@ -8,8 +8,6 @@ use std::thread;
 
 use forkling_snapshot::{Disk, Handles, Image, Layer, Memory, MemoryStats, Plan, Sealed, Store};
 use parking_lot::Mutex;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::retry_on_intr;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use crate::error::{Doing, Error, Result, other};
@@ -61,11 +59,6 @@ impl Process {
         let _ = self.end.set(cause);
         // This fails only if the worker is already gone.
         let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
-    }
-
-    fn has_exited(&self) -> bool {
-        let mut sources = [PollFd::new(&self.pidfd, PollFlags::IN)];
-        retry_on_intr(|| poll(&mut sources, Some(&Timespec::default()))) != Ok(0)
     }
 
     /// Waits until the worker is gone, and says why it is.
@@ -241,12 +234,11 @@ impl Worker {
 
     /// Ends the worker and waits for it to go. Returns its own reason, if it had one.
     pub fn kill_unless_ended(&self) -> Option<End> {
-        let Shared { process, memory, .. } = &*self.shared;
-        let ended = process.end.get().is_some() || memory.is_gone() || process.has_exited();
+        let ended = self.has_exited();
         if !ended {
             self.kill();
         }
-        Some(process.wait()).filter(|_| ended)
+        Some(self.wait()).filter(|_| ended)
     }
 
     /// Has `watcher` called on another thread when the worker is gone. Returns false if it already is.
@@ -254,8 +246,9 @@ impl Worker {
         self.shared.watchers.lock().as_mut().map(|watchers| watchers.push(Box::new(watcher))).is_some()
     }
 
+    /// True from before the worker's streams close, so whoever saw one close can learn why.
     pub fn has_exited(&self) -> bool {
-        self.shared.process.has_exited()
+        self.shared.process.end.get().is_some() || self.shared.memory.is_gone()
     }
 
     /// Waits until the worker process is gone, and says why it is.
@@ -283,7 +276,7 @@ impl Stopped<'_> {
         let Shared { process, memory, disk, .. } = &*self.worker.shared;
         let sealed = memory.seal();
         // Once the worker is reaped, its number may name some other process, whose memory was read.
-        if memory.is_gone() || process.has_exited() {
+        if memory.is_gone() {
             return Err(Error::Ended(process.wait()));
         }
         let sealed = self.sealed.insert(sealed?);

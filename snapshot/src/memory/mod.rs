@@ -29,7 +29,7 @@ use remote::Remote;
 pub use seal::Sealed;
 pub use uffd::{Userfaultfd, UserfaultfdSource};
 
-use crate::{Image, Result, Store, Window};
+use crate::{Image, Result, Store};
 
 /// What a worker hands over so that the daemon can manage its guest's memory.
 pub struct Handles {
@@ -96,7 +96,7 @@ impl Memory {
 
     /// Whether the worker's memory has been torn down, which comes before its exit can be seen.
     pub fn is_gone(&self) -> bool {
-        self.pagemap.absent(Window(0)).is_err()
+        self.pagemap.check_alive().is_err()
     }
 
     pub fn stats(&self) -> Result<MemoryStats> {

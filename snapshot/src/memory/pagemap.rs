@@ -46,11 +46,13 @@ impl Pagemap {
             Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => self.read_all(),
             other => other,
         };
-        // The scan of a dead process finds nothing, which looks like a guest that wrote nothing. A read
-        // comes up short instead.
-        private
-            .and_then(|private| self.entries(Window(0)).map(|_| private))
-            .doing("find a guest's written pages")
+        // The scan of a dead process finds nothing, which looks like a guest that wrote nothing.
+        private.and_then(|private| self.check_alive().map(|()| private)).doing("find a guest's written pages")
+    }
+
+    /// A read comes up short once the process has no memory.
+    pub fn check_alive(&self) -> io::Result<()> {
+        self.file.read_exact_at(&mut [0; 8], 0)
     }
 
     /// The pages that would fault if touched.

@@ -87,7 +87,7 @@ impl Drop for Guest {
 fn reload(store: &Store, folder: &std::path::Path, image: &Image) -> (Store, Image) {
     let checkpoint = store.checkpoint(image.clone(), Image::zeros(0), Vec::new());
     store.persist(&checkpoint).unwrap();
-    let cold = Store::open(folder).unwrap();
+    let cold = Store::open(folder, folder).unwrap();
     let image = cold.load(checkpoint.id()).unwrap().memory.clone();
     (cold, image)
 }
@@ -118,7 +118,7 @@ proptest! {
         steps in prop::collection::vec((any::<prop::sample::Index>(), step()), 10..60),
     ) {
         let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(folder.path()).unwrap();
+        let store = Store::open(folder.path(), folder.path()).unwrap();
         let mut guests = vec![Guest::start(&store, &Image::zeros(SIZE), vec![0; PAGES], true)];
         for (which, step) in steps {
             // Leaning towards the newest guests makes deep trees.
@@ -148,7 +148,7 @@ proptest! {
 #[test]
 fn a_long_history_of_scattered_writes_costs_no_more_mappings() {
     let folder = tempfile::tempdir().unwrap();
-    let store = Store::open(folder.path()).unwrap();
+    let store = Store::open(folder.path(), folder.path()).unwrap();
     let mut guest = Guest::start(&store, &Image::zeros(SIZE), vec![0; PAGES], true);
     guest.write(0..PAGES, 255);
     guest.seal();
@@ -167,7 +167,7 @@ fn a_long_history_of_scattered_writes_costs_no_more_mappings() {
 #[test]
 fn both_ways_of_reading_the_pagemap_find_the_written_pages() {
     let folder = tempfile::tempdir().unwrap();
-    let store = Store::open(folder.path()).unwrap();
+    let store = Store::open(folder.path(), folder.path()).unwrap();
     let mut guest = Guest::start(&store, &Image::zeros(SIZE), vec![0; PAGES], false);
     guest.write(0..PAGES, 1);
     guest.seal();
