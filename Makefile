@@ -6,7 +6,7 @@ sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard -
 PYTHON_SOURCES = $(call sources,'*.py' ':!:tests/*' ':!:*/tests/*')
 SHELL_SOURCES = $(call sources,'*.sh' .ci/run)
 
-.PHONY: help demo setup test lint format deps lint-deps
+.PHONY: help bench demo setup test lint format deps lint-deps
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-8s %s\n", $$1, $$2 }' Makefile
@@ -18,6 +18,10 @@ demo: deps ## Pause, resume and fork a sandbox that holds a dataframe (FILE=data
 setup: deps ## Build Forkling, the guest kernel and the default templates
 	cargo build --release --locked
 	target/release/forkling setup
+
+bench: deps ## Measure resume, fork and pause (FIRECRACKER=path to compare with it, ARGS= for more flags)
+	cargo build --release --locked
+	target/release/forkling bench $(if $(FIRECRACKER),--firecracker "$(FIRECRACKER)") $(ARGS)
 
 test: lint ## Run the linters and every test, Linux guests included
 	cargo build --locked

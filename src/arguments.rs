@@ -122,6 +122,8 @@ pub enum Command {
         #[arg(required = true, value_name = "SB")]
         sandboxes: Vec<String>,
     },
+    /// Time resume, fork and pause, from the request to the guest's answer
+    Bench(BenchArguments),
     /// Run the daemon in the foreground
     Serve(ServeArguments),
     /// Pause every sandbox and end the daemon
@@ -178,4 +180,32 @@ pub struct ServeArguments {
     pub tied: bool,
     #[arg(long, hide = true)]
     pub inside_emulated_host: bool,
+}
+
+#[derive(Args)]
+pub struct BenchArguments {
+    #[arg(long)]
+    pub json: bool,
+    /// Measure only these rows; may be repeated
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pub only: Vec<String>,
+    /// Compare with this Firecracker binary, rather than with an eager restore
+    #[arg(long, value_name = "PATH")]
+    pub firecracker: Option<PathBuf>,
+    /// Samples for each row [default: 5 to 100, by row]
+    #[arg(long, value_name = "N")]
+    pub samples: Option<std::num::NonZero<usize>>,
+    /// Also draw the results into this SVG file
+    #[arg(long, value_name = "FILE")]
+    pub plot: Option<PathBuf>,
+    /// Put both sides' files in this folder [default: the cache]
+    #[arg(long, value_name = "FOLDER")]
+    pub scratch: Option<PathBuf>,
+    #[command(flatten, next_help_heading = "With a command")]
+    pub sandbox: SandboxOptions,
+    /// Time resume and fork up to this command's exit, instead of the usual rows
+    #[arg(last = true, value_name = "CMD")]
+    pub command: Vec<String>,
+    #[arg(long, hide = true)]
+    pub inside: Option<PathBuf>,
 }

@@ -1,6 +1,7 @@
 //! The `forkling` command line.
 
 mod arguments;
+mod bench;
 mod daemon;
 mod demo;
 mod doctor;
@@ -57,6 +58,7 @@ fn run(command: Command) -> Result<u8> {
         Command::Doctor => doctor::doctor(&session),
         Command::Setup(options) => setup::setup(&session, &options),
         Command::Demo { file } => demo::demo(session, file.as_deref()),
+        Command::Bench(options) => bench::bench(&session, options),
         Command::Serve(options) => daemon::serve(&session, &options),
         Command::Stop => daemon::stop(&session),
         Command::Status { json } => daemon::status(&session, json),

@@ -13,7 +13,7 @@ use crate::guest::{self, ExecOptions};
 use crate::session::Session;
 use crate::{FAILURE, print, report, setup};
 
-fn options_of(arguments: SandboxOptions, name: Option<String>) -> CreateOptions {
+pub fn options_of(arguments: SandboxOptions, name: Option<String>) -> CreateOptions {
     let SandboxOptions { template, cpus, memory, disk, kernel } = arguments;
     let mut options = CreateOptions::default();
     (options.template, options.name, options.kernel) = (template, name, kernel);

@@ -14,7 +14,7 @@ use crate::{Error, Result, template};
 pub struct Cache(PathBuf);
 
 /// A default disk, compressed as a layer. That is done ahead because the emulated host is slow at it.
-pub(crate) struct PackedDisk {
+pub struct PackedDisk {
     pub raw: PathBuf,
     pub packed: PathBuf,
     pub id: LayerId,

@@ -145,6 +145,7 @@ impl Catalog {
         survives: Survives,
         change: impl FnOnce(&Transaction<'_>) -> rusqlite::Result<()>,
     ) -> Result<()> {
+        let _phase = tracing::debug_span!("catalog");
         let mut connection = self.0.lock();
         connection.execute_batch(match survives {
             Survives::Crash => "PRAGMA synchronous = NORMAL",

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use forkling_snapshot::{Store, UserfaultfdSource};
+use forkling_snapshot::{Checkpoint, Store, UserfaultfdSource};
 use forkling_vmm::Launcher;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
@@ -23,6 +23,8 @@ use crate::{
 /// Long enough for a guest that has just started to give its first answer undisturbed.
 const REFILL_DELAY: Duration = Duration::from_millis(5);
 const COLLECT_DELAY: Duration = Duration::from_millis(200);
+/// Many layers are gone again by then.
+const COMPRESS_DELAY: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -76,6 +78,7 @@ pub(crate) struct Core {
     open: RwLock<bool>,
     pub refill: Chore,
     pub collect: Chore,
+    compress: Chore,
     lock: Mutex<Option<HomeLock>>,
 }
 
@@ -100,7 +103,12 @@ impl Engine {
         let paging = lazy.then(UserfaultfdSource::find).and_then(Result::ok);
         let launcher = Launcher::new(&store, worker_program, vec![host::WORKER_ARGUMENT.into()], paging)?;
         let mut sandboxes = Sandboxes::default();
-        catalog.sandboxes()?.into_iter().for_each(|record| sandboxes.insert(Sandbox::new(record)));
+        let (mut records, pool) = (catalog.sandboxes()?, Pool::new(launcher, spare_workers));
+        records.sort_by_key(|record| record.checkpoint.sealed_at);
+        for record in records {
+            pool.expect(&pool.spec(record.shape)?);
+            sandboxes.insert(Sandbox::new(record));
+        }
         let consoles = Consoles::start()?;
 
         let engine = Self(Arc::new_cyclic(|this| Core {
@@ -109,7 +117,7 @@ impl Engine {
             ability,
             store,
             catalog,
-            pool: Pool::new(launcher, spare_workers),
+            pool,
             consoles,
             hot: HotCheckpoints::new(layer_cache_bytes),
             sandboxes: sandboxes.into(),
@@ -118,6 +126,7 @@ impl Engine {
             open: true.into(),
             refill: Chore::default(),
             collect: Chore::default(),
+            compress: Chore::default(),
             lock: Some(lock).into(),
         }));
         let core = engine.0.clone();
@@ -126,7 +135,13 @@ impl Engine {
         })?;
         let core = engine.0.clone();
         engine.0.collect.start("collector", COLLECT_DELAY, move || core.collect_now())?;
-        engine.0.collect.request();
+        let core = engine.0.clone();
+        engine.0.compress.start("compressor", COMPRESS_DELAY, move || {
+            // On Linux this is the thread's priority alone. Failing to lower it only costs latency.
+            let _ = rustix::process::setpriority_process(None, 19);
+            core.store.compress().unwrap_or_else(|error| tracing::warn!("cannot compress a layer: {error}"));
+        })?;
+        [&engine.0.refill, &engine.0.collect, &engine.0.compress].into_iter().for_each(Chore::request);
         Ok(engine)
     }
 
@@ -220,6 +235,13 @@ impl Engine {
         self.0.with_guest(&self.0.find(sandbox)?, |guest| Ok(guest.console.clone()))?.take_over()
     }
 
+    /// Does now what would soon be done in the background: collection, compression and spare workers.
+    pub fn catch_up(&self) -> Result<()> {
+        self.0.collect_now();
+        self.0.store.compress()?;
+        self.0.pool.refill()
+    }
+
     /// Pauses every running sandbox and starts no more. If one cannot be paused, the engine stays open.
     pub fn shut_down(&self) -> Result<()> {
         *self.0.open.write() = false;
@@ -230,6 +252,8 @@ impl Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         let core = &self.0;
+        core.store.stop_compressing();
+        core.compress.stop();
         core.refill.stop();
         core.collect.stop();
         core.pool.clear();
@@ -256,6 +280,12 @@ impl Core {
     /// Keeps a shutdown from beginning, so that no guest starts behind its back.
     pub fn while_open(&self) -> Result<RwLockReadGuard<'_, bool>> {
         Some(self.open.read()).filter(|open| **open).ok_or_else(|| Error::conflict("the daemon is stopping"))
+    }
+
+    /// Makes the checkpoint's files durable. Compressing them is left for later.
+    pub fn persist(&self, checkpoint: &Checkpoint) -> Result<()> {
+        let _phase = tracing::debug_span!("write");
+        self.store.persist(checkpoint).inspect(|()| self.compress.request()).map_err(Error::from)
     }
 
     /// Frees the files and the RAM that nothing needs.

@@ -131,7 +131,7 @@ impl Core {
         let forked = || {
             let (checkpoint, stopped) = match &guest {
                 Some(guest) => {
-                    let mut stopped = guest.worker.stop()?;
+                    let mut stopped = guest.worker.stop_briefly()?;
                     (guest.seal(&self.store, &mut stopped, Some(&parent.id))?, Some(stopped))
                 }
                 None => {

@@ -88,6 +88,7 @@ impl Guest {
         if !self.has_agent {
             return Ok(());
         }
+        let _phase = tracing::debug_span!("greet");
         let stream = self.agent(Some(GREETING_TIME))?;
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let start = Start {

@@ -17,6 +17,7 @@ mod home;
 mod host;
 mod lifecycle;
 mod pool;
+mod recipe;
 mod sandbox;
 mod shape;
 mod template;
@@ -28,6 +29,8 @@ pub use engine::{Config, Engine};
 pub use error::{Error, ErrorKind, Result};
 pub use home::{Home, HomeLock};
 pub use host::{KvmAbility, check_kernel, check_lazy_paging, run_worker_if_asked, try_kvm};
+#[doc(hidden)]
+pub use recipe::Recipe;
 pub use shape::{Shape, format_size, parse_size};
 pub use template::{DEFAULT_TEMPLATE, PROBE_TEMPLATE};
 pub use types::{CreateOptions, DurablePoint, SandboxId, SandboxInfo, State, WorkerInfo};

@@ -63,7 +63,7 @@ impl Core {
             let checkpoint = guest.seal(&self.store, &mut stopped, Some(&record.id))?;
             let durable = Durable { id: checkpoint.id(), sealed_at: SystemTime::now() };
             let record = Record { state: State::Paused, checkpoint: durable, ..record.clone() };
-            self.store.persist(&checkpoint)?;
+            self.persist(&checkpoint)?;
             self.catalog.update(&record, Some(&checkpoint), Some(&guest.console.tail()))?;
             guest.worker.kill();
             self.hot.used(&checkpoint);

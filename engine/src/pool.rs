@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use forkling_vmm::{Launcher, MachineSpec, Worker};
 use parking_lot::Mutex;
 
-use crate::Result;
+use crate::{Result, Shape};
 
 /// Spares are kept for this many of the most recently used kinds of machine.
 const KINDS: usize = 4;
@@ -22,7 +22,12 @@ impl Pool {
         Self { launcher, spares_per_kind, kinds: Mutex::default() }
     }
 
+    pub fn spec(&self, shape: Shape) -> Result<MachineSpec> {
+        Ok(self.launcher.spec(shape.cpus.try_into().unwrap_or(u8::MAX), shape.memory_bytes)?)
+    }
+
     pub fn take(&self, spec: &MachineSpec) -> Result<Worker> {
+        let _phase = tracing::debug_span!("take worker");
         loop {
             let spare = self
                 .kinds

@@ -23,6 +23,8 @@ const MAX_UNPACKED: u64 = 1 << 30;
 pub struct Image {
     pub(crate) windows: u32,
     pub(crate) map: ExtentMap<Layer>,
+    /// The layer of the seal that made this image. What was written last is likely to be needed first.
+    pub(crate) newest: Option<LayerId>,
 }
 
 impl Image {
@@ -30,7 +32,7 @@ impl Image {
     pub fn zeros(size: u64) -> Self {
         let windows =
             u32::try_from(size.div_ceil(WINDOW_SIZE as u64)).map_or(Window::LIMIT, |n| n.min(Window::LIMIT));
-        Self { windows, map: ExtentMap::default() }
+        Self { windows, map: ExtentMap::default(), newest: None }
     }
 
     pub fn size(&self) -> u64 {
@@ -45,6 +47,14 @@ impl Image {
     pub(crate) fn owners(&self) -> impl Iterator<Item = (&Layer, usize)> {
         self.map.leaves().flat_map(|(_, leaf)| leaf.owners())
     }
+}
+
+pub(crate) fn distinct<'a>(owners: impl Iterator<Item = (&'a Layer, usize)>) -> Vec<&'a Layer> {
+    let mut layers = BTreeMap::new();
+    for (layer, _) in owners {
+        layers.entry(layer.id()).or_insert(layer);
+    }
+    layers.into_values().collect()
 }
 
 /// A whole machine at one instant. Its contents never change.
@@ -70,6 +80,7 @@ struct Saved {
 #[derive(Serialize, Deserialize)]
 struct SavedImage {
     windows: u32,
+    newest: Option<LayerId>,
     /// Each window that is not all zeros, in ascending order.
     leaves: Vec<(Window, Vec<SavedExtent>)>,
 }
@@ -88,12 +99,7 @@ impl Checkpoint {
 
     /// Every layer that either image names, in the order of their ids.
     pub fn layers(&self) -> Vec<&Layer> {
-        let owners = self.memory.owners().chain(self.disk.owners());
-        let mut layers = BTreeMap::new();
-        for (layer, _) in owners {
-            layers.entry(layer.id()).or_insert(layer);
-        }
-        layers.into_values().collect()
+        distinct(self.memory.owners().chain(self.disk.owners()))
     }
 
     pub(crate) fn write(&self, path: &Path) -> Result<()> {
@@ -127,7 +133,7 @@ impl Checkpoint {
 
 impl SavedImage {
     fn of(image: &Image, layers: &[LayerId]) -> Self {
-        let Image { windows, map } = image;
+        let Image { windows, map, newest } = image;
         let number = |layer: &Layer| 1 + layers.binary_search(&layer.id()).expect("every layer is listed");
         let extents = |window| {
             map.extents(window, Mask::FULL)
@@ -135,13 +141,13 @@ impl SavedImage {
                 .collect()
         };
         Self {
-            windows: *windows,
+            windows: *windows, newest: *newest,
             leaves: map.leaves().map(|(window, _)| (window, extents(window))).collect(),
         }
     }
 
     fn restore(self, layers: &[Layer]) -> Option<Image> {
-        let Self { windows, leaves } = self;
+        let Self { windows, newest, leaves } = self;
         let in_order = leaves.is_sorted_by(|a, b| a.0 < b.0);
         if windows > Window::LIMIT || !in_order || leaves.last().is_some_and(|(last, _)| last.0 >= windows) {
             return None;
@@ -164,6 +170,6 @@ impl SavedImage {
                 map.assign(window, mask, Some(layers.get(place)?));
             }
         }
-        Some(Image { windows, map })
+        Some(Image { windows, map, newest })
     }
 }

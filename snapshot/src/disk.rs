@@ -38,7 +38,7 @@ impl Disk {
             read(window.page(0), &mut buffer)?;
             pages.add(window, nonzero(0, &buffer));
         }
-        LayerFile::write(packed, id, &pages, read)
+        LayerFile::write(packed, id, &pages, true, read)
     }
 
     /// The first page and the number of pages of a byte range, if it is whole pages inside the disk.

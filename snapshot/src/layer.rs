@@ -12,7 +12,11 @@ use crate::error::{Doing, Result};
 use crate::layer_file::{FRAME_PAGES, LayerFile};
 use crate::layer_ram::LayerRam;
 use crate::page::{Mask, PAGE_SIZE, Page, PageSet, Window, by_window};
+use crate::working_set::WorkingSet;
 use crate::{LayerId, Store, parallel};
+
+/// A layer of more pages is first stored as it is, so that no pause waits for compression.
+const COMPRESS_AT_ONCE: usize = 32;
 
 /// An immutable set of pages. There is one value per layer in a store, and clones share it.
 #[derive(Clone)]
@@ -20,13 +24,14 @@ pub struct Layer(pub(crate) Arc<Inner>);
 
 pub(crate) struct Inner {
     id: LayerId,
-    store: Store,
+    pub(crate) store: Store,
     /// Known from the start for a new layer, and read from the file for a stored one.
     pages: OnceLock<PageSet>,
     ram: OnceLock<LayerRam>,
     place: Mutex<Place>,
     /// Held while the layer's file is written.
     writing: Mutex<()>,
+    pub(crate) working_set: WorkingSet,
 }
 
 /// Where the pages are, other than in RAM.
@@ -48,7 +53,7 @@ impl Layer {
         place: Place,
     ) -> Self {
         let (store, place, writing) = (store.clone(), place.into(), Mutex::default());
-        Self(Arc::new(Inner { id, store, pages, ram, place, writing }))
+        Self(Arc::new(Inner { id, store, pages, ram, place, writing, working_set: WorkingSet::default() }))
     }
 
     pub(crate) fn from_memfd(store: &Store, memfd: File, pages: PageSet) -> Result<Self> {
@@ -75,7 +80,7 @@ impl Layer {
         Ok(self.ram()?.memfd.as_fd())
     }
 
-    fn file(&self) -> Result<Arc<LayerFile>> {
+    pub(crate) fn file(&self) -> Result<Arc<LayerFile>> {
         let mut place = self.0.place.lock();
         if let Place::Stored(Some(file)) = &*place {
             return Ok(file.clone());
@@ -93,7 +98,7 @@ impl Layer {
         Ok(self.0.pages.get_or_init(|| pages))
     }
 
-    fn ram(&self) -> Result<&LayerRam> {
+    pub(crate) fn ram(&self) -> Result<&LayerRam> {
         if let Some(ram) = self.0.ram.get() {
             return Ok(ram);
         }
@@ -128,11 +133,16 @@ impl Layer {
         if self.is_complete() {
             return Ok(0);
         }
-        let file = self.file()?;
-        self.fetch_frames(&file, &Vec::from_iter(0..file.frame_count()))
+        self.fetch_file(&*self.file()?)
     }
 
-    fn fetch_frames(&self, file: &LayerFile, frames: &[usize]) -> Result<usize> {
+    /// Brings in all of `file`, which holds some or all of this layer's pages.
+    pub(crate) fn fetch_file(&self, file: &LayerFile) -> Result<usize> {
+        file.read_ahead();
+        self.fetch_frames(file, &Vec::from_iter(0..file.frame_count()))
+    }
+
+    pub(crate) fn fetch_frames(&self, file: &LayerFile, frames: &[usize]) -> Result<usize> {
         let ram = self.ram()?;
         let added = parallel::map(frames, frames.len() * FRAME_PAGES, |(): &mut (), &frame| {
             file.read_frame(frame, |contents| ram.fill(&file.frame_pages(frame), contents))
@@ -161,8 +171,24 @@ impl Layer {
         if matches!(*self.0.place.lock(), Place::Stored(_)) {
             return Ok(());
         }
-        let path = self.0.store.layer_path(self.id());
-        LayerFile::write(&path, self.id(), self.pages()?, |first, bytes| self.read(first, bytes))?;
+        let compress = self.pages()?.count() <= COMPRESS_AT_ONCE;
+        self.write(compress, || Ok(()))?;
+        if !compress {
+            self.0.store.compress_later(self.id());
+        }
+        Ok(())
+    }
+
+    /// Replaces the layer's file with a compressed one, unless `go_on` fails first.
+    pub(crate) fn compress(&self, go_on: impl Fn() -> Result<()> + Sync) -> Result<()> {
+        // Nothing here may wait for this thread, which runs at the lowest priority: a layer that has a file
+        // is not persisted again, and the two files are equal to any reader.
+        self.write(true, go_on)
+    }
+
+    fn write(&self, compress: bool, go_on: impl Fn() -> Result<()> + Sync) -> Result<()> {
+        let read = |first, bytes: &mut [u8]| go_on().and_then(|()| self.read(first, bytes));
+        LayerFile::write(&self.0.store.layer_path(self.id()), self.id(), self.pages()?, compress, read)?;
         *self.0.place.lock() = Place::Stored(None);
         Ok(())
     }

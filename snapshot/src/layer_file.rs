@@ -2,10 +2,12 @@
 
 use std::cell::RefCell;
 use std::fs::File;
+use std::num::NonZero;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use rustix::fs::{Advice, fadvise};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use zstd::bulk::{Compressor, Decompressor};
@@ -24,7 +26,7 @@ const CHECKSUM_LEN: usize = blake3::OUT_LEN;
 const FRAMES_PER_WRITE: usize = 32;
 const ZSTD_LEVEL: i32 = 1;
 
-/// The index is a count of windows, that many of these in ascending order, then a [`FrameEntry`] for every
+/// The index is 1 if compression has been tried and else 0, a count of windows, that many of these in ascending order, then a [`FrameEntry`] for every
 /// eight pages in ascending order.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -65,7 +67,7 @@ impl LayerFile {
         let index = FORMAT.read(&file, path, id.0)?;
         let invalid = || Error::damaged(path, "its index makes no sense");
 
-        let (count, rest) = U32::read_from_prefix(&index).map_err(|_| invalid())?;
+        let ([_compressed, count], rest) = <[U32; 2]>::read_from_prefix(&index).map_err(|_| invalid())?;
         let (entries, rest) =
             <[WindowEntry]>::ref_from_prefix_with_elems(rest, count.get() as usize).map_err(|_| invalid())?;
         let frames = <[FrameEntry]>::ref_from_bytes(rest).map_err(|_| invalid())?.to_vec();
@@ -91,10 +93,21 @@ impl LayerFile {
         Ok(Self { id, path: path.to_owned(), file, windows, page_count, frames })
     }
 
+    /// Whether the file was written without compression. This checks nothing: it only saves opening it.
+    pub fn awaits_compression(path: &Path) -> bool {
+        let mut compressed = [0; 4];
+        File::open(path).and_then(|file| file.read_exact_at(&mut compressed, HEADER_LEN as u64)).is_ok() && compressed == [0; 4]
+    }
+
     pub fn pages(&self) -> PageSet {
         let mut pages = PageSet::default();
         self.windows.iter().for_each(|(window, mask, _)| pages.add(*window, *mask));
         pages
+    }
+
+    /// Has the kernel start reading the whole file.
+    pub fn read_ahead(&self) {
+        let _ = fadvise(&self.file, 0, None, Advice::WillNeed);
     }
 
     pub fn frame_count(&self) -> usize {
@@ -171,6 +184,7 @@ impl LayerFile {
         path: &Path,
         id: LayerId,
         pages: &PageSet,
+        compress: bool,
         read: impl Fn(Page, &mut [u8]) -> Result<()> + Sync,
     ) -> Result<()> {
         let entries: Vec<_> = pages
@@ -178,7 +192,7 @@ impl LayerFile {
             .map(|(window, mask)| WindowEntry { window: window.0.into(), pages: mask.0.map(U64::new) })
             .collect();
         let count = U32::new(entries.len().try_into().expect("windows are numbered in 32 bits"));
-        let mut index = [count.as_bytes(), entries.as_bytes()].concat();
+        let mut index = [U32::new(compress.into()).as_bytes(), count.as_bytes(), entries.as_bytes()].concat();
 
         let pages: Vec<_> = pages.pages().collect();
         let batches: Vec<_> = pages.chunks(FRAMES_PER_WRITE * FRAME_PAGES).enumerate().collect();
@@ -190,10 +204,12 @@ impl LayerFile {
                 packer.plain.resize(pages.len() * PAGE_SIZE, 0);
                 adjacent(pages)
                     .try_for_each(|(first, run)| read(first, &mut packer.plain[bytes_of(&run)]))?;
-                let mut frames = packer.pack(id, batch * FRAMES_PER_WRITE);
+                let mut frames = packer.pack(id, batch * FRAMES_PER_WRITE, compress);
                 let offset = end.fetch_add(packer.stored.len() as u64, Ordering::Relaxed);
                 frames.iter_mut().for_each(|frame| frame.offset += offset);
                 file.write_all_at(&packer.stored, offset).on_file("write", path)?;
+                // Has the disk start on this part now, so that the sync at the end finds little left.
+                let _ = fadvise(file, offset, NonZero::new(packer.stored.len() as u64), Advice::DontNeed);
                 Ok(frames)
             })?;
             frames.iter().for_each(|batch| index.extend(batch.as_bytes()));
@@ -219,13 +235,13 @@ impl Default for Packer {
 
 impl Packer {
     /// Packs `plain` into `stored`, and says where in it each frame is.
-    fn pack(&mut self, id: LayerId, first_frame: usize) -> Vec<FrameEntry> {
+    fn pack(&mut self, id: LayerId, first_frame: usize, compress: bool) -> Vec<FrameEntry> {
         self.stored.clear();
         let mut frames = Vec::new();
         for (frame, plain) in (first_frame..).zip(self.plain.chunks(FRAME_SIZE)) {
             // Compression fails when it would save nothing, and the pages are then kept as they are.
-            let packed = self.zstd.compress_to_buffer(plain, &mut self.packed[..plain.len() - 1]);
-            let payload = packed.map_or(plain, |len| &self.packed[..len]);
+            let packed = compress.then(|| self.zstd.compress_to_buffer(plain, &mut self.packed[..plain.len() - 1]));
+            let payload = packed.and_then(Result::ok).map_or(plain, |len| &self.packed[..len]);
             let len = u32::try_from(CHECKSUM_LEN + payload.len()).expect("a frame is small");
             frames.push(FrameEntry { offset: U64::new(self.stored.len() as u64), len: len.into() });
             self.stored.extend(checksum(id, frame, payload).as_bytes());

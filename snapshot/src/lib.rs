@@ -18,14 +18,14 @@ mod memory;
 mod page;
 mod parallel;
 mod store;
+mod working_set;
 
 pub use checkpoint::{Checkpoint, Image};
 pub use disk::Disk;
 pub use error::{Error, Result};
 pub use id::{CheckpointId, LayerId};
 pub use layer::Layer;
-pub use memory::{
-    GuestRam, Handles, MapOp, Memory, MemoryStats, Plan, Sealed, Userfaultfd, UserfaultfdSource,
+pub use memory::{Draft, GuestRam, Handles, MapOp, Memory, MemoryStats, Plan, Sealed, Userfaultfd, UserfaultfdSource,
 };
 pub use page::{PAGE_SIZE, Page, WINDOW_SIZE, Window};
 pub use store::{Pins, Store};

@@ -6,16 +6,18 @@ use std::hash::Hash;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
 use crate::error::{Doing, Result};
+use crate::layer_file::LayerFile;
 use crate::page::PAGE_SIZE;
 use crate::{Checkpoint, CheckpointId, Image, Layer, LayerId, durable, layer};
 
 const LAYER: &str = "layer";
+const WORKING_SET: &str = "hot";
 const CHECKPOINT: &str = "checkpoint";
 
 /// One process at a time may open a store. Clones share it.
@@ -28,8 +30,12 @@ struct Inner {
     layers: Mutex<Registry<LayerId, layer::Inner>>,
     checkpoints: Mutex<Registry<CheckpointId, Checkpoint>>,
     resident_pages: Arc<AtomicU64>,
-    /// Adopting is the one way to start using a file that nothing pins, so it waits for a collection.
+    /// Held by a collection, and by whoever starts using a file that nothing may pin.
     collecting: Mutex<()>,
+    uncompressed: Mutex<Vec<LayerId>>,
+    /// Held while compressing. True once the folder has been searched for what an earlier process left.
+    compressing: Mutex<bool>,
+    closing: AtomicBool,
 }
 
 /// Layers and checkpoints whose files must stay.
@@ -59,6 +65,9 @@ impl Store {
             checkpoints: Mutex::default(),
             resident_pages: Arc::default(),
             collecting: Mutex::default(),
+            uncompressed: Mutex::default(),
+            compressing: Mutex::default(),
+            closing: AtomicBool::new(false),
         })))
     }
 
@@ -108,6 +117,42 @@ impl Store {
         Ok(image)
     }
 
+    pub(crate) fn compress_later(&self, id: LayerId) {
+        self.0.uncompressed.lock().push(id);
+    }
+
+    /// Compresses the layers that were stored as they were, and stores working sets that have grown.
+    pub fn compress(&self) -> Result<()> {
+        let mut searched = self.0.compressing.lock();
+        if !std::mem::replace(&mut *searched, true) {
+            for path in files_in(&self.0.folder)?.iter().filter(|path| path.extension() == Some(LAYER.as_ref())) {
+                path.file_stem().and_then(|id| id.to_str()?.parse().ok()).inspect(|id| self.compress_later(*id));
+            }
+        }
+        let closing = || self.0.closing.load(Ordering::Relaxed);
+        let go_on = || if closing() { Err(io::ErrorKind::Interrupted).doing("compress a layer") } else { Ok(()) };
+        let work = || {
+            let live: Vec<_> = self.0.layers.lock().entries.values().filter_map(Weak::upgrade).map(Layer).collect();
+            for layer in live.into_iter().filter(Layer::has_new_working_set) {
+                layer.store_working_set(go_on)?;
+            }
+            while let Some(id) = { self.0.uncompressed.lock().pop() } {
+                go_on()?;
+                let layer = (self.0.collecting.lock(), Layer::stored(self, id)).1;
+                if LayerFile::awaits_compression(&self.layer_path(id)) {
+                    layer.compress(go_on)?;
+                }
+            }
+            Ok(())
+        };
+        work().or_else(|error| if closing() { Ok(()) } else { Err(error) })
+    }
+
+    /// Makes [`Self::compress`] return soon, now and from now on. The next process takes up what is left.
+    pub fn stop_compressing(&self) {
+        self.0.closing.store(true, Ordering::Relaxed);
+    }
+
     /// The RAM that layers take up.
     pub fn resident_bytes(&self) -> u64 {
         self.0.resident_pages.load(Ordering::Relaxed) * PAGE_SIZE as u64
@@ -130,7 +175,7 @@ impl Store {
         for path in files {
             let name = path.file_name().and_then(|name| name.to_str()?.split_once('.'));
             let unused = match name {
-                Some((id, LAYER)) => id.parse().is_ok_and(|id| !needed.layers.contains(&id)),
+                Some((id, LAYER | WORKING_SET)) => id.parse().is_ok_and(|id| !needed.layers.contains(&id)),
                 Some((id, CHECKPOINT)) => id.parse().is_ok_and(|id| !needed.checkpoints.contains(&id)),
                 _ => false,
             };
@@ -150,6 +195,10 @@ impl Store {
 
     pub(crate) fn layer_path(&self, id: LayerId) -> PathBuf {
         self.path(id, LAYER)
+    }
+
+    pub(crate) fn working_set_path(&self, id: LayerId) -> PathBuf {
+        self.path(id, WORKING_SET)
     }
 
     pub(crate) fn layer(&self, id: LayerId, make: impl FnOnce() -> Layer) -> Layer {

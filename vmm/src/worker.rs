@@ -6,9 +6,10 @@ use std::process::Child;
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
-use forkling_snapshot::{Disk, Handles, Image, Layer, Memory, MemoryStats, Plan, Sealed, Store};
+use forkling_snapshot::{Disk, Draft, Handles, Image, Layer, Memory, MemoryStats, Plan, Sealed, Store};
 use parking_lot::Mutex;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use tracing::{Span, debug_span};
 
 use crate::error::{Doing, Error, Result, other};
 use crate::link::{Channel, Prepare, Reply, Request, serve_disk};
@@ -198,6 +199,7 @@ impl Worker {
     /// Starts a saved guest, sharing the images' pages until it writes them.
     pub fn restore(&self, state: MachineState, memory: &Image, disk: &Image) -> Result<()> {
         let Shared { process, memory: guest, disk: guest_disk, .. } = &*self.shared;
+        let _phase = debug_span!("restore");
         *guest_disk.lock() = Disk::new(&self.store, disk.clone());
         let mut plan = guest.load(memory)?;
         if !guest.is_lazy() {
@@ -212,12 +214,24 @@ impl Worker {
 
     /// Stops the guest. It runs again when the result is dropped.
     pub fn stop(&self) -> Result<Stopped<'_>> {
+        self.stop_with(self.shared.memory.draft()?)
+    }
+
+    /// The same for a guest that is to run on: what can be copied before the stop, is.
+    pub fn stop_briefly(&self) -> Result<Stopped<'_>> {
+        let mut draft = self.shared.memory.draft()?;
+        self.shared.memory.precopy(&mut draft)?;
+        self.stop_with(draft)
+    }
+
+    fn stop_with(&self, mut draft: Draft) -> Result<Stopped<'_>> {
+        let (_standing, _phase) = (debug_span!("stopped"), debug_span!("stop"));
         let (Reply::Stopped { sections, released }, _) = self.shared.process.call(&Request::Stop, &[])?
         else {
             return Err(self.shared.process.nonsense());
         };
-        self.shared.memory.released(&released);
-        Ok(Stopped { worker: self, state: MachineState { spec: self.spec.clone(), sections }, sealed: None })
+        self.shared.memory.released(&released, &mut draft);
+        Ok(Stopped { worker: self, state: MachineState { spec: self.spec.clone(), sections }, draft: Some(draft), sealed: None, _standing })
     }
 
     /// A stream to a vsock port of the guest. It ends at once if nothing listens there.
@@ -267,14 +281,17 @@ impl Drop for Worker {
 pub struct Stopped<'a> {
     worker: &'a Worker,
     state: MachineState,
+    draft: Option<Draft>,
     sealed: Option<Sealed>,
+    _standing: Span,
 }
 
 impl Stopped<'_> {
     /// Captures the machine's state, its memory and its disk. On failure the guest has lost nothing.
     pub fn seal(&mut self) -> Result<(MachineState, Image, Image)> {
         let Shared { process, memory, disk, .. } = &*self.worker.shared;
-        let sealed = memory.seal();
+        let _phase = debug_span!("seal");
+        let sealed = self.draft.take().map_or_else(|| memory.draft(), Ok).and_then(|draft| memory.seal(draft));
         // Once the worker is reaped, its number may name some other process, whose memory was read.
         if memory.is_gone() {
             return Err(Error::Ended(process.wait()));
@@ -286,6 +303,7 @@ impl Stopped<'_> {
     fn run_on(&self) -> Result<()> {
         let Shared { process, memory, .. } = &*self.worker.shared;
         if let Some(sealed) = &self.sealed {
+            let _phase = debug_span!("settle");
             memory.settle(sealed, |plan| match plan.ops.as_slice() {
                 [] => Ok(()),
                 ops => process.perform(&Request::Map(ops.to_vec()), &memfds(plan)?),

@@ -135,6 +135,9 @@ impl Memory {
     /// Makes `image` the memory of a worker that has not run yet. The worker must carry out the plan
     /// before anything touches guest memory, and if memory is not lazy, [`Self::patch`] must follow.
     pub fn load(&self, image: &Image) -> Result<Plan> {
+        if self.is_lazy() {
+            self.prefetch(image)?;
+        }
         let state = &mut *self.state.lock();
         if image.windows != state.image.windows {
             let pages = |image: &Image| Window(image.windows).page(0).0;

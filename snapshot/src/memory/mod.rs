@@ -26,10 +26,10 @@ use layout::Mapped;
 pub use layout::{MapOp, Plan};
 use pagemap::Pagemap;
 use remote::Remote;
-pub use seal::Sealed;
+pub use seal::{Draft, Sealed};
 pub use uffd::{Userfaultfd, UserfaultfdSource};
 
-use crate::{Image, Result, Store};
+use crate::{Image, Result, Store, Window};
 
 /// What a worker hands over so that the daemon can manage its guest's memory.
 pub struct Handles {
@@ -58,6 +58,8 @@ struct State {
     image: Image,
     /// How the worker has each window mapped.
     mapped: Vec<Mapped>,
+    /// Windows in which writes may be being tracked.
+    tracked: Vec<Window>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,7 +85,7 @@ impl Memory {
             remote: Remote::new(pid, File::from(mem), address),
             pagemap: Pagemap::new(File::from(pagemap), address, image.windows),
             uffd: userfaultfd.map(Userfaultfd::from),
-            state: Mutex::new(State { mapped: vec![Mapped::default(); image.windows as usize], image }),
+            state: Mutex::new(State { mapped: vec![Mapped::default(); image.windows as usize], image, tracked: Vec::new() }),
             faults: AtomicU64::new(0),
             fetched: AtomicU64::new(0),
         }

@@ -6,11 +6,12 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
 use linux_raw_sys::general::{
-    PAGE_IS_FILE, PAGE_IS_PFNZERO, PAGE_IS_PRESENT, PAGE_IS_SWAPPED, page_region, pm_scan_arg,
+    PAGE_IS_FILE, PAGE_IS_PFNZERO, PAGE_IS_PRESENT, PAGE_IS_SWAPPED, PAGE_IS_WRITTEN, PM_SCAN_WP_MATCHING, page_region, pm_scan_arg,
 };
 use rustix::ioctl::opcode;
 use zerocopy::IntoBytes;
@@ -34,6 +35,8 @@ pub(super) struct Private {
     pub data: PageSet,
     /// Pages known to be the kernel's zero page. Kernels before 6.7 report these as `data`.
     pub zeros: PageSet,
+    /// Pages that have not been written since [`Pagemap::track`].
+    pub unwritten: PageSet,
 }
 
 impl Pagemap {
@@ -42,7 +45,8 @@ impl Pagemap {
     }
 
     pub fn private(&self) -> Result<Private> {
-        let private = match self.scan() {
+        let _phase = tracing::debug_span!("scan");
+        let private = match self.scan(0..self.windows, 0) {
             Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => self.read_all(),
             other => other,
         };
@@ -78,15 +82,21 @@ impl Pagemap {
         Ok(private)
     }
 
+    /// Write-protects the private pages of `windows` in such a way that a write only clears the mark, and
+    /// returns them. Windows that are not registered for that are passed over.
+    pub fn track(&self, windows: Range<u32>) -> io::Result<PageSet> {
+        Ok(self.scan(windows, PM_SCAN_WP_MATCHING)?.data)
+    }
+
     /// Skips whatever has no page tables, so the cost follows what the guest has touched.
-    fn scan(&self) -> io::Result<Private> {
+    fn scan(&self, windows: Range<u32>, flags: u32) -> io::Result<Private> {
         let mut regions = [page_region { start: 0, end: 0, categories: 0 }; REGIONS_PER_SCAN];
         let mut private = Private::default();
-        let (mut start, end) = (self.address, self.address + Window(self.windows).offset());
+        let [mut start, end] = [windows.start, windows.end].map(|window| self.address + Window(window).offset());
         while start < end {
             let mut request = pm_scan_arg {
                 size: size_of::<pm_scan_arg>() as u64,
-                flags: 0,
+                flags: flags.into(),
                 start,
                 end,
                 walk_end: 0,
@@ -96,19 +106,20 @@ impl Pagemap {
                 category_inverted: PAGE_IS_FILE.into(),
                 category_mask: PAGE_IS_FILE.into(),
                 category_anyof_mask: (PAGE_IS_PRESENT | PAGE_IS_SWAPPED).into(),
-                return_mask: PAGE_IS_PFNZERO.into(),
+                return_mask: (PAGE_IS_PFNZERO | PAGE_IS_WRITTEN).into(),
             };
             let opcode = opcode::read_write::<pm_scan_arg>(b'f', 16);
             // SAFETY: the kernel writes only to `request` and to at most `vec_len` of `regions`.
             let found = unsafe { libc::ioctl(self.file.as_raw_fd(), opcode.into(), &raw mut request) };
             let found = usize::try_from(found).map_err(|_| io::Error::last_os_error())?;
             for region in &regions[..found] {
-                let page = |address| {
-                    u32::try_from((address - self.address) / PAGE_SIZE as u64).map_err(io::Error::other)
-                };
-                let (first, end) = (page(region.start)?, page(region.end)?);
-                let set = if region.categories == 0 { &mut private.data } else { &mut private.zeros };
-                set.add_run(Page(first), (end - first) as usize);
+                let page = |address| u32::try_from((address - self.address) / PAGE_SIZE as u64).map_err(io::Error::other);
+                let (first, count) = (Page(page(region.start)?), (page(region.end)? - page(region.start)?) as usize);
+                let is = |category: u32| region.categories & u64::from(category) != 0;
+                if is(PAGE_IS_PFNZERO) { &mut private.zeros } else { &mut private.data }.add_run(first, count);
+                if !is(PAGE_IS_WRITTEN) {
+                    private.unwritten.add_run(first, count);
+                }
             }
             start = request.walk_end;
         }

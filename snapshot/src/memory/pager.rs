@@ -10,7 +10,8 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 
 use super::{Memory, Userfaultfd};
-use crate::Layer;
+use crate::checkpoint::distinct;
+use crate::{Image, Layer};
 use crate::error::{Doing, Result};
 use crate::page::{Mask, PAGE_SIZE, Page, WINDOW_PAGES, WINDOW_SIZE, Window};
 
@@ -19,6 +20,8 @@ const COPY_AROUND: usize = 16;
 /// A fault right behind this many filled pages is taken for a sequential read.
 const SEQUENTIAL: usize = 24;
 const READ_AHEAD: usize = 128;
+/// The newest layer is fetched whole if it is no larger than this.
+const RECENT_WRITES: usize = 3072;
 
 impl Memory {
     /// Serves faults until `worker`, a pidfd, reports its exit. On an error the faulting thread is left
@@ -41,6 +44,7 @@ impl Memory {
     }
 
     fn resolve(&self, uffd: &Userfaultfd, page: Page, buffer: &mut Vec<u8>) -> Result<()> {
+        let _phase = tracing::debug_span!("pager");
         let state = self.state.lock();
         let window = page.window();
         let mapped = state.mapped.get(window.0 as usize).ok_or(rustix::io::Errno::RANGE);
@@ -84,6 +88,16 @@ impl Memory {
         uffd.wake(start, WINDOW_SIZE as u64)
     }
 
+    /// Brings in what a cold start is likely to need first, in large reads rather than fault by fault.
+    pub(super) fn prefetch(&self, image: &Image) -> Result<()> {
+        let _phase = tracing::debug_span!("prefetch");
+        for layer in distinct(image.owners().filter(|(layer, _)| !layer.is_complete())) {
+            let is_recent = image.newest == Some(layer.id()) && layer.pages()?.count() <= RECENT_WRITES;
+            self.count_fetched(if is_recent { layer.fetch_all()? } else { layer.fetch_working_set() });
+        }
+        Ok(())
+    }
+
     /// Brings `page` into RAM, and more of `owned` behind it if the guest seems to be reading along.
     fn fetch_for(&self, layer: &Layer, page: Page, owned: Mask) -> Result<()> {
         let (window, slot): (Window, usize) = (page.window(), page.slot());
@@ -92,8 +106,11 @@ impl Memory {
             return Ok(());
         }
         let behind = slot.checked_sub(SEQUENTIAL).map(|start| Mask::of(start..slot));
-        let count = if behind.is_some_and(|behind| behind & filled == behind) { READ_AHEAD } else { 1 };
-        self.count_fetched(layer.fetch(window, owned & Mask::of(slot..(slot + count).min(WINDOW_PAGES)))?);
+        self.count_fetched(if behind.is_some_and(|behind| behind & filled == behind) {
+            layer.fetch(window, owned & Mask::of(slot..(slot + READ_AHEAD).min(WINDOW_PAGES)))?
+        } else {
+            layer.fetch_faulted(page)?
+        });
         Ok(())
     }
 }

@@ -54,6 +54,13 @@ impl Remote {
         Ok(())
     }
 
+    /// The worker's private pages, its own included, from a counter. Zero if it cannot be read.
+    pub fn anonymous_pages(&self) -> u64 {
+        let statm = std::fs::read_to_string(format!("/proc/{}/statm", self.pid.as_raw_pid())).unwrap_or_default();
+        let field = |place| statm.split(' ').nth(place).and_then(|count| count.parse::<u64>().ok()).unwrap_or(0);
+        field(1).saturating_sub(field(2))
+    }
+
     pub fn write(&self, first: Page, bytes: &[u8]) -> Result<()> {
         self.mem.write_all_at(bytes, self.address + first.offset()).doing("write a guest's memory")
     }

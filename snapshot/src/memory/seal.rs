@@ -1,13 +1,17 @@
 //! Turns a stopped guest's private pages into a new layer and image.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use super::{Mapped, Memory};
 use crate::error::{Doing, Result};
 use crate::layer_ram::create_memfd;
-use crate::page::{Mask, PAGE_SIZE, PageSet, Window, bytes_of, is_zero};
+use crate::page::{Mask, PAGE_SIZE, PageSet, WINDOW_SIZE, Window, bytes_of, is_zero};
 use crate::{Image, Layer, parallel};
+
+/// 16 MiB, of which the worker's own memory is a small part.
+const WORTH_PRECOPYING: u64 = if cfg!(test) { 0 } else { 4096 };
 
 pub struct Sealed {
     pub image: Image,
@@ -18,10 +22,35 @@ pub struct Sealed {
 }
 
 /// What became of one window's private pages.
+#[derive(Clone, Copy, Default)]
 struct Sorted {
     copied: Mask,
     zeros: Mask,
     unchanged: Mask,
+}
+
+impl Sorted {
+    fn all(self) -> Mask {
+        self.copied | self.zeros | self.unchanged
+    }
+
+    fn map(self, change: impl Fn(Mask) -> Mask) -> Self {
+        Self { copied: change(self.copied), zeros: change(self.zeros), unchanged: change(self.unchanged) }
+    }
+
+    fn with(self, other: Self) -> Self {
+        let Self { copied, zeros, unchanged } = other;
+        Self { copied: self.copied | copied, zeros: self.zeros | zeros, unchanged: self.unchanged | unchanged }
+    }
+}
+
+/// The layer that the next seal will finish.
+pub struct Draft {
+    memfd: File,
+    /// All that is in the memfd, which may be more than the image will use.
+    pages: PageSet,
+    /// What is known of pages copied while the guest ran. It holds for those not written since.
+    early: BTreeMap<Window, Sorted>,
 }
 
 #[derive(Default)]
@@ -31,12 +60,43 @@ struct Buffers {
 }
 
 impl Memory {
+    /// Begins a layer.
+    pub fn draft(&self) -> Result<Draft> {
+        let memfd = create_memfd(self.state.lock().image.size())?;
+        Ok(Draft { memfd, pages: PageSet::default(), early: BTreeMap::new() })
+    }
+
+    /// Copies a large set of written pages while the guest still runs, so that it stands still only for
+    /// what it writes meanwhile. Does nothing for a small set, or where writes cannot be tracked.
+    pub fn precopy(&self, draft: &mut Draft) -> Result<()> {
+        let Some(uffd) = self.uffd.as_ref().filter(|_| self.remote.anonymous_pages() > WORTH_PRECOPYING) else {
+            return Ok(());
+        };
+        let _phase = tracing::debug_span!("precopy");
+        let private = self.pagemap.private()?.data;
+        let mut state = self.state.lock();
+        let mut tracked = Vec::new();
+        for (window, _) in private.windows() {
+            let is_ready = state.mapped[window.0 as usize].served
+                || uffd.register_for_tracking(self.address + window.offset(), WINDOW_SIZE as u64).is_ok();
+            state.tracked.push(window);
+            // A window that cannot be tracked is left to the seal.
+            tracked.extend(is_ready.then(|| self.pagemap.track(window.0..window.0 + 1).ok()).flatten().iter().flat_map(PageSet::windows));
+        }
+        let image = state.image.clone();
+        drop(state);
+        let sorted = self.copy_windows(&image, &tracked, draft)?;
+        draft.early.extend(tracked.iter().map(|(window, _)| *window).zip(sorted));
+        Ok(())
+    }
+
     /// Records windows that the guest gave back. Call it with what the worker reports each time it stops.
-    pub fn released(&self, windows: &[Window]) {
+    pub fn released(&self, windows: &[Window], draft: &mut Draft) {
         let state = &mut *self.state.lock();
         for &window in windows {
             if let Some(mapped) = state.mapped.get_mut(window.0 as usize) {
                 *mapped = Mapped::default();
+                draft.early.remove(&window);
                 state.image.map.assign(window, Mask::FULL, None);
             }
         }
@@ -44,25 +104,29 @@ impl Memory {
 
     /// Captures the memory of a guest whose vCPUs and devices are stopped. The worker is only read, so
     /// the guest can run on whether this succeeds or not.
-    pub fn seal(&self) -> Result<Sealed> {
+    pub fn seal(&self, mut draft: Draft) -> Result<Sealed> {
         let mut image = self.state.lock().image.clone();
         let private = self.pagemap.private()?;
-        let windows: Vec<_> = private.data.windows().collect();
-        let memfd = create_memfd(image.size())?;
-        let sorted = parallel::map(&windows, private.data.count(), |buffers, &(window, pages)| {
-            self.copy_changes(&image, window, pages, &memfd, buffers)
-        })?;
+        self.stop_tracking()?;
+        let still_true = |(window, pages): (Window, Mask)| {
+            let early = draft.early.get(&window).copied().unwrap_or_default();
+            early.map(|mask| mask & pages & private.unwritten.mask(window))
+        };
+        let early: Vec<_> = private.data.windows().map(still_true).collect();
+        let windows: Vec<_> =
+            private.data.windows().zip(&early).map(|((window, pages), early)| (window, pages & !early.all())).collect();
+        let late = self.copy_windows(&image, &windows, &mut draft)?;
 
-        let mut copied = PageSet::default();
-        windows.iter().zip(&sorted).for_each(|((window, _), sorted)| copied.add(*window, sorted.copied));
-        let new_pages = copied.count();
-        let layer = Layer::from_memfd(&self.store, memfd, copied)?;
+        let new_pages = draft.pages.count();
+        let layer = Layer::from_memfd(&self.store, draft.memfd, draft.pages)?;
         let mut touched = Vec::with_capacity(windows.len());
-        for ((window, _), Sorted { copied, zeros, unchanged }) in windows.into_iter().zip(sorted) {
+        for (((window, _), early), late) in windows.into_iter().zip(early).zip(late) {
+            let Sorted { copied, zeros, unchanged } = early.with(late);
             image.map.assign(window, copied, Some(&layer));
             image.map.assign(window, zeros, None);
             touched.push((window, unchanged));
         }
+        image.newest = Some(layer.id());
         // The kernel may swap a page that the guest zeroed for its own zero page, as KSM does.
         for (window, pages) in private.zeros.windows() {
             let stale = image.map.leaf(window).map_or(Mask::EMPTY, |leaf| pages & !leaf.pages_of(None));
@@ -70,6 +134,27 @@ impl Memory {
         }
         self.state.lock().image = image.clone();
         Ok(Sealed { image, new_pages, touched })
+    }
+
+    /// A tracked page that is discarded leaves a marker, which the pagemap reports as a swapped-out page. So
+    /// no tracking may outlast a seal.
+    fn stop_tracking(&self) -> Result<()> {
+        let (mut state, Some(uffd)) = (self.state.lock(), &self.uffd) else { return Ok(()) };
+        while let Some(window) = state.tracked.last() {
+            uffd.stop_tracking(self.address + window.offset(), WINDOW_SIZE as u64)?;
+            state.tracked.pop();
+        }
+        Ok(())
+    }
+
+    fn copy_windows(&self, image: &Image, windows: &[(Window, Mask)], draft: &mut Draft) -> Result<Vec<Sorted>> {
+        let _phase = tracing::debug_span!("copy");
+        let count = windows.iter().map(|(_, pages)| pages.count()).sum();
+        let sorted = parallel::map(windows, count, |buffers, &(window, pages)| {
+            self.copy_changes(image, window, pages, &draft.memfd, buffers)
+        })?;
+        windows.iter().zip(&sorted).for_each(|((window, _), sorted)| draft.pages.add(*window, sorted.copied));
+        Ok(sorted)
     }
 
     /// Copies to `memfd` those of `pages` that differ from `image` and are not zeros. A page can be private
@@ -82,7 +167,10 @@ impl Memory {
         memfd: &File,
         buffers: &mut Buffers,
     ) -> Result<Sorted> {
-        let Buffers { new, old } = buffers;
+        let (Buffers { new, old }, mut sorted) = (buffers, Sorted::default());
+        if pages.is_empty() {
+            return Ok(sorted);
+        }
         let len = pages.count() * PAGE_SIZE;
         new.resize(len.max(new.len()), 0);
         self.remote.read(window, pages, &mut new[..len])?;
@@ -91,7 +179,6 @@ impl Memory {
             &new[bytes_of(&(before..before + run.len()))]
         };
 
-        let mut sorted = Sorted { copied: Mask::EMPTY, zeros: Mask::EMPTY, unchanged: Mask::EMPTY };
         for (run, owner) in image.map.extents(window, pages) {
             if let Some(layer) = owner {
                 old.resize((run.len() * PAGE_SIZE).max(old.len()), 0);

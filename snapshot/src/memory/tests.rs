@@ -24,6 +24,8 @@ struct Guest {
     pager: Option<(UnixStream, JoinHandle<Result<()>>)>,
     /// The byte that each page is filled with.
     model: Vec<u8>,
+    /// A pre-copy that the next fork will finish.
+    draft: Option<Draft>,
 }
 
 impl Guest {
@@ -35,7 +37,7 @@ impl Guest {
         let (ours, theirs) = UnixStream::pair().unwrap();
         let serving = memory.clone();
         let pager = Some((ours, thread::spawn(move || serving.serve(theirs.as_fd()))));
-        let guest = Self { ram, memory, pager, model };
+        let guest = Self { ram, memory, pager, model, draft: None };
         let plan = guest.memory.load(image).unwrap();
         guest.apply(&plan).unwrap();
         guest.memory.patch(&plan).unwrap();
@@ -68,8 +70,12 @@ impl Guest {
     }
 
     fn seal(&self) -> Sealed {
-        self.memory.released(&self.ram.take_released());
-        let sealed = self.memory.seal().unwrap();
+        self.finish(self.memory.draft().unwrap())
+    }
+
+    fn finish(&self, mut draft: Draft) -> Sealed {
+        self.memory.released(&self.ram.take_released(), &mut draft);
+        let sealed = self.memory.seal(draft).unwrap();
         self.memory.settle::<Error>(&sealed, |plan| self.apply(plan)).unwrap();
         sealed
     }
@@ -87,6 +93,7 @@ impl Drop for Guest {
 fn reload(store: &Store, folder: &std::path::Path, image: &Image) -> (Store, Image) {
     let checkpoint = store.checkpoint(image.clone(), Image::zeros(0), Vec::new());
     store.persist(&checkpoint).unwrap();
+    store.compress().unwrap();
     let cold = Store::open(folder, folder).unwrap();
     let image = cold.load(checkpoint.id()).unwrap().memory.clone();
     (cold, image)
@@ -97,6 +104,7 @@ enum Step {
     Write { first: usize, count: usize, stride: usize, byte: u8 },
     Read { first: usize, stride: usize },
     Release(usize),
+    Precopy,
     Fork { cold: bool, lazy: bool },
 }
 
@@ -105,6 +113,7 @@ fn step() -> impl Strategy<Value = Step> {
         4 => (0..PAGES, prop_oneof![1..20usize, 1..PAGES], 1..9usize, 0..4u8)
             .prop_map(|(first, count, stride, byte)| Step::Write { first, count, stride, byte }),
         2 => (0..PAGES, 1..300usize).prop_map(|(first, stride)| Step::Read { first, stride }),
+        2 => Just(Step::Precopy),
         1 => (0..4usize).prop_map(Step::Release),
         3 => (prop::bool::weighted(0.3), prop::bool::weighted(0.7)).prop_map(|(cold, lazy)| Step::Fork { cold, lazy }),
     ]
@@ -131,8 +140,15 @@ proptest! {
                     guest.ram.release((window * WINDOW_SIZE) as u64, WINDOW_SIZE as u64).unwrap();
                     guest.model[window * WINDOW_PAGES..][..WINDOW_PAGES].fill(0);
                 }
+                Step::Precopy => {
+                    // An earlier one is dropped, as when a fork fails.
+                    let mut draft = guest.memory.draft().unwrap();
+                    guest.memory.precopy(&mut draft).unwrap();
+                    guest.draft = Some(draft);
+                }
                 Step::Fork { cold, lazy } => {
-                    let (image, store) = (guest.seal().image, guest.memory.store.clone());
+                    let draft = guest.draft.take().unwrap_or_else(|| guest.memory.draft().unwrap());
+                    let (image, store) = (guest.finish(draft).image, guest.memory.store.clone());
                     let nonzero = guest.model.iter().filter(|byte| **byte != 0).count();
                     assert_eq!(image.stored_pages(), nonzero as u64, "zero pages are never stored");
                     let (store, image) = if cold { reload(&store, folder.path(), &image) } else { (store, image) };

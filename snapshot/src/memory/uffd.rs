@@ -8,9 +8,9 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use linux_raw_sys::general::{
-    _UFFDIO_API, _UFFDIO_CONTINUE, _UFFDIO_COPY, _UFFDIO_REGISTER, _UFFDIO_WAKE, _UFFDIO_ZEROPAGE, UFFD_API,
-    UFFD_EVENT_PAGEFAULT, UFFD_FEATURE_MINOR_SHMEM, UFFD_FEATURE_MISSING_SHMEM, UFFDIO, uffdio_api,
-    uffdio_continue, uffdio_copy, uffdio_range, uffdio_register, uffdio_zeropage,
+    _UFFDIO_API, _UFFDIO_CONTINUE, _UFFDIO_COPY, _UFFDIO_REGISTER, _UFFDIO_WAKE, _UFFDIO_WRITEPROTECT, _UFFDIO_ZEROPAGE, UFFD_API,
+    UFFD_EVENT_PAGEFAULT, UFFD_FEATURE_MINOR_SHMEM, UFFD_FEATURE_MISSING_SHMEM, UFFD_FEATURE_WP_ASYNC, UFFDIO, uffdio_api,
+    uffdio_continue, uffdio_copy, uffdio_range, uffdio_register, uffdio_writeprotect, uffdio_zeropage,
 };
 use rustix::io::Errno;
 use rustix::ioctl::{Opcode, opcode};
@@ -18,6 +18,7 @@ use rustix::ioctl::{Opcode, opcode};
 use crate::error::{Doing, Result};
 
 const MODE_MISSING: u64 = 1;
+const MODE_WRITE_PROTECT: u64 = 2;
 const MODE_MINOR: u64 = 4;
 /// The same bit in the modes of COPY, ZEROPAGE and CONTINUE.
 const DONT_WAKE: u64 = 1;
@@ -58,8 +59,13 @@ impl UserfaultfdSource {
         }
         // SAFETY: the descriptor is new, so nothing else owns it.
         let uffd = Userfaultfd(unsafe { OwnedFd::from_raw_fd(fd) });
-        let features = (UFFD_FEATURE_MISSING_SHMEM | UFFD_FEATURE_MINOR_SHMEM).into();
-        uffd.request(_UFFDIO_API, uffdio_api { api: UFFD_API.into(), features, ioctls: 0 })
+        let enable = |features: u32| {
+            uffd.request(_UFFDIO_API, uffdio_api { api: UFFD_API.into(), features: features.into(), ioctls: 0 })
+        };
+        // Tracking writes needs Linux 6.7. Without it, a fork does all its copying with the parent stopped.
+        let needed = UFFD_FEATURE_MISSING_SHMEM | UFFD_FEATURE_MINOR_SHMEM;
+        enable(needed | UFFD_FEATURE_WP_ASYNC)
+            .or_else(|_| enable(needed))
             .doing("enable userfaultfd minor faults, which need Linux 5.14")?;
         Ok(uffd)
     }
@@ -99,11 +105,23 @@ impl Userfaultfd {
     /// mapped file has a page.
     pub(super) fn register(&self, start: u64, len: u64, has_file: bool) -> Result<()> {
         let mode = if has_file { MODE_MISSING | MODE_MINOR } else { MODE_MISSING };
-        self.request(
-            _UFFDIO_REGISTER,
-            uffdio_register { range: uffdio_range { start, len }, mode, ioctls: 0 },
-        )
-        .doing("register guest memory with userfaultfd")
+        self.register_as(start, len, mode | MODE_WRITE_PROTECT)
+            .or_else(|_| self.register_as(start, len, mode))
+            .doing("register guest memory with userfaultfd")
+    }
+
+    /// Allows tracking writes in a range that is not served. Faults there still need no pager.
+    pub(super) fn register_for_tracking(&self, start: u64, len: u64) -> Result<(), Errno> {
+        self.register_as(start, len, MODE_WRITE_PROTECT)
+    }
+
+    fn register_as(&self, start: u64, len: u64, mode: u64) -> Result<(), Errno> {
+        self.request(_UFFDIO_REGISTER, uffdio_register { range: uffdio_range { start, len }, mode, ioctls: 0 })
+    }
+
+    pub(super) fn stop_tracking(&self, start: u64, len: u64) -> Result<()> {
+        let request = uffdio_writeprotect { range: uffdio_range { start, len }, mode: 0 };
+        overtaken_is_fine(self.request(_UFFDIO_WRITEPROTECT, request)).doing("stop tracking a guest's writes")
     }
 
     /// The address of the next waiting fault, if there is one.

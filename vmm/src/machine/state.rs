@@ -7,7 +7,7 @@
 use forkling_devices::{Section, Sections};
 use kvm_bindings::{
     KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_VCPUEVENT_VALID_NMI_PENDING,
-    KVM_VCPUEVENT_VALID_SIPI_VECTOR, Xsave, kvm_clock_data, kvm_irqchip, kvm_vcpu_events, kvm_xsave,
+    KVM_VCPUEVENT_VALID_SIPI_VECTOR, Xsave, kvm_clock_data, kvm_irqchip, kvm_vcpu_events, kvm_xcrs, kvm_xsave,
 };
 use kvm_ioctls::{Cap, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
@@ -152,7 +152,11 @@ impl StateAccess {
         // The special registers hold the APIC's base and mode, so they come before the APIC.
         vcpu.set_sregs(&parse(&sregs)?).doing("restore a vCPU's special registers")?;
         vcpu.set_mp_state(parse(&mp_state)?).doing("restore a vCPU's run state")?;
-        vcpu.set_xcrs(&parse(&xcrs)?).doing("restore a vCPU's extended control registers")?;
+        // A host without XSAVE saves none, and refuses even an empty list.
+        let xcrs: kvm_xcrs = parse(&xcrs)?;
+        if xcrs.nr_xcrs > 0 {
+            vcpu.set_xcrs(&xcrs).doing("restore a vCPU's extended control registers")?;
+        }
         self.restore_xsave(vcpu, &xsave)?;
         vcpu.set_debug_regs(&parse(&debug_regs)?).doing("restore a vCPU's debug registers")?;
         // KVM ignores the deadline MSR unless the APIC's timer is already in deadline mode.

@@ -1,0 +1,296 @@
+//! Firecracker over its API, with the same guests, and every benefit of the doubt: its process is started
+//! ahead, it runs without seccomp or logs, its forks share one disk file, and merging is free.
+
+mod process;
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use forkling_engine::{Cache, Recipe};
+use forkling_guest_kernel::probe::{Model, Probe};
+use forkling_protocol::{Identity, PORT, Start, client};
+use parking_lot::Mutex;
+use process::Process;
+use rustix::fs::{SeekFrom, seek};
+use serde_json::json;
+use tempfile::{TempDir, TempPath};
+
+use crate::Bench;
+use crate::clock::{Sample, UNCOUNTED, phase};
+use crate::subject::{Blueprint, Stream, Subject, Vm, bytes_in, drop_page_cache};
+
+/// A snapshot's two files. Diffs are merged into them in place, which only guests that are gone or that
+/// have their own copy of those pages could notice.
+struct Snapshot {
+    state: TempPath,
+    memory: TempPath,
+}
+
+#[derive(Default)]
+struct Machine {
+    process: Option<Process>,
+    snapshot: Option<Arc<Snapshot>>,
+    /// The probe's state in `snapshot`, once parked.
+    parked: Option<Model>,
+    /// A diff that has yet to be merged.
+    unmerged: Option<Snapshot>,
+}
+
+pub struct Firecracker {
+    machines: Mutex<HashMap<String, Arc<Mutex<Machine>>>>,
+    spare: Mutex<Option<Process>>,
+    next: AtomicU64,
+    program: PathBuf,
+    blueprint: Blueprint,
+    recipe: Recipe,
+    folder: TempDir,
+    /// Apart from `folder`, since the path of a socket must be short.
+    sockets: TempDir,
+}
+
+impl Firecracker {
+    pub fn new(bench: &Bench, program: &Path, blueprint: &Blueprint) -> Result<Self> {
+        Ok(Self {
+            machines: Mutex::default(),
+            spare: Mutex::default(),
+            next: AtomicU64::new(0),
+            program: program.to_owned(),
+            blueprint: blueprint.clone(),
+            recipe: Recipe::of(&Cache::new(&bench.cache)?, &blueprint.options)?,
+            folder: tempfile::tempdir_in(&bench.peer_scratch)?,
+            sockets: tempfile::tempdir()?,
+        })
+    }
+
+    fn name(&self) -> String {
+        self.next.fetch_add(1, Ordering::Relaxed).to_string()
+    }
+
+    fn machine(&self, id: &str) -> Arc<Mutex<Machine>> {
+        self.machines.lock().entry(id.to_owned()).or_default().clone()
+    }
+
+    fn with_process<T>(&self, vm: &Vm, work: impl FnOnce(&mut Process) -> Result<T>) -> Result<T> {
+        work(self.machine(&vm.id).lock().process.as_mut().context("the machine has no process")?)
+    }
+
+    fn process(&self) -> Result<Process> {
+        let spare = self.spare.lock().take();
+        let start = || phase("start process", || Process::start(&self.program, &self.sockets.path().join(self.name())));
+        spare.map_or_else(start, Ok)
+    }
+
+    fn set_state(&self, vm: &Vm, state: &str) -> Result<()> {
+        self.with_process(vm, |process| process.call("PATCH", "/vm", &json!({ "state": state })))
+    }
+
+    /// Pauses the guest and snapshots it. A guest with no earlier snapshot has nothing to differ from.
+    fn snapshot(&self, vm: &Vm, full: bool) -> Result<()> {
+        let machine = self.machine(&vm.id);
+        let full = full || machine.lock().snapshot.is_none();
+        let file = || TempPath::try_from_path(self.folder.path().join(self.name()));
+        let files = Snapshot { state: file()?, memory: file()? };
+        let request = json!({
+            "snapshot_type": if full { "Full" } else { "Diff" },
+            "snapshot_path": &*files.state,
+            "mem_file_path": &*files.memory,
+        });
+        phase("snapshot", || {
+            self.set_state(vm, "Paused")?;
+            self.with_process(vm, |process| process.call("PUT", "/snapshot/create", &request))
+        })?;
+        if full { machine.lock().snapshot = Some(files.into()) } else { machine.lock().unmerged = Some(files) }
+        Ok(())
+    }
+
+    fn merge(&self, vm: &Vm) -> Result<Arc<Snapshot>> {
+        let machine = self.machine(&vm.id);
+        let mut machine = machine.lock();
+        let base = machine.snapshot.clone().context("the machine has no snapshot")?;
+        if let Some(diff) = machine.unmerged.take() {
+            let merged = File::options().write(true).open(&base.memory)?;
+            copy_data(&File::open(&diff.memory)?, &merged)?;
+            fs::write(&base.state, fs::read(&diff.state)?)?;
+            // Or its next snapshot would wait for these writes.
+            merged.sync_all()?;
+            File::open(&base.state)?.sync_all()?;
+        }
+        Ok(base)
+    }
+
+    /// Starts `snapshot` as the machine `id`.
+    fn load(&self, id: &str, snapshot: Arc<Snapshot>, new_identity: bool) -> Result<()> {
+        let mut process = self.process()?;
+        let mut request = json!({
+            "snapshot_path": &*snapshot.state,
+            "mem_backend": { "backend_type": "File", "backend_path": &*snapshot.memory },
+            "track_dirty_pages": self.blueprint.incremental,
+            "resume_vm": true,
+        });
+        if self.recipe.linux.is_some() {
+            request["vsock_override"] = json!({ "uds_path": process.vsock });
+        }
+        phase("load", || process.call("PUT", "/snapshot/load", &request))?;
+        phase("greet", || self.greet(&process, new_identity.then_some(id)))?;
+        let machine = self.machine(id);
+        let mut machine = machine.lock();
+        (machine.process, machine.snapshot) = (Some(process), Some(snapshot));
+        Ok(())
+    }
+
+    /// What Forkling has the agent do after every start. It is tried until the agent listens.
+    fn greet(&self, process: &Process, hostname: Option<&str>) -> Result<()> {
+        let deadline = Instant::now() + Duration::from_secs(300);
+        while self.recipe.linux.is_some() {
+            let identity = hostname.map(|name| Identity { hostname: format!("vm{name}"), machine_id: format!("{name:0>32}") });
+            let unix_nanos = std::time::UNIX_EPOCH.elapsed()?.as_nanos().try_into()?;
+            let start = Start { unix_nanos, seed: [1; 32], identity };
+            match process.connect(PORT).and_then(|stream| Ok(client::start(stream, &start)?)) {
+                Ok(_) => break,
+                Err(error) => ensure!(Instant::now() < deadline, error),
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
+        Ok(())
+    }
+
+    fn boot(&self, id: &str) -> Result<Process> {
+        let (Recipe { kernel, linux }, shape) = (&self.recipe, self.blueprint.options.shape);
+        let put = |name: &str, contents: &[u8]| {
+            let path = self.folder.path().join(name);
+            fs::write(&path, contents).map(|()| path)
+        };
+        let kernel = kernel.clone().map_or_else(|| put("probe", forkling_guest_kernel::PROBE), Ok)?;
+        let mut source = json!({ "kernel_image_path": kernel, "boot_args": Recipe::COMMAND_LINE });
+        let mut process = self.process()?;
+        if let Some(linux) = linux {
+            source["initrd_path"] = json!(put("initrd", &Recipe::initrd())?);
+            let path = self.folder.path().join(format!("{id}.disk"));
+            let disk = File::create(&path)?;
+            copy_data(&File::open(&linux.disk.raw)?, &disk)?;
+            disk.set_len(shape.disk_bytes)?;
+            process.call("PUT", "/drives/d", &json!({ "drive_id": "d", "path_on_host": path, "is_root_device": false }))?;
+            process.call("PUT", "/vsock", &json!({ "guest_cid": 3, "uds_path": process.vsock }))?;
+        }
+        let machine = json!({
+            "vcpu_count": shape.cpus,
+            "mem_size_mib": shape.memory_bytes >> 20,
+            "track_dirty_pages": self.blueprint.incremental,
+        });
+        process.call("PUT", "/machine-config", &machine)?;
+        process.call("PUT", "/boot-source", &source)?;
+        process.call("PUT", "/actions", &json!({ "action_type": "InstanceStart" }))?;
+        Ok(process)
+    }
+}
+
+/// Copies all but the holes, each part to its own offset.
+fn copy_data(from: &File, to: &File) -> Result<()> {
+    let (mut offset, mut buffer) = (0, vec![0; 1 << 20]);
+    while let Ok(start) = seek(from, SeekFrom::Data(offset)) {
+        let len = usize::try_from(seek(from, SeekFrom::Hole(start))? - start)?.min(buffer.len());
+        from.read_exact_at(&mut buffer[..len], start)?;
+        to.write_all_at(&buffer[..len], start)?;
+        offset = start + len as u64;
+    }
+    Ok(())
+}
+
+impl Subject for Firecracker {
+    fn create(&self) -> Result<Vm> {
+        let (id, mut model) = (self.name(), Model::new());
+        let process = self.boot(&id)?;
+        self.greet(&process, Some(&id))?;
+        match &self.recipe.linux {
+            None => ensure!(Probe::new(process.serial.clone()).ping()? == model.ping(), "the probe's first answer is wrong"),
+            Some(linux) => {
+                let failure = client::eval(process.connect(PORT)?, linux.warm_up, |_| {})?.error;
+                ensure!(failure.is_none(), "the warm-up failed: {failure:?}");
+            }
+        }
+        self.machine(&id).lock().process = Some(process);
+        Ok(Vm { id, model })
+    }
+
+    fn remove(&self, vm: &Vm) -> Result<()> {
+        self.machines.lock().remove(&vm.id);
+        Ok(())
+    }
+
+    fn serial(&self, vm: &Vm) -> Result<Box<dyn Stream>> {
+        Ok(Box::new(self.with_process(vm, |process| Ok(process.serial.clone()))?))
+    }
+
+    fn agent(&self, vm: &Vm) -> Result<Box<dyn Stream>> {
+        Ok(Box::new(self.with_process(vm, |process| process.connect(PORT))?))
+    }
+
+    fn save(&self, vm: &Vm, everything: bool) -> Result<()> {
+        self.snapshot(vm, everything)
+    }
+
+    fn park(&self, vm: &mut Vm) -> Result<()> {
+        let machine = self.machine(&vm.id);
+        if machine.lock().parked.is_none() {
+            self.snapshot(vm, true)?;
+        }
+        let mut machine = machine.lock();
+        vm.model = machine.parked.get_or_insert_with(|| vm.model.clone()).clone();
+        machine.process = None;
+        Ok(())
+    }
+
+    fn resume(&self, vm: &Vm) -> Result<()> {
+        let snapshot = self.merge(vm)?;
+        if self.machine(&vm.id).lock().process.is_some() {
+            return self.set_state(vm, "Resumed");
+        }
+        self.load(&vm.id, snapshot, false)
+    }
+
+    fn fork(&self, vm: &Vm, count: usize, at_once: usize) -> Result<Vec<Vm>> {
+        self.snapshot(vm, false)?;
+        self.set_state(vm, "Resumed")?;
+        let snapshot = phase(UNCOUNTED, || self.merge(vm))?;
+        let children: Vec<_> = (0..count).map(|_| Vm { id: self.name(), model: vm.model.clone() }).collect();
+        let load = |share: &[Vm]| share.iter().try_for_each(|child| self.load(&child.id, snapshot.clone(), true));
+        thread::scope(|scope| {
+            let mut shares = children.chunks(count.div_ceil(at_once));
+            let first = shares.next().unwrap_or_default();
+            let others: Vec<_> = shares.map(|share| scope.spawn(|| load(share))).collect();
+            load(first)?;
+            others.into_iter().try_for_each(|thread| thread.join().expect("loading does not panic"))
+        })?;
+        Ok(children)
+    }
+
+    fn rest(&self) -> Result<()> {
+        let process = self.process()?;
+        *self.spare.lock() = Some(process);
+        Ok(())
+    }
+
+    fn forget(&self) -> Result<()> {
+        drop_page_cache(self.folder.path())?;
+        self.rest()
+    }
+
+    fn stored_bytes(&self) -> Result<u64> {
+        bytes_in(self.folder.path())
+    }
+
+    fn standstill(&self, fork: &Sample) -> Option<Duration> {
+        fork.phases.get("snapshot").copied()
+    }
+
+    fn has_ancestry(&self) -> bool {
+        false
+    }
+}

@@ -1,0 +1,104 @@
+//! Forkling, through the same engine and workers that the daemon uses, with its default settings.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use forkling_engine::{Cache, Config, CreateOptions, Engine, Home};
+use forkling_guest_kernel::probe::Model;
+use parking_lot::{MappedRwLockReadGuard, RwLock, RwLockReadGuard};
+use tempfile::TempDir;
+
+use crate::Bench;
+use crate::clock::Sample;
+use crate::subject::{Blueprint, Stream, Subject, Vm, bytes_in, drop_page_cache};
+
+pub struct Ours {
+    /// `None` only while one engine is being replaced by the next.
+    engine: RwLock<Option<Engine>>,
+    config: Config,
+    options: CreateOptions,
+    home: TempDir,
+}
+
+impl Ours {
+    pub fn new(bench: &Bench, blueprint: &Blueprint, lazy: bool) -> Result<Self> {
+        let home = tempfile::tempdir_in(&bench.scratch)?;
+        let mut config = Config::new(Home::new(home.path())?, Cache::new(&bench.cache)?);
+        if !lazy {
+            // With no layer kept in RAM, each resume reads all of the guest's memory first.
+            (config.lazy, config.layer_cache_bytes) = (false, 0);
+        }
+        let engine = Engine::open(config.clone())?;
+        if lazy && !engine.is_lazy() {
+            tracing::warn!("without userfaultfd Forkling restores eagerly too; `forkling doctor` has the fix");
+        }
+        Ok(Self { engine: Some(engine).into(), config, options: blueprint.options.clone(), home })
+    }
+
+    fn engine(&self) -> MappedRwLockReadGuard<'_, Engine> {
+        RwLockReadGuard::map(self.engine.read(), |engine| engine.as_ref().expect("the last engine opened"))
+    }
+}
+
+impl Subject for Ours {
+    fn create(&self) -> Result<Vm> {
+        let mut model = Model::new();
+        // A probe template is pinged when it has booted.
+        model.ping();
+        Ok(Vm { id: self.engine().create(self.options.clone())?.id.to_string(), model })
+    }
+
+    fn remove(&self, vm: &Vm) -> Result<()> {
+        Ok(self.engine().remove(&vm.id)?)
+    }
+
+    fn serial(&self, vm: &Vm) -> Result<Box<dyn Stream>> {
+        Ok(Box::new(self.engine().console(&vm.id)?))
+    }
+
+    fn agent(&self, vm: &Vm) -> Result<Box<dyn Stream>> {
+        Ok(Box::new(self.engine().connect(&vm.id)?))
+    }
+
+    fn save(&self, vm: &Vm, _: bool) -> Result<()> {
+        Ok(self.engine().pause(&vm.id).map(drop)?)
+    }
+
+    fn park(&self, vm: &mut Vm) -> Result<()> {
+        self.save(vm, true)
+    }
+
+    fn resume(&self, vm: &Vm) -> Result<()> {
+        Ok(self.engine().resume(&vm.id).map(drop)?)
+    }
+
+    fn fork(&self, vm: &Vm, count: usize, _: usize) -> Result<Vec<Vm>> {
+        let children = self.engine().fork(&vm.id, count)?;
+        Ok(children.into_iter().map(|child| Vm { id: child.id.to_string(), model: vm.model.clone() }).collect())
+    }
+
+    fn rest(&self) -> Result<()> {
+        Ok(self.engine().catch_up()?)
+    }
+
+    fn forget(&self) -> Result<()> {
+        self.rest()?;
+        let mut engine = self.engine.write();
+        *engine = None;
+        drop_page_cache(self.home.path())?;
+        Ok(engine.insert(Engine::open(self.config.clone())?).catch_up()?)
+    }
+
+    fn stored_bytes(&self) -> Result<u64> {
+        self.rest()?;
+        bytes_in(self.home.path())
+    }
+
+    fn standstill(&self, fork: &Sample) -> Option<Duration> {
+        fork.phases.get("stopped").copied()
+    }
+
+    fn has_ancestry(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,279 @@
+//! The rows that use the probe guest: 512 MiB with 256 MiB filled, unless said.
+
+use std::thread::{available_parallelism, sleep};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use forkling_engine::{CreateOptions, PROBE_TEMPLATE, format_size};
+use forkling_guest_kernel::probe::{Probe, Touch};
+
+use crate::clock::{Sample, phase, sample};
+use crate::row::percentiles;
+use crate::subject::{Blueprint, Subject, Vm, alternate};
+use crate::{Bench, Row};
+
+const MIB: f64 = (1 << 20) as f64;
+const FILLED: u64 = 65_536;
+const DIRTY: u64 = 256;
+const COLD_READS: u64 = 2048;
+const DEPTH: u64 = 200;
+/// Lets the kernel finish tearing down the last machine, which would slow whichever side came next.
+const BREATHER: Duration = Duration::from_millis(40);
+
+fn blueprint(memory_bytes: u64, incremental: bool) -> Blueprint {
+    let mut options = CreateOptions::default();
+    (options.template, options.shape.memory_bytes) = (PROBE_TEMPLATE.into(), memory_bytes);
+    Blueprint { options, label: format!("probe, {} with 256 MiB filled", format_size(memory_bytes)), incremental }
+}
+
+fn usual(incremental: bool) -> Blueprint {
+    blueprint(512 << 20, incremental)
+}
+
+fn ping(subject: &dyn Subject, vm: &mut Vm) -> Result<()> {
+    let answer = phase("answer", || Ok::<_, anyhow::Error>(Probe::new(subject.serial(vm)?).ping()?))?;
+    ensure!(answer == vm.model.ping(), "a probe answered a ping wrongly");
+    Ok(())
+}
+
+fn touch(subject: &dyn Subject, vm: &mut Vm, start: u64, reads: u64, writes: u64) -> Result<()> {
+    let touch = Touch { seed: 1, span: FILLED, start, reads, writes };
+    let answer = phase("answer", || Ok::<_, anyhow::Error>(Probe::new(subject.serial(vm)?).touch(touch)?))?;
+    ensure!(answer == vm.model.touch(touch), "a probe's scattered pages have the wrong sum");
+    Ok(())
+}
+
+/// Changes 256 scattered pages, other ones at each step.
+fn dirty(subject: &dyn Subject, vm: &mut Vm, step: u64) -> Result<()> {
+    touch(subject, vm, step * DIRTY, 0, DIRTY)
+}
+
+/// Checks every filled byte, off the clock, and removes the machine.
+fn finish(subject: &dyn Subject, mut vm: Vm) -> Result<()> {
+    let sum = Probe::new(subject.serial(&vm)?).checksum(0, FILLED)?;
+    ensure!(sum == vm.model.checksum(0, FILLED), "a probe's memory has the wrong sum");
+    subject.remove(&vm)
+}
+
+fn filled(subject: &dyn Subject) -> Result<Vm> {
+    let mut vm = subject.create()?;
+    Probe::new(subject.serial(&vm)?).fill(0, FILLED)?;
+    vm.model.fill(0, FILLED);
+    Ok(vm)
+}
+
+/// A running guest whose fill has been saved, so that only later writes are dirty.
+fn clean(subject: &dyn Subject) -> Result<Vm> {
+    let mut vm = filled(subject)?;
+    subject.park(&mut vm)?;
+    subject.resume(&vm).map(|()| vm)
+}
+
+fn rest(subject: &dyn Subject) -> Result<()> {
+    subject.rest().map(|()| sleep(BREATHER))
+}
+
+fn hot_resumes(subjects: &[Box<dyn Subject>; 2], count: usize) -> Result<[Vec<Sample>; 2]> {
+    let mut vms = [filled(&*subjects[0])?, filled(&*subjects[1])?];
+    let samples = alternate(count, |side, _| {
+        let (subject, vm) = (&*subjects[side], &mut vms[side]);
+        subject.park(vm)?;
+        rest(subject)?;
+        Ok(sample(|| subject.resume(vm).and_then(|()| ping(subject, vm)))?.0)
+    })?;
+    subjects.iter().zip(vms).try_for_each(|(subject, vm)| finish(&**subject, vm)).map(|()| samples)
+}
+
+pub fn resume_hot(bench: &Bench) -> Result<Vec<Row>> {
+    let guest = usual(false);
+    Ok(vec![Row::against_peer(bench, "resume-hot", &guest, &hot_resumes(&bench.both(&guest)?, bench.samples(100))?)])
+}
+
+pub fn resume_size(bench: &Bench) -> Result<Vec<Row>> {
+    let large = blueprint(5 << 30, false);
+    let samples = hot_resumes(&[bench.ours(&usual(false))?, bench.ours(&large)?], bench.samples(50))?;
+    Ok(vec![Row::of_ratio(bench, "resume-size", &large, &samples, ["512_mib_ms", "5_gib_ms"])])
+}
+
+pub fn resume_cold(bench: &Bench) -> Result<Vec<Row>> {
+    let guest = usual(false);
+    let subjects = bench.both(&guest)?;
+    let samples = alternate(bench.samples(9), |side, _| {
+        // Each sample has a guest of its own, which has been through one cold resume before.
+        let subject = &*subjects[side];
+        let mut vm = filled(subject)?;
+        let mut cold_resume = |start| {
+            subject.park(&mut vm)?;
+            subject.forget()?;
+            sleep(BREATHER);
+            sample(|| subject.resume(&vm).and_then(|()| touch(subject, &mut vm, start, COLD_READS, DIRTY)))
+        };
+        let (first, ()) = cold_resume(0)?;
+        let (mut second, ()) = cold_resume(COLD_READS.div_ceil(10))?;
+        second.phases.insert("(the first cold resume, all pages new)", first.total);
+        finish(subject, vm).map(|()| second)
+    })?;
+    Ok(vec![Row::against_peer(bench, "resume-cold", &guest, &samples)])
+}
+
+/// Forks `count` children and waits for each one's answer.
+fn timed_fork(subject: &dyn Subject, parent: &Vm, count: usize, at_once: usize) -> Result<(Sample, Vec<Vm>)> {
+    sample(|| {
+        let mut children = subject.fork(parent, count, at_once)?;
+        children.iter_mut().try_for_each(|child| ping(subject, child)).map(|()| children)
+    })
+}
+
+fn forks(bench: &Bench, name: &str, children: usize, at_once: usize, count: usize) -> Result<Row> {
+    let guest = usual(true);
+    let subjects = bench.both(&guest)?;
+    let mut parents = [clean(&*subjects[0])?, clean(&*subjects[1])?];
+    let samples = alternate(count, |side, step| {
+        let (subject, parent) = (&*subjects[side], &mut parents[side]);
+        dirty(subject, parent, step)?;
+        rest(subject)?;
+        let (sample, mut children) = timed_fork(subject, parent, children, at_once)?;
+        // The child must have the pages that were dirty.
+        touch(subject, &mut children[0], step * DIRTY, DIRTY, 0)?;
+        children.iter().try_for_each(|child| subject.remove(child)).map(|()| sample)
+    })?;
+    subjects.iter().zip(parents).try_for_each(|(subject, vm)| finish(&**subject, vm))?;
+    Ok(Row::against_peer(bench, name, &guest, &samples))
+}
+
+pub fn fork(bench: &Bench) -> Result<Vec<Row>> {
+    Ok(vec![forks(bench, "fork", 1, 1, bench.samples(100))?])
+}
+
+/// Forkling starts children side by side. The second row lets Firecracker do so too.
+pub fn fork_100(bench: &Bench) -> Result<Vec<Row>> {
+    let mut rows = vec![forks(bench, "fork-100", 100, 1, bench.samples(5))?];
+    if bench.firecracker.is_some() {
+        rows.push(forks(bench, "fork-100-parallel", 100, 4 * available_parallelism()?.get(), bench.samples(5))?);
+    }
+    Ok(rows)
+}
+
+pub fn pause_small(bench: &Bench) -> Result<Vec<Row>> {
+    let guest = usual(true);
+    let subjects = bench.both(&guest)?;
+    let mut vms = [clean(&*subjects[0])?, clean(&*subjects[1])?];
+    let samples = alternate(bench.samples(50), |side, step| {
+        let (subject, vm) = (&*subjects[side], &mut vms[side]);
+        dirty(subject, vm, step)?;
+        rest(subject)?;
+        let (sample, ()) = sample(|| subject.save(vm, false))?;
+        subject.resume(vm).map(|()| sample)
+    })?;
+    subjects.iter().zip(vms).try_for_each(|(subject, vm)| finish(&**subject, vm))?;
+    Ok(vec![Row::against_peer(bench, "pause-small", &guest, &samples)])
+}
+
+pub fn pause_full(bench: &Bench) -> Result<Vec<Row>> {
+    let guest = usual(false);
+    let (subjects, mut bytes) = (bench.both(&guest)?, [0; 2]);
+    let samples = alternate(bench.samples(7), |side, _| {
+        let subject = &*subjects[side];
+        let vm = filled(subject)?;
+        rest(subject)?;
+        let (sample, ()) = sample(|| subject.save(&vm, true))?;
+        bytes[side] = subject.stored_bytes()?;
+        subject.resume(&vm).and_then(|()| finish(subject, vm)).map(|()| sample)
+    })?;
+    let mut row = Row::against_peer(bench, "pause-full", &guest, &samples);
+    row.details.extend(["stored_mib", "peer_stored_mib"].map(str::to_owned).into_iter().zip(bytes.map(|bytes| bytes as f64 / MIB)));
+    Ok(vec![row])
+}
+
+pub fn fork_stop(bench: &Bench) -> Result<Vec<Row>> {
+    let guest = usual(false);
+    let subjects = bench.both(&guest)?;
+    let samples = alternate(bench.samples(7), |side, _| {
+        let subject = &*subjects[side];
+        let parent = filled(subject)?;
+        rest(subject)?;
+        let (mut sample, children) = timed_fork(subject, &parent, 1, 1)?;
+        sample.phases.insert("(the whole fork)", sample.total);
+        sample.total = subject.standstill(&sample).context("the parent's stop was not measured")?;
+        children.into_iter().chain([parent]).try_for_each(|vm| finish(subject, vm)).map(|()| sample)
+    })?;
+    Ok(vec![Row::against_peer(bench, "fork-stop", &guest, &samples)])
+}
+
+/// Forks a chain whose every link stays alive, and then times the last step again and again, in turn with
+/// the first step of another chain.
+fn depth(bench: &Bench, name: &str, pace: Duration) -> Result<Row> {
+    let guest = usual(true);
+    let subject = &*bench.ours(&guest)?;
+    let step = |parent: &mut Vm, number: u64| {
+        let due = Instant::now() + pace;
+        dirty(subject, parent, number)?;
+        sleep(due.saturating_duration_since(Instant::now()));
+        timed_fork(subject, parent, 1, 1).map(|(sample, mut children)| (sample, children.remove(0)))
+    };
+    let mut tips = [clean(subject)?, clean(subject)?];
+    subject.rest()?;
+    for number in 1..DEPTH {
+        tips[1] = step(&mut tips[1], number)?.1;
+    }
+    let mut spent = Vec::new();
+    let samples = alternate(bench.samples(30), |side, _| {
+        let mut parent = subject.fork(&tips[side], 1, 1)?.remove(0);
+        let (sample, child) = step(&mut parent, DEPTH)?;
+        spent.push(child);
+        Ok(sample)
+    })?;
+    spent.into_iter().rev().take(2).try_for_each(|vm| finish(subject, vm))?;
+    Ok(Row::of_ratio(bench, name, &guest, &samples, ["depth_1_ms", "depth_200_ms"]))
+}
+
+pub fn fork_depth(bench: &Bench) -> Result<Vec<Row>> {
+    Ok(vec![depth(bench, "fork-depth", Duration::from_millis(100))?, depth(bench, "fork-depth-back-to-back", Duration::ZERO)?])
+}
+
+/// The host's available memory in MiB, once it has stopped moving.
+fn available_memory() -> Result<f64> {
+    let read = || {
+        let info = std::fs::read_to_string("/proc/meminfo")?;
+        let kib = info.lines().find_map(|line| line.strip_prefix("MemAvailable:")?.trim_end_matches("kB").trim().parse().ok());
+        kib.map(|kib: f64| kib / 1024.0).context("/proc/meminfo has no MemAvailable")
+    };
+    let readings = (0..5).map(|_| (sleep(Duration::from_millis(400)), read()).1);
+    Ok(percentiles(readings.collect::<Result<Vec<_>>>()?)[0])
+}
+
+/// The processor time that this process and its living children have used.
+fn cpu_time() -> Result<Duration> {
+    let mut processes = vec!["self".to_owned()];
+    for task in std::fs::read_dir("/proc/self/task")? {
+        let children = std::fs::read_to_string(task?.path().join("children")).unwrap_or_default();
+        processes.extend(children.split_whitespace().map(str::to_owned));
+    }
+    let tasks = processes.iter().flat_map(|process| std::fs::read_dir(format!("/proc/{process}/task"))).flatten().flatten();
+    // The first field of `schedstat` would be finer, but not every kernel has it.
+    let ticks = |task: std::fs::DirEntry| {
+        let stat = std::fs::read_to_string(task.path().join("stat")).ok()?;
+        stat.rsplit(')').next()?.split_whitespace().skip(11).take(2).map(|ticks| ticks.parse::<u64>().ok()).sum::<Option<u64>>()
+    };
+    Ok(Duration::from_millis(10 * tasks.filter_map(ticks).sum::<u64>()))
+}
+
+pub fn density(bench: &Bench) -> Result<Vec<Row>> {
+    const CHILDREN: usize = 1000;
+    let guest = usual(true);
+    let subject = &*bench.ours(&guest)?;
+    let parent = clean(subject)?;
+    subject.rest()?;
+    let before = available_memory()?;
+    let (_, mut children) = timed_fork(subject, &parent, CHILDREN, 1)?;
+    subject.rest()?;
+    let each = (before - available_memory()?) / CHILDREN as f64;
+
+    let (idle, busy_before) = (Duration::from_secs(5), cpu_time()?);
+    sleep(idle);
+    let busy = cpu_time()?.saturating_sub(busy_before);
+    finish(subject, children.remove(CHILDREN - 1))?;
+    let mut row = Row::of_values(bench, "density", &guest, "MiB", &[each]);
+    row.details.insert("idle_cpu_percent_for_all".into(), 100.0 * busy.div_duration_f64(idle));
+    Ok(vec![row])
+}

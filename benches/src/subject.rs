@@ -1,0 +1,100 @@
+//! What the benchmark asks of whatever it measures, so that both sides get the same work.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use forkling_engine::CreateOptions;
+use forkling_guest_kernel::probe::Model;
+use rustix::fs::{Advice, fadvise};
+
+use crate::clock::Sample;
+
+/// The guest that a row uses.
+#[derive(Clone)]
+pub struct Blueprint {
+    pub options: CreateOptions,
+    pub label: String,
+    /// Whether the row takes incremental snapshots. Firecracker tracks dirty pages only then, as it costs.
+    pub incremental: bool,
+}
+
+/// One machine, with what its probe guest must answer.
+#[derive(Clone)]
+pub struct Vm {
+    pub id: String,
+    pub model: Model,
+}
+
+pub trait Stream: Read + Write {}
+impl<T: Read + Write> Stream for T {}
+
+pub trait Subject: Sync {
+    /// A running guest that has answered once. Linux has its interpreter warmed up.
+    fn create(&self) -> Result<Vm>;
+    fn remove(&self, vm: &Vm) -> Result<()>;
+
+    fn serial(&self, vm: &Vm) -> Result<Box<dyn Stream>>;
+    fn agent(&self, vm: &Vm) -> Result<Box<dyn Stream>>;
+
+    /// Makes the guest's state durable: all of it, or what has changed since it last was.
+    fn save(&self, vm: &Vm, everything: bool) -> Result<()>;
+    /// Leaves the guest saved and without a process. It may go back to where it was first parked.
+    fn park(&self, vm: &mut Vm) -> Result<()>;
+    /// Continues a guest that was saved or parked.
+    fn resume(&self, vm: &Vm) -> Result<()>;
+    /// Copies a running guest, which runs on. `at_once` is how many children may be starting at a time.
+    fn fork(&self, vm: &Vm, count: usize, at_once: usize) -> Result<Vec<Vm>>;
+
+    /// Finishes background work and starts a process ahead, which holds nothing of any guest.
+    fn rest(&self) -> Result<()>;
+    /// Drops all that is in RAM of parked guests, and then rests.
+    fn forget(&self) -> Result<()>;
+    fn stored_bytes(&self) -> Result<u64>;
+
+    /// How long the parent stands still in a fork, if that is measured inside.
+    fn standstill(&self, fork: &Sample) -> Option<Duration>;
+    /// Whether a guest's ancestry can matter. If not, a history need only be worked through, not forked.
+    fn has_ancestry(&self) -> bool;
+}
+
+/// Takes `count` samples of each subject in turn, after one of each that is thrown away.
+pub fn alternate(count: usize, mut measure: impl FnMut(usize, u64) -> Result<Sample>) -> Result<[Vec<Sample>; 2]> {
+    let mut samples = [Vec::new(), Vec::new()];
+    for round in 0..=count as u64 {
+        for (side, samples) in samples.iter_mut().enumerate() {
+            let sample = measure(side, round)?;
+            samples.extend((round > 0).then_some(sample));
+        }
+    }
+    Ok(samples)
+}
+
+/// Calls `visit` on every plain file under `folder`.
+fn walk(folder: &Path, visit: &mut dyn FnMut(File) -> Result<()>) -> Result<()> {
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        match entry.file_type()? {
+            kind if kind.is_dir() => walk(&entry.path(), visit)?,
+            kind if kind.is_file() => visit(File::open(entry.path())?)?,
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// Unlike `drop_caches`, this needs no privilege and leaves the rest of the machine alone.
+pub fn drop_page_cache(folder: &Path) -> Result<()> {
+    walk(folder, &mut |file| {
+        file.sync_all()?;
+        Ok(fadvise(&file, 0, None, Advice::DontNeed)?)
+    })
+}
+
+pub fn bytes_in(folder: &Path) -> Result<u64> {
+    let mut bytes = 0;
+    walk(folder, &mut |file| Ok(bytes += std::os::unix::fs::MetadataExt::blocks(&file.metadata()?) * 512))?;
+    Ok(bytes)
+}

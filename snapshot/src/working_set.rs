@@ -1,0 +1,95 @@
+//! A layer's working set: the pages that guests have had to wait for, stored together.
+//!
+//! Faults are rarely sequential, but nearly the same from one cold start to the next. So the faulted pages
+//! are copied to a file of their own, which later cold starts read in one go. It belongs to the layer, so
+//! one file serves every sandbox that rests on it. It is only a copy: if it is lost or damaged, it is ignored.
+
+use std::sync::OnceLock;
+
+use parking_lot::Mutex;
+
+use crate::Layer;
+use crate::error::Result;
+use crate::layer_file::LayerFile;
+use crate::page::{Mask, Page, PageSet, bytes_of};
+
+/// Every cold start reads the whole set, so it is at most this share of its layer, within these bounds.
+const SHARE: usize = 12;
+const LEAST: usize = 1024;
+const MOST: usize = 16_384;
+
+#[derive(Default)]
+pub(crate) struct WorkingSet {
+    loaded: OnceLock<()>,
+    pages: Mutex<Pages>,
+}
+
+#[derive(Default)]
+struct Pages {
+    stored: PageSet,
+    faulted: PageSet,
+    faulted_count: usize,
+}
+
+impl Layer {
+    fn working_set_limit(&self) -> Result<usize> {
+        Ok((self.pages()?.count() / SHARE).clamp(LEAST, MOST))
+    }
+
+    /// Brings in the stored working set, unless that has been done. Returns how many pages came in.
+    pub(crate) fn fetch_working_set(&self) -> usize {
+        let mut added = 0;
+        self.0.working_set.loaded.get_or_init(|| {
+            let path = self.0.store.working_set_path(self.id());
+            let Ok(file) = LayerFile::open(&path, self.id()) else { return };
+            let stored = file.pages();
+            let is_ours = |pages: &PageSet| stored.windows().all(|(window, mask)| (mask & !pages.mask(window)).is_empty());
+            if self.pages().is_ok_and(is_ours)
+                && let Ok(pages) = self.fetch_file(&file)
+            {
+                (added, self.0.working_set.pages.lock().stored) = (pages, stored);
+            }
+        });
+        added
+    }
+
+    /// Brings in the page that a guest is waiting for, and remembers it. Returns how many pages came in.
+    ///
+    /// The first miss in a frame takes that page alone, which keeps scattered access cheap and its record
+    /// exact. A second miss shows that neighbours are used too, and takes the rest.
+    pub(crate) fn fetch_faulted(&self, page: Page) -> Result<usize> {
+        let (file, ram) = (self.file()?, self.ram()?);
+        let (frame, position) = file.locate(page)?;
+        let held = file.frame_pages(frame);
+        let mut record = self.0.working_set.pages.lock();
+        let is_second = held.iter().any(|held| record.faulted.mask(held.window()).has(held.slot()));
+        let taken = if is_second { 0..held.len() } else { position..position + 1 };
+        let is_recorded = record.faulted_count < MOST;
+        if is_recorded {
+            held[taken.clone()].iter().for_each(|page| record.faulted.add(page.window(), Mask::of(page.slot()..page.slot() + 1)));
+            record.faulted_count += taken.len();
+        }
+        drop(record);
+        let taken = if is_recorded { taken } else { 0..held.len() };
+        file.read_frame(frame, |contents| ram.fill(&held[taken.clone()], &contents[bytes_of(&taken)]))
+    }
+
+    /// Whether enough new pages have been waited for to rewrite the working set's file.
+    pub(crate) fn has_new_working_set(&self) -> bool {
+        let record = self.0.working_set.pages.lock();
+        record.faulted_count > 16.max(record.stored.count() / 16)
+    }
+
+    pub(crate) fn store_working_set(&self, go_on: impl Fn() -> Result<()> + Sync) -> Result<()> {
+        let limit = self.working_set_limit()?;
+        let mut record = self.0.working_set.pages.lock();
+        let (faulted, stored) = (std::mem::take(&mut record.faulted), std::mem::take(&mut record.stored));
+        // When they do not all fit, the pages waited for most recently come first.
+        faulted.pages().chain(stored.pages()).take(limit).for_each(|page| record.stored.add_run(page, 1));
+        record.faulted_count = 0;
+        let pages = record.stored.clone();
+        drop(record);
+        let read = |first, bytes: &mut [u8]| go_on().and_then(|()| self.read(first, bytes));
+        LayerFile::write(&self.0.store.working_set_path(self.id()), self.id(), &pages, true, read)
+    }
+}
