@@ -18,7 +18,17 @@ use crate::{print, progress, sandboxes, setup};
 const JOB: &str = "job.json";
 
 pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
-    let BenchArguments { json, only, firecracker, samples, plot: plot_file, scratch, sandbox, command, inside } = arguments;
+    let BenchArguments {
+        json,
+        only,
+        firecracker,
+        samples,
+        plot: plot_file,
+        scratch,
+        sandbox,
+        command,
+        inside,
+    } = arguments;
     if let Some(folder) = inside {
         return run_inside(&folder).map(|()| 0);
     }
@@ -32,9 +42,13 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
     };
     let chosen: Vec<_> = rows().filter(wanted).collect();
     let needs = |kind| chosen.iter().any(|(_, guest)| *guest == kind);
-    ensure!(!needs(Guest::Custom) || !command.is_empty(), "the command- rows need a command: forkling bench -- CMD");
+    ensure!(
+        !needs(Guest::Custom) || !command.is_empty(),
+        "the command- rows need a command: forkling bench -- CMD"
+    );
     let custom = sandboxes::options_of(sandbox, None).validated()?;
-    let find = |path: PathBuf| fs::canonicalize(&path).with_context(|| format!("cannot find {}", path.display()));
+    let find =
+        |path: PathBuf| fs::canonicalize(&path).with_context(|| format!("cannot find {}", path.display()));
     let firecracker = firecracker.map(find).transpose()?;
     for (kind, options) in [(Guest::Linux, &CreateOptions::default()), (Guest::Custom, &custom)] {
         needs(kind).then(|| setup::ensure(&session.cache, options)).transpose()?;
@@ -45,17 +59,28 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
 
     // Beside the cache rather than in the temporary folder, which may be RAM, where nothing is ever cold.
     let parent = std::path::absolute(scratch.unwrap_or_else(|| session.cache.path().to_owned()))?;
-    let folder = fs::create_dir_all(&parent).and_then(|()| tempfile::Builder::new().prefix("bench-").tempdir_in(&parent));
+    let folder = fs::create_dir_all(&parent)
+        .and_then(|()| tempfile::Builder::new().prefix("bench-").tempdir_in(&parent));
     let folder = folder.with_context(|| format!("cannot make a scratch folder in {}", parent.display()))?;
     let (ability, forced) = (try_kvm(), HostKind::from_env()?);
     let kind = if ability == KvmAbility::Linux { "KVM" } else { "software KVM" };
     let (scratch, cache) = (folder.path().to_owned(), session.cache.path().to_owned());
     let host = format!("native {kind}, {}", processors());
-    let bench = Bench { cache, peer_scratch: scratch.clone(), scratch, firecracker, host, samples: samples.map(Into::into), custom, command };
+    let bench = Bench {
+        cache,
+        peer_scratch: scratch.clone(),
+        scratch,
+        firecracker,
+        host,
+        samples: samples.map(Into::into),
+        custom,
+        command,
+    };
 
     let mut results = Vec::new();
     for (name, guest) in chosen {
-        let runs_here = ability == KvmAbility::Linux || guest == Guest::Probe && matches!(ability, KvmAbility::UserModeOnly(_));
+        let runs_here = ability == KvmAbility::Linux
+            || guest == Guest::Probe && matches!(ability, KvmAbility::UserModeOnly(_));
         let emulated = forced.map_or(!runs_here, |kind| kind == HostKind::Emulated);
         emulated.then(|| session.host()).transpose()?;
         let spinner = progress::spinner(format!("measuring {name}"));
@@ -76,7 +101,10 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
 
 fn processors() -> String {
     let info = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let model = info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':')).map_or("", |(_, name)| name);
+    let model = info
+        .lines()
+        .find_map(|line| line.strip_prefix("model name")?.split_once(':'))
+        .map_or("", |(_, name)| name);
     format!("{} × {}", std::thread::available_parallelism().map_or(1, usize::from), model.trim())
 }
 
@@ -127,9 +155,17 @@ fn summarise(rows: &[Row]) -> String {
     let mut lines = vec![["ROW", "P50", "P99", "PEER P50", "RATIO", "SAMPLES"].map(str::to_owned)];
     for row in rows {
         let figure = |value: f64| format!("{value:.2} {}", row.unit.replace("ratio", "×"));
-        let (peer, ratio) = row.peer.as_ref().map(|peer| (figure(peer.peer_p50), format!("{:.2} ×", peer.ratio))).unzip();
+        let (peer, ratio) =
+            row.peer.as_ref().map(|peer| (figure(peer.peer_p50), format!("{:.2} ×", peer.ratio))).unzip();
         let [peer, ratio] = [peer, ratio].map(|cell| cell.unwrap_or_else(|| "-".into()));
-        lines.push([row.name.clone(), figure(row.p50), figure(row.p99), peer, ratio, row.samples.to_string()]);
+        lines.push([
+            row.name.clone(),
+            figure(row.p50),
+            figure(row.p99),
+            peer,
+            ratio,
+            row.samples.to_string(),
+        ]);
     }
     table(&lines)
 }

@@ -70,7 +70,9 @@ impl Subscriber for Listener {
     }
 
     fn event(&self, event: &Event<'_>) {
-        event.record(&mut |_: &tracing::field::Field, value: &dyn std::fmt::Debug| eprintln!("forkling: {value:?}"));
+        event.record(&mut |_: &tracing::field::Field, value: &dyn std::fmt::Debug| {
+            eprintln!("forkling: {value:?}")
+        });
     }
 
     fn record(&self, _: &Id, _: &Record<'_>) {}

@@ -14,9 +14,9 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use forkling_engine::CreateOptions;
-use serde::{Deserialize, Serialize};
 pub use plot::plot;
 pub use row::Row;
+use serde::{Deserialize, Serialize};
 use subject::{Blueprint, Subject};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,7 +75,8 @@ impl Bench {
     /// Measures the row `name`, which may come with variants.
     pub fn run(&self, name: &str) -> Result<Vec<Row>> {
         clock::listen_for_phases();
-        let (.., measure) = ROWS.iter().find(|row| row.0 == name).ok_or_else(|| anyhow::anyhow!("there is no row {name}"))?;
+        let (.., measure) =
+            ROWS.iter().find(|row| row.0 == name).ok_or_else(|| anyhow::anyhow!("there is no row {name}"))?;
         measure(self)
     }
 

@@ -39,7 +39,9 @@ fn eval(subject: &dyn Subject, vm: &Vm, code: &str) -> Result<Option<String>> {
 
 fn with_dataframe(subject: &dyn Subject) -> Result<Vm> {
     let vm = subject.create()?;
-    let code = format!("import pandas; df = pandas.DataFrame({{'n': range({ROWS})}}); df['group'] = df.n % 7; step = 0; kept = []");
+    let code = format!(
+        "import pandas; df = pandas.DataFrame({{'n': range({ROWS})}}); df['group'] = df.n % 7; step = 0; kept = []"
+    );
     eval(subject, &vm, &code)?;
     answer(subject, &vm, 0).map(|()| vm)
 }
@@ -67,7 +69,13 @@ fn run_command(subject: &dyn Subject, vm: &Vm, argv: &[String]) -> Result<()> {
 
 type Step<'a> = &'a dyn Fn(&dyn Subject, &Vm, u64) -> Result<()>;
 
-fn resumes(bench: &Bench, name: &str, guest: &Blueprint, start: &dyn Fn(&dyn Subject) -> Result<Vm>, answer: Step) -> Result<Vec<Row>> {
+fn resumes(
+    bench: &Bench,
+    name: &str,
+    guest: &Blueprint,
+    start: &dyn Fn(&dyn Subject) -> Result<Vm>,
+    answer: Step,
+) -> Result<Vec<Row>> {
     let subjects = bench.both(guest)?;
     let mut vms = [start(&*subjects[0])?, start(&*subjects[1])?];
     let samples = alternate(bench.samples(20), |side, _| {
@@ -81,7 +89,14 @@ fn resumes(bench: &Bench, name: &str, guest: &Blueprint, start: &dyn Fn(&dyn Sub
 }
 
 /// Each step does `work` in a guest and goes on in a fork of it. The steps after `history` are timed.
-fn forks(bench: &Bench, name: &str, guest: &Blueprint, start: &dyn Fn(&dyn Subject) -> Result<Vm>, history: u64, [work, answer]: [Step; 2]) -> Result<Vec<Row>> {
+fn forks(
+    bench: &Bench,
+    name: &str,
+    guest: &Blueprint,
+    start: &dyn Fn(&dyn Subject) -> Result<Vm>,
+    history: u64,
+    [work, answer]: [Step; 2],
+) -> Result<Vec<Row>> {
     let subjects = bench.both(guest)?;
     let go_on = |subject: &dyn Subject, parent: &mut Vm, steps: u64| {
         let (sample, child) = sample(|| {

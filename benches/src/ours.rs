@@ -30,7 +30,9 @@ impl Ours {
         }
         let engine = Engine::open(config.clone())?;
         if lazy && !engine.is_lazy() {
-            tracing::warn!("without userfaultfd Forkling restores eagerly too; `forkling doctor` has the fix");
+            tracing::warn!(
+                "without userfaultfd Forkling restores eagerly too; `forkling doctor` has the fix"
+            );
         }
         Ok(Self { engine: Some(engine).into(), config, options: blueprint.options.clone(), home })
     }
@@ -74,7 +76,10 @@ impl Subject for Ours {
 
     fn fork(&self, vm: &Vm, count: usize, _: usize) -> Result<Vec<Vm>> {
         let children = self.engine().fork(&vm.id, count)?;
-        Ok(children.into_iter().map(|child| Vm { id: child.id.to_string(), model: vm.model.clone() }).collect())
+        Ok(children
+            .into_iter()
+            .map(|child| Vm { id: child.id.to_string(), model: vm.model.clone() })
+            .collect())
     }
 
     fn rest(&self) -> Result<()> {

@@ -30,12 +30,16 @@ pub fn plot(rows: &[Row]) -> String {
         body += &text(16.0, y + 19, "", &row.name);
         for (y, time, colour) in [(y, row.p50, OURS), (y + 15, peer.peer_p50, PEER)] {
             let width = LONGEST_BAR * time / row.p50.max(peer.peer_p50);
-            body += &(bar(170.0, y, width, colour) + &text(176.0 + width, y + 11, "", &format!("{time:.1} ms")));
+            body +=
+                &(bar(170.0, y, width, colour) + &text(176.0 + width, y + 11, "", &format!("{time:.1} ms")));
         }
-        body += &text(744.0, y + 19, "text-anchor=\"end\" font-weight=\"bold\"", &format!("{:.1}×", peer.ratio));
+        body +=
+            &text(744.0, y + 19, "text-anchor=\"end\" font-weight=\"bold\"", &format!("{:.1}×", peer.ratio));
         y += 40;
     }
-    for setting in BTreeSet::from_iter(compared.iter().map(|(row, _)| format!("{}, on {}", row.guest, row.host))) {
+    for setting in
+        BTreeSet::from_iter(compared.iter().map(|(row, _)| format!("{}, on {}", row.guest, row.host)))
+    {
         y += 16;
         body += &text(16.0, y, "font-size=\"10\" fill=\"#555\"", &setting);
     }

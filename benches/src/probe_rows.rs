@@ -1,6 +1,6 @@
 //! The rows that use the probe guest: 512 MiB with 256 MiB filled, unless said.
 
-use std::thread::{available_parallelism, sleep};
+use std::thread::{self, available_parallelism, sleep};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -23,7 +23,11 @@ const BREATHER: Duration = Duration::from_millis(40);
 fn blueprint(memory_bytes: u64, incremental: bool) -> Blueprint {
     let mut options = CreateOptions::default();
     (options.template, options.shape.memory_bytes) = (PROBE_TEMPLATE.into(), memory_bytes);
-    Blueprint { options, label: format!("probe, {} with 256 MiB filled", format_size(memory_bytes)), incremental }
+    Blueprint {
+        options,
+        label: format!("probe, {} with 256 MiB filled", format_size(memory_bytes)),
+        incremental,
+    }
 }
 
 fn usual(incremental: bool) -> Blueprint {
@@ -86,7 +90,12 @@ fn hot_resumes(subjects: &[Box<dyn Subject>; 2], count: usize) -> Result<[Vec<Sa
 
 pub fn resume_hot(bench: &Bench) -> Result<Vec<Row>> {
     let guest = usual(false);
-    Ok(vec![Row::against_peer(bench, "resume-hot", &guest, &hot_resumes(&bench.both(&guest)?, bench.samples(100))?)])
+    Ok(vec![Row::against_peer(
+        bench,
+        "resume-hot",
+        &guest,
+        &hot_resumes(&bench.both(&guest)?, bench.samples(100))?,
+    )])
 }
 
 pub fn resume_size(bench: &Bench) -> Result<Vec<Row>> {
@@ -135,7 +144,13 @@ fn forks(bench: &Bench, name: &str, children: usize, at_once: usize, count: usiz
         let (sample, mut children) = timed_fork(subject, parent, children, at_once)?;
         // The child must have the pages that were dirty.
         touch(subject, &mut children[0], step * DIRTY, DIRTY, 0)?;
-        children.iter().try_for_each(|child| subject.remove(child)).map(|()| sample)
+        // A VM takes long to go, nearly all of it waiting.
+        thread::scope(|scope| {
+            let removals: Vec<_> =
+                children.iter().map(|child| scope.spawn(|| subject.remove(child))).collect();
+            removals.into_iter().try_for_each(|removal| removal.join().expect("removing does not panic"))
+        })?;
+        Ok(sample)
     })?;
     subjects.iter().zip(parents).try_for_each(|(subject, vm)| finish(&**subject, vm))?;
     Ok(Row::against_peer(bench, name, &guest, &samples))
@@ -149,7 +164,13 @@ pub fn fork(bench: &Bench) -> Result<Vec<Row>> {
 pub fn fork_100(bench: &Bench) -> Result<Vec<Row>> {
     let mut rows = vec![forks(bench, "fork-100", 100, 1, bench.samples(5))?];
     if bench.firecracker.is_some() {
-        rows.push(forks(bench, "fork-100-parallel", 100, 4 * available_parallelism()?.get(), bench.samples(5))?);
+        rows.push(forks(
+            bench,
+            "fork-100-parallel",
+            100,
+            4 * available_parallelism()?.get(),
+            bench.samples(5),
+        )?);
     }
     Ok(rows)
 }
@@ -181,7 +202,12 @@ pub fn pause_full(bench: &Bench) -> Result<Vec<Row>> {
         subject.resume(&vm).and_then(|()| finish(subject, vm)).map(|()| sample)
     })?;
     let mut row = Row::against_peer(bench, "pause-full", &guest, &samples);
-    row.details.extend(["stored_mib", "peer_stored_mib"].map(str::to_owned).into_iter().zip(bytes.map(|bytes| bytes as f64 / MIB)));
+    row.details.extend(
+        ["stored_mib", "peer_stored_mib"]
+            .map(str::to_owned)
+            .into_iter()
+            .zip(bytes.map(|bytes| bytes as f64 / MIB)),
+    );
     Ok(vec![row])
 }
 
@@ -228,32 +254,48 @@ fn depth(bench: &Bench, name: &str, pace: Duration) -> Result<Row> {
 }
 
 pub fn fork_depth(bench: &Bench) -> Result<Vec<Row>> {
-    Ok(vec![depth(bench, "fork-depth", Duration::from_millis(100))?, depth(bench, "fork-depth-back-to-back", Duration::ZERO)?])
+    Ok(vec![
+        depth(bench, "fork-depth", Duration::from_millis(100))?,
+        depth(bench, "fork-depth-back-to-back", Duration::ZERO)?,
+    ])
 }
 
 /// The host's available memory in MiB, once it has stopped moving.
 fn available_memory() -> Result<f64> {
     let read = || {
         let info = std::fs::read_to_string("/proc/meminfo")?;
-        let kib = info.lines().find_map(|line| line.strip_prefix("MemAvailable:")?.trim_end_matches("kB").trim().parse().ok());
+        let kib = info
+            .lines()
+            .find_map(|line| line.strip_prefix("MemAvailable:")?.trim_end_matches("kB").trim().parse().ok());
         kib.map(|kib: f64| kib / 1024.0).context("/proc/meminfo has no MemAvailable")
     };
     let readings = (0..5).map(|_| (sleep(Duration::from_millis(400)), read()).1);
     Ok(percentiles(readings.collect::<Result<Vec<_>>>()?)[0])
 }
 
-/// The processor time that this process and its living children have used.
+/// The processor time that the engine's threads and its workers have used.
 fn cpu_time() -> Result<Duration> {
     let mut processes = vec!["self".to_owned()];
     for task in std::fs::read_dir("/proc/self/task")? {
         let children = std::fs::read_to_string(task?.path().join("children")).unwrap_or_default();
         processes.extend(children.split_whitespace().map(str::to_owned));
     }
-    let tasks = processes.iter().flat_map(|process| std::fs::read_dir(format!("/proc/{process}/task"))).flatten().flatten();
-    // The first field of `schedstat` would be finer, but not every kernel has it.
+    let tasks = processes
+        .iter()
+        .flat_map(|process| std::fs::read_dir(format!("/proc/{process}/task")))
+        .flatten()
+        .flatten();
+    let this_thread = rustix::thread::gettid().as_raw_pid().to_string();
+    let tasks = tasks.filter(|task| task.file_name() != *this_thread);
     let ticks = |task: std::fs::DirEntry| {
         let stat = std::fs::read_to_string(task.path().join("stat")).ok()?;
-        stat.rsplit(')').next()?.split_whitespace().skip(11).take(2).map(|ticks| ticks.parse::<u64>().ok()).sum::<Option<u64>>()
+        stat.rsplit(')')
+            .next()?
+            .split_whitespace()
+            .skip(11)
+            .take(2)
+            .map(|ticks| ticks.parse::<u64>().ok())
+            .sum::<Option<u64>>()
     };
     Ok(Duration::from_millis(10 * tasks.filter_map(ticks).sum::<u64>()))
 }

@@ -53,13 +53,22 @@ pub(crate) fn times(samples: &[Sample]) -> [f64; 2] {
 }
 
 fn phases(samples: &[Sample]) -> BTreeMap<String, f64> {
-    let median = |name| percentiles(samples.iter().map(|sample| sample.phases.get(name).copied().map_or(0.0, millis)))[0];
-    let names: std::collections::BTreeSet<_> = samples.iter().flat_map(|sample| sample.phases.keys()).collect();
+    let median = |name| {
+        percentiles(samples.iter().map(|sample| sample.phases.get(name).copied().map_or(0.0, millis)))[0]
+    };
+    let names: std::collections::BTreeSet<_> =
+        samples.iter().flat_map(|sample| sample.phases.keys()).collect();
     names.into_iter().map(|name| ((*name).to_owned(), median(name))).filter(|(_, time)| *time > 0.0).collect()
 }
 
 impl Row {
-    pub(crate) fn of_values(bench: &Bench, name: &str, guest: &Blueprint, unit: &str, values: &[f64]) -> Self {
+    pub(crate) fn of_values(
+        bench: &Bench,
+        name: &str,
+        guest: &Blueprint,
+        unit: &str,
+        values: &[f64],
+    ) -> Self {
         let [p50, p99] = percentiles(values.iter().copied());
         Self {
             name: name.to_owned(),
@@ -75,17 +84,30 @@ impl Row {
         }
     }
 
-    pub(crate) fn against_peer(bench: &Bench, name: &str, guest: &Blueprint, [ours, peer]: &[Vec<Sample>; 2]) -> Self {
+    pub(crate) fn against_peer(
+        bench: &Bench,
+        name: &str,
+        guest: &Blueprint,
+        [ours, peer]: &[Vec<Sample>; 2],
+    ) -> Self {
         let values: Vec<_> = ours.iter().map(|sample| millis(sample.total)).collect();
         let row = Self::of_values(bench, name, guest, "ms", &values);
         let [peer_p50, peer_p99] = times(peer);
-        let name = if bench.firecracker.is_some() { "Firecracker" } else { "Forkling with eager restore" }.to_owned();
-        let peer = Peer { peer: name, peer_p50, peer_p99, peer_phases: phases(peer), ratio: peer_p50 / row.p50 };
+        let name = if bench.firecracker.is_some() { "Firecracker" } else { "Forkling with eager restore" }
+            .to_owned();
+        let peer =
+            Peer { peer: name, peer_p50, peer_p99, peer_phases: phases(peer), ratio: peer_p50 / row.p50 };
         Self { phases: phases(ours), peer: Some(peer), ..row }
     }
 
     /// The `hard` case's times over the `easy` case's median. The labels name the two medians.
-    pub(crate) fn of_ratio(bench: &Bench, name: &str, guest: &Blueprint, [easy, hard]: &[Vec<Sample>; 2], labels: [&str; 2]) -> Self {
+    pub(crate) fn of_ratio(
+        bench: &Bench,
+        name: &str,
+        guest: &Blueprint,
+        [easy, hard]: &[Vec<Sample>; 2],
+        labels: [&str; 2],
+    ) -> Self {
         let medians = [times(easy)[0], times(hard)[0]];
         let ratios: Vec<_> = hard.iter().map(|sample| millis(sample.total) / medians[0]).collect();
         let details = labels.map(str::to_owned).into_iter().zip(medians).collect();

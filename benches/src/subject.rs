@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -61,7 +62,10 @@ pub trait Subject: Sync {
 }
 
 /// Takes `count` samples of each subject in turn, after one of each that is thrown away.
-pub fn alternate(count: usize, mut measure: impl FnMut(usize, u64) -> Result<Sample>) -> Result<[Vec<Sample>; 2]> {
+pub fn alternate(
+    count: usize,
+    mut measure: impl FnMut(usize, u64) -> Result<Sample>,
+) -> Result<[Vec<Sample>; 2]> {
     let mut samples = [Vec::new(), Vec::new()];
     for round in 0..=count as u64 {
         for (side, samples) in samples.iter_mut().enumerate() {
@@ -95,6 +99,6 @@ pub fn drop_page_cache(folder: &Path) -> Result<()> {
 
 pub fn bytes_in(folder: &Path) -> Result<u64> {
     let mut bytes = 0;
-    walk(folder, &mut |file| Ok(bytes += std::os::unix::fs::MetadataExt::blocks(&file.metadata()?) * 512))?;
+    walk(folder, &mut |file| Ok(file.metadata().map(|found| bytes += found.blocks() * 512)?))?;
     Ok(bytes)
 }

@@ -43,9 +43,13 @@ fn mount_at(source: &str, target: &Path, kind: &str, options: Option<&CStr>) -> 
 }
 
 fn run() -> io::Result<i32> {
-    for (target, kind) in
-        [("/dev", "devtmpfs"), ("/proc", "proc"), ("/sys", "sysfs"), ("/tmp", "tmpfs"), ("/sys/fs/cgroup", "cgroup2")]
-    {
+    for (target, kind) in [
+        ("/dev", "devtmpfs"),
+        ("/proc", "proc"),
+        ("/sys", "sysfs"),
+        ("/tmp", "tmpfs"),
+        ("/sys/fs/cgroup", "cgroup2"),
+    ] {
         mount_at(kind, Path::new(target), kind, None)?;
     }
     let Job { arguments, environment, shares } = serde_json::from_slice(&fs::read(JOB)?)?;

@@ -27,18 +27,24 @@ pub struct LinuxRecipe {
 impl Recipe {
     /// A panic reboots at once, and a reboot goes to the keyboard controller, which ends the worker. The
     /// clock watchdog would take the few microseconds by which a restore parts the clocks for a broken TSC.
-    pub const COMMAND_LINE: &str = "console=ttyS0 quiet panic=-1 reboot=k pci=off swiotlb=noforce tsc=nowatchdog";
+    pub const COMMAND_LINE: &str =
+        "console=ttyS0 quiet panic=-1 reboot=k pci=off swiotlb=noforce tsc=nowatchdog";
 
     pub fn of(cache: &Cache, options: &CreateOptions) -> Result<Self> {
         let CreateOptions { template, kernel, .. } = options;
-        let Some(image) = image_of(template)? else { return Ok(Self { kernel: kernel.clone(), linux: None }) };
+        let Some(image) = image_of(template)? else {
+            return Ok(Self { kernel: kernel.clone(), linux: None });
+        };
         let Some((kernel, disk)) = kernel.clone().or_else(|| cache.kernel()).zip(cache.disk(image)) else {
-            let message = format!("the kernel or disk of {template} has not been built; run `forkling setup`");
+            let message =
+                format!("the kernel or disk of {template} has not been built; run `forkling setup`");
             return Err(Error::new(ErrorKind::NeedsSetup, message));
         };
         let warm_up = match image {
             Image::Base => include_str!("warm_up/base.py"),
-            Image::CodeInterpreter => concat!(include_str!("warm_up/base.py"), include_str!("warm_up/code_interpreter.py")),
+            Image::CodeInterpreter => {
+                concat!(include_str!("warm_up/base.py"), include_str!("warm_up/code_interpreter.py"))
+            }
         };
         Ok(Self { kernel: Some(kernel), linux: Some(LinuxRecipe { disk, warm_up }) })
     }

@@ -38,7 +38,8 @@ pub(crate) fn image_of(template: &str) -> Result<Option<DefaultDisk>> {
     match DefaultDisk::from_name(template) {
         None if template != PROBE_TEMPLATE => {
             let known = DefaultDisk::ALL.map(DefaultDisk::name).join(", ");
-            let message = format!("there is no template {template:?}; the templates are {known} and {PROBE_TEMPLATE}");
+            let message =
+                format!("there is no template {template:?}; the templates are {known} and {PROBE_TEMPLATE}");
             Err(Error::new(ErrorKind::NotFound, message))
         }
         image => Ok(image),
@@ -48,8 +49,11 @@ pub(crate) fn image_of(template: &str) -> Result<Option<DefaultDisk>> {
 /// Stands for all that decides a template's contents. When it changes, the template boots anew. Files in
 /// the cache are named after their contents, and a user's kernel is part of the template's key.
 fn fingerprint(Recipe { kernel, linux }: &Recipe, own_kernel: bool) -> String {
-    let name = |path: Option<&Path>| path.and_then(Path::file_name).unwrap_or_default().to_string_lossy().into_owned();
-    let (kernel, disk) = (kernel.as_deref().filter(|_| !own_kernel), linux.as_ref().map(|linux| &*linux.disk.raw));
+    let name = |path: Option<&Path>| {
+        path.and_then(Path::file_name).unwrap_or_default().to_string_lossy().into_owned()
+    };
+    let (kernel, disk) =
+        (kernel.as_deref().filter(|_| !own_kernel), linux.as_ref().map(|linux| &*linux.disk.raw));
     let warm_up = linux.as_ref().map_or("", |linux| linux.warm_up);
     key(&[&PROGRAMS, Recipe::COMMAND_LINE, &name(kernel), &name(disk), warm_up])
 }
@@ -60,11 +64,15 @@ impl Core {
         let CreateOptions { template, shape, kernel, name: _ } = options;
         let Shape { cpus, memory_bytes, disk_bytes } = shape;
         let kernel_key = kernel.as_deref().map(file_key).transpose()?;
-        let key = format!("{template} {cpus} {memory_bytes} {disk_bytes} {}", kernel_key.as_deref().unwrap_or("default"));
+        let key = format!(
+            "{template} {cpus} {memory_bytes} {disk_bytes} {}",
+            kernel_key.as_deref().unwrap_or("default")
+        );
 
         let turn = self.template_turns.lock().entry(key.clone()).or_default().clone();
         let _turn = turn.lock();
-        let recipe = Recipe::of(&self.cache, options).map(|recipe| (fingerprint(&recipe, kernel.is_some()), recipe));
+        let recipe =
+            Recipe::of(&self.cache, options).map(|recipe| (fingerprint(&recipe, kernel.is_some()), recipe));
 
         // With the cache cleared, the template that there is beats none. One that this host cannot start
         // is replaced: unlike a sandbox, it holds nothing of the user's.
@@ -107,23 +115,29 @@ impl Core {
     fn boot(&self, shape: Shape, Recipe { kernel, linux }: &Recipe) -> Result<Arc<Checkpoint>> {
         let kernel = match kernel {
             Some(path) => File::open(path).map_err(Error::on_file("open", path))?,
-            None => probe_file().map_err(|error| Error::failed(format!("cannot unpack the probe guest: {error}")))?,
+            None => probe_file()
+                .map_err(|error| Error::failed(format!("cannot unpack the probe guest: {error}")))?,
         };
         let (disk, initrd) = match linux {
             Some(linux) => (self.disk(&linux.disk, shape.disk_bytes)?, Recipe::initrd()),
             None => (Image::zeros(shape.disk_bytes), Vec::new()),
         };
         let worker = self.pool.take(&self.pool.spec(shape)?)?;
-        let guest = Guest { console: self.consoles.watch(&worker, Vec::new())?, worker, has_agent: linux.is_some() };
+        let guest =
+            Guest { console: self.consoles.watch(&worker, Vec::new())?, worker, has_agent: linux.is_some() };
 
         let booted = || {
-            guest.worker.boot(Boot { kernel, initrd, command_line: Recipe::COMMAND_LINE.to_owned() }, disk)?;
+            guest
+                .worker
+                .boot(Boot { kernel, initrd, command_line: Recipe::COMMAND_LINE.to_owned() }, disk)?;
             match linux {
                 Some(linux) => warm(&guest, linux.warm_up)?,
                 None => {
                     let console = guest.console.take_over()?;
                     console.socket().set_read_timeout(Some(BOOT_TIME)).map_err(Error::failed)?;
-                    Probe::new(console).ping().map_err(|error| Error::failed(format!("it did not answer: {error}")))?;
+                    Probe::new(console)
+                        .ping()
+                        .map_err(|error| Error::failed(format!("it did not answer: {error}")))?;
                 }
             }
             let mut stopped = guest.worker.stop()?;

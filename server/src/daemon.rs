@@ -1,6 +1,7 @@
 //! A daemon's life: take the home, serve it here or inside the emulated host, and stop cleanly.
 
 use std::fs;
+use std::io::{self, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::thread;
@@ -47,7 +48,9 @@ pub fn serve(options: ServeOptions) -> Result<()> {
     if options.inside {
         // The daemon outside holds the real lock: a 9p share grants every one.
         let listener = listen(forkling_emulator::ADDRESS, options.port)?;
-        return run(options.engine, lock, listener, || Ok(println!("{READY}")));
+        return run(options.engine, lock, listener, || {
+            writeln!(io::stdout(), "{READY}").map_err(Error::failed)
+        });
     }
     Status::withdraw(&home);
     // Files that clients were handing over when they died.

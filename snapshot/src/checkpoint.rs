@@ -141,7 +141,8 @@ impl SavedImage {
                 .collect()
         };
         Self {
-            windows: *windows, newest: *newest,
+            windows: *windows,
+            newest: *newest,
             leaves: map.leaves().map(|(window, _)| (window, extents(window))).collect(),
         }
     }

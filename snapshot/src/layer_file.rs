@@ -96,7 +96,8 @@ impl LayerFile {
     /// Whether the file was written without compression. This checks nothing: it only saves opening it.
     pub fn awaits_compression(path: &Path) -> bool {
         let mut compressed = [0; 4];
-        File::open(path).and_then(|file| file.read_exact_at(&mut compressed, HEADER_LEN as u64)).is_ok() && compressed == [0; 4]
+        File::open(path).and_then(|file| file.read_exact_at(&mut compressed, HEADER_LEN as u64)).is_ok()
+            && compressed == [0; 4]
     }
 
     pub fn pages(&self) -> PageSet {
@@ -240,7 +241,8 @@ impl Packer {
         let mut frames = Vec::new();
         for (frame, plain) in (first_frame..).zip(self.plain.chunks(FRAME_SIZE)) {
             // Compression fails when it would save nothing, and the pages are then kept as they are.
-            let packed = compress.then(|| self.zstd.compress_to_buffer(plain, &mut self.packed[..plain.len() - 1]));
+            let packed =
+                compress.then(|| self.zstd.compress_to_buffer(plain, &mut self.packed[..plain.len() - 1]));
             let payload = packed.and_then(Result::ok).map_or(plain, |len| &self.packed[..len]);
             let len = u32::try_from(CHECKSUM_LEN + payload.len()).expect("a frame is small");
             frames.push(FrameEntry { offset: U64::new(self.stored.len() as u64), len: len.into() });

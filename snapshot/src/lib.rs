@@ -25,7 +25,8 @@ pub use disk::Disk;
 pub use error::{Error, Result};
 pub use id::{CheckpointId, LayerId};
 pub use layer::Layer;
-pub use memory::{Draft, GuestRam, Handles, MapOp, Memory, MemoryStats, Plan, Sealed, Userfaultfd, UserfaultfdSource,
+pub use memory::{
+    Draft, GuestRam, Handles, MapOp, Memory, MemoryStats, Plan, Sealed, Userfaultfd, UserfaultfdSource,
 };
 pub use page::{PAGE_SIZE, Page, WINDOW_SIZE, Window};
 pub use store::{Pins, Store};

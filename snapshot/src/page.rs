@@ -164,6 +164,10 @@ impl PageSet {
         }
     }
 
+    pub fn extend(&mut self, other: &Self) {
+        other.windows().for_each(|(window, mask)| self.add(window, mask));
+    }
+
     pub fn add_run(&mut self, first: Page, count: usize) {
         by_window(first, count).for_each(|(window, slots)| self.add(window, Mask::of(slots)));
     }

@@ -7,8 +7,8 @@ use std::thread;
 
 use crate::Result;
 
-/// Starting a thread costs about as much as handling this many pages.
-const PAGES_PER_THREAD: usize = 1024;
+/// A thread is worth starting for this many pages.
+const PAGES_PER_THREAD: usize = 128;
 /// Memory bandwidth runs out before processors do.
 const MAX_THREADS: usize = 8;
 

@@ -125,14 +125,20 @@ impl Store {
     pub fn compress(&self) -> Result<()> {
         let mut searched = self.0.compressing.lock();
         if !std::mem::replace(&mut *searched, true) {
-            for path in files_in(&self.0.folder)?.iter().filter(|path| path.extension() == Some(LAYER.as_ref())) {
-                path.file_stem().and_then(|id| id.to_str()?.parse().ok()).inspect(|id| self.compress_later(*id));
+            for path in
+                files_in(&self.0.folder)?.iter().filter(|path| path.extension() == Some(LAYER.as_ref()))
+            {
+                path.file_stem()
+                    .and_then(|id| id.to_str()?.parse().ok())
+                    .inspect(|id| self.compress_later(*id));
             }
         }
         let closing = || self.0.closing.load(Ordering::Relaxed);
-        let go_on = || if closing() { Err(io::ErrorKind::Interrupted).doing("compress a layer") } else { Ok(()) };
+        let go_on =
+            || if closing() { Err(io::ErrorKind::Interrupted).doing("compress a layer") } else { Ok(()) };
         let work = || {
-            let live: Vec<_> = self.0.layers.lock().entries.values().filter_map(Weak::upgrade).map(Layer).collect();
+            let live: Vec<_> =
+                self.0.layers.lock().entries.values().filter_map(Weak::upgrade).map(Layer).collect();
             for layer in live.into_iter().filter(Layer::has_new_working_set) {
                 layer.store_working_set(go_on)?;
             }

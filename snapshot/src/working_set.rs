@@ -43,7 +43,9 @@ impl Layer {
             let path = self.0.store.working_set_path(self.id());
             let Ok(file) = LayerFile::open(&path, self.id()) else { return };
             let stored = file.pages();
-            let is_ours = |pages: &PageSet| stored.windows().all(|(window, mask)| (mask & !pages.mask(window)).is_empty());
+            let is_ours = |pages: &PageSet| {
+                stored.windows().all(|(window, mask)| (mask & !pages.mask(window)).is_empty())
+            };
             if self.pages().is_ok_and(is_ours)
                 && let Ok(pages) = self.fetch_file(&file)
             {
@@ -66,7 +68,9 @@ impl Layer {
         let taken = if is_second { 0..held.len() } else { position..position + 1 };
         let is_recorded = record.faulted_count < MOST;
         if is_recorded {
-            held[taken.clone()].iter().for_each(|page| record.faulted.add(page.window(), Mask::of(page.slot()..page.slot() + 1)));
+            held[taken.clone()]
+                .iter()
+                .for_each(|page| record.faulted.add(page.window(), Mask::of(page.slot()..page.slot() + 1)));
             record.faulted_count += taken.len();
         }
         drop(record);

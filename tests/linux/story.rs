@@ -122,3 +122,39 @@ fn the_emulated_host_says_so_in_one_line_and_holds_everything_in_one_process() {
     eventually("QEMU died with it", || fs::read(&qemu).unwrap_or_default().is_empty());
     assert_eq!(forkling.json(&["inspect", &created.ok()])["state"], "interrupted");
 }
+
+/// A program keeps rewriting 24 MiB, from its own code and through the disk, and checks each page first.
+const WRITER: &str = "
+import mmap, os
+pages = 6000
+memory, block = mmap.mmap(-1, pages * 4096, mmap.MAP_PRIVATE), os.open('/root/block', os.O_RDWR | os.O_CREAT | os.O_DIRECT)
+view, turn = memoryview(memory), 0
+while True:
+    for page in range(pages):
+        assert memory[page * 4096] == turn % 251, (page, turn)
+        if page % 500:
+            memory[page * 4096] = (turn + 1) % 251
+        else:
+            os.preadv(block, [view[page * 4096 : page * 4096 + 4096]], (turn + 1) % 251 * 4096)
+    turn += 1
+    open('/run/turn.new', 'w').write(str(turn))
+    os.replace('/run/turn.new', '/run/turn')
+";
+
+#[test]
+fn what_vcpus_and_devices_write_during_a_precopy_reaches_the_child() {
+    let _share = share();
+    let parent = Sandbox::base();
+    parent.eval("open('/root/block', 'wb').write(b''.join(bytes([n]) * 4096 for n in range(251)))");
+    FORKLING.ok(&["exec", "-d", &parent.0, "--", "python3", "-c", WRITER]);
+    let goes_on = |sandbox: &Sandbox| {
+        let script = "pgrep -f 'memoryvie[w]' > /dev/null && { cat /run/turn 2> /dev/null || echo 0; }";
+        let turn = || sandbox.sh(script).parse::<u64>().unwrap();
+        let first = turn();
+        eventually("the writer went over every page again", || turn() >= first + 2);
+    };
+    goes_on(&parent);
+    assert!(parent.inspect()["worker"]["private_pages"].as_u64().unwrap() > 6000, "enough for a pre-copy");
+    goes_on(&parent.fork(1)[0]);
+    goes_on(&parent);
+}

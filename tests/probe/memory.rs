@@ -2,7 +2,7 @@
 
 use forkling_guest_kernel::probe::Touch;
 
-use crate::common::{Forkling, Random};
+use crate::common::{Forkling, Random, eventually};
 use crate::twin::{MIB, Twin};
 
 /// The part of the arena that the random trees work in. It is small so that their writes overlap.
@@ -153,4 +153,47 @@ fn a_value_held_only_in_a_vector_register_comes_back() {
 
     let client = forkling.restart(&[]);
     assert_eq!([&child, &parent].map(|twin| twin.probe(&client).vector().unwrap()), [value, !value]);
+}
+
+#[test]
+fn a_second_cold_resume_finds_its_working_set_stored_together() {
+    let forkling = Forkling::for_probes("working-set");
+    let client = forkling.serve(&[]);
+    let mut twin = Twin::create(&client, 256 * MIB);
+    twin.fill(&client, 0, 32_768);
+    let scattered = Touch { seed: 1, span: 32_768, start: 0, reads: 500, writes: 0 };
+    let cold_resume = |twin: &mut Twin| {
+        let client = forkling.restart(&[]);
+        twin.touch(&client, scattered);
+        let worker = twin.worker(&client);
+        client.pause(&twin.id).unwrap();
+        worker
+    };
+    assert!(cold_resume(&mut twin).faults >= 450);
+    let working_set = || forkling.stored().into_iter().find(|file| file.ends_with(".hot"));
+    eventually("the working set was stored", || working_set().is_some());
+    let second = cold_resume(&mut twin);
+    assert!(second.faults < 100 && second.fetched_pages < 1000, "one fault for each window: {second:?}");
+
+    // It is only a copy, so damage to it costs time and nothing else.
+    forkling.ok(&["stop"]);
+    let path = forkling.home.store().join(working_set().unwrap());
+    let mut bytes = std::fs::read(&path).unwrap();
+    let middle = bytes.len() / 2;
+    bytes[middle] ^= 1;
+    std::fs::write(path, bytes).unwrap();
+    assert!(cold_resume(&mut twin).faults > second.faults);
+}
+
+#[test]
+fn layers_are_compressed_after_the_pause_even_by_the_next_daemon() {
+    let forkling = Forkling::for_probes("compression");
+    let client = forkling.serve(&[]);
+    let mut twin = Twin::create(&client, 128 * MIB);
+    twin.fill(&client, 0, 8192);
+    let client = forkling.restart(&[]);
+    let size =
+        |file: &String| forkling.home.store().join(file).metadata().map_or(u64::MAX, |file| file.len());
+    eventually("the 32 MiB took up under 16", || forkling.stored().iter().all(|file| size(file) < 16 * MIB));
+    twin.check(&client, 0, 8192);
 }

@@ -6,8 +6,11 @@ use std::process::Child;
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
-use forkling_snapshot::{Disk, Draft, Handles, Image, Layer, Memory, MemoryStats, Plan, Sealed, Store};
+use forkling_snapshot::{
+    Disk, Draft, Handles, Image, Layer, MapOp, Memory, MemoryStats, Plan, Sealed, Store, Userfaultfd,
+};
 use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use tracing::{Span, debug_span};
 
@@ -60,6 +63,14 @@ impl Process {
         let _ = self.end.set(cause);
         // This fails only if the worker is already gone.
         let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
+    }
+
+    /// Between calls, a worker has nothing to say but its last words.
+    fn has_spoken_unasked(&self) -> bool {
+        let mut sources = [PollFd::new(&self.channel, PollFlags::IN)];
+        self.calling
+            .try_lock()
+            .is_some_and(|_calling| poll(&mut sources, Some(&Timespec::default())) == Ok(1))
     }
 
     /// Waits until the worker is gone, and says why it is.
@@ -132,13 +143,14 @@ impl Worker {
         fds: &[BorrowedFd<'_>],
     ) -> Result<Self> {
         let process = Process::new(child, control)?;
-        let (Reply::Prepared { address }, handles) = process.call(&prepare, fds)? else {
+        let (Reply::Prepared { address, tracks_writes }, handles) = process.call(&prepare, fds)? else {
             return Err(process.nonsense());
         };
         let mut handles = handles.into_iter();
         let (Some(pagemap), Some(mem), userfaultfd) = (handles.next(), handles.next(), handles.next()) else {
             return Err(process.nonsense());
         };
+        let userfaultfd = userfaultfd.map(|fd| Userfaultfd { fd, tracks_writes });
         let memory = Memory::new(
             store,
             process.pid,
@@ -231,7 +243,13 @@ impl Worker {
             return Err(self.shared.process.nonsense());
         };
         self.shared.memory.released(&released, &mut draft);
-        Ok(Stopped { worker: self, state: MachineState { spec: self.spec.clone(), sections }, draft: Some(draft), sealed: None, _standing })
+        Ok(Stopped {
+            worker: self,
+            state: MachineState { spec: self.spec.clone(), sections },
+            draft: Some(draft),
+            sealed: None,
+            _standing,
+        })
     }
 
     /// A stream to a vsock port of the guest. It ends at once if nothing listens there.
@@ -262,7 +280,8 @@ impl Worker {
 
     /// True from before the worker's streams close, so whoever saw one close can learn why.
     pub fn has_exited(&self) -> bool {
-        self.shared.process.end.get().is_some() || self.shared.memory.is_gone()
+        let Shared { process, memory, .. } = &*self.shared;
+        process.end.get().is_some() || process.has_spoken_unasked() || memory.is_gone()
     }
 
     /// Waits until the worker process is gone, and says why it is.
@@ -291,7 +310,8 @@ impl Stopped<'_> {
     pub fn seal(&mut self) -> Result<(MachineState, Image, Image)> {
         let Shared { process, memory, disk, .. } = &*self.worker.shared;
         let _phase = debug_span!("seal");
-        let sealed = self.draft.take().map_or_else(|| memory.draft(), Ok).and_then(|draft| memory.seal(draft));
+        let sealed =
+            self.draft.take().map_or_else(|| memory.draft(), Ok).and_then(|draft| memory.seal(draft));
         // Once the worker is reaped, its number may name some other process, whose memory was read.
         if memory.is_gone() {
             return Err(Error::Ended(process.wait()));
@@ -302,14 +322,19 @@ impl Stopped<'_> {
 
     fn run_on(&self) -> Result<()> {
         let Shared { process, memory, .. } = &*self.worker.shared;
+        let mut unawaited = Vec::new();
         if let Some(sealed) = &self.sealed {
             let _phase = debug_span!("settle");
-            memory.settle(sealed, |plan| match plan.ops.as_slice() {
-                [] => Ok(()),
-                ops => process.perform(&Request::Map(ops.to_vec()), &memfds(plan)?),
+            memory.settle(sealed, |plan| {
+                // The pager must not act before a new mapping is made. Nothing has to wait for the rest.
+                if plan.ops.iter().any(|op| matches!(op, MapOp::Map { .. })) {
+                    return process.perform(&Request::Map(plan.ops.clone()), &memfds(plan)?);
+                }
+                unawaited.clone_from(&plan.ops);
+                Ok(())
             })?;
         }
-        process.post(&Request::Start, &[])
+        process.post(&Request::Start(unawaited), &[])
     }
 }
 

@@ -72,8 +72,10 @@ fn prepare() -> Result<Machine> {
     let Handles { address, pagemap, mem, userfaultfd } = ram.handles()?;
     let machine = Machine::new(&kvm, spec, &msr_indices, ram, Box::new(disk), console)?;
 
-    let handles: Vec<_> = [&pagemap, &mem].into_iter().chain(&userfaultfd).map(AsFd::as_fd).collect();
-    DAEMON.send(&Reply::Prepared { address }, &handles).doing("answer the daemon")?;
+    let handles: Vec<_> =
+        [&pagemap, &mem].into_iter().map(AsFd::as_fd).chain(userfaultfd.as_ref().map(AsFd::as_fd)).collect();
+    let tracks_writes = userfaultfd.as_ref().is_some_and(|uffd| uffd.tracks_writes);
+    DAEMON.send(&Reply::Prepared { address, tracks_writes }, &handles).doing("answer the daemon")?;
     Ok(machine)
 }
 
@@ -110,7 +112,7 @@ fn obey(machine: &Machine, request: Request, fds: Vec<OwnedFd>) -> Result<Option
             machine.restore(sections)?;
             reply(&Reply::Done)?;
         }
-        Request::Start => {}
+        Request::Start(ops) => machine.ram.apply(&ops, &[])?,
         Request::Stop => {
             reply(&Reply::Stopped { sections: machine.stop()?, released: machine.ram.take_released() })?;
             return Ok(Some(false));

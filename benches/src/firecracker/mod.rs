@@ -83,7 +83,9 @@ impl Firecracker {
 
     fn process(&self) -> Result<Process> {
         let spare = self.spare.lock().take();
-        let start = || phase("start process", || Process::start(&self.program, &self.sockets.path().join(self.name())));
+        let start = || {
+            phase("start process", || Process::start(&self.program, &self.sockets.path().join(self.name())))
+        };
         spare.map_or_else(start, Ok)
     }
 
@@ -106,7 +108,11 @@ impl Firecracker {
             self.set_state(vm, "Paused")?;
             self.with_process(vm, |process| process.call("PUT", "/snapshot/create", &request))
         })?;
-        if full { machine.lock().snapshot = Some(files.into()) } else { machine.lock().unmerged = Some(files) }
+        if full {
+            machine.lock().snapshot = Some(files.into())
+        } else {
+            machine.lock().unmerged = Some(files)
+        }
         Ok(())
     }
 
@@ -149,7 +155,8 @@ impl Firecracker {
     fn greet(&self, process: &Process, hostname: Option<&str>) -> Result<()> {
         let deadline = Instant::now() + Duration::from_secs(300);
         while self.recipe.linux.is_some() {
-            let identity = hostname.map(|name| Identity { hostname: format!("vm{name}"), machine_id: format!("{name:0>32}") });
+            let identity = hostname
+                .map(|name| Identity { hostname: format!("vm{name}"), machine_id: format!("{name:0>32}") });
             let unix_nanos = std::time::UNIX_EPOCH.elapsed()?.as_nanos().try_into()?;
             let start = Start { unix_nanos, seed: [1; 32], identity };
             match process.connect(PORT).and_then(|stream| Ok(client::start(stream, &start)?)) {
@@ -176,7 +183,11 @@ impl Firecracker {
             let disk = File::create(&path)?;
             copy_data(&File::open(&linux.disk.raw)?, &disk)?;
             disk.set_len(shape.disk_bytes)?;
-            process.call("PUT", "/drives/d", &json!({ "drive_id": "d", "path_on_host": path, "is_root_device": false }))?;
+            process.call(
+                "PUT",
+                "/drives/d",
+                &json!({ "drive_id": "d", "path_on_host": path, "is_root_device": false }),
+            )?;
             process.call("PUT", "/vsock", &json!({ "guest_cid": 3, "uds_path": process.vsock }))?;
         }
         let machine = json!({
@@ -209,7 +220,10 @@ impl Subject for Firecracker {
         let process = self.boot(&id)?;
         self.greet(&process, Some(&id))?;
         match &self.recipe.linux {
-            None => ensure!(Probe::new(process.serial.clone()).ping()? == model.ping(), "the probe's first answer is wrong"),
+            None => ensure!(
+                Probe::new(process.serial.clone()).ping()? == model.ping(),
+                "the probe's first answer is wrong"
+            ),
             Some(linux) => {
                 let failure = client::eval(process.connect(PORT)?, linux.warm_up, |_| {})?.error;
                 ensure!(failure.is_none(), "the warm-up failed: {failure:?}");
@@ -220,7 +234,8 @@ impl Subject for Firecracker {
     }
 
     fn remove(&self, vm: &Vm) -> Result<()> {
-        self.machines.lock().remove(&vm.id);
+        let machine = self.machines.lock().remove(&vm.id);
+        drop(machine);
         Ok(())
     }
 
@@ -260,7 +275,8 @@ impl Subject for Firecracker {
         self.set_state(vm, "Resumed")?;
         let snapshot = phase(UNCOUNTED, || self.merge(vm))?;
         let children: Vec<_> = (0..count).map(|_| Vm { id: self.name(), model: vm.model.clone() }).collect();
-        let load = |share: &[Vm]| share.iter().try_for_each(|child| self.load(&child.id, snapshot.clone(), true));
+        let load =
+            |share: &[Vm]| share.iter().try_for_each(|child| self.load(&child.id, snapshot.clone(), true));
         thread::scope(|scope| {
             let mut shares = children.chunks(count.div_ceil(at_once));
             let first = shares.next().unwrap_or_default();

@@ -59,7 +59,12 @@ impl Process {
         let deadline = Instant::now() + Duration::from_secs(30);
         loop {
             if let Ok(api) = UnixStream::connect(&socket) {
-                return Ok(Self { child, api: BufReader::new(api), serial, vsock: stem.with_extension("vsock") });
+                return Ok(Self {
+                    child,
+                    api: BufReader::new(api),
+                    serial,
+                    vsock: stem.with_extension("vsock"),
+                });
             }
             if child.try_wait()?.is_some() || Instant::now() > deadline {
                 let _ = child.kill().and_then(|()| child.wait());

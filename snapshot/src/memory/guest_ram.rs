@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::ffi::c_void;
 use std::fs::File;
 use std::ops::Range;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::ptr;
 
 use parking_lot::Mutex;
@@ -54,7 +54,10 @@ impl GuestRam {
     }
 
     pub fn handles(&self) -> Result<Handles> {
-        let userfaultfd = self.uffd.as_ref().map(|uffd| uffd.as_fd().try_clone_to_owned()).transpose();
+        let duplicate = |Userfaultfd { fd, tracks_writes }: &Userfaultfd| {
+            fd.try_clone().map(|fd| Userfaultfd { fd, tracks_writes: *tracks_writes })
+        };
+        let userfaultfd = self.uffd.as_ref().map(duplicate).transpose();
         let mem = File::options().read(true).write(true).open("/proc/self/mem");
         Ok(Handles {
             address: self.start as u64,

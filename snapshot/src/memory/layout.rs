@@ -14,7 +14,7 @@ use super::{Memory, Sealed, State};
 use crate::error::{Error, Result};
 use crate::map::Leaf;
 use crate::page::{Mask, PAGE_SIZE, Window};
-use crate::{Image, Layer};
+use crate::{Image, Layer, LayerId};
 
 /// Sharing fewer pages than this is not worth a mapping of its own.
 const WORTH_MAPPING: usize = 16;
@@ -92,6 +92,11 @@ fn choose_backdrop<'a>(leaf: &'a Leaf<Layer>, handy: Option<&Layer>) -> Option<&
     let worth =
         |(layer, count): &(&Layer, usize)| count + if Some(*layer) == handy { WORTH_MAPPING } else { 0 };
     leaf.owners().max_by_key(worth).filter(|best| worth(best) >= WORTH_MAPPING).map(|(layer, _)| layer)
+}
+
+pub(super) fn pages_of(leaf: &Leaf<Layer>, id: LayerId) -> Mask {
+    let layer = leaf.owners().map(|(layer, _)| layer).find(|layer| layer.id() == id);
+    layer.map_or(Mask::EMPTY, |layer| leaf.pages_of(Some(layer)))
 }
 
 /// The pages for which a plain mapping of `backdrop` would show the wrong bytes.
@@ -184,8 +189,8 @@ impl Memory {
     /// After a seal, and before the guest runs again: trades private pages for the layers that now hold
     /// them. `apply` has the worker carry out a plan. If this fails the worker must not run again.
     ///
-    /// Scattered pages that changed in this seal stay private, since they are the likeliest to be written
-    /// again. They go at the next seal if they were not, so a seal never compares old leftovers twice.
+    /// Scattered pages that keep changing stay private, which saves the guest a fault for each. The others
+    /// go, so that the next seal need not compare them again.
     pub fn settle<E: From<Error>>(
         &self,
         sealed: &Sealed,
@@ -194,15 +199,15 @@ impl Memory {
         // The lock keeps the pager from acting on a mapping that the worker has not made yet.
         let state = &mut *self.state.lock();
         let mut planner = Planner::default();
-        for &(window, unchanged) in &sealed.touched {
+        for &(window, cold) in &sealed.touched {
             let mapped = &mut state.mapped[window.0 as usize];
             let leaf = state.image.map.leaf(window);
             let backdrop = leaf.and_then(|leaf| choose_backdrop(leaf, mapped.backdrop.as_ref())).cloned();
             if backdrop != mapped.backdrop || leaf.is_none() {
                 self.remap(&mut planner, state, window, backdrop)?;
-            } else if self.is_lazy() && !unchanged.is_empty() {
+            } else if self.is_lazy() && !cold.is_empty() {
                 planner.serve(window, mapped);
-                for run in unchanged.runs() {
+                for run in cold.runs() {
                     join(&mut planner.discards, window.page(run.start).0..window.page(run.end).0, ());
                 }
             }

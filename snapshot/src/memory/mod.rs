@@ -14,6 +14,7 @@ mod seal;
 mod tests;
 mod uffd;
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -24,7 +25,7 @@ use rustix::process::Pid;
 pub use guest_ram::GuestRam;
 use layout::Mapped;
 pub use layout::{MapOp, Plan};
-use pagemap::Pagemap;
+use pagemap::{Pagemap, Private};
 use remote::Remote;
 pub use seal::{Draft, Sealed};
 pub use uffd::{Userfaultfd, UserfaultfdSource};
@@ -40,7 +41,7 @@ pub struct Handles {
     /// The worker's `/proc/self/mem`.
     pub mem: OwnedFd,
     /// Without one, layers are loaded eagerly.
-    pub userfaultfd: Option<OwnedFd>,
+    pub userfaultfd: Option<Userfaultfd>,
 }
 
 pub struct Memory {
@@ -59,7 +60,7 @@ struct State {
     /// How the worker has each window mapped.
     mapped: Vec<Mapped>,
     /// Windows in which writes may be being tracked.
-    tracked: Vec<Window>,
+    tracked: BTreeSet<Window>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,8 +85,12 @@ impl Memory {
             address,
             remote: Remote::new(pid, File::from(mem), address),
             pagemap: Pagemap::new(File::from(pagemap), address, image.windows),
-            uffd: userfaultfd.map(Userfaultfd::from),
-            state: Mutex::new(State { mapped: vec![Mapped::default(); image.windows as usize], image, tracked: Vec::new() }),
+            uffd: userfaultfd,
+            state: Mutex::new(State {
+                mapped: vec![Mapped::default(); image.windows as usize],
+                image,
+                tracked: BTreeSet::new(),
+            }),
             faults: AtomicU64::new(0),
             fetched: AtomicU64::new(0),
         }
@@ -105,9 +110,13 @@ impl Memory {
         Ok(MemoryStats {
             faults: self.faults.load(Ordering::Relaxed),
             fetched_pages: self.fetched.load(Ordering::Relaxed),
-            private_pages: self.pagemap.private()?.data.count() as u64,
+            private_pages: self.private()?.data.count() as u64,
             stored_pages: self.state.lock().image.stored_pages(),
         })
+    }
+
+    fn private(&self) -> Result<Private> {
+        self.pagemap.private(self.remote.resident_pages().all)
     }
 
     fn count_fetched(&self, pages: usize) {

@@ -11,18 +11,23 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
 use linux_raw_sys::general::{
-    PAGE_IS_FILE, PAGE_IS_PFNZERO, PAGE_IS_PRESENT, PAGE_IS_SWAPPED, PAGE_IS_WRITTEN, PM_SCAN_WP_MATCHING, page_region, pm_scan_arg,
+    PAGE_IS_FILE, PAGE_IS_PFNZERO, PAGE_IS_PRESENT, PAGE_IS_SWAPPED, PAGE_IS_WRITTEN, PM_SCAN_WP_MATCHING,
+    page_region, pm_scan_arg,
 };
 use rustix::ioctl::opcode;
 use zerocopy::IntoBytes;
 
 use crate::error::{Doing, Result};
 use crate::page::{Mask, PAGE_SIZE, Page, PageSet, WINDOW_PAGES, Window};
+use crate::parallel;
 
 const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
 const FILE: u64 = 1 << 61;
-const REGIONS_PER_SCAN: usize = 512;
+const REGIONS_PER_SCAN: usize = 128;
+const PARTS: u32 = 16;
+/// Looking at this many page table entries takes about as long as copying a page.
+const SCANS_PER_COPY: usize = 64;
 
 pub(super) struct Pagemap {
     file: File,
@@ -35,7 +40,7 @@ pub(super) struct Private {
     pub data: PageSet,
     /// Pages known to be the kernel's zero page. Kernels before 6.7 report these as `data`.
     pub zeros: PageSet,
-    /// Pages that have not been written since [`Pagemap::track`].
+    /// Pages not written since they were marked, by [`Pagemap::track`] or by the pager as it copied them.
     pub unwritten: PageSet,
 }
 
@@ -44,14 +49,30 @@ impl Pagemap {
         Self { file, address, windows }
     }
 
-    pub fn private(&self) -> Result<Private> {
+    /// `resident`, a guess at how many pages are mapped, decides how many threads look.
+    pub fn private(&self, resident: usize) -> Result<Private> {
         let _phase = tracing::debug_span!("scan");
-        let private = match self.scan(0..self.windows, 0) {
-            Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => self.read_all(),
-            other => other,
-        };
+        let step = self.windows.div_ceil(PARTS);
+        let parts: Vec<_> = (0..self.windows)
+            .step_by(step as usize)
+            .map(|first| first..self.windows.min(first + step))
+            .collect();
+        let found = parallel::map(&parts, resident / SCANS_PER_COPY, |(): &mut (), part| {
+            let found = match self.scan(part.clone(), 0) {
+                Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => self.read(part.clone()),
+                other => other,
+            };
+            found.doing("find a guest's written pages")
+        })?;
         // The scan of a dead process finds nothing, which looks like a guest that wrote nothing.
-        private.and_then(|private| self.check_alive().map(|()| private)).doing("find a guest's written pages")
+        self.check_alive().doing("find a guest's written pages")?;
+        let mut private = Private::default();
+        for Private { data, zeros, unwritten } in found {
+            private.data.extend(&data);
+            private.zeros.extend(&zeros);
+            private.unwritten.extend(&unwritten);
+        }
+        Ok(private)
     }
 
     /// A read comes up short once the process has no memory.
@@ -72,9 +93,9 @@ impl Pagemap {
         Ok(entries)
     }
 
-    pub fn read_all(&self) -> io::Result<Private> {
+    pub fn read(&self, windows: Range<u32>) -> io::Result<Private> {
         let mut private = Private::default();
-        for window in (0..self.windows).map(Window) {
+        for window in windows.map(Window) {
             let entries = self.entries(window)?;
             let written = |slot: usize| entries[slot] & (PRESENT | SWAPPED) != 0 && entries[slot] & FILE == 0;
             private.data.add(window, Mask::from_fn(written));
@@ -92,7 +113,8 @@ impl Pagemap {
     fn scan(&self, windows: Range<u32>, flags: u32) -> io::Result<Private> {
         let mut regions = [page_region { start: 0, end: 0, categories: 0 }; REGIONS_PER_SCAN];
         let mut private = Private::default();
-        let [mut start, end] = [windows.start, windows.end].map(|window| self.address + Window(window).offset());
+        let [mut start, end] =
+            [windows.start, windows.end].map(|window| self.address + Window(window).offset());
         while start < end {
             let mut request = pm_scan_arg {
                 size: size_of::<pm_scan_arg>() as u64,
@@ -113,10 +135,14 @@ impl Pagemap {
             let found = unsafe { libc::ioctl(self.file.as_raw_fd(), opcode.into(), &raw mut request) };
             let found = usize::try_from(found).map_err(|_| io::Error::last_os_error())?;
             for region in &regions[..found] {
-                let page = |address| u32::try_from((address - self.address) / PAGE_SIZE as u64).map_err(io::Error::other);
-                let (first, count) = (Page(page(region.start)?), (page(region.end)? - page(region.start)?) as usize);
+                let page = |address| {
+                    u32::try_from((address - self.address) / PAGE_SIZE as u64).map_err(io::Error::other)
+                };
+                let (first, count) =
+                    (Page(page(region.start)?), (page(region.end)? - page(region.start)?) as usize);
                 let is = |category: u32| region.categories & u64::from(category) != 0;
-                if is(PAGE_IS_PFNZERO) { &mut private.zeros } else { &mut private.data }.add_run(first, count);
+                if is(PAGE_IS_PFNZERO) { &mut private.zeros } else { &mut private.data }
+                    .add_run(first, count);
                 if !is(PAGE_IS_WRITTEN) {
                     private.unwritten.add_run(first, count);
                 }

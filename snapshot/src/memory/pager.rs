@@ -9,13 +9,15 @@ use std::sync::atomic::Ordering;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 
+use super::layout::pages_of;
 use super::{Memory, Userfaultfd};
 use crate::checkpoint::distinct;
-use crate::{Image, Layer};
 use crate::error::{Doing, Result};
 use crate::page::{Mask, PAGE_SIZE, Page, WINDOW_PAGES, WINDOW_SIZE, Window};
+use crate::{Image, Layer};
 
-/// Other layers' pages are copied in aligned groups of this many. More would save faults and cost memory.
+/// Other layers' pages are copied in aligned groups of this many, along with what the last seal wrote to
+/// the window. More would save faults and cost memory.
 const COPY_AROUND: usize = 16;
 /// A fault right behind this many filled pages is taken for a sequential read.
 const SEQUENTIAL: usize = 24;
@@ -75,7 +77,9 @@ impl Memory {
                 uffd.zero(address, len)?;
             }
             let group = page.slot() / COPY_AROUND * COPY_AROUND;
-            let others = absent & !backdrop & !zeros & Mask::of(group..group + COPY_AROUND);
+            let recent =
+                leaf.zip(state.image.newest).map_or(Mask::EMPTY, |(leaf, newest)| pages_of(leaf, newest));
+            let others = absent & !backdrop & !zeros & (recent | Mask::of(group..group + COPY_AROUND));
             for (extent, layer) in state.image.map.extents(window, others) {
                 let layer = layer.expect("zero pages were left out");
                 for run in (Mask::of(extent) & layer.filled(window)).runs() {

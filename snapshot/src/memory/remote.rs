@@ -16,6 +16,11 @@ pub(super) struct Remote {
     address: u64,
 }
 
+pub(super) struct Resident {
+    pub all: usize,
+    pub private: usize,
+}
+
 impl Remote {
     pub fn new(pid: Pid, mem: File, address: u64) -> Self {
         Self { pid, mem, address }
@@ -54,11 +59,13 @@ impl Remote {
         Ok(())
     }
 
-    /// The worker's private pages, its own included, from a counter. Zero if it cannot be read.
-    pub fn anonymous_pages(&self) -> u64 {
-        let statm = std::fs::read_to_string(format!("/proc/{}/statm", self.pid.as_raw_pid())).unwrap_or_default();
-        let field = |place| statm.split(' ').nth(place).and_then(|count| count.parse::<u64>().ok()).unwrap_or(0);
-        field(1).saturating_sub(field(2))
+    /// A quick estimate from the kernel's counters, which include the worker's own pages.
+    pub fn resident_pages(&self) -> Resident {
+        let statm =
+            std::fs::read_to_string(format!("/proc/{}/statm", self.pid.as_raw_pid())).unwrap_or_default();
+        let field =
+            |place| statm.split(' ').nth(place).and_then(|count| count.parse::<usize>().ok()).unwrap_or(0);
+        Resident { all: field(1), private: field(1).saturating_sub(field(2)) }
     }
 
     pub fn write(&self, first: Page, bytes: &[u8]) -> Result<()> {

@@ -1,23 +1,28 @@
 //! Turns a stopped guest's private pages into a new layer and image.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use super::{Mapped, Memory};
+use super::layout::pages_of;
+use super::{Mapped, Memory, Private};
 use crate::error::{Doing, Result};
 use crate::layer_ram::create_memfd;
 use crate::page::{Mask, PAGE_SIZE, PageSet, WINDOW_SIZE, Window, bytes_of, is_zero};
 use crate::{Image, Layer, parallel};
 
 /// 16 MiB, of which the worker's own memory is a small part.
-const WORTH_PRECOPYING: u64 = if cfg!(test) { 0 } else { 4096 };
+const WORTH_PRECOPYING: usize = if cfg!(test) { 0 } else { 4096 };
+
+/// A window with fewer written pages is left to the seal: tracking it would cost the guest more in faults.
+const DENSE: usize = 32;
 
 pub struct Sealed {
     pub image: Image,
     /// The pages in the new layer.
     pub new_pages: usize,
-    /// Each window that had private pages, with those of them that the image already held.
+    /// Each window that had private pages, with those of them that are unlikely to be written again soon:
+    /// all but the ones that changed in this seal and also in the last.
     pub(super) touched: Vec<(Window, Mask)>,
 }
 
@@ -40,7 +45,11 @@ impl Sorted {
 
     fn with(self, other: Self) -> Self {
         let Self { copied, zeros, unchanged } = other;
-        Self { copied: self.copied | copied, zeros: self.zeros | zeros, unchanged: self.unchanged | unchanged }
+        Self {
+            copied: self.copied | copied,
+            zeros: self.zeros | zeros,
+            unchanged: self.unchanged | unchanged,
+        }
     }
 }
 
@@ -69,19 +78,31 @@ impl Memory {
     /// Copies a large set of written pages while the guest still runs, so that it stands still only for
     /// what it writes meanwhile. Does nothing for a small set, or where writes cannot be tracked.
     pub fn precopy(&self, draft: &mut Draft) -> Result<()> {
-        let Some(uffd) = self.uffd.as_ref().filter(|_| self.remote.anonymous_pages() > WORTH_PRECOPYING) else {
+        let Some(uffd) = self
+            .uffd
+            .as_ref()
+            .filter(|uffd| uffd.tracks_writes && self.remote.resident_pages().private > WORTH_PRECOPYING)
+        else {
             return Ok(());
         };
         let _phase = tracing::debug_span!("precopy");
-        let private = self.pagemap.private()?.data;
+        let Private { data, unwritten, .. } = self.private()?;
+        let written =
+            data.windows().filter(|(window, pages)| (*pages & !unwritten.mask(*window)).count() >= DENSE);
         let mut state = self.state.lock();
         let mut tracked = Vec::new();
-        for (window, _) in private.windows() {
+        for (window, _) in written {
             let is_ready = state.mapped[window.0 as usize].served
                 || uffd.register_for_tracking(self.address + window.offset(), WINDOW_SIZE as u64).is_ok();
-            state.tracked.push(window);
+            state.tracked.insert(window);
             // A window that cannot be tracked is left to the seal.
-            tracked.extend(is_ready.then(|| self.pagemap.track(window.0..window.0 + 1).ok()).flatten().iter().flat_map(PageSet::windows));
+            tracked.extend(
+                is_ready
+                    .then(|| self.pagemap.track(window.0..window.0 + 1).ok())
+                    .flatten()
+                    .iter()
+                    .flat_map(PageSet::windows),
+            );
         }
         let image = state.image.clone();
         drop(state);
@@ -106,15 +127,19 @@ impl Memory {
     /// the guest can run on whether this succeeds or not.
     pub fn seal(&self, mut draft: Draft) -> Result<Sealed> {
         let mut image = self.state.lock().image.clone();
-        let private = self.pagemap.private()?;
-        self.stop_tracking()?;
-        let still_true = |(window, pages): (Window, Mask)| {
-            let early = draft.early.get(&window).copied().unwrap_or_default();
-            early.map(|mask| mask & pages & private.unwritten.mask(window))
-        };
-        let early: Vec<_> = private.data.windows().map(still_true).collect();
-        let windows: Vec<_> =
-            private.data.windows().zip(&early).map(|((window, pages), early)| (window, pages & !early.all())).collect();
+        let private = self.private()?;
+        let tracked = self.stop_tracking()?;
+        let (mut early, mut windows) = (Vec::new(), Vec::new());
+        for (window, pages) in private.data.windows() {
+            let unwritten = pages & private.unwritten.mask(window);
+            let known = draft.early.get(&window).copied().unwrap_or_default().map(|mask| mask & unwritten);
+            // Outside a pre-copy's windows, only the pager marks pages, and its copies equal the image.
+            let skipped = if tracked.contains(&window) { known.all() } else { unwritten };
+            if !(pages & !skipped | known.all()).is_empty() {
+                early.push(known);
+                windows.push((window, pages & !skipped));
+            }
+        }
         let late = self.copy_windows(&image, &windows, &mut draft)?;
 
         let new_pages = draft.pages.count();
@@ -122,9 +147,11 @@ impl Memory {
         let mut touched = Vec::with_capacity(windows.len());
         for (((window, _), early), late) in windows.into_iter().zip(early).zip(late) {
             let Sorted { copied, zeros, unchanged } = early.with(late);
+            let last_time =
+                image.map.leaf(window).zip(image.newest).map(|(leaf, newest)| pages_of(leaf, newest));
             image.map.assign(window, copied, Some(&layer));
             image.map.assign(window, zeros, None);
-            touched.push((window, unchanged));
+            touched.push((window, unchanged | (copied | zeros) & !last_time.unwrap_or_default()));
         }
         image.newest = Some(layer.id());
         // The kernel may swap a page that the guest zeroed for its own zero page, as KSM does.
@@ -136,18 +163,24 @@ impl Memory {
         Ok(Sealed { image, new_pages, touched })
     }
 
-    /// A tracked page that is discarded leaves a marker, which the pagemap reports as a swapped-out page. So
-    /// no tracking may outlast a seal.
-    fn stop_tracking(&self) -> Result<()> {
-        let (mut state, Some(uffd)) = (self.state.lock(), &self.uffd) else { return Ok(()) };
-        while let Some(window) = state.tracked.last() {
+    /// Unmarks the windows of any pre-copy, finished or abandoned, and returns them. A mark that stayed would
+    /// pass for the pager's. Also, a marked page that is discarded still shows in the pagemap.
+    fn stop_tracking(&self) -> Result<BTreeSet<Window>> {
+        let mut state = self.state.lock();
+        for (uffd, window) in
+            self.uffd.iter().flat_map(|uffd| state.tracked.iter().map(move |window| (uffd, window)))
+        {
             uffd.stop_tracking(self.address + window.offset(), WINDOW_SIZE as u64)?;
-            state.tracked.pop();
         }
-        Ok(())
+        Ok(std::mem::take(&mut state.tracked))
     }
 
-    fn copy_windows(&self, image: &Image, windows: &[(Window, Mask)], draft: &mut Draft) -> Result<Vec<Sorted>> {
+    fn copy_windows(
+        &self,
+        image: &Image,
+        windows: &[(Window, Mask)],
+        draft: &mut Draft,
+    ) -> Result<Vec<Sorted>> {
         let _phase = tracing::debug_span!("copy");
         let count = windows.iter().map(|(_, pages)| pages.count()).sum();
         let sorted = parallel::map(windows, count, |buffers, &(window, pages)| {

@@ -188,9 +188,9 @@ fn both_ways_of_reading_the_pagemap_find_the_written_pages() {
     guest.write(0..PAGES, 1);
     guest.seal();
     guest.check(0..PAGES);
-    // More runs than one scan returns.
+    // More runs in a window than one scan returns.
     guest.write((0..PAGES).step_by(3), 2);
     let expected: Vec<_> = (0..2048).step_by(3).map(crate::Page).collect();
-    assert_eq!(Vec::from_iter(guest.memory.pagemap.private().unwrap().data.pages()), expected);
-    assert_eq!(Vec::from_iter(guest.memory.pagemap.read_all().unwrap().data.pages()), expected);
+    assert_eq!(Vec::from_iter(guest.memory.private().unwrap().data.pages()), expected);
+    assert_eq!(Vec::from_iter(guest.memory.pagemap.read(0..4).unwrap().data.pages()), expected);
 }

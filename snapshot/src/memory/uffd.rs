@@ -8,9 +8,10 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use linux_raw_sys::general::{
-    _UFFDIO_API, _UFFDIO_CONTINUE, _UFFDIO_COPY, _UFFDIO_REGISTER, _UFFDIO_WAKE, _UFFDIO_WRITEPROTECT, _UFFDIO_ZEROPAGE, UFFD_API,
-    UFFD_EVENT_PAGEFAULT, UFFD_FEATURE_MINOR_SHMEM, UFFD_FEATURE_MISSING_SHMEM, UFFD_FEATURE_WP_ASYNC, UFFDIO, uffdio_api,
-    uffdio_continue, uffdio_copy, uffdio_range, uffdio_register, uffdio_writeprotect, uffdio_zeropage,
+    _UFFDIO_API, _UFFDIO_CONTINUE, _UFFDIO_COPY, _UFFDIO_REGISTER, _UFFDIO_WAKE, _UFFDIO_WRITEPROTECT,
+    _UFFDIO_ZEROPAGE, UFFD_API, UFFD_EVENT_PAGEFAULT, UFFD_FEATURE_MINOR_SHMEM, UFFD_FEATURE_MISSING_SHMEM,
+    UFFD_FEATURE_WP_ASYNC, UFFDIO, uffdio_api, uffdio_continue, uffdio_copy, uffdio_range, uffdio_register,
+    uffdio_writeprotect, uffdio_zeropage,
 };
 use rustix::io::Errno;
 use rustix::ioctl::{Opcode, opcode};
@@ -22,6 +23,7 @@ const MODE_WRITE_PROTECT: u64 = 2;
 const MODE_MINOR: u64 = 4;
 /// The same bit in the modes of COPY, ZEROPAGE and CONTINUE.
 const DONT_WAKE: u64 = 1;
+const COPY_MARKED: u64 = 2;
 const MESSAGE_LEN: usize = 32;
 
 /// How a process gets a userfaultfd that also catches faults made in the kernel, as KVM's are.
@@ -58,32 +60,35 @@ impl UserfaultfdSource {
             return Err(io::Error::last_os_error()).doing("create a userfaultfd");
         }
         // SAFETY: the descriptor is new, so nothing else owns it.
-        let uffd = Userfaultfd(unsafe { OwnedFd::from_raw_fd(fd) });
+        let mut uffd = Userfaultfd { fd: unsafe { OwnedFd::from_raw_fd(fd) }, tracks_writes: false };
         let enable = |features: u32| {
-            uffd.request(_UFFDIO_API, uffdio_api { api: UFFD_API.into(), features: features.into(), ioctls: 0 })
+            uffd.request(
+                _UFFDIO_API,
+                uffdio_api { api: UFFD_API.into(), features: features.into(), ioctls: 0 },
+            )
         };
-        // Tracking writes needs Linux 6.7. Without it, a fork does all its copying with the parent stopped.
         let needed = UFFD_FEATURE_MISSING_SHMEM | UFFD_FEATURE_MINOR_SHMEM;
-        enable(needed | UFFD_FEATURE_WP_ASYNC)
+        let tracking = enable(needed | UFFD_FEATURE_WP_ASYNC);
+        tracking
             .or_else(|_| enable(needed))
             .doing("enable userfaultfd minor faults, which need Linux 5.14")?;
+        uffd.tracks_writes = tracking.is_ok();
         Ok(uffd)
     }
 }
 
 const GROUP: u8 = UFFDIO.to_le_bytes()[0];
 
-pub struct Userfaultfd(OwnedFd);
-
-impl From<OwnedFd> for Userfaultfd {
-    fn from(fd: OwnedFd) -> Self {
-        Self(fd)
-    }
+pub struct Userfaultfd {
+    pub fd: OwnedFd,
+    /// Whether pages can be marked so that a write only clears the mark, which needs Linux 6.7. Without
+    /// it a seal compares every private page, and all of that with the guest stopped.
+    pub tracks_writes: bool,
 }
 
 impl AsFd for Userfaultfd {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.fd.as_fd()
     }
 }
 
@@ -95,7 +100,7 @@ impl Userfaultfd {
     fn ioctl<T>(&self, opcode: Opcode, mut argument: T) -> Result<(), Errno> {
         // SAFETY: the opcode carries the size of `T`, so the kernel stays within `argument`. The requests
         // made here only fill pages that have no contents yet.
-        match unsafe { libc::ioctl(self.0.as_raw_fd(), opcode.into(), &raw mut argument) } {
+        match unsafe { libc::ioctl(self.fd.as_raw_fd(), opcode.into(), &raw mut argument) } {
             0.. => Ok(()),
             _ => Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)),
         }
@@ -105,8 +110,7 @@ impl Userfaultfd {
     /// mapped file has a page.
     pub(super) fn register(&self, start: u64, len: u64, has_file: bool) -> Result<()> {
         let mode = if has_file { MODE_MISSING | MODE_MINOR } else { MODE_MISSING };
-        self.register_as(start, len, mode | MODE_WRITE_PROTECT)
-            .or_else(|_| self.register_as(start, len, mode))
+        self.register_as(start, len, if self.tracks_writes { mode | MODE_WRITE_PROTECT } else { mode })
             .doing("register guest memory with userfaultfd")
     }
 
@@ -116,7 +120,10 @@ impl Userfaultfd {
     }
 
     fn register_as(&self, start: u64, len: u64, mode: u64) -> Result<(), Errno> {
-        self.request(_UFFDIO_REGISTER, uffdio_register { range: uffdio_range { start, len }, mode, ioctls: 0 })
+        self.request(
+            _UFFDIO_REGISTER,
+            uffdio_register { range: uffdio_range { start, len }, mode, ioctls: 0 },
+        )
     }
 
     pub(super) fn stop_tracking(&self, start: u64, len: u64) -> Result<()> {
@@ -127,7 +134,7 @@ impl Userfaultfd {
     /// The address of the next waiting fault, if there is one.
     pub(super) fn next_fault(&self) -> Result<Option<u64>> {
         let mut message = [0; MESSAGE_LEN];
-        match rustix::io::read(&self.0, &mut message) {
+        match rustix::io::read(&self.fd, &mut message) {
             Err(Errno::AGAIN | Errno::INTR) => Ok(None),
             Ok(MESSAGE_LEN) if u32::from(message[0]) == UFFD_EVENT_PAGEFAULT => {
                 Ok(Some(u64::from_le_bytes(message[16..24].try_into().expect("eight bytes"))))
@@ -147,9 +154,11 @@ impl Userfaultfd {
         overtaken_is_fine(self.request(_UFFDIO_ZEROPAGE, request)).doing("map zeros into a guest")
     }
 
+    /// The copies are marked as unwritten where that is possible, so that no seal has to compare them.
     pub(super) fn copy(&self, dst: u64, bytes: &[u8]) -> Result<()> {
         let (src, len) = (bytes.as_ptr() as u64, bytes.len() as u64);
-        let request = uffdio_copy { dst, src, len, mode: DONT_WAKE, copy: 0 };
+        let mode = if self.tracks_writes { DONT_WAKE | COPY_MARKED } else { DONT_WAKE };
+        let request = uffdio_copy { dst, src, len, mode, copy: 0 };
         overtaken_is_fine(self.request(_UFFDIO_COPY, request)).doing("copy pages into a guest")
     }
 

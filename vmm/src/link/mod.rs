@@ -33,8 +33,8 @@ pub(crate) enum Request {
     Restore { ops: Vec<MapOp>, sections: Vec<Section> },
     /// Answered by `Stopped`.
     Stop,
-    /// Not answered.
-    Start,
+    /// Carries out changes that need no layer, and starts. Not answered.
+    Start(Vec<MapOp>),
     /// With the stream to join to this vsock port. Not answered.
     Connect(u32),
 }
@@ -44,6 +44,7 @@ pub(crate) enum Reply {
     /// With the pagemap, the memory file, and the userfaultfd if memory is lazy.
     Prepared {
         address: u64,
+        tracks_writes: bool,
     },
     Done,
     Stopped {

@@ -1,0 +1,41 @@
+//! The benchmark runs, checks its answers and keeps its format. Its figures are no test's business.
+
+use crate::common::Forkling;
+
+#[test]
+fn the_benchmark_prints_rows_and_draws_them() {
+    let forkling = Forkling::for_probes("bench");
+    let scratch = tempfile::tempdir().unwrap();
+    let plot = scratch.path().join("plot.svg");
+    let (folder, rows) = (scratch.path().to_str().unwrap(), "resume-hot,fork");
+    let outcome = forkling.run(&[
+        "bench",
+        "--json",
+        "--only",
+        rows,
+        "--samples",
+        "2",
+        "--scratch",
+        folder,
+        "--plot",
+        plot.to_str().unwrap(),
+    ]);
+    assert!(outcome.stderr.contains("the peer is Forkling with eager restore"), "{outcome:#?}");
+
+    let rows: Vec<serde_json::Value> = serde_json::from_str(&outcome.ok()).unwrap();
+    assert_eq!(
+        rows.iter().map(|row| row["name"].as_str().unwrap()).collect::<Vec<_>>(),
+        ["resume-hot", "fork"]
+    );
+    for row in &rows {
+        let number = |name: &str| row[name].as_f64().unwrap();
+        assert!(row["host"].is_string() && row["guest"].as_str().unwrap().starts_with("probe"), "{row}");
+        assert_eq!((row["unit"].as_str(), number("samples")), (Some("ms"), 2.0));
+        assert!(0.0 < number("p50") && number("p50") <= number("p99"), "{row}");
+        assert!((number("ratio") - number("peer_p50") / number("p50")).abs() < 1e-6, "{row}");
+        assert!(row["phases"]["restore"].is_number() && row["phases"]["answer"].is_number(), "{row}");
+    }
+    assert!(std::fs::read_to_string(plot).unwrap().contains(">resume-hot</text>"));
+    assert_eq!(std::fs::read_dir(folder).unwrap().count(), 1, "only the plot is left");
+    forkling.run(&["bench", "--only", "warp"]).refused("there is no row \"warp\"");
+}
