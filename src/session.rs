@@ -8,7 +8,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use forkling_engine::{Cache, Error, Home, State};
+use forkling_engine::{Cache, Error, Home, SandboxInfo, State};
 use forkling_server::{Client, Host, HostKind};
 
 use crate::guest::Connect;
@@ -80,15 +80,19 @@ impl Session {
     pub fn with_agent(&self, sandbox: &str, command: impl FnOnce(&Connect) -> Result<u8>) -> Result<u8> {
         let client = self.client_for(sandbox)?;
         command(&|| Ok(client.connect(sandbox)?)).map_err(|error| {
-            // A connection that breaks does not say why. The daemon knows.
-            let broke = !error.is::<Error>();
-            match client.inspect(sandbox).ok().filter(|info| broke && info.state != State::Running) {
-                Some(info) => match info.reason {
-                    Some(reason) => anyhow::anyhow!("sandbox {sandbox} is {}: {reason}", info.state.as_str()),
-                    None => error,
-                },
-                None => error,
+            // A connection that breaks does not say why, but the daemon knows. A guest that powers off cuts
+            // its connections a moment before it is gone.
+            let was_cut = error.to_string().contains(&forkling_protocol::Error::Disconnected.to_string());
+            for _ in 0..if was_cut { 50 } else { 0 } {
+                match client.inspect(sandbox) {
+                    Ok(info) if info.state == State::Running => sleep(Duration::from_millis(20)),
+                    Ok(SandboxInfo { state, reason: Some(reason), .. }) => {
+                        return anyhow::anyhow!("sandbox {sandbox} is {}: {reason}", state.as_str());
+                    }
+                    _ => break,
+                }
             }
+            error
         })
     }
 

@@ -38,7 +38,7 @@ pub(crate) struct LayerRam {
 }
 
 struct Filling {
-    mapping: Mapping,
+    mapping: Arc<Mapping>,
     /// A hole in the memfd reads as zeros, so only this tells a filled page from a missing one.
     filled: PageSet,
     missing: usize,
@@ -61,7 +61,7 @@ impl LayerRam {
     pub fn empty(pages: &PageSet, total: Arc<AtomicU64>) -> Result<Self> {
         let memfd = create_memfd(pages.span())?;
         // The seal spares mappings made before it.
-        let mapping = Mapping::new(&memfd, pages.span())?;
+        let mapping = Arc::new(Mapping::new(&memfd, pages.span())?);
         forbid_writes(&memfd)?;
         let filling = Some(Filling { mapping, filled: PageSet::default(), missing: pages.count() });
         Ok(Self { memfd, filling: filling.into(), complete: false.into(), resident: 0.into(), total })
@@ -83,23 +83,20 @@ impl LayerRam {
         self.filling.lock().as_ref().map_or(Mask::FULL, |filling| filling.filled.mask(window))
     }
 
-    /// Puts in those of `pages` that are missing, and returns their number. All belong to the layer.
+    /// Puts in `pages`, which all belong to the layer, and returns how many of them were missing.
     pub fn fill(&self, pages: &[Page], contents: &[u8]) -> usize {
+        // The copying is done outside the lock, so that threads fill side by side. Two that fill the same
+        // page write the same bytes.
+        let Some(mapping) = self.filling.lock().as_ref().map(|filling| filling.mapping.clone()) else { return 0 };
+        for (first, run) in adjacent(pages) {
+            mapping.write(first, &contents[bytes_of(&run)]);
+        }
         let mut guard = self.filling.lock();
         let Some(filling) = guard.as_mut() else { return 0 };
         let mut added = 0;
-        for (first, run) in adjacent(pages) {
-            if run.len() > 1 {
-                filling.mapping.prefault(first, run.len());
-            }
-            for (page, contents) in pages[run.clone()].iter().zip(contents[bytes_of(&run)].chunks(PAGE_SIZE))
-            {
-                if !filling.filled.mask(page.window()).has(page.slot()) {
-                    filling.mapping.write(*page, contents);
-                    filling.filled.add_run(*page, 1);
-                    added += 1;
-                }
-            }
+        for page in pages {
+            added += usize::from(!filling.filled.mask(page.window()).has(page.slot()));
+            filling.filled.add_run(*page, 1);
         }
         filling.missing -= added;
         self.resident.fetch_add(added as u64, Ordering::Relaxed);
@@ -128,8 +125,10 @@ struct Mapping {
     len: usize,
 }
 
-// SAFETY: the mapping belongs to the process, not to a thread, and writing to it takes `&mut self`.
+// SAFETY: the mapping belongs to the process, not to a thread.
 unsafe impl Send for Mapping {}
+// SAFETY: this process never reads through the mapping, and every write to a page has the same bytes.
+unsafe impl Sync for Mapping {}
 
 impl Mapping {
     fn new(memfd: &File, len: u64) -> Result<Self> {
@@ -144,23 +143,15 @@ impl Mapping {
         Ok(Self { start: NonNull::new(start.cast()).expect("mmap never returns null"), len })
     }
 
-    fn address(&self, first: Page, len: usize) -> *mut u8 {
-        let offset = first.0 as usize * PAGE_SIZE;
+    fn write(&self, first: Page, contents: &[u8]) {
+        let (offset, len) = (first.0 as usize * PAGE_SIZE, contents.len());
         assert!(offset + len <= self.len, "the pages are inside the layer");
-        self.start.as_ptr().wrapping_add(offset)
-    }
-
-    /// Takes the faults of a run in one system call. Without it the writes take them one by one.
-    fn prefault(&mut self, first: Page, count: usize) {
-        let len = count * PAGE_SIZE;
-        // SAFETY: the range is inside the mapping, and the advice changes no contents.
-        let _ = unsafe { madvise(self.address(first, len).cast(), len, Advice::LinuxPopulateWrite) };
-    }
-
-    fn write(&mut self, page: Page, contents: &[u8]) {
-        // SAFETY: the range is inside the mapping, into which no reference is ever made.
+        let address = self.start.as_ptr().wrapping_add(offset);
+        // SAFETY: the range is inside the mapping, into which no reference is ever made. The advice only
+        // takes the faults in one system call, which the copy would otherwise take one by one.
         unsafe {
-            ptr::copy_nonoverlapping(contents.as_ptr(), self.address(page, contents.len()), contents.len())
+            let _ = madvise(address.cast(), len, Advice::LinuxPopulateWrite);
+            ptr::copy_nonoverlapping(contents.as_ptr(), address, len);
         }
     }
 }
