@@ -2,21 +2,40 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::Read;
+use std::io::{BufReader, Read};
 use std::path::Path;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Doing, Error, Result};
 use crate::header::Format;
 use crate::map::ExtentMap;
-use crate::page::{Mask, WINDOW_PAGES, WINDOW_SIZE, Window};
+use crate::page::{Mask, PAGE_SIZE, Page, WINDOW_PAGES, WINDOW_SIZE, Window, by_window};
 use crate::{CheckpointId, Layer, LayerId, Store, durable};
 
 const FORMAT: Format = Format { name: "checkpoint", magic: *b"FORKCKPT", version: 1 };
 
-/// Above what the largest guest needs with every page in an extent of its own.
-const MAX_UNPACKED: u64 = 1 << 30;
+/// Above what the largest guest needs with every page of its memory in an extent of its own.
+const MAX_UNPACKED: u64 = 256 << 20;
+/// zstd sets aside the history that a frame asks for. Level 1 asks for 512 KiB.
+const MAX_HISTORY_LOG: u32 = 21;
+const MAX_STATE: usize = 16 << 20;
+/// Starting a guest costs something for every window of its memory, even one of zeros.
+const MAX_MEMORY: u64 = 64 << 30;
+
+/// The RAM that a loaded checkpoint may take up. A limit in proportion to the file would not do, since an
+/// honest map compresses a thousandfold. This holds a full 1 TiB disk with 32 layers in every window.
+const MAX_FOOTPRINT: usize = 1 << 30;
+/// A leaf's tags, its other fields, and its place in the map.
+const LEAF_FOOTPRINT: usize = 2 * WINDOW_PAGES + 80;
+/// A layer that has not been opened, and its place in the store.
+const LAYER_FOOTPRINT: usize = size_of::<crate::layer::Inner>() + 160;
+
+/// A leaf's list of owners, which grows by doubling.
+fn owners_footprint(count: usize) -> usize {
+    count.next_power_of_two().max(4) * size_of::<Option<(Layer, usize)>>()
+}
 
 /// The contents of a guest's memory or disk at one instant.
 #[derive(Clone, Debug)]
@@ -44,6 +63,24 @@ impl Image {
         self.owners().map(|(_, count)| count as u64).sum()
     }
 
+    /// Reads adjacent pages without bringing any into RAM.
+    pub(crate) fn read(&self, first: Page, mut bytes: &mut [u8]) -> Result<()> {
+        for (window, slots) in by_window(first, bytes.len() / PAGE_SIZE) {
+            for (run, owner) in self.map.extents(window, Mask::of(slots)) {
+                let piece = bytes.split_off_mut(..run.len() * PAGE_SIZE).expect("the pieces add up");
+                match owner {
+                    Some(layer) => layer.read(window.page(run.start), piece)?,
+                    None => piece.fill(0),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn footprint(&self) -> usize {
+        self.map.leaves().map(|(_, leaf)| LEAF_FOOTPRINT + owners_footprint(leaf.owners().count())).sum()
+    }
+
     pub(crate) fn owners(&self) -> impl Iterator<Item = (&Layer, usize)> {
         self.map.leaves().flat_map(|(_, leaf)| leaf.owners())
     }
@@ -67,8 +104,8 @@ pub struct Checkpoint {
     pub state: Vec<u8>,
 }
 
-/// The table of a checkpoint file is this, as postcard inside zstd.
-#[derive(Serialize, Deserialize)]
+/// The table of a checkpoint file is this, as postcard inside zstd. [`Loader`] reads it back.
+#[derive(Serialize)]
 struct Saved {
     #[serde(with = "serde_bytes")]
     state: Vec<u8>,
@@ -77,7 +114,7 @@ struct Saved {
     disk: SavedImage,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize)]
 struct SavedImage {
     windows: u32,
     newest: Option<LayerId>,
@@ -105,9 +142,18 @@ impl Checkpoint {
     pub(crate) fn write(&self, path: &Path) -> Result<()> {
         let Self { id, memory, disk, state } = self;
         let layers: Vec<_> = self.layers().into_iter().map(Layer::id).collect();
+        // What could not be loaded again must not pass for stored.
+        let footprint = layers.len() * LAYER_FOOTPRINT + memory.footprint() + disk.footprint();
+        if footprint > MAX_FOOTPRINT || state.len() > MAX_STATE || memory.size() > MAX_MEMORY {
+            return Err(std::io::Error::other("the machine is too large to load again"))
+                .on_file("write", path);
+        }
         let (memory, disk) = (SavedImage::of(memory, &layers), SavedImage::of(disk, &layers));
         let plain = postcard::to_stdvec(&Saved { state: state.clone(), layers, memory, disk })
             .expect("plain data always encodes");
+        if plain.len() as u64 > MAX_UNPACKED {
+            return Err(std::io::Error::other("the disk is in too many pieces")).on_file("write", path);
+        }
         let table = zstd::bulk::compress(&plain, 1).on_file("compress", path)?;
         durable::put(path, |file| FORMAT.write(file, path, id.0, &table))
     }
@@ -115,19 +161,12 @@ impl Checkpoint {
     pub(crate) fn read(store: &Store, path: &Path, id: CheckpointId) -> Result<Self> {
         let file = File::open(path).on_file("open", path)?;
         let table = FORMAT.read(&file, path, id.0)?;
-        let invalid = || Error::damaged(path, "its table makes no sense");
+        let invalid = || Error::damaged(path, "its table makes no sense, or is too large to load");
 
-        let mut plain = Vec::new();
-        zstd::Decoder::with_buffer(table.as_slice())
-            .and_then(|decoder| decoder.take(MAX_UNPACKED).read_to_end(&mut plain))
-            .map_err(|_| invalid())?;
-        let Ok((Saved { state, layers, memory, disk }, [])) = postcard::take_from_bytes(&plain) else {
-            return Err(invalid());
-        };
-        let layers: Vec<_> = layers.into_iter().map(|id| Layer::stored(store, id)).collect();
-        let memory = memory.restore(&layers).ok_or_else(invalid)?;
-        let disk = disk.restore(&layers).ok_or_else(invalid)?;
-        Ok(Self { id, memory, disk, state })
+        let mut decoder = zstd::Decoder::with_buffer(table.as_slice()).on_file("unpack", path)?;
+        decoder.window_log_max(MAX_HISTORY_LOG).on_file("unpack", path)?;
+        let plain = BufReader::new(decoder.take(MAX_UNPACKED + 1));
+        Loader { plain, room: MAX_FOOTPRINT }.checkpoint(store, id).ok_or_else(invalid)
     }
 }
 
@@ -146,31 +185,73 @@ impl SavedImage {
             leaves: map.leaves().map(|(window, _)| (window, extents(window))).collect(),
         }
     }
+}
 
-    fn restore(self, layers: &[Layer]) -> Option<Image> {
-        let Self { windows, newest, leaves } = self;
-        let in_order = leaves.is_sorted_by(|a, b| a.0 < b.0);
-        if windows > Window::LIMIT || !in_order || leaves.last().is_some_and(|(last, _)| last.0 >= windows) {
-            return None;
+/// Reads a [`Saved`] a value at a time, and refuses it at the first thing that no writer produces. Decoding
+/// it whole would let a few kilobytes of zstd fill gigabytes before anything was checked.
+struct Loader<R> {
+    plain: R,
+    /// What is left of [`MAX_FOOTPRINT`].
+    room: usize,
+}
+
+impl<R: Read> Loader<R> {
+    fn next<T: DeserializeOwned>(&mut self) -> Option<T> {
+        postcard::from_io((&mut self.plain, &mut [])).ok().map(|(value, _)| value)
+    }
+
+    fn spend(&mut self, bytes: usize) -> Option<()> {
+        self.room = self.room.checked_sub(bytes)?;
+        Some(())
+    }
+
+    /// The length of a list, once there is known to be room for all of it.
+    fn count(&mut self, footprint_of_each: usize) -> Option<usize> {
+        let count: usize = self.next()?;
+        self.spend(count.checked_mul(footprint_of_each)?).map(|()| count)
+    }
+
+    fn checkpoint(mut self, store: &Store, id: CheckpointId) -> Option<Checkpoint> {
+        let mut state = vec![0; self.next().filter(|len| *len <= MAX_STATE)?];
+        self.plain.read_exact(&mut state).ok()?;
+        let mut layers = Vec::<Layer>::new();
+        for _ in 0..self.count(LAYER_FOOTPRINT)? {
+            let id = self.next().filter(|id| layers.last().is_none_or(|last| last.id() < *id))?;
+            layers.push(Layer::stored(store, id));
         }
-        let mut map = ExtentMap::default();
-        for (window, extents) in leaves {
-            let (mut owned, mut start) = (BTreeMap::<usize, Mask>::new(), 0_usize);
-            for SavedExtent { pages, layer } in extents {
-                let end = start.checked_add(pages).filter(|end| *end <= WINDOW_PAGES)?;
-                if let Some(place) = layer.checked_sub(1) {
-                    let mask = owned.entry(place).or_default();
-                    *mask = *mask | Mask::of(start..end);
-                }
-                start = end;
-            }
-            if start != WINDOW_PAGES {
-                return None;
-            }
+        let memory = self.image(&layers, MAX_MEMORY)?;
+        let disk = self.image(&layers, Window(Window::LIMIT).offset())?;
+        matches!(self.plain.read(&mut [0]), Ok(0)).then_some(Checkpoint { id, memory, disk, state })
+    }
+
+    fn image(&mut self, layers: &[Layer], max_size: u64) -> Option<Image> {
+        let windows = self.next().filter(|count| u64::from(*count) * WINDOW_SIZE as u64 <= max_size)?;
+        let newest = self.next()?;
+        let (mut map, mut lowest) = (ExtentMap::default(), 0);
+        for _ in 0..self.count(LEAF_FOOTPRINT)? {
+            let window = Window(self.next().filter(|window| (lowest..windows).contains(window))?);
+            lowest = window.0 + 1;
+            let owned = self.leaf()?;
+            self.spend(owners_footprint(owned.len()))?;
             for (place, mask) in owned {
                 map.assign(window, mask, Some(layers.get(place)?));
             }
         }
         Some(Image { windows, map, newest })
+    }
+
+    /// The pages of one window, by their owner's place in [`Saved::layers`].
+    fn leaf(&mut self) -> Option<BTreeMap<usize, Mask>> {
+        let (mut owned, mut start) = (BTreeMap::<usize, Mask>::new(), 0_usize);
+        for _ in 0..self.next::<usize>()? {
+            let SavedExtent { pages, layer } = self.next()?;
+            let end = start.checked_add(pages).filter(|end| pages > 0 && *end <= WINDOW_PAGES)?;
+            if let Some(place) = layer.checked_sub(1) {
+                let mask = owned.entry(place).or_default();
+                *mask = *mask | Mask::of(start..end);
+            }
+            start = end;
+        }
+        (start == WINDOW_PAGES && !owned.is_empty()).then_some(owned)
     }
 }

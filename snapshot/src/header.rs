@@ -23,6 +23,9 @@ struct Header {
 
 pub(crate) const HEADER_LEN: usize = size_of::<Header>();
 
+/// Over twice the index of a 1 TiB layer. A file's length is no limit, since holes cost nothing.
+const MAX_TABLE: u32 = 1 << 30;
+
 pub(crate) struct Format {
     pub name: &'static str,
     pub magic: [u8; 8],
@@ -35,7 +38,9 @@ impl Format {
             magic: self.magic,
             version: self.version.into(),
             table_len: u32::try_from(table.len())
-                .map_err(std::io::Error::other)
+                .ok()
+                .filter(|len| *len <= MAX_TABLE)
+                .ok_or_else(|| std::io::Error::other(format!("the {} is too large", self.name)))
                 .on_file("write", path)?
                 .into(),
             id,
@@ -57,6 +62,9 @@ impl Format {
         }
         if header.id != id {
             return Err(Error::damaged(path, format!("it holds another {}", self.name)));
+        }
+        if header.table_len.get() > MAX_TABLE {
+            return Err(Error::damaged(path, "its table is too large"));
         }
         if u64::from(header.table_len.get()) > file.metadata().on_file("read", path)?.len() {
             return Err(Error::damaged(path, "it is cut short"));
