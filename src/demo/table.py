@@ -9,6 +9,7 @@ import os
 import re
 import socket
 import time
+import unicodedata
 from collections import Counter
 from typing import Any
 
@@ -17,6 +18,8 @@ import pandas
 SAMPLE_LINES = 200
 COUNT_FILE = "/run/count"
 NOTE_FILE = "/root/note.txt"
+# Digits that can only be read with the first mark as decimal, and the second between thousands.
+DECIMAL = r"[-\u2212(]?(\d+{0}(\d{{1,2}}|\d{{4,}})|\d{{1,3}}([{1}\s]\d{{3}})+{0}\d+)[-)]?"
 
 
 def encoding_of(path: str) -> str:
@@ -35,8 +38,8 @@ def encoding_of(path: str) -> str:
     return "utf-8-sig"
 
 
-def layout_of(lines: list[str]) -> tuple[str, int, bool]:
-    """Returns the separator, the number of records above the header, and whether commas are decimal."""
+def layout_of(lines: list[str]) -> tuple[str, int, str | None]:
+    """Returns the separator, the number of records above the header, and the decimal mark if it shows."""
     candidates = []
     for preference, separator in enumerate(",|;\t"):
         rows = list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
@@ -52,12 +55,60 @@ def layout_of(lines: list[str]) -> tuple[str, int, bool]:
 
     # A title fills one cell of its row, and a header at least half.
     least = 1 if width == 1 else max(2, width // 2)
-    filled = (sum(1 for cell in row if cell.strip()) for row in rows)
+    # pandas saves its index under a header cell that is empty.
+    filled = (
+        sum(1 for cell in row if cell.strip()) + (len(row) == 2 and not row[0] and bool(row[1]))
+        for row in rows
+    )
     header = next((number for number, cells in enumerate(filled) if cells >= least), 0)
+    if is_group_row(rows[header : header + 3]):
+        header += 1
     cells = [cell.strip() for row in rows[header + 1 :] for cell in row]
-    with_comma = any(re.fullmatch(r"-?\d+,(\d{1,2}|\d{4,})", cell) for cell in cells)
-    with_point = any(re.fullmatch(r"-?\d+\.(\d{1,2}|\d{4,})", cell) for cell in cells)
-    return separator, header, with_comma and not with_point
+    with_comma = any(re.fullmatch(DECIMAL.format(",", "."), cell) for cell in cells)
+    with_point = any(re.fullmatch(DECIMAL.format(r"\.", ","), cell) for cell in cells)
+    return separator, header, None if with_comma == with_point else "," if with_comma else "."
+
+
+def is_group_row(rows: list[list[str]]) -> bool:
+    """Whether the first of three rows is merged cells above the header, which has words above numbers."""
+    if len(rows) < 3:
+        return False
+    groups, names, values = ([cell.strip() for cell in row] for row in rows)
+    numbers = [any(re.fullmatch(r"-?[\d.,]+", cell) for cell in row) for row in (names, values)]
+    return not all(groups[1:]) and len(names) == len(groups) and all(names) and numbers == [False, True]
+
+
+def as_numbers(column: Any, decimal: str | None) -> Any:
+    """Reads a column of numbers as spreadsheets show them. Any doubt, as over 1,234, leaves it as text."""
+    marks = {".": ", ", ",": ". ", None: " "}[decimal]
+    digits = rf"(?:0|[1-9][0-9]*|[1-9][0-9]{{0,2}}(?:[{marks}][0-9]{{3}})+)"
+    if decimal:
+        digits += rf"(?:[{decimal}][0-9]+)?"
+    pattern = re.compile(rf"-?{digits}|{digits}-|\({digits}\)")
+    numbers = {}
+    for cell in column.dropna().unique():
+        text = unicodedata.normalize("NFKC", str(cell)).strip().replace("\u2212", "-")
+        # NFKC would also turn a superscript into a digit.
+        if not pattern.fullmatch(text) or any(c.isdigit() and not c.isdecimal() for c in str(cell)):
+            return column
+        sign = "-" if text != text.strip("-(") else ""
+        numbers[cell] = sign + re.sub(rf"[-(){marks}]", "", text).replace(",", ".")
+    return pandas.to_numeric(column.map(numbers))
+
+
+def without_filler(table: Any) -> Any:
+    """Drops empty rows, and those with only a rule or a Markdown fence."""
+    first = table.iloc[:, 0]
+    alone = table.iloc[:, 1:].isna().all(axis="columns")
+    rules = first[alone].astype(str).str.fullmatch(r"```\w*|[-=_]{3,}", na=False)
+    filler = alone & (first.isna() | rules.astype(bool).reindex(table.index, fill_value=False))
+    if not filler.any():
+        return table
+    table = table[~filler].reset_index(drop=True)
+    # Their gaps made pandas read whole numbers as floats.
+    floats = table.select_dtypes("float")
+    whole = (floats.mod(1).eq(0) & floats.abs().lt(2**53)).all()
+    return table.astype(dict.fromkeys(whole.index[whole], "int64"))
 
 
 def read_table(path: str) -> Any:
@@ -66,7 +117,7 @@ def read_table(path: str) -> Any:
         lines = list(itertools.islice(file, SAMPLE_LINES))
         # Excel's hint at the separator.
         hint = int(bool(lines) and re.fullmatch(r"sep=.\s*", lines[0]) is not None)
-        separator, header, decimal_comma = layout_of(lines[hint:])
+        separator, header, decimal = layout_of(lines[hint:])
         file.seek(0)
         table = pandas.read_csv(
             file,
@@ -74,9 +125,12 @@ def read_table(path: str) -> Any:
             skiprows=hint + header,
             skipinitialspace=True,
             index_col=False,
-            decimal="," if decimal_comma else ".",
+            decimal=decimal or ".",
         )
-    table = table.dropna(how="all").reset_index(drop=True)
+    table = without_filler(table)
+    for name in table:
+        if pandas.api.types.infer_dtype(table[name]) == "string":
+            table[name] = as_numbers(table[name], decimal)
     padding = [name for name in table if str(name).startswith("Unnamed: ") and table[name].isna().all()]
     return table.drop(columns=padding).rename(columns=lambda name: str(name).strip())
 
