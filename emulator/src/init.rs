@@ -52,7 +52,7 @@ fn run() -> io::Result<i32> {
     ] {
         mount_at(kind, Path::new(target), kind, None)?;
     }
-    let Job { arguments, environment, shares } = serde_json::from_slice(&fs::read(JOB)?)?;
+    let Job { init: _, program, arguments, environment, shares } = serde_json::from_slice(&fs::read(JOB)?)?;
     // A share inside another goes on top of it.
     let mut shares: Vec<_> = shares.iter().enumerate().collect();
     shares.sort_by_key(|(_, share)| &share.path);
@@ -61,6 +61,7 @@ fn run() -> io::Result<i32> {
     }
     let files = Some(1 << 19);
     setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files })?;
-    let status = Command::new(PROGRAM).args(arguments).envs(environment).status()?;
+    let status =
+        Command::new(program.unwrap_or_else(|| PROGRAM.into())).args(arguments).envs(environment).status()?;
     status.code().ok_or_else(|| io::Error::other(format!("its program ended with {status}")))
 }

@@ -4,12 +4,11 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
-use std::num::NonZero;
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, ChildStdout, Command, Stdio};
-use std::thread::{available_parallelism, sleep};
+use std::thread::sleep;
 use std::time::Duration;
 
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -23,8 +22,9 @@ pub const QEMU: &str = "qemu-system-x86_64";
 /// QEMU 7 does not let KVM see a guest's `xsetbv`, so with XSAVE on, guests find it broken and warn.
 const CPU: &str = "max,la57=off,xsave=off,avx=off,avx2=off,fma=off,f16c=off,vaes=off,mpx=off,pku=off";
 
-/// The kernel is built for no more.
-const MAX_CPUS: usize = 32;
+/// With two, QEMU 7.2 now and then enters a nested guest with the host's own registers, within a dozen forks
+/// under load. One is also quicker at each job, since QEMU then needs no barriers and the kernel no IPIs.
+const CPUS: &str = "1";
 
 /// QEMU dies when this is dropped, and when the thread that started it ends.
 pub struct EmulatedHost {
@@ -41,7 +41,6 @@ impl EmulatedHost {
     pub fn start(kernel: &Path, memory: u64, job: &Job, port: Option<u16>) -> io::Result<Self> {
         let mut root = File::from(memfd_create("forkling-emulated-root", MemfdFlags::CLOEXEC)?);
         root.write_all(&root::build(job)?)?;
-        let cpus = available_parallelism().map_or(1, NonZero::get).min(MAX_CPUS);
 
         // The counter inside is this machine's. Measured in there, its rate comes out differently at each
         // boot, and guests that were paused at another rate would be refused.
@@ -51,7 +50,7 @@ impl EmulatedHost {
         );
         let mut qemu = Command::new(QEMU);
         qemu.args(["-M", "q35,hpet=off", "-accel", "tcg,thread=multi", "-cpu", CPU])
-            .args(["-smp", &cpus.to_string(), "-m", &format!("{}M", memory >> 20)])
+            .args(["-smp", CPUS, "-m", &format!("{}M", memory >> 20)])
             .args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"])
             .args(["-device", "virtio-balloon-pci,free-page-reporting=on", "-kernel"])
             .arg(kernel)

@@ -10,7 +10,7 @@ use crate::{JOB, Job, PROGRAM};
 
 pub(crate) fn build(job: &Job) -> io::Result<Vec<u8>> {
     let mut archive = Initramfs::default();
-    archive.add(PROGRAM, &fs::read("/proc/self/exe")?);
+    archive.add(PROGRAM, &fs::read(job.init.as_deref().unwrap_or("/proc/self/exe".as_ref()))?);
     archive.add(JOB, &serde_json::to_vec(job)?);
     for library in loaded_libraries() {
         archive.add(&library, &fs::read(&library)?);

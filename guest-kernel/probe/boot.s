@@ -5,6 +5,8 @@
 .set KERNEL_CODE, 0x08
 .set USER_CODE, 0x18 + 3
 .set USER_DATA, 0x20 + 3
+# I/O privilege level 3. Software KVM goes by the TSS alone, and QEMU 7 ignores the TSS after a restore.
+.set USER_FLAGS, 0x3002
 .set TASK, 0x28
 .set SERIAL_VECTOR, 0x24
 # Present, writable, user and already accessed, so that using an entry never dirties its page.
@@ -54,9 +56,9 @@ wake:
 # Ring 3 runs with interrupts off. Its stack is aligned as if after a call.
 .balign 16
 boot_frame:
-    .quad {boot}, USER_CODE, 2, user_stack - 8, USER_DATA
+    .quad {boot}, USER_CODE, USER_FLAGS, user_stack - 8, USER_DATA
 wake_frame:
-    .quad {serve}, USER_CODE, 2, user_stack - 8, USER_DATA
+    .quad {serve}, USER_CODE, USER_FLAGS, user_stack - 8, USER_DATA
 
 gdt:
     .quad 0
