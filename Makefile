@@ -24,7 +24,7 @@ bench: deps ## Measure resume, fork and pause (FIRECRACKER=path to compare with 
 	target/release/forkling bench $(if $(FIRECRACKER),--firecracker "$(FIRECRACKER)") $(ARGS)
 
 test: lint ## Run the linters and every test, Linux guests included
-	cargo build --locked
+	cargo test --workspace --locked --no-run
 	target/debug/forkling setup --cache-only
 	cargo test --workspace --locked
 
@@ -32,6 +32,8 @@ lint: lint-deps ## Check formatting, and run clippy, ruff, mypy and shellcheck
 	cargo fmt --all --check
 	rustfmt --check --edition 2024 guest-kernel/probe/main.rs
 	cargo clippy --workspace --all-targets --locked -- -D warnings
+	cargo fmt --manifest-path fuzz/Cargo.toml --check
+	cargo clippy --manifest-path fuzz/Cargo.toml --target-dir target --locked -- -D warnings
 	$(TOOLS)/ruff check
 	$(TOOLS)/ruff format --check
 	$(TOOLS)/mypy --strict $(PYTHON_SOURCES)

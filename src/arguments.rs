@@ -4,13 +4,13 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
-use forkling_engine::{DEFAULT_TEMPLATE, parse_size};
+use forkling_engine::{Baseline, DEFAULT_TEMPLATE, parse_size};
 
 use crate::guest::ExecOptions;
 
 /// Pause a Linux sandbox, resume it in milliseconds, fork it copy-on-write.
 ///
-/// SB is a sandbox's name, its id, or the start of its id. Forkling's own failures exit with 125.
+/// SB is a sandbox's name, its id, or the start of its id, and CP a checkpoint's. Forkling's own failures exit with 125.
 #[derive(Parser)]
 #[command(version)]
 pub struct Arguments {
@@ -97,9 +97,19 @@ pub enum Command {
         #[arg(required = true, value_name = "SB")]
         sandboxes: Vec<String>,
     },
-    /// Start copies of a sandbox and print their ids, one a line
-    Fork {
+    /// Keep a sandbox's present state, and print the checkpoint's id
+    Checkpoint {
         #[arg(value_name = "SB")]
+        sandbox: String,
+        #[arg(long)]
+        name: Option<String>,
+        /// Return once the checkpoint is durable, rather than once it is sealed
+        #[arg(long)]
+        wait: bool,
+    },
+    /// Start copies of a sandbox or a checkpoint and print their ids, one a line
+    Fork {
+        #[arg(value_name = "SB|CP")]
         sandbox: String,
         /// How many copies
         #[arg(short = 'n', long, default_value_t = 1, value_name = "N")]
@@ -107,6 +117,9 @@ pub enum Command {
     },
     /// List sandboxes
     Ls {
+        /// List checkpoints instead
+        #[arg(long)]
+        checkpoints: bool,
         #[arg(long)]
         json: bool,
     },
@@ -117,10 +130,25 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// End and delete sandboxes; their forks are not affected
+    /// End and delete sandboxes or checkpoints; their forks are not affected
     Rm {
-        #[arg(required = true, value_name = "SB")]
+        #[arg(required = true, value_name = "SB|CP")]
         sandboxes: Vec<String>,
+    },
+    /// Show what the store takes up, in all and for each thing in it
+    Df {
+        #[arg(long)]
+        json: bool,
+    },
+    /// Free now what nothing needs
+    Gc {
+        #[arg(long)]
+        json: bool,
+    },
+    /// Check everything that is stored against its checksums; exits with 125 on damage
+    Verify {
+        #[arg(long)]
+        json: bool,
     },
     /// Time resume, fork and pause, from the request to the guest's answer
     Bench(BenchArguments),
@@ -172,6 +200,12 @@ pub struct ServeArguments {
     /// Load all of a guest's memory before it starts, as happens without userfaultfd
     #[arg(long)]
     pub eager: bool,
+    /// Start no guest while less memory than this is available [default: a twentieth of the host's]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, env = "FORKLING_MEMORY_RESERVE")]
+    pub memory_reserve: Option<u64>,
+    /// Give new guests only the features of x86-64-v2 or x86-64-v3, so that they resume on other processors
+    #[arg(long, value_name = "LEVEL", env = "FORKLING_CPU_BASELINE")]
+    pub cpu_baseline: Option<Baseline>,
     /// Leave the terminal's session and close inherited descriptors
     #[arg(long, hide = true)]
     pub detached: bool,

@@ -125,6 +125,7 @@ fn run_emulated(session: &Session, bench: &Bench, name: &str) -> Result<Vec<Row>
         arguments: vec!["bench".into(), "--inside".into(), bench.scratch.to_string_lossy().into_owned()],
         environment: vec![("HOME".into(), "/".into())],
         shares: shares.map(|(path, access)| Share { path, access }).to_vec(),
+        ..Job::default()
     };
     let kernel = session.cache.kernel().context("the kernel has not been built; run `forkling setup`")?;
     let mut host = EmulatedHost::start(&kernel, Host::emulated_memory()?, &job, None)?;

@@ -12,7 +12,8 @@ use crate::session::{POLL, Session};
 use crate::{print, progress};
 
 pub fn serve(session: &Session, arguments: &ServeArguments) -> Result<u8> {
-    let &ServeArguments { port, eager, detached, tied, inside_emulated_host } = arguments;
+    let &ServeArguments { port, eager, memory_reserve, cpu_baseline, detached, tied, inside_emulated_host } =
+        arguments;
     if tied {
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
     }
@@ -21,11 +22,15 @@ pub fn serve(session: &Session, arguments: &ServeArguments) -> Result<u8> {
     }
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
     let mut engine = Config::new(session.home.clone(), session.cache.clone());
-    engine.lazy = !eager;
+    (engine.lazy, engine.cpu_baseline) = (!eager, cpu_baseline);
+    engine.memory_reserve_bytes = memory_reserve.unwrap_or(engine.memory_reserve_bytes);
     // The command that starts a daemon has told the user of the host already.
     let host = if detached || inside_emulated_host { Host::choose()? } else { session.host()? };
     let mut options = ServeOptions::new(engine, host);
     (options.port, options.inside) = (port.unwrap_or(0), inside_emulated_host);
+    options.flags.extend(eager.then(|| "--eager".to_owned()));
+    options.flags.extend(memory_reserve.map(|bytes| format!("--memory-reserve={bytes}B")));
+    options.flags.extend(cpu_baseline.map(|level| format!("--cpu-baseline={level:?}")));
     forkling_server::serve(options)?;
     Ok(0)
 }

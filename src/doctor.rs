@@ -4,15 +4,15 @@ use std::fs;
 
 use anyhow::Result;
 use forkling_emulator::{QEMU, SLOWDOWN};
-use forkling_engine::{KvmAbility, check_lazy_paging, try_kvm};
+use forkling_engine::{Confinement, Home, KvmAbility, check_lazy_paging, try_kvm};
 use forkling_guest_kernel::MissingTool;
 use forkling_guest_kernel::cache::{command, require};
 use forkling_image::Image;
-use forkling_server::{Host, HostKind};
+use forkling_server::{Client, Host, HostKind, Status};
 
 use crate::listing::table;
 use crate::session::Session;
-use crate::{FAILURE, print, setup};
+use crate::{FAILURE, daemon, print, setup};
 
 const UDEV_FIX: &str = "echo 'KERNEL==\"userfaultfd\", GROUP=\"kvm\", MODE=\"0660\"' | \
     sudo tee /etc/udev/rules.d/99-forkling.rules && sudo udevadm trigger --name-match=userfaultfd";
@@ -33,6 +33,34 @@ impl Report {
         self.row("", "", format!("fix: {text}"));
     }
 
+    fn confinement(&mut self, Confinement { uid, landlock, cgroup, refused, escapes, .. }: &Confinement) {
+        self.row("ok", "workers", format!("run as user {uid}, with no capabilities and no new privileges"));
+        match escapes.is_empty() {
+            true => self.row("ok", "seccomp", format!("a worker tried and could not {}", refused.join(", "))),
+            false => self.row("FAIL", "seccomp", format!("a worker could {}", escapes.join(", "))),
+        }
+        if *landlock {
+            self.row("ok", "landlock", "denies workers the file system");
+        } else {
+            self.row(
+                "warn",
+                "landlock",
+                "this kernel does not enforce it, so seccomp alone denies workers the file system",
+            );
+            self.fix("add landlock to the kernel's lsm= list (Linux 5.13 or later)");
+        }
+        if *cgroup {
+            self.row("ok", "cgroup", "limits each worker's memory and threads");
+        } else {
+            self.row(
+                "warn",
+                "cgroup",
+                "none is delegated to the daemon, so only a guest's shape limits its worker",
+            );
+            self.fix("systemd-run --user --property Delegate=yes forkling serve");
+        }
+    }
+
     fn buildable(&mut self, subject: &str, built: bool, missing: Vec<MissingTool>) {
         match (built, require(missing)) {
             (true, _) => self.row("ok", subject, "built"),
@@ -40,6 +68,17 @@ impl Report {
             (false, Err(error)) => self.row("FAIL", subject, error.to_string()),
         }
     }
+}
+
+/// Asks the user's daemon if one runs, and else one in a scratch home.
+fn try_confinement(session: &Session) -> Result<Confinement> {
+    if let Some(client) = Client::of(&session.home)? {
+        return Ok(client.confinement()?);
+    }
+    let (folder, mut scratch) = (tempfile::tempdir()?, Session::from_env()?);
+    (scratch.home, scratch.tied) = (Home::new(folder.path())?, true);
+    let found = scratch.client()?.confinement();
+    daemon::stop(&scratch).and(found.map_err(Into::into))
 }
 
 /// Exits with 125 if sandboxes could not run as things are.
@@ -85,6 +124,12 @@ pub fn doctor(session: &Session) -> Result<u8> {
     report.buildable("kernel", session.cache.kernel().is_some(), forkling_guest_kernel::missing_tools());
     for template in Image::ALL.map(Image::name) {
         report.buildable(template, session.cache.has_disk(template), forkling_image::missing_tools());
+    }
+    if Status::of(&session.home).is_some() || !report.broken && (native || session.cache.kernel().is_some()) {
+        match try_confinement(session) {
+            Ok(found) => report.confinement(&found),
+            Err(error) => report.row("FAIL", "workers", format!("{error:#}")),
+        }
     }
     let cost = if native { String::new() } else { format!("; guests run {SLOWDOWN}") };
     report.row("", "host", format!("{}: {}{cost}", host.kind.as_str(), host.reason));

@@ -1,11 +1,11 @@
 //! `ls`, `inspect` and `logs`.
 
 use anyhow::Result;
-use forkling_engine::{SandboxInfo, format_size};
+use forkling_engine::{CheckpointInfo, SandboxInfo, format_size};
 
 use crate::guest::printable;
-use crate::print;
 use crate::session::Session;
+use crate::{print, print_json};
 
 pub const PAGE_SIZE: u64 = 4096;
 
@@ -23,7 +23,7 @@ pub fn table<const N: usize>(rows: &[[String; N]]) -> String {
 pub fn list(session: &Session, json: bool) -> Result<u8> {
     let sandboxes = if session.home.is_in_use() { session.client()?.list()? } else { Vec::new() };
     if json {
-        return print(serde_json::to_string_pretty(&sandboxes)?).map(|()| 0);
+        return print_json(&sandboxes);
     }
     let mut rows = vec![["ID", "NAME", "STATE", "TEMPLATE", "CPUS", "MEMORY", "CREATED"].map(str::to_owned)];
     rows.extend(sandboxes.into_iter().map(
@@ -43,10 +43,25 @@ pub fn list(session: &Session, json: bool) -> Result<u8> {
     print(table(&rows)).map(|()| 0)
 }
 
+pub fn checkpoints(session: &Session, json: bool) -> Result<u8> {
+    let checkpoints = if session.home.is_in_use() { session.client()?.checkpoints()? } else { Vec::new() };
+    if json {
+        return print_json(&checkpoints);
+    }
+    let mut rows = vec![["ID", "NAME", "STATE", "SANDBOX", "SEALED"].map(str::to_owned)];
+    rows.extend(checkpoints.into_iter().map(
+        |CheckpointInfo { id, name, sandbox, sealed_at, durable, .. }| {
+            let state = if durable { "durable" } else { "sealed" };
+            [id, name.unwrap_or_else(|| "-".into()), state.into(), sandbox.to_string(), sealed_at]
+        },
+    ));
+    print(table(&rows)).map(|()| 0)
+}
+
 pub fn inspect(session: &Session, sandbox: &str, json: bool) -> Result<u8> {
     let info = session.client_for(sandbox)?.inspect(sandbox)?;
     if json {
-        return print(serde_json::to_string_pretty(&info)?).map(|()| 0);
+        return print_json(&info);
     }
     let SandboxInfo {
         id, name, state, reason, template, shape, parent, created_at, checkpoint, worker, ..

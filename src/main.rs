@@ -11,6 +11,7 @@ mod progress;
 mod sandboxes;
 mod session;
 mod setup;
+mod store;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
@@ -52,6 +53,10 @@ fn print(text: impl std::fmt::Display) -> Result<()> {
     }
 }
 
+fn print_json(value: &impl serde::Serialize) -> Result<u8> {
+    print(serde_json::to_string_pretty(value)?).map(|()| 0)
+}
+
 fn run(command: Command) -> Result<u8> {
     let session = Session::from_env()?;
     match command {
@@ -70,7 +75,12 @@ fn run(command: Command) -> Result<u8> {
         Command::Fork { sandbox, count } => sandboxes::fork(&session, &sandbox, count),
         Command::Rm { sandboxes } => sandboxes::remove(&session, &sandboxes),
         Command::Cp { source, destination } => sandboxes::copy(&session, &source, &destination),
-        Command::Ls { json } => listing::list(&session, json),
+        Command::Checkpoint { sandbox, name, wait } => sandboxes::checkpoint(&session, &sandbox, name, wait),
+        Command::Df { json } => store::usage(&session, json),
+        Command::Gc { json } => store::collect(&session, json),
+        Command::Verify { json } => store::verify(&session, json),
+        Command::Ls { checkpoints: true, json } => listing::checkpoints(&session, json),
+        Command::Ls { checkpoints: false, json } => listing::list(&session, json),
         Command::Inspect { sandbox, json } => listing::inspect(&session, &sandbox, json),
         Command::Logs { sandbox } => listing::logs(&session, &sandbox),
 

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use forkling_engine::{CreateOptions, ErrorKind, SandboxInfo, State};
+use forkling_engine::{CheckpointOptions, CreateOptions, ErrorKind, SandboxInfo, State};
 use forkling_server::Client;
 
 use crate::arguments::SandboxOptions;
@@ -107,6 +107,12 @@ pub fn remove(session: &Session, sandboxes: &[String]) -> Result<u8> {
 pub fn fork(session: &Session, sandbox: &str, count: usize) -> Result<u8> {
     let children = session.client_for(sandbox)?.fork(sandbox, count)?;
     children.iter().try_for_each(|child| print(&child.id)).map(|()| 0)
+}
+
+pub fn checkpoint(session: &Session, sandbox: &str, name: Option<String>, wait: bool) -> Result<u8> {
+    let mut options = CheckpointOptions::default();
+    (options.name, options.wait) = (name, wait);
+    print(session.client_for(sandbox)?.checkpoint(sandbox, &options)?.id).map(|()| 0)
 }
 
 /// `SB:PATH`, unless a slash before the colon shows a local path, as in `./a:b`. No path means the home.

@@ -88,6 +88,6 @@ fn ensure_disk(cache: &Cache, template: &str) -> Result<()> {
 /// For a request that boots a template if it is the first for that shape.
 pub fn booting(template: &str) -> progress::Spinner {
     progress::spinner(format!(
-        "booting {template}, once for this shape; on the emulated host this takes up to a minute"
+        "booting {template}, once for this shape; on the emulated host this takes 1 to 3 minutes"
     ))
 }

@@ -34,14 +34,15 @@ impl HotCheckpoints {
         unneeded
     }
 
+    /// Returns false if there was none.
+    pub fn drop_oldest(&self) -> bool {
+        let oldest = self.recent.lock().pop_front();
+        oldest.is_some()
+    }
+
     /// Lets go of the oldest until layers fit the budget. Layers that sandboxes map stay regardless.
     pub fn trim(&self, store: &Store) {
-        loop {
-            let mut recent = self.recent.lock();
-            let over = recent.len() > MAX_CHECKPOINTS || store.resident_bytes() > self.budget;
-            let Some(oldest) = recent.pop_front_if(|_| over) else { return };
-            drop(recent);
-            drop(oldest);
-        }
+        let is_over = || self.recent.lock().len() > MAX_CHECKPOINTS || store.resident_bytes() > self.budget;
+        while is_over() && self.drop_oldest() {}
     }
 }

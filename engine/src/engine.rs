@@ -1,8 +1,7 @@
 //! The engine's public face, and what all its parts share.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -13,11 +12,15 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use crate::background::Chore;
 use crate::cache::HotCheckpoints;
 use crate::catalog::Catalog;
+use crate::checkpoint::KeptCheckpoint;
 use crate::console::Consoles;
+use crate::directory::Directory;
 use crate::pool::Pool;
-use crate::sandbox::{Sandbox, Sandboxes};
+use crate::sandbox::Sandbox;
 use crate::{
-    Cache, Console, CreateOptions, Error, Home, HomeLock, KvmAbility, Result, SandboxInfo, WorkerInfo, host,
+    Baseline, Cache, CheckpointInfo, CheckpointOptions, Collection, Config, Confinement, Console,
+    CreateOptions, Error, Home, HomeLock, KvmAbility, Result, SandboxInfo, Usage, Verification, WorkerInfo,
+    host,
 };
 
 /// Long enough for a guest that has just started to give its first answer undisturbed.
@@ -26,50 +29,29 @@ const COLLECT_DELAY: Duration = Duration::from_millis(200);
 /// Many layers are gone again by then.
 const COMPRESS_DELAY: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Config {
-    pub home: Home,
-    pub cache: Cache,
-    /// Whether to page guests in on demand where the host allows it. On by default.
-    pub lazy: bool,
-    /// The RAM that layers may take up before paused sandboxes lose theirs. By default a quarter of the host's.
-    pub layer_cache_bytes: u64,
-    /// Workers kept ready for each recently used shape.
-    pub spare_workers: usize,
-    /// The program that workers run. By default this one.
-    pub worker_program: PathBuf,
-}
+const SAVE_RETRY: Duration = Duration::from_secs(1);
 
-impl Config {
-    pub fn new(home: Home, cache: Cache) -> Self {
-        let worker_program = "/proc/self/exe".into();
-        Self {
-            home,
-            cache,
-            lazy: true,
-            layer_cache_bytes: host::total_memory() / 4,
-            spare_workers: 2,
-            worker_program,
-        }
-    }
-}
-
-/// Owns a home and runs its sandboxes. A sandbox is named by its id, its name or the start of its id.
+/// Owns a home and runs its sandboxes. A sandbox or checkpoint is named by its id, its name or the start of its id.
 ///
 /// Dropping the engine without [`Engine::shut_down`] leaves running sandboxes interrupted, as a crash does.
 pub struct Engine(Arc<Core>);
 
 pub(crate) struct Core {
     pub this: Weak<Core>,
+    pub home: Home,
     pub cache: Cache,
+    pub memory_reserve: u64,
+    pub cpu_baseline: Option<Baseline>,
     pub ability: KvmAbility,
     pub store: Store,
     pub catalog: Catalog,
     pub pool: Pool,
     pub consoles: Consoles,
     pub hot: HotCheckpoints,
-    pub sandboxes: RwLock<Sandboxes>,
+    pub sandboxes: RwLock<Directory<Sandbox>>,
+    pub checkpoints: RwLock<Directory<KeptCheckpoint>>,
+    /// Checkpoints that are not durable yet, oldest first.
+    pub unsaved: Mutex<VecDeque<Arc<KeptCheckpoint>>>,
     /// One lock for each template and shape, held while it boots.
     pub template_turns: Mutex<HashMap<String, Arc<Mutex<()>>>>,
     /// Held from finding a name free to taking it.
@@ -78,6 +60,7 @@ pub(crate) struct Core {
     open: RwLock<bool>,
     pub refill: Chore,
     pub collect: Chore,
+    pub save: Chore,
     compress: Chore,
     lock: Mutex<Option<HomeLock>>,
 }
@@ -90,7 +73,16 @@ impl Engine {
 
     /// Opens a home whose lock the caller has taken.
     pub fn open_locked(config: Config, lock: HomeLock) -> Result<Self> {
-        let Config { home, cache, lazy, layer_cache_bytes, spare_workers, worker_program } = config;
+        let Config {
+            home,
+            cache,
+            lazy,
+            layer_cache_bytes,
+            memory_reserve_bytes,
+            cpu_baseline,
+            spare_workers,
+            worker_program,
+        } = config;
         host::make_room_for_descriptors();
         let ability = host::try_kvm();
         if let KvmAbility::Unusable(reason) = &ability {
@@ -101,19 +93,30 @@ impl Engine {
         let catalog = Catalog::open(&home.catalog())?;
         let store = Store::open(&home.store(), &home.scratch())?;
         let paging = lazy.then(UserfaultfdSource::find).and_then(Result::ok);
-        let launcher = Launcher::new(&store, worker_program, vec![host::WORKER_ARGUMENT.into()], paging)?;
-        let mut sandboxes = Sandboxes::default();
+        let launcher =
+            Launcher::new(&store, worker_program, vec![host::WORKER_ARGUMENT.into()], paging, cpu_baseline)?;
+        let (mut sandboxes, mut checkpoints) = (Directory::default(), Directory::default());
+        for kept in catalog.kept()? {
+            checkpoints.insert(
+                kept.checkpoint.id.to_string(),
+                kept.name.clone(),
+                KeptCheckpoint::durable(kept),
+            );
+        }
         let (mut records, pool) = (catalog.sandboxes()?, Pool::new(launcher, spare_workers));
         records.sort_by_key(|record| record.checkpoint.sealed_at);
         for record in records {
             pool.expect(&pool.spec(record.shape)?);
-            sandboxes.insert(Sandbox::new(record));
+            sandboxes.insert(record.id.to_string(), record.name.clone(), Sandbox::new(record));
         }
         let consoles = Consoles::start()?;
 
         let engine = Self(Arc::new_cyclic(|this| Core {
             this: this.clone(),
+            home,
             cache,
+            memory_reserve: memory_reserve_bytes,
+            cpu_baseline,
             ability,
             store,
             catalog,
@@ -121,11 +124,14 @@ impl Engine {
             consoles,
             hot: HotCheckpoints::new(layer_cache_bytes),
             sandboxes: sandboxes.into(),
+            checkpoints: checkpoints.into(),
+            unsaved: Mutex::default(),
             template_turns: Mutex::default(),
             naming: Mutex::default(),
             open: true.into(),
             refill: Chore::default(),
             collect: Chore::default(),
+            save: Chore::default(),
             compress: Chore::default(),
             lock: Some(lock).into(),
         }));
@@ -134,7 +140,15 @@ impl Engine {
             core.pool.refill().unwrap_or_else(|error| tracing::warn!("cannot make a spare worker: {error}"));
         })?;
         let core = engine.0.clone();
-        engine.0.collect.start("collector", COLLECT_DELAY, move || core.collect_now())?;
+        engine.0.collect.start("collector", COLLECT_DELAY, move || core.collect_or_warn())?;
+        let core = engine.0.clone();
+        engine.0.save.start("saver", REFILL_DELAY, move || {
+            if let Err(error) = core.save_checkpoints() {
+                tracing::warn!("{error}");
+                std::thread::sleep(SAVE_RETRY);
+                core.save.request();
+            }
+        })?;
         let core = engine.0.clone();
         engine.0.compress.start("compressor", COMPRESS_DELAY, move || {
             // On Linux this is the thread's priority alone. Failing to lower it only costs latency.
@@ -171,14 +185,33 @@ impl Engine {
         self.0.resume(&self.0.find(sandbox)?)
     }
 
-    /// Starts `count` copies of a running or paused sandbox, which keeps its state. All start or none does.
-    pub fn fork(&self, sandbox: &str, count: usize) -> Result<Vec<SandboxInfo>> {
-        self.0.fork(&self.0.find(sandbox)?, count)
+    /// Starts `count` copies of a checkpoint, or of a running or paused sandbox, which keeps its state. All
+    /// start or none does.
+    pub fn fork(&self, source: &str, count: usize) -> Result<Vec<SandboxInfo>> {
+        match self.0.find_either(source)? {
+            Named::Sandbox(sandbox) => self.0.fork(&sandbox, count),
+            Named::Checkpoint(checkpoint) => self.0.fork_checkpoint(&checkpoint, count),
+        }
     }
 
-    /// Ends and forgets a sandbox. Its forks are not affected.
-    pub fn remove(&self, sandbox: &str) -> Result<()> {
-        self.0.remove(&self.0.find(sandbox)?)
+    /// Keeps the present state of a running or paused sandbox. Returns once it is sealed, unless asked to wait.
+    pub fn checkpoint(&self, sandbox: &str, options: CheckpointOptions) -> Result<CheckpointInfo> {
+        self.0.checkpoint(&self.0.find(sandbox)?, &options)
+    }
+
+    /// Ends and forgets a sandbox or a checkpoint. What was made from it is not affected.
+    pub fn remove(&self, reference: &str) -> Result<()> {
+        match self.0.find_either(reference)? {
+            Named::Sandbox(sandbox) => self.0.remove(&sandbox),
+            Named::Checkpoint(checkpoint) => self.0.remove_checkpoint(&checkpoint),
+        }
+    }
+
+    /// Every checkpoint that was asked for, oldest first.
+    pub fn checkpoints(&self) -> Vec<CheckpointInfo> {
+        let mut all = self.0.checkpoints.read().all();
+        all.sort_by_key(|entry| entry.kept.checkpoint.sealed_at);
+        all.iter().map(|entry| entry.info()).collect()
     }
 
     /// Every sandbox, oldest first.
@@ -235,17 +268,41 @@ impl Engine {
         self.0.with_guest(&self.0.find(sandbox)?, |guest| Ok(guest.console.clone()))?.take_over()
     }
 
-    /// Does now what would soon be done in the background: collection, compression and spare workers.
+    /// What the store takes up, in all and for each thing in it.
+    pub fn usage(&self) -> Result<Usage> {
+        self.0.usage()
+    }
+
+    /// Frees now what nothing needs, also from the layers of paused sandboxes.
+    pub fn collect(&self) -> Result<Collection> {
+        self.0.collect_thoroughly()
+    }
+
+    /// Reads everything that is stored, and names what is damaged. A damaged template is dropped.
+    pub fn verify(&self) -> Result<Verification> {
+        self.0.verify()
+    }
+
+    /// Starts a worker, and has it try to get out.
+    pub fn confinement(&self) -> Result<Confinement> {
+        Ok(self.0.pool.launcher.try_confinement()?)
+    }
+
+    /// Does now what would soon be done in the background: saving, collection, compression and spare workers.
     pub fn catch_up(&self) -> Result<()> {
-        self.0.collect_now();
+        self.0.save_checkpoints()?;
+        self.0.collect_now()?;
         self.0.store.compress()?;
         self.0.pool.refill()
     }
 
-    /// Pauses every running sandbox and starts no more. If one cannot be paused, the engine stays open.
+    /// Makes every sandbox and checkpoint durable and starts no more. If that fails, the engine stays open.
     pub fn shut_down(&self) -> Result<()> {
         *self.0.open.write() = false;
-        self.0.pause_all().inspect_err(|_| *self.0.open.write() = true)
+        self.0
+            .save_checkpoints()
+            .and_then(|()| self.0.pause_all())
+            .inspect_err(|_| *self.0.open.write() = true)
     }
 }
 
@@ -253,6 +310,7 @@ impl Drop for Engine {
     fn drop(&mut self) {
         let core = &self.0;
         core.store.stop_compressing();
+        core.save.stop();
         core.compress.stop();
         core.refill.stop();
         core.collect.stop();
@@ -266,15 +324,47 @@ impl Drop for Engine {
             .for_each(|mut turn| turn.mark_removed());
         guests.iter().for_each(|guest| guest.worker.kill());
         guests.into_iter().for_each(|guest| drop(guest.worker.wait()));
-        core.collect_now();
+        core.collect_or_warn();
         core.catalog.close();
         core.lock.lock().take();
     }
 }
 
+enum Named {
+    Sandbox(Arc<Sandbox>),
+    Checkpoint(Arc<KeptCheckpoint>),
+}
+
 impl Core {
     fn find(&self, reference: &str) -> Result<Arc<Sandbox>> {
-        self.sandboxes.read().find(reference)
+        self.sandboxes.read().find(reference)?.ok_or_else(|| Error::no_sandbox(reference))
+    }
+
+    fn find_either(&self, reference: &str) -> Result<Named> {
+        let (sandboxes, checkpoints) = (self.sandboxes.read(), self.checkpoints.read());
+        let exact = sandboxes.exactly(reference).map(Named::Sandbox);
+        if let Some(found) = exact.or_else(|| checkpoints.exactly(reference).map(Named::Checkpoint)) {
+            return Ok(found);
+        }
+        match (sandboxes.find(reference)?, checkpoints.find(reference)?) {
+            (Some(sandbox), None) => Ok(Named::Sandbox(sandbox)),
+            (None, Some(checkpoint)) => Ok(Named::Checkpoint(checkpoint)),
+            (None, None) => Err(Error::no_sandbox(reference)),
+            _ => Err(Error::invalid(format!(
+                "{reference:?} starts the ids of a sandbox and a checkpoint; type more of it"
+            ))),
+        }
+    }
+
+    /// Sandboxes and checkpoints share their names. The caller holds `naming`.
+    pub fn check_name_is_free(&self, name: &str) -> Result<()> {
+        let taken = self.sandboxes.read().exactly(name).map(|_| "sandbox");
+        match taken.or_else(|| self.checkpoints.read().exactly(name).map(|_| "checkpoint")) {
+            Some(kind) => Err(Error::conflict(format!(
+                "the name {name} belongs to a {kind}; remove it or choose another name"
+            ))),
+            None => Ok(()),
+        }
     }
 
     /// Keeps a shutdown from beginning, so that no guest starts behind its back.
@@ -286,22 +376,5 @@ impl Core {
     pub fn persist(&self, checkpoint: &Checkpoint) -> Result<()> {
         let _phase = tracing::debug_span!("write");
         self.store.persist(checkpoint).inspect(|()| self.compress.request()).map_err(Error::from)
-    }
-
-    /// Frees the files and the RAM that nothing needs.
-    pub fn collect_now(&self) {
-        let collected = self.catalog.needed(|| ()).and_then(|listed| {
-            drop(self.hot.take_unneeded(&listed.0));
-            self.hot.trim(&self.store);
-            self.store.collect(|| {
-                let (mut needed, in_use) = self.catalog.needed(|| self.store.pins())?;
-                needed.checkpoints.extend(in_use.checkpoints);
-                needed.layers.extend(in_use.layers);
-                Ok(needed)
-            })
-        });
-        if let Err(error) = collected {
-            tracing::warn!("cannot collect unused layers: {error}");
-        }
     }
 }

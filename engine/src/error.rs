@@ -27,6 +27,8 @@ pub enum ErrorKind {
     Conflict,
     /// The kernel or a disk image has not been built yet.
     NeedsSetup,
+    /// The host has no room for it now.
+    Exhausted,
     /// The host or the guest failed.
     #[serde(other)]
     Failed,

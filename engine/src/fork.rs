@@ -1,4 +1,4 @@
-//! New sandboxes, from a template or from another sandbox.
+//! New sandboxes, from a template, a checkpoint or another sandbox.
 
 use std::num::NonZero;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -8,9 +8,11 @@ use std::time::SystemTime;
 
 use forkling_snapshot::Checkpoint;
 
-use crate::catalog::Record;
+use crate::catalog::{Kept, Record, Survives};
+use crate::checkpoint::KeptCheckpoint;
 use crate::engine::Core;
 use crate::guest::Guest;
+use crate::room::PER_START;
 use crate::sandbox::{Sandbox, Status};
 use crate::{CreateOptions, Error, Result, SandboxId, SandboxInfo, State};
 
@@ -62,6 +64,7 @@ impl Core {
         if let Some(existing) = self.existing(options)? {
             return Ok(existing);
         }
+        options.name.as_deref().map(|name| self.check_name_is_free(name)).transpose()?;
         let records = [Record {
             id: SandboxId::random(),
             name: options.name.clone(),
@@ -73,7 +76,7 @@ impl Core {
             reason: None,
             checkpoint: durable,
         }];
-        self.catalog.add_sandboxes(&records)?;
+        self.register(&records)?;
         let mut created = self
             .start_all(&checkpoint, &records, || ())
             .map_err(|error| error.during("cannot create a sandbox"))?;
@@ -82,7 +85,7 @@ impl Core {
 
     /// The sandbox that already has the name, if it is what the options ask for.
     fn existing(&self, options: &CreateOptions) -> Result<Option<SandboxInfo>> {
-        let Some(sandbox) = options.name.as_ref().and_then(|name| self.sandboxes.read().named(name)) else {
+        let Some(sandbox) = options.name.as_ref().and_then(|name| self.sandboxes.read().exactly(name)) else {
             return Ok(None);
         };
         let record = sandbox.status().record;
@@ -97,19 +100,48 @@ impl Core {
         )))
     }
 
+    fn register(&self, records: &[Record]) -> Result<()> {
+        self.catalog
+            .write(Survives::Crash, |change| records.iter().try_for_each(|record| change.add_sandbox(record)))
+    }
+
     fn check_room(&self, more: usize) -> Result<()> {
+        if !(1..=MAX_FORKS).contains(&more) {
+            return Err(Error::invalid(format!("one fork makes 1 to {MAX_FORKS} sandboxes, not {more}")));
+        }
         if self.sandboxes.read().len() + more > MAX_SANDBOXES {
             return Err(Error::invalid(format!(
                 "a home holds at most {MAX_SANDBOXES} sandboxes; remove some first"
             )));
         }
-        Ok(())
+        self.check_memory(more as u64 * PER_START)
+    }
+
+    pub(crate) fn fork_checkpoint(&self, entry: &KeptCheckpoint, count: usize) -> Result<Vec<SandboxInfo>> {
+        let _open = self.while_open()?;
+        self.check_room(count)?;
+        let Kept { checkpoint, name: _, sandbox, template, shape } = &entry.kept;
+        let child = |_| Record {
+            id: SandboxId::random(),
+            name: None,
+            template: template.clone(),
+            shape: *shape,
+            parent: Some(sandbox.clone()),
+            created_at: SystemTime::now(),
+            state: State::Running,
+            reason: None,
+            checkpoint: *checkpoint,
+        };
+        let children: Vec<_> = (0..count).map(child).collect();
+        let loaded = self.with_durable(entry, || {
+            let loaded = self.store.load(checkpoint.id).inspect(|loaded| self.hot.used(loaded))?;
+            self.register(&children).map(|()| loaded)
+        });
+        let forked = loaded.and_then(|loaded| self.start_all(&loaded, &children, || ()));
+        forked.map_err(|error| error.during(format_args!("cannot fork checkpoint {}", entry.label())))
     }
 
     pub(crate) fn fork(&self, sandbox: &Arc<Sandbox>, count: usize) -> Result<Vec<SandboxInfo>> {
-        if !(1..=MAX_FORKS).contains(&count) {
-            return Err(Error::invalid(format!("one fork makes 1 to {MAX_FORKS} sandboxes, not {count}")));
-        }
         let _open = self.while_open()?;
         self.check_room(count)?;
         let turn = self.turn(sandbox)?;
@@ -138,7 +170,7 @@ impl Core {
                     (self.store.load(parent.checkpoint.id).inspect(|loaded| self.hot.used(loaded))?, None)
                 }
             };
-            self.catalog.add_sandboxes(&children)?;
+            self.register(&children)?;
             // The parent is set going again while the first children start.
             self.start_all(&checkpoint, &children, || drop((stopped, turn)))
         };
@@ -154,7 +186,7 @@ impl Core {
     ) -> Result<Vec<SandboxInfo>> {
         let failed = AtomicBool::new(false);
         let started = in_parallel(records, meanwhile, |record| {
-            let start = || Guest::start(self, checkpoint, &record.id, Vec::new());
+            let start = || Guest::start(self, checkpoint, &record.id, Vec::new(), |_| ());
             (!failed.load(Ordering::Relaxed))
                 .then(|| start().inspect_err(|_| failed.store(true, Ordering::Relaxed)))
         });
@@ -165,7 +197,9 @@ impl Core {
         if let Some(error) = failure {
             guests.iter().for_each(|guest| guest.worker.kill());
             guests.iter().for_each(|guest| drop(guest.worker.wait()));
-            self.catalog.remove_sandboxes(records.iter().map(|record| &record.id))?;
+            self.catalog.write_freeing(|change| {
+                records.iter().try_for_each(|record| change.remove_sandbox(&record.id))
+            })?;
             return Err(error);
         }
         let mut infos = Vec::new();
@@ -173,7 +207,7 @@ impl Core {
             let sandbox = Sandbox::new(record.clone());
             self.install(&sandbox.take_turn()?, record.clone(), guest);
             infos.push(sandbox.status().record.info());
-            self.sandboxes.write().insert(sandbox);
+            self.sandboxes.write().insert(record.id.to_string(), record.name.clone(), sandbox);
         }
         self.refill.request();
         Ok(infos)

@@ -64,10 +64,18 @@ impl Guest {
     }
 
     /// Runs `checkpoint` as the sandbox `id`, and returns once the guest may be given commands.
-    pub fn start(core: &Core, checkpoint: &Checkpoint, id: &SandboxId, console: Vec<u8>) -> Result<Self> {
+    /// `announce` gets the guest before it runs.
+    pub fn start(
+        core: &Core,
+        checkpoint: &Checkpoint,
+        id: &SandboxId,
+        console: Vec<u8>,
+        announce: impl FnOnce(&Arc<Self>),
+    ) -> Result<Arc<Self>> {
         let (Saved { owner, has_agent }, machine) = decode(core, checkpoint)?;
         let worker = core.pool.take(&machine.spec)?;
-        let guest = Self { console: core.consoles.watch(&worker, console)?, worker, has_agent };
+        let guest = Arc::new(Self { console: core.consoles.watch(&worker, console)?, worker, has_agent });
+        announce(&guest);
         let identity = (owner.as_ref() != Some(id)).then(|| identity(id.as_str()));
         let started =
             guest.worker.restore(machine, &checkpoint.memory, &checkpoint.disk).map_err(Error::from);

@@ -66,10 +66,19 @@ impl Home {
 
     /// Creates the folder, for its owner alone, unless it exists.
     pub fn create(&self) -> Result<()> {
+        if self.0.is_dir() {
+            return Ok(());
+        }
         fs::DirBuilder::new()
             .recursive(true)
             .mode(0o700)
             .create(&self.0)
+            .and_then(|()| {
+                self.0
+                    .parent()
+                    .and_then(|parent| File::open(parent).ok())
+                    .map_or(Ok(()), |parent| parent.sync_all())
+            })
             .map_err(Error::on_file("create", &self.0))
     }
 

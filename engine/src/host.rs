@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::Path;
 
 use forkling_snapshot::UserfaultfdSource;
-pub use forkling_vmm::{KvmAbility, try_kvm};
+pub use forkling_vmm::{Baseline, Confinement, KvmAbility, try_kvm};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::{Error, Result};
@@ -33,11 +33,6 @@ pub fn check_kernel(path: &Path) -> Result<()> {
     }
     forkling_vmm::check_kernel(&File::open(path).map_err(|error| refuse(&error))?)
         .map_err(|error| refuse(&error))
-}
-
-pub(crate) fn total_memory() -> u64 {
-    let info = rustix::system::sysinfo();
-    info.totalram * u64::from(info.mem_unit)
 }
 
 /// Each sandbox and layer holds descriptors. Growing the table of a process with threads waits out a

@@ -8,7 +8,10 @@ mod assets;
 mod background;
 mod cache;
 mod catalog;
+mod checkpoint;
+mod config;
 mod console;
+mod directory;
 mod engine;
 mod error;
 mod fork;
@@ -18,19 +21,29 @@ mod host;
 mod lifecycle;
 mod pool;
 mod recipe;
+mod room;
 mod sandbox;
 mod shape;
 mod template;
 mod types;
+mod upkeep;
 
 pub use assets::{Cache, Progress};
+pub use config::Config;
 pub use console::Console;
-pub use engine::{Config, Engine};
+pub use engine::Engine;
 pub use error::{Error, ErrorKind, Result};
+#[doc(hidden)]
+pub use forkling_snapshot::FAILPOINT_VARIABLE;
 pub use home::{Home, HomeLock};
-pub use host::{KvmAbility, check_kernel, check_lazy_paging, run_worker_if_asked, try_kvm};
+pub use host::{
+    Baseline, Confinement, KvmAbility, check_kernel, check_lazy_paging, run_worker_if_asked, try_kvm,
+};
 #[doc(hidden)]
 pub use recipe::Recipe;
 pub use shape::{Shape, format_size, parse_size};
 pub use template::{DEFAULT_TEMPLATE, PROBE_TEMPLATE};
-pub use types::{CreateOptions, DurablePoint, SandboxId, SandboxInfo, State, WorkerInfo};
+pub use types::{
+    CheckpointInfo, CheckpointOptions, CreateOptions, DurablePoint, SandboxId, SandboxInfo, State, WorkerInfo,
+};
+pub use upkeep::{Collection, Damage, Holder, HolderKind, HolderUsage, Usage, Verification};

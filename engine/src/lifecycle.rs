@@ -2,14 +2,18 @@
 
 use std::sync::Arc;
 use std::thread;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use crate::catalog::{Durable, Record};
+use crate::catalog::{Durable, Record, Survives};
 use crate::engine::Core;
 use crate::fork::in_parallel;
 use crate::guest::Guest;
+use crate::room::PER_START;
 use crate::sandbox::{Sandbox, Status, Turn};
 use crate::{Error, Result, SandboxInfo, State};
+
+/// How long a removal lets the operations ahead of it run.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 impl Core {
     /// Waits for the sandbox's turn, and first takes note of a guest that has ended meanwhile.
@@ -17,6 +21,10 @@ impl Core {
         let turn = sandbox.take_turn()?;
         self.note_ending(&turn);
         Ok(turn)
+    }
+
+    fn record(&self, record: &Record, console: Option<&[u8]>) -> Result<()> {
+        self.catalog.write(Survives::PowerCut, |change| change.update_sandbox(record, console))
     }
 
     fn note_ending(&self, turn: &Turn<'_>) {
@@ -28,7 +36,7 @@ impl Core {
         tracing::info!("sandbox {} is {}: {reason:?}", record.id, state.as_str());
         let record = Record { state, reason: Some(reason), ..record };
         // If this is lost, the catalog says running, which the next daemon takes for interrupted.
-        if let Err(error) = self.catalog.update(&record, None, Some(&guest.console.tail())) {
+        if let Err(error) = self.record(&record, Some(&guest.console.tail())) {
             tracing::warn!("cannot record the end of sandbox {}: {error}", record.id);
         }
         turn.set(record, None);
@@ -36,8 +44,8 @@ impl Core {
     }
 
     /// Makes `guest` the sandbox's, and sees to it that its end is noticed.
-    pub(crate) fn install(&self, turn: &Turn<'_>, record: Record, guest: Guest) {
-        let guest = Arc::new(guest);
+    pub(crate) fn install(&self, turn: &Turn<'_>, record: Record, guest: Arc<Guest>) {
+        *turn.sandbox.latest_guest.lock() = Arc::downgrade(&guest);
         turn.set(record, Some(guest.clone()));
         let (core, sandbox) = (self.this.clone(), Arc::downgrade(turn.sandbox));
         let watched = guest.worker.when_ended(move || {
@@ -51,7 +59,7 @@ impl Core {
     }
 
     pub(crate) fn pause(&self, sandbox: &Arc<Sandbox>) -> Result<SandboxInfo> {
-        let turn = self.turn(sandbox)?;
+        let mut turn = self.turn(sandbox)?;
         let Status { record, guest } = turn.status();
         let Some(guest) = guest else {
             return if record.state == State::Paused { Ok(record.info()) } else { Err(record.refusal()) };
@@ -61,19 +69,32 @@ impl Core {
         let paused = || -> Result<Record> {
             let mut stopped = guest.worker.stop()?;
             let checkpoint = guest.seal(&self.store, &mut stopped, Some(&record.id))?;
+            let checkpoint = self
+                .merged(&checkpoint, record.checkpoint)
+                .unwrap_or_else(|error| {
+                    tracing::warn!("cannot merge the layers of sandbox {}: {error}", record.id);
+                    None
+                })
+                .unwrap_or(checkpoint);
             let durable = Durable { id: checkpoint.id(), sealed_at: SystemTime::now() };
-            let record = Record { state: State::Paused, checkpoint: durable, ..record.clone() };
+            let paused = Record { state: State::Paused, checkpoint: durable, ..record.clone() };
             self.persist(&checkpoint)?;
-            self.catalog.update(&record, Some(&checkpoint), Some(&guest.console.tail()))?;
+            let recorded = self.catalog.write(Survives::PowerCut, |change| {
+                change.add_checkpoint(&checkpoint, durable.sealed_at)?;
+                change.update_sandbox(&paused, Some(&guest.console.tail()))
+            });
+            // A failed commit may still be in the log, where a crash would bring it out. This overwrites it.
+            recorded.inspect_err(|_| drop(self.record(&record, None)))?;
             guest.worker.kill();
             self.hot.used(&checkpoint);
-            Ok(record)
+            Ok(paused)
         };
         let paused = paused();
         self.collect.request();
         let paused =
             paused.map_err(|error| error.during(format_args!("cannot pause sandbox {}", record.label())))?;
         turn.set(paused.clone(), None);
+        turn.supersede_checkpoints();
         Ok(paused.info())
     }
 
@@ -99,9 +120,9 @@ impl Core {
 
     pub(crate) fn resume(&self, sandbox: &Arc<Sandbox>) -> Result<SandboxInfo> {
         let _open = self.while_open()?;
-        let turn = self.turn(sandbox)?;
+        let mut turn = self.turn(sandbox)?;
         if turn.status().guest.is_none() {
-            self.restart(&turn)?;
+            self.restart(&mut turn)?;
         }
         Ok(turn.status().record.info())
     }
@@ -113,53 +134,61 @@ impl Core {
         work: impl FnOnce(&Guest) -> Result<T>,
     ) -> Result<T> {
         let _open = self.while_open()?;
-        let turn = self.turn(sandbox)?;
+        let mut turn = self.turn(sandbox)?;
         if turn.status().record.state == State::Paused {
-            self.restart(&turn)?;
+            self.restart(&mut turn)?;
         }
         let Status { record, guest } = turn.status();
         work(&*guest.ok_or_else(|| record.refusal())?)
     }
 
     /// Starts the sandbox's last durable checkpoint.
-    fn restart(&self, turn: &Turn<'_>) -> Result<()> {
+    fn restart(&self, turn: &mut Turn<'_>) -> Result<()> {
         let before = turn.status().record;
         let record = Record { state: State::Running, reason: None, ..before.clone() };
         let started = || {
+            self.check_memory(PER_START)?;
             let (checkpoint, console) =
                 (self.store.load(record.checkpoint.id)?, self.catalog.console(&record.id)?);
             // Nobody hears from the guest until the catalog says that it runs. Otherwise a power cut would
             // leave it paused, and silently take back what the caller had seen it do.
             let (recorded, guest) = thread::scope(|scope| {
-                let recorded = scope.spawn(|| self.catalog.update(&record, None, None));
-                let guest = Guest::start(self, &checkpoint, &record.id, console);
+                let recorded = scope.spawn(|| self.record(&record, None));
+                let guest = Guest::start(self, &checkpoint, &record.id, console, |guest| {
+                    *turn.sandbox.latest_guest.lock() = Arc::downgrade(guest)
+                });
                 (recorded.join().expect("the catalog does not panic"), guest)
             });
             if recorded.is_ok() && guest.is_err() {
-                self.catalog.update(&before, None, None)?;
+                self.record(&before, None)?;
             }
             self.hot.used(&checkpoint);
             recorded.and(guest)
         };
         let guest = started()
             .map_err(|error: Error| error.during(format_args!("cannot resume sandbox {}", record.label())))?;
+        turn.supersede_checkpoints();
         self.install(turn, record, guest);
         self.refill.request();
         Ok(())
     }
 
     pub(crate) fn remove(&self, sandbox: &Arc<Sandbox>) -> Result<()> {
-        // An operation that is stuck on the guest ends with it, and gives up the turn.
-        sandbox.status().guest.inspect(|guest| guest.worker.kill());
-        let mut turn = sandbox.take_turn()?;
+        let mut turn = loop {
+            if let Some(turn) = sandbox.take_turn_within(PATIENCE) {
+                break turn?;
+            }
+            // An operation that is stuck on the guest ends with it, and gives up the turn.
+            sandbox.latest_guest.lock().upgrade().inspect(|guest| guest.worker.kill());
+        };
         let Status { record, guest } = turn.status();
+        self.catalog.write_freeing(|change| change.remove_sandbox(&record.id))?;
         if let Some(guest) = guest {
             guest.worker.kill();
             guest.worker.wait();
         }
-        self.catalog.remove_sandboxes([&record.id])?;
         turn.mark_removed();
-        self.sandboxes.write().remove(&record);
+        self.sandboxes.write().remove(record.id.as_str(), record.name.as_deref());
         self.collect.request();
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! One sandbox's state, and the list of them all.
+//! One sandbox's state.
 //!
 //! ```text
 //!  create, fork ──▶ running ── pause ──▶ paused
@@ -8,21 +8,31 @@
 //!   or daemon dies  exited, interrupted
 //! ```
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
-use std::time::SystemTime;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, SystemTime};
 
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::catalog::Record;
 use crate::guest::Guest;
-use crate::{DurablePoint, Error, ErrorKind, Result, SandboxId, SandboxInfo};
+use crate::{DurablePoint, Error, ErrorKind, Result, SandboxInfo};
 
 pub(crate) struct Sandbox {
-    /// Held for a whole operation, so that operations never interleave. True once the sandbox is removed.
-    turn: Mutex<bool>,
+    /// Held for a whole operation, so that operations never interleave.
+    turn: Mutex<Private>,
     /// Held only for an instant, so that listings never wait. Changed only by whoever has the turn.
     status: Mutex<Status>,
+    /// The latest guest from before it has answered, so that a removal need not wait for one that never does.
+    pub latest_guest: Mutex<Weak<Guest>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Private {
+    removed: bool,
+    /// Counts the sandbox's checkpoints as they are sealed.
+    pub sealed: u64,
+    /// Checkpoints up to this count are behind the one that the sandbox falls back to.
+    pub superseded: u64,
 }
 
 #[derive(Clone)]
@@ -35,12 +45,16 @@ pub(crate) struct Status {
 /// The right to change a sandbox.
 pub(crate) struct Turn<'a> {
     pub sandbox: &'a Arc<Sandbox>,
-    removed: MutexGuard<'a, bool>,
+    pub private: MutexGuard<'a, Private>,
 }
 
 impl Sandbox {
     pub fn new(record: Record) -> Arc<Self> {
-        Arc::new(Self { turn: false.into(), status: Status { record, guest: None }.into() })
+        Arc::new(Self {
+            turn: Mutex::default(),
+            status: Status { record, guest: None }.into(),
+            latest_guest: Mutex::default(),
+        })
     }
 
     pub fn status(&self) -> Status {
@@ -48,14 +62,21 @@ impl Sandbox {
     }
 
     pub fn take_turn(self: &Arc<Self>) -> Result<Turn<'_>> {
-        let removed = self.turn.lock();
-        if *removed {
+        self.turn_with(self.turn.lock())
+    }
+
+    pub fn take_turn_within(self: &Arc<Self>, time: Duration) -> Option<Result<Turn<'_>>> {
+        self.turn.try_lock_for(time).map(|private| self.turn_with(private))
+    }
+
+    fn turn_with<'a>(self: &'a Arc<Self>, private: MutexGuard<'a, Private>) -> Result<Turn<'a>> {
+        if private.removed {
             return Err(Error::new(
                 ErrorKind::NotFound,
                 format!("sandbox {} was removed", self.status().record.label()),
             ));
         }
-        Ok(Turn { sandbox: self, removed })
+        Ok(Turn { sandbox: self, private })
     }
 }
 
@@ -68,13 +89,18 @@ impl Turn<'_> {
         *self.sandbox.status.lock() = Status { record, guest };
     }
 
+    /// Notes that the sandbox now stands at its durable checkpoint, whatever others are still being saved.
+    pub fn supersede_checkpoints(&mut self) {
+        self.private.superseded = self.private.sealed;
+    }
+
     pub fn mark_removed(&mut self) {
-        *self.removed = true;
+        self.private.removed = true;
         self.sandbox.status.lock().guest = None;
     }
 }
 
-fn rfc3339(time: SystemTime) -> String {
+pub(crate) fn rfc3339(time: SystemTime) -> String {
     humantime::format_rfc3339_millis(time).to_string()
 }
 
@@ -103,52 +129,5 @@ impl Record {
             reason = reason.unwrap_or_default(),
             time = checkpoint.sealed_at,
         ))
-    }
-}
-
-#[derive(Default)]
-pub(crate) struct Sandboxes {
-    by_id: BTreeMap<String, Arc<Sandbox>>,
-    by_name: HashMap<String, SandboxId>,
-}
-
-impl Sandboxes {
-    pub fn insert(&mut self, sandbox: Arc<Sandbox>) {
-        let Record { id, name, .. } = sandbox.status().record;
-        self.by_name.extend(name.map(|name| (name, id.clone())));
-        self.by_id.insert(id.0, sandbox);
-    }
-
-    pub fn remove(&mut self, record: &Record) {
-        self.by_id.remove(record.id.as_str());
-        record.name.as_ref().map(|name| self.by_name.remove(name));
-    }
-
-    pub fn len(&self) -> usize {
-        self.by_id.len()
-    }
-
-    pub fn all(&self) -> Vec<Arc<Sandbox>> {
-        self.by_id.values().cloned().collect()
-    }
-
-    pub fn named(&self, name: &str) -> Option<Arc<Sandbox>> {
-        self.by_id.get(self.by_name.get(name)?.as_str()).cloned()
-    }
-
-    /// Finds a sandbox by its id, else by its name, else by the start of its id.
-    pub fn find(&self, reference: &str) -> Result<Arc<Sandbox>> {
-        if let Some(found) = self.by_id.get(reference).cloned().or_else(|| self.named(reference)) {
-            return Ok(found);
-        }
-        let from = self.by_id.range(reference.to_owned()..);
-        let mut matches = from.take_while(|(id, _)| !reference.is_empty() && id.starts_with(reference));
-        match (matches.next(), matches.next()) {
-            (Some((_, found)), None) => Ok(found.clone()),
-            (Some((first, _)), Some((second, _))) => Err(Error::invalid(format!(
-                "{reference:?} starts several ids, such as {first} and {second}; type more of it"
-            ))),
-            (None, _) => Err(Error::no_sandbox(reference)),
-        }
     }
 }

@@ -17,11 +17,11 @@ use forkling_vmm::Boot;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::assets::PackedDisk;
-use crate::catalog::Durable;
+use crate::catalog::{Durable, Survives};
 use crate::engine::Core;
 use crate::guest::{Guest, identity};
 use crate::recipe::AGENT;
-use crate::{CreateOptions, Error, ErrorKind, KvmAbility, Recipe, Result, Shape, format_size};
+use crate::{Baseline, CreateOptions, Error, ErrorKind, KvmAbility, Recipe, Result, Shape, format_size};
 
 pub const DEFAULT_TEMPLATE: &str = "code-interpreter-v1";
 /// The probe guest: no Linux and no agent, only commands on its serial port.
@@ -29,6 +29,9 @@ pub const PROBE_TEMPLATE: &str = "probe";
 
 /// Ample for 64 GiB on the emulated host.
 const BOOT_TIME: Duration = Duration::from_secs(600);
+
+/// What a boot and its seal take at most, page structures aside.
+const BOOT_MEMORY: u64 = 768 << 20;
 
 static PROGRAMS: LazyLock<String> =
     LazyLock::new(|| blake3::Hasher::new().update(AGENT).update(PROBE).finalize().to_string());
@@ -48,14 +51,14 @@ pub(crate) fn image_of(template: &str) -> Result<Option<DefaultDisk>> {
 
 /// Stands for all that decides a template's contents. When it changes, the template boots anew. Files in
 /// the cache are named after their contents, and a user's kernel is part of the template's key.
-fn fingerprint(Recipe { kernel, linux }: &Recipe, own_kernel: bool) -> String {
+fn fingerprint(Recipe { kernel, linux }: &Recipe, own_kernel: bool, baseline: Option<Baseline>) -> String {
     let name = |path: Option<&Path>| {
         path.and_then(Path::file_name).unwrap_or_default().to_string_lossy().into_owned()
     };
     let (kernel, disk) =
         (kernel.as_deref().filter(|_| !own_kernel), linux.as_ref().map(|linux| &*linux.disk.raw));
     let warm_up = linux.as_ref().map_or("", |linux| linux.warm_up);
-    key(&[&PROGRAMS, Recipe::COMMAND_LINE, &name(kernel), &name(disk), warm_up])
+    key(&[&PROGRAMS, Recipe::COMMAND_LINE, &name(kernel), &name(disk), warm_up, &format!("{baseline:?}")])
 }
 
 impl Core {
@@ -63,16 +66,18 @@ impl Core {
     pub(crate) fn template(&self, options: &CreateOptions) -> Result<(Durable, Arc<Checkpoint>)> {
         let CreateOptions { template, shape, kernel, name: _ } = options;
         let Shape { cpus, memory_bytes, disk_bytes } = shape;
-        let kernel_key = kernel.as_deref().map(file_key).transpose()?;
+        let kernel_key = kernel.as_deref().map(file_key).transpose()?.map(|key| format!(",kernel={key}"));
         let key = format!(
-            "{template} {cpus} {memory_bytes} {disk_bytes} {}",
-            kernel_key.as_deref().unwrap_or("default")
+            "{template},cpus={cpus},memory={}M,disk={}M{}",
+            memory_bytes >> 20,
+            disk_bytes >> 20,
+            kernel_key.unwrap_or_default()
         );
 
         let turn = self.template_turns.lock().entry(key.clone()).or_default().clone();
         let _turn = turn.lock();
-        let recipe =
-            Recipe::of(&self.cache, options).map(|recipe| (fingerprint(&recipe, kernel.is_some()), recipe));
+        let recipe = Recipe::of(&self.cache, options)
+            .map(|recipe| (fingerprint(&recipe, kernel.is_some(), self.cpu_baseline), recipe));
 
         // With the cache cleared, the template that there is beats none. One that this host cannot start
         // is replaced: unlike a sandbox, it holds nothing of the user's.
@@ -92,14 +97,18 @@ impl Core {
         let (fingerprint, recipe) = recipe?;
 
         let build = || -> Result<_> {
+            self.check_memory(shape.memory_bytes.min(BOOT_MEMORY))?;
             let checkpoint = self.boot(*shape, &recipe)?;
             let durable = Durable { id: checkpoint.id(), sealed_at: SystemTime::now() };
             self.persist(&checkpoint)?;
-            self.catalog.put_template(&key, &fingerprint, &checkpoint, durable.sealed_at)?;
+            self.catalog.write(Survives::PowerCut, |change| {
+                change.add_checkpoint(&checkpoint, durable.sealed_at)?;
+                change.put_template(&key, &fingerprint, durable.id)
+            })?;
             Ok((durable, checkpoint))
         };
         build().map_err(|error| {
-            self.collect_now();
+            self.collect_or_warn();
             error.during(format_args!("cannot boot the template {template} with {shape}"))
         })
     }

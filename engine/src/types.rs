@@ -74,21 +74,23 @@ impl Default for CreateOptions {
     }
 }
 
+pub(crate) fn check_name(name: &str) -> Result<()> {
+    let allowed = name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+        && name.len() <= MAX_NAME;
+    allowed.then_some(()).ok_or_else(|| {
+        Error::invalid(format!(
+            "{name:?} cannot be a name: use up to {MAX_NAME} letters, digits, '.', '_' and '-', \
+             starting with a letter or digit"
+        ))
+    })
+}
+
 impl CreateOptions {
     /// Refuses what is wrong whatever the home holds, and rounds the shape.
     pub fn validated(self) -> Result<Self> {
         template::image_of(&self.template)?;
-        if let Some(name) = &self.name {
-            let allowed = name.starts_with(|c: char| c.is_ascii_alphanumeric())
-                && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
-                && name.len() <= MAX_NAME;
-            if !allowed {
-                return Err(Error::invalid(format!(
-                    "{name:?} cannot be a name: use up to {MAX_NAME} letters, digits, '.', '_' and '-', \
-                     starting with a letter or digit"
-                )));
-            }
-        }
+        self.name.as_deref().map(check_name).transpose()?;
         self.kernel.as_deref().map(crate::check_kernel).transpose()?;
         Ok(Self { shape: self.shape.validated()?, ..self })
     }
@@ -121,6 +123,30 @@ pub struct DurablePoint {
     pub id: String,
     /// RFC 3339, in UTC.
     pub sealed_at: String,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct CheckpointOptions {
+    pub name: Option<String>,
+    /// Return only once the checkpoint is durable.
+    pub wait: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct CheckpointInfo {
+    pub id: String,
+    pub name: Option<String>,
+    /// The sandbox it was taken of, which may be gone.
+    pub sandbox: SandboxId,
+    pub template: String,
+    pub shape: Shape,
+    /// RFC 3339, in UTC.
+    pub sealed_at: String,
+    /// Whether it would survive a power cut.
+    pub durable: bool,
 }
 
 /// Counts are of 4 KiB pages of memory, since the sandbox last started.

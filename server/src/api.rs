@@ -7,9 +7,9 @@ use axum::extract::{DefaultBodyLimit, Path, Request, State};
 use axum::http::StatusCode;
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
+use axum::routing::{delete, get, post};
 use axum::{Json, Router};
-use forkling_engine::{Engine, Error, ErrorKind, SandboxInfo};
+use forkling_engine::{CheckpointInfo, Engine, Error, ErrorKind, SandboxInfo};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
@@ -49,6 +49,7 @@ impl From<Error> for Refusal {
             ErrorKind::NotFound => StatusCode::NOT_FOUND,
             ErrorKind::Invalid => StatusCode::BAD_REQUEST,
             ErrorKind::Conflict | ErrorKind::NeedsSetup => StatusCode::CONFLICT,
+            ErrorKind::Exhausted => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
         Self(status, error)
@@ -67,6 +68,17 @@ pub(crate) fn router(daemon: Arc<Daemon>) -> Router {
     let routes = Router::new()
         .route("/shutdown", post(shutdown))
         .route("/templates/prepare", post(prepare))
+        .route("/confinement", get(async |State(daemon): Shared| daemon.answer(Engine::confinement).await))
+        .route("/store", get(async |State(daemon): Shared| daemon.answer(Engine::usage).await))
+        .route("/store/collect", post(async |State(daemon): Shared| daemon.answer(Engine::collect).await))
+        .route("/store/verify", post(async |State(daemon): Shared| daemon.answer(Engine::verify).await))
+        .route(
+            "/checkpoints",
+            get(async |State(daemon): Shared| daemon.answer(|engine| Ok(engine.checkpoints())).await),
+        )
+        .route("/checkpoints/{checkpoint}", delete(remove))
+        .route("/checkpoints/{checkpoint}/fork", post(fork))
+        .route("/sandboxes/{sandbox}/checkpoint", post(checkpoint))
         .route("/sandboxes", get(list).post(create))
         .route("/sandboxes/{sandbox}", get(inspect).delete(remove))
         .route("/sandboxes/{sandbox}/pause", post(pause))
@@ -104,6 +116,13 @@ impl Daemon {
         tokio::task::spawn_blocking(move || work(&daemon.engine)).await.map_err(Error::failed)?
     }
 
+    async fn answer<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Engine) -> Result<T, Error> + Send + 'static,
+    ) -> Answer<Json<T>> {
+        Ok(Json(self.call(work).await?))
+    }
+
     pub async fn stop(self: &Arc<Self>) -> Result<(), Error> {
         let daemon = self.clone();
         self.call(move |engine| engine.shut_down().map(|()| daemon.stopped.notify_one())).await
@@ -124,31 +143,31 @@ async fn shutdown(State(daemon): Shared) -> Answer<Json<()>> {
 }
 
 async fn prepare(State(daemon): Shared, body: Bytes) -> Answer<Json<()>> {
-    Ok(Json(daemon.call(move |engine| engine.prepare(parse(&body)?)).await?))
+    daemon.answer(move |engine| engine.prepare(parse(&body)?)).await
 }
 
 async fn list(State(daemon): Shared) -> Answer<Json<Vec<SandboxInfo>>> {
-    Ok(Json(daemon.call(|engine| Ok(engine.list())).await?))
+    daemon.answer(|engine| Ok(engine.list())).await
 }
 
 async fn create(State(daemon): Shared, body: Bytes) -> Answer<Json<SandboxInfo>> {
-    Ok(Json(daemon.call(move |engine| engine.create(parse(&body)?)).await?))
+    daemon.answer(move |engine| engine.create(parse(&body)?)).await
 }
 
 async fn inspect(State(daemon): Shared, Path(sandbox): Path<String>) -> Answer<Json<SandboxInfo>> {
-    Ok(Json(daemon.call(move |engine| engine.inspect(&sandbox)).await?))
+    daemon.answer(move |engine| engine.inspect(&sandbox)).await
 }
 
 async fn remove(State(daemon): Shared, Path(sandbox): Path<String>) -> Answer<Json<()>> {
-    Ok(Json(daemon.call(move |engine| engine.remove(&sandbox)).await?))
+    daemon.answer(move |engine| engine.remove(&sandbox)).await
 }
 
 async fn pause(State(daemon): Shared, Path(sandbox): Path<String>) -> Answer<Json<SandboxInfo>> {
-    Ok(Json(daemon.call(move |engine| engine.pause(&sandbox)).await?))
+    daemon.answer(move |engine| engine.pause(&sandbox)).await
 }
 
 async fn resume(State(daemon): Shared, Path(sandbox): Path<String>) -> Answer<Json<SandboxInfo>> {
-    Ok(Json(daemon.call(move |engine| engine.resume(&sandbox)).await?))
+    daemon.answer(move |engine| engine.resume(&sandbox)).await
 }
 
 async fn fork(
@@ -156,7 +175,15 @@ async fn fork(
     Path(sandbox): Path<String>,
     body: Bytes,
 ) -> Answer<Json<Vec<SandboxInfo>>> {
-    Ok(Json(daemon.call(move |engine| engine.fork(&sandbox, parse::<ForkRequest>(&body)?.count)).await?))
+    daemon.answer(move |engine| engine.fork(&sandbox, parse::<ForkRequest>(&body)?.count)).await
+}
+
+async fn checkpoint(
+    State(daemon): Shared,
+    Path(sandbox): Path<String>,
+    body: Bytes,
+) -> Answer<Json<CheckpointInfo>> {
+    daemon.answer(move |engine| engine.checkpoint(&sandbox, parse(&body)?)).await
 }
 
 async fn logs(State(daemon): Shared, Path(sandbox): Path<String>) -> Answer<Vec<u8>> {

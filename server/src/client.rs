@@ -4,7 +4,10 @@
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
 
-use forkling_engine::{CreateOptions, Error, Home, Result, SandboxInfo};
+use forkling_engine::{
+    CheckpointInfo, CheckpointOptions, Collection, Confinement, CreateOptions, Error, Home, Result,
+    SandboxInfo, Usage, Verification,
+};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -68,6 +71,30 @@ impl Client {
 
     pub fn fork(&self, sandbox: &str, count: usize) -> Result<Vec<SandboxInfo>> {
         self.call("POST", &path(sandbox, "/fork")?, Some(&ForkRequest { count }))
+    }
+
+    pub fn checkpoint(&self, sandbox: &str, options: &CheckpointOptions) -> Result<CheckpointInfo> {
+        self.call("POST", &path(sandbox, "/checkpoint")?, Some(options))
+    }
+
+    pub fn checkpoints(&self) -> Result<Vec<CheckpointInfo>> {
+        self.call("GET", "/checkpoints", None::<&()>)
+    }
+
+    pub fn usage(&self) -> Result<Usage> {
+        self.call("GET", "/store", None::<&()>)
+    }
+
+    pub fn collect(&self) -> Result<Collection> {
+        self.call("POST", "/store/collect", None::<&()>)
+    }
+
+    pub fn verify(&self) -> Result<Verification> {
+        self.call("POST", "/store/verify", None::<&()>)
+    }
+
+    pub fn confinement(&self) -> Result<Confinement> {
+        self.call("GET", "/confinement", None::<&()>)
     }
 
     pub fn logs(&self, sandbox: &str) -> Result<Vec<u8>> {

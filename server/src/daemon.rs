@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use axum::serve::ListenerExt;
 use forkling_emulator::{Access, EmulatedHost, Job, Share};
-use forkling_engine::{Config, Engine, Error, ErrorKind, Home, HomeLock, Result};
+use forkling_engine::{Config, Engine, Error, ErrorKind, FAILPOINT_VARIABLE, Home, HomeLock, Result};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tokio::sync::Notify;
@@ -31,11 +31,13 @@ pub struct ServeOptions {
     pub port: u16,
     /// This process is the one inside the emulated host.
     pub inside: bool,
+    /// The flags of `serve` that gave `engine` its settings, for the daemon inside the emulated host.
+    pub flags: Vec<String>,
 }
 
 impl ServeOptions {
     pub fn new(engine: Config, host: Host) -> Self {
-        Self { engine, host, port: 0, inside: false }
+        Self { engine, host, port: 0, inside: false, flags: Vec::new() }
     }
 }
 
@@ -60,7 +62,7 @@ pub fn serve(options: ServeOptions) -> Result<()> {
     let status = Status::new(options.host.kind, listener.local_addr().map_err(Error::failed)?.port());
     match options.host.kind {
         HostKind::Native => run(options.engine, lock, listener, || announce(&home, status)),
-        HostKind::Emulated => supervise(&options.engine, listener, status),
+        HostKind::Emulated => supervise(&options.engine, options.flags, listener, status),
     }
 }
 
@@ -114,8 +116,8 @@ fn run(
 }
 
 /// Runs the daemon inside the emulated host, on the same home and cache, and relays its log.
-fn supervise(config: &Config, listener: TcpListener, status: Status) -> Result<()> {
-    let Config { home, cache, lazy, .. } = config;
+fn supervise(config: &Config, flags: Vec<String>, listener: TcpListener, status: Status) -> Result<()> {
+    let Config { home, cache, .. } = config;
     let no_kernel =
         || Error::new(ErrorKind::NeedsSetup, "the emulated host needs the kernel; run `forkling setup`");
     let kernel = cache.kernel().ok_or_else(no_kernel)?;
@@ -125,17 +127,18 @@ fn supervise(config: &Config, listener: TcpListener, status: Status) -> Result<(
 
     let mut arguments =
         ["serve", "--inside-emulated-host", "--port", &port.to_string()].map(str::to_owned).to_vec();
-    arguments.extend((!lazy).then(|| "--eager".to_owned()));
+    arguments.extend(flags);
     let (home_path, cache_path) = (home.path().to_owned(), cache.path().to_owned());
-    let environment = [("FORKLING_HOME", &home_path), ("FORKLING_CACHE", &cache_path)]
+    let mut environment = [("FORKLING_HOME", &home_path), ("FORKLING_CACHE", &cache_path)]
         .map(|(name, path)| (name.to_owned(), path.to_string_lossy().into_owned()))
         .to_vec();
+    environment.extend(std::env::var(FAILPOINT_VARIABLE).map(|plan| (FAILPOINT_VARIABLE.to_owned(), plan)));
     fs::create_dir_all(home.store()).map_err(Error::on_file("create", &home.store()))?;
     // Every file in the store is synced before it counts.
     let shares =
         [(cache_path, Access::Read), (home_path, Access::WriteThrough), (home.store(), Access::WriteBack)];
     let shares = shares.map(|(path, access)| Share { path, access }).to_vec();
-    let job = Job { arguments, environment, shares };
+    let job = Job { arguments, environment, shares, ..Job::default() };
 
     let mut host =
         EmulatedHost::start(&kernel, Host::emulated_memory()?, &job, Some(port)).map_err(Error::failed)?;

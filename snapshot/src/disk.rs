@@ -6,8 +6,12 @@ use std::path::Path;
 
 use crate::error::{Doing, Error, Result};
 use crate::layer_file::LayerFile;
+use crate::layer_ram::create_memfd;
 use crate::page::{Mask, PAGE_SIZE, Page, PageSet, WINDOW_SIZE, Window, by_window, bytes_of, is_zero};
 use crate::{Image, Layer, LayerId, Store};
+
+/// A guest whose writes the host refuses is held up beyond this.
+const MAX_HELD: usize = 16 << 20;
 
 pub struct Disk {
     store: Store,
@@ -15,11 +19,13 @@ pub struct Disk {
     /// Made at the first write, so that starting a sandbox creates no file.
     writes: Option<File>,
     written: PageSet,
+    /// While the host refuses writes they go to RAM. This is how many bytes have, since it last took one.
+    held: Option<usize>,
 }
 
 impl Disk {
     pub fn new(store: &Store, image: Image) -> Self {
-        Self { store: store.clone(), image, writes: None, written: PageSet::default() }
+        Self { store: store.clone(), image, writes: None, written: PageSet::default(), held: None }
     }
 
     /// Compresses the raw disk file `raw` into the layer file `packed`, for [`Store::adopt`]. The id must
@@ -66,24 +72,54 @@ impl Disk {
                     .read_exact_at(&mut piece[within(&run)], window.page(run.start).offset())
                     .doing("read a guest's disk")?;
             }
-            for (run, owner) in self.image.map.extents(window, wanted & !written) {
-                match owner {
-                    Some(layer) => layer.read(window.page(run.start), &mut piece[within(&run)])?,
-                    None => piece[within(&run)].fill(0),
-                }
+            for run in (wanted & !written).runs() {
+                self.image.read(window.page(run.start), &mut piece[within(&run)])?;
             }
         }
         Ok(())
     }
 
-    pub fn write(&mut self, offset: u64, mut bytes: &[u8]) -> Result<()> {
+    /// Keeps in RAM what the host refuses, since an I/O error would cost the guest its data. So ask
+    /// [`Self::is_backed_up`] first.
+    pub fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
         let (first, count) = self.pages(offset, bytes.len() as u64)?;
+        if self.held.is_none() {
+            let Err(error) = self.write_pages(first, count, bytes) else { return Ok(()) };
+            tracing::warn!("{error}; the guest will wait until the host takes writes again");
+            self.seal();
+        }
+        *self.held.get_or_insert(0) += bytes.len();
+        self.write_pages(first, count, bytes)
+    }
+
+    /// Whether too much is in RAM already, and the host still refuses as much again.
+    pub fn is_backed_up(&mut self) -> bool {
+        if self.held.is_none_or(|held| held < MAX_HELD) {
+            return false;
+        }
+        // Moving the pages frees their RAM, and shows that there is room.
+        let moved = self.store.scratch_file().and_then(|file| {
+            let mut buffer = vec![0; WINDOW_SIZE];
+            for (window, run) in
+                self.written.windows().flat_map(|(window, mask)| mask.runs().map(move |run| (window, run)))
+            {
+                let (offset, bytes) = (window.page(run.start).offset(), &mut buffer[..run.len() * PAGE_SIZE]);
+                self.read(offset, bytes)?;
+                file.write_all_at(bytes, offset).doing("write a guest's disk")?;
+            }
+            file.write_all_at(&[0], self.image.size()).doing("write a guest's disk").map(|()| file)
+        });
+        moved.map(|file| (self.writes, self.held) = (Some(file), None)).is_err()
+    }
+
+    fn write_pages(&mut self, first: Page, count: usize, mut bytes: &[u8]) -> Result<()> {
         for (window, slots) in by_window(first, count) {
             let piece = bytes.split_off(..slots.len() * PAGE_SIZE).expect("the pieces add up");
             let data = nonzero(slots.start, piece);
             for run in data.runs() {
                 let writes = match &mut self.writes {
                     Some(file) => file,
+                    none if self.held.is_some() => none.insert(create_memfd(0)?),
                     none => none.insert(self.store.scratch_file()?),
                 };
                 let contents = &piece[bytes_of(&(run.start - slots.start..run.end - slots.start))];

@@ -5,6 +5,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use crate::error::{Doing, Result};
+use crate::failpoint;
 
 pub(crate) const UNFINISHED: &str = "tmp";
 
@@ -14,10 +15,12 @@ pub(crate) fn put(path: &Path, write: impl FnOnce(&File) -> Result<()>) -> Resul
     let result = (|| {
         let mut options = File::options();
         options.write(true).create(true).truncate(true).mode(0o600);
-        let file = options.open(&unfinished).on_file("create", path)?;
+        let file =
+            failpoint("create a file").and_then(|()| options.open(&unfinished)).on_file("create", path)?;
+        failpoint("write a file").on_file("write", path)?;
         write(&file)?;
-        file.sync_data().on_file("sync", path)?;
-        fs::rename(&unfinished, path).on_file("rename", &unfinished)
+        failpoint("sync a file").and_then(|()| file.sync_data()).on_file("sync", path)?;
+        failpoint("rename a file").and_then(|()| fs::rename(&unfinished, path)).on_file("rename", &unfinished)
     })();
     if result.is_err() {
         // If this fails too, the next opening of the store removes the file.
@@ -27,5 +30,5 @@ pub(crate) fn put(path: &Path, write: impl FnOnce(&File) -> Result<()>) -> Resul
 }
 
 pub(crate) fn sync_folder(folder: &Path) -> Result<()> {
-    File::open(folder).and_then(|folder| folder.sync_all()).on_file("sync", folder)
+    failpoint("sync the folder").and_then(|()| File::open(folder)?.sync_all()).on_file("sync", folder)
 }

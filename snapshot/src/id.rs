@@ -1,24 +1,25 @@
-//! Random names for layers and checkpoints.
+//! Names for layers and checkpoints, which no other process anywhere will choose.
 
 use std::fmt;
+use std::io::Read;
 use std::str::FromStr;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 
-macro_rules! random_id {
+fn random() -> [u8; 16] {
+    let mut bytes = [0; 16];
+    // Requests of up to 256 bytes are never cut short or interrupted.
+    getrandom(&mut bytes, GetRandomFlags::empty()).expect("the kernel has getrandom");
+    bytes
+}
+
+macro_rules! id {
     ($name:ident) => {
         #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
         pub struct $name(pub [u8; 16]);
-
-        impl $name {
-            pub(crate) fn random() -> Self {
-                let mut bytes = [0; 16];
-                // Requests of up to 256 bytes are never cut short or interrupted.
-                getrandom(&mut bytes, GetRandomFlags::empty()).expect("the kernel has getrandom");
-                Self(bytes)
-            }
-        }
 
         impl fmt::Display for $name {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -42,5 +43,32 @@ macro_rules! random_id {
     };
 }
 
-random_id!(LayerId);
-random_id!(CheckpointId);
+id!(LayerId);
+id!(CheckpointId);
+
+impl CheckpointId {
+    pub(crate) fn new() -> Self {
+        Self(random())
+    }
+}
+
+impl LayerId {
+    /// A process counts up from a random number, so that a list of its layers compresses well.
+    pub(crate) fn new() -> Self {
+        static FIRST: LazyLock<u128> = LazyLock::new(|| u128::from_be_bytes(random()));
+        static MADE: AtomicU64 = AtomicU64::new(0);
+        Self(FIRST.wrapping_add(MADE.fetch_add(1, Ordering::Relaxed).into()).to_be_bytes())
+    }
+
+    /// The ids' bytes as one zstd frame.
+    pub fn pack(ids: &[Self]) -> Vec<u8> {
+        let plain: Vec<u8> = ids.iter().flat_map(|id| id.0).collect();
+        zstd::bulk::compress(&plain, 1).expect("the level is valid")
+    }
+
+    pub fn unpack(packed: &[u8]) -> std::io::Result<Vec<Self>> {
+        let mut plain = Vec::new();
+        zstd::Decoder::with_buffer(packed)?.take(1 << 28).read_to_end(&mut plain)?;
+        Ok(plain.as_chunks().0.iter().copied().map(Self).collect())
+    }
+}

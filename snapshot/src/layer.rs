@@ -58,12 +58,12 @@ impl Layer {
 
     pub(crate) fn from_memfd(store: &Store, memfd: File, pages: PageSet) -> Result<Self> {
         let ram = LayerRam::complete(memfd, pages.count(), store.resident_counter())?;
-        let id = LayerId::random();
+        let id = LayerId::new();
         Ok(store.layer(id, || Self::new(store, id, pages.into(), ram.into(), Place::Nowhere)))
     }
 
     pub(crate) fn from_disk_writes(store: &Store, file: File, pages: PageSet) -> Self {
-        let id = LayerId::random();
+        let id = LayerId::new();
         store.layer(id, || Self::new(store, id, pages.into(), OnceLock::new(), Place::Plain(file.into())))
     }
 
@@ -183,14 +183,22 @@ impl Layer {
     pub(crate) fn compress(&self, go_on: impl Fn() -> Result<()> + Sync) -> Result<()> {
         // Nothing here may wait for this thread, which runs at the lowest priority: a layer that has a file
         // is not persisted again, and the two files are equal to any reader.
-        self.write(true, go_on)
+        let old = self.file()?;
+        self.write(true, go_on)?;
+        // Without a journal, the old file could be freed on disk before the folder names the new one.
+        self.0.store.sync().map(|()| drop(old))
     }
 
     fn write(&self, compress: bool, go_on: impl Fn() -> Result<()> + Sync) -> Result<()> {
         let read = |first, bytes: &mut [u8]| go_on().and_then(|()| self.read(first, bytes));
         LayerFile::write(&self.0.store.layer_path(self.id()), self.id(), self.pages()?, compress, read)?;
-        *self.0.place.lock() = Place::Stored(None);
+        self.reopen();
         Ok(())
+    }
+
+    /// Turns to the file that has just been put in the store.
+    pub(crate) fn reopen(&self) {
+        *self.0.place.lock() = Place::Stored(None);
     }
 }
 

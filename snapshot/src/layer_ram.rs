@@ -87,7 +87,9 @@ impl LayerRam {
     pub fn fill(&self, pages: &[Page], contents: &[u8]) -> usize {
         // The copying is done outside the lock, so that threads fill side by side. Two that fill the same
         // page write the same bytes.
-        let Some(mapping) = self.filling.lock().as_ref().map(|filling| filling.mapping.clone()) else { return 0 };
+        let Some(mapping) = self.filling.lock().as_ref().map(|filling| filling.mapping.clone()) else {
+            return 0;
+        };
         for (first, run) in adjacent(pages) {
             mapping.write(first, &contents[bytes_of(&run)]);
         }

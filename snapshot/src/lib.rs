@@ -8,6 +8,7 @@ mod checkpoint;
 mod disk;
 mod durable;
 mod error;
+mod failpoint;
 mod header;
 mod id;
 mod layer;
@@ -15,18 +16,23 @@ mod layer_file;
 mod layer_ram;
 mod map;
 mod memory;
+mod merge;
 mod page;
 mod parallel;
+mod registry;
 mod store;
+mod verify;
 mod working_set;
 
 pub use checkpoint::{Checkpoint, Image};
 pub use disk::Disk;
 pub use error::{Error, Result};
+pub use failpoint::{FAILPOINT_VARIABLE, failpoint};
 pub use id::{CheckpointId, LayerId};
 pub use layer::Layer;
 pub use memory::{
     Draft, GuestRam, Handles, MapOp, Memory, MemoryStats, Plan, Sealed, Userfaultfd, UserfaultfdSource,
 };
 pub use page::{PAGE_SIZE, Page, WINDOW_SIZE, Window};
-pub use store::{Pins, Store};
+pub use store::{Pins, Sizes, Store};
+pub use verify::Verifier;

@@ -2,19 +2,19 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
-use std::hash::Hash;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
 use crate::error::{Doing, Result};
 use crate::layer_file::LayerFile;
 use crate::page::PAGE_SIZE;
-use crate::{Checkpoint, CheckpointId, Image, Layer, LayerId, durable, layer};
+use crate::registry::Registry;
+use crate::{Checkpoint, CheckpointId, Image, Layer, LayerId, durable, failpoint, layer};
 
 const LAYER: &str = "layer";
 const WORKING_SET: &str = "hot";
@@ -36,6 +36,8 @@ struct Inner {
     /// Held while compressing. True once the folder has been searched for what an earlier process left.
     compressing: Mutex<bool>,
     closing: AtomicBool,
+    /// Layers that a [`Verifier`](crate::Verifier) has found fault with.
+    damaged: Mutex<HashSet<LayerId>>,
 }
 
 /// Layers and checkpoints whose files must stay.
@@ -43,6 +45,30 @@ struct Inner {
 pub struct Pins {
     pub layers: HashSet<LayerId>,
     pub checkpoints: HashSet<CheckpointId>,
+}
+
+/// In bytes.
+#[derive(Default)]
+pub struct Sizes {
+    pub total: u64,
+    pub layers: HashMap<LayerId, u64>,
+    pub checkpoints: HashMap<CheckpointId, u64>,
+}
+
+/// What a file in the store belongs to.
+enum Stored {
+    Layer(LayerId),
+    Checkpoint(CheckpointId),
+}
+
+impl Stored {
+    fn of(path: &Path) -> Option<Self> {
+        match path.file_name()?.to_str()?.split_once('.')? {
+            (id, LAYER | WORKING_SET) => id.parse().ok().map(Self::Layer),
+            (id, CHECKPOINT) => id.parse().ok().map(Self::Checkpoint),
+            _ => None,
+        }
+    }
 }
 
 impl Store {
@@ -68,19 +94,24 @@ impl Store {
             uncompressed: Mutex::default(),
             compressing: Mutex::default(),
             closing: AtomicBool::new(false),
+            damaged: Mutex::default(),
         })))
     }
 
     /// A new checkpoint, which is on disk only after [`Self::persist`].
     pub fn checkpoint(&self, memory: Image, disk: Image, state: Vec<u8>) -> Arc<Checkpoint> {
-        let id = CheckpointId::random();
+        let id = CheckpointId::new();
         self.0.checkpoints.lock().get_or(id, || Arc::new(Checkpoint { id, memory, disk, state }))
     }
 
     /// Returns once the checkpoint and every layer it names, inherited ones too, would survive a power cut.
     pub fn persist(&self, checkpoint: &Checkpoint) -> Result<()> {
         checkpoint.layers().into_iter().try_for_each(Layer::persist)?;
-        checkpoint.write(&self.path(checkpoint.id, CHECKPOINT))?;
+        checkpoint.write(&self.checkpoint_path(checkpoint.id))?;
+        self.sync()
+    }
+
+    pub(crate) fn sync(&self) -> Result<()> {
         durable::sync_folder(&self.0.folder)
     }
 
@@ -89,16 +120,16 @@ impl Store {
         if let Some(live) = self.0.checkpoints.lock().get(&id) {
             return Ok(live);
         }
-        let loaded = Arc::new(Checkpoint::read(self, &self.path(id, CHECKPOINT), id)?);
+        let loaded = Arc::new(Checkpoint::read(self, &self.checkpoint_path(id), id)?);
         Ok(self.0.checkpoints.lock().get_or(id, || loaded))
     }
 
-    /// Copies in the layer file `packed`, unless the store has it, and returns an image of that layer alone
+    /// Copies in the layer file `packed`, unless the store has it undamaged, and returns an image of that layer alone
     /// with at least `size` bytes.
     pub fn adopt(&self, packed: &Path, id: LayerId, size: u64) -> Result<Image> {
         let _not_collecting = self.0.collecting.lock();
         let (layer, path) = (Layer::stored(self, id), self.layer_path(id));
-        if !path.exists() {
+        if !path.exists() || self.0.damaged.lock().remove(&id) {
             let mut source = File::open(packed).on_file("open", packed)?;
             // `io::copy` would splice, which between the emulated host's shares moves a page at a time.
             let mut buffer = vec![0; 4 << 20];
@@ -110,11 +141,16 @@ impl Store {
                     }
                 }
             })?;
+            layer.reopen();
         }
         let pages = layer.pages()?;
         let mut image = Image::zeros(size.max(pages.span()));
         pages.windows().for_each(|(window, mask)| image.map.assign(window, mask, Some(&layer)));
         Ok(image)
+    }
+
+    pub(crate) fn note_damage(&self, id: LayerId) {
+        self.0.damaged.lock().insert(id);
     }
 
     pub(crate) fn compress_later(&self, id: LayerId) {
@@ -137,9 +173,8 @@ impl Store {
         let go_on =
             || if closing() { Err(io::ErrorKind::Interrupted).doing("compress a layer") } else { Ok(()) };
         let work = || {
-            let live: Vec<_> =
-                self.0.layers.lock().entries.values().filter_map(Weak::upgrade).map(Layer).collect();
-            for layer in live.into_iter().filter(Layer::has_new_working_set) {
+            let live = self.0.layers.lock().values();
+            for layer in live.into_iter().map(Layer).filter(Layer::has_new_working_set) {
                 layer.store_working_set(go_on)?;
             }
             while let Some(id) = { self.0.uncompressed.lock().pop() } {
@@ -164,6 +199,22 @@ impl Store {
         self.0.resident_pages.load(Ordering::Relaxed) * PAGE_SIZE as u64
     }
 
+    /// The size of every stored file. A layer's includes its working set.
+    pub fn sizes(&self) -> Result<Sizes> {
+        let mut sizes = Sizes::default();
+        for path in files_in(&self.0.folder)? {
+            // A file may be collected meanwhile.
+            let len = fs::metadata(&path).map_or(0, |found| found.len());
+            sizes.total += len;
+            match Stored::of(&path) {
+                Some(Stored::Layer(id)) => *sizes.layers.entry(id).or_default() += len,
+                Some(Stored::Checkpoint(id)) => _ = sizes.checkpoints.insert(id, len),
+                None => {}
+            }
+        }
+        Ok(sizes)
+    }
+
     /// What this process is using now.
     pub fn pins(&self) -> Pins {
         Pins { layers: self.0.layers.lock().live(), checkpoints: self.0.checkpoints.lock().live() }
@@ -173,20 +224,21 @@ impl Store {
     ///
     /// `needed` must add the catalog's names to [`Self::pins`] while the catalog cannot change, since a
     /// file passes from one to the other. It is called after the listing, so a newer file is never lost.
-    pub fn collect<E: From<crate::Error>>(&self, needed: impl FnOnce() -> Result<Pins, E>) -> Result<u64, E> {
+    pub fn collect(&self, needed: impl FnOnce() -> Pins) -> Result<u64> {
         let _collecting = self.0.collecting.lock();
         let files = files_in(&self.0.folder)?;
-        let needed = needed()?;
+        let needed = needed();
         let mut freed = 0;
         for path in files {
-            let name = path.file_name().and_then(|name| name.to_str()?.split_once('.'));
-            let unused = match name {
-                Some((id, LAYER | WORKING_SET)) => id.parse().is_ok_and(|id| !needed.layers.contains(&id)),
-                Some((id, CHECKPOINT)) => id.parse().is_ok_and(|id| !needed.checkpoints.contains(&id)),
-                _ => false,
-            };
+            let unused = Stored::of(&path).is_some_and(|stored| match stored {
+                Stored::Layer(id) => !needed.layers.contains(&id),
+                Stored::Checkpoint(id) => !needed.checkpoints.contains(&id),
+            });
             if unused {
-                match fs::metadata(&path).and_then(|found| fs::remove_file(&path).map(|()| found.len())) {
+                match failpoint("collect a file")
+                    .and_then(|()| fs::metadata(&path))
+                    .and_then(|found| fs::remove_file(&path).map(|()| found.len()))
+                {
                     Err(error) if error.kind() == ErrorKind::NotFound => {}
                     other => freed += other.on_file("remove", &path)?,
                 }
@@ -197,6 +249,10 @@ impl Store {
 
     fn path(&self, id: impl std::fmt::Display, kind: &str) -> PathBuf {
         self.0.folder.join(format!("{id}.{kind}"))
+    }
+
+    pub(crate) fn checkpoint_path(&self, id: CheckpointId) -> PathBuf {
+        self.path(id, CHECKPOINT)
     }
 
     pub(crate) fn layer_path(&self, id: LayerId) -> PathBuf {
@@ -217,7 +273,7 @@ impl Store {
 
     /// A file with no name. `O_TMPFILE` would do, but the emulated host's 9p share lacks it.
     pub(crate) fn scratch_file(&self) -> Result<File> {
-        let path = self.0.scratch.join(format!("{}.{}", LayerId::random(), durable::UNFINISHED));
+        let path = self.0.scratch.join(format!("{}.{}", LayerId::new(), durable::UNFINISHED));
         let mut options = File::options();
         let file = options.read(true).write(true).create_new(true).mode(0o600).open(&path);
         let file = file.on_file("create", &path)?;
@@ -230,38 +286,4 @@ fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
     fs::read_dir(folder)
         .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>())
         .on_file("list", folder)
-}
-
-/// Finds the live value with a given id without keeping it alive.
-struct Registry<K, V> {
-    entries: HashMap<K, Weak<V>>,
-    prune_at: usize,
-}
-
-impl<K, V> Default for Registry<K, V> {
-    fn default() -> Self {
-        Self { entries: HashMap::new(), prune_at: 0 }
-    }
-}
-
-impl<K: Copy + Eq + Hash, V> Registry<K, V> {
-    fn get(&self, id: &K) -> Option<Arc<V>> {
-        self.entries.get(id)?.upgrade()
-    }
-
-    fn get_or(&mut self, id: K, make: impl FnOnce() -> Arc<V>) -> Arc<V> {
-        self.get(&id).unwrap_or_else(|| {
-            if self.entries.len() >= self.prune_at {
-                self.entries.retain(|_, value| value.strong_count() > 0);
-                self.prune_at = 2 * self.entries.len() + 64;
-            }
-            let value = make();
-            self.entries.insert(id, Arc::downgrade(&value));
-            value
-        })
-    }
-
-    fn live(&self) -> HashSet<K> {
-        self.entries.iter().filter(|(_, value)| value.strong_count() > 0).map(|(id, _)| *id).collect()
-    }
 }

@@ -2,9 +2,9 @@
 #![allow(dead_code)] // Each test program uses its own part of this.
 
 use std::io::Write;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::mpsc;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
@@ -26,6 +26,17 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
 
 pub fn signal(pid: impl TryInto<i32>, signal: Signal) {
     kill_process(Pid::from_raw(pid.try_into().ok().unwrap()).unwrap(), signal).unwrap();
+}
+
+/// The first word after `field:` in a process's status.
+pub fn process_status(pid: impl std::fmt::Display, field: &str) -> Option<String> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))?;
+    line.split_whitespace().next().map(str::to_owned)
+}
+
+pub fn has_ended(pid: impl std::fmt::Display) -> bool {
+    process_status(pid, "State").is_none_or(|state| state == "Z" || state == "X")
 }
 
 #[derive(Debug)]
@@ -72,6 +83,9 @@ pub struct Forkling {
     pub home: Home,
     pub host: &'static str,
     pub environment: Vec<(&'static str, String)>,
+    pub program: PathBuf,
+    /// Runs every command as this user and group.
+    pub user: Option<u32>,
 }
 
 impl Forkling {
@@ -79,7 +93,17 @@ impl Forkling {
     pub fn new(name: &str) -> Self {
         let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
         let _ = fs::remove_dir_all(&path);
-        Self { home: Home::new(path).unwrap(), host: "auto", environment: Vec::new() }
+        Self::at(path)
+    }
+
+    pub fn at(home: impl AsRef<Path>) -> Self {
+        Self {
+            home: Home::new(home).unwrap(),
+            host: "auto",
+            environment: Vec::new(),
+            program: PROGRAM.into(),
+            user: None,
+        }
     }
 
     /// A fresh home for probe guests, which run on any KVM. Without one they use the emulated host too.
@@ -92,7 +116,8 @@ impl Forkling {
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(PROGRAM);
+        let mut command = Command::new(&self.program);
+        self.user.map(|user| command.uid(user).gid(user));
         command.args(arguments).env("FORKLING_HOME", self.home.path()).env("FORKLING_HOST", self.host);
         command.env_remove("FORKLING_KERNEL").envs(self.environment.iter().cloned());
         command
@@ -114,17 +139,23 @@ impl Forkling {
 
     /// Starts a daemon that ends with this test program, however that ends.
     pub fn serve(&self, options: &[&str]) -> Client {
-        let mut command = self.command(&[&["serve", "--tied"], options].concat());
+        self.try_to_serve(self.command(&[&["serve", "--tied"], options].concat()))
+            .unwrap_or_else(|| panic!("{}", self.logged()))
+    }
+
+    /// Returns `None` if the daemon exits instead of getting ready.
+    pub fn try_to_serve(&self, mut command: Command) -> Option<Client> {
         self.home.create().unwrap();
         let log = fs::File::options().append(true).create(true).open(self.log()).unwrap();
-        let (exited, has_exited) = mpsc::channel();
+
         // The daemon is tied to the thread that starts it.
-        thread::spawn(move || exited.send(command.stderr(log).status().unwrap()));
-        eventually("the daemon got ready", || {
-            assert!(has_exited.try_recv().is_err(), "{}", fs::read_to_string(self.log()).unwrap());
-            Status::of(&self.home).is_some()
-        });
-        self.client()
+        let daemon = thread::spawn(move || command.stderr(log).status().unwrap());
+        eventually("the daemon got ready", || daemon.is_finished() || Status::of(&self.home).is_some());
+        Client::of(&self.home).unwrap()
+    }
+
+    pub fn logged(&self) -> String {
+        fs::read_to_string(self.log()).unwrap_or_default()
     }
 
     fn log(&self) -> PathBuf {
@@ -143,7 +174,8 @@ impl Forkling {
 
     pub fn kill_daemon(&self) {
         if let Some(status) = Status::of(&self.home) {
-            signal(status.pid, Signal::KILL);
+            // It may be dying already.
+            let _ = kill_process(Pid::from_raw(status.pid.cast_signed()).unwrap(), Signal::KILL);
         }
         eventually("the daemon let go of the home", || !self.home.is_locked());
     }
@@ -173,7 +205,7 @@ impl Forkling {
 impl Drop for Forkling {
     fn drop(&mut self) {
         if thread::panicking() {
-            eprintln!("daemon log:\n{}", fs::read_to_string(self.log()).unwrap_or_default());
+            eprintln!("daemon log:\n{}", self.logged());
         }
         self.kill_daemon();
         let _ = fs::remove_dir_all(self.home.path());

@@ -3,5 +3,7 @@
 mod commands;
 #[path = "../common/mod.rs"]
 mod common;
+mod hostile;
 mod shared;
 mod story;
+mod traps;

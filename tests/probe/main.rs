@@ -1,9 +1,18 @@
-//! The memory engine and the life of a sandbox, proved with the probe guest.
+//! The memory engine, the store and the life of a sandbox, proved with the probe guest.
 
 mod bench;
+mod checkpoints;
 #[path = "../common/mod.rs"]
 mod common;
+mod confinement;
+mod crashes;
+mod damage;
 mod errors;
+mod hosts;
+mod inside;
+mod ledger;
 mod lifecycle;
 mod memory;
+mod races;
+mod store;
 mod twin;

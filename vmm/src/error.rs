@@ -14,6 +14,8 @@ pub enum Error {
     NotAKernel(String),
     #[error("this machine's processor cannot run the saved guest: {0}")]
     UnsuitableCpu(String),
+    #[error("this machine's processor is below the CPU baseline: it lacks {0}")]
+    BeyondHost(String),
     #[error("the saved machine state is invalid: {0}")]
     InvalidState(String),
     #[error(transparent)]

@@ -13,10 +13,11 @@ use std::thread;
 use forkling_snapshot::{Store, UserfaultfdSource};
 use kvm_ioctls::Kvm;
 
-use crate::cpu::HostCpu;
+use crate::confine::Cgroup;
+use crate::cpu::{Baseline, CpuModel, HostCpu};
 use crate::error::{Doing, Result, other};
 use crate::link::Prepare;
-use crate::{MachineSpec, Worker};
+use crate::{Confinement, MachineSpec, Worker};
 
 type Order = (UnixStream, mpsc::SyncSender<io::Result<Child>>);
 
@@ -25,7 +26,10 @@ pub struct Launcher {
     store: Store,
     kvm: OwnedFd,
     host: HostCpu,
+    /// The processor that new guests get.
+    model: CpuModel,
     paging: Option<UserfaultfdSource>,
+    has_cgroups: bool,
     orders: mpsc::Sender<Order>,
 }
 
@@ -37,9 +41,14 @@ impl Launcher {
         program: PathBuf,
         arguments: Vec<OsString>,
         paging: Option<UserfaultfdSource>,
+        baseline: Option<Baseline>,
     ) -> Result<Self> {
         let host = HostCpu::examine(&Kvm::new().doing("open /dev/kvm")?)?;
+        let model =
+            baseline.map_or_else(|| Ok(host.model.clone()), |baseline| host.model.reduced_to(baseline))?;
         let kvm = std::fs::File::options().read(true).write(true).open("/dev/kvm").doing("open /dev/kvm")?;
+
+        let has_cgroups = Cgroup::is_delegated();
 
         // A worker dies with the thread that started it, not with the process. So one lasting thread does.
         let (orders, queue) = mpsc::channel::<Order>();
@@ -48,26 +57,39 @@ impl Launcher {
                 let mut command = Command::new(&program);
                 command.arg0("forkling").args(&arguments).env_clear().current_dir("/");
                 // In its own group, a worker does not get the Ctrl-C that asks the daemon to pause it.
-                command.process_group(0).stdin(OwnedFd::from(socket)).stdout(Stdio::null());
+                command
+                    .process_group(0)
+                    .stdin(OwnedFd::from(socket))
+                    .stdout(Stdio::null())
+                    .stderr(Stdio::null());
                 let _ = answer.send(command.spawn());
             }
         };
         thread::Builder::new().name("launcher".into()).spawn(spawner).doing("start the launcher thread")?;
-        Ok(Self { store: store.clone(), kvm: kvm.into(), host, paging, orders })
+        Ok(Self { store: store.clone(), kvm: kvm.into(), host, model, paging, has_cgroups, orders })
     }
 
     pub fn is_lazy(&self) -> bool {
         self.paging.is_some()
     }
 
-    /// A machine with this host's processor.
+    /// The machine for a guest that is to boot.
     pub fn spec(&self, vcpus: u8, memory: u64) -> Result<MachineSpec> {
-        MachineSpec { vcpus, memory, cpu: self.host.model.clone() }.validated()
+        MachineSpec { vcpus, memory, cpu: self.model.clone() }.validated()
     }
 
     /// The machine on which this host continues a guest that was saved on `saved`.
     pub fn adopt(&self, saved: &MachineSpec) -> Result<MachineSpec> {
         Ok(MachineSpec { vcpus: saved.vcpus, memory: saved.memory, cpu: self.host.adopt(&saved.cpu)? })
+    }
+
+    /// Has a new worker try to get out, and at the daemon and another worker.
+    pub fn try_confinement(&self) -> Result<Confinement> {
+        let spec = self.spec(1, MachineSpec::MIN_MEMORY)?;
+        let (worker, sibling) = (self.launch(&spec)?, self.launch(&spec)?);
+        let found = worker.try_to_get_out([rustix::process::getpid().as_raw_pid(), sibling.pid()]);
+        [worker, sibling].iter().for_each(|worker| drop(worker.kill_unless_ended()));
+        Ok(Confinement { cgroup: self.has_cgroups, ..found? })
     }
 
     /// Returns a worker whose machine is built and waits for a guest.

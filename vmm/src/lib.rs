@@ -4,18 +4,22 @@
 //! [`worker_main`], and gets all it needs as file descriptors.
 
 mod boot;
+mod confine;
 mod cpu;
 mod error;
 mod launcher;
 mod layout;
 mod link;
 mod machine;
+mod process;
 mod spec;
 mod trial;
 mod worker;
 mod worker_process;
 
 pub use boot::{Boot, check_kernel};
+pub use confine::Confinement;
+pub use cpu::Baseline;
 pub use error::{Error, Result};
 pub use forkling_devices::{Section, Sections};
 pub use launcher::Launcher;

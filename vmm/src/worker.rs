@@ -1,29 +1,27 @@
 //! The daemon's handle on one worker, and the two threads that serve it: the pager and the disk.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::process::Child;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::thread;
 
 use forkling_snapshot::{
-    Disk, Draft, Handles, Image, Layer, MapOp, Memory, MemoryStats, Plan, Sealed, Store, Userfaultfd,
+    Draft, Handles, Image, Layer, MapOp, Memory, MemoryStats, Plan, Sealed, Store, Userfaultfd,
 };
 use parking_lot::Mutex;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use tracing::{Span, debug_span};
 
-use crate::error::{Doing, Error, Result, other};
-use crate::link::{Channel, Prepare, Reply, Request, serve_disk};
-use crate::{Boot, End, MachineSpec, MachineState};
+use crate::error::{Doing, Error, Result};
+use crate::link::{DiskServer, Prepare, Reply, Request};
+use crate::process::Process;
+use crate::{Boot, Confinement, End, MachineSpec, MachineState};
 
 const STACK_SIZE: usize = 512 * 1024;
 
 /// Dropping it kills the worker. The rest of the teardown happens on the worker's own threads.
 pub struct Worker {
     spec: MachineSpec,
-    store: Store,
     shared: Arc<Shared>,
     console: Arc<UnixStream>,
 }
@@ -31,104 +29,12 @@ pub struct Worker {
 struct Shared {
     process: Process,
     memory: Memory,
-    disk: Mutex<Disk>,
+    disk: DiskServer,
     /// Taken, and left as `None`, once the worker has ended.
     watchers: Mutex<Option<Vec<Watcher>>>,
 }
 
 type Watcher = Box<dyn FnOnce() + Send>;
-
-struct Process {
-    pid: Pid,
-    pidfd: OwnedFd,
-    child: Mutex<Child>,
-    channel: Channel,
-    /// Held from a request to its reply.
-    calling: Mutex<()>,
-    /// The first cause to become known.
-    end: OnceLock<End>,
-}
-
-impl Process {
-    fn new(mut child: Child, control: UnixStream) -> Result<Self> {
-        let pid = Pid::from_child(&child);
-        let pidfd = pidfd_open(pid, PidfdFlags::empty()).doing("watch a worker").inspect_err(|_| {
-            let _ = child.kill().and_then(|()| child.wait());
-        })?;
-        let (channel, calling) = (Channel::new(control), Mutex::default());
-        Ok(Self { pid, pidfd, child: child.into(), channel, calling, end: OnceLock::new() })
-    }
-
-    fn kill(&self, cause: End) {
-        let _ = self.end.set(cause);
-        // This fails only if the worker is already gone.
-        let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
-    }
-
-    /// Between calls, a worker has nothing to say but its last words.
-    fn has_spoken_unasked(&self) -> bool {
-        let mut sources = [PollFd::new(&self.channel, PollFlags::IN)];
-        self.calling
-            .try_lock()
-            .is_some_and(|_calling| poll(&mut sources, Some(&Timespec::default())) == Ok(1))
-    }
-
-    /// Waits until the worker is gone, and says why it is.
-    fn wait(&self) -> End {
-        let status = self.child.lock().wait();
-        let _calling = self.calling.lock();
-        let ending = self.end.get_or_init(|| match (self.channel.receive(), status) {
-            (Ok((Reply::Ended(last_words), _)), _) => last_words,
-            (_, Ok(status)) => End::Failed(format!("the worker process ended with {status}")),
-            (_, Err(error)) => End::Failed(format!("the worker process was lost: {error}")),
-        });
-        ending.clone()
-    }
-
-    /// For a worker that has stopped making sense, which nearly always means that it is on its way out.
-    fn give_up(&self, error: &std::io::Error) -> Error {
-        use std::io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-        if !matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof) {
-            self.kill(End::Failed(format!("cannot talk to the worker: {error}")));
-        }
-        Error::Ended(self.wait())
-    }
-
-    fn post(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<()> {
-        self.channel.send(request, fds).map_err(|error| self.give_up(&error))
-    }
-
-    fn call(&self, request: &impl serde::Serialize, fds: &[BorrowedFd<'_>]) -> Result<(Reply, Vec<OwnedFd>)> {
-        let calling = self.calling.lock();
-        let answer = self.channel.send(request, fds).and_then(|()| self.channel.receive());
-        if let Ok((Reply::Ended(last_words), _)) = &answer {
-            self.kill(last_words.clone());
-        }
-        drop(calling);
-        match answer {
-            Ok((Reply::Ended(_), _)) => Err(Error::Ended(self.wait())),
-            answer => answer.map_err(|error| self.give_up(&error)),
-        }
-    }
-
-    fn perform(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<()> {
-        match self.call(request, fds)? {
-            (Reply::Done, _) => Ok(()),
-            _ => Err(self.nonsense()),
-        }
-    }
-
-    fn nonsense(&self) -> Error {
-        self.give_up(&other("it gave the wrong answer"))
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        self.kill(End::Shutdown);
-        let _ = self.child.get_mut().wait();
-    }
-}
 
 fn memfds(plan: &Plan) -> Result<Vec<BorrowedFd<'_>>> {
     Ok(plan.layers.iter().map(Layer::memfd).collect::<Result<_, _>>()?)
@@ -142,7 +48,7 @@ impl Worker {
         prepare: Prepare,
         fds: &[BorrowedFd<'_>],
     ) -> Result<Self> {
-        let process = Process::new(child, control)?;
+        let process = Process::new(child, control, &prepare.spec)?;
         let (Reply::Prepared { address, tracks_writes }, handles) = process.call(&prepare, fds)? else {
             return Err(process.nonsense());
         };
@@ -157,13 +63,17 @@ impl Worker {
             prepare.spec.memory,
             Handles { address, pagemap, mem, userfaultfd },
         );
-        let (empty, watchers) = (Disk::new(store, Image::zeros(0)), Some(Vec::new()).into());
-        let shared = Arc::new(Shared { process, memory, disk: empty.into(), watchers });
-        let worker = Self { spec: prepare.spec, store: store.clone(), shared, console: console.into() };
+        let shared = Arc::new(Shared {
+            process,
+            memory,
+            disk: DiskServer::new(store),
+            watchers: Some(Vec::new()).into(),
+        });
+        let worker = Self { spec: prepare.spec, shared, console: console.into() };
         if prepare.lazy {
             worker.serve("pager", |shared| Ok(shared.memory.serve(shared.process.pidfd.as_fd())?))?;
         }
-        worker.serve("disk", move |shared| serve_disk(&disk, &shared.disk))?;
+        worker.serve("disk", move |shared| shared.disk.serve(&disk))?;
         Ok(worker)
     }
 
@@ -204,7 +114,7 @@ impl Worker {
     pub fn boot(&self, boot: Boot, disk: Image) -> Result<()> {
         let Boot { kernel, initrd, command_line } = boot;
         let request = Request::Boot { initrd: initrd.into(), command_line, disk_size: disk.size() };
-        *self.shared.disk.lock() = Disk::new(&self.store, disk);
+        self.shared.disk.insert(disk);
         self.shared.process.perform(&request, &[kernel.as_fd()])
     }
 
@@ -212,7 +122,7 @@ impl Worker {
     pub fn restore(&self, state: MachineState, memory: &Image, disk: &Image) -> Result<()> {
         let Shared { process, memory: guest, disk: guest_disk, .. } = &*self.shared;
         let _phase = debug_span!("restore");
-        *guest_disk.lock() = Disk::new(&self.store, disk.clone());
+        guest_disk.insert(disk.clone());
         let mut plan = guest.load(memory)?;
         if !guest.is_lazy() {
             process.perform(&Request::Map(std::mem::take(&mut plan.ops)), &memfds(&plan)?)?;
@@ -238,7 +148,8 @@ impl Worker {
 
     fn stop_with(&self, mut draft: Draft) -> Result<Stopped<'_>> {
         let (_standing, _phase) = (debug_span!("stopped"), debug_span!("stop"));
-        let (Reply::Stopped { sections, released }, _) = self.shared.process.call(&Request::Stop, &[])?
+        let (Reply::Stopped { sections, released }, _) =
+            self.shared.disk.unblocked(|| self.shared.process.call(&Request::Stop, &[]))?
         else {
             return Err(self.shared.process.nonsense());
         };
@@ -257,6 +168,15 @@ impl Worker {
         let (ours, theirs) = UnixStream::pair().doing("create a socket to a guest")?;
         self.shared.process.post(&Request::Connect(port), &[theirs.as_fd()])?;
         Ok(ours)
+    }
+
+    pub(crate) fn try_to_get_out(&self, others: [i32; 2]) -> Result<Confinement> {
+        let Shared { process, memory, .. } = &*self.shared;
+        let layer = memory.seal(memory.draft()?)?.layer;
+        match process.call(&Request::Try(others), &[layer.memfd()?])? {
+            (Reply::Tried(found), _) => Ok(found),
+            _ => Err(process.nonsense()),
+        }
     }
 
     /// Ends the worker without waiting for it to go.
@@ -317,7 +237,7 @@ impl Stopped<'_> {
             return Err(Error::Ended(process.wait()));
         }
         let sealed = self.sealed.insert(sealed?);
-        Ok((self.state.clone(), sealed.image.clone(), disk.lock().seal()))
+        Ok((self.state.clone(), sealed.image.clone(), disk.seal()))
     }
 
     fn run_on(&self) -> Result<()> {

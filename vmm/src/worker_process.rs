@@ -8,13 +8,13 @@ use forkling_snapshot::{GuestRam, Handles, UserfaultfdSource};
 use kvm_ioctls::Kvm;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
-use rustix::process::{Signal, getppid, set_parent_process_death_signal};
+use rustix::process::{Signal, getppid, getuid, set_parent_process_death_signal};
 use rustix::thread::disable_transparent_huge_pages;
 
 use crate::error::{Doing, Error, Result, other};
 use crate::link::{Channel, Prepare, RemoteDisk, Reply, Request};
 use crate::machine::Machine;
-use crate::{Boot, End};
+use crate::{Boot, Confinement, End, confine};
 
 /// The daemon passes its socket as standard input.
 static DAEMON: LazyLock<Channel> = LazyLock::new(|| {
@@ -25,7 +25,7 @@ static DAEMON: LazyLock<Channel> = LazyLock::new(|| {
 pub fn worker_main() -> ! {
     // A thread that died alone would leave the guest half running.
     std::panic::set_hook(Box::new(|panic| end(End::Failed(format!("the worker {panic}")))));
-    match prepare().and_then(|machine| serve(&machine)) {
+    match prepare().and_then(|(machine, confinement)| serve(&machine, &confinement)) {
         Err(error) => fail(error),
     }
 }
@@ -33,9 +33,8 @@ pub fn worker_main() -> ! {
 /// Tells the daemon why, and exits. Any thread may call it.
 pub(crate) fn end(ending: End) -> ! {
     let code = i32::from(matches!(ending, End::Failed(_)));
-    if DAEMON.send(&Reply::Ended(ending), &[]).is_err() {
-        eprintln!("forkling: a worker lost its daemon");
-    }
+    // If the daemon is gone, there is nobody to tell.
+    let _ = DAEMON.send(&Reply::Ended(ending), &[]);
     // SAFETY: ends the process at once, while other threads may still be using its memory.
     unsafe { libc::_exit(code) }
 }
@@ -52,35 +51,40 @@ fn next(fds: &mut impl Iterator<Item = OwnedFd>) -> Result<OwnedFd> {
     fds.next().ok_or_else(|| other("a descriptor is missing")).doing("read the daemon's request")
 }
 
-fn prepare() -> Result<Machine> {
-    // A thread that waits for a page would never notice that the daemon's socket has closed.
-    set_parent_process_death_signal(Some(Signal::KILL)).doing("tie the worker to the daemon")?;
+fn prepare() -> Result<(Machine, Confinement)> {
     let (Prepare { spec, msr_indices, lazy, daemon }, fds) =
         DAEMON.receive().doing("read the daemon's request")?;
-    if getppid().is_none_or(|parent| parent.as_raw_pid() != daemon) {
-        return Err(other("it is gone")).doing("tie the worker to the daemon");
-    }
     // With huge pages, one written byte would make 2 MiB private.
     disable_transparent_huge_pages(true).doing("turn huge pages off")?;
 
-    let fds = &mut fds.into_iter();
+    let mut fds = fds.into_iter();
     // SAFETY: the descriptor is owned, and is the daemon's `/dev/kvm`.
-    let kvm = unsafe { Kvm::from_raw_fd(next(fds)?.into_raw_fd()) };
-    let (disk, console) = (RemoteDisk(next(fds)?.into()), next(fds)?.into());
+    let kvm = unsafe { Kvm::from_raw_fd(next(&mut fds)?.into_raw_fd()) };
+    let (disk, console) = (RemoteDisk(next(&mut fds)?.into()), next(&mut fds)?.into());
     let source = fds.next().map_or(UserfaultfdSource::SystemCall, UserfaultfdSource::Device);
     let ram = GuestRam::new(spec.memory, lazy.then(|| source.create()).transpose()?)?;
     let Handles { address, pagemap, mem, userfaultfd } = ram.handles()?;
+
+    let landlock = confine::give_up_privileges()?;
+    let confinement = Confinement { uid: getuid().as_raw(), landlock, ..Confinement::default() };
+    // A thread that waits for a page would never notice that the daemon's socket has closed. A change of
+    // user clears this setting, so it comes after.
+    set_parent_process_death_signal(Some(Signal::KILL)).doing("tie the worker to the daemon")?;
+    if getppid().is_none_or(|parent| parent.as_raw_pid() != daemon) {
+        return Err(other("it is gone")).doing("tie the worker to the daemon");
+    }
     let machine = Machine::new(&kvm, spec, &msr_indices, ram, Box::new(disk), console)?;
+    confine::restrict_system_calls()?;
 
     let handles: Vec<_> =
         [&pagemap, &mem].into_iter().map(AsFd::as_fd).chain(userfaultfd.as_ref().map(AsFd::as_fd)).collect();
     let tracks_writes = userfaultfd.as_ref().is_some_and(|uffd| uffd.tracks_writes);
     DAEMON.send(&Reply::Prepared { address, tracks_writes }, &handles).doing("answer the daemon")?;
-    Ok(machine)
+    Ok((machine, confinement))
 }
 
 /// Devices and requests share this thread, so a request never finds a device in the middle of its work.
-fn serve(machine: &Machine) -> Result<std::convert::Infallible> {
+fn serve(machine: &Machine, confinement: &Confinement) -> Result<std::convert::Infallible> {
     let (events, mut running) = (machine.devices.events(), false);
     loop {
         let mut sources = [PollFd::new(&*DAEMON, PollFlags::IN), PollFd::new(&events, PollFlags::IN)];
@@ -91,13 +95,18 @@ fn serve(machine: &Machine) -> Result<std::convert::Infallible> {
         }
         if !sources[0].revents().is_empty() {
             let (request, fds) = DAEMON.receive().doing("read the daemon's request")?;
-            running = obey(machine, request, fds)?.unwrap_or(running);
+            running = obey(machine, confinement, request, fds)?.unwrap_or(running);
         }
     }
 }
 
 /// Returns whether the machine runs, if the request changed that.
-fn obey(machine: &Machine, request: Request, fds: Vec<OwnedFd>) -> Result<Option<bool>> {
+fn obey(
+    machine: &Machine,
+    confinement: &Confinement,
+    request: Request,
+    fds: Vec<OwnedFd>,
+) -> Result<Option<bool>> {
     match request {
         Request::Boot { initrd, command_line, disk_size } => {
             // A boot shares nothing and is soon sealed, so here huge pages only save faults.
@@ -120,6 +129,11 @@ fn obey(machine: &Machine, request: Request, fds: Vec<OwnedFd>) -> Result<Option
         Request::Map(ops) => {
             machine.ram.apply(&ops, &fds)?;
             return reply(&Reply::Done).map(|()| None);
+        }
+        Request::Try(others) => {
+            let mut found = confinement.clone();
+            confine::try_to_get_out(&next(&mut fds.into_iter())?, others, &mut found);
+            return reply(&Reply::Tried(found)).map(|()| None);
         }
         Request::Connect(port) => {
             machine.devices.connect(port, next(&mut fds.into_iter())?.into());

@@ -19,7 +19,8 @@ const DENSE: usize = 32;
 
 pub struct Sealed {
     pub image: Image,
-    /// The pages in the new layer.
+    /// The new layer, and the number of its pages.
+    pub layer: Layer,
     pub new_pages: usize,
     /// Each window that had private pages, with those of them that are unlikely to be written again soon:
     /// all but the ones that changed in this seal and also in the last.
@@ -160,7 +161,7 @@ impl Memory {
             image.map.assign(window, stale, None);
         }
         self.state.lock().image = image.clone();
-        Ok(Sealed { image, new_pages, touched })
+        Ok(Sealed { image, layer, new_pages, touched })
     }
 
     /// Unmarks the windows of any pre-copy, finished or abandoned, and returns them. A mark that stayed would

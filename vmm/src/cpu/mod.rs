@@ -1,5 +1,8 @@
 //! The processor that a guest sees, and whether this host can be that processor.
 
+mod baseline;
+
+pub use baseline::Baseline;
 use kvm_bindings::{CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2};
 use kvm_ioctls::{Cap, Kvm};
 use serde::{Deserialize, Serialize};
@@ -87,7 +90,8 @@ struct Leaf {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct CpuModel {
     leaves: Vec<Leaf>,
-    pub tsc_khz: u32,
+    /// `None` for a guest that takes its time from KVM alone, and so runs at any rate.
+    pub tsc_khz: Option<u32>,
 }
 
 pub(crate) struct HostCpu {
@@ -124,18 +128,21 @@ impl HostCpu {
                 missing.join(", ")
             )));
         }
-        let same_rate = u64::from(saved.tsc_khz.abs_diff(host.tsc_khz)) * 1_000_000
-            <= u64::from(host.tsc_khz) * SAME_RATE_PPM;
-        if !same_rate && !self.scales_tsc {
-            return Err(Error::UnsuitableCpu(format!(
-                "its time stamp counter ran at {} kHz, and this one runs at {} kHz and cannot be scaled",
-                saved.tsc_khz, host.tsc_khz
-            )));
-        }
-        Ok(CpuModel {
-            leaves: saved.leaves.clone(),
-            tsc_khz: if same_rate { host.tsc_khz } else { saved.tsc_khz },
-        })
+        let tsc_khz = match saved.tsc_khz.zip(host.tsc_khz) {
+            None => None,
+            Some((saved, host))
+                if u64::from(saved.abs_diff(host)) * 1_000_000 <= u64::from(host) * SAME_RATE_PPM =>
+            {
+                Some(host)
+            }
+            Some((saved, _)) if self.scales_tsc => Some(saved),
+            Some((saved, host)) => {
+                return Err(Error::UnsuitableCpu(format!(
+                    "its time stamp counter ran at {saved} kHz, and this one runs at {host} kHz and cannot be scaled"
+                )));
+            }
+        };
+        Ok(CpuModel { leaves: saved.leaves.clone(), tsc_khz })
     }
 }
 
@@ -164,7 +171,7 @@ impl CpuModel {
             }
             leaves.push(Leaf { function: entry.function, index, registers });
         }
-        Self { leaves, tsc_khz }
+        Self { leaves, tsc_khz: Some(tsc_khz) }
     }
 
     fn registers(&self, function: u32, index: u32) -> [u32; 4] {
@@ -286,6 +293,22 @@ mod tests {
         assert_eq!(host(true).adopt(&narrower).unwrap(), narrower);
         let recalibrated = model(b"AuthenticAMD", 1 << 5, 3_000_600);
         assert_eq!(host(false).adopt(&recalibrated).unwrap(), host(false).model);
+    }
+
+    #[test]
+    fn a_baseline_guest_moves_between_unlike_processors() {
+        let level_2 = |mut model: CpuModel| {
+            let everything = |function| Leaf { function, index: None, registers: [u32::MAX; 4] };
+            model.leaves.extend([1, 0x8000_0001].map(everything));
+            model
+        };
+        let wide = level_2(model(b"AuthenticAMD", u32::MAX, 2_500_000));
+        let narrow = HostCpu { model: level_2(model(b"AuthenticAMD", 0, 3_000_000)), ..host(false) };
+        assert!(narrow.adopt(&wide).is_err());
+        let portable = wide.reduced_to(Baseline::V2).unwrap();
+        assert_eq!(narrow.adopt(&portable).unwrap(), portable);
+        let refusal = narrow.model.reduced_to(Baseline::V3).unwrap_err().to_string();
+        assert!(refusal.contains("bmi1, avx2, bmi2"), "{refusal}");
     }
 
     #[test]

@@ -3,10 +3,12 @@
 
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use forkling_devices::MAX_DISK_TRANSFER;
-use forkling_snapshot::Disk;
+use forkling_snapshot::{Disk, Image, Store};
 use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use zerocopy::IntoBytes;
 
 use crate::error::{Doing, Result, other};
@@ -16,8 +18,8 @@ const WRITE: u64 = 1;
 const ZERO: u64 = 2;
 
 /// A request is an operation, an offset and a length, then a write's data. The answer is a read's data, or
-/// one byte. There is no answer for failure: a guest that saw an I/O error would lose data, so the daemon
-/// ends the worker instead.
+/// one byte. There is no answer for failure: a guest that saw an I/O error would lose data. So a write
+/// waits until the host takes it, and a read of a damaged layer ends the worker.
 pub(crate) struct RemoteDisk(pub UnixStream);
 
 impl RemoteDisk {
@@ -42,35 +44,83 @@ impl forkling_devices::Disk for RemoteDisk {
     }
 }
 
-/// Answers requests until the worker goes away.
-pub(crate) fn serve_disk(mut socket: &UnixStream, disk: &Mutex<Disk>) -> Result<()> {
-    let (mut request, mut data) = ([0_u64; 3], Vec::new());
-    while socket.read_exact(request.as_mut_bytes()).is_ok() {
-        let [operation, offset, len] = request;
-        let transfer = usize::try_from(len).ok().filter(|len| *len <= MAX_DISK_TRANSFER);
-        let answer = match (operation, transfer) {
-            (READ, Some(len)) => {
-                data.resize(len, 0);
-                disk.lock().read(offset, &mut data)?;
-                data.as_slice()
-            }
-            (WRITE, Some(len)) => {
-                data.resize(len, 0);
-                if socket.read_exact(&mut data).is_err() {
-                    break;
-                }
-                disk.lock().write(offset, &data)?;
-                &[0]
-            }
-            (ZERO, _) => {
-                disk.lock().zero(offset, len)?;
-                &[0]
-            }
-            _ => return Err(other(format!("{request:?} is no request"))).doing("serve a guest's disk"),
-        };
-        if socket.write_all(answer).is_err() {
-            break;
-        }
+/// How often a disk that the host refuses to write is tried again.
+const RETRY: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
+/// What a worker may write beyond the limit to finish its round. A round is far less, unless it has been taken over.
+const MAX_UNBLOCKED: usize = 256 << 20;
+
+/// The daemon's end.
+pub(crate) struct DiskServer {
+    store: Store,
+    disk: Mutex<Disk>,
+    /// The bytes that may be written although the disk is backed up.
+    allowance: AtomicUsize,
+}
+
+impl DiskServer {
+    pub fn new(store: &Store) -> Self {
+        Self { store: store.clone(), disk: Disk::new(store, Image::zeros(0)).into(), allowance: 0.into() }
     }
-    Ok(())
+
+    pub fn insert(&self, image: Image) {
+        *self.disk.lock() = Disk::new(&self.store, image);
+    }
+
+    pub fn seal(&self) -> Image {
+        self.disk.lock().seal()
+    }
+
+    /// A worker that waits for its disk hears no request, so during `call` its writes do not wait.
+    pub fn unblocked<T>(&self, call: impl FnOnce() -> T) -> T {
+        self.allowance.store(MAX_UNBLOCKED, Ordering::Relaxed);
+        let result = call();
+        self.allowance.store(0, Ordering::Relaxed);
+        result
+    }
+
+    /// Returns false if the worker went away first.
+    fn wait_for_room(&self, socket: &UnixStream, len: usize) -> bool {
+        let spend = || {
+            self.allowance.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(len))
+        };
+        while spend().is_err() && self.disk.lock().is_backed_up() {
+            if poll(&mut [PollFd::new(socket, PollFlags::RDHUP)], Some(&RETRY)) == Ok(1) {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Answers requests until the worker goes away.
+    pub fn serve(&self, mut socket: &UnixStream) -> Result<()> {
+        let (mut request, mut data) = ([0_u64; 3], Vec::new());
+        while socket.read_exact(request.as_mut_bytes()).is_ok() {
+            let [operation, offset, len] = request;
+            let transfer = usize::try_from(len).ok().filter(|len| *len <= MAX_DISK_TRANSFER);
+            let answer = match (operation, transfer) {
+                (READ, Some(len)) => {
+                    data.resize(len, 0);
+                    self.disk.lock().read(offset, &mut data)?;
+                    data.as_slice()
+                }
+                (WRITE, Some(len)) => {
+                    data.resize(len, 0);
+                    if socket.read_exact(&mut data).is_err() || !self.wait_for_room(socket, len) {
+                        break;
+                    }
+                    self.disk.lock().write(offset, &data)?;
+                    &[0]
+                }
+                (ZERO, _) => {
+                    self.disk.lock().zero(offset, len)?;
+                    &[0]
+                }
+                _ => return Err(other(format!("{request:?} is no request"))).doing("serve a guest's disk"),
+            };
+            if socket.write_all(answer).is_err() {
+                break;
+            }
+        }
+        Ok(())
+    }
 }

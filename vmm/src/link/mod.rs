@@ -6,13 +6,13 @@ mod disk;
 use std::fmt;
 
 pub(crate) use channel::Channel;
-pub(crate) use disk::{RemoteDisk, serve_disk};
+pub(crate) use disk::{DiskServer, RemoteDisk};
 use forkling_devices::Section;
 use forkling_snapshot::{MapOp, Window};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::MachineSpec;
+use crate::{Confinement, MachineSpec};
 
 /// The first message. With it: `/dev/kvm`, the disk and console sockets, and perhaps `/dev/userfaultfd`.
 #[derive(Serialize, Deserialize)]
@@ -37,6 +37,8 @@ pub(crate) enum Request {
     Start(Vec<MapOp>),
     /// With the stream to join to this vsock port. Not answered.
     Connect(u32),
+    /// Try to get at these processes and at the layer that comes with it. Answered by `Tried`.
+    Try([i32; 2]),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -51,6 +53,7 @@ pub(crate) enum Reply {
         sections: Vec<Section>,
         released: Vec<Window>,
     },
+    Tried(Confinement),
     /// A worker's last words, which may come at any time.
     Ended(End),
 }

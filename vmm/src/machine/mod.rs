@@ -87,8 +87,10 @@ impl Machine {
         for id in 0..spec.vcpus {
             let vcpu = vm.create_vcpu(id.into()).doing("create a vCPU")?;
             vcpu.set_cpuid2(&spec.cpu.for_vcpu(id, spec.vcpus)?).doing("set the CPUID")?;
-            if vcpu.get_tsc_khz().doing("read the TSC rate")? != spec.cpu.tsc_khz {
-                vcpu.set_tsc_khz(spec.cpu.tsc_khz).doing("scale the TSC")?;
+            if let Some(rate) = spec.cpu.tsc_khz
+                && vcpu.get_tsc_khz().doing("read the TSC rate")? != rate
+            {
+                vcpu.set_tsc_khz(rate).doing("scale the TSC")?;
             }
             fds.push(vcpu);
         }

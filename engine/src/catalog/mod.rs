@@ -1,0 +1,205 @@
+//! The catalog: what exists, which durable checkpoint each thing rests on, and so which files must stay.
+
+mod change;
+mod rows;
+
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+pub(crate) use change::Change;
+use forkling_snapshot::{CheckpointId, LayerId, Pins, failpoint};
+use parking_lot::Mutex;
+pub(crate) use rows::{Durable, Holding, Kept, Record};
+use rusqlite::{Connection, OptionalExtension};
+
+use crate::{Error, Result, SandboxId};
+
+const VERSION: u32 = 1;
+
+/// Set aside, so that on a full disk a removal can still be recorded.
+const RESERVE: usize = 1 << 20;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Survives {
+    /// The death of the process. Enough for what promises no state and lets go of none.
+    Crash,
+    PowerCut,
+}
+
+pub(crate) struct Catalog {
+    inner: Mutex<Inner>,
+    reserve: PathBuf,
+}
+
+struct Inner {
+    connection: Connection,
+    checkpoints: HashSet<CheckpointId>,
+    /// How many of those name each layer.
+    layers: HashMap<LayerId, usize>,
+}
+
+impl Catalog {
+    /// Opens or creates the catalog. Whatever it lists as running died with the last daemon.
+    pub fn open(path: &Path) -> Result<Self> {
+        // SQLite gives its log the database's permissions.
+        File::options()
+            .append(true)
+            .create(true)
+            .mode(0o600)
+            .open(path)
+            .map_err(Error::on_file("open", path))?;
+        let connection = Connection::open(path).map_err(Error::on_file("open", path))?;
+        // An exclusive lock lets the write-ahead log do without shared memory, which 9p lacks.
+        let setup = "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON";
+        connection.execute_batch(setup).map_err(Error::on_file("open", path))?;
+        connection.set_prepared_statement_cache_capacity(64);
+        let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+        if version > VERSION {
+            return Err(Error::failed(format!(
+                "{} has format version {version}, and this Forkling reads up to version {VERSION}; use a newer Forkling",
+                path.display()
+            )));
+        }
+        let inner = Inner { connection, checkpoints: HashSet::new(), layers: HashMap::new() };
+        let catalog = Self { inner: inner.into(), reserve: path.with_file_name("reserve") };
+        // What the last daemon wrote may not have been synced, and files are about to be collected by it.
+        catalog.write_freeing(|change| {
+            if version == 0 {
+                change.transaction.execute_batch(include_str!("schema.sql"))?;
+            }
+            change.transaction.pragma_update(None, "user_version", VERSION)?;
+            change.interrupt_running()?;
+            change.count_all()
+        })?;
+        Ok(catalog)
+    }
+
+    pub fn write(
+        &self,
+        survives: Survives,
+        edit: impl FnOnce(&mut Change<'_>) -> rusqlite::Result<()>,
+    ) -> Result<()> {
+        let _phase = tracing::debug_span!("catalog");
+        let Inner { connection, checkpoints, layers } = &mut *self.inner.lock();
+        connection.execute_batch(match survives {
+            Survives::Crash => "PRAGMA synchronous = NORMAL",
+            Survives::PowerCut => "PRAGMA synchronous = FULL",
+        })?;
+        let mut change =
+            Change { transaction: connection.transaction()?, added: Vec::new(), released: Vec::new() };
+        edit(&mut change)?;
+        let failed = |error| Error::failed(format!("the catalog failed: {error}"));
+        failpoint("commit").map_err(failed)?;
+        // A commit that fails may yet be found on disk after a crash, so what it adds stays in any case.
+        for (id, named) in change.added {
+            if checkpoints.insert(id) {
+                named.into_iter().for_each(|layer| *layers.entry(layer).or_default() += 1);
+            }
+        }
+        change.transaction.commit()?;
+        let _ = failpoint("go on after a commit");
+        for (id, named) in change.released {
+            checkpoints.remove(&id);
+            for layer in named {
+                if layers.get_mut(&layer).is_some_and(|count| (*count -= 1, *count).1 == 0) {
+                    layers.remove(&layer);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// For a change that is on the way to freeing space, and so must work on a full disk.
+    pub fn write_freeing(&self, edit: impl Fn(&mut Change<'_>) -> rusqlite::Result<()>) -> Result<()> {
+        self.write(Survives::PowerCut, &edit).or_else(|error| match fs::remove_file(&self.reserve) {
+            Ok(()) => self.write(Survives::PowerCut, &edit),
+            Err(_) => Err(error),
+        })
+    }
+
+    /// Sets the reserve aside again, as far as there is room.
+    pub fn restock(&self) {
+        if self.reserve.metadata().map_or(0, |found| found.len()) < RESERVE as u64 {
+            let file =
+                File::options().write(true).create(true).truncate(true).mode(0o600).open(&self.reserve);
+            let _ = file.and_then(|mut file| file.write_all(&vec![1; RESERVE]));
+        }
+    }
+
+    fn select<T>(
+        &self,
+        query: &str,
+        values: impl rusqlite::Params,
+        parse: impl Fn(&rusqlite::Row<'_>) -> rusqlite::Result<T>,
+    ) -> Result<Vec<T>> {
+        let inner = self.inner.lock();
+        let mut select = inner.connection.prepare_cached(query)?;
+        Ok(select.query_map(values, parse)?.collect::<Result<_, _>>()?)
+    }
+
+    pub fn sandboxes(&self) -> Result<Vec<Record>> {
+        self.select(
+            "SELECT s.*, sealed_at FROM sandboxes s JOIN checkpoints c ON c.id = checkpoint",
+            [],
+            Record::of,
+        )
+    }
+
+    pub fn kept(&self) -> Result<Vec<Kept>> {
+        self.select("SELECT kept.*, sealed_at FROM kept JOIN checkpoints ON id = checkpoint", [], Kept::of)
+    }
+
+    /// Everything that rests on a checkpoint.
+    pub fn holdings(&self) -> Result<Vec<Holding>> {
+        let query = "SELECT kind, holder, name, checkpoint, layers FROM (\
+             SELECT 'sandbox' kind, id holder, name, checkpoint FROM sandboxes UNION ALL \
+             SELECT 'checkpoint', checkpoint, name, checkpoint FROM kept UNION ALL \
+             SELECT 'template', key, NULL, checkpoint FROM templates) JOIN checkpoints ON id = checkpoint";
+        self.select(query, [], Holding::of)
+    }
+
+    /// The console as it was when the sandbox last stopped.
+    pub fn console(&self, id: &SandboxId) -> Result<Vec<u8>> {
+        let query = "SELECT console FROM sandboxes WHERE id = ?";
+        Ok(self.select(query, [id.as_str()], |row| row.get(0))?.pop().unwrap_or_default())
+    }
+
+    /// A template's recipe and checkpoint.
+    pub fn template(&self, key: &str) -> Result<Option<(String, Durable)>> {
+        let query = "SELECT recipe, checkpoint, sealed_at FROM templates JOIN checkpoints ON id = checkpoint WHERE key = ?";
+        Ok(self.select(query, [key], |row| Ok((row.get("recipe")?, Durable::of(row)?)))?.pop())
+    }
+
+    /// The layers that would be freed if the one thing that rests on this checkpoint let go of it.
+    pub fn unshared_layers(&self, id: CheckpointId) -> Result<HashSet<LayerId>> {
+        let inner = self.inner.lock();
+        let mut select = inner.connection.prepare_cached(
+            "SELECT layers FROM checkpoints WHERE id = ?1 AND 1 = (SELECT count(*) FROM (\
+             SELECT 1 FROM sandboxes WHERE checkpoint = ?1 UNION ALL SELECT 1 FROM kept WHERE checkpoint = ?1 \
+             UNION ALL SELECT 1 FROM templates WHERE checkpoint = ?1 LIMIT 2))",
+        )?;
+        let named = select.query_row([id.to_string()], rows::layers).optional()?.unwrap_or_default();
+        Ok(named.into_iter().filter(|layer| inner.layers.get(layer) == Some(&1)).collect())
+    }
+
+    /// What the catalog needs, added to `in_use`, which is called while the catalog cannot change.
+    ///
+    /// Only a change that survives a power cut lets go of a checkpoint, so its files may go at once.
+    pub fn needed(&self, in_use: impl FnOnce() -> Pins) -> Pins {
+        let inner = self.inner.lock();
+        let mut needed = in_use();
+        needed.checkpoints.extend(&inner.checkpoints);
+        needed.layers.extend(inner.layers.keys());
+        needed
+    }
+
+    /// Lets go of the file now, though threads that are winding down may hold on to `self` a little longer.
+    pub fn close(&self) {
+        if let Ok(empty) = Connection::open_in_memory() {
+            self.inner.lock().connection = empty;
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! The catalog's rows, and how they are read.
+
+use std::time::{Duration, SystemTime};
+
+use forkling_snapshot::{CheckpointId, LayerId};
+use rusqlite::types::Type;
+use rusqlite::{Error, Result, Row};
+
+use crate::{Holder, HolderKind, SandboxId, Shape, State};
+
+/// A checkpoint that is whole on disk.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Durable {
+    pub id: CheckpointId,
+    pub sealed_at: SystemTime,
+}
+
+/// A sandbox.
+#[derive(Clone, Debug)]
+pub(crate) struct Record {
+    pub id: SandboxId,
+    pub name: Option<String>,
+    pub template: String,
+    pub shape: Shape,
+    pub parent: Option<SandboxId>,
+    pub created_at: SystemTime,
+    pub state: State,
+    pub reason: Option<String>,
+    pub checkpoint: Durable,
+}
+
+/// A checkpoint that a user asked for.
+#[derive(Clone, Debug)]
+pub(crate) struct Kept {
+    pub checkpoint: Durable,
+    pub name: Option<String>,
+    pub sandbox: SandboxId,
+    pub template: String,
+    pub shape: Shape,
+}
+
+pub(crate) struct Holding {
+    pub holder: Holder,
+    pub checkpoint: CheckpointId,
+    pub layers: Vec<LayerId>,
+}
+
+pub(super) fn micros(time: SystemTime) -> i64 {
+    time.duration_since(SystemTime::UNIX_EPOCH)
+        .map_or(0, |since| since.as_micros().try_into().unwrap_or(i64::MAX))
+}
+
+fn number(row: &Row<'_>, column: &str) -> Result<u64> {
+    row.get(column).map(i64::cast_unsigned)
+}
+
+fn time(row: &Row<'_>, column: &str) -> Result<SystemTime> {
+    Ok(SystemTime::UNIX_EPOCH + Duration::from_micros(number(row, column)?))
+}
+
+fn parsed<T>(row: &Row<'_>, column: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<T> {
+    let text: String = row.get(column)?;
+    parse(&text).ok_or_else(|| {
+        Error::FromSqlConversionFailure(0, Type::Text, format!("{text:?} is no {column}").into())
+    })
+}
+
+pub(super) fn checkpoint(row: &Row<'_>) -> Result<CheckpointId> {
+    parsed(row, "checkpoint", |id| id.parse().ok())
+}
+
+pub(super) fn layers(row: &Row<'_>) -> Result<Vec<LayerId>> {
+    LayerId::unpack(&row.get::<_, Vec<u8>>("layers")?)
+        .map_err(|error| Error::FromSqlConversionFailure(0, Type::Blob, error.into()))
+}
+
+fn shape(row: &Row<'_>) -> Result<Shape> {
+    Ok(Shape {
+        cpus: row.get("cpus")?,
+        memory_bytes: number(row, "memory_bytes")?,
+        disk_bytes: number(row, "disk_bytes")?,
+    })
+}
+
+impl Durable {
+    pub(super) fn of(row: &Row<'_>) -> Result<Self> {
+        Ok(Self { id: checkpoint(row)?, sealed_at: time(row, "sealed_at")? })
+    }
+}
+
+impl Record {
+    pub(super) fn of(row: &Row<'_>) -> Result<Self> {
+        Ok(Self {
+            id: SandboxId(row.get("id")?),
+            name: row.get("name")?,
+            template: row.get("template")?,
+            shape: shape(row)?,
+            parent: row.get::<_, Option<String>>("parent")?.map(SandboxId),
+            created_at: time(row, "created_at")?,
+            state: parsed(row, "state", |text| State::ALL.into_iter().find(|state| state.as_str() == text))?,
+            reason: row.get("reason")?,
+            checkpoint: Durable::of(row)?,
+        })
+    }
+}
+
+impl Kept {
+    pub(super) fn of(row: &Row<'_>) -> Result<Self> {
+        Ok(Self {
+            checkpoint: Durable::of(row)?,
+            name: row.get("name")?,
+            sandbox: SandboxId(row.get("sandbox")?),
+            template: row.get("template")?,
+            shape: shape(row)?,
+        })
+    }
+}
+
+impl Holding {
+    pub(super) fn of(row: &Row<'_>) -> Result<Self> {
+        let kind =
+            parsed(row, "kind", |text| HolderKind::ALL.into_iter().find(|kind| kind.as_str() == text))?;
+        let holder = Holder { kind, id: row.get("holder")?, name: row.get("name")? };
+        Ok(Self { holder, checkpoint: checkpoint(row)?, layers: layers(row)? })
+    }
+}

@@ -1,0 +1,195 @@
+//! Checkpoints that users ask for. Each is sealed at once, and made durable in the background.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::SystemTime;
+
+use forkling_snapshot::Checkpoint;
+use parking_lot::Mutex;
+
+use crate::catalog::{Durable, Kept, Record, Survives};
+use crate::engine::Core;
+use crate::sandbox::{Sandbox, Status, rfc3339};
+use crate::types::check_name;
+use crate::{CheckpointInfo, CheckpointOptions, Error, ErrorKind, Result, State};
+
+/// Beyond this many in RAM alone, whoever asks for another waits for the disk.
+const MAX_UNSAVED: usize = 64;
+const MAX_CHECKPOINTS: usize = 1_000_000;
+
+pub(crate) struct KeptCheckpoint {
+    pub kept: Kept,
+    /// Held while it is saved, removed or built upon. It is taken before any sandbox's turn.
+    stage: Mutex<Stage>,
+    /// So that listings never wait.
+    is_durable: AtomicBool,
+}
+
+enum Stage {
+    /// With its sandbox, and its number among that sandbox's checkpoints.
+    Sealed(Arc<Checkpoint>, Weak<Sandbox>, u64),
+    Durable,
+    Removed,
+}
+
+impl KeptCheckpoint {
+    pub fn durable(kept: Kept) -> Arc<Self> {
+        Arc::new(Self { kept, stage: Stage::Durable.into(), is_durable: true.into() })
+    }
+
+    pub fn label(&self) -> String {
+        self.kept.name.clone().unwrap_or_else(|| self.kept.checkpoint.id.to_string())
+    }
+
+    pub fn info(&self) -> CheckpointInfo {
+        let Kept { checkpoint, name, sandbox, template, shape } = self.kept.clone();
+        let (id, sealed_at) = (checkpoint.id.to_string(), rfc3339(checkpoint.sealed_at));
+        CheckpointInfo {
+            id,
+            name,
+            sandbox,
+            template,
+            shape,
+            sealed_at,
+            durable: self.is_durable.load(Ordering::Relaxed),
+        }
+    }
+}
+
+impl Core {
+    pub(crate) fn checkpoint(
+        &self,
+        sandbox: &Arc<Sandbox>,
+        options: &CheckpointOptions,
+    ) -> Result<CheckpointInfo> {
+        let _open = self.while_open()?;
+        let label = sandbox.status().record.label().to_owned();
+        let sealed = || {
+            options.name.as_deref().map(check_name).transpose()?;
+            if self.checkpoints.read().len() >= MAX_CHECKPOINTS {
+                return Err(Error::invalid(format!(
+                    "a home holds at most {MAX_CHECKPOINTS} checkpoints; remove some first"
+                )));
+            }
+            if self.unsaved.lock().len() >= MAX_UNSAVED {
+                self.save_checkpoints()?;
+            }
+            let _naming = options.name.as_ref().map(|_| self.naming.lock());
+            options.name.as_deref().map(|name| self.check_name_is_free(name)).transpose()?;
+            self.seal_checkpoint(sandbox, options.name.clone())
+        };
+        let saved = |entry: Arc<KeptCheckpoint>| {
+            if !options.wait {
+                self.unsaved.lock().push_back(entry.clone());
+                self.save.request();
+            } else if let Err(error) = self.with_durable(&entry, || Ok(())) {
+                return self.remove_checkpoint(&entry).and(Err(error));
+            }
+            Ok(entry.info())
+        };
+        sealed()
+            .and_then(saved)
+            .map_err(|error| error.during(format_args!("cannot checkpoint sandbox {label}")))
+    }
+
+    fn seal_checkpoint(&self, sandbox: &Arc<Sandbox>, name: Option<String>) -> Result<Arc<KeptCheckpoint>> {
+        let mut turn = self.turn(sandbox)?;
+        let Status { record, guest } = turn.status();
+        let checkpoint = match guest {
+            Some(guest) => guest.seal(&self.store, &mut guest.worker.stop_briefly()?, Some(&record.id))?,
+            None if record.state == State::Paused => {
+                let Checkpoint { memory, disk, state, .. } = &*self.store.load(record.checkpoint.id)?;
+                self.store.checkpoint(memory.clone(), disk.clone(), state.clone())
+            }
+            None => return Err(record.refusal()),
+        };
+        turn.private.sealed += 1;
+        let Record { id: owner, template, shape, .. } = record;
+        let durable = Durable { id: checkpoint.id(), sealed_at: SystemTime::now() };
+        let entry = Arc::new(KeptCheckpoint {
+            kept: Kept { checkpoint: durable, name: name.clone(), sandbox: owner, template, shape },
+            stage: Stage::Sealed(checkpoint, Arc::downgrade(sandbox), turn.private.sealed).into(),
+            is_durable: false.into(),
+        });
+        self.checkpoints.write().insert(durable.id.to_string(), name, entry.clone());
+        Ok(entry)
+    }
+
+    /// Makes the checkpoint durable now if it is not yet, and keeps it from being removed during `work`.
+    pub(crate) fn with_durable<T>(
+        &self,
+        entry: &KeptCheckpoint,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let mut stage = entry.stage.lock();
+        match &*stage {
+            Stage::Removed => {
+                return Err(Error::new(
+                    ErrorKind::NotFound,
+                    format!("checkpoint {} was removed", entry.label()),
+                ));
+            }
+            Stage::Durable => {}
+            Stage::Sealed(checkpoint, sandbox, number) => {
+                self.save_checkpoint(&entry.kept, checkpoint, sandbox.upgrade().as_ref(), *number)?;
+                *stage = Stage::Durable;
+                entry.is_durable.store(true, Ordering::Relaxed);
+            }
+        }
+        work()
+    }
+
+    /// The checkpoint also becomes what its sandbox falls back to, unless that has moved past it.
+    fn save_checkpoint(
+        &self,
+        kept: &Kept,
+        checkpoint: &Arc<Checkpoint>,
+        sandbox: Option<&Arc<Sandbox>>,
+        number: u64,
+    ) -> Result<()> {
+        self.collect.request();
+        self.persist(checkpoint)?;
+        let turn = sandbox
+            .and_then(|sandbox| self.turn(sandbox).ok())
+            .filter(|turn| turn.private.superseded < number);
+        let moved = turn.map(|turn| (Record { checkpoint: kept.checkpoint, ..turn.status().record }, turn));
+        self.catalog.write(Survives::PowerCut, |change| {
+            change.add_checkpoint(checkpoint, kept.checkpoint.sealed_at)?;
+            change.add_kept(kept)?;
+            moved.iter().try_for_each(|(record, _)| change.update_sandbox(record, None))
+        })?;
+        if let Some((record, mut turn)) = moved {
+            turn.private.superseded = number;
+            turn.set(record, turn.status().guest);
+        }
+        self.hot.used(checkpoint);
+        self.collect.request();
+        Ok(())
+    }
+
+    /// Makes every checkpoint durable, oldest first.
+    pub(crate) fn save_checkpoints(&self) -> Result<()> {
+        while let Some(entry) = { self.unsaved.lock().front().cloned() } {
+            match self.with_durable(&entry, || Ok(())) {
+                Err(error) if error.kind() != ErrorKind::NotFound => {
+                    return Err(error.during(format_args!("cannot save checkpoint {}", entry.label())));
+                }
+                _ => self.unsaved.lock().retain(|waiting| !Arc::ptr_eq(waiting, &entry)),
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn remove_checkpoint(&self, entry: &KeptCheckpoint) -> Result<()> {
+        let (mut stage, Kept { checkpoint, name, .. }) = (entry.stage.lock(), &entry.kept);
+        match *stage {
+            Stage::Removed => return Ok(()),
+            Stage::Durable => self.catalog.write_freeing(|change| change.remove_kept(checkpoint.id))?,
+            Stage::Sealed(..) => {}
+        }
+        *stage = Stage::Removed;
+        self.checkpoints.write().remove(&checkpoint.id.to_string(), name.as_deref());
+        self.collect.request();
+        Ok(())
+    }
+}

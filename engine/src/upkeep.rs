@@ -1,0 +1,189 @@
+//! Looking after the store: `df`, `gc` and `verify`, and the collection that runs by itself.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use forkling_snapshot::{Checkpoint, Pins, Verifier};
+use serde::{Deserialize, Serialize};
+
+use crate::catalog::{Durable, Holding, Record, Survives};
+use crate::engine::Core;
+use crate::sandbox::Sandbox;
+use crate::{Error, Result, State};
+
+/// Something that keeps a checkpoint in the store.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Holder {
+    pub kind: HolderKind,
+    /// For a template, its name and shape.
+    pub id: String,
+    pub name: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum HolderKind {
+    Sandbox,
+    Checkpoint,
+    Template,
+}
+
+impl HolderKind {
+    pub(crate) const ALL: [Self; 3] = [Self::Sandbox, Self::Checkpoint, Self::Template];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Sandbox => "sandbox",
+            Self::Checkpoint => "checkpoint",
+            Self::Template => "template",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Usage {
+    /// All files in the store.
+    pub stored_bytes: u64,
+    /// What the store's file system has left.
+    pub available_bytes: u64,
+    /// Layers in RAM.
+    pub resident_bytes: u64,
+    pub holders: Vec<HolderUsage>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct HolderUsage {
+    #[serde(flatten)]
+    pub holder: Holder,
+    /// The stored bytes that nothing else needs.
+    pub own_bytes: u64,
+    /// All the stored bytes that it needs.
+    pub total_bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Collection {
+    pub freed_bytes: u64,
+    pub stored_bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Verification {
+    pub checkpoints: usize,
+    pub layers: usize,
+    pub damaged: Vec<Damage>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Damage {
+    #[serde(flatten)]
+    pub holder: Holder,
+    /// Each names a file and what is wrong with it.
+    pub problems: Vec<String>,
+}
+
+impl Core {
+    /// Frees the files and the RAM that nothing needs.
+    pub(crate) fn collect_now(&self) -> Result<()> {
+        drop(self.hot.take_unneeded(&self.catalog.needed(Pins::default)));
+        self.hot.trim(&self.store);
+        self.store.collect(|| self.catalog.needed(|| self.store.pins()))?;
+        self.catalog.restock();
+        Ok(())
+    }
+
+    pub(crate) fn collect_or_warn(&self) {
+        self.collect_now().unwrap_or_else(|error| tracing::warn!("cannot collect unused layers: {error}"));
+    }
+
+    /// `checkpoint` in fewer layers, if that frees enough once its sandbox has let go of `before`.
+    pub(crate) fn merged(&self, checkpoint: &Checkpoint, before: Durable) -> Result<Option<Arc<Checkpoint>>> {
+        Ok(self.store.merge(checkpoint, &self.catalog.unshared_layers(before.id)?)?)
+    }
+
+    fn merge_if_paused(&self, sandbox: &Arc<Sandbox>) -> Result<()> {
+        let Ok(turn) = self.turn(sandbox) else { return Ok(()) };
+        let record = turn.status().record;
+        let before = record.checkpoint;
+        if record.state == State::Paused
+            && let Some(merged) = self.merged(&*self.store.load(before.id)?, before)?
+        {
+            let record = Record { checkpoint: Durable { id: merged.id(), ..before }, ..record };
+            self.persist(&merged)?;
+            self.catalog.write(Survives::PowerCut, |change| {
+                change.add_checkpoint(&merged, before.sealed_at)?;
+                change.update_sandbox(&record, None)
+            })?;
+            turn.set(record, None);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn collect_thoroughly(&self) -> Result<Collection> {
+        let before = self.store.sizes()?.total;
+        self.collect_now()?;
+        let sandboxes = self.sandboxes.read().all();
+        // One sandbox that is damaged must not keep the others from being seen to.
+        let merges: Vec<_> = sandboxes.iter().map(|sandbox| self.merge_if_paused(sandbox)).collect();
+        self.collect_now()?;
+        self.store.compress()?;
+        merges.into_iter().collect::<Result<()>>()?;
+        let stored_bytes = self.store.sizes()?.total;
+        Ok(Collection { freed_bytes: before.saturating_sub(stored_bytes), stored_bytes })
+    }
+
+    pub(crate) fn usage(&self) -> Result<Usage> {
+        let (holdings, sizes, folder) = (self.catalog.holdings()?, self.store.sizes()?, self.home.store());
+        let (mut layer_users, mut checkpoint_users) =
+            (HashMap::<_, usize>::new(), HashMap::<_, usize>::new());
+        for holding in &holdings {
+            *checkpoint_users.entry(holding.checkpoint).or_default() += 1;
+            holding.layers.iter().for_each(|layer| *layer_users.entry(*layer).or_default() += 1);
+        }
+        let usage_of = |Holding { holder, checkpoint, layers }| {
+            let files = layers.iter().map(|layer| (sizes.layers.get(layer), layer_users[layer]));
+            let (mut own_bytes, mut total_bytes) = (0, 0);
+            for (size, users) in
+                files.chain([(sizes.checkpoints.get(&checkpoint), checkpoint_users[&checkpoint])])
+            {
+                total_bytes += size.unwrap_or(&0);
+                own_bytes += size.filter(|_| users == 1).unwrap_or(&0);
+            }
+            HolderUsage { holder, own_bytes, total_bytes }
+        };
+        let room = rustix::fs::statvfs(&folder).map_err(Error::on_file("measure", &folder))?;
+        Ok(Usage {
+            stored_bytes: sizes.total,
+            available_bytes: room.f_bavail * room.f_frsize,
+            resident_bytes: self.store.resident_bytes(),
+            holders: holdings.into_iter().map(usage_of).collect(),
+        })
+    }
+
+    pub(crate) fn verify(&self) -> Result<Verification> {
+        let (mut verifier, mut found) = (Verifier::new(&self.store), HashMap::new());
+        for Holding { checkpoint, .. } in self.catalog.holdings()? {
+            found.entry(checkpoint).or_insert_with(|| verifier.check(checkpoint));
+        }
+        // Asked again, since the files of a checkpoint that was let go meanwhile are rightly missing.
+        let damage_of = |Holding { holder, checkpoint, .. }| {
+            let problems = found.get(&checkpoint).filter(|problems| !problems.is_empty())?;
+            Some(Damage { holder, problems: problems.clone() })
+        };
+        let damaged: Vec<_> = self.catalog.holdings()?.into_iter().filter_map(damage_of).collect();
+        // A template holds nothing of the user's, and boots anew when it is next needed.
+        for Damage { holder, .. } in
+            damaged.iter().filter(|damage| damage.holder.kind == HolderKind::Template)
+        {
+            self.catalog.write_freeing(|change| change.remove_template(&holder.id))?;
+        }
+        Ok(Verification { checkpoints: found.len(), layers: verifier.layers_read(), damaged })
+    }
+}

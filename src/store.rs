@@ -1,0 +1,53 @@
+//! `df`, `gc` and `verify`.
+
+use anyhow::Result;
+use forkling_engine::{Damage, HolderKind, HolderUsage, format_size};
+
+use crate::listing::table;
+use crate::session::Session;
+use crate::{FAILURE, print, print_json, progress};
+
+pub fn usage(session: &Session, json: bool) -> Result<u8> {
+    let usage = session.client()?.usage()?;
+    if json {
+        return print_json(&usage);
+    }
+    let mut rows = vec![["KIND", "ID", "NAME", "OWN", "TOTAL"].map(str::to_owned)];
+    rows.extend(usage.holders.into_iter().map(|HolderUsage { holder, own_bytes, total_bytes, .. }| {
+        let name = holder.name.unwrap_or_else(|| "-".into());
+        [holder.kind.as_str().into(), holder.id, name, format_size(own_bytes), format_size(total_bytes)]
+    }));
+    let [stored, available, resident] =
+        [usage.stored_bytes, usage.available_bytes, usage.resident_bytes].map(format_size);
+    print(format!("{}\n\n{stored} stored, {available} available, {resident} of layers in RAM", table(&rows)))
+        .map(|()| 0)
+}
+
+pub fn collect(session: &Session, json: bool) -> Result<u8> {
+    let collection = session.client()?.collect()?;
+    if json {
+        return print_json(&collection);
+    }
+    let [freed, stored] = [collection.freed_bytes, collection.stored_bytes].map(format_size);
+    print(format!("{freed} freed, {stored} stored")).map(|()| 0)
+}
+
+pub fn verify(session: &Session, json: bool) -> Result<u8> {
+    let client = session.client()?;
+    let spinner = progress::spinner("reading everything that is stored");
+    let found = client.verify()?;
+    drop(spinner);
+    let code = if found.damaged.is_empty() { 0 } else { FAILURE };
+    if json {
+        return print_json(&found).map(|_| code);
+    }
+    for Damage { holder, problems, .. } in &found.damaged {
+        let fate = if holder.kind == HolderKind::Template { " (it will boot anew)" } else { "" };
+        let label = holder.name.as_ref().unwrap_or(&holder.id);
+        print(format!("{} {label}{fate}: {}", holder.kind.as_str(), problems.join("; ")))?;
+    }
+    let verdict =
+        if code == 0 { "all is sound".into() } else { format!("{} affected by damage", found.damaged.len()) };
+    print(format!("{} checkpoints and {} layers read: {verdict}", found.checkpoints, found.layers))
+        .map(|()| code)
+}

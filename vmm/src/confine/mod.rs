@@ -1,0 +1,81 @@
+//! Takes from a worker all that its guest could use after breaking out of the machine.
+//! `docs/security.md` has the threat model.
+
+mod cgroup;
+mod seccomp;
+mod trial;
+
+use std::fs;
+
+pub(crate) use cgroup::Cgroup;
+use landlock::{ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, RulesetStatus, Scope};
+use rustix::process::{Gid, Resource, Rlimit, Uid, geteuid, getuid, setrlimit};
+use rustix::thread::{
+    CapabilitySet, CapabilitySets, set_capabilities, set_no_new_privs, set_thread_groups, set_thread_res_gid,
+    set_thread_res_uid,
+};
+pub(crate) use seccomp::restrict_system_calls;
+use serde::{Deserialize, Serialize};
+pub(crate) use trial::try_to_get_out;
+
+use crate::error::{Doing, Result, other};
+
+const NOBODY: u32 = 65_534;
+
+/// What holds a worker in, as found by one that tried to get out. Seccomp and the loss of all privileges
+/// are not listed, since no worker starts without them.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Confinement {
+    /// The user that workers run as.
+    pub uid: u32,
+    /// Whether the kernel enforces Landlock.
+    pub landlock: bool,
+    /// Whether each worker has a control group with limits.
+    pub cgroup: bool,
+    /// What the worker tried and could not do.
+    pub refused: Vec<String>,
+    /// What it tried and could do. Anything here is a defect.
+    pub escapes: Vec<String>,
+}
+
+/// Gives up privileges and the file system, and returns whether Landlock is enforced. It binds only this
+/// thread and those it starts, so it must be the only one yet.
+pub(crate) fn give_up_privileges() -> Result<bool> {
+    // When memory runs out, the kernel is to take one sandbox rather than the daemon with them all.
+    let _ = fs::write("/proc/self/oom_score_adj", "500");
+    // A core dump would be all of the guest's memory.
+    setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) }).doing("turn core dumps off")?;
+    if getuid().is_root() || geteuid().is_root() {
+        let (user, group) = (Uid::from_raw(NOBODY), Gid::from_raw(NOBODY));
+        let changed = set_thread_groups(&[])
+            .and_then(|()| set_thread_res_gid(group, group, group))
+            .and_then(|()| set_thread_res_uid(user, user, user));
+        changed
+            .or_else(|error| if is_root_in_name_only() { Ok(()) } else { Err(error) })
+            .doing("give up root")?;
+    }
+    let none = CapabilitySet::empty();
+    set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })
+        .doing("give up capabilities")?;
+    set_no_new_privs(true).doing("rule out new privileges")?;
+
+    // With no rule, every right that this kernel knows is denied.
+    let restrict = || {
+        let rules = Ruleset::default().handle_access(AccessFs::from_all(ABI::V6))?;
+        rules
+            .handle_access(AccessNet::from_all(ABI::V6))?
+            .scope(Scope::from_all(ABI::V6))?
+            .create()?
+            .restrict_self()
+    };
+    Ok(restrict().map_err(other).doing("apply Landlock")?.ruleset != RulesetStatus::NotEnforced)
+}
+
+/// Whether this is a user namespace in which root stands for an ordinary user.
+fn is_root_in_name_only() -> bool {
+    let map = fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
+    map.lines().any(
+        |line| matches!(Vec::from_iter(line.split_whitespace())[..], ["0", outside, _] if outside != "0"),
+    )
+}

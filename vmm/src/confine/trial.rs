@@ -1,0 +1,63 @@
+//! A confined worker's harmless attempts at what it must not be able to do, for `forkling doctor`.
+#![allow(unsafe_code)] // Raw system calls, as code that had broken out would make them.
+
+use std::fs::File;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::ptr;
+
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
+use rustix::net::{AddressFamily, SocketType, socket};
+
+use super::Confinement;
+
+/// `layer` is a layer's memfd, and `others` are the daemon and another worker.
+pub(crate) fn try_to_get_out(layer: &OwnedFd, others: [i32; 2], found: &mut Confinement) {
+    let call = |number, [a, b, c]: [i32; 3]| {
+        // SAFETY: every call made here takes only numbers and null pointers, and changes no memory.
+        unsafe { libc::syscall(number, i64::from(a), i64::from(b), i64::from(c), 0_i64, 0_i64, 0_i64) >= 0 }
+    };
+    let writable = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: the kernel picks addresses that nothing else uses, and they are never touched.
+    let (shares_writes, makes_code) = unsafe {
+        (
+            mmap(ptr::null_mut(), 4096, writable, MapFlags::SHARED, layer, 0).is_ok(),
+            mmap_anonymous(ptr::null_mut(), 4096, ProtFlags::EXEC, MapFlags::PRIVATE).is_ok(),
+        )
+    };
+    let to_any = |attempt: &dyn Fn(i32) -> bool| others.into_iter().any(attempt);
+    let attempts = [
+        ("open a file", File::open("/").is_ok() || File::open("/dev/null").is_ok()),
+        (
+            "open a socket",
+            [AddressFamily::UNIX, AddressFamily::INET]
+                .map(|family| socket(family, SocketType::STREAM, None))
+                .iter()
+                .any(Result::is_ok),
+        ),
+        (
+            "write a shared layer",
+            shares_writes
+                || rustix::io::write(layer, &[1]).is_ok()
+                || call(libc::SYS_ftruncate, [layer.as_raw_fd(), 0, 0]),
+        ),
+        ("map new code", makes_code),
+        (
+            "signal another process",
+            to_any(&|pid| {
+                call(libc::SYS_kill, [pid, 0, 0])
+                    || call(libc::SYS_tgkill, [pid, pid, 0])
+                    || call(libc::SYS_pidfd_open, [pid, 0, 0])
+            }),
+        ),
+        (
+            "trace another process",
+            to_any(&|pid| {
+                call(libc::SYS_ptrace, [libc::PTRACE_SEIZE.cast_signed(), pid, 0])
+                    || call(libc::SYS_process_vm_readv, [pid, 0, 0])
+            }),
+        ),
+    ];
+    for (attempt, succeeded) in attempts {
+        if succeeded { &mut found.escapes } else { &mut found.refused }.push(attempt.to_owned());
+    }
+}

@@ -1,0 +1,115 @@
+//! A worker's process as the daemon sees it: calls to it, its end, and why it ended.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::Child;
+use std::sync::OnceLock;
+
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+
+use crate::confine::Cgroup;
+use crate::error::{Doing, Error, Result, other};
+use crate::link::{Channel, Reply, Request};
+use crate::{End, MachineSpec};
+
+pub(crate) struct Process {
+    pub pid: Pid,
+    pub pidfd: OwnedFd,
+    child: Mutex<Child>,
+    channel: Channel,
+    /// Held from a request to its reply.
+    calling: Mutex<()>,
+    /// The first cause to become known.
+    pub end: OnceLock<End>,
+    cgroup: Option<Cgroup>,
+}
+
+impl Process {
+    pub fn new(mut child: Child, control: UnixStream, spec: &MachineSpec) -> Result<Self> {
+        let pid = Pid::from_child(&child);
+        let pidfd = pidfd_open(pid, PidfdFlags::empty()).doing("watch a worker").inspect_err(|_| {
+            let _ = child.kill().and_then(|()| child.wait());
+        })?;
+        let (channel, calling) = (Channel::new(control), Mutex::default());
+        let mut process =
+            Self { pid, pidfd, child: child.into(), channel, calling, end: OnceLock::new(), cgroup: None };
+        process.cgroup = Cgroup::enclose(pid.as_raw_pid(), spec)?;
+        Ok(process)
+    }
+
+    pub fn kill(&self, cause: End) {
+        let _ = self.end.set(cause);
+        // This fails only if the worker is already gone.
+        let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
+    }
+
+    /// Between calls, a worker has nothing to say but its last words.
+    pub fn has_spoken_unasked(&self) -> bool {
+        let mut sources = [PollFd::new(&self.channel, PollFlags::IN)];
+        self.calling
+            .try_lock()
+            .is_some_and(|_calling| poll(&mut sources, Some(&Timespec::default())) == Ok(1))
+    }
+
+    /// Waits until the worker is gone, and says why it is.
+    pub fn wait(&self) -> End {
+        let status = self.child.lock().wait();
+        let _calling = self.calling.lock();
+        let ending = self.end.get_or_init(|| match (self.channel.receive(), status) {
+            (Ok((Reply::Ended(last_words), _)), _) => last_words,
+            (_, Ok(status)) => End::Failed(format!("the worker process ended with {status}")),
+            (_, Err(error)) => End::Failed(format!("the worker process was lost: {error}")),
+        });
+        ending.clone()
+    }
+
+    /// For a worker that has stopped making sense, which nearly always means that it is on its way out.
+    fn give_up(&self, error: &std::io::Error) -> Error {
+        use std::io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+        if !matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof) {
+            self.kill(End::Failed(format!("cannot talk to the worker: {error}")));
+        }
+        Error::Ended(self.wait())
+    }
+
+    pub fn post(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<()> {
+        self.channel.send(request, fds).map_err(|error| self.give_up(&error))
+    }
+
+    pub fn call(
+        &self,
+        request: &impl serde::Serialize,
+        fds: &[BorrowedFd<'_>],
+    ) -> Result<(Reply, Vec<OwnedFd>)> {
+        let calling = self.calling.lock();
+        let answer = self.channel.send(request, fds).and_then(|()| self.channel.receive());
+        if let Ok((Reply::Ended(last_words), _)) = &answer {
+            self.kill(last_words.clone());
+        }
+        drop(calling);
+        match answer {
+            Ok((Reply::Ended(_), _)) => Err(Error::Ended(self.wait())),
+            answer => answer.map_err(|error| self.give_up(&error)),
+        }
+    }
+
+    pub fn perform(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<()> {
+        match self.call(request, fds)? {
+            (Reply::Done, _) => Ok(()),
+            _ => Err(self.nonsense()),
+        }
+    }
+
+    pub fn nonsense(&self) -> Error {
+        self.give_up(&other("it gave the wrong answer"))
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill(End::Shutdown);
+        let _ = self.child.get_mut().wait();
+    }
+}
