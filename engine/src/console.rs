@@ -25,6 +25,12 @@ const TAIL: usize = 64 * 1024;
 const HANDOVER: Duration = Duration::from_secs(5);
 const STOP: u64 = u64::MAX;
 
+/// The tail of two runs' output.
+pub(crate) fn join_tails(mut earlier: Vec<u8>, later: &[u8]) -> Vec<u8> {
+    earlier.extend(later);
+    earlier.split_off(earlier.len().saturating_sub(TAIL))
+}
+
 pub(crate) struct Consoles(Arc<Watch>);
 
 struct Watch {
@@ -49,14 +55,14 @@ impl Consoles {
         Ok(Self(watch))
     }
 
-    /// Starts keeping the worker's console, after `earlier`.
-    pub fn watch(&self, worker: &Worker, earlier: Vec<u8>) -> Result<Arc<ConsoleLog>> {
+    /// Starts keeping the worker's console.
+    pub fn watch(&self, worker: &Worker) -> Result<Arc<ConsoleLog>> {
         let key = self.0.next_key.fetch_add(1, Ordering::Relaxed);
         let log = Arc::new(ConsoleLog {
             watch: self.0.clone(),
             key,
             socket: worker.console().clone(),
-            state: Mutex::new(LogState { tail: earlier.into(), taken: false }),
+            state: Mutex::new(LogState { tail: VecDeque::new(), taken: false }),
             returned: Condvar::new(),
         });
         self.0.logs.lock().insert(key, Arc::downgrade(&log));

@@ -13,7 +13,7 @@ use crate::background::Chore;
 use crate::cache::HotCheckpoints;
 use crate::catalog::Catalog;
 use crate::checkpoint::KeptCheckpoint;
-use crate::console::Consoles;
+use crate::console::{Consoles, join_tails};
 use crate::directory::Directory;
 use crate::pool::Pool;
 use crate::sandbox::Sandbox;
@@ -246,9 +246,8 @@ impl Engine {
     /// The last 64 KiB that the guest wrote to its console.
     pub fn logs(&self, sandbox: &str) -> Result<Vec<u8>> {
         let status = self.0.find(sandbox)?.status();
-        status
-            .guest
-            .map_or_else(|| self.0.catalog.console(&status.record.id), |guest| Ok(guest.console.tail()))
+        let later = status.guest.map(|guest| guest.console.tail()).unwrap_or_default();
+        Ok(join_tails(self.0.catalog.console(&status.record.id)?, &later))
     }
 
     /// A stream to the guest's agent, good for one operation of its protocol. Resumes a paused sandbox.

@@ -23,7 +23,7 @@ const MAX_SANDBOXES: usize = 100_000;
 static THREADS: LazyLock<usize> =
     LazyLock::new(|| 2 * thread::available_parallelism().map_or(1, NonZero::get));
 
-/// Maps `items` in order on other threads, while this thread does `first` and then joins in.
+/// Maps `items` in order, on other threads too if there are several. This thread does `first` before it joins in.
 pub(crate) fn in_parallel<T: Sync, R: Send>(
     items: &[T],
     first: impl FnOnce(),
@@ -36,7 +36,7 @@ pub(crate) fn in_parallel<T: Sync, R: Send>(
     };
     let mut done = thread::scope(|scope| {
         // A thread that cannot start only makes the job slower.
-        let helpers = (0..items.len().min(*THREADS - 1))
+        let helpers = (1..items.len().min(*THREADS))
             .filter_map(|_| thread::Builder::new().spawn_scoped(scope, run).ok());
         let helpers: Vec<_> = helpers.collect();
         first();
@@ -186,7 +186,7 @@ impl Core {
     ) -> Result<Vec<SandboxInfo>> {
         let failed = AtomicBool::new(false);
         let started = in_parallel(records, meanwhile, |record| {
-            let start = || Guest::start(self, checkpoint, &record.id, Vec::new(), |_| ());
+            let start = || Guest::start(self, checkpoint, &record.id, |_| ());
             (!failed.load(Ordering::Relaxed))
                 .then(|| start().inspect_err(|_| failed.store(true, Ordering::Relaxed)))
         });

@@ -69,12 +69,12 @@ impl Guest {
         core: &Core,
         checkpoint: &Checkpoint,
         id: &SandboxId,
-        console: Vec<u8>,
+
         announce: impl FnOnce(&Arc<Self>),
     ) -> Result<Arc<Self>> {
         let (Saved { owner, has_agent }, machine) = decode(core, checkpoint)?;
         let worker = core.pool.take(&machine.spec)?;
-        let guest = Arc::new(Self { console: core.consoles.watch(&worker, console)?, worker, has_agent });
+        let guest = Arc::new(Self { console: core.consoles.watch(&worker)?, worker, has_agent });
         announce(&guest);
         let identity = (owner.as_ref() != Some(id)).then(|| identity(id.as_str()));
         let started =

@@ -148,13 +148,12 @@ impl Core {
         let record = Record { state: State::Running, reason: None, ..before.clone() };
         let started = || {
             self.check_memory(PER_START)?;
-            let (checkpoint, console) =
-                (self.store.load(record.checkpoint.id)?, self.catalog.console(&record.id)?);
+            let checkpoint = self.store.load(record.checkpoint.id)?;
             // Nobody hears from the guest until the catalog says that it runs. Otherwise a power cut would
             // leave it paused, and silently take back what the caller had seen it do.
             let (recorded, guest) = thread::scope(|scope| {
                 let recorded = scope.spawn(|| self.record(&record, None));
-                let guest = Guest::start(self, &checkpoint, &record.id, console, |guest| {
+                let guest = Guest::start(self, &checkpoint, &record.id, |guest| {
                     *turn.sandbox.latest_guest.lock() = Arc::downgrade(guest)
                 });
                 (recorded.join().expect("the catalog does not panic"), guest)

@@ -132,8 +132,7 @@ impl Core {
             None => (Image::zeros(shape.disk_bytes), Vec::new()),
         };
         let worker = self.pool.take(&self.pool.spec(shape)?)?;
-        let guest =
-            Guest { console: self.consoles.watch(&worker, Vec::new())?, worker, has_agent: linux.is_some() };
+        let guest = Guest { console: self.consoles.watch(&worker)?, worker, has_agent: linux.is_some() };
 
         let booted = || {
             guest

@@ -94,6 +94,7 @@ impl Layer {
         let pages = record.stored.clone();
         drop(record);
         let read = |first, bytes: &mut [u8]| go_on().and_then(|()| self.read(first, bytes));
-        LayerFile::write(&self.0.store.working_set_path(self.id()), self.id(), &pages, true, read)
+        // Decompressing it would take twice as long as all else that a cold start does with it.
+        LayerFile::write(&self.0.store.working_set_path(self.id()), self.id(), &pages, false, read)
     }
 }

@@ -57,7 +57,10 @@ fn a_busy_guest_restored_much_later_has_the_right_date_equal_clocks_and_no_lock_
     sandbox.sh("pkill -f 'do :; don[e]'");
     let hop = "times = [(os.sched_setaffinity(0, {n % 2}), time.monotonic_ns())[1] for n in range(60)]; times == sorted(times)";
     assert_eq!(sandbox.eval(hop), "True");
-    assert_eq!(sandbox.sh("dmesg | grep -Eiw 'lockup|stalls?|unstable' || cat /proc/sys/kernel/tainted"), "0");
+    assert_eq!(
+        sandbox.sh("dmesg | grep -Eiw 'lockup|stalls?|unstable' || cat /proc/sys/kernel/tainted"),
+        "0"
+    );
 }
 
 /// Three threads keep requests in flight, and each checks that it reads back what it last wrote.

@@ -10,7 +10,6 @@ pub const BOOT_PAGE_TABLES: u64 = 0x9000;
 pub const COMMAND_LINE: u64 = 0x2_0000;
 /// From here to [`KERNEL_FLOOR`] is reserved, as on a PC.
 pub const LOW_RAM_END: u64 = 0x9_fc00;
-pub const GENERATION_ID: u64 = 0xd_0000;
 /// The root pointer comes first, in the range where kernels search for it.
 pub const ACPI_TABLES: u64 = 0xe_0000;
 pub const KERNEL_FLOOR: u64 = 0x10_0000;
@@ -19,6 +18,8 @@ pub const BOOT_MAPPED_END: u64 = 1 << 30;
 /// Devices live in the hole. RAM that would lie there goes on above it.
 const HOLE_START: u64 = 3 << 30;
 const HOLE_END: u64 = 4 << 30;
+/// A page of its own outside RAM, so that a start need not page in any of the guest's memory to write it.
+pub const GENERATION_ID: u64 = 0xfe00_0000;
 pub const IOAPIC: u32 = 0xfec0_0000;
 pub const LAPIC: u32 = 0xfee0_0000;
 /// Three pages that Intel's KVM needs for itself.

@@ -8,6 +8,7 @@ use rusqlite::{OptionalExtension, Params, Result, Transaction, params};
 use super::rows::{self, micros};
 use super::{Kept, Record};
 use crate::SandboxId;
+use crate::console::join_tails;
 
 pub(crate) struct Change<'a> {
     pub(super) transaction: Transaction<'a>,
@@ -79,9 +80,14 @@ impl Change<'_> {
         self.execute("INSERT INTO sandboxes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, x'')", values)
     }
 
-    /// Records a sandbox's new state and checkpoint, and its console if given.
+    /// Records a sandbox's new state and checkpoint, and adds to its console.
     pub fn update_sandbox(&mut self, record: &Record, console: Option<&[u8]>) -> Result<()> {
         let Record { id, state, reason, checkpoint, .. } = record;
+        let extend = |later| {
+            let mut select = self.transaction.prepare_cached("SELECT console FROM sandboxes WHERE id = ?")?;
+            select.query_row([id.as_str()], |row| row.get(0)).map(|earlier| join_tails(earlier, later))
+        };
+        let console = console.filter(|later| !later.is_empty()).map(extend).transpose()?;
         let before = self.checkpoint_from("SELECT checkpoint FROM sandboxes WHERE id = ?", id.as_str())?;
         self.execute(
             "UPDATE sandboxes SET state = ?, reason = ?, checkpoint = ?, console = coalesce(?, console) WHERE id = ?",

@@ -24,6 +24,8 @@ pub(super) struct Mapped {
     /// `None` for anonymous zeros.
     pub backdrop: Option<Layer>,
     pub served: bool,
+    /// Pages that are certain to be absent. In a served window only the pager can change that.
+    pub absent: Mask,
 }
 
 /// One change to a worker's mappings.
@@ -121,12 +123,13 @@ impl Memory {
     ) -> Result<()> {
         let mapped = &mut state.mapped[window.0 as usize];
         join(&mut planner.maps, window.0..window.0 + 1, backdrop.clone());
-        *mapped = Mapped { backdrop, served: false };
+        *mapped = Mapped { backdrop, ..Mapped::default() };
         let Some(leaf) = state.image.map.leaf(window) else { return Ok(()) };
         if self.is_lazy() {
             if leaf.owners().nth(1).is_some() || !misshown(window, leaf, mapped.backdrop.as_ref())?.is_empty()
             {
                 planner.serve(window, mapped);
+                mapped.absent = Mask::FULL;
             }
         } else {
             if let Some(layer) = &mapped.backdrop {
@@ -199,14 +202,17 @@ impl Memory {
         // The lock keeps the pager from acting on a mapping that the worker has not made yet.
         let state = &mut *self.state.lock();
         let mut planner = Planner::default();
-        for &(window, cold) in &sealed.touched {
+        for &(window, cold, hot) in &sealed.touched {
             let mapped = &mut state.mapped[window.0 as usize];
             let leaf = state.image.map.leaf(window);
             let backdrop = leaf.and_then(|leaf| choose_backdrop(leaf, mapped.backdrop.as_ref())).cloned();
             if backdrop != mapped.backdrop || leaf.is_none() {
                 self.remap(&mut planner, state, window, backdrop)?;
             } else if self.is_lazy() && !cold.is_empty() {
+                // Shared pages that the kernel mapped go too, so that the pager maps them again with its marks.
+                let cold = if mapped.served { cold } else { !hot };
                 planner.serve(window, mapped);
+                mapped.absent = mapped.absent | cold;
                 for run in cold.runs() {
                     join(&mut planner.discards, window.page(run.start).0..window.page(run.end).0, ());
                 }

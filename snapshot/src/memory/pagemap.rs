@@ -24,7 +24,9 @@ use crate::parallel;
 const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
 const FILE: u64 = 1 << 61;
-const REGIONS_PER_SCAN: usize = 128;
+const REGIONS_PER_SCAN: usize = 512;
+/// Up to this many unmarked pages in a window are taken to be private without asking.
+const FEW: usize = 8;
 const PARTS: u32 = 16;
 /// Looking at this many page table entries takes about as long as copying a page.
 const SCANS_PER_COPY: usize = 64;
@@ -44,6 +46,25 @@ pub(super) struct Private {
     pub unwritten: PageSet,
 }
 
+enum Query {
+    Private,
+    PrivateToMark,
+    /// Absent pages too. For exactly this the kernel has a path that is ten times quicker.
+    Unmarked,
+}
+
+fn pages_in(windows: Range<u32>) -> Range<u32> {
+    Window(windows.start).page(0).0..Window(windows.end).page(0).0
+}
+
+impl Private {
+    fn extend(&mut self, Self { data, zeros, unwritten }: &Self) {
+        self.data.extend(data);
+        self.zeros.extend(zeros);
+        self.unwritten.extend(unwritten);
+    }
+}
+
 impl Pagemap {
     pub fn new(file: File, address: u64, windows: u32) -> Self {
         Self { file, address, windows }
@@ -52,14 +73,21 @@ impl Pagemap {
     /// `resident`, a guess at how many pages are mapped, decides how many threads look.
     pub fn private(&self, resident: usize) -> Result<Private> {
         let _phase = tracing::debug_span!("scan");
-        let step = self.windows.div_ceil(PARTS);
-        let parts: Vec<_> = (0..self.windows)
-            .step_by(step as usize)
-            .map(|first| first..self.windows.min(first + step))
-            .collect();
+        self.private_within(&[pages_in(0..self.windows)], resident)
+    }
+
+    fn private_within(&self, ranges: &[Range<u32>], resident: usize) -> Result<Private> {
+        let step = pages_in(0..self.windows.div_ceil(PARTS)).end;
+        let split = |range: &Range<u32>| {
+            let end = range.end;
+            range.clone().step_by(step as usize).map(move |first| first..end.min(first + step))
+        };
+        let parts: Vec<_> = ranges.iter().flat_map(split).collect();
         let found = parallel::map(&parts, resident / SCANS_PER_COPY, |(): &mut (), part| {
-            let found = match self.scan(part.clone(), 0) {
-                Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => self.read(part.clone()),
+            let found = match self.scan(part.clone(), Query::Private) {
+                Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => {
+                    self.read(Page(part.start).window().0..Page(part.end).window().0)
+                }
                 other => other,
             };
             found.doing("find a guest's written pages")
@@ -67,12 +95,44 @@ impl Pagemap {
         // The scan of a dead process finds nothing, which looks like a guest that wrote nothing.
         self.check_alive().doing("find a guest's written pages")?;
         let mut private = Private::default();
-        for Private { data, zeros, unwritten } in found {
-            private.data.extend(&data);
-            private.zeros.extend(&zeros);
-            private.unwritten.extend(&unwritten);
-        }
+        found.iter().for_each(|part| private.extend(part));
         Ok(private)
+    }
+
+    /// All the private pages that are not marked, and perhaps a few others. `served` are the windows where
+    /// the pager marks what it maps, in order, each with pages that are known to be absent.
+    pub fn written(&self, served: &[(Window, Mask)], resident: usize) -> Result<Private> {
+        let _phase = tracing::debug_span!("scan");
+        let (mut sure, mut doubtful) = (PageSet::default(), Vec::<Range<u32>>::new());
+        let mut doubt = |pages: Range<u32>| match doubtful.last_mut() {
+            Some(last) if last.end == pages.start => last.end = pages.end,
+            _ => doubtful.push(pages),
+        };
+        let mut next = 0;
+        for run in served.chunk_by(|a, b| a.0.0 + 1 == b.0.0) {
+            let windows = run[0].0.0..run[run.len() - 1].0.0 + 1;
+            doubt(pages_in(next..windows.start));
+            next = windows.end;
+            let unmarked =
+                self.scan(pages_in(windows), Query::Unmarked).doing("find a guest's written pages")?.data;
+            for &(window, absent) in run {
+                let pages = unmarked.mask(window) & !absent;
+                if pages.count() <= FEW {
+                    sure.add(window, pages);
+                } else {
+                    doubt(pages_in(window.0..window.0 + 1));
+                }
+            }
+        }
+        doubt(pages_in(next..self.windows));
+        let elsewhere = resident.saturating_sub(served.iter().map(|(_, absent)| (!*absent).count()).sum());
+        let crowded = doubtful
+            .iter()
+            .flat_map(|pages| pages.clone().step_by(WINDOW_PAGES))
+            .filter(|page| served.binary_search_by_key(&Page(*page).window(), |entry| entry.0).is_ok());
+        let mut found = self.private_within(&doubtful, elsewhere + crowded.count() * WINDOW_PAGES)?;
+        found.data.extend(&sure);
+        Ok(found)
     }
 
     /// A read comes up short once the process has no memory.
@@ -106,15 +166,21 @@ impl Pagemap {
     /// Write-protects the private pages of `windows` in such a way that a write only clears the mark, and
     /// returns them. Windows that are not registered for that are passed over.
     pub fn track(&self, windows: Range<u32>) -> io::Result<PageSet> {
-        Ok(self.scan(windows, PM_SCAN_WP_MATCHING)?.data)
+        Ok(self.scan(pages_in(windows), Query::PrivateToMark)?.data)
     }
 
     /// Skips whatever has no page tables, so the cost follows what the guest has touched.
-    fn scan(&self, windows: Range<u32>, flags: u32) -> io::Result<Private> {
+    fn scan(&self, pages: Range<u32>, query: Query) -> io::Result<Private> {
+        let private =
+            |flags| (flags, PAGE_IS_FILE, PAGE_IS_FILE, PAGE_IS_PRESENT | PAGE_IS_SWAPPED, PAGE_IS_PFNZERO);
+        let (flags, inverted, all_of, any_of, also) = match query {
+            Query::Private => private(0),
+            Query::PrivateToMark => private(PM_SCAN_WP_MATCHING),
+            Query::Unmarked => (0, 0, PAGE_IS_WRITTEN, 0, 0),
+        };
         let mut regions = [page_region { start: 0, end: 0, categories: 0 }; REGIONS_PER_SCAN];
         let mut private = Private::default();
-        let [mut start, end] =
-            [windows.start, windows.end].map(|window| self.address + Window(window).offset());
+        let [mut start, end] = [pages.start, pages.end].map(|page| self.address + Page(page).offset());
         while start < end {
             let mut request = pm_scan_arg {
                 size: size_of::<pm_scan_arg>() as u64,
@@ -125,10 +191,10 @@ impl Pagemap {
                 vec: regions.as_mut_ptr() as u64,
                 vec_len: regions.len() as u64,
                 max_pages: 0,
-                category_inverted: PAGE_IS_FILE.into(),
-                category_mask: PAGE_IS_FILE.into(),
-                category_anyof_mask: (PAGE_IS_PRESENT | PAGE_IS_SWAPPED).into(),
-                return_mask: (PAGE_IS_PFNZERO | PAGE_IS_WRITTEN).into(),
+                category_inverted: inverted.into(),
+                category_mask: all_of.into(),
+                category_anyof_mask: any_of.into(),
+                return_mask: (PAGE_IS_WRITTEN | also).into(),
             };
             let opcode = opcode::read_write::<pm_scan_arg>(b'f', 16);
             // SAFETY: the kernel writes only to `request` and to at most `vec_len` of `regions`.

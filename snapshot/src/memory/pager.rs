@@ -47,9 +47,9 @@ impl Memory {
 
     fn resolve(&self, uffd: &Userfaultfd, page: Page, buffer: &mut Vec<u8>) -> Result<()> {
         let _phase = tracing::debug_span!("pager");
-        let state = self.state.lock();
+        let state = &mut *self.state.lock();
         let window = page.window();
-        let mapped = state.mapped.get(window.0 as usize).ok_or(rustix::io::Errno::RANGE);
+        let mapped = state.mapped.get_mut(window.0 as usize).ok_or(rustix::io::Errno::RANGE);
         let mapped = mapped.doing("serve a fault outside guest memory")?;
         let start = self.address + window.offset();
         let place = |run: &std::ops::Range<usize>| {
@@ -64,22 +64,25 @@ impl Memory {
             {
                 self.fetch_for(layer, page, leaf.pages_of(Some(layer)))?;
             }
-            let absent = self.pagemap.absent(window)?;
+            // The kernel leaves the mark of a shared page that it unmaps, and that looks like a swapped page.
+            let absent = self.pagemap.absent(window)? | Mask::of(page.slot()..page.slot() + 1);
             let zeros = leaf.map_or(Mask::FULL, |leaf| leaf.pages_of(None));
             let (backdrop, filled) = match (leaf, &mapped.backdrop) {
                 (Some(leaf), Some(layer)) => (leaf.pages_of(Some(layer)), layer.filled(window)),
                 _ => (Mask::EMPTY, Mask::EMPTY),
             };
+            let group = page.slot() / COPY_AROUND * COPY_AROUND;
+            let recent =
+                leaf.zip(state.image.newest).map_or(Mask::EMPTY, |(leaf, newest)| pages_of(leaf, newest));
+            let others = absent & !backdrop & !zeros & (recent | Mask::of(group..group + COPY_AROUND));
+            mapped.absent =
+                absent & !(backdrop & filled | zeros | others | Mask::of(page.slot()..page.slot() + 1));
             for (address, len) in (absent & backdrop & filled).runs().map(|run| place(&run)) {
                 uffd.share(address, len)?;
             }
             for (address, len) in (absent & zeros).runs().map(|run| place(&run)) {
                 uffd.zero(address, len)?;
             }
-            let group = page.slot() / COPY_AROUND * COPY_AROUND;
-            let recent =
-                leaf.zip(state.image.newest).map_or(Mask::EMPTY, |(leaf, newest)| pages_of(leaf, newest));
-            let others = absent & !backdrop & !zeros & (recent | Mask::of(group..group + COPY_AROUND));
             for (extent, layer) in state.image.map.extents(window, others) {
                 let layer = layer.expect("zero pages were left out");
                 for run in (Mask::of(extent) & layer.filled(window)).runs() {

@@ -22,9 +22,9 @@ pub struct Sealed {
     /// The new layer, and the number of its pages.
     pub layer: Layer,
     pub new_pages: usize,
-    /// Each window that had private pages, with those of them that are unlikely to be written again soon:
-    /// all but the ones that changed in this seal and also in the last.
-    pub(super) touched: Vec<(Window, Mask)>,
+    /// Each window that had private pages, with those that are unlikely to be written again soon, and the
+    /// others: the ones that changed in this seal and also in the last.
+    pub(super) touched: Vec<(Window, Mask, Mask)>,
 }
 
 /// What became of one window's private pages.
@@ -128,7 +128,7 @@ impl Memory {
     /// the guest can run on whether this succeeds or not.
     pub fn seal(&self, mut draft: Draft) -> Result<Sealed> {
         let mut image = self.state.lock().image.clone();
-        let private = self.private()?;
+        let private = self.written()?;
         let tracked = self.stop_tracking()?;
         let (mut early, mut windows) = (Vec::new(), Vec::new());
         for (window, pages) in private.data.windows() {
@@ -152,7 +152,8 @@ impl Memory {
                 image.map.leaf(window).zip(image.newest).map(|(leaf, newest)| pages_of(leaf, newest));
             image.map.assign(window, copied, Some(&layer));
             image.map.assign(window, zeros, None);
-            touched.push((window, unchanged | (copied | zeros) & !last_time.unwrap_or_default()));
+            let hot = (copied | zeros) & last_time.unwrap_or_default();
+            touched.push((window, (unchanged | copied | zeros) & !hot, hot));
         }
         image.newest = Some(layer.id());
         // The kernel may swap a page that the guest zeroed for its own zero page, as KSM does.
@@ -162,6 +163,17 @@ impl Memory {
         }
         self.state.lock().image = image.clone();
         Ok(Sealed { image, layer, new_pages, touched })
+    }
+
+    fn written(&self) -> Result<Private> {
+        let state = self.state.lock();
+        // After a pre-copy, a mark no longer shows that a page equals the image.
+        if self.uffd.as_ref().is_none_or(|uffd| !uffd.tracks_writes) || !state.tracked.is_empty() {
+            return self.private();
+        }
+        let served = (0..).map(Window).zip(&state.mapped).filter(|(_, mapped)| mapped.served);
+        let served: Vec<_> = served.map(|(window, mapped)| (window, mapped.absent)).collect();
+        self.pagemap.written(&served, self.remote.resident_pages().all)
     }
 
     /// Unmarks the windows of any pre-copy, finished or abandoned, and returns them. A mark that stayed would
@@ -183,8 +195,9 @@ impl Memory {
         draft: &mut Draft,
     ) -> Result<Vec<Sorted>> {
         let _phase = tracing::debug_span!("copy");
-        let count = windows.iter().map(|(_, pages)| pages.count()).sum();
-        let sorted = parallel::map(windows, count, |buffers, &(window, pages)| {
+        // Writes to one memfd take turns, so threads pay off later here than elsewhere.
+        let count: usize = windows.iter().map(|(_, pages)| pages.count()).sum();
+        let sorted = parallel::map(windows, count / 4, |buffers, &(window, pages)| {
             self.copy_changes(image, window, pages, &draft.memfd, buffers)
         })?;
         windows.iter().zip(&sorted).for_each(|((window, _), sorted)| draft.pages.add(*window, sorted.copied));

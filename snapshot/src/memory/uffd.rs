@@ -23,7 +23,8 @@ const MODE_WRITE_PROTECT: u64 = 2;
 const MODE_MINOR: u64 = 4;
 /// The same bit in the modes of COPY, ZEROPAGE and CONTINUE.
 const DONT_WAKE: u64 = 1;
-const COPY_MARKED: u64 = 2;
+/// The same bit in the modes of COPY and CONTINUE.
+const MARKED: u64 = 2;
 const MESSAGE_LEN: usize = 32;
 
 /// How a process gets a userfaultfd that also catches faults made in the kernel, as KVM's are.
@@ -143,9 +144,15 @@ impl Userfaultfd {
         }
     }
 
+    /// Pages are marked as unwritten where that is possible, so that a seal can pass over them.
+    fn fill_mode(&self) -> u64 {
+        if self.tracks_writes { DONT_WAKE | MARKED } else { DONT_WAKE }
+    }
+
     /// Maps the pages that the mapped file holds, shared until written.
     pub(super) fn share(&self, start: u64, len: u64) -> Result<()> {
-        let request = uffdio_continue { range: uffdio_range { start, len }, mode: DONT_WAKE, mapped: 0 };
+        let request =
+            uffdio_continue { range: uffdio_range { start, len }, mode: self.fill_mode(), mapped: 0 };
         overtaken_is_fine(self.request(_UFFDIO_CONTINUE, request)).doing("map a layer's pages into a guest")
     }
 
@@ -154,11 +161,10 @@ impl Userfaultfd {
         overtaken_is_fine(self.request(_UFFDIO_ZEROPAGE, request)).doing("map zeros into a guest")
     }
 
-    /// The copies are marked as unwritten where that is possible, so that no seal has to compare them.
     pub(super) fn copy(&self, dst: u64, bytes: &[u8]) -> Result<()> {
         let (src, len) = (bytes.as_ptr() as u64, bytes.len() as u64);
-        let mode = if self.tracks_writes { DONT_WAKE | COPY_MARKED } else { DONT_WAKE };
-        let request = uffdio_copy { dst, src, len, mode, copy: 0 };
+
+        let request = uffdio_copy { dst, src, len, mode: self.fill_mode(), copy: 0 };
         overtaken_is_fine(self.request(_UFFDIO_COPY, request)).doing("copy pages into a guest")
     }
 

@@ -16,7 +16,6 @@ use kvm_bindings::{KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE, kvm_enable_cap};
 use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VmFd};
 pub(crate) use msrs::msrs_to_save;
 pub(crate) use ram::attach_ram;
-use rustix::rand::{GetRandomFlags, getrandom};
 use state::StateAccess;
 use vcpus::Vcpus;
 
@@ -63,6 +62,7 @@ impl Machine {
         // slow grace period in the kernel. So the slots come first.
         vm.set_tss_address(layout::KVM_TSS).doing("place KVM's task segment")?;
         let memory = attach_ram(&vm, &ram, spec.memory)?;
+        ram::attach_generation_id(&vm)?;
         // Guests get no performance counters. Before Linux 5.18 only their CPUID says so.
         if vm.check_extension_raw(KVM_CAP_PMU_CAPABILITY.into()) > 0 {
             let args = [KVM_PMU_CAP_DISABLE.into(), 0, 0, 0];
@@ -102,7 +102,6 @@ impl Machine {
     pub fn boot(&self, boot: Boot, disk_size: u64) -> Result<()> {
         self.devices.set_disk_size(disk_size);
         let entry = boot::load(&self.memory, &self.spec, boot)?;
-        self.write_generation_id()?;
         self.vcpus.while_stopped(|vcpus| {
             vcpus.iter().try_for_each(|vcpu| msrs::write(vcpu, &FIRMWARE_MSRS))?;
             long_mode::enter(vcpus[0], &self.memory, entry)
@@ -114,15 +113,8 @@ impl Machine {
         let mut sections = Sections::new(sections);
         self.vcpus.while_stopped(|vcpus| self.state.restore(&self.vm, vcpus, &mut sections))?;
         self.devices.restore(sections.into_rest())?;
-        self.write_generation_id()?;
         Lines(self.vm.clone()).pulse(layout::GENERATION_LINE);
         Ok(())
-    }
-
-    fn write_generation_id(&self) -> Result<()> {
-        let mut id = [0; 16];
-        getrandom(&mut id, GetRandomFlags::empty()).doing("draw a generation id")?;
-        boot::write(&self.memory, layout::GENERATION_ID, &id)
     }
 
     pub fn start(&self) {

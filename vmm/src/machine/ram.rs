@@ -7,6 +7,7 @@ use forkling_devices::{FreePages, GuestMemory};
 use forkling_snapshot::GuestRam;
 use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::VmFd;
+use rustix::rand::{GetRandomFlags, getrandom};
 use vm_memory::{GuestAddress, GuestRegionMmap, MmapRegion};
 
 use crate::error::{Doing, Result, other};
@@ -34,6 +35,23 @@ pub(crate) fn attach_ram(vm: &VmFd, ram: &GuestRam, size: u64) -> Result<GuestMe
         regions.push(GuestRegionMmap::new(mapping, region.address).expect("guest addresses do not overflow"));
     }
     GuestMemory::from_regions(regions).map_err(other).doing("describe guest memory")
+}
+
+/// Gives the guest a page with a new generation id. A worker starts one guest, so it never changes.
+pub(super) fn attach_generation_id(vm: &VmFd) -> Result<()> {
+    #[repr(align(4096))]
+    struct Page([u8; 4096]);
+    let page = Box::leak(Box::new(Page([0; 4096])));
+    getrandom(&mut page.0[..16], GetRandomFlags::empty()).doing("draw a generation id")?;
+    let slot = kvm_userspace_memory_region {
+        slot: 2,
+        flags: 0,
+        guest_phys_addr: layout::GENERATION_ID,
+        memory_size: 4096,
+        userspace_addr: page.0.as_mut_ptr() as u64,
+    };
+    // SAFETY: the page is never freed, and this process does not touch it again.
+    unsafe { vm.set_user_memory_region(slot) }.doing("give KVM the generation id")
 }
 
 pub(super) struct Balloon {
