@@ -1,10 +1,13 @@
 //! The commands and their flags. People script against these spellings.
 
 use std::ffi::OsString;
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 use forkling_engine::{Baseline, DEFAULT_TEMPLATE, parse_size};
+
+use forkling_server::LevelFilter;
 
 use crate::guest::ExecOptions;
 
@@ -154,6 +157,8 @@ pub enum Command {
     Bench(BenchArguments),
     /// Run the daemon in the foreground
     Serve(ServeArguments),
+    /// Print the lines that point the E2B SDKs here: eval "$(forkling env)"
+    Env,
     /// Pause every sandbox and end the daemon
     Stop,
     /// Show the daemon's pid, host and address
@@ -194,9 +199,27 @@ pub struct SetupOptions {
 
 #[derive(Args)]
 pub struct ServeArguments {
-    /// The port on 127.0.0.1 [default: any free one]
+    /// The address to listen on
+    #[arg(long, value_name = "IP", default_value = "127.0.0.1")]
+    pub listen: IpAddr,
+    /// The port [default: the home's last one, or else any free one]
     #[arg(long)]
     pub port: Option<u16>,
+    /// Serve TLS with this PEM certificate chain; other machines must then use it
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// The certificate's key, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+    /// Sandboxes' ports are reached as PORT-ID.DOMAIN [default: localhost and the daemon's port]
+    #[arg(long)]
+    pub domain: Option<String>,
+    /// Log one JSON object a line
+    #[arg(long)]
+    pub log_json: bool,
+    /// error, warn, info, or debug for every request too
+    #[arg(long, value_name = "LEVEL", default_value = "info", env = "FORKLING_LOG")]
+    pub log_level: LevelFilter,
     /// Load all of a guest's memory before it starts, as happens without userfaultfd
     #[arg(long)]
     pub eager: bool,

@@ -1,4 +1,4 @@
-//! `serve`, `stop` and `status`.
+//! `serve`, `env`, `stop` and `status`.
 
 use std::thread::sleep;
 
@@ -7,27 +7,44 @@ use forkling_engine::Config;
 use forkling_server::{Client, Host, ServeOptions, Status};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
 
-use crate::arguments::ServeArguments;
+use crate::arguments::{ServeArguments, SetupOptions};
 use crate::session::{POLL, Session};
-use crate::{print, progress};
+use crate::{print, progress, setup};
 
 pub fn serve(session: &Session, arguments: &ServeArguments) -> Result<u8> {
-    let &ServeArguments { port, eager, memory_reserve, cpu_baseline, detached, tied, inside_emulated_host } =
-        arguments;
+    let &ServeArguments {
+        listen,
+        port,
+        ref tls_cert,
+        ref tls_key,
+        ref domain,
+        log_json,
+        log_level,
+        eager,
+        memory_reserve,
+        cpu_baseline,
+        detached,
+        tied,
+        inside_emulated_host,
+    } = arguments;
     if tied {
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
     }
     if detached {
         detach()?;
     }
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+    forkling_server::start_telemetry(log_json, log_level);
     let mut engine = Config::new(session.home.clone(), session.cache.clone());
     (engine.lazy, engine.cpu_baseline) = (!eager, cpu_baseline);
     engine.memory_reserve_bytes = memory_reserve.unwrap_or(engine.memory_reserve_bytes);
     // The command that starts a daemon has told the user of the host already.
     let host = if detached || inside_emulated_host { Host::choose()? } else { session.host()? };
     let mut options = ServeOptions::new(engine, host);
-    (options.port, options.inside) = (port.unwrap_or(0), inside_emulated_host);
+    (options.address, options.port, options.inside) = (listen, port, inside_emulated_host);
+    (options.tls, options.domain) = (tls_cert.clone().zip(tls_key.clone()), domain.clone());
+    options.flags.extend(
+        log_json.then(|| "--log-json".to_owned()).into_iter().chain([format!("--log-level={log_level}")]),
+    );
     options.flags.extend(eager.then(|| "--eager".to_owned()));
     options.flags.extend(memory_reserve.map(|bytes| format!("--memory-reserve={bytes}B")));
     options.flags.extend(cpu_baseline.map(|level| format!("--cpu-baseline={level:?}")));
@@ -42,6 +59,27 @@ fn detach() -> Result<()> {
     // SAFETY: this runs first in the process, so nothing in it owns a descriptor above standard error.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
     Ok(())
+}
+
+/// The SDKs give up on a request after a minute, so what takes longer is done here first.
+pub fn environment(session: &Session) -> Result<u8> {
+    setup::setup(session, &SetupOptions { kernel_source: None, cache_only: false })?;
+    let client = session.client()?;
+    let Status { url, domain, .. } = client.status();
+    // With any of these missing, some calls would go to E2B's own hosts.
+    let variables = [
+        ("API_URL", url.as_str()),
+        ("SANDBOX_URL", url),
+        ("VOLUME_API_URL", url),
+        ("API_KEY", client.key()),
+        ("DOMAIN", domain),
+    ];
+    for (name, value) in variables {
+        print(format!("export E2B_{name}='{}'", value.replace('\'', r"'\''")))?;
+    }
+    print("unset E2B_DEBUG")?;
+    eprintln!("forkling: sandboxes have no network, whatever allow_internet_access says");
+    Ok(0)
 }
 
 /// Returns once the daemon's process is gone. With none running there is nothing to do.

@@ -14,8 +14,8 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SocketFlags, accept_with, recv};
 
-use crate::failure::{Result, failure};
-use crate::{child, command, files, pool, processes, python, start, sys};
+use crate::failure::{Context, Result, failure};
+use crate::{child, command, dial, files, metrics, pool, processes, python, start, sys};
 
 pub type Connection = Arc<File>;
 
@@ -101,6 +101,11 @@ fn handle(agent: &'static Agent, connection: &Connection, request: Request) -> R
         Request::File { path, user, operation } => {
             files::handle(connection, &path, user.as_deref(), operation)
         }
+        Request::Dial { port } => dial::dial(agent, connection, port),
+        Request::Freeze { frozen } => {
+            sys::freeze_root(frozen).context("cannot freeze or thaw the disk").and_then(done)
+        }
+        Request::Metrics => reply(connection, &Reply::Metrics(metrics::measure()?)),
         Request::Unknown => Err(unsupported()),
     }
 }

@@ -10,6 +10,8 @@ use std::process::Command;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 const EXT4_IOC_RESIZE_FS: libc::Ioctl = 0x4008_6610;
+const FIFREEZE: libc::Ioctl = 0xc004_5877;
+const FITHAW: libc::Ioctl = 0xc004_5878;
 const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
 const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
 
@@ -49,6 +51,15 @@ pub fn is_from_host(connection: &OwnedFd) -> bool {
 pub fn grow_ext4(root: &File, blocks: u64) -> io::Result<()> {
     // SAFETY: the request reads one u64.
     check(unsafe { libc::ioctl(root.as_raw_fd(), EXT4_IOC_RESIZE_FS, &raw const blocks) })
+}
+
+/// Does nothing if the root file system is in that state already.
+pub fn freeze_root(frozen: bool) -> io::Result<()> {
+    let root = File::open("/")?;
+    let (request, already) = if frozen { (FIFREEZE, libc::EBUSY) } else { (FITHAW, libc::EINVAL) };
+    // SAFETY: neither request uses its argument.
+    check(unsafe { libc::ioctl(root.as_raw_fd(), request, 0) })
+        .or_else(|error| if error.raw_os_error() == Some(already) { Ok(()) } else { Err(error) })
 }
 
 /// Credits `seed` to the kernel's pool and makes every generator start afresh from it.

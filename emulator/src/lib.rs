@@ -17,6 +17,9 @@ use serde::{Deserialize, Serialize};
 /// The emulated host's address on QEMU's private network.
 pub const ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 15);
 
+/// Where connections from the real machine's loopback address seem to come from.
+pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
+
 /// How much slower guests are than on hardware KVM, in round figures.
 pub const SLOWDOWN: &str = "10 to 50 times slower";
 

@@ -4,6 +4,7 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
+use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -15,7 +16,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::{ADDRESS, Access, EXIT_MARKER, INIT_ARGUMENT, Job, PROGRAM, root};
+use crate::{ADDRESS, Access, EXIT_MARKER, GATEWAY, INIT_ARGUMENT, Job, PROGRAM, root};
 
 pub const QEMU: &str = "qemu-system-x86_64";
 
@@ -36,9 +37,9 @@ pub struct EmulatedHost {
 }
 
 impl EmulatedHost {
-    /// Boots `kernel` with `memory` bytes to run `job`. With `port`, that port of this machine's loopback
-    /// address leads to the same port inside. Nothing inside can connect out.
-    pub fn start(kernel: &Path, memory: u64, job: &Job, port: Option<u16>) -> io::Result<Self> {
+    /// Boots `kernel` with `memory` bytes to run `job`. With `forward`, that address of this machine
+    /// leads to the same port inside. Nothing inside can connect out.
+    pub fn start(kernel: &Path, memory: u64, job: &Job, forward: Option<SocketAddr>) -> io::Result<Self> {
         let mut root = File::from(memfd_create("forkling-emulated-root", MemfdFlags::CLOEXEC)?);
         root.write_all(&root::build(job)?)?;
 
@@ -63,11 +64,14 @@ impl EmulatedHost {
             options.push(share.path.to_string_lossy().replace(',', ",,"));
             qemu.arg("-virtfs").arg(options);
         }
-        if let Some(port) = port {
-            let network =
-                format!("user,id=net,restrict=on,ipv6=off,hostfwd=tcp:127.0.0.1:{port}-{ADDRESS}:{port}");
+        if let Some(outside) = forward {
+            if outside.is_ipv6() {
+                return Err(io::Error::other("the emulated host can listen only on IPv4 addresses"));
+            }
+            let port = outside.port();
+            let network = format!("user,id=net,restrict=on,ipv6=off,hostfwd=tcp:{outside}-{ADDRESS}:{port}");
             qemu.args(["-netdev", &network, "-device", "virtio-net-pci,netdev=net,romfile="]);
-            command_line += &format!(" ip={ADDRESS}:::255.255.255.0::eth0:off");
+            command_line += &format!(" ip={ADDRESS}::{GATEWAY}:255.255.255.0::eth0:off");
         }
         qemu.args(["-append", &format!("{command_line} -- {INIT_ARGUMENT}")]);
         // In its own group, QEMU does not get the Ctrl-C that asks for a clean stop.

@@ -42,7 +42,7 @@ impl KeptCheckpoint {
     }
 
     pub fn info(&self) -> CheckpointInfo {
-        let Kept { checkpoint, name, sandbox, template, shape } = self.kept.clone();
+        let Kept { checkpoint, name, sandbox, template, shape, settings } = self.kept.clone();
         let (id, sealed_at) = (checkpoint.id.to_string(), rfc3339(checkpoint.sealed_at));
         CheckpointInfo {
             id,
@@ -51,6 +51,7 @@ impl KeptCheckpoint {
             template,
             shape,
             sealed_at,
+            settings,
             durable: self.is_durable.load(Ordering::Relaxed),
         }
     }
@@ -62,10 +63,16 @@ impl Core {
         sandbox: &Arc<Sandbox>,
         options: &CheckpointOptions,
     ) -> Result<CheckpointInfo> {
-        let _open = self.while_open()?;
+        let (_open, _operation) = (self.while_open()?, tracing::debug_span!("checkpoint"));
         let label = sandbox.status().record.label().to_owned();
         let sealed = || {
-            options.name.as_deref().map(check_name).transpose()?;
+            // Other products' snapshot names have a namespace and a tag.
+            options
+                .name
+                .as_deref()
+                .iter()
+                .flat_map(|name| name.splitn(3, ['/', ':']))
+                .try_for_each(check_name)?;
             if self.checkpoints.read().len() >= MAX_CHECKPOINTS {
                 return Err(Error::invalid(format!(
                     "a home holds at most {MAX_CHECKPOINTS} checkpoints; remove some first"
@@ -74,41 +81,84 @@ impl Core {
             if self.unsaved.lock().len() >= MAX_UNSAVED {
                 self.save_checkpoints()?;
             }
-            let _naming = options.name.as_ref().map(|_| self.naming.lock());
-            options.name.as_deref().map(|name| self.check_name_is_free(name)).transpose()?;
-            self.seal_checkpoint(sandbox, options.name.clone())
+            let name = options.name.clone().filter(|_| !options.replace);
+            let _naming = name.as_ref().map(|_| self.naming.lock());
+            name.as_deref().map(|name| self.check_name_is_free(name)).transpose()?;
+            self.seal_checkpoint(sandbox, name, options.files_only)
         };
         let saved = |entry: Arc<KeptCheckpoint>| {
-            if !options.wait {
+            if !options.wait && !options.replace {
                 self.unsaved.lock().push_back(entry.clone());
                 self.save.request();
-            } else if let Err(error) = self.with_durable(&entry, || Ok(())) {
-                return self.remove_checkpoint(&entry).and(Err(error));
+                return Ok(entry.info());
             }
-            Ok(entry.info())
+            let finished = self.with_durable(&entry, || Ok(())).and_then(|()| match &options.name {
+                Some(name) if options.replace => self.take_name(&entry, name),
+                _ => Ok(entry.info()),
+            });
+            finished.or_else(|error| self.remove_checkpoint(&entry).and(Err(error)))
         };
         sealed()
             .and_then(saved)
             .map_err(|error| error.during(format_args!("cannot checkpoint sandbox {label}")))
     }
 
-    fn seal_checkpoint(&self, sandbox: &Arc<Sandbox>, name: Option<String>) -> Result<Arc<KeptCheckpoint>> {
+    /// Gives a durable checkpoint that has no name this one, and removes the checkpoint that had it.
+    fn take_name(&self, entry: &KeptCheckpoint, name: &str) -> Result<CheckpointInfo> {
+        let _naming = self.naming.lock();
+        let old = self.checkpoints.read().exactly(name);
+        old.as_ref().map_or_else(|| self.check_name_is_free(name), |_| Ok(()))?;
+        let (mut stage, mut old_stage) = (entry.stage.lock(), old.as_ref().map(|old| old.stage.lock()));
+        let (id, old_id) = (entry.kept.checkpoint.id, old.as_ref().map(|old| old.kept.checkpoint.id));
+        self.catalog.write(Survives::PowerCut, |change| {
+            old_id.map(|old| change.remove_kept(old)).transpose()?;
+            change.name_kept(id, name)
+        })?;
+        old_stage.iter_mut().chain([&mut stage]).for_each(|stage| **stage = Stage::Removed);
+        let named = KeptCheckpoint::durable(Kept { name: Some(name.to_owned()), ..entry.kept.clone() });
+        let mut checkpoints = self.checkpoints.write();
+        old_id.inspect(|old| checkpoints.remove(&old.to_string(), Some(name)));
+        checkpoints.insert(id.to_string(), Some(name.to_owned()), named.clone());
+        self.collect.request();
+        Ok(named.info())
+    }
+
+    fn seal_checkpoint(
+        &self,
+        sandbox: &Arc<Sandbox>,
+        name: Option<String>,
+        files_only: bool,
+    ) -> Result<Arc<KeptCheckpoint>> {
         let mut turn = self.turn(sandbox)?;
         let Status { record, guest } = turn.status();
         let checkpoint = match guest {
-            Some(guest) => guest.seal(&self.store, &mut guest.worker.stop_briefly()?, Some(&record.id))?,
-            None if record.state == State::Paused => {
+            Some(guest) if files_only => guest.while_frozen(|| {
+                guest.seal(&self.store, &mut guest.worker.stop()?, Some(&record.id), true)
+            })?,
+            Some(guest) => {
+                guest.seal(&self.store, &mut guest.worker.stop_briefly()?, Some(&record.id), false)?
+            }
+            None if record.state == State::Paused && !files_only => {
                 let Checkpoint { memory, disk, state, .. } = &*self.store.load(record.checkpoint.id)?;
                 self.store.checkpoint(memory.clone(), disk.clone(), state.clone())
             }
             None => return Err(record.refusal()),
         };
+        // A sandbox never falls back to a checkpoint that lacks its memory.
         turn.private.sealed += 1;
-        let Record { id: owner, template, shape, .. } = record;
+        let number = if files_only { 0 } else { turn.private.sealed };
+        let Record { id: owner, template, shape, settings, .. } = record;
         let durable = Durable { id: checkpoint.id(), sealed_at: SystemTime::now() };
         let entry = Arc::new(KeptCheckpoint {
-            kept: Kept { checkpoint: durable, name: name.clone(), sandbox: owner, template, shape },
-            stage: Stage::Sealed(checkpoint, Arc::downgrade(sandbox), turn.private.sealed).into(),
+            kept: Kept {
+                checkpoint: durable,
+                name: name.clone(),
+                sandbox: owner,
+                template,
+                shape,
+                settings: settings.inherited().into(),
+            },
+            stage: Stage::Sealed(checkpoint, Arc::downgrade(sandbox), number).into(),
             is_durable: false.into(),
         });
         self.checkpoints.write().insert(durable.id.to_string(), name, entry.clone());

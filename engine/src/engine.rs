@@ -9,6 +9,7 @@ use forkling_snapshot::{Checkpoint, Store, UserfaultfdSource};
 use forkling_vmm::Launcher;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
+use crate::alarms::Alarms;
 use crate::background::Chore;
 use crate::cache::HotCheckpoints;
 use crate::catalog::Catalog;
@@ -19,8 +20,8 @@ use crate::pool::Pool;
 use crate::sandbox::Sandbox;
 use crate::{
     Baseline, Cache, CheckpointInfo, CheckpointOptions, Collection, Config, Confinement, Console,
-    CreateOptions, Error, Home, HomeLock, KvmAbility, Result, SandboxInfo, Usage, Verification, WorkerInfo,
-    host,
+    CreateOptions, Error, ForkOptions, Home, HomeLock, KvmAbility, PauseOptions, Result, SandboxInfo,
+    Settings, Usage, Verification, WorkerInfo, host,
 };
 
 /// Long enough for a guest that has just started to give its first answer undisturbed.
@@ -58,6 +59,7 @@ pub(crate) struct Core {
     pub naming: Mutex<()>,
     /// Read-locked by whatever starts a guest. False once the engine is shutting down.
     open: RwLock<bool>,
+    pub alarms: Alarms,
     pub refill: Chore,
     pub collect: Chore,
     pub save: Chore,
@@ -90,7 +92,7 @@ impl Engine {
                 "KVM is not usable: {reason}; `forkling doctor` says what to do"
             )));
         }
-        let catalog = Catalog::open(&home.catalog())?;
+        let catalog = Catalog::open(&home.catalog(), home.reserve())?;
         let store = Store::open(&home.store(), &home.scratch())?;
         let paging = lazy.then(UserfaultfdSource::find).and_then(Result::ok);
         let launcher =
@@ -105,7 +107,9 @@ impl Engine {
         }
         let (mut records, pool) = (catalog.sandboxes()?, Pool::new(launcher, spare_workers));
         records.sort_by_key(|record| record.checkpoint.sealed_at);
+        let alarms = Alarms::default();
         for record in records {
+            alarms.set(&record.id, record.due_ms());
             pool.expect(&pool.spec(record.shape)?);
             sandboxes.insert(record.id.to_string(), record.name.clone(), Sandbox::new(record));
         }
@@ -129,6 +133,7 @@ impl Engine {
             template_turns: Mutex::default(),
             naming: Mutex::default(),
             open: true.into(),
+            alarms,
             refill: Chore::default(),
             collect: Chore::default(),
             save: Chore::default(),
@@ -156,7 +161,7 @@ impl Engine {
             core.store.compress().unwrap_or_else(|error| tracing::warn!("cannot compress a layer: {error}"));
         })?;
         [&engine.0.refill, &engine.0.collect, &engine.0.compress].into_iter().for_each(Chore::request);
-        Ok(engine)
+        engine.0.start_alarms().map(|()| engine)
     }
 
     /// Whether pages arrive when first touched, rather than before a guest starts.
@@ -177,20 +182,39 @@ impl Engine {
 
     /// Returns once the sandbox's state would survive a power cut. If it fails, the sandbox runs on.
     pub fn pause(&self, sandbox: &str) -> Result<SandboxInfo> {
-        self.0.pause(&self.0.find(sandbox)?)
+        self.pause_with(sandbox, PauseOptions::default())
+    }
+
+    pub fn pause_with(&self, sandbox: &str, options: PauseOptions) -> Result<SandboxInfo> {
+        self.0.pause_in(&mut self.0.turn(&self.0.find(sandbox)?)?, options, false)
     }
 
     /// Continues a paused sandbox, or takes an exited or interrupted one back to its last durable checkpoint.
     pub fn resume(&self, sandbox: &str) -> Result<SandboxInfo> {
-        self.0.resume(&self.0.find(sandbox)?)
+        self.0.resume(&self.0.find(sandbox)?, true, |_| ())
+    }
+
+    /// Changes the settings of a running or paused sandbox, and sees to it that it runs. Unlike
+    /// [`Self::resume`], this refuses one that has exited or was interrupted.
+    pub fn wake(&self, sandbox: &str, change: impl FnOnce(&mut Settings)) -> Result<SandboxInfo> {
+        self.0.resume(&self.0.find(sandbox)?, false, change)
+    }
+
+    /// Changes a sandbox's settings, durably.
+    pub fn configure(&self, sandbox: &str, change: impl FnOnce(&mut Settings)) -> Result<SandboxInfo> {
+        self.0.configure_in(&self.0.turn(&self.0.find(sandbox)?)?, change)
     }
 
     /// Starts `count` copies of a checkpoint, or of a running or paused sandbox, which keeps its state. All
     /// start or none does.
     pub fn fork(&self, source: &str, count: usize) -> Result<Vec<SandboxInfo>> {
+        self.fork_with(source, ForkOptions { count, settings: None })
+    }
+
+    pub fn fork_with(&self, source: &str, options: ForkOptions) -> Result<Vec<SandboxInfo>> {
         match self.0.find_either(source)? {
-            Named::Sandbox(sandbox) => self.0.fork(&sandbox, count),
-            Named::Checkpoint(checkpoint) => self.0.fork_checkpoint(&checkpoint, count),
+            Named::Sandbox(sandbox) => self.0.fork(&sandbox, options),
+            Named::Checkpoint(checkpoint) => self.0.fork_checkpoint(&checkpoint, options),
         }
     }
 
@@ -220,6 +244,17 @@ impl Engine {
         let mut records: Vec<_> = all.iter().map(|sandbox| sandbox.status().record).collect();
         records.sort_by_key(|record| record.created_at);
         records.iter().map(|record| record.info()).collect()
+    }
+
+    /// The sandbox with exactly this id or name. Unlike [`Self::inspect`], it costs next to nothing.
+    pub fn sandbox(&self, reference: &str) -> Option<SandboxInfo> {
+        let sandbox = self.0.sandboxes.read().exactly(reference)?;
+        Some(sandbox.status().record.info())
+    }
+
+    /// The checkpoint with exactly this id or name.
+    pub fn kept_checkpoint(&self, reference: &str) -> Option<CheckpointInfo> {
+        self.0.checkpoints.read().exactly(reference).map(|entry| entry.info())
     }
 
     pub fn inspect(&self, sandbox: &str) -> Result<SandboxInfo> {
@@ -252,7 +287,16 @@ impl Engine {
 
     /// A stream to the guest's agent, good for one operation of its protocol. Resumes a paused sandbox.
     pub fn connect(&self, sandbox: &str) -> Result<UnixStream> {
-        self.0.with_guest(&self.0.find(sandbox)?, |guest| {
+        self.agent(sandbox, true)
+    }
+
+    /// The same, but refuses a paused sandbox.
+    pub fn connect_if_running(&self, sandbox: &str) -> Result<UnixStream> {
+        self.agent(sandbox, false)
+    }
+
+    fn agent(&self, sandbox: &str, wake: bool) -> Result<UnixStream> {
+        self.0.with_guest(&self.0.find(sandbox)?, wake, |guest| {
             if !guest.has_agent {
                 return Err(Error::conflict(format!(
                     "sandbox {sandbox} is a probe guest, which runs no commands"
@@ -264,7 +308,7 @@ impl Engine {
 
     /// Takes over the guest's serial port. Resumes a paused sandbox.
     pub fn console(&self, sandbox: &str) -> Result<Console> {
-        self.0.with_guest(&self.0.find(sandbox)?, |guest| Ok(guest.console.clone()))?.take_over()
+        self.0.with_guest(&self.0.find(sandbox)?, true, |guest| Ok(guest.console.clone()))?.take_over()
     }
 
     /// What the store takes up, in all and for each thing in it.
@@ -308,6 +352,7 @@ impl Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         let core = &self.0;
+        core.alarms.close();
         core.store.stop_compressing();
         core.save.stop();
         core.compress.stop();

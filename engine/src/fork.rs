@@ -14,7 +14,7 @@ use crate::engine::Core;
 use crate::guest::Guest;
 use crate::room::PER_START;
 use crate::sandbox::{Sandbox, Status};
-use crate::{CreateOptions, Error, Result, SandboxId, SandboxInfo, State};
+use crate::{CreateOptions, Error, ForkOptions, Result, SandboxId, SandboxInfo, Settings, State};
 
 const MAX_FORKS: usize = 4096;
 const MAX_SANDBOXES: usize = 100_000;
@@ -52,7 +52,7 @@ pub(crate) fn in_parallel<T: Sync, R: Send>(
 
 impl Core {
     pub(crate) fn create(&self, options: &CreateOptions) -> Result<SandboxInfo> {
-        let _open = self.while_open()?;
+        let (_open, _operation) = (self.while_open()?, tracing::debug_span!("create"));
         if let Some(existing) = self.existing(options)? {
             return Ok(existing);
         }
@@ -75,6 +75,7 @@ impl Core {
             state: State::Running,
             reason: None,
             checkpoint: durable,
+            settings: options.settings.clone().into(),
         }];
         self.register(&records)?;
         let mut created = self
@@ -117,10 +118,17 @@ impl Core {
         self.check_memory(more as u64 * PER_START)
     }
 
-    pub(crate) fn fork_checkpoint(&self, entry: &KeptCheckpoint, count: usize) -> Result<Vec<SandboxInfo>> {
-        let _open = self.while_open()?;
+    pub(crate) fn fork_checkpoint(
+        &self,
+        entry: &KeptCheckpoint,
+        options: ForkOptions,
+    ) -> Result<Vec<SandboxInfo>> {
+        let (_open, _operation) = (self.while_open()?, tracing::debug_span!("fork"));
+        let ForkOptions { count, settings: chosen } = options;
+        chosen.as_ref().map(Settings::check).transpose()?;
         self.check_room(count)?;
-        let Kept { checkpoint, name: _, sandbox, template, shape } = &entry.kept;
+        let Kept { checkpoint, name: _, sandbox, template, shape, settings } = &entry.kept;
+        let settings = chosen.map_or_else(|| settings.clone(), Arc::new);
         let child = |_| Record {
             id: SandboxId::random(),
             name: None,
@@ -131,6 +139,7 @@ impl Core {
             state: State::Running,
             reason: None,
             checkpoint: *checkpoint,
+            settings: settings.clone(),
         };
         let children: Vec<_> = (0..count).map(child).collect();
         let loaded = self.with_durable(entry, || {
@@ -141,14 +150,17 @@ impl Core {
         forked.map_err(|error| error.during(format_args!("cannot fork checkpoint {}", entry.label())))
     }
 
-    pub(crate) fn fork(&self, sandbox: &Arc<Sandbox>, count: usize) -> Result<Vec<SandboxInfo>> {
-        let _open = self.while_open()?;
+    pub(crate) fn fork(&self, sandbox: &Arc<Sandbox>, options: ForkOptions) -> Result<Vec<SandboxInfo>> {
+        let (_open, _operation) = (self.while_open()?, tracing::debug_span!("fork"));
+        let ForkOptions { count, settings: chosen } = options;
+        chosen.as_ref().map(Settings::check).transpose()?;
         self.check_room(count)?;
         let turn = self.turn(sandbox)?;
         let Status { record: parent, guest } = turn.status();
         if guest.is_none() && parent.state != State::Paused {
             return Err(parent.refusal());
         }
+        let settings = Arc::new(chosen.unwrap_or_else(|| parent.settings.inherited()));
         // Until it is paused itself, a child rests on its parent's durable checkpoint.
         let child = |_| Record {
             id: SandboxId::random(),
@@ -156,6 +168,7 @@ impl Core {
             parent: Some(parent.id.clone()),
             created_at: SystemTime::now(),
             state: State::Running,
+            settings: settings.clone(),
             ..parent.clone()
         };
         let children: Vec<_> = (0..count).map(child).collect();
@@ -164,7 +177,7 @@ impl Core {
             let (checkpoint, stopped) = match &guest {
                 Some(guest) => {
                     let mut stopped = guest.worker.stop_briefly()?;
-                    (guest.seal(&self.store, &mut stopped, Some(&parent.id))?, Some(stopped))
+                    (guest.seal(&self.store, &mut stopped, Some(&parent.id), false)?, Some(stopped))
                 }
                 None => {
                     (self.store.load(parent.checkpoint.id).inspect(|loaded| self.hot.used(loaded))?, None)
@@ -186,7 +199,7 @@ impl Core {
     ) -> Result<Vec<SandboxInfo>> {
         let failed = AtomicBool::new(false);
         let started = in_parallel(records, meanwhile, |record| {
-            let start = || Guest::start(self, checkpoint, &record.id, |_| ());
+            let start = || Guest::start(self, checkpoint, record, |_| ());
             (!failed.load(Ordering::Relaxed))
                 .then(|| start().inspect_err(|_| failed.store(true, Ordering::Relaxed)))
         });
@@ -205,9 +218,11 @@ impl Core {
         let mut infos = Vec::new();
         for (record, guest) in records.iter().zip(guests) {
             let sandbox = Sandbox::new(record.clone());
-            self.install(&sandbox.take_turn()?, record.clone(), guest);
-            infos.push(sandbox.status().record.info());
-            self.sandboxes.write().insert(record.id.to_string(), record.name.clone(), sandbox);
+            let turn = sandbox.take_turn()?;
+            // First, or an alarm that rang at once would not find it.
+            self.sandboxes.write().insert(record.id.to_string(), record.name.clone(), sandbox.clone());
+            self.install(&turn, record.clone(), guest);
+            infos.push(turn.status().record.info());
         }
         self.refill.request();
         Ok(infos)

@@ -1,24 +1,32 @@
 //! A running guest: its worker and console, how it is started from a checkpoint, and how it is sealed.
 
+use std::fs::File;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::thread::sleep;
+use std::time::{Duration, Instant, SystemTime};
 
-use forkling_protocol::{Identity, Start, client};
-use forkling_snapshot::{Checkpoint, Store};
-use forkling_vmm::{End, MachineState, Section, Sections, Stopped, Worker};
+use forkling_protocol::{Identity, Request, Start, client};
+use forkling_snapshot::{Checkpoint, Image, Store};
+use forkling_vmm::{Boot, End, MachineState, Section, Sections, Stopped, Worker};
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 
+use crate::catalog::Record;
 use crate::console::ConsoleLog;
 use crate::engine::Core;
-use crate::{Error, Result, SandboxId, State};
+use crate::{Error, Recipe, Result, SandboxId, State};
 
 const SECTION: &str = "sandbox";
+/// Stands in place of the machine's sections where only the disk was kept.
+const FILES_ONLY: &str = "files-only";
 const VERSION: u32 = 1;
 
 /// Ample for a busy guest on the emulated host, whose pages all come from disk.
 const GREETING_TIME: Duration = Duration::from_secs(120);
+
+/// Ample for 64 GiB on the emulated host.
+pub(crate) const BOOT_TIME: Duration = Duration::from_secs(600);
 
 /// The engine's part of a checkpoint's state.
 #[derive(Serialize, Deserialize)]
@@ -42,19 +50,25 @@ pub(crate) fn random_bytes<const N: usize>() -> [u8; N] {
 }
 
 pub(crate) fn identity(hostname: &str) -> Identity {
-    Identity { hostname: hostname.to_owned(), machine_id: hex::encode(random_bytes::<16>()) }
+    // Made from the name, which is random, so that it stays the same when the sandbox boots anew.
+    let machine_id = hex::encode(&blake3::hash(hostname.as_bytes()).as_bytes()[..16]);
+    Identity { hostname: hostname.to_owned(), machine_id }
 }
 
-/// Decodes a checkpoint's state, and fits the machine to this host.
-fn decode(core: &Core, checkpoint: &Checkpoint) -> Result<(Saved, MachineState)> {
-    let sections = postcard::from_bytes(&checkpoint.state).map_err(|error| {
+/// Decodes a checkpoint's state, and fits the machine, if one was kept, to this host.
+fn decode(core: &Core, checkpoint: &Checkpoint) -> Result<(Saved, Option<MachineState>)> {
+    let sections: Vec<Section> = postcard::from_bytes(&checkpoint.state).map_err(|error| {
         Error::failed(format!("the state in checkpoint {} cannot be read: {error}", checkpoint.id()))
     })?;
+    let is_files_only = sections.iter().any(|section| section.name == FILES_ONLY);
     let mut sections = Sections::new(sections);
     let saved = sections.take(SECTION, VERSION).map_err(Error::failed)?;
+    if is_files_only {
+        return sections.take(FILES_ONLY, VERSION).map(|()| (saved, None)).map_err(Error::failed);
+    }
     let mut machine = MachineState::from_sections(sections)?;
     machine.spec = core.pool.launcher.adopt(&machine.spec)?;
-    Ok((saved, machine))
+    Ok((saved, Some(machine)))
 }
 
 impl Guest {
@@ -68,20 +82,58 @@ impl Guest {
     pub fn start(
         core: &Core,
         checkpoint: &Checkpoint,
-        id: &SandboxId,
-
+        record: &Record,
         announce: impl FnOnce(&Arc<Self>),
     ) -> Result<Arc<Self>> {
         let (Saved { owner, has_agent }, machine) = decode(core, checkpoint)?;
-        let worker = core.pool.take(&machine.spec)?;
+        let spec = machine
+            .as_ref()
+            .map_or_else(|| core.pool.spec(record.shape), |machine| Ok(machine.spec.clone()))?;
+        let (id, worker) = (&record.id, core.pool.take(&spec)?);
         let guest = Arc::new(Self { console: core.consoles.watch(&worker)?, worker, has_agent });
         announce(&guest);
-        let identity = (owner.as_ref() != Some(id)).then(|| identity(id.as_str()));
-        let started =
-            guest.worker.restore(machine, &checkpoint.memory, &checkpoint.disk).map_err(Error::from);
-        started.and_then(|()| guest.greet(identity)).map_err(|error| guest.abandon(error))?;
+        let started = || match machine {
+            Some(machine) => {
+                guest.worker.restore(machine, &checkpoint.memory, &checkpoint.disk)?;
+                guest.greet((owner.as_ref() != Some(id)).then(|| identity(id.as_str())))
+            }
+            None => {
+                guest.boot_linux(Recipe::default_kernel(&core.cache)?, checkpoint.disk.clone(), id.as_str())
+            }
+        };
+        started().map_err(|error| guest.abandon(error))?;
         core.pool.expect(guest.worker.spec());
         Ok(guest)
+    }
+
+    /// Returns once the agent answers.
+    pub fn boot_linux(&self, kernel: File, disk: Image, hostname: &str) -> Result<()> {
+        self.worker.boot(
+            Boot { kernel, initrd: Recipe::initrd(), command_line: Recipe::COMMAND_LINE.to_owned() },
+            disk,
+        )?;
+        // The guest refuses connections until the agent listens.
+        let deadline = Instant::now() + BOOT_TIME;
+        while let Err(error) = self.greet(Some(identity(hostname))) {
+            if self.worker.has_exited() || Instant::now() > deadline {
+                return Err(error);
+            }
+            sleep(Duration::from_millis(50));
+        }
+        Ok(())
+    }
+
+    /// Runs `work` while the guest's disk is whole by itself. It has no journal, so at other times it is not.
+    pub fn while_frozen<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        if !self.has_agent {
+            return Err(Error::invalid("a probe guest has no files"));
+        }
+        let freeze = |frozen| {
+            let done = client::perform(self.agent(Some(GREETING_TIME))?, Request::Freeze { frozen });
+            done.map_err(|error| Error::failed(format!("its agent did not get the disk ready: {error}")))
+        };
+        let result = freeze(true).and_then(|()| work());
+        if self.worker.has_exited() { result } else { freeze(false).and(result) }
     }
 
     /// A stream to the agent that gives up after `patience` of silence.
@@ -114,9 +166,13 @@ impl Guest {
         store: &Store,
         stopped: &mut Stopped<'_>,
         owner: Option<&SandboxId>,
+        files_only: bool,
     ) -> Result<Arc<Checkpoint>> {
-        let (machine, memory, disk) = stopped.seal()?;
-        let mut sections = machine.into_sections();
+        let (mut sections, memory, disk) = if files_only {
+            (vec![Section::encode(FILES_ONLY, VERSION, &())], Image::zeros(0), stopped.seal_disk())
+        } else {
+            stopped.seal().map(|(machine, memory, disk)| (machine.into_sections(), memory, disk))?
+        };
         sections.push(Section::encode(
             SECTION,
             VERSION,

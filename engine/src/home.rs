@@ -60,6 +60,11 @@ impl Home {
         self.0.join("store")
     }
 
+    /// A file that may be deleted to get by on a full disk.
+    pub fn reserve(&self) -> PathBuf {
+        self.0.join("reserve")
+    }
+
     pub(crate) fn scratch(&self) -> PathBuf {
         self.0.join("scratch")
     }

@@ -4,6 +4,7 @@
 //! sandbox take their turns. A program that embeds it must call [`run_worker_if_asked`] first in `main`,
 //! because each sandbox runs in a new process of that same program.
 
+mod alarms;
 mod assets;
 mod background;
 mod cache;
@@ -23,6 +24,7 @@ mod pool;
 mod recipe;
 mod room;
 mod sandbox;
+mod settings;
 mod shape;
 mod template;
 mod types;
@@ -41,9 +43,11 @@ pub use host::{
 };
 #[doc(hidden)]
 pub use recipe::Recipe;
+pub use settings::{Lifetime, OnTimeout, Settings, Traffic};
 pub use shape::{Shape, format_size, parse_size};
 pub use template::{DEFAULT_TEMPLATE, PROBE_TEMPLATE};
 pub use types::{
-    CheckpointInfo, CheckpointOptions, CreateOptions, DurablePoint, SandboxId, SandboxInfo, State, WorkerInfo,
+    CheckpointInfo, CheckpointOptions, CreateOptions, DurablePoint, ForkOptions, PauseOptions, SandboxId,
+    SandboxInfo, State, WorkerInfo,
 };
 pub use upkeep::{Collection, Damage, Holder, HolderKind, HolderUsage, Usage, Verification};

@@ -10,7 +10,7 @@ use crate::fork::in_parallel;
 use crate::guest::Guest;
 use crate::room::PER_START;
 use crate::sandbox::{Sandbox, Status, Turn};
-use crate::{Error, Result, SandboxInfo, State};
+use crate::{Error, PauseOptions, Result, SandboxInfo, Settings, State};
 
 /// How long a removal lets the operations ahead of it run.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -46,7 +46,7 @@ impl Core {
     /// Makes `guest` the sandbox's, and sees to it that its end is noticed.
     pub(crate) fn install(&self, turn: &Turn<'_>, record: Record, guest: Arc<Guest>) {
         *turn.sandbox.latest_guest.lock() = Arc::downgrade(&guest);
-        turn.set(record, Some(guest.clone()));
+        self.set(turn, record, Some(guest.clone()));
         let (core, sandbox) = (self.this.clone(), Arc::downgrade(turn.sandbox));
         let watched = guest.worker.when_ended(move || {
             if let Some((core, sandbox)) = core.upgrade().zip(sandbox.upgrade()) {
@@ -58,17 +58,60 @@ impl Core {
         }
     }
 
-    pub(crate) fn pause(&self, sandbox: &Arc<Sandbox>) -> Result<SandboxInfo> {
-        let mut turn = self.turn(sandbox)?;
+    /// Changes what the sandbox is, and when it is next due.
+    fn set(&self, turn: &Turn<'_>, record: Record, guest: Option<Arc<Guest>>) {
+        self.alarms.set(&record.id, record.due_ms());
+        turn.set(record, guest);
+    }
+
+    pub(crate) fn configure_in(
+        &self,
+        turn: &Turn<'_>,
+        change: impl FnOnce(&mut Settings),
+    ) -> Result<SandboxInfo> {
+        let Status { record: before, guest } = turn.status();
+        let record = before.with_settings(change)?;
+        if record.settings != before.settings {
+            // If a power cut takes back only a nearer deadline, the sandbox lives a little longer.
+            let (old, new) = (&before.settings.lifetime, &record.settings.lifetime);
+            let is_nearer = new.deadline_ms.is_some() && new.deadline_ms < old.deadline_ms;
+            let moved_alone = before.with_settings(|settings| {
+                (settings.lifetime.deadline_ms, settings.lifetime.timeout_seconds) =
+                    (new.deadline_ms, new.timeout_seconds);
+            })?;
+            let survives = if is_nearer && moved_alone.settings == record.settings {
+                Survives::Crash
+            } else {
+                Survives::PowerCut
+            };
+            self.catalog.write(survives, |change| change.update_sandbox(&record, None))?;
+            self.set(turn, record.clone(), guest);
+        }
+        Ok(record.info())
+    }
+
+    /// The daemon's own stop keeps the deadline, since the sandbox's user still takes it to be running.
+    pub(crate) fn pause_in(
+        &self,
+        turn: &mut Turn<'_>,
+        options: PauseOptions,
+        keep_deadline: bool,
+    ) -> Result<SandboxInfo> {
+        let _operation = tracing::debug_span!("pause");
         let Status { record, guest } = turn.status();
+        let lift = |settings: &mut Settings| _ = settings.lifetime.deadline_ms.take_if(|_| !keep_deadline);
         let Some(guest) = guest else {
-            return if record.state == State::Paused { Ok(record.info()) } else { Err(record.refusal()) };
+            return if record.state == State::Paused {
+                self.configure_in(turn, lift)
+            } else {
+                Err(record.refusal())
+            };
         };
         // The guest stays stopped, with every page, until the catalog has the checkpoint. On any failure
         // before that it runs on.
         let paused = || -> Result<Record> {
             let mut stopped = guest.worker.stop()?;
-            let checkpoint = guest.seal(&self.store, &mut stopped, Some(&record.id))?;
+            let checkpoint = guest.seal(&self.store, &mut stopped, Some(&record.id), options.files_only)?;
             let checkpoint = self
                 .merged(&checkpoint, record.checkpoint)
                 .unwrap_or_else(|error| {
@@ -77,7 +120,7 @@ impl Core {
                 })
                 .unwrap_or(checkpoint);
             let durable = Durable { id: checkpoint.id(), sealed_at: SystemTime::now() };
-            let paused = Record { state: State::Paused, checkpoint: durable, ..record.clone() };
+            let paused = Record { state: State::Paused, checkpoint: durable, ..record.with_settings(lift)? };
             self.persist(&checkpoint)?;
             let recorded = self.catalog.write(Survives::PowerCut, |change| {
                 change.add_checkpoint(&checkpoint, durable.sealed_at)?;
@@ -89,11 +132,11 @@ impl Core {
             self.hot.used(&checkpoint);
             Ok(paused)
         };
-        let paused = paused();
+        let paused = if options.files_only { guest.while_frozen(paused) } else { paused() };
         self.collect.request();
         let paused =
             paused.map_err(|error| error.during(format_args!("cannot pause sandbox {}", record.label())))?;
-        turn.set(paused.clone(), None);
+        self.set(turn, paused.clone(), None);
         turn.supersede_checkpoints();
         Ok(paused.info())
     }
@@ -105,7 +148,10 @@ impl Core {
         let results = in_parallel(
             &running,
             || (),
-            |sandbox| match self.pause(sandbox) {
+            |sandbox| match self
+                .turn(sandbox)
+                .and_then(|mut turn| self.pause_in(&mut turn, PauseOptions::default(), true))
+            {
                 // Only a sandbox that still runs has state to lose.
                 Err(error) if self.turn(sandbox).is_ok_and(|turn| turn.status().guest.is_some()) => {
                     Err(error)
@@ -118,34 +164,45 @@ impl Core {
         Ok(())
     }
 
-    pub(crate) fn resume(&self, sandbox: &Arc<Sandbox>) -> Result<SandboxInfo> {
+    /// Only with `go_back` is a sandbox that has lost its state taken to its last durable checkpoint.
+    pub(crate) fn resume(
+        &self,
+        sandbox: &Arc<Sandbox>,
+        go_back: bool,
+        change: impl FnOnce(&mut Settings),
+    ) -> Result<SandboxInfo> {
         let _open = self.while_open()?;
         let mut turn = self.turn(sandbox)?;
-        if turn.status().guest.is_none() {
-            self.restart(&mut turn)?;
+        let record = turn.status().record;
+        match record.state {
+            State::Running => return self.configure_in(&turn, change),
+            State::Exited | State::Interrupted if !go_back => return Err(record.refusal()),
+            _ => self.restart(&mut turn, change)?,
         }
         Ok(turn.status().record.info())
     }
 
-    /// Runs `work` on the sandbox's guest, resuming it if it is paused.
+    /// Runs `work` on the sandbox's guest, resuming it if it is paused and `wake` is set.
     pub(crate) fn with_guest<T>(
         &self,
         sandbox: &Arc<Sandbox>,
+        wake: bool,
         work: impl FnOnce(&Guest) -> Result<T>,
     ) -> Result<T> {
         let _open = self.while_open()?;
         let mut turn = self.turn(sandbox)?;
-        if turn.status().record.state == State::Paused {
-            self.restart(&mut turn)?;
+        if wake && turn.status().record.state == State::Paused {
+            self.restart(&mut turn, |_| ())?;
         }
         let Status { record, guest } = turn.status();
         work(&*guest.ok_or_else(|| record.refusal())?)
     }
 
     /// Starts the sandbox's last durable checkpoint.
-    fn restart(&self, turn: &mut Turn<'_>) -> Result<()> {
+    fn restart(&self, turn: &mut Turn<'_>, change: impl FnOnce(&mut Settings)) -> Result<()> {
+        let _operation = tracing::debug_span!("resume");
         let before = turn.status().record;
-        let record = Record { state: State::Running, reason: None, ..before.clone() };
+        let record = Record { state: State::Running, reason: None, ..before.with_settings(change)? };
         let started = || {
             self.check_memory(PER_START)?;
             let checkpoint = self.store.load(record.checkpoint.id)?;
@@ -153,7 +210,7 @@ impl Core {
             // leave it paused, and silently take back what the caller had seen it do.
             let (recorded, guest) = thread::scope(|scope| {
                 let recorded = scope.spawn(|| self.record(&record, None));
-                let guest = Guest::start(self, &checkpoint, &record.id, |guest| {
+                let guest = Guest::start(self, &checkpoint, &record, |guest| {
                     *turn.sandbox.latest_guest.lock() = Arc::downgrade(guest)
                 });
                 (recorded.join().expect("the catalog does not panic"), guest)
@@ -180,14 +237,17 @@ impl Core {
             // An operation that is stuck on the guest ends with it, and gives up the turn.
             sandbox.latest_guest.lock().upgrade().inspect(|guest| guest.worker.kill());
         };
+        self.remove_in(&mut turn)
+    }
+
+    pub(crate) fn remove_in(&self, turn: &mut Turn<'_>) -> Result<()> {
         let Status { record, guest } = turn.status();
         self.catalog.write_freeing(|change| change.remove_sandbox(&record.id))?;
-        if let Some(guest) = guest {
-            guest.worker.kill();
-            guest.worker.wait();
-        }
         turn.mark_removed();
+        self.alarms.set(&record.id, None);
+        // Before its streams break, so that whoever asks why learns that it is gone.
         self.sandboxes.write().remove(record.id.as_str(), record.name.as_deref());
+        guest.map(|guest| guest.worker.kill_unless_ended());
         self.collect.request();
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! What a default template is booted from. The benchmark boots its peer from the same.
 
+use std::fs::File;
 use std::path::PathBuf;
 
 use forkling_image::Image;
@@ -47,6 +48,13 @@ impl Recipe {
             }
         };
         Ok(Self { kernel: Some(kernel), linux: Some(LinuxRecipe { disk, warm_up }) })
+    }
+
+    pub(crate) fn default_kernel(cache: &Cache) -> Result<File> {
+        let path = cache.kernel().ok_or_else(|| {
+            Error::new(ErrorKind::NeedsSetup, "the kernel has not been built; run `forkling setup`")
+        })?;
+        File::open(&path).map_err(Error::on_file("open", &path))
     }
 
     pub fn initrd() -> Vec<u8> {

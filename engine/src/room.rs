@@ -32,7 +32,7 @@ fn number(path: &Path, label: &str) -> Option<u64> {
         .ok()
 }
 
-fn available() -> u64 {
+pub(crate) fn available() -> u64 {
     let in_group = |group: &PathBuf| {
         let cache = ["active_file ", "inactive_file "]
             .map(|label| number(&group.join("memory.stat"), label).unwrap_or(0));

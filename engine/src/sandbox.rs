@@ -15,7 +15,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::catalog::Record;
 use crate::guest::Guest;
-use crate::{DurablePoint, Error, ErrorKind, Result, SandboxInfo};
+use crate::{DurablePoint, Error, ErrorKind, Result, SandboxInfo, Settings, State};
 
 pub(crate) struct Sandbox {
     /// Held for a whole operation, so that operations never interleave.
@@ -111,15 +111,38 @@ impl Record {
     }
 
     pub fn info(&self) -> SandboxInfo {
-        let Self { id, name, template, shape, parent, created_at, state, reason, checkpoint } = self.clone();
+        let Self { id, name, template, shape, parent, created_at, state, reason, checkpoint, settings } =
+            self.clone();
         let checkpoint =
             DurablePoint { id: checkpoint.id.to_string(), sealed_at: rfc3339(checkpoint.sealed_at) };
         let created_at = rfc3339(created_at);
-        SandboxInfo { id, name, state, reason, template, shape, parent, created_at, checkpoint, worker: None }
+        SandboxInfo {
+            id,
+            name,
+            state,
+            reason,
+            template,
+            shape,
+            parent,
+            created_at,
+            checkpoint,
+            settings,
+            expires_ms: self.expires_ms(),
+            worker: None,
+        }
     }
 
-    /// Why a sandbox that has exited or was interrupted cannot be used.
+    pub fn with_settings(&self, change: impl FnOnce(&mut Settings)) -> Result<Self> {
+        let mut settings = Settings::clone(&self.settings);
+        change(&mut settings);
+        settings.check().map(|()| Self { settings: settings.into(), ..self.clone() })
+    }
+
+    /// Why a sandbox that is not running cannot be used.
     pub fn refusal(&self) -> Error {
+        if self.state == State::Paused {
+            return Error::conflict(format!("sandbox {} is paused", self.label()));
+        }
         let SandboxInfo { state, reason, checkpoint, .. } = self.info();
         Error::conflict(format!(
             "sandbox {label} is {state}: {reason}; `forkling resume {label}` takes it back to its checkpoint of \

@@ -4,8 +4,7 @@ use std::fs::File;
 use std::io::{Seek, Write};
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
-use std::thread::sleep;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::SystemTime;
 
 use forkling_guest_kernel::PROBE;
 use forkling_guest_kernel::cache::{file_key, key};
@@ -19,16 +18,13 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use crate::assets::PackedDisk;
 use crate::catalog::{Durable, Survives};
 use crate::engine::Core;
-use crate::guest::{Guest, identity};
+use crate::guest::{BOOT_TIME, Guest};
 use crate::recipe::AGENT;
 use crate::{Baseline, CreateOptions, Error, ErrorKind, KvmAbility, Recipe, Result, Shape, format_size};
 
 pub const DEFAULT_TEMPLATE: &str = "code-interpreter-v1";
 /// The probe guest: no Linux and no agent, only commands on its serial port.
 pub const PROBE_TEMPLATE: &str = "probe";
-
-/// Ample for 64 GiB on the emulated host.
-const BOOT_TIME: Duration = Duration::from_secs(600);
 
 /// What a boot and its seal take at most, page structures aside.
 const BOOT_MEMORY: u64 = 768 << 20;
@@ -64,7 +60,7 @@ fn fingerprint(Recipe { kernel, linux }: &Recipe, own_kernel: bool, baseline: Op
 impl Core {
     /// The checkpoint that sandboxes with these options start from. Boots it if need be.
     pub(crate) fn template(&self, options: &CreateOptions) -> Result<(Durable, Arc<Checkpoint>)> {
-        let CreateOptions { template, shape, kernel, name: _ } = options;
+        let CreateOptions { template, shape, kernel, name: _, settings: _ } = options;
         let Shape { cpus, memory_bytes, disk_bytes } = shape;
         let kernel_key = kernel.as_deref().map(file_key).transpose()?.map(|key| format!(",kernel={key}"));
         let key = format!(
@@ -127,20 +123,21 @@ impl Core {
             None => probe_file()
                 .map_err(|error| Error::failed(format!("cannot unpack the probe guest: {error}")))?,
         };
-        let (disk, initrd) = match linux {
-            Some(linux) => (self.disk(&linux.disk, shape.disk_bytes)?, Recipe::initrd()),
-            None => (Image::zeros(shape.disk_bytes), Vec::new()),
-        };
+        let disk = linux.as_ref().map_or_else(
+            || Ok(Image::zeros(shape.disk_bytes)),
+            |linux| self.disk(&linux.disk, shape.disk_bytes),
+        )?;
         let worker = self.pool.take(&self.pool.spec(shape)?)?;
         let guest = Guest { console: self.consoles.watch(&worker)?, worker, has_agent: linux.is_some() };
 
         let booted = || {
-            guest
-                .worker
-                .boot(Boot { kernel, initrd, command_line: Recipe::COMMAND_LINE.to_owned() }, disk)?;
             match linux {
-                Some(linux) => warm(&guest, linux.warm_up)?,
+                Some(linux) => {
+                    guest.boot_linux(kernel, disk, "template").and_then(|()| warm(&guest, linux.warm_up))?
+                }
                 None => {
+                    let command_line = Recipe::COMMAND_LINE.to_owned();
+                    guest.worker.boot(Boot { kernel, initrd: Vec::new(), command_line }, disk)?;
                     let console = guest.console.take_over()?;
                     console.socket().set_read_timeout(Some(BOOT_TIME)).map_err(Error::failed)?;
                     Probe::new(console)
@@ -149,7 +146,7 @@ impl Core {
                 }
             }
             let mut stopped = guest.worker.stop()?;
-            let checkpoint = guest.seal(&self.store, &mut stopped, None)?;
+            let checkpoint = guest.seal(&self.store, &mut stopped, None, false)?;
             guest.worker.kill();
             guest.worker.wait();
             Ok(checkpoint)
@@ -159,14 +156,6 @@ impl Core {
 }
 
 fn warm(guest: &Guest, code: &str) -> Result<()> {
-    // The guest refuses connections until the agent listens.
-    let deadline = Instant::now() + BOOT_TIME;
-    while let Err(error) = guest.greet(Some(identity("template"))) {
-        if guest.worker.has_exited() || Instant::now() > deadline {
-            return Err(error);
-        }
-        sleep(Duration::from_millis(50));
-    }
     let failed = |cause: &dyn std::fmt::Display| Error::failed(format!("its Python did not start: {cause}"));
     match client::eval(guest.agent(Some(BOOT_TIME))?, code, |_| {}).map_err(|error| failed(&error))?.error {
         Some(exception) => Err(failed(&format_args!("{}: {}", exception.name, exception.value))),

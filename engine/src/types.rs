@@ -2,11 +2,12 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::guest::random_bytes;
-use crate::{DEFAULT_TEMPLATE, Error, Result, Shape, template};
+use crate::{DEFAULT_TEMPLATE, Error, Result, Settings, Shape, template};
 
 const MAX_NAME: usize = 63;
 
@@ -66,11 +67,18 @@ pub struct CreateOptions {
     pub shape: Shape,
     /// A vmlinux or bzImage to boot instead of Forkling's kernel.
     pub kernel: Option<PathBuf>,
+    pub settings: Settings,
 }
 
 impl Default for CreateOptions {
     fn default() -> Self {
-        Self { template: DEFAULT_TEMPLATE.to_owned(), name: None, shape: Shape::default(), kernel: None }
+        Self {
+            template: DEFAULT_TEMPLATE.to_owned(),
+            name: None,
+            shape: Shape::default(),
+            kernel: None,
+            settings: Settings::default(),
+        }
     }
 }
 
@@ -91,6 +99,7 @@ impl CreateOptions {
     pub fn validated(self) -> Result<Self> {
         template::image_of(&self.template)?;
         self.name.as_deref().map(check_name).transpose()?;
+        self.settings.check()?;
         self.kernel.as_deref().map(crate::check_kernel).transpose()?;
         Ok(Self { shape: self.shape.validated()?, ..self })
     }
@@ -112,6 +121,9 @@ pub struct SandboxInfo {
     pub created_at: String,
     /// Its last durable checkpoint: where a paused sandbox is, and what an interrupted one goes back to.
     pub checkpoint: DurablePoint,
+    pub settings: Arc<Settings>,
+    /// When its retention ends, in milliseconds since 1970.
+    pub expires_ms: Option<u64>,
     /// Only from [`Engine::inspect`](crate::Engine::inspect), and only while it runs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub worker: Option<WorkerInfo>,
@@ -132,6 +144,33 @@ pub struct CheckpointOptions {
     pub name: Option<String>,
     /// Return only once the checkpoint is durable.
     pub wait: bool,
+    /// Keep only the disk, so that its forks boot anew.
+    pub files_only: bool,
+    /// Take the name from the checkpoint that has it, which is removed once this one is durable. Implies `wait`.
+    pub replace: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct PauseOptions {
+    /// Keep only the disk, so that a resume boots anew.
+    pub files_only: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ForkOptions {
+    pub count: usize,
+    /// For each child, instead of those that it would inherit.
+    pub settings: Option<Settings>,
+}
+
+impl Default for ForkOptions {
+    fn default() -> Self {
+        Self { count: 1, settings: None }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -147,6 +186,8 @@ pub struct CheckpointInfo {
     pub sealed_at: String,
     /// Whether it would survive a power cut.
     pub durable: bool,
+    /// What its forks inherit.
+    pub settings: Arc<Settings>,
 }
 
 /// Counts are of 4 KiB pages of memory, since the sandbox last started.

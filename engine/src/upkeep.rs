@@ -51,6 +51,8 @@ pub struct Usage {
     pub available_bytes: u64,
     /// Layers in RAM.
     pub resident_bytes: u64,
+    /// The memory that the host has left.
+    pub available_memory_bytes: u64,
     pub holders: Vec<HolderUsage>,
 }
 
@@ -163,6 +165,7 @@ impl Core {
             stored_bytes: sizes.total,
             available_bytes: room.f_bavail * room.f_frsize,
             resident_bytes: self.store.resident_bytes(),
+            available_memory_bytes: crate::room::available(),
             holders: holdings.into_iter().map(usage_of).collect(),
         })
     }

@@ -4,18 +4,17 @@ use std::sync::Arc;
 
 use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, Path, Request, State};
-use axum::http::StatusCode;
-use axum::middleware::{Next, from_fn_with_state};
+use axum::http::{StatusCode, header};
+use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, post};
 use axum::{Json, Router};
 use forkling_engine::{CheckpointInfo, Engine, Error, ErrorKind, SandboxInfo};
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
 use tokio::sync::Notify;
 
-use crate::{KEY_HEADER, PREFIX, tunnel};
+use crate::{KEY_HEADER, PREFIX, e2b, telemetry, tunnel};
 
 const MAX_BODY: usize = 1 << 20;
 
@@ -24,24 +23,15 @@ pub(crate) struct Daemon {
     pub key: String,
     /// Told once every sandbox is paused.
     pub stopped: Notify,
+    pub e2b: e2b::Memory,
+    /// What follows `PORT-ID.` in the host name of a sandbox's port.
+    pub domain: String,
 }
 
 pub(crate) type Shared = State<Arc<Daemon>>;
 pub(crate) type Answer<T> = Result<T, Refusal>;
 
-#[derive(Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct ForkRequest {
-    pub count: usize,
-}
-
-impl Default for ForkRequest {
-    fn default() -> Self {
-        Self { count: 1 }
-    }
-}
-
-pub(crate) struct Refusal(StatusCode, Error);
+pub(crate) struct Refusal(pub StatusCode, pub Error);
 
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
@@ -68,6 +58,12 @@ pub(crate) fn router(daemon: Arc<Daemon>) -> Router {
     let routes = Router::new()
         .route("/shutdown", post(shutdown))
         .route("/templates/prepare", post(prepare))
+        .route(
+            "/openapi.json",
+            get(async || {
+                ([(header::CONTENT_TYPE, "application/json")], include_str!("../../docs/openapi.json"))
+            }),
+        )
         .route("/confinement", get(async |State(daemon): Shared| daemon.answer(Engine::confinement).await))
         .route("/store", get(async |State(daemon): Shared| daemon.answer(Engine::usage).await))
         .route("/store/collect", post(async |State(daemon): Shared| daemon.answer(Engine::collect).await))
@@ -88,17 +84,35 @@ pub(crate) fn router(daemon: Arc<Daemon>) -> Router {
         .route("/sandboxes/{sandbox}/agent", get(tunnel::agent))
         .route("/sandboxes/{sandbox}/console", get(tunnel::console))
         .route("/sandboxes/{sandbox}/lease", get(tunnel::lease));
-    Router::new()
+    let own = Router::new()
         .nest(PREFIX, routes)
-        .fallback(async || Refusal::from(Error::new(ErrorKind::NotFound, "there is no such route")))
+        .route("/metrics", get(telemetry::metrics))
+        .merge(e2b::control_routes())
+        .fallback(no_route)
+        .method_not_allowed_fallback(no_route)
         .layer(DefaultBodyLimit::max(MAX_BODY))
         .layer(from_fn_with_state(daemon.clone(), require_key))
-        .with_state(daemon)
+        .with_state(daemon.clone());
+    // Before any routing and outside the key's layer: a request to a sandbox has that sandbox's token instead.
+    Router::new()
+        .fallback_service(own)
+        .layer(from_fn_with_state(daemon, e2b::divert_to_sandbox))
+        .layer(from_fn(telemetry::log_request))
+}
+
+/// Not 404, which the SDKs take to mean that a sandbox or a template does not exist.
+async fn no_route(request: Request) -> Refusal {
+    let message = format!("Forkling does not support {} {}", request.method(), request.uri().path());
+    Refusal(StatusCode::NOT_IMPLEMENTED, Error::new(ErrorKind::Invalid, message))
 }
 
 /// Any local user can reach a loopback port.
 async fn require_key(State(daemon): Shared, request: Request, next: Next) -> Response {
-    let offered = request.headers().get(KEY_HEADER).map(|value| value.as_bytes()).unwrap_or_default();
+    let headers = request.headers();
+    let header = |name| headers.get(name).map(|value| value.as_bytes());
+    // Prometheus can send only the second.
+    let offered =
+        header(KEY_HEADER).or_else(|| header("authorization")?.strip_prefix(b"Bearer ")).unwrap_or_default();
     if bool::from(offered.ct_eq(daemon.key.as_bytes())) {
         return next.run(request).await;
     }
@@ -130,7 +144,7 @@ impl Daemon {
 }
 
 /// An empty body stands for all the defaults.
-fn parse<T: DeserializeOwned + Default>(body: &[u8]) -> Result<T, Error> {
+pub(crate) fn parse<T: DeserializeOwned + Default>(body: &[u8]) -> Result<T, Error> {
     if body.is_empty() {
         return Ok(T::default());
     }
@@ -162,8 +176,8 @@ async fn remove(State(daemon): Shared, Path(sandbox): Path<String>) -> Answer<Js
     daemon.answer(move |engine| engine.remove(&sandbox)).await
 }
 
-async fn pause(State(daemon): Shared, Path(sandbox): Path<String>) -> Answer<Json<SandboxInfo>> {
-    daemon.answer(move |engine| engine.pause(&sandbox)).await
+async fn pause(State(daemon): Shared, Path(sandbox): Path<String>, body: Bytes) -> Answer<Json<SandboxInfo>> {
+    daemon.answer(move |engine| engine.pause_with(&sandbox, parse(&body)?)).await
 }
 
 async fn resume(State(daemon): Shared, Path(sandbox): Path<String>) -> Answer<Json<SandboxInfo>> {
@@ -175,7 +189,7 @@ async fn fork(
     Path(sandbox): Path<String>,
     body: Bytes,
 ) -> Answer<Json<Vec<SandboxInfo>>> {
-    daemon.answer(move |engine| engine.fork(&sandbox, parse::<ForkRequest>(&body)?.count)).await
+    daemon.answer(move |engine| engine.fork_with(&sandbox, parse(&body)?)).await
 }
 
 async fn checkpoint(

@@ -5,13 +5,12 @@ use std::io::{self, Read, Write};
 use std::net::TcpStream;
 
 use forkling_engine::{
-    CheckpointInfo, CheckpointOptions, Collection, Confinement, CreateOptions, Error, Home, Result,
-    SandboxInfo, Usage, Verification,
+    CheckpointInfo, CheckpointOptions, Collection, Confinement, CreateOptions, Error, Home, PauseOptions,
+    Result, SandboxInfo, Usage, Verification,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::api::ForkRequest;
 use crate::{KEY_HEADER, PREFIX, Status, discovery, tunnel};
 
 const MAX_HEAD: usize = 8192;
@@ -35,6 +34,10 @@ impl Client {
 
     pub fn status(&self) -> &Status {
         &self.status
+    }
+
+    pub fn key(&self) -> &str {
+        &self.key
     }
 
     pub fn shut_down(&self) -> Result<()> {
@@ -65,12 +68,16 @@ impl Client {
         self.call("POST", &path(sandbox, "/pause")?, None::<&()>)
     }
 
+    pub fn pause_with(&self, sandbox: &str, options: PauseOptions) -> Result<SandboxInfo> {
+        self.call("POST", &path(sandbox, "/pause")?, Some(&options))
+    }
+
     pub fn resume(&self, sandbox: &str) -> Result<SandboxInfo> {
         self.call("POST", &path(sandbox, "/resume")?, None::<&()>)
     }
 
     pub fn fork(&self, sandbox: &str, count: usize) -> Result<Vec<SandboxInfo>> {
-        self.call("POST", &path(sandbox, "/fork")?, Some(&ForkRequest { count }))
+        self.call("POST", &path(sandbox, "/fork")?, Some(&serde_json::json!({ "count": count })))
     }
 
     pub fn checkpoint(&self, sandbox: &str, options: &CheckpointOptions) -> Result<CheckpointInfo> {
@@ -155,11 +162,15 @@ impl Client {
     }
 }
 
-/// No id or name has characters that would need escaping.
+/// Only the slash in a checkpoint's name needs escaping.
 fn path(sandbox: &str, rest: &str) -> Result<String> {
     let possible = sandbox.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && sandbox.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
-    if possible { Ok(format!("/sandboxes/{sandbox}{rest}")) } else { Err(Error::no_sandbox(sandbox)) }
+        && sandbox.chars().all(|c| c.is_ascii_alphanumeric() || "._-/:".contains(c));
+    if possible {
+        Ok(format!("/sandboxes/{}{rest}", sandbox.replace('/', "%2F")))
+    } else {
+        Err(Error::no_sandbox(sandbox))
+    }
 }
 
 /// Returns the status code and the body's length, and reads nothing beyond the head.

@@ -2,20 +2,22 @@
 
 use std::fs;
 use std::io::{self, Write};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use axum::serve::ListenerExt;
 use forkling_emulator::{Access, EmulatedHost, Job, Share};
 use forkling_engine::{Config, Engine, Error, ErrorKind, FAILPOINT_VARIABLE, Home, HomeLock, Result};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
+use tokio_rustls::TlsAcceptor;
 
 use crate::api::{Daemon, router};
-use crate::{Client, Host, HostKind, Status, discovery};
+use crate::listener::{Service, load_tls};
+use crate::{Client, Host, HostKind, Status, discovery, e2b};
 
 /// What the daemon inside the emulated host prints once it listens.
 const READY: &str = "forkling-emulated-ready";
@@ -27,8 +29,14 @@ const LAST_ANSWERS: Duration = Duration::from_secs(2);
 pub struct ServeOptions {
     pub engine: Config,
     pub host: Host,
-    /// On the loopback address. With 0, the default, any free port.
-    pub port: u16,
+    /// By default the loopback address.
+    pub address: IpAddr,
+    /// By default the port that the home was last served on, or else any free one.
+    pub port: Option<u16>,
+    /// PEM files of a certificate chain and its key. With them, other machines must use TLS.
+    pub tls: Option<(PathBuf, PathBuf)>,
+    /// What follows `PORT-ID.` in the host name of a sandbox's port. By default `localhost` and the daemon's port.
+    pub domain: Option<String>,
     /// This process is the one inside the emulated host.
     pub inside: bool,
     /// The flags of `serve` that gave `engine` its settings, for the daemon inside the emulated host.
@@ -37,20 +45,30 @@ pub struct ServeOptions {
 
 impl ServeOptions {
     pub fn new(engine: Config, host: Host) -> Self {
-        Self { engine, host, port: 0, inside: false, flags: Vec::new() }
+        Self {
+            engine,
+            host,
+            address: Ipv4Addr::LOCALHOST.into(),
+            port: None,
+            tls: None,
+            domain: None,
+            inside: false,
+            flags: Vec::new(),
+        }
     }
 }
 
 /// Serves the home until `stop` or a signal, and pauses every sandbox before it returns.
 ///
 /// For the emulated host, this same program is run inside it as `serve --inside-emulated-host`.
-pub fn serve(options: ServeOptions) -> Result<()> {
+pub fn serve(mut options: ServeOptions) -> Result<()> {
     let home = options.engine.home.clone();
+    let tls = options.tls.as_ref().map(|(certificate, key)| load_tls(certificate, key)).transpose()?;
     let lock = home.lock()?;
     if options.inside {
         // The daemon outside holds the real lock: a 9p share grants every one.
-        let listener = listen(forkling_emulator::ADDRESS, options.port)?;
-        return run(options.engine, lock, listener, || {
+        let listener = listen(forkling_emulator::ADDRESS.into(), options.port.unwrap_or(0))?;
+        return run(options, lock, listener, tls, || {
             writeln!(io::stdout(), "{READY}").map_err(Error::failed)
         });
     }
@@ -58,15 +76,31 @@ pub fn serve(options: ServeOptions) -> Result<()> {
     // Files that clients were handing over when they died.
     let _ = fs::remove_dir_all(home.incoming());
     discovery::key(&home)?;
-    let listener = listen(Ipv4Addr::LOCALHOST, options.port)?;
-    let status = Status::new(options.host.kind, listener.local_addr().map_err(Error::failed)?.port());
+    let listener = match options.port {
+        Some(port) => listen(options.address, port)?,
+        None => listen(options.address, discovery::last_port(&home).unwrap_or(0))
+            .or_else(|_| listen(options.address, 0))?,
+    };
+    let address = listener.local_addr().map_err(Error::failed)?;
+    discovery::remember_port(&home, address.port());
+    if !address.ip().is_loopback() && tls.is_none() {
+        tracing::warn!(
+            "listening on {address} without TLS: the key and all data cross the network in the clear; use --tls-cert and --tls-key"
+        );
+    }
+    let domain = options.domain.get_or_insert_with(|| format!("localhost:{}", address.port())).clone();
+    let status = Status::new(options.host.kind, address, domain);
     match options.host.kind {
-        HostKind::Native => run(options.engine, lock, listener, || announce(&home, status)),
-        HostKind::Emulated => supervise(&options.engine, options.flags, listener, status),
+        HostKind::Native => run(options, lock, listener, tls, || announce(&home, status)),
+        HostKind::Emulated => {
+            // QEMU cannot take over a socket, so the port is only found free here.
+            drop(listener);
+            supervise(options, address, status)
+        }
     }
 }
 
-fn listen(address: Ipv4Addr, port: u16) -> Result<TcpListener> {
+fn listen(address: IpAddr, port: u16) -> Result<TcpListener> {
     let address = SocketAddr::from((address, port));
     TcpListener::bind(address).map_err(|error| Error::failed(format!("cannot listen on {address}: {error}")))
 }
@@ -89,45 +123,57 @@ fn announce(home: &Home, status: Status) -> Result<()> {
 }
 
 fn run(
-    config: Config,
+    options: ServeOptions,
     lock: HomeLock,
     listener: TcpListener,
+    tls: Option<TlsAcceptor>,
     ready: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    let home = config.home.clone();
-    let key = discovery::key(&home)?;
-    let daemon = Arc::new(Daemon { engine: Engine::open_locked(config, lock)?, key, stopped: Notify::new() });
+    let home = options.engine.home.clone();
+    let daemon = Arc::new(Daemon {
+        key: discovery::key(&home)?,
+        engine: Engine::open_locked(options.engine, lock)?,
+        stopped: Notify::new(),
+        e2b: e2b::Memory::default(),
+        domain: options.domain.unwrap_or_default(),
+    });
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build().map_err(Error::failed)?;
     runtime.block_on(async {
         let listener =
             listener.set_nonblocking(true).and_then(|()| tokio::net::TcpListener::from_std(listener));
-        let listener = listener.map_err(Error::failed)?.tap_io(|stream| _ = stream.set_nodelay(true));
-        let (close, closed) = tokio::sync::oneshot::channel::<()>();
-        let server =
-            axum::serve(listener, router(daemon.clone())).with_graceful_shutdown(async { _ = closed.await });
-        let server = tokio::spawn(server.into_future());
+        let (close, closing) = watch::channel(());
+        let gateway = options.inside.then_some(forkling_emulator::GATEWAY.into());
+        tokio::spawn(
+            Service { router: router(daemon.clone()), tls, gateway, closing }
+                .accept(listener.map_err(Error::failed)?),
+        );
         ready()?;
         daemon.stopped.notified().await;
         Status::withdraw(&home);
-        drop(close);
-        let _ = tokio::time::timeout(LAST_ANSWERS, server).await;
+        close.send_replace(());
+        let _ = tokio::time::timeout(LAST_ANSWERS, close.closed()).await;
         Ok(())
     })
 }
 
 /// Runs the daemon inside the emulated host, on the same home and cache, and relays its log.
-fn supervise(config: &Config, flags: Vec<String>, listener: TcpListener, status: Status) -> Result<()> {
-    let Config { home, cache, .. } = config;
+fn supervise(options: ServeOptions, address: SocketAddr, status: Status) -> Result<()> {
+    let Config { home, cache, .. } = &options.engine;
     let no_kernel =
         || Error::new(ErrorKind::NeedsSetup, "the emulated host needs the kernel; run `forkling setup`");
     let kernel = cache.kernel().ok_or_else(no_kernel)?;
-    // QEMU cannot take over a socket, so the port is only found free here.
-    let port = listener.local_addr().map_err(Error::failed)?.port();
-    drop(listener);
-
-    let mut arguments =
-        ["serve", "--inside-emulated-host", "--port", &port.to_string()].map(str::to_owned).to_vec();
-    arguments.extend(flags);
+    let mut arguments = vec!["serve".to_owned(), "--inside-emulated-host".to_owned()];
+    arguments.extend([format!("--port={}", address.port()), format!("--domain={}", status.domain)]);
+    arguments.extend(options.flags);
+    for (flag, file) in
+        options.tls.iter().flat_map(|(certificate, key)| [("tls-cert", certificate), ("tls-key", key)])
+    {
+        let copy = home.incoming().join(flag);
+        fs::create_dir_all(home.incoming())
+            .and_then(|()| fs::copy(file, &copy))
+            .map_err(Error::on_file("copy", file))?;
+        arguments.push(format!("--{flag}={}", copy.display()));
+    }
     let (home_path, cache_path) = (home.path().to_owned(), cache.path().to_owned());
     let mut environment = [("FORKLING_HOME", &home_path), ("FORKLING_CACHE", &cache_path)]
         .map(|(name, path)| (name.to_owned(), path.to_string_lossy().into_owned()))
@@ -141,9 +187,15 @@ fn supervise(config: &Config, flags: Vec<String>, listener: TcpListener, status:
     let job = Job { arguments, environment, shares, ..Job::default() };
 
     let mut host =
-        EmulatedHost::start(&kernel, Host::emulated_memory()?, &job, Some(port)).map_err(Error::failed)?;
+        EmulatedHost::start(&kernel, Host::emulated_memory()?, &job, Some(address)).map_err(Error::failed)?;
     while let Some(line) = host.next_line() {
-        if line == READY { announce(home, status.clone())? } else { eprintln!("{line}") }
+        if line == READY {
+            // The daemon inside has read the TLS key by now.
+            let _ = fs::remove_dir_all(home.incoming());
+            announce(home, status.clone())?;
+        } else {
+            eprintln!("{line}");
+        }
     }
     Status::withdraw(home);
     match host.wait().map_err(Error::failed)? {

@@ -1,7 +1,8 @@
-//! The two files by which a home's owner finds its daemon and proves who they are.
+//! The files by which a home's owner finds its daemon and proves who they are.
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
@@ -19,7 +20,10 @@ pub struct Status {
     /// The process on this machine that holds it all, the emulated host included.
     pub pid: u32,
     pub host: HostKind,
+    /// Plain HTTP, for programs on this machine.
     pub url: String,
+    /// What follows `PORT-ID.` in the host name of a sandbox's port.
+    pub domain: String,
     pub version: String,
 }
 
@@ -37,9 +41,10 @@ fn put(path: &Path, contents: &[u8]) -> Result<()> {
 }
 
 impl Status {
-    pub(crate) fn new(host: HostKind, port: u16) -> Self {
+    pub(crate) fn new(host: HostKind, address: SocketAddr, domain: String) -> Self {
+        let ip = if address.ip().is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { address.ip() };
         let (pid, version) = (std::process::id(), env!("CARGO_PKG_VERSION").to_owned());
-        Self { pid, host, url: format!("http://127.0.0.1:{port}"), version }
+        Self { pid, host, url: format!("http://{}", SocketAddr::new(ip, address.port())), domain, version }
     }
 
     /// The home's daemon, if one is ready. A dead daemon's port may be another user's by now, and must not
@@ -51,12 +56,29 @@ impl Status {
     }
 
     pub(crate) fn publish(&self, home: &Home) -> Result<()> {
-        put(&status_file(home), &serde_json::to_vec(self).expect("plain data always encodes"))
+        let contents = serde_json::to_vec(self).expect("plain data always encodes");
+        // On a full disk the daemon must still start, or nothing could be removed.
+        put(&status_file(home), &contents).or_else(|error| {
+            fs::remove_file(home.reserve()).map_err(|_| error)?;
+            put(&status_file(home), &contents)
+        })
     }
 
     pub(crate) fn withdraw(home: &Home) {
         // A file that stays is ignored once the lock is gone.
         let _ = fs::remove_file(status_file(home));
+    }
+}
+
+/// The port that the home was last served on, so that clients find the next daemon in the same place.
+pub(crate) fn last_port(home: &Home) -> Option<u16> {
+    fs::read_to_string(home.path().join("port")).ok()?.trim().parse().ok()
+}
+
+pub(crate) fn remember_port(home: &Home, port: u16) {
+    if last_port(home) != Some(port) {
+        // Without it, the next daemon takes any port.
+        let _ = put(&home.path().join("port"), format!("{port}\n").as_bytes());
     }
 }
 

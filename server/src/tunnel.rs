@@ -12,27 +12,28 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncWriteExt, copy, copy_bidirectional_with_sizes, sink, split};
 
 use crate::api::{Answer, Shared};
+use crate::listener::Seat;
 
 pub(crate) const PROTOCOL: &str = "forkling";
 const BUFFER: usize = 64 * 1024;
 
-fn upgrade_of(mut request: Request) -> Result<OnUpgrade, Error> {
+fn upgrade_of(mut request: Request) -> Result<(OnUpgrade, Option<Seat>), Error> {
     let missing =
         || Error::new(ErrorKind::Invalid, format!("this route needs the header `Upgrade: {PROTOCOL}`"));
-    request.extensions_mut().remove().ok_or_else(missing)
+    Ok((request.extensions_mut().remove().ok_or_else(missing)?, request.extensions_mut().remove()))
 }
 
 /// Agrees to the upgrade, and then gives `talk` the stream, or `None` if the client has gone.
 fn switch<F: Future + Send>(
-    upgrade: OnUpgrade,
+    (upgrade, seat): (OnUpgrade, Option<Seat>),
     talk: impl FnOnce(Option<TokioIo<Upgraded>>) -> F + Send + 'static,
 ) -> Response {
-    tokio::spawn(async move { drop(talk(upgrade.await.ok().map(TokioIo::new)).await) });
+    tokio::spawn(async move { drop((talk(upgrade.await.ok().map(TokioIo::new)).await, seat)) });
     (StatusCode::SWITCHING_PROTOCOLS, [(header::CONNECTION, "upgrade"), (header::UPGRADE, PROTOCOL)])
         .into_response()
 }
 
-fn asynchronous(stream: io::Result<UnixStream>) -> Result<tokio::net::UnixStream, Error> {
+pub(crate) fn asynchronous(stream: io::Result<UnixStream>) -> Result<tokio::net::UnixStream, Error> {
     let stream = stream.and_then(|stream| stream.set_nonblocking(true).map(|()| stream));
     stream.and_then(tokio::net::UnixStream::from_std).map_err(Error::failed)
 }

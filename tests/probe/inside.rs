@@ -38,7 +38,7 @@ pub fn in_emulated_host(prepare: impl FnOnce(&Path), test: impl FnOnce(&Path)) {
     };
     let kernel = Cache::from_env().unwrap().kernel().expect("`forkling setup` has built the kernel");
     // With a port, the kernel brings its loopback interface up.
-    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     let mut host = EmulatedHost::start(&kernel, 2 << 30, &job, Some(port)).unwrap();
     let output = Vec::from_iter(std::iter::from_fn(|| host.next_line())).join("\n");
     assert!(host.wait().is_ok_and(|code| code == 0) && output.contains(" 1 passed"), "{output}");

@@ -240,6 +240,11 @@ impl Stopped<'_> {
         Ok((self.state.clone(), sealed.image.clone(), disk.seal()))
     }
 
+    /// Captures the disk alone.
+    pub fn seal_disk(&self) -> Image {
+        self.worker.shared.disk.seal()
+    }
+
     fn run_on(&self) -> Result<()> {
         let Shared { process, memory, .. } = &*self.worker.shared;
         let mut unawaited = Vec::new();

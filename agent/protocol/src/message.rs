@@ -34,6 +34,13 @@ pub enum Request {
     Interrupt { context: Option<String>, id: Option<u64> },
     /// An operation on `path`, with the rights of `user` and relative to their home.
     File { path: String, user: Option<String>, operation: FileOperation },
+    /// Connects to a TCP port on the guest's loopback address. Answered by `Done`, after which the
+    /// connection carries that port's bytes, unframed.
+    Dial { port: u16 },
+    /// Makes the disk whole by itself and holds up writes to it, or lets them go on. Answered by `Done`.
+    Freeze { frozen: bool },
+    /// Answered by `Metrics`.
+    Metrics,
     #[serde(other)]
     Unknown,
 }
@@ -85,6 +92,7 @@ pub enum Reply {
     Process(Process),
     Evaluated(Evaluation),
     Entry(Entry),
+    Metrics(Metrics),
     Skipped {
         path: String,
     },
@@ -160,6 +168,19 @@ pub struct Process {
     pub resident_bytes: u64,
     pub cpu_ms: u64,
     pub command: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Metrics {
+    /// The time of all processors since boot, in ticks, and how much of it they were busy.
+    pub cpu_ticks: u64,
+    pub cpu_busy_ticks: u64,
+    pub memory_bytes: u64,
+    pub memory_used_bytes: u64,
+    pub memory_cache_bytes: u64,
+    pub disk_bytes: u64,
+    pub disk_used_bytes: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -63,7 +63,8 @@ impl Change<'_> {
     }
 
     pub fn add_sandbox(&self, record: &Record) -> Result<()> {
-        let Record { id, name, template, shape, parent, created_at, state, reason, checkpoint } = record;
+        let Record { id, name, template, shape, parent, created_at, state, reason, checkpoint, settings } =
+            record;
         let values = params![
             id.as_str(),
             name,
@@ -76,13 +77,14 @@ impl Change<'_> {
             state.as_str(),
             reason,
             checkpoint.id.to_string(),
+            settings.json(),
         ];
-        self.execute("INSERT INTO sandboxes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, x'')", values)
+        self.execute("INSERT INTO sandboxes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, x'', ?)", values)
     }
 
     /// Records a sandbox's new state and checkpoint, and adds to its console.
     pub fn update_sandbox(&mut self, record: &Record, console: Option<&[u8]>) -> Result<()> {
-        let Record { id, state, reason, checkpoint, .. } = record;
+        let Record { id, state, reason, checkpoint, settings, .. } = record;
         let extend = |later| {
             let mut select = self.transaction.prepare_cached("SELECT console FROM sandboxes WHERE id = ?")?;
             select.query_row([id.as_str()], |row| row.get(0)).map(|earlier| join_tails(earlier, later))
@@ -90,8 +92,8 @@ impl Change<'_> {
         let console = console.filter(|later| !later.is_empty()).map(extend).transpose()?;
         let before = self.checkpoint_from("SELECT checkpoint FROM sandboxes WHERE id = ?", id.as_str())?;
         self.execute(
-            "UPDATE sandboxes SET state = ?, reason = ?, checkpoint = ?, console = coalesce(?, console) WHERE id = ?",
-            params![state.as_str(), reason, checkpoint.id.to_string(), console, id.as_str()],
+            "UPDATE sandboxes SET state = ?, reason = ?, checkpoint = ?, console = coalesce(?, console), settings = ? WHERE id = ?",
+            params![state.as_str(), reason, checkpoint.id.to_string(), console, settings.json(), id.as_str()],
         )?;
         self.release(before.filter(|before| *before != checkpoint.id))
     }
@@ -102,11 +104,26 @@ impl Change<'_> {
         )
     }
 
-    pub fn add_kept(&self, Kept { checkpoint, name, sandbox, template, shape }: &Kept) -> Result<()> {
+    pub fn add_kept(
+        &self,
+        Kept { checkpoint, name, sandbox, template, shape, settings }: &Kept,
+    ) -> Result<()> {
         let (memory, disk) = (shape.memory_bytes.cast_signed(), shape.disk_bytes.cast_signed());
-        let values =
-            params![checkpoint.id.to_string(), name, sandbox.as_str(), template, shape.cpus, memory, disk];
-        self.execute("INSERT INTO kept VALUES (?, ?, ?, ?, ?, ?, ?)", values)
+        let values = params![
+            checkpoint.id.to_string(),
+            name,
+            sandbox.as_str(),
+            template,
+            shape.cpus,
+            memory,
+            disk,
+            settings.json()
+        ];
+        self.execute("INSERT INTO kept VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
+    }
+
+    pub fn name_kept(&self, id: CheckpointId, name: &str) -> Result<()> {
+        self.execute("UPDATE kept SET name = ? WHERE checkpoint = ?", params![name, id.to_string()])
     }
 
     pub fn remove_kept(&mut self, id: CheckpointId) -> Result<()> {

@@ -43,7 +43,7 @@ struct Inner {
 
 impl Catalog {
     /// Opens or creates the catalog. Whatever it lists as running died with the last daemon.
-    pub fn open(path: &Path) -> Result<Self> {
+    pub fn open(path: &Path, reserve: PathBuf) -> Result<Self> {
         // SQLite gives its log the database's permissions.
         File::options()
             .append(true)
@@ -64,7 +64,7 @@ impl Catalog {
             )));
         }
         let inner = Inner { connection, checkpoints: HashSet::new(), layers: HashMap::new() };
-        let catalog = Self { inner: inner.into(), reserve: path.with_file_name("reserve") };
+        let catalog = Self { inner: inner.into(), reserve };
         // What the last daemon wrote may not have been synced, and files are about to be collected by it.
         catalog.write_freeing(|change| {
             if version == 0 {

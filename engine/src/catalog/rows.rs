@@ -1,12 +1,13 @@
 //! The catalog's rows, and how they are read.
 
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use forkling_snapshot::{CheckpointId, LayerId};
 use rusqlite::types::Type;
 use rusqlite::{Error, Result, Row};
 
-use crate::{Holder, HolderKind, SandboxId, Shape, State};
+use crate::{Holder, HolderKind, SandboxId, Settings, Shape, State};
 
 /// A checkpoint that is whole on disk.
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +28,7 @@ pub(crate) struct Record {
     pub state: State,
     pub reason: Option<String>,
     pub checkpoint: Durable,
+    pub settings: Arc<Settings>,
 }
 
 /// A checkpoint that a user asked for.
@@ -37,6 +39,7 @@ pub(crate) struct Kept {
     pub sandbox: SandboxId,
     pub template: String,
     pub shape: Shape,
+    pub settings: Arc<Settings>,
 }
 
 pub(crate) struct Holding {
@@ -74,6 +77,10 @@ pub(super) fn layers(row: &Row<'_>) -> Result<Vec<LayerId>> {
         .map_err(|error| Error::FromSqlConversionFailure(0, Type::Blob, error.into()))
 }
 
+fn settings(row: &Row<'_>) -> Result<Arc<Settings>> {
+    parsed(row, "settings", |json| serde_json::from_str(json).ok().map(Arc::new))
+}
+
 fn shape(row: &Row<'_>) -> Result<Shape> {
     Ok(Shape {
         cpus: row.get("cpus")?,
@@ -100,6 +107,7 @@ impl Record {
             state: parsed(row, "state", |text| State::ALL.into_iter().find(|state| state.as_str() == text))?,
             reason: row.get("reason")?,
             checkpoint: Durable::of(row)?,
+            settings: settings(row)?,
         })
     }
 }
@@ -112,6 +120,7 @@ impl Kept {
             sandbox: SandboxId(row.get("sandbox")?),
             template: row.get("template")?,
             shape: shape(row)?,
+            settings: settings(row)?,
         })
     }
 }

@@ -1,4 +1,4 @@
--- Times are microseconds since 1970.
+-- Times are microseconds since 1970. Settings are the JSON of `Settings`, in ../settings.rs.
 
 -- Every checkpoint that is whole on disk and that a row below rests on.
 CREATE TABLE checkpoints (
@@ -27,7 +27,8 @@ CREATE TABLE sandboxes (
     state TEXT NOT NULL,
     reason TEXT,
     checkpoint TEXT NOT NULL REFERENCES checkpoints,
-    console BLOB NOT NULL DEFAULT x''
+    console BLOB NOT NULL,
+    settings TEXT NOT NULL
 ) STRICT;
 CREATE INDEX sandboxes_by_checkpoint ON sandboxes (checkpoint);
 
@@ -39,5 +40,6 @@ CREATE TABLE kept (
     template TEXT NOT NULL,
     cpus INTEGER NOT NULL,
     memory_bytes INTEGER NOT NULL,
-    disk_bytes INTEGER NOT NULL
+    disk_bytes INTEGER NOT NULL,
+    settings TEXT NOT NULL
 ) STRICT;

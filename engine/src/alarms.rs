@@ -1,0 +1,122 @@
+//! Ends or pauses sandboxes when their time is up.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, SystemTime};
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::catalog::Record;
+use crate::engine::Core;
+use crate::sandbox::Sandbox;
+use crate::settings::unix_ms;
+use crate::{Error, OnTimeout, PauseOptions, Result, SandboxId, State};
+
+/// Deadlines are times of day, and the host's clock may be set.
+const LONGEST_SLEEP_MS: u64 = 10_000;
+const RETRY_MS: u64 = 5000;
+
+#[derive(Default)]
+pub(crate) struct Alarms {
+    queue: Mutex<Queue>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct Queue {
+    by_time: BTreeSet<(u64, SandboxId)>,
+    by_id: HashMap<SandboxId, u64>,
+    closed: bool,
+}
+
+impl Alarms {
+    pub fn set(&self, id: &SandboxId, time: Option<u64>) {
+        let mut queue = self.queue.lock();
+        if let Some(old) = queue.by_id.remove(id) {
+            queue.by_time.remove(&(old, id.clone()));
+        }
+        if let Some(time) = time {
+            queue.by_id.insert(id.clone(), time);
+            queue.by_time.insert((time, id.clone()));
+            self.changed.notify_one();
+        }
+    }
+
+    pub fn close(&self) {
+        self.queue.lock().closed = true;
+        self.changed.notify_one();
+    }
+
+    /// Waits for the next one to ring, or for the close.
+    fn next(&self) -> Option<SandboxId> {
+        let mut queue = self.queue.lock();
+        while !queue.closed {
+            match queue.by_time.first().map(|(time, _)| time.saturating_sub(unix_ms(SystemTime::now()))) {
+                Some(0) => return queue.by_time.pop_first().map(|(_, id)| (queue.by_id.remove(&id), id).1),
+                Some(left) => {
+                    _ = self.changed.wait_for(&mut queue, Duration::from_millis(left.min(LONGEST_SLEEP_MS)))
+                }
+                None => self.changed.wait(&mut queue),
+            }
+        }
+        None
+    }
+}
+
+impl Record {
+    /// When it will be removed for having been paused too long.
+    pub fn expires_ms(&self) -> Option<u64> {
+        let lifetime = &self.settings.lifetime;
+        let seconds = lifetime
+            .retention_seconds
+            .filter(|_| self.state == State::Paused && lifetime.deadline_ms.is_none())?;
+        Some(unix_ms(self.checkpoint.sealed_at).saturating_add(seconds.saturating_mul(1000)))
+    }
+
+    pub fn due_ms(&self) -> Option<u64> {
+        self.settings.lifetime.deadline_ms.or_else(|| self.expires_ms())
+    }
+}
+
+impl Core {
+    pub(crate) fn start_alarms(self: &Arc<Self>) -> Result<()> {
+        let core = self.clone();
+        let ring = move || {
+            while let Some(id) = core.alarms.next() {
+                let Some(sandbox) = core.sandboxes.read().exactly(id.as_str()) else { continue };
+                let retry = |core: &Core, id: &SandboxId, error: &dyn std::fmt::Display| {
+                    tracing::warn!("sandbox {id} has timed out, and stays as it is for now: {error}");
+                    core.alarms.set(id, Some(unix_ms(SystemTime::now()) + RETRY_MS));
+                };
+                // A pause takes a while, and other deadlines must not wait for it.
+                let (own, own_id) = (core.clone(), id.clone());
+                let work =
+                    move || own.time_out(&sandbox).unwrap_or_else(|error| retry(&own, &own_id, &error));
+                thread::Builder::new().spawn(work).map_or_else(|error| retry(&core, &id, &error), drop);
+            }
+        };
+        thread::Builder::new().name("alarms".into()).spawn(ring).map(drop).map_err(Error::failed)
+    }
+
+    fn time_out(&self, sandbox: &Arc<Sandbox>) -> Result<()> {
+        let _open = self.while_open()?;
+        let Ok(mut turn) = self.turn(sandbox) else { return Ok(()) };
+        let record = turn.status().record;
+        if record.due_ms().is_none_or(|due| due > unix_ms(SystemTime::now())) {
+            self.alarms.set(&record.id, record.due_ms());
+            return Ok(());
+        }
+        let lifetime = &record.settings.lifetime;
+        let action = if lifetime.deadline_ms.is_some() { lifetime.on_timeout } else { OnTimeout::Remove };
+        tracing::info!(sandbox = %record.id, ?action, "its time is up");
+        match (action, record.state) {
+            (OnTimeout::Remove, _) => self.remove_in(&mut turn),
+            (_, State::Running) => {
+                let options = PauseOptions { files_only: action == OnTimeout::PauseFiles };
+                self.pause_in(&mut turn, options, false).map(drop)
+            }
+            _ => self.configure_in(&turn, |settings| settings.lifetime.deadline_ms = None).map(drop),
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! What a caller may attach to a sandbox and change while it lives. The catalog stores it as JSON.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result};
+
+const MAX_BYTES: usize = 512 << 10;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Settings {
+    /// The caller's own notes.
+    pub metadata: BTreeMap<String, String>,
+    /// Variables for the commands and the code that are run through the E2B API.
+    pub env: BTreeMap<String, String>,
+    pub lifetime: Lifetime,
+    pub traffic: Traffic,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Lifetime {
+    /// When it times out, in milliseconds since 1970. A pause lifts it, unless the daemon's stop caused it.
+    pub deadline_ms: Option<u64>,
+    /// The time-out that the deadline was last set from.
+    pub timeout_seconds: Option<u64>,
+    pub on_timeout: OnTimeout,
+    /// Whether a request through the E2B API or to one of its ports resumes it.
+    pub auto_resume: bool,
+    /// It is removed after this long in one pause.
+    pub retention_seconds: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum OnTimeout {
+    #[default]
+    Remove,
+    Pause,
+    /// Pause, and keep only the disk.
+    PauseFiles,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// Whether requests to its ports need its traffic token.
+    pub private: bool,
+    /// The `Host` that those requests arrive with. `${PORT}` stands for the port.
+    pub host_mask: Option<String>,
+    /// Destinations that it may reach although they are denied. Neither list opens what the daemon keeps closed.
+    pub allow_out: Vec<String>,
+    pub deny_out: Vec<String>,
+}
+
+pub(crate) fn unix_ms(time: SystemTime) -> u64 {
+    time.duration_since(SystemTime::UNIX_EPOCH)
+        .map_or(0, |since| since.as_millis().try_into().unwrap_or(u64::MAX))
+}
+
+impl Lifetime {
+    /// Sets the deadline to `timeout` from now.
+    pub fn time_out_in(&mut self, timeout: Duration) {
+        let from_now = timeout.as_millis().try_into().unwrap_or(u64::MAX);
+        self.deadline_ms = Some(unix_ms(SystemTime::now()).saturating_add(from_now));
+        self.timeout_seconds = Some(timeout.as_secs());
+    }
+}
+
+impl Settings {
+    /// What forks and checkpoints get: all but what would end them.
+    pub fn inherited(&self) -> Self {
+        Self { lifetime: Lifetime::default(), ..self.clone() }
+    }
+
+    pub(crate) fn json(&self) -> String {
+        serde_json::to_string(self).expect("plain data always encodes")
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let is_bad = |(name, value): &(&String, &String)| {
+            name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')
+        };
+        if let Some((name, _)) = self.env.iter().find(is_bad) {
+            return Err(Error::invalid(format!(
+                "{name:?} cannot be an environment variable, or has a NUL in its value"
+            )));
+        }
+        if self.json().len() > MAX_BYTES {
+            return Err(Error::invalid(
+                "a sandbox's metadata, environment and other settings may take 512 KiB",
+            ));
+        }
+        Ok(())
+    }
+}

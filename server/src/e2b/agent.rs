@@ -1,0 +1,77 @@
+//! One operation of the agent's protocol, without blocking.
+
+use forkling_protocol::frame::{self, Frame, HEADER_LEN, Kind};
+use forkling_protocol::{Error, Reply};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+
+use super::problem::{Problem, Result};
+use super::target::Target;
+
+pub(crate) struct Conversation {
+    target: Target,
+    stream: UnixStream,
+    /// What has arrived of the next frame.
+    received: Vec<u8>,
+}
+
+impl Conversation {
+    pub(super) fn new(target: Target, stream: UnixStream) -> Self {
+        Self { target, stream, received: Vec::new() }
+    }
+
+    /// Nothing is lost if the future is dropped, and nothing is read beyond the frame.
+    pub async fn frame(&mut self) -> Result<Frame> {
+        loop {
+            if let Some((frame, _)) = frame::decode(&self.received)? {
+                self.received.clear();
+                return Ok(frame);
+            }
+            let payload = self
+                .received
+                .first_chunk()
+                .map_or(Ok(0), |header| frame::decode_header(*header).map(|(_, len)| len))?;
+            let missing = HEADER_LEN + payload - self.received.len();
+            self.received.reserve(missing);
+            if !(&mut self.stream)
+                .take(missing as u64)
+                .read_buf(&mut self.received)
+                .await
+                .is_ok_and(|len| len > 0)
+            {
+                return Err(self.target.why_cut().await);
+            }
+        }
+    }
+
+    /// The next known reply, passing over any output. `Failed` becomes an error.
+    pub async fn reply(&mut self) -> Result<Reply> {
+        loop {
+            let frame = self.frame().await?;
+            match (frame.kind == Kind::MESSAGE).then(|| frame.message()).transpose()? {
+                None | Some(Reply::Unknown) => {}
+                Some(Reply::Failed(failure)) => return Err(Error::from(failure).into()),
+                Some(reply) => return Ok(reply),
+            }
+        }
+    }
+
+    pub async fn done(&mut self) -> Result<()> {
+        if self.reply().await? == Reply::Done { Ok(()) } else { Err(unexpected()) }
+    }
+
+    pub async fn send(&mut self, kind: Kind, payload: &[u8]) -> Result<()> {
+        match self.stream.write_all(&frame::encode(kind, payload)?).await {
+            Ok(()) => Ok(()),
+            Err(_) => Err(self.target.why_cut().await),
+        }
+    }
+
+    pub fn into_stream(self) -> UnixStream {
+        self.stream
+    }
+}
+
+pub(crate) fn unexpected() -> Problem {
+    Error::Unexpected.into()
+}

@@ -1,0 +1,192 @@
+//! The bodies of control requests. An option that is not supported is refused, never passed over.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use axum::http::HeaderValue;
+use forkling_engine::{OnTimeout, Settings, Shape, Traffic};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::problem::{Problem, Result};
+
+pub(super) const EVERYWHERE: &str = "0.0.0.0/0";
+const DEFAULT_TIMEOUT: u64 = 300;
+
+pub(super) fn timeout(seconds: Option<u64>) -> Duration {
+    Duration::from_secs(seconds.unwrap_or(DEFAULT_TIMEOUT))
+}
+
+/// Refuses an option unless it is absent or empty.
+fn refuse(what: &str, value: &Value) -> Result<()> {
+    let is_empty = value.is_null()
+        || value.as_array().is_some_and(Vec::is_empty)
+        || value.as_object().is_some_and(|map| map.is_empty());
+    if is_empty { Ok(()) } else { Err(Problem::unsupported(what)) }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub(super) struct Create {
+    #[serde(rename = "templateID")]
+    pub template: String,
+    pub timeout: Option<u64>,
+    cpu_count: Option<u32>,
+    #[serde(rename = "memoryMB")]
+    memory_mb: Option<u64>,
+    auto_pause: Option<bool>,
+    auto_pause_memory: Option<bool>,
+    auto_resume: Option<AutoResume>,
+    paused_retention_seconds: Option<u64>,
+    /// Every sandbox has a token, so this asks for nothing.
+    #[serde(rename = "secure")]
+    _secure: Option<bool>,
+    #[serde(rename = "allow_internet_access")]
+    allow_internet_access: Option<bool>,
+    network: Option<Network>,
+    metadata: Option<BTreeMap<String, String>>,
+    env_vars: Option<BTreeMap<String, String>>,
+    mcp: Value,
+    iam: Value,
+    volume_mounts: Value,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct AutoResume {
+    enabled: bool,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub(super) struct Network {
+    allow_public_traffic: Option<bool>,
+    mask_request_host: Option<String>,
+    allow_out: Option<Vec<String>>,
+    deny_out: Option<Vec<String>>,
+    #[serde(rename = "allow_internet_access")]
+    allow_internet_access: Option<bool>,
+    expose_localhost_ports: Option<bool>,
+    dns_servers: Value,
+    egress_proxy: Value,
+    https_ports: Value,
+    rules: Value,
+}
+
+fn resized(mut shape: Shape, cpus: Option<u32>, memory_mb: Option<u64>) -> Shape {
+    shape.cpus = cpus.unwrap_or(shape.cpus);
+    shape.memory_bytes = memory_mb.map_or(shape.memory_bytes, |mib| mib.saturating_mul(1 << 20));
+    shape
+}
+
+impl Network {
+    pub fn check(&self) -> Result<()> {
+        refuse("the network option dnsServers", &self.dns_servers)?;
+        refuse("the network option egressProxy", &self.egress_proxy)?;
+        refuse("the network option httpsPorts", &self.https_ports)?;
+        refuse("the network option rules", &self.rules)?;
+        if self.expose_localhost_ports == Some(false) {
+            return Err(Problem::unsupported(
+                "hiding ports that listen on localhost; use allowPublicTraffic: false",
+            ));
+        }
+        if self.mask_request_host.as_deref().is_some_and(|mask| HeaderValue::from_str(mask).is_err()) {
+            return Err(Problem::invalid("maskRequestHost is not a host name"));
+        }
+        Ok(())
+    }
+
+    /// The lists of destinations are replaced whole, as an update expects.
+    pub fn apply(self, traffic: &mut Traffic) {
+        traffic.private = self.allow_public_traffic.map_or(traffic.private, |public| !public);
+        traffic.host_mask = self.mask_request_host.or(traffic.host_mask.take());
+        (traffic.allow_out, traffic.deny_out) =
+            (self.allow_out.unwrap_or_default(), self.deny_out.unwrap_or_default());
+        traffic.deny_out.extend((self.allow_internet_access == Some(false)).then(|| EVERYWHERE.to_owned()));
+    }
+}
+
+impl Create {
+    pub fn shape(&self, default: Shape) -> Shape {
+        resized(default, self.cpu_count, self.memory_mb)
+    }
+
+    /// All but the deadline, which counts from when the sandbox is ready. `env` is the template's.
+    pub fn settings(&self, env: BTreeMap<String, String>) -> Result<Settings> {
+        refuse("E2B's MCP gateway", &self.mcp).map_err(|problem| {
+            Problem::invalid(format!("Failed to start MCP gateway: {}", problem.message))
+        })?;
+        refuse("workload identity (iam)", &self.iam)?;
+        refuse("volumes", &self.volume_mounts)?;
+        let mut network = self.network.clone().unwrap_or_default();
+        network.check()?;
+        network.allow_internet_access = network.allow_internet_access.or(self.allow_internet_access);
+
+        let mut settings = Settings::default();
+        network.apply(&mut settings.traffic);
+        settings.metadata = self.metadata.clone().unwrap_or_default();
+        settings.env = env.into_iter().chain(self.env_vars.clone().unwrap_or_default()).collect();
+        let lifetime = &mut settings.lifetime;
+        lifetime.retention_seconds = self.paused_retention_seconds;
+        lifetime.auto_resume = self.auto_resume.as_ref().is_some_and(|auto| auto.enabled);
+        lifetime.on_timeout = match (self.auto_pause, self.auto_pause_memory) {
+            (Some(true), Some(false)) if lifetime.auto_resume => {
+                return Err(Problem::invalid("autoResume needs a pause that keeps memory"));
+            }
+            (Some(true), Some(false)) => OnTimeout::PauseFiles,
+            (Some(true), _) => OnTimeout::Pause,
+            _ => OnTimeout::Remove,
+        };
+        Ok(settings)
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub(super) struct Connect {
+    pub timeout: Option<u64>,
+    pub memory: Option<bool>,
+    cpu_count: Option<u32>,
+    #[serde(rename = "memoryMB")]
+    memory_mb: Option<u64>,
+}
+
+impl Connect {
+    pub fn check(&self, shape: Shape) -> Result<()> {
+        let is_same = resized(shape, self.cpu_count, self.memory_mb).validated()? == shape;
+        if is_same { Ok(()) } else { Err(Problem::unsupported("changing a sandbox's vCPUs or memory")) }
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub(super) struct Pause {
+    pub memory: Option<bool>,
+    pub require_healthy_guest: Option<bool>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Fork {
+    pub timeout: Option<u64>,
+    pub count: Option<usize>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Timeout {
+    pub timeout: Option<u64>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub(super) struct Retention {
+    pub paused_retention_seconds: Option<u64>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Snapshot {
+    pub name: Option<String>,
+    pub memory: Option<bool>,
+}

@@ -1,0 +1,69 @@
+//! Passes HTTP and WebSocket requests on to a port in the guest.
+
+use axum::body::Body;
+use axum::extract::Request;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::Response;
+use hyper::client::conn::http1;
+use hyper_util::rt::TokioIo;
+use tokio::io::copy_bidirectional;
+
+use super::problem::{Problem, Result};
+use super::target::Target;
+use super::tokens::Token;
+use crate::KEY_HEADER;
+use crate::listener::Seat;
+
+pub(super) async fn forward(target: &Target, port: u16, mut request: Request) -> Result<Response> {
+    let failed = |what: &str| {
+        Problem::new(StatusCode::BAD_GATEWAY, format!("The sandbox is running but {what}: {port}"))
+    };
+    let mut conversation = target.call(forkling_protocol::Request::Dial { port }).await?;
+    conversation.done().await.map_err(|problem| {
+        if problem.status == StatusCode::NOT_FOUND { failed("port is not open") } else { problem }
+    })?;
+
+    // The guest is not to learn what opens it, or the daemon.
+    let headers = request.headers_mut();
+    let key = format!("Bearer {}", target.daemon.key);
+    for name in [Token::Access.header(), Token::Traffic.header(), KEY_HEADER, header::AUTHORIZATION.as_str()]
+    {
+        let is_ours = |value: &HeaderValue| {
+            let same =
+                |secret: &str| bool::from(subtle::ConstantTimeEq::ct_eq(value.as_bytes(), secret.as_bytes()));
+            [Token::Access, Token::Traffic]
+                .map(|token| token.of(&target.daemon, target.id()))
+                .iter()
+                .chain([&key, &target.daemon.key])
+                .any(|secret| same(secret))
+        };
+        if headers.get_all(name).iter().any(is_ours) {
+            headers.remove(name);
+        }
+    }
+    if let Some(mask) = &target.info.settings.traffic.host_mask {
+        let host =
+            HeaderValue::try_from(mask.replace("${PORT}", &port.to_string())).map_err(Problem::invalid)?;
+        headers.insert(header::HOST, host).map(|original| headers.insert("x-forwarded-host", original));
+    }
+
+    let (from_client, seat) = (hyper::upgrade::on(&mut request), request.extensions_mut().remove::<Seat>());
+    let exchange = async {
+        let (mut sender, connection) = http1::Builder::new()
+            .title_case_headers(true)
+            .handshake(TokioIo::new(conversation.into_stream()))
+            .await?;
+        tokio::spawn(connection.with_upgrades());
+        sender.send_request(request).await
+    };
+    let mut response =
+        exchange.await.map_err(|error| failed(&format!("its server failed ({error}) on port")))?;
+    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+        let from_guest = hyper::upgrade::on(&mut response);
+        tokio::spawn(async move {
+            let (client, guest) = tokio::try_join!(from_client, from_guest).ok()?;
+            (copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(guest)).await.ok(), seat).0
+        });
+    }
+    Ok(response.map(Body::new))
+}

@@ -1,0 +1,257 @@
+//! The life of a sandbox, on the SDKs' control plane.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Json;
+use axum::body::Bytes;
+use axum::extract::{Path, State};
+use axum::http::{HeaderMap, StatusCode};
+use forkling_engine::{
+    CreateOptions, Engine, Error, ForkOptions, PauseOptions, SandboxInfo, Settings, State as Stage,
+};
+use forkling_protocol::Request;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use super::describe::{detailed, untagged};
+use super::options::{self, timeout};
+use super::problem::{Problem, Result};
+use super::target::Target;
+use crate::api::{Daemon, Shared, parse};
+
+const REMEMBERED_CREATIONS: usize = 4096;
+const HEALTH_CHECK: Duration = Duration::from_secs(30);
+
+/// The sandbox that each recent idempotency key made, with the request's hash. It is locked while it is made.
+type Creation = Arc<Mutex<Option<(String, blake3::Hash)>>>;
+
+#[derive(Default)]
+pub(super) struct Creations(Mutex<VecDeque<(blake3::Hash, Creation)>>);
+
+impl Creations {
+    fn entry(&self, key: &[u8]) -> Creation {
+        let (key, mut recent) = (blake3::hash(key), self.0.lock());
+        if let Some((_, known)) = recent.iter().find(|(known, _)| *known == key) {
+            return known.clone();
+        }
+        recent.truncate(REMEMBERED_CREATIONS - 1);
+        recent.push_front((key, Creation::default()));
+        recent[0].1.clone()
+    }
+}
+
+/// By its whole id or name, never by the start of an id.
+pub(super) fn find(daemon: &Daemon, id: &str) -> Result<SandboxInfo> {
+    daemon.engine.sandbox(id).ok_or_else(|| Error::no_sandbox(id).into())
+}
+
+/// Runs engine calls on a sandbox to their end, even if the client hangs up.
+async fn with_sandbox<T: Send + 'static>(
+    daemon: &Arc<Daemon>,
+    id: &str,
+    work: impl FnOnce(&Engine, &str, &SandboxInfo) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let info = find(daemon, id)?;
+    daemon.call(move |engine| Ok(work(engine, info.id.as_str(), &info))).await?
+}
+
+/// Until the deadline is set, counting from when the guest is ready, a distant one stands in. A crash in
+/// between then leaves no sandbox for ever.
+fn provisional(mut settings: Settings, seconds: Option<u64>) -> Settings {
+    settings.lifetime.time_out_in(timeout(seconds).saturating_add(Duration::from_secs(3600)));
+    settings
+}
+
+fn start_clock(engine: &Engine, new: &SandboxInfo, seconds: Option<u64>) -> Result<SandboxInfo, Error> {
+    engine.configure(new.id.as_str(), |settings| settings.lifetime.time_out_in(timeout(seconds)))
+}
+
+fn start(engine: &Engine, request: &options::Create) -> Result<SandboxInfo> {
+    let template = untagged(&request.template);
+    let new = if let Some(snapshot) = engine.kept_checkpoint(template) {
+        if request.shape(snapshot.shape).validated()? != snapshot.shape {
+            return Err(Problem::unsupported("giving a sandbox other vCPUs or memory than its snapshot has"));
+        }
+        let mut options = ForkOptions::default();
+        options.settings =
+            Some(provisional(request.settings(snapshot.settings.env.clone())?, request.timeout));
+        engine.fork_with(&snapshot.id, options)?.remove(0)
+    } else {
+        let mut options = CreateOptions::default();
+        (options.template, options.shape) = (template.to_owned(), request.shape(options.shape));
+        options.settings = provisional(request.settings(Default::default())?, request.timeout);
+        engine.create(options)?
+    };
+    Ok(start_clock(engine, &new, request.timeout)?)
+}
+
+pub(super) async fn create(
+    State(daemon): Shared,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Result<(StatusCode, Json<Value>)> {
+    let (request, hash) = (parse::<options::Create>(&body)?, blake3::hash(&body));
+    let creation = headers
+        .get("idempotency-key")
+        .map(|key| daemon.e2b.creations.entry(key.as_bytes()))
+        .unwrap_or_default();
+    let once = move |engine: &Engine| {
+        let mut made = creation.lock();
+        match &*made {
+            Some((_, earlier)) if *earlier != hash => Err(Problem::new(
+                StatusCode::CONFLICT,
+                "this Idempotency-Key was used for a different request",
+            )),
+            Some((id, _)) => engine.sandbox(id).ok_or_else(|| Error::no_sandbox(id).into()),
+            None => start(engine, &request).inspect(|info| *made = Some((info.id.to_string(), hash))),
+        }
+    };
+    let info = daemon.call(move |engine| Ok(once(engine))).await??;
+    Ok((StatusCode::CREATED, Json(detailed(&daemon, &info))))
+}
+
+pub(super) async fn inspect(State(daemon): Shared, Path(id): Path<String>) -> Result<Json<Value>> {
+    Ok(Json(detailed(&daemon, &find(&daemon, &id)?)))
+}
+
+pub(super) async fn kill(State(daemon): Shared, Path(id): Path<String>) -> Result<StatusCode> {
+    with_sandbox(&daemon, &id, |engine, id, _| Ok(engine.remove(id)?)).await.map(|()| StatusCode::NO_CONTENT)
+}
+
+fn pause_options(memory: Option<bool>) -> PauseOptions {
+    let mut options = PauseOptions::default();
+    options.files_only = memory == Some(false);
+    options
+}
+
+pub(super) async fn connect(
+    State(daemon): Shared,
+    Path(id): Path<String>,
+    body: Bytes,
+) -> Result<(StatusCode, Json<Value>)> {
+    let request: options::Connect = parse(&body)?;
+    let (status, info) = with_sandbox(&daemon, &id, move |engine, id, before| {
+        request.check(before.shape)?;
+        if before.state == Stage::Paused && request.memory == Some(false) {
+            // Only the running guest can make its disk whole.
+            engine.wake(id, |_| ()).and_then(|_| engine.pause_with(id, pause_options(request.memory)))?;
+        }
+        // The time-out only ever grows, and one that runs without any is given none.
+        let is_endless = before.state == Stage::Running && before.settings.lifetime.deadline_ms.is_none();
+        let extend = |settings: &mut Settings| {
+            let mut wanted = settings.lifetime.clone();
+            wanted.time_out_in(timeout(request.timeout));
+            if !is_endless && wanted.deadline_ms > settings.lifetime.deadline_ms {
+                settings.lifetime = wanted;
+            }
+        };
+        // A sandbox that the SDKs did not make is paused at its time-out, never removed.
+        let spare = |settings: &mut Settings| {
+            if settings.lifetime.timeout_seconds.is_none() && !is_endless {
+                settings.lifetime.on_timeout = forkling_engine::OnTimeout::Pause;
+            }
+        };
+        let info = engine.wake(id, |settings| (spare(settings), extend(settings)).0)?;
+        Ok((if before.state == Stage::Running { StatusCode::OK } else { StatusCode::CREATED }, info))
+    })
+    .await?;
+    Ok((status, Json(detailed(&daemon, &info))))
+}
+
+pub(super) async fn pause(State(daemon): Shared, Path(id): Path<String>, body: Bytes) -> Result<StatusCode> {
+    let (request, info) = (parse::<options::Pause>(&body)?, find(&daemon, &id)?);
+    if request.require_healthy_guest == Some(true) && info.state == Stage::Running {
+        let target = Target { daemon: daemon.clone(), info: info.into() };
+        let answer =
+            tokio::time::timeout(HEALTH_CHECK, async { target.call(Request::Metrics).await?.reply().await });
+        if !matches!(answer.await, Ok(Ok(_))) {
+            return Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, "the guest's agent does not answer"));
+        }
+    }
+    with_sandbox(&daemon, &id, move |engine, id, before| {
+        // The SDKs take 409 to mean that it is paused already, so no failure may have that status.
+        engine.pause_with(id, pause_options(request.memory)).map_err(Problem::from).map_err(|problem| {
+            match problem.status {
+                StatusCode::CONFLICT => Problem::invalid(problem.message),
+                _ => problem,
+            }
+        })?;
+        if before.state == Stage::Paused {
+            return Err(Problem::new(StatusCode::CONFLICT, format!("sandbox {id} is already paused")));
+        }
+        Ok(StatusCode::NO_CONTENT)
+    })
+    .await
+}
+
+async fn configure(
+    daemon: &Arc<Daemon>,
+    id: &str,
+    change: impl FnOnce(&mut Settings) + Send + 'static,
+) -> Result<StatusCode> {
+    with_sandbox(daemon, id, |engine, id, _| Ok(engine.configure(id, change)?))
+        .await
+        .map(|_| StatusCode::NO_CONTENT)
+}
+
+pub(super) async fn set_timeout(
+    State(daemon): Shared,
+    Path(id): Path<String>,
+    body: Bytes,
+) -> Result<StatusCode> {
+    let seconds = parse::<options::Timeout>(&body)?
+        .timeout
+        .ok_or_else(|| Problem::invalid("the request has no timeout"))?;
+    let info = find(&daemon, &id)?;
+    if info.state != Stage::Running && info.settings.lifetime.deadline_ms.is_none() {
+        return Err(Problem::new(
+            StatusCode::NOT_FOUND,
+            format!("sandbox {id} is not running; connect to resume it"),
+        ));
+    }
+    configure(&daemon, &id, move |settings| settings.lifetime.time_out_in(Duration::from_secs(seconds))).await
+}
+
+pub(super) async fn set_retention(
+    State(daemon): Shared,
+    Path(id): Path<String>,
+    body: Bytes,
+) -> Result<StatusCode> {
+    let seconds = parse::<options::Retention>(&body)?.paused_retention_seconds;
+    configure(&daemon, &id, move |settings| settings.lifetime.retention_seconds = seconds).await
+}
+
+pub(super) async fn set_network(
+    State(daemon): Shared,
+    Path(id): Path<String>,
+    body: Bytes,
+) -> Result<StatusCode> {
+    let network: options::Network = parse(&body)?;
+    network.check()?;
+    configure(&daemon, &id, |settings| network.apply(&mut settings.traffic)).await
+}
+
+pub(super) async fn fork(
+    State(daemon): Shared,
+    Path(id): Path<String>,
+    body: Bytes,
+) -> Result<(StatusCode, Json<Vec<Value>>)> {
+    let options::Fork { timeout: seconds, count } = parse(&body)?;
+    let children = with_sandbox(&daemon, &id, move |engine, id, parent| {
+        let mut options = ForkOptions::default();
+        options.count = count.unwrap_or(1);
+        options.settings = Some(provisional(Settings::clone(&parent.settings), seconds));
+        Ok(Vec::from_iter(
+            engine.fork_with(id, options)?.iter().map(|child| start_clock(engine, child, seconds)),
+        ))
+    });
+    let result = |child: Result<SandboxInfo, Error>| match child.map_err(Problem::from) {
+        Ok(info) => json!({ "sandbox": detailed(&daemon, &info) }),
+        Err(Problem { status, message }) => {
+            json!({ "error": { "code": status.as_u16(), "message": message } })
+        }
+    };
+    Ok((StatusCode::CREATED, Json(children.await?.into_iter().map(result).collect())))
+}

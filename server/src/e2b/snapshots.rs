@@ -1,0 +1,34 @@
+//! Snapshots, which are checkpoints. A snapshot's id serves as a template's.
+
+use axum::Json;
+use axum::body::Bytes;
+use axum::extract::{Path, State};
+use axum::http::StatusCode;
+use forkling_engine::CheckpointOptions;
+use serde_json::Value;
+
+use super::describe::{snapshot, untagged};
+use super::problem::{Problem, Result};
+use super::{options, sandboxes};
+use crate::api::{Shared, parse};
+
+pub(super) async fn create(
+    State(daemon): Shared,
+    Path(id): Path<String>,
+    body: Bytes,
+) -> Result<(StatusCode, Json<Value>)> {
+    let (request, id) = (parse::<options::Snapshot>(&body)?, sandboxes::find(&daemon, &id)?.id);
+    let mut options = CheckpointOptions::default();
+    options.name = request.name.as_deref().map(|name| untagged(name).to_owned());
+    (options.wait, options.replace, options.files_only) = (true, true, request.memory == Some(false));
+    let checkpoint = daemon.call(move |engine| engine.checkpoint(id.as_str(), options)).await?;
+    Ok((StatusCode::CREATED, Json(snapshot(&checkpoint))))
+}
+
+pub(super) async fn remove(State(daemon): Shared, Path(id): Path<String>) -> Result<StatusCode> {
+    let found = daemon.engine.kept_checkpoint(untagged(&id));
+    let found =
+        found.ok_or_else(|| Problem::new(StatusCode::NOT_FOUND, format!("there is no snapshot {id:?}")))?;
+    daemon.call(move |engine| engine.remove(&found.id)).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

@@ -1,0 +1,99 @@
+//! A sandbox's own metrics. It is measured only when someone asks, so that an idle guest stays asleep.
+
+use std::collections::{HashMap, VecDeque};
+use std::time::Duration;
+
+use axum::Json;
+use axum::extract::{Path, State};
+use axum::http::{StatusCode, Uri};
+use forkling_protocol::{Metrics, Reply, Request};
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::time::{sleep, timeout};
+
+use super::agent::unexpected;
+use super::problem::{Problem, Result};
+use super::target::Target;
+use super::{listing, sandboxes};
+use crate::api::Shared;
+
+const KEPT: usize = 360;
+/// The time over which the first sample's processor use is taken. Later ones cover the time since the last.
+const FIRST_WINDOW: Duration = Duration::from_millis(100);
+const PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy)]
+struct Sample {
+    second: i64,
+    metrics: Metrics,
+    cpu_percent: f64,
+}
+
+#[derive(Default)]
+pub(super) struct History(Mutex<HashMap<String, VecDeque<Sample>>>);
+
+async fn measure(target: &Target) -> Result<Metrics> {
+    match timeout(PATIENCE, async { target.call(Request::Metrics).await?.reply().await }).await {
+        Ok(Ok(Reply::Metrics(metrics))) => Ok(metrics),
+        Ok(other) => other.and(Err(unexpected())),
+        Err(_) => Err(Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "the guest's agent does not answer")),
+    }
+}
+
+async fn take_sample(target: &Target) -> Result<()> {
+    let (history, second) = (&target.daemon.e2b.usage.0, Timestamp::now().as_second());
+    let last = history.lock().get(target.id()).and_then(|samples| samples.back().copied());
+    let before = match last {
+        Some(last) if last.second == second => return Ok(()),
+        Some(last) => last.metrics,
+        None => (measure(target).await?, sleep(FIRST_WINDOW).await).0,
+    };
+    let metrics = measure(target).await?;
+    let [busy, all] =
+        [(metrics.cpu_busy_ticks, before.cpu_busy_ticks), (metrics.cpu_ticks, before.cpu_ticks)]
+            .map(|(now, then)| now.saturating_sub(then));
+    let mut history = history.lock();
+    if last.is_none() {
+        history.retain(|id, _| target.daemon.engine.sandbox(id).is_some());
+    }
+    let samples = history.entry(target.id().to_owned()).or_default();
+    samples.drain(..samples.len().saturating_sub(KEPT - 1));
+    samples.push_back(Sample {
+        second,
+        metrics,
+        cpu_percent: 100.0 * busy.min(all) as f64 / all.max(1) as f64,
+    });
+    Ok(())
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Range {
+    start: Option<i64>,
+    end: Option<i64>,
+}
+
+pub(super) async fn metrics(
+    State(daemon): Shared,
+    Path(id): Path<String>,
+    uri: Uri,
+) -> Result<Json<Vec<Value>>> {
+    let Range { start, end } = listing::query(&uri)?;
+    let target = Target { info: sandboxes::find(&daemon, &id)?.into(), daemon };
+    if target.info.state == forkling_engine::State::Running {
+        take_sample(&target).await?;
+    }
+    let describe = |Sample { second, metrics, cpu_percent }: &Sample| {
+        json!({
+            "timestamp": super::describe::time(second.cast_unsigned() * 1000), "timestampUnix": second,
+            "cpuCount": target.info.shape.cpus, "cpuUsedPct": cpu_percent,
+            "memUsed": metrics.memory_used_bytes, "memTotal": metrics.memory_bytes, "memCache": metrics.memory_cache_bytes,
+            "diskUsed": metrics.disk_used_bytes, "diskTotal": metrics.disk_bytes,
+        })
+    };
+    let (history, range) = (target.daemon.e2b.usage.0.lock(), start.unwrap_or(0)..=end.unwrap_or(i64::MAX));
+    let samples = history.get(target.id()).into_iter().flatten();
+    Ok(Json(samples.filter(|sample| range.contains(&sample.second)).map(describe).collect()))
+}
