@@ -26,7 +26,7 @@ bench: deps ## Measure resume, fork and pause (FIRECRACKER=path to compare with 
 test: lint ## Run the linters and every test, Linux guests included
 	cargo test --workspace --locked --no-run
 	target/debug/forkling setup --cache-only
-	cargo test --workspace --locked
+	scripts/test.sh
 
 lint: lint-deps ## Check formatting, and run clippy, ruff, mypy and shellcheck
 	cargo fmt --all --check

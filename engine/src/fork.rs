@@ -199,7 +199,7 @@ impl Core {
     ) -> Result<Vec<SandboxInfo>> {
         let failed = AtomicBool::new(false);
         let started = in_parallel(records, meanwhile, |record| {
-            let start = || Guest::start(self, checkpoint, record, |_| ());
+            let start = || Guest::start(self, checkpoint, record, |_| Ok(()));
             (!failed.load(Ordering::Relaxed))
                 .then(|| start().inspect_err(|_| failed.store(true, Ordering::Relaxed)))
         });

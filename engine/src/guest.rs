@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::thread::sleep;
 use std::time::{Duration, Instant, SystemTime};
 
-use forkling_protocol::{Identity, Request, Start, client};
+use forkling_protocol::{Identity, Reply, Request, Start, client};
 use forkling_snapshot::{Checkpoint, Image, Store};
 use forkling_vmm::{Boot, End, MachineState, Section, Sections, Stopped, Worker};
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -71,6 +71,17 @@ fn decode(core: &Core, checkpoint: &Checkpoint) -> Result<(Saved, Option<Machine
     Ok((saved, Some(machine)))
 }
 
+fn await_greeting(mut stream: UnixStream) -> Result<()> {
+    let _phase = tracing::debug_span!("greet");
+    match client::receive(&mut stream, |_| {}) {
+        Ok(Reply::Started(_)) => Ok(()),
+        other => Err(Error::failed(format!(
+            "its agent did not answer: {}",
+            other.err().unwrap_or(forkling_protocol::Error::Unexpected)
+        ))),
+    }
+}
+
 impl Guest {
     /// Succeeds if this host could start the checkpoint.
     pub fn check(core: &Core, checkpoint: &Checkpoint) -> Result<()> {
@@ -78,12 +89,12 @@ impl Guest {
     }
 
     /// Runs `checkpoint` as the sandbox `id`, and returns once the guest may be given commands.
-    /// `announce` gets the guest before it runs.
+    /// `meanwhile` is called once while the guest starts, unless that fails first.
     pub fn start(
         core: &Core,
         checkpoint: &Checkpoint,
         record: &Record,
-        announce: impl FnOnce(&Arc<Self>),
+        meanwhile: impl FnOnce(&Arc<Self>) -> Result<()>,
     ) -> Result<Arc<Self>> {
         let (Saved { owner, has_agent }, machine) = decode(core, checkpoint)?;
         let spec = machine
@@ -91,13 +102,19 @@ impl Guest {
             .map_or_else(|| core.pool.spec(record.shape), |machine| Ok(machine.spec.clone()))?;
         let (id, worker) = (&record.id, core.pool.take(&spec)?);
         let guest = Arc::new(Self { console: core.consoles.watch(&worker)?, worker, has_agent });
-        announce(&guest);
         let started = || match machine {
             Some(machine) => {
-                guest.worker.restore(machine, &checkpoint.memory, &checkpoint.disk)?;
-                guest.greet((owner.as_ref() != Some(id)).then(|| identity(id.as_str())))
+                let (identity, mut begun) =
+                    ((owner.as_ref() != Some(id)).then(|| identity(id.as_str())), Ok(None));
+                guest.worker.restore(machine, &checkpoint.memory, &checkpoint.disk, || {
+                    begun = guest
+                        .send_greeting(identity)
+                        .and_then(|greeting| meanwhile(&guest).map(|()| greeting));
+                })?;
+                begun?.map_or(Ok(()), await_greeting)
             }
             None => {
+                meanwhile(&guest)?;
                 guest.boot_linux(Recipe::default_kernel(&core.cache)?, checkpoint.disk.clone(), id.as_str())
             }
         };
@@ -114,7 +131,7 @@ impl Guest {
         )?;
         // The guest refuses connections until the agent listens.
         let deadline = Instant::now() + BOOT_TIME;
-        while let Err(error) = self.greet(Some(identity(hostname))) {
+        while let Err(error) = self.send_greeting(Some(identity(hostname)))?.map_or(Ok(()), await_greeting) {
             if self.worker.has_exited() || Instant::now() > deadline {
                 return Err(error);
             }
@@ -144,21 +161,20 @@ impl Guest {
     }
 
     /// Has the agent, if there is one, set the clock, reseed the kernel and take on `identity`.
-    pub fn greet(&self, identity: Option<Identity>) -> Result<()> {
+    fn send_greeting(&self, identity: Option<Identity>) -> Result<Option<UnixStream>> {
         if !self.has_agent {
-            return Ok(());
+            return Ok(None);
         }
-        let _phase = tracing::debug_span!("greet");
-        let stream = self.agent(Some(GREETING_TIME))?;
+        let mut stream = self.agent(Some(GREETING_TIME))?;
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let start = Start {
             unix_nanos: now.as_nanos().try_into().unwrap_or(u64::MAX),
             seed: random_bytes(),
             identity,
         };
-        client::start(stream, &start)
-            .map(drop)
-            .map_err(|error| Error::failed(format!("its agent did not answer: {error}")))
+        // If this fails, so does the wait for the answer.
+        let _ = client::send(&mut stream, Request::Start(start));
+        Ok(Some(stream))
     }
 
     pub fn seal(

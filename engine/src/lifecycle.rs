@@ -1,7 +1,6 @@
 //! Pause, resume and removal, and what happens when a guest ends by itself.
 
 use std::sync::Arc;
-use std::thread;
 use std::time::{Duration, SystemTime};
 
 use crate::catalog::{Durable, Record, Survives};
@@ -208,18 +207,14 @@ impl Core {
             let checkpoint = self.store.load(record.checkpoint.id)?;
             // Nobody hears from the guest until the catalog says that it runs. Otherwise a power cut would
             // leave it paused, and silently take back what the caller had seen it do.
-            let (recorded, guest) = thread::scope(|scope| {
-                let recorded = scope.spawn(|| self.record(&record, None));
-                let guest = Guest::start(self, &checkpoint, &record, |guest| {
-                    *turn.sandbox.latest_guest.lock() = Arc::downgrade(guest)
-                });
-                (recorded.join().expect("the catalog does not panic"), guest)
+            let mut may_be_recorded = false;
+            let guest = Guest::start(self, &checkpoint, &record, |guest| {
+                (*turn.sandbox.latest_guest.lock(), may_be_recorded) = (Arc::downgrade(guest), true);
+                self.record(&record, None)
             });
-            if recorded.is_ok() && guest.is_err() {
-                self.record(&before, None)?;
-            }
             self.hot.used(&checkpoint);
-            recorded.and(guest)
+            // If this fails too, the next daemon finds it interrupted, at the same checkpoint.
+            guest.inspect_err(|_| drop(may_be_recorded.then(|| self.record(&before, None))))
         };
         let guest = started()
             .map_err(|error: Error| error.during(format_args!("cannot resume sandbox {}", record.label())))?;

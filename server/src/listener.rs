@@ -40,6 +40,10 @@ pub(crate) fn load_tls(certificate: &Path, key: &Path) -> Result<TlsAcceptor> {
     let chain = CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect::<Result<Vec<_>, _>>);
     let chain = chain.map_err(|error| invalid(certificate, &error))?;
     let key = PrivateKeyDer::from_pem_file(key).map_err(|error| invalid(key, &error))?;
+    #[allow(
+        deprecated,
+        reason = "the provider that replaces it takes minutes to build, and on some hosts CMake"
+    )]
     let builder = ServerConfig::builder_with_provider(ring::default_provider().into())
         .with_safe_default_protocol_versions();
     let config = builder.and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key));

@@ -1,5 +1,6 @@
 //! The memory engine, the store and the life of a sandbox, proved with the probe guest.
 
+mod access;
 mod bench;
 mod checkpoints;
 #[path = "../common/mod.rs"]

@@ -74,6 +74,11 @@ impl Process {
         Error::Ended(self.wait())
     }
 
+    /// For a request whose loss shows by itself.
+    pub fn offer(&self, request: &Request, fds: &[BorrowedFd<'_>]) {
+        let _ = self.channel.send(request, fds);
+    }
+
     pub fn post(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<()> {
         self.channel.send(request, fds).map_err(|error| self.give_up(&error))
     }
@@ -83,8 +88,19 @@ impl Process {
         request: &impl serde::Serialize,
         fds: &[BorrowedFd<'_>],
     ) -> Result<(Reply, Vec<OwnedFd>)> {
+        self.call_with(request, fds, || ())
+    }
+
+    /// `meanwhile` runs while the worker is at it, and must not wait for the worker.
+    pub fn call_with(
+        &self,
+        request: &impl serde::Serialize,
+        fds: &[BorrowedFd<'_>],
+        meanwhile: impl FnOnce(),
+    ) -> Result<(Reply, Vec<OwnedFd>)> {
         let calling = self.calling.lock();
-        let answer = self.channel.send(request, fds).and_then(|()| self.channel.receive());
+        let answer =
+            self.channel.send(request, fds).map(|()| meanwhile()).and_then(|()| self.channel.receive());
         if let Ok((Reply::Ended(last_words), _)) = &answer {
             self.kill(last_words.clone());
         }

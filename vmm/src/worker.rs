@@ -119,7 +119,14 @@ impl Worker {
     }
 
     /// Starts a saved guest, sharing the images' pages until it writes them.
-    pub fn restore(&self, state: MachineState, memory: &Image, disk: &Image) -> Result<()> {
+    /// `meanwhile` runs while the worker restores it, and may [`Self::connect`].
+    pub fn restore(
+        &self,
+        state: MachineState,
+        memory: &Image,
+        disk: &Image,
+        meanwhile: impl FnOnce(),
+    ) -> Result<()> {
         let Shared { process, memory: guest, disk: guest_disk, .. } = &*self.shared;
         let _phase = debug_span!("restore");
         guest_disk.insert(disk.clone());
@@ -128,10 +135,11 @@ impl Worker {
             process.perform(&Request::Map(std::mem::take(&mut plan.ops)), &memfds(&plan)?)?;
             guest.patch(&plan)?;
         }
-        process.perform(
-            &Request::Restore { ops: std::mem::take(&mut plan.ops), sections: state.sections },
-            &memfds(&plan)?,
-        )
+        let request = Request::Restore { ops: std::mem::take(&mut plan.ops), sections: state.sections };
+        match process.call_with(&request, &memfds(&plan)?, meanwhile)? {
+            (Reply::Done, _) => Ok(()),
+            _ => Err(process.nonsense()),
+        }
     }
 
     /// Stops the guest. It runs again when the result is dropped.
@@ -163,10 +171,10 @@ impl Worker {
         })
     }
 
-    /// A stream to a vsock port of the guest. It ends at once if nothing listens there.
+    /// A stream to a vsock port of the guest. It ends at once if nothing listens there, or the worker is gone.
     pub fn connect(&self, port: u32) -> Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair().doing("create a socket to a guest")?;
-        self.shared.process.post(&Request::Connect(port), &[theirs.as_fd()])?;
+        self.shared.process.offer(&Request::Connect(port), &[theirs.as_fd()]);
         Ok(ours)
     }
 

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use super::layout::pages_of;
 use super::{Mapped, Memory, Private};
 use crate::error::{Doing, Result};
 use crate::layer_ram::create_memfd;
@@ -148,11 +147,14 @@ impl Memory {
         let mut touched = Vec::with_capacity(windows.len());
         for (((window, _), early), late) in windows.into_iter().zip(early).zip(late) {
             let Sorted { copied, zeros, unchanged } = early.with(late);
-            let last_time =
-                image.map.leaf(window).zip(image.newest).map(|(leaf, newest)| pages_of(leaf, newest));
+            let (leaf, mut hot) = (image.map.leaf(window), Mask::EMPTY);
+            let was_written_last = |slot: &usize| {
+                leaf.and_then(|leaf| leaf.owner(*slot)).is_some_and(|layer| Some(layer.id()) == image.newest)
+            };
+            (copied | zeros).slots().filter(was_written_last).for_each(|slot| hot.set(slot));
             image.map.assign(window, copied, Some(&layer));
             image.map.assign(window, zeros, None);
-            let hot = (copied | zeros) & last_time.unwrap_or_default();
+
             touched.push((window, (unchanged | copied | zeros) & !hot, hot));
         }
         image.newest = Some(layer.id());

@@ -1,0 +1,107 @@
+//! The daemon's port: TLS, limits, its description, its metrics and its log.
+
+use std::process::Command;
+
+use crate::common::{Forkling, Outcome};
+use crate::inside::in_emulated_host;
+use crate::twin::{MIB, Twin};
+
+/// Returns the status and the body.
+fn curl(forkling: &Forkling, arguments: &[&str], input: &[u8]) -> (String, String) {
+    let mut curl = Command::new("curl");
+    curl.args(["--silent", "--show-error", "--noproxy", "*", "--write-out", "%{http_code}", "--header"]);
+    let mut body = Outcome::of(
+        curl.arg(format!("Authorization: Bearer {}", forkling.client().key())).args(arguments),
+        input,
+    )
+    .ok();
+    (body.split_off(body.len() - 3), body)
+}
+
+#[test]
+fn tls_is_served_on_the_same_port_on_both_hosts() {
+    let scratch = tempfile::tempdir().unwrap();
+    let [certificate, key] =
+        ["cert.pem", "key.pem"].map(|name| scratch.path().join(name).display().to_string());
+    let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1";
+    Outcome::of(
+        Command::new("openssl").args(request.split(' ')).args(["-out", &certificate, "-keyout", &key]),
+        &[],
+    )
+    .ok();
+    let mut forkling = Forkling::for_probes("tls");
+    forkling.run(&["serve", "--tls-cert", &key, "--tls-key", &key]).refused("key.pem for TLS");
+    for host in [forkling.host, "emulated"] {
+        forkling.host = host;
+        let client = forkling.serve(&["--tls-cert", &certificate, "--tls-key", &key]);
+        let url = format!("{}/v2/sandboxes", client.status().url.replace("http:", "https:"));
+        assert_eq!(curl(&forkling, &["--cacert", &certificate, &url], &[]), ("200".into(), "[]".into()));
+        forkling.ok(&["stop"]);
+    }
+}
+
+/// Inside the emulated host, where every address is still out of anyone's reach.
+#[test]
+fn listening_beyond_loopback_without_tls_draws_a_warning() {
+    in_emulated_host(
+        |_| (),
+        |_| {
+            let forkling = Forkling::for_probes("warning");
+            forkling.serve(&[]);
+            assert!(!forkling.logged().contains("without TLS"));
+            forkling.restart(&["--listen", "0.0.0.0"]);
+            assert!(forkling.logged().contains("without TLS"));
+        },
+    );
+}
+
+#[test]
+fn every_described_route_exists_and_any_other_is_refused() {
+    let forkling = Forkling::for_probes("routes");
+    let url = forkling.serve(&[]).status().url.clone();
+    let description: serde_json::Value =
+        serde_json::from_str(&curl(&forkling, &[&format!("{url}/forkling/v1/openapi.json")], &[]).1).unwrap();
+    let paths = description["paths"].as_object().unwrap();
+    assert!(paths.len() > 25);
+    for (path, methods) in paths.iter().filter(|(path, _)| !path.ends_with("/shutdown")) {
+        for method in methods.as_object().unwrap().keys().filter(|key| *key != "parameters") {
+            let target = format!("{url}{}", path.replace(['{', '}'], ""));
+            let (status, body) = curl(
+                &forkling,
+                &["--request", &method.to_uppercase(), "--data", r#"{"unheard-of":1}"#, &target],
+                &[],
+            );
+            assert!(["200", "400", "404"].contains(&status.as_str()), "{method} {path}: {status} {body}");
+        }
+    }
+    let (status, body) = curl(&forkling, &[&format!("{url}/volumes")], &[]);
+    assert!(status == "501" && body.contains("does not support GET /volumes"), "{status} {body}");
+    let create =
+        |body: &[u8]| curl(&forkling, &["--data-binary", "@-", &format!("{url}/v2/sandboxes")], body);
+    assert!(create(br#"{"templateID":"probe","gpu":true}"#).1.contains("unknown field `gpu`"));
+    assert_eq!(create(&vec![b' '; 2 << 20]).0, "413");
+}
+
+#[test]
+fn metrics_time_each_phase_and_the_log_is_json_without_the_key() {
+    let forkling = Forkling::for_probes("telemetry");
+    let client = forkling.serve(&["--log-json", "--log-level", "debug"]);
+    let twin = Twin::create(&client, 128 * MIB);
+    twin.fork(&client, 2);
+    client.pause(&twin.id).unwrap();
+    let metrics = curl(&forkling, &[&format!("{}/metrics?key={}", client.status().url, client.key())], &[]).1;
+    let stored = format!("forkling_store_bytes {}", client.usage().unwrap().stored_bytes);
+    for line in [
+        "forkling_phase_seconds_count{phase=\"fork\"} 1",
+        "forkling_phase_seconds_count{phase=\"restore\"} 3",
+        "forkling_sandboxes{state=\"running\"} 2",
+        "forkling_guest_memory_bytes 268435456",
+        &stored,
+    ] {
+        assert!(metrics.lines().any(|found| found == line), "{line} in {metrics}");
+    }
+    let log = forkling.logged();
+    let mut records = log.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+    assert!(records.any(|record| record["path"] == "/metrics" && record["status"] == 200), "{log}");
+    assert!(!log.contains(client.key()));
+}

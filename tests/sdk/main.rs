@@ -1,0 +1,76 @@
+//! E2B's own SDKs, at pinned versions, against a real daemon and Linux guests. `make test` installs them.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+use std::sync::{LazyLock, Mutex, PoisonError};
+
+use common::{Forkling, Outcome, PROGRAM};
+
+const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+
+/// Some tests restart the daemon or list all that it has, so they take turns.
+static FORKLING: LazyLock<Mutex<Forkling>> = LazyLock::new(|| {
+    let forkling = Forkling::new("sdk");
+    forkling.serve(&[]);
+    forkling.into()
+});
+
+/// Runs a shell command as a user would, after `forkling env`.
+fn with_sdk(forkling: &Forkling, script: &str, folder: &Path) -> String {
+    let mut shell = Command::new("sh");
+    shell
+        .args(["-ec", &format!("lines=$(\"$FORKLING_PROGRAM\" env); eval \"$lines\"; {script}")])
+        .current_dir(folder);
+    shell.env("FORKLING_HOME", forkling.home.path()).env("FORKLING_PROGRAM", PROGRAM).env("ROOT", ROOT);
+    shell
+        .env("PATH", format!("{ROOT}/target/venv/bin:{}", std::env::var("PATH").unwrap()))
+        .env("NO_PROXY", "*");
+    let outcome = Outcome::of(&mut shell, &[]);
+    // A daemon that a script started would outlive the tests.
+    forkling.restart(&[]);
+    assert_eq!(outcome.code, 0, "{}\n{}", outcome.stdout, outcome.stderr);
+    outcome.stdout
+}
+
+#[test]
+fn the_python_sdks_work() {
+    let forkling = FORKLING.lock().unwrap_or_else(PoisonError::into_inner);
+    let report = with_sdk(&forkling, "pytest -q tests/sdk", Path::new(ROOT));
+    assert!(report.contains(" passed") && !report.contains(" skipped"), "{report}");
+}
+
+#[test]
+fn the_javascript_sdks_work() {
+    let forkling = FORKLING.lock().unwrap_or_else(PoisonError::into_inner);
+    let report =
+        with_sdk(&forkling, "node --test --test-reporter=tap tests/sdk/sdk.test.mjs", Path::new(ROOT));
+    assert!(report.contains("# pass 2"), "{report}");
+}
+
+#[test]
+fn the_example_backend_goes_on_after_a_restart() {
+    let (forkling, scratch) =
+        (FORKLING.lock().unwrap_or_else(PoisonError::into_inner), tempfile::tempdir().unwrap());
+    fs::write(scratch.path().join("rain.csv"), "month,mm\n1,60\n2,45\n3,52\n").unwrap();
+    let turn = |arguments: &str| {
+        with_sdk(&forkling, &format!("python \"$ROOT/examples/analyst.py\" ada {arguments}"), scratch.path())
+    };
+    assert_eq!(turn("--csv rain.csv 'total = int(df.mm.sum()); total'"), "157\n");
+    let said = turn("'print(total + 1); df.plot(x=\"month\");'");
+    let plot = said.strip_prefix("158\nsaved ").unwrap_or_else(|| panic!("{said}"));
+    assert!(fs::read(scratch.path().join(plot.trim())).unwrap().starts_with(b"\x89PNG"));
+    assert_eq!(
+        forkling
+            .json(&["ls"])
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|row| row["settings"]["metadata"]["conversation"] == "ada")
+            .count(),
+        1
+    );
+}
