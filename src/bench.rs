@@ -110,7 +110,7 @@ fn processors() -> String {
 
 fn run_emulated(session: &Session, bench: &Bench, name: &str) -> Result<Vec<Row>> {
     let mut bench = bench.clone();
-    bench.host = format!("emulated host, {}", processors());
+    bench.host = format!("emulated host with 1 processor, on {}", processors());
     // Merging the peer's sparse diffs needs holes, which 9p does not show. So its files are in RAM there.
     bench.peer_scratch = "/tmp".into();
     for file in [&mut bench.firecracker, &mut bench.custom.kernel].into_iter().flatten() {
@@ -125,6 +125,7 @@ fn run_emulated(session: &Session, bench: &Bench, name: &str) -> Result<Vec<Row>
         arguments: vec!["bench".into(), "--inside".into(), bench.scratch.to_string_lossy().into_owned()],
         environment: vec![("HOME".into(), "/".into())],
         shares: shares.map(|(path, access)| Share { path, access }).to_vec(),
+        xsave: bench.firecracker.is_some(),
         ..Job::default()
     };
     let kernel = session.cache.kernel().context("the kernel has not been built; run `forkling setup`")?;

@@ -37,6 +37,8 @@ pub struct Job {
     pub environment: Vec<(String, String)>,
     /// Folders of this machine, which appear inside under the same paths.
     pub shares: Vec<Share>,
+    /// Offer XSAVE, although guests find it broken and warn. Firecracker refuses a host without it.
+    pub xsave: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -20,7 +20,7 @@ use crate::{ADDRESS, Access, EXIT_MARKER, INIT_ARGUMENT, Job, PROGRAM, root};
 pub const QEMU: &str = "qemu-system-x86_64";
 
 /// QEMU 7 does not let KVM see a guest's `xsetbv`, so with XSAVE on, guests find it broken and warn.
-const CPU: &str = "max,la57=off,xsave=off,avx=off,avx2=off,fma=off,f16c=off,vaes=off,mpx=off,pku=off";
+const NO_XSAVE: &str = ",xsave=off,avx=off,avx2=off,fma=off,f16c=off,vaes=off,mpx=off,pku=off";
 
 /// With two, QEMU 7.2 now and then enters a nested guest with the host's own registers, within a dozen forks
 /// under load. One is also quicker at each job, since QEMU then needs no barriers and the kernel no IPIs.
@@ -48,8 +48,9 @@ impl EmulatedHost {
             "console=ttyS0 quiet panic=-1 reboot=t tsc=reliable tsc_early_khz={} rdinit={PROGRAM}",
             tsc_khz()
         );
-        let mut qemu = Command::new(QEMU);
-        qemu.args(["-M", "q35,hpet=off", "-accel", "tcg,thread=multi", "-cpu", CPU])
+        let (cpu, mut qemu) =
+            (format!("max,la57=off{}", if job.xsave { "" } else { NO_XSAVE }), Command::new(QEMU));
+        qemu.args(["-M", "q35,hpet=off", "-accel", "tcg,thread=multi", "-cpu", &cpu])
             .args(["-smp", CPUS, "-m", &format!("{}M", memory >> 20)])
             .args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"])
             .args(["-device", "virtio-balloon-pci,free-page-reporting=on", "-kernel"])

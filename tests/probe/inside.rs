@@ -35,6 +35,7 @@ pub fn in_emulated_host(prepare: impl FnOnce(&Path), test: impl FnOnce(&Path)) {
         arguments: ["--exact", &name, "--color=never"].map(str::to_owned).to_vec(),
         environment: vec![(INSIDE.into(), files.path().display().to_string()), ("HOME".into(), "/".into())],
         shares: shared.map(|path| Share { path: path.into(), access: Access::Read }).to_vec(),
+        xsave: false,
     };
     let kernel = Cache::from_env().unwrap().kernel().expect("`forkling setup` has built the kernel");
     // With a port, the kernel brings its loopback interface up.
