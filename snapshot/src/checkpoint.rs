@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufReader, Read};
 use std::path::Path;
+use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -11,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Doing, Error, Result};
 use crate::header::Format;
 use crate::map::ExtentMap;
-use crate::page::{Mask, PAGE_SIZE, Page, WINDOW_PAGES, WINDOW_SIZE, Window, by_window};
+use crate::page::{Mask, PAGE_SIZE, Page, PageSet, WINDOW_PAGES, WINDOW_SIZE, Window, by_window};
 use crate::{CheckpointId, Layer, LayerId, Store, durable};
 
 const FORMAT: Format = Format { name: "checkpoint", magic: *b"FORKCKPT", version: 1 };
@@ -44,6 +45,8 @@ pub struct Image {
     pub(crate) map: ExtentMap<Layer>,
     /// The layer of the seal that made this image. What was written last is likely to be needed first.
     pub(crate) newest: Option<LayerId>,
+    /// The pages that changed in that seal and also in the one before. It is a hint, and is not stored.
+    pub(crate) hot: Arc<PageSet>,
 }
 
 impl Image {
@@ -51,7 +54,7 @@ impl Image {
     pub fn zeros(size: u64) -> Self {
         let windows =
             u32::try_from(size.div_ceil(WINDOW_SIZE as u64)).map_or(Window::LIMIT, |n| n.min(Window::LIMIT));
-        Self { windows, map: ExtentMap::default(), newest: None }
+        Self { windows, map: ExtentMap::default(), newest: None, hot: Arc::default() }
     }
 
     pub fn size(&self) -> u64 {
@@ -172,7 +175,7 @@ impl Checkpoint {
 
 impl SavedImage {
     fn of(image: &Image, layers: &[LayerId]) -> Self {
-        let Image { windows, map, newest } = image;
+        let Image { windows, map, newest, hot: _ } = image;
         let number = |layer: &Layer| 1 + layers.binary_search(&layer.id()).expect("every layer is listed");
         let extents = |window| {
             map.extents(window, Mask::FULL)
@@ -237,7 +240,7 @@ impl<R: Read> Loader<R> {
                 map.assign(window, mask, Some(layers.get(place)?));
             }
         }
-        Some(Image { windows, map, newest })
+        Some(Image { windows, map, newest, hot: Arc::default() })
     }
 
     /// The pages of one window, by their owner's place in [`Saved::layers`].

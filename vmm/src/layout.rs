@@ -46,3 +46,8 @@ pub fn ram_regions(size: u64) -> impl Iterator<Item = RamRegion> {
 pub fn ram_offset(GuestAddress(address): GuestAddress) -> u64 {
     if address >= HOLE_END { address - (HOLE_END - HOLE_START) } else { address }
 }
+
+/// The reverse.
+pub fn ram_address(offset: u64) -> GuestAddress {
+    GuestAddress(if offset >= HOLE_START { offset + (HOLE_END - HOLE_START) } else { offset })
+}

@@ -4,7 +4,7 @@
 use std::os::fd::{AsFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::LazyLock;
 
-use forkling_snapshot::{GuestRam, Handles, UserfaultfdSource};
+use forkling_snapshot::{GuestRam, Handles, MapOp, UserfaultfdSource};
 use kvm_ioctls::Kvm;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
@@ -119,6 +119,10 @@ fn obey(
         Request::Restore { ops, sections } => {
             machine.ram.apply(&ops, &fds)?;
             machine.restore(sections)?;
+            machine.prefault(
+                ops.into_iter()
+                    .filter_map(|op| if let MapOp::Fill { pages, .. } = op { Some(pages) } else { None }),
+            );
             reply(&Reply::Done)?;
         }
         Request::Start(ops) => machine.ram.apply(&ops, &[])?,

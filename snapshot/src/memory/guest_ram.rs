@@ -14,7 +14,7 @@ use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, mun
 
 use super::{Handles, MapOp, Userfaultfd};
 use crate::error::{Doing, Result};
-use crate::page::{PAGE_SIZE, WINDOW_SIZE, Window};
+use crate::page::{PAGE_SIZE, Page, WINDOW_SIZE, Window};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 const PRIVATE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
@@ -93,6 +93,19 @@ impl GuestRam {
                 let (address, len) = self.part(windows, WINDOW_SIZE)?;
                 let uffd = self.uffd.as_ref().ok_or(Errno::BADF).doing("page in without a userfaultfd")?;
                 uffd.register(address as u64, len as u64, *has_layer)
+            }
+            MapOp::Fill { pages, layer } => {
+                let (address, len) = self.part(pages, PAGE_SIZE)?;
+                // SAFETY: the range is inside the reservation, and nothing else touches it during a plan.
+                let bytes = unsafe { std::slice::from_raw_parts_mut(address.cast::<u8>(), len) };
+                let Some(place) = layer else {
+                    bytes.fill(0);
+                    return Ok(());
+                };
+                let memfd = layers.get(*place).ok_or(Errno::BADF).doing("find a layer to read")?;
+                let read = rustix::io::pread(memfd, bytes, Page(pages.start).offset());
+                read.and_then(|read| if read == len { Ok(()) } else { Err(Errno::IO) })
+                    .doing("copy pages from a layer")
             }
             MapOp::Discard { pages } => {
                 let (address, len) = self.part(pages, PAGE_SIZE)?;

@@ -19,6 +19,9 @@ use crate::{Image, Layer, LayerId};
 /// Sharing fewer pages than this is not worth a mapping of its own.
 const WORTH_MAPPING: usize = 16;
 
+/// The most pages that a start copies ahead.
+const MOST_FILLED: usize = 4096;
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Mapped {
     /// `None` for anonymous zeros.
@@ -35,6 +38,8 @@ pub enum MapOp {
     Map { windows: Range<u32>, layer: Option<usize> },
     /// Hands the windows' faults to the pager.
     Serve { windows: Range<u32>, has_layer: bool },
+    /// Makes pages private, with the contents of a layer that is all in RAM, or zeros.
+    Fill { pages: Range<u32>, layer: Option<usize> },
     /// Drops private pages, which the pager will supply again.
     Discard { pages: Range<u32> },
 }
@@ -52,6 +57,9 @@ pub struct Plan {
 struct Planner {
     maps: Vec<(Range<u32>, Option<Layer>)>,
     serves: Vec<(Range<u32>, bool)>,
+    fills: Vec<(Range<u32>, Option<Layer>)>,
+    /// How many more pages may be filled.
+    fill_budget: usize,
     discards: Vec<(Range<u32>, ())>,
     patches: Vec<(Window, Mask)>,
 }
@@ -70,6 +78,25 @@ impl Planner {
         }
     }
 
+    /// Copies in what the backdrop would show wrongly, if the guest is likely to write much of it anyway. The
+    /// window then needs no pager, and those writes no copy. Returns whether it did.
+    fn fill(&mut self, image: &Image, window: Window, backdrop: Option<&Layer>) -> Result<bool> {
+        let hot = image.hot.mask(window).count();
+        let is_in_ram = |leaf: &&Leaf<Layer>| {
+            hot > 0 && self.fill_budget > 0 && leaf.owners().all(|(layer, _)| layer.is_complete())
+        };
+        let Some(leaf) = image.map.leaf(window).filter(is_in_ram) else { return Ok(false) };
+        let wrong = misshown(window, leaf, backdrop)?;
+        if wrong.count() > (3 * hot + 2 * WORTH_MAPPING).min(self.fill_budget) {
+            return Ok(false);
+        }
+        self.fill_budget -= wrong.count();
+        for (run, owner) in image.map.extents(window, wrong) {
+            join(&mut self.fills, window.page(run.start).0..window.page(run.end).0, owner.cloned());
+        }
+        Ok(true)
+    }
+
     fn finish(self) -> Plan {
         let mut layers: Vec<Layer> = Vec::new();
         let mut place = |layer| {
@@ -78,13 +105,17 @@ impl Planner {
                 layers.len() - 1
             })
         };
-        let maps = self
-            .maps
-            .into_iter()
-            .map(|(windows, layer)| MapOp::Map { windows, layer: layer.map(&mut place) });
+        let mut maps = Vec::from_iter(
+            self.maps
+                .into_iter()
+                .map(|(windows, layer)| MapOp::Map { windows, layer: layer.map(&mut place) }),
+        );
+        maps.extend(
+            self.fills.into_iter().map(|(pages, layer)| MapOp::Fill { pages, layer: layer.map(&mut place) }),
+        );
         let serves = self.serves.into_iter().map(|(windows, has_layer)| MapOp::Serve { windows, has_layer });
         let discards = self.discards.into_iter().map(|(pages, ())| MapOp::Discard { pages });
-        let ops = maps.chain(serves).chain(discards).collect();
+        let ops = maps.into_iter().chain(serves).chain(discards).collect();
         Plan { ops, layers, patches: self.patches }
     }
 }
@@ -126,7 +157,9 @@ impl Memory {
         *mapped = Mapped { backdrop, ..Mapped::default() };
         let Some(leaf) = state.image.map.leaf(window) else { return Ok(()) };
         if self.is_lazy() {
-            if leaf.owners().nth(1).is_some() || !misshown(window, leaf, mapped.backdrop.as_ref())?.is_empty()
+            if !planner.fill(&state.image, window, mapped.backdrop.as_ref())?
+                && (leaf.owners().nth(1).is_some()
+                    || !misshown(window, leaf, mapped.backdrop.as_ref())?.is_empty())
             {
                 planner.serve(window, mapped);
                 mapped.absent = Mask::FULL;
@@ -156,7 +189,7 @@ impl Memory {
             });
         }
         state.image = image.clone();
-        let mut planner = Planner::default();
+        let mut planner = Planner { fill_budget: MOST_FILLED, ..Planner::default() };
         for (window, leaf) in image.map.leaves() {
             let neighbour =
                 window.0.checked_sub(1).and_then(|left| state.mapped[left as usize].backdrop.as_ref());

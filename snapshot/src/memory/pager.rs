@@ -65,7 +65,12 @@ impl Memory {
                 self.fetch_for(layer, page, leaf.pages_of(Some(layer)))?;
             }
             // The kernel leaves the mark of a shared page that it unmaps, and that looks like a swapped page.
-            let absent = self.pagemap.absent(window)? | Mask::of(page.slot()..page.slot() + 1);
+            let faulted = Mask::of(page.slot()..page.slot() + 1);
+            let absent = if mapped.absent.has(page.slot()) {
+                mapped.absent
+            } else {
+                self.pagemap.absent(window)? | faulted
+            };
             let zeros = leaf.map_or(Mask::FULL, |leaf| leaf.pages_of(None));
             let (backdrop, filled) = match (leaf, &mapped.backdrop) {
                 (Some(leaf), Some(layer)) => (leaf.pages_of(Some(layer)), layer.filled(window)),
@@ -74,9 +79,13 @@ impl Memory {
             let group = page.slot() / COPY_AROUND * COPY_AROUND;
             let recent =
                 leaf.zip(state.image.newest).map_or(Mask::EMPTY, |(leaf, newest)| pages_of(leaf, newest));
-            let others = absent & !backdrop & !zeros & (recent | Mask::of(group..group + COPY_AROUND));
-            mapped.absent =
-                absent & !(backdrop & filled | zeros | others | Mask::of(page.slot()..page.slot() + 1));
+            let others = absent & !backdrop & !zeros;
+            let others = if others.count() <= COPY_AROUND {
+                others
+            } else {
+                others & (recent | Mask::of(group..group + COPY_AROUND))
+            };
+            mapped.absent = absent & !(backdrop & filled | zeros | others | faulted);
             for (address, len) in (absent & backdrop & filled).runs().map(|run| place(&run)) {
                 uffd.share(address, len)?;
             }

@@ -157,7 +157,9 @@ impl Memory {
 
             touched.push((window, (unchanged | copied | zeros) & !hot, hot));
         }
-        image.newest = Some(layer.id());
+        let mut hot = PageSet::default();
+        touched.iter().for_each(|&(window, _, pages)| hot.add(window, pages));
+        (image.newest, image.hot) = (Some(layer.id()), hot.into());
         // The kernel may swap a page that the guest zeroed for its own zero page, as KSM does.
         for (window, pages) in private.zeros.windows() {
             let stale = image.map.leaf(window).map_or(Mask::EMPTY, |leaf| pages & !leaf.pages_of(None));

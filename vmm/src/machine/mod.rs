@@ -117,6 +117,10 @@ impl Machine {
         Ok(())
     }
 
+    pub fn prefault(&self, runs: impl Iterator<Item = std::ops::Range<u32>>) {
+        self.vcpus.while_stopped(|vcpus| ram::prefault(vcpus[0], runs));
+    }
+
     pub fn start(&self) {
         self.vcpus.start();
     }

@@ -1,12 +1,14 @@
 //! Shows guest RAM to KVM and to the devices.
 #![allow(unsafe_code)] // Both take it as a raw address range.
 
+use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use forkling_devices::{FreePages, GuestMemory};
-use forkling_snapshot::GuestRam;
+use forkling_snapshot::{GuestRam, PAGE_SIZE};
 use kvm_bindings::kvm_userspace_memory_region;
-use kvm_ioctls::VmFd;
+use kvm_ioctls::{VcpuFd, VmFd};
 use rustix::rand::{GetRandomFlags, getrandom};
 use vm_memory::{GuestAddress, GuestRegionMmap, MmapRegion};
 
@@ -52,6 +54,23 @@ pub(super) fn attach_generation_id(vm: &VmFd) -> Result<()> {
     };
     // SAFETY: the page is never freed, and this process does not touch it again.
     unsafe { vm.set_user_memory_region(slot) }.doing("give KVM the generation id")
+}
+
+/// Has KVM map pages that the guest is about to touch, which spares it an exit for each. It stops at the
+/// first refusal, as from a kernel before 6.11 or one without nested paging.
+pub(super) fn prefault(vcpu: &VcpuFd, runs: impl Iterator<Item = Range<u32>>) {
+    const KVM_PRE_FAULT_MEMORY: libc::c_ulong = 0xc040_aed5;
+    let page = PAGE_SIZE as u64;
+    for run in runs {
+        // The address, the size, flags and padding.
+        let mut request = [0; 8];
+        (request[0], request[1]) =
+            (layout::ram_address(u64::from(run.start) * page).0, run.len() as u64 * page);
+        // SAFETY: the kernel reads and updates the 64 bytes of `request`, and changes no contents of memory.
+        if unsafe { libc::ioctl(vcpu.as_raw_fd(), KVM_PRE_FAULT_MEMORY, request.as_mut_ptr()) } < 0 {
+            return;
+        }
+    }
 }
 
 pub(super) struct Balloon {
