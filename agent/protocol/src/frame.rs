@@ -10,6 +10,10 @@ pub const HEADER_LEN: usize = 5;
 /// The hard limit on a payload, checked before anything is allocated for it.
 pub const MAX_PAYLOAD: usize = 4 << 20;
 
+/// The limit on a message's values and keys. serde holds a tagged message as a tree first, at up to 144 bytes
+/// for each, so the limit on its length alone would let one message take hundreds of megabytes.
+pub const MAX_ELEMENTS: usize = 1 << 16;
+
 /// The size into which senders cut bulk bytes.
 pub const CHUNK: usize = 64 << 10;
 
@@ -38,10 +42,27 @@ pub struct Frame {
 impl Frame {
     /// Parses the payload of a [`Kind::MESSAGE`] frame.
     pub fn message<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        if self.payload.len() > MAX_ELEMENTS && count_elements(&self.payload) > MAX_ELEMENTS {
+            return Err(Error::Malformed(format!("it has more than {MAX_ELEMENTS} elements")));
+        }
         // The parser's error may quote the whole input.
         serde_json::from_slice(&self.payload)
             .map_err(|error| Error::Malformed(format!("{:.200}", error.to_string())))
     }
+}
+
+/// Every value or key but the outermost follows one of four marks, outside any string.
+fn count_elements(json: &[u8]) -> usize {
+    let (mut count, mut in_string, mut bytes) = (0, false, json.iter());
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => in_string = !in_string,
+            b'\\' => _ = bytes.next(),
+            b'[' | b'{' | b',' | b':' if !in_string => count += 1,
+            _ => {}
+        }
+    }
+    count
 }
 
 /// Returns a frame's kind and the length of its payload.

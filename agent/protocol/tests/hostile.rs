@@ -7,7 +7,7 @@ mod replies;
 
 use std::io::{self, Read};
 
-use forkling_protocol::frame::{self, Kind, MAX_PAYLOAD};
+use forkling_protocol::frame::{self, Kind, MAX_ELEMENTS, MAX_PAYLOAD};
 use heap::Heap;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -31,12 +31,14 @@ fn the_samples_are_sound() {
 fn the_costliest_messages_stay_within_the_bound() {
     let heap = Heap::take();
     for item in ["0,".to_owned(), format!("{}0{},", "[".repeat(100), "]".repeat(100))] {
-        let items = item.repeat((MAX_PAYLOAD - 100) / item.len());
-        assert_eq!(
-            receive(&heap, &message(&format!(r#"{{"type":"started","version":1,"x":[{items}0]}}"#))),
-            1
-        );
+        let most = (MAX_ELEMENTS - 100) / item.matches(['[', ',']).count();
+        for (count, understood) in [(most, 1), ((MAX_PAYLOAD - 100) / item.len(), 0)] {
+            let json = format!(r#"{{"type":"started","version":1,"s":"\\","x":[{}0]}}"#, item.repeat(count));
+            assert_eq!(receive(&heap, &message(&json)), understood);
+        }
     }
+    let text = r#"[,\":{"#.repeat(MAX_PAYLOAD / 7);
+    assert_eq!(receive(&heap, &message(&format!(r#"{{"type":"evaluated","value":"{text}"}}"#))), 1);
     assert_eq!(receive(&heap, &message(&format!(r#"{{"x":{}"#, "[".repeat(1 << 20)))), 0);
 }
 

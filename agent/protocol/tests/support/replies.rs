@@ -5,18 +5,22 @@ use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use forkling_protocol::frame::MAX_PAYLOAD;
+use forkling_protocol::frame::{MAX_ELEMENTS, MAX_PAYLOAD};
 use forkling_protocol::stream::DataReader;
 use forkling_protocol::{archive, client};
 
 use crate::heap::Heap;
 
 /// serde holds a tagged message as a tree first: 32 bytes for each `0,`, and four times that for each `[`.
-const HEAP_PER_BYTE: usize = 80;
+const HEAP_PER_ELEMENT: usize = 144;
+
+/// The frame, and copies of its strings.
+const HEAP_PER_BYTE: usize = 4;
 
 /// Returns how many replies were understood.
 pub fn receive(heap: &Heap, wire: &[u8]) -> usize {
-    heap.within(MAX_PAYLOAD + (1 << 20) + HEAP_PER_BYTE * wire.len().min(MAX_PAYLOAD), || {
+    let tree = HEAP_PER_ELEMENT * wire.len().min(MAX_ELEMENTS);
+    heap.within(MAX_PAYLOAD + (1 << 20) + tree + HEAP_PER_BYTE * wire.len().min(MAX_PAYLOAD), || {
         let copied = io::copy(&mut DataReader::new(wire, drop), &mut io::sink());
         assert!(copied.unwrap_or(0) <= wire.len() as u64);
         let mut rest = wire;
