@@ -23,7 +23,10 @@ impl<T, E: Into<io::Error>> Context<T> for std::result::Result<T, E> {
                 ErrorKind::NotFound => FailureKind::NotFound,
                 ErrorKind::AlreadyExists => FailureKind::AlreadyExists,
                 ErrorKind::PermissionDenied => FailureKind::PermissionDenied,
-                ErrorKind::InvalidInput | ErrorKind::InvalidData => FailureKind::Invalid,
+                ErrorKind::InvalidInput | ErrorKind::InvalidData | ErrorKind::IsADirectory => {
+                    FailureKind::Invalid
+                }
+                ErrorKind::StorageFull => FailureKind::DiskFull,
                 _ => FailureKind::Other,
             };
             failure(kind, format!("{what}: {error}"))

@@ -81,7 +81,7 @@ fn incoming(connection: &File) -> impl Read {
     DataReader::new(connection, drop)
 }
 
-fn remove(path: &Path, recursive: bool) -> io::Result<()> {
+pub fn remove(path: &Path, recursive: bool) -> io::Result<()> {
     match (fs::symlink_metadata(path)?.is_dir(), recursive) {
         (true, true) => fs::remove_dir_all(path),
         (true, false) => fs::remove_dir(path),

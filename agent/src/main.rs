@@ -15,6 +15,7 @@ mod python;
 mod server;
 mod start;
 mod sys;
+mod tree;
 mod users;
 
 use std::convert::Infallible;
@@ -45,6 +46,7 @@ fn run() -> Result<Infallible> {
         commands: command::Commands::default(),
         python: python::Contexts::default(),
         pool: pool::Pool::default(),
+        watchers: tree::Watchers::default(),
     };
     let agent: &'static _ = Box::leak(Box::new(agent));
     agent.pool.run(|| agent.children.reap())?;

@@ -15,7 +15,7 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, SocketFlags, accept_with, recv};
 
 use crate::failure::{Context, Result, failure};
-use crate::{child, command, dial, files, metrics, pool, processes, python, start, sys};
+use crate::{child, command, dial, files, metrics, pool, processes, python, start, sys, tree};
 
 pub type Connection = Arc<File>;
 
@@ -25,6 +25,7 @@ pub struct Agent {
     pub machine: start::Machine,
     pub pool: pool::Pool,
     pub python: python::Contexts,
+    pub watchers: tree::Watchers,
 }
 
 pub fn serve(agent: &'static Agent, listener: &OwnedFd) -> Result<Infallible> {
@@ -92,6 +93,7 @@ fn handle(agent: &'static Agent, connection: &Connection, request: Request) -> R
         Request::Attach { pid, offset } => command::attach(agent, connection, pid, offset),
         Request::Signal { pid, signal } => agent.commands.signal(pid, signal).and_then(done),
         Request::Resize { pid, size } => agent.commands.resize(pid, size).and_then(done),
+        Request::Job(request) => command::jobs::handle(agent, connection, request),
         Request::Processes => processes::list(&agent.pool, connection).and_then(done),
         Request::Eval(eval) => python::submit(agent, connection.clone(), eval),
         Request::Interrupt { context, id } => {
@@ -101,6 +103,9 @@ fn handle(agent: &'static Agent, connection: &Connection, request: Request) -> R
         Request::File { path, user, operation } => {
             files::handle(connection, &path, user.as_deref(), operation)
         }
+        Request::Tree(request) => tree::handle(agent, connection, request),
+        Request::PollWatcher { id } => agent.watchers.poll(connection, &id).and_then(done),
+        Request::RemoveWatcher { id } => agent.watchers.remove(&id).and_then(done),
         Request::Dial { port } => dial::dial(agent, connection, port),
         Request::Freeze { frozen } => {
             sys::freeze_root(frozen).context("cannot freeze or thaw the disk").and_then(done)

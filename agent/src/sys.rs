@@ -77,6 +77,13 @@ pub fn reseed(random: &File, seed: [u8; 32]) -> io::Result<()> {
     check(unsafe { libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG, 0) })
 }
 
+/// From the kernel, whose generator differs between forks.
+pub fn random() -> io::Result<u64> {
+    let mut bytes = [0; 8];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::INSECURE)?;
+    Ok(u64::from_ne_bytes(bytes))
+}
+
 pub fn bring_loopback_up() -> io::Result<()> {
     let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
     // SAFETY: all zeros is a valid `ifreq`.

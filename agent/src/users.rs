@@ -1,5 +1,6 @@
 //! Accounts from /etc/passwd and /etc/group, read directly because a static program has no NSS.
 
+use std::path::{Component, Path, PathBuf};
 use std::{fs, io};
 
 use forkling_protocol::FailureKind;
@@ -14,6 +15,22 @@ pub struct User {
     pub home: String,
     pub shell: String,
     pub credentials: Credentials,
+}
+
+impl User {
+    /// The absolute path, without dots, for one that may start at the home folder or with `~`.
+    pub fn locate(&self, path: &str) -> PathBuf {
+        let path = Path::new(path);
+        let mut located = PathBuf::from("/");
+        for part in Path::new(&self.home).join(path.strip_prefix("~").unwrap_or(path)).components() {
+            match part {
+                Component::ParentDir => _ = located.pop(),
+                Component::Normal(name) => located.push(name),
+                _ => {}
+            }
+        }
+        located
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -35,6 +52,18 @@ impl Credentials {
 /// Finds `NAME`, `UID`, or either with `:GROUP`. A number needs no account, and nor does root.
 pub fn find(user: Option<&str>) -> Result<User> {
     resolve(user.unwrap_or("0"), &read("/etc/passwd"), &read("/etc/group"))
+}
+
+/// Without a name, the account `user`, or root where there is none.
+pub fn find_or_default(user: Option<&str>) -> Result<User> {
+    match user {
+        Some(_) => find(user).map_err(|error| failure(FailureKind::UnknownUser, error.to_string())),
+        None => find(Some("user")).or_else(|_| find(None)),
+    }
+}
+
+pub fn group_names() -> Vec<(u32, String)> {
+    records(&read("/etc/group")).map(|(gid, [name, ..]): (_, [_; 4])| (gid, name.to_owned())).collect()
 }
 
 pub fn names() -> Vec<(u32, String)> {

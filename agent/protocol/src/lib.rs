@@ -8,11 +8,15 @@ pub mod archive;
 pub mod client;
 mod error;
 pub mod frame;
+mod job;
 mod message;
 pub mod stream;
+mod tree;
 
 pub use error::Error;
+pub use job::*;
 pub use message::*;
+pub use tree::*;
 
 /// The guest's vsock port on which the agent listens.
 pub const PORT: u32 = 1024;

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::{Change, Details, JobInfo, JobRequest, Joined, TreeRequest};
+
 /// The first frame of every connection.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Call {
@@ -26,6 +28,8 @@ pub enum Request {
     Signal { pid: u32, signal: i32 },
     /// Answered by `Done`.
     Resize { pid: u32, size: TerminalSize },
+    /// See [`JobRequest`].
+    Job(JobRequest),
     /// Answered by one `Process` for each, then `Done`.
     Processes,
     /// Answered by output, then `Evaluated`.
@@ -34,6 +38,12 @@ pub enum Request {
     Interrupt { context: Option<String>, id: Option<u64> },
     /// An operation on `path`, with the rights of `user` and relative to their home.
     File { path: String, user: Option<String>, operation: FileOperation },
+    /// See [`TreeRequest`].
+    Tree(TreeRequest),
+    /// Answered by one `Change` for each since the last poll, then `Done`.
+    PollWatcher { id: String },
+    /// Answered by `Done`.
+    RemoveWatcher { id: String },
     /// Connects to a TCP port on the guest's loopback address. Answered by `Done`, after which the
     /// connection carries that port's bytes, unframed.
     Dial { port: u16 },
@@ -88,10 +98,17 @@ pub enum Reply {
         pid: u32,
         offset: u64,
     },
+    Joined(Joined),
+    Job(JobInfo),
     Exited(Exit),
     Process(Process),
     Evaluated(Evaluation),
     Entry(Entry),
+    Details(Details),
+    Change(Change),
+    Watcher {
+        id: String,
+    },
     Metrics(Metrics),
     Skipped {
         path: String,
@@ -245,6 +262,10 @@ pub enum FailureKind {
     PermissionDenied,
     ProgramNotFound,
     NotExecutable,
+    UnknownUser,
+    DiskFull,
+    /// One of the agent's own limits was reached.
+    Exhausted,
     #[serde(other)]
     Other,
 }

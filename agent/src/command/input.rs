@@ -26,9 +26,9 @@ impl Input {
         Self { fd: Mutex::new(fd.map(Arc::new)) }
     }
 
-    /// Waits for the command to take the bytes. They are dropped if it never can.
-    pub fn write(&self, mut bytes: &[u8], child: &Child) {
-        let Some(fd) = self.fd.lock().clone() else { return };
+    /// Waits for the command to take the bytes. Returns false, and drops them, if it never can.
+    pub fn write(&self, mut bytes: &[u8], child: &Child) -> bool {
+        let Some(fd) = self.fd.lock().clone() else { return false };
         while !bytes.is_empty() && child.exit().is_none() {
             match rustix::io::write(&fd, bytes) {
                 Ok(written) => bytes = &bytes[written..],
@@ -37,19 +37,20 @@ impl Input {
                         [PollFd::new(&fd, PollFlags::OUT), PollFd::new(&child.exited, PollFlags::IN)];
                     let _ = poll(&mut fds, None);
                     if fds[0].revents().contains(PollFlags::HUP) {
-                        return;
+                        break;
                     }
                 }
-                Err(_) => return,
+                Err(_) => break,
             }
         }
+        bytes.is_empty()
     }
 
     /// Ends the input. A terminal stays open and gets its end-of-file key.
     pub fn end(&self, child: &Child) {
         let settings = self.fd.lock().as_ref().and_then(|fd| tcgetattr(fd).ok());
         match settings {
-            Some(settings) => self.write(&[settings.special_codes[SpecialCodeIndex::VEOF]], child),
+            Some(settings) => _ = self.write(&[settings.special_codes[SpecialCodeIndex::VEOF]], child),
             None => self.close(),
         }
     }

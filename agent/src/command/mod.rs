@@ -1,8 +1,11 @@
 //! Commands. Each belongs to the agent and outlives any connection that watches it.
 
 mod input;
+pub mod jobs;
 mod output;
 
+use std::collections::BTreeMap;
+use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::Stdio;
 use std::sync::Arc;
@@ -28,6 +31,30 @@ struct Job {
     child: Arc<Child>,
     input: Input,
     output: Arc<Output>,
+    key: u64,
+    terminal: bool,
+    label: Label,
+}
+
+impl Job {
+    fn is_running(&self) -> bool {
+        self.child.exit().is_none()
+    }
+}
+
+/// What a list shows of a command.
+#[derive(Clone)]
+struct Label {
+    tag: Option<String>,
+    argv: Vec<String>,
+    env: BTreeMap<String, String>,
+    cwd: Option<String>,
+}
+
+impl Label {
+    fn of(Command { argv, env, cwd, .. }: &Command, tag: Option<String>) -> Self {
+        Self { tag, argv: argv.clone(), env: env.clone(), cwd: cwd.clone() }
+    }
 }
 
 #[derive(Default)]
@@ -61,33 +88,49 @@ impl Commands {
     fn retire(&self, job: &Arc<Job>) {
         let mut jobs = self.jobs.lock();
         jobs.retain(|other| !Arc::ptr_eq(other, job));
+        // Those whose end somebody saw go first, and of either sort the oldest.
+        while jobs.iter().filter(|job| !job.is_running()).count() >= KEPT_ENDED {
+            let ended = jobs.iter().enumerate().filter(|(_, job)| !job.is_running());
+            let Some((index, _)) = ended.min_by_key(|(_, job)| !job.output.was_seen_to_end()) else { break };
+            jobs.remove(index);
+        }
         jobs.push(job.clone());
-        let ended = |job: &mut Arc<Job>| job.child.exit().is_some();
-        let excess = jobs.iter_mut().map(ended).filter(|&ended| ended).count().saturating_sub(KEPT_ENDED);
-        jobs.extract_if(.., ended).take(excess).for_each(drop);
     }
 }
 
 pub fn spawn(agent: &'static Agent, connection: &Connection, command: &Command) -> Result<()> {
     let user = users::find(command.user.as_deref())?;
-    let mut outlets = Outlets::default();
-    let (input, stdio) = plumb(command, &user, &mut outlets)?;
-    let child = agent.children.spawn(command, &user, stdio)?;
-    let deadline = command.timeout_ms.and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms)));
-    let job = Arc::new(Job { child, input: Input::new(input), output: Arc::default() });
+    let attach = |output: &Arc<Output>| (!command.detach).then(|| output.attach(0));
+    match launch(agent, command, &user, Label::of(command, None), attach)? {
+        (job, Some(reader)) => follow(agent, connection, job, reader),
+        (job, None) => reply(connection, &Reply::Attached { pid: job.child.pid, offset: 0 }),
+    }
+}
 
-    // Attached before any output is read, so that none can be dropped.
-    let reader = (!command.detach).then(|| job.output.attach(0));
+/// Calls `attach` before any output is read, so that none can be dropped.
+fn launch<R>(
+    agent: &'static Agent,
+    command: &Command,
+    user: &User,
+    label: Label,
+    attach: impl FnOnce(&Arc<Output>) -> R,
+) -> Result<(Arc<Job>, R)> {
+    let key = crate::sys::random().context("cannot name a command")?;
+    let mut outlets = Outlets::default();
+    let (input, stdio) = plumb(command, user, &mut outlets)?;
+    let child = agent.children.spawn(command, user, stdio)?;
+    let deadline = command.timeout_ms.and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms)));
+    let terminal = command.terminal.is_some();
+    let job = Arc::new(Job { child, input: Input::new(input), output: Arc::default(), key, terminal, label });
+
+    let attached = attach(&job.output);
     agent.commands.jobs.lock().push(job.clone());
     let pumped = job.clone();
     agent.pool.run(move || pump(agent, pumped, outlets, deadline)).inspect_err(|_| {
         let _ = job.child.signal_group(libc::SIGKILL);
         job.output.finish(Exit { signal: Some(9), ..Exit::default() });
     })?;
-    match reader {
-        Some(reader) => follow(agent, connection, job, reader),
-        None => reply(connection, &Reply::Attached { pid: job.child.pid, offset: 0 }),
-    }
+    Ok((job, attached))
 }
 
 pub fn attach(agent: &'static Agent, connection: &Connection, pid: u32, offset: u64) -> Result<()> {
@@ -147,7 +190,7 @@ fn follow(agent: &'static Agent, connection: &Connection, job: Arc<Job>, reader:
     agent.pool.run(move || {
         while let Ok(frame) = read_frame(&mut &*incoming) {
             match frame.kind {
-                Kind::DATA => job.input.write(&frame.payload, &job.child),
+                Kind::DATA => _ = job.input.write(&frame.payload, &job.child),
                 Kind::END => job.input.end(&job.child),
                 _ => {}
             }
@@ -156,9 +199,13 @@ fn follow(agent: &'static Agent, connection: &Connection, job: Arc<Job>, reader:
             reader.detach();
         }
     })?;
+    send_output(connection, &reader)
+}
+
+fn send_output(mut connection: &File, reader: &Reader) -> Result<()> {
     loop {
         match reader.next() {
-            Next::Bytes(kind, bytes) => write_frame(&mut &**connection, kind, &bytes)?,
+            Next::Bytes(kind, bytes) => write_frame(&mut connection, kind, &bytes)?,
             Next::Exited(exit) => return reply(connection, &Reply::Exited(exit)),
             Next::Detached => return Ok(()),
         }

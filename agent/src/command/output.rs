@@ -1,17 +1,20 @@
-//! A command's latest output, by offset. Attached readers hold the writer back; nothing else does.
+//! A command's latest output, by offset. Readers and claims hold the writer back; nothing else does.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use forkling_protocol::Exit;
 use forkling_protocol::frame::{CHUNK, Kind};
+use forkling_protocol::{Exit, Receipt};
 use parking_lot::{Condvar, Mutex};
 
 const CAPACITY: usize = 256 << 10;
 
 /// Counted for each chunk, so that many tiny ones are bounded too.
 const OVERHEAD: usize = 64;
+
+/// How long a full buffer waits for a host that was cut off, as by a pause, before output is dropped.
+const GRACE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Output {
@@ -27,7 +30,12 @@ struct State {
     /// The offset that each attached reader wants next.
     readers: BTreeMap<u64, u64>,
     next_reader: u64,
+    /// What lies before this has reached a client. Having been written to a connection is not enough.
+    delivered: u64,
+    claims: usize,
+    grace_ends: Option<Instant>,
     exit: Option<Exit>,
+    seen_to_end: bool,
 }
 
 struct Chunk {
@@ -45,7 +53,9 @@ impl Chunk {
 impl State {
     /// Drops the oldest chunks that no reader needs, and says whether the rest fit.
     fn trim(&mut self) -> bool {
-        let needed = self.readers.values().min().copied().unwrap_or(u64::MAX);
+        self.grace_ends.take_if(|end| *end <= Instant::now());
+        let claimed = (self.claims > 0 || self.grace_ends.is_some()).then_some(self.delivered);
+        let needed = self.readers.values().copied().chain(claimed).min().unwrap_or(u64::MAX);
         while self.cost > CAPACITY {
             let Some(chunk) = self.chunks.pop_front_if(|chunk| chunk.end() <= needed) else { return false };
             self.cost -= chunk.bytes.len() + OVERHEAD;
@@ -77,9 +87,11 @@ impl Output {
     pub fn wait_for_room(&self, deadline: Option<Instant>) -> bool {
         let mut state = self.state.lock();
         while !state.trim() {
-            match deadline {
-                Some(deadline) if self.changed.wait_until(&mut state, deadline).timed_out() => return false,
-                Some(_) => {}
+            if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+                return false;
+            }
+            match deadline.into_iter().chain(state.grace_ends).min() {
+                Some(until) => _ = self.changed.wait_until(&mut state, until),
                 None => self.changed.wait(&mut state),
             }
         }
@@ -87,8 +99,28 @@ impl Output {
     }
 
     pub fn finish(&self, exit: Exit) {
-        self.state.lock().exit = Some(exit);
+        let mut state = self.state.lock();
+        state.exit = Some(exit);
+        state.seen_to_end = !state.readers.is_empty();
         self.changed.notify_all();
+    }
+
+    pub fn was_seen_to_end(&self) -> bool {
+        self.state.lock().seen_to_end
+    }
+
+    /// Attaches where the receipts so far end.
+    pub fn claim(self: &Arc<Self>) -> (Reader, Claim) {
+        let mut state = self.state.lock();
+        state.claims += 1;
+        state.grace_ends = None;
+        let delivered = state.delivered;
+        drop(state);
+        let reader = self.attach(delivered);
+        let mut claim = Claim { output: self.clone(), given_up: false };
+        // What has been dropped will never get a receipt.
+        claim.settle(Receipt { offset: reader.start, last: false });
+        (reader, claim)
     }
 
     /// Attaches at the kept offset nearest to `offset`.
@@ -99,6 +131,32 @@ impl Output {
         state.next_reader += 1;
         state.readers.insert(id, start);
         Reader { output: self.clone(), id, start }
+    }
+}
+
+/// Keeps output until there is a receipt for it.
+pub struct Claim {
+    output: Arc<Output>,
+    given_up: bool,
+}
+
+impl Claim {
+    pub fn settle(&mut self, Receipt { offset, last }: Receipt) {
+        self.given_up = last;
+        let mut state = self.output.state.lock();
+        state.delivered = offset.clamp(state.delivered, state.end);
+        self.output.changed.notify_all();
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let mut state = self.output.state.lock();
+        state.claims -= 1;
+        if !self.given_up {
+            state.grace_ends = Some(Instant::now() + GRACE);
+        }
+        self.output.changed.notify_all();
     }
 }
 
@@ -195,6 +253,25 @@ mod tests {
         reader.detach();
         assert!(output.wait_for_room(Some(Instant::now())));
         assert_eq!(reader.next(), Next::Detached);
+    }
+
+    #[test]
+    fn output_without_a_receipt_outlasts_a_cut_but_not_a_farewell() {
+        let output = Arc::new(Output::default());
+        let (reader, mut claim) = output.claim();
+        for _ in 0..5 {
+            output.push(Kind::STDOUT, &[0; CHUNK]);
+            reader.next();
+        }
+        claim.settle(Receipt { offset: 10, last: false });
+        drop((reader, claim));
+        assert!(!output.wait_for_room(Some(Instant::now())));
+
+        let (reader, mut claim) = output.claim();
+        assert_eq!(reader.start, 10);
+        claim.settle(Receipt { offset: 10, last: true });
+        drop((reader, claim));
+        assert!(output.wait_for_room(Some(Instant::now())));
     }
 
     #[test]

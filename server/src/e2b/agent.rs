@@ -67,6 +67,13 @@ impl Conversation {
         }
     }
 
+    /// For a small last frame, from where nothing can wait. It is lost if the connection has no room.
+    pub fn send_if_possible(&self, kind: Kind, payload: &[u8]) {
+        if let Ok(frame) = frame::encode(kind, payload) {
+            let _ = self.stream.try_write(&frame);
+        }
+    }
+
     pub fn into_stream(self) -> UnixStream {
         self.stream
     }

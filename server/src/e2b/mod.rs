@@ -33,6 +33,7 @@ const ENVD_VERSION: &str = "0.6.4";
 #[derive(Default)]
 pub(crate) struct Memory {
     creations: sandboxes::Creations,
+    deliveries: envd::Deliveries,
     usage: usage::History,
 }
 

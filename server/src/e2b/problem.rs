@@ -55,6 +55,10 @@ impl From<forkling_protocol::Error> for Problem {
                 FailureKind::NotFound => StatusCode::NOT_FOUND,
                 FailureKind::AlreadyExists => StatusCode::CONFLICT,
                 FailureKind::PermissionDenied => StatusCode::FORBIDDEN,
+                FailureKind::UnknownUser => StatusCode::UNAUTHORIZED,
+                FailureKind::DiskFull => StatusCode::INSUFFICIENT_STORAGE,
+                // Not 429, which the SDKs would retry.
+                FailureKind::Exhausted => StatusCode::UNPROCESSABLE_ENTITY,
                 FailureKind::Other => StatusCode::INTERNAL_SERVER_ERROR,
             },
             Error::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,

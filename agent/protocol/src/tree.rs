@@ -1,0 +1,84 @@
+//! File operations on a user's behalf, and watching folders.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// An operation with root's rights. What it makes belongs to `owner`, whose home is where paths start.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TreeRequest {
+    pub path: String,
+    /// By default `user`, or root if there is none.
+    pub owner: Option<String>,
+    pub operation: TreeOperation,
+}
+
+/// Those that make or move something make its missing parents too.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum TreeOperation {
+    /// Answered by `Details`.
+    Describe,
+    /// Answered by `Details` for each entry, by name and with a folder before its contents, then `Done`.
+    Walk { depth: u32 },
+    /// Answered by `DATA` and `END`.
+    Download,
+    /// Followed by `DATA` and `END`, and answered by `Details`. An old file is rewritten in place.
+    Upload { metadata: BTreeMap<String, String> },
+    /// Answered by `Details`, or by `Done` if the folder was there.
+    MakeDir,
+    /// Answered by `Details`.
+    Move { to: String },
+    /// Removes whatever is there, if anything. Answered by `Done`.
+    Remove,
+    /// Answered by `Done`, then by a `Change` for each, until the connection ends.
+    Watch(WatchOptions),
+    /// Answered by `Watcher`, which gathers changes until it is removed.
+    CreateWatcher(WatchOptions),
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WatchOptions {
+    pub recursive: bool,
+    pub with_details: bool,
+}
+
+/// A link is described by what it leads to, unless that is nothing.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Details {
+    pub path: String,
+    /// As in `st_mode`: the type and the permissions.
+    pub mode: u32,
+    pub size: u64,
+    pub owner: String,
+    pub group: String,
+    pub modified_unix_seconds: i64,
+    pub modified_nanos: u32,
+    pub link_target: Option<String>,
+    /// The extended attributes under `user.e2b.`, without that prefix.
+    pub metadata: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Change {
+    /// The path from the watched folder.
+    pub name: String,
+    pub kind: ChangeKind,
+    /// As they are when the change is reported.
+    pub details: Option<Details>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ChangeKind {
+    /// Also the new name of something that was moved.
+    Created,
+    Written,
+    Removed,
+    MovedAway,
+    Attributes,
+    #[serde(other)]
+    Unknown,
+}
