@@ -33,7 +33,7 @@ fn page(
         .filter(|limit| *limit > 0)
         .ok_or_else(|| Problem::invalid("limit must be at least 1"))?;
     if let Some(after) = after {
-        if !after.split_once('_').is_some_and(|(time, _)| time.parse::<Timestamp>().is_ok()) {
+        if after.split_once('_').is_none_or(|(time, _)| time.parse::<Timestamp>().is_err()) {
             return Err(Problem::invalid("nextToken is not one that this daemon gave out"));
         }
         items.retain(|(key, _)| if ascending { key.as_str() > after } else { key.as_str() < after });

@@ -82,6 +82,14 @@ fn unauthorized(message: &str) -> Problem {
     Problem::new(StatusCode::UNAUTHORIZED, message)
 }
 
+fn check_signature(daemon: &Daemon, id: &str, signed: &Signed, operation: &str) -> Result<()> {
+    if !signed.is_by(daemon, id, operation) {
+        return Err(unauthorized("invalid signature"));
+    }
+    let is_over = signed.signature_expiration.is_some_and(|time| time < jiff::Timestamp::now().as_second());
+    if is_over { Err(unauthorized("signature is already expired")) } else { Ok(()) }
+}
+
 async fn serve(daemon: Arc<Daemon>, id: &str, port: u16, mut request: Request) -> Result<Response> {
     // By its id alone: a name could be guessed, and the id is all that a public port asks for.
     let info = daemon.engine.sandbox(id).filter(|info| info.id.as_str() == id);
@@ -91,12 +99,7 @@ async fn serve(daemon: Arc<Daemon>, id: &str, port: u16, mut request: Request) -
     let needs_token = || unauthorized("send the sandbox's access token as X-Access-Token");
     match (port, signature_of(&request)) {
         _ if has_access => {}
-        (ENVD_PORT, Some((signed, operation))) if signed.is_by(&daemon, id, operation) => {
-            if signed.signature_expiration.is_some_and(|time| time < jiff::Timestamp::now().as_second()) {
-                return Err(unauthorized("signature is already expired"));
-            }
-        }
-        (ENVD_PORT, Some(_)) => return Err(unauthorized("invalid signature")),
+        (ENVD_PORT, Some((signed, operation))) => check_signature(&daemon, id, &signed, operation)?,
         // The Python SDK sends no other token with these.
         (INTERPRETER_PORT, _) if request.uri().path().starts_with("/contexts") && has_traffic => {}
         (ENVD_PORT | INTERPRETER_PORT, _) => return Err(needs_token()),
