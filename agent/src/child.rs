@@ -19,7 +19,7 @@ use crate::failure::{Context, Result, failure};
 use crate::sys;
 use crate::users::User;
 
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// The leader of a session and process group of its own.
 pub struct Child {

@@ -98,6 +98,7 @@ fn handle(agent: &'static Agent, connection: &Connection, request: Request) -> R
             agent.python.interrupt(context.as_deref(), id);
             done(())
         }
+        Request::Context { operation, env } => python::manage(agent, connection, operation, env),
         Request::File { path, user, operation } => {
             files::handle(connection, &path, user.as_deref(), operation)
         }

@@ -16,7 +16,7 @@ pub fn eval(connect: &Connect, code: &str) -> Result<u8> {
     let interrupt = move || Request::Interrupt { context: None, id };
     let mut stream = connect()?;
     let signals = Signals::new([SIGINT, SIGTERM])?;
-    client::send(&mut stream, Request::Eval(Eval { code: code.to_owned(), context: None, id }))?;
+    client::send(&mut stream, Request::Eval(Eval { code: code.to_owned(), id, ..Eval::default() }))?;
     let evaluation = match relay::until_reply(connect, &stream, signals, move |_| interrupt())? {
         Some(Reply::Evaluated(evaluation)) => evaluation,
         Some(_) => return Err(unexpected()),

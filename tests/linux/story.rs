@@ -52,7 +52,8 @@ fn story(cpus: &str, memory: &str, least_kib: u64) {
     {
         assert_eq!(sandbox.eval("int(df.n.sum())"), (4_999_950_000_u64 + added * 100_000).to_string());
         // Read from the disk, not from the page cache.
-        let from_disk = sandbox.sh("sync; dd if=note iflag=direct bs=4096 status=none; echo; hostname");
+        let from_disk =
+            sandbox.sh("sync; dd if=/home/user/note iflag=direct bs=4096 status=none; echo; hostname");
         assert_eq!(from_disk, format!("parent {note}\n{}", sandbox.0));
         assert_eq!(counter(sandbox).0, pid);
     }

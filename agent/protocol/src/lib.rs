@@ -6,11 +6,13 @@
 
 pub mod archive;
 pub mod client;
+mod context;
 mod error;
 pub mod frame;
 mod message;
 pub mod stream;
 
+pub use context::*;
 pub use error::Error;
 pub use message::*;
 

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::{ContextInfo, ContextOperation, Notebook};
+
 /// The first frame of every connection.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Call {
@@ -32,6 +34,8 @@ pub enum Request {
     Eval(Eval),
     /// Interrupts the evaluation with this id, or without one whichever runs. Answered by `Done`.
     Interrupt { context: Option<String>, id: Option<u64> },
+    /// `env` is the sandbox's environment, for an interpreter that this starts.
+    Context { operation: ContextOperation, env: BTreeMap<String, String> },
     /// An operation on `path`, with the rights of `user` and relative to their home.
     File { path: String, user: Option<String>, operation: FileOperation },
     /// Connects to a TCP port on the guest's loopback address. Answered by `Done`, after which the
@@ -90,7 +94,12 @@ pub enum Reply {
     },
     Exited(Exit),
     Process(Process),
+    /// A notebook's cell has got its turn, and is its interpreter's `count`th.
+    Began {
+        count: u64,
+    },
     Evaluated(Evaluation),
+    Context(ContextInfo),
     Entry(Entry),
     Metrics(Metrics),
     Skipped {
@@ -191,6 +200,8 @@ pub struct Eval {
     pub context: Option<String>,
     /// Chosen by the caller, to aim an `Interrupt` at this evaluation even while it waits its turn.
     pub id: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub notebook: Option<Notebook>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,56 +1,52 @@
-//! One Python process running `interpreter.py`, and the messages exchanged with it.
+//! One process that runs a context's cells, and the frames exchanged with it.
 
-use std::fs;
+use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use forkling_protocol::frame::{self, CHUNK, Kind};
-use forkling_protocol::stream::write_message;
-use forkling_protocol::{Command, Evaluation, Exit, FailureKind};
+use forkling_protocol::{Command, ContextInfo, Eval, Evaluation, Exit, FailureKind, Language};
 use rustix::buffer::spare_capacity;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
-use crate::boot::RUN;
+use super::Env;
+use super::runner::{self, Cell};
 use crate::child::Child;
 use crate::failure::{Context, Result, failure};
 use crate::outlet::Outlets;
 use crate::server::Agent;
 use crate::users;
 
-const SCRIPT: &str = include_str!("interpreter.py");
-
-#[derive(Serialize)]
-pub struct Cell<'a> {
-    pub code: &'a str,
-    pub reseed: bool,
-}
-
 /// Sent once at start-up, and after each cell.
 #[derive(Deserialize)]
 pub struct Outcome {
     pub evaluation: Evaluation,
-    /// Whether user code may run on between cells.
+    /// Whether Python code may run on between cells.
+    #[serde(default)]
     pub threads: bool,
 }
 
 pub struct Interpreter {
     pub child: Arc<Child>,
+    /// How many notebook cells it has been given.
+    pub count: u64,
+    language: Language,
+    /// The sandbox's variables that it has been given.
+    env: Env,
     control: UnixStream,
     received: Vec<u8>,
     outlets: Outlets,
 }
 
 impl Interpreter {
-    /// Returns once Python is ready for a cell.
-    pub fn start(agent: &'static Agent) -> Result<Self> {
-        let script = format!("{RUN}/interpreter.py");
-        if !fs::read(&script).is_ok_and(|old| old == SCRIPT.as_bytes()) {
-            fs::create_dir_all(RUN).and_then(|()| fs::write(&script, SCRIPT)).context(&script)?;
-        }
+    /// Returns once it is ready for a cell.
+    pub fn start(agent: &'static Agent, info: &ContextInfo, env: Env) -> Result<Self> {
+        let language = info.language;
+        let argv = runner::install(language, &env)?;
         let root = users::find(None)?;
         let mut outlets = Outlets::default();
         let (control, theirs) = UnixStream::pair().context("cannot create a socket")?;
@@ -59,15 +55,16 @@ impl Interpreter {
             outlets.pipe(Kind::STDOUT, &root)?,
             outlets.pipe(Kind::STDERR, &root)?,
         ];
-        let command = Command { argv: vec!["python3".into(), script], ..Command::default() };
+        let command = Command { argv, env: env.clone(), cwd: Some(info.cwd.clone()), ..Command::default() };
         let child = agent.children.spawn(&command, &root, stdio)?;
 
-        let mut interpreter = Self { child, control, received: Vec::new(), outlets };
+        let mut interpreter = Self { child, count: 0, language, env, control, received: Vec::new(), outlets };
         let mut said = Vec::new();
         let keep = |_, bytes: &[u8]| said.extend(bytes.iter().take(4096 - said.len()));
         if interpreter.receive(keep).is_none() {
+            let name = runner::name(language);
             let message =
-                format!("Python {} as it started. {}", interpreter.end(), String::from_utf8_lossy(&said));
+                format!("{name} {} as it started. {}", interpreter.end(), String::from_utf8_lossy(&said));
             return Err(failure(FailureKind::Other, message.trim_end()));
         }
         Ok(interpreter)
@@ -87,9 +84,17 @@ impl Interpreter {
         self.outlets.drain(|_, _| {});
     }
 
-    /// Gives nothing if the interpreter is of no more use.
-    pub fn run(&mut self, cell: &Cell<'_>, sink: impl FnMut(Kind, &[u8])) -> Option<Outcome> {
-        write_message(&mut self.control, cell).ok()?;
+    /// `sink` gets the output and the runner's frames. Gives nothing if the interpreter is of no more use.
+    pub fn run(&mut self, eval: &Eval, reseed: bool, sink: impl FnMut(Kind, &[u8])) -> Option<Outcome> {
+        let mut lasting_env = Env::new();
+        for (name, value) in eval.notebook.iter().flat_map(|notebook| &notebook.sandbox_env) {
+            if self.env.insert(name.clone(), value.clone()).as_ref() != Some(value) {
+                lasting_env.insert(name.clone(), value.clone());
+            }
+        }
+        let env = eval.notebook.as_ref().map(|notebook| &notebook.env);
+        let cell = Cell { code: &eval.code, reseed, lasting_env, env };
+        self.control.write_all(&cell.encode(self.language).ok()?).ok()?;
         self.receive(sink)
     }
 
@@ -101,9 +106,13 @@ impl Interpreter {
             let read = recv(&self.control, spare_capacity(&mut self.received), RecvFlags::DONTWAIT);
             // Drained after the read: a cell's output is all written before its outcome is.
             self.outlets.drain(&mut sink);
-            if let Some((frame, _)) = frame::decode(&self.received).ok()? {
-                self.received.clear();
-                return frame.message().ok();
+            while let Some((frame, length)) = frame::decode(&self.received).ok()? {
+                if frame.kind == Kind::MESSAGE {
+                    self.received.clear();
+                    return frame.message().ok();
+                }
+                self.received.drain(..length);
+                sink(frame.kind, &frame.payload);
             }
             match read {
                 Ok((1.., _)) => {}

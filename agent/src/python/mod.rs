@@ -1,177 +1,138 @@
-//! Lasting Python interpreters. Each context has one, and one thread that feeds it cells in turn.
+//! The guest's contexts: lasting interpreters of Python, Bash and JavaScript, found by their ids.
 
+mod context;
 mod interpreter;
+mod runner;
 
-use std::collections::{BTreeMap, VecDeque};
-use std::os::fd::{AsFd, OwnedFd};
+use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use forkling_protocol::frame::Kind;
-use forkling_protocol::stream::write_frame;
-use forkling_protocol::{Eval, Evaluation, Exception, Reply};
+use forkling_protocol::{ContextInfo, ContextOperation, Eval, FailureKind, Language, MAX_CONTEXTS, Reply};
 use parking_lot::Mutex;
-use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
-use self::interpreter::{Cell, Interpreter};
-use crate::child::Child;
-use crate::failure::{Context as _, Result};
-use crate::server::{Agent, Connection, reply, report};
+use self::context::{Context, Job};
+use crate::failure::{Result, failure};
+use crate::server::{Agent, Connection, reply, unsupported};
 
-const DEFAULT_CONTEXT: &str = "default";
+type Env = BTreeMap<String, String>;
 
-/// Asks for a reseed. Unless handled it is ignored, so it cannot kill. `interpreter.py` agrees.
-const RESEED_SIGNAL: i32 = libc::SIGURG;
+/// Where contexts work unless told otherwise: the first of these that the guest has.
+const FOLDERS: [&str; 2] = ["/home/user", "/root"];
 
 #[derive(Default)]
 pub struct Contexts {
-    by_name: Mutex<BTreeMap<String, Arc<Context>>>,
-}
-
-struct Context {
-    /// Never held across anything that blocks: `Start` takes it.
-    state: Mutex<State>,
-    wake: OwnedFd,
-}
-
-#[derive(Default)]
-struct State {
-    /// A cell stays here, where it can be withdrawn, until the interpreter is ready for it.
-    queue: VecDeque<(Connection, Eval)>,
-    /// The id of the cell that runs, if one does.
-    running: Option<Option<u64>>,
-    /// The interpreter, while a cell or a thread that one started may be running in it.
-    active: Option<Arc<Child>>,
-    /// Whether the next cell must be preceded by a reseed.
-    stale: bool,
+    /// The oldest first.
+    all: Mutex<Vec<Arc<Context>>>,
+    created: AtomicU64,
 }
 
 impl Contexts {
-    /// An idle interpreter is left asleep until its next cell, so that a fork touches none of it.
     pub fn reseed(&self) {
-        for context in self.by_name.lock().values() {
-            let mut state = context.state.lock();
-            state.stale = true;
-            if let Some(child) = state.active.as_ref().filter(|child| child.exit().is_none()) {
-                let _ = crate::sys::kill(child.pid.cast_signed(), RESEED_SIGNAL);
-            }
-        }
+        self.all.lock().iter().for_each(|context| context.reseed());
     }
 
     pub fn interrupt(&self, context: Option<&str>, id: Option<u64>) {
-        let Some(context) = self.by_name.lock().get(context.unwrap_or(DEFAULT_CONTEXT)).cloned() else {
-            return;
-        };
-        let mut state = context.state.lock();
-        if let (Some(running), Some(child)) = (state.running, &state.active)
-            && (id.is_none() || id == running)
-        {
-            // To the group, as a terminal would: the cell may be waiting for a subprocess.
-            let _ = child.signal_group(libc::SIGINT);
-        } else if let Some(place) = state.queue.iter().position(|(_, eval)| id.is_none() || id == eval.id)
-            && let Some((connection, _)) = state.queue.remove(place)
-        {
-            drop(state);
-            let _ = reply(
-                &connection,
-                &Reply::Evaluated(raised("KeyboardInterrupt", "the code had not started")),
-            );
+        let name = context.unwrap_or(Language::Python.default_context());
+        let context = self.all.lock().iter().find(|context| context.info.id == name).cloned();
+        if let Some(context) = context {
+            context.interrupt(id);
         }
     }
+
+    /// A default context comes to be when it is first asked for, as does any other that has a `fallback`.
+    fn find(&self, agent: &'static Agent, id: &str, fallback: Option<Language>) -> Result<Arc<Context>> {
+        let mut all = self.all.lock();
+        if let Some(context) = all.iter().find(|context| context.info.id == id) {
+            return Ok(context.clone());
+        }
+        let language = default_language(id).or(fallback).ok_or_else(|| context::missing(id))?;
+        add(agent, &mut all, ContextInfo { id: id.to_owned(), language, cwd: default_folder().to_owned() })
+    }
+
+    fn forget(&self, id: &str) {
+        self.all.lock().retain(|context| context.info.id != id);
+    }
+
+    fn list(&self, env: &Env) -> Vec<ContextInfo> {
+        let installed = Language::ALL.into_iter().filter(|language| runner::find(*language, env).is_ok());
+        let mut infos: Vec<_> = installed
+            .map(|language| ContextInfo {
+                id: language.default_context().to_owned(),
+                language,
+                cwd: default_folder().to_owned(),
+            })
+            .collect();
+        infos.extend(created(&self.all.lock()).cloned());
+        infos
+    }
+}
+
+fn default_language(id: &str) -> Option<Language> {
+    Language::ALL.into_iter().find(|language| language.default_context() == id)
+}
+
+fn default_folder() -> &'static str {
+    FOLDERS.into_iter().find(|folder| Path::new(folder).is_dir()).unwrap_or("/")
+}
+
+fn created(all: &[Arc<Context>]) -> impl Iterator<Item = &ContextInfo> {
+    all.iter().map(|context| &context.info).filter(|info| default_language(&info.id).is_none())
+}
+
+fn add(agent: &'static Agent, all: &mut Vec<Arc<Context>>, info: ContextInfo) -> Result<Arc<Context>> {
+    if default_language(&info.id).is_none() && created(all).count() >= MAX_CONTEXTS {
+        let message = format!("a sandbox may have {MAX_CONTEXTS} contexts; remove one first");
+        return Err(failure(FailureKind::Invalid, message));
+    }
+    let context = Context::open(agent, info)?;
+    all.push(context.clone());
+    Ok(context)
 }
 
 /// Queues a cell without blocking. Its context's thread answers the connection.
 pub fn submit(agent: &'static Agent, connection: Connection, eval: Eval) -> Result<()> {
-    let name = eval.context.as_deref().unwrap_or(DEFAULT_CONTEXT);
-    let mut contexts = agent.python.by_name.lock();
-    let context = match contexts.get(name) {
-        Some(context) => context.clone(),
-        None => {
-            let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
-                .context("cannot create an event")?;
-            let context = Arc::new(Context { state: Mutex::default(), wake });
-            let served = context.clone();
-            agent.pool.run(move || served.serve(agent))?;
-            contexts.insert(name.to_owned(), context.clone());
-            context
-        }
-    };
-    drop(contexts);
-    context.state.lock().queue.push_back((connection, eval));
-    rustix::io::write(&context.wake, &1u64.to_ne_bytes()).map(drop).context("cannot wake the interpreter")
+    let id = eval.context.as_deref().unwrap_or(Language::Python.default_context());
+    let context = agent.python.find(agent, id, eval.notebook.is_none().then_some(Language::Python))?;
+    let no_env = Env::new();
+    let env = eval.notebook.as_ref().map_or(&no_env, |notebook| &notebook.env);
+    runner::check(context.info.language, &eval.code, env)?;
+    context.queue(connection, Job::Cell(eval))
 }
 
-impl Context {
-    fn serve(&self, agent: &'static Agent) -> ! {
-        // Why the last interpreter ended, if nobody has been told yet.
-        let mut unreported = None;
-        loop {
-            while self.is_idle() {
-                let _ = poll(&mut [PollFd::new(&self.wake, PollFlags::IN)], None);
-            }
-            match Interpreter::start(agent) {
-                Ok(mut interpreter) => {
-                    unreported = self.feed(&mut interpreter, unreported);
-                    interpreter.retire(agent);
-                }
-                Err(error) => {
-                    let first = self.state.lock().queue.pop_front();
-                    if let Some((connection, _)) = first {
-                        report(&connection, error);
-                    }
-                }
-            }
+pub fn manage(
+    agent: &'static Agent,
+    connection: &Connection,
+    operation: ContextOperation,
+    env: Env,
+) -> Result<()> {
+    let contexts = &agent.python;
+    match operation {
+        ContextOperation::Create { language, cwd } => {
+            let folder = default_folder();
+            let cwd = cwd
+                .map_or_else(|| folder.to_owned(), |cwd| Path::new(folder).join(cwd).display().to_string());
+            let id = format!("context-{}", contexts.created.fetch_add(1, Ordering::Relaxed) + 1);
+            let context = add(agent, &mut contexts.all.lock(), ContextInfo { id, language, cwd })?;
+            context.queue(connection.clone(), Job::Start { env, is_first: true })
         }
-    }
-
-    fn is_idle(&self) -> bool {
-        let _ = rustix::io::read(&self.wake, &mut [0; 8]);
-        self.state.lock().queue.is_empty()
-    }
-
-    /// Runs cells until the interpreter dies, and returns the reason if that was between cells.
-    fn feed(&self, interpreter: &mut Interpreter, mut unreported: Option<String>) -> Option<String> {
-        loop {
-            while self.is_idle() && interpreter.is_alive() {
-                interpreter.idle(self.wake.as_fd());
-            }
-            if !interpreter.is_alive() {
-                return unreported.or_else(|| Some(interpreter.end()));
-            }
-            interpreter.discard_output();
-            let mut state = self.state.lock();
-            let Some((connection, eval)) = state.queue.pop_front() else { continue };
-            let cell = Cell { code: &eval.code, reseed: std::mem::take(&mut state.stale) };
-            state.running = Some(eval.id);
-            state.active = Some(interpreter.child.clone());
-            drop(state);
-
-            // A cell whose connection is gone runs on, unheard.
-            let mut connected = true;
-            let mut forward = |kind, bytes: &[u8]| {
-                connected = connected && write_frame(&mut &*connection, kind, bytes).is_ok();
-            };
-            if let Some(reason) = unreported.take() {
-                let note =
-                    format!("The Python interpreter {reason}. This is a new one, without its variables.\n");
-                forward(Kind::STDERR, note.as_bytes());
-            }
-            let outcome = interpreter.run(&cell, forward);
-
-            let mut state = self.state.lock();
-            state.running = None;
-            state.active.take_if(|_| outcome.as_ref().is_none_or(|outcome| !outcome.threads));
-            drop(state);
-            let Some(outcome) = outcome else {
-                let text = format!("the interpreter {}; its variables are lost", interpreter.end());
-                let _ = reply(&connection, &Reply::Evaluated(raised("InterpreterDied", &text)));
-                return None;
-            };
-            let _ = reply(&connection, &Reply::Evaluated(outcome.evaluation));
+        ContextOperation::List => {
+            contexts.list(&env).into_iter().try_for_each(|info| reply(connection, &Reply::Context(info)))?;
+            reply(connection, &Reply::Done)
         }
+        ContextOperation::Restart { id } => {
+            let context = contexts.find(agent, &id, None)?;
+            context.stop_interpreter();
+            context.queue(connection.clone(), Job::Start { env, is_first: false })
+        }
+        ContextOperation::Remove { id } if default_language(&id).is_some() => {
+            Err(failure(FailureKind::Invalid, "a default context cannot be removed; restart it instead"))
+        }
+        ContextOperation::Remove { id } => {
+            contexts.find(agent, &id, None)?.close(agent);
+            reply(connection, &Reply::Done)
+        }
+        ContextOperation::Unknown => Err(unsupported()),
     }
-}
-
-fn raised(name: &str, value: &str) -> Evaluation {
-    let error = Exception { name: name.into(), value: value.into(), traceback: format!("{name}: {value}\n") };
-    Evaluation { value: None, error: Some(error) }
 }

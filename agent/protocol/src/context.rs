@@ -1,0 +1,66 @@
+//! The messages about contexts: lasting interpreters, each of one language.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// The most bytes of JSON in one result, over all its `DATA` frames. The runners agree.
+pub const MAX_RESULT: usize = 32 << 20;
+
+/// The most contexts in a guest, besides each language's default one.
+pub const MAX_CONTEXTS: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Language {
+    Python,
+    Javascript,
+    Bash,
+}
+
+impl Language {
+    pub const ALL: [Self; 3] = [Self::Python, Self::Javascript, Self::Bash];
+
+    /// The id of the context that needs no creating, and cannot be removed.
+    pub fn default_context(self) -> &'static str {
+        match self {
+            Self::Python => "default",
+            Self::Javascript => "default-javascript",
+            Self::Bash => "default-bash",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum ContextOperation {
+    /// Answered by `Context` once the interpreter is ready. `cwd` is relative to the default contexts' folder.
+    Create { language: Language, cwd: Option<String> },
+    /// Answered by one `Context` for each, the default ones first and then the oldest, and by `Done`.
+    List,
+    /// Kills the interpreter. Answered by `Context` once a new one is ready.
+    Restart { id: String },
+    /// Answered by `Done`.
+    Remove { id: String },
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ContextInfo {
+    pub id: String,
+    pub language: Language,
+    /// Where its interpreter starts.
+    pub cwd: String,
+}
+
+/// Makes an evaluation a notebook's cell. Its context must exist, its answer opens with `Began`, and its
+/// value and all that it displays come as results: each a JSON object in `DATA` frames, closed by `END`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Notebook {
+    /// Set once in each interpreter, so that code may change them for good.
+    pub sandbox_env: BTreeMap<String, String>,
+    /// Set while this cell runs.
+    pub env: BTreeMap<String, String>,
+}

@@ -1,0 +1,153 @@
+//! What differs between the languages: the program that runs the cells, and how it is given one.
+
+use std::fs;
+use std::path::Path;
+
+use forkling_protocol::frame::{self, Kind};
+use forkling_protocol::{FailureKind, Language};
+use parking_lot::Mutex;
+use serde::Serialize;
+
+use super::Env;
+use crate::boot::RUN;
+use crate::child::PATH;
+use crate::failure::{Context, Result, failure};
+
+/// A runner's word that a notebook's cell has got far enough for `SIGINT` not to be lost.
+pub const INTERRUPTIBLE: Kind = Kind(255);
+
+macro_rules! files {
+    ($($name:literal),+) => { &[$(($name, include_str!($name))),+] };
+}
+
+struct Runner {
+    name: &'static str,
+    program: &'static str,
+    /// The arguments before and after the first file's path.
+    arguments: (&'static [&'static str], &'static [&'static str]),
+    files: &'static [(&'static str, &'static str)],
+}
+
+fn runner(language: Language) -> Runner {
+    match language {
+        Language::Python => Runner {
+            name: "Python",
+            program: "python3",
+            arguments: (&[], &[]),
+            files: files![
+                "interpreter.py",
+                "_forkling/__init__.py",
+                "_forkling/cells.py",
+                "_forkling/channel.py",
+                "_forkling/charts.py",
+                "_forkling/errors.py",
+                "_forkling/generators.py",
+                "_forkling/imports.py",
+                "_forkling/pictures.py",
+                "_forkling/results.py"
+            ],
+        },
+        Language::Javascript => Runner {
+            name: "JavaScript",
+            program: "node",
+            arguments: (&[], &[]),
+            files: files!["interpreter.js"],
+        },
+        Language::Bash => Runner {
+            name: "Bash",
+            program: "bash",
+            arguments: (&["--noediting", "--rcfile"], &["-i"]),
+            files: files!["interpreter.sh"],
+        },
+    }
+}
+
+pub fn name(language: Language) -> &'static str {
+    runner(language).name
+}
+
+/// The path of the language's program, on the sandbox's `PATH` or else the usual one.
+pub fn find(language: Language, env: &Env) -> Result<String> {
+    let Runner { name, program, .. } = runner(language);
+    let folders =
+        env.get("PATH").map(String::as_str).into_iter().chain([PATH]).flat_map(|path| path.split(':'));
+    folders.map(|folder| format!("{folder}/{program}")).find(|path| Path::new(path).is_file()).ok_or_else(
+        || {
+            let message =
+                format!("{name} needs `{program}`, which this sandbox lacks; use a template that has it");
+            failure(FailureKind::ProgramNotFound, message)
+        },
+    )
+}
+
+/// Puts the runner's files in place, and returns its command line.
+pub fn install(language: Language, env: &Env) -> Result<Vec<String>> {
+    // No interpreter may start from a file that another context's thread is still writing.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock();
+    let Runner { arguments: (before, after), files, .. } = runner(language);
+    let program = find(language, env)?;
+    for (name, text) in files {
+        let path = Path::new(RUN).join(name);
+        if !fs::read(&path).is_ok_and(|old| old == text.as_bytes()) {
+            let folder = path.parent().map_or(Ok(()), fs::create_dir_all);
+            folder.and_then(|()| fs::write(&path, text)).context(path.display())?;
+        }
+    }
+    let script = format!("{RUN}/{}", files[0].0);
+    Ok([&[&*program], before, &[&*script], after].concat().into_iter().map(str::to_owned).collect())
+}
+
+#[derive(Serialize)]
+pub struct Cell<'a> {
+    pub code: &'a str,
+    pub reseed: bool,
+    #[serde(skip_serializing_if = "Env::is_empty")]
+    pub lasting_env: Env,
+    /// Present, if empty, in just the cells of a notebook.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub env: Option<&'a Env>,
+}
+
+impl Cell<'_> {
+    pub fn encode(&self, language: Language) -> Result<Vec<u8>> {
+        if language != Language::Bash {
+            return frame::encode_message(self);
+        }
+        let lasting: String = assignments(&self.lasting_env).map(|each| format!("export {each}; ")).collect();
+        let passing: String = self.env.into_iter().flat_map(assignments).map(|each| each + " ").collect();
+        // Sourced code runs as a script's would, without notices about jobs.
+        let source = format!("{passing}source /dev/fd/63 63<<<{} </dev/null", quote(self.code));
+        Ok(format!("{{ {lasting}__forkling_begin; }} 2>/dev/null; {source}\n").into_bytes())
+    }
+}
+
+/// Refuses what cannot be put to the language's runner.
+pub fn check(language: Language, code: &str, env: &Env) -> Result<()> {
+    let is_bash = language == Language::Bash;
+    let is_bad = |(name, value): &(&String, &String)| {
+        name.is_empty()
+            || name.contains(['=', '\0'])
+            || value.contains('\0')
+            || is_bash && !is_identifier(name)
+    };
+    let message = match env.iter().find(is_bad) {
+        Some((name, _)) => format!("{name:?} cannot be an environment variable, or has a NUL in its value"),
+        None if is_bash && code.contains('\0') => "Bash code cannot hold a NUL".to_owned(),
+        None => return Ok(()),
+    };
+    Err(failure(FailureKind::Invalid, message))
+}
+
+fn is_identifier(name: &str) -> bool {
+    name.starts_with(|first: char| !first.is_ascii_digit())
+        && name.bytes().all(|byte| byte == b'_' || byte.is_ascii_alphanumeric())
+}
+
+fn assignments(env: &Env) -> impl Iterator<Item = String> {
+    env.iter().filter(|(name, _)| is_identifier(name)).map(|(name, value)| format!("{name}={}", quote(value)))
+}
+
+fn quote(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
+}
