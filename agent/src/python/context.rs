@@ -52,7 +52,7 @@ struct State {
 struct Running {
     id: Option<u64>,
     interruptible: bool,
-    interrupt_waits: bool,
+    interrupted: bool,
 }
 
 impl State {
@@ -62,10 +62,8 @@ impl State {
         }
     }
 
-    fn deliver_interrupt(&mut self) {
-        if let Some(running) = self.running.as_mut().filter(|running| running.interruptible)
-            && std::mem::take(&mut running.interrupt_waits)
-        {
+    fn deliver_interrupt(&self) {
+        if self.running.as_ref().is_some_and(|running| running.interruptible && running.interrupted) {
             // To the group, as a terminal would: the cell may be waiting for a subprocess.
             self.signal_group(libc::SIGINT);
         }
@@ -106,7 +104,7 @@ impl Context {
         let is_meant = |other| id.is_none() || id == other;
         let mut state = self.state.lock();
         if let Some(running) = state.running.as_mut().filter(|running| is_meant(running.id)) {
-            running.interrupt_waits = true;
+            running.interrupted = true;
             state.deliver_interrupt();
         } else if let Some(place) =
             state.queue.iter().position(|(_, job)| matches!(job, Job::Cell(eval) if is_meant(eval.id)))
@@ -201,7 +199,7 @@ impl Context {
                 Some((connection, Job::Cell(eval))) => {
                     let reseed = std::mem::take(&mut state.stale);
                     let interruptible = eval.notebook.is_none();
-                    state.running = Some(Running { id: eval.id, interruptible, interrupt_waits: false });
+                    state.running = Some(Running { id: eval.id, interruptible, interrupted: false });
                     drop(state);
                     self.run(interpreter, &connection, &eval, reseed, unreported.take())?;
                 }

@@ -3,11 +3,12 @@
 // Cells run as in a browser's console, which allows top-level await and declaring a name again.
 "use strict";
 
+const fs = require("node:fs");
 const inspector = require("node:inspector");
 const Module = require("node:module");
 const net = require("node:net");
 const path = require("node:path");
-const { Readable } = require("node:stream");
+const { Readable, Writable } = require("node:stream");
 const util = require("node:util");
 const vm = require("node:vm");
 
@@ -16,9 +17,33 @@ const HEADER = 5;
 const CHUNK = 64 << 10;
 const MAX_RESULT = 32 << 20;
 const MAX_ERROR = 50_000;
+const INTERRUPTED = "ERR_SCRIPT_EXECUTION_INTERRUPTED";
+const SETTLE_MS = 50;
 
 const control = new net.Socket({ fd: 0 });
 Object.defineProperty(process, "stdin", { value: Readable.from([]) });
+
+// An interrupt in the middle of a stream's write would leave it waiting for ever, so nothing here has state.
+function writeAll(fd, bytes) {
+  for (let done = 0; done < bytes.length; ) {
+    try {
+      done += fs.writeSync(fd, bytes, done);
+    } catch (error) {
+      if (error.code !== "EAGAIN") throw error;
+      hidden.sleep(1);
+    }
+  }
+}
+
+for (const [name, fd] of Object.entries({ stdout: 1, stderr: 2 })) {
+  const write = (chunk, ...rest) => {
+    writeAll(fd, Buffer.from(chunk, typeof rest[0] === "string" ? rest[0] : undefined));
+    if (typeof rest.at(-1) === "function") process.nextTick(rest.at(-1));
+    return true;
+  };
+  Object.defineProperty(process, name, { value: Object.assign(new Writable({ write }), { fd, write }) });
+}
+
 const session = new inspector.Session();
 session.connect();
 
@@ -26,14 +51,17 @@ session.connect();
 const origin = path.join(process.cwd(), "cell.js");
 const importer = new Module(origin);
 importer._compile("exports.load = (name, options) => import(name, options)", origin);
-const hidden = { load: importer.exports.load };
+const hidden = {
+  load: importer.exports.load,
+  sleep: (ms) => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, ms),
+};
 Object.defineProperty(globalThis, "__forkling", { value: hidden });
 globalThis.require = Module.createRequire(origin);
 
 function send(kind, payload = Buffer.alloc(0)) {
   const header = Buffer.from([kind, 0, 0, 0, 0]);
   header.writeUInt32LE(payload.length, 1);
-  control.write(Buffer.concat([header, payload]));
+  writeAll(0, Buffer.concat([header, payload]));
 }
 
 // Comments and strings are matched too, so that nothing inside them is taken for an import.
@@ -105,15 +133,28 @@ process.on("uncaughtException", (error) => console.error(error));
 
 function evaluate(code) {
   return new Promise((resolve, reject) => {
-    interrupt = () => reject(new Error("Script execution was interrupted by `SIGINT`"));
-    const request = { expression: rewriteImports(code), replMode: true, objectGroup: "cell" };
-    hidden.start = () => {
-      send(INTERRUPTIBLE);
+    interrupt = () => reject(Object.assign(new Error("the cell was interrupted"), { code: INTERRUPTED }));
+    // The inspector may swallow an interrupt that comes before the cell's own code runs.
+    hidden.begin = () => send(INTERRUPTIBLE);
+    const expression = `__forkling.begin();${rewriteImports(code)}`;
+    const request = { expression, replMode: true, objectGroup: "cell" };
+    hidden.start = () =>
       session.post("Runtime.evaluate", request, (error, answer) => (error ? reject(error) : resolve(answer)));
-    };
     // Code that never yields can be interrupted only inside such a call.
     vm.runInThisContext("__forkling.start()", { breakOnSigint: true });
+    // Node loses a signal that comes just as the call returns.
+    send(INTERRUPTIBLE);
   });
+}
+
+// The signal that Node lost is kept for its next interruptible call, which must not be the next cell.
+async function absorbSignals() {
+  await new Promise((resolve) => setTimeout(resolve, SETTLE_MS));
+  try {
+    vm.runInThisContext(`__forkling.sleep(${SETTLE_MS})`, { breakOnSigint: true });
+  } catch (error) {
+    if (error.code === INTERRUPTED) await absorbSignals();
+  }
 }
 
 async function run({ code, lasting_env, env = {} }) {
@@ -126,6 +167,7 @@ async function run({ code, lasting_env, env = {} }) {
     if (result.type !== "undefined") publish(valueOf(result));
     return {};
   } catch (error) {
+    if (error?.code === INTERRUPTED) await absorbSignals();
     return { error: describe(error) };
   } finally {
     session.post("Runtime.releaseObjectGroup", { objectGroup: "cell" });
@@ -136,11 +178,7 @@ async function run({ code, lasting_env, env = {} }) {
   }
 }
 
-async function answer(evaluation) {
-  // All of a cell's output must be in the pipes before its outcome is sent.
-  for (const stream of [process.stdout, process.stderr]) {
-    if (stream.writableLength) await new Promise((resolve) => stream.write("", resolve));
-  }
+function answer(evaluation) {
   send(MESSAGE, Buffer.from(JSON.stringify({ evaluation })));
 }
 

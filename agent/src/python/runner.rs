@@ -13,7 +13,8 @@ use crate::boot::RUN;
 use crate::child::PATH;
 use crate::failure::{Context, Result, failure};
 
-/// A runner's word that a notebook's cell has got far enough for `SIGINT` not to be lost.
+/// A runner's word that a notebook's cell has got far enough for `SIGINT` not to be lost. A runner
+/// that may have missed the signal since says it again, and an interrupted cell is then signalled anew.
 pub const INTERRUPTIBLE: Kind = Kind(255);
 
 macro_rules! files {
