@@ -6,6 +6,7 @@
 
 pub mod archive;
 pub mod client;
+mod context;
 mod error;
 pub mod frame;
 mod job;
@@ -13,6 +14,7 @@ mod message;
 pub mod stream;
 mod tree;
 
+pub use context::*;
 pub use error::Error;
 pub use job::*;
 pub use message::*;

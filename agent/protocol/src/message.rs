@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Change, Details, JobInfo, JobRequest, Joined, TreeRequest};
+use crate::{
+    Change, ContextInfo, ContextOperation, Details, JobInfo, JobRequest, Joined, Notebook, TreeRequest,
+};
 
 /// The first frame of every connection.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,6 +38,8 @@ pub enum Request {
     Eval(Eval),
     /// Interrupts the evaluation with this id, or without one whichever runs. Answered by `Done`.
     Interrupt { context: Option<String>, id: Option<u64> },
+    /// `env` is the sandbox's environment, for an interpreter that this starts.
+    Context { operation: ContextOperation, env: BTreeMap<String, String> },
     /// An operation on `path`, with the rights of `user` and relative to their home.
     File { path: String, user: Option<String>, operation: FileOperation },
     /// See [`TreeRequest`].
@@ -102,7 +106,12 @@ pub enum Reply {
     Job(JobInfo),
     Exited(Exit),
     Process(Process),
+    /// A notebook's cell has got its turn, and is its interpreter's `count`th.
+    Began {
+        count: u64,
+    },
     Evaluated(Evaluation),
+    Context(ContextInfo),
     Entry(Entry),
     Details(Details),
     Change(Change),
@@ -208,6 +217,8 @@ pub struct Eval {
     pub context: Option<String>,
     /// Chosen by the caller, to aim an `Interrupt` at this evaluation even while it waits its turn.
     pub id: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub notebook: Option<Notebook>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
