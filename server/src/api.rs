@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use subtle::ConstantTimeEq;
 use tokio::sync::Notify;
 
-use crate::{KEY_HEADER, PREFIX, e2b, telemetry, tunnel};
+use crate::{KEY_HEADER, PREFIX, e2b, listener, telemetry, tunnel};
 
 const MAX_BODY: usize = 1 << 20;
 
@@ -97,6 +97,7 @@ pub(crate) fn router(daemon: Arc<Daemon>) -> Router {
     Router::new()
         .fallback_service(own)
         .layer(from_fn_with_state(daemon, e2b::divert_to_sandbox))
+        .layer(from_fn(listener::close_after_refusal))
         .layer(from_fn(telemetry::log_request))
 }
 

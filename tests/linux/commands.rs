@@ -159,7 +159,12 @@ fn a_users_kernel_that_panics_while_booting_is_named_and_leaves_nothing() {
     FORKLING
         .run(&["create", "-t", "base", "--kernel", path.to_str().unwrap()])
         .refused("the guest's kernel panicked");
-    assert!(FORKLING.stored().iter().all(|file| before.contains(file)));
+    // Meanwhile the files that were there may be being compressed.
+    let after = FORKLING.stored();
+    assert!(
+        after.iter().all(|file| before.iter().any(|old| old[..32] == file[..32])),
+        "{before:?} became {after:?}"
+    );
     assert_eq!(FORKLING.ok(&["ls", "--json"]), "[]");
 }
 

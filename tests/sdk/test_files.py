@@ -94,7 +94,8 @@ def test_signed_urls_and_bad_uploads(sandbox):
         packed = client.get(sandbox.download_url("signed"), headers={"accept-encoding": "gzip"})
         assert (packed.headers["content-encoding"], packed.text) == ("gzip", "text")
 
-        assert client.post(url, json={}).status_code == 415
+        refusal = client.post(url, json={})
+        assert (refusal.status_code, refusal.headers["connection"]) == (415, "close")
         octets = {"content-type": "application/octet-stream", "content-encoding": "gzip"}
         assert client.post(url, content=b"not gzip at all", headers=octets).status_code == 400
         form = {"content-type": "multipart/form-data; boundary=x", "content-encoding": "gzip"}
