@@ -1,27 +1,50 @@
 //! Passes HTTP and WebSocket requests on to a port in the guest.
 
+use std::time::{Duration, Instant};
+
 use axum::body::Body;
 use axum::extract::Request;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::Response;
+use forkling_engine::State;
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 use tokio::io::copy_bidirectional;
+use tokio::time::sleep;
 
+use super::agent::Conversation;
 use super::problem::{Problem, Result};
 use super::target::Target;
 use super::tokens::Token;
 use crate::KEY_HEADER;
 use crate::listener::Seat;
 
+/// How long a server that is just starting gets to open its port, and how long in a sandbox that the request woke.
+const PATIENCE: Duration = Duration::from_secs(3);
+const PATIENCE_AFTER_WAKING: Duration = Duration::from_secs(10);
+const RETRY: Duration = Duration::from_millis(250);
+
+/// `None` if the port stays closed.
+async fn dial(target: &Target, port: u16) -> Result<Option<Conversation>> {
+    let deadline =
+        Instant::now() + if target.info.state == State::Running { PATIENCE } else { PATIENCE_AFTER_WAKING };
+    loop {
+        let mut conversation = target.call(forkling_protocol::Request::Dial { port }).await?;
+        match conversation.done().await {
+            Err(problem) if problem.status == StatusCode::NOT_FOUND && Instant::now() < deadline => {
+                sleep(RETRY).await
+            }
+            Err(problem) if problem.status == StatusCode::NOT_FOUND => return Ok(None),
+            other => return other.map(|()| Some(conversation)),
+        }
+    }
+}
+
 pub(super) async fn forward(target: &Target, port: u16, mut request: Request) -> Result<Response> {
     let failed = |what: &str| {
         Problem::new(StatusCode::BAD_GATEWAY, format!("The sandbox is running but {what}: {port}"))
     };
-    let mut conversation = target.call(forkling_protocol::Request::Dial { port }).await?;
-    conversation.done().await.map_err(|problem| {
-        if problem.status == StatusCode::NOT_FOUND { failed("port is not open") } else { problem }
-    })?;
+    let conversation = dial(target, port).await?.ok_or_else(|| failed("port is not open"))?;
 
     // The guest is not to learn what opens it, or the daemon.
     let headers = request.headers_mut();
