@@ -192,6 +192,8 @@ fn what_was_acknowledged_survives_the_loss_of_every_unsynced_write() {
             let after = Forkling::for_probes(name);
             salvage(&Path::new(&mounted).join("home"), after.home.path());
             assert!(!fs::read(after.home.path().join("unsynced")).is_ok_and(|text| text == b"lost"));
+            // It names the first daemon, which a real power cut would have ended.
+            let _ = fs::remove_file(after.home.path().join("daemon.json"));
             let client = after.serve(&[]);
             assert_eq!(client.verify().unwrap().damaged.len(), 0, "after {name}");
             (after, client)

@@ -3,6 +3,7 @@
 
 use std::ffi::CString;
 use std::fs::{self, File};
+use std::io::Write;
 use std::net::TcpListener;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
@@ -20,6 +21,7 @@ const INSIDE: &str = "FORKLING_TEST_FILES";
 /// `prepare` runs out here, and `test` inside. Both get the same folder, which only `prepare` can write.
 pub fn in_emulated_host(prepare: impl FnOnce(&Path), test: impl FnOnce(&Path)) {
     if let Some(files) = std::env::var_os(INSIDE) {
+        std::thread::spawn(end_a_hang);
         return test(files.as_ref());
     }
     // The emulated host gets the libraries that this process has loaded, and `forkling` needs one more.
@@ -32,7 +34,7 @@ pub fn in_emulated_host(prepare: impl FnOnce(&Path), test: impl FnOnce(&Path)) {
     let job = Job {
         init: Some(PROGRAM.into()),
         program: Some(this),
-        arguments: ["--exact", &name, "--color=never"].map(str::to_owned).to_vec(),
+        arguments: ["--exact", &name, "--color=never", "--nocapture"].map(str::to_owned).to_vec(),
         environment: vec![(INSIDE.into(), files.path().display().to_string()), ("HOME".into(), "/".into())],
         shares: shared.map(|path| Share { path: path.into(), access: Access::Read }).to_vec(),
         xsave: false,
@@ -43,6 +45,19 @@ pub fn in_emulated_host(prepare: impl FnOnce(&Path), test: impl FnOnce(&Path)) {
     let mut host = EmulatedHost::start(&kernel, 2 << 30, &job, Some(port)).unwrap();
     let output = Vec::from_iter(std::iter::from_fn(|| host.next_line())).join("\n");
     assert!(host.wait().is_ok_and(|code| code == 0) && output.contains(" 1 passed"), "{output}");
+}
+
+/// Nobody can look into the emulated host from outside, so this says where every thread waits.
+fn end_a_hang() {
+    std::thread::sleep(std::time::Duration::from_secs(900));
+    let processes = fs::read_dir("/proc").unwrap().flatten();
+    for thread in processes.flat_map(|process| fs::read_dir(process.path().join("task"))).flatten().flatten()
+    {
+        let [name, place] =
+            ["comm", "wchan"].map(|file| fs::read_to_string(thread.path().join(file)).unwrap_or_default());
+        let _ = writeln!(std::io::stdout(), "{} {} {place}", thread.path().display(), name.trim());
+    }
+    std::process::exit(1);
 }
 
 /// For a test that looks at the daemon's processes, and so must be on the same host as they are.
