@@ -105,6 +105,7 @@ fn handle(agent: &'static Agent, connection: &Connection, request: Request) -> R
             files::handle(connection, &path, user.as_deref(), operation)
         }
         Request::Tree(request) => tree::handle(agent, connection, request),
+        Request::Image(_) => Err(unsupported()),
         Request::PollWatcher { id } => agent.watchers.poll(connection, &id).and_then(done),
         Request::RemoveWatcher { id } => agent.watchers.remove(&id).and_then(done),
         Request::Dial { port } => dial::dial(agent, connection, port),

@@ -1,6 +1,7 @@
 //! The default guest disks: Debian, bootstrapped by mmdebstrap into an ext4 file, and cached.
 
 mod apt;
+pub mod empty;
 pub mod initramfs;
 
 use std::path::{Path, PathBuf};

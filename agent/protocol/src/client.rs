@@ -4,9 +4,11 @@
 
 use std::io::{Read, Write};
 
-use crate::frame::Kind;
-use crate::stream::{read_frame, write_message};
-use crate::{Call, Error, Eval, Evaluation, Reply, Request, Start, Started, VERSION};
+use crate::frame::{CHUNK, Kind};
+use crate::stream::{read_frame, write_frame, write_message};
+use crate::{
+    Call, Defaults, Error, Eval, Evaluation, ImageRequest, Placement, Reply, Request, Start, Started, VERSION,
+};
 
 /// Output as it arrives. The bytes are cut anywhere, even inside a character.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,7 +42,65 @@ pub fn eval(
 /// Carries out a request whose only answer is `Done`.
 pub fn perform(mut stream: impl Read + Write, request: Request) -> Result<(), Error> {
     send(&mut stream, request)?;
+    done(&mut stream)
+}
+
+/// Applies an image's layer, a plain tar, to the guest's disk.
+pub fn apply_layer(stream: impl Read + Write, tar: impl Read) -> Result<(), Error> {
+    upload(stream, ImageRequest::Layer, tar)
+}
+
+/// Puts files on the guest's disk, as COPY does. The tar is a selection: see [`ImageRequest::Place`].
+pub fn place(stream: impl Read + Write, placement: &Placement, tar: impl Read) -> Result<(), Error> {
+    upload(stream, ImageRequest::Place(placement.clone()), tar)
+}
+
+/// Writes a selection of the guest's files, for [`place`]. Only `tar` bounds its size.
+pub fn gather(mut stream: impl Read + Write, sources: &[String], mut tar: impl Write) -> Result<(), Error> {
+    send(&mut stream, Request::Image(ImageRequest::Gather { sources: sources.to_vec() }))?;
+    loop {
+        let frame = read_frame(&mut stream)?;
+        match frame.kind {
+            Kind::DATA => tar.write_all(&frame.payload).map_err(Error::Local)?,
+            Kind::END => return tar.flush().map_err(Error::Local),
+            Kind::MESSAGE => {
+                if let Reply::Failed(failure) = frame.message()? {
+                    return Err(failure.into());
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Replaces what commands start with.
+pub fn set_defaults(stream: impl Read + Write, defaults: &Defaults) -> Result<(), Error> {
+    perform(stream, Request::Image(ImageRequest::SetDefaults(defaults.clone())))
+}
+
+/// What commands start with.
+pub fn defaults(mut stream: impl Read + Write) -> Result<Defaults, Error> {
+    send(&mut stream, Request::Image(ImageRequest::Defaults))?;
     match receive(&mut stream, |_| {})? {
+        Reply::Defaults(defaults) => Ok(defaults),
+        _ => Err(Error::Unexpected),
+    }
+}
+
+/// Reads `tar` to its very end, where a reader that checks a digest reports a mismatch.
+fn upload(mut stream: impl Read + Write, request: ImageRequest, mut tar: impl Read) -> Result<(), Error> {
+    send(&mut stream, Request::Image(request))?;
+    let mut chunk = Vec::with_capacity(CHUNK);
+    while tar.by_ref().take(CHUNK as u64).read_to_end(&mut chunk).map_err(Error::Local)? > 0 {
+        write_frame(&mut stream, Kind::DATA, &chunk)?;
+        chunk.clear();
+    }
+    write_frame(&mut stream, Kind::END, &[])?;
+    done(&mut stream)
+}
+
+fn done(stream: &mut impl Read) -> Result<(), Error> {
+    match receive(stream, |_| {})? {
         Reply::Done => Ok(()),
         _ => Err(Error::Unexpected),
     }

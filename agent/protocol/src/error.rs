@@ -18,6 +18,9 @@ pub enum Error {
     Malformed(String),
     #[error("the guest's agent sent an answer that does not fit the request")]
     Unexpected,
+    /// The host could not read what it was to send, or store what it received.
+    #[error(transparent)]
+    Local(io::Error),
     /// The agent understood the request and could not carry it out.
     #[error(transparent)]
     Failed(#[from] Failure),

@@ -9,6 +9,7 @@ pub mod client;
 mod context;
 mod error;
 pub mod frame;
+mod image;
 mod job;
 mod message;
 pub mod stream;
@@ -16,6 +17,7 @@ mod tree;
 
 pub use context::*;
 pub use error::Error;
+pub use image::*;
 pub use job::*;
 pub use message::*;
 pub use tree::*;

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Change, ContextInfo, ContextOperation, Details, JobInfo, JobRequest, Joined, Notebook, TreeRequest,
+    Change, ContextInfo, ContextOperation, Defaults, Details, ImageRequest, JobInfo, JobRequest, Joined,
+    Notebook, TreeRequest,
 };
 
 /// The first frame of every connection.
@@ -44,6 +45,8 @@ pub enum Request {
     File { path: String, user: Option<String>, operation: FileOperation },
     /// See [`TreeRequest`].
     Tree(TreeRequest),
+    /// See [`ImageRequest`].
+    Image(ImageRequest),
     /// Answered by one `Change` for each since the last poll, then `Done`.
     PollWatcher { id: String },
     /// Answered by `Done`.
@@ -114,6 +117,7 @@ pub enum Reply {
     Context(ContextInfo),
     Entry(Entry),
     Details(Details),
+    Defaults(Defaults),
     Change(Change),
     Watcher {
         id: String,

@@ -1,0 +1,43 @@
+//! Why a source cannot be used.
+
+use std::fmt::Display;
+use std::io;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Each message is whole by itself. It may quote an archive or a registry: escape it before showing it.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The input is malformed, damaged, over a limit or not supported.
+    #[error("{0}")]
+    Invalid(String),
+    #[error("line {line}: {message}")]
+    Dockerfile { line: usize, message: String },
+    /// The registry cannot be reached, refuses, or lacks the image.
+    #[error("{0}")]
+    Registry(String),
+    #[error("{what}: {cause}")]
+    Io { what: String, cause: io::Error },
+}
+
+pub(crate) fn invalid<T>(message: impl Into<String>) -> Result<T> {
+    Err(Error::Invalid(message.into()))
+}
+
+pub(crate) trait Context<T> {
+    fn context(self, what: impl Display) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn context(self, what: impl Display) -> Result<T> {
+        self.map_err(|error| {
+            let cause = error.into();
+            match cause.kind() {
+                io::ErrorKind::InvalidData | io::ErrorKind::InvalidInput | io::ErrorKind::UnexpectedEof => {
+                    Error::Invalid(format!("{what}: {cause}"))
+                }
+                _ => Error::Io { what: what.to_string(), cause },
+            }
+        })
+    }
+}
