@@ -63,7 +63,20 @@ impl Cache {
     /// Builds the disk of a default template, unless the cache has it.
     pub fn build_disk(&self, template: &str, progress: &dyn Fn(Progress)) -> Result<()> {
         let Some(image) = template::image_of(template)? else { return Ok(()) };
-        let PackedDisk { raw, packed, id } = PackedDisk::of(forkling_image::build(&self.0, image, progress)?);
+        Self::pack(forkling_image::build(&self.0, image, progress)?)
+    }
+
+    /// The disk that an image's layers are put on.
+    pub(crate) fn build_empty_disk(&self, progress: &dyn Fn(Progress)) -> Result<()> {
+        Self::pack(forkling_image::empty::build(&self.0, progress)?)
+    }
+
+    pub(crate) fn empty_disk(&self) -> Option<PackedDisk> {
+        forkling_image::empty::cached(&self.0).map(PackedDisk::of).filter(|disk| disk.packed.exists())
+    }
+
+    fn pack(raw: PathBuf) -> Result<()> {
+        let PackedDisk { raw, packed, id } = PackedDisk::of(raw);
         let turn = File::open(&raw).map_err(Error::on_file("open", &raw))?;
         turn.lock().map_err(Error::on_file("lock", &raw))?;
         if !packed.exists() {

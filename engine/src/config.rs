@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::{Baseline, Cache, Home, room};
+use crate::{Baseline, Cache, Courier, Home, room};
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -21,6 +21,9 @@ pub struct Config {
     pub spare_workers: usize,
     /// The program that workers run. By default this one.
     pub worker_program: PathBuf,
+    /// Pulls images and builds disks, for an engine that cannot do so itself.
+    #[doc(hidden)]
+    pub courier: Option<Courier>,
 }
 
 impl Config {
@@ -35,6 +38,7 @@ impl Config {
             cpu_baseline: None,
             spare_workers: 2,
             worker_program: "/proc/self/exe".into(),
+            courier: None,
         }
     }
 }

@@ -11,6 +11,7 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use crate::alarms::Alarms;
 use crate::background::Chore;
+use crate::build::Builds;
 use crate::cache::HotCheckpoints;
 use crate::catalog::Catalog;
 use crate::checkpoint::KeptCheckpoint;
@@ -19,7 +20,7 @@ use crate::directory::Directory;
 use crate::pool::Pool;
 use crate::sandbox::Sandbox;
 use crate::{
-    Baseline, Cache, CheckpointInfo, CheckpointOptions, Collection, Config, Confinement, Console,
+    Baseline, Cache, CheckpointInfo, CheckpointOptions, Collection, Config, Confinement, Console, Courier,
     CreateOptions, Error, ForkOptions, Home, HomeLock, KvmAbility, PauseOptions, Result, SandboxInfo,
     Settings, Usage, Verification, WorkerInfo, host,
 };
@@ -35,7 +36,7 @@ const SAVE_RETRY: Duration = Duration::from_secs(1);
 /// Owns a home and runs its sandboxes. A sandbox or checkpoint is named by its id, its name or the start of its id.
 ///
 /// Dropping the engine without [`Engine::shut_down`] leaves running sandboxes interrupted, as a crash does.
-pub struct Engine(Arc<Core>);
+pub struct Engine(pub(crate) Arc<Core>);
 
 pub(crate) struct Core {
     pub this: Weak<Core>,
@@ -55,6 +56,8 @@ pub(crate) struct Core {
     pub unsaved: Mutex<VecDeque<Arc<KeptCheckpoint>>>,
     /// One lock for each template and shape, held while it boots.
     pub template_turns: Mutex<HashMap<String, Arc<Mutex<()>>>>,
+    pub builds: Builds,
+    pub courier: Option<Courier>,
     /// Held from finding a name free to taking it.
     pub naming: Mutex<()>,
     /// Read-locked by whatever starts a guest. False once the engine is shutting down.
@@ -84,6 +87,7 @@ impl Engine {
             cpu_baseline,
             spare_workers,
             worker_program,
+            courier,
         } = config;
         host::make_room_for_descriptors();
         let ability = host::try_kvm();
@@ -131,6 +135,8 @@ impl Engine {
             checkpoints: checkpoints.into(),
             unsaved: Mutex::default(),
             template_turns: Mutex::default(),
+            builds: Builds::default(),
+            courier,
             naming: Mutex::default(),
             open: true.into(),
             alarms,
@@ -170,6 +176,7 @@ impl Engine {
     }
 
     /// Starts a sandbox from a template. The same name, template and shape again give the existing sandbox.
+    /// [`Self::options_for`] gives the shape that a template was built with.
     pub fn create(&self, options: CreateOptions) -> Result<SandboxInfo> {
         self.0.create(&options.validated()?)
     }
@@ -316,12 +323,12 @@ impl Engine {
         self.0.usage()
     }
 
-    /// Frees now what nothing needs, also from the layers of paused sandboxes.
+    /// Frees now what nothing needs, also from the layers of paused sandboxes, and empties the build cache.
     pub fn collect(&self) -> Result<Collection> {
         self.0.collect_thoroughly()
     }
 
-    /// Reads everything that is stored, and names what is damaged. A damaged template is dropped.
+    /// Reads everything that is stored, and names what is damaged. What can be made again is then dropped.
     pub fn verify(&self) -> Result<Verification> {
         self.0.verify()
     }
@@ -339,9 +346,12 @@ impl Engine {
         self.0.pool.refill()
     }
 
-    /// Makes every sandbox and checkpoint durable and starts no more. If that fails, the engine stays open.
+    /// Ends builds, makes every sandbox and checkpoint durable, and starts no more. If that fails, the engine stays open.
     pub fn shut_down(&self) -> Result<()> {
+        // A template that is booting holds the engine open, and a build may begin until that is closed.
+        self.0.builds.stop();
         *self.0.open.write() = false;
+        self.0.builds.stop();
         self.0
             .save_checkpoints()
             .and_then(|()| self.0.pause_all())
@@ -380,7 +390,7 @@ enum Named {
 }
 
 impl Core {
-    fn find(&self, reference: &str) -> Result<Arc<Sandbox>> {
+    pub fn find(&self, reference: &str) -> Result<Arc<Sandbox>> {
         self.sandboxes.read().find(reference)?.ok_or_else(|| Error::no_sandbox(reference))
     }
 

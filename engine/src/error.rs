@@ -56,6 +56,11 @@ impl Error {
         Self::new(ErrorKind::NotFound, format!("there is no sandbox {reference:?}; `forkling ls` lists them"))
     }
 
+    pub fn no_template(reference: &str) -> Self {
+        let message = format!("there is no template {reference:?}; `forkling template ls` lists them");
+        Self::new(ErrorKind::NotFound, message)
+    }
+
     pub(crate) fn invalid(message: impl Display) -> Self {
         Self::new(ErrorKind::Invalid, message)
     }

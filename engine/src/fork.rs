@@ -77,7 +77,14 @@ impl Core {
             checkpoint: durable,
             settings: options.settings.clone().into(),
         }];
-        self.register(&records)?;
+        // A template that was rebuilt or removed just now has taken its checkpoint's row with it.
+        self.register(&records).or_else(|error| match self.catalog.has(durable.id) {
+            true => Err(error),
+            false => self.catalog.write(Survives::PowerCut, |change| {
+                change.add_checkpoint(&checkpoint, durable.sealed_at)?;
+                change.add_sandbox(&records[0])
+            }),
+        })?;
         let mut created = self
             .start_all(&checkpoint, &records, || ())
             .map_err(|error| error.during("cannot create a sandbox"))?;

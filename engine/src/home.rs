@@ -51,6 +51,11 @@ impl Home {
         self.0.join("incoming")
     }
 
+    /// Images that were pulled for builds.
+    pub(crate) fn downloads(&self) -> PathBuf {
+        self.0.join("downloads")
+    }
+
     pub(crate) fn catalog(&self) -> PathBuf {
         self.0.join("catalog.sqlite")
     }

@@ -7,6 +7,7 @@
 mod alarms;
 mod assets;
 mod background;
+mod build;
 mod cache;
 mod catalog;
 mod checkpoint;
@@ -19,6 +20,7 @@ mod fork;
 mod guest;
 mod home;
 mod host;
+mod library;
 mod lifecycle;
 mod pool;
 mod recipe;
@@ -31,21 +33,26 @@ mod types;
 mod upkeep;
 
 pub use assets::{Cache, Progress};
+pub use build::{Action, Base, BuildOptions, Cancel, LogLine, Login, Source, Step};
+#[doc(hidden)]
+pub use build::{Courier, Errand};
 pub use config::Config;
 pub use console::Console;
 pub use engine::Engine;
 pub use error::{Error, ErrorKind, Result};
 #[doc(hidden)]
 pub use forkling_snapshot::FAILPOINT_VARIABLE;
+pub use forkling_sources as sources;
 pub use home::{Home, HomeLock};
 pub use host::{
     Baseline, Confinement, KvmAbility, check_kernel, check_lazy_paging, run_worker_if_asked, try_kvm,
 };
+pub use library::{DEFAULT_TAG, TagInfo, TemplateInfo, split_template};
 #[doc(hidden)]
 pub use recipe::Recipe;
 pub use settings::{Lifetime, OnTimeout, Settings, Traffic};
 pub use shape::{Shape, format_size, parse_size};
-pub use template::{DEFAULT_TEMPLATE, PROBE_TEMPLATE};
+pub use template::{DEFAULT_TEMPLATE, PROBE_TEMPLATE, is_built_in};
 pub use types::{
     CheckpointInfo, CheckpointOptions, CreateOptions, DurablePoint, ForkOptions, PauseOptions, SandboxId,
     SandboxInfo, State, WorkerInfo,

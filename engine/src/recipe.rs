@@ -41,13 +41,16 @@ impl Recipe {
                 format!("the kernel or disk of {template} has not been built; run `forkling setup`");
             return Err(Error::new(ErrorKind::NeedsSetup, message));
         };
-        let warm_up = match image {
+        Ok(Self { kernel: Some(kernel), linux: Some(LinuxRecipe { disk, warm_up: Self::warm_up(image) }) })
+    }
+
+    pub(crate) fn warm_up(image: Image) -> &'static str {
+        match image {
             Image::Base => include_str!("warm_up/base.py"),
             Image::CodeInterpreter => {
                 concat!(include_str!("warm_up/base.py"), include_str!("warm_up/code_interpreter.py"))
             }
-        };
-        Ok(Self { kernel: Some(kernel), linux: Some(LinuxRecipe { disk, warm_up }) })
+        }
     }
 
     pub(crate) fn default_kernel(cache: &Cache) -> Result<File> {

@@ -20,14 +20,14 @@ use crate::catalog::{Durable, Survives};
 use crate::engine::Core;
 use crate::guest::{BOOT_TIME, Guest};
 use crate::recipe::AGENT;
-use crate::{Baseline, CreateOptions, Error, ErrorKind, KvmAbility, Recipe, Result, Shape, format_size};
+use crate::{Baseline, CreateOptions, Error, KvmAbility, Recipe, Result, Shape, format_size};
 
 pub const DEFAULT_TEMPLATE: &str = "code-interpreter-v1";
 /// The probe guest: no Linux and no agent, only commands on its serial port.
 pub const PROBE_TEMPLATE: &str = "probe";
 
 /// What a boot and its seal take at most, page structures aside.
-const BOOT_MEMORY: u64 = 768 << 20;
+pub(crate) const BOOT_MEMORY: u64 = 768 << 20;
 
 static PROGRAMS: LazyLock<String> =
     LazyLock::new(|| blake3::Hasher::new().update(AGENT).update(PROBE).finalize().to_string());
@@ -35,19 +35,23 @@ static PROGRAMS: LazyLock<String> =
 /// The disk of a template, or `None` for the probe.
 pub(crate) fn image_of(template: &str) -> Result<Option<DefaultDisk>> {
     match DefaultDisk::from_name(template) {
-        None if template != PROBE_TEMPLATE => {
-            let known = DefaultDisk::ALL.map(DefaultDisk::name).join(", ");
-            let message =
-                format!("there is no template {template:?}; the templates are {known} and {PROBE_TEMPLATE}");
-            Err(Error::new(ErrorKind::NotFound, message))
-        }
+        None if template != PROBE_TEMPLATE => Err(Error::no_template(template)),
         image => Ok(image),
     }
 }
 
+/// Whether the template comes with Forkling, rather than from a build.
+pub fn is_built_in(template: &str) -> bool {
+    image_of(template).is_ok()
+}
+
+pub(crate) fn key_of(template: &str, Shape { cpus, memory_bytes, disk_bytes }: Shape) -> String {
+    format!("{template},cpus={cpus},memory={}M,disk={}M", memory_bytes >> 20, disk_bytes >> 20)
+}
+
 /// Stands for all that decides a template's contents. When it changes, the template boots anew. Files in
 /// the cache are named after their contents, and a user's kernel is part of the template's key.
-fn fingerprint(Recipe { kernel, linux }: &Recipe, own_kernel: bool, baseline: Option<Baseline>) -> String {
+pub(crate) fn fingerprint(Recipe { kernel, linux }: &Recipe, own_kernel: bool, baseline: Option<Baseline>) -> String {
     let name = |path: Option<&Path>| {
         path.and_then(Path::file_name).unwrap_or_default().to_string_lossy().into_owned()
     };
@@ -61,14 +65,11 @@ impl Core {
     /// The checkpoint that sandboxes with these options start from. Boots it if need be.
     pub(crate) fn template(&self, options: &CreateOptions) -> Result<(Durable, Arc<Checkpoint>)> {
         let CreateOptions { template, shape, kernel, name: _, settings: _ } = options;
-        let Shape { cpus, memory_bytes, disk_bytes } = shape;
+        if !is_built_in(template) {
+            return self.built_template(options);
+        }
         let kernel_key = kernel.as_deref().map(file_key).transpose()?.map(|key| format!(",kernel={key}"));
-        let key = format!(
-            "{template},cpus={cpus},memory={}M,disk={}M{}",
-            memory_bytes >> 20,
-            disk_bytes >> 20,
-            kernel_key.unwrap_or_default()
-        );
+        let key = key_of(template, *shape) + &kernel_key.unwrap_or_default();
 
         let turn = self.template_turns.lock().entry(key.clone()).or_default().clone();
         let _turn = turn.lock();
@@ -85,11 +86,7 @@ impl Core {
                 Err(error) => tracing::warn!("booting the template {template} anew: {error}"),
             }
         }
-        if let (Some(_), KvmAbility::UserModeOnly(reason)) = (image_of(template)?, &self.ability) {
-            return Err(Error::failed(format!(
-                "Linux cannot run here: {reason}; run `forkling stop` and unset FORKLING_HOST to use the emulated host"
-            )));
-        }
+        image_of(template)?.map(|_| self.check_linux()).transpose()?;
         let (fingerprint, recipe) = recipe?;
 
         let build = || -> Result<_> {
@@ -109,7 +106,14 @@ impl Core {
         })
     }
 
-    fn disk(&self, PackedDisk { raw, packed, id }: &PackedDisk, size: u64) -> Result<Image> {
+    pub(crate) fn check_linux(&self) -> Result<()> {
+        let KvmAbility::UserModeOnly(reason) = &self.ability else { return Ok(()) };
+        Err(Error::failed(format!(
+            "Linux cannot run here: {reason}; run `forkling stop` and unset FORKLING_HOST to use the emulated host"
+        )))
+    }
+
+    pub(crate) fn disk(&self, PackedDisk { raw, packed, id }: &PackedDisk, size: u64) -> Result<Image> {
         let least = raw.metadata().map_err(Error::on_file("read", raw))?.len();
         if size < least {
             return Err(Error::invalid(format!("its disk needs at least {}", format_size(least))));
@@ -155,7 +159,7 @@ impl Core {
     }
 }
 
-fn warm(guest: &Guest, code: &str) -> Result<()> {
+pub(crate) fn warm(guest: &Guest, code: &str) -> Result<()> {
     let failed = |cause: &dyn std::fmt::Display| Error::failed(format!("its Python did not start: {cause}"));
     match client::eval(guest.agent(Some(BOOT_TIME))?, code, |_| {}).map_err(|error| failed(&error))?.error {
         Some(exception) => Err(failed(&format_args!("{}: {}", exception.name, exception.value))),

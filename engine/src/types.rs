@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::guest::random_bytes;
-use crate::{DEFAULT_TEMPLATE, Error, Result, Settings, Shape, template};
+use crate::{DEFAULT_TAG, DEFAULT_TEMPLATE, Error, Result, Settings, Shape, split_template};
 
 const MAX_NAME: usize = 63;
 
@@ -62,6 +62,7 @@ impl State {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct CreateOptions {
+    /// `NAME[:TAG]`.
     pub template: String,
     pub name: Option<String>,
     pub shape: Shape,
@@ -96,8 +97,10 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
 
 impl CreateOptions {
     /// Refuses what is wrong whatever the home holds, and rounds the shape.
-    pub fn validated(self) -> Result<Self> {
-        template::image_of(&self.template)?;
+    pub fn validated(mut self) -> Result<Self> {
+        if let (name, Some(DEFAULT_TAG)) = split_template(&self.template)? {
+            self.template = name.to_owned();
+        }
         self.name.as_deref().map(check_name).transpose()?;
         self.settings.check()?;
         self.kernel.as_deref().map(crate::check_kernel).transpose()?;

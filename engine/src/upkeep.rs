@@ -1,9 +1,9 @@
 //! Looking after the store: `df`, `gc` and `verify`, and the collection that runs by itself.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use forkling_snapshot::{Checkpoint, Pins, Verifier};
+use forkling_snapshot::{Checkpoint, CheckpointId, LayerId, Pins, Verifier};
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::{Durable, Holding, Record, Survives};
@@ -12,7 +12,7 @@ use crate::sandbox::Sandbox;
 use crate::{Error, Result, State};
 
 /// Something that keeps a checkpoint in the store.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Holder {
     pub kind: HolderKind,
@@ -21,23 +21,29 @@ pub struct Holder {
     pub name: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum HolderKind {
     Sandbox,
     Checkpoint,
+    /// One shape of a template, which can be booted again.
     Template,
+    /// One build of a user's template.
+    BuiltTemplate,
+    BuildCache,
 }
 
 impl HolderKind {
-    pub(crate) const ALL: [Self; 3] = [Self::Sandbox, Self::Checkpoint, Self::Template];
+    pub(crate) const ALL: [Self; 5] = [Self::Sandbox, Self::Checkpoint, Self::Template, Self::BuiltTemplate, Self::BuildCache];
 
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Sandbox => "sandbox",
             Self::Checkpoint => "checkpoint",
             Self::Template => "template",
+            Self::BuiltTemplate => "built_template",
+            Self::BuildCache => "build_cache",
         }
     }
 }
@@ -91,6 +97,22 @@ pub struct Damage {
     pub problems: Vec<String>,
 }
 
+type Held = (Holder, Vec<CheckpointId>, HashSet<LayerId>);
+
+/// Joins the checkpoints of a holder that has several, and keeps the order.
+fn by_holder(holdings: Vec<Holding>) -> Vec<Held> {
+    let (mut all, mut places) = (Vec::<Held>::new(), HashMap::new());
+    for Holding { holder, checkpoint, layers } in holdings {
+        let place = *places.entry(holder.clone()).or_insert(all.len());
+        if place == all.len() {
+            all.push((holder, Vec::new(), HashSet::new()));
+        }
+        all[place].1.push(checkpoint);
+        all[place].2.extend(layers);
+    }
+    all
+}
+
 impl Core {
     /// Frees the files and the RAM that nothing needs.
     pub(crate) fn collect_now(&self) -> Result<()> {
@@ -130,6 +152,8 @@ impl Core {
 
     pub(crate) fn collect_thoroughly(&self) -> Result<Collection> {
         let before = self.store.sizes()?.total;
+        self.catalog.write_freeing(|change| change.keep_steps(0))?;
+        self.builds.if_idle(|| _ = std::fs::remove_dir_all(self.home.downloads()));
         self.collect_now()?;
         let sandboxes = self.sandboxes.read().all();
         // One sandbox that is damaged must not keep the others from being seen to.
@@ -142,18 +166,18 @@ impl Core {
     }
 
     pub(crate) fn usage(&self) -> Result<Usage> {
-        let (holdings, sizes, folder) = (self.catalog.holdings()?, self.store.sizes()?, self.home.store());
+        let (holdings, sizes, folder) = (by_holder(self.catalog.holdings()?), self.store.sizes()?, self.home.store());
         let (mut layer_users, mut checkpoint_users) =
             (HashMap::<_, usize>::new(), HashMap::<_, usize>::new());
-        for holding in &holdings {
-            *checkpoint_users.entry(holding.checkpoint).or_default() += 1;
-            holding.layers.iter().for_each(|layer| *layer_users.entry(*layer).or_default() += 1);
+        for (_, checkpoints, layers) in &holdings {
+            checkpoints.iter().for_each(|id| *checkpoint_users.entry(*id).or_default() += 1);
+            layers.iter().for_each(|layer| *layer_users.entry(*layer).or_default() += 1);
         }
-        let usage_of = |Holding { holder, checkpoint, layers }| {
+        let usage_of = |(holder, checkpoints, layers): Held| {
             let files = layers.iter().map(|layer| (sizes.layers.get(layer), layer_users[layer]));
             let (mut own_bytes, mut total_bytes) = (0, 0);
             for (size, users) in
-                files.chain([(sizes.checkpoints.get(&checkpoint), checkpoint_users[&checkpoint])])
+                files.chain(checkpoints.iter().map(|id| (sizes.checkpoints.get(id), checkpoint_users[id])))
             {
                 total_bytes += size.unwrap_or(&0);
                 own_bytes += size.filter(|_| users == 1).unwrap_or(&0);
@@ -176,16 +200,20 @@ impl Core {
             found.entry(checkpoint).or_insert_with(|| verifier.check(checkpoint));
         }
         // Asked again, since the files of a checkpoint that was let go meanwhile are rightly missing.
-        let damage_of = |Holding { holder, checkpoint, .. }| {
-            let problems = found.get(&checkpoint).filter(|problems| !problems.is_empty())?;
-            Some(Damage { holder, problems: problems.clone() })
+        let damage_of = |(holder, checkpoints, _): Held| {
+            let mut problems: Vec<_> = checkpoints.iter().filter_map(|id| found.get(id)).flatten().cloned().collect();
+            problems.sort();
+            problems.dedup();
+            (!problems.is_empty()).then_some(Damage { holder, problems })
         };
-        let damaged: Vec<_> = self.catalog.holdings()?.into_iter().filter_map(damage_of).collect();
-        // A template holds nothing of the user's, and boots anew when it is next needed.
-        for Damage { holder, .. } in
-            damaged.iter().filter(|damage| damage.holder.kind == HolderKind::Template)
-        {
-            self.catalog.write_freeing(|change| change.remove_template(&holder.id))?;
+        let damaged: Vec<_> = by_holder(self.catalog.holdings()?).into_iter().filter_map(damage_of).collect();
+        // These hold nothing that cannot be made again when it is next needed.
+        for Damage { holder, .. } in &damaged {
+            match holder.kind {
+                HolderKind::Template => self.catalog.write_freeing(|change| change.remove_template(&holder.id))?,
+                HolderKind::BuildCache => self.catalog.write_freeing(|change| change.keep_steps(0))?,
+                _ => {}
+            }
         }
         Ok(Verification { checkpoints: found.len(), layers: verifier.layers_read(), damaged })
     }

@@ -57,6 +57,11 @@ impl Image {
         Self { windows, map: ExtentMap::default(), newest: None, hot: Arc::default() }
     }
 
+    /// The same, with zeros added if it has less than `size` bytes.
+    pub fn grown(&self, size: u64) -> Self {
+        Self { windows: self.windows.max(Self::zeros(size).windows), ..self.clone() }
+    }
+
     pub fn size(&self) -> u64 {
         Window(self.windows).offset()
     }

@@ -17,7 +17,7 @@ pub(crate) struct Change<'a> {
 }
 
 impl Change<'_> {
-    fn execute(&self, statement: &str, values: impl Params) -> Result<()> {
+    pub(super) fn execute(&self, statement: &str, values: impl Params) -> Result<()> {
         self.transaction.prepare_cached(statement)?.execute(values).map(drop)
     }
 
@@ -26,11 +26,12 @@ impl Change<'_> {
         self.transaction.prepare_cached(statement)?.query_row([key], rows::checkpoint).optional()
     }
 
-    fn release(&mut self, id: Option<CheckpointId>) -> Result<()> {
+    pub(super) fn release(&mut self, id: Option<CheckpointId>) -> Result<()> {
         let Some(id) = id else { return Ok(()) };
         let mut delete = self.transaction.prepare_cached(
             "DELETE FROM checkpoints WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE checkpoint = ?1) \
              AND NOT EXISTS (SELECT 1 FROM kept WHERE checkpoint = ?1) \
+             AND NOT EXISTS (SELECT 1 FROM builds WHERE checkpoint = ?1 OR files = ?1) \
              AND NOT EXISTS (SELECT 1 FROM templates WHERE checkpoint = ?1) RETURNING layers",
         )?;
         let layers = delete.query_row([id.to_string()], rows::layers).optional()?;

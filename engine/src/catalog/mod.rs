@@ -1,5 +1,6 @@
 //! The catalog: what exists, which durable checkpoint each thing rests on, and so which files must stay.
 
+mod builds;
 mod change;
 mod rows;
 
@@ -9,6 +10,7 @@ use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+pub(crate) use builds::Built;
 pub(crate) use change::Change;
 use forkling_snapshot::{CheckpointId, LayerId, Pins, failpoint};
 use parking_lot::Mutex;
@@ -157,8 +159,15 @@ impl Catalog {
         let query = "SELECT kind, holder, name, checkpoint, layers FROM (\
              SELECT 'sandbox' kind, id holder, name, checkpoint FROM sandboxes UNION ALL \
              SELECT 'checkpoint', checkpoint, name, checkpoint FROM kept UNION ALL \
+             SELECT 'built_template', id, name, checkpoint FROM builds UNION ALL \
+             SELECT 'built_template', id, name, files FROM builds UNION ALL \
+             SELECT 'build_cache', 'steps', NULL, checkpoint FROM steps UNION ALL \
              SELECT 'template', key, NULL, checkpoint FROM templates) JOIN checkpoints ON id = checkpoint";
         self.select(query, [], Holding::of)
+    }
+
+    pub fn has(&self, id: CheckpointId) -> bool {
+        self.inner.lock().checkpoints.contains(&id)
     }
 
     /// The console as it was when the sandbox last stopped.
@@ -179,6 +188,7 @@ impl Catalog {
         let mut select = inner.connection.prepare_cached(
             "SELECT layers FROM checkpoints WHERE id = ?1 AND 1 = (SELECT count(*) FROM (\
              SELECT 1 FROM sandboxes WHERE checkpoint = ?1 UNION ALL SELECT 1 FROM kept WHERE checkpoint = ?1 \
+             UNION ALL SELECT 1 FROM builds WHERE checkpoint = ?1 \
              UNION ALL SELECT 1 FROM templates WHERE checkpoint = ?1 LIMIT 2))",
         )?;
         let named = select.query_row([id.to_string()], rows::layers).optional()?.unwrap_or_default();

@@ -57,11 +57,11 @@ fn number(row: &Row<'_>, column: &str) -> Result<u64> {
     row.get(column).map(i64::cast_unsigned)
 }
 
-fn time(row: &Row<'_>, column: &str) -> Result<SystemTime> {
+pub(super) fn time(row: &Row<'_>, column: &str) -> Result<SystemTime> {
     Ok(SystemTime::UNIX_EPOCH + Duration::from_micros(number(row, column)?))
 }
 
-fn parsed<T>(row: &Row<'_>, column: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<T> {
+pub(super) fn parsed<T>(row: &Row<'_>, column: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<T> {
     let text: String = row.get(column)?;
     parse(&text).ok_or_else(|| {
         Error::FromSqlConversionFailure(0, Type::Text, format!("{text:?} is no {column}").into())

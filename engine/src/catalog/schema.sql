@@ -43,3 +43,33 @@ CREATE TABLE kept (
     disk_bytes INTEGER NOT NULL,
     settings TEXT NOT NULL
 ) STRICT;
+
+-- The templates that users built. A build goes with its last tag. Its other shapes are rows of `templates`,
+-- whose keys start with NAME@ID.
+CREATE TABLE builds (
+    id TEXT PRIMARY KEY,
+    name TEXT NOT NULL,
+    -- The JSON of `Blueprint`, in ../library.rs.
+    blueprint TEXT NOT NULL,
+    checkpoint TEXT NOT NULL REFERENCES checkpoints,
+    -- The disk alone, from before the start command. A probe guest has none.
+    files TEXT REFERENCES checkpoints
+) STRICT;
+CREATE INDEX builds_by_name ON builds (name);
+CREATE INDEX builds_by_checkpoint ON builds (checkpoint);
+CREATE INDEX builds_by_files ON builds (files);
+
+CREATE TABLE tags (
+    name TEXT NOT NULL,
+    tag TEXT NOT NULL,
+    build TEXT NOT NULL REFERENCES builds,
+    assigned_at INTEGER NOT NULL,
+    PRIMARY KEY (name, tag)
+) STRICT;
+
+-- The build cache: the disk after each step, under a hash of all that led to it.
+CREATE TABLE steps (
+    key TEXT PRIMARY KEY,
+    checkpoint TEXT NOT NULL REFERENCES checkpoints,
+    used_at INTEGER NOT NULL
+) STRICT;

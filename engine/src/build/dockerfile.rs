@@ -1,0 +1,144 @@
+//! A Dockerfile's stages. Only those that the target needs are built.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use forkling_protocol::Command;
+use forkling_sources::dockerfile::{Dockerfile, Instruction, Step, Variables};
+
+use super::Builder;
+use super::stage::Stage;
+use crate::template::is_built_in;
+use crate::{Error, Result, split_template};
+
+/// Stages are built by recursion.
+const MAX_STAGES: usize = 100;
+
+/// The file, and the index of the stage to build.
+pub(super) fn parse(text: &str, target: Option<&str>) -> Result<(Dockerfile, usize)> {
+    let file = Dockerfile::parse(text.as_bytes()).map_err(|error| Error::from(error).during("the Dockerfile"))?;
+    let count = file.stages.len();
+    if count > MAX_STAGES {
+        return Err(Error::invalid(format!("a Dockerfile has at most {MAX_STAGES} stages, not {count}")));
+    }
+    let find = |name| file.stage(name, count).ok_or_else(|| Error::invalid(format!("the Dockerfile has no stage {name:?}")));
+    let index = target.map_or(Ok(count - 1), find)?;
+    Ok((file, index))
+}
+
+struct Plan<'a> {
+    file: &'a Dockerfile,
+    context: Option<&'a Path>,
+    given: &'a Variables,
+    globals: Variables,
+    /// Each with its ARGs, which a stage that is built on it inherits.
+    done: HashMap<usize, (Stage, Variables)>,
+}
+
+impl Builder<'_> {
+    pub(super) fn dockerfile(
+        &mut self,
+        text: &str,
+        context: Option<&Path>,
+        given: &Variables,
+        target: Option<&str>,
+    ) -> Result<Stage> {
+        let (file, index) = parse(text, target)?;
+        let mut plan = Plan { file: &file, context, given, globals: file.global_args(given)?, done: HashMap::new() };
+        Ok(self.stage(&mut plan, index)?.0)
+    }
+
+    fn stage(&mut self, plan: &mut Plan<'_>, index: usize) -> Result<(Stage, Variables)> {
+        if let Some(done) = plan.done.get(&index) {
+            return Ok(done.clone());
+        }
+        let (file, written) = (plan.file, &plan.file.stages[index]);
+        let title = |number: usize, line: usize, text: &str| {
+            let name = written.name.as_ref().map(|name| format!("{name} ")).unwrap_or_default();
+            format!("[{name}{number}/{}] line {line}: {text}", written.steps.len() + 1)
+        };
+        let base = file.base(written, &plan.globals)?;
+        let earlier = file.stage(&base, index).map(|earlier| self.stage(plan, earlier)).transpose()?;
+        let (mut stage, mut args) = self.titled(&title(1, written.line, &format!("FROM {base}")), |this| {
+            earlier.map_or_else(|| Ok((this.outside(&base)?, Variables::new())), Ok)
+        })?;
+        let mut has_cmd = false;
+        for (step @ Step { line, text, .. }, number) in written.steps.iter().zip(2..) {
+            let instruction = file.expand(step, &stage.variables(&args))?;
+            let source = match &instruction {
+                Instruction::Copy(copy) => copy.from.as_ref().and_then(|name| file.stage(name, index)),
+                _ => None,
+            };
+            let source = source.map(|earlier| self.stage(plan, earlier)).transpose()?;
+            self.titled(&title(number, *line, text), |this| {
+                let config = &mut stage.config;
+                match instruction {
+                    Instruction::Run(command) => {
+                        let command = Command {
+                            argv: command.argv(&config.shell),
+                            env: args.clone().into_iter().chain(config.env.clone()).collect(),
+                            cwd: Some(config.workdir.clone().unwrap_or_else(|| "/".to_owned())),
+                            user: config.user.clone(),
+                            ..Command::default()
+                        };
+                        this.run(&mut stage, &command)?;
+                    }
+                    Instruction::Copy(mut copy) => {
+                        copy.destination = stage.locate(&copy.destination, "/");
+                        match (source, &copy.from, plan.context) {
+                            (Some((source, _)), ..) => this.copy_from(&mut stage, &source, &copy)?,
+                            (None, Some(name), _) if file.stage(name, file.stages.len()).is_some() => {
+                                return Err(Error::invalid(format!("the stage {name} must come before this one")));
+                            }
+                            (None, Some(name), _) => {
+                                let source = this.outside(name)?;
+                                this.copy_from(&mut stage, &source, &copy)?;
+                            }
+                            (None, None, Some(context)) => this.copy(&mut stage, context, &copy)?,
+                            (None, None, None) => return Err(Error::invalid("the build has no context")),
+                        }
+                    }
+                    Instruction::Workdir(folder) => {
+                        let folder = stage.locate(&folder, "/");
+                        this.set_workdir(&mut stage, &folder)?;
+                    }
+                    Instruction::Env(pairs) => config.env.extend(pairs),
+                    Instruction::Arg(declared) => {
+                        for (name, default) in declared {
+                            let value = plan.given.get(&name).or(default.as_ref()).or(plan.globals.get(&name));
+                            args.extend(value.cloned().map(|value| (name, value)));
+                        }
+                    }
+                    Instruction::User(user) => config.user = Some(user),
+                    Instruction::Shell(shell) => config.shell = shell,
+                    Instruction::Cmd(command) => {
+                        (config.cmd, has_cmd, stage.sets_command) = (command.argv(&config.shell), true, true);
+                    }
+                    Instruction::Entrypoint(command) => {
+                        // The base's CMD was meant for another program.
+                        config.cmd.retain(|_| has_cmd);
+                        (config.entrypoint, stage.sets_command) = (command.argv(&config.shell), true);
+                    }
+                    Instruction::NoEffect => {}
+                }
+                Ok(())
+            })?;
+        }
+        plan.done.insert(index, (stage.clone(), args.clone()));
+        Ok((stage, args))
+    }
+
+    /// What a name that is no stage stands for: a template if there is one, and else an image.
+    fn outside(&mut self, name: &str) -> Result<Stage> {
+        // Or `FROM python` would mean something else the second time that `python` is built.
+        let is_own = split_template(name).is_ok_and(|(bare, tag)| {
+            let tag = tag.unwrap_or(crate::DEFAULT_TAG).to_owned();
+            self.options.name_and_tags().is_ok_and(|(own, tags)| own == bare && tags.contains(&tag))
+        });
+        match name {
+            "scratch" => self.default_disk(None),
+            _ if is_built_in(name) || !is_own && self.core.built(name).is_ok() => self.template(name),
+            _ => self.image(name),
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! The catalog's tables of built templates, their tags, and the build cache.
+
+use std::time::SystemTime;
+
+use forkling_snapshot::CheckpointId;
+use rusqlite::{Row, params};
+
+use super::rows::{self, micros};
+use super::{Catalog, Change, Durable};
+use crate::Result;
+use crate::library::Blueprint;
+
+/// Beyond this many, the steps that were used longest ago leave the cache.
+const MAX_STEPS: u32 = 256;
+
+/// One build of a user's template.
+#[derive(Clone)]
+pub(crate) struct Built {
+    pub id: String,
+    pub name: String,
+    pub blueprint: Blueprint,
+    pub warm: Durable,
+    pub files: Option<CheckpointId>,
+}
+
+impl Built {
+    fn of(row: &Row<'_>) -> rusqlite::Result<Self> {
+        let has_files = row.get::<_, Option<String>>("files")?.is_some();
+        Ok(Self {
+            id: row.get("id")?,
+            name: row.get("name")?,
+            blueprint: rows::parsed(row, "blueprint", |json| serde_json::from_str(json).ok())?,
+            warm: Durable::of(row)?,
+            files: has_files.then(|| rows::parsed(row, "files", |id| id.parse().ok())).transpose()?,
+        })
+    }
+}
+
+impl Catalog {
+    /// The builds of one template or of all, oldest first.
+    pub fn builds(&self, name: Option<&str>) -> Result<Vec<Built>> {
+        let query = "SELECT b.*, sealed_at FROM builds b JOIN checkpoints c ON c.id = checkpoint \
+             WHERE ?1 IS NULL OR name = ?1 ORDER BY sealed_at";
+        self.select(query, [name], Built::of)
+    }
+
+    /// The build that has this tag, or this id.
+    pub fn build(&self, name: &str, tag: &str) -> Result<Option<Built>> {
+        let query = "SELECT b.*, sealed_at FROM builds b JOIN checkpoints c ON c.id = checkpoint WHERE name = ?1 \
+             AND b.id = coalesce((SELECT build FROM tags WHERE name = ?1 AND tag = ?2), ?2)";
+        Ok(self.select(query, [name, tag], Built::of)?.pop())
+    }
+
+    pub fn tags(&self, Built { name, id, .. }: &Built) -> Result<Vec<(String, SystemTime)>> {
+        let query = "SELECT tag, assigned_at FROM tags WHERE name = ? AND build = ? ORDER BY tag";
+        self.select(query, [name, id], |row| Ok((row.get("tag")?, rows::time(row, "assigned_at")?)))
+    }
+
+    pub fn step(&self, key: &str) -> Result<Option<CheckpointId>> {
+        Ok(self.select("SELECT checkpoint FROM steps WHERE key = ?", [key], rows::checkpoint)?.pop())
+    }
+}
+
+impl Change<'_> {
+    /// Runs a `DELETE` that returns the `checkpoint` of each row, and lets go of those.
+    fn delete_holders(&mut self, statement: &str, values: impl rusqlite::Params) -> rusqlite::Result<()> {
+        let held: rusqlite::Result<Vec<_>> =
+            self.transaction.prepare_cached(statement)?.query_map(values, rows::checkpoint)?.collect();
+        held?.into_iter().try_for_each(|id| self.release(Some(id)))
+    }
+
+    /// The same change must tag it.
+    pub fn add_build(&self, Built { id, name, blueprint, warm, files }: &Built) -> rusqlite::Result<()> {
+        let blueprint = serde_json::to_string(blueprint).expect("plain data always encodes");
+        let values = params![id, name, blueprint, warm.id.to_string(), files.map(|id| id.to_string())];
+        self.execute("INSERT INTO builds VALUES (?, ?, ?, ?, ?)", values)
+    }
+
+    pub fn tag(&mut self, Built { name, id, .. }: &Built, tags: &[String]) -> rusqlite::Result<()> {
+        for tag in tags {
+            let values = params![name, tag, id, micros(SystemTime::now())];
+            self.execute("INSERT OR REPLACE INTO tags VALUES (?, ?, ?, ?)", values)?;
+        }
+        self.remove_untagged(name)
+    }
+
+    /// Without a tag, removes them all.
+    pub fn untag(&mut self, name: &str, tag: Option<&str>) -> rusqlite::Result<()> {
+        self.execute("DELETE FROM tags WHERE name = ?1 AND (?2 IS NULL OR tag = ?2)", params![name, tag])?;
+        self.remove_untagged(name)
+    }
+
+    fn remove_untagged(&mut self, name: &str) -> rusqlite::Result<()> {
+        let statement = "DELETE FROM builds WHERE name = ?1 AND id NOT IN (SELECT build FROM tags WHERE name = ?1) \
+             RETURNING id, checkpoint, files";
+        let parse = |row: &Row<'_>| {
+            let files = row.get::<_, Option<String>>("files")?.and_then(|id| id.parse().ok());
+            Ok((row.get::<_, String>("id")?, rows::checkpoint(row)?, files))
+        };
+        let removed: rusqlite::Result<Vec<_>> =
+            self.transaction.prepare_cached(statement)?.query_map([name], parse)?.collect();
+        for (id, warm, files) in removed? {
+            self.release(Some(warm))?;
+            self.release(files)?;
+            let shapes = "DELETE FROM templates WHERE instr(key, ?) = 1 RETURNING checkpoint";
+            self.delete_holders(shapes, [format!("{name}@{id},")])?;
+        }
+        Ok(())
+    }
+
+    /// Fails with `QueryReturnedNoRows` if the build has been removed.
+    pub fn check_build(&self, id: &str) -> rusqlite::Result<()> {
+        self.transaction.query_row("SELECT 1 FROM builds WHERE id = ?", [id], |_| Ok(()))
+    }
+
+    pub fn put_step(&mut self, key: &str, checkpoint: CheckpointId) -> rusqlite::Result<()> {
+        self.delete_holders("DELETE FROM steps WHERE key = ? RETURNING checkpoint", [key])?;
+        let values = params![key, checkpoint.to_string(), micros(SystemTime::now())];
+        self.execute("INSERT INTO steps VALUES (?, ?, ?)", values)?;
+        self.keep_steps(MAX_STEPS)
+    }
+
+    pub fn touch_step(&self, key: &str) -> rusqlite::Result<()> {
+        self.execute("UPDATE steps SET used_at = ? WHERE key = ?", params![micros(SystemTime::now()), key])
+    }
+
+    /// Empties the build cache but for the `count` steps that were used last.
+    pub fn keep_steps(&mut self, count: u32) -> rusqlite::Result<()> {
+        let statement = "DELETE FROM steps WHERE key NOT IN (SELECT key FROM steps ORDER BY used_at DESC LIMIT ?) \
+             RETURNING checkpoint";
+        self.delete_holders(statement, [count])
+    }
+}
