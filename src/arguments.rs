@@ -10,6 +10,7 @@ use forkling_engine::{Baseline, DEFAULT_TEMPLATE, parse_size};
 use forkling_server::LevelFilter;
 
 use crate::guest::ExecOptions;
+use crate::templates::TemplateCommand;
 
 /// Pause a Linux sandbox, resume it in milliseconds, fork it copy-on-write.
 ///
@@ -138,12 +139,15 @@ pub enum Command {
         #[arg(required = true, value_name = "SB|CP")]
         sandboxes: Vec<String>,
     },
+    /// Build, list, tag and remove templates
+    #[command(subcommand)]
+    Template(TemplateCommand),
     /// Show what the store takes up, in all and for each thing in it
     Df {
         #[arg(long)]
         json: bool,
     },
-    /// Free now what nothing needs
+    /// Free now what nothing needs, and the build cache
     Gc {
         #[arg(long)]
         json: bool,
@@ -170,16 +174,16 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct SandboxOptions {
-    /// base, code-interpreter-v1 or probe
+    /// base, code-interpreter-v1, probe, or NAME[:TAG] of one that was built
     #[arg(short, long, default_value = DEFAULT_TEMPLATE)]
     pub template: String,
-    /// vCPUs, 1 to 32 [default: 1]
+    /// vCPUs, 1 to 32 [default: the template's, or 1]
     #[arg(long, value_name = "N")]
     pub cpus: Option<u32>,
-    /// Memory, 128M to 64G [default: 512M]
+    /// Memory, 128M to 64G [default: the template's, or 512M]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub memory: Option<u64>,
-    /// Disk, 1G to 1T; only what is written takes room [default: 10G]
+    /// Disk, 1G to 1T; only what is written takes room [default: the template's, or 10G]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub disk: Option<u64>,
     /// Boot this vmlinux or bzImage instead of Forkling's kernel

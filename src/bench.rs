@@ -46,7 +46,11 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
         !needs(Guest::Custom) || !command.is_empty(),
         "the command- rows need a command: forkling bench -- CMD"
     );
-    let custom = sandboxes::options_of(sandbox, None).validated()?;
+    ensure!(
+        forkling_engine::is_built_in(&sandbox.template),
+        "the benchmark runs in a home of its own, which has only the built-in templates"
+    );
+    let custom = sandboxes::options_of(session, sandbox, None)?.validated()?;
     let find =
         |path: PathBuf| fs::canonicalize(&path).with_context(|| format!("cannot find {}", path.display()));
     let firecracker = firecracker.map(find).transpose()?;

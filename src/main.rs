@@ -12,6 +12,7 @@ mod sandboxes;
 mod session;
 mod setup;
 mod store;
+mod templates;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
@@ -77,6 +78,7 @@ fn run(command: Command) -> Result<u8> {
         Command::Rm { sandboxes } => sandboxes::remove(&session, &sandboxes),
         Command::Cp { source, destination } => sandboxes::copy(&session, &source, &destination),
         Command::Checkpoint { sandbox, name, wait } => sandboxes::checkpoint(&session, &sandbox, name, wait),
+        Command::Template(command) => templates::template(&session, command),
         Command::Df { json } => store::usage(&session, json),
         Command::Gc { json } => store::collect(&session, json),
         Command::Verify { json } => store::verify(&session, json),

@@ -5,23 +5,32 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use forkling_engine::{CheckpointOptions, CreateOptions, ErrorKind, SandboxInfo, State};
+use forkling_engine::{CheckpointOptions, CreateOptions, ErrorKind, SandboxInfo, State, is_built_in};
 use forkling_server::Client;
 
 use crate::arguments::SandboxOptions;
 use crate::guest::{self, ExecOptions};
 use crate::session::Session;
-use crate::{FAILURE, print, report, setup};
+use crate::{FAILURE, print, report, setup, templates};
 
-pub fn options_of(arguments: SandboxOptions, name: Option<String>) -> CreateOptions {
+/// What the flags leave out of the shape is the template's.
+pub fn options_of(
+    session: &Session,
+    arguments: SandboxOptions,
+    name: Option<String>,
+) -> Result<CreateOptions> {
     let SandboxOptions { template, cpus, memory, disk, kernel } = arguments;
     let mut options = CreateOptions::default();
     (options.template, options.name, options.kernel) = (template, name, kernel);
+    options = options.validated()?;
+    if !is_built_in(&options.template) {
+        options.shape = templates::client_for(session, &options.template)?.template(&options.template)?.shape;
+    }
     let shape = &mut options.shape;
     shape.cpus = cpus.unwrap_or(shape.cpus);
     shape.memory_bytes = memory.unwrap_or(shape.memory_bytes);
     shape.disk_bytes = disk.unwrap_or(shape.disk_bytes);
-    options
+    Ok(options)
 }
 
 /// Checks the options, builds and starts what is missing, and creates the sandbox.
@@ -58,12 +67,12 @@ fn hand_over(session: &Session, path: &mut std::path::PathBuf) -> Result<tempfil
 }
 
 pub fn create(session: &Session, options: SandboxOptions, name: Option<String>) -> Result<u8> {
-    print(start(session, options_of(options, name))?.1.id).map(|()| 0)
+    print(start(session, options_of(session, options, name)?)?.1.id).map(|()| 0)
 }
 
 pub fn run(session: &Session, options: SandboxOptions, exec: &ExecOptions, command: &[String]) -> Result<u8> {
     ensure!(!exec.detach, "`run` removes its sandbox when it returns; use `create` and `exec -d` to detach");
-    let (client, SandboxInfo { id, .. }) = start(session, options_of(options, None))?;
+    let (client, SandboxInfo { id, .. }) = start(session, options_of(session, options, None)?)?;
     let _lease = client.lease(id.as_str())?;
     let code = session.with_agent(id.as_str(), |connect| guest::exec(connect, exec, command));
     let removed = client.remove(id.as_str());

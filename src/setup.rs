@@ -36,6 +36,9 @@ pub fn setup(session: &Session, options: &SetupOptions) -> Result<u8> {
 
 /// Builds whatever the cache lacks for these options.
 pub fn ensure(cache: &Cache, options: &CreateOptions) -> Result<()> {
+    if !forkling_engine::is_built_in(&options.template) {
+        return ensure_kernel(cache);
+    }
     let needs_kernel = options.kernel.is_none() && options.template != PROBE_TEMPLATE;
     check_tools(cache, needs_kernel, &[&options.template], true)?;
     if needs_kernel {

@@ -42,7 +42,11 @@ pub fn verify(session: &Session, json: bool) -> Result<u8> {
         return print_json(&found).map(|_| code);
     }
     for Damage { holder, problems, .. } in &found.damaged {
-        let fate = if holder.kind == HolderKind::Template { " (it will boot anew)" } else { "" };
+        let fate = match holder.kind {
+            HolderKind::Template => " (it will boot anew)",
+            HolderKind::BuildCache => " (it was emptied)",
+            _ => "",
+        };
         let label = holder.name.as_ref().unwrap_or(&holder.id);
         print(format!("{} {label}{fate}: {}", holder.kind.as_str(), problems.join("; ")))?;
     }

@@ -75,7 +75,11 @@ fn decode(core: &Core, checkpoint: &Checkpoint) -> Result<(Saved, Option<Machine
 pub(crate) fn files_only(store: &Store, disk: Image) -> Arc<Checkpoint> {
     let saved = Saved { owner: None, has_agent: true };
     let sections = vec![Section::encode(FILES_ONLY, VERSION, &()), Section::encode(SECTION, VERSION, &saved)];
-    store.checkpoint(Image::zeros(0), disk, postcard::to_stdvec(&sections).expect("plain data always encodes"))
+    store.checkpoint(
+        Image::zeros(0),
+        disk,
+        postcard::to_stdvec(&sections).expect("plain data always encodes"),
+    )
 }
 
 fn await_greeting(mut stream: UnixStream) -> Result<()> {

@@ -72,7 +72,8 @@ impl Engine {
 
     /// The options for a sandbox in the template's own shape.
     pub fn options_for(&self, template: &str) -> Result<CreateOptions> {
-        let shape = if is_built_in(template) { Shape::default() } else { self.0.built(template)?.blueprint.shape };
+        let shape =
+            if is_built_in(template) { Shape::default() } else { self.0.built(template)?.blueprint.shape };
         Ok(CreateOptions { template: template.to_owned(), shape, ..CreateOptions::default() })
     }
 
@@ -100,7 +101,9 @@ impl Engine {
             None if self.0.catalog.builds(Some(name))?.is_empty() => return Err(Error::no_template(name)),
             None => vec![None],
         };
-        self.0.catalog.write_freeing(|change| tags.iter().try_for_each(|tag| change.untag(name, tag.as_deref())))?;
+        self.0
+            .catalog
+            .write_freeing(|change| tags.iter().try_for_each(|tag| change.untag(name, tag.as_deref())))?;
         self.0.collect.request();
         Ok(())
     }
@@ -139,7 +142,9 @@ impl Core {
         let CreateOptions { template, shape, kernel, .. } = options;
         let built = self.built(template)?;
         if kernel.is_some() {
-            return Err(Error::invalid(format!("{template} was built with Forkling's kernel, and takes no other")));
+            return Err(Error::invalid(format!(
+                "{template} was built with Forkling's kernel, and takes no other"
+            )));
         }
         let startable = |durable: Durable| {
             let checkpoint = self.store.load(durable.id)?;
@@ -148,7 +153,10 @@ impl Core {
         let obstacle = match (*shape == built.blueprint.shape).then(|| startable(built.warm)) {
             Some(Ok(found)) => return Ok(found),
             Some(Err(error)) => error,
-            None => Error::invalid(format!("{template} is a probe guest, so it has only {}", built.blueprint.shape)),
+            None => Error::invalid(format!(
+                "{template} is a probe guest, so it has only {}",
+                built.blueprint.shape
+            )),
         };
         let files = built.files.ok_or(obstacle)?;
 
@@ -157,7 +165,8 @@ impl Core {
         let _turn = turn.lock();
         let recipe = Recipe { kernel: self.cache.kernel(), linux: None };
         let wanted = fingerprint(&recipe, false, self.cpu_baseline);
-        let cached = self.catalog.template(&key)?.filter(|(found, _)| *found == wanted || recipe.kernel.is_none());
+        let cached =
+            self.catalog.template(&key)?.filter(|(found, _)| *found == wanted || recipe.kernel.is_none());
         if let Some(Ok(found)) = cached.map(|(_, durable)| startable(durable)) {
             return Ok(found);
         }

@@ -51,7 +51,11 @@ pub(crate) fn key_of(template: &str, Shape { cpus, memory_bytes, disk_bytes }: S
 
 /// Stands for all that decides a template's contents. When it changes, the template boots anew. Files in
 /// the cache are named after their contents, and a user's kernel is part of the template's key.
-pub(crate) fn fingerprint(Recipe { kernel, linux }: &Recipe, own_kernel: bool, baseline: Option<Baseline>) -> String {
+pub(crate) fn fingerprint(
+    Recipe { kernel, linux }: &Recipe,
+    own_kernel: bool,
+    baseline: Option<Baseline>,
+) -> String {
     let name = |path: Option<&Path>| {
         path.and_then(Path::file_name).unwrap_or_default().to_string_lossy().into_owned()
     };

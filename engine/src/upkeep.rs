@@ -35,7 +35,8 @@ pub enum HolderKind {
 }
 
 impl HolderKind {
-    pub(crate) const ALL: [Self; 5] = [Self::Sandbox, Self::Checkpoint, Self::Template, Self::BuiltTemplate, Self::BuildCache];
+    pub(crate) const ALL: [Self; 5] =
+        [Self::Sandbox, Self::Checkpoint, Self::Template, Self::BuiltTemplate, Self::BuildCache];
 
     pub fn as_str(self) -> &'static str {
         match self {
@@ -166,7 +167,8 @@ impl Core {
     }
 
     pub(crate) fn usage(&self) -> Result<Usage> {
-        let (holdings, sizes, folder) = (by_holder(self.catalog.holdings()?), self.store.sizes()?, self.home.store());
+        let (holdings, sizes, folder) =
+            (by_holder(self.catalog.holdings()?), self.store.sizes()?, self.home.store());
         let (mut layer_users, mut checkpoint_users) =
             (HashMap::<_, usize>::new(), HashMap::<_, usize>::new());
         for (_, checkpoints, layers) in &holdings {
@@ -201,7 +203,8 @@ impl Core {
         }
         // Asked again, since the files of a checkpoint that was let go meanwhile are rightly missing.
         let damage_of = |(holder, checkpoints, _): Held| {
-            let mut problems: Vec<_> = checkpoints.iter().filter_map(|id| found.get(id)).flatten().cloned().collect();
+            let mut problems: Vec<_> =
+                checkpoints.iter().filter_map(|id| found.get(id)).flatten().cloned().collect();
             problems.sort();
             problems.dedup();
             (!problems.is_empty()).then_some(Damage { holder, problems })
@@ -210,7 +213,9 @@ impl Core {
         // These hold nothing that cannot be made again when it is next needed.
         for Damage { holder, .. } in &damaged {
             match holder.kind {
-                HolderKind::Template => self.catalog.write_freeing(|change| change.remove_template(&holder.id))?,
+                HolderKind::Template => {
+                    self.catalog.write_freeing(|change| change.remove_template(&holder.id))?
+                }
                 HolderKind::BuildCache => self.catalog.write_freeing(|change| change.keep_steps(0))?,
                 _ => {}
             }

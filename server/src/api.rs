@@ -9,17 +9,19 @@ use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, post};
 use axum::{Json, Router};
-use forkling_engine::{CheckpointInfo, Engine, Error, ErrorKind, SandboxInfo};
+use forkling_engine::{CheckpointInfo, Engine, Error, ErrorKind, Home, SandboxInfo};
 use serde::de::DeserializeOwned;
 use subtle::ConstantTimeEq;
 use tokio::sync::Notify;
 
-use crate::{KEY_HEADER, PREFIX, e2b, listener, telemetry, tunnel};
+use crate::{KEY_HEADER, PREFIX, e2b, errands, listener, telemetry, templates, tunnel};
 
 const MAX_BODY: usize = 1 << 20;
 
 pub(crate) struct Daemon {
     pub engine: Engine,
+    pub home: Home,
+    pub errands: Arc<errands::Errands>,
     pub key: String,
     /// Told once every sandbox is paused.
     pub stopped: Notify,
@@ -57,7 +59,8 @@ impl IntoResponse for Refusal {
 pub(crate) fn router(daemon: Arc<Daemon>) -> Router {
     let routes = Router::new()
         .route("/shutdown", post(shutdown))
-        .route("/templates/prepare", post(prepare))
+        .merge(templates::routes())
+        .merge(errands::routes())
         .route(
             "/openapi.json",
             get(async || {
@@ -92,6 +95,7 @@ pub(crate) fn router(daemon: Arc<Daemon>) -> Router {
         .method_not_allowed_fallback(no_route)
         .layer(DefaultBodyLimit::max(MAX_BODY))
         .layer(from_fn_with_state(daemon.clone(), require_key))
+        .merge(e2b::upload_routes())
         .with_state(daemon.clone());
     // Before any routing and outside the key's layer: a request to a sandbox has that sandbox's token instead.
     Router::new()
@@ -131,7 +135,7 @@ impl Daemon {
         tokio::task::spawn_blocking(move || work(&daemon.engine)).await.map_err(Error::failed)?
     }
 
-    async fn answer<T: Send + 'static>(
+    pub async fn answer<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&Engine) -> Result<T, Error> + Send + 'static,
     ) -> Answer<Json<T>> {
@@ -157,16 +161,12 @@ async fn shutdown(State(daemon): Shared) -> Answer<Json<()>> {
     Ok(Json(daemon.stop().await?))
 }
 
-async fn prepare(State(daemon): Shared, body: Bytes) -> Answer<Json<()>> {
-    daemon.answer(move |engine| engine.prepare(parse(&body)?)).await
-}
-
 async fn list(State(daemon): Shared) -> Answer<Json<Vec<SandboxInfo>>> {
     daemon.answer(|engine| Ok(engine.list())).await
 }
 
 async fn create(State(daemon): Shared, body: Bytes) -> Answer<Json<SandboxInfo>> {
-    daemon.answer(move |engine| engine.create(parse(&body)?)).await
+    daemon.answer(move |engine| engine.create(templates::create_options(engine, &body)?)).await
 }
 
 async fn inspect(State(daemon): Shared, Path(sandbox): Path<String>) -> Answer<Json<SandboxInfo>> {

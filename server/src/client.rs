@@ -1,16 +1,17 @@
 //! A blocking client for the control API. It speaks just the HTTP/1.1 that this daemon does, because it
 //! must hand upgraded connections back as plain sockets.
 
-use std::io::{self, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 
 use forkling_engine::{
-    CheckpointInfo, CheckpointOptions, Collection, Confinement, CreateOptions, Error, Home, PauseOptions,
-    Result, SandboxInfo, Usage, Verification,
+    BuildOptions, CheckpointInfo, CheckpointOptions, Collection, Confinement, CreateOptions, Error, Home,
+    LogLine, PauseOptions, Result, SandboxInfo, TemplateInfo, Usage, Verification,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::templates::BuildEvent;
 use crate::{KEY_HEADER, PREFIX, Status, discovery, tunnel};
 
 const MAX_HEAD: usize = 8192;
@@ -45,7 +46,7 @@ impl Client {
     }
 
     pub fn prepare(&self, options: &CreateOptions) -> Result<()> {
-        self.call("POST", "/templates/prepare", Some(options))
+        self.call("POST", "/prepare", Some(options))
     }
 
     pub fn list(&self) -> Result<Vec<SandboxInfo>> {
@@ -88,6 +89,42 @@ impl Client {
         self.call("GET", "/checkpoints", None::<&()>)
     }
 
+    pub fn templates(&self) -> Result<Vec<TemplateInfo>> {
+        self.call("GET", "/templates", None::<&()>)
+    }
+
+    pub fn template(&self, reference: &str) -> Result<TemplateInfo> {
+        self.call("GET", &template_path(reference, "")?, None::<&()>)
+    }
+
+    pub fn tag_template(&self, reference: &str, tags: &[String]) -> Result<TemplateInfo> {
+        self.call("POST", &template_path(reference, "/tags")?, Some(&tags))
+    }
+
+    pub fn remove_template(&self, reference: &str) -> Result<()> {
+        self.call("DELETE", &template_path(reference, "")?, None::<&()>)
+    }
+
+    /// The build is cancelled if this process dies.
+    pub fn build_template(
+        &self,
+        options: &BuildOptions,
+        mut log: impl FnMut(LogLine),
+    ) -> Result<TemplateInfo> {
+        let body = serde_json::to_vec(options).map_err(Error::failed)?;
+        // In HTTP/1.0 a stream comes without chunks.
+        let (stream, _) = self.request_in("1.0", "POST", "/builds", "", &body)?;
+        for line in BufReader::new(stream).lines().map_while(io::Result::ok) {
+            match serde_json::from_str(&line) {
+                Ok(BuildEvent::Log(line)) => log(line),
+                Ok(BuildEvent::Built(info)) => return Ok(info),
+                Ok(BuildEvent::Failed(error)) => return Err(error),
+                Err(_) => {}
+            }
+        }
+        Err(Error::failed(format!("lost the daemon during the build of {}", options.name)))
+    }
+
     pub fn usage(&self) -> Result<Usage> {
         self.call("GET", "/store", None::<&()>)
     }
@@ -126,7 +163,7 @@ impl Client {
         Ok(self.request("GET", path, &headers, &[])?.0)
     }
 
-    fn call<T: DeserializeOwned>(
+    pub(crate) fn call<T: DeserializeOwned>(
         &self,
         method: &str,
         path: &str,
@@ -139,9 +176,20 @@ impl Client {
     }
 
     fn request(&self, method: &str, path: &str, headers: &str, body: &[u8]) -> Result<(TcpStream, Vec<u8>)> {
+        self.request_in("1.1", method, path, headers, body)
+    }
+
+    fn request_in(
+        &self,
+        version: &str,
+        method: &str,
+        path: &str,
+        headers: &str,
+        body: &[u8],
+    ) -> Result<(TcpStream, Vec<u8>)> {
         let address = self.status.url.trim_start_matches("http://");
         let head = format!(
-            "{method} {PREFIX}{path} HTTP/1.1\r\nhost: {address}\r\n{KEY_HEADER}: {}\r\n{headers}content-length: {}\r\n\r\n",
+            "{method} {PREFIX}{path} HTTP/{version}\r\nhost: {address}\r\n{KEY_HEADER}: {}\r\n{headers}content-length: {}\r\n\r\n",
             self.key,
             body.len()
         );
@@ -171,6 +219,11 @@ fn path(sandbox: &str, rest: &str) -> Result<String> {
     } else {
         Err(Error::no_sandbox(sandbox))
     }
+}
+
+fn template_path(reference: &str, rest: &str) -> Result<String> {
+    forkling_engine::split_template(reference)?;
+    Ok(format!("/templates/{}{rest}", reference.replace('/', "%2F")))
 }
 
 /// Returns the status code and the body's length, and reads nothing beyond the head.

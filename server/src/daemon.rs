@@ -16,6 +16,7 @@ use tokio::sync::{Notify, watch};
 use tokio_rustls::TlsAcceptor;
 
 use crate::api::{Daemon, router};
+use crate::errands::{self, Errands};
 use crate::listener::{Service, load_tls};
 use crate::{Client, Host, HostKind, Status, discovery, e2b};
 
@@ -123,14 +124,18 @@ fn announce(home: &Home, status: Status) -> Result<()> {
 }
 
 fn run(
-    options: ServeOptions,
+    mut options: ServeOptions,
     lock: HomeLock,
     listener: TcpListener,
     tls: Option<TlsAcceptor>,
     ready: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
     let home = options.engine.home.clone();
+    let errands = Arc::<Errands>::default();
+    options.engine.courier = options.inside.then(|| errands.clone().courier());
     let daemon = Arc::new(Daemon {
+        home: home.clone(),
+        errands,
         key: discovery::key(&home)?,
         engine: Engine::open_locked(options.engine, lock)?,
         stopped: Notify::new(),
@@ -188,12 +193,13 @@ fn supervise(options: ServeOptions, address: SocketAddr, status: Status) -> Resu
 
     let mut host =
         EmulatedHost::start(&kernel, Host::emulated_memory()?, &job, Some(address)).map_err(Error::failed)?;
+    let client = Client::new(home, status.clone())?;
     while let Some(line) = host.next_line() {
         if line == READY {
             // The daemon inside has read the TLS key by now.
             let _ = fs::remove_dir_all(home.incoming());
             announce(home, status.clone())?;
-        } else {
+        } else if !errands::run_if_announced(&line, &client, &options.engine) {
             eprintln!("{line}");
         }
     }

@@ -5,9 +5,11 @@ mod client;
 mod daemon;
 mod discovery;
 mod e2b;
+mod errands;
 mod host;
 mod listener;
 mod telemetry;
+mod templates;
 mod tunnel;
 
 pub use client::Client;

@@ -36,6 +36,7 @@ const TLS_HANDSHAKE: u8 = 0x16;
 #[derive(Clone)]
 pub(crate) struct Seat {
     _permit: Arc<OwnedSemaphorePermit>,
+    pub has_tls: bool,
 }
 
 pub(crate) fn load_tls(certificate: &Path, key: &Path) -> Result<TlsAcceptor> {
@@ -86,7 +87,11 @@ impl Service {
             };
             match (accepted, seats.clone().try_acquire_owned()) {
                 (Ok((stream, peer)), Ok(permit)) => {
-                    _ = tokio::spawn(self.clone().open(stream, peer, Seat { _permit: permit.into() }))
+                    _ = tokio::spawn(self.clone().open(
+                        stream,
+                        peer,
+                        Seat { _permit: permit.into(), has_tls: false },
+                    ))
                 }
                 (Ok((stream, _)), Err(_)) => {
                     _ = stream.try_write(&refusal(503, "the daemon has too many connections"))
@@ -107,6 +112,7 @@ impl Service {
             || peer == stream.local_addr().ok()?.ip().to_canonical();
         match self.tls.clone() {
             Some(tls) if first == [TLS_HANDSHAKE] => {
+                let seat = Seat { has_tls: true, ..seat };
                 self.talk(timeout(OPENING, tls.accept(stream)).await.ok()?.ok()?, seat).await
             }
             Some(_) if !is_local => {

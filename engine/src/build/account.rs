@@ -66,7 +66,8 @@ fn add(guest: &Guest, name: &str) -> Result<bool> {
         return Ok(false);
     }
     let mut groups = lines(guest, "/etc/group", "root:*:0:")?;
-    let taken: std::collections::HashSet<_> = accounts.iter().chain(&groups).map(|line| field(line, 2)).collect();
+    let taken: std::collections::HashSet<_> =
+        accounts.iter().chain(&groups).map(|line| field(line, 2)).collect();
     let id = (1000..u32::MAX).map(|id| id.to_string()).find(|id| !taken.contains(&**id)).unwrap_or_default();
     let group = groups.iter().find(|line| field(line, 0) == name).map(|line| field(line, 2).to_owned());
     let shell = if exists(guest, "/bin/bash")? { "/bin/bash" } else { "/bin/sh" };

@@ -28,7 +28,13 @@ fn stand_in(reference: &str) -> Option<DefaultDisk> {
 
 impl Builder<'_> {
     /// The disk is grown to the template's size, but never shrunk.
-    fn stage_on(&self, disk: &forkling_snapshot::Image, origin: &str, config: Config, launch: Launch) -> Stage {
+    fn stage_on(
+        &self,
+        disk: &forkling_snapshot::Image,
+        origin: &str,
+        config: Config,
+        launch: Launch,
+    ) -> Stage {
         let disk = disk.grown(self.shape.disk_bytes);
         let origin = format!("{origin},{}", disk.size());
         Stage { files: files_only(&self.core.store, disk), origin, config, launch, sets_command: false }

@@ -34,7 +34,17 @@ impl<'a> Builder<'a> {
     pub fn new(core: &'a Core, shape: Shape, cancel: &Cancel, log: &'a (dyn Fn(LogLine) + Sync)) -> Self {
         core.builds.enter(cancel);
         let (options, cancel) = (BuildOptions::default(), cancel.clone());
-        Self { core, shape, options, cancel, log, steps_begun: 0, force: false, guest: None, guest_is_at: None }
+        Self {
+            core,
+            shape,
+            options,
+            cancel,
+            log,
+            steps_begun: 0,
+            force: false,
+            guest: None,
+            guest_is_at: None,
+        }
     }
 
     pub(super) fn say(&self, is_output: bool, text: String) {

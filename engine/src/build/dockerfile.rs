@@ -16,12 +16,15 @@ const MAX_STAGES: usize = 100;
 
 /// The file, and the index of the stage to build.
 pub(super) fn parse(text: &str, target: Option<&str>) -> Result<(Dockerfile, usize)> {
-    let file = Dockerfile::parse(text.as_bytes()).map_err(|error| Error::from(error).during("the Dockerfile"))?;
+    let file =
+        Dockerfile::parse(text.as_bytes()).map_err(|error| Error::from(error).during("the Dockerfile"))?;
     let count = file.stages.len();
     if count > MAX_STAGES {
         return Err(Error::invalid(format!("a Dockerfile has at most {MAX_STAGES} stages, not {count}")));
     }
-    let find = |name| file.stage(name, count).ok_or_else(|| Error::invalid(format!("the Dockerfile has no stage {name:?}")));
+    let find = |name| {
+        file.stage(name, count).ok_or_else(|| Error::invalid(format!("the Dockerfile has no stage {name:?}")))
+    };
     let index = target.map_or(Ok(count - 1), find)?;
     Ok((file, index))
 }
@@ -44,7 +47,8 @@ impl Builder<'_> {
         target: Option<&str>,
     ) -> Result<Stage> {
         let (file, index) = parse(text, target)?;
-        let mut plan = Plan { file: &file, context, given, globals: file.global_args(given)?, done: HashMap::new() };
+        let mut plan =
+            Plan { file: &file, context, given, globals: file.global_args(given)?, done: HashMap::new() };
         Ok(self.stage(&mut plan, index)?.0)
     }
 
@@ -59,9 +63,10 @@ impl Builder<'_> {
         };
         let base = file.base(written, &plan.globals)?;
         let earlier = file.stage(&base, index).map(|earlier| self.stage(plan, earlier)).transpose()?;
-        let (mut stage, mut args) = self.titled(&title(1, written.line, &format!("FROM {base}")), |this| {
-            earlier.map_or_else(|| Ok((this.outside(&base)?, Variables::new())), Ok)
-        })?;
+        let (mut stage, mut args) = self
+            .titled(&title(1, written.line, &format!("FROM {base}")), |this| {
+                earlier.map_or_else(|| Ok((this.outside(&base)?, Variables::new())), Ok)
+            })?;
         let mut has_cmd = false;
         for (step @ Step { line, text, .. }, number) in written.steps.iter().zip(2..) {
             let instruction = file.expand(step, &stage.variables(&args))?;
@@ -88,7 +93,9 @@ impl Builder<'_> {
                         match (source, &copy.from, plan.context) {
                             (Some((source, _)), ..) => this.copy_from(&mut stage, &source, &copy)?,
                             (None, Some(name), _) if file.stage(name, file.stages.len()).is_some() => {
-                                return Err(Error::invalid(format!("the stage {name} must come before this one")));
+                                return Err(Error::invalid(format!(
+                                    "the stage {name} must come before this one"
+                                )));
                             }
                             (None, Some(name), _) => {
                                 let source = this.outside(name)?;
@@ -105,7 +112,8 @@ impl Builder<'_> {
                     Instruction::Env(pairs) => config.env.extend(pairs),
                     Instruction::Arg(declared) => {
                         for (name, default) in declared {
-                            let value = plan.given.get(&name).or(default.as_ref()).or(plan.globals.get(&name));
+                            let value =
+                                plan.given.get(&name).or(default.as_ref()).or(plan.globals.get(&name));
                             args.extend(value.cloned().map(|value| (name, value)));
                         }
                     }

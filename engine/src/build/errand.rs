@@ -2,8 +2,8 @@
 
 use std::cell::Cell;
 use std::fmt;
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -45,10 +45,12 @@ impl Errand {
                 say(line);
             }
         };
-        let building = |Progress { step, fraction }| now_and_then(format!("{step}, {:.0}%", fraction * 100.0));
+        let building =
+            |Progress { step, fraction }| now_and_then(format!("{step}, {:.0}%", fraction * 100.0));
         match self {
             Self::Pull { reference, login, plain_http } => {
-                let credentials = login.map(|Login { username, password }| Credentials { username, password });
+                let credentials =
+                    login.map(|Login { username, password }| Credentials { username, password });
                 let progress = |registry::Progress { bytes, total_bytes }| {
                     now_and_then(format!("pulled {} of {}", format_size(bytes), format_size(total_bytes)));
                 };
@@ -64,7 +66,8 @@ impl Errand {
 impl Builder<'_> {
     /// An errand cannot be interrupted, so it gets a thread, which a cancelled build leaves to finish alone.
     pub(super) fn errand(&self, errand: Errand) -> Result<Option<Digest>> {
-        let (home, cache, courier) = (self.core.home.clone(), self.core.cache.clone(), self.core.courier.clone());
+        let (home, cache, courier) =
+            (self.core.home.clone(), self.core.cache.clone(), self.core.courier.clone());
         let (lines, said) = mpsc::channel();
         let thread = thread::Builder::new().name("errand".into()).spawn(move || {
             let say = |line| _ = lines.send(line);

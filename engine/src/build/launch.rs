@@ -37,7 +37,12 @@ pub(crate) struct Launch {
 
 impl Launch {
     /// `sets_command` says that the build's own Dockerfile has an ENTRYPOINT or CMD.
-    pub(super) fn overridden(mut self, options: &BuildOptions, config: &Config, sets_command: bool) -> Result<Self> {
+    pub(super) fn overridden(
+        mut self,
+        options: &BuildOptions,
+        config: &Config,
+        sets_command: bool,
+    ) -> Result<Self> {
         let argv = |script: &String| match script.trim() {
             "" => Vec::new(),
             _ => dockerfile::Command::Shell(script.clone()).argv(&config.shell),
@@ -57,7 +62,10 @@ impl Launch {
 }
 
 impl Builder<'_> {
-    pub(super) fn finish(&mut self, Stage { files, config, launch, sets_command, .. }: Stage) -> Result<Product> {
+    pub(super) fn finish(
+        &mut self,
+        Stage { files, config, launch, sets_command, .. }: Stage,
+    ) -> Result<Product> {
         let launch = launch.overridden(&self.options, &config, sets_command)?;
         self.shape.disk_bytes = files.disk.size();
         // A guest of its own, so that nothing of the steps stays in the template's memory.
@@ -72,7 +80,10 @@ impl Builder<'_> {
     /// The warm checkpoint of a template in this builder's shape.
     pub fn reshape(&mut self, files: &Checkpoint, blueprint: &Blueprint) -> Result<Arc<Checkpoint>> {
         if self.shape.disk_bytes < files.disk.size() {
-            return Err(Error::invalid(format!("its disk needs at least {}", format_size(files.disk.size()))));
+            return Err(Error::invalid(format!(
+                "its disk needs at least {}",
+                format_size(files.disk.size())
+            )));
         }
         self.core.check_linux()?;
         let files = files_only(&self.core.store, files.disk.grown(self.shape.disk_bytes));
@@ -87,9 +98,16 @@ impl Builder<'_> {
         if let Some(image) = launch.warm_up.as_deref().and_then(DefaultDisk::from_name) {
             template::warm(guest, Recipe::warm_up(image)).unwrap_or_else(|error| self.note(error));
         }
-        let command = |argv: &[String]| Command { argv: argv.to_vec(), user: config.user.clone(), ..Command::default() };
+        let command = |argv: &[String]| Command {
+            argv: argv.to_vec(),
+            user: config.user.clone(),
+            ..Command::default()
+        };
         let stream = (!launch.start.is_empty()).then(|| {
-            let script = launch.start.last().filter(|_| launch.start.starts_with(&config.shell) && !config.shell.is_empty());
+            let script = launch
+                .start
+                .last()
+                .filter(|_| launch.start.starts_with(&config.shell) && !config.shell.is_empty());
             self.note(format_args!("start: {}", script.cloned().unwrap_or_else(|| launch.start.join(" "))));
             spawn(guest, &command(&launch.start)).map_err(|error| error.during("the start command"))
         });
@@ -101,7 +119,11 @@ impl Builder<'_> {
                 thread::Builder::new().spawn_scoped(scope, follow).map_err(Error::failed)?;
             }
             // A command that ends well may have left a server behind, or be a shell with no input.
-            let wait = |time| endings.recv_timeout(time).map_or(Ok(()), |end: Result<Ending>| end?.check("the start command"));
+            let wait = |time| {
+                endings
+                    .recv_timeout(time)
+                    .map_or(Ok(()), |end: Result<Ending>| end?.check("the start command"))
+            };
             let ready = match launch.ready.is_empty() {
                 true => stream.as_ref().map_or(Ok(()), |_| wait(GRACE)),
                 false => self.await_ready(guest, command(&launch.ready), launch.ready_seconds, &wait),
@@ -125,7 +147,8 @@ impl Builder<'_> {
         let mut last = None;
         loop {
             check.timeout_ms = Some(left().max(GRACE).as_millis().try_into().unwrap_or(u64::MAX));
-            let ending = self.execute(guest, &check, false).map_err(|error| error.during("the ready check"))?;
+            let ending =
+                self.execute(guest, &check, false).map_err(|error| error.during("the ready check"))?;
             let Err(error) = ending.check("the ready check") else {
                 self.note("ready");
                 return wait(Duration::ZERO);

@@ -82,9 +82,12 @@ impl Builder<'_> {
         let limit = self.shape.disk_bytes;
         let stage = match options.source.as_ref().expect("the options were checked") {
             Source::Sandbox(sandbox) => {
-                return self.titled(&format!("FROM the sandbox {sandbox}"), |this| this.copy_sandbox(sandbox));
+                return self
+                    .titled(&format!("FROM the sandbox {sandbox}"), |this| this.copy_sandbox(sandbox));
             }
-            Source::Image(reference) => self.titled(&format!("FROM {reference}"), |this| this.image(reference)),
+            Source::Image(reference) => {
+                self.titled(&format!("FROM {reference}"), |this| this.image(reference))
+            }
             Source::ImageFile(path) => self.titled(&format!("FROM {}", path.display()), |this| {
                 this.unpack(&Image::open(path, None, limit)?)
             }),
@@ -103,7 +106,11 @@ impl Builder<'_> {
 impl From<forkling_sources::Error> for Error {
     fn from(error: forkling_sources::Error) -> Self {
         use forkling_sources::Error::{Dockerfile, Invalid};
-        if matches!(error, Invalid(_) | Dockerfile { .. }) { Self::invalid(error) } else { Self::failed(error) }
+        if matches!(error, Invalid(_) | Dockerfile { .. }) {
+            Self::invalid(error)
+        } else {
+            Self::failed(error)
+        }
     }
 }
 

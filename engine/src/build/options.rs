@@ -91,9 +91,18 @@ pub struct Step {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Action {
-    Run { command: String, user: Option<String> },
+    Run {
+        command: String,
+        user: Option<String>,
+    },
     /// `source` is a path with wildcards in the tar `archive`. `mode` is octal digits.
-    Copy { archive: PathBuf, source: String, destination: String, owner: Option<String>, mode: Option<String> },
+    Copy {
+        archive: PathBuf,
+        source: String,
+        destination: String,
+        owner: Option<String>,
+        mode: Option<String>,
+    },
     /// `$NAME` in a value stands for that variable.
     Env(Vec<(String, String)>),
     Workdir(String),
@@ -178,10 +187,12 @@ impl BuildOptions {
                 let globals = file.global_args(args)?;
                 for stage in &file.stages {
                     references.extend(file.base(stage, &globals));
-                    references.extend(stage.steps.iter().filter_map(|step| match file.expand(step, &globals) {
-                        Ok(Instruction::Copy(copy)) => copy.from,
-                        _ => None,
-                    }));
+                    references.extend(stage.steps.iter().filter_map(
+                        |step| match file.expand(step, &globals) {
+                            Ok(Instruction::Copy(copy)) => copy.from,
+                            _ => None,
+                        },
+                    ));
                 }
                 references.retain(|name| {
                     !is_built_in(name) && name != "scratch" && file.stage(name, file.stages.len()).is_none()

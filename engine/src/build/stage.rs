@@ -45,7 +45,11 @@ impl Stage {
     /// `path` from the root. Without a working folder, a relative one starts at `fallback`.
     pub fn locate(&self, path: &str, fallback: &str) -> String {
         let folder = self.config.workdir.as_deref().unwrap_or(fallback);
-        if path.starts_with('/') { path.to_owned() } else { format!("{}/{path}", folder.trim_end_matches('/')) }
+        if path.starts_with('/') {
+            path.to_owned()
+        } else {
+            format!("{}/{path}", folder.trim_end_matches('/'))
+        }
     }
 }
 

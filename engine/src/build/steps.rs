@@ -25,7 +25,11 @@ fn home(stage: &Stage) -> String {
 /// Replaces variables, and leaves quotes and backslashes as they are.
 fn expand(value: &str, variables: &Variables) -> String {
     let quoted = format!("\"{}\"", value.replace('\\', r"\\").replace('"', "\\\""));
-    let step = dockerfile::Step { line: 0, text: String::new(), instruction: Instruction::Env(vec![("V".into(), quoted)]) };
+    let step = dockerfile::Step {
+        line: 0,
+        text: String::new(),
+        instruction: Instruction::Env(vec![("V".into(), quoted)]),
+    };
     match (Dockerfile { escape: '\\', args: Vec::new(), stages: Vec::new() }).expand(&step, variables) {
         Ok(Instruction::Env(mut pairs)) if pairs.len() == 1 => pairs.remove(0).1,
         _ => value.to_owned(),
@@ -37,7 +41,9 @@ fn title(action: &Action) -> String {
     match action {
         Action::Run { command, .. } => format!("RUN {}", command.replace('\n', " ")),
         Action::Copy { source, destination, .. } => format!("COPY {source} {destination}"),
-        Action::Env(pairs) => format!("ENV {}", Vec::from_iter(pairs.iter().map(|(name, _)| &**name)).join(" ")),
+        Action::Env(pairs) => {
+            format!("ENV {}", Vec::from_iter(pairs.iter().map(|(name, _)| &**name)).join(" "))
+        }
         Action::Workdir(folder) => format!("WORKDIR {folder}"),
         Action::User(user) => format!("USER {user}"),
     }
@@ -93,7 +99,10 @@ impl Builder<'_> {
             }
             Action::Env(pairs) => {
                 let variables = stage.variables(&[("HOME".to_owned(), home(stage))].into());
-                stage.config.env.extend(pairs.into_iter().map(|(name, value)| (name, expand(&value, &variables))));
+                stage
+                    .config
+                    .env
+                    .extend(pairs.into_iter().map(|(name, value)| (name, expand(&value, &variables))));
                 Ok(())
             }
             Action::Workdir(folder) => self.set_workdir(stage, &stage.locate(&folder, &home(stage))),

@@ -23,7 +23,7 @@ pub(super) fn query<T: DeserializeOwned>(uri: &Uri) -> Result<T> {
 
 /// `items` are in order, each with a key that sorts the same way. The token is the last key that was
 /// sent, so pages neither skip nor repeat when things come and go between them.
-fn page(
+pub(super) fn page(
     mut items: Vec<(String, Value)>,
     ascending: bool,
     limit: Option<usize>,

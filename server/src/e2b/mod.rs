@@ -15,14 +15,16 @@ mod routing;
 mod sandboxes;
 mod snapshots;
 mod target;
+mod templates;
 mod tokens;
 mod usage;
 
 use std::sync::Arc;
 
 use axum::Router;
-use axum::routing::{delete, get, post, put};
+use axum::routing::{get, post, put};
 pub(crate) use routing::divert_to_sandbox;
+pub(crate) use templates::upload_routes;
 
 use crate::api::Daemon;
 
@@ -32,6 +34,7 @@ const ENVD_VERSION: &str = "0.6.4";
 /// What the API remembers for as long as the daemon lives.
 #[derive(Default)]
 pub(crate) struct Memory {
+    builds: templates::Builds,
     creations: sandboxes::Creations,
     deliveries: envd::Deliveries,
     usage: usage::History,
@@ -52,5 +55,5 @@ pub(crate) fn control_routes() -> Router<Arc<Daemon>> {
         .route("/sandboxes/{id}/metrics", get(usage::metrics))
         .route("/sandboxes/{id}/snapshots", post(snapshots::create))
         .route("/snapshots", get(listing::snapshots))
-        .route("/templates/{*id}", delete(snapshots::remove))
+        .merge(templates::routes())
 }

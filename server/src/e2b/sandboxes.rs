@@ -8,9 +8,7 @@ use axum::Json;
 use axum::body::Bytes;
 use axum::extract::{Path, State};
 use axum::http::{HeaderMap, StatusCode};
-use forkling_engine::{
-    CreateOptions, Engine, Error, ForkOptions, PauseOptions, SandboxInfo, Settings, State as Stage,
-};
+use forkling_engine::{Engine, Error, ForkOptions, PauseOptions, SandboxInfo, Settings, State as Stage};
 use forkling_protocol::Request;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -79,8 +77,8 @@ fn start(engine: &Engine, request: &options::Create) -> Result<SandboxInfo> {
             Some(provisional(request.settings(snapshot.settings.env.clone())?, request.timeout));
         engine.fork_with(&snapshot.id, options)?.remove(0)
     } else {
-        let mut options = CreateOptions::default();
-        (options.template, options.shape) = (template.to_owned(), request.shape(options.shape));
+        let mut options = engine.options_for(template)?;
+        options.shape = request.shape(options.shape);
         options.settings = provisional(request.settings(Default::default())?, request.timeout);
         engine.create(options)?
     };

@@ -20,15 +20,13 @@ pub(super) async fn create(
     let (request, id) = (parse::<options::Snapshot>(&body)?, sandboxes::find(&daemon, &id)?.id);
     let mut options = CheckpointOptions::default();
     options.name = request.name.as_deref().map(|name| untagged(name).to_owned());
+    // Or it would hide that template from the SDKs.
+    if let Some(name) = options.name.clone()
+        && daemon.call(move |engine| engine.options_for(&name)).await.is_ok()
+    {
+        return Err(Problem::new(StatusCode::CONFLICT, "that name belongs to a template; choose another"));
+    }
     (options.wait, options.replace, options.files_only) = (true, true, request.memory == Some(false));
     let checkpoint = daemon.call(move |engine| engine.checkpoint(id.as_str(), options)).await?;
     Ok((StatusCode::CREATED, Json(snapshot(&checkpoint))))
-}
-
-pub(super) async fn remove(State(daemon): Shared, Path(id): Path<String>) -> Result<StatusCode> {
-    let found = daemon.engine.kept_checkpoint(untagged(&id));
-    let found =
-        found.ok_or_else(|| Problem::new(StatusCode::NOT_FOUND, format!("there is no snapshot {id:?}")))?;
-    daemon.call(move |engine| engine.remove(&found.id)).await?;
-    Ok(StatusCode::NO_CONTENT)
 }

@@ -1,0 +1,205 @@
+//! Builds, which the SDKs request, start, and then poll for their logs.
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::Json;
+use axum::body::Bytes;
+use axum::extract::{Path, State};
+use axum::http::{StatusCode, Uri};
+use forkling_engine::{BuildOptions, Cancel, LogLine};
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::request::{Request, Start};
+use crate::api::{Shared, parse};
+use crate::e2b::listing::query;
+use crate::e2b::problem::{Problem, Result};
+
+/// Of the builds that have ended or not begun, this many are remembered.
+const REMEMBERED: usize = 64;
+/// For the uploads between a build's request and its start.
+pub(super) const TIME_TO_START: Duration = Duration::from_secs(2 * 3600);
+/// Later lines are dropped, which spares the error's own quote of the last ones.
+const MAX_LOG: usize = 4 << 20;
+const PAGE: usize = 100;
+
+enum Stage {
+    Waiting(Box<BuildOptions>),
+    Building,
+    Ready,
+    Failed(String),
+}
+
+struct Build {
+    id: String,
+    name: String,
+    requested: Instant,
+    cancel: Cancel,
+    progress: Mutex<Progress>,
+}
+
+struct Progress {
+    stage: Stage,
+    log: Vec<(Timestamp, LogLine)>,
+    log_bytes: usize,
+    step: usize,
+}
+
+impl Build {
+    fn is_building(&self) -> bool {
+        matches!(self.progress.lock().stage, Stage::Building)
+    }
+
+    fn is_unfinished(&self) -> bool {
+        match self.progress.lock().stage {
+            Stage::Waiting(_) => self.requested.elapsed() < TIME_TO_START,
+            Stage::Building => true,
+            Stage::Ready | Stage::Failed(_) => false,
+        }
+    }
+
+    fn log(&self, mut line: LogLine) {
+        let progress = &mut *self.progress.lock();
+        progress.step = line.step;
+        if progress.log_bytes < MAX_LOG {
+            progress.log_bytes += line.text.len() + size_of::<(Timestamp, LogLine)>();
+            if progress.log_bytes >= MAX_LOG {
+                line.text = "the log is full; the rest is left out".to_owned();
+            }
+            progress.log.push((Timestamp::now(), line));
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Builds {
+    /// Oldest first.
+    all: Mutex<Vec<Arc<Build>>>,
+    /// Each archive, and when it came.
+    pub(super) uploads: Mutex<HashMap<PathBuf, Instant>>,
+}
+
+impl Builds {
+    fn find(&self, name: &str, id: &str) -> Option<Arc<Build>> {
+        self.all.lock().iter().find(|build| build.id == id && build.name == name).cloned()
+    }
+
+    /// Ends the template's builds, and says whether there were any.
+    pub(super) fn cancel(&self, name: &str) -> bool {
+        let all = self.all.lock();
+        let own = all.iter().filter(|build| build.name == name && build.is_unfinished());
+        own.inspect(|build| build.cancel.cancel()).count() > 0
+    }
+
+    /// Every build uploads its own archives, so one that came before all unfinished builds is needed by none.
+    fn tidy(&self) {
+        let mut all = self.all.lock();
+        let mut excess = all.iter().filter(|build| !build.is_building()).count().saturating_sub(REMEMBERED);
+        for spare_waiting in [true, false] {
+            all.retain(|build| {
+                let goes = excess > 0 && !build.is_building() && !(spare_waiting && build.is_unfinished());
+                excess -= usize::from(goes);
+                !goes
+            });
+        }
+        let oldest = all.iter().find(|build| build.is_unfinished()).map(|build| build.requested);
+        self.uploads.lock().retain(|path, came| {
+            oldest.is_some_and(|oldest| *came >= oldest) || fs::remove_file(path).is_err() && path.exists()
+        });
+    }
+}
+
+fn no_build(id: &str) -> Problem {
+    let message = format!("there is no build {id:?}; one that is under way ends when the daemon stops");
+    Problem::new(StatusCode::NOT_FOUND, message)
+}
+
+pub(super) async fn request(State(daemon): Shared, body: Bytes) -> Result<(StatusCode, Json<Value>)> {
+    let options = parse::<Request>(&body)?.options()?;
+    let ((name, tags), id) = (options.name_and_tags()?, options.id.clone().unwrap_or_default());
+    if daemon.engine.kept_checkpoint(name).is_some() {
+        let message = format!("the name {name} belongs to a snapshot; delete it or choose another name");
+        return Err(Problem::new(StatusCode::CONFLICT, message));
+    }
+    let answer = json!({ "templateID": name, "buildID": id, "public": false, "names": [name], "aliases": [name], "tags": tags });
+    let (name, stage) = (name.to_owned(), Stage::Waiting(options.into()));
+    let progress = Progress { stage, log: Vec::new(), log_bytes: 0, step: 0 }.into();
+    let build = Build { id, name, requested: Instant::now(), cancel: Cancel::default(), progress };
+    daemon.e2b.builds.all.lock().push(build.into());
+    tokio::task::spawn_blocking(move || daemon.e2b.builds.tidy());
+    Ok((StatusCode::ACCEPTED, Json(answer)))
+}
+
+pub(super) async fn start(
+    State(daemon): Shared,
+    Path((name, id)): Path<(String, String)>,
+    body: Bytes,
+) -> Result<StatusCode> {
+    let (request, build) =
+        (parse::<Start>(&body)?, daemon.e2b.builds.find(&name, &id).ok_or_else(|| no_build(&id))?);
+    let mut options = {
+        let stage = &mut build.progress.lock().stage;
+        let Stage::Waiting(options) = stage else {
+            return Err(Problem::invalid("the build has been started"));
+        };
+        let options = std::mem::take(&mut **options);
+        *stage = Stage::Building;
+        options
+    };
+    let applied = request.apply(&mut options, &|hash| super::uploads::find(&daemon, hash));
+    let answer = applied.clone().map(|()| StatusCode::ACCEPTED);
+    tokio::task::spawn_blocking(move || {
+        let run = |()| Ok(daemon.engine.build_template(&options, &build.cancel, &|line| build.log(line))?);
+        let stage =
+            applied.and_then(run).map_or_else(|problem| Stage::Failed(problem.message), |_| Stage::Ready);
+        build.progress.lock().stage = stage;
+        daemon.e2b.builds.tidy();
+    });
+    answer
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct StatusQuery {
+    logs_offset: usize,
+    limit: Option<usize>,
+}
+
+pub(super) async fn status(
+    State(daemon): Shared,
+    Path((name, id)): Path<(String, String)>,
+    uri: Uri,
+) -> Result<Json<Value>> {
+    let StatusQuery { logs_offset, limit } = query(&uri)?;
+    let mut answer =
+        json!({ "templateID": name, "buildID": id, "status": "ready", "logs": [], "logEntries": [] });
+    let Some(build) = daemon.e2b.builds.find(&name, &id) else {
+        let reference = format!("{name}:{id}");
+        let found = daemon.call(move |engine| engine.template(&reference)).await;
+        return found.map(|_| Json(answer)).map_err(|_| no_build(&id));
+    };
+    let Progress { stage, log, step, .. } = &*build.progress.lock();
+    // The SDKs find the line of the user's program by this.
+    let label = |step: usize| if step == 0 { "base".to_owned() } else { step.to_string() };
+    let lines = log.iter().skip(logs_offset).take(limit.unwrap_or(PAGE).min(PAGE));
+    answer["logs"] = lines.clone().map(|(_, line)| line.text.as_str()).collect();
+    let entry = |(time, line): &(Timestamp, LogLine)| json!({ "timestamp": format!("{time:.3}"), "level": "info", "message": line.text, "step": label(line.step) });
+    answer["logEntries"] = lines.map(entry).collect();
+    answer["status"] = match stage {
+        Stage::Waiting(_) => "waiting",
+        Stage::Building => "building",
+        Stage::Ready => "ready",
+        Stage::Failed(message) => {
+            answer["reason"] = json!({ "message": message, "step": label(*step) });
+            "error"
+        }
+    }
+    .into();
+    Ok(Json(answer))
+}

@@ -1,0 +1,185 @@
+//! Templates as the SDKs see them. A template's name serves as its id.
+
+mod builds;
+mod request;
+mod uploads;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use axum::body::Bytes;
+use axum::extract::{Path, State};
+use axum::http::{StatusCode, Uri};
+use axum::response::Response;
+use axum::routing::{delete, get, post};
+use axum::{Json, Router};
+pub(super) use builds::Builds;
+use forkling_engine::{DEFAULT_TAG, Error, ErrorKind, TemplateInfo, is_built_in, split_template};
+use serde::Deserialize;
+use serde_json::{Value, json};
+pub(crate) use uploads::upload_routes;
+
+use super::ENVD_VERSION;
+use super::describe::untagged;
+use super::listing::{page, query};
+use super::problem::{Problem, Result};
+use crate::api::{Daemon, Shared, parse};
+
+pub(super) fn routes() -> Router<Arc<Daemon>> {
+    Router::new()
+        .route("/v3/templates", post(builds::request))
+        .route("/v2/templates", get(list))
+        .route("/v2/templates/{id}", get(inspect))
+        .route("/v2/templates/{id}/builds/{build}", post(builds::start))
+        .route("/templates/tags", post(assign_tags).delete(remove_tags))
+        .route("/templates/aliases/{alias}", get(alias))
+        .route("/templates/{id}", delete(remove))
+        // Some SDKs leave the slash in a name as it is.
+        .route("/templates/{id}/{name}", delete(remove))
+        .route("/templates/{id}/tags", get(tags))
+        .route("/templates/{id}/files/{hash}", get(uploads::link))
+        .route("/templates/{id}/builds", get(list_builds))
+        .route("/templates/{id}/builds/{build}/status", get(builds::status))
+}
+
+/// Oldest first, and at least one.
+async fn builds_of(daemon: &Arc<Daemon>, name: &str) -> Result<Vec<TemplateInfo>> {
+    let mut all = daemon.call(|engine| engine.templates()).await?;
+    all.retain(|info| info.name == name);
+    if all.is_empty() { Err(Error::no_template(name).into()) } else { Ok(all) }
+}
+
+fn tag_names(info: &TemplateInfo) -> Vec<&str> {
+    info.tags.iter().map(|tag| tag.name.as_str()).collect()
+}
+
+fn describe_build(info: &TemplateInfo) -> Value {
+    let TemplateInfo { build, shape, built_at, .. } = info;
+    json!({
+        "buildID": build, "status": "ready", "tags": tag_names(info), "envdVersion": ENVD_VERSION,
+        "createdAt": built_at, "updatedAt": built_at, "finishedAt": built_at,
+        "cpuCount": shape.cpus, "memoryMB": shape.memory_bytes >> 20, "diskSizeMB": shape.disk_bytes >> 20,
+    })
+}
+
+/// Both forms that the SDKs have of a template. Nothing counts its sandboxes.
+fn describe(builds: &[TemplateInfo]) -> Value {
+    let (first, last) = (&builds[0], &builds[builds.len() - 1]);
+    let default = builds.iter().find(|info| tag_names(info).contains(&DEFAULT_TAG));
+    let TemplateInfo { name, build, shape, .. } = default.unwrap_or(last);
+    let mut value = json!({
+        "templateID": name, "names": [name], "aliases": [name], "public": false, "isDefault": false,
+        "buildID": build, "buildStatus": "ready", "buildCount": builds.len(), "envdVersion": ENVD_VERSION,
+        "createdAt": first.built_at, "updatedAt": last.built_at, "createdBy": null, "lastSpawnedAt": null, "spawnCount": 0,
+        "cpuCount": shape.cpus, "memoryMB": shape.memory_bytes >> 20, "diskSizeMB": shape.disk_bytes >> 20,
+    });
+    default.inspect(|info| value["defaultBuild"] = describe_build(info));
+    value
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+struct ListQuery {
+    limit: Option<usize>,
+    next_token: Option<String>,
+    statuses: Option<String>,
+    tags: Option<String>,
+}
+
+async fn list(State(daemon): Shared, uri: Uri) -> Result<Response> {
+    let (ListQuery { limit, next_token, .. }, mut by_name) = (query(&uri)?, BTreeMap::<_, Vec<_>>::new());
+    for info in daemon.call(|engine| engine.templates()).await? {
+        by_name.entry(info.name.clone()).or_default().push(info);
+    }
+    let items =
+        by_name.iter().map(|(name, builds)| (format!("{}_{name}", builds[0].built_at), describe(builds)));
+    page(items.collect(), false, limit, next_token.as_deref())
+}
+
+async fn list_builds(State(daemon): Shared, Path(name): Path<String>, uri: Uri) -> Result<Response> {
+    let ListQuery { limit, next_token, statuses, tags } = query(&uri)?;
+    let allows = |filter: &Option<String>, values: &[&str]| {
+        filter.as_ref().is_none_or(|filter| filter.split(',').any(|wanted| values.contains(&wanted)))
+    };
+    let mut builds = builds_of(&daemon, &name).await?;
+    builds.retain(|info| allows(&statuses, &["ready"]) && allows(&tags, &tag_names(info)));
+    let items = builds.iter().map(|info| (format!("{}_{}", info.built_at, info.build), describe_build(info)));
+    page(items.collect(), false, limit, next_token.as_deref())
+}
+
+async fn inspect(State(daemon): Shared, Path(name): Path<String>) -> Result<Json<Value>> {
+    Ok(Json(describe(&builds_of(&daemon, &name).await?)))
+}
+
+async fn alias(State(daemon): Shared, Path(alias): Path<String>) -> Result<Json<Value>> {
+    let (name, bare) = (alias.split(':').next().unwrap_or_default(), untagged(&alias));
+    if !is_built_in(bare) && daemon.engine.kept_checkpoint(bare).is_none() {
+        let reference = alias.clone();
+        match name == alias {
+            true => drop(builds_of(&daemon, name).await?),
+            false => drop(daemon.call(move |engine| engine.template(&reference)).await?),
+        }
+    }
+    Ok(Json(json!({ "templateID": name, "public": is_built_in(name) })))
+}
+
+/// A snapshot, or else a template with the builds that are under way for it.
+async fn remove(State(daemon): Shared, Path(parts): Path<Vec<String>>) -> Result<StatusCode> {
+    let id = parts.join("/");
+    if let Some(snapshot) = daemon.engine.kept_checkpoint(untagged(&id)) {
+        daemon.call(move |engine| engine.remove(&snapshot.id)).await?;
+        return Ok(StatusCode::NO_CONTENT);
+    }
+    split_template(&id).map_err(|_| Error::no_template(&id))?;
+    let was_building = daemon.e2b.builds.cancel(&id);
+    match daemon.call(move |engine| engine.remove_template(&id)).await {
+        Err(error) if error.kind() != ErrorKind::NotFound || !was_building => Err(error.into()),
+        _ => Ok(StatusCode::NO_CONTENT),
+    }
+}
+
+async fn tags(State(daemon): Shared, Path(name): Path<String>) -> Result<Json<Vec<Value>>> {
+    let builds = builds_of(&daemon, &name).await?;
+    let tags = builds.iter().flat_map(|info| {
+        info.tags
+            .iter()
+            .map(|tag| json!({ "tag": tag.name, "buildID": info.build, "createdAt": tag.assigned_at }))
+    });
+    Ok(Json(tags.collect()))
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Tags {
+    #[serde(alias = "target")]
+    name: String,
+    tags: Vec<String>,
+}
+
+impl Tags {
+    fn of(body: &[u8]) -> Result<Self> {
+        Some(parse::<Self>(body)?)
+            .filter(|request| !request.tags.is_empty())
+            .ok_or_else(|| Problem::invalid("no tag is given"))
+    }
+}
+
+async fn assign_tags(State(daemon): Shared, body: Bytes) -> Result<(StatusCode, Json<Value>)> {
+    let Tags { name, tags } = Tags::of(&body)?;
+    let assigned = tags.clone();
+    let info = daemon.call(move |engine| engine.tag_template(&name, &assigned)).await?;
+    Ok((StatusCode::CREATED, Json(json!({ "tags": tags, "buildID": info.build }))))
+}
+
+async fn remove_tags(State(daemon): Shared, body: Bytes) -> Result<StatusCode> {
+    let Tags { name, tags } = Tags::of(&body)?;
+    builds_of(&daemon, &name).await?;
+    for tag in tags {
+        let reference = format!("{name}:{tag}");
+        match daemon.call(move |engine| engine.remove_template(&reference)).await {
+            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error.into()),
+            _ => {}
+        }
+    }
+    Ok(StatusCode::NO_CONTENT)
+}
