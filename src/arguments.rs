@@ -1,7 +1,7 @@
 //! The commands and their flags. People script against these spellings.
 
 use std::ffi::OsString;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
@@ -78,6 +78,17 @@ pub enum Command {
     },
     /// Copy a file or folder into or out of a sandbox; write the sandbox's side as SB:PATH
     Cp { source: OsString, destination: OsString },
+    /// Carry connections from a port of this machine to a TCP port of a sandbox, until interrupted
+    Forward {
+        #[arg(value_name = "SB")]
+        sandbox: String,
+        /// The sandbox's port, and here the same unless one is given; 0 takes any free one
+        #[arg(value_name = "[LOCAL:]PORT", value_parser = crate::guest::parse_ports)]
+        ports: [u16; 2],
+        /// The address to listen on; whoever reaches it reaches the sandbox's port
+        #[arg(long, value_name = "IP", default_value = "127.0.0.1")]
+        listen: IpAddr,
+    },
     /// List a sandbox's processes
     Ps {
         #[arg(value_name = "SB")]
@@ -85,7 +96,7 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Print the end of a sandbox's console
+    /// Print the end of a sandbox's console, and the connections that it was denied
     Logs {
         #[arg(value_name = "SB")]
         sandbox: String,
@@ -185,6 +196,9 @@ pub struct SandboxOptions {
     /// Boot this vmlinux or bzImage instead of Forkling's kernel
     #[arg(long, value_name = "FILE", env = "FORKLING_KERNEL")]
     pub kernel: Option<PathBuf>,
+    /// Of what the daemon's egress opens, allow only these domains, addresses and ranges, or `none`
+    #[arg(long, value_name = "DESTINATION", value_delimiter = ',')]
+    pub allow: Vec<String>,
 }
 
 #[derive(Args)]
@@ -229,6 +243,14 @@ pub struct ServeArguments {
     /// Give new guests only the features of x86-64-v2 or x86-64-v3, so that they resume on other processors
     #[arg(long, value_name = "LEVEL", env = "FORKLING_CPU_BASELINE")]
     pub cpu_baseline: Option<Baseline>,
+    /// Let sandboxes connect out: to public addresses, or to these domains (pypi.org, *.github.com), addresses and
+    /// ranges, each with or without :PORT. `none` closes what the home's config.toml opens
+    #[arg(long, value_name = "DESTINATION", value_delimiter = ',', env = "FORKLING_EGRESS")]
+    #[arg(num_args = 0..=1, default_missing_value = "public")]
+    pub egress: Vec<String>,
+    /// Inside the emulated host, an address of the real machine
+    #[arg(long, hide = true)]
+    pub own_address: Vec<Ipv4Addr>,
     /// Leave the terminal's session and close inherited descriptors
     #[arg(long, hide = true)]
     pub detached: bool,

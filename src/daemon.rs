@@ -3,11 +3,12 @@
 use std::thread::sleep;
 
 use anyhow::{Context, Result};
-use forkling_engine::Config;
+use forkling_engine::{Config, Route};
 use forkling_server::{Client, Host, ServeOptions, Status};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
 
 use crate::arguments::{ServeArguments, SetupOptions};
+use crate::config::{ConfigFile, egress_is_closed};
 use crate::session::{POLL, Session};
 use crate::{print, progress, setup};
 
@@ -23,6 +24,8 @@ pub fn serve(session: &Session, arguments: &ServeArguments) -> Result<u8> {
         eager,
         memory_reserve,
         cpu_baseline,
+        ref egress,
+        ref own_address,
         detached,
         tied,
         inside_emulated_host,
@@ -37,6 +40,13 @@ pub fn serve(session: &Session, arguments: &ServeArguments) -> Result<u8> {
     let mut engine = Config::new(session.home.clone(), session.cache.clone());
     (engine.lazy, engine.cpu_baseline) = (!eager, cpu_baseline);
     engine.memory_reserve_bytes = memory_reserve.unwrap_or(engine.memory_reserve_bytes);
+    if inside_emulated_host {
+        // The daemon outside has read the file, and QEMU is set up for what it found.
+        engine.egress = ConfigFile::default().egress(egress)?;
+        engine.route = Route::Nested { gateway: forkling_emulator::GATEWAY, own: own_address.clone() };
+    } else {
+        engine.egress = ConfigFile::read(&session.home)?.egress(egress)?;
+    }
     // The command that starts a daemon has told the user of the host already.
     let host = if detached || inside_emulated_host { Host::choose()? } else { session.host()? };
     let mut options = ServeOptions::new(engine, host);
@@ -65,7 +75,7 @@ fn detach() -> Result<()> {
 pub fn environment(session: &Session) -> Result<u8> {
     setup::setup(session, &SetupOptions { kernel_source: None, cache_only: false })?;
     let client = session.client()?;
-    let Status { url, domain, .. } = client.status();
+    let Status { url, domain, egress, .. } = client.status();
     // With any of these missing, some calls would go to E2B's own hosts.
     let variables = [
         ("API_URL", url.as_str()),
@@ -78,7 +88,9 @@ pub fn environment(session: &Session) -> Result<u8> {
         print(format!("export E2B_{name}='{}'", value.replace('\'', r"'\''")))?;
     }
     print("unset E2B_DEBUG")?;
-    eprintln!("forkling: sandboxes have no network, whatever allow_internet_access says");
+    if egress.is_empty() {
+        eprintln!("forkling: {}", egress_is_closed(&session.home));
+    }
     Ok(0)
 }
 
@@ -110,10 +122,11 @@ pub fn status(session: &Session, json: bool) -> Result<u8> {
         print(serde_json::to_string_pretty(&status)?)?;
     } else {
         print(format!(
-            "pid   {}\nhost  {}\nurl   {}\nhome  {home}",
+            "pid     {}\nhost    {}\nurl     {}\nhome    {home}\negress  {}",
             status.pid,
             status.host.as_str(),
-            status.url
+            status.url,
+            if status.egress.is_empty() { "closed".to_owned() } else { status.egress.join(", ") }
         ))?;
     }
     Ok(0)

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod bench;
+mod config;
 mod daemon;
 mod demo;
 mod doctor;
@@ -95,6 +96,7 @@ fn run(command: Command) -> Result<u8> {
         Command::Shell { sandbox, user } => {
             session.with_agent(&sandbox, |connect| guest::shell(connect, user.as_deref()))
         }
+        Command::Forward { sandbox, ports, listen } => sandboxes::forward(&session, &sandbox, listen, ports),
         Command::Ps { sandbox, json } => session.with_agent(&sandbox, |connect| guest::ps(connect, json)),
     }
 }

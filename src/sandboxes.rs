@@ -2,21 +2,25 @@
 
 use std::ffi::OsStr;
 use std::fs;
+use std::net::{IpAddr, TcpListener};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use forkling_engine::{CheckpointOptions, CreateOptions, ErrorKind, SandboxInfo, State};
+use forkling_engine::{CheckpointOptions, CreateOptions, ErrorKind, SandboxInfo, State, Traffic};
 use forkling_server::Client;
 
 use crate::arguments::SandboxOptions;
 use crate::guest::{self, ExecOptions};
 use crate::session::Session;
-use crate::{FAILURE, print, report, setup};
+use crate::{FAILURE, config, print, report, setup};
 
 pub fn options_of(arguments: SandboxOptions, name: Option<String>) -> CreateOptions {
-    let SandboxOptions { template, cpus, memory, disk, kernel } = arguments;
+    let SandboxOptions { template, cpus, memory, disk, kernel, allow } = arguments;
     let mut options = CreateOptions::default();
     (options.template, options.name, options.kernel) = (template, name, kernel);
+    let traffic = &mut options.settings.traffic;
+    traffic.allow_out = config::destinations(&allow);
+    traffic.deny_out.extend((!allow.is_empty()).then(|| Traffic::EVERYWHERE.to_owned()));
     let shape = &mut options.shape;
     shape.cpus = cpus.unwrap_or(shape.cpus);
     shape.memory_bytes = memory.unwrap_or(shape.memory_bytes);
@@ -32,6 +36,9 @@ pub fn start(session: &Session, options: CreateOptions) -> Result<(Client, Sandb
         setup::ensure(&session.cache, &options)?;
     }
     let client = session.client()?;
+    if !options.settings.traffic.allow_out.is_empty() && client.status().egress.is_empty() {
+        eprintln!("forkling: {}", config::egress_is_closed(&session.home));
+    }
     let _kernel = options.kernel.as_mut().map(|path| hand_over(session, path)).transpose()?;
     let create = || {
         let _spinner = setup::booting(&options.template);
@@ -113,6 +120,15 @@ pub fn checkpoint(session: &Session, sandbox: &str, name: Option<String>, wait: 
     let mut options = CheckpointOptions::default();
     (options.name, options.wait) = (name, wait);
     print(session.client_for(sandbox)?.checkpoint(sandbox, &options)?.id).map(|()| 0)
+}
+
+pub fn forward(session: &Session, sandbox: &str, address: IpAddr, [local, port]: [u16; 2]) -> Result<u8> {
+    let id = session.client_for(sandbox)?.inspect(sandbox)?.id;
+    let listener = TcpListener::bind((address, local)).with_context(|| {
+        format!("cannot listen on port {local} of {address}; choose another with LOCAL:{port}")
+    })?;
+    print(listener.local_addr()?)?;
+    session.with_agent(id.as_str(), |connect| guest::forward(connect, &listener, port))
 }
 
 /// `SB:PATH`, unless a slash before the colon shows a local path, as in `./a:b`. No path means the home.

@@ -10,7 +10,7 @@ use rustix::mount::{MountFlags, mount_move};
 use rustix::process::{Resource, Rlimit, setrlimit, umask};
 
 use crate::failure::{Context, Result};
-use crate::sys;
+use crate::{network, sys};
 
 const DISK: &str = "/dev/vda";
 
@@ -43,7 +43,7 @@ pub fn set_up() -> Result<()> {
     }
     let files = Rlimit { current: Some(65_536), maximum: Some(1 << 20) };
     setrlimit(Resource::Nofile, files).context("cannot raise the limit on open files")?;
-    sys::bring_loopback_up().context("cannot bring the loopback interface up")
+    network::bring_up().context("cannot bring the network up")
 }
 
 fn mount(source: &str, target: &str, kind: &str, flags: MountFlags, options: &CStr) -> Result<()> {

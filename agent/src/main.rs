@@ -8,6 +8,7 @@ mod dial;
 mod failure;
 mod files;
 mod metrics;
+mod network;
 mod outlet;
 mod pool;
 mod processes;

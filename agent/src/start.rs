@@ -6,6 +6,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
 
+use forkling_protocol::network::GATEWAY;
 use forkling_protocol::{Identity, Start};
 use rustix::time::{ClockId, Timespec, clock_settime};
 
@@ -31,6 +32,8 @@ impl Machine {
         if !hosts.split_whitespace().any(|word| word == "localhost") {
             hosts.insert_str(0, "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n");
         }
+        shadow("resolv.conf", &format!("nameserver {GATEWAY}\n"))
+            .context("cannot set up /etc/resolv.conf")?;
         Ok(Self {
             random: File::open("/dev/urandom").context("cannot open /dev/urandom")?,
             hostname: shadow("hostname", "").context("cannot set up /etc/hostname")?,

@@ -4,6 +4,7 @@
 mod clock;
 mod firecracker;
 mod linux_rows;
+mod network_rows;
 mod ours;
 mod plot;
 mod probe_rows;
@@ -31,7 +32,7 @@ pub enum Guest {
 
 type Measure = fn(&Bench) -> Result<Vec<Row>>;
 
-const ROWS: [(&str, Guest, Measure); 14] = [
+const ROWS: [(&str, Guest, Measure); 15] = [
     ("resume-hot", Guest::Probe, probe_rows::resume_hot),
     ("resume-cold", Guest::Probe, probe_rows::resume_cold),
     ("fork", Guest::Probe, probe_rows::fork),
@@ -44,6 +45,7 @@ const ROWS: [(&str, Guest, Measure); 14] = [
     ("density", Guest::Probe, probe_rows::density),
     ("linux-resume", Guest::Linux, linux_rows::resume),
     ("linux-fork", Guest::Linux, linux_rows::fork),
+    ("network", Guest::Linux, network_rows::network),
     ("command-resume", Guest::Custom, linux_rows::command_resume),
     ("command-fork", Guest::Custom, linux_rows::command_fork),
 ];
@@ -85,14 +87,17 @@ impl Bench {
     }
 
     fn ours(&self, blueprint: &Blueprint) -> Result<Box<dyn Subject>> {
-        Ok(Box::new(ours::Ours::new(self, blueprint, true)?))
+        Ok(Box::new(ours::Ours::with(self, blueprint, |_| ())?))
     }
 
     /// Forkling, then its peer.
     fn both(&self, blueprint: &Blueprint) -> Result<[Box<dyn Subject>; 2]> {
         let peer: Box<dyn Subject> = match &self.firecracker {
             Some(program) => Box::new(firecracker::Firecracker::new(self, program, blueprint)?),
-            None => Box::new(ours::Ours::new(self, blueprint, false)?),
+            // With no layer kept in RAM, each resume reads all of the guest's memory first.
+            None => Box::new(ours::Ours::with(self, blueprint, |config| {
+                (config.lazy, config.layer_cache_bytes) = (false, 0);
+            })?),
         };
         Ok([self.ours(blueprint)?, peer])
     }

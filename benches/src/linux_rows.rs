@@ -20,7 +20,7 @@ const BREATHER: Duration = Duration::from_millis(500);
 const WORK: &str = "step += 1; df['n'] += 1; kept.append({str(i): [i, step] for i in range(300)}); \
     kept.append(df.head(2000).groupby('group')['n'].sum())";
 
-fn blueprint(options: CreateOptions, with: &str, incremental: bool) -> Blueprint {
+pub fn blueprint(options: CreateOptions, with: &str, incremental: bool) -> Blueprint {
     let label = format!("Linux, {}, {}, {with}", options.template, options.shape);
     Blueprint { options, label, incremental }
 }
@@ -31,7 +31,7 @@ fn python(incremental: bool) -> Blueprint {
     blueprint(options, "a dataframe loaded", incremental)
 }
 
-fn eval(subject: &dyn Subject, vm: &Vm, code: &str) -> Result<Option<String>> {
+pub fn eval(subject: &dyn Subject, vm: &Vm, code: &str) -> Result<Option<String>> {
     let evaluation = client::eval(subject.agent(vm)?, code, |_| {})?;
     ensure!(evaluation.error.is_none(), "Python failed: {:?}", evaluation.error);
     Ok(evaluation.value)

@@ -21,15 +21,12 @@ pub struct Ours {
 }
 
 impl Ours {
-    pub fn new(bench: &Bench, blueprint: &Blueprint, lazy: bool) -> Result<Self> {
+    pub fn with(bench: &Bench, blueprint: &Blueprint, change: impl FnOnce(&mut Config)) -> Result<Self> {
         let home = tempfile::tempdir_in(&bench.scratch)?;
         let mut config = Config::new(Home::new(home.path())?, Cache::new(&bench.cache)?);
-        if !lazy {
-            // With no layer kept in RAM, each resume reads all of the guest's memory first.
-            (config.lazy, config.layer_cache_bytes) = (false, 0);
-        }
+        change(&mut config);
         let engine = Engine::open(config.clone())?;
-        if lazy && !engine.is_lazy() {
+        if config.lazy && !engine.is_lazy() {
             tracing::warn!(
                 "without userfaultfd Forkling restores eagerly too; `forkling doctor` has the fix"
             );

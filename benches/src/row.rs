@@ -14,7 +14,7 @@ pub struct Row {
     pub name: String,
     pub host: String,
     pub guest: String,
-    /// `ms`, `MiB` or `ratio`.
+    /// `ms`, `ms/MiB`, `MiB` or `ratio`.
     pub unit: String,
     pub p50: f64,
     pub p99: f64,

@@ -10,7 +10,7 @@ use vmm_sys_util::eventfd::EventFd;
 
 use crate::poller::{Poller, Source};
 use crate::serial::Serial;
-use crate::virtio::{Balloon, Block, Mmio, Rng, Transport, Vsock};
+use crate::virtio::{Balloon, Block, Mmio, Net, Rng, Transport, Vsock};
 use crate::{Error, Section, Sections, VIRTIO_SLOTS, Wiring};
 
 const SERIAL_PORTS: Range<u16> = 0x3f8..0x400;
@@ -36,22 +36,27 @@ pub struct Devices {
     vsock: Mmio<Vsock>,
     rng: Mmio<Rng>,
     balloon: Mmio<Balloon>,
+    net: Mmio<Net>,
 }
 
 impl Devices {
     /// Makes devices in their power-on state, ready to be booted or restored.
     pub fn new(wiring: Wiring) -> Result<Self, Error> {
-        let Wiring { memory, interrupts, disk, free_pages, console } = wiring;
+        let Wiring { memory, interrupts, disk, free_pages, console, network } = wiring;
         let poller = Arc::new(Poller::new()?);
-        let [block, vsock, rng, balloon] = VIRTIO_SLOTS;
+        let [block, vsock, rng, balloon, net] = VIRTIO_SLOTS;
         let streams = Vsock::new()?;
         poller.watch(&streams.as_fd(), Source::Streams)?;
+        poller.watch_changes(&network, Source::Wire)?;
+        // That an empty wire has room is no work.
+        drop(poller.ready()?);
         let devices = Self {
             serial: Mutex::new(Serial::new(console, interrupts.clone(), poller.clone())?),
             block: Mmio::new(Block::new(disk), block, &memory, &interrupts)?,
             vsock: Mmio::new(streams, vsock, &memory, &interrupts)?,
             rng: Mmio::new(Rng, rng, &memory, &interrupts)?,
             balloon: Mmio::new(Balloon::new(free_pages), balloon, &memory, &interrupts)?,
+            net: Mmio::new(Net::new(network), net, &memory, &interrupts)?,
             poller,
         };
         for (transport, source) in devices.transports().into_iter().zip(Source::DOORBELLS) {
@@ -124,7 +129,7 @@ impl Devices {
             self.serial.lock().timer_expired();
         }
         for (transport, source) in self.transports().into_iter().zip(Source::DOORBELLS) {
-            if ready(source) || (source == Source::Vsock && ready(Source::Streams)) {
+            if ready(source) || source.host_side().is_some_and(&ready) {
                 transport.process();
             }
         }
@@ -157,9 +162,9 @@ impl Devices {
     }
 
     /// In the order of [`VIRTIO_SLOTS`].
-    fn transports(&self) -> [&dyn Transport; 4] {
-        let Self { poller: _, serial: _, block, vsock, rng, balloon } = self;
-        [block, vsock, rng, balloon]
+    fn transports(&self) -> [&dyn Transport; 5] {
+        let Self { poller: _, serial: _, block, vsock, rng, balloon, net } = self;
+        [block, vsock, rng, balloon, net]
     }
 
     fn transport_at(&self, address: u64) -> Option<(&dyn Transport, u32)> {

@@ -9,6 +9,7 @@ mod serial;
 mod virtio;
 
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
@@ -57,7 +58,16 @@ pub struct Wiring {
     pub free_pages: Box<dyn FreePages>,
     /// The far end of the serial port. Output that does not fit in this socket is dropped.
     pub console: UnixStream,
+    /// The far end of the network card: a socket that carries one Ethernet frame in each message.
+    pub network: OwnedFd,
 }
+
+/// The network card's hardware address, and that of whatever it talks to. Saved guests depend on both.
+pub const GUEST_MAC: [u8; 6] = *b"\x02FORK\x02";
+pub const GATEWAY_MAC: [u8; 6] = *b"\x02FORK\x01";
+/// Large, since each frame costs a system call and perhaps an interrupt, and none reaches a real network.
+pub const MTU: u16 = 32_000;
+pub const MAX_FRAME: usize = MTU as usize + 14;
 
 /// Where the guest finds one virtio-mmio device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,8 +77,8 @@ pub struct VirtioSlot {
     pub line: u32,
 }
 
-/// Block, vsock, rng and balloon, in that order.
-pub const VIRTIO_SLOTS: [VirtioSlot; 4] = [slot(0), slot(1), slot(2), slot(3)];
+/// Block, vsock, rng, balloon and net, in that order.
+pub const VIRTIO_SLOTS: [VirtioSlot; 5] = [slot(0), slot(1), slot(2), slot(3), slot(4)];
 
 /// The serial port's interrupt line.
 pub const SERIAL_LINE: u32 = 4;

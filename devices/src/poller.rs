@@ -14,16 +14,28 @@ pub(crate) enum Source {
     Vsock,
     Rng,
     Balloon,
+    Net,
     /// The host ends of vsock connections.
     Streams,
+    /// The host end of the network card.
+    Wire,
     Console,
     FlushTimer,
 }
 
 impl Source {
     /// In the order of [`crate::VIRTIO_SLOTS`].
-    pub const DOORBELLS: [Self; 4] = [Self::Block, Self::Vsock, Self::Rng, Self::Balloon];
+    pub const DOORBELLS: [Self; 5] = [Self::Block, Self::Vsock, Self::Rng, Self::Balloon, Self::Net];
     const COUNT: usize = Self::FlushTimer as usize + 1;
+
+    /// What else gives work to the device that has this doorbell.
+    pub fn host_side(self) -> Option<Self> {
+        match self {
+            Self::Vsock => Some(Self::Streams),
+            Self::Net => Some(Self::Wire),
+            _ => None,
+        }
+    }
 
     fn bit(self) -> u64 {
         1 << self as u64
@@ -39,7 +51,16 @@ impl Poller {
 
     /// Reports `source` for as long as `fd` is readable.
     pub fn watch(&self, fd: &impl AsRawFd, source: Source) -> Result<(), Error> {
-        let event = EpollEvent::new(EventSet::IN, source.bit());
+        self.add(fd, EventSet::IN, source)
+    }
+
+    /// Reports `source` once each time that `fd` gets more to read, or room to write.
+    pub fn watch_changes(&self, fd: &impl AsRawFd, source: Source) -> Result<(), Error> {
+        self.add(fd, EventSet::IN | EventSet::OUT | EventSet::EDGE_TRIGGERED, source)
+    }
+
+    fn add(&self, fd: &impl AsRawFd, events: EventSet, source: Source) -> Result<(), Error> {
+        let event = EpollEvent::new(events, source.bit());
         self.0.ctl(ControlOperation::Add, fd.as_raw_fd(), event).map_err(Error::system("watch a device"))
     }
 

@@ -52,7 +52,7 @@ fn run() -> io::Result<i32> {
     ] {
         mount_at(kind, Path::new(target), kind, None)?;
     }
-    let Job { init: _, xsave: _, program, arguments, environment, shares } =
+    let Job { init: _, xsave: _, egress: _, program, arguments, environment, shares } =
         serde_json::from_slice(&fs::read(JOB)?)?;
     // A share inside another goes on top of it.
     let mut shares: Vec<_> = shares.iter().enumerate().collect();

@@ -20,6 +20,9 @@ pub const ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 15);
 /// Where connections from the real machine's loopback address seem to come from.
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
 
+/// Passes queries on to the real machine's name server.
+const NAME_SERVER: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 3);
+
 /// How much slower guests are than on hardware KVM, in round figures.
 pub const SLOWDOWN: &str = "10 to 50 times slower";
 
@@ -42,6 +45,8 @@ pub struct Job {
     pub shares: Vec<Share>,
     /// Offer XSAVE, although guests find it broken and warn. Firecracker refuses a host without it.
     pub xsave: bool,
+    /// Let it connect out, and resolve names as this machine does.
+    pub egress: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -38,7 +38,7 @@ pub struct EmulatedHost {
 
 impl EmulatedHost {
     /// Boots `kernel` with `memory` bytes to run `job`. With `forward`, that address of this machine
-    /// leads to the same port inside. Nothing inside can connect out.
+    /// leads to the same port inside. Unless the job says so, nothing inside can connect out.
     pub fn start(kernel: &Path, memory: u64, job: &Job, forward: Option<SocketAddr>) -> io::Result<Self> {
         let mut root = File::from(memfd_create("forkling-emulated-root", MemfdFlags::CLOEXEC)?);
         root.write_all(&root::build(job)?)?;
@@ -65,15 +65,16 @@ impl EmulatedHost {
             options.push(share.path.to_string_lossy().replace(',', ",,"));
             qemu.arg("-virtfs").arg(options);
         }
+        let mut network = format!("user,id=net,ipv6=off,restrict={}", if job.egress { "off" } else { "on" });
         if let Some(outside) = forward {
             if outside.is_ipv6() {
                 return Err(io::Error::other("the emulated host can listen only on IPv4 addresses"));
             }
-            let port = outside.port();
-            let network = format!("user,id=net,restrict=on,ipv6=off,hostfwd=tcp:{outside}-{ADDRESS}:{port}");
-            qemu.args(["-netdev", &network, "-device", "virtio-net-pci,netdev=net,romfile="]);
-            command_line += &format!(" ip={ADDRESS}::{GATEWAY}:255.255.255.0::eth0:off");
+            network += &format!(",hostfwd=tcp:{outside}-{ADDRESS}:{}", outside.port());
         }
+        qemu.args(["-netdev", &network, "-device", "virtio-net-pci,netdev=net,romfile="]);
+        // This brings the loopback interface up too.
+        command_line += &format!(" ip={ADDRESS}::{GATEWAY}:255.255.255.0::eth0:off");
         qemu.args(["-append", &format!("{command_line} -- {INIT_ARGUMENT}")]);
         // In its own group, QEMU does not get the Ctrl-C that asks for a clean stop.
         qemu.stdin(Stdio::null()).stdout(Stdio::piped()).process_group(0);

@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use forkling_image::initramfs::Initramfs;
 
-use crate::{JOB, Job, PROGRAM};
+use crate::{JOB, Job, NAME_SERVER, PROGRAM};
 
 pub(crate) fn build(job: &Job) -> io::Result<Vec<u8>> {
     let mut archive = Initramfs::default();
@@ -18,6 +18,11 @@ pub(crate) fn build(job: &Job) -> io::Result<Vec<u8>> {
     // It tells the loader of libraries outside the standard folders.
     if let Ok(index) = fs::read("/etc/ld.so.cache") {
         archive.add("/etc/ld.so.cache", &index);
+    }
+    if job.egress {
+        archive.add("/etc/hosts", &fs::read("/etc/hosts").unwrap_or_default());
+        archive.add("/etc/nsswitch.conf", b"hosts: files dns\n");
+        archive.add("/etc/resolv.conf", format!("nameserver {NAME_SERVER}\n").as_bytes());
     }
     Ok(archive.finish())
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::{Baseline, Cache, Home, room};
+use crate::{Baseline, Cache, Egress, Home, Route, room};
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -21,6 +21,12 @@ pub struct Config {
     pub spare_workers: usize,
     /// The program that workers run. By default this one.
     pub worker_program: PathBuf,
+    /// Where sandboxes may connect to. By default nowhere.
+    pub egress: Egress,
+    /// A port of this machine that no sandbox may reach, whatever `egress` says: the one that controls the engine.
+    pub control_port: Option<u16>,
+    #[doc(hidden)]
+    pub route: Route,
 }
 
 impl Config {
@@ -35,6 +41,9 @@ impl Config {
             cpu_baseline: None,
             spare_workers: 2,
             worker_program: "/proc/self/exe".into(),
+            egress: Egress::default(),
+            control_port: None,
+            route: Route::Direct,
         }
     }
 }

@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use forkling_vmm::Worker;
 use parking_lot::{Condvar, Mutex};
@@ -17,6 +17,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 
+use crate::sandbox::rfc3339;
 use crate::{Error, Result};
 
 /// How much of a console is kept.
@@ -111,6 +112,13 @@ struct LogState {
     taken: bool,
 }
 
+impl LogState {
+    fn add(&mut self, bytes: &[u8]) {
+        self.tail.extend(bytes);
+        self.tail.drain(..self.tail.len().saturating_sub(TAIL));
+    }
+}
+
 impl ConsoleLog {
     fn listen(&self, flags: EventFlags) {
         // The socket is registered for as long as `self` lives, so this cannot fail.
@@ -128,14 +136,17 @@ impl ConsoleLog {
             match recv(&*self.socket, &mut buffer, RecvFlags::DONTWAIT) {
                 Err(Errno::AGAIN | Errno::INTR) => break,
                 Ok((0, _)) | Err(_) => return false,
-                Ok((len, _)) => {
-                    let excess = (state.tail.len() + len).saturating_sub(TAIL);
-                    state.tail.drain(..excess);
-                    state.tail.extend(&buffer[..len]);
-                }
+                Ok((len, _)) => state.add(&buffer[..len]),
             }
         }
         true
+    }
+
+    /// Adds a line of Forkling's own.
+    pub fn note(&self, text: &str) {
+        let mut state = self.state.lock();
+        let break_first = if state.tail.back().is_none_or(|last| *last == b'\n') { "" } else { "\n" };
+        state.add(format!("{break_first}forkling: {} {text}\n", rfc3339(SystemTime::now())).as_bytes());
     }
 
     pub fn tail(&self) -> Vec<u8> {

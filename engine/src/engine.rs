@@ -5,6 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use forkling_net::Network;
 use forkling_snapshot::{Checkpoint, Store, UserfaultfdSource};
 use forkling_vmm::Launcher;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
@@ -48,6 +49,7 @@ pub(crate) struct Core {
     pub catalog: Catalog,
     pub pool: Pool,
     pub consoles: Consoles,
+    pub network: Network,
     pub hot: HotCheckpoints,
     pub sandboxes: RwLock<Directory<Sandbox>>,
     pub checkpoints: RwLock<Directory<KeptCheckpoint>>,
@@ -84,6 +86,9 @@ impl Engine {
             cpu_baseline,
             spare_workers,
             worker_program,
+            egress,
+            control_port,
+            route,
         } = config;
         host::make_room_for_descriptors();
         let ability = host::try_kvm();
@@ -114,6 +119,8 @@ impl Engine {
             sandboxes.insert(record.id.to_string(), record.name.clone(), Sandbox::new(record));
         }
         let consoles = Consoles::start()?;
+        let network = Network::start(egress, route, control_port)
+            .map_err(|error| Error::failed(format!("cannot start the network: {error}")))?;
 
         let engine = Self(Arc::new_cyclic(|this| Core {
             this: this.clone(),
@@ -126,6 +133,7 @@ impl Engine {
             catalog,
             pool,
             consoles,
+            network,
             hot: HotCheckpoints::new(layer_cache_bytes),
             sandboxes: sandboxes.into(),
             checkpoints: checkpoints.into(),

@@ -91,6 +91,12 @@ impl Core {
         };
         let record = sandbox.status().record;
         if (&record.template, record.shape) == (&options.template, options.shape) {
+            if record.settings.traffic != options.settings.traffic {
+                return Err(Error::conflict(format!(
+                    "the name {} belongs to a sandbox with other network rules; remove it or choose another name",
+                    record.label()
+                )));
+            }
             return Ok(Some(record.info()));
         }
         Err(Error::conflict(format!(

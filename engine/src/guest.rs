@@ -6,16 +6,17 @@ use std::sync::Arc;
 use std::thread::sleep;
 use std::time::{Duration, Instant, SystemTime};
 
+use forkling_net::Link;
 use forkling_protocol::{Identity, Reply, Request, Start, client};
 use forkling_snapshot::{Checkpoint, Image, Store};
-use forkling_vmm::{Boot, End, MachineState, Section, Sections, Stopped, Worker};
+use forkling_vmm::{Boot, End, MachineSpec, MachineState, Section, Sections, Stopped, Worker};
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::Record;
 use crate::console::ConsoleLog;
 use crate::engine::Core;
-use crate::{Error, Recipe, Result, SandboxId, State};
+use crate::{Error, Recipe, Result, SandboxId, State, Traffic};
 
 const SECTION: &str = "sandbox";
 /// Stands in place of the machine's sections where only the disk was kept.
@@ -39,6 +40,7 @@ struct Saved {
 pub(crate) struct Guest {
     pub worker: Worker,
     pub console: Arc<ConsoleLog>,
+    pub link: Arc<Link>,
     pub has_agent: bool,
 }
 
@@ -83,6 +85,18 @@ fn await_greeting(mut stream: UnixStream) -> Result<()> {
 }
 
 impl Guest {
+    /// A worker that has yet to boot or restore, with its console and network watched.
+    pub fn new(core: &Core, spec: &MachineSpec, has_agent: bool, traffic: &Traffic) -> Result<Self> {
+        let worker = core.pool.take(spec)?;
+        let console = core.consoles.watch(&worker)?;
+        let log = console.clone();
+        let link =
+            core.network.attach(worker.network().clone(), traffic.narrowing()?, move |line| log.note(line));
+        let link =
+            link.map_err(|error| Error::failed(format!("cannot connect a guest to the network: {error}")))?;
+        Ok(Self { worker, console, link, has_agent })
+    }
+
     /// Succeeds if this host could start the checkpoint.
     pub fn check(core: &Core, checkpoint: &Checkpoint) -> Result<()> {
         decode(core, checkpoint).map(drop)
@@ -100,8 +114,8 @@ impl Guest {
         let spec = machine
             .as_ref()
             .map_or_else(|| core.pool.spec(record.shape), |machine| Ok(machine.spec.clone()))?;
-        let (id, worker) = (&record.id, core.pool.take(&spec)?);
-        let guest = Arc::new(Self { console: core.consoles.watch(&worker)?, worker, has_agent });
+        let (id, guest) =
+            (&record.id, Arc::new(Self::new(core, &spec, has_agent, &record.settings.traffic)?));
         let started = || match machine {
             Some(machine) => {
                 let (identity, mut begun) =

@@ -36,6 +36,9 @@ pub use console::Console;
 pub use engine::Engine;
 pub use error::{Error, ErrorKind, Result};
 #[doc(hidden)]
+pub use forkling_net::Route;
+pub use forkling_net::{BadDestination, Egress};
+#[doc(hidden)]
 pub use forkling_snapshot::FAILPOINT_VARIABLE;
 pub use home::{Home, HomeLock};
 pub use host::{

@@ -84,6 +84,10 @@ impl Core {
                 Survives::PowerCut
             };
             self.catalog.write(survives, |change| change.update_sandbox(&record, None))?;
+            if let Some(guest) = guest.as_ref().filter(|_| record.settings.traffic != before.settings.traffic)
+            {
+                guest.link.narrow(record.settings.traffic.narrowing()?);
+            }
             self.set(turn, record.clone(), guest);
         }
         Ok(record.info())

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
+use forkling_net::Narrowing;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
@@ -74,6 +75,15 @@ impl Lifetime {
     }
 }
 
+impl Traffic {
+    /// What to put in `deny_out` to close all that `allow_out` does not name.
+    pub const EVERYWHERE: &str = "0.0.0.0/0";
+
+    pub(crate) fn narrowing(&self) -> Result<Narrowing> {
+        Narrowing::parse(&self.allow_out, &self.deny_out).map_err(Error::invalid)
+    }
+}
+
 impl Settings {
     /// What forks and checkpoints get: all but what would end them.
     pub fn inherited(&self) -> Self {
@@ -98,6 +108,6 @@ impl Settings {
                 "a sandbox's metadata, environment and other settings may take 512 KiB",
             ));
         }
-        Ok(())
+        self.traffic.narrowing().map(drop)
     }
 }

@@ -127,8 +127,7 @@ impl Core {
             || Ok(Image::zeros(shape.disk_bytes)),
             |linux| self.disk(&linux.disk, shape.disk_bytes),
         )?;
-        let worker = self.pool.take(&self.pool.spec(shape)?)?;
-        let guest = Guest { console: self.consoles.watch(&worker)?, worker, has_agent: linux.is_some() };
+        let guest = Guest::new(self, &self.pool.spec(shape)?, linux.is_some(), &crate::Traffic::default())?;
 
         let booted = || {
             match linux {

@@ -9,7 +9,7 @@ use std::thread;
 use std::time::Duration;
 
 use forkling_emulator::{Access, EmulatedHost, Job, Share};
-use forkling_engine::{Config, Engine, Error, ErrorKind, FAILPOINT_VARIABLE, Home, HomeLock, Result};
+use forkling_engine::{Config, Engine, Error, ErrorKind, FAILPOINT_VARIABLE, Home, HomeLock, Result, Route};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tokio::sync::{Notify, watch};
@@ -89,7 +89,7 @@ pub fn serve(mut options: ServeOptions) -> Result<()> {
         );
     }
     let domain = options.domain.get_or_insert_with(|| format!("localhost:{}", address.port())).clone();
-    let status = Status::new(options.host.kind, address, domain);
+    let status = Status::new(options.host.kind, address, domain, &options.engine.egress);
     match options.host.kind {
         HostKind::Native => run(options, lock, listener, tls, || announce(&home, status)),
         HostKind::Emulated => {
@@ -123,13 +123,14 @@ fn announce(home: &Home, status: Status) -> Result<()> {
 }
 
 fn run(
-    options: ServeOptions,
+    mut options: ServeOptions,
     lock: HomeLock,
     listener: TcpListener,
     tls: Option<TlsAcceptor>,
     ready: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
     let home = options.engine.home.clone();
+    options.engine.control_port = Some(listener.local_addr().map_err(Error::failed)?.port());
     let daemon = Arc::new(Daemon {
         key: discovery::key(&home)?,
         engine: Engine::open_locked(options.engine, lock)?,
@@ -158,13 +159,17 @@ fn run(
 
 /// Runs the daemon inside the emulated host, on the same home and cache, and relays its log.
 fn supervise(options: ServeOptions, address: SocketAddr, status: Status) -> Result<()> {
-    let Config { home, cache, .. } = &options.engine;
+    let Config { home, cache, egress, .. } = &options.engine;
     let no_kernel =
         || Error::new(ErrorKind::NeedsSetup, "the emulated host needs the kernel; run `forkling setup`");
     let kernel = cache.kernel().ok_or_else(no_kernel)?;
     let mut arguments = vec!["serve".to_owned(), "--inside-emulated-host".to_owned()];
     arguments.extend([format!("--port={}", address.port()), format!("--domain={}", status.domain)]);
     arguments.extend(options.flags);
+    let own = Route::own_addresses()
+        .map_err(|error| Error::failed(format!("cannot list this machine's addresses: {error}")))?;
+    arguments.extend(own.iter().map(|address| format!("--own-address={address}")));
+    arguments.extend(egress.entries().iter().map(|entry| format!("--egress={entry}")));
     for (flag, file) in
         options.tls.iter().flat_map(|(certificate, key)| [("tls-cert", certificate), ("tls-key", key)])
     {
@@ -184,7 +189,7 @@ fn supervise(options: ServeOptions, address: SocketAddr, status: Status) -> Resu
     let shares =
         [(cache_path, Access::Read), (home_path, Access::WriteThrough), (home.store(), Access::WriteBack)];
     let shares = shares.map(|(path, access)| Share { path, access }).to_vec();
-    let job = Job { arguments, environment, shares, ..Job::default() };
+    let job = Job { arguments, environment, shares, egress: !egress.is_closed(), ..Job::default() };
 
     let mut host =
         EmulatedHost::start(&kernel, Host::emulated_memory()?, &job, Some(address)).map_err(Error::failed)?;

@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use forkling_engine::{Error, Home, Result};
+use forkling_engine::{Egress, Error, Home, Result};
 use rustix::process::{Pid, test_kill_process};
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
@@ -25,6 +25,9 @@ pub struct Status {
     /// What follows `PORT-ID.` in the host name of a sandbox's port.
     pub domain: String,
     pub version: String,
+    /// The destinations that the operator has opened to sandboxes.
+    #[serde(default)]
+    pub egress: Vec<String>,
 }
 
 fn status_file(home: &Home) -> PathBuf {
@@ -41,10 +44,17 @@ fn put(path: &Path, contents: &[u8]) -> Result<()> {
 }
 
 impl Status {
-    pub(crate) fn new(host: HostKind, address: SocketAddr, domain: String) -> Self {
+    pub(crate) fn new(host: HostKind, address: SocketAddr, domain: String, egress: &Egress) -> Self {
         let ip = if address.ip().is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { address.ip() };
         let (pid, version) = (std::process::id(), env!("CARGO_PKG_VERSION").to_owned());
-        Self { pid, host, url: format!("http://{}", SocketAddr::new(ip, address.port())), domain, version }
+        Self {
+            pid,
+            host,
+            url: format!("http://{}", SocketAddr::new(ip, address.port())),
+            domain,
+            version,
+            egress: egress.entries(),
+        }
     }
 
     /// The home's daemon, if one is ready. A dead daemon's port may be another user's by now, and must not

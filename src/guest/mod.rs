@@ -3,6 +3,7 @@
 mod copy;
 mod eval;
 mod exec;
+mod forward;
 mod ps;
 mod relay;
 mod shell;
@@ -15,6 +16,7 @@ use forkling_protocol::Error;
 pub use copy::{copy_in, copy_out};
 pub use eval::eval;
 pub use exec::{ExecOptions, exec};
+pub use forward::{forward, parse_ports};
 pub use ps::ps;
 pub use shell::shell;
 

@@ -4,6 +4,7 @@ mod commands;
 #[path = "../common/mod.rs"]
 mod common;
 mod hostile;
+mod network;
 mod shared;
 mod story;
 mod traps;

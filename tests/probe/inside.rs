@@ -4,7 +4,6 @@
 use std::ffi::CString;
 use std::fs::{self, File};
 use std::io::Write;
-use std::net::TcpListener;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -37,12 +36,10 @@ pub fn in_emulated_host(prepare: impl FnOnce(&Path), test: impl FnOnce(&Path)) {
         arguments: ["--exact", &name, "--color=never", "--nocapture"].map(str::to_owned).to_vec(),
         environment: vec![(INSIDE.into(), files.path().display().to_string()), ("HOME".into(), "/".into())],
         shares: shared.map(|path| Share { path: path.into(), access: Access::Read }).to_vec(),
-        xsave: false,
+        ..Job::default()
     };
     let kernel = Cache::from_env().unwrap().kernel().expect("`forkling setup` has built the kernel");
-    // With a port, the kernel brings its loopback interface up.
-    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-    let mut host = EmulatedHost::start(&kernel, 2 << 30, &job, Some(port)).unwrap();
+    let mut host = EmulatedHost::start(&kernel, 2 << 30, &job, None).unwrap();
     let output = Vec::from_iter(std::iter::from_fn(|| host.next_line())).join("\n");
     assert!(host.wait().is_ok_and(|code| code == 0) && output.contains(" 1 passed"), "{output}");
 }

@@ -12,6 +12,7 @@ use std::thread;
 
 use forkling_snapshot::{Store, UserfaultfdSource};
 use kvm_ioctls::Kvm;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
 use crate::confine::Cgroup;
 use crate::cpu::{Baseline, CpuModel, HostCpu};
@@ -97,11 +98,15 @@ impl Launcher {
         let pair = || UnixStream::pair().doing("create a socket for a worker");
         let ((control, their_control), (disk, their_disk), (console, their_console)) =
             (pair()?, pair()?, pair()?);
+        let (network, their_network) =
+            socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
+                .doing("create a socket for a worker")?;
         let (answer, answered) = mpsc::sync_channel(1);
         let _ = self.orders.send((their_control, answer));
         let child = answered.recv().map_err(other).flatten().doing("start a worker process")?;
 
-        let mut fds: Vec<BorrowedFd<'_>> = vec![self.kvm.as_fd(), their_disk.as_fd(), their_console.as_fd()];
+        let mut fds: Vec<BorrowedFd<'_>> =
+            vec![self.kvm.as_fd(), their_disk.as_fd(), their_console.as_fd(), their_network.as_fd()];
         if let Some(UserfaultfdSource::Device(device)) = &self.paging {
             fds.push(device.as_fd());
         }
@@ -111,6 +116,6 @@ impl Launcher {
             lazy: self.is_lazy(),
             daemon: rustix::process::getpid().as_raw_pid(),
         };
-        Worker::prepare(&self.store, child, [control, disk, console], prepare, &fds)
+        Worker::prepare(&self.store, child, [control, disk, console], network, prepare, &fds)
     }
 }

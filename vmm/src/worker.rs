@@ -1,6 +1,6 @@
 //! The daemon's handle on one worker, and the two threads that serve it: the pager and the disk.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::Child;
 use std::sync::Arc;
@@ -24,6 +24,7 @@ pub struct Worker {
     spec: MachineSpec,
     shared: Arc<Shared>,
     console: Arc<UnixStream>,
+    network: Arc<OwnedFd>,
 }
 
 struct Shared {
@@ -45,6 +46,7 @@ impl Worker {
         store: &Store,
         child: Child,
         [control, disk, console]: [UnixStream; 3],
+        network: OwnedFd,
         prepare: Prepare,
         fds: &[BorrowedFd<'_>],
     ) -> Result<Self> {
@@ -69,7 +71,7 @@ impl Worker {
             disk: DiskServer::new(store),
             watchers: Some(Vec::new()).into(),
         });
-        let worker = Self { spec: prepare.spec, shared, console: console.into() };
+        let worker = Self { spec: prepare.spec, shared, console: console.into(), network: network.into() };
         if prepare.lazy {
             worker.serve("pager", |shared| Ok(shared.memory.serve(shared.process.pidfd.as_fd())?))?;
         }
@@ -105,6 +107,11 @@ impl Worker {
     /// The far end of the guest's serial port. It reaches its end when the worker does.
     pub fn console(&self) -> &Arc<UnixStream> {
         &self.console
+    }
+
+    /// The far end of the guest's network card, with one frame in each message.
+    pub fn network(&self) -> &Arc<OwnedFd> {
+        &self.network
     }
 
     pub fn memory_stats(&self) -> Result<MemoryStats> {

@@ -61,6 +61,7 @@ fn prepare() -> Result<(Machine, Confinement)> {
     // SAFETY: the descriptor is owned, and is the daemon's `/dev/kvm`.
     let kvm = unsafe { Kvm::from_raw_fd(next(&mut fds)?.into_raw_fd()) };
     let (disk, console) = (RemoteDisk(next(&mut fds)?.into()), next(&mut fds)?.into());
+    let network = next(&mut fds)?;
     let source = fds.next().map_or(UserfaultfdSource::SystemCall, UserfaultfdSource::Device);
     let ram = GuestRam::new(spec.memory, lazy.then(|| source.create()).transpose()?)?;
     let Handles { address, pagemap, mem, userfaultfd } = ram.handles()?;
@@ -73,7 +74,7 @@ fn prepare() -> Result<(Machine, Confinement)> {
     if getppid().is_none_or(|parent| parent.as_raw_pid() != daemon) {
         return Err(other("it is gone")).doing("tie the worker to the daemon");
     }
-    let machine = Machine::new(&kvm, spec, &msr_indices, ram, Box::new(disk), console)?;
+    let machine = Machine::new(&kvm, spec, &msr_indices, ram, Box::new(disk), console, network)?;
     confine::restrict_system_calls()?;
 
     let handles: Vec<_> =

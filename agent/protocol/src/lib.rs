@@ -11,6 +11,7 @@ mod error;
 pub mod frame;
 mod job;
 mod message;
+pub mod network;
 pub mod stream;
 mod tree;
 

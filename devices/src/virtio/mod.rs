@@ -3,6 +3,7 @@
 mod balloon;
 mod block;
 mod mmio;
+mod net;
 mod registers;
 mod ring;
 mod rng;
@@ -14,6 +15,7 @@ use serde::de::DeserializeOwned;
 pub(crate) use balloon::Balloon;
 pub(crate) use block::Block;
 pub(crate) use mmio::{Mmio, Transport};
+pub(crate) use net::Net;
 use ring::Ring;
 pub(crate) use rng::Rng;
 pub(crate) use vsock::Vsock;
@@ -67,6 +69,7 @@ pub(crate) trait Device: Send {
     /// Feature bits beyond those of the transport.
     const FEATURES: u64;
     const QUEUES: usize;
+    const QUEUE_SIZE: u16 = ring::QUEUE_SIZE;
 
     type Saved: Serialize + DeserializeOwned;
 

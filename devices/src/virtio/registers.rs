@@ -10,7 +10,7 @@ use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRE
 use virtio_queue::QueueT;
 
 use super::Device;
-use super::ring::{QUEUE_SIZE, Ring, SavedRing};
+use super::ring::{Ring, SavedRing};
 
 const MAGIC: u32 = u32::from_le_bytes(*b"virt");
 const VENDOR: u32 = u32::from_le_bytes(*b"FORK");
@@ -51,7 +51,7 @@ impl Registers {
             accepted_features: 0,
             selected_queue: 0,
             interrupt_status: 0,
-            rings: (0..D::QUEUES).map(|_| Ring::new()).collect(),
+            rings: (0..D::QUEUES).map(|_| Ring::new(D::QUEUE_SIZE)).collect(),
         }
     }
 
@@ -77,7 +77,7 @@ impl Registers {
                 1 => (self.offered_features >> 32) as u32,
                 _ => 0,
             },
-            VIRTIO_MMIO_QUEUE_NUM_MAX => ring.map_or(0, |_| QUEUE_SIZE.into()),
+            VIRTIO_MMIO_QUEUE_NUM_MAX => ring.map_or(0, |ring| ring.queue.max_size().into()),
             VIRTIO_MMIO_QUEUE_READY => ring.is_some_and(|ring| ring.queue.ready()).into(),
             VIRTIO_MMIO_INTERRUPT_STATUS => self.interrupt_status,
             VIRTIO_MMIO_STATUS => self.status,
@@ -188,7 +188,7 @@ impl Registers {
         }
         let rings = rings
             .into_iter()
-            .map(Ring::restore)
+            .map(|ring| Ring::restore(ring, D::QUEUE_SIZE))
             .collect::<Result<_, _>>()
             .map_err(|error| error.to_string())?;
         Ok(Self {

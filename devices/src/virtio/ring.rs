@@ -33,8 +33,8 @@ pub(super) struct SavedRing {
 }
 
 impl Ring {
-    pub(super) fn new() -> Self {
-        Self { queue: Queue::new(QUEUE_SIZE).expect("the size is a power of two"), armed: false, used: false }
+    pub(super) fn new(size: u16) -> Self {
+        Self { queue: Queue::new(size).expect("the size is a power of two"), armed: false, used: false }
     }
 
     /// Takes the next request. After `None`, the driver rings the doorbell when it adds one.
@@ -121,7 +121,7 @@ impl Ring {
     }
 
     /// Addresses are checked when they are used, as a running guest's are.
-    pub(super) fn restore(saved: SavedRing) -> Result<Self, virtio_queue::Error> {
+    pub(super) fn restore(saved: SavedRing, max_size: u16) -> Result<Self, virtio_queue::Error> {
         let SavedRing {
             size,
             ready,
@@ -134,7 +134,7 @@ impl Ring {
             next_used,
         } = saved;
         let queue = Queue::try_from(QueueState {
-            max_size: QUEUE_SIZE,
+            max_size,
             next_avail: next_available,
             next_used,
             event_idx_enabled: event_index,

@@ -10,6 +10,7 @@ pub const BLOCK: usize = 0;
 pub const VSOCK: usize = 1;
 pub const RNG: usize = 2;
 pub const BALLOON: usize = 3;
+pub const NET: usize = 4;
 
 pub const QUEUE_SIZE: u16 = 16;
 /// RAM from here up is free for buffers.

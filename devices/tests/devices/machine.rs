@@ -1,12 +1,13 @@
 //! A machine without a processor: RAM, a disk, and a record of what the devices did to it.
 
 use std::io;
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::sync::Arc;
 
 use forkling_devices::{Devices, Disk, FreePages, GuestMemory, Interrupts, MAX_DISK_TRANSFER, Wiring};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use vm_memory::{Bytes, GuestAddress};
 
 pub const RAM: usize = 8 << 20;
@@ -66,6 +67,7 @@ pub struct Machine {
     pub memory: GuestMemory,
     pub host: Arc<Host>,
     pub console: UnixStream,
+    pub network: UnixDatagram,
 }
 
 impl Machine {
@@ -74,14 +76,17 @@ impl Machine {
         let memory = GuestMemory::from_ranges(&[(GuestAddress(0), RAM)]).unwrap();
         let host = Arc::new(Host { disk: Mutex::new(vec![0; DISK]), ..Host::default() });
         let (console, far_end) = socket_pair();
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let (network, card) = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None).unwrap();
         let wiring = Wiring {
             memory: memory.clone(),
             interrupts: host.clone(),
             disk: Box::new(Backend(host.clone())),
             free_pages: Box::new(Backend(host.clone())),
             console: far_end,
+            network: card,
         };
-        Self { devices: Devices::new(wiring).unwrap(), memory, host, console }
+        Self { devices: Devices::new(wiring).unwrap(), memory, host, console, network: network.into() }
     }
 
     pub fn new() -> Self {

@@ -4,6 +4,7 @@ mod block;
 mod driver;
 mod hostile;
 mod machine;
+mod net;
 mod restore;
 mod serial;
 mod simple;

@@ -4,8 +4,8 @@ use forkling_devices::{Section, VIRTIO_SLOTS};
 use virtio_bindings::virtio_blk::VIRTIO_BLK_T_IN;
 
 use crate::block;
-use crate::driver::Buffer::{self, In};
-use crate::driver::{BALLOON, BLOCK, BUFFERS, Driver, RNG, VSOCK};
+use crate::driver::Buffer::{self, In, Out};
+use crate::driver::{BALLOON, BLOCK, BUFFERS, Driver, NET, RNG, VSOCK};
 use crate::machine::{Machine, RAM};
 use crate::vsock_driver::{Packet, RESET};
 
@@ -16,6 +16,7 @@ pub fn sample_request(machine: &Machine, slot: usize) -> (usize, Vec<Buffer>) {
         VSOCK => (1, Packet::new(80, RESET).place(machine)),
         RNG => (0, vec![In(BUFFERS, 16)]),
         BALLOON => (2, vec![In(BUFFERS, 4096)]),
+        NET => (1, vec![Out(BUFFERS, 12)]),
         _ => panic!("slot {slot} has no sample request"),
     }
 }

@@ -5,7 +5,6 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::ENVD_VERSION;
-use super::options::EVERYWHERE;
 use super::tokens::Token;
 use crate::api::Daemon;
 
@@ -46,7 +45,8 @@ pub(super) fn detailed(daemon: &Daemon, info: &SandboxInfo) -> Value {
     value["domain"] = daemon.domain.as_str().into();
     value["envdAccessToken"] = Token::Access.of(daemon, info.id.as_str()).into();
     value["trafficAccessToken"] = Token::Traffic.of(daemon, info.id.as_str()).into();
-    value["allowInternetAccess"] = (!traffic.deny_out.iter().any(|denied| denied == EVERYWHERE)).into();
+    value["allowInternetAccess"] =
+        (!traffic.deny_out.iter().any(|denied| denied == forkling_engine::Traffic::EVERYWHERE)).into();
     let on_timeout = if lifetime.on_timeout == OnTimeout::Remove { "kill" } else { "pause" };
     value["lifecycle"] = json!({ "autoResume": lifetime.auto_resume, "onTimeout": on_timeout });
     value["network"] = json!({ "allowPublicTraffic": !traffic.private, "allowOut": traffic.allow_out, "denyOut": traffic.deny_out });

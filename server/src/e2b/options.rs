@@ -10,7 +10,6 @@ use serde_json::Value;
 
 use super::problem::{Problem, Result};
 
-pub(super) const EVERYWHERE: &str = "0.0.0.0/0";
 const DEFAULT_TIMEOUT: u64 = 300;
 
 pub(super) fn timeout(seconds: Option<u64>) -> Duration {
@@ -102,7 +101,9 @@ impl Network {
         traffic.host_mask = self.mask_request_host.or(traffic.host_mask.take());
         (traffic.allow_out, traffic.deny_out) =
             (self.allow_out.unwrap_or_default(), self.deny_out.unwrap_or_default());
-        traffic.deny_out.extend((self.allow_internet_access == Some(false)).then(|| EVERYWHERE.to_owned()));
+        traffic
+            .deny_out
+            .extend((self.allow_internet_access == Some(false)).then(|| Traffic::EVERYWHERE.to_owned()));
     }
 }
 

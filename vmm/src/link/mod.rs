@@ -14,7 +14,7 @@ use serde_bytes::ByteBuf;
 
 use crate::{Confinement, MachineSpec};
 
-/// The first message. With it: `/dev/kvm`, the disk and console sockets, and perhaps `/dev/userfaultfd`.
+/// The first message. With it: `/dev/kvm`, the disk, console and network sockets, and perhaps `/dev/userfaultfd`.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Prepare {
     pub spec: MachineSpec,

@@ -7,6 +7,7 @@ mod ram;
 mod state;
 mod vcpus;
 
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
@@ -55,6 +56,7 @@ impl Machine {
         ram: GuestRam,
         disk: Box<dyn Disk>,
         console: UnixStream,
+        network: OwnedFd,
     ) -> Result<Self> {
         let ram = Arc::new(ram);
         let vm = Arc::new(kvm.create_vm().doing("create a VM")?);
@@ -77,6 +79,7 @@ impl Machine {
             disk,
             free_pages: Box::new(ram::Balloon { ram: ram.clone(), on_error: fail }),
             console,
+            network,
         })?);
         for (address, bell) in devices.doorbells() {
             vm.register_ioevent(bell, &IoEventAddress::Mmio(address), NoDatamatch)

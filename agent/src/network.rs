@@ -1,0 +1,52 @@
+//! Brings the guest's network interfaces up, so that an image needs no tools for it.
+#![allow(unsafe_code, reason = "the interface ioctls have no safe wrapper")]
+
+use std::io;
+use std::net::Ipv4Addr;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use forkling_protocol::network::{GATEWAY, GUEST, PREFIX_LEN};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+
+use crate::sys::check;
+
+const WIRE: &str = "eth0";
+
+pub fn bring_up() -> io::Result<()> {
+    let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    let up = Setting { ifru_flags: libc::IFF_UP.try_into().map_err(io::Error::other)? };
+    configure(&socket, "lo", libc::SIOCSIFFLAGS, up)?;
+    match configure(&socket, WIRE, libc::SIOCSIFADDR, Setting { ifru_addr: address(GUEST) }) {
+        // A user's kernel may lack the driver.
+        Err(error) if error.raw_os_error() == Some(libc::ENODEV) => return Ok(()),
+        other => other?,
+    }
+    let mask = address((u32::MAX << (32 - PREFIX_LEN)).into());
+    configure(&socket, WIRE, libc::SIOCSIFNETMASK, Setting { ifru_netmask: mask })?;
+    // The host carries no IPv6, and its announcements would wake an idle guest. A kernel may lack it too.
+    let _ = std::fs::write(format!("/proc/sys/net/ipv6/conf/{WIRE}/disable_ipv6"), "1");
+    configure(&socket, WIRE, libc::SIOCSIFFLAGS, up)?;
+
+    // SAFETY: all zeros is a valid `rtentry`.
+    let mut route: libc::rtentry = unsafe { std::mem::zeroed() };
+    (route.rt_dst, route.rt_genmask) = (address(Ipv4Addr::UNSPECIFIED), address(Ipv4Addr::UNSPECIFIED));
+    (route.rt_gateway, route.rt_flags) = (address(GATEWAY), libc::RTF_UP | libc::RTF_GATEWAY);
+    // SAFETY: the request reads one `rtentry`, whose pointer to a device name is null.
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCADDRT, &raw const route) })
+}
+
+type Setting = libc::__c_anonymous_ifr_ifru;
+
+fn configure(socket: &OwnedFd, name: &str, request: libc::Ioctl, setting: Setting) -> io::Result<()> {
+    let mut interface = libc::ifreq { ifr_name: [0; libc::IFNAMSIZ], ifr_ifru: setting };
+    interface.ifr_name.iter_mut().zip(name.bytes()).for_each(|(place, byte)| *place = byte.cast_signed());
+    // SAFETY: each of the requests above reads one `ifreq`.
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), request, &raw const interface) })
+}
+
+fn address(ip: Ipv4Addr) -> libc::sockaddr {
+    let mut sa_data = [0; 14];
+    // The port comes first.
+    sa_data[2..6].copy_from_slice(&ip.octets().map(u8::cast_signed));
+    libc::sockaddr { sa_family: AddressFamily::INET.as_raw(), sa_data }
+}

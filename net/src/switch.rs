@@ -1,0 +1,122 @@
+//! Watches the wires of guests that have not used the network, and starts a stack for each that does.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::{Arc, Weak};
+use std::thread;
+
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Registry, Token, Waker};
+use parking_lot::Mutex;
+
+use crate::gate::{Gate, Outside};
+use crate::names::Names;
+use crate::stack::Stack;
+use crate::{Egress, Narrowing, Route};
+
+const STOP: Token = Token(usize::MAX);
+
+/// One daemon's network.
+pub struct Network {
+    outside: Arc<Outside>,
+    waiting: Arc<Waiting>,
+    stop: Waker,
+}
+
+struct Waiting {
+    registry: Registry,
+    links: Mutex<HashMap<Token, Weak<Link>>>,
+}
+
+/// One guest's connection to the network. Its stack ends when the other end of the wire closes.
+pub struct Link {
+    waiting: Arc<Waiting>,
+    wire: Arc<OwnedFd>,
+    gate: Arc<Gate>,
+    /// Present once the stack runs.
+    waker: Mutex<Option<Arc<Waker>>>,
+}
+
+impl Network {
+    /// `daemon_port` stays closed on the host's own addresses, whatever `egress` says.
+    pub fn start(egress: Egress, route: Route, daemon_port: Option<u16>) -> io::Result<Self> {
+        let poll = Poll::new()?;
+        let stop = Waker::new(poll.registry(), STOP)?;
+        let waiting = Arc::new(Waiting { registry: poll.registry().try_clone()?, links: Mutex::default() });
+        let watched = waiting.clone();
+        thread::Builder::new().name("switch".into()).spawn(move || watched.watch(poll))?;
+        let outside = Arc::new(Outside { egress, route, daemon_port, names: Names::new().into() });
+        Ok(Self { outside, waiting, stop })
+    }
+
+    /// `wire` carries one frame in each message. `log` gets a line for each denial.
+    pub fn attach(
+        &self,
+        wire: Arc<OwnedFd>,
+        narrowing: Narrowing,
+        log: impl Fn(&str) + Send + Sync + 'static,
+    ) -> io::Result<Arc<Link>> {
+        let gate = Arc::new(Gate::new(self.outside.clone(), narrowing, Box::new(log)));
+        let link = Arc::new(Link { waiting: self.waiting.clone(), wire, gate, waker: Mutex::default() });
+        self.waiting.links.lock().insert(link.token(), Arc::downgrade(&link));
+        let wire = link.wire.as_raw_fd();
+        self.waiting.registry.register(&mut SourceFd(&wire), link.token(), Interest::READABLE).map(|()| link)
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        let _ = self.stop.wake();
+    }
+}
+
+impl Waiting {
+    fn watch(&self, mut poll: Poll) {
+        let mut events = Events::with_capacity(32);
+        loop {
+            let _ = poll.poll(&mut events, None);
+            for event in events.iter().filter(|event| !event.is_read_closed()) {
+                if event.token() == STOP {
+                    return;
+                }
+                let link = self.links.lock().get(&event.token()).and_then(Weak::upgrade);
+                link.inspect(|link| link.start());
+            }
+        }
+    }
+}
+
+impl Link {
+    fn token(&self) -> Token {
+        Token(self.wire.as_raw_fd().cast_unsigned() as usize)
+    }
+
+    /// If this fails, the guest's next frame is another try.
+    fn start(&self) {
+        let mut waker = self.waker.lock();
+        if waker.is_none() {
+            let started = Stack::start(self.gate.clone(), self.wire.clone());
+            *waker =
+                started.inspect_err(|error| tracing::warn!("cannot start a sandbox's network: {error}")).ok();
+            waker.as_ref().inspect(|_| self.stop_waiting());
+        }
+    }
+
+    fn stop_waiting(&self) {
+        self.waiting.links.lock().remove(&self.token());
+        let _ = self.waiting.registry.deregister(&mut SourceFd(&self.wire.as_raw_fd()));
+    }
+
+    /// New connections obey at once, and those that are open and no longer allowed are cut.
+    pub fn narrow(&self, narrowing: Narrowing) {
+        *self.gate.narrowing.lock() = narrowing;
+        self.waker.lock().as_ref().map(|waker| waker.wake());
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.stop_waiting();
+    }
+}

@@ -1,0 +1,242 @@
+//! A guest's TCP connections. Each is accepted only once the same one has been made outside, so the guest
+//! learns of a refusal from `connect`.
+
+use std::collections::HashMap;
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::Shutdown;
+use std::time::Duration;
+
+use forkling_protocol::network::{GATEWAY, PREFIX_LEN};
+use mio::net::TcpStream;
+use mio::{Interest, Registry};
+use smoltcp::iface::{Config, Interface, PollResult, SocketHandle, SocketSet};
+use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
+use smoltcp::time::Instant;
+use smoltcp::wire::{HardwareAddress, IpCidr};
+
+use crate::gate::{Gate, Pass};
+use crate::stack::Ends;
+use crate::wire::{Port, Wire, random};
+
+const MAX_CONNECTIONS: usize = 1024;
+/// Each way, for the first connections and for the rest: 152 MiB at most for one guest.
+const BUFFERS: [usize; 2] = [256 << 10, 64 << 10];
+const LARGE_BUFFERS: usize = 64;
+/// A guest forgets a closed connection without a word if the other end stays open.
+const PROBE_HALF_CLOSED: Duration = Duration::from_secs(75);
+
+pub(crate) struct Connections {
+    interface: Interface,
+    sockets: SocketSet<'static>,
+    all: HashMap<Ends, Connection>,
+    begun: std::time::Instant,
+}
+
+struct Connection {
+    pass: Pass,
+    outside: TcpStream,
+    stage: Stage,
+    /// Whether a call on `outside` may do something.
+    readable: bool,
+    writable: bool,
+    /// Once the guest has closed its side: what it sent that has yet to go out.
+    last_words: Option<Vec<u8>>,
+    is_delivered: bool,
+}
+
+enum Stage {
+    /// With the guest's first packet.
+    Connecting(Vec<u8>),
+    Open(SocketHandle),
+}
+
+impl Connections {
+    pub fn new(wire: &mut Wire) -> Self {
+        let mut config = Config::new(HardwareAddress::Ip);
+        config.random_seed = u64::from_ne_bytes(random());
+        let mut interface = Interface::new(config, &mut Port(wire, None), Instant::ZERO);
+        interface.update_ip_addrs(|own| own.extend([IpCidr::new(GATEWAY.into(), PREFIX_LEN)]));
+        interface.set_any_ip(true);
+        Self {
+            interface,
+            sockets: SocketSet::new(Vec::new()),
+            all: HashMap::new(),
+            begun: std::time::Instant::now(),
+        }
+    }
+
+    fn now(&self) -> Instant {
+        Instant::ZERO + self.begun.elapsed().into()
+    }
+
+    /// A packet that no socket takes is answered with a reset.
+    fn feed(&mut self, ends: Ends, packet: &[u8], wire: &mut Wire) {
+        self.interface.poll_ingress_single(self.now(), &mut Port(wire, Some(packet)), &mut self.sockets);
+        // After a failed handshake a socket listens again, and would take the next connection for its own.
+        if let Some(Connection { stage: Stage::Open(handle), .. }) = self.all.get(&ends)
+            && self.sockets.get::<Socket>(*handle).is_listening()
+        {
+            self.sockets.remove(*handle);
+            self.all.remove(&ends);
+        }
+    }
+
+    pub fn receive(
+        &mut self,
+        ends: Ends,
+        is_first: bool,
+        packet: &[u8],
+        (gate, registry, wire): (&Gate, &Registry, &mut Wire),
+    ) {
+        match self.all.get(&ends).map(|connection| matches!(connection.stage, Stage::Connecting(_))) {
+            Some(true) => {}
+            None if is_first && self.connect(ends, packet, gate, registry).is_some() => {}
+            _ => self.feed(ends, packet, wire),
+        }
+    }
+
+    fn connect(&mut self, ends: Ends, packet: &[u8], gate: &Gate, registry: &Registry) -> Option<()> {
+        if self.all.len() >= MAX_CONNECTIONS {
+            return gate.deny("TCP", format_args!("a sandbox may have {MAX_CONNECTIONS} connections open"));
+        }
+        let pass = gate.open("TCP", ends.other)?;
+        let mut outside = TcpStream::connect(pass.address.into()).ok()?;
+        outside.set_nodelay(true).ok()?;
+        registry.register(&mut outside, ends.token(), Interest::READABLE | Interest::WRITABLE).ok()?;
+        let stage = Stage::Connecting(packet.to_vec());
+        let connection = Connection {
+            pass,
+            outside,
+            stage,
+            readable: true,
+            writable: true,
+            last_words: None,
+            is_delivered: false,
+        };
+        self.all.insert(ends, connection);
+        Some(())
+    }
+
+    /// The socket outside has news.
+    pub fn wake(&mut self, ends: Ends, wire: &mut Wire) {
+        let size = BUFFERS[usize::from(self.all.len() > LARGE_BUFFERS)];
+        let Some(connection) = self.all.get_mut(&ends) else { return };
+        (connection.readable, connection.writable) = (true, true);
+        let Stage::Connecting(first) = &mut connection.stage else { return };
+        let is_connected = connection.outside.peer_addr().is_ok();
+        if !is_connected && matches!(connection.outside.take_error(), Ok(None)) {
+            return;
+        }
+        let first = std::mem::take(first);
+        let [incoming, outgoing] = [(); 2].map(|()| SocketBuffer::new(vec![0; size]));
+        let mut socket = Socket::new(incoming, outgoing);
+        if is_connected && socket.listen(ends.other).is_ok() {
+            socket.set_nagle_enabled(false);
+            socket.set_ack_delay(None);
+            connection.stage = Stage::Open(self.sockets.add(socket));
+        } else {
+            self.all.remove(&ends);
+        }
+        self.feed(ends, &first, wire);
+    }
+
+    pub fn cut_forbidden(&mut self, gate: &Gate) {
+        self.all.retain(|_, connection| match connection.stage {
+            _ if gate.still_allows(&connection.pass) => true,
+            // The guest asks again, and is refused.
+            Stage::Connecting(_) => false,
+            Stage::Open(handle) => {
+                connection.abort(self.sockets.get_mut(handle));
+                true
+            }
+        });
+    }
+
+    /// Moves what can be moved, and says how soon to be called again without any news.
+    pub fn work(&mut self, wire: &mut Wire) -> Option<Duration> {
+        for connection in self.all.values_mut() {
+            let Stage::Open(handle) = connection.stage else { continue };
+            let socket = self.sockets.get_mut(handle);
+            if connection.pass_on(socket).and_then(|()| connection.take_in(socket)).is_err() {
+                connection.abort(socket);
+            }
+        }
+        let now = self.now();
+        while self.interface.poll_egress(now, &mut Port(wire, None), &mut self.sockets) != PollResult::None {}
+        if wire.is_full() {
+            return None;
+        }
+        self.all.retain(|_, connection| {
+            let Stage::Open(handle) = connection.stage else { return true };
+            let is_over = !self.sockets.get::<Socket>(handle).is_open()
+                && (connection.is_delivered || connection.last_words.is_none());
+            is_over.then(|| self.sockets.remove(handle)).is_none()
+        });
+        self.interface.poll_delay(now, &self.sockets).map(Into::into)
+    }
+}
+
+/// `None` if the call would have blocked.
+fn attempt(ready: &mut bool, result: io::Result<usize>) -> io::Result<Option<usize>> {
+    *ready = !result.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+    if *ready { result.map(Some) } else { Ok(None) }
+}
+
+impl Connection {
+    fn abort(&mut self, socket: &mut Socket<'_>) {
+        socket.abort();
+        self.last_words = None;
+    }
+
+    /// From the guest to the outside.
+    fn pass_on(&mut self, socket: &mut Socket<'_>) -> io::Result<()> {
+        // smoltcp drops what is unread soon after both sides have closed, however slow the reader is.
+        let has_ended = matches!(socket.state(), State::CloseWait | State::Closing | State::TimeWait);
+        if has_ended && self.last_words.is_none() {
+            let mut rest = vec![0; socket.recv_queue()];
+            let _ = socket.recv_slice(&mut rest);
+            self.last_words = Some(rest);
+            socket.set_keep_alive(Some(PROBE_HALF_CLOSED.into()));
+        }
+        while self.writable && socket.can_recv() {
+            let written = socket.recv(|data| {
+                let written = self.outside.write(data);
+                (*written.as_ref().unwrap_or(&0), written)
+            });
+            attempt(&mut self.writable, written.map_err(io::Error::other)?)?;
+        }
+        while let Some(rest) = self.last_words.as_mut().filter(|_| self.writable && !self.is_delivered) {
+            if rest.is_empty() {
+                self.is_delivered = true;
+                // If the other end is gone, reading says so, after the data that it sent first.
+                let _ = self.outside.shutdown(Shutdown::Write);
+            } else {
+                rest.drain(..attempt(&mut self.writable, self.outside.write(rest))?.unwrap_or(0));
+            }
+        }
+        Ok(())
+    }
+
+    /// From the outside to the guest.
+    fn take_in(&mut self, socket: &mut Socket<'_>) -> io::Result<()> {
+        while self.readable && socket.can_send() {
+            let read = socket.send(|room| {
+                let read = self.outside.read(room);
+                (*read.as_ref().unwrap_or(&0), read)
+            });
+            if attempt(&mut self.readable, read.map_err(io::Error::other)?)? == Some(0) {
+                socket.close();
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Connection {
+    /// Data that was cut short must not look complete.
+    fn drop(&mut self) {
+        if !self.is_delivered {
+            let _ = rustix::net::sockopt::set_socket_linger(&self.outside, Some(Duration::ZERO));
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! A guest's UDP flows. Each has a socket of its own, which hears only from the address that it sent to.
+
+use std::collections::HashMap;
+use std::io::ErrorKind;
+use std::net::Ipv4Addr;
+use std::time::{Duration, Instant};
+
+use mio::net::UdpSocket;
+use mio::{Interest, Registry};
+
+use crate::gate::{Gate, Pass};
+use crate::stack::Ends;
+use crate::wire::Wire;
+
+/// A further one takes the place of the one that has been quiet longest.
+const MAX_FLOWS: usize = 256;
+const IDLE: Duration = Duration::from_secs(120);
+const DATAGRAMS_PER_TURN: usize = 64;
+
+#[derive(Default)]
+pub(crate) struct Flows(HashMap<Ends, Flow>);
+
+struct Flow {
+    pass: Pass,
+    outside: UdpSocket,
+    /// The start of the guest's first packet, by which it knows a refusal for its own.
+    first: Vec<u8>,
+    used: Instant,
+    readable: bool,
+}
+
+impl Flows {
+    pub fn receive(
+        &mut self,
+        ends: Ends,
+        data: &[u8],
+        packet: &[u8],
+        (gate, registry, wire): (&Gate, &Registry, &mut Wire),
+    ) {
+        if !self.0.contains_key(&ends) {
+            self.open(ends, packet, gate, registry);
+        }
+        let sent = self.0.get_mut(&ends).map(|flow| {
+            flow.used = Instant::now();
+            flow.outside.send(data)
+        });
+        if sent.is_none_or(|sent| sent.is_err_and(|error| error.kind() != ErrorKind::WouldBlock)) {
+            wire.refuse(packet);
+        }
+    }
+
+    fn open(&mut self, ends: Ends, packet: &[u8], gate: &Gate, registry: &Registry) -> Option<Flow> {
+        let pass = gate.open("UDP", ends.other)?;
+        if self.0.len() >= MAX_FLOWS {
+            let oldest = *self.0.iter().min_by_key(|(_, flow)| flow.used)?.0;
+            self.0.remove(&oldest);
+        }
+        let mut outside = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0).into()).ok()?;
+        outside.connect(pass.address.into()).ok()?;
+        registry.register(&mut outside, ends.token(), Interest::READABLE).ok()?;
+        let first = packet[..packet.len().min(128)].to_vec();
+        self.0.insert(ends, Flow { pass, outside, first, used: Instant::now(), readable: false })
+    }
+
+    pub fn wake(&mut self, ends: Ends) {
+        self.0.entry(ends).and_modify(|flow| flow.readable = true);
+    }
+
+    pub fn cut_forbidden(&mut self, gate: &Gate) {
+        self.0.retain(|_, flow| gate.still_allows(&flow.pass));
+    }
+
+    /// Passes answers on, and says how soon to be called again without any news.
+    pub fn work(&mut self, buffer: &mut [u8], wire: &mut Wire) -> Option<Duration> {
+        self.0.retain(|_, flow| flow.used.elapsed() < IDLE);
+        for (ends, flow) in self.0.iter_mut().filter(|(_, flow)| flow.readable) {
+            for _ in 0..DATAGRAMS_PER_TURN {
+                if wire.is_full() || !flow.readable {
+                    break;
+                }
+                match flow.outside.recv(buffer) {
+                    Ok(len) => wire.send_datagram(ends.other, ends.guest_port, &buffer[..len]),
+                    Err(error) if error.kind() == ErrorKind::WouldBlock => flow.readable = false,
+                    Err(_) => wire.refuse(&flow.first),
+                }
+                flow.used = Instant::now();
+            }
+        }
+        self.0.values().map(|flow| if flow.readable && !wire.is_full() { Duration::ZERO } else { IDLE }).min()
+    }
+}

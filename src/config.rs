@@ -1,0 +1,68 @@
+//! The operator's settings for a home's daemon, from its `config.toml`. Flags and variables come first.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow};
+use forkling_engine::{Egress, Home};
+use serde::Deserialize;
+
+/// Stands for an empty list of destinations.
+const NONE: &str = "none";
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ConfigFile {
+    egress: Option<List>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a list of strings, such as [\"pypi.org\", \"10.1.0.0/16\"]")]
+enum List {
+    Joined(String),
+    Apart(Vec<String>),
+}
+
+pub fn path(home: &Home) -> PathBuf {
+    home.path().join("config.toml")
+}
+
+/// The entries of a list as people type it, perhaps with spaces or a last comma.
+pub fn destinations(list: &[String]) -> Vec<String> {
+    let entries = list.iter().flat_map(|entry| entry.split(',')).map(str::trim);
+    entries
+        .filter(|entry| !entry.is_empty() && !entry.eq_ignore_ascii_case(NONE))
+        .map(str::to_owned)
+        .collect()
+}
+
+impl ConfigFile {
+    pub fn read(home: &Home) -> Result<Self> {
+        let parsed = match fs::read_to_string(path(home)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Self::default()),
+            Err(error) => Err(anyhow!(error)),
+            Ok(text) => toml::from_str(&text).map_err(|error| anyhow!(error)),
+        };
+        let checked = parsed.and_then(|file: Self| file.egress(&[]).map(|_| file));
+        checked.with_context(|| format!("cannot read {}", path(home).display()))
+    }
+
+    pub fn egress(&self, flags: &[String]) -> Result<Egress> {
+        let list = match &self.egress {
+            Some(List::Joined(list)) if flags.is_empty() => std::slice::from_ref(list),
+            Some(List::Apart(list)) if flags.is_empty() => list,
+            _ => flags,
+        };
+        Ok(Egress::parse(destinations(list))?)
+    }
+}
+
+/// What to tell someone who expects a network.
+pub fn egress_is_closed(home: &Home) -> String {
+    format!(
+        "egress is closed, so sandboxes reach nothing outside; to open it, put `egress = [\"public\"]` or a list of \
+         domains in {} and run `forkling stop`, or use `forkling serve --egress`",
+        path(home).display()
+    )
+}

@@ -1,0 +1,50 @@
+//! `forward`: a port of this machine that leads to one of a guest.
+
+use std::io;
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use forkling_protocol::{Request, client};
+
+use super::{Connect, defused};
+
+/// Reads `PORT` or `LOCAL:PORT`.
+pub fn parse_ports(text: &str) -> Result<[u16; 2], &'static str> {
+    let (local, guest) = text.split_once(':').unwrap_or((text, text));
+    let ports = local.parse().ok().zip(guest.parse().ok().filter(|port| *port != 0));
+    ports.map(Into::into).ok_or("write PORT or LOCAL:PORT, with numbers up to 65535")
+}
+
+/// A connection that fails is reported, and the others go on.
+pub fn forward(connect: &Connect, listener: &TcpListener, port: u16) -> ! {
+    thread::scope(|scope| {
+        loop {
+            let served = listener.accept().and_then(|(local, _)| {
+                let work = move || relay(connect, &local, port).unwrap_or_else(|error| crate::report(&error));
+                thread::Builder::new().spawn_scoped(scope, work)
+            });
+            if let Err(error) = served {
+                eprintln!("forkling: cannot take a connection: {error}");
+                thread::sleep(Duration::from_millis(100));
+            }
+        }
+    })
+}
+
+fn relay(connect: &Connect, local: &TcpStream, port: u16) -> Result<()> {
+    let guest = connect()?;
+    client::perform(&guest, Request::Dial { port })
+        .map_err(defused)
+        .context("cannot forward a connection")?;
+    local.set_nodelay(true)?;
+    let carry = |mut from: &TcpStream, mut to: &TcpStream| {
+        let how = if io::copy(&mut from, &mut to).is_ok() { Shutdown::Write } else { Shutdown::Both };
+        let _ = to.shutdown(how);
+    };
+    thread::scope(|scope| {
+        thread::Builder::new().spawn_scoped(scope, || carry(local, &guest)).map(|_| carry(&guest, local))
+    })?;
+    Ok(())
+}
