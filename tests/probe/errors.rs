@@ -27,6 +27,8 @@ fn what_is_wrong_on_its_face_starts_no_daemon_and_makes_no_home() {
         (&["create", "--kernel", text.to_str().unwrap()], "notes.txt: it is not an x86-64 kernel"),
         (&["create", "--kernel", PROGRAM], "it is an ordinary program"),
         (&["create", "--kernel", "/nowhere"], "cannot boot /nowhere: No such file"),
+        (&["create", "--allow", "https://pypi.org"], "\"https://pypi.org\" is not a destination"),
+        (&["serve", "--egress", "10.0.0/8"], "\"10.0.0/8\" is not a destination"),
         (&["demo", "/nowhere.csv"], "cannot read /nowhere.csv"),
     ];
     for (arguments, cause) in cases {
@@ -34,6 +36,21 @@ fn what_is_wrong_on_its_face_starts_no_daemon_and_makes_no_home() {
     }
     assert_eq!(forkling.ok(&["ls", "--json"]), "[]");
     assert!(!forkling.home.path().exists());
+}
+
+#[test]
+fn network_rules_that_would_not_take_effect_are_refused() {
+    let forkling = Forkling::for_probes("rules");
+    forkling.home.create().unwrap();
+    for (text, cause) in [("egres = []", "unknown field `egres`"), ("egress = true", "a list of strings")] {
+        fs::write(forkling.home.path().join("config.toml"), text).unwrap();
+        forkling.run(&["create", "-t", "probe"]).refused(cause);
+    }
+    fs::write(forkling.home.path().join("config.toml"), "").unwrap();
+    forkling.serve(&[]);
+    let created = forkling.run(&["create", "-t", "probe", "--name", "a", "--allow", "files.test"]);
+    assert!(created.stderr.contains("egress is closed"), "{created:?}");
+    forkling.run(&["create", "-t", "probe", "--name", "a", "--allow", "none"]).refused("other network rules");
 }
 
 #[test]
