@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::{Baseline, Cache, Courier, Home, room};
+use crate::{Baseline, Cache, Courier, Egress, Home, Route, room};
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -24,6 +24,12 @@ pub struct Config {
     /// Pulls images and builds disks, for an engine that cannot do so itself.
     #[doc(hidden)]
     pub courier: Option<Courier>,
+    /// Where sandboxes may connect to. By default nowhere.
+    pub egress: Egress,
+    /// A port of this machine that no sandbox may reach, whatever `egress` says: the one that controls the engine.
+    pub control_port: Option<u16>,
+    #[doc(hidden)]
+    pub route: Route,
 }
 
 impl Config {
@@ -39,6 +45,9 @@ impl Config {
             spare_workers: 2,
             worker_program: "/proc/self/exe".into(),
             courier: None,
+            egress: Egress::default(),
+            control_port: None,
+            route: Route::Direct,
         }
     }
 }

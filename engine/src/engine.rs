@@ -5,6 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use forkling_net::Network;
 use forkling_snapshot::{Checkpoint, Store, UserfaultfdSource};
 use forkling_vmm::Launcher;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
@@ -49,6 +50,7 @@ pub(crate) struct Core {
     pub catalog: Catalog,
     pub pool: Pool,
     pub consoles: Consoles,
+    pub network: Network,
     pub hot: HotCheckpoints,
     pub sandboxes: RwLock<Directory<Sandbox>>,
     pub checkpoints: RwLock<Directory<KeptCheckpoint>>,
@@ -88,6 +90,9 @@ impl Engine {
             spare_workers,
             worker_program,
             courier,
+            egress,
+            control_port,
+            route,
         } = config;
         host::make_room_for_descriptors();
         let ability = host::try_kvm();
@@ -118,6 +123,8 @@ impl Engine {
             sandboxes.insert(record.id.to_string(), record.name.clone(), Sandbox::new(record));
         }
         let consoles = Consoles::start()?;
+        let network = Network::start(egress, route, control_port)
+            .map_err(|error| Error::failed(format!("cannot start the network: {error}")))?;
 
         let engine = Self(Arc::new_cyclic(|this| Core {
             this: this.clone(),
@@ -130,6 +137,7 @@ impl Engine {
             catalog,
             pool,
             consoles,
+            network,
             hot: HotCheckpoints::new(layer_cache_bytes),
             sandboxes: sandboxes.into(),
             checkpoints: checkpoints.into(),

@@ -41,6 +41,9 @@ pub use console::Console;
 pub use engine::Engine;
 pub use error::{Error, ErrorKind, Result};
 #[doc(hidden)]
+pub use forkling_net::Route;
+pub use forkling_net::{BadDestination, Egress};
+#[doc(hidden)]
 pub use forkling_snapshot::FAILPOINT_VARIABLE;
 pub use forkling_sources as sources;
 pub use home::{Home, HomeLock};

@@ -12,6 +12,7 @@ pub mod frame;
 mod image;
 mod job;
 mod message;
+pub mod network;
 pub mod stream;
 mod tree;
 

@@ -14,7 +14,7 @@ use crate::guest::{Guest, files_only};
 use crate::library::Blueprint;
 use crate::sandbox::Status;
 use crate::template::image_of;
-use crate::{Error, Result, Settings, State, format_size};
+use crate::{Error, Result, Settings, State, Traffic, format_size};
 
 /// The default template that stands in for one of E2B's own images.
 fn stand_in(reference: &str) -> Option<DefaultDisk> {
@@ -107,7 +107,7 @@ impl Builder<'_> {
     /// A copy that runs only to make its disk whole. Its processes must not act on the world meanwhile.
     fn start_offline(&mut self, checkpoint: &Checkpoint) -> Result<Arc<Guest>> {
         let mut settings = Settings::default();
-        settings.traffic.deny_out.push("0.0.0.0/0".to_owned());
+        settings.traffic.deny_out.push(Traffic::EVERYWHERE.to_owned());
         self.start(checkpoint, settings)
     }
 
@@ -139,7 +139,7 @@ impl Builder<'_> {
             if !copy.has_agent {
                 return Err(Error::invalid("a probe guest runs no commands"));
             }
-            let copy = self.start(&warm, Settings::default())?;
+            let copy = self.start(&warm, record.settings.inherited())?;
             warm = self.launch(&copy, &config, &launch)?;
         }
         Ok(Product { blueprint: Blueprint { shape: record.shape, config, launch }, warm, files })
