@@ -40,7 +40,7 @@ debian-archive-keyring e2fsprogs fakeroot mmdebstrap
 qemu-system-x86"
 # mmdebstrap's two ways to work without root.
 [ "$(id -u)" -eq 0 ] || packages="$packages uidmap fakechroot"
-if $lint; then packages="$packages curl g++ git openssl python3-venv shellcheck"; fi
+if $lint; then packages="$packages busybox-static curl docker-registry g++ git openssl python3-venv shellcheck"; fi
 
 missing=
 for package in $packages; do

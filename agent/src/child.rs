@@ -5,7 +5,7 @@ use std::ffi::CString;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{self, Stdio};
 use std::sync::{Arc, OnceLock};
 
@@ -16,8 +16,8 @@ use rustix::process::{WaitId, WaitIdOptions, WaitOptions, wait, waitid};
 
 use crate::cgroup::Lanes;
 use crate::failure::{Context, Result, failure};
-use crate::sys;
 use crate::users::User;
+use crate::{defaults, sys};
 
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -53,7 +53,7 @@ impl Children {
     }
 
     pub fn spawn(&'static self, spec: &Command, user: &User, stdio: [Stdio; 3]) -> Result<Arc<Child>> {
-        let program = spec.argv.first().unwrap_or(&user.shell);
+        let program = or_plain_shell(spec.argv.first().unwrap_or(&user.shell), spec.argv.is_empty());
         let mut command = process::Command::new(program);
         match spec.argv.split_first() {
             Some((_, arguments)) => command.args(arguments),
@@ -67,12 +67,14 @@ impl Children {
             ("LOGNAME", &user.name),
             ("SHELL", &user.shell),
         ]);
+        command.envs(&defaults::get().env);
         command.envs(spec.terminal.map(|_| ("TERM", "xterm-256color"))).envs(&spec.env);
         let [stdin, stdout, stderr] = stdio;
         command.stdin(stdin).stdout(stdout).stderr(stderr);
 
-        let home = Path::new(if Path::new(&user.home).is_dir() { user.home.as_str() } else { "/" });
-        let cwd = spec.cwd.as_ref().map_or_else(|| home.to_owned(), |cwd| home.join(cwd));
+        let home = || if Path::new(&user.home).is_dir() { &user.home } else { "/" }.to_owned();
+        let mut cwd = PathBuf::from(defaults::workdir().unwrap_or_else(home));
+        cwd.extend(&spec.cwd);
         let preparation = sys::Preparation {
             cgroup: self.cgroup.pick(),
             terminal: spec.terminal.is_some(),
@@ -111,6 +113,15 @@ impl Children {
                 Err(_) => self.spawned.wait(&mut living),
             }
         }
+    }
+}
+
+/// E2B's SDKs run every command with /bin/bash, which small images lack.
+fn or_plain_shell(program: &str, is_login_shell: bool) -> &str {
+    if (is_login_shell || program == "/bin/bash") && !Path::new(program).exists() {
+        "/bin/sh"
+    } else {
+        program
     }
 }
 

@@ -15,7 +15,7 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, SocketFlags, accept_with, recv};
 
 use crate::failure::{Context, Result, failure};
-use crate::{child, command, dial, files, metrics, pool, processes, python, start, sys, tree};
+use crate::{child, command, dial, files, image, metrics, pool, processes, python, start, sys, tree};
 
 pub type Connection = Arc<File>;
 
@@ -105,7 +105,7 @@ fn handle(agent: &'static Agent, connection: &Connection, request: Request) -> R
             files::handle(connection, &path, user.as_deref(), operation)
         }
         Request::Tree(request) => tree::handle(agent, connection, request),
-        Request::Image(_) => Err(unsupported()),
+        Request::Image(request) => image::handle(connection, request),
         Request::PollWatcher { id } => agent.watchers.poll(connection, &id).and_then(done),
         Request::RemoveWatcher { id } => agent.watchers.remove(&id).and_then(done),
         Request::Dial { port } => dial::dial(agent, connection, port),

@@ -54,10 +54,10 @@ pub fn find(user: Option<&str>) -> Result<User> {
     resolve(user.unwrap_or("0"), &read("/etc/passwd"), &read("/etc/group"))
 }
 
-/// Without a name, the account `user`, or root where there is none.
+/// Without a name, the image's user, else the account `user`, else root.
 pub fn find_or_default(user: Option<&str>) -> Result<User> {
-    match user {
-        Some(_) => find(user).map_err(|error| failure(FailureKind::UnknownUser, error.to_string())),
+    match user.or(crate::defaults::get().user.as_deref()) {
+        user @ Some(_) => find(user).map_err(|error| failure(FailureKind::UnknownUser, error.to_string())),
         None => find(Some("user")).or_else(|_| find(None)),
     }
 }

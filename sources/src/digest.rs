@@ -1,12 +1,14 @@
 //! SHA-256 digests, as registries write them.
 
 use std::fmt;
+use std::io::{self, BufReader, Read, Write};
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
 use crate::error::{Error, Result, invalid};
+use crate::stream::{BUFFER, Hashed};
 
 /// Shown, parsed and serialized as `sha256:` and 64 hexadecimal digits, so it is safe in a file's name.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -16,6 +18,17 @@ pub struct Digest([u8; 32]);
 impl Digest {
     pub fn of(bytes: &[u8]) -> Self {
         Self(Sha256::digest(bytes).into())
+    }
+
+    pub(crate) fn finish(hasher: Sha256) -> Self {
+        Self(hasher.finalize().into())
+    }
+
+    /// Copies a stream, and returns the digest and the number of its bytes.
+    pub(crate) fn copy(from: impl Read, mut to: impl Write) -> io::Result<(Self, u64)> {
+        let mut from = BufReader::with_capacity(BUFFER, Hashed::new(from));
+        let bytes = io::copy(&mut from, &mut to)?;
+        Ok((from.get_ref().digest(), bytes))
     }
 
     /// The digits alone.

@@ -10,7 +10,7 @@ use crate::{Command, TerminalSize};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "action", rename_all = "snake_case")]
 pub enum JobRequest {
-    /// Answered like `Follow`. Without a user, the command runs as `user`, or as root if there is none.
+    /// Answered like `Follow`. Without a user, the command runs as the image's, else `user`, else root.
     Start {
         command: Command,
         /// Variables that the command's own override, and that `List` leaves out.

@@ -11,6 +11,7 @@ mod error;
 pub mod frame;
 mod image;
 mod job;
+pub mod layer;
 mod message;
 pub mod stream;
 mod tree;

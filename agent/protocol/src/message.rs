@@ -161,7 +161,7 @@ pub struct Command {
     /// The program and its arguments; if empty, the user's login shell.
     pub argv: Vec<String>,
     pub env: BTreeMap<String, String>,
-    /// By default, and relative to, the user's home.
+    /// By default, and relative to, the image's working folder or else the user's home.
     pub cwd: Option<String>,
     /// `NAME`, `UID`, or either with `:GROUP`; by default root.
     pub user: Option<String>,

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TreeRequest {
     pub path: String,
-    /// By default `user`, or root if there is none.
+    /// By default the image's user, else `user`, else root.
     pub owner: Option<String>,
     pub operation: TreeOperation,
 }

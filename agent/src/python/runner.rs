@@ -70,8 +70,14 @@ pub fn name(language: Language) -> &'static str {
 /// The path of the language's program, on the sandbox's `PATH` or else the usual one.
 pub fn find(language: Language, env: &Env) -> Result<String> {
     let Runner { name, program, .. } = runner(language);
-    let folders =
-        env.get("PATH").map(String::as_str).into_iter().chain([PATH]).flat_map(|path| path.split(':'));
+    let image = crate::defaults::get();
+    let folders = env
+        .get("PATH")
+        .or(image.env.get("PATH"))
+        .map(String::as_str)
+        .into_iter()
+        .chain([PATH])
+        .flat_map(|path| path.split(':'));
     folders.map(|folder| format!("{folder}/{program}")).find(|path| Path::new(path).is_file()).ok_or_else(
         || {
             let message =

@@ -1,15 +1,67 @@
 //! Build contexts: a folder as one tar, and from that tar, what each COPY or ADD takes.
-#![allow(unused)]
-use std::io::Write;
-use std::path::Path;
 
+mod ignore;
+mod select;
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use forkling_protocol::layer::{Item, Kind, Tree};
+
+use self::ignore::Ignore;
 use crate::dockerfile::Copy;
+use crate::error::{Context, invalid};
+use crate::stream::BUFFER;
 use crate::{Digest, Result};
 
 /// Writes the folder as a plain tar, in a fixed order and owned by root. Links stay links. It leaves
 /// out what `DOCKERFILE.dockerignore` names, or without that file, the folder's `.dockerignore`.
 pub fn pack(folder: &Path, dockerfile: Option<&Path>, out: impl Write) -> Result<()> {
-    todo!()
+    if !folder.is_dir() {
+        return invalid(format!("the build context {} is not a folder", folder.display()));
+    }
+    let ignore = Ignore::read(folder, dockerfile)?;
+    let mut tar = tar::Builder::new(BufWriter::with_capacity(BUFFER, out));
+    // Ignored folders on the way to the present path, written only if something in them is kept.
+    let mut withheld: Vec<PathBuf> = Vec::new();
+    let mut pending = vec![PathBuf::new()];
+    while let Some(path) = pending.pop() {
+        let cannot = |path: &Path| format!("cannot pack {}", folder.join(path).display());
+        withheld.retain(|parent| path.starts_with(parent));
+        if !ignore.excludes(&path) {
+            for kept in withheld.drain(..).chain([path.clone()]) {
+                append(&mut tar, folder, &kept).context(cannot(&kept))?;
+            }
+        } else if ignore.may_keep_inside(&path) {
+            withheld.push(path.clone());
+        } else {
+            continue;
+        }
+        if fs::symlink_metadata(folder.join(&path)).context(cannot(&path))?.is_dir() {
+            pending
+                .extend(folder.names(&path).context(cannot(&path))?.iter().rev().map(|name| path.join(name)));
+        }
+    }
+    tar.into_inner().and_then(|mut out| out.flush()).context("cannot write the build context")
+}
+
+/// Leaves out devices, pipes and sockets.
+fn append(tar: &mut tar::Builder<impl Write>, folder: &Path, path: &Path) -> io::Result<()> {
+    let full = folder.join(path);
+    let metadata = fs::symlink_metadata(&full)?;
+    let (mode, modified) = (metadata.mode() & 0o7777, (metadata.mtime(), 0));
+    let item = |kind| Item { mode, modified, ..Item::new(path, kind) };
+    if metadata.is_file() {
+        item(Kind::File { bytes: metadata.len() }).write(tar, File::open(&full)?)
+    } else if metadata.is_dir() {
+        item(Kind::Folder).write(tar, io::empty())
+    } else if metadata.is_symlink() {
+        item(Kind::Symlink(fs::read_link(&full)?)).write(tar, io::empty())
+    } else {
+        Ok(())
+    }
 }
 
 /// Writes what an expanded COPY or ADD takes from a context, as the selection that the agent places.
@@ -18,5 +70,5 @@ pub fn pack(folder: &Path, dockerfile: Option<&Path>, out: impl Write) -> Result
 /// The digest covers names, contents, links and permissions, but not times. Write to
 /// [`std::io::sink`] to get the digest alone.
 pub fn select(context: &Path, copy: &Copy, limit: u64, out: impl Write) -> Result<Digest> {
-    todo!()
+    select::select(context, copy, limit, out).context("cannot copy from the build context")
 }

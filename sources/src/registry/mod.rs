@@ -1,8 +1,18 @@
 //! Pulls images from OCI and Docker registries into a content folder.
-#![allow(unused)]
+
+mod client;
+mod login;
+mod reference;
+
+use std::io::{self, Read};
 use std::path::Path;
 
-use crate::{Image, Result};
+use self::client::Client;
+pub(crate) use self::reference::Reference;
+use crate::error::{Context, invalid};
+use crate::image::content::Folder;
+use crate::image::manifest::{self, Manifest, read_document};
+use crate::{Digest, Error, Image, Result};
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct Credentials {
@@ -28,12 +38,82 @@ pub struct Progress {
 impl Credentials {
     /// What `docker login` saved for the registry of this reference, in `$DOCKER_CONFIG` or `~/.docker`.
     pub fn from_docker_config(reference: &str) -> Result<Option<Self>> {
-        todo!()
+        login::saved(&reference.parse::<Reference>()?.host)
     }
 }
 
 /// Pulls the linux/amd64 image of `[HOST/]NAME[:TAG][@DIGEST]`. A tag is always looked up anew, but
 /// nothing else that `folder` has is fetched again. [`Image::reopen`] finds the result later.
 pub fn pull(reference: &str, options: &Options, folder: &Path, progress: &dyn Fn(Progress)) -> Result<Image> {
-    todo!()
+    let fetched = fetch(&reference.parse()?, options, Folder(folder), progress);
+    fetched.map_err(|error| match error {
+        Error::Registry(reason) => Error::Registry(format!("cannot pull {reference}: {reason}")),
+        Error::Invalid(reason) => Error::Invalid(format!("cannot pull {reference}: {reason}")),
+        other => other,
+    })
+}
+
+fn fetch(
+    reference: &Reference,
+    options: &Options,
+    folder: Folder,
+    progress: &dyn Fn(Progress),
+) -> Result<Image> {
+    let mut client = Client::new(reference, options);
+    let document = |client: &mut Client, kind: &str, digest: &Digest| {
+        if let Some(bytes) = folder.document(digest) {
+            return Ok(bytes);
+        }
+        let bytes =
+            read_document(client.get(&format!("{kind}/{digest}"))?, Some(digest), &digest.to_string())?;
+        folder.put(&bytes[..], Some(digest))?;
+        Ok(bytes)
+    };
+    let top = match &reference.digest {
+        Some(digest) => document(&mut client, "manifests", digest)?,
+        None => {
+            let bytes =
+                read_document(client.get(&format!("manifests/{}", reference.tag))?, None, "the manifest")?;
+            folder.put(&bytes[..], None)?;
+            bytes
+        }
+    };
+    let Manifest { config, layers } =
+        manifest::resolve(top, |digest| document(&mut client, "manifests", digest))?;
+    let config = document(&mut client, "blobs", &config)?;
+    let image = manifest::assemble(
+        &config,
+        layers.iter().map(|layer| folder.layer(layer.digest, layer.size)).collect(),
+    )?;
+
+    let total_bytes = layers.iter().try_fold(0, |sum: u64, layer| sum.checked_add(layer.size));
+    let Some(total_bytes) = total_bytes else { return invalid("the manifest's sizes are impossible") };
+    let mut done = 0;
+    for layer in &layers {
+        if !folder.has(&layer.digest) {
+            let body = client.get(&format!("blobs/{}", layer.digest))?.take(layer.size);
+            let at = Progress { bytes: done, total_bytes };
+            folder.put(Download { body, at, progress }, Some(&layer.digest))?;
+        }
+        done += layer.size;
+        progress(Progress { bytes: done, total_bytes });
+    }
+    folder.record(&image).context(format_args!("cannot write in {}", folder.0.display()))?;
+    Ok(image)
+}
+
+struct Download<'a, R> {
+    body: R,
+    at: Progress,
+    progress: &'a dyn Fn(Progress),
+}
+
+impl<R: Read> Read for Download<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let broke_off = |error| io::Error::other(format!("the download broke off: {error}"));
+        let length = self.body.read(buffer).map_err(broke_off)?;
+        self.at.bytes += length as u64;
+        (self.progress)(self.at);
+        Ok(length)
+    }
 }

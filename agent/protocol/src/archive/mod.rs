@@ -29,7 +29,7 @@ fn is_plain_name(name: &[u8]) -> bool {
 }
 
 /// Names the file in an error, unless the fault is the connection's.
-fn at(path: &Path, error: io::Error) -> io::Error {
+pub(crate) fn at(path: &Path, error: io::Error) -> io::Error {
     if error.get_ref().is_some_and(|inner| inner.is::<crate::Error>()) {
         return error;
     }

@@ -1,0 +1,23 @@
+//! Files as an image keeps them: tar streams with owners, every mode bit, links and attributes.
+//!
+//! Paths here are relative to a root, and links are followed as if that root were `/`. Nothing guards
+//! against another process that changes the tree meanwhile, so only guests unpack.
+
+mod gather;
+mod item;
+mod paths;
+mod reader;
+mod unpack;
+pub mod wildcard;
+
+use std::io;
+
+pub use gather::gather;
+pub use item::{Item, Kind};
+pub use paths::{Found, Tree, find, resolve};
+pub use reader::Reader;
+pub use unpack::{Overrides, apply, make_folder, place};
+
+fn invalid(message: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, message.into())
+}

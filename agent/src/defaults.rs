@@ -1,0 +1,48 @@
+//! What the image says about its commands, kept on the disk so that it outlasts a boot.
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::Path;
+use std::sync::{Arc, LazyLock};
+
+use forkling_protocol::{Defaults, archive};
+use parking_lot::Mutex;
+
+const FOLDER: &str = "/etc/forkling";
+const FILE: &str = "/etc/forkling/defaults.json";
+const PROFILE: &str = "/etc/profile.d/00-forkling-path.sh";
+
+static CURRENT: LazyLock<Mutex<Arc<Defaults>>> = LazyLock::new(|| {
+    let saved = fs::read(FILE).ok().and_then(|json| serde_json::from_slice(&json).ok());
+    Mutex::new(Arc::new(saved.unwrap_or_default()))
+});
+
+pub fn get() -> Arc<Defaults> {
+    CURRENT.lock().clone()
+}
+
+pub fn set(defaults: Defaults) -> io::Result<()> {
+    let json = serde_json::to_vec(&defaults)?;
+    fs::create_dir_all(FOLDER)?;
+    archive::write_file(Path::new(FILE), Some(0o644), |file| file.write_all(&json))?;
+    keep_path_at_login(&defaults)?;
+    *CURRENT.lock() = Arc::new(defaults);
+    Ok(())
+}
+
+/// E2B's SDKs run commands in a login shell, and /etc/profile would replace the image's `PATH`.
+fn keep_path_at_login(defaults: &Defaults) -> io::Result<()> {
+    let script = Path::new(PROFILE);
+    match defaults.env.get("PATH") {
+        Some(path) if script.parent().is_some_and(Path::is_dir) => {
+            fs::write(script, format!("export PATH='{}'\n", path.replace('\'', r"'\''")))
+        }
+        None if script.exists() => fs::remove_file(script),
+        _ => Ok(()),
+    }
+}
+
+/// The image's working folder, unless it has been removed.
+pub fn workdir() -> Option<String> {
+    get().workdir.clone().filter(|folder| Path::new(folder).is_dir())
+}

@@ -1,0 +1,84 @@
+//! Builds the disk from layers and selections, beneath the agent's own mounts.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use forkling_protocol::layer::{self, Overrides};
+use forkling_protocol::stream::{DataReader, DataWriter};
+use forkling_protocol::{FailureKind, ImageRequest, Placement, Reply};
+use rustix::fs::CWD;
+use rustix::mount::{OpenTreeFlags, open_tree};
+
+use crate::failure::{Context, Result, failure};
+use crate::server::{reply, unsupported};
+use crate::{defaults, users};
+
+pub fn handle(connection: &File, request: ImageRequest) -> Result<()> {
+    match request {
+        ImageRequest::Layer => {
+            receive(connection, "cannot apply the layer", |disk, tar| layer::apply(disk, tar))?
+        }
+        ImageRequest::Place(Placement { destination, owner, mode }) => {
+            let overrides = Overrides { owner: owner.as_deref().map(owner_ids).transpose()?, mode };
+            receive(connection, "cannot copy", |disk, tar| layer::place(disk, &destination, overrides, tar))?;
+        }
+        ImageRequest::Gather { sources } => {
+            let mut out = DataWriter::new(connection);
+            layer::gather(&Disk::open()?.path(), &sources, &mut out).context("cannot copy from the stage")?;
+            return out.finish();
+        }
+        ImageRequest::SetDefaults(new) => {
+            if let Some(workdir) = &new.workdir {
+                // A Dockerfile may name a user before it makes the account.
+                let owner = new.user.as_deref().and_then(|user| owner_ids(user).ok()).unwrap_or((0, 0));
+                layer::make_folder(Path::new("/"), Path::new(workdir), owner)
+                    .context(format_args!("cannot create {workdir}"))?;
+            }
+            defaults::set(new).context("cannot save the image's defaults")?;
+        }
+        ImageRequest::Defaults => return reply(connection, &Reply::Defaults((*defaults::get()).clone())),
+        ImageRequest::Unknown => return Err(unsupported()),
+    }
+    reply(connection, &Reply::Done)
+}
+
+fn receive(
+    connection: &File,
+    what: &str,
+    unpack: impl FnOnce(&Path, &mut dyn Read) -> io::Result<()>,
+) -> Result<()> {
+    let mut tar = DataReader::new(connection, drop);
+    match unpack(&Disk::open()?.path(), &mut tar) {
+        Err(error) if error.kind() == ErrorKind::StorageFull => {
+            return Err(failure(
+                FailureKind::DiskFull,
+                format!("{what}, as the sandbox's disk is full: {error}"),
+            ));
+        }
+        unpacked => unpacked.context(what)?,
+    }
+    // The host only ends the data once it has checked the digests.
+    io::copy(&mut tar, &mut io::sink()).map(drop).context(what)
+}
+
+fn owner_ids(spec: &str) -> Result<(u32, u32)> {
+    let credentials = users::find(Some(spec))?.credentials;
+    Ok((credentials.uid.as_raw(), credentials.gid.as_raw()))
+}
+
+/// The root file system, without anything that is mounted on it.
+struct Disk(OwnedFd);
+
+impl Disk {
+    fn open() -> Result<Self> {
+        let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+        open_tree(CWD, "/", flags).map(Self).context("cannot open the disk")
+    }
+
+    /// It lasts as long as `self`. The dot keeps it from being taken for a link.
+    fn path(&self) -> PathBuf {
+        format!("/proc/self/fd/{}/.", self.0.as_raw_fd()).into()
+    }
+}

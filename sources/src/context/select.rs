@@ -1,0 +1,105 @@
+//! From a context's tar to the tar of what one COPY or ADD takes.
+
+use std::io::{self, BufWriter, Read, Write};
+use std::path::{Path, PathBuf};
+
+use forkling_protocol::layer::{Item, Kind, Reader, find};
+use sha2::{Digest as _, Sha256};
+
+use crate::Digest;
+use crate::archive::{Archive, Cursor, Member};
+use crate::dockerfile::Copy;
+use crate::stream::{BUFFER, Compression, Hashed, Limited, decompress, head, too_large};
+
+pub fn select(context: &Path, copy: &Copy, limit: u64, out: impl Write) -> io::Result<Digest> {
+    let archive = Archive::open(context, limit, |_| false)?;
+    let found = find(&archive, &copy.sources).map_err(|error| match error.kind() {
+        io::ErrorKind::NotFound => {
+            io::Error::new(io::ErrorKind::InvalidInput, format!("{error}, or .dockerignore leaves it out"))
+        }
+        _ => error,
+    })?;
+    let mut cursor = Cursor::new(&archive)?;
+    let tar = tar::Builder::new(BufWriter::with_capacity(BUFFER, out));
+    let mut selection = Selection { tar, hasher: Sha256::new(), bytes: 0, limit };
+    let folder = Item::new("", Kind::Folder);
+    if found.len() + copy.inline.len() != 1 {
+        selection.add(folder.clone(), io::empty())?;
+    }
+    for source in &found {
+        let Some(top) = archive.get(&source.path) else { continue };
+        if copy.unpack && is_tar(&mut cursor, top)? {
+            selection.add(folder.clone(), io::empty())?;
+            let added = selection.add_tar(cursor.contents(top)?);
+            added.map_err(|error| {
+                io::Error::new(error.kind(), format!("{}: {error}", source.path.display()))
+            })?;
+        } else if top.item.kind == Kind::Folder {
+            selection.add(folder.clone(), io::empty())?;
+            let mut members: Vec<_> = archive.under(&source.path).skip(1).collect();
+            members.sort_by_key(|member| member.offset);
+            for member in members {
+                let name = member.item.path.strip_prefix(&source.path).unwrap_or(&member.item.path);
+                selection.add(as_roots(member, name.to_owned()), cursor.contents(member)?)?;
+            }
+        } else {
+            selection.add(as_roots(top, source.name.clone().into()), cursor.contents(top)?)?;
+        }
+    }
+    for file in &copy.inline {
+        let item = Item::new(&file.name, Kind::File { bytes: file.contents.len() as u64 });
+        selection.add(item, file.contents.as_bytes())?;
+    }
+    selection.tar.into_inner()?.flush()?;
+    Ok(Digest::finish(selection.hasher))
+}
+
+fn as_roots(member: &Member, path: PathBuf) -> Item {
+    let Item { kind, mode, modified, .. } = member.item.clone();
+    Item { mode, modified, ..Item::new(path, kind) }
+}
+
+/// As in Docker, the contents decide and not the name.
+fn is_tar(cursor: &mut Cursor, member: &Member) -> io::Result<bool> {
+    let mut contents = cursor.contents(member)?;
+    let first = head(&mut contents)?;
+    if let Compression::Unsupported(_) = Compression::of(&first) {
+        // It may well be one, which must not be copied whole without a word.
+        return Ok(true);
+    }
+    let block = decompress(first.as_slice().chain(contents)).and_then(head);
+    Ok(block.is_ok_and(|block| Reader::<io::Empty>::is_header(&block)))
+}
+
+struct Selection<W: Write> {
+    tar: tar::Builder<W>,
+    hasher: Sha256,
+    bytes: u64,
+    limit: u64,
+}
+
+impl<W: Write> Selection<W> {
+    fn add(&mut self, item: Item, contents: impl Read) -> io::Result<()> {
+        let size = if let Kind::File { bytes } = item.kind { bytes } else { 0 };
+        self.bytes = self.bytes.saturating_add(size).saturating_add(512);
+        if self.bytes > self.limit {
+            return Err(too_large("what is copied", self.limit));
+        }
+        let mut contents = Hashed::new(contents);
+        item.write(&mut self.tar, &mut contents)?;
+        // The digest takes each item as a file that has no time and holds the digest of its contents.
+        let hex = contents.digest().hex();
+        let kind = if size > 0 { Kind::File { bytes: hex.len() as u64 } } else { item.kind };
+        Item { kind, modified: (0, 0), ..item }
+            .write(&mut tar::Builder::new(&mut self.hasher), hex.as_bytes())
+    }
+
+    /// Unlike the context's own files, these keep their owners and attributes.
+    fn add_tar(&mut self, packed: impl Read + Send) -> io::Result<()> {
+        let mut tar = Reader::new(Limited::new(decompress(packed)?, self.limit, "the archive"));
+        while let Some(item) = tar.next_item()? {
+            self.add(item, &mut tar)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,251 @@
+//! From the syntax that `parse-dockerfile` reads to steps, refusing what cannot be built.
+
+use parse_dockerfile::{self as syntax, Flag, Instruction as Parsed, Source, UnescapedString};
+
+use super::lines::{logical_line, markers};
+use super::{Command, Copy, Dockerfile, InlineFile, Instruction, Stage, Step, at, words};
+use crate::error::{Result, invalid};
+
+const MAX_BYTES: usize = 1 << 20;
+
+/// Runs its first argument as a program, for a here-document that starts with `#!`.
+const RUN_SCRIPT: &str =
+    r#"f=/dev/shm/here-document.$$; printf %s "$1" >$f && chmod +x $f && $f; s=$?; rm -f $f; exit $s"#;
+
+pub fn parse(bytes: &[u8]) -> Result<Dockerfile> {
+    if bytes.len() > MAX_BYTES {
+        return invalid("the Dockerfile is over the limit of 1 MiB");
+    }
+    let text = match str::from_utf8(bytes) {
+        Ok(text) if !text.contains('\0') => text,
+        _ => return invalid("the Dockerfile is not UTF-8 text; save it as that"),
+    };
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+    let mut file = Dockerfile { escape: escape(&text), args: Vec::new(), stages: Vec::new() };
+
+    // The crate takes the here-document of `RUN cat <<EOF` for instructions. So each RUN that has one
+    // is read here, and the crate starts over on a copy in which that RUN is a run of empty comments.
+    let (mut rest, mut read_up_to) = (text.clone(), 0);
+    'anew: loop {
+        let copy = std::mem::take(&mut rest);
+        for parsed in syntax::parse_iter(&copy).map_err(|error| explain(&error, &text))? {
+            let parsed = parsed.map_err(|error| explain(&error, &text))?;
+            let Some(start) = start(&parsed) else {
+                return invalid("the Dockerfile has an unknown instruction");
+            };
+            if start < read_up_to {
+                continue;
+            }
+            let line = text[..start].matches('\n').count() + 1;
+            let (joined, line_end) = logical_line(&text, start, file.escape);
+            let mut reader = Reader { text: &text, escape: file.escape, end: line_end };
+            if let Parsed::From(from) = &parsed {
+                file.stages.push(stage(from, line, &file.stages).map_err(at(line))?);
+            } else {
+                let instruction = reader.instruction(&parsed).map_err(at(line))?;
+                let steps = file.stages.last_mut().map_or(&mut file.args, |stage| &mut stage.steps);
+                steps.push(Step {
+                    line,
+                    text: joined.split_whitespace().collect::<Vec<_>>().join(" "),
+                    instruction,
+                });
+            }
+            read_up_to = start + 1;
+            if reader.end > line_end {
+                let blank = |byte| if byte == b'\n' { '\n' } else { '#' };
+                let blanks: String = text[start..reader.end].bytes().map(blank).collect();
+                rest = [&copy[..start], &blanks, &copy[reader.end..]].concat();
+                continue 'anew;
+            }
+        }
+        return if file.stages.is_empty() { invalid("the Dockerfile has no FROM") } else { Ok(file) };
+    }
+}
+
+/// The crate shows directives only for a file that it can read whole, so it is given just the head.
+fn escape(text: &str) -> char {
+    let head: String =
+        text.split_inclusive('\n').take_while(|line| line.trim_start().starts_with('#')).collect();
+    let head = head + "\nFROM scratch";
+    let directive = syntax::parse(&head).ok().and_then(|file| file.parser_directives.escape);
+    directive.map_or('\\', |escape| escape.value.value)
+}
+
+fn explain(error: &syntax::Error, text: &str) -> crate::Error {
+    match error.line().checked_sub(1).and_then(|index| text.lines().nth(index)) {
+        Some(line) => at(error.line())(format!("{error:#}: {:.80}", line.trim())),
+        None => crate::Error::Invalid(format!("the Dockerfile is malformed: {error}")),
+    }
+}
+
+fn start(parsed: &Parsed) -> Option<usize> {
+    let keyword = match parsed {
+        Parsed::Add(it) => &it.add,
+        Parsed::Arg(it) => &it.arg,
+        Parsed::Cmd(it) => &it.cmd,
+        Parsed::Copy(it) => &it.copy,
+        Parsed::Entrypoint(it) => &it.entrypoint,
+        Parsed::Env(it) => &it.env,
+        Parsed::Expose(it) => &it.expose,
+        Parsed::From(it) => &it.from,
+        Parsed::Healthcheck(it) => &it.healthcheck,
+        Parsed::Label(it) => &it.label,
+        Parsed::Maintainer(it) => &it.maintainer,
+        Parsed::Onbuild(it) => &it.onbuild,
+        Parsed::Run(it) => &it.run,
+        Parsed::Shell(it) => &it.shell,
+        Parsed::Stopsignal(it) => &it.stopsignal,
+        Parsed::User(it) => &it.user,
+        Parsed::Volume(it) => &it.volume,
+        Parsed::Workdir(it) => &it.workdir,
+        _ => return None,
+    };
+    Some(keyword.span.start)
+}
+
+fn stage(from: &syntax::FromInstruction, line: usize, earlier: &[Stage]) -> Result<Stage, String> {
+    let [platform] = flags("FROM", &from.options, ["platform"])?;
+    let name = from.as_.as_ref().map(|(_, name)| name.value.to_lowercase());
+    if let Some(twin) = earlier.iter().find(|stage| name.is_some() && stage.name == name) {
+        return Err(format!("the stage on line {} has this name already", twin.line));
+    }
+    Ok(Stage { line, from: owned(&from.image), platform, name, steps: Vec::new() })
+}
+
+/// The values of the flags that are `known`. Any other is refused.
+fn flags<const N: usize>(
+    keyword: &str,
+    given: &[Flag],
+    known: [&str; N],
+) -> Result<[Option<String>; N], String> {
+    let mut values = [const { None }; N];
+    for Flag { name, value, .. } in given {
+        let name = &name.value;
+        // This one only changes how Docker caches layers.
+        if name == "link" && matches!(keyword, "COPY" | "ADD") {
+            continue;
+        }
+        let index = known.iter().position(|known| known == name);
+        let index = index.ok_or_else(|| format!("{keyword} --{name} is not supported"))?;
+        values[index] = Some(owned(value.as_ref().ok_or_else(|| format!("expected --{name}=VALUE"))?));
+    }
+    Ok(values)
+}
+
+fn owned(text: &UnescapedString) -> String {
+    text.value.to_string()
+}
+
+struct Reader<'a> {
+    text: &'a str,
+    escape: char,
+    /// Where the instruction ends. A RUN's here-documents move it.
+    end: usize,
+}
+
+impl Reader<'_> {
+    fn instruction(&mut self, parsed: &Parsed) -> Result<Instruction, String> {
+        Ok(match parsed {
+            Parsed::Run(run) => Instruction::Run(self.run(run)?),
+            Parsed::Cmd(cmd) => Instruction::Cmd(self.command(&cmd.arguments)),
+            Parsed::Entrypoint(entrypoint) => Instruction::Entrypoint(self.command(&entrypoint.arguments)),
+            Parsed::Copy(copy) => {
+                let [from, chown, chmod] = flags("COPY", &copy.options, ["from", "chown", "chmod"])?;
+                self.copy(Copy { from, chown, chmod, ..Copy::default() }, &copy.src, &copy.dest)?
+            }
+            Parsed::Add(add) => {
+                let [chown, chmod] = flags("ADD", &add.options, ["chown", "chmod"])?;
+                self.copy(Copy { chown, chmod, unpack: true, ..Copy::default() }, &add.src, &add.dest)?
+            }
+            Parsed::Env(env) => Instruction::Env(self.pairs(&env.arguments.value)?),
+            Parsed::Arg(arg) => {
+                let pair = |word: &str| match word.split_once('=') {
+                    Some((name, value)) => (name.to_owned(), Some(value.to_owned())),
+                    None => (word.to_owned(), None),
+                };
+                Instruction::Arg(
+                    words::split(&arg.arguments.value, self.escape).into_iter().map(pair).collect(),
+                )
+            }
+            Parsed::Workdir(workdir) => Instruction::Workdir(owned(&workdir.arguments)),
+            Parsed::User(user) => Instruction::User(owned(&user.arguments)),
+            Parsed::Shell(shell) => Instruction::Shell(shell.arguments.iter().map(owned).collect()),
+            Parsed::Onbuild(_) => return Err("ONBUILD is not supported".into()),
+            _ => Instruction::NoEffect,
+        })
+    }
+
+    fn command(&self, command: &syntax::Command) -> Command {
+        match command {
+            syntax::Command::Exec(argv) => Command::Exec(argv.value.iter().map(owned).collect()),
+            syntax::Command::Shell(script) => {
+                Command::Shell(logical_line(self.text, script.span.start, self.escape).0)
+            }
+            _ => Command::Exec(Vec::new()),
+        }
+    }
+
+    fn run(&mut self, run: &syntax::RunInstruction) -> Result<Command, String> {
+        let [] = flags("RUN", &run.options, [])?;
+        if let syntax::Command::Exec(_) = run.arguments {
+            return Ok(self.command(&run.arguments));
+        }
+        let (command, _) = logical_line(self.text, run.run.span.end, self.escape);
+        if command.is_empty() {
+            return Err("RUN needs a command".into());
+        }
+        let (start, mut only_body) = (self.end, None);
+        for marker in markers(&command) {
+            let (body, length) = marker.read(&self.text[self.end..])?;
+            self.end += length;
+            only_body = Some(body).filter(|_| words::split(&command, '\\').len() == 1);
+        }
+        Ok(match only_body {
+            Some(body) if body.starts_with("#!") => {
+                Command::Exec(["/bin/sh", "-c", RUN_SCRIPT, "sh", &body].map(str::to_owned).into())
+            }
+            Some(body) => Command::Shell(body),
+            None if self.end == start => Command::Shell(command),
+            None => Command::Shell(format!("{command}\n{}", &self.text[start..self.end])),
+        })
+    }
+
+    fn copy(
+        &self,
+        mut copy: Copy,
+        sources: &[Source],
+        destination: &UnescapedString,
+    ) -> Result<Instruction, String> {
+        copy.destination = owned(destination);
+        for source in sources {
+            match source {
+                Source::Path(path) => copy.sources.push(owned(path)),
+                Source::HereDoc(document) if copy.from.is_none() => {
+                    let name =
+                        self.text[document.span.end..].lines().next().unwrap_or_default().trim().to_owned();
+                    copy.inline.push(InlineFile {
+                        name,
+                        contents: document.value.to_string(),
+                        expand: document.expand,
+                    });
+                }
+                _ => return Err("with --from, the sources must be paths".into()),
+            }
+        }
+        copy.check()?;
+        Ok(Instruction::Copy(copy))
+    }
+
+    /// `NAME=VALUE…`, or the older `NAME the rest of the line`.
+    fn pairs(&self, text: &str) -> Result<Vec<(String, String)>, String> {
+        let words = words::split(text, self.escape);
+        let pair = |(name, value): (&str, &str)| (name.to_owned(), value.trim_start().to_owned());
+        if words.first().is_some_and(|first| !first.contains('=')) {
+            return Ok(vec![pair(text.trim().split_once(char::is_whitespace).ok_or("ENV needs a value")?)]);
+        }
+        let split = |word: &str| {
+            word.split_once('=').map(pair).ok_or_else(|| format!("expected NAME=VALUE, not {word}"))
+        };
+        words.into_iter().map(split).collect()
+    }
+}

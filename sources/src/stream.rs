@@ -1,0 +1,177 @@
+//! Readers that decompress, count and check.
+
+use std::fs::File;
+use std::io::{self, BufReader, Cursor, Read, Seek};
+use std::path::Path;
+
+use sha2::{Digest as _, Sha256};
+
+use crate::Digest;
+
+pub const BUFFER: usize = 64 << 10;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Compression {
+    None,
+    Gzip,
+    Zstd,
+    Unsupported(&'static str),
+}
+
+impl Compression {
+    /// Media types and file names are wrong too often to be believed.
+    pub fn of(head: &[u8]) -> Self {
+        match head {
+            [0x1f, 0x8b, 8, ..] => Self::Gzip,
+            // The second is a frame to be skipped.
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Self::Zstd,
+            [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Self::Unsupported("xz"),
+            [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] => Self::Unsupported("bzip2"),
+            _ => Self::None,
+        }
+    }
+}
+
+/// The first 512 bytes, or all if there are fewer.
+pub fn head(stream: impl Read) -> io::Result<Vec<u8>> {
+    let mut head = Vec::new();
+    stream.take(512).read_to_end(&mut head)?;
+    Ok(head)
+}
+
+pub fn decompress<'a>(mut stream: impl Read + Send + 'a) -> io::Result<Box<dyn Read + Send + 'a>> {
+    let head = head(&mut stream)?;
+    let compression = Compression::of(&head);
+    let stream = BufReader::with_capacity(BUFFER, Cursor::new(head).chain(stream));
+    match compression {
+        Compression::None => Ok(Box::new(stream)),
+        Compression::Gzip => Ok(Box::new(flate2::bufread::MultiGzDecoder::new(stream))),
+        Compression::Zstd => Ok(Box::new(zstd::Decoder::with_buffer(stream)?)),
+        Compression::Unsupported(name) => {
+            Err(bad_data(format!("{name} compression is not supported; use gzip or zstd")))
+        }
+    }
+}
+
+pub fn bad_data(message: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, message.into())
+}
+
+/// A file's bytes, decompressed if need be.
+pub enum Stream {
+    Plain { file: BufReader<File>, length: u64 },
+    Packed(Limited<Box<dyn Read + Send>>),
+}
+
+impl Stream {
+    /// A compressed file may unpack to `limit` bytes.
+    pub fn open(path: &Path, limit: u64) -> io::Result<Self> {
+        let mut file = File::open(path)?;
+        let compression = Compression::of(&head(&file)?);
+        file.rewind()?;
+        Ok(match compression {
+            Compression::None => Self::Plain { length: file.metadata()?.len(), file: BufReader::new(file) },
+            _ => Self::Packed(Limited::new(decompress(file)?, limit, "the archive")),
+        })
+    }
+
+    pub fn skip(&mut self, bytes: u64) -> io::Result<()> {
+        let complete = match self {
+            Self::Plain { file, length } => {
+                bytes <= *length && {
+                    file.seek_relative(bytes.cast_signed())?;
+                    file.stream_position()? <= *length
+                }
+            }
+            Self::Packed(stream) => io::copy(&mut stream.take(bytes), &mut io::sink())? == bytes,
+        };
+        if complete { Ok(()) } else { Err(bad_data("the tar archive is cut short")) }
+    }
+}
+
+impl Read for Stream {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match self {
+            Self::Plain { file, .. } => file.read(buffer),
+            Self::Packed(stream) => stream.read(buffer),
+        }
+    }
+}
+
+/// Fails, rather than ends, beyond a limit.
+pub struct Limited<R> {
+    stream: io::Take<R>,
+    limit: u64,
+    what: &'static str,
+}
+
+impl<R: Read> Limited<R> {
+    pub fn new(stream: R, limit: u64, what: &'static str) -> Self {
+        Self { stream: stream.take(limit.saturating_add(1)), limit, what }
+    }
+}
+
+impl<R: Read> Read for Limited<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.stream.read(buffer)?;
+        match self.stream.limit() {
+            0 => Err(too_large(self.what, self.limit)),
+            _ => Ok(length),
+        }
+    }
+}
+
+pub fn too_large(what: &str, limit: u64) -> io::Error {
+    bad_data(format!("{what} unpacks to more than the limit of {limit} bytes"))
+}
+
+pub struct Hashed<R> {
+    stream: R,
+    hasher: Sha256,
+}
+
+impl<R> Hashed<R> {
+    pub fn new(stream: R) -> Self {
+        Self { stream, hasher: Sha256::new() }
+    }
+
+    /// Of what has been read.
+    pub fn digest(&self) -> Digest {
+        Digest::finish(self.hasher.clone())
+    }
+}
+
+impl<R: Read> Read for Hashed<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.stream.read(buffer)?;
+        self.hasher.update(&buffer[..length]);
+        Ok(length)
+    }
+}
+
+/// Fails, rather than ends, if the digest is not the expected one.
+pub struct Checked<R> {
+    stream: Hashed<R>,
+    expected: Digest,
+    what: String,
+}
+
+impl<R> Checked<R> {
+    pub fn new(stream: R, expected: Digest, what: String) -> Self {
+        Self { stream: Hashed::new(stream), expected, what }
+    }
+}
+
+impl<R: Read> Read for Checked<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.stream.read(buffer)?;
+        if length == 0 && !buffer.is_empty() && self.stream.digest() != self.expected {
+            return Err(mismatch(&self.what, &self.stream.digest(), &self.expected));
+        }
+        Ok(length)
+    }
+}
+
+pub fn mismatch(what: &str, found: &Digest, expected: &Digest) -> io::Error {
+    bad_data(format!("{what} is damaged: its digest is {found}, and should be {expected}"))
+}
