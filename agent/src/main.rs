@@ -10,6 +10,7 @@ mod failure;
 mod files;
 mod image;
 mod metrics;
+mod network;
 mod outlet;
 mod pool;
 mod processes;

@@ -13,6 +13,7 @@ mod image;
 mod job;
 pub mod layer;
 mod message;
+pub mod network;
 pub mod stream;
 mod tree;
 
