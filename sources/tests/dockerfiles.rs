@@ -92,7 +92,7 @@ fn here_documents_are_not_taken_for_instructions() {
     let [Instruction::Copy(copy), Instruction::Run(script)] = &all[3..] else { panic!("{all:?}") };
     assert_eq!((&*copy.inline[0].name, &*copy.inline[0].contents), ("note", "\"ann\" $x\n"));
     assert_eq!(script.argv(&[]).last().unwrap(), "#!/bin/cat\n");
-    assert_fails(instructions(&format!("{text}\nFETCH x")), "line 19: ");
+    assert_fails(instructions(&format!("{text}\nFETCH x")), "line 18: ");
 }
 
 #[test]

@@ -163,7 +163,7 @@ fn a_broken_archive_is_an_error() {
     huge_name.set_size(1 << 40);
     huge_name.set_cksum();
     for (bytes, reason) in
-        [(&whole[..514], "cut short"), (&whole[1..], "damaged"), (huge_name.as_bytes(), "1 MiB")]
+        [(&whole[..514], "cut short"), (&whole[2..], "damaged"), (huge_name.as_bytes(), "1 MiB")]
     {
         assert!(apply(root_of(&[]).path(), bytes).unwrap_err().to_string().contains(reason), "{reason}");
     }

@@ -35,7 +35,7 @@ impl<'a> Client<'a> {
     pub fn new(reference: &'a Reference, options: &'a Options) -> Self {
         let roots = rustls_native_certs::load_native_certs().certs;
         let roots = roots.iter().map(|root| Certificate::from_der(root).to_owned()).collect();
-        #[allow(deprecated)] // The other provider is a large C library.
+        #[expect(deprecated, reason = "the other provider is a large C library")]
         let tls = TlsConfig::builder()
             .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()))
             .root_certs(RootCerts::Specific(Arc::new(roots)));

@@ -7,11 +7,15 @@ use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use rustix::buffer::spare_capacity;
 use rustix::fs::{FileType, lgetxattr, llistxattr, major, minor};
 use rustix::io::Errno;
 
 use super::{Item, Kind, Tree, find};
 use crate::archive::at;
+
+/// Linux's limit on a value, and on a list of names.
+const MAX_XATTR: usize = 64 << 10;
 
 /// Writes a selection, as [`ImageRequest::Place`](crate::ImageRequest::Place) describes it.
 pub fn gather(root: &Path, sources: &[String], out: impl Write) -> io::Result<()> {
@@ -80,22 +84,15 @@ impl<W: Write> Packer<'_, W> {
 }
 
 fn xattrs(path: &Path) -> io::Result<BTreeMap<String, Vec<u8>>> {
-    let fetch = |call: &dyn Fn(&mut [u8]) -> Result<usize, Errno>| {
-        let mut bytes = vec![0; call(&mut [])?];
-        if !bytes.is_empty() {
-            let length = call(&mut bytes)?;
-            bytes.truncate(length);
-        }
-        Ok(bytes)
+    let mut names = Vec::with_capacity(MAX_XATTR);
+    match llistxattr(path, spare_capacity(&mut names)) {
+        Ok(_) | Err(Errno::NOTSUP) => {}
+        Err(error) => return Err(error.into()),
+    }
+    let read = |name: &[u8]| {
+        let mut value = Vec::with_capacity(MAX_XATTR);
+        lgetxattr(path, name, spare_capacity(&mut value))?;
+        Ok((String::from_utf8_lossy(name).into(), value))
     };
-    let names = match fetch(&|buffer| llistxattr(path, buffer)) {
-        Err(Errno::NOTSUP) => Vec::new(),
-        names => names?,
-    };
-    let names = names.split(|&byte| byte == 0).filter(|name| !name.is_empty());
-    names
-        .map(|name| {
-            Ok((String::from_utf8_lossy(name).into(), fetch(&|buffer| lgetxattr(path, name, buffer))?))
-        })
-        .collect()
+    names.split(|&byte| byte == 0).filter(|name| !name.is_empty()).map(read).collect()
 }
