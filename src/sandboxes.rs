@@ -6,7 +6,9 @@ use std::net::{IpAddr, TcpListener};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use forkling_engine::{CheckpointOptions, CreateOptions, ErrorKind, SandboxInfo, State, Traffic, is_built_in};
+use forkling_engine::{
+    CheckpointOptions, CreateOptions, ErrorKind, SandboxInfo, State, Traffic, is_built_in,
+};
 use forkling_server::Client;
 
 use crate::arguments::SandboxOptions;
@@ -15,7 +17,11 @@ use crate::session::Session;
 use crate::{FAILURE, config, print, report, setup, templates};
 
 /// What the flags leave out of the shape is the template's.
-pub fn options_of(session: &Session, arguments: SandboxOptions, name: Option<String>) -> Result<CreateOptions> {
+pub fn options_of(
+    session: &Session,
+    arguments: SandboxOptions,
+    name: Option<String>,
+) -> Result<CreateOptions> {
     let SandboxOptions { template, cpus, memory, disk, kernel, allow } = arguments;
     let mut options = CreateOptions::default();
     (options.template, options.name, options.kernel) = (template, name, kernel);

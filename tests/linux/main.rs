@@ -4,7 +4,10 @@ mod commands;
 #[path = "../common/mod.rs"]
 mod common;
 mod hostile;
+#[path = "../../sources/tests/support/mod.rs"]
+mod images;
 mod network;
 mod shared;
 mod story;
+mod templates;
 mod traps;

@@ -16,4 +16,5 @@ mod lifecycle;
 mod memory;
 mod races;
 mod store;
+mod templates;
 mod twin;

@@ -2,6 +2,8 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+#[path = "../../sources/tests/support/mod.rs"]
+mod images;
 
 use std::fs;
 use std::path::Path;
@@ -39,7 +41,13 @@ fn with_sdk(forkling: &Forkling, script: &str, folder: &Path) -> String {
 #[test]
 fn the_python_sdks_work() {
     let forkling = FORKLING.lock().unwrap_or_else(PoisonError::into_inner);
-    let report = with_sdk(&forkling, "pytest -q tests/sdk", Path::new(ROOT));
+    let registry = images::Registry::start(true);
+    let image =
+        images::TestImage::new(vec![images::busybox_layer()], serde_json::json!({"Env": ["FROM_IMAGE=yes"]}));
+    let (image, login) =
+        (registry.push("tiny", "1", &image), format!("{} {}", images::USERNAME, images::PASSWORD));
+    let report =
+        with_sdk(&forkling, &format!("TINY_IMAGE='{image} {login}' pytest -q tests/sdk"), Path::new(ROOT));
     assert!(report.contains(" passed") && !report.contains(" skipped"), "{report}");
 }
 
@@ -48,7 +56,7 @@ fn the_javascript_sdks_work() {
     let forkling = FORKLING.lock().unwrap_or_else(PoisonError::into_inner);
     let report =
         with_sdk(&forkling, "node --test --test-reporter=tap tests/sdk/sdk.test.mjs", Path::new(ROOT));
-    assert!(report.contains("# pass 2"), "{report}");
+    assert!(report.contains("# pass 3"), "{report}");
 }
 
 #[test]

@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { test } from "node:test";
 
 import { Sandbox as Interpreter } from "@e2b/code-interpreter";
-import { CommandExitError, Sandbox } from "e2b";
+import { CommandExitError, Sandbox, Template, waitForPort } from "e2b";
 
 for (const name of ["E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"]) {
   assert.match(process.env[name] ?? "", /^http:\/\/127\.0\.0\.1:/, `${name} must point at a local daemon`);
@@ -48,4 +48,16 @@ test("code keeps its state through pause, fork and snapshot", async (t) => {
     await copy.kill();
   }
   assert.equal(await Sandbox.deleteSnapshot(snapshot.snapshotId), true);
+});
+
+test("a template is built on the default one, with files and a server", async (t) => {
+  const template = Template()
+    .fromTemplate("base")
+    .copy("package.json", "site/")
+    .setStartCmd("python3 -m http.server -d site 8000", waitForPort(8000));
+  await Template.build(template, "site-js", { memoryMB: 256 });
+  assert.equal(await Template.exists("site-js"), true);
+  const sandbox = await Sandbox.create("site-js");
+  t.after(() => sandbox.kill());
+  assert.match((await sandbox.commands.run("curl -s localhost:8000/package.json")).stdout, /"e2b"/);
 });

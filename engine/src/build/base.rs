@@ -150,3 +150,16 @@ fn config_of(guest: &Guest) -> Result<Config> {
     let Defaults { env, user, workdir } = client::defaults(agent(guest)?)?;
     Ok(Config { env, user, workdir, ..Config::default() })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_e2bs_own_images_have_stand_ins() {
+        let name = |reference| stand_in(reference).map(DefaultDisk::name);
+        assert_eq!(name("e2bdev/base"), Some("base"));
+        assert_eq!(name("docker.io/e2bdev/code-interpreter:latest"), Some("code-interpreter-v1"));
+        assert_eq!(name("registry.example/e2bdev/base"), None);
+    }
+}

@@ -61,8 +61,17 @@ impl<'a> Builder<'a> {
         self.steps_begun += 1;
         self.say(false, title.to_owned());
         work(self).map_err(|error| {
+            self.guest.as_ref().inspect(|guest| self.note_denials(guest));
             self.guest.take().map_or(error.clone(), |guest| guest.abandon(error)).during(title)
         })
+    }
+
+    /// A step that failed for want of the network seldom says so.
+    fn note_denials(&self, guest: &Guest) {
+        let console = guest.console.tail();
+        let console = String::from_utf8_lossy(&console);
+        let own = console.lines().filter_map(|line| line.strip_prefix("forkling: ")?.split_once(' '));
+        own.rev().take(3).for_each(|(_, text)| self.note(text));
     }
 
     /// Starts a guest as any sandbox's is started, but tells neither the catalog nor the listings.
