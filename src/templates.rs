@@ -55,6 +55,9 @@ pub struct BuildArguments {
     /// An image in a registry, an OCI layout, a `docker save` archive, or a tar of a root file system
     #[arg(long, value_name = "REF|PATH", conflicts_with_all = ["file", "context", "from", "build_arg", "target"])]
     image: Option<String>,
+    /// Which image to take from a layout or an archive that has several
+    #[arg(long, value_name = "NAME", requires = "image")]
+    image_name: Option<String>,
     /// A running or paused sandbox, with its memory and processes; it stays as it is
     #[arg(long, value_name = "SB", conflicts_with_all = ["file", "context", "build_arg", "target"])]
     from: Option<String>,
@@ -171,7 +174,7 @@ fn build(session: &Session, arguments: BuildArguments) -> Result<u8> {
         .unwrap_or_else(|error| report(&anyhow!(error).context("using no saved login")));
     let image = match &options.source {
         Some(Source::ImageFile(path)) => {
-            Some(Image::open(path, None, options.shape(Shape::default())?.disk_bytes)?)
+            Some(Image::open(path, arguments.image_name.as_deref(), options.shape(Shape::default())?.disk_bytes)?)
         }
         _ => None,
     };
