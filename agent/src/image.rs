@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::thread;
 
 use forkling_protocol::layer::{self, Overrides};
 use forkling_protocol::stream::{DataReader, DataWriter};
@@ -18,11 +19,17 @@ use crate::{defaults, users};
 pub fn handle(connection: &File, request: ImageRequest) -> Result<()> {
     match request {
         ImageRequest::Layer => {
-            receive(connection, "cannot apply the layer", |disk, tar| layer::apply(disk, tar))?
+            receive(connection, "cannot apply the layer", |disk, tar| layer::apply(disk, tar))?;
+            fill_run();
         }
         ImageRequest::Place(Placement { destination, owner, mode }) => {
             let overrides = Overrides { owner: owner.as_deref().map(owner_ids).transpose()?, mode };
             receive(connection, "cannot copy", |disk, tar| layer::place(disk, &destination, overrides, tar))?;
+            if layer::resolve(Path::new("/"), Path::new(&destination))
+                .is_ok_and(|path| path.starts_with("run"))
+            {
+                fill_run();
+            }
         }
         ImageRequest::Gather { sources } => {
             let mut out = DataWriter::new(connection);
@@ -42,6 +49,25 @@ pub fn handle(connection: &File, request: ImageRequest) -> Result<()> {
         ImageRequest::Unknown => return Err(unsupported()),
     }
     reply(connection, &Reply::Done)
+}
+
+/// Copies what the disk has in /run into the memory that is mounted over it. Servers such as
+/// PostgreSQL expect their folder there. If that fails, the guest is still of use.
+pub fn fill_run() {
+    let copy = || {
+        let disk = Disk::open().map_err(io::Error::other)?;
+        let (mut reader, writer) = io::pipe()?;
+        thread::scope(|scope| {
+            thread::Builder::new()
+                .spawn_scoped(scope, || layer::gather(&disk.path(), &["run".into()], writer))?;
+            let placed = layer::place(Path::new("/"), "run/", Overrides::default(), &mut reader);
+            drop(reader);
+            placed
+        })
+    };
+    if let Err(error) = copy() {
+        eprintln!("forkling-agent: cannot fill /run from the disk: {error}");
+    }
 }
 
 fn receive(

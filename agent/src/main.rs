@@ -43,6 +43,7 @@ fn main() -> ExitCode {
 
 fn run() -> Result<Infallible> {
     boot::set_up()?;
+    image::fill_run();
     let agent = server::Agent {
         children: child::Children::new(cgroup::create()?),
         machine: start::Machine::new()?,

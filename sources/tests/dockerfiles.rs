@@ -83,11 +83,11 @@ fn files_as_people_save_them_mean_the_same() {
 
 #[test]
 fn here_documents_are_not_taken_for_instructions() {
-    let text = "FROM a\nRUN <<END\ncd é\n# kept\nEND\nRUN cat <<-'A' >a && cat <<B\n\tFROM x\n\tA\nb \\\nB\n\
-        RUN echo '<<no' $((1<<2))\nCOPY <<note /\n\"$WHO\" \\$x\nnote\nRUN <<END\n#!/bin/cat\nEND";
+    let text = "FROM a\nRUN <<END\ncd é\n# kept\nEND\nRUN cat <<-'A' >a && cat << B\n\tFROM x\n\tA\nb \\\nB\n\
+        RUN echo '<<no' $((1 << 2))\nCOPY <<note /\n\"$WHO\" \\$x\nnote\nRUN <<END\n#!/bin/cat\nEND";
     let all = instructions(text).unwrap();
     let expected =
-        ["cd é\n# kept\n", "cat <<-'A' >a && cat <<B\n\tFROM x\n\tA\nb \\\nB\n", "echo '<<no' $((1<<2))"];
+        ["cd é\n# kept\n", "cat <<-'A' >a && cat << B\n\tFROM x\n\tA\nb \\\nB\n", "echo '<<no' $((1 << 2))"];
     assert_eq!(all[..3], expected.map(run));
     let [Instruction::Copy(copy), Instruction::Run(script)] = &all[3..] else { panic!("{all:?}") };
     assert_eq!((&*copy.inline[0].name, &*copy.inline[0].contents), ("note", "\"ann\" $x\n"));

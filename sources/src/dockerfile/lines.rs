@@ -24,16 +24,25 @@ pub fn logical_line(text: &str, start: usize, escape: char) -> (String, usize) {
 pub struct Marker {
     name: String,
     strips_tabs: bool,
+    /// As in `<< EOF`, which may also be a shift in a sum.
+    pub is_spaced: bool,
 }
 
 pub fn markers(command: &str) -> Vec<Marker> {
-    let marker = |word: &str| {
-        let rest = word.trim_start_matches(|next: char| next.is_ascii_digit()).strip_prefix("<<")?;
-        let name = rest.strip_prefix('-').unwrap_or(rest).replace(['"', '\'', '\\'], "");
-        (!name.is_empty() && !name.contains('<'))
-            .then_some(Marker { name, strips_tabs: rest.starts_with('-') })
-    };
-    words::split(command, '\\').into_iter().filter_map(marker).collect()
+    let mut words = words::split(command, '\\').into_iter();
+    let mut markers = Vec::new();
+    while let Some(word) = words.next() {
+        let Some(rest) = word.trim_start_matches(|next: char| next.is_ascii_digit()).strip_prefix("<<")
+        else {
+            continue;
+        };
+        let attached = Some(rest.strip_prefix('-').unwrap_or(rest)).filter(|name| !name.is_empty());
+        let name = attached.or_else(|| words.next()).unwrap_or_default().replace(['"', '\'', '\\'], "");
+        if !name.is_empty() && !name.contains('<') {
+            markers.push(Marker { name, strips_tabs: rest.starts_with('-'), is_spaced: attached.is_none() });
+        }
+    }
+    markers
 }
 
 impl Marker {

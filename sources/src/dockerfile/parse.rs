@@ -196,9 +196,13 @@ impl Reader<'_> {
         }
         let (start, mut only_body) = (self.end, None);
         for marker in markers(&command) {
-            let (body, length) = marker.read(&self.text[self.end..])?;
+            let (body, length) = match marker.read(&self.text[self.end..]) {
+                Err(_) if marker.is_spaced => continue,
+                read => read?,
+            };
             self.end += length;
-            only_body = Some(body).filter(|_| words::split(&command, '\\').len() == 1);
+            only_body = Some(body)
+                .filter(|_| words::split(&command, '\\').len() == 1 + usize::from(marker.is_spaced));
         }
         Ok(match only_body {
             Some(body) if body.starts_with("#!") => {
