@@ -138,7 +138,8 @@ fn list(session: &Session, json: bool) -> Result<u8> {
 
 /// No reference starts with a dot or a slash, so such a word is a path even if nothing is there.
 fn is_path(image: &str) -> bool {
-    image.starts_with(['.', '/'])
+    Path::new(image).join("oci-layout").exists()
+        || image.starts_with(['.', '/'])
         || [".tar", ".tgz", ".tar.gz", ".tar.zst"].iter().any(|end| image.ends_with(end))
 }
 
@@ -173,9 +174,11 @@ fn build(session: &Session, arguments: BuildArguments) -> Result<u8> {
         .add_docker_logins()
         .unwrap_or_else(|error| report(&anyhow!(error).context("using no saved login")));
     let image = match &options.source {
-        Some(Source::ImageFile(path)) => {
-            Some(Image::open(path, arguments.image_name.as_deref(), options.shape(Shape::default())?.disk_bytes)?)
-        }
+        Some(Source::ImageFile(path)) => Some(Image::open(
+            path,
+            arguments.image_name.as_deref(),
+            options.shape(Shape::default())?.disk_bytes,
+        )?),
         _ => None,
     };
     let client = match &from {

@@ -152,7 +152,10 @@ impl Core {
         };
         let obstacle = match (*shape == built.blueprint.shape).then(|| startable(built.warm)) {
             Some(Ok(found)) => return Ok(found),
-            Some(Err(error)) => error,
+            Some(Err(error)) => {
+                tracing::warn!("cannot resume the template {template}, so its files will be booted: {error}");
+                error
+            }
             None => Error::invalid(format!(
                 "{template} is a probe guest, so it has only {}",
                 built.blueprint.shape

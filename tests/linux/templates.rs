@@ -164,8 +164,12 @@ fn a_dockerfile_is_cached_step_by_step_and_a_failure_changes_nothing() {
     fs::write(&other, saved).unwrap();
     let log = log_of(build("App:same", &["-f", text(&other), "--start-cmd", "true"]));
     assert_eq!(log.matches("CACHED").count(), 6, "{log}");
-    let log = log_of(build("App", &[&[folder, "--build-arg", "WORD=there"], &ready[..]].concat()));
+    let log = log_of(build(
+        "App",
+        &[&[folder, "--build-arg", "WORD=there", "--build-arg", "WROD=1"], &ready[..]].concat(),
+    ));
     assert_eq!(log.matches("CACHED").count(), 5, "{log}");
+    assert!(log.contains("has no ARG WROD"), "{log}");
     let built = FORKLING.client().template("App").unwrap().build;
 
     fs::write(&other, "FROM App\n\nRUN echo the cause; exit 3\n").unwrap();

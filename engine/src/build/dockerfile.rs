@@ -47,6 +47,13 @@ impl Builder<'_> {
         target: Option<&str>,
     ) -> Result<Stage> {
         let (file, index) = parse(text, target)?;
+        let is_declared = |name: &String| {
+            let mut steps = file.args.iter().chain(file.stages.iter().flat_map(|stage| &stage.steps));
+            steps.any(|step| matches!(&step.instruction, Instruction::Arg(args) if args.iter().any(|arg| arg.0 == *name)))
+        };
+        for name in given.keys().filter(|name| !is_declared(name)) {
+            self.say(false, format!("the Dockerfile has no ARG {name}, so its value is not used"));
+        }
         let mut plan =
             Plan { file: &file, context, given, globals: file.global_args(given)?, done: HashMap::new() };
         Ok(self.stage(&mut plan, index)?.0)

@@ -25,7 +25,7 @@ use crate::e2b::problem::{Problem, Result};
 const REMEMBERED: usize = 64;
 /// For the uploads between a build's request and its start.
 pub(super) const TIME_TO_START: Duration = Duration::from_secs(2 * 3600);
-/// Later lines are dropped, which spares the error's own quote of the last ones.
+/// Later lines are dropped. A failure quotes the last ones all the same.
 const MAX_LOG: usize = 4 << 20;
 const PAGE: usize = 100;
 
@@ -88,6 +88,10 @@ pub(crate) struct Builds {
 impl Builds {
     fn find(&self, name: &str, id: &str) -> Option<Arc<Build>> {
         self.all.lock().iter().find(|build| build.id == id && build.name == name).cloned()
+    }
+
+    pub(super) fn has_unfinished(&self, name: &str) -> bool {
+        self.all.lock().iter().any(|build| build.name == name && build.is_unfinished())
     }
 
     /// Ends the template's builds, and says whether there were any.

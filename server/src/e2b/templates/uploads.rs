@@ -51,11 +51,17 @@ fn token(daemon: &Daemon, hash: &str, expires: i64) -> String {
 /// An archive is kept only for its build, so none is ever present.
 pub(super) async fn link(
     State(daemon): Shared,
-    Path((_, hash)): Path<(String, String)>,
+    Path((name, hash)): Path<(String, String)>,
     Extension(seat): Extension<Seat>,
     headers: HeaderMap,
 ) -> Result<(StatusCode, Json<Value>)> {
     path_of(&daemon, &hash)?;
+    if !daemon.e2b.builds.has_unfinished(&name) {
+        return Err(Problem::new(
+            StatusCode::NOT_FOUND,
+            format!("no build of {name:?} is waiting for files"),
+        ));
+    }
     let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
     let host = text(header::HOST.as_str()).ok_or_else(|| Problem::invalid("the request has no Host"))?;
     let scheme = if seat.has_tls || text("x-forwarded-proto") == Some("https") { "https" } else { "http" };
