@@ -26,13 +26,17 @@ async def test_a_template_is_built_cached_tagged_and_deleted(tmp_path, create):
         .set_start_cmd("httpd -f -p 8000 -h www", wait_for_port(8000))
     )
     log = []
-    first = Template.build(template, "site", memory_mb=128, on_build_logs=lambda entry: log.append(entry.message))
+    first = Template.build(
+        template, "site", memory_mb=128, on_build_logs=lambda entry: log.append(entry.message)
+    )
     assert "built by user in /home/user/app" in log
     assert Template.exists("site") and not Template.exists("sight")
 
     sandbox = create("site")
     assert sandbox.get_info().memory_mb == 128
-    said = sandbox.commands.run("wget -qO- localhost:8000; echo; stat -c %U www/index.html; echo $FROM_IMAGE $QUOTED $PATH")
+    said = sandbox.commands.run(
+        "wget -qO- localhost:8000; echo; stat -c %U www/index.html; echo $FROM_IMAGE $QUOTED $PATH"
+    )
     assert said.stdout.startswith("served\nuser\nyes a \"b\" 'c' /opt/bin:/usr/local/sbin:")
 
     log.clear()
@@ -46,7 +50,9 @@ async def test_a_template_is_built_cached_tagged_and_deleted(tmp_path, create):
     assert tags == {"default": first.build_id, "stable": second.build_id}
     assert [info.build_count for info in Template.list().next_items() if info.template_id == "site"] == [2]
     assert Template.get_info("site").default_build.build_id == first.build_id
-    assert [build.build_id for build in Template.list_builds("site", tags=["stable"]).next_items()] == [second.build_id]
+    assert [build.build_id for build in Template.list_builds("site", tags=["stable"]).next_items()] == [
+        second.build_id
+    ]
 
     failing = Template().from_template("site:stable").run_cmd("cat note; exit 7")
     with pytest.raises(BuildException, match=r"(?s)RUN cat note.*code 7.*built by user"):
@@ -58,7 +64,7 @@ async def test_a_template_is_built_cached_tagged_and_deleted(tmp_path, create):
 
 
 def test_what_cannot_be_built_is_refused():
-    with pytest.raises(BuildException, match="127.0.0.1") as refusal:
+    with pytest.raises(BuildException, match=r"127\.0\.0\.1") as refusal:
         Template.build(tiny(password="not-the-password"), "locked")
     assert "not-the-password" not in str(refusal.value)
     with pytest.raises(BuildException, match='does not support "aws" credentials'):
@@ -66,5 +72,7 @@ def test_what_cannot_be_built_is_refused():
     with pytest.raises(BuildException, match="Forkling's own"):
         Template.build(tiny(), "base")
     assert not Template.exists("locked")
-    unsigned = httpx.put(f"{os.environ['E2B_API_URL']}/template-files/abc?expires=99999999999&token=x", content=b"x")
+    unsigned = httpx.put(
+        f"{os.environ['E2B_API_URL']}/template-files/abc?expires=99999999999&token=x", content=b"x"
+    )
     assert unsigned.status_code == 401
