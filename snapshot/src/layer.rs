@@ -6,11 +6,12 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use crate::error::{Doing, Result};
 use crate::layer_file::{FRAME_PAGES, LayerFile};
-use crate::layer_ram::LayerRam;
+use crate::layer_heap::LayerHeap;
+use crate::layer_ram::{LayerRam, create_memfd};
 use crate::page::{Mask, PAGE_SIZE, Page, PageSet, Window, by_window};
 use crate::working_set::WorkingSet;
 use crate::{LayerId, Store, parallel};
@@ -28,6 +29,8 @@ pub(crate) struct Inner {
     /// Known from the start for a new layer, and read from the file for a stored one.
     pages: OnceLock<PageSet>,
     ram: OnceLock<LayerRam>,
+    /// Stands in for `ram` until that is needed.
+    heap: RwLock<Option<LayerHeap>>,
     place: Mutex<Place>,
     /// Held while the layer's file is written.
     writing: Mutex<()>,
@@ -53,13 +56,30 @@ impl Layer {
         place: Place,
     ) -> Self {
         let (store, place, writing) = (store.clone(), place.into(), Mutex::default());
-        Self(Arc::new(Inner { id, store, pages, ram, place, writing, working_set: WorkingSet::default() }))
+        Self(Arc::new(Inner {
+            id,
+            store,
+            pages,
+            ram,
+            heap: RwLock::default(),
+            place,
+            writing,
+            working_set: WorkingSet::default(),
+        }))
     }
 
     pub(crate) fn from_memfd(store: &Store, memfd: File, pages: PageSet) -> Result<Self> {
         let ram = LayerRam::complete(memfd, pages.count(), store.resident_counter())?;
         let id = LayerId::new();
         Ok(store.layer(id, || Self::new(store, id, pages.into(), ram.into(), Place::Nowhere)))
+    }
+
+    pub(crate) fn from_heap(store: &Store, mut heap: LayerHeap, pages: PageSet) -> Self {
+        heap.shrink_to_fit();
+        let id = LayerId::new();
+        let layer = Self::new(store, id, pages.into(), OnceLock::new(), Place::Nowhere);
+        *layer.0.heap.write() = Some(heap);
+        store.layer(id, || layer)
     }
 
     pub(crate) fn from_disk_writes(store: &Store, file: File, pages: PageSet) -> Self {
@@ -102,17 +122,37 @@ impl Layer {
         if let Some(ram) = self.0.ram.get() {
             return Ok(ram);
         }
-        let ram = LayerRam::empty(self.pages()?, self.0.store.resident_counter())?;
-        Ok(self.0.ram.get_or_init(|| ram))
+        let (pages, counter, mut heap) =
+            (self.pages()?, self.0.store.resident_counter(), self.0.heap.write());
+        let ram = match &*heap {
+            Some(heap) => {
+                let memfd = create_memfd(pages.span())?;
+                let write = |(first, run): (Page, _)| memfd.write_all_at(run, first.offset());
+                heap.runs().try_for_each(write).doing("copy pages to a layer")?;
+                LayerRam::complete(memfd, pages.count(), counter)?
+            }
+            None => LayerRam::empty(pages, counter)?,
+        };
+        let ram = self.0.ram.get_or_init(|| ram);
+        *heap = None;
+        Ok(ram)
+    }
+
+    /// How many pages would have to be copied to give the layer its memfd.
+    pub(crate) fn heap_pages(&self) -> usize {
+        self.0.heap.read().as_ref().map_or(0, LayerHeap::pages)
     }
 
     /// Whether every page is in RAM.
     pub(crate) fn is_complete(&self) -> bool {
-        self.0.ram.get().is_some_and(LayerRam::is_complete)
+        self.0.heap.read().is_some() || self.0.ram.get().is_some_and(LayerRam::is_complete)
     }
 
     /// Those of the layer's pages in `window` that are in RAM. Says nothing of pages the layer lacks.
     pub(crate) fn filled(&self, window: Window) -> Mask {
+        if self.is_complete() {
+            return Mask::FULL;
+        }
         self.0.ram.get().map_or(Mask::EMPTY, |ram| ram.filled(window))
     }
 
@@ -152,6 +192,10 @@ impl Layer {
 
     /// Reads adjacent pages, all of which the layer must hold, without bringing them into RAM.
     pub(crate) fn read(&self, first: Page, bytes: &mut [u8]) -> Result<()> {
+        if let Some(heap) = &*self.0.heap.read() {
+            heap.read(first, bytes);
+            return Ok(());
+        }
         if let Some(ram) = self.0.ram.get()
             && by_window(first, bytes.len() / PAGE_SIZE)
                 .all(|(window, slots)| (Mask::of(slots) & !ram.filled(window)).is_empty())

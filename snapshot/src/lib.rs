@@ -13,6 +13,7 @@ mod header;
 mod id;
 mod layer;
 mod layer_file;
+mod layer_heap;
 mod layer_ram;
 mod map;
 mod memory;

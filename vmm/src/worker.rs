@@ -151,12 +151,12 @@ impl Worker {
 
     /// Stops the guest. It runs again when the result is dropped.
     pub fn stop(&self) -> Result<Stopped<'_>> {
-        self.stop_with(self.shared.memory.draft()?)
+        self.stop_with(Draft::default())
     }
 
     /// The same for a guest that is to run on: what can be copied before the stop, is.
     pub fn stop_briefly(&self) -> Result<Stopped<'_>> {
-        let mut draft = self.shared.memory.draft()?;
+        let mut draft = Draft::default();
         self.shared.memory.precopy(&mut draft)?;
         self.stop_with(draft)
     }
@@ -172,7 +172,7 @@ impl Worker {
         Ok(Stopped {
             worker: self,
             state: MachineState { spec: self.spec.clone(), sections },
-            draft: Some(draft),
+            draft,
             sealed: None,
             _standing,
         })
@@ -187,7 +187,7 @@ impl Worker {
 
     pub(crate) fn try_to_get_out(&self, others: [i32; 2]) -> Result<Confinement> {
         let Shared { process, memory, .. } = &*self.shared;
-        let layer = memory.seal(memory.draft()?)?.layer;
+        let layer = memory.seal(Draft::default())?.layer;
         match process.call(&Request::Try(others), &[layer.memfd()?])? {
             (Reply::Tried(found), _) => Ok(found),
             _ => Err(process.nonsense()),
@@ -235,7 +235,7 @@ impl Drop for Worker {
 pub struct Stopped<'a> {
     worker: &'a Worker,
     state: MachineState,
-    draft: Option<Draft>,
+    draft: Draft,
     sealed: Option<Sealed>,
     _standing: Span,
 }
@@ -245,8 +245,7 @@ impl Stopped<'_> {
     pub fn seal(&mut self) -> Result<(MachineState, Image, Image)> {
         let Shared { process, memory, disk, .. } = &*self.worker.shared;
         let _phase = debug_span!("seal");
-        let sealed =
-            self.draft.take().map_or_else(|| memory.draft(), Ok).and_then(|draft| memory.seal(draft));
+        let sealed = memory.seal(std::mem::take(&mut self.draft));
         // Once the worker is reaped, its number may name some other process, whose memory was read.
         if memory.is_gone() {
             return Err(Error::Ended(process.wait()));

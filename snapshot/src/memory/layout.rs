@@ -60,6 +60,8 @@ struct Planner {
     fills: Vec<(Range<u32>, Option<Layer>)>,
     /// How many more pages may be filled.
     fill_budget: usize,
+    /// A layer in the heap that has more pages would cost more to move to a memfd than filling saves.
+    worth_moving: usize,
     discards: Vec<(Range<u32>, ())>,
     patches: Vec<(Window, Mask)>,
 }
@@ -82,9 +84,9 @@ impl Planner {
     /// window then needs no pager, and those writes no copy. Returns whether it did.
     fn fill(&mut self, image: &Image, window: Window, backdrop: Option<&Layer>) -> Result<bool> {
         let hot = image.hot.mask(window).count();
-        let is_in_ram = |leaf: &&Leaf<Layer>| {
-            hot > 0 && self.fill_budget > 0 && leaf.owners().all(|(layer, _)| layer.is_complete())
-        };
+        let is_handy =
+            |(layer, _): (&Layer, _)| layer.is_complete() && layer.heap_pages() <= self.worth_moving;
+        let is_in_ram = |leaf: &&Leaf<Layer>| hot > 0 && self.fill_budget > 0 && leaf.owners().all(is_handy);
         let Some(leaf) = image.map.leaf(window).filter(is_in_ram) else { return Ok(false) };
         let wrong = misshown(window, leaf, backdrop)?;
         if wrong.count() > (3 * hot + 2 * WORTH_MAPPING).min(self.fill_budget) {
@@ -189,7 +191,8 @@ impl Memory {
             });
         }
         state.image = image.clone();
-        let mut planner = Planner { fill_budget: MOST_FILLED, ..Planner::default() };
+        let worth_moving = WORTH_MAPPING * image.hot.count();
+        let mut planner = Planner { fill_budget: MOST_FILLED, worth_moving, ..Planner::default() };
         for (window, leaf) in image.map.leaves() {
             let neighbour =
                 window.0.checked_sub(1).and_then(|left| state.mapped[left as usize].backdrop.as_ref());

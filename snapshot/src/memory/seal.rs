@@ -6,8 +6,9 @@ use std::os::unix::fs::FileExt;
 
 use super::{Mapped, Memory, Private};
 use crate::error::{Doing, Result};
+use crate::layer_heap::LayerHeap;
 use crate::layer_ram::create_memfd;
-use crate::page::{Mask, PAGE_SIZE, PageSet, WINDOW_SIZE, Window, bytes_of, is_zero};
+use crate::page::{Mask, PAGE_SIZE, Page, PageSet, WINDOW_SIZE, Window, bytes_of, is_zero};
 use crate::{Image, Layer, parallel};
 
 /// 16 MiB, of which the worker's own memory is a small part.
@@ -15,6 +16,9 @@ const WORTH_PRECOPYING: usize = if cfg!(test) { 0 } else { 4096 };
 
 /// A window with fewer written pages is left to the seal: tracking it would cost the guest more in faults.
 const DENSE: usize = 32;
+
+/// A layer of more pages is likely to be mapped, and goes straight into a memfd.
+const FITS_THE_HEAP: usize = 1024;
 
 pub struct Sealed {
     pub image: Image,
@@ -54,9 +58,10 @@ impl Sorted {
 }
 
 /// The layer that the next seal will finish.
+#[derive(Default)]
 pub struct Draft {
-    memfd: File,
-    /// All that is in the memfd, which may be more than the image will use.
+    memfd: Option<File>,
+    /// All that has been copied, which may be more than the image will use.
     pages: PageSet,
     /// What is known of pages copied while the guest ran. It holds for those not written since.
     early: BTreeMap<Window, Sorted>,
@@ -69,12 +74,6 @@ struct Buffers {
 }
 
 impl Memory {
-    /// Begins a layer.
-    pub fn draft(&self) -> Result<Draft> {
-        let memfd = create_memfd(self.state.lock().image.size())?;
-        Ok(Draft { memfd, pages: PageSet::default(), early: BTreeMap::new() })
-    }
-
     /// Copies a large set of written pages while the guest still runs, so that it stands still only for
     /// what it writes meanwhile. Does nothing for a small set, or where writes cannot be tracked.
     pub fn precopy(&self, draft: &mut Draft) -> Result<()> {
@@ -125,7 +124,7 @@ impl Memory {
 
     /// Captures the memory of a guest whose vCPUs and devices are stopped. The worker is only read, so
     /// the guest can run on whether this succeeds or not.
-    pub fn seal(&self, mut draft: Draft) -> Result<Sealed> {
+    pub fn seal(&self, draft: Draft) -> Result<Sealed> {
         let mut image = self.state.lock().image.clone();
         let private = self.written()?;
         let tracked = self.stop_tracking()?;
@@ -140,10 +139,8 @@ impl Memory {
                 windows.push((window, pages & !skipped));
             }
         }
-        let late = self.copy_windows(&image, &windows, &mut draft)?;
-
-        let new_pages = draft.pages.count();
-        let layer = Layer::from_memfd(&self.store, draft.memfd, draft.pages)?;
+        let (late, layer) = self.finish_layer(&image, &windows, draft)?;
+        let new_pages = layer.pages()?.count();
         let mut touched = Vec::with_capacity(windows.len());
         for (((window, _), early), late) in windows.into_iter().zip(early).zip(late) {
             let Sorted { copied, zeros, unchanged } = early.with(late);
@@ -192,6 +189,33 @@ impl Memory {
         Ok(std::mem::take(&mut state.tracked))
     }
 
+    fn finish_layer(
+        &self,
+        image: &Image,
+        windows: &[(Window, Mask)],
+        mut draft: Draft,
+    ) -> Result<(Vec<Sorted>, Layer)> {
+        let count = windows.iter().map(|(_, pages)| pages.count()).sum();
+        if draft.memfd.is_some() || count > FITS_THE_HEAP {
+            let sorted = self.copy_windows(image, windows, &mut draft)?;
+            let memfd = draft.memfd.expect("copying made it");
+            return Ok((sorted, Layer::from_memfd(&self.store, memfd, draft.pages)?));
+        }
+        let _phase = tracing::debug_span!("copy");
+        let (mut heap, mut buffers) =
+            (LayerHeap::with_room_for(count, self.store.resident_counter()), Buffers::default());
+        let mut all = Vec::with_capacity(windows.len());
+        for &(window, pages) in windows {
+            let sorted = self.copy_changes(image, window, pages, &mut buffers, |first, run| {
+                heap.push(first, run);
+                Ok(())
+            })?;
+            draft.pages.add(window, sorted.copied);
+            all.push(sorted);
+        }
+        Ok((all, Layer::from_heap(&self.store, heap, draft.pages)))
+    }
+
     fn copy_windows(
         &self,
         image: &Image,
@@ -201,22 +225,29 @@ impl Memory {
         let _phase = tracing::debug_span!("copy");
         // Writes to one memfd take turns, so threads pay off later here than elsewhere.
         let count: usize = windows.iter().map(|(_, pages)| pages.count()).sum();
+        let memfd = &*draft
+            .memfd
+            .take()
+            .map_or_else(|| create_memfd(image.size()), Ok)
+            .map(|memfd| draft.memfd.insert(memfd))?;
         let sorted = parallel::map(windows, count / 4, |buffers, &(window, pages)| {
-            self.copy_changes(image, window, pages, &draft.memfd, buffers)
+            self.copy_changes(image, window, pages, buffers, |first, run| {
+                memfd.write_all_at(run, first.offset()).doing("copy pages to a layer")
+            })
         })?;
         windows.iter().zip(&sorted).for_each(|((window, _), sorted)| draft.pages.add(*window, sorted.copied));
         Ok(sorted)
     }
 
-    /// Copies to `memfd` those of `pages` that differ from `image` and are not zeros. A page can be private
+    /// Gives `keep` those of `pages` that differ from `image` and are not zeros. A page can be private
     /// without a change: the pager copied it, or KVM faulted it in for writing to serve a read.
     fn copy_changes(
         &self,
         image: &Image,
         window: Window,
         pages: Mask,
-        memfd: &File,
         buffers: &mut Buffers,
+        mut keep: impl FnMut(Page, &[u8]) -> Result<()>,
     ) -> Result<Sorted> {
         let (Buffers { new, old }, mut sorted) = (buffers, Sorted::default());
         if pages.is_empty() {
@@ -245,11 +276,6 @@ impl Memory {
                 kind.set(run.start + index);
             }
         }
-        for run in sorted.copied.runs() {
-            memfd
-                .write_all_at(contents(&run), window.page(run.start).offset())
-                .doing("copy pages to a layer")?;
-        }
-        Ok(sorted)
+        sorted.copied.runs().try_for_each(|run| keep(window.page(run.start), contents(&run))).map(|()| sorted)
     }
 }

@@ -70,7 +70,7 @@ impl Guest {
     }
 
     fn seal(&self) -> Sealed {
-        self.finish(self.memory.draft().unwrap())
+        self.finish(super::Draft::default())
     }
 
     fn finish(&self, mut draft: Draft) -> Sealed {
@@ -142,12 +142,12 @@ proptest! {
                 }
                 Step::Precopy => {
                     // An earlier one is dropped, as when a fork fails.
-                    let mut draft = guest.memory.draft().unwrap();
+                    let mut draft = super::Draft::default();
                     guest.memory.precopy(&mut draft).unwrap();
                     guest.draft = Some(draft);
                 }
                 Step::Fork { cold, lazy } => {
-                    let draft = guest.draft.take().unwrap_or_else(|| guest.memory.draft().unwrap());
+                    let draft = guest.draft.take().unwrap_or_else(|| super::Draft::default());
                     let (image, store) = (guest.finish(draft).image, guest.memory.store.clone());
                     let nonzero = guest.model.iter().filter(|byte| **byte != 0).count();
                     assert_eq!(image.stored_pages(), nonzero as u64, "zero pages are never stored");
