@@ -9,6 +9,7 @@ use forkling_engine::{Baseline, DEFAULT_TEMPLATE, parse_size};
 
 use forkling_server::LevelFilter;
 
+use crate::compare::{DiffArguments, EachArguments};
 use crate::guest::ExecOptions;
 use crate::templates::TemplateCommand;
 
@@ -121,7 +122,47 @@ pub enum Command {
         /// Return once the checkpoint is durable, rather than once it is sealed
         #[arg(long)]
         wait: bool,
+        /// Remove it after this long
+        #[arg(long, value_name = "DURATION", value_parser = parse_ms)]
+        expire: Option<u64>,
     },
+    /// Take a sandbox to a checkpoint; it keeps its id, tokens and ports, and all checkpoints stay
+    Rollback {
+        #[arg(value_name = "SB")]
+        sandbox: String,
+        #[arg(value_name = "CP")]
+        checkpoint: String,
+    },
+    /// Show which sandboxes and checkpoints come from which
+    Tree {
+        /// Show only what descends from this
+        #[arg(value_name = "SB|CP")]
+        root: Option<String>,
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show the files and processes that differ between two sandboxes or checkpoints
+    Diff(DiffArguments),
+    /// Try several commands, each in its own fork; exits with 1 if none succeeds
+    Each(EachArguments),
+    /// Change a sandbox's idle time, or the CPU budget that covers it
+    #[command(group = clap::ArgGroup::new("limits").required(true).multiple(true))]
+    Set {
+        #[arg(value_name = "SB")]
+        sandbox: String,
+        #[arg(long, value_name = "DURATION|off", value_parser = parse_ms_or_off, group = "limits")]
+        idle: Option<u64>,
+        /// The new total, of which what was spent stays spent
+        #[arg(long, value_name = "DURATION|off", value_parser = parse_ms_or_off, group = "limits")]
+        cpu_budget: Option<u64>,
+    },
+    /// Show each sandbox's processor time, memory, stored bytes and budget
+    Stats {
+        #[arg(long)]
+        json: bool,
+    },
+    /// Serve the Model Context Protocol on standard input and output
+    Mcp,
     /// Start copies of a sandbox or a checkpoint and print their ids, one a line
     Fork {
         #[arg(value_name = "SB|CP")]
@@ -145,10 +186,16 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// End and delete sandboxes or checkpoints; their forks are not affected
+    /// End and delete sandboxes or checkpoints; without --tree, their forks are not affected
     Rm {
         #[arg(required = true, value_name = "SB|CP")]
         sandboxes: Vec<String>,
+        /// Also delete all that descends from each, and print the ids
+        #[arg(long)]
+        tree: bool,
+        /// With --tree, spare this one and the path that leads to it
+        #[arg(long, value_name = "SB|CP", requires = "tree")]
+        keep: Option<String>,
     },
     /// Build, list, tag and remove templates
     #[command(subcommand)]
@@ -183,7 +230,7 @@ pub enum Command {
     },
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct SandboxOptions {
     /// base, code-interpreter-v1, probe, or NAME[:TAG] of one that was built
     #[arg(short, long, default_value = DEFAULT_TEMPLATE)]
@@ -203,6 +250,20 @@ pub struct SandboxOptions {
     /// Of what the daemon's egress opens, allow only these domains, addresses and ranges, or `none`
     #[arg(long, value_name = "DESTINATION", value_delimiter = ',')]
     pub allow: Vec<String>,
+    /// Pause after this long without a request or work; the next request wakes it
+    #[arg(long, value_name = "DURATION", value_parser = parse_ms)]
+    pub idle: Option<u64>,
+    /// Pause it and all its forks once they have used this much processor time together
+    #[arg(long, value_name = "DURATION", value_parser = parse_ms)]
+    pub cpu_budget: Option<u64>,
+}
+
+pub fn parse_ms(text: &str) -> Result<u64, String> {
+    crate::guest::parse_timeout(text).map(|time| time.as_millis().max(1).try_into().unwrap_or(u64::MAX))
+}
+
+fn parse_ms_or_off(text: &str) -> Result<u64, String> {
+    if text.eq_ignore_ascii_case("off") { Ok(0) } else { parse_ms(text) }
 }
 
 #[derive(Args)]

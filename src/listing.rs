@@ -1,4 +1,6 @@
-//! `ls`, `inspect` and `logs`.
+//! `ls`, `inspect`, `stats` and `logs`.
+
+use std::time::Duration;
 
 use anyhow::Result;
 use forkling_engine::{CheckpointInfo, SandboxInfo, format_size};
@@ -49,12 +51,32 @@ pub fn checkpoints(session: &Session, json: bool) -> Result<u8> {
         return print_json(&checkpoints);
     }
     let mut rows = vec![["ID", "NAME", "STATE", "SANDBOX", "SEALED"].map(str::to_owned)];
-    rows.extend(checkpoints.into_iter().map(
-        |CheckpointInfo { id, name, sandbox, sealed_at, durable, .. }| {
-            let state = if durable { "durable" } else { "sealed" };
-            [id, name.unwrap_or_else(|| "-".into()), state.into(), sandbox.to_string(), sealed_at]
-        },
-    ));
+    rows.extend(checkpoints.into_iter().map(|info| {
+        let (state, CheckpointInfo { id, name, sandbox, sealed_at, .. }) = (info.state(), info);
+        [id, name.unwrap_or_else(|| "-".into()), state.into(), sandbox.to_string(), sealed_at]
+    }));
+    print(table(&rows)).map(|()| 0)
+}
+
+pub fn stats(session: &Session, json: bool) -> Result<u8> {
+    let all = if session.home.is_in_use() { session.client()?.stats()? } else { Vec::new() };
+    if json {
+        return print_json(&all);
+    }
+    let mut rows = vec![
+        ["ID", "NAME", "STATE", "CPU", "RESIDENT", "PRIVATE", "STORED", "OWN", "BUDGET"].map(str::to_owned),
+    ];
+    rows.extend(all.into_iter().map(|stats| {
+        let [resident, private, stored, own] =
+            [stats.resident_bytes, stats.private_bytes, stats.stored_bytes, stats.own_stored_bytes]
+                .map(format_size);
+        let budget = stats
+            .cpu_budget
+            .map(|budget| format!("{:.2} of {} s", budget.spent_seconds, budget.limit_seconds));
+        let [name, budget] = [stats.name, budget].map(|cell| cell.unwrap_or_else(|| "-".into()));
+        let (state, cpu) = (stats.state.as_str().into(), format!("{:.2} s", stats.cpu_seconds));
+        [stats.id.to_string(), name, state, cpu, resident, private, stored, own, budget]
+    }));
     print(table(&rows)).map(|()| 0)
 }
 
@@ -64,7 +86,18 @@ pub fn inspect(session: &Session, sandbox: &str, json: bool) -> Result<u8> {
         return print_json(&info);
     }
     let SandboxInfo {
-        id, name, state, reason, template, shape, parent, created_at, checkpoint, worker, ..
+        id,
+        name,
+        state,
+        reason,
+        template,
+        shape,
+        parent,
+        created_at,
+        checkpoint,
+        worker,
+        settings,
+        ..
     } = info;
     let worker = worker.as_ref();
     let fields = [
@@ -77,6 +110,10 @@ pub fn inspect(session: &Session, sandbox: &str, json: bool) -> Result<u8> {
         ("parent", parent.map(|parent| parent.to_string())),
         ("created", Some(created_at)),
         ("checkpoint", Some(format!("{} of {}", checkpoint.id, checkpoint.sealed_at))),
+        (
+            "idle time",
+            settings.idle_ms.map(|ms| humantime::format_duration(Duration::from_millis(ms)).to_string()),
+        ),
         ("paging", worker.map(|worker| if worker.lazy { "lazy" } else { "eager" }.into())),
         (
             "fetched",

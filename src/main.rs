@@ -2,18 +2,21 @@
 
 mod arguments;
 mod bench;
+mod compare;
 mod config;
 mod daemon;
 mod demo;
 mod doctor;
 mod guest;
 mod listing;
+mod mcp;
 mod progress;
 mod sandboxes;
 mod session;
 mod setup;
 mod store;
 mod templates;
+mod tree;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
@@ -76,9 +79,20 @@ fn run(command: Command) -> Result<u8> {
         Command::Pause { sandboxes } => sandboxes::pause(&session, &sandboxes),
         Command::Resume { sandboxes } => sandboxes::resume(&session, &sandboxes),
         Command::Fork { sandbox, count } => sandboxes::fork(&session, &sandbox, count),
-        Command::Rm { sandboxes } => sandboxes::remove(&session, &sandboxes),
+        Command::Rm { sandboxes, tree, keep } => {
+            sandboxes::remove(&session, &sandboxes, tree, keep.as_deref())
+        }
+        Command::Rollback { sandbox, checkpoint } => sandboxes::rollback(&session, &sandbox, &checkpoint),
+        Command::Set { sandbox, idle, cpu_budget } => sandboxes::set(&session, &sandbox, idle, cpu_budget),
+        Command::Tree { root, json } => tree::tree(&session, root.as_deref(), json),
+        Command::Stats { json } => listing::stats(&session, json),
+        Command::Diff(arguments) => compare::diff(&session, arguments),
+        Command::Each(arguments) => compare::each(&session, arguments),
+        Command::Mcp => mcp::serve(),
         Command::Cp { source, destination } => sandboxes::copy(&session, &source, &destination),
-        Command::Checkpoint { sandbox, name, wait } => sandboxes::checkpoint(&session, &sandbox, name, wait),
+        Command::Checkpoint { sandbox, name, wait, expire } => {
+            sandboxes::checkpoint(&session, &sandbox, name, wait, expire)
+        }
         Command::Template(command) => templates::template(&session, command),
         Command::Df { json } => store::usage(&session, json),
         Command::Gc { json } => store::collect(&session, json),

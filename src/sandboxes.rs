@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use forkling_engine::{
     CheckpointOptions, CreateOptions, ErrorKind, SandboxInfo, State, Traffic, is_built_in,
 };
-use forkling_server::Client;
+use forkling_server::{Client, Limits};
 
 use crate::arguments::SandboxOptions;
 use crate::guest::{self, ExecOptions};
@@ -22,9 +22,10 @@ pub fn options_of(
     arguments: SandboxOptions,
     name: Option<String>,
 ) -> Result<CreateOptions> {
-    let SandboxOptions { template, cpus, memory, disk, kernel, allow } = arguments;
+    let SandboxOptions { template, cpus, memory, disk, kernel, allow, idle, cpu_budget } = arguments;
     let mut options = CreateOptions::default();
     (options.template, options.name, options.kernel) = (template, name, kernel);
+    (options.settings.idle_ms, options.cpu_budget_ms) = (idle, cpu_budget);
     let traffic = &mut options.settings.traffic;
     traffic.allow_out = config::destinations(&allow);
     traffic.deny_out.extend((!allow.is_empty()).then(|| Traffic::EVERYWHERE.to_owned()));
@@ -118,8 +119,21 @@ pub fn resume(session: &Session, sandboxes: &[String]) -> Result<u8> {
     })
 }
 
-pub fn remove(session: &Session, sandboxes: &[String]) -> Result<u8> {
-    for_each(session, sandboxes, |client, sandbox| Ok(client.remove(sandbox)?))
+pub fn remove(session: &Session, sandboxes: &[String], tree: bool, keep: Option<&str>) -> Result<u8> {
+    for_each(session, sandboxes, |client, sandbox| match tree {
+        true => client.remove_tree(sandbox, keep)?.iter().try_for_each(print),
+        false => Ok(client.remove(sandbox)?),
+    })
+}
+
+pub fn rollback(session: &Session, sandbox: &str, checkpoint: &str) -> Result<u8> {
+    Ok(session.client_for(sandbox)?.rollback(sandbox, checkpoint).map(|_| 0)?)
+}
+
+pub fn set(session: &Session, sandbox: &str, idle: Option<u64>, cpu_budget: Option<u64>) -> Result<u8> {
+    let mut limits = Limits::default();
+    (limits.idle_ms, limits.cpu_budget_ms) = (idle, cpu_budget);
+    Ok(session.client_for(sandbox)?.set_limits(sandbox, limits).map(|()| 0)?)
 }
 
 pub fn fork(session: &Session, sandbox: &str, count: usize) -> Result<u8> {
@@ -127,9 +141,15 @@ pub fn fork(session: &Session, sandbox: &str, count: usize) -> Result<u8> {
     children.iter().try_for_each(|child| print(&child.id)).map(|()| 0)
 }
 
-pub fn checkpoint(session: &Session, sandbox: &str, name: Option<String>, wait: bool) -> Result<u8> {
+pub fn checkpoint(
+    session: &Session,
+    sandbox: &str,
+    name: Option<String>,
+    wait: bool,
+    expire: Option<u64>,
+) -> Result<u8> {
     let mut options = CheckpointOptions::default();
-    (options.name, options.wait) = (name, wait);
+    (options.name, options.wait, options.expire_after_ms) = (name, wait, expire);
     print(session.client_for(sandbox)?.checkpoint(sandbox, &options)?.id).map(|()| 0)
 }
 

@@ -77,7 +77,7 @@ impl Session {
     }
 
     /// Runs a command that talks to the sandbox's agent.
-    pub fn with_agent(&self, sandbox: &str, command: impl FnOnce(&Connect) -> Result<u8>) -> Result<u8> {
+    pub fn with_agent<T>(&self, sandbox: &str, command: impl FnOnce(&Connect) -> Result<T>) -> Result<T> {
         let client = self.client_for(sandbox)?;
         command(&|| Ok(client.connect(sandbox)?)).map_err(|error| {
             // A connection that breaks does not say why, but the daemon knows. A guest that powers off cuts

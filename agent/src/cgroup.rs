@@ -66,6 +66,11 @@ pub fn create() -> Result<Lanes> {
     Ok(Lanes { lanes, turn: AtomicUsize::new(0) })
 }
 
+/// From now on no user process runs any code of its own.
+pub fn freeze() -> Result<()> {
+    fs::write(format!("{GROUP}/cgroup.freeze"), "1").context("cannot hold the processes")
+}
+
 fn create_lane(index: usize) -> io::Result<Lane> {
     let lane = format!("{GROUP}/{index}");
     fs::create_dir(&lane)?;

@@ -17,6 +17,7 @@ mod processes;
 mod python;
 mod server;
 mod start;
+mod survey;
 mod sys;
 mod tree;
 mod users;

@@ -74,6 +74,7 @@ fn parse_stat(pid: u32, stat: &str) -> Option<Process> {
         state: (*fields.first()?).to_owned(),
         resident_bytes: field(24)? * PAGE_SIZE,
         cpu_ms: (field(14)? + field(15)?) * MS_PER_TICK,
+        started_ms: field(22)? * MS_PER_TICK,
         command: format!("[{name}]"),
     })
 }

@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use forkling_protocol::frame::{self, Frame};
 use forkling_protocol::stream::{read_frame, write_message};
-use forkling_protocol::{Call, Error, Failure, FailureKind, Reply, Request, Started, VERSION};
+use forkling_protocol::{Call, Error, Failure, FailureKind, Reply, Request, Started, SurveyRequest, VERSION};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SocketFlags, accept_with, recv};
 
 use crate::failure::{Context, Result, failure};
-use crate::{child, command, dial, files, image, metrics, pool, processes, python, start, sys, tree};
+use crate::{child, command, dial, files, image, metrics, pool, processes, python, start, survey, sys, tree};
 
 pub type Connection = Arc<File>;
 
@@ -60,7 +60,9 @@ fn admit(agent: &'static Agent, connection: &Connection) -> bool {
     let outcome = if let Ok(Some(_)) = frame::decode(&head[..length]) {
         receive(connection).and_then(|request| match request {
             // These never block, and a restored guest answers sooner for not waking another thread.
-            Request::Start(_) | Request::Eval(_) => handle(agent, connection, request),
+            Request::Start(_) | Request::Eval(_) | Request::Survey(SurveyRequest::Hold) => {
+                handle(agent, connection, request)
+            }
             _ => agent.pool.run(move || conclude(&owned, handle(agent, &owned, request))),
         })
     } else {
@@ -106,6 +108,7 @@ fn handle(agent: &'static Agent, connection: &Connection, request: Request) -> R
         }
         Request::Tree(request) => tree::handle(agent, connection, request),
         Request::Image(request) => image::handle(connection, request),
+        Request::Survey(request) => survey::handle(connection, request),
         Request::PollWatcher { id } => agent.watchers.poll(connection, &id).and_then(done),
         Request::RemoveWatcher { id } => agent.watchers.remove(&id).and_then(done),
         Request::Dial { port } => dial::dial(agent, connection, port),

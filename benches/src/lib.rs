@@ -9,6 +9,7 @@ mod ours;
 mod plot;
 mod probe_rows;
 mod row;
+mod search_rows;
 mod subject;
 
 use std::path::PathBuf;
@@ -32,11 +33,13 @@ pub enum Guest {
 
 type Measure = fn(&Bench) -> Result<Vec<Row>>;
 
-const ROWS: [(&str, Guest, Measure); 15] = [
+const ROWS: [(&str, Guest, Measure); 17] = [
     ("resume-hot", Guest::Probe, probe_rows::resume_hot),
     ("resume-cold", Guest::Probe, probe_rows::resume_cold),
     ("fork", Guest::Probe, probe_rows::fork),
     ("fork-100", Guest::Probe, probe_rows::fork_100),
+    ("checkpoint", Guest::Probe, search_rows::checkpoint),
+    ("rollback", Guest::Probe, search_rows::rollback),
     ("pause-small", Guest::Probe, probe_rows::pause_small),
     ("pause-full", Guest::Probe, probe_rows::pause_full),
     ("fork-stop", Guest::Probe, probe_rows::fork_stop),

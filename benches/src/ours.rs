@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use forkling_engine::{Cache, Config, CreateOptions, Engine, Home};
+use forkling_engine::{Cache, CheckpointOptions, Config, CreateOptions, Engine, Home};
 use forkling_guest_kernel::probe::Model;
 use parking_lot::{MappedRwLockReadGuard, RwLock, RwLockReadGuard};
 use tempfile::TempDir;
@@ -77,6 +77,14 @@ impl Subject for Ours {
             .into_iter()
             .map(|child| Vm { id: child.id.to_string(), model: vm.model.clone() })
             .collect())
+    }
+
+    fn checkpoint(&self, vm: &Vm) -> Result<String> {
+        Ok(self.engine().checkpoint(&vm.id, CheckpointOptions::default())?.id)
+    }
+
+    fn rollback(&self, vm: &Vm, checkpoint: &str) -> Result<()> {
+        Ok(self.engine().rollback(&vm.id, checkpoint).map(drop)?)
     }
 
     fn rest(&self) -> Result<()> {

@@ -30,11 +30,11 @@ fn blueprint(memory_bytes: u64, incremental: bool) -> Blueprint {
     }
 }
 
-fn usual(incremental: bool) -> Blueprint {
+pub(crate) fn usual(incremental: bool) -> Blueprint {
     blueprint(512 << 20, incremental)
 }
 
-fn ping(subject: &dyn Subject, vm: &mut Vm) -> Result<()> {
+pub(crate) fn ping(subject: &dyn Subject, vm: &mut Vm) -> Result<()> {
     let answer = phase("answer", || Ok::<_, anyhow::Error>(Probe::new(subject.serial(vm)?).ping()?))?;
     ensure!(answer == vm.model.ping(), "a probe answered a ping wrongly");
     Ok(())
@@ -48,12 +48,12 @@ fn touch(subject: &dyn Subject, vm: &mut Vm, start: u64, reads: u64, writes: u64
 }
 
 /// Changes 256 scattered pages, other ones at each step.
-fn dirty(subject: &dyn Subject, vm: &mut Vm, step: u64) -> Result<()> {
+pub(crate) fn dirty(subject: &dyn Subject, vm: &mut Vm, step: u64) -> Result<()> {
     touch(subject, vm, step * DIRTY, 0, DIRTY)
 }
 
 /// Checks every filled byte, off the clock, and removes the machine.
-fn finish(subject: &dyn Subject, mut vm: Vm) -> Result<()> {
+pub(crate) fn finish(subject: &dyn Subject, mut vm: Vm) -> Result<()> {
     let sum = Probe::new(subject.serial(&vm)?).checksum(0, FILLED)?;
     ensure!(sum == vm.model.checksum(0, FILLED), "a probe's memory has the wrong sum");
     subject.remove(&vm)
@@ -67,13 +67,13 @@ fn filled(subject: &dyn Subject) -> Result<Vm> {
 }
 
 /// A running guest whose fill has been saved, so that only later writes are dirty.
-fn clean(subject: &dyn Subject) -> Result<Vm> {
+pub(crate) fn clean(subject: &dyn Subject) -> Result<Vm> {
     let mut vm = filled(subject)?;
     subject.park(&mut vm)?;
     subject.resume(&vm).map(|()| vm)
 }
 
-fn rest(subject: &dyn Subject) -> Result<()> {
+pub(crate) fn rest(subject: &dyn Subject) -> Result<()> {
     subject.rest().map(|()| sleep(BREATHER))
 }
 

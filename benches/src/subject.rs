@@ -49,6 +49,11 @@ pub trait Subject: Sync {
     /// Copies a running guest, which runs on. `at_once` is how many children may be starting at a time.
     fn fork(&self, vm: &Vm, count: usize, at_once: usize) -> Result<Vec<Vm>>;
 
+    /// Keeps the state of a running guest, which runs on, and returns a name for it.
+    fn checkpoint(&self, vm: &Vm) -> Result<String>;
+    /// Takes a running guest to that state. Firecracker can only go to the last one that was kept.
+    fn rollback(&self, vm: &Vm, checkpoint: &str) -> Result<()>;
+
     /// Finishes background work and starts a process ahead, which holds nothing of any guest.
     fn rest(&self) -> Result<()>;
     /// Drops all that is in RAM of parked guests, and then rests.

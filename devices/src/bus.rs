@@ -143,6 +143,12 @@ impl Devices {
         self.vsock.kick();
     }
 
+    /// Whether the guest has a stream from the host, or a TCP connection to the outside.
+    pub fn has_connections(&self) -> bool {
+        self.vsock.with_device(|vsock| vsock.has_connections())
+            || self.net.with_device(|net| net.has_connections())
+    }
+
     /// Describes the devices, which keep running. vCPUs must be stopped, and `process` not running.
     pub fn save(&self) -> Vec<Section> {
         let mut sections = vec![self.serial.lock().save()];

@@ -1,4 +1,4 @@
-//! Ends or pauses sandboxes when their time is up.
+//! Ends or pauses sandboxes, and removes checkpoints, when their time is up.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -8,10 +8,10 @@ use std::time::{Duration, SystemTime};
 use parking_lot::{Condvar, Mutex};
 
 use crate::catalog::Record;
-use crate::engine::Core;
-use crate::sandbox::Sandbox;
+use crate::engine::{Core, Named};
+use crate::lifecycle::Cause;
 use crate::settings::unix_ms;
-use crate::{Error, OnTimeout, PauseOptions, Result, SandboxId, State};
+use crate::{Error, OnTimeout, PauseOptions, Result, State};
 
 /// Deadlines are times of day, and the host's clock may be set.
 const LONGEST_SLEEP_MS: u64 = 10_000;
@@ -25,20 +25,20 @@ pub(crate) struct Alarms {
 
 #[derive(Default)]
 struct Queue {
-    by_time: BTreeSet<(u64, SandboxId)>,
-    by_id: HashMap<SandboxId, u64>,
+    by_time: BTreeSet<(u64, String)>,
+    by_id: HashMap<String, u64>,
     closed: bool,
 }
 
 impl Alarms {
-    pub fn set(&self, id: &SandboxId, time: Option<u64>) {
+    pub fn set(&self, id: &str, time: Option<u64>) {
         let mut queue = self.queue.lock();
         if let Some(old) = queue.by_id.remove(id) {
-            queue.by_time.remove(&(old, id.clone()));
+            queue.by_time.remove(&(old, id.to_owned()));
         }
         if let Some(time) = time {
-            queue.by_id.insert(id.clone(), time);
-            queue.by_time.insert((time, id.clone()));
+            queue.by_id.insert(id.to_owned(), time);
+            queue.by_time.insert((time, id.to_owned()));
             self.changed.notify_one();
         }
     }
@@ -49,7 +49,7 @@ impl Alarms {
     }
 
     /// Waits for the next one to ring, or for the close.
-    fn next(&self) -> Option<SandboxId> {
+    fn next(&self) -> Option<String> {
         let mut queue = self.queue.lock();
         while !queue.closed {
             match queue.by_time.first().map(|(time, _)| time.saturating_sub(unix_ms(SystemTime::now()))) {
@@ -84,27 +84,30 @@ impl Core {
         let core = self.clone();
         let ring = move || {
             while let Some(id) = core.alarms.next() {
-                let Some(sandbox) = core.sandboxes.read().exactly(id.as_str()) else { continue };
-                let retry = |core: &Core, id: &SandboxId, error: &dyn std::fmt::Display| {
-                    tracing::warn!("sandbox {id} has timed out, and stays as it is for now: {error}");
+                let retry = |core: &Core, id: &str, error: &dyn std::fmt::Display| {
+                    tracing::warn!("{id} has timed out, and stays as it is for now: {error}");
                     core.alarms.set(id, Some(unix_ms(SystemTime::now()) + RETRY_MS));
                 };
                 // A pause takes a while, and other deadlines must not wait for it.
                 let (own, own_id) = (core.clone(), id.clone());
-                let work =
-                    move || own.time_out(&sandbox).unwrap_or_else(|error| retry(&own, &own_id, &error));
+                let work = move || own.time_out(&own_id).unwrap_or_else(|error| retry(&own, &own_id, &error));
                 thread::Builder::new().spawn(work).map_or_else(|error| retry(&core, &id, &error), drop);
             }
         };
         thread::Builder::new().name("alarms".into()).spawn(ring).map(drop).map_err(Error::failed)
     }
 
-    fn time_out(&self, sandbox: &Arc<Sandbox>) -> Result<()> {
+    fn time_out(&self, id: &str) -> Result<()> {
         let _open = self.while_open()?;
-        let Ok(mut turn) = self.turn(sandbox) else { return Ok(()) };
+        let sandbox = match self.find_either(id) {
+            Ok(Named::Sandbox(sandbox)) => sandbox,
+            Ok(Named::Checkpoint(entry)) => return self.remove_checkpoint(&entry),
+            Err(_) => return Ok(()),
+        };
+        let Ok(mut turn) = self.turn(&sandbox) else { return Ok(()) };
         let record = turn.status().record;
         if record.due_ms().is_none_or(|due| due > unix_ms(SystemTime::now())) {
-            self.alarms.set(&record.id, record.due_ms());
+            self.alarms.set(id, record.due_ms());
             return Ok(());
         }
         let lifetime = &record.settings.lifetime;
@@ -114,7 +117,7 @@ impl Core {
             (OnTimeout::Remove, _) => self.remove_in(&mut turn),
             (_, State::Running) => {
                 let options = PauseOptions { files_only: action == OnTimeout::PauseFiles };
-                self.pause_in(&mut turn, options, false).map(drop)
+                self.pause_in(&mut turn, options, Cause::Asked).map(drop)
             }
             _ => self.configure_in(&turn, |settings| settings.lifetime.deadline_ms = None).map(drop),
         }

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use crate::catalog::{Durable, Kept, Record, Survives};
 use crate::engine::Core;
 use crate::sandbox::{Sandbox, Status, rfc3339};
+use crate::settings::unix_ms;
 use crate::types::check_name;
 use crate::{CheckpointInfo, CheckpointOptions, Error, ErrorKind, Result, State};
 
@@ -42,7 +43,7 @@ impl KeptCheckpoint {
     }
 
     pub fn info(&self) -> CheckpointInfo {
-        let Kept { checkpoint, name, sandbox, template, shape, settings } = self.kept.clone();
+        let Kept { checkpoint, name, sandbox, template, shape, settings, expires_ms } = self.kept.clone();
         let (id, sealed_at) = (checkpoint.id.to_string(), rfc3339(checkpoint.sealed_at));
         CheckpointInfo {
             id,
@@ -52,6 +53,7 @@ impl KeptCheckpoint {
             shape,
             sealed_at,
             settings,
+            expires_ms,
             durable: self.is_durable.load(Ordering::Relaxed),
         }
     }
@@ -84,7 +86,7 @@ impl Core {
             let name = options.name.clone().filter(|_| !options.replace);
             let _naming = name.as_ref().map(|_| self.naming.lock());
             name.as_deref().map(|name| self.check_name_is_free(name)).transpose()?;
-            self.seal_checkpoint(sandbox, name, options.files_only)
+            self.seal_checkpoint(sandbox, name, options)
         };
         let saved = |entry: Arc<KeptCheckpoint>| {
             if !options.wait && !options.replace {
@@ -119,6 +121,8 @@ impl Core {
         let mut checkpoints = self.checkpoints.write();
         old_id.inspect(|old| checkpoints.remove(&old.to_string(), Some(name)));
         checkpoints.insert(id.to_string(), Some(name.to_owned()), named.clone());
+        drop(checkpoints);
+        old_id.inspect(|old| self.forget(&old.to_string()));
         self.collect.request();
         Ok(named.info())
     }
@@ -127,7 +131,7 @@ impl Core {
         &self,
         sandbox: &Arc<Sandbox>,
         name: Option<String>,
-        files_only: bool,
+        &CheckpointOptions { files_only, expire_after_ms, .. }: &CheckpointOptions,
     ) -> Result<Arc<KeptCheckpoint>> {
         let mut turn = self.turn(sandbox)?;
         let Status { record, guest } = turn.status();
@@ -149,6 +153,12 @@ impl Core {
         let number = if files_only { 0 } else { turn.private.sealed };
         let Record { id: owner, template, shape, settings, .. } = record;
         let durable = Durable { id: checkpoint.id(), sealed_at: SystemTime::now() };
+        let (id, expires_ms) =
+            (durable.id.to_string(), expire_after_ms.map(|ms| ms.saturating_add(unix_ms(durable.sealed_at))));
+        let mut lineage = self.catalog.lineage();
+        lineage.add(&id, Some(owner.as_str()));
+        lineage.move_head(owner.as_str(), &id);
+        drop(lineage);
         let entry = Arc::new(KeptCheckpoint {
             kept: Kept {
                 checkpoint: durable,
@@ -157,11 +167,13 @@ impl Core {
                 template,
                 shape,
                 settings: settings.inherited().into(),
+                expires_ms,
             },
             stage: Stage::Sealed(checkpoint, Arc::downgrade(sandbox), number).into(),
             is_durable: false.into(),
         });
-        self.checkpoints.write().insert(durable.id.to_string(), name, entry.clone());
+        self.checkpoints.write().insert(id.clone(), name, entry.clone());
+        self.alarms.set(&id, expires_ms);
         Ok(entry)
     }
 
@@ -239,6 +251,7 @@ impl Core {
         }
         *stage = Stage::Removed;
         self.checkpoints.write().remove(&checkpoint.id.to_string(), name.as_deref());
+        self.forget(&checkpoint.id.to_string());
         self.collect.request();
         Ok(())
     }

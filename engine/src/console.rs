@@ -149,6 +149,10 @@ impl ConsoleLog {
         state.add(format!("{break_first}forkling: {} {text}\n", rfc3339(SystemTime::now())).as_bytes());
     }
 
+    pub fn is_taken(&self) -> bool {
+        self.state.lock().taken
+    }
+
     pub fn tail(&self) -> Vec<u8> {
         self.drain();
         self.state.lock().tail.iter().copied().collect()

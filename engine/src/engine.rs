@@ -12,14 +12,16 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use crate::alarms::Alarms;
 use crate::background::Chore;
-use crate::build::Builds;
 use crate::cache::HotCheckpoints;
+use crate::cancel::Jobs;
 use crate::catalog::Catalog;
 use crate::checkpoint::KeptCheckpoint;
 use crate::console::{Consoles, join_tails};
 use crate::directory::Directory;
+use crate::lifecycle::Cause;
+use crate::monitor::{Monitor, TICK};
 use crate::pool::Pool;
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Sandbox, Status};
 use crate::{
     Baseline, Cache, CheckpointInfo, CheckpointOptions, Collection, Config, Confinement, Console, Courier,
     CreateOptions, Error, ForkOptions, Home, HomeLock, KvmAbility, PauseOptions, Result, SandboxInfo,
@@ -58,13 +60,15 @@ pub(crate) struct Core {
     pub unsaved: Mutex<VecDeque<Arc<KeptCheckpoint>>>,
     /// One lock for each template and shape, held while it boots.
     pub template_turns: Mutex<HashMap<String, Arc<Mutex<()>>>>,
-    pub builds: Builds,
+    pub jobs: Jobs,
     pub courier: Option<Courier>,
     /// Held from finding a name free to taking it.
     pub naming: Mutex<()>,
     /// Read-locked by whatever starts a guest. False once the engine is shutting down.
     open: RwLock<bool>,
     pub alarms: Alarms,
+    pub monitor: Monitor,
+    pub tick: Chore,
     pub refill: Chore,
     pub collect: Chore,
     pub save: Chore,
@@ -106,8 +110,10 @@ impl Engine {
         let paging = lazy.then(UserfaultfdSource::find).and_then(Result::ok);
         let launcher =
             Launcher::new(&store, worker_program, vec![host::WORKER_ARGUMENT.into()], paging, cpu_baseline)?;
-        let (mut sandboxes, mut checkpoints) = (Directory::default(), Directory::default());
+        let (mut sandboxes, mut checkpoints, alarms) =
+            (Directory::default(), Directory::default(), Alarms::default());
         for kept in catalog.kept()? {
+            alarms.set(&kept.checkpoint.id.to_string(), kept.expires_ms);
             checkpoints.insert(
                 kept.checkpoint.id.to_string(),
                 kept.name.clone(),
@@ -116,9 +122,8 @@ impl Engine {
         }
         let (mut records, pool) = (catalog.sandboxes()?, Pool::new(launcher, spare_workers));
         records.sort_by_key(|record| record.checkpoint.sealed_at);
-        let alarms = Alarms::default();
         for record in records {
-            alarms.set(&record.id, record.due_ms());
+            alarms.set(record.id.as_str(), record.due_ms());
             pool.expect(&pool.spec(record.shape)?);
             sandboxes.insert(record.id.to_string(), record.name.clone(), Sandbox::new(record));
         }
@@ -143,11 +148,13 @@ impl Engine {
             checkpoints: checkpoints.into(),
             unsaved: Mutex::default(),
             template_turns: Mutex::default(),
-            builds: Builds::default(),
+            jobs: Jobs::default(),
             courier,
             naming: Mutex::default(),
             open: true.into(),
             alarms,
+            monitor: Monitor::default(),
+            tick: Chore::default(),
             refill: Chore::default(),
             collect: Chore::default(),
             save: Chore::default(),
@@ -160,6 +167,8 @@ impl Engine {
         })?;
         let core = engine.0.clone();
         engine.0.collect.start("collector", COLLECT_DELAY, move || core.collect_or_warn())?;
+        let core = engine.0.clone();
+        engine.0.tick.start("monitor", TICK, move || core.look_after_sandboxes())?;
         let core = engine.0.clone();
         engine.0.save.start("saver", REFILL_DELAY, move || {
             if let Err(error) = core.save_checkpoints() {
@@ -201,7 +210,7 @@ impl Engine {
     }
 
     pub fn pause_with(&self, sandbox: &str, options: PauseOptions) -> Result<SandboxInfo> {
-        self.0.pause_in(&mut self.0.turn(&self.0.find(sandbox)?)?, options, false)
+        self.0.pause_in(&mut self.0.turn(&self.0.find(sandbox)?)?, options, Cause::Asked)
     }
 
     /// Continues a paused sandbox, or takes an exited or interrupted one back to its last durable checkpoint.
@@ -255,10 +264,7 @@ impl Engine {
 
     /// Every sandbox, oldest first.
     pub fn list(&self) -> Vec<SandboxInfo> {
-        let all = self.0.sandboxes.read().all();
-        let mut records: Vec<_> = all.iter().map(|sandbox| sandbox.status().record).collect();
-        records.sort_by_key(|record| record.created_at);
-        records.iter().map(|record| record.info()).collect()
+        self.0.statuses().iter().map(|status| status.record.info()).collect()
     }
 
     /// The sandbox with exactly this id or name. Unlike [`Self::inspect`], it costs next to nothing.
@@ -305,7 +311,7 @@ impl Engine {
         self.agent(sandbox, true)
     }
 
-    /// The same, but refuses a paused sandbox.
+    /// The same, but refuses a paused sandbox unless it has an idle time, and so sleeps and wakes by itself.
     pub fn connect_if_running(&self, sandbox: &str) -> Result<UnixStream> {
         self.agent(sandbox, false)
     }
@@ -357,9 +363,9 @@ impl Engine {
     /// Ends builds, makes every sandbox and checkpoint durable, and starts no more. If that fails, the engine stays open.
     pub fn shut_down(&self) -> Result<()> {
         // A template that is booting holds the engine open, and a build may begin until that is closed.
-        self.0.builds.stop();
+        self.0.jobs.stop();
         *self.0.open.write() = false;
-        self.0.builds.stop();
+        self.0.jobs.stop();
         self.0
             .save_checkpoints()
             .and_then(|()| self.0.pause_all())
@@ -372,6 +378,7 @@ impl Drop for Engine {
         let core = &self.0;
         core.alarms.close();
         core.store.stop_compressing();
+        core.tick.stop();
         core.save.stop();
         core.compress.stop();
         core.refill.stop();
@@ -387,12 +394,14 @@ impl Drop for Engine {
         guests.iter().for_each(|guest| guest.worker.kill());
         guests.into_iter().for_each(|guest| drop(guest.worker.wait()));
         core.collect_or_warn();
+        // For what the lineage has not written yet.
+        let _ = core.catalog.write(crate::catalog::Survives::Crash, |_| Ok(()));
         core.catalog.close();
         core.lock.lock().take();
     }
 }
 
-enum Named {
+pub(crate) enum Named {
     Sandbox(Arc<Sandbox>),
     Checkpoint(Arc<KeptCheckpoint>),
 }
@@ -402,7 +411,22 @@ impl Core {
         self.sandboxes.read().find(reference)?.ok_or_else(|| Error::no_sandbox(reference))
     }
 
-    fn find_either(&self, reference: &str) -> Result<Named> {
+    /// Every sandbox's, oldest first.
+    pub fn statuses(&self) -> Vec<Status> {
+        let all = self.sandboxes.read().all();
+        let mut statuses: Vec<_> = all.iter().map(|sandbox| sandbox.status()).collect();
+        statuses.sort_by_key(|status| status.record.created_at);
+        statuses
+    }
+
+    pub fn find_checkpoint(&self, reference: &str) -> Result<Arc<KeptCheckpoint>> {
+        self.checkpoints.read().find(reference)?.ok_or_else(|| {
+            let message = format!("there is no checkpoint {reference:?}; `forkling tree` lists them");
+            Error::new(crate::ErrorKind::NotFound, message)
+        })
+    }
+
+    pub fn find_either(&self, reference: &str) -> Result<Named> {
         let (sandboxes, checkpoints) = (self.sandboxes.read(), self.checkpoints.read());
         let exact = sandboxes.exactly(reference).map(Named::Sandbox);
         if let Some(found) = exact.or_else(|| checkpoints.exactly(reference).map(Named::Checkpoint)) {

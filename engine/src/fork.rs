@@ -4,7 +4,7 @@ use std::num::NonZero;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::thread;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use forkling_snapshot::Checkpoint;
 
@@ -29,6 +29,16 @@ pub(crate) fn in_parallel<T: Sync, R: Send>(
     first: impl FnOnce(),
     work: impl Fn(&T) -> R + Sync,
 ) -> Vec<R> {
+    on_threads(*THREADS, items, first, work)
+}
+
+/// The same with at most so many at a time.
+pub(crate) fn on_threads<T: Sync, R: Send>(
+    threads: usize,
+    items: &[T],
+    first: impl FnOnce(),
+    work: impl Fn(&T) -> R + Sync,
+) -> Vec<R> {
     let next = AtomicUsize::new(0);
     let run = || {
         let claim = || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|index| *index < items.len());
@@ -36,7 +46,7 @@ pub(crate) fn in_parallel<T: Sync, R: Send>(
     };
     let mut done = thread::scope(|scope| {
         // A thread that cannot start only makes the job slower.
-        let helpers = (1..items.len().min(*THREADS))
+        let helpers = (1..items.len().min(threads))
             .filter_map(|_| thread::Builder::new().spawn_scoped(scope, run).ok());
         let helpers: Vec<_> = helpers.collect();
         first();
@@ -77,14 +87,20 @@ impl Core {
             checkpoint: durable,
             settings: options.settings.clone().into(),
         }];
+        let (id, mut lineage) = (records[0].id.as_str(), self.catalog.lineage());
+        lineage.add(id, None);
+        lineage.limit(id, options.cpu_budget_ms.map(Duration::from_millis)).expect("it has no descendants");
+        drop(lineage);
         // A template that was rebuilt or removed just now has taken its checkpoint's row with it.
-        self.register(&records).or_else(|error| match self.catalog.has(durable.id) {
+        let registered = self.catalog.write(Survives::Crash, |change| change.add_sandbox(&records[0]));
+        let registered = registered.or_else(|error| match self.catalog.has(durable.id) {
             true => Err(error),
             false => self.catalog.write(Survives::PowerCut, |change| {
                 change.add_checkpoint(&checkpoint, durable.sealed_at)?;
                 change.add_sandbox(&records[0])
             }),
-        })?;
+        });
+        registered.inspect_err(|_| self.forget(id))?;
         let mut created = self
             .start_all(&checkpoint, &records, || ())
             .map_err(|error| error.during("cannot create a sandbox"))?;
@@ -98,9 +114,21 @@ impl Core {
         };
         let record = sandbox.status().record;
         if (&record.template, record.shape) == (&options.template, options.shape) {
-            if record.settings.traffic != options.settings.traffic {
+            let budget = self.catalog.lineage().budget(record.id.as_str()).map(|budget| budget.limit);
+            let differences = [
+                (record.settings.traffic != options.settings.traffic, "other network rules"),
+                (
+                    options.settings.idle_ms.is_some_and(|ms| Some(ms) != record.settings.idle_ms),
+                    "another idle time",
+                ),
+                (
+                    options.cpu_budget_ms.is_some_and(|ms| Some(Duration::from_millis(ms)) != budget),
+                    "another CPU budget",
+                ),
+            ];
+            if let Some((_, what)) = differences.iter().find(|(differs, _)| *differs) {
                 return Err(Error::conflict(format!(
-                    "the name {} belongs to a sandbox with other network rules; remove it or choose another name",
+                    "the name {} belongs to a sandbox with {what}; remove it or choose another name",
                     record.label()
                 )));
             }
@@ -114,9 +142,11 @@ impl Core {
         )))
     }
 
-    fn register(&self, records: &[Record]) -> Result<()> {
+    fn register(&self, records: &[Record], source: &str) -> Result<()> {
+        records.iter().for_each(|record| self.catalog.lineage().add(record.id.as_str(), Some(source)));
         self.catalog
             .write(Survives::Crash, |change| records.iter().try_for_each(|record| change.add_sandbox(record)))
+            .inspect_err(|_| records.iter().for_each(|record| self.forget(record.id.as_str())))
     }
 
     fn check_room(&self, more: usize) -> Result<()> {
@@ -140,7 +170,7 @@ impl Core {
         let ForkOptions { count, settings: chosen } = options;
         chosen.as_ref().map(Settings::check).transpose()?;
         self.check_room(count)?;
-        let Kept { checkpoint, name: _, sandbox, template, shape, settings } = &entry.kept;
+        let Kept { checkpoint, name: _, sandbox, template, shape, settings, expires_ms: _ } = &entry.kept;
         let settings = chosen.map_or_else(|| settings.clone(), Arc::new);
         let child = |_| Record {
             id: SandboxId::random(),
@@ -156,8 +186,9 @@ impl Core {
         };
         let children: Vec<_> = (0..count).map(child).collect();
         let loaded = self.with_durable(entry, || {
+            self.check_budget(&checkpoint.id.to_string())?;
             let loaded = self.store.load(checkpoint.id).inspect(|loaded| self.hot.used(loaded))?;
-            self.register(&children).map(|()| loaded)
+            self.register(&children, &checkpoint.id.to_string()).map(|()| loaded)
         });
         let forked = loaded.and_then(|loaded| self.start_all(&loaded, &children, || ()));
         forked.map_err(|error| error.during(format_args!("cannot fork checkpoint {}", entry.label())))
@@ -181,12 +212,14 @@ impl Core {
             parent: Some(parent.id.clone()),
             created_at: SystemTime::now(),
             state: State::Running,
+            reason: None,
             settings: settings.clone(),
             ..parent.clone()
         };
         let children: Vec<_> = (0..count).map(child).collect();
 
         let forked = || {
+            self.check_budget(parent.id.as_str())?;
             let (checkpoint, stopped) = match &guest {
                 Some(guest) => {
                     let mut stopped = guest.worker.stop_briefly()?;
@@ -196,7 +229,7 @@ impl Core {
                     (self.store.load(parent.checkpoint.id).inspect(|loaded| self.hot.used(loaded))?, None)
                 }
             };
-            self.register(&children)?;
+            self.register(&children, parent.id.as_str())?;
             // The parent is set going again while the first children start.
             self.start_all(&checkpoint, &children, || drop((stopped, turn)))
         };
@@ -226,6 +259,7 @@ impl Core {
             self.catalog.write_freeing(|change| {
                 records.iter().try_for_each(|record| change.remove_sandbox(&record.id))
             })?;
+            records.iter().for_each(|record| self.forget(record.id.as_str()));
             return Err(error);
         }
         let mut infos = Vec::new();

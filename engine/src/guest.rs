@@ -10,12 +10,14 @@ use forkling_net::Link;
 use forkling_protocol::{Identity, Reply, Request, Start, client};
 use forkling_snapshot::{Checkpoint, Image, Store};
 use forkling_vmm::{Boot, End, MachineSpec, MachineState, Section, Sections, Stopped, Worker};
+use parking_lot::Mutex;
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::Record;
 use crate::console::ConsoleLog;
 use crate::engine::Core;
+use crate::monitor::Activity;
 use crate::{Error, Recipe, Result, SandboxId, State, Traffic};
 
 const SECTION: &str = "sandbox";
@@ -42,6 +44,9 @@ pub(crate) struct Guest {
     pub console: Arc<ConsoleLog>,
     pub link: Arc<Link>,
     pub has_agent: bool,
+    /// The part of its processor time that has been booked.
+    pub charged: Mutex<Duration>,
+    pub activity: Mutex<Activity>,
 }
 
 pub(crate) fn random_bytes<const N: usize>() -> [u8; N] {
@@ -105,7 +110,7 @@ impl Guest {
             core.network.attach(worker.network().clone(), traffic.narrowing()?, move |line| log.note(line));
         let link =
             link.map_err(|error| Error::failed(format!("cannot connect a guest to the network: {error}")))?;
-        Ok(Self { worker, console, link, has_agent })
+        Ok(Self { worker, console, link, has_agent, charged: Mutex::default(), activity: Mutex::default() })
     }
 
     /// Succeeds if this host could start the checkpoint.

@@ -9,8 +9,10 @@ mod assets;
 mod background;
 mod build;
 mod cache;
+mod cancel;
 mod catalog;
 mod checkpoint;
+mod compare;
 mod config;
 mod console;
 mod directory;
@@ -22,20 +24,26 @@ mod home;
 mod host;
 mod library;
 mod lifecycle;
+mod meters;
+mod monitor;
 mod pool;
 mod recipe;
+mod rollback;
 mod room;
 mod sandbox;
 mod settings;
 mod shape;
 mod template;
+mod tree;
 mod types;
 mod upkeep;
 
 pub use assets::{Cache, Progress};
-pub use build::{Action, Base, BuildOptions, Cancel, LogLine, Login, Source, Step};
+pub use build::{Action, Base, BuildOptions, LogLine, Login, Source, Step};
 #[doc(hidden)]
 pub use build::{Courier, Errand};
+pub use cancel::Cancel;
+pub use compare::{ChangeKind, Diff, DiffOptions, EachOptions, FileChange, ProcessInfo, Trial};
 pub use config::Config;
 pub use console::Console;
 pub use engine::Engine;
@@ -51,11 +59,13 @@ pub use host::{
     Baseline, Confinement, KvmAbility, check_kernel, check_lazy_paging, run_worker_if_asked, try_kvm,
 };
 pub use library::{DEFAULT_TAG, TagInfo, TemplateInfo, split_template};
+pub use meters::{CpuBudget, Stats};
 #[doc(hidden)]
 pub use recipe::Recipe;
 pub use settings::{Lifetime, OnTimeout, Settings, Traffic};
 pub use shape::{Shape, format_size, parse_size};
 pub use template::{DEFAULT_TEMPLATE, PROBE_TEMPLATE, is_built_in};
+pub use tree::TreeNode;
 pub use types::{
     CheckpointInfo, CheckpointOptions, CreateOptions, DurablePoint, ForkOptions, PauseOptions, SandboxId,
     SandboxInfo, State, WorkerInfo,

@@ -14,6 +14,15 @@ use crate::{Error, PauseOptions, Result, SandboxInfo, Settings, State};
 /// How long a removal lets the operations ahead of it run.
 const PATIENCE: Duration = Duration::from_secs(5);
 
+/// Why a sandbox is paused.
+pub(crate) enum Cause {
+    Asked,
+    /// Its user still takes it to be running after this and after `Idle`, so it keeps its deadline.
+    Stop,
+    Idle(String),
+    Budget(String),
+}
+
 impl Core {
     /// Waits for the sandbox's turn, and first takes note of a guest that has ended meanwhile.
     pub(crate) fn turn<'a>(&self, sandbox: &'a Arc<Sandbox>) -> Result<Turn<'a>> {
@@ -22,7 +31,7 @@ impl Core {
         Ok(turn)
     }
 
-    fn record(&self, record: &Record, console: Option<&[u8]>) -> Result<()> {
+    pub(crate) fn record(&self, record: &Record, console: Option<&[u8]>) -> Result<()> {
         self.catalog.write(Survives::PowerCut, |change| change.update_sandbox(record, console))
     }
 
@@ -32,6 +41,7 @@ impl Core {
             return;
         }
         let (state, reason) = guest.explain(&guest.worker.wait());
+        self.charge(&record.id, &guest);
         tracing::info!("sandbox {} is {}: {reason:?}", record.id, state.as_str());
         let record = Record { state, reason: Some(reason), ..record };
         // If this is lost, the catalog says running, which the next daemon takes for interrupted.
@@ -59,8 +69,9 @@ impl Core {
 
     /// Changes what the sandbox is, and when it is next due.
     fn set(&self, turn: &Turn<'_>, record: Record, guest: Option<Arc<Guest>>) {
-        self.alarms.set(&record.id, record.due_ms());
+        self.alarms.set(record.id.as_str(), record.due_ms());
         turn.set(record, guest);
+        self.watch(turn.sandbox);
     }
 
     pub(crate) fn configure_in(
@@ -93,15 +104,20 @@ impl Core {
         Ok(record.info())
     }
 
-    /// The daemon's own stop keeps the deadline, since the sandbox's user still takes it to be running.
     pub(crate) fn pause_in(
         &self,
         turn: &mut Turn<'_>,
         options: PauseOptions,
-        keep_deadline: bool,
+        cause: Cause,
     ) -> Result<SandboxInfo> {
         let _operation = tracing::debug_span!("pause");
         let Status { record, guest } = turn.status();
+        let (keep_deadline, reason) = match cause {
+            Cause::Asked => (false, None),
+            Cause::Stop => (true, None),
+            Cause::Idle(reason) => (true, Some(reason)),
+            Cause::Budget(reason) => (false, Some(reason)),
+        };
         let lift = |settings: &mut Settings| _ = settings.lifetime.deadline_ms.take_if(|_| !keep_deadline);
         let Some(guest) = guest else {
             return if record.state == State::Paused {
@@ -123,7 +139,9 @@ impl Core {
                 })
                 .unwrap_or(checkpoint);
             let durable = Durable { id: checkpoint.id(), sealed_at: SystemTime::now() };
-            let paused = Record { state: State::Paused, checkpoint: durable, ..record.with_settings(lift)? };
+            let paused =
+                Record { state: State::Paused, reason, checkpoint: durable, ..record.with_settings(lift)? };
+            self.charge(&record.id, &guest);
             self.persist(&checkpoint)?;
             let recorded = self.catalog.write(Survives::PowerCut, |change| {
                 change.add_checkpoint(&checkpoint, durable.sealed_at)?;
@@ -153,7 +171,7 @@ impl Core {
             || (),
             |sandbox| match self
                 .turn(sandbox)
-                .and_then(|mut turn| self.pause_in(&mut turn, PauseOptions::default(), true))
+                .and_then(|mut turn| self.pause_in(&mut turn, PauseOptions::default(), Cause::Stop))
             {
                 // Only a sandbox that still runs has state to lose.
                 Err(error) if self.turn(sandbox).is_ok_and(|turn| turn.status().guest.is_some()) => {
@@ -178,7 +196,10 @@ impl Core {
         let mut turn = self.turn(sandbox)?;
         let record = turn.status().record;
         match record.state {
-            State::Running => return self.configure_in(&turn, change),
+            State::Running => {
+                turn.status().guest.inspect(|guest| guest.note_activity());
+                return self.configure_in(&turn, change);
+            }
             State::Exited | State::Interrupted if !go_back => return Err(record.refusal()),
             _ => self.restart(&mut turn, change)?,
         }
@@ -194,11 +215,12 @@ impl Core {
     ) -> Result<T> {
         let _open = self.while_open()?;
         let mut turn = self.turn(sandbox)?;
-        if wake && turn.status().record.state == State::Paused {
+        let record = turn.status().record;
+        if record.state == State::Paused && (wake || record.settings.idle_ms.is_some()) {
             self.restart(&mut turn, |_| ())?;
         }
         let Status { record, guest } = turn.status();
-        work(&*guest.ok_or_else(|| record.refusal())?)
+        work(&*guest.inspect(|guest| guest.note_activity()).ok_or_else(|| record.refusal())?)
     }
 
     /// Starts the sandbox's last durable checkpoint.
@@ -207,6 +229,7 @@ impl Core {
         let before = turn.status().record;
         let record = Record { state: State::Running, reason: None, ..before.with_settings(change)? };
         let started = || {
+            self.check_budget(record.id.as_str())?;
             self.check_memory(PER_START)?;
             let checkpoint = self.store.load(record.checkpoint.id)?;
             // Nobody hears from the guest until the catalog says that it runs. Otherwise a power cut would
@@ -243,11 +266,20 @@ impl Core {
         let Status { record, guest } = turn.status();
         self.catalog.write_freeing(|change| change.remove_sandbox(&record.id))?;
         turn.mark_removed();
-        self.alarms.set(&record.id, None);
         // Before its streams break, so that whoever asks why learns that it is gone.
         self.sandboxes.write().remove(record.id.as_str(), record.name.as_deref());
-        guest.map(|guest| guest.worker.kill_unless_ended());
+        if let Some(guest) = guest {
+            guest.worker.kill_unless_ended();
+            self.charge(&record.id, &guest);
+        }
+        self.forget(record.id.as_str());
         self.collect.request();
         Ok(())
+    }
+
+    /// For a sandbox or a checkpoint that the catalog no longer has.
+    pub(crate) fn forget(&self, id: &str) {
+        self.alarms.set(id, None);
+        self.catalog.lineage().remove(id);
     }
 }

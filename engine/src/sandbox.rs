@@ -11,11 +11,12 @@
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
+use forkling_snapshot::Checkpoint;
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::catalog::Record;
+use crate::catalog::{Durable, Record};
 use crate::guest::Guest;
-use crate::{DurablePoint, Error, ErrorKind, Result, SandboxInfo, Settings, State};
+use crate::{DurablePoint, Error, ErrorKind, Result, SandboxId, SandboxInfo, Settings, Shape, State};
 
 pub(crate) struct Sandbox {
     /// Held for a whole operation, so that operations never interleave.
@@ -105,6 +106,22 @@ pub(crate) fn rfc3339(time: SystemTime) -> String {
 }
 
 impl Record {
+    /// For a guest that neither the catalog nor a listing knows, and that ends with its daemon.
+    pub fn hidden(checkpoint: &Checkpoint, shape: Shape, settings: Settings) -> Self {
+        Self {
+            id: SandboxId::random(),
+            name: None,
+            template: String::new(),
+            shape,
+            parent: None,
+            created_at: SystemTime::now(),
+            state: State::Running,
+            reason: None,
+            checkpoint: Durable { id: checkpoint.id(), sealed_at: SystemTime::now() },
+            settings: settings.into(),
+        }
+    }
+
     /// What to call the sandbox in a message.
     pub fn label(&self) -> &str {
         self.name.as_deref().unwrap_or(self.id.as_str())
@@ -141,7 +158,8 @@ impl Record {
     /// Why a sandbox that is not running cannot be used.
     pub fn refusal(&self) -> Error {
         if self.state == State::Paused {
-            return Error::conflict(format!("sandbox {} is paused", self.label()));
+            let why = self.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+            return Error::conflict(format!("sandbox {} is paused{why}", self.label()));
         }
         let SandboxInfo { state, reason, checkpoint, .. } = self.info();
         Error::conflict(format!(

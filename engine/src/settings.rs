@@ -20,6 +20,8 @@ pub struct Settings {
     pub env: BTreeMap<String, String>,
     pub lifetime: Lifetime,
     pub traffic: Traffic,
+    /// After this long without a request or work it pauses, and its next request wakes it. At least 1,000.
+    pub idle_ms: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -90,6 +92,10 @@ impl Settings {
         Self { lifetime: Lifetime::default(), ..self.clone() }
     }
 
+    pub(crate) fn idle(&self) -> Option<Duration> {
+        self.idle_ms.map(Duration::from_millis)
+    }
+
     pub(crate) fn json(&self) -> String {
         serde_json::to_string(self).expect("plain data always encodes")
     }
@@ -102,6 +108,9 @@ impl Settings {
             return Err(Error::invalid(format!(
                 "{name:?} cannot be an environment variable, or has a NUL in its value"
             )));
+        }
+        if self.idle().is_some_and(|idle| idle < crate::monitor::SPELL) {
+            return Err(Error::invalid("the idle time must be at least 1s"));
         }
         if self.json().len() > MAX_BYTES {
             return Err(Error::invalid(

@@ -68,7 +68,7 @@ pub(crate) fn fingerprint(
 impl Core {
     /// The checkpoint that sandboxes with these options start from. Boots it if need be.
     pub(crate) fn template(&self, options: &CreateOptions) -> Result<(Durable, Arc<Checkpoint>)> {
-        let CreateOptions { template, shape, kernel, name: _, settings: _ } = options;
+        let CreateOptions { template, shape, kernel, name: _, settings: _, cpu_budget_ms: _ } = options;
         if !is_built_in(template) {
             return self.built_template(options);
         }

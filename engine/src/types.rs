@@ -69,6 +69,8 @@ pub struct CreateOptions {
     /// A vmlinux or bzImage to boot instead of Forkling's kernel.
     pub kernel: Option<PathBuf>,
     pub settings: Settings,
+    /// The processor time that it and all its forks may use before they pause.
+    pub cpu_budget_ms: Option<u64>,
 }
 
 impl Default for CreateOptions {
@@ -79,6 +81,7 @@ impl Default for CreateOptions {
             shape: Shape::default(),
             kernel: None,
             settings: Settings::default(),
+            cpu_budget_ms: None,
         }
     }
 }
@@ -114,7 +117,7 @@ pub struct SandboxInfo {
     pub id: SandboxId,
     pub name: Option<String>,
     pub state: State,
-    /// Why it exited or was interrupted. This may quote the guest.
+    /// Why it exited, was interrupted, or paused by itself. This may quote the guest.
     pub reason: Option<String>,
     pub template: String,
     pub shape: Shape,
@@ -151,6 +154,8 @@ pub struct CheckpointOptions {
     pub files_only: bool,
     /// Take the name from the checkpoint that has it, which is removed once this one is durable. Implies `wait`.
     pub replace: bool,
+    /// Remove it this long after it is sealed.
+    pub expire_after_ms: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -191,6 +196,14 @@ pub struct CheckpointInfo {
     pub durable: bool,
     /// What its forks inherit.
     pub settings: Arc<Settings>,
+    /// When it will be removed, in milliseconds since 1970.
+    pub expires_ms: Option<u64>,
+}
+
+impl CheckpointInfo {
+    pub fn state(&self) -> &'static str {
+        if self.durable { "durable" } else { "sealed" }
+    }
 }
 
 /// Counts are of 4 KiB pages of memory, since the sandbox last started.

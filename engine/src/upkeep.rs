@@ -108,7 +108,7 @@ fn by_holder(holdings: Vec<Holding>) -> Vec<Held> {
         if place == all.len() {
             all.push((holder, Vec::new(), HashSet::new()));
         }
-        all[place].1.push(checkpoint);
+        all[place].1.push(checkpoint.id);
         all[place].2.extend(layers);
     }
     all
@@ -154,7 +154,7 @@ impl Core {
     pub(crate) fn collect_thoroughly(&self) -> Result<Collection> {
         let before = self.store.sizes()?.total;
         self.catalog.write_freeing(|change| change.keep_steps(0))?;
-        self.builds.if_idle(|| _ = std::fs::remove_dir_all(self.home.downloads()));
+        self.jobs.if_idle(|| _ = std::fs::remove_dir_all(self.home.downloads()));
         self.collect_now()?;
         let sandboxes = self.sandboxes.read().all();
         // One sandbox that is damaged must not keep the others from being seen to.
@@ -199,7 +199,7 @@ impl Core {
     pub(crate) fn verify(&self) -> Result<Verification> {
         let (mut verifier, mut found) = (Verifier::new(&self.store), HashMap::new());
         for Holding { checkpoint, .. } in self.catalog.holdings()? {
-            found.entry(checkpoint).or_insert_with(|| verifier.check(checkpoint));
+            found.entry(checkpoint.id).or_insert_with(|| verifier.check(checkpoint.id));
         }
         // Asked again, since the files of a checkpoint that was let go meanwhile are rightly missing.
         let damage_of = |(holder, checkpoints, _): Held| {

@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use subtle::ConstantTimeEq;
 use tokio::sync::Notify;
 
-use crate::{KEY_HEADER, PREFIX, e2b, errands, listener, telemetry, templates, tunnel};
+use crate::{KEY_HEADER, PREFIX, e2b, errands, listener, search, telemetry, templates, tunnel};
 
 const MAX_BODY: usize = 1 << 20;
 
@@ -60,6 +60,7 @@ pub(crate) fn router(daemon: Arc<Daemon>) -> Router {
     let routes = Router::new()
         .route("/shutdown", post(shutdown))
         .merge(templates::routes())
+        .merge(search::routes())
         .merge(errands::routes())
         .route(
             "/openapi.json",

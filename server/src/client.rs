@@ -211,7 +211,7 @@ impl Client {
 }
 
 /// Only the slash in a checkpoint's name needs escaping.
-fn path(sandbox: &str, rest: &str) -> Result<String> {
+pub(crate) fn path(sandbox: &str, rest: &str) -> Result<String> {
     let possible = sandbox.starts_with(|c: char| c.is_ascii_alphanumeric())
         && sandbox.chars().all(|c| c.is_ascii_alphanumeric() || "._-/:".contains(c));
     if possible {

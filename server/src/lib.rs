@@ -8,6 +8,7 @@ mod e2b;
 mod errands;
 mod host;
 mod listener;
+mod search;
 mod telemetry;
 mod templates;
 mod tunnel;
@@ -16,6 +17,7 @@ pub use client::Client;
 pub use daemon::{ServeOptions, serve};
 pub use discovery::Status;
 pub use host::{Host, HostKind};
+pub use search::Limits;
 pub use telemetry::start_telemetry;
 pub use tracing::level_filters::LevelFilter;
 

@@ -68,8 +68,8 @@ async fn tag(State(daemon): Shared, Path(template): Path<String>, body: Bytes) -
     daemon.answer(move |engine| engine.tag_template(&template, &parse::<Vec<String>>(&body)?)).await
 }
 
-/// Lives in the answer's body, which goes when the client does.
-struct CancelOnDrop(Cancel);
+/// Lives in what goes when the client does: the handler, or the body of its answer.
+pub(crate) struct CancelOnDrop(pub Cancel);
 
 impl Drop for CancelOnDrop {
     fn drop(&mut self) {

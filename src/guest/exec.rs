@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use forkling_protocol::client::{self, Event};
-use forkling_protocol::{Command, Error, Exit, FailureKind, Reply, Request};
+use forkling_protocol::{Command, Error, FailureKind, Reply, Request};
 use signal_hook::consts::{SIGINT, SIGPIPE, SIGTERM};
 use signal_hook::iterator::Signals;
 
@@ -72,7 +72,7 @@ pub(super) fn run(
         relay::forward_stdin(&stream)?;
     }
     match relay::until_reply(connect, &stream, signals, move |signal| on_signal(pid, signal))? {
-        Some(Reply::Exited(exit)) => exit_code(exit).ok_or_else(unexpected),
+        Some(Reply::Exited(exit)) => exit.shell_code().ok_or_else(unexpected),
         Some(_) => Err(unexpected()),
         None => {
             relay::notify(connect, Request::Signal { pid, signal: SIGPIPE });
@@ -92,11 +92,7 @@ fn not_started(error: Error) -> Result<u8> {
     Ok(code)
 }
 
-fn exit_code(exit: Exit) -> Option<u8> {
-    if exit.timed_out { Some(124) } else { exit.code.or_else(|| exit.signal?.checked_add(128)) }
-}
-
-fn parse_timeout(text: &str) -> Result<Duration, String> {
+pub fn parse_timeout(text: &str) -> Result<Duration, String> {
     let time = match text.parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
         Err(_) => humantime::parse_duration(text).ok(),
@@ -128,7 +124,9 @@ mod tests {
 
     #[test]
     fn exit_codes_follow_the_shell() {
-        let killed = |signal, timed_out| exit_code(Exit { code: None, signal: Some(signal), timed_out });
+        let killed = |signal, timed_out| {
+            forkling_protocol::Exit { code: None, signal: Some(signal), timed_out }.shell_code()
+        };
         assert_eq!([killed(9, false), killed(9, true), killed(200, false)], [Some(137), Some(124), None]);
     }
 }

@@ -15,7 +15,7 @@ use forkling_protocol::Error;
 
 pub use copy::{copy_in, copy_out};
 pub use eval::eval;
-pub use exec::{ExecOptions, exec};
+pub use exec::{ExecOptions, exec, parse_timeout};
 pub use forward::{forward, parse_ports};
 pub use ps::ps;
 pub use shell::shell;

@@ -46,7 +46,7 @@ fn ascii_json(processes: &[Process]) -> Result<String> {
 fn table(processes: &[Process]) -> Result<String> {
     let mut text =
         format!("{:>7} {:>7} {:<10} STATE {:>10} {:>9} COMMAND\n", "PID", "PARENT", "USER", "MEMORY", "CPU");
-    for Process { pid, parent, user, state, resident_bytes, cpu_ms, command } in processes {
+    for Process { pid, parent, user, state, resident_bytes, cpu_ms, command, .. } in processes {
         let [user, state, command] = [user, state, command].map(|text| printable(text));
         let (mib, seconds) = (*resident_bytes as f64 / f64::from(1 << 20), *cpu_ms as f64 / 1000.0);
         writeln!(
@@ -65,6 +65,7 @@ mod tests {
     fn guest_text_cannot_steer_the_terminal() {
         let text = || "\x1b[2J\u{9b}\x7f🦀".to_owned();
         let processes = [Process {
+            started_ms: 0,
             pid: 1,
             parent: 0,
             user: text(),

@@ -7,6 +7,7 @@ mod hostile;
 #[path = "../../sources/tests/support/mod.rs"]
 mod images;
 mod network;
+mod search;
 mod shared;
 mod story;
 mod templates;

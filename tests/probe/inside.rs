@@ -23,9 +23,7 @@ pub fn in_emulated_host(prepare: impl FnOnce(&Path), test: impl FnOnce(&Path)) {
         std::thread::spawn(end_a_hang);
         return test(files.as_ref());
     }
-    // The emulated host gets the libraries that this process has loaded, and `forkling` needs one more.
-    // SAFETY: the name is a terminated string, and the library is the system's own.
-    assert!(!unsafe { libc::dlopen(c"libm.so.6".as_ptr(), libc::RTLD_NOW) }.is_null());
+    load_libraries_of_forkling();
     let files = tempfile::tempdir().unwrap();
     prepare(files.path());
     let (this, name) = (std::env::current_exe().unwrap(), std::thread::current().name().unwrap().to_owned());
@@ -42,6 +40,12 @@ pub fn in_emulated_host(prepare: impl FnOnce(&Path), test: impl FnOnce(&Path)) {
     let mut host = EmulatedHost::start(&kernel, 2 << 30, &job, None).unwrap();
     let output = Vec::from_iter(std::iter::from_fn(|| host.next_line())).join("\n");
     assert!(host.wait().is_ok_and(|code| code == 0) && output.contains(" 1 passed"), "{output}");
+}
+
+/// The emulated host gets the libraries that this process has loaded, and `forkling` needs one more.
+pub fn load_libraries_of_forkling() {
+    // SAFETY: the name is a terminated string, and the library is the system's own.
+    assert!(!unsafe { libc::dlopen(c"libm.so.6".as_ptr(), libc::RTLD_NOW) }.is_null());
 }
 
 /// Nobody can look into the emulated host from outside, so this says where every thread waits.

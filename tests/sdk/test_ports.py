@@ -104,3 +104,27 @@ def test_a_token_opens_its_own_sandbox_and_no_other(sandbox):
     assert httpx.get(child.download_url("/etc/hostname", use_signature_expiration=-5)).status_code == 401
     assert httpx.get(f"{URL}/v2/sandboxes", headers=own).status_code == 401
     child.kill()
+
+
+def test_a_rollback_keeps_the_token_and_ports_and_any_request_wakes_an_idle_sandbox(
+    sandbox, forkling, eventually
+):
+    sandbox.files.write("page", "before")
+    server = sandbox.commands.run("python3 -um http.server 8123", background=True, timeout=0)
+    next(out for out, _, _ in server if out and "Serving" in out)
+    server.disconnect()
+    checkpoint = forkling("checkpoint", sandbox.sandbox_id)
+    sandbox.files.write("page", "after")
+    forkling("rollback", sandbox.sandbox_id, checkpoint)
+    forkling("rm", checkpoint)
+    forkling("set", sandbox.sandbox_id, "--idle", "1s")
+    end = sandbox.get_info().end_at
+
+    def page():
+        headers = {"host": sandbox.get_host(8123)}
+        return httpx.get(f"{os.environ['E2B_SANDBOX_URL']}/page", headers=headers, timeout=120).text
+
+    for read in (page, lambda: sandbox.files.read("page")):
+        eventually(lambda: sandbox.get_info().state == "paused")
+        assert read() == "before"
+    assert sandbox.get_info().end_at == end

@@ -6,6 +6,7 @@
 mod boot;
 mod confine;
 mod cpu;
+mod cpu_clock;
 mod error;
 mod launcher;
 mod layout;

@@ -10,6 +10,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use crate::confine::Cgroup;
+use crate::cpu_clock::CpuClock;
 use crate::error::{Doing, Error, Result, other};
 use crate::link::{Channel, Reply, Request};
 use crate::{End, MachineSpec};
@@ -17,6 +18,7 @@ use crate::{End, MachineSpec};
 pub(crate) struct Process {
     pub pid: Pid,
     pub pidfd: OwnedFd,
+    pub clock: CpuClock,
     child: Mutex<Child>,
     channel: Channel,
     /// Held from a request to its reply.
@@ -33,14 +35,23 @@ impl Process {
             let _ = child.kill().and_then(|()| child.wait());
         })?;
         let (channel, calling) = (Channel::new(control), Mutex::default());
-        let mut process =
-            Self { pid, pidfd, child: child.into(), channel, calling, end: OnceLock::new(), cgroup: None };
+        let mut process = Self {
+            pid,
+            pidfd,
+            clock: CpuClock::of(pid),
+            child: child.into(),
+            channel,
+            calling,
+            end: OnceLock::new(),
+            cgroup: None,
+        };
         process.cgroup = Cgroup::enclose(pid.as_raw_pid(), spec)?;
         Ok(process)
     }
 
     pub fn kill(&self, cause: End) {
         let _ = self.end.set(cause);
+        self.clock.stop();
         // This fails only if the worker is already gone.
         let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
     }
@@ -55,6 +66,7 @@ impl Process {
 
     /// Waits until the worker is gone, and says why it is.
     pub fn wait(&self) -> End {
+        self.clock.stop();
         let status = self.child.lock().wait();
         let _calling = self.calling.lock();
         let ending = self.end.get_or_init(|| match (self.channel.receive(), status) {

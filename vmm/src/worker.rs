@@ -5,6 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::process::Child;
 use std::sync::Arc;
 use std::thread;
+use std::time::Duration;
 
 use forkling_snapshot::{
     Draft, Handles, Image, Layer, MapOp, Memory, MemoryStats, Plan, Sealed, Store, Userfaultfd,
@@ -116,6 +117,28 @@ impl Worker {
 
     pub fn memory_stats(&self) -> Result<MemoryStats> {
         Ok(self.shared.memory.stats()?)
+    }
+
+    /// What its threads have used, the guest's own time included. It stops rising when the worker ends.
+    pub fn cpu_time(&self) -> Duration {
+        self.shared.process.clock.read()
+    }
+
+    /// Whether one of its threads has work at this instant, though perhaps no processor.
+    pub fn is_runnable(&self) -> bool {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", self.pid())).into_iter().flatten().flatten();
+        threads
+            .filter_map(|thread| std::fs::read_to_string(thread.path().join("stat")).ok())
+            .any(|stat| stat.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with(['R', 'D'])))
+    }
+
+    /// How long the guest has had no stream from the host and no TCP connection to the outside.
+    pub fn time_without_connections(&self) -> Result<Duration> {
+        let Shared { process, disk, .. } = &*self.shared;
+        match disk.unblocked(|| process.call(&Request::Silence, &[]))? {
+            (Reply::Silence(time), _) => Ok(time),
+            _ => Err(process.nonsense()),
+        }
     }
 
     pub fn boot(&self, boot: Boot, disk: Image) -> Result<()> {

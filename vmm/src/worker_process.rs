@@ -3,6 +3,7 @@
 
 use std::os::fd::{AsFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 
 use forkling_snapshot::{GuestRam, Handles, MapOp, UserfaultfdSource};
 use kvm_ioctls::Kvm;
@@ -86,17 +87,21 @@ fn prepare() -> Result<(Machine, Confinement)> {
 
 /// Devices and requests share this thread, so a request never finds a device in the middle of its work.
 fn serve(machine: &Machine, confinement: &Confinement) -> Result<std::convert::Infallible> {
-    let (events, mut running) = (machine.devices.events(), false);
+    let (events, mut running, mut connected_at) = (machine.devices.events(), false, None::<Instant>);
     loop {
         let mut sources = [PollFd::new(&*DAEMON, PollFlags::IN), PollFd::new(&events, PollFlags::IN)];
         let watched = if running { 2 } else { 1 };
         retry_on_intr(|| poll(&mut sources[..watched], None)).doing("wait for work")?;
+        // A connection ends only in what follows, so this sees the last moment of each.
+        if machine.devices.has_connections() {
+            connected_at = Some(Instant::now());
+        }
         if !sources[1].revents().is_empty() {
             machine.devices.process()?;
         }
         if !sources[0].revents().is_empty() {
             let (request, fds) = DAEMON.receive().doing("read the daemon's request")?;
-            running = obey(machine, confinement, request, fds)?.unwrap_or(running);
+            running = obey(machine, confinement, connected_at, request, fds)?.unwrap_or(running);
         }
     }
 }
@@ -105,6 +110,7 @@ fn serve(machine: &Machine, confinement: &Confinement) -> Result<std::convert::I
 fn obey(
     machine: &Machine,
     confinement: &Confinement,
+    connected_at: Option<Instant>,
     request: Request,
     fds: Vec<OwnedFd>,
 ) -> Result<Option<bool>> {
@@ -139,6 +145,10 @@ fn obey(
             let mut found = confinement.clone();
             confine::try_to_get_out(&next(&mut fds.into_iter())?, others, &mut found);
             return reply(&Reply::Tried(found)).map(|()| None);
+        }
+        Request::Silence => {
+            return reply(&Reply::Silence(connected_at.map_or(Duration::MAX, |time| time.elapsed())))
+                .map(|()| None);
         }
         Request::Connect(port) => {
             machine.devices.connect(port, next(&mut fds.into_iter())?.into());

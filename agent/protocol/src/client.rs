@@ -2,12 +2,14 @@
 //!
 //! A guest can stay silent or talk for ever, so time-outs belong on the stream.
 
+use std::collections::VecDeque;
 use std::io::{Read, Write};
 
 use crate::frame::{CHUNK, Kind};
 use crate::stream::{read_frame, write_frame, write_message};
 use crate::{
-    Call, Defaults, Error, Eval, Evaluation, ImageRequest, Placement, Reply, Request, Start, Started, VERSION,
+    Call, Command, Defaults, Error, Eval, Evaluation, Exit, ImageRequest, Placement, Reply, Request, Start,
+    Started, VERSION,
 };
 
 /// Output as it arrives. The bytes are cut anywhere, even inside a character.
@@ -15,6 +17,51 @@ use crate::{
 pub enum Event<'a> {
     Stdout(&'a [u8]),
     Stderr(&'a [u8]),
+}
+
+/// The end of what a command wrote to each of its two streams.
+pub struct Output {
+    streams: [VecDeque<u8>; 2],
+    is_cut: [bool; 2],
+    limit: usize,
+}
+
+impl Output {
+    pub fn new(limit: usize) -> Self {
+        Self { streams: Default::default(), is_cut: [false; 2], limit }
+    }
+
+    pub fn add(&mut self, event: Event<'_>) {
+        let (index, bytes) = match event {
+            Event::Stdout(bytes) => (0, bytes),
+            Event::Stderr(bytes) => (1, bytes),
+        };
+        let stream = &mut self.streams[index];
+        stream.extend(bytes);
+        self.is_cut[index] |= stream.drain(..stream.len().saturating_sub(self.limit)).len() > 0;
+    }
+
+    /// Standard output and standard error, each with a first line that says so if its start was dropped.
+    pub fn text(mut self) -> [String; 2] {
+        [0, 1].map(|index| {
+            let note = if self.is_cut[index] { "[earlier output left out]\n" } else { "" };
+            format!("{note}{}", String::from_utf8_lossy(self.streams[index].make_contiguous()))
+        })
+    }
+}
+
+/// Runs a command that takes no input, to its end.
+pub fn run(
+    mut stream: impl Read + Write,
+    command: Command,
+    on_event: impl FnMut(Event<'_>),
+) -> Result<Exit, Error> {
+    send(&mut stream, Request::Spawn(command))?;
+    let Reply::Attached { .. } = receive(&mut stream, |_| {})? else { return Err(Error::Unexpected) };
+    match receive(&mut stream, on_event)? {
+        Reply::Exited(exit) => Ok(exit),
+        _ => Err(Error::Unexpected),
+    }
 }
 
 /// Sets the guest's clock, reseeds its kernel and, if given one, changes its identity.

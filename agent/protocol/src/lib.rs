@@ -15,6 +15,7 @@ pub mod layer;
 mod message;
 pub mod network;
 pub mod stream;
+mod survey;
 mod tree;
 
 pub use context::*;
@@ -22,6 +23,7 @@ pub use error::Error;
 pub use image::*;
 pub use job::*;
 pub use message::*;
+pub use survey::*;
 pub use tree::*;
 
 /// The guest's vsock port on which the agent listens.

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Change, ContextInfo, ContextOperation, Defaults, Details, ImageRequest, JobInfo, JobRequest, Joined,
-    Notebook, TreeRequest,
+    Notebook, SurveyRequest, Surveyed, TreeRequest,
 };
 
 /// The first frame of every connection.
@@ -47,6 +47,8 @@ pub enum Request {
     Tree(TreeRequest),
     /// See [`ImageRequest`].
     Image(ImageRequest),
+    /// See [`SurveyRequest`].
+    Survey(SurveyRequest),
     /// Answered by one `Change` for each since the last poll, then `Done`.
     PollWatcher { id: String },
     /// Answered by `Done`.
@@ -118,6 +120,7 @@ pub enum Reply {
     Entry(Entry),
     Details(Details),
     Defaults(Defaults),
+    Surveyed(Surveyed),
     Change(Change),
     Watcher {
         id: String,
@@ -188,6 +191,13 @@ pub struct Exit {
     pub timed_out: bool,
 }
 
+impl Exit {
+    /// As a shell has it: 128+N for a signal, and 124 for the time-out.
+    pub fn shell_code(self) -> Option<u8> {
+        if self.timed_out { Some(124) } else { self.code.or_else(|| self.signal?.checked_add(128)) }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Process {
     pub pid: u32,
@@ -197,6 +207,8 @@ pub struct Process {
     pub state: String,
     pub resident_bytes: u64,
     pub cpu_ms: u64,
+    /// Since the guest booted.
+    pub started_ms: u64,
     pub command: String,
 }
 

@@ -287,6 +287,18 @@ impl Subject for Firecracker {
         Ok(children)
     }
 
+    fn checkpoint(&self, vm: &Vm) -> Result<String> {
+        self.snapshot(vm, false)?;
+        self.set_state(vm, "Resumed")?;
+        phase(UNCOUNTED, || self.merge(vm)).map(|_| String::new())
+    }
+
+    fn rollback(&self, vm: &Vm, _: &str) -> Result<()> {
+        let snapshot = self.merge(vm)?;
+        phase(UNCOUNTED, || drop(self.machine(&vm.id).lock().process.take()));
+        self.load(&vm.id, snapshot, false)
+    }
+
     fn rest(&self) -> Result<()> {
         let process = self.process()?;
         *self.spare.lock() = Some(process);

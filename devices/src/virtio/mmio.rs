@@ -53,8 +53,8 @@ impl<D: Device> Mmio<D> {
         })
     }
 
-    pub fn with_device(&self, action: impl FnOnce(&mut D)) {
-        action(&mut self.state.lock().device);
+    pub fn with_device<R>(&self, action: impl FnOnce(&mut D) -> R) -> R {
+        action(&mut self.state.lock().device)
     }
 
     /// Asks for a round of [`Transport::process`].

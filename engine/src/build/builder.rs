@@ -8,11 +8,12 @@ use forkling_snapshot::{Checkpoint, CheckpointId};
 use serde::Serialize;
 
 use super::stage::Stage;
-use crate::catalog::{Durable, Record, Survives};
+use crate::cancel::Entered;
+use crate::catalog::{Record, Survives};
 use crate::engine::Core;
 use crate::guest::{BOOT_TIME, Guest};
 use crate::template::BOOT_MEMORY;
-use crate::{BuildOptions, Cancel, LogLine, Result, SandboxId, Settings, Shape, State};
+use crate::{BuildOptions, Cancel, LogLine, Result, Settings, Shape};
 
 pub(crate) struct Builder<'a> {
     pub(super) core: &'a Core,
@@ -27,12 +28,13 @@ pub(crate) struct Builder<'a> {
     guest: Option<Arc<Guest>>,
     /// The checkpoint that the guest's disk equals, if another step may use that guest.
     guest_is_at: Option<CheckpointId>,
+    _entered: Entered<'a>,
 }
 
 impl<'a> Builder<'a> {
     /// The caller keeps the engine open meanwhile, so that a shutdown finds this build.
     pub fn new(core: &'a Core, shape: Shape, cancel: &Cancel, log: &'a (dyn Fn(LogLine) + Sync)) -> Self {
-        core.builds.enter(cancel);
+        let _entered = core.jobs.enter(cancel);
         let (options, cancel) = (BuildOptions::default(), cancel.clone());
         Self {
             core,
@@ -44,6 +46,7 @@ impl<'a> Builder<'a> {
             force: false,
             guest: None,
             guest_is_at: None,
+            _entered,
         }
     }
 
@@ -78,18 +81,7 @@ impl<'a> Builder<'a> {
     pub(super) fn start(&mut self, checkpoint: &Checkpoint, settings: Settings) -> Result<Arc<Guest>> {
         self.end_guest();
         self.core.check_memory(self.shape.memory_bytes.min(BOOT_MEMORY))?;
-        let record = Record {
-            id: SandboxId::random(),
-            name: None,
-            template: self.options.name.clone(),
-            shape: self.shape,
-            parent: None,
-            created_at: SystemTime::now(),
-            state: State::Running,
-            reason: None,
-            checkpoint: Durable { id: checkpoint.id(), sealed_at: SystemTime::now() },
-            settings: settings.into(),
-        };
+        let record = Record::hidden(checkpoint, self.shape, settings);
         let guest = Guest::start(self.core, checkpoint, &record, |guest| self.cancel.watch(guest))?;
         Ok(self.guest.insert(guest).clone())
     }
@@ -148,7 +140,6 @@ impl<'a> Builder<'a> {
 impl Drop for Builder<'_> {
     fn drop(&mut self) {
         self.end_guest();
-        self.core.builds.leave(&self.cancel);
     }
 }
 

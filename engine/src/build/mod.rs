@@ -3,7 +3,6 @@
 mod account;
 mod base;
 mod builder;
-mod cancel;
 mod command;
 mod dockerfile;
 mod errand;
@@ -16,8 +15,6 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 pub(crate) use builder::Builder;
-pub(crate) use cancel::Builds;
-pub use cancel::Cancel;
 pub use errand::{Courier, Errand};
 use forkling_snapshot::Checkpoint;
 use forkling_sources::Image;
@@ -26,7 +23,7 @@ pub use options::{Action, Base, BuildOptions, LogLine, Login, Source, Step};
 
 use crate::catalog::{Built, Durable, Survives};
 use crate::library::Blueprint;
-use crate::{Engine, Error, Result, Shape, TemplateInfo};
+use crate::{Cancel, Engine, Error, Result, Shape, TemplateInfo};
 
 /// What a build has made, not yet durable.
 struct Product {

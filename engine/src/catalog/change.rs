@@ -107,7 +107,7 @@ impl Change<'_> {
 
     pub fn add_kept(
         &self,
-        Kept { checkpoint, name, sandbox, template, shape, settings }: &Kept,
+        Kept { checkpoint, name, sandbox, template, shape, settings, expires_ms }: &Kept,
     ) -> Result<()> {
         let (memory, disk) = (shape.memory_bytes.cast_signed(), shape.disk_bytes.cast_signed());
         let values = params![
@@ -118,9 +118,10 @@ impl Change<'_> {
             shape.cpus,
             memory,
             disk,
-            settings.json()
+            settings.json(),
+            expires_ms.map(|ms| i64::try_from(ms.saturating_mul(1000)).unwrap_or(i64::MAX)),
         ];
-        self.execute("INSERT INTO kept VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
+        self.execute("INSERT INTO kept VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
     }
 
     pub fn name_kept(&self, id: CheckpointId, name: &str) -> Result<()> {

@@ -2,6 +2,7 @@
 
 mod builds;
 mod change;
+mod lineage;
 mod rows;
 
 use std::collections::{HashMap, HashSet};
@@ -13,7 +14,8 @@ use std::path::{Path, PathBuf};
 pub(crate) use builds::Built;
 pub(crate) use change::Change;
 use forkling_snapshot::{CheckpointId, LayerId, Pins, failpoint};
-use parking_lot::Mutex;
+use lineage::Lineage;
+use parking_lot::{Mutex, MutexGuard};
 pub(crate) use rows::{Durable, Holding, Kept, Record};
 use rusqlite::{Connection, OptionalExtension};
 
@@ -33,6 +35,8 @@ pub(crate) enum Survives {
 
 pub(crate) struct Catalog {
     inner: Mutex<Inner>,
+    /// Locked after `inner`, and never for long.
+    lineage: Mutex<Lineage>,
     reserve: PathBuf,
 }
 
@@ -66,7 +70,7 @@ impl Catalog {
             )));
         }
         let inner = Inner { connection, checkpoints: HashSet::new(), layers: HashMap::new() };
-        let catalog = Self { inner: inner.into(), reserve };
+        let catalog = Self { inner: inner.into(), lineage: Mutex::default(), reserve };
         // What the last daemon wrote may not have been synced, and files are about to be collected by it.
         catalog.write_freeing(|change| {
             if version == 0 {
@@ -76,7 +80,13 @@ impl Catalog {
             change.interrupt_running()?;
             change.count_all()
         })?;
+        *catalog.lineage() = Lineage::load(&catalog.inner.lock().connection)?;
         Ok(catalog)
+    }
+
+    /// Changes to it are stored with the next write.
+    pub fn lineage(&self) -> MutexGuard<'_, Lineage> {
+        self.lineage.lock()
     }
 
     pub fn write(
@@ -101,7 +111,8 @@ impl Catalog {
                 named.into_iter().for_each(|layer| *layers.entry(layer).or_default() += 1);
             }
         }
-        change.transaction.commit()?;
+        let saved = self.lineage().save(&change.transaction)?;
+        change.transaction.commit().inspect_err(|_| self.lineage().unsave(saved))?;
         let _ = failpoint("go on after a commit");
         for (id, named) in change.released {
             checkpoints.remove(&id);
@@ -156,7 +167,7 @@ impl Catalog {
 
     /// Everything that rests on a checkpoint.
     pub fn holdings(&self) -> Result<Vec<Holding>> {
-        let query = "SELECT kind, holder, name, checkpoint, layers FROM (\
+        let query = "SELECT kind, holder, name, checkpoint, sealed_at, layers FROM (\
              SELECT 'sandbox' kind, id holder, name, checkpoint FROM sandboxes UNION ALL \
              SELECT 'checkpoint', checkpoint, name, checkpoint FROM kept UNION ALL \
              SELECT 'built_template', id, name, checkpoint FROM builds UNION ALL \

@@ -40,11 +40,12 @@ pub(crate) struct Kept {
     pub template: String,
     pub shape: Shape,
     pub settings: Arc<Settings>,
+    pub expires_ms: Option<u64>,
 }
 
 pub(crate) struct Holding {
     pub holder: Holder,
-    pub checkpoint: CheckpointId,
+    pub checkpoint: Durable,
     pub layers: Vec<LayerId>,
 }
 
@@ -121,6 +122,7 @@ impl Kept {
             template: row.get("template")?,
             shape: shape(row)?,
             settings: settings(row)?,
+            expires_ms: row.get::<_, Option<i64>>("expires_at")?.map(|micros| micros.cast_unsigned() / 1000),
         })
     }
 }
@@ -130,6 +132,6 @@ impl Holding {
         let kind =
             parsed(row, "kind", |text| HolderKind::ALL.into_iter().find(|kind| kind.as_str() == text))?;
         let holder = Holder { kind, id: row.get("holder")?, name: row.get("name")? };
-        Ok(Self { holder, checkpoint: checkpoint(row)?, layers: layers(row)? })
+        Ok(Self { holder, checkpoint: Durable::of(row)?, layers: layers(row)? })
     }
 }

@@ -41,8 +41,24 @@ CREATE TABLE kept (
     cpus INTEGER NOT NULL,
     memory_bytes INTEGER NOT NULL,
     disk_bytes INTEGER NOT NULL,
-    settings TEXT NOT NULL
+    settings TEXT NOT NULL,
+    expires_at INTEGER
 ) STRICT;
+
+-- One row for each sandbox and kept checkpoint; see lineage.rs. Processor time is in microseconds.
+CREATE TABLE lineage (
+    id TEXT PRIMARY KEY,
+    origin TEXT,
+    head TEXT,
+    cpu INTEGER NOT NULL,
+    budget TEXT
+) STRICT, WITHOUT ROWID;
+
+CREATE TABLE budgets (
+    id TEXT PRIMARY KEY,
+    cpu_limit INTEGER NOT NULL,
+    cpu_spent INTEGER NOT NULL
+) STRICT, WITHOUT ROWID;
 
 -- The templates that users built. A build goes with its last tag. Its other shapes are rows of `templates`,
 -- whose keys start with NAME@ID.

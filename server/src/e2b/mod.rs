@@ -40,6 +40,13 @@ pub(crate) struct Memory {
     usage: usage::History,
 }
 
+impl Memory {
+    /// The sandbox's commands are back at earlier points in their output.
+    pub fn note_rollback(&self, sandbox: &forkling_engine::SandboxId) {
+        self.deliveries.forget_all_of(sandbox);
+    }
+}
+
 pub(crate) fn control_routes() -> Router<Arc<Daemon>> {
     Router::new()
         .route("/sandboxes", get(listing::running).post(sandboxes::create))

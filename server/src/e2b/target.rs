@@ -34,6 +34,8 @@ impl Target {
         let lifetime = &self.info.settings.lifetime;
         match self.info.state {
             State::Running => Ok(()),
+            // Any use wakes one that sleeps when idle, and leaves its time-out as it is.
+            State::Paused if self.info.settings.idle_ms.is_some() && !lifetime.auto_resume => Ok(()),
             State::Paused if lifetime.auto_resume || lifetime.deadline_ms.is_some() => {
                 let id = self.id().to_owned();
                 let rearm = |Settings { lifetime, .. }: &mut Settings| {

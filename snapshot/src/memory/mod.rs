@@ -73,6 +73,8 @@ pub struct MemoryStats {
     pub stored_pages: u64,
     /// Pages that this guest shares with nobody.
     pub private_pages: u64,
+    /// Pages that its worker has mapped, whether shared or not.
+    pub resident_pages: u64,
 }
 
 impl Memory {
@@ -111,6 +113,7 @@ impl Memory {
             faults: self.faults.load(Ordering::Relaxed),
             fetched_pages: self.fetched.load(Ordering::Relaxed),
             private_pages: self.private()?.data.count() as u64,
+            resident_pages: self.remote.resident_pages().all as u64,
             stored_pages: self.state.lock().image.stored_pages(),
         })
     }

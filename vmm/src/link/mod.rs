@@ -37,6 +37,8 @@ pub(crate) enum Request {
     Start(Vec<MapOp>),
     /// With the stream to join to this vsock port. Not answered.
     Connect(u32),
+    /// Answered by `Silence`.
+    Silence,
     /// Try to get at these processes and at the layer that comes with it. Answered by `Tried`.
     Try([i32; 2]),
 }
@@ -53,6 +55,8 @@ pub(crate) enum Reply {
         sections: Vec<Section>,
         released: Vec<Window>,
     },
+    /// How long the guest has had no connection.
+    Silence(std::time::Duration),
     Tried(Confinement),
     /// A worker's last words, which may come at any time.
     Ended(End),

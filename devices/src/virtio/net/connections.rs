@@ -50,6 +50,10 @@ fn segment(frame: &[u8]) -> Option<(SocketAddrV4, SocketAddrV4, TcpPacket<&[u8]>
 }
 
 impl Connections {
+    pub fn any_is_open(&self) -> bool {
+        !self.open.is_empty()
+    }
+
     pub fn sent(&mut self, frame: &[u8]) {
         let Some((guest, other, tcp)) = segment(frame) else { return };
         let ends = (guest, other);

@@ -27,6 +27,10 @@ pub(crate) struct Net {
 }
 
 impl Net {
+    pub fn has_connections(&self) -> bool {
+        self.connections.any_is_open()
+    }
+
     pub fn new(wire: OwnedFd) -> Self {
         Self { wire, connections: Connections::default(), incoming: Vec::new(), outgoing: Vec::new() }
     }

@@ -52,6 +52,10 @@ pub(crate) struct Saved {
 }
 
 impl Vsock {
+    pub fn has_connections(&self) -> bool {
+        !self.waiting.is_empty() || !self.connections.is_empty()
+    }
+
     pub fn new() -> Result<Self, Error> {
         Ok(Self {
             poller: epoll::create(epoll::CreateFlags::CLOEXEC)

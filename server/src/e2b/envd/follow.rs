@@ -48,6 +48,10 @@ impl Deliveries {
         count
     }
 
+    pub fn forget_all_of(&self, sandbox: &SandboxId) {
+        self.0.lock().retain(|(other, ..)| other != sandbox);
+    }
+
     fn forget(&self, count: &Count) {
         self.0.lock().retain(|(.., other)| !Arc::ptr_eq(other, count));
     }

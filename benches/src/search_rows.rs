@@ -1,0 +1,47 @@
+//! The probe rows for the steps of a search.
+
+use anyhow::Result;
+
+use crate::clock::sample;
+use crate::probe_rows::{clean, dirty, finish, ping, rest, usual};
+use crate::subject::{Vm, alternate};
+use crate::{Bench, Row};
+
+pub fn checkpoint(bench: &Bench) -> Result<Vec<Row>> {
+    let guest = usual(true);
+    let subjects = bench.both(&guest)?;
+    let mut vms = [clean(&*subjects[0])?, clean(&*subjects[1])?];
+    let samples = alternate(bench.samples(100), |side, step| {
+        let (subject, vm) = (&*subjects[side], &mut vms[side]);
+        dirty(subject, vm, step)?;
+        rest(subject)?;
+        Ok(sample(|| subject.checkpoint(vm).and_then(|_| ping(subject, vm)))?.0)
+    })?;
+    subjects.iter().zip(vms).try_for_each(|(subject, vm)| finish(&**subject, vm))?;
+    Ok(vec![Row::against_peer(bench, "checkpoint", &guest, &samples)])
+}
+
+/// With `past_one`, Forkling's guest has taken a later checkpoint, so what it falls back to changes, durably.
+fn rollbacks(bench: &Bench, name: &str, past_one: bool) -> Result<Row> {
+    let guest = usual(true);
+    let subjects = bench.both(&guest)?;
+    let prepare = |side: usize| -> Result<(Vm, String)> {
+        let mut vm = clean(&*subjects[side])?;
+        dirty(&*subjects[side], &mut vm, 0)?;
+        subjects[side].checkpoint(&vm).map(|checkpoint| (vm, checkpoint))
+    };
+    let starts = [prepare(0)?, prepare(1)?];
+    let samples = alternate(bench.samples(100), |side, step| {
+        let (subject, (start, checkpoint)) = (&*subjects[side], &starts[side]);
+        dirty(subject, &mut start.clone(), step + 1)?;
+        (past_one && subject.has_ancestry()).then(|| subject.checkpoint(start)).transpose()?;
+        rest(subject)?;
+        Ok(sample(|| subject.rollback(start, checkpoint).and_then(|()| ping(subject, &mut start.clone())))?.0)
+    })?;
+    subjects.iter().zip(starts).try_for_each(|(subject, (vm, _))| finish(&**subject, vm))?;
+    Ok(Row::against_peer(bench, name, &guest, &samples))
+}
+
+pub fn rollback(bench: &Bench) -> Result<Vec<Row>> {
+    Ok(vec![rollbacks(bench, "rollback", false)?, rollbacks(bench, "rollback-further", true)?])
+}

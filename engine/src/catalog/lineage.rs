@@ -1,0 +1,237 @@
+//! Where each sandbox and checkpoint comes from, and the processor time that it and its family have used.
+//!
+//! All of it is kept in RAM, and what has changed goes to disk with the catalog's next write, so a checkpoint
+//! has its place from the moment it is sealed. Nodes that a crash leaves without an owner are dropped at the next start.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use rusqlite::{Connection, Result, Row, params};
+
+#[derive(Default)]
+pub(crate) struct Lineage {
+    nodes: HashMap<String, Node>,
+    budgets: HashMap<String, Budget>,
+    /// Ids of nodes and budgets that differ from their rows.
+    changed: HashSet<String>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Place {
+    pub origin: Option<String>,
+    /// What a sandbox's next checkpoint or fork descends from, if not from the sandbox itself.
+    pub head: Option<String>,
+    pub cpu: Duration,
+    /// The sandbox that the budget was given to, which may be gone.
+    budget: Option<String>,
+}
+
+#[derive(Default)]
+struct Node {
+    place: Place,
+    /// The nodes that have this one as their origin or head.
+    dependants: HashSet<String>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Budget {
+    pub limit: Duration,
+    pub spent: Duration,
+    members: usize,
+}
+
+impl Budget {
+    pub fn is_spent(&self) -> bool {
+        self.spent >= self.limit
+    }
+}
+
+fn micros(time: Duration) -> i64 {
+    time.as_micros().try_into().unwrap_or(i64::MAX)
+}
+
+fn duration(row: &Row<'_>, column: &str) -> Result<Duration> {
+    row.get(column).map(i64::cast_unsigned).map(Duration::from_micros)
+}
+
+impl Lineage {
+    pub fn place(&self, id: &str) -> Place {
+        self.nodes.get(id).map(|node| node.place.clone()).unwrap_or_default()
+    }
+
+    pub fn budget(&self, id: &str) -> Option<Budget> {
+        self.budgets.get(self.nodes.get(id)?.place.budget.as_ref()?).copied()
+    }
+
+    /// `id` and all that descends from it, each before its descendants.
+    pub fn subtree(&self, id: &str) -> Vec<String> {
+        let (mut all, mut next) = (vec![id.to_owned()], 0);
+        while let Some(id) = all.get(next).cloned() {
+            let dependants = self.nodes.get(&id).into_iter().flat_map(|node| &node.dependants);
+            all.extend(
+                dependants.filter(|other| self.nodes[*other].place.origin.as_ref() == Some(&id)).cloned(),
+            );
+            next += 1;
+        }
+        all
+    }
+
+    /// `id`, its head, and the ancestors of both.
+    pub fn path(&self, id: &str) -> HashSet<String> {
+        let upwards = |start| std::iter::successors(start, |id: &String| self.place(id).origin);
+        upwards(Some(id.to_owned())).chain(upwards(self.place(id).head)).collect()
+    }
+
+    /// Adds a fork or a checkpoint of `source`, or else a root.
+    pub fn add(&mut self, id: &str, source: Option<&str>) {
+        let source = source.and_then(|source| self.nodes.get_key_value(source));
+        let origin = source.map(|(source, node)| node.place.head.as_ref().unwrap_or(source).clone());
+        let budget = source.and_then(|(_, node)| node.place.budget.clone());
+        self.nodes.insert(id.to_owned(), Node::default());
+        self.edit(id, |place| (place.origin, place.budget) = (origin, budget));
+    }
+
+    pub fn move_head(&mut self, sandbox: &str, checkpoint: &str) {
+        let head = self.nodes.contains_key(checkpoint).then(|| checkpoint.to_owned());
+        self.edit(sandbox, |place| place.head = head);
+    }
+
+    /// What descended from it moves up to its origin.
+    pub fn remove(&mut self, id: &str) {
+        let Some(Node { place: Place { origin, .. }, dependants }) = self.nodes.get(id) else { return };
+        let (origin, dependants) = (origin.clone(), dependants.clone());
+        for other in dependants {
+            self.edit(&other, |place| {
+                for link in [&mut place.origin, &mut place.head] {
+                    if link.as_deref() == Some(id) {
+                        *link = origin.clone().filter(|origin| *origin != other);
+                    }
+                }
+            });
+        }
+        self.edit(id, |place| *place = Place::default());
+        self.nodes.remove(id);
+    }
+
+    pub fn charge(&mut self, sandbox: &str, time: Duration) {
+        let Some(Node { place, .. }) = self.nodes.get_mut(sandbox).filter(|_| !time.is_zero()) else {
+            return;
+        };
+        place.cpu += time;
+        if let Some(budget) = place.budget.as_ref().and_then(|id| self.budgets.get_mut(id)) {
+            budget.spent += time;
+        }
+        self.changed.extend(place.budget.clone().into_iter().chain([sandbox.to_owned()]));
+    }
+
+    /// Changes or lifts the budget that covers `id`, or else gives it and its descendants one. Fails with a
+    /// descendant that has a budget of its own.
+    pub fn limit(&mut self, id: &str, limit: Option<Duration>) -> Result<(), String> {
+        match (self.place(id).budget, limit) {
+            (None, None) => {}
+            (Some(budget), Some(limit)) => {
+                self.budgets.entry(budget.clone()).or_default().limit = limit;
+                self.changed.insert(budget);
+            }
+            (Some(budget), None) => {
+                let covered =
+                    self.nodes.iter().filter(|(_, node)| node.place.budget.as_ref() == Some(&budget));
+                for member in Vec::from_iter(covered.map(|(id, _)| id.clone())) {
+                    self.edit(&member, |place| place.budget = None);
+                }
+            }
+            (None, Some(limit)) => {
+                let family = self.subtree(id);
+                if let Some(other) = family.iter().find(|member| self.budget(member).is_some()) {
+                    return Err(other.clone());
+                }
+                for member in &family {
+                    self.edit(member, |place| place.budget = Some(id.to_owned()));
+                }
+                self.budgets.entry(id.to_owned()).and_modify(|budget| budget.limit = limit);
+            }
+        }
+        Ok(())
+    }
+
+    /// Every change to a node's links goes through here, which keeps their other ends in step.
+    fn edit(&mut self, id: &str, change: impl FnOnce(&mut Place)) {
+        let Some(node) = self.nodes.get_mut(id) else { return };
+        let old = node.place.clone();
+        change(&mut node.place);
+        let new = node.place.clone();
+        self.link(id, &old, &new);
+        self.changed.extend([Some(id.to_owned()), old.budget, new.budget].into_iter().flatten());
+    }
+
+    fn link(&mut self, id: &str, old: &Place, new: &Place) {
+        for target in old.origin.iter().chain(&old.head) {
+            self.nodes.get_mut(target).map(|node| node.dependants.remove(id));
+        }
+        for target in new.origin.iter().chain(&new.head) {
+            self.nodes.get_mut(target).map(|node| node.dependants.insert(id.to_owned()));
+        }
+        if let Some(budget) = &new.budget {
+            self.budgets.entry(budget.clone()).or_default().members += 1;
+        }
+        if let Some(id) = &old.budget
+            && self.budgets.get_mut(id).is_some_and(|budget| (budget.members -= 1, budget.members).1 == 0)
+        {
+            self.budgets.remove(id);
+        }
+    }
+
+    pub(super) fn load(connection: &Connection) -> Result<Self> {
+        let mut lineage = Self::default();
+        let budget = |row: &Row<'_>| {
+            let budget =
+                Budget { limit: duration(row, "cpu_limit")?, spent: duration(row, "cpu_spent")?, members: 0 };
+            Ok((row.get("id")?, budget))
+        };
+        lineage.budgets =
+            connection.prepare("SELECT * FROM budgets")?.query_map([], budget)?.collect::<Result<_>>()?;
+        let place = |row: &Row<'_>| {
+            let (origin, head, budget) = (row.get("origin")?, row.get("head")?, row.get("budget")?);
+            Ok((row.get("id")?, Place { origin, head, budget, cpu: duration(row, "cpu")? }))
+        };
+        let places: Vec<(String, Place)> =
+            connection.prepare("SELECT * FROM lineage")?.query_map([], place)?.collect::<Result<_>>()?;
+        let node =
+            |(id, place): &(String, Place)| (id.clone(), Node { place: place.clone(), ..Node::default() });
+        lineage.nodes = places.iter().map(node).collect();
+        places.iter().for_each(|(id, place)| lineage.link(id, &Place::default(), place));
+
+        let mut owners =
+            connection.prepare("SELECT id FROM sandboxes UNION ALL SELECT checkpoint FROM kept")?;
+        let owners: HashSet<String> = owners.query_map([], |row| row.get(0))?.collect::<Result<_>>()?;
+        places.iter().filter(|(id, _)| !owners.contains(id)).for_each(|(id, _)| lineage.remove(id));
+        Ok(lineage)
+    }
+
+    /// Writes what has changed, and returns that for [`Self::unsave`] in case the transaction fails.
+    pub(super) fn save(&mut self, connection: &Connection) -> Result<HashSet<String>> {
+        let run = |statement, values: &[&dyn rusqlite::ToSql]| {
+            connection.prepare_cached(statement)?.execute(values)
+        };
+        for id in &self.changed {
+            match self.nodes.get(id).map(|node| &node.place) {
+                Some(Place { origin, head, cpu, budget }) => run(
+                    "REPLACE INTO lineage VALUES (?, ?, ?, ?, ?)",
+                    params![id, origin, head, micros(*cpu), budget],
+                ),
+                None => run("DELETE FROM lineage WHERE id = ?", params![id]),
+            }?;
+            match self.budgets.get(id) {
+                Some(Budget { limit, spent, .. }) => {
+                    run("REPLACE INTO budgets VALUES (?, ?, ?)", params![id, micros(*limit), micros(*spent)])
+                }
+                None => run("DELETE FROM budgets WHERE id = ?", params![id]),
+            }?;
+        }
+        Ok(std::mem::take(&mut self.changed))
+    }
+
+    pub(super) fn unsave(&mut self, ids: HashSet<String>) {
+        self.changed.extend(ids);
+    }
+}

@@ -1,0 +1,174 @@
+//! How the files and processes of two machine states differ.
+
+use std::collections::{BTreeSet, HashSet};
+use std::io::{self, Read};
+use std::time::{Duration, UNIX_EPOCH};
+
+use forkling_protocol::{Process, Surveyed};
+use rustix::fs::FileType;
+use serde::{Deserialize, Serialize};
+
+use super::view::View;
+use crate::fork::in_parallel;
+use crate::{Engine, Error, Result};
+
+const MAX_TEXT: u64 = 1 << 20;
+const MAX_PATCHES: usize = 16 << 20;
+/// After this, a patch is still right but no longer the shortest.
+const PATCH_TIME: Duration = Duration::from_secs(2);
+/// A file's times are coarse, so one that changed this close before a seal may have changed again unseen.
+const CLOCK_GRAIN: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct DiffOptions {
+    /// Absolute paths. By default the whole disk.
+    pub paths: Vec<String>,
+    pub patches: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Diff {
+    /// In the order of their paths.
+    pub files: Vec<FileChange>,
+    pub started: Vec<ProcessInfo>,
+    pub ended: Vec<ProcessInfo>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct FileChange {
+    /// `\` and each byte that is not UTF-8 are written as `\xNN`.
+    pub path: String,
+    pub change: ChangeKind,
+    /// Whether it is a folder, on the second side if it is there.
+    pub folder: bool,
+    /// A unified diff, if that was asked for and the contents are text of up to 1 MiB and differ.
+    pub patch: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ChangeKind {
+    Added,
+    /// Its contents, type, permissions or owner. Times do not count.
+    Changed,
+    Removed,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ProcessInfo {
+    pub pid: u32,
+    pub user: String,
+    pub command: String,
+}
+
+impl DiffOptions {
+    pub(super) fn roots(&self) -> Result<Vec<String>> {
+        if let Some(path) = self.paths.iter().find(|path| !path.starts_with('/')) {
+            return Err(Error::invalid(format!("{path:?} is not an absolute path")));
+        }
+        let tidy =
+            |path: &String| std::path::PathBuf::from_iter(std::path::Path::new(path)).display().to_string();
+        Ok(if self.paths.is_empty() { vec!["/".to_owned()] } else { self.paths.iter().map(tidy).collect() })
+    }
+}
+
+impl Engine {
+    /// What it takes to get from one sandbox or checkpoint to another. Neither is changed or woken.
+    pub fn diff(&self, from: &str, to: &str, options: &DiffOptions) -> Result<Diff> {
+        let (core, roots) = (&self.0, options.roots()?);
+        let sides = [(from, core.find_either(from)?), (to, core.find_either(to)?)];
+        let view = |(name, side): &(&str, _)| {
+            View::of(core, side, &roots)
+                .map_err(|error| error.during(format_args!("cannot look into {name}")))
+        };
+        let views = in_parallel(&sides, || (), view).into_iter().collect::<Result<Vec<_>>>()?;
+        // Or a slip of the keyboard would pass for no change.
+        if let Some(root) = roots.iter().find(|root| views.iter().all(|view| !view.files.contains_key(*root)))
+        {
+            return Err(Error::invalid(format!("{root} is on the disk of neither {from} nor {to}")));
+        }
+        compare(&views[0], &views[1], options.patches)
+    }
+}
+
+fn kind(file: &Surveyed) -> FileType {
+    FileType::from_raw_mode(file.mode)
+}
+
+pub(super) fn compare(old: &View, new: &View, patches: bool) -> Result<Diff> {
+    let (mut files, mut room) = (Vec::new(), if patches { MAX_PATCHES } else { 0 });
+    for path in old.files.keys().chain(new.files.keys()).collect::<BTreeSet<_>>() {
+        let failed = |error| Error::failed(format!("cannot compare {path:?}: {error}"));
+        let (change, file) = match (old.files.get(path), new.files.get(path)) {
+            (None, Some(file)) => (ChangeKind::Added, file),
+            (Some(file), None) => (ChangeKind::Removed, file),
+            (Some(_), Some(file)) if differs(old, new, path).map_err(failed)? => (ChangeKind::Changed, file),
+            _ => continue,
+        };
+        let patch = if room > 0 { patch(old, new, path).map_err(failed)? } else { None };
+        room = room.saturating_sub(patch.as_ref().map_or(0, String::len));
+        files.push(FileChange {
+            path: path.clone(),
+            change,
+            folder: kind(file) == FileType::Directory,
+            patch,
+        });
+    }
+    Ok(Diff { files, started: only_in(new, old), ended: only_in(old, new) })
+}
+
+fn differs(old: &View, new: &View, path: &str) -> io::Result<bool> {
+    let (a, b) = (&old.files[path], &new.files[path]);
+    let is_file = kind(a) == FileType::RegularFile;
+    if (a.mode, a.owner, &a.target) != (b.mode, b.owner, &b.target) || is_file && a.size != b.size {
+        return Ok(true);
+    }
+    let changed = UNIX_EPOCH + Duration::from_nanos(a.changed.try_into().unwrap_or(0));
+    let is_settled = changed + CLOCK_GRAIN < old.sealed_at.min(new.sealed_at);
+    if !is_file || a.size == 0 || is_settled && (a.inode, a.changed) == (b.inode, b.changed) {
+        return Ok(false);
+    }
+    let digest = |view: &View| {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update_reader(view.read(path).map_err(io::Error::other)?.take(a.size))?;
+        io::Result::Ok(hasher.finalize())
+    };
+    Ok(digest(old)? != digest(new)?)
+}
+
+fn patch(old: &View, new: &View, path: &str) -> io::Result<Option<String>> {
+    let mut sides = Vec::new();
+    for (view, prefix) in [(old, "a"), (new, "b")] {
+        let mut bytes = Vec::new();
+        let name = match view.files.get(path) {
+            None => "/dev/null".to_owned(),
+            Some(file) if kind(file) == FileType::RegularFile && file.size <= MAX_TEXT => {
+                view.read(path).map_err(io::Error::other)?.take(MAX_TEXT).read_to_end(&mut bytes)?;
+                format!("{prefix}{}", path.replace('\n', r"\x0a"))
+            }
+            Some(_) => return Ok(None),
+        };
+        let Some(text) = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0')) else {
+            return Ok(None);
+        };
+        sides.push((name, text));
+    }
+    let diff = similar::TextDiff::configure().timeout(PATCH_TIME).diff_lines(&sides[0].1, &sides[1].1);
+    Ok(Some(diff.unified_diff().header(&sides[0].0, &sides[1].0).to_string())
+        .filter(|patch| !patch.is_empty()))
+}
+
+/// Two forks give out the same pids, so those alone do not tell.
+fn only_in(view: &View, other: &View) -> Vec<ProcessInfo> {
+    let identity = |process: &Process| (process.pid, process.started_ms, process.command.clone());
+    let is_alive = |process: &&Process| process.state != "Z" && process.pid != 1;
+    let known: HashSet<_> = other.processes.iter().filter(is_alive).map(identity).collect();
+    let own = view.processes.iter().filter(is_alive).filter(|process| !known.contains(&identity(process)));
+    own.cloned().map(|Process { pid, user, command, .. }| ProcessInfo { pid, user, command }).collect()
+}

@@ -1,0 +1,127 @@
+//! A hidden copy of a sandbox or checkpoint, with no network and its processes held, whose files can be read.
+
+use std::collections::BTreeMap;
+use std::io::{BufReader, Read};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use forkling_protocol::stream::DataReader;
+use forkling_protocol::{Process, Reply, Request, SurveyRequest, Surveyed, client};
+use forkling_snapshot::Checkpoint;
+
+use crate::catalog::Record;
+use crate::engine::{Core, Named};
+use crate::guest::{BOOT_TIME, Guest};
+use crate::room::PER_START;
+use crate::sandbox::Status;
+use crate::{Error, Result, Settings, Shape, State, Traffic};
+
+/// What one side's lists may take of the daemon's memory. That is about a million files.
+const MAX_LISTED: usize = 256 << 20;
+const PER_ENTRY: usize = 160;
+
+pub(super) struct View {
+    guest: Arc<Guest>,
+    pub sealed_at: SystemTime,
+    pub processes: Vec<Process>,
+    pub files: BTreeMap<String, Surveyed>,
+}
+
+/// A guest can talk for ever, or one byte at a time.
+struct Timed(UnixStream, Instant);
+
+impl Read for Timed {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        let left = self.1.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1));
+        self.0.set_read_timeout(Some(left))?;
+        if Instant::now() >= self.1 { Err(std::io::ErrorKind::TimedOut.into()) } else { self.0.read(buffer) }
+    }
+}
+
+fn ask(guest: &Guest, request: Request) -> Result<impl Read + use<>> {
+    let mut stream = guest.agent(None)?;
+    client::send(&mut stream, request)?;
+    Ok(BufReader::with_capacity(64 << 10, Timed(stream, Instant::now() + BOOT_TIME)))
+}
+
+/// Hands each reply before `Done` to `keep`, which says how many bytes of text it kept.
+fn gather(guest: &Guest, request: Request, mut keep: impl FnMut(Reply) -> Option<usize>) -> Result<()> {
+    let (mut stream, mut kept) = (ask(guest, request)?, 0);
+    while kept < MAX_LISTED {
+        match client::receive(&mut stream, |_| {})? {
+            Reply::Done => return Ok(()),
+            reply => kept += PER_ENTRY + keep(reply).ok_or(forkling_protocol::Error::Unexpected)?,
+        }
+    }
+    Err(Error::invalid("it has too many files; name the paths to compare"))
+}
+
+impl Core {
+    /// The state that a sandbox or checkpoint has now. A running sandbox stands still only as it does for a fork.
+    fn state_of(&self, source: &Named) -> Result<(Arc<Checkpoint>, Shape, SystemTime)> {
+        let sandbox = match source {
+            Named::Sandbox(sandbox) => sandbox,
+            Named::Checkpoint(entry) => {
+                let kept = &entry.kept;
+                let checkpoint = self.with_durable(entry, || Ok(self.store.load(kept.checkpoint.id)?))?;
+                return Ok((checkpoint, kept.shape, kept.checkpoint.sealed_at));
+            }
+        };
+        let turn = self.turn(sandbox)?;
+        let Status { record, guest } = turn.status();
+        match guest {
+            Some(guest) => {
+                let sealed =
+                    guest.seal(&self.store, &mut guest.worker.stop_briefly()?, Some(&record.id), false)?;
+                Ok((sealed, record.shape, SystemTime::now()))
+            }
+            None if record.state == State::Paused => {
+                Ok((self.store.load(record.checkpoint.id)?, record.shape, record.checkpoint.sealed_at))
+            }
+            None => Err(record.refusal()),
+        }
+    }
+}
+
+impl View {
+    pub fn of(core: &Core, source: &Named, paths: &[String]) -> Result<Self> {
+        let open = core.while_open()?;
+        core.check_memory(PER_START)?;
+        let (checkpoint, shape, sealed_at) = core.state_of(source)?;
+        let mut settings = Settings::default();
+        settings.traffic.deny_out.push(Traffic::EVERYWHERE.to_owned());
+        let (hold, mut early) = (|| Request::Survey(SurveyRequest::Hold), None);
+        // Asked for while the guest starts, so that its processes hardly run. One that has yet to boot refuses.
+        let guest =
+            Guest::start(core, &checkpoint, &Record::hidden(&checkpoint, shape, settings), |guest| {
+                early = ask(guest, hold()).ok();
+                guest
+                    .has_agent
+                    .then_some(())
+                    .ok_or_else(|| Error::invalid("a probe guest has no files or processes"))
+            })?;
+        drop(open);
+        gather(&guest, hold(), |_| None)?;
+
+        let (mut processes, mut files) = (Vec::new(), BTreeMap::new());
+        gather(&guest, Request::Processes, |reply| {
+            let Reply::Process(process) = reply else { return None };
+            Some(
+                (process.command.len() + process.user.len() + process.state.len(), processes.push(process)).0,
+            )
+        })?;
+        gather(&guest, Request::Survey(SurveyRequest::Files { paths: paths.to_vec() }), |reply| {
+            let Reply::Surveyed(mut file) = reply else { return None };
+            let text = file.path.len() + file.target.as_ref().map_or(0, String::len);
+            files.insert(std::mem::take(&mut file.path), file);
+            Some(text)
+        })?;
+        Ok(Self { guest, sealed_at, processes, files })
+    }
+
+    pub fn read(&self, path: &str) -> Result<impl Read> {
+        let stream = ask(&self.guest, Request::Survey(SurveyRequest::Read { path: path.to_owned() }))?;
+        Ok(DataReader::new(stream, drop))
+    }
+}

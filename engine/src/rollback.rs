@@ -1,0 +1,70 @@
+//! Takes a sandbox to a checkpoint, under its own id.
+
+use std::sync::Arc;
+
+use crate::catalog::{Record, Survives};
+use crate::checkpoint::KeptCheckpoint;
+use crate::engine::Core;
+use crate::guest::Guest;
+use crate::room::PER_START;
+use crate::sandbox::{Sandbox, Status};
+use crate::{Engine, Error, Result, SandboxInfo, State};
+
+impl Engine {
+    /// Replaces a sandbox's state, whatever it is, with that of any checkpoint of the same template and shape, and
+    /// runs it. It keeps its id, name and settings, and every checkpoint stays. If this fails, nothing has changed.
+    pub fn rollback(&self, sandbox: &str, checkpoint: &str) -> Result<SandboxInfo> {
+        let core = &self.0;
+        let (sandbox, entry) = (core.find(sandbox)?, core.find_checkpoint(checkpoint)?);
+        let (_open, _operation) = (core.while_open()?, tracing::debug_span!("rollback"));
+        core.with_durable(&entry, || core.rollback(&sandbox, &entry)).map_err(|error| {
+            error.during(format_args!("cannot roll sandbox {} back", sandbox.status().record.label()))
+        })
+    }
+}
+
+impl Core {
+    fn rollback(&self, sandbox: &Arc<Sandbox>, entry: &KeptCheckpoint) -> Result<SandboxInfo> {
+        let mut turn = self.turn(sandbox)?;
+        let (Status { record: before, guest: old }, kept) = (turn.status(), &entry.kept);
+        if (&kept.template, kept.shape) != (&before.template, before.shape) {
+            return Err(Error::invalid(format!(
+                "it is from {} with {}, and checkpoint {} from {} with {}; fork the checkpoint instead",
+                before.template,
+                before.shape,
+                entry.label(),
+                kept.template,
+                kept.shape
+            )));
+        }
+        self.check_budget(before.id.as_str())?;
+        self.check_memory(PER_START)?;
+        let record =
+            Record { state: State::Running, reason: None, checkpoint: kept.checkpoint, ..before.clone() };
+        let checkpoint = self.store.load(kept.checkpoint.id)?;
+        let guest = Guest::start(self, &checkpoint, &record, |guest| {
+            *sandbox.latest_guest.lock() = Arc::downgrade(guest);
+            Ok(())
+        })?;
+
+        // Nobody hears from the new guest before this. Going back to what it would fall back to anyway promises nothing new.
+        let is_news = before.state != State::Running || before.checkpoint.id != kept.checkpoint.id;
+        let console = old.as_ref().map(|old| old.console.tail());
+        self.catalog
+            .write(if is_news { Survives::PowerCut } else { Survives::Crash }, |change| {
+                change.update_sandbox(&record, console.as_deref())
+            })
+            .inspect_err(|_| drop(self.record(&before, None)))?;
+        self.catalog.lineage().move_head(record.id.as_str(), &kept.checkpoint.id.to_string());
+        turn.supersede_checkpoints();
+        self.install(&turn, record.clone(), guest);
+        if let Some(old) = old {
+            old.worker.kill();
+            self.charge(&record.id, &old);
+        }
+        self.hot.used(&checkpoint);
+        self.refill.request();
+        self.collect.request();
+        Ok(record.info())
+    }
+}

@@ -1,0 +1,178 @@
+//! The tools that talk to a guest's agent.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use forkling_protocol::client::{self, Event, Output};
+use forkling_protocol::frame::Kind;
+use forkling_protocol::stream::{DataReader, DataWriter, read_frame};
+use forkling_protocol::{Command, Error, Eval, FileOperation, MAX_RESULT, Notebook, Reply, Request};
+use rmcp::model::{CallToolResult, ContentBlock};
+use serde::Deserialize;
+
+use super::arguments::{Evaluate, File, Run, WriteFile};
+use super::{MAX_TEXT, said, text};
+use crate::session::Session;
+
+const TIMEOUT_SECONDS: u32 = 300;
+/// For interrupted code to end.
+const GRACE: Duration = Duration::from_secs(30);
+const MAX_IMAGE: u64 = 8 << 20;
+const MAX_RESULTS: usize = 20;
+
+/// The formats of a result that a model can use.
+#[derive(Deserialize)]
+struct Shown {
+    text: Option<String>,
+    png: Option<String>,
+    jpeg: Option<String>,
+}
+
+fn outcome(output: Output, more: Vec<ContentBlock>, has_failed: bool) -> CallToolResult {
+    let [stdout, stderr] = output.text();
+    let streams = [stdout, if stderr.is_empty() { stderr } else { format!("[standard error]\n{stderr}") }];
+    let content =
+        streams.into_iter().filter(|stream| !stream.is_empty()).map(ContentBlock::text).chain(more).collect();
+    if has_failed { CallToolResult::error(content) } else { CallToolResult::success(content) }
+}
+
+pub fn run(
+    session: &Session,
+    Run { sandbox, command, workdir, timeout_seconds }: Run,
+) -> Result<CallToolResult> {
+    let (argv, seconds) =
+        (vec!["/bin/sh".into(), "-c".into(), command], timeout_seconds.unwrap_or(TIMEOUT_SECONDS));
+    let command =
+        Command { argv, cwd: workdir, timeout_ms: Some(u64::from(seconds) * 1000), ..Command::default() };
+    let mut output = Output::new(MAX_TEXT);
+    let exit = session
+        .with_agent(&sandbox, |connect| Ok(client::run(connect()?, command, |event| output.add(event))?))?;
+    let code = exit.shell_code().ok_or(Error::Unexpected)?;
+    let ending =
+        if exit.timed_out { format!("[killed after {seconds} s]") } else { format!("[exit code {code}]") };
+    Ok(outcome(output, vec![text(ending)], code != 0))
+}
+
+pub fn evaluate(
+    session: &Session,
+    Evaluate { sandbox, code, timeout_seconds }: Evaluate,
+) -> Result<CallToolResult> {
+    let (id, limit) = (Some(RandomState::new().hash_one(&code)), timeout_seconds.unwrap_or(TIMEOUT_SECONDS));
+    session.with_agent(&sandbox, |connect| {
+        let mut stream = connect()?;
+        client::send(
+            &mut stream,
+            Request::Eval(Eval { code, id, context: None, notebook: Some(Notebook::default()) }),
+        )?;
+        let (ended, ending) = mpsc::channel::<()>();
+        thread::scope(|scope| {
+            let stream = &stream;
+            scope.spawn(move || {
+                let outlasts = |time| ending.recv_timeout(time) == Err(RecvTimeoutError::Timeout);
+                if outlasts(Duration::from_secs(limit.into())) {
+                    let _ = connect()
+                        .map(|other| client::perform(other, Request::Interrupt { context: None, id }));
+                    outlasts(GRACE).then(|| stream.shutdown(std::net::Shutdown::Both));
+                }
+            });
+            (follow_cell(stream), drop(ended)).0
+        })
+    })
+}
+
+fn follow_cell(mut stream: &TcpStream) -> Result<CallToolResult> {
+    let (mut output, mut results, mut pending, mut left_out) =
+        (Output::new(MAX_TEXT), Vec::new(), Vec::new(), 0);
+    loop {
+        let frame = read_frame(&mut stream)?;
+        match frame.kind {
+            Kind::STDOUT => output.add(Event::Stdout(&frame.payload)),
+            Kind::STDERR => output.add(Event::Stderr(&frame.payload)),
+            Kind::DATA if pending.len() + frame.payload.len() > MAX_RESULT => bail!("a result is too large"),
+            Kind::DATA => pending.extend(frame.payload),
+            Kind::END => match serde_json::from_slice(&std::mem::take(&mut pending))? {
+                Shown { .. } if results.len() >= MAX_RESULTS => left_out += 1,
+                Shown { png: Some(image), .. } => results.push(ContentBlock::image(image, "image/png")),
+                Shown { jpeg: Some(image), .. } => results.push(ContentBlock::image(image, "image/jpeg")),
+                Shown { text: words, .. } => results.extend(words.map(text)),
+            },
+            Kind::MESSAGE => match frame.message()? {
+                Reply::Failed(failure) => return Err(failure.into()),
+                Reply::Evaluated(evaluation) => {
+                    let has_failed = evaluation.error.is_some();
+                    results
+                        .extend((left_out > 0).then(|| text(format!("[{left_out} more results left out]"))));
+                    results.extend(evaluation.error.map(|error| text(error.traceback)));
+                    return Ok(outcome(output, results, has_failed));
+                }
+                _ => {}
+            },
+            _ => {}
+        }
+    }
+}
+
+fn open(session: &Session, File { sandbox, path }: File, operation: FileOperation) -> Result<TcpStream> {
+    let mut stream = session.client_for(&sandbox)?.connect(&sandbox)?;
+    client::send(&mut stream, Request::File { path, user: None, operation })?;
+    Ok(stream)
+}
+
+pub fn read_file(session: &Session, file: File) -> Result<CallToolResult> {
+    let mut bytes = Vec::new();
+    DataReader::new(open(session, file, FileOperation::Read)?, drop)
+        .take(MAX_IMAGE + 1)
+        .read_to_end(&mut bytes)?;
+    ensure!(
+        bytes.len() as u64 <= MAX_IMAGE,
+        "the file has over {} MiB; read a part of it with `run`",
+        MAX_IMAGE >> 20
+    );
+    let content = match &bytes[..] {
+        [0x89, b'P', b'N', b'G', ..] => ContentBlock::image(BASE64_STANDARD.encode(bytes), "image/png"),
+        [0xff, 0xd8, 0xff, ..] => ContentBlock::image(BASE64_STANDARD.encode(bytes), "image/jpeg"),
+        _ => text(
+            String::from_utf8(bytes)
+                .context("the file is neither UTF-8 text nor an image; look at it with `run`")?,
+        ),
+    };
+    Ok(CallToolResult::success(vec![content]))
+}
+
+pub fn write_file(
+    session: &Session,
+    WriteFile { sandbox, path, content }: WriteFile,
+) -> Result<CallToolResult> {
+    if let Some((folder, _)) = path.rsplit_once('/').filter(|(folder, _)| !folder.is_empty()) {
+        let folder = File { sandbox: sandbox.clone(), path: folder.to_owned() };
+        client::receive(&mut open(session, folder, FileOperation::MakeDir)?, |_| {})?;
+    }
+    let mut stream = open(session, File { sandbox, path }, FileOperation::Write { mode: None })?;
+    let mut data = DataWriter::new(&stream);
+    data.write_all(content.as_bytes())?;
+    data.finish()?;
+    client::receive(&mut stream, |_| {})?;
+    Ok(said(format!("wrote {} bytes", content.len())))
+}
+
+pub fn list_files(session: &Session, folder: File) -> Result<CallToolResult> {
+    let (mut stream, mut lines, mut length) = (open(session, folder, FileOperation::List)?, Vec::new(), 0);
+    while let Reply::Entry(entry) = client::receive(&mut stream, |_| {})? {
+        let line = match (entry.link_target, rustix::fs::FileType::from_raw_mode(entry.mode)) {
+            (Some(target), _) => format!("{} -> {target}", entry.name),
+            (None, rustix::fs::FileType::Directory) => format!("{}/", entry.name),
+            (None, _) => format!("{} ({} bytes)", entry.name, entry.size),
+        };
+        length += line.len() + 1;
+        ensure!(length <= MAX_TEXT, "the folder has too many entries; list a part of it with `run`");
+        lines.push(line);
+    }
+    lines.sort();
+    Ok(said(if lines.is_empty() { "the folder is empty".to_owned() } else { lines.join("\n") }))
+}

@@ -1,0 +1,84 @@
+//! `tree`.
+
+use std::collections::HashMap;
+use std::time::SystemTime;
+
+use anyhow::Result;
+use forkling_engine::{HolderKind, TreeNode, format_size};
+
+use crate::listing::table;
+use crate::session::Session;
+use crate::{print, print_json};
+
+pub fn tree(session: &Session, root: Option<&str>, json: bool) -> Result<u8> {
+    let nodes = match root {
+        Some(root) => session.client_for(root)?.tree(Some(root))?,
+        None if session.home.is_in_use() => session.client()?.tree(None)?,
+        None => Vec::new(),
+    };
+    if json { print_json(&nodes) } else { print(draw(&nodes)).map(|()| 0) }
+}
+
+/// A node's largest family goes on straight below it and the others branch off, so depth costs no width.
+pub fn draw(nodes: &[TreeNode]) -> String {
+    let places: HashMap<_, _> =
+        nodes.iter().enumerate().map(|(place, node)| (node.id.as_str(), place)).collect();
+    let place_of = |id: &Option<String>| places.get(id.as_deref()?).copied();
+    let (mut children, mut order) = (vec![Vec::new(); nodes.len()], Vec::new());
+    for (place, node) in nodes.iter().enumerate() {
+        place_of(&node.origin).map_or(&mut order, |origin| &mut children[origin]).push(place);
+    }
+    let mut waiting: Vec<_> = order.iter().rev().map(|root| (*root, String::new(), String::new())).collect();
+    let (mut next, mut sizes) = (0, vec![1; nodes.len()]);
+    while let Some(&place) = order.get(next) {
+        order.extend(&children[place]);
+        next += 1;
+    }
+    for &place in order.iter().rev() {
+        place_of(&nodes[place].origin).inspect(|origin| sizes[*origin] += sizes[place]);
+    }
+
+    let mut rows = vec![["NODE", "NAME", "STATE", "AGE", "ADDED", "OWN", "AT"].map(str::to_owned)];
+    while let Some((place, lead, indent)) = waiting.pop() {
+        let node = &nodes[place];
+        if rows.len() > 1 && place_of(&node.origin).is_none() {
+            rows.push(Default::default());
+        }
+        let mark = if node.kind == HolderKind::Sandbox { '●' } else { '○' };
+        let head = node.head.as_ref().map(|id| {
+            place_of(&node.head).and_then(|head| nodes[head].name.clone()).unwrap_or_else(|| short(id))
+        });
+        let [name, head] = [node.name.clone(), head].map(|cell| cell.unwrap_or_else(|| "-".into()));
+        let [added, own] = [node.added_bytes, node.own_bytes].map(format_size);
+        rows.push([
+            format!("{lead}{mark} {}", short(&node.id)),
+            name,
+            node.state.clone(),
+            age(&node.created_at),
+            added,
+            own,
+            head,
+        ]);
+
+        let trunk = children[place].iter().copied().max_by_key(|child| sizes[*child]);
+        waiting.extend(trunk.map(|trunk| (trunk, indent.clone(), indent.clone())));
+        let branches = children[place].iter().rev().filter(|child| Some(**child) != trunk);
+        waiting.extend(branches.map(|child| (*child, format!("{indent}├─"), format!("{indent}│ "))));
+    }
+    table(&rows)
+}
+
+fn short(id: &str) -> String {
+    id.chars().take(12).collect()
+}
+
+fn age(time: &str) -> String {
+    let since =
+        humantime::parse_rfc3339(time).ok().and_then(|time| SystemTime::now().duration_since(time).ok());
+    match since.unwrap_or_default().as_secs() {
+        seconds @ ..120 => format!("{seconds}s"),
+        seconds @ ..7200 => format!("{}m", seconds / 60),
+        seconds @ ..172_800 => format!("{}h", seconds / 3600),
+        seconds => format!("{}d", seconds / 86_400),
+    }
+}

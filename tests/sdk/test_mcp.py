@@ -1,0 +1,59 @@
+"""`forkling mcp`, through the official Python client."""
+
+import base64
+import os
+
+from mcp import Client, StdioServerParameters
+
+SERVER = StdioServerParameters(command=os.environ["FORKLING_PROGRAM"], args=["mcp"], env=dict(os.environ))
+
+
+async def test_a_model_can_run_plot_branch_compare_and_go_back():
+    async with Client(SERVER) as client:
+
+        async def call(tool, fails=False, **arguments):
+            result = await client.call_tool(tool, arguments)
+            assert bool(result.is_error) == fails, result
+            return [
+                part.text if part.type == "text" else base64.b64decode(part.data) for part in result.content
+            ]
+
+        tools = {tool.name: tool for tool in (await client.list_tools()).tools}
+        assert len(tools) == 12 and all(tool.description for tool in tools.values())
+        assert tools["run"].input_schema["required"] == ["sandbox", "command"]
+
+        [sandbox] = await call("create", name="model")
+        at = {"sandbox": "model"}
+        await call("write_file", **at, path="/work/deep/a.txt", content="één\n")
+        code = "x = 41; print('said'); import matplotlib.pyplot as p; p.plot([1]); p.savefig('/work/p.png')"
+        said, plot = await call("evaluate", **at, code=code)
+        assert said == "said\n" and plot.startswith(b"\x89PNG")
+        assert (await call("read_file", **at, path="/work/p.png"))[0].startswith(b"\x89PNG")
+        assert (await call("list_files", **at, path="/work/deep")) == ["a.txt (6 bytes)"]
+
+        await call("checkpoint", **at, name="calm")
+        [fork] = await call("fork", source="calm")
+        ran = await call(
+            "run",
+            fails=True,
+            sandbox=fork,
+            command="echo two >> a.txt; echo no >&2; exit 3",
+            workdir="/work/deep",
+        )
+        assert ran == ["[standard error]\nno\n", "[exit code 3]"]
+        [diff] = await call("diff", **{"from": "calm"}, to=fork, paths=["/work"], patches=True)
+        assert diff.startswith("M /work/deep/a.txt\n") and diff.endswith(" één\n+two")
+
+        stuck = await call("evaluate", fails=True, **at, code="x = 0\nwhile True: pass", timeout_seconds=3)
+        assert "KeyboardInterrupt" in stuck[-1]
+        await call("rollback", **at, checkpoint="calm")
+        assert await call("evaluate", **at, code="x + 1") == ["42"]
+        assert await call("read_file", **at, path="/work/deep/a.txt") == ["één\n"]
+        assert await call("run", fails=True, **at, command="sleep 99", timeout_seconds=1) == [
+            "[killed after 1 s]"
+        ]
+
+        assert fork[:12] in (await call("tree"))[0]
+        for target in (fork, "calm", sandbox):
+            await call("remove", target=target)
+        assert "there is no sandbox" in (await call("run", fails=True, **at, command="true"))[0]
