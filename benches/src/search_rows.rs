@@ -27,13 +27,15 @@ fn rollbacks(bench: &Bench, name: &str, past_one: bool) -> Result<Row> {
     let subjects = bench.both(&guest)?;
     let prepare = |side: usize| -> Result<(Vm, String)> {
         let mut vm = clean(&*subjects[side])?;
-        dirty(&*subjects[side], &mut vm, 0)?;
-        subjects[side].checkpoint(&vm).map(|checkpoint| (vm, checkpoint))
+        // The second step of a search. After the first, Forkling expects the same pages to be written again.
+        let mut step =
+            |number| dirty(&*subjects[side], &mut vm, number).and_then(|()| subjects[side].checkpoint(&vm));
+        step(0).and_then(|_| step(1)).map(|checkpoint| (vm, checkpoint))
     };
     let starts = [prepare(0)?, prepare(1)?];
     let samples = alternate(bench.samples(100), |side, step| {
         let (subject, (start, checkpoint)) = (&*subjects[side], &starts[side]);
-        dirty(subject, &mut start.clone(), step + 1)?;
+        dirty(subject, &mut start.clone(), step + 2)?;
         (past_one && subject.has_ancestry()).then(|| subject.checkpoint(start)).transpose()?;
         rest(subject)?;
         Ok(sample(|| subject.rollback(start, checkpoint).and_then(|()| ping(subject, &mut start.clone())))?.0)

@@ -51,6 +51,8 @@ pub(crate) struct Core {
     pub store: Store,
     pub catalog: Catalog,
     pub pool: Pool,
+    /// Guests that a rollback has replaced.
+    pub retired: Mutex<Vec<Arc<crate::guest::Guest>>>,
     pub consoles: Consoles,
     pub network: Network,
     pub hot: HotCheckpoints,
@@ -141,6 +143,7 @@ impl Engine {
             store,
             catalog,
             pool,
+            retired: Mutex::default(),
             consoles,
             network,
             hot: HotCheckpoints::new(layer_cache_bytes),
@@ -163,6 +166,7 @@ impl Engine {
         }));
         let core = engine.0.clone();
         engine.0.refill.start("pool", REFILL_DELAY, move || {
+            core.end_retired_guests();
             core.pool.refill().unwrap_or_else(|error| tracing::warn!("cannot make a spare worker: {error}"));
         })?;
         let core = engine.0.clone();
@@ -357,6 +361,7 @@ impl Engine {
         self.0.save_checkpoints()?;
         self.0.collect_now()?;
         self.0.store.compress()?;
+        self.0.end_retired_guests();
         self.0.pool.refill()
     }
 
@@ -383,6 +388,7 @@ impl Drop for Engine {
         core.compress.stop();
         core.refill.stop();
         core.collect.stop();
+        core.end_retired_guests();
         core.pool.clear();
         let sandboxes = std::mem::take(&mut *core.sandboxes.write()).all();
         let guests: Vec<_> = sandboxes.iter().filter_map(|sandbox| sandbox.status().guest).collect();

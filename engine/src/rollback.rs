@@ -24,6 +24,11 @@ impl Engine {
 }
 
 impl Core {
+    /// Tearing a machine down would slow its successor's first answer, so it waits until the pool is refilled.
+    pub(crate) fn end_retired_guests(&self) {
+        std::mem::take(&mut *self.retired.lock()).iter().for_each(|guest| guest.worker.kill());
+    }
+
     fn rollback(&self, sandbox: &Arc<Sandbox>, entry: &KeptCheckpoint) -> Result<SandboxInfo> {
         let mut turn = self.turn(sandbox)?;
         let (Status { record: before, guest: old }, kept) = (turn.status(), &entry.kept);
@@ -59,8 +64,9 @@ impl Core {
         turn.supersede_checkpoints();
         self.install(&turn, record.clone(), guest);
         if let Some(old) = old {
-            old.worker.kill();
+            old.worker.halt();
             self.charge(&record.id, &old);
+            self.retired.lock().push(old);
         }
         self.hot.used(&checkpoint);
         self.refill.request();

@@ -217,6 +217,12 @@ impl Worker {
         }
     }
 
+    /// Stops all its threads for good, which is far less work for the host than ending it.
+    pub fn halt(&self) {
+        // This fails only if the worker is already gone.
+        let _ = rustix::process::pidfd_send_signal(&self.shared.process.pidfd, rustix::process::Signal::STOP);
+    }
+
     /// Ends the worker without waiting for it to go.
     pub fn kill(&self) {
         self.shared.process.kill(End::Failed("the sandbox was stopped".into()));
