@@ -8,10 +8,11 @@ use std::time::{Duration, SystemTime};
 use parking_lot::{Condvar, Mutex};
 
 use crate::catalog::Record;
-use crate::engine::{Core, Named};
+use crate::engine::Core;
+use crate::lookup::Named;
 use crate::lifecycle::Cause;
 use crate::settings::unix_ms;
-use crate::{Error, OnTimeout, PauseOptions, Result, State};
+use crate::{Error, ErrorKind, OnTimeout, PauseOptions, Result, State};
 
 /// Deadlines are times of day, and the host's clock may be set.
 const LONGEST_SLEEP_MS: u64 = 10_000;
@@ -99,10 +100,11 @@ impl Core {
 
     fn time_out(&self, id: &str) -> Result<()> {
         let _open = self.while_open()?;
-        let sandbox = match self.find_either(id) {
+        let sandbox = match self.look_up(id) {
             Ok(Named::Sandbox(sandbox)) => sandbox,
             Ok(Named::Checkpoint(entry)) => return self.remove_checkpoint(&entry),
-            Err(_) => return Ok(()),
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            Err(error) => return Err(error),
         };
         let Ok(mut turn) = self.turn(&sandbox) else { return Ok(()) };
         let record = turn.status().record;

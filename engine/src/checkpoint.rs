@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use crate::catalog::{Durable, Kept, Record, Survives};
 use crate::engine::Core;
+use crate::lookup::Named;
 use crate::sandbox::{Sandbox, Status, rfc3339};
 use crate::settings::unix_ms;
 use crate::types::check_name;
@@ -54,6 +55,7 @@ impl KeptCheckpoint {
             sealed_at,
             settings,
             expires_ms,
+            in_bucket: false,
             durable: self.is_durable.load(Ordering::Relaxed),
         }
     }
@@ -75,6 +77,7 @@ impl Core {
                 .iter()
                 .flat_map(|name| name.splitn(3, ['/', ':']))
                 .try_for_each(check_name)?;
+            options.name.as_deref().map(|name| self.catch_up_on(name)).transpose()?;
             if self.checkpoints.read().len() >= MAX_CHECKPOINTS {
                 return Err(Error::invalid(format!(
                     "a home holds at most {MAX_CHECKPOINTS} checkpoints; remove some first"
@@ -95,7 +98,10 @@ impl Core {
                 return Ok(entry.info());
             }
             let finished = self.with_durable(&entry, || Ok(())).and_then(|()| match &options.name {
-                Some(name) if options.replace => self.take_name(&entry, name),
+                Some(name) if options.replace => {
+ let _naming = self.naming.lock();
+ self.name_checkpoint(&entry, name)
+}
                 _ => Ok(entry.info()),
             });
             finished.or_else(|error| self.remove_checkpoint(&entry).and(Err(error)))
@@ -105,9 +111,38 @@ impl Core {
             .map_err(|error| error.during(format_args!("cannot checkpoint sandbox {label}")))
     }
 
-    /// Gives a durable checkpoint that has no name this one, and removes the checkpoint that had it.
-    fn take_name(&self, entry: &KeptCheckpoint, name: &str) -> Result<CheckpointInfo> {
-        let _naming = self.naming.lock();
+    /// The state that a sandbox or checkpoint has now. A running sandbox stands still only as it does for a fork.
+    pub(crate) fn present_state(&self, source: &Named) -> Result<(Arc<Checkpoint>, Kept)> {
+        let sandbox = match source {
+            Named::Sandbox(sandbox) => sandbox,
+            Named::Checkpoint(entry) => {
+                return self.with_durable(entry, || Ok((self.store.load(entry.kept.checkpoint.id)?, entry.kept.clone())));
+            }
+        };
+        let turn = self.turn(sandbox)?;
+        let Status { record, guest } = turn.status();
+        let (checkpoint, sealed_at) = match guest {
+            Some(guest) => {
+                let sealed = guest.seal(&self.store, &mut guest.worker.stop_briefly()?, Some(&record.id), false)?;
+                (sealed, SystemTime::now())
+            }
+            None if record.state == State::Paused => (self.store.load(record.checkpoint.id)?, record.checkpoint.sealed_at),
+            None => return Err(record.refusal()),
+        };
+        let kept = Kept::of_record(&record, Durable { id: checkpoint.id(), sealed_at });
+        Ok((checkpoint, kept))
+    }
+
+    /// Lets callers see a checkpoint that the catalog has.
+    pub(crate) fn list_kept(&self, kept: Kept) {
+        let (id, expires_ms) = (kept.checkpoint.id.to_string(), kept.expires_ms);
+        self.checkpoints.write().insert(id.clone(), kept.name.clone(), KeptCheckpoint::durable(kept));
+        self.alarms.set(&id, expires_ms);
+    }
+
+    /// Gives a durable checkpoint that has no name this one, and removes the checkpoint that had it. The caller
+    /// holds `naming`.
+    pub(crate) fn name_checkpoint(&self, entry: &KeptCheckpoint, name: &str) -> Result<CheckpointInfo> {
         let old = self.checkpoints.read().exactly(name);
         old.as_ref().map_or_else(|| self.check_name_is_free(name), |_| Ok(()))?;
         let (mut stage, mut old_stage) = (entry.stage.lock(), old.as_ref().map(|old| old.stage.lock()));
@@ -151,24 +186,15 @@ impl Core {
         // A sandbox never falls back to a checkpoint that lacks its memory.
         turn.private.sealed += 1;
         let number = if files_only { 0 } else { turn.private.sealed };
-        let Record { id: owner, template, shape, settings, .. } = record;
         let durable = Durable { id: checkpoint.id(), sealed_at: SystemTime::now() };
         let (id, expires_ms) =
             (durable.id.to_string(), expire_after_ms.map(|ms| ms.saturating_add(unix_ms(durable.sealed_at))));
         let mut lineage = self.catalog.lineage();
-        lineage.add(&id, Some(owner.as_str()));
-        lineage.move_head(owner.as_str(), &id);
+        lineage.add(&id, Some(record.id.as_str()));
+        lineage.move_head(record.id.as_str(), &id);
         drop(lineage);
         let entry = Arc::new(KeptCheckpoint {
-            kept: Kept {
-                checkpoint: durable,
-                name: name.clone(),
-                sandbox: owner,
-                template,
-                shape,
-                settings: settings.inherited().into(),
-                expires_ms,
-            },
+            kept: Kept { name: name.clone(), expires_ms, ..Kept::of_record(&record, durable) },
             stage: Stage::Sealed(checkpoint, Arc::downgrade(sandbox), number).into(),
             is_durable: false.into(),
         });

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::{Baseline, Cache, Courier, Egress, Home, Route, room};
+use crate::{Baseline, Cache, Courier, Egress, Home, Route, StoreAddress, room};
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -17,6 +17,10 @@ pub struct Config {
     pub memory_reserve_bytes: u64,
     /// Gives guests that boot only these features, so that they can resume on other processors.
     pub cpu_baseline: Option<Baseline>,
+    /// A bucket to keep everything in, and to share with other engines. The home is then a cache of it.
+    pub store: Option<StoreAddress>,
+    /// With a store, the disk that the home's copies of its layers may take up. By default 32 GiB.
+    pub disk_cache_bytes: u64,
     /// Workers kept ready for each recently used shape.
     pub spare_workers: usize,
     /// The program that workers run. By default this one.
@@ -42,6 +46,8 @@ impl Config {
             layer_cache_bytes: memory / 4,
             memory_reserve_bytes: (memory / 20).max(128 << 20),
             cpu_baseline: None,
+            store: None,
+            disk_cache_bytes: 32 << 30,
             spare_workers: 2,
             worker_program: "/proc/self/exe".into(),
             courier: None,

@@ -35,6 +35,10 @@ impl<T> Directory<T> {
         self.by_id.values().cloned().collect()
     }
 
+    pub fn by_id(&self, id: &str) -> Option<Arc<T>> {
+        self.by_id.get(id).cloned()
+    }
+
     /// Finds one by its id, else by its name.
     pub fn exactly(&self, reference: &str) -> Option<Arc<T>> {
         self.by_id.get(reference).or_else(|| self.by_id.get(self.by_name.get(reference)?)).cloned()

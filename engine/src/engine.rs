@@ -19,9 +19,11 @@ use crate::checkpoint::KeptCheckpoint;
 use crate::console::{Consoles, join_tails};
 use crate::directory::Directory;
 use crate::lifecycle::Cause;
+use crate::lookup::Named;
 use crate::monitor::{Monitor, TICK};
 use crate::pool::Pool;
 use crate::sandbox::{Sandbox, Status};
+use crate::shared::{Key, Membership, Shared};
 use crate::{
     Baseline, Cache, CheckpointInfo, CheckpointOptions, Collection, Config, Confinement, Console, Courier,
     CreateOptions, Error, ForkOptions, Home, HomeLock, KvmAbility, PauseOptions, Result, SandboxInfo,
@@ -50,6 +52,7 @@ pub(crate) struct Core {
     pub ability: KvmAbility,
     pub store: Store,
     pub catalog: Catalog,
+    pub shared: Option<Arc<Shared>>,
     pub pool: Pool,
     /// Guests that a rollback has replaced.
     pub retired: Mutex<Vec<Arc<crate::guest::Guest>>>,
@@ -93,6 +96,8 @@ impl Engine {
             layer_cache_bytes,
             memory_reserve_bytes,
             cpu_baseline,
+            store: address,
+            disk_cache_bytes,
             spare_workers,
             worker_program,
             courier,
@@ -109,6 +114,11 @@ impl Engine {
         }
         let catalog = Catalog::open(&home.catalog(), home.reserve())?;
         let store = Store::open(&home.store(), &home.scratch())?;
+        let shared = match address {
+            Some(address) => Some(Arc::new(Shared::open(&home, address, disk_cache_bytes, &catalog)?)),
+            None => Membership::check_none(&home).map(|()| None)?,
+        };
+        shared.as_ref().inspect(|shared| store.set_remote(shared.objects.clone()));
         let paging = lazy.then(UserfaultfdSource::find).and_then(Result::ok);
         let launcher =
             Launcher::new(&store, worker_program, vec![host::WORKER_ARGUMENT.into()], paging, cpu_baseline)?;
@@ -142,6 +152,7 @@ impl Engine {
             ability,
             store,
             catalog,
+            shared,
             pool,
             retired: Mutex::default(),
             consoles,
@@ -188,6 +199,7 @@ impl Engine {
             core.store.compress().unwrap_or_else(|error| tracing::warn!("cannot compress a layer: {error}"));
         })?;
         [&engine.0.refill, &engine.0.collect, &engine.0.compress].into_iter().for_each(Chore::request);
+        engine.0.start_sharing()?;
         engine.0.start_alarms().map(|()| engine)
     }
 
@@ -204,33 +216,39 @@ impl Engine {
 
     /// Boots the template for these options now, unless that has been done.
     pub fn prepare(&self, options: CreateOptions) -> Result<()> {
-        let _open = self.0.while_open()?;
+        let (_open, _) = (self.0.while_open()?, self.0.admit()?);
         self.0.template(&options.validated()?).map(drop)
     }
 
-    /// Returns once the sandbox's state would survive a power cut. If it fails, the sandbox runs on.
+    /// Returns once the sandbox's state would survive a power cut. If that fails, the sandbox runs on. With a store,
+    /// it returns once the bucket has that state too; if only this fails, the sandbox stays paused.
     pub fn pause(&self, sandbox: &str) -> Result<SandboxInfo> {
         self.pause_with(sandbox, PauseOptions::default())
     }
 
     pub fn pause_with(&self, sandbox: &str, options: PauseOptions) -> Result<SandboxInfo> {
-        self.0.pause_in(&mut self.0.turn(&self.0.find(sandbox)?)?, options, Cause::Asked)
+        let (core, found) = (&self.0, self.0.find(sandbox)?);
+        let mut turn = core.turn(&found)?;
+        let (info, record) = (core.pause_in(&mut turn, options, Cause::Asked)?, turn.status().record);
+        drop(turn);
+        core.acknowledge(format_args!("sandbox {sandbox} is paused"), |key| key.is_of(info.id.as_str()))?;
+        core.check_not_overruled(&record).map(|()| core.placed(info))
     }
 
     /// Continues a paused sandbox, or takes an exited or interrupted one back to its last durable checkpoint.
     pub fn resume(&self, sandbox: &str) -> Result<SandboxInfo> {
-        self.0.resume(&self.0.find(sandbox)?, true, |_| ())
+        self.0.resume(&self.0.find(sandbox)?, true, |_| ()).map(|info| self.0.placed(info))
     }
 
     /// Changes the settings of a running or paused sandbox, and sees to it that it runs. Unlike
     /// [`Self::resume`], this refuses one that has exited or was interrupted.
     pub fn wake(&self, sandbox: &str, change: impl FnOnce(&mut Settings)) -> Result<SandboxInfo> {
-        self.0.resume(&self.0.find(sandbox)?, false, change)
+        self.0.resume(&self.0.find(sandbox)?, false, change).map(|info| self.0.placed(info))
     }
 
     /// Changes a sandbox's settings, durably.
     pub fn configure(&self, sandbox: &str, change: impl FnOnce(&mut Settings)) -> Result<SandboxInfo> {
-        self.0.configure_in(&self.0.turn(&self.0.find(sandbox)?)?, change)
+        self.0.configure_in(&self.0.turn(&self.0.find(sandbox)?)?, change).map(|info| self.0.placed(info))
     }
 
     /// Starts `count` copies of a checkpoint, or of a running or paused sandbox, which keeps its state. All
@@ -248,14 +266,23 @@ impl Engine {
 
     /// Keeps the present state of a running or paused sandbox. Returns once it is sealed, unless asked to wait.
     pub fn checkpoint(&self, sandbox: &str, options: CheckpointOptions) -> Result<CheckpointInfo> {
-        self.0.checkpoint(&self.0.find(sandbox)?, &options)
+        let info = self.0.checkpoint(&self.0.find(sandbox)?, &options)?;
+        if options.wait || options.replace {
+            let wanted = |key: &Key| key.is_of(&info.id) || options.replace && matches!(key, Key::Checkpoint(_));
+            self.0.acknowledge(format_args!("checkpoint {} is durable", info.id), wanted)?;
+        }
+        Ok(self.0.placed_checkpoint(info))
     }
 
     /// Ends and forgets a sandbox or a checkpoint. What was made from it is not affected.
     pub fn remove(&self, reference: &str) -> Result<()> {
         match self.0.find_either(reference)? {
             Named::Sandbox(sandbox) => self.0.remove(&sandbox),
-            Named::Checkpoint(checkpoint) => self.0.remove_checkpoint(&checkpoint),
+            Named::Checkpoint(entry) => {
+                self.0.remove_checkpoint(&entry)?;
+                let own = Key::Checkpoint(entry.kept.checkpoint.id);
+                self.0.acknowledge(format_args!("checkpoint {reference} is removed"), |key| *key == own)
+            }
         }
     }
 
@@ -263,27 +290,27 @@ impl Engine {
     pub fn checkpoints(&self) -> Vec<CheckpointInfo> {
         let mut all = self.0.checkpoints.read().all();
         all.sort_by_key(|entry| entry.kept.checkpoint.sealed_at);
-        all.iter().map(|entry| entry.info()).collect()
+        all.iter().map(|entry| self.0.placed_checkpoint(entry.info())).collect()
     }
 
     /// Every sandbox, oldest first.
     pub fn list(&self) -> Vec<SandboxInfo> {
-        self.0.statuses().iter().map(|status| status.record.info()).collect()
+        self.0.statuses().iter().map(|status| self.0.placed(status.record.info())).collect()
     }
 
     /// The sandbox with exactly this id or name. Unlike [`Self::inspect`], it costs next to nothing.
     pub fn sandbox(&self, reference: &str) -> Option<SandboxInfo> {
         let sandbox = self.0.sandboxes.read().exactly(reference)?;
-        Some(sandbox.status().record.info())
+        Some(self.0.placed(sandbox.status().record.info()))
     }
 
     /// The checkpoint with exactly this id or name.
     pub fn kept_checkpoint(&self, reference: &str) -> Option<CheckpointInfo> {
-        self.0.checkpoints.read().exactly(reference).map(|entry| entry.info())
+        self.0.checkpoints.read().exactly(reference).map(|entry| self.0.placed_checkpoint(entry.info()))
     }
 
     pub fn inspect(&self, sandbox: &str) -> Result<SandboxInfo> {
-        let sandbox = self.0.find(sandbox)?;
+        let sandbox = self.0.find_to_show(sandbox)?;
         if sandbox.status().guest.is_some_and(|guest| guest.worker.has_exited()) {
             drop(self.0.turn(&sandbox)?);
         }
@@ -298,14 +325,15 @@ impl Engine {
                 fetched_pages: stats.fetched_pages,
                 stored_pages: stats.stored_pages,
                 private_pages: stats.private_pages,
+                waiting: guest.worker.waiting(),
             })
         });
-        Ok(SandboxInfo { worker, ..status.record.info() })
+        Ok(SandboxInfo { worker, ..self.0.placed(status.record.info()) })
     }
 
     /// The last 64 KiB that the guest wrote to its console.
     pub fn logs(&self, sandbox: &str) -> Result<Vec<u8>> {
-        let status = self.0.find(sandbox)?.status();
+        let status = self.0.find_to_show(sandbox)?.status();
         let later = status.guest.map(|guest| guest.console.tail()).unwrap_or_default();
         Ok(join_tails(self.0.catalog.console(&status.record.id)?, &later))
     }
@@ -361,12 +389,29 @@ impl Engine {
         self.0.save_checkpoints()?;
         self.0.collect_now()?;
         self.0.store.compress()?;
+        self.0.publish(|_| true)?;
         self.0.end_retired_guests();
         self.0.pool.refill()
     }
 
     /// Ends builds, makes every sandbox and checkpoint durable, and starts no more. If that fails, the engine stays open.
+    /// What a store does not take now is uploaded when the home is next opened.
     pub fn shut_down(&self) -> Result<()> {
+        self.close()?;
+        if self.0.shared.as_ref().is_some_and(|shared| shared.is_in_touch()) {
+            self.0.leave().unwrap_or_else(|error| tracing::warn!("not all is in the bucket: {error}"));
+        }
+        Ok(())
+    }
+
+    /// The same, but succeeds only once the store has everything, so that the home can be deleted.
+    pub fn drain(&self) -> Result<()> {
+        self.close()?;
+        let left = self.0.leave().inspect_err(|_| *self.0.open.write() = true);
+        left.map_err(|error| error.during("every sandbox is paused, but not all is in the bucket"))
+    }
+
+    fn close(&self) -> Result<()> {
         // A template that is booting holds the engine open, and a build may begin until that is closed.
         self.0.jobs.stop();
         *self.0.open.write() = false;
@@ -383,6 +428,7 @@ impl Drop for Engine {
         let core = &self.0;
         core.alarms.close();
         core.store.stop_compressing();
+        core.shared.as_ref().inspect(|shared| shared.stop_chores());
         core.tick.stop();
         core.save.stop();
         core.compress.stop();
@@ -407,16 +453,11 @@ impl Drop for Engine {
     }
 }
 
-pub(crate) enum Named {
-    Sandbox(Arc<Sandbox>),
-    Checkpoint(Arc<KeptCheckpoint>),
+fn stopping() -> Error {
+    Error::conflict("the daemon is stopping")
 }
 
 impl Core {
-    pub fn find(&self, reference: &str) -> Result<Arc<Sandbox>> {
-        self.sandboxes.read().find(reference)?.ok_or_else(|| Error::no_sandbox(reference))
-    }
-
     /// Every sandbox's, oldest first.
     pub fn statuses(&self) -> Vec<Status> {
         let all = self.sandboxes.read().all();
@@ -425,43 +466,14 @@ impl Core {
         statuses
     }
 
-    pub fn find_checkpoint(&self, reference: &str) -> Result<Arc<KeptCheckpoint>> {
-        self.checkpoints.read().find(reference)?.ok_or_else(|| {
-            let message = format!("there is no checkpoint {reference:?}; `forkling tree` lists them");
-            Error::new(crate::ErrorKind::NotFound, message)
-        })
-    }
-
-    pub fn find_either(&self, reference: &str) -> Result<Named> {
-        let (sandboxes, checkpoints) = (self.sandboxes.read(), self.checkpoints.read());
-        let exact = sandboxes.exactly(reference).map(Named::Sandbox);
-        if let Some(found) = exact.or_else(|| checkpoints.exactly(reference).map(Named::Checkpoint)) {
-            return Ok(found);
-        }
-        match (sandboxes.find(reference)?, checkpoints.find(reference)?) {
-            (Some(sandbox), None) => Ok(Named::Sandbox(sandbox)),
-            (None, Some(checkpoint)) => Ok(Named::Checkpoint(checkpoint)),
-            (None, None) => Err(Error::no_sandbox(reference)),
-            _ => Err(Error::invalid(format!(
-                "{reference:?} starts the ids of a sandbox and a checkpoint; type more of it"
-            ))),
-        }
-    }
-
-    /// Sandboxes and checkpoints share their names. The caller holds `naming`.
-    pub fn check_name_is_free(&self, name: &str) -> Result<()> {
-        let taken = self.sandboxes.read().exactly(name).map(|_| "sandbox");
-        match taken.or_else(|| self.checkpoints.read().exactly(name).map(|_| "checkpoint")) {
-            Some(kind) => Err(Error::conflict(format!(
-                "the name {name} belongs to a {kind}; remove it or choose another name"
-            ))),
-            None => Ok(()),
-        }
-    }
-
     /// Keeps a shutdown from beginning, so that no guest starts behind its back.
     pub fn while_open(&self) -> Result<RwLockReadGuard<'_, bool>> {
-        Some(self.open.read()).filter(|open| **open).ok_or_else(|| Error::conflict("the daemon is stopping"))
+        Some(self.open.read()).filter(|open| **open).ok_or_else(stopping)
+    }
+
+    /// Never waits.
+    pub fn check_open(&self) -> Result<()> {
+        self.open.try_read().is_some_and(|open| *open).then_some(()).ok_or_else(stopping)
     }
 
     /// Makes the checkpoint's files durable. Compressing them is left for later.

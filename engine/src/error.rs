@@ -74,6 +74,13 @@ impl Error {
     }
 }
 
+impl From<forkling_snapshot::Error> for Error {
+    fn from(error: forkling_snapshot::Error) -> Self {
+        let is_invalid = matches!(error, forkling_snapshot::Error::BadExport(_));
+        Self::new(if is_invalid { ErrorKind::Invalid } else { ErrorKind::Failed }, error)
+    }
+}
+
 macro_rules! from_failure {
     ($($source:ty => $prefix:literal),*) => {$(
         impl From<$source> for Error {
@@ -85,7 +92,6 @@ macro_rules! from_failure {
 }
 
 from_failure!(
-    forkling_snapshot::Error => "",
     forkling_vmm::Error => "",
     forkling_guest_kernel::Error => "",
     rusqlite::Error => "the catalog failed: "

@@ -63,13 +63,17 @@ pub(crate) fn on_threads<T: Sync, R: Send>(
 impl Core {
     pub(crate) fn create(&self, options: &CreateOptions) -> Result<SandboxInfo> {
         let (_open, _operation) = (self.while_open()?, tracing::debug_span!("create"));
+        options.name.as_deref().map(|name| self.catch_up_on(name)).transpose()?;
         if let Some(existing) = self.existing(options)? {
             return Ok(existing);
         }
         self.check_room(1)?;
+        self.admit()?;
         let (durable, checkpoint) = self.template(options)?;
         self.hot.used(&checkpoint);
 
+        // A template can take longer to boot than a lease lasts.
+        let term = self.admit()?;
         let _naming = options.name.as_ref().map(|_| self.naming.lock());
         if let Some(existing) = self.existing(options)? {
             return Ok(existing);
@@ -102,7 +106,7 @@ impl Core {
         });
         registered.inspect_err(|_| self.forget(id))?;
         let mut created = self
-            .start_all(&checkpoint, &records, || ())
+            .start_all(term, &checkpoint, &records, || ())
             .map_err(|error| error.during("cannot create a sandbox"))?;
         Ok(created.remove(0))
     }
@@ -132,7 +136,7 @@ impl Core {
                     record.label()
                 )));
             }
-            return Ok(Some(record.info()));
+            return Ok(Some(self.placed(record.info())));
         }
         Err(Error::conflict(format!(
             "the name {} belongs to a sandbox from {} with {}; remove it or choose another name",
@@ -170,6 +174,7 @@ impl Core {
         let ForkOptions { count, settings: chosen } = options;
         chosen.as_ref().map(Settings::check).transpose()?;
         self.check_room(count)?;
+        let term = self.admit()?;
         let Kept { checkpoint, name: _, sandbox, template, shape, settings, expires_ms: _ } = &entry.kept;
         let settings = chosen.map_or_else(|| settings.clone(), Arc::new);
         let child = |_| Record {
@@ -190,7 +195,7 @@ impl Core {
             let loaded = self.store.load(checkpoint.id).inspect(|loaded| self.hot.used(loaded))?;
             self.register(&children, &checkpoint.id.to_string()).map(|()| loaded)
         });
-        let forked = loaded.and_then(|loaded| self.start_all(&loaded, &children, || ()));
+        let forked = loaded.and_then(|loaded| self.start_all(term, &loaded, &children, || ()));
         forked.map_err(|error| error.during(format_args!("cannot fork checkpoint {}", entry.label())))
     }
 
@@ -199,7 +204,8 @@ impl Core {
         let ForkOptions { count, settings: chosen } = options;
         chosen.as_ref().map(Settings::check).transpose()?;
         self.check_room(count)?;
-        let turn = self.turn(sandbox)?;
+        let (term, turn) = (self.admit()?, self.turn(sandbox)?);
+        self.check_fence(sandbox)?;
         let Status { record: parent, guest } = turn.status();
         if guest.is_none() && parent.state != State::Paused {
             return Err(parent.refusal());
@@ -231,7 +237,7 @@ impl Core {
             };
             self.register(&children, parent.id.as_str())?;
             // The parent is set going again while the first children start.
-            self.start_all(&checkpoint, &children, || drop((stopped, turn)))
+            self.start_all(term, &checkpoint, &children, || drop((stopped, turn)))
         };
         forked().map_err(|error| error.during(format_args!("cannot fork sandbox {}", parent.label())))
     }
@@ -239,6 +245,7 @@ impl Core {
     /// Starts sandboxes that the catalog already lists, and lets callers see them. If one fails, all go.
     fn start_all(
         &self,
+        term: u64,
         checkpoint: &Checkpoint,
         records: &[Record],
         meanwhile: impl FnOnce(),
@@ -265,6 +272,7 @@ impl Core {
         let mut infos = Vec::new();
         for (record, guest) in records.iter().zip(guests) {
             let sandbox = Sandbox::new(record.clone());
+            sandbox.term.store(term, Ordering::Relaxed);
             let turn = sandbox.take_turn()?;
             // First, or an alarm that rang at once would not find it.
             self.sandboxes.write().insert(record.id.to_string(), record.name.clone(), sandbox.clone());

@@ -18,7 +18,7 @@ use crate::catalog::Record;
 use crate::console::ConsoleLog;
 use crate::engine::Core;
 use crate::monitor::Activity;
-use crate::{Error, Recipe, Result, SandboxId, State, Traffic};
+use crate::{Error, Recipe, Result, SandboxId, Shape, State, Traffic};
 
 const SECTION: &str = "sandbox";
 /// Stands in place of the machine's sections where only the disk was kept.
@@ -63,10 +63,9 @@ pub(crate) fn identity(hostname: &str) -> Identity {
 }
 
 /// Decodes a checkpoint's state, and fits the machine, if one was kept, to this host.
-fn decode(core: &Core, checkpoint: &Checkpoint) -> Result<(Saved, Option<MachineState>)> {
-    let sections: Vec<Section> = postcard::from_bytes(&checkpoint.state).map_err(|error| {
-        Error::failed(format!("the state in checkpoint {} cannot be read: {error}", checkpoint.id()))
-    })?;
+fn decode(core: &Core, state: &[u8]) -> Result<(Saved, Option<MachineState>)> {
+    let sections: Vec<Section> = postcard::from_bytes(state)
+        .map_err(|error| Error::failed(format!("the checkpoint's state cannot be read: {error}")))?;
     let is_files_only = sections.iter().any(|section| section.name == FILES_ONLY);
     let mut sections = Sections::new(sections);
     let saved = sections.take(SECTION, VERSION).map_err(Error::failed)?;
@@ -115,7 +114,18 @@ impl Guest {
 
     /// Succeeds if this host could start the checkpoint.
     pub fn check(core: &Core, checkpoint: &Checkpoint) -> Result<()> {
-        decode(core, checkpoint).map(drop)
+        decode(core, &checkpoint.state).map(drop)
+    }
+
+    /// The same for a state from outside, which must also be the machine that its sizes and its shape claim.
+    pub fn check_foreign(core: &Core, state: &[u8], [memory, disk]: [u64; 2], shape: Shape) -> Result<()> {
+        let (_, machine) = decode(core, state).map_err(Error::invalid)?;
+        let is_alike = machine.map_or(memory == 0, |MachineState { spec, .. }| {
+            (spec.vcpus().into(), spec.memory(), memory) == (shape.cpus, shape.memory_bytes, shape.memory_bytes)
+        });
+        (is_alike && disk == shape.disk_bytes)
+            .then_some(())
+            .ok_or_else(|| Error::invalid(format!("its machine does not have {shape}, as its description says")))
     }
 
     /// Runs `checkpoint` as the sandbox `id`, and returns once the guest may be given commands.
@@ -126,7 +136,7 @@ impl Guest {
         record: &Record,
         meanwhile: impl FnOnce(&Arc<Self>) -> Result<()>,
     ) -> Result<Arc<Self>> {
-        let (Saved { owner, has_agent }, machine) = decode(core, checkpoint)?;
+        let (Saved { owner, has_agent }, machine) = decode(core, &checkpoint.state)?;
         let spec = machine
             .as_ref()
             .map_or_else(|| core.pool.spec(record.shape), |machine| Ok(machine.spec.clone()))?;

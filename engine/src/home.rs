@@ -60,6 +60,10 @@ impl Home {
         self.0.join("catalog.sqlite")
     }
 
+    pub(crate) fn membership(&self) -> PathBuf {
+        self.0.join("bucket.json")
+    }
+
     /// The folder of layers and checkpoints.
     pub fn store(&self) -> PathBuf {
         self.0.join("store")

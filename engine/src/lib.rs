@@ -24,6 +24,7 @@ mod home;
 mod host;
 mod library;
 mod lifecycle;
+mod lookup;
 mod meters;
 mod monitor;
 mod pool;
@@ -33,7 +34,9 @@ mod room;
 mod sandbox;
 mod settings;
 mod shape;
+mod shared;
 mod template;
+mod transfer;
 mod tree;
 mod types;
 mod upkeep;
@@ -48,6 +51,7 @@ pub use config::Config;
 pub use console::Console;
 pub use engine::Engine;
 pub use error::{Error, ErrorKind, Result};
+pub use forkling_bucket::Address as StoreAddress;
 #[doc(hidden)]
 pub use forkling_net::Route;
 pub use forkling_net::{BadDestination, Egress};
@@ -65,6 +69,7 @@ pub use recipe::Recipe;
 pub use settings::{Lifetime, OnTimeout, Settings, Traffic};
 pub use shape::{Shape, format_size, parse_size};
 pub use template::{DEFAULT_TEMPLATE, PROBE_TEMPLATE, is_built_in};
+pub use transfer::check_export;
 pub use tree::TreeNode;
 pub use types::{
     CheckpointInfo, CheckpointOptions, CreateOptions, DurablePoint, ForkOptions, PauseOptions, SandboxId,

@@ -81,8 +81,9 @@ impl Engine {
     pub fn tag_template(&self, reference: &str, tags: &[String]) -> Result<TemplateInfo> {
         tags.iter().try_for_each(|tag| check_name(tag))?;
         let built = self.0.built(reference)?;
-        self.0.catalog.write(Survives::PowerCut, |change| change.tag(&built, tags))?;
+        self.0.catalog.write(Survives::PowerCut, |change| change.tag(&built, tags, SystemTime::now()))?;
         self.0.collect.request();
+        self.0.acknowledge("it is tagged", |key| key.is_of(&built.name))?;
         self.0.describe(&built)
     }
 
@@ -92,6 +93,7 @@ impl Engine {
         if is_built_in(name) {
             return Err(Error::invalid(format!("the template {name} is built in, and cannot be removed")));
         }
+        self.0.pull_all()?;
         let tags = match tag {
             Some(tag) => {
                 let built = self.0.built(reference)?;
@@ -105,7 +107,7 @@ impl Engine {
             .catalog
             .write_freeing(|change| tags.iter().try_for_each(|tag| change.untag(name, tag.as_deref())))?;
         self.0.collect.request();
-        Ok(())
+        self.0.acknowledge(format_args!("{reference} is removed"), |key| key.is_of(name))
     }
 }
 
@@ -113,6 +115,7 @@ impl Core {
     pub(crate) fn built(&self, reference: &str) -> Result<Built> {
         let (name, tag) = split_template(reference).map_err(|_| Error::no_template(reference))?;
         let tag = tag.unwrap_or(DEFAULT_TAG);
+        self.catch_up_on_template(name, tag)?;
         match self.catalog.build(name, tag)? {
             Some(built) => Ok(built),
             None if self.catalog.builds(Some(name))?.is_empty() => Err(Error::no_template(reference)),
@@ -175,7 +178,7 @@ impl Core {
         }
         let boot = || -> Result<_> {
             let checkpoint = Builder::new(self, *shape, &Cancel::default(), &|_| ())
-                .reshape(&*self.store.load(files)?, &built.blueprint)?;
+                .reshape(&*self.store.load(files.id)?, &built.blueprint)?;
             let durable = Durable { id: checkpoint.id(), sealed_at: SystemTime::now() };
             self.persist(&checkpoint)?;
             self.catalog.write(Survives::PowerCut, |change| {

@@ -14,6 +14,8 @@ use crate::{Error, PauseOptions, Result, SandboxInfo, Settings, State};
 /// How long a removal lets the operations ahead of it run.
 const PATIENCE: Duration = Duration::from_secs(5);
 
+pub(crate) const CUT_OFF: &str = "its daemon lost touch with the bucket";
+
 /// Why a sandbox is paused.
 pub(crate) enum Cause {
     Asked,
@@ -21,6 +23,8 @@ pub(crate) enum Cause {
     Stop,
     Idle(String),
     Budget(String),
+    /// The daemon's lease has lapsed.
+    CutOff,
 }
 
 impl Core {
@@ -68,7 +72,7 @@ impl Core {
     }
 
     /// Changes what the sandbox is, and when it is next due.
-    fn set(&self, turn: &Turn<'_>, record: Record, guest: Option<Arc<Guest>>) {
+    pub(crate) fn set(&self, turn: &Turn<'_>, record: Record, guest: Option<Arc<Guest>>) {
         self.alarms.set(record.id.as_str(), record.due_ms());
         turn.set(record, guest);
         self.watch(turn.sandbox);
@@ -94,8 +98,10 @@ impl Core {
             } else {
                 Survives::PowerCut
             };
+            let _claim = guest.is_none().then(|| self.claim(&record.id, Some(&record))).transpose()?;
             self.catalog.write(survives, |change| change.update_sandbox(&record, None))?;
-            if let Some(guest) = guest.as_ref().filter(|_| record.settings.traffic != before.settings.traffic)
+            let is_narrowed = record.settings.traffic != before.settings.traffic;
+ if let Some(guest) = guest.as_ref().filter(|_| is_narrowed && !self.is_fenced(turn.sandbox))
             {
                 guest.link.narrow(record.settings.traffic.narrowing()?);
             }
@@ -117,6 +123,7 @@ impl Core {
             Cause::Stop => (true, None),
             Cause::Idle(reason) => (true, Some(reason)),
             Cause::Budget(reason) => (false, Some(reason)),
+            Cause::CutOff => (true, Some(CUT_OFF.to_owned())),
         };
         let lift = |settings: &mut Settings| _ = settings.lifetime.deadline_ms.take_if(|_| !keep_deadline);
         let Some(guest) = guest else {
@@ -164,7 +171,7 @@ impl Core {
 
     pub(crate) fn pause_all(&self) -> Result<()> {
         let all = self.sandboxes.read().all();
-        let running: Vec<_> = all.into_iter().filter(|sandbox| sandbox.status().guest.is_some()).collect();
+        let running: Vec<_> = all.into_iter().filter(|sandbox| sandbox.is_running()).collect();
         let guests: Vec<_> = running.iter().filter_map(|sandbox| sandbox.status().guest).collect();
         let results = in_parallel(
             &running,
@@ -197,6 +204,7 @@ impl Core {
         let record = turn.status().record;
         match record.state {
             State::Running => {
+                self.check_fence(sandbox)?;
                 turn.status().guest.inspect(|guest| guest.note_activity());
                 return self.configure_in(&turn, change);
             }
@@ -219,6 +227,7 @@ impl Core {
         if record.state == State::Paused && (wake || record.settings.idle_ms.is_some()) {
             self.restart(&mut turn, |_| ())?;
         }
+        self.check_fence(sandbox)?;
         let Status { record, guest } = turn.status();
         work(&*guest.inspect(|guest| guest.note_activity()).ok_or_else(|| record.refusal())?)
     }
@@ -231,6 +240,7 @@ impl Core {
         let started = || {
             self.check_budget(record.id.as_str())?;
             self.check_memory(PER_START)?;
+            let _claim = self.claim_to_run(turn, &record)?;
             let checkpoint = self.store.load(record.checkpoint.id)?;
             // Nobody hears from the guest until the catalog says that it runs. Otherwise a power cut would
             // leave it paused, and silently take back what the caller had seen it do.
@@ -263,6 +273,12 @@ impl Core {
     }
 
     pub(crate) fn remove_in(&self, turn: &mut Turn<'_>) -> Result<()> {
+        let _claim = self.claim(&turn.status().record.id, None)?;
+        self.remove_here(turn)
+    }
+
+    /// Leaves the bucket alone.
+    pub(crate) fn remove_here(&self, turn: &mut Turn<'_>) -> Result<()> {
         let Status { record, guest } = turn.status();
         self.catalog.write_freeing(|change| change.remove_sandbox(&record.id))?;
         turn.mark_removed();

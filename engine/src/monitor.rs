@@ -115,8 +115,8 @@ impl Core {
             let patience = record.settings.idle().map(|idle| if is_short { SPELL } else { idle });
             let is_due = patience.is_some_and(|patience| guest.quiet_for() >= patience)
                 || self.check_budget(record.id.as_str()).is_err();
-            if is_due && guest.activity.lock().next_try.take_if(|time| *time <= Instant::now()).is_some() {
-                self.pause_in_background(sandbox.clone(), guest);
+            if is_due {
+                self.pause_in_background(sandbox, guest);
             }
         }
         let mut saved_at = self.monitor.saved_at.lock();
@@ -129,13 +129,17 @@ impl Core {
     }
 
     /// A pause takes a while, and the other sandboxes must not wait for it.
-    fn pause_in_background(self: &Arc<Self>, sandbox: Arc<Sandbox>, guest: Arc<Guest>) {
+    pub(crate) fn pause_in_background(self: &Arc<Self>, sandbox: &Arc<Sandbox>, guest: Arc<Guest>) {
+        if guest.activity.lock().next_try.take_if(|time| *time <= Instant::now()).is_none() {
+            return;
+        }
         let try_again = |guest: &Guest, after| guest.activity.lock().next_try = Some(Instant::now() + after);
-        let (core, own) = (self.clone(), guest.clone());
+        let (core, sandbox, own) = (self.clone(), sandbox.clone(), guest.clone());
         let work = move || {
             let Ok(mut turn) = core.turn(&sandbox) else { return };
             let id = turn.status().record.id;
             let outcome = match core.check_budget(id.as_str()) {
+                _ if core.is_fenced(&sandbox) => core.pause_in(&mut turn, PauseOptions::default(), Cause::CutOff).map(drop),
                 Err(spent) if turn.status().guest.is_some() => core
                     .pause_in(&mut turn, PauseOptions::default(), Cause::Budget(spent.to_string()))
                     .map(drop),

@@ -17,7 +17,7 @@ impl Engine {
         let core = &self.0;
         let (sandbox, entry) = (core.find(sandbox)?, core.find_checkpoint(checkpoint)?);
         let (_open, _operation) = (core.while_open()?, tracing::debug_span!("rollback"));
-        core.with_durable(&entry, || core.rollback(&sandbox, &entry)).map_err(|error| {
+        core.with_durable(&entry, || core.rollback(&sandbox, &entry)).map(|info| core.placed(info)).map_err(|error| {
             error.during(format_args!("cannot roll sandbox {} back", sandbox.status().record.label()))
         })
     }
@@ -46,6 +46,8 @@ impl Core {
         self.check_memory(PER_START)?;
         let record =
             Record { state: State::Running, reason: None, checkpoint: kept.checkpoint, ..before.clone() };
+        self.check_fence(sandbox)?;
+        let _claim = old.is_none().then(|| self.claim_to_run(&turn, &record)).transpose()?;
         let checkpoint = self.store.load(kept.checkpoint.id)?;
         let guest = Guest::start(self, &checkpoint, &record, |guest| {
             *sandbox.latest_guest.lock() = Arc::downgrade(guest);

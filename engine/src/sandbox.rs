@@ -8,6 +8,7 @@
 //!   or daemon dies  exited, interrupted
 //! ```
 
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
@@ -25,6 +26,8 @@ pub(crate) struct Sandbox {
     status: Mutex<Status>,
     /// The latest guest from before it has answered, so that a removal need not wait for one that never does.
     pub latest_guest: Mutex<Weak<Guest>>,
+    /// The term of the daemon's lease in which it started.
+    pub term: AtomicU64,
 }
 
 #[derive(Default)]
@@ -55,11 +58,16 @@ impl Sandbox {
             turn: Mutex::default(),
             status: Status { record, guest: None }.into(),
             latest_guest: Mutex::default(),
+            term: AtomicU64::new(0),
         })
     }
 
     pub fn status(&self) -> Status {
         self.status.lock().clone()
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.status.lock().guest.is_some()
     }
 
     pub fn take_turn(self: &Arc<Self>) -> Result<Turn<'_>> {
@@ -145,6 +153,8 @@ impl Record {
             checkpoint,
             settings,
             expires_ms: self.expires_ms(),
+            in_bucket: false,
+            daemon: None,
             worker: None,
         }
     }

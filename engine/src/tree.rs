@@ -5,7 +5,8 @@ use std::collections::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::Holding;
-use crate::engine::{Core, Named};
+use crate::engine::Core;
+use crate::lookup::Named;
 use crate::{Engine, Error, ErrorKind, HolderKind, Result};
 
 /// A sandbox or a checkpoint. A sandbox stays where it was made, and its checkpoints and forks descend from its head.
@@ -32,7 +33,7 @@ pub struct TreeNode {
 impl Engine {
     /// All that descends from `root`, or everything, oldest first.
     pub fn tree(&self, root: Option<&str>) -> Result<Vec<TreeNode>> {
-        let root = root.map(|root| self.0.find_either(root)).transpose()?;
+        let root = root.map(|root| self.0.look_up(root)).transpose()?;
         let node = |id, kind, name, state: &str, created_at| {
             let (state, origin, head) = (state.to_owned(), None, None);
             TreeNode { id, kind, name, state, origin, head, created_at, added_bytes: 0, own_bytes: 0 }
@@ -62,7 +63,8 @@ impl Engine {
     /// Removes `root` and all that descends from it, and returns their ids. With `keep`, which must be among
     /// them, that one stays, and so do its head and the ancestors of both.
     pub fn remove_tree(&self, root: &str, keep: Option<&str>) -> Result<Vec<String>> {
-        let id_of = |reference| self.0.find_either(reference).map(|found| found.id());
+        self.0.pull_all()?;
+        let id_of = |reference| self.0.look_up(reference).map(|found| found.id());
         let (root_id, keep_id) = (id_of(root)?, keep.map(id_of).transpose()?);
         let mut doomed = self.0.catalog.lineage().subtree(&root_id);
         if let Some((keep, id)) = keep.zip(keep_id) {

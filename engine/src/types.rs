@@ -22,6 +22,10 @@ impl SandboxId {
         Self(random_bytes::<20>().iter().map(|byte| char::from(DIGITS[usize::from(byte % 32)])).collect())
     }
 
+    pub(crate) fn is_one(text: &str) -> bool {
+        text.len() == 20 && text.bytes().all(|byte| byte.is_ascii_alphanumeric())
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -127,6 +131,12 @@ pub struct SandboxInfo {
     pub created_at: String,
     /// Its last durable checkpoint: where a paused sandbox is, and what an interrupted one goes back to.
     pub checkpoint: DurablePoint,
+    /// Whether the store's bucket has that checkpoint too.
+    #[serde(default)]
+    pub in_bucket: bool,
+    /// The other daemon on the bucket that is running it.
+    #[serde(default)]
+    pub daemon: Option<String>,
     pub settings: Arc<Settings>,
     /// When its retention ends, in milliseconds since 1970.
     pub expires_ms: Option<u64>,
@@ -194,6 +204,9 @@ pub struct CheckpointInfo {
     pub sealed_at: String,
     /// Whether it would survive a power cut.
     pub durable: bool,
+    /// Whether the store's bucket has it too.
+    #[serde(default)]
+    pub in_bucket: bool,
     /// What its forks inherit.
     pub settings: Arc<Settings>,
     /// When it will be removed, in milliseconds since 1970.
@@ -222,4 +235,7 @@ pub struct WorkerInfo {
     pub stored_pages: u64,
     /// Pages that it shares with no other sandbox.
     pub private_pages: u64,
+    /// Why its guest is waiting for a page, while the store fails.
+    #[serde(default)]
+    pub waiting: Option<String>,
 }

@@ -79,6 +79,8 @@ pub struct HolderUsage {
 pub struct Collection {
     pub freed_bytes: u64,
     pub stored_bytes: u64,
+    #[serde(default)]
+    pub freed_in_bucket_bytes: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -121,7 +123,7 @@ impl Core {
         self.hot.trim(&self.store);
         self.store.collect(|| self.catalog.needed(|| self.store.pins()))?;
         self.catalog.restock();
-        Ok(())
+        self.evict()
     }
 
     pub(crate) fn collect_or_warn(&self) {
@@ -130,6 +132,9 @@ impl Core {
 
     /// `checkpoint` in fewer layers, if that frees enough once its sandbox has let go of `before`.
     pub(crate) fn merged(&self, checkpoint: &Checkpoint, before: Durable) -> Result<Option<Arc<Checkpoint>>> {
+        if self.shared.as_ref().is_some_and(|shared| !shared.is_in_touch()) {
+            return Ok(None);
+        }
         Ok(self.store.merge(checkpoint, &self.catalog.unshared_layers(before.id)?)?)
     }
 
@@ -137,7 +142,9 @@ impl Core {
         let Ok(turn) = self.turn(sandbox) else { return Ok(()) };
         let record = turn.status().record;
         let before = record.checkpoint;
+        // With a store, a paused sandbox is every daemon's, and its layers are merged at its next pause.
         if record.state == State::Paused
+            && self.shared.is_none()
             && let Some(merged) = self.merged(&*self.store.load(before.id)?, before)?
         {
             let record = Record { checkpoint: Durable { id: merged.id(), ..before }, ..record };
@@ -162,13 +169,19 @@ impl Core {
         self.collect_now()?;
         self.store.compress()?;
         merges.into_iter().collect::<Result<()>>()?;
-        let stored_bytes = self.store.sizes()?.total;
-        Ok(Collection { freed_bytes: before.saturating_sub(stored_bytes), stored_bytes })
+        let (freed_in_bucket_bytes, stored_bytes) = (self.collect_in_bucket()?, self.store.sizes()?.total);
+        Ok(Collection { freed_bytes: before.saturating_sub(stored_bytes), stored_bytes, freed_in_bucket_bytes })
+    }
+
+    /// What the store's file system has left.
+    pub(crate) fn available_bytes(&self) -> Result<u64> {
+        let folder = self.home.store();
+        let room = rustix::fs::statvfs(&folder).map_err(Error::on_file("measure", &folder))?;
+        Ok(room.f_bavail * room.f_frsize)
     }
 
     pub(crate) fn usage(&self) -> Result<Usage> {
-        let (holdings, sizes, folder) =
-            (by_holder(self.catalog.holdings()?), self.store.sizes()?, self.home.store());
+        let (holdings, sizes) = (by_holder(self.catalog.holdings()?), self.store.sizes()?);
         let (mut layer_users, mut checkpoint_users) =
             (HashMap::<_, usize>::new(), HashMap::<_, usize>::new());
         for (_, checkpoints, layers) in &holdings {
@@ -186,14 +199,22 @@ impl Core {
             }
             HolderUsage { holder, own_bytes, total_bytes }
         };
-        let room = rustix::fs::statvfs(&folder).map_err(Error::on_file("measure", &folder))?;
         Ok(Usage {
             stored_bytes: sizes.total,
-            available_bytes: room.f_bavail * room.f_frsize,
+            available_bytes: self.available_bytes()?,
             resident_bytes: self.store.resident_bytes(),
             available_memory_bytes: crate::room::available(),
             holders: holdings.into_iter().map(usage_of).collect(),
         })
+    }
+
+    /// Some holders have nothing that cannot be made again when it is next needed.
+    pub(crate) fn drop_if_replaceable(&self, holder: &Holder) -> Result<()> {
+        match holder.kind {
+            HolderKind::Template => self.catalog.write_freeing(|change| change.remove_template(&holder.id)),
+            HolderKind::BuildCache => self.catalog.write_freeing(|change| change.keep_steps(0)),
+            _ => Ok(()),
+        }
     }
 
     pub(crate) fn verify(&self) -> Result<Verification> {
@@ -210,16 +231,7 @@ impl Core {
             (!problems.is_empty()).then_some(Damage { holder, problems })
         };
         let damaged: Vec<_> = by_holder(self.catalog.holdings()?).into_iter().filter_map(damage_of).collect();
-        // These hold nothing that cannot be made again when it is next needed.
-        for Damage { holder, .. } in &damaged {
-            match holder.kind {
-                HolderKind::Template => {
-                    self.catalog.write_freeing(|change| change.remove_template(&holder.id))?
-                }
-                HolderKind::BuildCache => self.catalog.write_freeing(|change| change.keep_steps(0))?,
-                _ => {}
-            }
-        }
+        damaged.iter().try_for_each(|damage| self.drop_if_replaceable(&damage.holder))?;
         Ok(Verification { checkpoints: found.len(), layers: verifier.layers_read(), damaged })
     }
 }

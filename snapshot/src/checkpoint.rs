@@ -21,9 +21,9 @@ const FORMAT: Format = Format { name: "checkpoint", magic: *b"FORKCKPT", version
 const MAX_UNPACKED: u64 = 256 << 20;
 /// zstd sets aside the history that a frame asks for. Level 1 asks for 512 KiB.
 const MAX_HISTORY_LOG: u32 = 21;
-const MAX_STATE: usize = 16 << 20;
+pub(crate) const MAX_STATE: usize = 16 << 20;
 /// Starting a guest costs something for every window of its memory, even one of zeros.
-const MAX_MEMORY: u64 = 64 << 30;
+pub(crate) const MAX_MEMORY: u64 = 64 << 30;
 
 /// The RAM that a loaded checkpoint may take up. A limit in proportion to the file would not do, since an
 /// honest map compresses a thousandfold. This holds a full 1 TiB disk with 32 layers in every window.
@@ -168,10 +168,14 @@ impl Checkpoint {
 
     pub(crate) fn read(store: &Store, path: &Path, id: CheckpointId) -> Result<Self> {
         let file = File::open(path).on_file("open", path)?;
-        let table = FORMAT.read(&file, path, id.0)?;
+        Self::decode(store, &FORMAT.read(&file, path, id.0)?, path, id)
+    }
+
+    pub(crate) fn decode(store: &Store, file: &[u8], path: &Path, id: CheckpointId) -> Result<Self> {
+        let table = FORMAT.decode(file, path, id.0)?;
         let invalid = || Error::damaged(path, "its table makes no sense, or is too large to load");
 
-        let mut decoder = zstd::Decoder::with_buffer(table.as_slice()).on_file("unpack", path)?;
+        let mut decoder = zstd::Decoder::with_buffer(table).on_file("unpack", path)?;
         decoder.window_log_max(MAX_HISTORY_LOG).on_file("unpack", path)?;
         let plain = BufReader::new(decoder.take(MAX_UNPACKED + 1));
         Loader { plain, room: MAX_FOOTPRINT }.checkpoint(store, id).ok_or_else(invalid)

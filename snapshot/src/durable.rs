@@ -1,6 +1,7 @@
 //! Puts a file in place so that a crash leaves all of it or none of it.
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
@@ -27,6 +28,10 @@ pub(crate) fn put(path: &Path, write: impl FnOnce(&File) -> Result<()>) -> Resul
         let _ = fs::remove_file(&unfinished);
     }
     result
+}
+
+pub(crate) fn put_bytes(path: &Path, bytes: &[u8]) -> Result<()> {
+    put(path, |mut file| file.write_all(bytes).on_file("write", path))
 }
 
 pub(crate) fn sync_folder(folder: &Path) -> Result<()> {

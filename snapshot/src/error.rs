@@ -18,6 +18,11 @@ pub enum Error {
     UnknownVersion { path: PathBuf, found: u32, known: u32 },
     #[error("cannot {action}: {cause}")]
     System { action: &'static str, cause: io::Error },
+    /// The bucket failed, and trying again later may help.
+    #[error("{0}")]
+    Unavailable(String),
+    #[error("it is not a sound export of Forkling's: {0}")]
+    BadExport(String),
     #[error("{count} pages from page {first} do not fit in {pages} pages")]
     OutOfRange { first: u64, count: u64, pages: u32 },
 }

@@ -1,12 +1,12 @@
 //! The fixed header that every stored file opens with, and the checksummed table that follows it.
 
 use std::fs::File;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use zerocopy::little_endian::U32;
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::error::{Doing, Error, Result};
 
@@ -33,26 +33,27 @@ pub(crate) struct Format {
 }
 
 impl Format {
-    pub fn write(&self, file: &File, path: &Path, id: [u8; 16], table: &[u8]) -> Result<()> {
+    pub fn encode(&self, id: [u8; 16], table: &[u8]) -> io::Result<Vec<u8>> {
         let header = Header {
             magic: self.magic,
             version: self.version.into(),
             table_len: u32::try_from(table.len())
                 .ok()
                 .filter(|len| *len <= MAX_TABLE)
-                .ok_or_else(|| std::io::Error::other(format!("the {} is too large", self.name)))
-                .on_file("write", path)?
+                .ok_or_else(|| io::Error::other(format!("the {} is too large", self.name)))?
                 .into(),
             id,
             checksum: blake3::hash(table).into(),
         };
-        file.write_all_at(&[header.as_bytes(), table].concat(), 0).on_file("write", path)
+        Ok([header.as_bytes(), table].concat())
     }
 
-    /// Returns the table once it is known to be whole, of this format, and about `id`.
-    pub fn read(&self, file: &File, path: &Path, id: [u8; 16]) -> Result<Vec<u8>> {
-        let mut header = Header::new_zeroed();
-        read_at(file, path, header.as_mut_bytes(), 0)?;
+    pub fn write(&self, file: &File, path: &Path, id: [u8; 16], table: &[u8]) -> Result<()> {
+        self.encode(id, table).and_then(|bytes| file.write_all_at(&bytes, 0)).on_file("write", path)
+    }
+
+    fn header(&self, bytes: &[u8], path: &Path, id: [u8; 16]) -> Result<Header> {
+        let (header, _) = Header::read_from_prefix(bytes).map_err(|_| Error::damaged(path, "it is cut short"))?;
         if header.magic != self.magic {
             return Err(Error::damaged(path, format!("it does not start like a {}", self.name)));
         }
@@ -66,12 +67,27 @@ impl Format {
         if header.table_len.get() > MAX_TABLE {
             return Err(Error::damaged(path, "its table is too large"));
         }
-        if u64::from(header.table_len.get()) > file.metadata().on_file("read", path)?.len() {
+        Ok(header)
+    }
+
+    /// The file's header and table, for [`Self::decode`].
+    pub fn read(&self, file: &File, path: &Path, id: [u8; 16]) -> Result<Vec<u8>> {
+        let mut start = [0; HEADER_LEN];
+        read_at(file, path, &mut start, 0)?;
+        let len = self.header(&start, path, id)?.table_len.get();
+        if u64::from(len) > file.metadata().on_file("read", path)?.len() {
             return Err(Error::damaged(path, "it is cut short"));
         }
-        let mut table = vec![0; header.table_len.get() as usize];
-        read_at(file, path, &mut table, HEADER_LEN as u64)?;
-        if blake3::hash(&table) != header.checksum {
+        let mut bytes = vec![0; HEADER_LEN + len as usize];
+        read_at(file, path, &mut bytes, 0).map(|()| bytes)
+    }
+
+    /// Returns the table once it is known to be whole, of this format, and about `id`.
+    pub fn decode<'a>(&self, bytes: &'a [u8], path: &Path, id: [u8; 16]) -> Result<&'a [u8]> {
+        let header = self.header(bytes, path, id)?;
+        let table = bytes[HEADER_LEN..].get(..header.table_len.get() as usize);
+        let table = table.ok_or_else(|| Error::damaged(path, "it is cut short"))?;
+        if blake3::hash(table) != header.checksum {
             return Err(Error::damaged(path, "its table does not match its checksum"));
         }
         Ok(table)

@@ -34,6 +34,7 @@ pub(crate) struct Inner {
     place: Mutex<Place>,
     /// Held while the layer's file is written.
     writing: Mutex<()>,
+    compressing: Mutex<()>,
     pub(crate) working_set: WorkingSet,
 }
 
@@ -64,6 +65,7 @@ impl Layer {
             heap: RwLock::default(),
             place,
             writing,
+            compressing: Mutex::default(),
             working_set: WorkingSet::default(),
         }))
     }
@@ -105,7 +107,7 @@ impl Layer {
         if let Place::Stored(Some(file)) = &*place {
             return Ok(file.clone());
         }
-        let file = Arc::new(LayerFile::open(&self.0.store.layer_path(self.id()), self.id())?);
+        let file = Arc::new(self.0.store.open_layer(self.id())?);
         *place = Place::Stored(Some(file.clone()));
         Ok(file)
     }
@@ -178,7 +180,7 @@ impl Layer {
 
     /// Brings in all of `file`, which holds some or all of this layer's pages.
     pub(crate) fn fetch_file(&self, file: &LayerFile) -> Result<usize> {
-        file.read_ahead();
+        file.read_ahead()?;
         self.fetch_frames(file, &Vec::from_iter(0..file.frame_count()))
     }
 
@@ -223,10 +225,14 @@ impl Layer {
         Ok(())
     }
 
-    /// Replaces the layer's file with a compressed one, unless `go_on` fails first.
+    /// Replaces the layer's file with a compressed one, unless it is that or `go_on` fails first.
     pub(crate) fn compress(&self, go_on: impl Fn() -> Result<()> + Sync) -> Result<()> {
-        // Nothing here may wait for this thread, which runs at the lowest priority: a layer that has a file
+        // Only an upload may wait for this thread, which can have the lowest priority: a layer that has a file
         // is not persisted again, and the two files are equal to any reader.
+        let _compressing = self.0.compressing.lock();
+        if !LayerFile::awaits_compression(&self.0.store.layer_path(self.id())) {
+            return Ok(());
+        }
         let old = self.file()?;
         self.write(true, go_on)?;
         // Without a journal, the old file could be freed on disk before the folder names the new one.
@@ -240,7 +246,7 @@ impl Layer {
         Ok(())
     }
 
-    /// Turns to the file that has just been put in the store.
+    /// Turns to the file that has just been put in the store, or to the bucket if it has just been evicted.
     pub(crate) fn reopen(&self) {
         *self.0.place.lock() = Place::Stored(None);
     }

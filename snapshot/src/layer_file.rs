@@ -15,6 +15,7 @@ use zstd::bulk::{Compressor, Decompressor};
 use crate::error::{Doing, Error, Result};
 use crate::header::{Format, HEADER_LEN, read_at};
 use crate::page::{Mask, PAGE_SIZE, Page, PageSet, Window, adjacent, bytes_of};
+use crate::remote::RemoteFile;
 use crate::{LayerId, durable, parallel};
 
 const FORMAT: Format = Format { name: "layer", magic: *b"FORKLAYR", version: 1 };
@@ -43,10 +44,16 @@ struct FrameEntry {
     len: U32,
 }
 
+enum Source {
+    Local(File),
+    Remote(RemoteFile),
+}
+
 pub(crate) struct LayerFile {
     id: LayerId,
     path: PathBuf,
-    file: File,
+    source: Source,
+    head_len: u64,
     /// Each window, with the number of pages that come before it.
     windows: Vec<(Window, Mask, usize)>,
     page_count: usize,
@@ -64,10 +71,20 @@ fn checksum(id: LayerId, frame: usize, payload: &[u8]) -> blake3::Hash {
 impl LayerFile {
     pub fn open(path: &Path, id: LayerId) -> Result<Self> {
         let file = File::open(path).on_file("open", path)?;
-        let index = FORMAT.read(&file, path, id.0)?;
+        let (head, len) = (FORMAT.read(&file, path, id.0)?, file.metadata().on_file("read", path)?.len());
+        Self::new(Source::Local(file), path, id, FORMAT.decode(&head, path, id.0)?, len)
+    }
+
+    pub fn open_remote(file: RemoteFile, id: LayerId) -> Result<Self> {
+        let (url, object) = (file.url(), file.object);
+        let index = file.read(0..object.head.min(object.len), |head| FORMAT.decode(head, &url, id.0).map(<[u8]>::to_vec))?;
+        Self::new(Source::Remote(file), &url, id, &index, object.len)
+    }
+
+    fn new(source: Source, path: &Path, id: LayerId, index: &[u8], len: u64) -> Result<Self> {
         let invalid = || Error::damaged(path, "its index makes no sense");
 
-        let ([_compressed, count], rest) = <[U32; 2]>::read_from_prefix(&index).map_err(|_| invalid())?;
+        let ([_compressed, count], rest) = <[U32; 2]>::read_from_prefix(index).map_err(|_| invalid())?;
         let (entries, rest) =
             <[WindowEntry]>::ref_from_prefix_with_elems(rest, count.get() as usize).map_err(|_| invalid())?;
         let frames = <[FrameEntry]>::ref_from_bytes(rest).map_err(|_| invalid())?.to_vec();
@@ -86,12 +103,17 @@ impl LayerFile {
         if !sound {
             return Err(invalid());
         }
-        let len = file.metadata().on_file("read", path)?.len();
         if frames.iter().any(|frame| frame.offset.get().saturating_add(frame.len.get().into()) > len) {
             return Err(Error::damaged(path, "it is cut short"));
         }
-        Ok(Self { id, path: path.to_owned(), file, windows, page_count, frames })
+        let head_len = (HEADER_LEN + index.len()) as u64;
+        Ok(Self { id, path: path.to_owned(), source, head_len, windows, page_count, frames })
     }
+
+    pub fn head_len(&self) -> u64 {
+        self.head_len
+    }
+
 
     /// Whether the file was written without compression. This checks nothing: it only saves opening it.
     pub fn awaits_compression(path: &Path) -> bool {
@@ -106,9 +128,13 @@ impl LayerFile {
         pages
     }
 
-    /// Has the kernel start reading the whole file.
-    pub fn read_ahead(&self) {
-        let _ = fadvise(&self.file, 0, None, Advice::WillNeed);
+    /// For a caller that is about to read every frame.
+    pub fn read_ahead(&self) -> Result<()> {
+        match &self.source {
+            Source::Local(file) => _ = fadvise(file, 0, None, Advice::WillNeed),
+            Source::Remote(file) => file.download()?,
+        }
+        Ok(())
     }
 
     pub fn frame_count(&self) -> usize {
@@ -145,12 +171,20 @@ impl LayerFile {
         }
         SCRATCH.with_borrow_mut(|(stored, plain, zstd)| {
             let entry = self.frames[frame];
+            let check = |stored: &[u8]| {
+                let (expected, payload) = stored.split_at(CHECKSUM_LEN);
+                let mismatch = || Error::damaged(&self.path, format!("frame {frame} does not match its checksum"));
+                (checksum(self.id, frame, payload) == *expected).then_some(()).ok_or_else(mismatch)
+            };
+            let start = entry.offset.get();
             stored.resize(entry.len.get() as usize, 0);
-            read_at(&self.file, &self.path, stored, entry.offset.get())?;
-            let (expected, payload) = stored.split_at(CHECKSUM_LEN);
-            if checksum(self.id, frame, payload) != *expected {
-                return Err(Error::damaged(&self.path, format!("frame {frame} does not match its checksum")));
+            match &self.source {
+                Source::Local(file) => read_at(file, &self.path, stored, start).and_then(|()| check(stored))?,
+                Source::Remote(file) => file.read(start..start + stored.len() as u64, |bytes| {
+                    check(bytes).map(|()| stored.copy_from_slice(bytes))
+                })?,
             }
+            let payload = &stored[CHECKSUM_LEN..];
             let len = (self.page_count - frame * FRAME_PAGES).min(FRAME_PAGES) * PAGE_SIZE;
             if payload.len() == len {
                 return Ok(take(payload));

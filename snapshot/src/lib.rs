@@ -4,6 +4,7 @@
 //! says which layer holds each page of a guest's memory or disk, and a [`Checkpoint`] is two images and
 //! the machine's state. [`Memory`] and [`Disk`] are an image plus the pages written since.
 
+mod archive;
 mod checkpoint;
 mod disk;
 mod durable;
@@ -20,11 +21,15 @@ mod memory;
 mod merge;
 mod page;
 mod parallel;
+mod patience;
 mod registry;
+mod remote;
+mod sharing;
 mod store;
 mod verify;
 mod working_set;
 
+pub use archive::Archive;
 pub use checkpoint::{Checkpoint, Image};
 pub use disk::Disk;
 pub use error::{Error, Result};
@@ -35,5 +40,8 @@ pub use memory::{
     Draft, GuestRam, Handles, MapOp, Memory, MemoryStats, Plan, Sealed, Userfaultfd, UserfaultfdSource,
 };
 pub use page::{PAGE_SIZE, Page, WINDOW_SIZE, Window};
+pub use patience::Patience;
+pub use remote::{Object, Remote};
+pub use sharing::Manifest;
 pub use store::{Pins, Sizes, Store};
 pub use verify::Verifier;

@@ -11,6 +11,7 @@ use crate::Result;
 const PAGES_PER_THREAD: usize = 128;
 /// Memory bandwidth runs out before processors do.
 const MAX_THREADS: usize = 8;
+const MAX_REQUESTS: usize = 16;
 
 static THREADS: LazyLock<usize> =
     LazyLock::new(|| thread::available_parallelism().map_or(1, NonZero::get).min(MAX_THREADS));
@@ -19,6 +20,19 @@ static THREADS: LazyLock<usize> =
 pub(crate) fn map<T: Sync, S: Default, R: Send>(
     items: &[T],
     pages: usize,
+    work: impl Fn(&mut S, &T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    on_threads((pages / PAGES_PER_THREAD).min(*THREADS), items, work)
+}
+
+/// The same for work that mostly waits for a bucket.
+pub(crate) fn requests<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> Result<R> + Sync) -> Result<Vec<R>> {
+    on_threads(items.len().min(MAX_REQUESTS), items, |(): &mut (), item| work(item))
+}
+
+fn on_threads<T: Sync, S: Default, R: Send>(
+    threads: usize,
+    items: &[T],
     work: impl Fn(&mut S, &T) -> Result<R> + Sync,
 ) -> Result<Vec<R>> {
     let next = AtomicUsize::new(0);
@@ -33,7 +47,7 @@ pub(crate) fn map<T: Sync, S: Default, R: Send>(
     };
     let mut done = thread::scope(|scope| -> Result<_> {
         // A thread that cannot start only makes the job slower.
-        let helpers: Vec<_> = (1..(pages / PAGES_PER_THREAD).min(*THREADS))
+        let helpers: Vec<_> = (1..threads)
             .filter_map(|_| thread::Builder::new().spawn_scoped(scope, run).ok())
             .collect();
         let mut done = run()?;

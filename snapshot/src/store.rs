@@ -3,21 +3,25 @@
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::error::{Doing, Result};
 use crate::layer_file::LayerFile;
 use crate::page::PAGE_SIZE;
 use crate::registry::Registry;
+use crate::remote::{Remote, RemoteFile};
 use crate::{Checkpoint, CheckpointId, Image, Layer, LayerId, durable, failpoint, layer};
 
 const LAYER: &str = "layer";
 const WORKING_SET: &str = "hot";
+/// The pieces of a layer that have been read from a bucket.
+const PART: &str = "part";
 const CHECKPOINT: &str = "checkpoint";
 
 /// One process at a time may open a store. Clones share it.
@@ -27,6 +31,7 @@ pub struct Store(Arc<Inner>);
 struct Inner {
     folder: PathBuf,
     scratch: PathBuf,
+    remote: OnceLock<Arc<dyn Remote>>,
     layers: Mutex<Registry<LayerId, layer::Inner>>,
     checkpoints: Mutex<Registry<CheckpointId, Checkpoint>>,
     resident_pages: Arc<AtomicU64>,
@@ -56,15 +61,15 @@ pub struct Sizes {
 }
 
 /// What a file in the store belongs to.
-enum Stored {
+pub(crate) enum Stored {
     Layer(LayerId),
     Checkpoint(CheckpointId),
 }
 
 impl Stored {
-    fn of(path: &Path) -> Option<Self> {
-        match path.file_name()?.to_str()?.split_once('.')? {
-            (id, LAYER | WORKING_SET) => id.parse().ok().map(Self::Layer),
+    pub fn of(path: &Path) -> Option<Self> {
+        match (path.file_prefix()?.to_str()?, path.extension()?.to_str()?) {
+            (id, LAYER | WORKING_SET | PART) => id.parse().ok().map(Self::Layer),
             (id, CHECKPOINT) => id.parse().ok().map(Self::Checkpoint),
             _ => None,
         }
@@ -87,6 +92,7 @@ impl Store {
         Ok(Self(Arc::new(Inner {
             folder: folder.to_owned(),
             scratch: scratch.to_owned(),
+            remote: OnceLock::new(),
             layers: Mutex::default(),
             checkpoints: Mutex::default(),
             resident_pages: Arc::default(),
@@ -98,10 +104,38 @@ impl Store {
         })))
     }
 
+    /// Makes the folder a cache of `remote`. Only the first call counts.
+    pub fn set_remote(&self, remote: Arc<dyn Remote>) {
+        let _ = self.0.remote.set(remote);
+    }
+
+    pub(crate) fn remote(&self) -> Option<&Arc<dyn Remote>> {
+        self.0.remote.get()
+    }
+
+    /// The layer's file in the folder, or else in the bucket.
+    pub(crate) fn open_layer(&self, id: LayerId) -> Result<LayerFile> {
+        let path = self.layer_path(id);
+        let local = LayerFile::open(&path, id);
+        let Some((remote, object)) = self.remote().and_then(|remote| Some((remote, remote.object(id)?))) else {
+            return local;
+        };
+        if local.is_ok() {
+            // Eviction goes by this time.
+            let _ = File::open(&path).and_then(|file| file.set_modified(SystemTime::now()));
+            return local;
+        }
+        LayerFile::open_remote(RemoteFile::new(remote.clone(), id, object, self.path(object.name(id), PART)), id)
+    }
+
     /// A new checkpoint, which is on disk only after [`Self::persist`].
     pub fn checkpoint(&self, memory: Image, disk: Image, state: Vec<u8>) -> Arc<Checkpoint> {
-        let id = CheckpointId::new();
-        self.0.checkpoints.lock().get_or(id, || Arc::new(Checkpoint { id, memory, disk, state }))
+        self.register(Checkpoint { id: CheckpointId::new(), memory, disk, state })
+    }
+
+    /// The one live value with that id.
+    pub(crate) fn register(&self, checkpoint: Checkpoint) -> Arc<Checkpoint> {
+        self.0.checkpoints.lock().get_or(checkpoint.id, || Arc::new(checkpoint))
     }
 
     /// Returns once the checkpoint and every layer it names, inherited ones too, would survive a power cut.
@@ -120,14 +154,13 @@ impl Store {
         if let Some(live) = self.0.checkpoints.lock().get(&id) {
             return Ok(live);
         }
-        let loaded = Arc::new(Checkpoint::read(self, &self.checkpoint_path(id), id)?);
-        Ok(self.0.checkpoints.lock().get_or(id, || loaded))
+        Ok(self.register(Checkpoint::read(self, &self.checkpoint_path(id), id)?))
     }
 
     /// Copies in the layer file `packed`, unless the store has it undamaged, and returns an image of that layer alone
     /// with at least `size` bytes.
     pub fn adopt(&self, packed: &Path, id: LayerId, size: u64) -> Result<Image> {
-        let _not_collecting = self.0.collecting.lock();
+        let _not_collecting = self.not_collecting();
         let (layer, path) = (Layer::stored(self, id), self.layer_path(id));
         if !path.exists() || self.0.damaged.lock().remove(&id) {
             let mut source = File::open(packed).on_file("open", packed)?;
@@ -173,20 +206,27 @@ impl Store {
         let go_on =
             || if closing() { Err(io::ErrorKind::Interrupted).doing("compress a layer") } else { Ok(()) };
         let work = || {
-            let live = self.0.layers.lock().values();
-            for layer in live.into_iter().map(Layer).filter(Layer::has_new_working_set) {
-                layer.store_working_set(go_on)?;
-            }
+            self.store_new_working_sets(go_on)?;
             while let Some(id) = { self.0.uncompressed.lock().pop() } {
                 go_on()?;
-                let layer = (self.0.collecting.lock(), Layer::stored(self, id)).1;
-                if LayerFile::awaits_compression(&self.layer_path(id)) {
-                    layer.compress(go_on)?;
-                }
+                let layer = (self.not_collecting(), Layer::stored(self, id)).1;
+                layer.compress(go_on)?;
             }
             Ok(())
         };
         work().or_else(|error| if closing() { Ok(()) } else { Err(error) })
+    }
+
+    fn store_new_working_sets(&self, go_on: impl Fn() -> Result<()> + Sync + Copy) -> Result<()> {
+        let live = self.0.layers.lock().values();
+        live.into_iter().map(Layer).filter(Layer::has_new_working_set).try_for_each(|layer| layer.store_working_set(go_on))
+    }
+
+    /// For the end of a process. It stops compression.
+    pub fn store_working_sets(&self) -> Result<()> {
+        self.stop_compressing();
+        let _compressing = self.0.compressing.lock();
+        self.store_new_working_sets(|| Ok(()))
     }
 
     /// Makes [`Self::compress`] return soon, now and from now on. The next process takes up what is left.
@@ -204,7 +244,8 @@ impl Store {
         let mut sizes = Sizes::default();
         for path in files_in(&self.0.folder)? {
             // A file may be collected meanwhile.
-            let len = fs::metadata(&path).map_or(0, |found| found.len());
+            let is_sparse = path.extension() == Some(PART.as_ref());
+            let len = fs::metadata(&path).map_or(0, |found| if is_sparse { found.blocks() * 512 } else { found.len() });
             sizes.total += len;
             match Stored::of(&path) {
                 Some(Stored::Layer(id)) => *sizes.layers.entry(id).or_default() += len,
@@ -247,6 +288,14 @@ impl Store {
         Ok(freed)
     }
 
+    pub(crate) fn not_collecting(&self) -> MutexGuard<'_, ()> {
+        self.0.collecting.lock()
+    }
+
+    pub(crate) fn folder(&self) -> &Path {
+        &self.0.folder
+    }
+
     fn path(&self, id: impl std::fmt::Display, kind: &str) -> PathBuf {
         self.0.folder.join(format!("{id}.{kind}"))
     }
@@ -282,7 +331,7 @@ impl Store {
     }
 }
 
-fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
+pub(crate) fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
     fs::read_dir(folder)
         .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>())
         .on_file("list", folder)

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use crate::layer_file::{FRAME_PAGES, LayerFile};
+use crate::layer_file::FRAME_PAGES;
 use crate::page::{Mask, PageSet};
 use crate::{Checkpoint, CheckpointId, Layer, LayerId, Store, parallel};
 
@@ -54,8 +54,8 @@ impl Verifier {
 
 fn examine(store: &Store, id: LayerId) -> Verdict {
     let mut verdict = Verdict::default();
-    let read = LayerFile::open(&store.layer_path(id), id).and_then(|file| {
-        file.read_ahead();
+    let read = store.open_layer(id).and_then(|file| {
+        file.read_ahead()?;
         let frames = Vec::from_iter(0..file.frame_count());
         parallel::map(&frames, frames.len() * FRAME_PAGES, |(): &mut (), &frame| {
             Ok(file.read_frame(frame, |_| file.frame_pages(frame)))
@@ -66,6 +66,9 @@ fn examine(store: &Store, id: LayerId) -> Verdict {
             Ok(pages) => pages.into_iter().for_each(|page| verdict.sound.add_run(page, 1)),
             Err(error) => _ = verdict.damage.get_or_insert_with(|| error.to_string()),
         }
+    }
+    if verdict.damage.is_some() && store.drop_copy(id) {
+        return examine(store, id);
     }
     verdict.damage.as_ref().inspect(|_| store.note_damage(id));
     verdict

@@ -8,10 +8,10 @@ use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 
-use crate::Layer;
 use crate::error::Result;
 use crate::layer_file::LayerFile;
 use crate::page::{Mask, Page, PageSet, bytes_of};
+use crate::{Layer, durable};
 
 /// Every cold start reads the whole set, so it is at most this share of its layer, within these bounds.
 const SHARE: usize = 12;
@@ -41,6 +41,12 @@ impl Layer {
         let mut added = 0;
         self.0.working_set.loaded.get_or_init(|| {
             let path = self.0.store.working_set_path(self.id());
+            if let Some(remote) = self.0.store.remote().filter(|remote| remote.object(self.id()).is_some())
+                && !path.exists()
+                && let Some(bytes) = remote.working_set(self.id())
+            {
+                let _ = durable::put_bytes(&path, &bytes);
+            }
             let Ok(file) = LayerFile::open(&path, self.id()) else { return };
             let stored = file.pages();
             let is_ours = |pages: &PageSet| {
@@ -94,7 +100,10 @@ impl Layer {
         let pages = record.stored.clone();
         drop(record);
         let read = |first, bytes: &mut [u8]| go_on().and_then(|()| self.read(first, bytes));
-        // Decompressing it would take twice as long as all else that a cold start does with it.
-        LayerFile::write(&self.0.store.working_set_path(self.id()), self.id(), &pages, false, read)
+        // Decompressing it takes twice as long as all else that a cold start does with it, but less than a download.
+        let compress = self.0.store.remote().is_some();
+        LayerFile::write(&self.0.store.working_set_path(self.id()), self.id(), &pages, compress, read)?;
+        self.offer_working_set();
+        Ok(())
     }
 }

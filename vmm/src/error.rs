@@ -22,6 +22,8 @@ pub enum Error {
     Devices(#[from] forkling_devices::Error),
     #[error(transparent)]
     Snapshot(#[from] forkling_snapshot::Error),
+    #[error("its guest is waiting for a page: {0}")]
+    Waiting(String),
     #[error("{0}")]
     Ended(End),
 }

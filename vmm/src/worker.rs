@@ -119,6 +119,16 @@ impl Worker {
         Ok(self.shared.memory.stats()?)
     }
 
+    /// Why the guest is waiting for a page from a bucket that fails, if it is.
+    pub fn waiting(&self) -> Option<String> {
+        self.shared.memory.patience.cause().or_else(|| self.shared.disk.patience.cause())
+    }
+
+    /// A guest that waits for a page cannot be stopped until it has it.
+    fn check_not_waiting(&self) -> Result<()> {
+        self.waiting().map_or(Ok(()), |cause| Err(Error::Waiting(cause)))
+    }
+
     /// What its threads have used, the guest's own time included. It stops rising when the worker ends.
     pub fn cpu_time(&self) -> Duration {
         self.shared.process.clock.read()
@@ -174,11 +184,13 @@ impl Worker {
 
     /// Stops the guest. It runs again when the result is dropped.
     pub fn stop(&self) -> Result<Stopped<'_>> {
+        self.check_not_waiting()?;
         self.stop_with(Draft::default())
     }
 
     /// The same for a guest that is to run on: what can be copied before the stop, is.
     pub fn stop_briefly(&self) -> Result<Stopped<'_>> {
+        self.check_not_waiting()?;
         let mut draft = Draft::default();
         self.shared.memory.precopy(&mut draft)?;
         self.stop_with(draft)

@@ -44,6 +44,7 @@ impl Engine {
         let (core, (name, tags)) = (&*self.0, options.name_and_tags()?);
         let build = || {
             let shape = options.shape(Shape::default())?;
+            core.admit()?;
             let mut builder = core.while_open().map(|_open| Builder::new(core, shape, cancel, log))?;
             builder.options = options.clone();
             let made = builder.make(options);
@@ -56,16 +57,17 @@ impl Engine {
                 name: name.to_owned(),
                 blueprint,
                 warm: Durable { id: warm.id(), sealed_at },
-                files: files.as_ref().map(|files| files.id()),
+                files: files.as_ref().map(|files| Durable { id: files.id(), sealed_at }),
             };
             files.iter().chain([&warm]).try_for_each(|checkpoint| core.persist(checkpoint))?;
             cancel.check()?;
             core.catalog.write(Survives::PowerCut, |change| {
                 files.iter().chain([&warm]).try_for_each(|made| change.add_checkpoint(made, sealed_at))?;
                 change.add_build(&built)?;
-                change.tag(&built, &tags)
+                change.tag(&built, &tags, sealed_at)
             })?;
             core.hot.used(&warm);
+            core.acknowledge("it is built", |key| key.is_of(name))?;
             core.describe(&built)
         };
         let result = build();

@@ -4,34 +4,37 @@ use std::time::SystemTime;
 
 use forkling_snapshot::CheckpointId;
 use rusqlite::{Row, params};
+use serde::{Deserialize, Serialize};
 
 use super::rows::{self, micros};
 use super::{Catalog, Change, Durable};
 use crate::Result;
 use crate::library::Blueprint;
+use crate::shared::Key;
 
 /// Beyond this many, the steps that were used longest ago leave the cache.
 const MAX_STEPS: u32 = 256;
 
 /// One build of a user's template.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Built {
     pub id: String,
     pub name: String,
     pub blueprint: Blueprint,
     pub warm: Durable,
-    pub files: Option<CheckpointId>,
+    pub files: Option<Durable>,
 }
 
 impl Built {
     fn of(row: &Row<'_>) -> rusqlite::Result<Self> {
         let has_files = row.get::<_, Option<String>>("files")?.is_some();
+        let (warm, files) = (Durable::of(row)?, has_files.then(|| rows::parsed(row, "files", |id| id.parse().ok())).transpose()?);
         Ok(Self {
             id: row.get("id")?,
             name: row.get("name")?,
             blueprint: rows::parsed(row, "blueprint", |json| serde_json::from_str(json).ok())?,
-            warm: Durable::of(row)?,
-            files: has_files.then(|| rows::parsed(row, "files", |id| id.parse().ok())).transpose()?,
+            warm,
+            files: files.map(|id| Durable { id, ..warm }),
         })
     }
 }
@@ -72,13 +75,14 @@ impl Change<'_> {
     /// The same change must tag it.
     pub fn add_build(&self, Built { id, name, blueprint, warm, files }: &Built) -> rusqlite::Result<()> {
         let blueprint = serde_json::to_string(blueprint).expect("plain data always encodes");
-        let values = params![id, name, blueprint, warm.id.to_string(), files.map(|id| id.to_string())];
-        self.execute("INSERT INTO builds VALUES (?, ?, ?, ?, ?)", values)
+        let values = params![id, name, blueprint, warm.id.to_string(), files.map(|files| files.id.to_string())];
+        self.execute("INSERT OR IGNORE INTO builds VALUES (?, ?, ?, ?, ?)", values)
     }
 
-    pub fn tag(&mut self, Built { name, id, .. }: &Built, tags: &[String]) -> rusqlite::Result<()> {
+    pub fn tag(&mut self, Built { name, id, .. }: &Built, tags: &[String], time: SystemTime) -> rusqlite::Result<()> {
         for tag in tags {
-            let values = params![name, tag, id, micros(SystemTime::now())];
+            let values = params![name, tag, id, micros(time)];
+            self.touched.push(Key::Tag(name.clone(), tag.clone()));
             self.execute("INSERT OR REPLACE INTO tags VALUES (?, ?, ?, ?)", values)?;
         }
         self.remove_untagged(name)
@@ -86,7 +90,11 @@ impl Change<'_> {
 
     /// Without a tag, removes them all.
     pub fn untag(&mut self, name: &str, tag: Option<&str>) -> rusqlite::Result<()> {
-        self.execute("DELETE FROM tags WHERE name = ?1 AND (?2 IS NULL OR tag = ?2)", params![name, tag])?;
+        let statement = "DELETE FROM tags WHERE name = ?1 AND (?2 IS NULL OR tag = ?2) RETURNING tag";
+        let key = |row: &Row<'_>| Ok(Key::Tag(name.to_owned(), row.get(0)?));
+        let removed: rusqlite::Result<Vec<_>> =
+            self.transaction.prepare_cached(statement)?.query_map(params![name, tag], key)?.collect();
+        self.touched.extend(removed?);
         self.remove_untagged(name)
     }
 

@@ -9,11 +9,13 @@ use super::rows::{self, micros};
 use super::{Kept, Record};
 use crate::SandboxId;
 use crate::console::join_tails;
+use crate::shared::Key;
 
 pub(crate) struct Change<'a> {
     pub(super) transaction: Transaction<'a>,
     pub(super) added: Vec<(CheckpointId, Vec<LayerId>)>,
     pub(super) released: Vec<(CheckpointId, Vec<LayerId>)>,
+    pub(super) touched: Vec<Key>,
 }
 
 impl Change<'_> {
@@ -58,14 +60,15 @@ impl Change<'_> {
     pub fn add_checkpoint(&mut self, checkpoint: &Checkpoint, sealed_at: SystemTime) -> Result<()> {
         let layers: Vec<_> = checkpoint.layers().into_iter().map(Layer::id).collect();
         let values = params![checkpoint.id().to_string(), micros(sealed_at), LayerId::pack(&layers)];
-        self.execute("INSERT INTO checkpoints VALUES (?, ?, ?)", values)?;
+        self.execute("INSERT OR IGNORE INTO checkpoints VALUES (?, ?, ?)", values)?;
         self.added.push((checkpoint.id(), layers));
         Ok(())
     }
 
-    pub fn add_sandbox(&self, record: &Record) -> Result<()> {
+    pub fn add_sandbox(&mut self, record: &Record) -> Result<()> {
         let Record { id, name, template, shape, parent, created_at, state, reason, checkpoint, settings } =
             record;
+        self.touched.push(Key::Sandbox(id.to_string()));
         let values = params![
             id.as_str(),
             name,
@@ -86,6 +89,7 @@ impl Change<'_> {
     /// Records a sandbox's new state and checkpoint, and adds to its console.
     pub fn update_sandbox(&mut self, record: &Record, console: Option<&[u8]>) -> Result<()> {
         let Record { id, state, reason, checkpoint, settings, .. } = record;
+        self.touched.push(Key::Sandbox(id.to_string()));
         let extend = |later| {
             let mut select = self.transaction.prepare_cached("SELECT console FROM sandboxes WHERE id = ?")?;
             select.query_row([id.as_str()], |row| row.get(0)).map(|earlier| join_tails(earlier, later))
@@ -99,16 +103,22 @@ impl Change<'_> {
         self.release(before.filter(|before| *before != checkpoint.id))
     }
 
+    pub fn name_sandbox(&self, Record { id, name, .. }: &Record) -> Result<()> {
+        self.execute("UPDATE sandboxes SET name = ? WHERE id = ?", params![name, id.as_str()])
+    }
+
     pub fn remove_sandbox(&mut self, id: &SandboxId) -> Result<()> {
+        self.touched.push(Key::Sandbox(id.to_string()));
         self.release(
             self.checkpoint_from("DELETE FROM sandboxes WHERE id = ? RETURNING checkpoint", id.as_str())?,
         )
     }
 
     pub fn add_kept(
-        &self,
+        &mut self,
         Kept { checkpoint, name, sandbox, template, shape, settings, expires_ms }: &Kept,
     ) -> Result<()> {
+        self.touched.push(Key::Checkpoint(checkpoint.id));
         let (memory, disk) = (shape.memory_bytes.cast_signed(), shape.disk_bytes.cast_signed());
         let values = params![
             checkpoint.id.to_string(),
@@ -124,11 +134,13 @@ impl Change<'_> {
         self.execute("INSERT INTO kept VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
     }
 
-    pub fn name_kept(&self, id: CheckpointId, name: &str) -> Result<()> {
+    pub fn name_kept(&mut self, id: CheckpointId, name: &str) -> Result<()> {
+        self.touched.push(Key::Checkpoint(id));
         self.execute("UPDATE kept SET name = ? WHERE checkpoint = ?", params![name, id.to_string()])
     }
 
     pub fn remove_kept(&mut self, id: CheckpointId) -> Result<()> {
+        self.touched.push(Key::Checkpoint(id));
         self.release(
             self.checkpoint_from(
                 "DELETE FROM kept WHERE checkpoint = ? RETURNING checkpoint",

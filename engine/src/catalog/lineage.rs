@@ -91,6 +91,13 @@ impl Lineage {
         self.edit(id, |place| (place.origin, place.budget) = (origin, budget));
     }
 
+    /// Adds what another daemon made, where that daemon has it.
+    pub fn add_under(&mut self, id: &str, origin: Option<&str>) {
+        let origin = origin.filter(|origin| self.nodes.contains_key(*origin)).map(str::to_owned);
+        self.nodes.insert(id.to_owned(), Node::default());
+        self.edit(id, |place| place.origin = origin);
+    }
+
     pub fn move_head(&mut self, sandbox: &str, checkpoint: &str) {
         let head = self.nodes.contains_key(checkpoint).then(|| checkpoint.to_owned());
         self.edit(sandbox, |place| place.head = head);

@@ -1,5 +1,6 @@
 //! The catalog: what exists, which durable checkpoint each thing rests on, and so which files must stay.
 
+mod bucket;
 mod builds;
 mod change;
 mod lineage;
@@ -10,15 +11,17 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 pub(crate) use builds::Built;
 pub(crate) use change::Change;
 use forkling_snapshot::{CheckpointId, LayerId, Pins, failpoint};
 use lineage::Lineage;
 use parking_lot::{Mutex, MutexGuard};
-pub(crate) use rows::{Durable, Holding, Kept, Record};
+pub(crate) use rows::{Durable, Holding, Kept, Record, as_micros};
 use rusqlite::{Connection, OptionalExtension};
 
+use crate::shared::Key;
 use crate::{Error, Result, SandboxId};
 
 const VERSION: u32 = 1;
@@ -38,6 +41,7 @@ pub(crate) struct Catalog {
     /// Locked after `inner`, and never for long.
     lineage: Mutex<Lineage>,
     reserve: PathBuf,
+    on_change: OnceLock<Box<dyn Fn(Vec<Key>) + Send + Sync>>,
 }
 
 struct Inner {
@@ -70,7 +74,7 @@ impl Catalog {
             )));
         }
         let inner = Inner { connection, checkpoints: HashSet::new(), layers: HashMap::new() };
-        let catalog = Self { inner: inner.into(), lineage: Mutex::default(), reserve };
+        let catalog = Self { inner: inner.into(), lineage: Mutex::default(), reserve, on_change: OnceLock::new() };
         // What the last daemon wrote may not have been synced, and files are about to be collected by it.
         catalog.write_freeing(|change| {
             if version == 0 {
@@ -82,6 +86,11 @@ impl Catalog {
         })?;
         *catalog.lineage() = Lineage::load(&catalog.inner.lock().connection)?;
         Ok(catalog)
+    }
+
+    /// `notify` hears which records each write has touched, and must not use the catalog.
+    pub fn on_change(&self, notify: impl Fn(Vec<Key>) + Send + Sync + 'static) {
+        let _ = self.on_change.set(Box::new(notify));
     }
 
     /// Changes to it are stored with the next write.
@@ -101,7 +110,7 @@ impl Catalog {
             Survives::PowerCut => "PRAGMA synchronous = FULL",
         })?;
         let mut change =
-            Change { transaction: connection.transaction()?, added: Vec::new(), released: Vec::new() };
+            Change { transaction: connection.transaction()?, added: Vec::new(), released: Vec::new(), touched: Vec::new() };
         edit(&mut change)?;
         let failed = |error| Error::failed(format!("the catalog failed: {error}"));
         failpoint("commit").map_err(failed)?;
@@ -114,6 +123,7 @@ impl Catalog {
         let saved = self.lineage().save(&change.transaction)?;
         change.transaction.commit().inspect_err(|_| self.lineage().unsave(saved))?;
         let _ = failpoint("go on after a commit");
+        self.on_change.get().filter(|_| !change.touched.is_empty()).inspect(|notify| notify(change.touched));
         for (id, named) in change.released {
             checkpoints.remove(&id);
             for layer in named {

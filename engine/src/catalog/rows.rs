@@ -1,4 +1,4 @@
-//! The catalog's rows, and how they are read.
+//! The catalog's rows, and how they are read. Their JSON is part of the bucket's format.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -6,24 +6,28 @@ use std::time::{Duration, SystemTime};
 use forkling_snapshot::{CheckpointId, LayerId};
 use rusqlite::types::Type;
 use rusqlite::{Error, Result, Row};
+use serde::{Deserialize, Serialize};
 
 use crate::{Holder, HolderKind, SandboxId, Settings, Shape, State};
 
 /// A checkpoint that is whole on disk.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Durable {
+    #[serde(with = "as_id")]
     pub id: CheckpointId,
+    #[serde(with = "as_micros")]
     pub sealed_at: SystemTime,
 }
 
 /// A sandbox.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Record {
     pub id: SandboxId,
     pub name: Option<String>,
     pub template: String,
     pub shape: Shape,
     pub parent: Option<SandboxId>,
+    #[serde(with = "as_micros")]
     pub created_at: SystemTime,
     pub state: State,
     pub reason: Option<String>,
@@ -32,7 +36,7 @@ pub(crate) struct Record {
 }
 
 /// A checkpoint that a user asked for.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Kept {
     pub checkpoint: Durable,
     pub name: Option<String>,
@@ -54,7 +58,32 @@ pub(super) fn micros(time: SystemTime) -> i64 {
         .map_or(0, |since| since.as_micros().try_into().unwrap_or(i64::MAX))
 }
 
-fn number(row: &Row<'_>, column: &str) -> Result<u64> {
+pub(crate) mod as_micros {
+    use super::{Deserialize, Duration, SystemTime};
+
+    pub fn serialize<S: serde::Serializer>(time: &SystemTime, out: S) -> Result<S::Ok, S::Error> {
+        out.serialize_i64(super::micros(*time))
+    }
+
+    pub fn deserialize<'a, D: serde::Deserializer<'a>>(from: D) -> Result<SystemTime, D::Error> {
+        // Dates after the year 9999 cannot be printed.
+        u64::deserialize(from).map(|micros| SystemTime::UNIX_EPOCH + Duration::from_micros(micros.min(1 << 57)))
+    }
+}
+
+mod as_id {
+    use super::{CheckpointId, Deserialize};
+
+    pub fn serialize<S: serde::Serializer>(id: &CheckpointId, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_str(id)
+    }
+
+    pub fn deserialize<'a, D: serde::Deserializer<'a>>(from: D) -> Result<CheckpointId, D::Error> {
+        String::deserialize(from)?.parse().map_err(serde::de::Error::custom)
+    }
+}
+
+pub(super) fn number(row: &Row<'_>, column: &str) -> Result<u64> {
     row.get(column).map(i64::cast_unsigned)
 }
 
@@ -114,6 +143,12 @@ impl Record {
 }
 
 impl Kept {
+    /// A checkpoint of that sandbox, with no name and no expiry.
+    pub fn of_record(record: &Record, checkpoint: Durable) -> Self {
+        let (sandbox, template, settings) = (record.id.clone(), record.template.clone(), record.settings.inherited().into());
+        Self { checkpoint, name: None, sandbox, template, shape: record.shape, settings, expires_ms: None }
+    }
+
     pub(super) fn of(row: &Row<'_>) -> Result<Self> {
         Ok(Self {
             checkpoint: Durable::of(row)?,

@@ -89,3 +89,17 @@ CREATE TABLE steps (
     checkpoint TEXT NOT NULL REFERENCES checkpoints,
     used_at INTEGER NOT NULL
 ) STRICT;
+
+-- With a store: each of the bucket's records as this daemon last read or wrote it.
+CREATE TABLE records (
+    key TEXT PRIMARY KEY,
+    etag TEXT NOT NULL,
+    json TEXT NOT NULL
+) STRICT;
+
+-- With a store: the layers and manifests in the bucket that this daemon relies on.
+CREATE TABLE objects (
+    key TEXT PRIMARY KEY,
+    len INTEGER NOT NULL,
+    head INTEGER NOT NULL
+) STRICT, WITHOUT ROWID;

@@ -11,7 +11,8 @@ use forkling_protocol::{Process, Reply, Request, SurveyRequest, Surveyed, client
 use forkling_snapshot::Checkpoint;
 
 use crate::catalog::Record;
-use crate::engine::{Core, Named};
+use crate::engine::Core;
+use crate::lookup::Named;
 use crate::guest::{BOOT_TIME, Guest};
 use crate::room::PER_START;
 use crate::sandbox::Status;
@@ -55,33 +56,6 @@ fn gather(guest: &Guest, request: Request, mut keep: impl FnMut(Reply) -> Option
         }
     }
     Err(Error::invalid("it has too many files; name the paths to compare"))
-}
-
-impl Core {
-    /// The state that a sandbox or checkpoint has now. A running sandbox stands still only as it does for a fork.
-    fn state_of(&self, source: &Named) -> Result<(Arc<Checkpoint>, Shape, SystemTime)> {
-        let sandbox = match source {
-            Named::Sandbox(sandbox) => sandbox,
-            Named::Checkpoint(entry) => {
-                let kept = &entry.kept;
-                let checkpoint = self.with_durable(entry, || Ok(self.store.load(kept.checkpoint.id)?))?;
-                return Ok((checkpoint, kept.shape, kept.checkpoint.sealed_at));
-            }
-        };
-        let turn = self.turn(sandbox)?;
-        let Status { record, guest } = turn.status();
-        match guest {
-            Some(guest) => {
-                let sealed =
-                    guest.seal(&self.store, &mut guest.worker.stop_briefly()?, Some(&record.id), false)?;
-                Ok((sealed, record.shape, SystemTime::now()))
-            }
-            None if record.state == State::Paused => {
-                Ok((self.store.load(record.checkpoint.id)?, record.shape, record.checkpoint.sealed_at))
-            }
-            None => Err(record.refusal()),
-        }
-    }
 }
 
 impl View {

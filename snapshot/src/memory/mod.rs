@@ -18,6 +18,7 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::process::Pid;
@@ -30,7 +31,7 @@ use remote::Remote;
 pub use seal::{Draft, Sealed};
 pub use uffd::{Userfaultfd, UserfaultfdSource};
 
-use crate::{Image, Result, Store, Window};
+use crate::{Image, Patience, Result, Store, Window};
 
 /// What a worker hands over so that the daemon can manage its guest's memory.
 pub struct Handles {
@@ -53,6 +54,9 @@ pub struct Memory {
     state: Mutex<State>,
     faults: AtomicU64,
     fetched: AtomicU64,
+    /// As last counted, for while the pager waits with the lock.
+    stored: AtomicU64,
+    pub patience: Patience,
 }
 
 struct State {
@@ -95,6 +99,8 @@ impl Memory {
             }),
             faults: AtomicU64::new(0),
             fetched: AtomicU64::new(0),
+            stored: AtomicU64::new(0),
+            patience: Patience::default(),
         }
     }
 
@@ -109,12 +115,15 @@ impl Memory {
     }
 
     pub fn stats(&self) -> Result<MemoryStats> {
+        if let Some(state) = self.state.try_lock_for(Duration::from_secs(1)) {
+            self.stored.store(state.image.stored_pages(), Ordering::Relaxed);
+        }
         Ok(MemoryStats {
             faults: self.faults.load(Ordering::Relaxed),
             fetched_pages: self.fetched.load(Ordering::Relaxed),
             private_pages: self.private()?.data.count() as u64,
             resident_pages: self.remote.resident_pages().all as u64,
-            stored_pages: self.state.lock().image.stored_pages(),
+            stored_pages: self.stored.load(Ordering::Relaxed),
         })
     }
 

@@ -14,7 +14,7 @@ use super::{Memory, Userfaultfd};
 use crate::checkpoint::distinct;
 use crate::error::{Doing, Result};
 use crate::page::{Mask, PAGE_SIZE, Page, WINDOW_PAGES, WINDOW_SIZE, Window};
-use crate::{Image, Layer};
+use crate::{Image, Layer, parallel};
 
 /// Other layers' pages are copied in aligned groups of this many, along with what the last seal wrote to
 /// the window. More would save faults and cost memory.
@@ -40,7 +40,8 @@ impl Memory {
             if let Some(address) = uffd.next_fault()? {
                 self.faults.fetch_add(1, Ordering::Relaxed);
                 let number = address.wrapping_sub(self.address) / PAGE_SIZE as u64;
-                self.resolve(uffd, Page(number.try_into().unwrap_or(u32::MAX)), &mut buffer)?;
+                let page = Page(number.try_into().unwrap_or(u32::MAX));
+                self.patience.outlast(worker, PollFlags::IN, || self.resolve(uffd, page, &mut buffer))?;
             }
         }
     }
@@ -107,11 +108,16 @@ impl Memory {
     /// Brings in what a cold start is likely to need first, in large reads rather than fault by fault.
     pub(super) fn prefetch(&self, image: &Image) -> Result<()> {
         let _phase = tracing::debug_span!("prefetch");
-        for layer in distinct(image.owners().filter(|(layer, _)| !layer.is_complete())) {
+        let layers = distinct(image.owners().filter(|(layer, _)| !layer.is_complete()));
+        let fetch = |layer: &&Layer| {
             let is_recent = image.newest == Some(layer.id()) && layer.pages()?.count() <= RECENT_WRITES;
             self.count_fetched(if is_recent { layer.fetch_all()? } else { layer.fetch_working_set() });
+            Ok(())
+        };
+        if self.store.remote().is_none() {
+            return layers.iter().try_for_each(fetch);
         }
-        Ok(())
+        parallel::requests(&layers, |layer| layer.pages().and_then(|_| fetch(layer))).map(drop)
     }
 
     /// Brings `page` into RAM, and more of `owned` behind it if the guest seems to be reading along.

@@ -2,11 +2,12 @@
 //! no file of its own.
 
 use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use forkling_devices::MAX_DISK_TRANSFER;
-use forkling_snapshot::{Disk, Image, Store};
+use forkling_snapshot::{Disk, Image, Patience, Store};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use zerocopy::IntoBytes;
@@ -55,11 +56,12 @@ pub(crate) struct DiskServer {
     disk: Mutex<Disk>,
     /// The bytes that may be written although the disk is backed up.
     allowance: AtomicUsize,
+    pub patience: Patience,
 }
 
 impl DiskServer {
     pub fn new(store: &Store) -> Self {
-        Self { store: store.clone(), disk: Disk::new(store, Image::zeros(0)).into(), allowance: 0.into() }
+        Self { store: store.clone(), disk: Disk::new(store, Image::zeros(0)).into(), allowance: 0.into(), patience: Patience::default() }
     }
 
     pub fn insert(&self, image: Image) {
@@ -100,7 +102,8 @@ impl DiskServer {
             let answer = match (operation, transfer) {
                 (READ, Some(len)) => {
                     data.resize(len, 0);
-                    self.disk.lock().read(offset, &mut data)?;
+                    let read = || self.disk.lock().read(offset, &mut data);
+ self.patience.outlast(socket.as_fd(), PollFlags::RDHUP, read)?;
                     data.as_slice()
                 }
                 (WRITE, Some(len)) => {

@@ -1,0 +1,117 @@
+//! Where a bucket is, and how to reach it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr};
+use std::str::FromStr;
+use std::time::Duration;
+
+use object_store::aws::{AmazonS3, AmazonS3Builder, S3ConditionalPut};
+use object_store::path::Path;
+use object_store::{BackoffConfig, ClientConfigKey, RetryConfig};
+use reqwest::Url;
+
+use crate::{Error, Result};
+
+/// In the order in which they count.
+const ENDPOINTS: [&str; 3] = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"];
+/// A request that fails is tried again, after ever longer waits, for this long.
+pub(crate) const RETRY_TIME: Duration = Duration::from_secs(8);
+
+/// `s3://BUCKET[/PREFIX]`. Parsing it also takes the `AWS_` variables of this process.
+#[derive(Clone)]
+pub struct Address {
+    bucket: String,
+    prefix: Path,
+    /// The endpoint, the region and the credentials, under their usual names.
+    pub variables: BTreeMap<String, String>,
+    /// Added to every request, for the benchmark.
+    #[doc(hidden)]
+    pub delay: Duration,
+}
+
+impl FromStr for Address {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let invalid = || Error::Invalid(format!("{text:?} is no store; write s3://BUCKET or s3://BUCKET/PREFIX"));
+        let (scheme, rest) = text.trim().split_once("://").ok_or_else(invalid)?;
+        let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
+        let is_name = !bucket.is_empty() && bucket.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+        let prefix = Path::parse(prefix).ok().filter(|_| is_name && scheme.eq_ignore_ascii_case("s3")).ok_or_else(invalid)?;
+        let variables = std::env::vars_os()
+            .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
+            .filter(|(name, value)| name.starts_with("AWS_") && !value.is_empty())
+            .collect();
+        Ok(Self { bucket: bucket.to_owned(), prefix, variables, delay: Duration::ZERO })
+    }
+}
+
+/// Leaves the credentials out.
+impl fmt::Debug for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.url())
+    }
+}
+
+impl Address {
+    pub fn url(&self) -> String {
+        format!("s3://{}/{}", self.bucket, self.prefix).trim_end_matches('/').to_owned()
+    }
+
+    /// A folder of this one.
+    pub fn join(&self, folder: &str) -> Self {
+        Self { prefix: self.path(folder), ..self.clone() }
+    }
+
+    pub(crate) fn path(&self, key: &str) -> Path {
+        self.prefix.parts().chain(key.split('/').map(Into::into)).collect()
+    }
+
+    fn endpoint(&self) -> Result<Option<Url>> {
+        let Some((name, text)) = ENDPOINTS.iter().find_map(|name| self.variables.get_key_value(*name)) else { return Ok(None) };
+        let url = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+        url.map(Some).ok_or_else(|| Error::Invalid(format!("{name} is not an http:// or https:// URL")))
+    }
+
+    fn is_on_loopback(&self) -> bool {
+        let is_local = |host: &str| host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+        self.endpoint().ok().flatten().is_some_and(|url| url.host_str().is_some_and(is_local))
+    }
+
+    /// For a machine inside this one, to which this one's loopback address is `gateway`.
+    pub fn seen_through(&self, gateway: Ipv4Addr) -> Self {
+        let mut inside = self.clone();
+        if let Some(mut url) = self.endpoint().ok().flatten().filter(|_| self.is_on_loopback()) {
+            let _ = url.set_ip_host(gateway.into());
+            inside.variables.extend([(ENDPOINTS[0].into(), url.into()), ("AWS_ALLOW_HTTP".into(), "true".into())]);
+        }
+        inside
+    }
+
+    pub(crate) fn connect(&self) -> Result<AmazonS3> {
+        // It fails only if a provider has been chosen already.
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let mut builder = AmazonS3Builder::new();
+        for (name, value) in self.variables.iter().filter(|(name, _)| !ENDPOINTS.contains(&name.as_str())) {
+            if let Ok(key) = name.to_ascii_lowercase().parse() {
+                builder = builder.with_config(key, value);
+            }
+        }
+        if let Some(url) = self.endpoint()? {
+            let is_allowed = self.is_on_loopback() || self.variables.get("AWS_ALLOW_HTTP").is_some_and(|value| ["true", "1"].contains(&&*value.to_lowercase()));
+            if url.scheme() == "http" && !is_allowed {
+                return Err(Error::Invalid(format!("{url} would get all data in the clear; use https, or set AWS_ALLOW_HTTP=true")));
+            }
+            builder = builder.with_allow_http(is_allowed).with_endpoint(url.as_str().trim_end_matches('/'));
+        }
+        let backoff = BackoffConfig { init_backoff: Duration::from_millis(50), max_backoff: Duration::from_secs(2), base: 2.0 };
+        builder
+            .with_bucket_name(&self.bucket)
+            .with_conditional_put(S3ConditionalPut::ETagMatch)
+            .with_config(object_store::aws::AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), "170s")
+            .with_retry(RetryConfig { backoff, max_retries: 100, retry_timeout: RETRY_TIME })
+            .build()
+            .map_err(|error| Error::Invalid(format!("cannot use {}: {error}", self.url())))
+    }
+}

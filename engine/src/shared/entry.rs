@@ -1,0 +1,159 @@
+//! The bucket's records: one for each sandbox, checkpoint and tag of a template.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::SystemTime;
+
+use forkling_snapshot::CheckpointId;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::catalog::{Built, Durable, Kept, Record, as_micros};
+use crate::{Error, Result};
+
+/// Of all JSON in the bucket.
+pub(super) const VERSION: u32 = 1;
+pub(super) const FOLDER: &str = "records";
+pub(super) const MAX_ENTRY: u64 = 4 << 20;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Key {
+    Sandbox(String),
+    Checkpoint(CheckpointId),
+    Tag(String, String),
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Sandbox(id) => write!(f, "sandboxes/{id}"),
+            Self::Checkpoint(id) => write!(f, "checkpoints/{id}"),
+            Self::Tag(name, tag) => write!(f, "templates/{name}:{tag}"),
+        }
+    }
+}
+
+impl Key {
+    pub fn parse(text: &str) -> Option<Self> {
+        match text.split_once('/')? {
+            ("sandboxes", id) => Some(Self::Sandbox(id.to_owned())),
+            ("checkpoints", id) => id.parse().ok().map(Self::Checkpoint),
+            ("templates", rest) => rest.split_once(':').map(|(name, tag)| Self::Tag(name.into(), tag.into())),
+            _ => None,
+        }
+    }
+
+    /// Whether it is about the sandbox or checkpoint with this id, or the template with this name.
+    pub fn is_of(&self, subject: &str) -> bool {
+        match self {
+            Self::Sandbox(id) | Self::Tag(id, _) => id == subject,
+            Self::Checkpoint(id) => subject.parse() == Ok(*id),
+        }
+    }
+
+    pub(super) fn object(&self) -> String {
+        format!("{FOLDER}/{self}")
+    }
+
+    /// A tag can be given again after its removal. An id never comes back.
+    pub(super) fn is_tag(&self) -> bool {
+        matches!(self, Self::Tag(..))
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Body {
+    Sandbox(Record),
+    Checkpoint(Kept),
+    Tag {
+        build: Box<Built>,
+        #[serde(with = "as_micros")]
+        assigned_at: SystemTime,
+    },
+    Removed,
+}
+
+impl Body {
+    pub fn checkpoints(&self) -> Vec<Durable> {
+        match self {
+            Self::Sandbox(Record { checkpoint, .. }) | Self::Checkpoint(Kept { checkpoint, .. }) => vec![*checkpoint],
+            Self::Tag { build, .. } => build.files.into_iter().chain([build.warm]).collect(),
+            Self::Removed => Vec::new(),
+        }
+    }
+
+    pub fn name(&self) -> Option<&String> {
+        match self {
+            Self::Sandbox(Record { name, .. }) | Self::Checkpoint(Kept { name, .. }) => name.as_ref(),
+            _ => None,
+        }
+    }
+
+    /// When it came to be. A removal sorts first.
+    pub fn time(&self) -> Option<SystemTime> {
+        match self {
+            Self::Sandbox(record) => Some(record.created_at),
+            Self::Checkpoint(kept) => Some(kept.checkpoint.sealed_at),
+            Self::Tag { assigned_at, .. } => Some(*assigned_at),
+            Self::Removed => None,
+        }
+    }
+
+    pub fn is_removed(&self) -> bool {
+        matches!(self, Self::Removed)
+    }
+
+    /// Whether it may stand under `key`.
+    fn is_about(&self, key: &Key) -> bool {
+        match (self, key) {
+            (Self::Sandbox(record), Key::Sandbox(id)) => record.id.as_str() == id,
+            (Self::Checkpoint(kept), Key::Checkpoint(id)) => kept.checkpoint.id == *id,
+            (Self::Tag { build, .. }, Key::Tag(name, _)) => build.name == *name,
+            _ => self.is_removed(),
+        }
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Entry {
+    pub version: u32,
+    /// The process that wrote it.
+    pub writer: String,
+    /// Random, so that no two states have the same entity tag.
+    pub stamp: String,
+    /// The daemon that runs the sandbox.
+    pub owner: Option<String>,
+    /// Its place in the tree.
+    pub origin: Option<String>,
+    pub head: Option<String>,
+    /// The name of each checkpoint's manifest.
+    pub manifests: BTreeMap<String, String>,
+    pub body: Body,
+}
+
+impl Entry {
+    pub fn decode(bytes: &[u8], key: &str) -> Result<Self> {
+        let entry: Self = decode(bytes, &format!("the record {key}"))?;
+        let is_sound = Key::parse(key).is_some_and(|key| entry.body.is_about(&key));
+        is_sound.then_some(entry).ok_or_else(|| Error::failed(format!("the record {key} is about something else")))
+    }
+}
+
+pub(super) fn encode(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("plain data always encodes")
+}
+
+pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: u32,
+    }
+    let damaged = |error| Error::failed(format!("{what} is damaged: {error}"));
+    match serde_json::from_slice(bytes).map_err(damaged)? {
+        Versioned { version: VERSION } => serde_json::from_slice(bytes).map_err(damaged),
+        Versioned { version } => Err(Error::failed(format!(
+            "{what} has format version {version}, and this Forkling reads only version {VERSION}; use a newer Forkling"
+        ))),
+    }
+}

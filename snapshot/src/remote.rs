@@ -1,0 +1,113 @@
+//! Layers that are in a bucket: read by range, and cached in sparse files that need no index, since every
+//! piece has a checksum and a hole fails it.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::{LayerId, Result, parallel};
+
+/// After this many misses in one region, all of it is fetched. It takes little longer than one frame.
+const DENSE: u8 = 4;
+const REGION: u64 = 512 << 10;
+/// One request of a whole download.
+const PIECE: u64 = 2 << 20;
+
+/// One upload of a layer's file. Two uploads of a layer hold the same pages, perhaps in another order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Object {
+    pub upload: u64,
+    pub len: u64,
+    /// The length of the header and the index.
+    pub head: u64,
+}
+
+impl Object {
+    pub fn name(&self, id: LayerId) -> String {
+        format!("{id}.{:016x}", self.upload)
+    }
+}
+
+/// Where a store finds the layers that its folder lacks. A failure that may pass is [`Error::Unavailable`].
+///
+/// [`Error::Unavailable`]: crate::Error::Unavailable
+pub trait Remote: Send + Sync {
+    fn object(&self, id: LayerId) -> Option<Object>;
+    /// What to call the object in a message.
+    fn url(&self, id: LayerId, object: Object) -> String;
+    fn read(&self, id: LayerId, object: Object, range: Range<u64>) -> Result<Vec<u8>>;
+    /// Working sets only save time, so these two do not fail.
+    fn working_set(&self, id: LayerId) -> Option<Vec<u8>>;
+    fn offer_working_set(&self, id: LayerId, file: &Path);
+}
+
+pub(crate) struct RemoteFile {
+    remote: Arc<dyn Remote>,
+    id: LayerId,
+    pub object: Object,
+    cache: PathBuf,
+    misses: Mutex<HashMap<u64, u8>>,
+}
+
+impl RemoteFile {
+    pub fn new(remote: Arc<dyn Remote>, id: LayerId, object: Object, cache: PathBuf) -> Self {
+        let _ = File::open(&cache).and_then(|file| file.set_modified(SystemTime::now()));
+        Self { remote, id, object, cache, misses: Mutex::default() }
+    }
+
+    pub fn url(&self) -> PathBuf {
+        self.remote.url(self.id, self.object).into()
+    }
+
+    /// Hands `range` to `check`, from the cache if `check` accepts that, and else from the bucket.
+    pub fn read<T>(&self, range: Range<u64>, mut check: impl FnMut(&[u8]) -> Result<T>) -> Result<T> {
+        let place = |offset: u64| usize::try_from(offset).expect("a 64-bit host");
+        // The cache is opened for each read, so that removing it frees its room at once.
+        let cached = File::open(&self.cache).ok().filter(|file| {
+            file.metadata().is_ok_and(|found| found.len() >= range.end)
+        });
+        if let Some(file) = cached {
+            let mut bytes = vec![0; place(range.end - range.start)];
+            if let Some(Ok(found)) = file.read_exact_at(&mut bytes, range.start).ok().map(|()| check(&bytes)) {
+                return Ok(found);
+            }
+        }
+        let region = range.start / REGION;
+        let mut misses = self.misses.lock();
+        let count = misses.entry(region).or_default();
+        *count = (*count + 1) % DENSE;
+        let wanted = match *count {
+            0 => region * REGION..((region + 1) * REGION).min(self.object.len).max(range.end),
+            _ => range.clone(),
+        };
+        drop(misses);
+        let bytes = self.fetch(wanted.clone())?;
+        let within = place(range.start - wanted.start)..place(range.end - wanted.start);
+        check(bytes.get(within).ok_or_else(|| crate::Error::damaged(&self.url(), "it is cut short"))?)
+    }
+
+    fn fetch(&self, range: Range<u64>) -> Result<Vec<u8>> {
+        let bytes = self.remote.read(self.id, self.object, range.clone())?;
+        // On a full disk the guest goes on without a cache.
+        let cache = File::options().write(true).create(true).truncate(false).mode(0o600).open(&self.cache);
+        let _ = cache.and_then(|cache| cache.write_all_at(&bytes, range.start));
+        Ok(bytes)
+    }
+
+    /// Fills the cache, for a caller that is about to read everything.
+    pub fn download(&self) -> Result<()> {
+        let len = self.object.len;
+        if self.cache.metadata().is_ok_and(|found| found.len() == len && found.blocks() * 512 >= len) {
+            return Ok(());
+        }
+        let pieces = Vec::from_iter((0..len.div_ceil(PIECE)).map(|piece| piece * PIECE));
+        parallel::requests(&pieces, |&start| self.fetch(start..len.min(start + PIECE)).map(drop)).map(drop)
+    }
+}
