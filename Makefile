@@ -4,9 +4,9 @@ TOOLS := target/venv/bin
 # Tracked or not, but nothing that Git ignores.
 sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard -- $(1)))
 PYTHON_SOURCES = $(call sources,'*.py' ':!:tests/*' ':!:*/tests/*')
-SHELL_SOURCES = $(call sources,'*.sh' .ci/run)
+SHELL_SOURCES = $(call sources,'*.sh' .ci/run packaging/postinst packaging/prerm)
 
-.PHONY: help bench demo setup test lint format deps lint-deps
+.PHONY: help bench deb demo setup test lint format deps lint-deps
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-8s %s\n", $$1, $$2 }' Makefile
@@ -21,7 +21,11 @@ setup: deps ## Build Forkling, the guest kernel and the default templates
 
 bench: deps ## Measure resume, fork and pause (FIRECRACKER=path to compare with it, ARGS= for more flags)
 	cargo build --release --locked
-	target/release/forkling bench $(if $(FIRECRACKER),--firecracker "$(FIRECRACKER)") $(ARGS)
+	PATH="$$PATH:$(CURDIR)/target/minio/bin" target/release/forkling bench $(if $(FIRECRACKER),--firecracker "$(FIRECRACKER)") $(ARGS)
+
+deb: deps ## Build a Debian package in target/
+	cargo build --release --locked
+	scripts/package.sh target/release/forkling target
 
 test: lint ## Run the linters and every test, Linux guests included
 	cargo test --workspace --locked --no-run

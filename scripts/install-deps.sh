@@ -35,7 +35,7 @@ newest_kernel_source() {
 }
 
 # The guest kernel, the disk images and the emulated host, a line each.
-packages="bc bison bzip2 flex gcc libc6-dev libelf-dev make xz-utils
+packages="bc bison bzip2 dpkg-dev flex gcc libc6-dev libelf-dev make xz-utils
 debian-archive-keyring e2fsprogs fakeroot mmdebstrap
 qemu-system-x86"
 # mmdebstrap's two ways to work without root.
@@ -65,6 +65,13 @@ $lint || exit 0
 if ! cargo clippy --version >/dev/null 2>&1 || ! cargo fmt --version >/dev/null 2>&1; then
     command -v rustup >/dev/null || fail "install clippy and rustfmt for your Rust toolchain"
     rustup component add clippy rustfmt
+fi
+
+# The tests' S3 server. Debian does not package it.
+if ! command -v minio >/dev/null && [ ! -x target/minio/bin/minio ]; then
+    conda=$(command -v micromamba || command -v mamba || command -v conda) ||
+        fail "the tests need MinIO; put minio on the PATH, or micromamba, mamba or conda to install it with"
+    "$conda" create --yes --quiet --prefix "$PWD/target/minio" --override-channels --channel conda-forge minio-server >/dev/null
 fi
 
 # The checksum marks a finished installation of those versions.

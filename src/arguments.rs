@@ -10,6 +10,7 @@ use forkling_engine::{Baseline, DEFAULT_TEMPLATE, parse_size};
 use forkling_server::LevelFilter;
 
 use crate::compare::{DiffArguments, EachArguments};
+use crate::config::STORE_VARIABLE;
 use crate::guest::ExecOptions;
 use crate::templates::TemplateCommand;
 
@@ -197,6 +198,20 @@ pub enum Command {
         #[arg(long, value_name = "SB|CP", requires = "tree")]
         keep: Option<String>,
     },
+    /// Write a sandbox's present state, or a checkpoint, to one file that needs nothing else
+    Export {
+        #[arg(value_name = "SB|CP")]
+        source: String,
+        /// The file to write, or - for standard output
+        file: PathBuf,
+    },
+    /// Take in an export as a new paused sandbox or a new checkpoint, and print its id
+    Import {
+        /// The file to read, or - for standard input
+        file: PathBuf,
+        #[arg(long)]
+        name: Option<String>,
+    },
     /// Build, list, tag and remove templates
     #[command(subcommand)]
     Template(TemplateCommand),
@@ -223,6 +238,10 @@ pub enum Command {
     Env,
     /// Pause every sandbox and end the daemon
     Stop,
+    /// Pause every sandbox, upload all to the store and end the daemon; after that the home can be deleted
+    Drain,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
     /// Show the daemon's pid, host and address
     Status {
         #[arg(long)]
@@ -313,6 +332,12 @@ pub struct ServeArguments {
     #[arg(long, value_name = "DESTINATION", value_delimiter = ',', env = "FORKLING_EGRESS")]
     #[arg(num_args = 0..=1, default_missing_value = "public")]
     pub egress: Vec<String>,
+    /// Keep everything in this bucket too, and share it with other daemons; the AWS_ variables say how to reach it
+    #[arg(long, value_name = "s3://BUCKET[/PREFIX]", env = STORE_VARIABLE)]
+    pub store: Option<String>,
+    /// With a store, the disk that local copies of its layers may take up [default: 32G]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, env = "FORKLING_CACHE_SIZE")]
+    pub cache_size: Option<u64>,
     /// Inside the emulated host, an address of the real machine
     #[arg(long, hide = true)]
     pub own_address: Vec<Ipv4Addr>,
@@ -345,6 +370,9 @@ pub struct BenchArguments {
     /// Put both sides' files in this folder [default: the cache]
     #[arg(long, value_name = "FOLDER")]
     pub scratch: Option<PathBuf>,
+    /// Measure resume-remote in new folders of this bucket, which are emptied afterwards [default: a MinIO on loopback]
+    #[arg(long, value_name = "s3://BUCKET[/PREFIX]")]
+    pub store: Option<forkling_engine::StoreAddress>,
     #[command(flatten, next_help_heading = "With a command")]
     pub sandbox: SandboxOptions,
     /// Time resume and fork up to this command's exit, instead of the usual rows

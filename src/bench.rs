@@ -1,11 +1,12 @@
 //! `bench`: chooses the rows, runs each on a host that can, and prints them.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use forkling_bench::{Bench, Guest, Row, plot, rows};
-use forkling_emulator::{Access, EmulatedHost, Job, Share};
+use forkling_bench::{Bench, Guest, Minio, REMOTE_ROW, Row, plot, rows};
+use forkling_emulator::{Access, EmulatedHost, GATEWAY, Job, Share};
 use forkling_engine::{CreateOptions, KvmAbility, try_kvm};
 use forkling_server::{Host, HostKind};
 
@@ -25,6 +26,7 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
         samples,
         plot: plot_file,
         scratch,
+        store,
         sandbox,
         command,
         inside,
@@ -40,7 +42,17 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
         true => (guest == Guest::Custom) != command.is_empty(),
         false => only.iter().any(|chosen| chosen == name),
     };
-    let chosen: Vec<_> = rows().filter(wanted).collect();
+    let mut chosen: Vec<_> = rows().filter(wanted).collect();
+    let is_remote = |(name, _): &(&str, Guest)| *name == REMOTE_ROW;
+    let folders = std::env::var_os("PATH").unwrap_or_default();
+    let minio =
+        std::env::split_paths(&folders).map(|folder| folder.join("minio")).find(|path| path.is_file());
+    if store.is_none() && minio.is_none() && chosen.iter().any(is_remote) {
+        let lack = format!("{REMOTE_ROW} needs --store, or MinIO's `minio` on the PATH");
+        ensure!(only.is_empty(), lack);
+        eprintln!("forkling: {lack}, and is left out");
+        chosen.retain(|row| !is_remote(row));
+    }
     let needs = |kind| chosen.iter().any(|(_, guest)| *guest == kind);
     ensure!(
         !needs(Guest::Custom) || !command.is_empty(),
@@ -63,20 +75,25 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
 
     // Beside the cache rather than in the temporary folder, which may be RAM, where nothing is ever cold.
     let parent = std::path::absolute(scratch.unwrap_or_else(|| session.cache.path().to_owned()))?;
-    let folder = fs::create_dir_all(&parent)
-        .and_then(|()| tempfile::Builder::new().prefix("bench-").tempdir_in(&parent));
+    let folder = fs::create_dir_all(&parent).and_then(|()| {
+        tempfile::Builder::new()
+            .prefix("bench-")
+            .permissions(PermissionsExt::from_mode(0o700))
+            .tempdir_in(&parent)
+    });
     let folder = folder.with_context(|| format!("cannot make a scratch folder in {}", parent.display()))?;
     let (ability, forced) = (try_kvm(), HostKind::from_env()?);
     let kind = if ability == KvmAbility::Linux { "KVM" } else { "software KVM" };
     let (scratch, cache) = (folder.path().to_owned(), session.cache.path().to_owned());
     let host = format!("native {kind}, {}", processors());
-    let bench = Bench {
+    let mut bench = Bench {
         cache,
         peer_scratch: scratch.clone(),
         scratch,
         firecracker,
         host,
         samples: samples.map(Into::into),
+        store: None,
         custom,
         command,
     };
@@ -88,6 +105,11 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
         let emulated = forced.map_or(!runs_here, |kind| kind == HostKind::Emulated);
         emulated.then(|| session.host()).transpose()?;
         let spinner = progress::spinner(format!("measuring {name}"));
+        let server = minio.as_ref().filter(|_| name == REMOTE_ROW && store.is_none());
+        let server = server.map(|program| Minio::start(program, folder.path())).transpose()?;
+        let store = server.as_ref().map(Minio::store).or(store.clone()).filter(|_| name == REMOTE_ROW);
+        let store = store.map(|store| if emulated { store.seen_through(GATEWAY) } else { store });
+        bench.store = store.map(|store| (store.url(), store.variables));
         let rows = if emulated { run_emulated(session, &bench, name) } else { bench.run(name) };
         let rows = rows.with_context(|| format!("the row {name} failed"))?;
         drop(spinner);
@@ -130,6 +152,7 @@ fn run_emulated(session: &Session, bench: &Bench, name: &str) -> Result<Vec<Row>
         environment: vec![("HOME".into(), "/".into())],
         shares: shares.map(|(path, access)| Share { path, access }).to_vec(),
         xsave: bench.firecracker.is_some(),
+        egress: bench.store.is_some(),
         ..Job::default()
     };
     let kernel = session.cache.kernel().context("the kernel has not been built; run `forkling setup`")?;

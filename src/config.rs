@@ -5,16 +5,20 @@ use std::io::ErrorKind;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
-use forkling_engine::{Egress, Home};
+use forkling_engine::{Egress, Home, StoreAddress, parse_size};
 use serde::Deserialize;
 
 /// Stands for an empty list of destinations.
 const NONE: &str = "none";
+pub const STORE_VARIABLE: &str = "FORKLING_STORE";
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ConfigFile {
     egress: Option<List>,
+    store: Option<String>,
+    #[serde(alias = "cache-size")]
+    cache_size: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -44,7 +48,9 @@ impl ConfigFile {
             Err(error) => Err(anyhow!(error)),
             Ok(text) => toml::from_str(&text).map_err(|error| anyhow!(error)),
         };
-        let checked = parsed.and_then(|file: Self| file.egress(&[]).map(|_| file));
+        let checked = parsed.and_then(|file: Self| {
+            file.egress(&[]).and(file.store(None)).and(file.cache_size()).map(|_| file)
+        });
         checked.with_context(|| format!("cannot read {}", path(home).display()))
     }
 
@@ -55,6 +61,16 @@ impl ConfigFile {
             _ => flags,
         };
         Ok(Egress::parse(destinations(list))?)
+    }
+
+    /// An empty one counts as none given.
+    pub fn store(&self, flag: Option<&str>) -> Result<Option<StoreAddress>> {
+        let given = [flag, self.store.as_deref()].into_iter().flatten().find(|text| !text.trim().is_empty());
+        Ok(given.map(str::parse).transpose()?)
+    }
+
+    pub fn cache_size(&self) -> Result<Option<u64>> {
+        Ok(self.cache_size.as_deref().map(parse_size).transpose()?)
     }
 }
 

@@ -1,4 +1,4 @@
-//! `serve`, `env`, `stop` and `status`.
+//! `serve`, `env`, `stop`, `drain` and `status`.
 
 use std::thread::sleep;
 
@@ -25,6 +25,8 @@ pub fn serve(session: &Session, arguments: &ServeArguments) -> Result<u8> {
         memory_reserve,
         cpu_baseline,
         ref egress,
+        ref store,
+        cache_size,
         ref own_address,
         detached,
         tied,
@@ -40,12 +42,13 @@ pub fn serve(session: &Session, arguments: &ServeArguments) -> Result<u8> {
     let mut engine = Config::new(session.home.clone(), session.cache.clone());
     (engine.lazy, engine.cpu_baseline) = (!eager, cpu_baseline);
     engine.memory_reserve_bytes = memory_reserve.unwrap_or(engine.memory_reserve_bytes);
+    // The daemon outside has read the file, and QEMU is set up for what it found.
+    let file = if inside_emulated_host { ConfigFile::default() } else { ConfigFile::read(&session.home)? };
+    (engine.egress, engine.store) = (file.egress(egress)?, file.store(store.as_deref())?);
+    let cache_size = cache_size.or(file.cache_size()?);
+    engine.disk_cache_bytes = cache_size.unwrap_or(engine.disk_cache_bytes);
     if inside_emulated_host {
-        // The daemon outside has read the file, and QEMU is set up for what it found.
-        engine.egress = ConfigFile::default().egress(egress)?;
         engine.route = Route::Nested { gateway: forkling_emulator::GATEWAY, own: own_address.clone() };
-    } else {
-        engine.egress = ConfigFile::read(&session.home)?.egress(egress)?;
     }
     // The command that starts a daemon has told the user of the host already.
     let host = if detached || inside_emulated_host { Host::choose()? } else { session.host()? };
@@ -58,6 +61,7 @@ pub fn serve(session: &Session, arguments: &ServeArguments) -> Result<u8> {
     options.flags.extend(eager.then(|| "--eager".to_owned()));
     options.flags.extend(memory_reserve.map(|bytes| format!("--memory-reserve={bytes}B")));
     options.flags.extend(cpu_baseline.map(|level| format!("--cpu-baseline={level:?}")));
+    options.flags.extend(cache_size.map(|bytes| format!("--cache-size={bytes}B")));
     forkling_server::serve(options)?;
     Ok(0)
 }
@@ -94,15 +98,25 @@ pub fn environment(session: &Session) -> Result<u8> {
     Ok(0)
 }
 
-/// Returns once the daemon's process is gone. With none running there is nothing to do.
 pub fn stop(session: &Session) -> Result<u8> {
+    end(session, Client::shut_down)
+}
+
+pub fn drain(session: &Session) -> Result<u8> {
+    // The last daemon may have ended before it had uploaded everything.
+    session.home.has_store().then(|| session.client()).transpose()?;
+    end(session, Client::drain)
+}
+
+/// Returns once the daemon's process is gone. With none running there is nothing to do.
+fn end(session: &Session, request: fn(&Client) -> forkling_engine::Result<()>) -> Result<u8> {
     let _spinner = progress::spinner("pausing every sandbox");
     // A daemon that holds the lock and is not ready is either starting or stopping.
     while session.home.is_locked() {
         if let Some(client) = Client::of(&session.home)? {
             let pid = i32::try_from(client.status().pid).ok().and_then(Pid::from_raw);
             let process = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
-            client.shut_down().context("the daemon runs on, so as to lose nothing")?;
+            request(&client).context("the daemon runs on, so as to lose nothing")?;
             if let Some(process) = process {
                 let mut exit = [rustix::event::PollFd::new(&process, rustix::event::PollFlags::IN)];
                 rustix::io::retry_on_intr(|| rustix::event::poll(&mut exit, None))?;
@@ -128,6 +142,7 @@ pub fn status(session: &Session, json: bool) -> Result<u8> {
             status.url,
             if status.egress.is_empty() { "closed".to_owned() } else { status.egress.join(", ") }
         ))?;
+        status.store.map(|store| print(format!("store   {store}"))).transpose()?;
     }
     Ok(0)
 }

@@ -22,19 +22,26 @@ pub fn table<const N: usize>(rows: &[[String; N]]) -> String {
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
+/// Where a durable state is kept.
+fn place(in_bucket: bool) -> String {
+    if in_bucket { "bucket" } else { "here" }.into()
+}
+
 pub fn list(session: &Session, json: bool) -> Result<u8> {
-    let sandboxes = if session.home.is_in_use() { session.client()?.list()? } else { Vec::new() };
+    let sandboxes = if session.is_in_use() { session.client()?.list()? } else { Vec::new() };
     if json {
         return print_json(&sandboxes);
     }
-    let mut rows = vec![["ID", "NAME", "STATE", "TEMPLATE", "CPUS", "MEMORY", "CREATED"].map(str::to_owned)];
+    let mut rows =
+        vec![["ID", "NAME", "STATE", "STORED", "TEMPLATE", "CPUS", "MEMORY", "CREATED"].map(str::to_owned)];
     rows.extend(sandboxes.into_iter().map(
-        |SandboxInfo { id, name, state, template, shape, created_at, .. }| {
+        |SandboxInfo { id, name, state, template, shape, created_at, in_bucket, daemon, .. }| {
             let (name, memory) = (name.unwrap_or_else(|| "-".into()), format_size(shape.memory_bytes));
             [
                 id.to_string(),
                 name,
-                state.as_str().into(),
+                if daemon.is_some() { "elsewhere" } else { state.as_str() }.into(),
+                place(in_bucket),
                 template,
                 shape.cpus.to_string(),
                 memory,
@@ -46,20 +53,22 @@ pub fn list(session: &Session, json: bool) -> Result<u8> {
 }
 
 pub fn checkpoints(session: &Session, json: bool) -> Result<u8> {
-    let checkpoints = if session.home.is_in_use() { session.client()?.checkpoints()? } else { Vec::new() };
+    let checkpoints = if session.is_in_use() { session.client()?.checkpoints()? } else { Vec::new() };
     if json {
         return print_json(&checkpoints);
     }
-    let mut rows = vec![["ID", "NAME", "STATE", "SANDBOX", "SEALED"].map(str::to_owned)];
+    let mut rows = vec![["ID", "NAME", "STATE", "STORED", "SANDBOX", "SEALED"].map(str::to_owned)];
     rows.extend(checkpoints.into_iter().map(|info| {
-        let (state, CheckpointInfo { id, name, sandbox, sealed_at, .. }) = (info.state(), info);
-        [id, name.unwrap_or_else(|| "-".into()), state.into(), sandbox.to_string(), sealed_at]
+        let (state, CheckpointInfo { id, name, sandbox, sealed_at, durable, in_bucket, .. }) =
+            (info.state(), info);
+        let stored = if durable { place(in_bucket) } else { "-".into() };
+        [id, name.unwrap_or_else(|| "-".into()), state.into(), stored, sandbox.to_string(), sealed_at]
     }));
     print(table(&rows)).map(|()| 0)
 }
 
 pub fn stats(session: &Session, json: bool) -> Result<u8> {
-    let all = if session.home.is_in_use() { session.client()?.stats()? } else { Vec::new() };
+    let all = if session.is_in_use() { session.client()?.stats()? } else { Vec::new() };
     if json {
         return print_json(&all);
     }
@@ -97,6 +106,8 @@ pub fn inspect(session: &Session, sandbox: &str, json: bool) -> Result<u8> {
         checkpoint,
         worker,
         settings,
+        in_bucket,
+        daemon,
         ..
     } = info;
     let worker = worker.as_ref();
@@ -104,12 +115,15 @@ pub fn inspect(session: &Session, sandbox: &str, json: bool) -> Result<u8> {
         ("id", Some(id.to_string())),
         ("name", name),
         ("state", Some(state.as_str().into())),
+        ("daemon", daemon.as_deref().map(printable)),
         ("reason", reason.as_deref().map(printable)),
         ("template", Some(template)),
         ("shape", Some(shape.to_string())),
         ("parent", parent.map(|parent| parent.to_string())),
         ("created", Some(created_at)),
         ("checkpoint", Some(format!("{} of {}", checkpoint.id, checkpoint.sealed_at))),
+        ("stored", Some(place(in_bucket))),
+        ("waiting", worker.and_then(|worker| worker.waiting.as_deref()).map(printable)),
         (
             "idle time",
             settings.idle_ms.map(|ms| humantime::format_duration(Duration::from_millis(ms)).to_string()),

@@ -16,6 +16,7 @@ mod session;
 mod setup;
 mod store;
 mod templates;
+mod transfer;
 mod tree;
 
 use std::io::{ErrorKind, Write};
@@ -23,7 +24,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use arguments::{Arguments, Command};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use session::Session;
 
 /// The exit code when Forkling itself fails, as opposed to a command in a sandbox.
@@ -62,6 +63,12 @@ fn print_json(value: &impl serde::Serialize) -> Result<u8> {
     print(serde_json::to_string_pretty(value)?).map(|()| 0)
 }
 
+fn completions(shell: clap_complete::Shell) -> Result<u8> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "forkling", &mut script);
+    print(String::from_utf8(script)?.trim_end()).map(|()| 0)
+}
+
 fn run(command: Command) -> Result<u8> {
     let session = Session::from_env()?;
     match command {
@@ -72,6 +79,8 @@ fn run(command: Command) -> Result<u8> {
         Command::Serve(options) => daemon::serve(&session, &options),
         Command::Env => daemon::environment(&session),
         Command::Stop => daemon::stop(&session),
+        Command::Drain => daemon::drain(&session),
+        Command::Completions { shell } => completions(shell),
         Command::Status { json } => daemon::status(&session, json),
 
         Command::Create { options, name } => sandboxes::create(&session, options, name),
@@ -93,6 +102,8 @@ fn run(command: Command) -> Result<u8> {
         Command::Checkpoint { sandbox, name, wait, expire } => {
             sandboxes::checkpoint(&session, &sandbox, name, wait, expire)
         }
+        Command::Export { source, file } => transfer::export(&session, &source, &file),
+        Command::Import { file, name } => transfer::import(&session, &file, name.as_deref()),
         Command::Template(command) => templates::template(&session, command),
         Command::Df { json } => store::usage(&session, json),
         Command::Gc { json } => store::collect(&session, json),

@@ -44,7 +44,7 @@ pub fn options_of(
 pub fn start(session: &Session, options: CreateOptions) -> Result<(Client, SandboxInfo)> {
     let mut options = options.validated()?;
     // A home that has been used may have the template, and then needs nothing from the cache.
-    if !session.home.is_in_use() {
+    if !session.is_in_use() {
         setup::ensure(&session.cache, &options)?;
     }
     let client = session.client()?;

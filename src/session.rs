@@ -11,6 +11,7 @@ use anyhow::{Context, Result, bail};
 use forkling_engine::{Cache, Error, Home, SandboxInfo, State};
 use forkling_server::{Client, Host, HostKind};
 
+use crate::config::{ConfigFile, STORE_VARIABLE};
 use crate::guest::Connect;
 use crate::{progress, setup};
 
@@ -23,7 +24,7 @@ const MAX_LOG: u64 = 16 << 20;
 pub struct Session {
     pub home: Home,
     pub cache: Cache,
-    /// Whether a daemon started from here ends with this process.
+    /// Whether a daemon started from here ends with this process. Such a one has no store.
     pub tied: bool,
     noticed: Cell<bool>,
 }
@@ -68,9 +69,15 @@ impl Session {
         }
     }
 
-    /// The same for a command on `sandbox`, which in a home never used needs no daemon to fail.
+    /// Whether a daemon could have anything to show. With a store, even a new home's does.
+    pub fn is_in_use(&self) -> bool {
+        let store = || ConfigFile::read(&self.home)?.store(std::env::var(STORE_VARIABLE).ok().as_deref());
+        self.home.is_in_use() || !matches!(store(), Ok(None))
+    }
+
+    /// The client for a command on `sandbox`, which in a home never used needs no daemon to fail.
     pub fn client_for(&self, sandbox: &str) -> Result<Client> {
-        if !self.home.is_in_use() {
+        if !self.is_in_use() {
             return Err(Error::no_sandbox(sandbox).into());
         }
         self.client()
@@ -140,6 +147,9 @@ impl Session {
         let mut daemon = Command::new(std::env::current_exe()?);
         daemon.args(["serve", "--detached"]).args(self.tied.then_some("--tied")).current_dir("/");
         daemon.env("FORKLING_HOME", self.home.path()).env("FORKLING_CACHE", self.cache.path());
+        if self.tied {
+            daemon.env_remove(STORE_VARIABLE);
+        }
         daemon
             .env("FORKLING_HOST", host.kind.as_str())
             .stdin(Stdio::null())

@@ -29,7 +29,11 @@ pub fn collect(session: &Session, json: bool) -> Result<u8> {
         return print_json(&collection);
     }
     let [freed, stored] = [collection.freed_bytes, collection.stored_bytes].map(format_size);
-    print(format!("{freed} freed, {stored} stored")).map(|()| 0)
+    let in_bucket = session
+        .home
+        .has_store()
+        .then(|| format!(", {} freed in the bucket", format_size(collection.freed_in_bucket_bytes)));
+    print(format!("{freed} freed, {stored} stored{}", in_bucket.unwrap_or_default())).map(|()| 0)
 }
 
 pub fn verify(session: &Session, json: bool) -> Result<u8> {

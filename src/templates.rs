@@ -114,12 +114,12 @@ pub fn template(session: &Session, command: TemplateCommand) -> Result<u8> {
 
 /// In a home never used, a command on a user's template needs no daemon to fail.
 pub fn client_for(session: &Session, template: &str) -> Result<Client> {
-    ensure!(session.home.is_in_use(), Error::no_template(template));
+    ensure!(session.is_in_use(), Error::no_template(template));
     session.client()
 }
 
 fn list(session: &Session, json: bool) -> Result<u8> {
-    let built = if session.home.is_in_use() { session.client()?.templates()? } else { Vec::new() };
+    let built = if session.is_in_use() { session.client()?.templates()? } else { Vec::new() };
     if json {
         return print_json(&built);
     }

@@ -13,7 +13,7 @@ use crate::{print, print_json};
 pub fn tree(session: &Session, root: Option<&str>, json: bool) -> Result<u8> {
     let nodes = match root {
         Some(root) => session.client_for(root)?.tree(Some(root))?,
-        None if session.home.is_in_use() => session.client()?.tree(None)?,
+        None if session.is_in_use() => session.client()?.tree(None)?,
         None => Vec::new(),
     };
     if json { print_json(&nodes) } else { print(draw(&nodes)).map(|()| 0) }

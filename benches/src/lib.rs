@@ -4,18 +4,22 @@
 mod clock;
 mod firecracker;
 mod linux_rows;
+mod minio;
 mod network_rows;
 mod ours;
 mod plot;
 mod probe_rows;
+mod remote_rows;
 mod row;
 mod search_rows;
 mod subject;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::Result;
 use forkling_engine::CreateOptions;
+pub use minio::Minio;
 pub use plot::plot;
 pub use row::Row;
 use serde::{Deserialize, Serialize};
@@ -31,11 +35,15 @@ pub enum Guest {
     Custom,
 }
 
+/// The one row that needs a bucket.
+pub const REMOTE_ROW: &str = "resume-remote";
+
 type Measure = fn(&Bench) -> Result<Vec<Row>>;
 
-const ROWS: [(&str, Guest, Measure); 17] = [
+const ROWS: [(&str, Guest, Measure); 18] = [
     ("resume-hot", Guest::Probe, probe_rows::resume_hot),
     ("resume-cold", Guest::Probe, probe_rows::resume_cold),
+    (REMOTE_ROW, Guest::Probe, remote_rows::resume_remote),
     ("fork", Guest::Probe, probe_rows::fork),
     ("fork-100", Guest::Probe, probe_rows::fork_100),
     ("checkpoint", Guest::Probe, search_rows::checkpoint),
@@ -71,6 +79,8 @@ pub struct Bench {
     pub host: String,
     /// Overrides each row's own number of samples.
     pub samples: Option<usize>,
+    /// A bucket's URL, and the variables by which to reach it.
+    pub store: Option<(String, BTreeMap<String, String>)>,
     /// For the `command-` rows.
     pub custom: CreateOptions,
     pub command: Vec<String>,

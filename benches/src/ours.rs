@@ -34,7 +34,7 @@ impl Ours {
         Ok(Self { engine: Some(engine).into(), config, options: blueprint.options.clone(), home })
     }
 
-    fn engine(&self) -> MappedRwLockReadGuard<'_, Engine> {
+    pub fn engine(&self) -> MappedRwLockReadGuard<'_, Engine> {
         RwLockReadGuard::map(self.engine.read(), |engine| engine.as_ref().expect("the last engine opened"))
     }
 }

@@ -14,8 +14,8 @@ use crate::{Bench, Row};
 
 const MIB: f64 = (1 << 20) as f64;
 const FILLED: u64 = 65_536;
-const DIRTY: u64 = 256;
-const COLD_READS: u64 = 2048;
+pub(crate) const DIRTY: u64 = 256;
+pub(crate) const COLD_READS: u64 = 2048;
 const DEPTH: u64 = 200;
 /// Lets the kernel finish tearing down the last machine, which would slow whichever side came next.
 const BREATHER: Duration = Duration::from_millis(40);
@@ -40,7 +40,7 @@ pub(crate) fn ping(subject: &dyn Subject, vm: &mut Vm) -> Result<()> {
     Ok(())
 }
 
-fn touch(subject: &dyn Subject, vm: &mut Vm, start: u64, reads: u64, writes: u64) -> Result<()> {
+pub(crate) fn touch(subject: &dyn Subject, vm: &mut Vm, start: u64, reads: u64, writes: u64) -> Result<()> {
     let touch = Touch { seed: 1, span: FILLED, start, reads, writes };
     let answer = phase("answer", || Ok::<_, anyhow::Error>(Probe::new(subject.serial(vm)?).touch(touch)?))?;
     ensure!(answer == vm.model.touch(touch), "a probe's scattered pages have the wrong sum");
@@ -59,7 +59,7 @@ pub(crate) fn finish(subject: &dyn Subject, mut vm: Vm) -> Result<()> {
     subject.remove(&vm)
 }
 
-fn filled(subject: &dyn Subject) -> Result<Vm> {
+pub(crate) fn filled(subject: &dyn Subject) -> Result<Vm> {
     let mut vm = subject.create()?;
     Probe::new(subject.serial(&vm)?).fill(0, FILLED)?;
     vm.model.fill(0, FILLED);

@@ -34,11 +34,16 @@ impl FromStr for Address {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let invalid = || Error::Invalid(format!("{text:?} is no store; write s3://BUCKET or s3://BUCKET/PREFIX"));
+        let invalid =
+            || Error::Invalid(format!("{text:?} is no store; write s3://BUCKET or s3://BUCKET/PREFIX"));
         let (scheme, rest) = text.trim().split_once("://").ok_or_else(invalid)?;
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
-        let is_name = !bucket.is_empty() && bucket.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
-        let prefix = Path::parse(prefix).ok().filter(|_| is_name && scheme.eq_ignore_ascii_case("s3")).ok_or_else(invalid)?;
+        let is_name =
+            !bucket.is_empty() && bucket.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+        let prefix = Path::parse(prefix)
+            .ok()
+            .filter(|_| is_name && scheme.eq_ignore_ascii_case("s3"))
+            .ok_or_else(invalid)?;
         let variables = std::env::vars_os()
             .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
             .filter(|(name, value)| name.starts_with("AWS_") && !value.is_empty())
@@ -69,13 +74,18 @@ impl Address {
     }
 
     fn endpoint(&self) -> Result<Option<Url>> {
-        let Some((name, text)) = ENDPOINTS.iter().find_map(|name| self.variables.get_key_value(*name)) else { return Ok(None) };
+        let Some((name, text)) = ENDPOINTS.iter().find_map(|name| self.variables.get_key_value(*name)) else {
+            return Ok(None);
+        };
         let url = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
         url.map(Some).ok_or_else(|| Error::Invalid(format!("{name} is not an http:// or https:// URL")))
     }
 
     fn is_on_loopback(&self) -> bool {
-        let is_local = |host: &str| host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+        let is_local = |host: &str| {
+            host == "localhost"
+                || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+        };
         self.endpoint().ok().flatten().is_some_and(|url| url.host_str().is_some_and(is_local))
     }
 
@@ -84,13 +94,16 @@ impl Address {
         let mut inside = self.clone();
         if let Some(mut url) = self.endpoint().ok().flatten().filter(|_| self.is_on_loopback()) {
             let _ = url.set_ip_host(gateway.into());
-            inside.variables.extend([(ENDPOINTS[0].into(), url.into()), ("AWS_ALLOW_HTTP".into(), "true".into())]);
+            inside
+                .variables
+                .extend([(ENDPOINTS[0].into(), url.into()), ("AWS_ALLOW_HTTP".into(), "true".into())]);
         }
         inside
     }
 
     pub(crate) fn connect(&self) -> Result<AmazonS3> {
         // It fails only if a provider has been chosen already.
+        #[allow(deprecated, reason = "the provider that replaces it takes minutes to build")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let mut builder = AmazonS3Builder::new();
         for (name, value) in self.variables.iter().filter(|(name, _)| !ENDPOINTS.contains(&name.as_str())) {
@@ -99,13 +112,23 @@ impl Address {
             }
         }
         if let Some(url) = self.endpoint()? {
-            let is_allowed = self.is_on_loopback() || self.variables.get("AWS_ALLOW_HTTP").is_some_and(|value| ["true", "1"].contains(&&*value.to_lowercase()));
+            let is_allowed = self.is_on_loopback()
+                || self
+                    .variables
+                    .get("AWS_ALLOW_HTTP")
+                    .is_some_and(|value| ["true", "1"].contains(&&*value.to_lowercase()));
             if url.scheme() == "http" && !is_allowed {
-                return Err(Error::Invalid(format!("{url} would get all data in the clear; use https, or set AWS_ALLOW_HTTP=true")));
+                return Err(Error::Invalid(format!(
+                    "{url} would get all data in the clear; use https, or set AWS_ALLOW_HTTP=true"
+                )));
             }
             builder = builder.with_allow_http(is_allowed).with_endpoint(url.as_str().trim_end_matches('/'));
         }
-        let backoff = BackoffConfig { init_backoff: Duration::from_millis(50), max_backoff: Duration::from_secs(2), base: 2.0 };
+        let backoff = BackoffConfig {
+            init_backoff: Duration::from_millis(50),
+            max_backoff: Duration::from_secs(2),
+            base: 2.0,
+        };
         builder
             .with_bucket_name(&self.bucket)
             .with_conditional_put(S3ConditionalPut::ETagMatch)

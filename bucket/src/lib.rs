@@ -65,7 +65,13 @@ impl Bucket {
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         let runtime = runtime.worker_threads(2).thread_name("bucket").enable_all().build();
         let runtime = runtime.map_err(|error| Error::Invalid(format!("cannot start a thread: {error}")))?;
-        Ok(Self { store: address.connect()?.into(), address, runtime: Some(runtime), read_bytes: 0.into(), written_bytes: 0.into() })
+        Ok(Self {
+            store: address.connect()?.into(),
+            address,
+            runtime: Some(runtime),
+            read_bytes: 0.into(),
+            written_bytes: 0.into(),
+        })
     }
 
     pub fn url(&self, key: &str) -> String {
@@ -85,12 +91,19 @@ impl Bucket {
     ) -> Result<T> {
         use object_store::Error::{AlreadyExists, NotFound, Precondition};
         std::thread::sleep(self.address.delay);
-        let (request, (answer, answered)) = (request(self.store.clone(), self.address.path(key)), mpsc::channel());
-        let task = self.runtime.as_ref().expect("it is not being dropped").spawn(async move { answer.send(request.await).ok() });
+        let (request, (answer, answered)) =
+            (request(self.store.clone(), self.address.path(key)), mpsc::channel());
+        let task = self
+            .runtime
+            .as_ref()
+            .expect("it is not being dropped")
+            .spawn(async move { answer.send(request.await).ok() });
         let failed = |cause| Error::Failed { object: self.url(key), cause };
         match answered.recv_timeout(patience).inspect_err(|_| task.abort()) {
             Ok(Ok(answer)) => Ok(answer),
-            Ok(Err(NotFound { source, .. })) if source.to_string().contains("NoSuchBucket") => Err(failed("there is no such bucket".into())),
+            Ok(Err(NotFound { source, .. })) if source.to_string().contains("NoSuchBucket") => {
+                Err(failed("there is no such bucket".into()))
+            }
             Ok(Err(NotFound { .. })) => Err(Error::Missing(self.url(key))),
             Ok(Err(AlreadyExists { .. } | Precondition { .. })) => Err(Error::Changed(self.url(key))),
             Ok(Err(error)) => Err(failed(explain(&error))),
@@ -108,13 +121,17 @@ impl Bucket {
         match found {
             Err(Error::Missing(_)) => Ok(None),
             Ok(None) => Err(Error::Invalid(format!("{} is too large for what it should be", self.url(key)))),
-            other => other.inspect(|found| self.count_read(found.as_ref().map_or(0, |(bytes, _)| bytes.len()))),
+            other => {
+                other.inspect(|found| self.count_read(found.as_ref().map_or(0, |(bytes, _)| bytes.len())))
+            }
         }
     }
 
     /// Fewer bytes come back if the object ends first.
     pub fn get_range(&self, key: &str, range: Range<u64>) -> Result<Vec<u8>> {
-        let bytes = self.call(key, patience(range.end - range.start), async move |store, path| store.get_range(&path, range).await)?;
+        let bytes = self.call(key, patience(range.end - range.start), async move |store, path| {
+            store.get_range(&path, range).await
+        })?;
         self.count_read(bytes.len());
         Ok(bytes.into())
     }
@@ -125,7 +142,9 @@ impl Bucket {
 
     fn put_with(&self, key: &str, bytes: Vec<u8>, mode: PutMode) -> Result<Version> {
         let len = bytes.len() as u64;
-        let put = self.call(key, patience(len), async move |store, path| store.put_opts(&path, bytes.into(), mode.into()).await)?;
+        let put = self.call(key, patience(len), async move |store, path| {
+            store.put_opts(&path, bytes.into(), mode.into()).await
+        })?;
         self.written_bytes.fetch_add(len, Relaxed);
         Ok(put.e_tag.unwrap_or_default())
     }
@@ -137,7 +156,8 @@ impl Bucket {
     /// Writes only if the object is at `expected`, or without that, is absent. After any failure, even
     /// [`Error::Changed`], the write may have been made all the same: an answer can be lost, and a retry refused.
     pub fn swap(&self, key: &str, expected: Option<&str>, bytes: Vec<u8>) -> Result<Version> {
-        let update = |version: &str| PutMode::Update(UpdateVersion { e_tag: Some(version.to_owned()), version: None });
+        let update =
+            |version: &str| PutMode::Update(UpdateVersion { e_tag: Some(version.to_owned()), version: None });
         self.put_with(key, bytes, expected.map_or(PutMode::Create, update))
     }
 
@@ -146,7 +166,8 @@ impl Bucket {
         let size = PART.max(len.div_ceil(MAX_PARTS));
         let mut read = |offset: u64| {
             let mut part = vec![0; usize::try_from(size.min(len - offset)).expect("a 64-bit host")];
-            let failed = |error| Error::Invalid(format!("cannot read the file for {}: {error}", self.url(key)));
+            let failed =
+                |error| Error::Invalid(format!("cannot read the file for {}: {error}", self.url(key)));
             source.read_exact(&mut part).map(|()| part).map_err(failed)
         };
         if len <= size {
@@ -157,7 +178,9 @@ impl Bucket {
         let sent = offsets.chunks(PARTS_AT_ONCE).try_for_each(|offsets| {
             let parts = offsets.iter().map(|offset| Ok(upload.put_part(read(*offset)?.into())));
             let parts = parts.collect::<Result<Vec<_>>>()?;
-            self.call(key, PATIENCE * 4, |_, _| stream::iter(parts).buffered(PARTS_AT_ONCE).try_collect::<()>())
+            self.call(key, PATIENCE * 4, |_, _| {
+                stream::iter(parts).buffered(PARTS_AT_ONCE).try_collect::<()>()
+            })
         });
         if let Err(error) = sent {
             let _ = self.call(key, Duration::from_secs(2), async move |_, _| upload.abort().await);
@@ -224,6 +247,7 @@ fn patience(bytes: u64) -> Duration {
 fn explain(error: &dyn std::error::Error) -> String {
     let text = error.to_string();
     let cause = std::iter::successors(error.source(), |cause| cause.source()).last().map(ToString::to_string);
-    let text = cause.filter(|cause| !text.contains(cause)).map_or(text.clone(), |cause| format!("{text}: {cause}"));
+    let text =
+        cause.filter(|cause| !text.contains(cause)).map_or(text.clone(), |cause| format!("{text}: {cause}"));
     Vec::from_iter(text.trim_start_matches("Generic S3 error: ").split_whitespace()).join(" ")
 }

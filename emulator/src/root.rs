@@ -8,6 +8,8 @@ use forkling_image::initramfs::Initramfs;
 
 use crate::{JOB, Job, NAME_SERVER, PROGRAM};
 
+const AUTHORITIES: &str = "/etc/ssl/certs/ca-certificates.crt";
+
 pub(crate) fn build(job: &Job) -> io::Result<Vec<u8>> {
     let mut archive = Initramfs::default();
     archive.add(PROGRAM, &fs::read(job.init.as_deref().unwrap_or("/proc/self/exe".as_ref()))?);
@@ -21,6 +23,8 @@ pub(crate) fn build(job: &Job) -> io::Result<Vec<u8>> {
     }
     if job.egress {
         archive.add("/etc/hosts", &fs::read("/etc/hosts").unwrap_or_default());
+        let authorities = std::env::var_os("SSL_CERT_FILE").unwrap_or_else(|| AUTHORITIES.into());
+        archive.add(AUTHORITIES, &fs::read(authorities).unwrap_or_default());
         archive.add("/etc/nsswitch.conf", b"hosts: files dns\n");
         archive.add("/etc/resolv.conf", format!("nameserver {NAME_SERVER}\n").as_bytes());
     }

@@ -9,8 +9,8 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::catalog::Record;
 use crate::engine::Core;
-use crate::lookup::Named;
 use crate::lifecycle::Cause;
+use crate::lookup::Named;
 use crate::settings::unix_ms;
 use crate::{Error, ErrorKind, OnTimeout, PauseOptions, Result, State};
 

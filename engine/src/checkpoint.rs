@@ -99,9 +99,9 @@ impl Core {
             }
             let finished = self.with_durable(&entry, || Ok(())).and_then(|()| match &options.name {
                 Some(name) if options.replace => {
- let _naming = self.naming.lock();
- self.name_checkpoint(&entry, name)
-}
+                    let _naming = self.naming.lock();
+                    self.name_checkpoint(&entry, name)
+                }
                 _ => Ok(entry.info()),
             });
             finished.or_else(|error| self.remove_checkpoint(&entry).and(Err(error)))
@@ -116,17 +116,22 @@ impl Core {
         let sandbox = match source {
             Named::Sandbox(sandbox) => sandbox,
             Named::Checkpoint(entry) => {
-                return self.with_durable(entry, || Ok((self.store.load(entry.kept.checkpoint.id)?, entry.kept.clone())));
+                return self.with_durable(entry, || {
+                    Ok((self.store.load(entry.kept.checkpoint.id)?, entry.kept.clone()))
+                });
             }
         };
         let turn = self.turn(sandbox)?;
         let Status { record, guest } = turn.status();
         let (checkpoint, sealed_at) = match guest {
             Some(guest) => {
-                let sealed = guest.seal(&self.store, &mut guest.worker.stop_briefly()?, Some(&record.id), false)?;
+                let sealed =
+                    guest.seal(&self.store, &mut guest.worker.stop_briefly()?, Some(&record.id), false)?;
                 (sealed, SystemTime::now())
             }
-            None if record.state == State::Paused => (self.store.load(record.checkpoint.id)?, record.checkpoint.sealed_at),
+            None if record.state == State::Paused => {
+                (self.store.load(record.checkpoint.id)?, record.checkpoint.sealed_at)
+            }
             None => return Err(record.refusal()),
         };
         let kept = Kept::of_record(&record, Durable { id: checkpoint.id(), sealed_at });

@@ -268,7 +268,8 @@ impl Engine {
     pub fn checkpoint(&self, sandbox: &str, options: CheckpointOptions) -> Result<CheckpointInfo> {
         let info = self.0.checkpoint(&self.0.find(sandbox)?, &options)?;
         if options.wait || options.replace {
-            let wanted = |key: &Key| key.is_of(&info.id) || options.replace && matches!(key, Key::Checkpoint(_));
+            let wanted =
+                |key: &Key| key.is_of(&info.id) || options.replace && matches!(key, Key::Checkpoint(_));
             self.0.acknowledge(format_args!("checkpoint {} is durable", info.id), wanted)?;
         }
         Ok(self.0.placed_checkpoint(info))

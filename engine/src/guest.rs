@@ -121,11 +121,12 @@ impl Guest {
     pub fn check_foreign(core: &Core, state: &[u8], [memory, disk]: [u64; 2], shape: Shape) -> Result<()> {
         let (_, machine) = decode(core, state).map_err(Error::invalid)?;
         let is_alike = machine.map_or(memory == 0, |MachineState { spec, .. }| {
-            (spec.vcpus().into(), spec.memory(), memory) == (shape.cpus, shape.memory_bytes, shape.memory_bytes)
+            (spec.vcpus().into(), spec.memory(), memory)
+                == (shape.cpus, shape.memory_bytes, shape.memory_bytes)
         });
-        (is_alike && disk == shape.disk_bytes)
-            .then_some(())
-            .ok_or_else(|| Error::invalid(format!("its machine does not have {shape}, as its description says")))
+        (is_alike && disk == shape.disk_bytes).then_some(()).ok_or_else(|| {
+            Error::invalid(format!("its machine does not have {shape}, as its description says"))
+        })
     }
 
     /// Runs `checkpoint` as the sandbox `id`, and returns once the guest may be given commands.

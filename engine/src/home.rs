@@ -46,6 +46,11 @@ impl Home {
         self.catalog().exists()
     }
 
+    /// Whether it has ever been served with a store.
+    pub fn has_store(&self) -> bool {
+        self.membership().exists()
+    }
+
     /// Where a client puts a file for the daemon to read. On the emulated host, the daemon sees little else.
     pub fn incoming(&self) -> PathBuf {
         self.0.join("incoming")

@@ -101,8 +101,7 @@ impl Core {
             let _claim = guest.is_none().then(|| self.claim(&record.id, Some(&record))).transpose()?;
             self.catalog.write(survives, |change| change.update_sandbox(&record, None))?;
             let is_narrowed = record.settings.traffic != before.settings.traffic;
- if let Some(guest) = guest.as_ref().filter(|_| is_narrowed && !self.is_fenced(turn.sandbox))
-            {
+            if let Some(guest) = guest.as_ref().filter(|_| is_narrowed && !self.is_fenced(turn.sandbox)) {
                 guest.link.narrow(record.settings.traffic.narrowing()?);
             }
             self.set(turn, record.clone(), guest);

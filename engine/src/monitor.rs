@@ -139,7 +139,9 @@ impl Core {
             let Ok(mut turn) = core.turn(&sandbox) else { return };
             let id = turn.status().record.id;
             let outcome = match core.check_budget(id.as_str()) {
-                _ if core.is_fenced(&sandbox) => core.pause_in(&mut turn, PauseOptions::default(), Cause::CutOff).map(drop),
+                _ if core.is_fenced(&sandbox) => {
+                    core.pause_in(&mut turn, PauseOptions::default(), Cause::CutOff).map(drop)
+                }
                 Err(spent) if turn.status().guest.is_some() => core
                     .pause_in(&mut turn, PauseOptions::default(), Cause::Budget(spent.to_string()))
                     .map(drop),

@@ -17,9 +17,11 @@ impl Engine {
         let core = &self.0;
         let (sandbox, entry) = (core.find(sandbox)?, core.find_checkpoint(checkpoint)?);
         let (_open, _operation) = (core.while_open()?, tracing::debug_span!("rollback"));
-        core.with_durable(&entry, || core.rollback(&sandbox, &entry)).map(|info| core.placed(info)).map_err(|error| {
-            error.during(format_args!("cannot roll sandbox {} back", sandbox.status().record.label()))
-        })
+        core.with_durable(&entry, || core.rollback(&sandbox, &entry)).map(|info| core.placed(info)).map_err(
+            |error| {
+                error.during(format_args!("cannot roll sandbox {} back", sandbox.status().record.label()))
+            },
+        )
     }
 }
 

@@ -9,11 +9,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::catalog::{Durable, Kept, Record, Survives};
 use crate::engine::Core;
-use crate::lookup::Named;
 use crate::guest::Guest;
+use crate::lookup::Named;
 use crate::sandbox::Sandbox;
 use crate::types::check_name;
-use crate::{Engine, Error, ErrorKind, Holder, HolderKind, Result, SandboxId, Settings, Shape, State, format_size, split_template};
+use crate::{
+    Engine, Error, ErrorKind, Holder, HolderKind, Result, SandboxId, Settings, Shape, State, format_size,
+    split_template,
+};
 
 /// What an export says besides its checkpoint, as JSON. The export's version covers it.
 #[derive(Serialize, Deserialize)]
@@ -33,10 +36,16 @@ impl Engine {
     /// Writes all that a checkpoint needs, or the present state of a running or paused sandbox, which keeps it.
     pub fn export(&self, source: &str, mut out: impl Write) -> Result<()> {
         let found = self.0.find_either(source)?;
-        let exported = || -> Result<()> {
+        let mut exported = || -> Result<()> {
             let (checkpoint, kept) = self.0.present_state(&found)?;
- let kind = if matches!(found, Named::Sandbox(_)) { HolderKind::Sandbox } else { HolderKind::Checkpoint };
-            let about = About { kind, template: kept.template, shape: kept.shape, settings: kept.settings.inherited() };
+            let kind =
+                if matches!(found, Named::Sandbox(_)) { HolderKind::Sandbox } else { HolderKind::Checkpoint };
+            let about = About {
+                kind,
+                template: kept.template,
+                shape: kept.shape,
+                settings: kept.settings.inherited(),
+            };
             Ok(checkpoint.export(serde_json::to_vec(&about).expect("plain data always encodes"), &mut out)?)
         };
         exported().map_err(|error| error.during(format_args!("cannot export {source}")))
@@ -57,7 +66,9 @@ impl Core {
     fn import(&self, source: impl Read, name: Option<&str>) -> Result<Holder> {
         self.check_open()?;
         if let Some(name) = name {
-            check_name(name).and_then(|()| self.catch_up_on(name)).and_then(|()| self.check_name_is_free(name))?;
+            check_name(name)
+                .and_then(|()| self.catch_up_on(name))
+                .and_then(|()| self.check_name_is_free(name))?;
         }
         let archive = Archive::open(source)?;
         let About { kind, template, shape, settings } = serde_json::from_slice(archive.about())
@@ -72,7 +83,10 @@ impl Core {
         let (needed, available) = (archive.unpacked_bytes().saturating_mul(2), self.available_bytes()?);
         if needed > available {
             let [needed, available] = [needed, available].map(format_size);
-            return Err(Error::new(ErrorKind::Exhausted, format!("it needs {needed} of disk, and {available} is available")));
+            return Err(Error::new(
+                ErrorKind::Exhausted,
+                format!("it needs {needed} of disk, and {available} is available"),
+            ));
         }
         let checkpoint = archive.unpack(&self.store)?;
         self.persist(&checkpoint)?;
@@ -91,7 +105,8 @@ impl Core {
             checkpoint: Durable { id: checkpoint.id(), sealed_at: SystemTime::now() },
             settings,
         };
-        let kept = (kind == HolderKind::Checkpoint).then(|| Kept { name: record.name.clone(), ..Kept::of_record(&record, record.checkpoint) });
+        let kept = (kind == HolderKind::Checkpoint)
+            .then(|| Kept { name: record.name.clone(), ..Kept::of_record(&record, record.checkpoint) });
         let id = kept.as_ref().map_or_else(|| record.id.to_string(), |kept| kept.checkpoint.id.to_string());
         self.catalog.lineage().add(&id, None);
         let added = self.catalog.write(Survives::PowerCut, |change| {

@@ -170,7 +170,11 @@ impl Core {
         self.store.compress()?;
         merges.into_iter().collect::<Result<()>>()?;
         let (freed_in_bucket_bytes, stored_bytes) = (self.collect_in_bucket()?, self.store.sizes()?.total);
-        Ok(Collection { freed_bytes: before.saturating_sub(stored_bytes), stored_bytes, freed_in_bucket_bytes })
+        Ok(Collection {
+            freed_bytes: before.saturating_sub(stored_bytes),
+            stored_bytes,
+            freed_in_bucket_bytes,
+        })
     }
 
     /// What the store's file system has left.

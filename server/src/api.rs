@@ -14,13 +14,14 @@ use serde::de::DeserializeOwned;
 use subtle::ConstantTimeEq;
 use tokio::sync::Notify;
 
-use crate::{KEY_HEADER, PREFIX, e2b, errands, listener, search, telemetry, templates, tunnel};
+use crate::{KEY_HEADER, PREFIX, e2b, errands, listener, search, telemetry, templates, transfer, tunnel};
 
 const MAX_BODY: usize = 1 << 20;
 
 pub(crate) struct Daemon {
     pub engine: Engine,
     pub home: Home,
+    pub has_store: bool,
     pub errands: Arc<errands::Errands>,
     pub key: String,
     /// Told once every sandbox is paused.
@@ -58,7 +59,9 @@ impl IntoResponse for Refusal {
 
 pub(crate) fn router(daemon: Arc<Daemon>) -> Router {
     let routes = Router::new()
-        .route("/shutdown", post(shutdown))
+        .route("/shutdown", post(async |State(daemon): Shared| daemon.stop(Engine::shut_down).await))
+        .route("/drain", post(async |State(daemon): Shared| daemon.stop(Engine::drain).await))
+        .merge(transfer::routes())
         .merge(templates::routes())
         .merge(search::routes())
         .merge(errands::routes())
@@ -74,7 +77,9 @@ pub(crate) fn router(daemon: Arc<Daemon>) -> Router {
         .route("/store/verify", post(async |State(daemon): Shared| daemon.answer(Engine::verify).await))
         .route(
             "/checkpoints",
-            get(async |State(daemon): Shared| daemon.answer(|engine| Ok(engine.checkpoints())).await),
+            get(async |State(daemon): Shared| {
+                daemon.list(|engine| Ok(engine.checkpoints())).await.map(Json).map_err(Refusal::from)
+            }),
         )
         .route("/checkpoints/{checkpoint}", delete(remove))
         .route("/checkpoints/{checkpoint}/fork", post(fork))
@@ -97,6 +102,8 @@ pub(crate) fn router(daemon: Arc<Daemon>) -> Router {
         .layer(DefaultBodyLimit::max(MAX_BODY))
         .layer(from_fn_with_state(daemon.clone(), require_key))
         .merge(e2b::upload_routes())
+        .route("/health", get(async || Json(serde_json::json!({ "status": "alive" }))))
+        .route("/ready", get(ready))
         .with_state(daemon.clone());
     // Before any routing and outside the key's layer: a request to a sandbox has that sandbox's token instead.
     Router::new()
@@ -143,9 +150,30 @@ impl Daemon {
         Ok(Json(self.call(work).await?))
     }
 
-    pub async fn stop(self: &Arc<Self>) -> Result<(), Error> {
+    /// The same as [`Self::call`], after a look at what other daemons have written to the store.
+    pub async fn list<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Engine) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        self.call(|engine| {
+            engine.refresh();
+            work(engine)
+        })
+        .await
+    }
+
+    /// The engine, once it knows what the store has under this id or name.
+    pub async fn catch_up_on(self: &Arc<Self>, reference: &str) -> Result<&Engine, Error> {
+        if self.has_store {
+            let reference = reference.to_owned();
+            self.call(move |engine| engine.refresh_one(&reference)).await?;
+        }
+        Ok(&self.engine)
+    }
+
+    async fn stop(self: &Arc<Self>, close: fn(&Engine) -> Result<(), Error>) -> Answer<Json<()>> {
         let daemon = self.clone();
-        self.call(move |engine| engine.shut_down().map(|()| daemon.stopped.notify_one())).await
+        self.answer(move |engine| close(engine).map(|()| daemon.stopped.notify_one())).await
     }
 }
 
@@ -158,12 +186,19 @@ pub(crate) fn parse<T: DeserializeOwned + Default>(body: &[u8]) -> Result<T, Err
         .map_err(|error| Error::new(ErrorKind::Invalid, format!("the request is not valid: {error}")))
 }
 
-async fn shutdown(State(daemon): Shared) -> Answer<Json<()>> {
-    Ok(Json(daemon.stop().await?))
+/// Anyone may ask, so the store's address and its words stay in the log.
+async fn ready(State(daemon): Shared) -> Answer<Json<serde_json::Value>> {
+    daemon.engine.check_ready().map(|()| Json(serde_json::json!({ "status": "ready" }))).map_err(|error| {
+        let is_stopping = error.kind() == ErrorKind::Conflict;
+        Refusal(
+            StatusCode::SERVICE_UNAVAILABLE,
+            if is_stopping { error } else { Error::failed("the store does not answer") },
+        )
+    })
 }
 
 async fn list(State(daemon): Shared) -> Answer<Json<Vec<SandboxInfo>>> {
-    daemon.answer(|engine| Ok(engine.list())).await
+    Ok(Json(daemon.list(|engine| Ok(engine.list())).await?))
 }
 
 async fn create(State(daemon): Shared, body: Bytes) -> Answer<Json<SandboxInfo>> {

@@ -45,6 +45,10 @@ impl Client {
         self.call("POST", "/shutdown", None::<&()>)
     }
 
+    pub fn drain(&self) -> Result<()> {
+        self.call("POST", "/drain", None::<&()>)
+    }
+
     pub fn prepare(&self, options: &CreateOptions) -> Result<()> {
         self.call("POST", "/prepare", Some(options))
     }
@@ -171,15 +175,14 @@ impl Client {
     ) -> Result<T> {
         let body = body.map(serde_json::to_vec).transpose().map_err(Error::failed)?.unwrap_or_default();
         let (_, answer) = self.request(method, path, "content-type: application/json\r\n", &body)?;
-        serde_json::from_slice(&answer)
-            .map_err(|error| Error::failed(format!("the daemon's answer makes no sense: {error}")))
+        decode(&answer)
     }
 
     fn request(&self, method: &str, path: &str, headers: &str, body: &[u8]) -> Result<(TcpStream, Vec<u8>)> {
         self.request_in("1.1", method, path, headers, body)
     }
 
-    fn request_in(
+    pub(crate) fn request_in(
         &self,
         version: &str,
         method: &str,
@@ -187,16 +190,30 @@ impl Client {
         headers: &str,
         body: &[u8],
     ) -> Result<(TcpStream, Vec<u8>)> {
+        let headers = format!("{headers}content-length: {}\r\n", body.len());
+        self.exchange(version, method, path, &headers, |stream, head| {
+            stream.write_all(&[head, body].concat())
+        })
+    }
+
+    /// `send` is given the request's head, and writes it and the body.
+    pub(crate) fn exchange(
+        &self,
+        version: &str,
+        method: &str,
+        path: &str,
+        headers: &str,
+        send: impl FnOnce(&mut dyn Write, &[u8]) -> io::Result<()>,
+    ) -> Result<(TcpStream, Vec<u8>)> {
         let address = self.status.url.trim_start_matches("http://");
         let head = format!(
-            "{method} {PREFIX}{path} HTTP/{version}\r\nhost: {address}\r\n{KEY_HEADER}: {}\r\n{headers}content-length: {}\r\n\r\n",
-            self.key,
-            body.len()
+            "{method} {PREFIX}{path} HTTP/{version}\r\nhost: {address}\r\n{KEY_HEADER}: {}\r\n{headers}\r\n",
+            self.key
         );
         let exchange = || {
             let mut stream = TcpStream::connect(address)?;
             stream.set_nodelay(true)?;
-            stream.write_all(&[head.as_bytes(), body].concat())?;
+            send(&mut stream, head.as_bytes())?;
             let (code, len) = read_head(&mut stream)?;
             let mut answer = vec![0; len];
             stream.read_exact(&mut answer).map(|()| (code, stream, answer))
@@ -208,6 +225,11 @@ impl Client {
             })),
         }
     }
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(answer: &[u8]) -> Result<T> {
+    serde_json::from_slice(answer)
+        .map_err(|error| Error::failed(format!("the daemon's answer makes no sense: {error}")))
 }
 
 /// Only the slash in a checkpoint's name needs escaping.

@@ -90,7 +90,7 @@ pub fn serve(mut options: ServeOptions) -> Result<()> {
         );
     }
     let domain = options.domain.get_or_insert_with(|| format!("localhost:{}", address.port())).clone();
-    let status = Status::new(options.host.kind, address, domain, &options.engine.egress);
+    let status = Status::new(options.host.kind, address, domain, &options.engine);
     match options.host.kind {
         HostKind::Native => run(options, lock, listener, tls, || announce(&home, status)),
         HostKind::Emulated => {
@@ -137,6 +137,7 @@ fn run(
     let daemon = Arc::new(Daemon {
         home: home.clone(),
         errands,
+        has_store: options.engine.store.is_some(),
         key: discovery::key(&home)?,
         engine: Engine::open_locked(options.engine, lock)?,
         stopped: Notify::new(),
@@ -164,7 +165,7 @@ fn run(
 
 /// Runs the daemon inside the emulated host, on the same home and cache, and relays its log.
 fn supervise(options: ServeOptions, address: SocketAddr, status: Status) -> Result<()> {
-    let Config { home, cache, egress, .. } = &options.engine;
+    let Config { home, cache, egress, store, .. } = &options.engine;
     let no_kernel =
         || Error::new(ErrorKind::NeedsSetup, "the emulated host needs the kernel; run `forkling setup`");
     let kernel = cache.kernel().ok_or_else(no_kernel)?;
@@ -189,12 +190,17 @@ fn supervise(options: ServeOptions, address: SocketAddr, status: Status) -> Resu
         .map(|(name, path)| (name.to_owned(), path.to_string_lossy().into_owned()))
         .to_vec();
     environment.extend(std::env::var(FAILPOINT_VARIABLE).map(|plan| (FAILPOINT_VARIABLE.to_owned(), plan)));
+    if let Some(store) = store {
+        arguments.push(format!("--store={}", store.url()));
+        environment.extend(store.seen_through(forkling_emulator::GATEWAY).variables);
+    }
     fs::create_dir_all(home.store()).map_err(Error::on_file("create", &home.store()))?;
     // Every file in the store is synced before it counts.
     let shares =
         [(cache_path, Access::Read), (home_path, Access::WriteThrough), (home.store(), Access::WriteBack)];
     let shares = shares.map(|(path, access)| Share { path, access }).to_vec();
-    let job = Job { arguments, environment, shares, egress: !egress.is_closed(), ..Job::default() };
+    let connects_out = !egress.is_closed() || store.is_some();
+    let job = Job { arguments, environment, shares, egress: connects_out, ..Job::default() };
 
     let mut host =
         EmulatedHost::start(&kernel, Host::emulated_memory()?, &job, Some(address)).map_err(Error::failed)?;

@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use forkling_engine::{Egress, Error, Home, Result};
+use forkling_engine::{Config, Error, Home, Result, StoreAddress};
 use rustix::process::{Pid, test_kill_process};
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
@@ -28,6 +28,9 @@ pub struct Status {
     /// The destinations that the operator has opened to sandboxes.
     #[serde(default)]
     pub egress: Vec<String>,
+    /// The bucket that it shares with other daemons.
+    #[serde(default)]
+    pub store: Option<String>,
 }
 
 fn status_file(home: &Home) -> PathBuf {
@@ -44,7 +47,7 @@ fn put(path: &Path, contents: &[u8]) -> Result<()> {
 }
 
 impl Status {
-    pub(crate) fn new(host: HostKind, address: SocketAddr, domain: String, egress: &Egress) -> Self {
+    pub(crate) fn new(host: HostKind, address: SocketAddr, domain: String, engine: &Config) -> Self {
         let ip = if address.ip().is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { address.ip() };
         let (pid, version) = (std::process::id(), env!("CARGO_PKG_VERSION").to_owned());
         Self {
@@ -53,7 +56,8 @@ impl Status {
             url: format!("http://{}", SocketAddr::new(ip, address.port())),
             domain,
             version,
-            egress: egress.entries(),
+            egress: engine.egress.entries(),
+            store: engine.store.as_ref().map(StoreAddress::url),
         }
     }
 

@@ -11,6 +11,7 @@ mod listener;
 mod search;
 mod telemetry;
 mod templates;
+mod transfer;
 mod tunnel;
 
 pub use client::Client;

@@ -45,7 +45,7 @@ pub(crate) fn routes() -> Router<Arc<Daemon>> {
         .route("/each", post(each))
         .route("/limits", post(limit));
     Router::new()
-        .route("/tree", get(async |State(daemon): Shared| daemon.answer(|engine| engine.tree(None)).await))
+        .route("/tree", get(tree))
         .route("/stats", get(async |State(daemon): Shared| daemon.answer(Engine::stats).await))
         .route("/sandboxes/{sandbox}/rollback", post(rollback))
         .nest("/sandboxes/{sandbox}", either.clone())
@@ -64,8 +64,8 @@ async fn rollback(
     daemon.answer(rolled).await
 }
 
-async fn tree(State(daemon): Shared, Path(root): Path<String>) -> Answer<Json<Vec<TreeNode>>> {
-    daemon.answer(move |engine| engine.tree(Some(&root))).await
+async fn tree(State(daemon): Shared, root: Option<Path<String>>) -> Answer<Json<Vec<TreeNode>>> {
+    Ok(Json(daemon.list(move |engine| engine.tree(root.as_ref().map(|root| root.as_str()))).await?))
 }
 
 async fn remove_tree(
@@ -73,7 +73,11 @@ async fn remove_tree(
     Path(root): Path<String>,
     body: Bytes,
 ) -> Answer<Json<Vec<String>>> {
-    daemon.answer(move |engine| engine.remove_tree(&root, parse::<Pruning>(&body)?.keep.as_deref())).await
+    Ok(Json(
+        daemon
+            .list(move |engine| engine.remove_tree(&root, parse::<Pruning>(&body)?.keep.as_deref()))
+            .await?,
+    ))
 }
 
 async fn diff(

@@ -74,7 +74,9 @@ pub(crate) async fn log_request(request: Request, next: Next) -> Response {
 }
 
 pub(crate) async fn metrics(State(daemon): Shared) -> Answer<Response> {
-    let (usage, sandboxes) = daemon.call(|engine| Ok((engine.usage()?, engine.list()))).await?;
+    let (usage, mut sandboxes) = daemon.call(|engine| Ok((engine.usage()?, engine.list()))).await?;
+    // What another daemon runs is counted there.
+    sandboxes.retain(|sandbox| sandbox.daemon.is_none());
     let mut registry = Registry::with_prefix("forkling");
     registry.register("phase_seconds", "Time in each operation and in each of its phases", PHASES.clone());
     registry.register("requests", "HTTP requests, by status", REQUESTS.clone());
@@ -98,6 +100,11 @@ pub(crate) async fn metrics(State(daemon): Shared) -> Answer<Response> {
     ] {
         registry.register(name, help, ConstGauge::new(bytes.cast_signed()));
     }
+    let traffic = Family::<Label<&'static str>, Counter>::default();
+    for (direction, bytes) in ["read", "written"].into_iter().zip(daemon.engine.store_traffic()) {
+        traffic.get_or_create(&[("direction", direction)]).inc_by(bytes);
+    }
+    registry.register("bucket_bytes", "Objects read from the bucket and written to it", traffic);
     let mut text = String::new();
     encode(&mut text, &registry).map_err(Error::failed)?;
     Ok(([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)

@@ -36,7 +36,7 @@ pub(crate) fn routes() -> Router<Arc<Daemon>> {
     Router::new()
         .route("/builds", post(build))
         .route("/prepare", post(prepare))
-        .route("/templates", get(async |State(daemon): Shared| daemon.answer(Engine::templates).await))
+        .route("/templates", get(list))
         .route("/templates/{template}", get(inspect).delete(remove))
         .route("/templates/{template}/tags", post(tag))
 }
@@ -54,6 +54,10 @@ pub(crate) fn create_options(engine: &Engine, body: &[u8]) -> Result<CreateOptio
 
 async fn prepare(State(daemon): Shared, body: Bytes) -> Answer<Json<()>> {
     daemon.answer(move |engine| engine.prepare(create_options(engine, &body)?)).await
+}
+
+async fn list(State(daemon): Shared) -> Answer<Json<Vec<TemplateInfo>>> {
+    Ok(Json(daemon.list(Engine::templates).await?))
 }
 
 async fn inspect(State(daemon): Shared, Path(template): Path<String>) -> Answer<Json<TemplateInfo>> {

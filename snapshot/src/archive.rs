@@ -59,7 +59,8 @@ impl Checkpoint {
         let (windows, pages) = ([memory.windows, disk.windows], memory.stored_pages() + disk.stored_pages());
         put(&encode(&Head { about, state: state.clone(), windows, pages }))?;
         for (is_disk, image) in [(false, memory), (true, disk)] {
-            let held = Vec::from_iter(image.map.leaves().map(|(window, leaf)| (window, !leaf.pages_of(None))));
+            let held =
+                Vec::from_iter(image.map.leaves().map(|(window, leaf)| (window, !leaf.pages_of(None))));
             for batch in held.chunks(BATCH) {
                 let pages = batch.iter().map(|(_, mask)| mask.count()).sum();
                 let blocks = parallel::map(batch, pages, |plain: &mut Vec<u8>, &(window, mask)| {
@@ -135,7 +136,10 @@ impl<R: Read> Archive<R> {
             return Err(Error::UnknownVersion { path: "the export".into(), found, known: VERSION });
         }
         let fits = |Head { state, windows: [memory, disk], .. }: &Head| {
-            state.len() <= MAX_STATE && *disk < Window::LIMIT && *memory < Window::LIMIT && Window(*memory).offset() <= MAX_MEMORY
+            state.len() <= MAX_STATE
+                && *disk < Window::LIMIT
+                && *memory < Window::LIMIT
+                && Window(*memory).offset() <= MAX_MEMORY
         };
         let head = blocks.next()?.filter(fits).ok_or_else(|| bad("its head makes no sense"))?;
         Ok(Self { blocks, head })
@@ -167,7 +171,8 @@ impl<R: Read> Archive<R> {
 
     /// A new checkpoint, which is in the store only after [`Store::persist`].
     pub fn unpack(mut self, store: &Store) -> Result<Arc<Checkpoint>> {
-        let mut staged = [(store.scratch_file()?, PageSet::default()), (store.scratch_file()?, PageSet::default())];
+        let mut staged =
+            [(store.scratch_file()?, PageSet::default()), (store.scratch_file()?, PageSet::default())];
         let (mut left, mut last) = (self.head.pages, None);
         while let Some(Block { is_disk, window, pages, zstd }) = self.blocks.next()? {
             let (mask, side) = (Mask(pages), usize::from(is_disk));

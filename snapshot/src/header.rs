@@ -53,7 +53,8 @@ impl Format {
     }
 
     fn header(&self, bytes: &[u8], path: &Path, id: [u8; 16]) -> Result<Header> {
-        let (header, _) = Header::read_from_prefix(bytes).map_err(|_| Error::damaged(path, "it is cut short"))?;
+        let (header, _) =
+            Header::read_from_prefix(bytes).map_err(|_| Error::damaged(path, "it is cut short"))?;
         if header.magic != self.magic {
             return Err(Error::damaged(path, format!("it does not start like a {}", self.name)));
         }

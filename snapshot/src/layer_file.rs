@@ -77,7 +77,9 @@ impl LayerFile {
 
     pub fn open_remote(file: RemoteFile, id: LayerId) -> Result<Self> {
         let (url, object) = (file.url(), file.object);
-        let index = file.read(0..object.head.min(object.len), |head| FORMAT.decode(head, &url, id.0).map(<[u8]>::to_vec))?;
+        let index = file.read(0..object.head.min(object.len), |head| {
+            FORMAT.decode(head, &url, id.0).map(<[u8]>::to_vec)
+        })?;
         Self::new(Source::Remote(file), &url, id, &index, object.len)
     }
 
@@ -113,7 +115,6 @@ impl LayerFile {
     pub fn head_len(&self) -> u64 {
         self.head_len
     }
-
 
     /// Whether the file was written without compression. This checks nothing: it only saves opening it.
     pub fn awaits_compression(path: &Path) -> bool {
@@ -173,13 +174,16 @@ impl LayerFile {
             let entry = self.frames[frame];
             let check = |stored: &[u8]| {
                 let (expected, payload) = stored.split_at(CHECKSUM_LEN);
-                let mismatch = || Error::damaged(&self.path, format!("frame {frame} does not match its checksum"));
+                let mismatch =
+                    || Error::damaged(&self.path, format!("frame {frame} does not match its checksum"));
                 (checksum(self.id, frame, payload) == *expected).then_some(()).ok_or_else(mismatch)
             };
             let start = entry.offset.get();
             stored.resize(entry.len.get() as usize, 0);
             match &self.source {
-                Source::Local(file) => read_at(file, &self.path, stored, start).and_then(|()| check(stored))?,
+                Source::Local(file) => {
+                    read_at(file, &self.path, stored, start).and_then(|()| check(stored))?
+                }
                 Source::Remote(file) => file.read(start..start + stored.len() as u64, |bytes| {
                     check(bytes).map(|()| stored.copy_from_slice(bytes))
                 })?,

@@ -26,7 +26,10 @@ pub(crate) fn map<T: Sync, S: Default, R: Send>(
 }
 
 /// The same for work that mostly waits for a bucket.
-pub(crate) fn requests<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> Result<R> + Sync) -> Result<Vec<R>> {
+pub(crate) fn requests<T: Sync, R: Send>(
+    items: &[T],
+    work: impl Fn(&T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
     on_threads(items.len().min(MAX_REQUESTS), items, |(): &mut (), item| work(item))
 }
 
@@ -47,9 +50,8 @@ fn on_threads<T: Sync, S: Default, R: Send>(
     };
     let mut done = thread::scope(|scope| -> Result<_> {
         // A thread that cannot start only makes the job slower.
-        let helpers: Vec<_> = (1..threads)
-            .filter_map(|_| thread::Builder::new().spawn_scoped(scope, run).ok())
-            .collect();
+        let helpers: Vec<_> =
+            (1..threads).filter_map(|_| thread::Builder::new().spawn_scoped(scope, run).ok()).collect();
         let mut done = run()?;
         for helper in helpers {
             done.extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);

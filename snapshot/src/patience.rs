@@ -14,7 +14,12 @@ pub struct Patience(Mutex<Option<String>>);
 
 impl Patience {
     /// Repeats `read` for as long as the bucket fails it, or until `end` shows one of `events`.
-    pub fn outlast(&self, end: BorrowedFd<'_>, events: PollFlags, mut read: impl FnMut() -> Result<()>) -> Result<()> {
+    pub fn outlast(
+        &self,
+        end: BorrowedFd<'_>,
+        events: PollFlags,
+        mut read: impl FnMut() -> Result<()>,
+    ) -> Result<()> {
         loop {
             let outcome = read();
             let Err(Error::Unavailable(cause)) = &outcome else {

@@ -70,12 +70,13 @@ impl RemoteFile {
     pub fn read<T>(&self, range: Range<u64>, mut check: impl FnMut(&[u8]) -> Result<T>) -> Result<T> {
         let place = |offset: u64| usize::try_from(offset).expect("a 64-bit host");
         // The cache is opened for each read, so that removing it frees its room at once.
-        let cached = File::open(&self.cache).ok().filter(|file| {
-            file.metadata().is_ok_and(|found| found.len() >= range.end)
-        });
+        let cached = File::open(&self.cache)
+            .ok()
+            .filter(|file| file.metadata().is_ok_and(|found| found.len() >= range.end));
         if let Some(file) = cached {
             let mut bytes = vec![0; place(range.end - range.start)];
-            if let Some(Ok(found)) = file.read_exact_at(&mut bytes, range.start).ok().map(|()| check(&bytes)) {
+            if let Some(Ok(found)) = file.read_exact_at(&mut bytes, range.start).ok().map(|()| check(&bytes))
+            {
                 return Ok(found);
             }
         }

@@ -49,7 +49,9 @@ impl Layer {
     /// To be called once the layer is in the bucket.
     pub fn offer_working_set(&self) {
         let path = self.0.store.working_set_path(self.id());
-        if let Some(remote) = self.0.store.remote().filter(|remote| remote.object(self.id()).is_some() && path.exists()) {
+        if let Some(remote) =
+            self.0.store.remote().filter(|remote| remote.object(self.id()).is_some() && path.exists())
+        {
             remote.offer_working_set(self.id(), &path);
         }
     }
@@ -68,7 +70,9 @@ impl Store {
     /// Removes the layer's file if the bucket has it too, and returns whether it did.
     pub(crate) fn drop_copy(&self, id: LayerId) -> bool {
         let is_copy = self.remote().is_some_and(|remote| remote.object(id).is_some());
-        (is_copy && fs::remove_file(self.layer_path(id)).is_ok()).then(|| Layer::stored(self, id).reopen()).is_some()
+        (is_copy && fs::remove_file(self.layer_path(id)).is_ok())
+            .then(|| Layer::stored(self, id).reopen())
+            .is_some()
     }
 
     /// Stores the checkpoint's own file, durably. Its layers stay in the bucket.

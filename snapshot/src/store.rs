@@ -5,9 +5,9 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::{Mutex, MutexGuard};
 
@@ -117,7 +117,8 @@ impl Store {
     pub(crate) fn open_layer(&self, id: LayerId) -> Result<LayerFile> {
         let path = self.layer_path(id);
         let local = LayerFile::open(&path, id);
-        let Some((remote, object)) = self.remote().and_then(|remote| Some((remote, remote.object(id)?))) else {
+        let Some((remote, object)) = self.remote().and_then(|remote| Some((remote, remote.object(id)?)))
+        else {
             return local;
         };
         if local.is_ok() {
@@ -125,7 +126,10 @@ impl Store {
             let _ = File::open(&path).and_then(|file| file.set_modified(SystemTime::now()));
             return local;
         }
-        LayerFile::open_remote(RemoteFile::new(remote.clone(), id, object, self.path(object.name(id), PART)), id)
+        LayerFile::open_remote(
+            RemoteFile::new(remote.clone(), id, object, self.path(object.name(id), PART)),
+            id,
+        )
     }
 
     /// A new checkpoint, which is on disk only after [`Self::persist`].
@@ -219,7 +223,10 @@ impl Store {
 
     fn store_new_working_sets(&self, go_on: impl Fn() -> Result<()> + Sync + Copy) -> Result<()> {
         let live = self.0.layers.lock().values();
-        live.into_iter().map(Layer).filter(Layer::has_new_working_set).try_for_each(|layer| layer.store_working_set(go_on))
+        live.into_iter()
+            .map(Layer)
+            .filter(Layer::has_new_working_set)
+            .try_for_each(|layer| layer.store_working_set(go_on))
     }
 
     /// For the end of a process. It stops compression.
@@ -245,7 +252,8 @@ impl Store {
         for path in files_in(&self.0.folder)? {
             // A file may be collected meanwhile.
             let is_sparse = path.extension() == Some(PART.as_ref());
-            let len = fs::metadata(&path).map_or(0, |found| if is_sparse { found.blocks() * 512 } else { found.len() });
+            let len = fs::metadata(&path)
+                .map_or(0, |found| if is_sparse { found.blocks() * 512 } else { found.len() });
             sizes.total += len;
             match Stored::of(&path) {
                 Some(Stored::Layer(id)) => *sizes.layers.entry(id).or_default() += len,

@@ -89,7 +89,7 @@ impl Builder<'_> {
             return self.default_disk(Some(image.ok_or_else(no_files)?));
         }
         let built = self.core.built(reference)?;
-        let files = self.core.store.load(built.files.ok_or_else(no_files)?)?;
+        let files = self.core.store.load(built.files.ok_or_else(no_files)?.id)?;
         self.note(format_args!("using the template {}, build {}", built.name, built.id));
         Ok(self.stage_on(&files.disk, &built.id, built.blueprint.config, built.blueprint.launch))
     }

@@ -16,19 +16,25 @@ impl Catalog {
 
     /// Each object's key, length and head.
     pub fn objects(&self) -> Result<Vec<(String, u64, u64)>> {
-        self.select("SELECT * FROM objects", [], |row| Ok((row.get("key")?, number(row, "len")?, number(row, "head")?)))
+        self.select("SELECT * FROM objects", [], |row| {
+            Ok((row.get("key")?, number(row, "len")?, number(row, "head")?))
+        })
     }
 
     /// All that should have a record.
     pub fn keys(&self) -> Result<Vec<Key>> {
-        let mut keys = self.select("SELECT name, tag FROM tags", [], |row| Ok(Key::Tag(row.get(0)?, row.get(1)?)))?;
+        let mut keys =
+            self.select("SELECT name, tag FROM tags", [], |row| Ok(Key::Tag(row.get(0)?, row.get(1)?)))?;
         keys.extend(self.select("SELECT id FROM sandboxes", [], |row| row.get(0).map(Key::Sandbox))?);
-        keys.extend(self.select("SELECT checkpoint FROM kept", [], |row| super::rows::checkpoint(row).map(Key::Checkpoint))?);
+        keys.extend(self.select("SELECT checkpoint FROM kept", [], |row| {
+            super::rows::checkpoint(row).map(Key::Checkpoint)
+        })?);
         Ok(keys)
     }
 
     pub fn sandbox(&self, id: &str) -> Result<Option<Record>> {
-        let query = "SELECT s.*, sealed_at FROM sandboxes s JOIN checkpoints c ON c.id = checkpoint WHERE s.id = ?";
+        let query =
+            "SELECT s.*, sealed_at FROM sandboxes s JOIN checkpoints c ON c.id = checkpoint WHERE s.id = ?";
         Ok(self.select(query, [id], Record::of)?.pop())
     }
 
@@ -41,13 +47,18 @@ impl Catalog {
 impl Change<'_> {
     pub fn put_record(&self, key: &Key, found: Option<(&str, String)>) -> rusqlite::Result<()> {
         match found {
-            Some((etag, json)) => self.execute("REPLACE INTO records VALUES (?, ?, ?)", params![key.to_string(), etag, json]),
+            Some((etag, json)) => {
+                self.execute("REPLACE INTO records VALUES (?, ?, ?)", params![key.to_string(), etag, json])
+            }
             None => self.execute("DELETE FROM records WHERE key = ?", [key.to_string()]),
         }
     }
 
     pub fn put_object(&self, key: &str, Object { len, head, .. }: Object) -> rusqlite::Result<()> {
-        self.execute("REPLACE INTO objects VALUES (?, ?, ?)", params![key, len.cast_signed(), head.cast_signed()])
+        self.execute(
+            "REPLACE INTO objects VALUES (?, ?, ?)",
+            params![key, len.cast_signed(), head.cast_signed()],
+        )
     }
 
     pub fn remove_object(&self, key: &str) -> rusqlite::Result<()> {

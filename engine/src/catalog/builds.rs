@@ -28,7 +28,10 @@ pub(crate) struct Built {
 impl Built {
     fn of(row: &Row<'_>) -> rusqlite::Result<Self> {
         let has_files = row.get::<_, Option<String>>("files")?.is_some();
-        let (warm, files) = (Durable::of(row)?, has_files.then(|| rows::parsed(row, "files", |id| id.parse().ok())).transpose()?);
+        let (warm, files) = (
+            Durable::of(row)?,
+            has_files.then(|| rows::parsed(row, "files", |id| id.parse().ok())).transpose()?,
+        );
         Ok(Self {
             id: row.get("id")?,
             name: row.get("name")?,
@@ -75,11 +78,17 @@ impl Change<'_> {
     /// The same change must tag it.
     pub fn add_build(&self, Built { id, name, blueprint, warm, files }: &Built) -> rusqlite::Result<()> {
         let blueprint = serde_json::to_string(blueprint).expect("plain data always encodes");
-        let values = params![id, name, blueprint, warm.id.to_string(), files.map(|files| files.id.to_string())];
+        let values =
+            params![id, name, blueprint, warm.id.to_string(), files.map(|files| files.id.to_string())];
         self.execute("INSERT OR IGNORE INTO builds VALUES (?, ?, ?, ?, ?)", values)
     }
 
-    pub fn tag(&mut self, Built { name, id, .. }: &Built, tags: &[String], time: SystemTime) -> rusqlite::Result<()> {
+    pub fn tag(
+        &mut self,
+        Built { name, id, .. }: &Built,
+        tags: &[String],
+        time: SystemTime,
+    ) -> rusqlite::Result<()> {
         for tag in tags {
             let values = params![name, tag, id, micros(time)];
             self.touched.push(Key::Tag(name.clone(), tag.clone()));

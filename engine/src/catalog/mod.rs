@@ -74,7 +74,8 @@ impl Catalog {
             )));
         }
         let inner = Inner { connection, checkpoints: HashSet::new(), layers: HashMap::new() };
-        let catalog = Self { inner: inner.into(), lineage: Mutex::default(), reserve, on_change: OnceLock::new() };
+        let catalog =
+            Self { inner: inner.into(), lineage: Mutex::default(), reserve, on_change: OnceLock::new() };
         // What the last daemon wrote may not have been synced, and files are about to be collected by it.
         catalog.write_freeing(|change| {
             if version == 0 {
@@ -109,8 +110,12 @@ impl Catalog {
             Survives::Crash => "PRAGMA synchronous = NORMAL",
             Survives::PowerCut => "PRAGMA synchronous = FULL",
         })?;
-        let mut change =
-            Change { transaction: connection.transaction()?, added: Vec::new(), released: Vec::new(), touched: Vec::new() };
+        let mut change = Change {
+            transaction: connection.transaction()?,
+            added: Vec::new(),
+            released: Vec::new(),
+            touched: Vec::new(),
+        };
         edit(&mut change)?;
         let failed = |error| Error::failed(format!("the catalog failed: {error}"));
         failpoint("commit").map_err(failed)?;

@@ -67,7 +67,8 @@ pub(crate) mod as_micros {
 
     pub fn deserialize<'a, D: serde::Deserializer<'a>>(from: D) -> Result<SystemTime, D::Error> {
         // Dates after the year 9999 cannot be printed.
-        u64::deserialize(from).map(|micros| SystemTime::UNIX_EPOCH + Duration::from_micros(micros.min(1 << 57)))
+        u64::deserialize(from)
+            .map(|micros| SystemTime::UNIX_EPOCH + Duration::from_micros(micros.min(1 << 57)))
     }
 }
 
@@ -145,7 +146,8 @@ impl Record {
 impl Kept {
     /// A checkpoint of that sandbox, with no name and no expiry.
     pub fn of_record(record: &Record, checkpoint: Durable) -> Self {
-        let (sandbox, template, settings) = (record.id.clone(), record.template.clone(), record.settings.inherited().into());
+        let (sandbox, template, settings) =
+            (record.id.clone(), record.template.clone(), record.settings.inherited().into());
         Self { checkpoint, name: None, sandbox, template, shape: record.shape, settings, expires_ms: None }
     }
 

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use super::diff::{DiffOptions, FileChange, compare};
 use super::view::View;
-use crate::engine::Named;
 use crate::fork::on_threads;
+use crate::lookup::Named;
 use crate::{Cancel, CheckpointOptions, Engine, Error, Result, SandboxId};
 
 const MAX_COMMANDS: usize = 4096;

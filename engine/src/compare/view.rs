@@ -8,15 +8,13 @@ use std::time::{Duration, Instant, SystemTime};
 
 use forkling_protocol::stream::DataReader;
 use forkling_protocol::{Process, Reply, Request, SurveyRequest, Surveyed, client};
-use forkling_snapshot::Checkpoint;
 
 use crate::catalog::Record;
 use crate::engine::Core;
-use crate::lookup::Named;
 use crate::guest::{BOOT_TIME, Guest};
+use crate::lookup::Named;
 use crate::room::PER_START;
-use crate::sandbox::Status;
-use crate::{Error, Result, Settings, Shape, State, Traffic};
+use crate::{Error, Result, Settings, Traffic};
 
 /// What one side's lists may take of the daemon's memory. That is about a million files.
 const MAX_LISTED: usize = 256 << 20;
@@ -62,7 +60,8 @@ impl View {
     pub fn of(core: &Core, source: &Named, paths: &[String]) -> Result<Self> {
         let open = core.while_open()?;
         core.check_memory(PER_START)?;
-        let (checkpoint, shape, sealed_at) = core.state_of(source)?;
+        let (checkpoint, kept) = core.present_state(source)?;
+        let (shape, sealed_at) = (kept.shape, kept.checkpoint.sealed_at);
         let mut settings = Settings::default();
         settings.traffic.deny_out.push(Traffic::EVERYWHERE.to_owned());
         let (hold, mut early) = (|| Request::Survey(SurveyRequest::Hold), None);

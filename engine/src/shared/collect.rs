@@ -60,14 +60,16 @@ impl Times {
     }
 
     fn held_within(&self, time: Duration) -> bool {
-        !self.is_in_doubt.load(Ordering::Relaxed) && self.held_at.lock().is_some_and(|then| uptime() - then < time)
+        !self.is_in_doubt.load(Ordering::Relaxed)
+            && self.held_at.lock().is_some_and(|then| uptime() - then < time)
     }
 }
 
 fn each<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> Result<R> + Sync) -> Result<Vec<R>> {
     let failed = AtomicBool::new(false);
     let attempt = |item: &T| {
-        (!failed.load(Ordering::Relaxed)).then(|| work(item).inspect_err(|_| failed.store(true, Ordering::Relaxed)))
+        (!failed.load(Ordering::Relaxed))
+            .then(|| work(item).inspect_err(|_| failed.store(true, Ordering::Relaxed)))
     };
     on_threads(REQUESTS, items, || (), attempt).into_iter().flatten().collect()
 }
@@ -86,7 +88,9 @@ impl Shared {
     /// One that began before this daemon's holds were written may not have seen them.
     fn await_collections(&self) -> Result<()> {
         for _ in 0..COLLECTOR_WAITS {
-            let others = Vec::from_iter(self.bucket.list(COLLECTING)?.into_iter().filter(|mark| mark.name != self.daemon));
+            let others = Vec::from_iter(
+                self.bucket.list(COLLECTING)?.into_iter().filter(|mark| mark.name != self.daemon),
+            );
             (!others.is_empty()).then(|| self.lease.renew()).transpose()?;
             if !others.iter().any(|mark| self.lease.is_alive(&mark.name)) {
                 return Ok(());
@@ -101,7 +105,8 @@ impl Shared {
         let is_older = |found: &Listed, time: Duration| found.written_at + time < now;
         let (manifests, layers, sets) = (self.list(MANIFESTS)?, self.list(LAYERS)?, self.list(WORKING_SETS)?);
         let young = manifests.iter().chain(&layers).filter(|found| !is_older(found, self.grace));
-        let (mut live, mut dead) = (HashSet::<String>::from_iter(young.map(|found| found.name.clone())), Vec::new());
+        let (mut live, mut dead) =
+            (HashSet::<String>::from_iter(young.map(|found| found.name.clone())), Vec::new());
 
         // In this order, in which a need passes from one to the next.
         let records = self.list(entry::FOLDER)?;
@@ -133,18 +138,23 @@ impl Shared {
             }
         }
 
-        let (kept, unneeded): (Vec<_>, _) = manifests.into_iter().partition(|found| live.contains(&found.name));
+        let (kept, unneeded): (Vec<_>, _) =
+            manifests.into_iter().partition(|found| live.contains(&found.name));
         let is_in_doubt = |found: &Listed| !live.contains(&found.name);
         // A manifest that is newer than the listing rests on what its daemon holds.
         if layers.iter().any(is_in_doubt) {
             let keys = |found: &Listed| {
-                Ok(Vec::from_iter(layers_of(&self.objects.manifest(&found.name)?.2).map(|(id, object)| id.key(object))))
+                Ok(Vec::from_iter(
+                    layers_of(&self.objects.manifest(&found.name)?.2).map(|(id, object)| id.key(object)),
+                ))
             };
             live.extend(each(&kept, keys)?.into_iter().flatten());
         }
         let layer_of = |name: &str| name.split(['/', '.']).nth(1).map(str::to_owned);
         let live_layers: HashSet<_> = live.iter().filter_map(|name| layer_of(name)).collect();
-        let is_orphan = |set: &Listed| is_older(set, self.grace) && layer_of(&set.name).is_some_and(|id| !live_layers.contains(&id));
+        let is_orphan = |set: &Listed| {
+            is_older(set, self.grace) && layer_of(&set.name).is_some_and(|id| !live_layers.contains(&id))
+        };
         dead.extend(sets.into_iter().filter(is_orphan));
         dead.extend(layers.into_iter().filter(|found| !live.contains(&found.name)));
         Ok([unneeded, dead])
@@ -170,7 +180,8 @@ impl Core {
             *times.held_at.lock() = None;
         }
         let (began, all) = (uptime(), shared.objects.all());
-        let holds = Holds { version: VERSION, objects: all.iter().map(|(id, object)| id.key(*object)).collect() };
+        let holds =
+            Holds { version: VERSION, objects: all.iter().map(|(id, object)| id.key(*object)).collect() };
         shared.bucket.put(&shared.own(HOLDS), encode(&holds).into())?;
         if !times.held_within(shared.grace / 2) && !all.is_empty() {
             shared.await_collections()?;
@@ -182,8 +193,16 @@ impl Core {
 
     /// After a time without holds, some of these may have been collected.
     fn forget_lost(&self, shared: &Shared, all: Vec<(Id, Object)>) -> Result<()> {
-        let present: HashSet<_> = [MANIFESTS, LAYERS].into_iter().map(|folder| shared.list(folder)).collect::<Result<Vec<_>>>()?.into_iter().flatten().map(|found| found.name).collect();
-        let (left, lost): (Vec<_>, Vec<_>) = all.into_iter().partition(|(id, object)| present.contains(&id.key(*object)));
+        let present: HashSet<_> = [MANIFESTS, LAYERS]
+            .into_iter()
+            .map(|folder| shared.list(folder))
+            .collect::<Result<Vec<_>>>()?
+            .into_iter()
+            .flatten()
+            .map(|found| found.name)
+            .collect();
+        let (left, lost): (Vec<_>, Vec<_>) =
+            all.into_iter().partition(|(id, object)| present.contains(&id.key(*object)));
         if lost.is_empty() {
             return Ok(());
         }
@@ -202,7 +221,9 @@ impl Core {
     }
 
     fn unlist(&self, objects: &[(Id, Object)]) -> Result<()> {
-        self.catalog.write(Survives::PowerCut, |change| objects.iter().try_for_each(|(id, object)| change.remove_object(&id.key(*object))))
+        self.catalog.write(Survives::PowerCut, |change| {
+            objects.iter().try_for_each(|(id, object)| change.remove_object(&id.key(*object)))
+        })
     }
 
     pub(super) fn drop_holds(&self, shared: &Shared) -> Result<()> {
@@ -221,7 +242,10 @@ impl Core {
         self.hold_within(shared, shared.grace / 8)?;
         self.pull_all()?;
         let last = shared.upkeep.collected_at.try_lock().map(|mut time| *time.get_or_insert_with(uptime));
-        last.filter(|last| uptime() - *last > shared.grace).map(|_| self.collect_in_bucket()).transpose().map(drop)
+        last.filter(|last| uptime() - *last > shared.grace)
+            .map(|_| self.collect_in_bucket())
+            .transpose()
+            .map(drop)
     }
 
     /// Returns the bytes freed.
@@ -234,7 +258,9 @@ impl Core {
         let remove = |found: &Listed| {
             // Others wait for a collection only while its daemon's lease lasts.
             if shared.lease.term() != Some(term) {
-                return Err(Error::failed("the collection stopped, because the store did not answer in time"));
+                return Err(Error::failed(
+                    "the collection stopped, because the store did not answer in time",
+                ));
             }
             Ok(shared.bucket.delete(&found.name).map(|()| found.size)?)
         };

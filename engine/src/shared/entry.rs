@@ -77,7 +77,9 @@ pub(super) enum Body {
 impl Body {
     pub fn checkpoints(&self) -> Vec<Durable> {
         match self {
-            Self::Sandbox(Record { checkpoint, .. }) | Self::Checkpoint(Kept { checkpoint, .. }) => vec![*checkpoint],
+            Self::Sandbox(Record { checkpoint, .. }) | Self::Checkpoint(Kept { checkpoint, .. }) => {
+                vec![*checkpoint]
+            }
             Self::Tag { build, .. } => build.files.into_iter().chain([build.warm]).collect(),
             Self::Removed => Vec::new(),
         }
@@ -136,7 +138,9 @@ impl Entry {
     pub fn decode(bytes: &[u8], key: &str) -> Result<Self> {
         let entry: Self = decode(bytes, &format!("the record {key}"))?;
         let is_sound = Key::parse(key).is_some_and(|key| entry.body.is_about(&key));
-        is_sound.then_some(entry).ok_or_else(|| Error::failed(format!("the record {key} is about something else")))
+        is_sound
+            .then_some(entry)
+            .ok_or_else(|| Error::failed(format!("the record {key} is about something else")))
     }
 }
 

@@ -60,13 +60,17 @@ impl Lease {
             self.bucket.list(FOLDER)
         });
         let found = listed.map_err(Error::from).and_then(|listed| {
-            let renewals: HashMap<_, _> = listed.into_iter().map(|lease| (lease.name, lease.written_at)).collect();
-            let unlisted = || Error::failed(format!("the store does not list {}", self.bucket.url(&self.key())));
+            let renewals: HashMap<_, _> =
+                listed.into_iter().map(|lease| (lease.name, lease.written_at)).collect();
+            let unlisted =
+                || Error::failed(format!("the store does not list {}", self.bucket.url(&self.key())));
             Ok((*renewals.get(&self.daemon).ok_or_else(unlisted)?, renewals))
         });
         let mut state = self.state.lock();
         match (std::mem::replace(&mut state.failure, found.as_ref().err().cloned()), &found) {
-            (None, Err(error)) if state.term > 0 => tracing::warn!("cannot renew this daemon's lease: {error}"),
+            (None, Err(error)) if state.term > 0 => {
+                tracing::warn!("cannot renew this daemon's lease: {error}")
+            }
             (Some(_), Ok(_)) => tracing::info!("the store answers again"),
             _ => {}
         }
@@ -127,7 +131,10 @@ impl Core {
             return Ok(());
         }
         let label = sandbox.status().record.label().to_owned();
-        Err(Error::conflict(format!("sandbox {label} is being paused, because {}", crate::lifecycle::CUT_OFF)))
+        Err(Error::conflict(format!(
+            "sandbox {label} is being paused, because {}",
+            crate::lifecycle::CUT_OFF
+        )))
     }
 
     /// A pause can take long, or fail, so first the guests are cut off from the network.

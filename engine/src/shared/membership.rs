@@ -36,7 +36,10 @@ impl Terms {
         let terms: Self = decode(&bytes, &bucket.url(TERMS))?;
         // A store tells the time in whole seconds, and the margins are a third of these.
         if terms.lease_seconds.min(terms.grace_seconds) < 6 {
-            return Err(Error::invalid(format!("{} must allow at least 6 seconds for each time", bucket.url(TERMS))));
+            return Err(Error::invalid(format!(
+                "{} must allow at least 6 seconds for each time",
+                bucket.url(TERMS)
+            )));
         }
         Ok(Some(terms))
     }

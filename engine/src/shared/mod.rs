@@ -135,28 +135,51 @@ impl Core {
     pub(crate) fn start_sharing(self: &Arc<Self>) -> Result<()> {
         let Some(shared) = &self.shared else { return Ok(()) };
         let notified = Arc::downgrade(shared);
-        self.catalog.on_change(move |keys| _ = notified.upgrade().inspect(|shared| shared.note_changes(keys)));
+        self.catalog
+            .on_change(move |keys| _ = notified.upgrade().inspect(|shared| shared.note_changes(keys)));
         let start = |chore: fn(&Shared) -> &Chore, name, delay, job: fn(&Arc<Core>, &Shared)| {
             let (core, own) = (self.clone(), shared.clone());
             chore(shared).request();
             chore(shared).start(name, delay, move || job(&core, &own))
         };
-        start(|shared| &shared.beat, "lease", shared.lease.length / 10, |_, shared| {
-            // It has logged why. What could not be published is tried again at the same pace.
-            let _ = shared.lease.renew().map(|_| shared.note_changes([]));
-            shared.beat.request();
-        })?;
-        start(|shared| &shared.fence, "fence", shared.lease.length / 30, |core, shared| {
-            core.fence();
-            shared.fence.request();
-        })?;
-        start(|shared| &shared.publish, "publisher", PUBLISH_DELAY, |core, _| {
-            core.publish(|_| true).unwrap_or_else(|error| tracing::warn!("an upload will be tried again: {error}"));
-        })?;
-        start(|shared| &shared.tidy, "bucket upkeep", LONGEST_UPKEEP_DELAY.min(shared.grace / 8), |core, shared| {
-            core.tidy(shared).unwrap_or_else(|error| tracing::warn!("cannot look after the bucket: {error}"));
-            shared.tidy.request();
-        })
+        start(
+            |shared| &shared.beat,
+            "lease",
+            shared.lease.length / 10,
+            |_, shared| {
+                // It has logged why. What could not be published is tried again at the same pace.
+                let _ = shared.lease.renew().map(|_| shared.note_changes([]));
+                shared.beat.request();
+            },
+        )?;
+        start(
+            |shared| &shared.fence,
+            "fence",
+            shared.lease.length / 30,
+            |core, shared| {
+                core.fence();
+                shared.fence.request();
+            },
+        )?;
+        start(
+            |shared| &shared.publish,
+            "publisher",
+            PUBLISH_DELAY,
+            |core, _| {
+                core.publish(|_| true)
+                    .unwrap_or_else(|error| tracing::warn!("an upload will be tried again: {error}"));
+            },
+        )?;
+        start(
+            |shared| &shared.tidy,
+            "bucket upkeep",
+            LONGEST_UPKEEP_DELAY.min(shared.grace / 8),
+            |core, shared| {
+                core.tidy(shared)
+                    .unwrap_or_else(|error| tracing::warn!("cannot look after the bucket: {error}"));
+                shared.tidy.request();
+            },
+        )
     }
 
     /// Keeps the store's folder to its limit.
@@ -189,7 +212,9 @@ impl Engine {
     /// If the store fails, they show what was last known.
     pub fn refresh(&self) {
         if self.0.shared.as_ref().is_some_and(|shared| shared.is_in_touch()) {
-            self.0.pull_all().unwrap_or_else(|error| tracing::warn!("the listing may be out of date: {error}"));
+            self.0
+                .pull_all()
+                .unwrap_or_else(|error| tracing::warn!("the listing may be out of date: {error}"));
         }
     }
 

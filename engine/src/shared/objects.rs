@@ -72,7 +72,11 @@ impl Objects {
         let row = |(key, len, head): (String, u64, u64)| {
             Id::parse(&key).map(|(id, upload)| (id, (Object { upload, len, head }, uptime())))
         };
-        Self { bucket, rows: Mutex::new(rows.into_iter().filter_map(row).collect()), uploads: Turns::default() }
+        Self {
+            bucket,
+            rows: Mutex::new(rows.into_iter().filter_map(row).collect()),
+            uploads: Turns::default(),
+        }
     }
 
     pub(super) fn get(&self, id: Id) -> Option<Object> {
@@ -107,7 +111,8 @@ impl Objects {
         let Some((Id::Manifest(id), upload)) = Id::parse(key) else {
             return Err(Error::failed(format!("{url} is no manifest")));
         };
-        let (bytes, _) = self.bucket.get(key, MAX_SMALL)?.ok_or_else(|| forkling_bucket::Error::Missing(url.clone()))?;
+        let (bytes, _) =
+            self.bucket.get(key, MAX_SMALL)?.ok_or_else(|| forkling_bucket::Error::Missing(url.clone()))?;
         Ok((id, Object { upload, len: bytes.len() as u64, head: 0 }, Manifest::decode(&bytes, &url, id)?))
     }
 }
@@ -140,7 +145,11 @@ impl Remote for Objects {
 
 impl Core {
     /// Durably, since a layer's file may be evicted as soon as this is known.
-    pub(super) fn rely_on(&self, shared: &Shared, found: impl IntoIterator<Item = (Id, Object)>) -> Result<()> {
+    pub(super) fn rely_on(
+        &self,
+        shared: &Shared,
+        found: impl IntoIterator<Item = (Id, Object)>,
+    ) -> Result<()> {
         let new = Vec::from_iter(found.into_iter().filter(|(id, _)| shared.objects.get(*id).is_none()));
         self.catalog.write(Survives::PowerCut, |change| {
             new.iter().try_for_each(|(id, object)| change.put_object(&id.key(*object), *object))
@@ -151,7 +160,12 @@ impl Core {
     }
 
     /// Has `send` upload the object under a new name, unless the bucket has it.
-    fn upload_once(&self, shared: &Shared, id: Id, send: impl FnOnce(Object) -> Result<Object>) -> Result<Object> {
+    fn upload_once(
+        &self,
+        shared: &Shared,
+        id: Id,
+        send: impl FnOnce(Object) -> Result<Object>,
+    ) -> Result<Object> {
         let _uploading = shared.objects.uploads.take(&id);
         if let Some(object) = shared.objects.get(id) {
             return Ok(object);
@@ -171,7 +185,11 @@ impl Core {
             let object = self.upload_once(shared, id, |object| {
                 let (file, len, head) = layer.for_upload()?;
                 is_new = true;
-                Ok(shared.bucket.upload(&id.key(object), file, len).map(|()| Object { len, head, ..object })?)
+                Ok(shared.bucket.upload(&id.key(object), file, len).map(|()| Object {
+                    len,
+                    head,
+                    ..object
+                })?)
             })?;
             is_new.then(|| layer.offer_working_set());
             Ok((layer.id(), object))
@@ -179,7 +197,8 @@ impl Core {
         let id = Id::Manifest(checkpoint.id());
         let upload_all = |object| {
             let layers = on_threads(LAYERS_AT_ONCE, &checkpoint.layers(), || (), upload_layer);
-            let manifest = self.store.manifest(checkpoint.id(), layers.into_iter().collect::<Result<_>>()?)?;
+            let manifest =
+                self.store.manifest(checkpoint.id(), layers.into_iter().collect::<Result<_>>()?)?;
             let bytes = manifest.encode(checkpoint.id())?;
             let len = bytes.len() as u64;
             Ok(shared.bucket.put(&id.key(object), bytes).map(|_| Object { len, ..object })?)

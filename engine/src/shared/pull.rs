@@ -11,9 +11,9 @@ use super::turns::Held;
 use super::{Key, Known, REQUESTS, Shared};
 use crate::catalog::{Change, Kept, Record, Survives};
 use crate::engine::Core;
-use crate::lookup::Named;
 use crate::fork::on_threads;
 use crate::lifecycle::Cause;
+use crate::lookup::Named;
 use crate::sandbox::{Sandbox, Turn};
 use crate::{Error, PauseOptions, Result, SandboxId, State};
 
@@ -79,7 +79,8 @@ impl Core {
     pub(crate) fn pull_all(&self) -> Result<()> {
         let Some(shared) = &self.shared else { return Ok(()) };
         let listed = shared.bucket.list(FOLDER)?.into_iter();
-        let mut listed: HashMap<_, _> = listed.filter_map(|found| Some((Key::parse(&found.name)?, found.version))).collect();
+        let mut listed: HashMap<_, _> =
+            listed.filter_map(|found| Some((Key::parse(&found.name)?, found.version))).collect();
         let mut stale = Vec::new();
         for (key, known) in &*shared.known.lock() {
             stale.extend((listed.remove(key).as_ref() != Some(&known.version)).then(|| key.clone()));
@@ -87,7 +88,11 @@ impl Core {
         stale.extend(listed.into_keys());
         let warn = |key: &Key, error: Error| tracing::warn!("cannot take in the record {key}: {error}");
         let read = |key: &Key| {
-            shared.is_in_touch().then(|| self.news(shared, key).map_err(|error| warn(key, error)).ok()).flatten().flatten()
+            shared
+                .is_in_touch()
+                .then(|| self.news(shared, key).map_err(|error| warn(key, error)).ok())
+                .flatten()
+                .flatten()
         };
         let mut all = Vec::from_iter(on_threads(REQUESTS, &stale, || (), read).into_iter().flatten());
         // Removals free names, and what descends from another comes after it.
@@ -115,7 +120,11 @@ impl Core {
         let mut checkpoints = Vec::new();
         if let Some(Known { entry, .. }) = &found {
             // It may have started since this daemon last looked.
-            shared.other_owner(entry).filter(|owner| !shared.lease.is_alive(owner)).map(|_| shared.lease.renew()).transpose()?;
+            shared
+                .other_owner(entry)
+                .filter(|owner| !shared.lease.is_alive(owner))
+                .map(|_| shared.lease.renew())
+                .transpose()?;
             for id in entry.body.checkpoints().into_iter().map(|durable| durable.id) {
                 let manifest = entry.manifests.get(&id.to_string()).map_or("", String::as_str);
                 checkpoints.push(self.take_in(shared, id, manifest)?);
@@ -147,7 +156,11 @@ impl Core {
                 let record = Record { name: free(&theirs.name), ..as_seen_here(theirs) };
                 self.adopt(news, record.id.as_str(), |change| change.add_sandbox(&record))?;
                 self.alarms.set(record.id.as_str(), record.due_ms());
-                self.sandboxes.write().insert(record.id.to_string(), record.name.clone(), Sandbox::new(record));
+                self.sandboxes.write().insert(
+                    record.id.to_string(),
+                    record.name.clone(),
+                    Sandbox::new(record),
+                );
             }
             _ if is_overtaken => {}
             (_, Body::Checkpoint(theirs)) if local.is_removed() => {
@@ -170,7 +183,11 @@ impl Core {
         Ok(())
     }
 
-    fn write_news(&self, news: &News, edit: impl FnOnce(&mut Change<'_>) -> rusqlite::Result<()>) -> Result<()> {
+    fn write_news(
+        &self,
+        news: &News,
+        edit: impl FnOnce(&mut Change<'_>) -> rusqlite::Result<()>,
+    ) -> Result<()> {
         self.collect.request();
         self.catalog.write(Survives::PowerCut, |change| {
             for (checkpoint, durable) in news.checkpoints.iter().zip(news.body().checkpoints()) {
@@ -181,7 +198,12 @@ impl Core {
     }
 
     /// The same for a sandbox or checkpoint that is new here.
-    fn adopt(&self, news: &News, id: &str, edit: impl FnOnce(&mut Change<'_>) -> rusqlite::Result<()>) -> Result<()> {
+    fn adopt(
+        &self,
+        news: &News,
+        id: &str,
+        edit: impl FnOnce(&mut Change<'_>) -> rusqlite::Result<()>,
+    ) -> Result<()> {
         self.write_news(news, edit)?;
         self.catalog.lineage().add_under(id, news.entry().and_then(|entry| entry.origin.as_deref()));
         self.follow_head(id, news);
@@ -189,7 +211,9 @@ impl Core {
     }
 
     fn follow_head(&self, id: &str, news: &News) {
-        news.entry().and_then(|entry| entry.head.as_ref()).inspect(|head| self.catalog.lineage().move_head(id, head));
+        news.entry()
+            .and_then(|entry| entry.head.as_ref())
+            .inspect(|head| self.catalog.lineage().move_head(id, head));
     }
 
     /// The bucket is right. If the sandbox had got further here, that state is kept as a checkpoint.
@@ -199,8 +223,9 @@ impl Core {
         }
         let ours = turn.status().record;
         let (id, published) = (ours.checkpoint.id, news.before.iter().chain(&news.found));
-        let is_safe = published.flat_map(|known| known.entry.body.checkpoints()).any(|durable| durable.id == id)
-            || self.checkpoints.read().by_id(&id.to_string()).is_some();
+        let is_safe =
+            published.flat_map(|known| known.entry.body.checkpoints()).any(|durable| durable.id == id)
+                || self.checkpoints.read().by_id(&id.to_string()).is_some();
         if !is_safe {
             let kept = Kept { name: Some(rescued_name(id)), ..Kept::of_record(&ours, ours.checkpoint) };
             self.catalog.write(Survives::PowerCut, |change| change.add_kept(&kept))?;
@@ -242,7 +267,11 @@ impl Core {
                     let Ok(turn) = self.turn(&sandbox) else { continue };
                     let record = Record { name: Some(name), ..turn.status().record };
                     self.catalog.write(Survives::Crash, |change| change.name_sandbox(&record))?;
-                    self.sandboxes.write().insert(record.id.to_string(), record.name.clone(), sandbox.clone());
+                    self.sandboxes.write().insert(
+                        record.id.to_string(),
+                        record.name.clone(),
+                        sandbox.clone(),
+                    );
                     turn.set(record, turn.status().guest);
                 }
                 None => {}

@@ -78,7 +78,13 @@ impl Core {
     }
 
     /// Returns false if another daemon wrote first.
-    fn write(&self, shared: &Shared, held: &Held<'_, Key>, body: Body, manifests: BTreeMap<String, String>) -> Result<bool> {
+    fn write(
+        &self,
+        shared: &Shared,
+        held: &Held<'_, Key>,
+        body: Body,
+        manifests: BTreeMap<String, String>,
+    ) -> Result<bool> {
         let (key, before, stamp) = (&held.key, shared.known(&held.key), random_name());
         let old = before.iter().flat_map(|known| known.entry.manifests.values());
         for released in old.filter(|old| !manifests.values().any(|new| new == *old)) {
@@ -116,7 +122,8 @@ impl Core {
         for _ in 0..ATTEMPTS {
             let body = self.local(shared, key)?;
             if shared.is_news(key, &body) {
-                let load = |id| Some(self.store.load(id)).filter(|loaded| loaded.is_ok() || self.catalog.has(id));
+                let load =
+                    |id| Some(self.store.load(id)).filter(|loaded| loaded.is_ok() || self.catalog.has(id));
                 let loaded = body.checkpoints().into_iter().filter_map(|durable| load(durable.id));
                 let loaded: Vec<Arc<Checkpoint>> = loaded.collect::<Result<_, _>>()?;
                 self.hold(shared)?;
@@ -128,9 +135,13 @@ impl Core {
             if !shared.is_news(key, &body) {
                 return Ok(());
             }
-            let manifest = |id| Some((format!("{id}"), Id::Manifest(id).key(shared.objects.get(Id::Manifest(id))?)));
+            let manifest =
+                |id| Some((format!("{id}"), Id::Manifest(id).key(shared.objects.get(Id::Manifest(id))?)));
             // It may have moved on to another checkpoint during the upload.
-            let Some(manifests) = body.checkpoints().iter().map(|durable| manifest(durable.id)).collect() else { continue };
+            let Some(manifests) = body.checkpoints().iter().map(|durable| manifest(durable.id)).collect()
+            else {
+                continue;
+            };
             if self.write(shared, &held, body, manifests)? {
                 return Ok(());
             }
@@ -143,28 +154,45 @@ impl Core {
     /// Returns once the bucket has the present state of all that `wanted` picks.
     pub(crate) fn publish(&self, wanted: impl Fn(&Key) -> bool) -> Result<()> {
         let Some(shared) = &self.shared else { return Ok(()) };
-        let changed: Vec<_> = shared.changed.lock().iter().filter(|(key, _)| wanted(key)).map(|(key, count)| (key.clone(), *count)).collect();
+        let changed: Vec<_> = shared
+            .changed
+            .lock()
+            .iter()
+            .filter(|(key, _)| wanted(key))
+            .map(|(key, count)| (key.clone(), *count))
+            .collect();
         let failure = std::sync::OnceLock::<Error>::new();
-        on_threads(REQUESTS / 2, &changed, || (), |(key, count)| {
-            // Each further one would only wait out its own retries.
-            if failure.get().is_some() && !shared.is_in_touch() {
-                return;
-            }
-            let outcome = self.push(shared, key);
-            let mut changed = shared.changed.lock();
-            match outcome {
-                Ok(()) if changed.get(key) == Some(count) => _ = changed.remove(key),
-                Ok(()) => {}
-                Err(error) => _ = failure.set(error),
-            }
-        });
+        on_threads(
+            REQUESTS / 2,
+            &changed,
+            || (),
+            |(key, count)| {
+                // Each further one would only wait out its own retries.
+                if failure.get().is_some() && !shared.is_in_touch() {
+                    return;
+                }
+                let outcome = self.push(shared, key);
+                let mut changed = shared.changed.lock();
+                match outcome {
+                    Ok(()) if changed.get(key) == Some(count) => _ = changed.remove(key),
+                    Ok(()) => {}
+                    Err(error) => _ = failure.set(error),
+                }
+            },
+        );
         failure.into_inner().map_or(Ok(()), Err)
     }
 
     /// The same for a caller that is waiting to hear of `what`, which has been done on this machine.
-    pub(crate) fn acknowledge(&self, what: impl std::fmt::Display, wanted: impl Fn(&Key) -> bool) -> Result<()> {
+    pub(crate) fn acknowledge(
+        &self,
+        what: impl std::fmt::Display,
+        wanted: impl Fn(&Key) -> bool,
+    ) -> Result<()> {
         self.publish(wanted).map_err(|error| {
-            error.during(format_args!("{what} on this machine, but not yet in the bucket; the daemon keeps trying"))
+            error.during(format_args!(
+                "{what} on this machine, but not yet in the bucket; the daemon keeps trying"
+            ))
         })
     }
 
@@ -183,7 +211,11 @@ impl Core {
         let (body, manifests) = match next {
             Some(next) => {
                 // It must not be called paused at a checkpoint that it has left behind.
-                let (state, reason) = if next.state == State::Running { (next.state, None) } else { (last.state, last.reason.clone()) };
+                let (state, reason) = if next.state == State::Running {
+                    (next.state, None)
+                } else {
+                    (last.state, last.reason.clone())
+                };
                 let record = Record { state, reason, settings: next.settings.clone(), ..last.clone() };
                 (Body::Sandbox(record), entry.manifests.clone())
             }
@@ -203,16 +235,24 @@ impl Core {
     }
 
     pub(crate) fn check_not_elsewhere(&self, record: &Record) -> Result<()> {
-        self.shared.as_ref().and_then(|shared| shared.running_on(record.id.as_str())).map_or(Ok(()), |owner| {
-            Err(Error::conflict(format!("sandbox {} is running on the daemon {owner}; pause it there first", record.label())))
-        })
+        self.shared.as_ref().and_then(|shared| shared.running_on(record.id.as_str())).map_or(
+            Ok(()),
+            |owner| {
+                Err(Error::conflict(format!(
+                    "sandbox {} is running on the daemon {owner}; pause it there first",
+                    record.label()
+                )))
+            },
+        )
     }
 
     /// With every sandbox paused: uploads what is left, and lets go of the lease and of all that is held.
     pub(crate) fn leave(&self) -> Result<()> {
         let Some(shared) = &self.shared else { return Ok(()) };
         self.publish(|_| true)?;
-        self.store.store_working_sets().unwrap_or_else(|error| tracing::warn!("cannot store a working set: {error}"));
+        self.store
+            .store_working_sets()
+            .unwrap_or_else(|error| tracing::warn!("cannot store a working set: {error}"));
         shared.stop_chores();
         // Both run out by themselves too.
         let _ = self.drop_holds(shared).and_then(|()| shared.lease.give_up());

@@ -88,13 +88,13 @@ fn select(all: &[SandboxInfo], query: &SandboxQuery) -> Result<Response> {
 
 pub(super) async fn sandboxes(State(daemon): Shared, uri: Uri) -> Result<Response> {
     let query = query(&uri)?;
-    daemon.call(move |engine| Ok(select(&engine.list(), &query))).await?
+    daemon.list(move |engine| Ok(select(&engine.list(), &query))).await?
 }
 
 /// The older route, which has only running sandboxes and no pages.
 pub(super) async fn running(State(daemon): Shared, uri: Uri) -> Result<Response> {
     let query = SandboxQuery { state: Some("running".into()), limit: Some(usize::MAX), ..query(&uri)? };
-    daemon.call(move |engine| Ok(select(&engine.list(), &query))).await?
+    daemon.list(move |engine| Ok(select(&engine.list(), &query))).await?
 }
 
 #[derive(Default, Deserialize)]
@@ -113,7 +113,7 @@ pub(super) async fn snapshots(State(daemon): Shared, uri: Uri) -> Result<Respons
         let without_tag = info.name.as_deref().and_then(|name| name.split(':').next());
         [Some(info.id.as_str()), info.name.as_deref(), without_tag].contains(&Some(untagged(wanted)))
     };
-    let mut all = daemon.call(|engine| Ok(engine.checkpoints())).await?;
+    let mut all = daemon.list(|engine| Ok(engine.checkpoints())).await?;
     all.retain(|info| {
         sandbox.as_ref().is_none_or(|id| info.sandbox.as_str() == id)
             && name.as_ref().is_none_or(|name| is_named(info, name))

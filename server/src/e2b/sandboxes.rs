@@ -41,8 +41,8 @@ impl Creations {
 }
 
 /// By its whole id or name, never by the start of an id.
-pub(super) fn find(daemon: &Daemon, id: &str) -> Result<SandboxInfo> {
-    daemon.engine.sandbox(id).ok_or_else(|| Error::no_sandbox(id).into())
+pub(super) async fn find(daemon: &Arc<Daemon>, id: &str) -> Result<SandboxInfo> {
+    daemon.catch_up_on(id).await?.sandbox(id).ok_or_else(|| Error::no_sandbox(id).into())
 }
 
 /// Runs engine calls on a sandbox to their end, even if the client hangs up.
@@ -51,7 +51,7 @@ async fn with_sandbox<T: Send + 'static>(
     id: &str,
     work: impl FnOnce(&Engine, &str, &SandboxInfo) -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    let info = find(daemon, id)?;
+    let info = find(daemon, id).await?;
     daemon.call(move |engine| Ok(work(engine, info.id.as_str(), &info))).await?
 }
 
@@ -68,6 +68,7 @@ fn start_clock(engine: &Engine, new: &SandboxInfo, seconds: Option<u64>) -> Resu
 
 fn start(engine: &Engine, request: &options::Create) -> Result<SandboxInfo> {
     let template = untagged(&request.template);
+    (!forkling_engine::is_built_in(template)).then(|| engine.refresh_one(template)).transpose()?;
     let new = if let Some(snapshot) = engine.kept_checkpoint(template) {
         if request.shape(snapshot.shape).validated()? != snapshot.shape {
             return Err(Problem::unsupported("giving a sandbox other vCPUs or memory than its snapshot has"));
@@ -111,7 +112,7 @@ pub(super) async fn create(
 }
 
 pub(super) async fn inspect(State(daemon): Shared, Path(id): Path<String>) -> Result<Json<Value>> {
-    Ok(Json(detailed(&daemon, &find(&daemon, &id)?)))
+    Ok(Json(detailed(&daemon, &find(&daemon, &id).await?)))
 }
 
 pub(super) async fn kill(State(daemon): Shared, Path(id): Path<String>) -> Result<StatusCode> {
@@ -159,7 +160,7 @@ pub(super) async fn connect(
 }
 
 pub(super) async fn pause(State(daemon): Shared, Path(id): Path<String>, body: Bytes) -> Result<StatusCode> {
-    let (request, info) = (parse::<options::Pause>(&body)?, find(&daemon, &id)?);
+    let (request, info) = (parse::<options::Pause>(&body)?, find(&daemon, &id).await?);
     if request.require_healthy_guest == Some(true) && info.state == Stage::Running {
         let target = Target { daemon: daemon.clone(), info: info.into() };
         let answer =
@@ -202,7 +203,7 @@ pub(super) async fn set_timeout(
     let seconds = parse::<options::Timeout>(&body)?
         .timeout
         .ok_or_else(|| Problem::invalid("the request has no timeout"))?;
-    let info = find(&daemon, &id)?;
+    let info = find(&daemon, &id).await?;
     if info.state != Stage::Running && info.settings.lifetime.deadline_ms.is_none() {
         return Err(Problem::new(
             StatusCode::NOT_FOUND,

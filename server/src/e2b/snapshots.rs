@@ -17,7 +17,7 @@ pub(super) async fn create(
     Path(id): Path<String>,
     body: Bytes,
 ) -> Result<(StatusCode, Json<Value>)> {
-    let (request, id) = (parse::<options::Snapshot>(&body)?, sandboxes::find(&daemon, &id)?.id);
+    let (request, id) = (parse::<options::Snapshot>(&body)?, sandboxes::find(&daemon, &id).await?.id);
     let mut options = CheckpointOptions::default();
     options.name = request.name.as_deref().map(|name| untagged(name).to_owned());
     // Or it would hide that template from the SDKs.

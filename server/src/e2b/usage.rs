@@ -81,7 +81,7 @@ pub(super) async fn metrics(
     uri: Uri,
 ) -> Result<Json<Vec<Value>>> {
     let Range { start, end } = listing::query(&uri)?;
-    let target = Target { info: sandboxes::find(&daemon, &id)?.into(), daemon };
+    let target = Target { info: sandboxes::find(&daemon, &id).await?.into(), daemon };
     if target.info.state == forkling_engine::State::Running {
         take_sample(&target).await?;
     }

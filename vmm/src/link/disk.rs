@@ -61,7 +61,12 @@ pub(crate) struct DiskServer {
 
 impl DiskServer {
     pub fn new(store: &Store) -> Self {
-        Self { store: store.clone(), disk: Disk::new(store, Image::zeros(0)).into(), allowance: 0.into(), patience: Patience::default() }
+        Self {
+            store: store.clone(),
+            disk: Disk::new(store, Image::zeros(0)).into(),
+            allowance: 0.into(),
+            patience: Patience::default(),
+        }
     }
 
     pub fn insert(&self, image: Image) {
@@ -103,7 +108,7 @@ impl DiskServer {
                 (READ, Some(len)) => {
                     data.resize(len, 0);
                     let read = || self.disk.lock().read(offset, &mut data);
- self.patience.outlast(socket.as_fd(), PollFlags::RDHUP, read)?;
+                    self.patience.outlast(socket.as_fd(), PollFlags::RDHUP, read)?;
                     data.as_slice()
                 }
                 (WRITE, Some(len)) => {

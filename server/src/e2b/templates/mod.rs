@@ -44,7 +44,7 @@ pub(super) fn routes() -> Router<Arc<Daemon>> {
 
 /// Oldest first, and at least one.
 async fn builds_of(daemon: &Arc<Daemon>, name: &str) -> Result<Vec<TemplateInfo>> {
-    let mut all = daemon.call(|engine| engine.templates()).await?;
+    let mut all = daemon.list(|engine| engine.templates()).await?;
     all.retain(|info| info.name == name);
     if all.is_empty() { Err(Error::no_template(name).into()) } else { Ok(all) }
 }
@@ -88,7 +88,7 @@ struct ListQuery {
 
 async fn list(State(daemon): Shared, uri: Uri) -> Result<Response> {
     let (ListQuery { limit, next_token, .. }, mut by_name) = (query(&uri)?, BTreeMap::<_, Vec<_>>::new());
-    for info in daemon.call(|engine| engine.templates()).await? {
+    for info in daemon.list(|engine| engine.templates()).await? {
         by_name.entry(info.name.clone()).or_default().push(info);
     }
     let items =
@@ -113,7 +113,7 @@ async fn inspect(State(daemon): Shared, Path(name): Path<String>) -> Result<Json
 
 async fn alias(State(daemon): Shared, Path(alias): Path<String>) -> Result<Json<Value>> {
     let (name, bare) = (alias.split(':').next().unwrap_or_default(), untagged(&alias));
-    if !is_built_in(bare) && daemon.engine.kept_checkpoint(bare).is_none() {
+    if !is_built_in(bare) && daemon.catch_up_on(bare).await?.kept_checkpoint(bare).is_none() {
         let reference = alias.clone();
         match name == alias {
             true => drop(builds_of(&daemon, name).await?),
@@ -126,7 +126,7 @@ async fn alias(State(daemon): Shared, Path(alias): Path<String>) -> Result<Json<
 /// A snapshot, or else a template with the builds that are under way for it.
 async fn remove(State(daemon): Shared, Path(parts): Path<Vec<String>>) -> Result<StatusCode> {
     let id = parts.join("/");
-    if let Some(snapshot) = daemon.engine.kept_checkpoint(untagged(&id)) {
+    if let Some(snapshot) = daemon.catch_up_on(untagged(&id)).await?.kept_checkpoint(untagged(&id)) {
         daemon.call(move |engine| engine.remove(&snapshot.id)).await?;
         return Ok(StatusCode::NO_CONTENT);
     }
