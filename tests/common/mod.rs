@@ -1,6 +1,8 @@
 //! Drives the real `forkling` program on a home of its own.
 #![allow(dead_code)] // Each test program uses its own part of this.
 
+pub mod s3;
+
 use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -119,7 +121,13 @@ impl Forkling {
         let mut command = Command::new(&self.program);
         self.user.map(|user| command.uid(user).gid(user));
         command.args(arguments).env("FORKLING_HOME", self.home.path()).env("FORKLING_HOST", self.host);
-        command.env_remove("FORKLING_KERNEL").envs(self.environment.iter().cloned());
+        // No test may reach the store of whoever runs it.
+        let is_foreign =
+            |name: &str| name.starts_with("AWS_") || ["FORKLING_KERNEL", "FORKLING_STORE"].contains(&name);
+        std::env::vars()
+            .filter(|(name, _)| is_foreign(name))
+            .for_each(|(name, _)| _ = command.env_remove(name));
+        command.envs(self.environment.iter().cloned());
         command
     }
 

@@ -1,5 +1,6 @@
 //! Linux guests, through the command line. Where KVM cannot run Linux, these use the emulated host.
 
+mod bucket;
 mod commands;
 #[path = "../common/mod.rs"]
 mod common;

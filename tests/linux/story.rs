@@ -75,14 +75,24 @@ fn with_5_gib_of_memory() {
 }
 
 #[test]
-fn the_demo_runs_from_a_lone_binary_and_leaves_the_users_daemon_alone() {
+fn the_debian_package_installs_and_its_demo_runs_and_leaves_the_users_daemon_alone() {
     let _share = share();
     let daemon = FORKLING.client().status().pid;
     let scratch = tempfile::tempdir().unwrap();
-    let (program, temporary) = (scratch.path().join("forkling"), scratch.path().join("tmp"));
+    let (program, temporary) = (scratch.path().join("root/usr/bin/forkling"), scratch.path().join("tmp"));
     fs::create_dir(&temporary).unwrap();
-    // A copy written by this process could still be open in a child that another test is starting.
-    Outcome::of(std::process::Command::new("cp").arg(PROGRAM).arg(&program), &[]).ok();
+    // Into a root of its own, which has none of the packages that it depends on, and no place for its account.
+    let install = r#"package=$("$0" "$1" .) && mkdir -p root/var/lib/dpkg && dpkg-deb --control "$package" control
+grep -q '^Depends: .*libc6' control/control
+PATH=$PATH:/sbin dpkg --root=root --log=log --force-not-root --unpack "$package"
+test -f root/lib/systemd/system/forkling.service
+. root/usr/share/bash-completion/completions/forkling
+COMP_WORDS=(forkling dra) COMP_CWORD=1
+_forkling forkling dra forkling
+echo "${COMPREPLY[@]}""#;
+    let mut bash = std::process::Command::new("bash");
+    bash.args(["-ec", install, concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/package.sh"), PROGRAM]);
+    assert!(Outcome::of(bash.current_dir(&scratch), &[]).ok().ends_with("\ndrain"));
     let table = "\u{feff}Rainfall 2024\r\n\r\ncity;mm\r\nKöln;12,5\r\n\"Bonn; Süd\";7,25\r\nUlm;3\r\n";
     fs::write(scratch.path().join("rain fall.csv"), table).unwrap();
 

@@ -18,6 +18,21 @@ fn curl(forkling: &Forkling, arguments: &[&str], input: &[u8]) -> (String, Strin
     (body.split_off(body.len() - 3), body)
 }
 
+pub fn status_without_key(forkling: &Forkling, path: &str) -> String {
+    let mut curl = Command::new("curl");
+    curl.args(["--silent", "--noproxy", "*", "--output", "/dev/null", "--write-out", "%{http_code}"]);
+    Outcome::of(curl.arg(format!("{}{path}", forkling.client().status().url)), &[]).ok()
+}
+
+#[test]
+fn only_health_and_readiness_need_no_key() {
+    let forkling = Forkling::for_probes("health");
+    forkling.serve(&[]);
+    let statuses = ["/health", "/ready", "/metrics", "/forkling/v1/sandboxes/x/export"]
+        .map(|path| status_without_key(&forkling, path));
+    assert_eq!(statuses, ["200", "200", "401", "401"]);
+}
+
 #[test]
 fn tls_is_served_on_the_same_port_on_both_hosts() {
     let scratch = tempfile::tempdir().unwrap();
@@ -63,7 +78,9 @@ fn every_described_route_exists_and_any_other_is_refused() {
         serde_json::from_str(&curl(&forkling, &[&format!("{url}/forkling/v1/openapi.json")], &[]).1).unwrap();
     let paths = description["paths"].as_object().unwrap();
     assert!(paths.len() > 25);
-    for (path, methods) in paths.iter().filter(|(path, _)| !path.ends_with("/shutdown")) {
+    for (path, methods) in
+        paths.iter().filter(|(path, _)| !path.ends_with("/shutdown") && !path.ends_with("/drain"))
+    {
         for method in methods.as_object().unwrap().keys().filter(|key| *key != "parameters") {
             let target = format!("{url}{}", path.replace(['{', '}'], ""));
             let (status, body) = curl(

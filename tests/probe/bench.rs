@@ -1,6 +1,7 @@
 //! The benchmark runs, checks its answers and keeps its format. Its figures are no test's business.
 
 use crate::common::Forkling;
+use crate::common::s3::S3;
 
 #[test]
 fn the_benchmark_prints_rows_and_draws_them() {
@@ -38,4 +39,23 @@ fn the_benchmark_prints_rows_and_draws_them() {
     assert!(std::fs::read_to_string(plot).unwrap().contains(">resume-hot</text>"));
     assert_eq!(std::fs::read_dir(folder).unwrap().count(), 1, "only the plot is left");
     forkling.run(&["bench", "--only", "warp"]).refused("there is no row \"warp\"");
+}
+
+#[test]
+fn the_remote_row_counts_what_it_fetched_and_leaves_the_bucket_empty() {
+    let (s3, mut forkling) = (S3::start(), Forkling::for_probes("bench-remote"));
+    s3.point(&mut forkling, s3.server.address);
+    let rows = forkling.json(&[
+        "bench",
+        "--only",
+        "resume-remote",
+        "--samples",
+        "1",
+        "--store",
+        "s3://forkling/bench",
+    ]);
+    let [fetched, stored] =
+        ["fetched_mib", "stored_mib"].map(|name| rows[0]["details"][name].as_f64().unwrap());
+    assert!(rows[0]["name"] == "resume-remote" && 0.0 < fetched && fetched < stored, "{rows}");
+    assert!(s3.bucket.list("bench").unwrap().is_empty());
 }

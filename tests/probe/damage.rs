@@ -1,10 +1,9 @@
-//! Damage is found and named, never reaches a guest, and stops only what needs it. Old homes open.
+//! Damage is found and named, never reaches a guest, and stops only what needs it.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use forkling_engine::State;
-use forkling_guest_kernel::probe::Model;
 
 use crate::common::{Forkling, eventually};
 use crate::twin::{MIB, Twin};
@@ -115,59 +114,4 @@ fn a_damaged_template_boots_anew_once_it_is_found() {
     let client = forkling.serve(&[]);
     assert!(forkling.run(&["verify"]).stdout.contains("it will boot anew"));
     Twin::create(&client, 128 * MIB).ping(&client);
-}
-
-/// `docs/formats.md` says how these homes were made. They were saved on the emulated host, which every
-/// machine has.
-#[test]
-fn the_home_of_every_released_format_opens_whole() {
-    let fixtures: Vec<_> =
-        fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures")).unwrap().collect();
-    assert!(!fixtures.is_empty());
-    for fixture in fixtures {
-        let mut forkling = Forkling::new("fixture");
-        forkling.host = "emulated";
-        forkling.home.create().unwrap();
-        tar::Archive::new(fs::File::open(fixture.unwrap().path()).unwrap())
-            .unpack(forkling.home.path())
-            .unwrap();
-        let client = forkling.serve(&[]);
-        assert!(forkling.ok(&["verify"]).ends_with("all is sound"));
-
-        let mut twin = Twin { id: "filled".into(), model: Model::new(), pages: 0 };
-        twin.model.ping();
-        twin.model.fill(0, 40);
-        twin.fork(&client, 1)[0].check(&client, 0, 600);
-        twin.id = "saved".into();
-        twin.model.write(510, 3, 1);
-        twin.model.zero(10, 20);
-        assert_eq!(client.inspect(&twin.id).unwrap().state, State::Paused);
-        twin.ping(&client);
-        twin.fork(&client, 1)[0].check(&client, 0, 600);
-        twin.check(&forkling.restart(&[]), 0, 600);
-    }
-}
-
-/// What a release that changes a format adds to `tests/fixtures`.
-#[test]
-fn a_home_to_keep_as_a_fixture_is_small() {
-    let mut forkling = Forkling::new("new-fixture");
-    forkling.host = "emulated";
-    let client = forkling.serve(&["--cpu-baseline", "x86-64-v2"]);
-    let id = forkling.ok(&["create", "-t", "probe", "--memory", "128M", "--name", "saved"]);
-    let mut twin = Twin { id, model: Model::new(), pages: 0 };
-    twin.fill(&client, 0, 40);
-    forkling.ok(&["checkpoint", "saved", "--name", "filled", "--wait"]);
-    twin.write(&client, 510, 3, 1);
-    twin.zero(&client, 10, 20);
-    forkling.ok(&["gc"]);
-    forkling.ok(&["stop"]);
-
-    let mut archive = tar::Builder::new(Vec::new());
-    archive.mode(tar::HeaderMode::Deterministic);
-    archive.append_path_with_name(forkling.home.path().join("catalog.sqlite"), "catalog.sqlite").unwrap();
-    archive.append_dir_all("store", forkling.home.store()).unwrap();
-    let archive = archive.into_inner().unwrap();
-    assert!(archive.len() < 256 << 10, "{} bytes", archive.len());
-    fs::write(Path::new(env!("CARGO_TARGET_TMPDIR")).join("home.tar"), archive).unwrap();
 }

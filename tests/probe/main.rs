@@ -2,6 +2,7 @@
 
 mod access;
 mod bench;
+mod bucket;
 mod checkpoints;
 #[path = "../common/mod.rs"]
 mod common;
@@ -9,6 +10,8 @@ mod confinement;
 mod crashes;
 mod damage;
 mod errors;
+mod exports;
+mod fixtures;
 mod hosts;
 mod inside;
 mod ledger;

@@ -1,0 +1,130 @@
+//! What one daemon stores, another lists, resumes and forks.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::sync::atomic::Ordering::SeqCst;
+
+use forkling_engine::State;
+
+use super::Machine;
+use crate::common::s3::S3;
+use crate::common::{Forkling, eventually};
+use crate::twin::{MIB, Twin};
+
+#[test]
+fn a_sandbox_goes_up_in_increments_and_comes_down_on_demand_after_its_home_is_gone() {
+    let s3 = S3::start();
+    let first = Machine::on(&s3, "moves-a", &[]);
+    let mut twin = first.paused(16_384);
+    let whole = first.line.sent.load(SeqCst);
+    twin.write(&first, 100, 256, 2);
+    first.pause(&twin.id).unwrap();
+    let step = first.line.sent.load(SeqCst) - whole;
+    assert!(whole > 64 * MIB && (MIB..2 * MIB).contains(&step), "{whole} bytes, and then {step}");
+    drop(first);
+
+    // No daemon has run on this home, and its file names the store.
+    let mut second = Forkling::for_probes("moves-b");
+    let line = s3.connect(&mut second);
+    second.environment.push(("FORKLING_STORE", String::new()));
+    second.home.create().unwrap();
+    fs::write(second.home.path().join("config.toml"), "store = \"s3://forkling/\"\n").unwrap();
+    let listing = second.ok(&["ls"]);
+    assert_eq!(
+        Vec::from_iter(listing.lines().nth(1).unwrap().split_whitespace().take(4)),
+        [&twin.id, "-", "paused", "bucket"]
+    );
+    assert_eq!(second.json(&["status"])["store"], "s3://forkling");
+    let client = second.client();
+    twin.ping(&client);
+    assert!(line.received.load(SeqCst) < whole / 10, "{:?} of {whole} bytes", line.received);
+    twin.check(&client, 0, 17_000);
+    assert!(second.ok(&["verify"]).ends_with("all is sound"));
+}
+
+#[test]
+fn both_fork_one_checkpoint_and_see_what_the_other_made_and_removed() {
+    let s3 = S3::start();
+    let [a, b] = Machine::pair(&s3, "forks");
+    let mut parent = Twin::create(&a, 128 * MIB);
+    parent.write(&a, 0, 1000, 1);
+    a.forkling.ok(&["checkpoint", &parent.id, "--name", "start", "--wait"]);
+    assert!(b.forkling.ok(&["ls", "--checkpoints"]).contains("start  durable  bucket"));
+    let start = Twin { id: "start".into(), ..parent.clone() };
+    let [mut ours, mut theirs] = [&a, &b].map(|machine| start.fork(machine, 1).remove(0));
+    ours.write(&a, 0, 10, 2);
+    theirs.write(&b, 5, 10, 3);
+    a.pause(&ours.id).unwrap();
+    b.pause(&theirs.id).unwrap();
+    for machine in [&a, &b] {
+        assert_eq!(machine.tree(Some("start")).unwrap().len(), 3);
+    }
+    b.forkling.run(&["create", "-t", "probe", "--name", "start"]).refused("belongs to a checkpoint");
+
+    b.remove("start").unwrap();
+    a.forkling.run(&["fork", "start"]).refused("there is no sandbox");
+    ours.check(&b, 0, 1100);
+    theirs.check(&a, 0, 1100);
+    a.remove(&theirs.id).unwrap();
+    assert!(b.list().unwrap().iter().all(|info| info.id.as_str() != theirs.id));
+}
+
+#[test]
+fn a_template_is_used_retagged_and_removed_from_another_daemon() {
+    let s3 = S3::start();
+    let [a, b] = Machine::pair(&s3, "shared-template");
+    let twin = a.paused(300);
+    a.forkling.ok(&["template", "build", "mine", "--from", &twin.id]);
+    let mut made = Twin { id: b.forkling.ok(&["create", "-t", "mine"]), ..twin };
+    made.write(&b, 200, 200, 2);
+    b.forkling.ok(&["template", "build", "mine", "--from", &made.id]);
+    Twin { id: a.forkling.ok(&["create", "-t", "mine"]), ..made }.check(&a, 0, 500);
+    a.forkling.ok(&["template", "tag", "mine", "good"]);
+    assert!(b.forkling.ok(&["template", "ls"]).contains("default,good"));
+    b.forkling.ok(&["template", "rm", "mine"]);
+    a.forkling.run(&["create", "-t", "mine"]).refused("there is no template");
+}
+
+#[test]
+fn the_home_is_a_cache_that_keeps_to_its_size() {
+    let s3 = S3::start();
+    let machine = Machine::on(&s3, "small-cache", &["--cache-size", "20M"]);
+    let mut twins = [(); 4].map(|()| machine.paused(4096));
+    let store = machine.forkling.home.store();
+    let used = || {
+        fs::read_dir(&store)
+            .unwrap()
+            .flatten()
+            .flat_map(|file| file.metadata())
+            .map(|file| file.blocks() * 512)
+            .sum::<u64>()
+    };
+    eventually("layers were evicted", || used() <= 20 * MIB);
+    let client = machine.forkling.restart(&["--cache-size", "20M"]);
+    twins.iter_mut().for_each(|twin| twin.check(&client, 0, 4200));
+    client.collect().unwrap();
+    assert!(used() <= 20 * MIB && s3.bytes_in("layers") > 64 * MIB);
+}
+
+#[test]
+fn drain_takes_what_a_home_had_before_it_had_a_store_and_what_runs() {
+    let (s3, mut first) = (S3::start(), Forkling::for_probes("drain-a"));
+    let client = first.serve(&[]);
+    let [mut older, mut running] = [(); 2].map(|()| Twin::create(&client, 128 * MIB));
+    older.write(&client, 0, 300, 1);
+    assert!(!client.pause(&older.id).unwrap().in_bucket && first.ok(&["ls"]).contains(" here "));
+    first.ok(&["drain"]);
+    s3.connect(&mut first);
+    running.write(&first.serve(&[]), 0, 400, 2);
+    first.ok(&["drain"]);
+    assert!(!first.home.is_locked() && s3.bucket.list("daemons").unwrap().is_empty());
+
+    first.environment.push(("FORKLING_STORE", String::new()));
+    first.run(&["serve"]).refused("keeps its sandboxes in s3://forkling");
+    first.run(&["serve", "--store", "s3://forkling/another"]).refused("is another or has been emptied");
+    drop(first);
+    let second = Machine::on(&s3, "drain-b", &[]);
+    assert_eq!(Vec::from_iter(second.list().unwrap().iter().map(|info| info.state)), [State::Paused; 2]);
+    older.check(&second, 0, 500);
+    running.check(&second, 0, 500);
+}
