@@ -88,7 +88,7 @@ impl Minio {
 
 fn is_ready(address: SocketAddr) -> std::io::Result<bool> {
     let (mut stream, mut answer) = (TcpStream::connect(address)?, String::new());
-    stream.write_all(b"GET /minio/health/cluster HTTP/1.0\r\n\r\n")?;
+    stream.write_all(b"GET /minio/health/cluster HTTP/1.0\r\nhost: localhost\r\n\r\n")?;
     stream.read_to_string(&mut answer).map(|_| answer.starts_with("HTTP/1.0 200"))
 }
 

@@ -17,6 +17,7 @@ use crate::{Error, Result};
 const ENDPOINTS: [&str; 3] = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"];
 /// A request that fails is tried again, after ever longer waits, for this long.
 pub(crate) const RETRY_TIME: Duration = Duration::from_secs(8);
+pub(crate) const FIRST_PAUSE: Duration = Duration::from_millis(50);
 
 /// `s3://BUCKET[/PREFIX]`. Parsing it also takes the `AWS_` variables of this process.
 #[derive(Clone)]
@@ -124,13 +125,12 @@ impl Address {
             }
             builder = builder.with_allow_http(is_allowed).with_endpoint(url.as_str().trim_end_matches('/'));
         }
-        let backoff = BackoffConfig {
-            init_backoff: Duration::from_millis(50),
-            max_backoff: Duration::from_secs(2),
-            base: 2.0,
-        };
+        let backoff =
+            BackoffConfig { init_backoff: FIRST_PAUSE, max_backoff: Duration::from_secs(2), base: 2.0 };
         builder
             .with_bucket_name(&self.bucket)
+            // Not every store has that request.
+            .with_disable_bulk_delete(true)
             .with_conditional_put(S3ConditionalPut::ETagMatch)
             .with_config(object_store::aws::AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), "170s")
             .with_retry(RetryConfig { backoff, max_retries: 100, retry_timeout: RETRY_TIME })

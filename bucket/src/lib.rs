@@ -6,7 +6,7 @@ use std::io::Read;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 pub use address::Address;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -158,7 +158,7 @@ impl Bucket {
     pub fn swap(&self, key: &str, expected: Option<&str>, bytes: Vec<u8>) -> Result<Version> {
         let update =
             |version: &str| PutMode::Update(UpdateVersion { e_tag: Some(version.to_owned()), version: None });
-        self.put_with(key, bytes, expected.map_or(PutMode::Create, update))
+        insist(|| self.put_with(key, bytes.clone(), expected.map_or(PutMode::Create, update)))
     }
 
     /// The object appears whole or not at all.
@@ -192,7 +192,7 @@ impl Bucket {
     }
 
     pub fn delete(&self, key: &str) -> Result<()> {
-        match self.call(key, patience(0), async |store, path| store.delete(&path).await) {
+        match insist(|| self.call(key, patience(0), async |store, path| store.delete(&path).await)) {
             Err(Error::Missing(_)) => Ok(()),
             other => other,
         }
@@ -221,13 +221,13 @@ impl Bucket {
         let honours = !is_refused(self.swap(key, Some(&first), b"2".into()))?
             && is_refused(self.swap(key, Some(&first), b"3".into()))?
             && is_refused(self.swap(key, None, b"4".into()))?;
-        self.delete(key)?;
+        let deleted = self.delete(key);
         honours.then_some(()).ok_or_else(|| {
             Error::Invalid(format!(
                 "{} does not honour conditional writes (If-Match and If-None-Match), so two daemons could run one sandbox",
                 self.address.url()
             ))
-        })
+        }).and(deleted)
     }
 }
 
@@ -235,6 +235,20 @@ impl Drop for Bucket {
     fn drop(&mut self) {
         // A plain drop would wait, which is not allowed on another runtime's thread.
         self.runtime.take().map(Runtime::shutdown_background);
+    }
+}
+
+/// For the requests that the client does not repeat when their connection breaks, as MinIO's do after each refusal.
+fn insist<T>(request: impl Fn() -> Result<T>) -> Result<T> {
+    let (start, mut pause) = (Instant::now(), address::FIRST_PAUSE);
+    loop {
+        match request() {
+            Err(Error::Failed { .. }) if start.elapsed() + pause < address::RETRY_TIME => {
+                std::thread::sleep(pause)
+            }
+            outcome => return outcome,
+        }
+        pause *= 2;
     }
 }
 

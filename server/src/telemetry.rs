@@ -40,7 +40,12 @@ pub fn start_telemetry(json: bool, level: LevelFilter) {
     } else {
         log.boxed()
     };
-    let log = log.with_filter(filter_fn(move |about| about.is_event() && *about.level() <= level));
+    // The S3 client tells of every retry, and the HTTP clients under it of every frame.
+    let others = level.min(LevelFilter::WARN);
+    let log = log.with_filter(filter_fn(move |about| {
+        about.is_event()
+            && *about.level() <= if about.target().starts_with("forkling") { level } else { others }
+    }));
     let phases =
         Phases.with_filter(filter_fn(|about| about.is_span() && about.target().starts_with("forkling")));
     tracing_subscriber::registry().with(log).with(phases).init();

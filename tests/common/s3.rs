@@ -22,6 +22,9 @@ pub struct S3 {
 #[derive(Default)]
 pub struct Line {
     pub is_cut: AtomicBool,
+    /// Every third answer is lost with its connection, after the server has done what was asked.
+    pub loses_answers: AtomicBool,
+    answers: AtomicU64,
     /// Bytes to the server, and from it.
     pub sent: AtomicU64,
     pub received: AtomicU64,
@@ -98,7 +101,10 @@ impl Line {
         while let Ok(len @ 1..) = from.read(&mut bytes) {
             super::eventually("the line went on", || !is_upward || !self.is_stalled());
             if is_upward { &self.sent } else { &self.received }.fetch_add(len as u64, SeqCst);
-            if self.is_cut.load(SeqCst) || to.write_all(&bytes[..len]).is_err() {
+            let is_lost = self.loses_answers.load(SeqCst)
+                && bytes.starts_with(b"HTTP/")
+                && self.answers.fetch_add(1, SeqCst).is_multiple_of(3);
+            if is_lost || self.is_cut.load(SeqCst) || to.write_all(&bytes[..len]).is_err() {
                 break;
             }
         }

@@ -37,7 +37,7 @@ fn an_export_needs_nothing_else_and_leaves_its_source_as_it_was() {
     to.kill_daemon();
     let client = to.serve(&[]);
     assert!(ids[0] != ids[1] && ids[0] != twin.id && client.inspect("copy").unwrap().state == State::Paused);
-    ids.map(|id| Twin { id, ..exported.clone() }.check(&client, 0, 4100));
+    ids.into_iter().for_each(|id| Twin { id, ..exported.clone() }.check(&client, 0, 4100));
     assert_eq!(client.checkpoints().unwrap()[0].id, checkpoint);
     Twin { id: checkpoint, ..earlier }.fork(&client, 1)[0].check(&client, 0, 4100);
 }
@@ -95,8 +95,8 @@ fn a_damaged_or_forged_export_is_refused_and_leaves_nothing() {
         (forge(&sound, |blocks| _ = blocks.remove(2)), "lacks pages"),
         (forge(&sound, |blocks| blocks.swap(1, 2)), "does not allow"),
         (forge(&sound, |blocks| blocks.insert(1, blocks[1].clone())), "does not allow"),
-        (reworded("\"cpus\":1", "\"cpus\":2"), "does not have 2 vCPUs"),
-        (reworded("\"probe\"", "\"../..\""), "../.."),
+        (reworded("\"cpus\":1", "\"cpus\":2"), "does not have 2 vCPU"),
+        (reworded("\"probe\"", "\"../..\""), "cannot be a name"),
     ] {
         Outcome::of(&mut forkling.command(&["import", "-"]), &bytes).refused(cause);
     }

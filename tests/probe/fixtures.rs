@@ -31,7 +31,7 @@ fn twins() -> [Twin; 2] {
 fn check_whole(forkling: &Forkling) {
     let (client, [filled, saved]) = (forkling.serve(&[]), twins());
     assert_eq!(client.inspect(&saved.id).unwrap().state, State::Paused);
-    [filled, saved].map(|twin| twin.fork(&client, 1)[0].check(&client, 0, 600));
+    [filled, saved].into_iter().for_each(|twin| twin.fork(&client, 1)[0].check(&client, 0, 600));
     assert!(forkling.ok(&["verify"]).ends_with("all is sound"));
 }
 

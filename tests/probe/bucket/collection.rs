@@ -18,7 +18,7 @@ fn collection_frees_what_nothing_needs_and_nothing_that_another_daemon_is_using(
     let (parent, garbage, mut busy) = (a.paused(2048), a.paused(8192), b.paused(64));
     // It has fetched next to nothing when its parent goes.
     let mut child = parent.fork(&b, 1).remove(0);
-    [&parent, &garbage].map(|twin| a.remove(&twin.id).unwrap());
+    [&parent, &garbage].into_iter().for_each(|twin| a.remove(&twin.id).unwrap());
     assert!(s3.bytes_in("layers") > 40 * MIB);
 
     let (is_done, start) = (AtomicBool::new(false), Instant::now());

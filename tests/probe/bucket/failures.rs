@@ -93,14 +93,14 @@ fn a_guest_waits_for_a_page_while_the_store_is_away() {
 fn a_damaged_or_missing_object_is_named_and_never_reaches_a_guest() {
     let s3 = S3::start();
     let [a, b] = Machine::pair(&s3, "damaged-object");
-    let mut twin = a.paused(2000);
+    let mut twin = a.paused(5000);
     let largest = s3.bucket.list("layers").unwrap().into_iter().max_by_key(|found| found.size).unwrap();
     let key = format!("layers/{}", largest.name);
     let (sound, _) = s3.bucket.get(&key, 64 * MIB).unwrap().unwrap();
     let mut damaged = sound.clone();
     damaged[sound.len() / 2] ^= 1;
     s3.bucket.put(&key, damaged).unwrap();
-    assert!(twin.probe(&b).checksum(0, 2000).is_err(), "the guest was given a damaged page");
+    assert!(twin.probe(&b).checksum(0, 5000).is_err(), "the guest was given a damaged page");
     eventually("it was interrupted", || b.inspect(&twin.id).unwrap().state == State::Interrupted);
     assert!(b.inspect(&twin.id).unwrap().reason.unwrap().contains(&key));
 
@@ -109,5 +109,22 @@ fn a_damaged_or_missing_object_is_named_and_never_reaches_a_guest() {
     assert!(verdict.code == 125 && verdict.stdout.contains(&key), "{verdict:#?}");
     s3.bucket.put(&key, sound).unwrap();
     b.resume(&twin.id).unwrap();
-    twin.check(&b, 0, 2100);
+    twin.check(&b, 0, 5100);
+}
+
+#[test]
+fn a_request_whose_answer_is_lost_is_made_again_and_counts_once() {
+    let s3 = S3::start();
+    let [a, b] = Machine::pair(&s3, "lost-answers");
+    let mut twin = a.paused(100);
+    [&a, &b].into_iter().for_each(|machine| machine.line.loses_answers.store(true, SeqCst));
+    for (round, machine) in (2..).zip([&b, &a, &b, &a]) {
+        twin.write(machine, round * 10, 30, round);
+        machine.pause(&twin.id).unwrap();
+    }
+    twin.check(&b, 0, 200);
+    b.collect().unwrap();
+    assert!(b.checkpoints().unwrap().is_empty(), "a daemon took its own write for another's");
+    b.remove(&twin.id).unwrap();
+    assert!(a.list().unwrap().is_empty());
 }
