@@ -234,7 +234,7 @@ impl Bucket {
 impl Drop for Bucket {
     fn drop(&mut self) {
         // A plain drop would wait, which is not allowed on another runtime's thread.
-        self.runtime.take().map(Runtime::shutdown_background);
+        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
     }
 }
 

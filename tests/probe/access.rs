@@ -7,7 +7,7 @@ use crate::inside::in_emulated_host;
 use crate::twin::{MIB, Twin};
 
 /// Returns the status and the body.
-fn curl(forkling: &Forkling, arguments: &[&str], input: &[u8]) -> (String, String) {
+pub fn curl(forkling: &Forkling, arguments: &[&str], input: &[u8]) -> (String, String) {
     let mut curl = Command::new("curl");
     curl.args(["--silent", "--show-error", "--noproxy", "*", "--write-out", "%{http_code}", "--header"]);
     let mut body = Outcome::of(

@@ -1,10 +1,13 @@
 //! `export` and `import`.
 
 use std::fs;
+use std::path::Path;
 
 use forkling_engine::State;
+use forkling_guest_kernel::probe::Model;
 
 use crate::common::{Forkling, Outcome, Random};
+use crate::inside::on_a_richer_processor;
 use crate::twin::{MIB, Twin};
 
 #[test]
@@ -40,6 +43,31 @@ fn an_export_needs_nothing_else_and_leaves_its_source_as_it_was() {
     ids.into_iter().for_each(|id| Twin { id, ..exported.clone() }.check(&client, 0, 4100));
     assert_eq!(client.checkpoints().unwrap()[0].id, checkpoint);
     Twin { id: checkpoint, ..earlier }.fork(&client, 1)[0].check(&client, 0, 4100);
+}
+
+#[test]
+fn with_a_baseline_a_guest_moves_to_a_lesser_processor_and_without_it_the_lack_is_named() {
+    let path = |folder: &Path, name: &str| folder.join(name).display().to_string();
+    let write = |folder: &Path| {
+        for (name, options) in [("plain", &[][..]), ("baseline", &["--cpu-baseline", "x86-64-v2"])] {
+            let forkling = Forkling::for_probes(name);
+            let client = forkling.serve(options);
+            let mut twin = Twin::create(&client, 128 * MIB);
+            twin.write(&client, 0, 50, 1);
+            forkling.ok(&["export", &twin.id, &path(folder, name)]);
+        }
+    };
+    on_a_richer_processor(write, |folder| {
+        let mut forkling = Forkling::new("lesser-processor");
+        forkling.host = "emulated";
+        let client = forkling.serve(&[]);
+        forkling.run(&["import", &path(folder, "plain")]).refused("xsave, avx");
+        let mut twin =
+            Twin { id: forkling.ok(&["import", &path(folder, "baseline")]), model: Model::new(), pages: 0 };
+        twin.model.ping();
+        twin.model.write(0, 50, 1);
+        twin.check(&client, 0, 100);
+    });
 }
 
 const PREAMBLE: usize = 12;

@@ -17,29 +17,40 @@ use crate::common::PROGRAM;
 
 const INSIDE: &str = "FORKLING_TEST_FILES";
 
-/// `prepare` runs out here, and `test` inside. Both get the same folder, which only `prepare` can write.
+/// `prepare` runs out here, and `test` inside. Both get the same folder.
 pub fn in_emulated_host(prepare: impl FnOnce(&Path), test: impl FnOnce(&Path)) {
+    run(false, prepare, test, |_| ());
+}
+
+/// `first` runs on an emulated processor that also has XSAVE and AVX, and `then` out here with the files that it wrote.
+pub fn on_a_richer_processor(first: impl FnOnce(&Path), then: impl FnOnce(&Path)) {
+    run(true, |_| (), first, then);
+}
+
+fn run(xsave: bool, before: impl FnOnce(&Path), test: impl FnOnce(&Path), after: impl FnOnce(&Path)) {
     if let Some(files) = std::env::var_os(INSIDE) {
         std::thread::spawn(end_a_hang);
         return test(files.as_ref());
     }
     load_libraries_of_forkling();
     let files = tempfile::tempdir().unwrap();
-    prepare(files.path());
+    before(files.path());
     let (this, name) = (std::env::current_exe().unwrap(), std::thread::current().name().unwrap().to_owned());
-    let shared = [Path::new(PROGRAM).parent().unwrap(), files.path()];
+    let shared = [(Path::new(PROGRAM).parent().unwrap(), Access::Read), (files.path(), Access::WriteThrough)];
     let job = Job {
         init: Some(PROGRAM.into()),
         program: Some(this),
         arguments: ["--exact", &name, "--color=never", "--nocapture"].map(str::to_owned).to_vec(),
         environment: vec![(INSIDE.into(), files.path().display().to_string()), ("HOME".into(), "/".into())],
-        shares: shared.map(|path| Share { path: path.into(), access: Access::Read }).to_vec(),
+        shares: shared.map(|(path, access)| Share { path: path.into(), access }).to_vec(),
+        xsave,
         ..Job::default()
     };
     let kernel = Cache::from_env().unwrap().kernel().expect("`forkling setup` has built the kernel");
     let mut host = EmulatedHost::start(&kernel, 2 << 30, &job, None).unwrap();
     let output = Vec::from_iter(std::iter::from_fn(|| host.next_line())).join("\n");
     assert!(host.wait().is_ok_and(|code| code == 0) && output.contains(" 1 passed"), "{output}");
+    after(files.path());
 }
 
 /// The emulated host gets the libraries that this process has loaded, and `forkling` needs one more.

@@ -147,7 +147,7 @@ proptest! {
                     guest.draft = Some(draft);
                 }
                 Step::Fork { cold, lazy } => {
-                    let draft = guest.draft.take().unwrap_or_else(|| super::Draft::default());
+                    let draft = guest.draft.take().unwrap_or_else(super::Draft::default);
                     let (image, store) = (guest.finish(draft).image, guest.memory.store.clone());
                     let nonzero = guest.model.iter().filter(|byte| **byte != 0).count();
                     assert_eq!(image.stored_pages(), nonzero as u64, "zero pages are never stored");

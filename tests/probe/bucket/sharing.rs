@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use forkling_engine::State;
 
 use super::Machine;
+use crate::access::curl;
 use crate::common::s3::S3;
 use crate::common::{Forkling, eventually};
 use crate::twin::{MIB, Twin};
@@ -83,6 +84,27 @@ fn a_template_is_used_retagged_and_removed_from_another_daemon() {
     assert!(b.forkling.ok(&["template", "ls"]).contains("default,good"));
     b.forkling.ok(&["template", "rm", "mine"]);
     a.forkling.run(&["create", "-t", "mine"]).refused("there is no template");
+}
+
+#[test]
+fn e2bs_routes_find_a_sandbox_of_another_daemon_and_only_its_owner_times_it_out() {
+    let s3 = S3::start();
+    let [a, b] = Machine::pair(&s3, "shared-e2b");
+    let post = |machine: &Machine, path: &str, body: &str| {
+        curl(&machine.forkling, &["--data", body, &format!("{}{path}", machine.status().url)], &[])
+    };
+    let (_, made) = post(&a, "/sandboxes", r#"{"templateID": "probe", "timeout": 600, "autoPause": true}"#);
+    let made: serde_json::Value = serde_json::from_str(&made).unwrap();
+    let id = made["sandboxID"].as_str().unwrap();
+    assert_eq!(post(&a, &format!("/sandboxes/{id}/pause"), "{}").0, "204");
+    assert_eq!(post(&b, &format!("/sandboxes/{id}/connect"), r#"{"timeout": 600}"#).0, "201");
+    let (status, refusal) = post(&a, &format!("/sandboxes/{id}/connect"), r#"{"timeout": 600}"#);
+    assert!(status == "409" && refusal.contains("is running on the daemon"), "{status} {refusal}");
+
+    assert_eq!(post(&b, &format!("/sandboxes/{id}/timeout"), r#"{"timeout": 2}"#).0, "204");
+    eventually("its owner paused it", || a.inspect(id).unwrap().state == State::Paused);
+    assert!(a.checkpoints().unwrap().is_empty());
+    assert_eq!(post(&a, &format!("/sandboxes/{id}/connect"), r#"{"timeout": 600}"#).0, "201");
 }
 
 #[test]

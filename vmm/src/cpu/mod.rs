@@ -67,11 +67,31 @@ const FEATURES: &[(u32, u32, usize, &str)] = &[
         "- - - - fsrm - - - - - md_clear - - - serialize - - - - - - - - avx512_fp16 - - spec_ctrl stibp flush_l1d arch_capabilities - ssbd",
     ),
     (7, 1, EAX, "- - - - avx_vnni avx512_bf16"),
-    (0xd, 0, EAX, ""),
+    (
+        0xd,
+        0,
+        EAX,
+        "x87_state sse_state avx_state mpx_bounds mpx_status avx512_masks avx512_hi256 avx512_hi16 - pku_state",
+    ),
     (0xd, 1, EAX, "xsaveopt xsavec xgetbv1 xsaves"),
-    (0x8000_0001, 0, ECX, "lahf_lm - - - - abm sse4a"),
-    (0x8000_0001, 0, EDX, ""),
-    (0x8000_0008, 0, EBX, "clzero"),
+    (
+        0x8000_0001,
+        0,
+        ECX,
+        "lahf_lm cmp_legacy - - cr8_legacy abm sse4a misalignsse 3dnowprefetch osvw - xop - - - - fma4 - - - - tbm topoext",
+    ),
+    (
+        0x8000_0001,
+        0,
+        EDX,
+        "- - - - - - - - - - - syscall - - - - - - - - nx - mmxext - - fxsr_opt pdpe1gb rdtscp - lm 3dnowext 3dnow",
+    ),
+    (
+        0x8000_0008,
+        0,
+        EBX,
+        "clzero - xsaveerptr - - - - - - wbnoinvd - - amd_ibpb - amd_ibrs amd_stibp - amd_stibp_always_on - - - - - - amd_ssbd virt_ssbd amd_ssb_no - amd_psfd btc_no amd_ibpb_ret",
+    ),
     (KVM_FEATURES, 0, EAX, ""),
 ];
 

@@ -7,8 +7,8 @@
 use forkling_devices::{Section, Sections};
 use kvm_bindings::{
     KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_VCPUEVENT_VALID_NMI_PENDING,
-    KVM_VCPUEVENT_VALID_SIPI_VECTOR, Xsave, kvm_clock_data, kvm_irqchip, kvm_vcpu_events, kvm_xcrs,
-    kvm_xsave,
+    KVM_VCPUEVENT_VALID_SIPI_VECTOR, Xsave, kvm_clock_data, kvm_irqchip, kvm_sregs, kvm_vcpu_events,
+    kvm_xcrs, kvm_xsave,
 };
 use kvm_ioctls::{Cap, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
@@ -18,6 +18,10 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::msrs;
 use crate::error::{Doing, Error, Result, other};
 
+/// Where an XSAVE area lists the components that it holds.
+const XSTATE_BV: usize = 512;
+const PKRU_COMPONENT: u8 = 9;
+const CR4_PKE: u64 = 1 << 22;
 const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
@@ -147,16 +151,21 @@ impl StateAccess {
         fresh_msrs: &[(u32, u64)],
         tsc: u64,
     ) -> Result<()> {
-        let SavedVcpu { mp_state, regs, sregs, xsave, xcrs, debug_regs, lapic, msrs, events } = saved;
+        let SavedVcpu { mp_state, regs, sregs, mut xsave, xcrs, debug_regs, lapic, msrs, events } = saved;
         // Setting the registers drops a pending exception, so they come before the events.
         vcpu.set_regs(&parse(&regs)?).doing("restore a vCPU's registers")?;
         // The special registers hold the APIC's base and mode, so they come before the APIC.
-        vcpu.set_sregs(&parse(&sregs)?).doing("restore a vCPU's special registers")?;
+        let sregs: kvm_sregs = parse(&sregs)?;
+        vcpu.set_sregs(&sregs).doing("restore a vCPU's special registers")?;
         vcpu.set_mp_state(parse(&mp_state)?).doing("restore a vCPU's run state")?;
-        // A host without XSAVE saves none, and refuses even an empty list.
+        // A host without XSAVE refuses any list. A guest that was not offered it has left XCR0 at 1, as it is now.
         let xcrs: kvm_xcrs = parse(&xcrs)?;
-        if xcrs.nr_xcrs > 0 {
+        if xcrs.nr_xcrs > 0 && xcrs.xcrs[0].value != 1 {
             vcpu.set_xcrs(&xcrs).doing("restore a vCPU's extended control registers")?;
+        }
+        // Older kernels list the protection keys for any guest, and a host without them refuses such an area.
+        if let Some(components) = xsave.get_mut(XSTATE_BV + 1).filter(|_| sregs.cr4 & CR4_PKE == 0) {
+            *components &= !(1 << (PKRU_COMPONENT - 8));
         }
         self.restore_xsave(vcpu, &xsave)?;
         vcpu.set_debug_regs(&parse(&debug_regs)?).doing("restore a vCPU's debug registers")?;
