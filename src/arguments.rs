@@ -364,6 +364,9 @@ pub struct BenchArguments {
     /// Samples for each row [default: 5 to 100, by row]
     #[arg(long, value_name = "N")]
     pub samples: Option<std::num::NonZero<usize>>,
+    /// Fill this much of the probe's 512 MiB, 2M to 448M
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, default_value = "256M")]
+    pub filled: u64,
     /// Also draw the results into this SVG file
     #[arg(long, value_name = "FILE")]
     pub plot: Option<PathBuf>,

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use forkling_bench::{Bench, Guest, Minio, REMOTE_ROW, Row, plot, rows};
 use forkling_emulator::{Access, EmulatedHost, GATEWAY, Job, Share};
-use forkling_engine::{CreateOptions, KvmAbility, try_kvm};
+use forkling_engine::{CreateOptions, KvmAbility, format_size, try_kvm};
 use forkling_server::{Host, HostKind};
 
 use crate::arguments::BenchArguments;
@@ -24,6 +24,7 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
         only,
         firecracker,
         samples,
+        filled,
         plot: plot_file,
         scratch,
         store,
@@ -34,6 +35,11 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
     if let Some(folder) = inside {
         return run_inside(&folder).map(|()| 0);
     }
+    ensure!(
+        (2 << 20..=448 << 20).contains(&filled),
+        "--filled takes 2 MiB to 448 MiB, not {}",
+        format_size(filled)
+    );
     let known = rows().map(|(name, _)| name).collect::<Vec<_>>();
     if let Some(unknown) = only.iter().find(|name| !known.contains(&name.as_str())) {
         bail!("there is no row {unknown:?}; the rows are {}", known.join(", "));
@@ -93,6 +99,7 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
         firecracker,
         host,
         samples: samples.map(Into::into),
+        filled_pages: filled / 4096,
         store: None,
         custom,
         command,

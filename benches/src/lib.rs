@@ -79,6 +79,8 @@ pub struct Bench {
     pub host: String,
     /// Overrides each row's own number of samples.
     pub samples: Option<usize>,
+    /// How much of the probe's memory holds data.
+    pub filled_pages: u64,
     /// A bucket's URL, and the variables by which to reach it.
     pub store: Option<(String, BTreeMap<String, String>)>,
     /// For the `command-` rows.

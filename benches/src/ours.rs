@@ -44,7 +44,7 @@ impl Subject for Ours {
         let mut model = Model::new();
         // A probe template is pinged when it has booted.
         model.ping();
-        Ok(Vm { id: self.engine().create(self.options.clone())?.id.to_string(), model })
+        Ok(Vm { id: self.engine().create(self.options.clone())?.id.to_string(), model, filled_pages: 0 })
     }
 
     fn remove(&self, vm: &Vm) -> Result<()> {
@@ -73,10 +73,7 @@ impl Subject for Ours {
 
     fn fork(&self, vm: &Vm, count: usize, _: usize) -> Result<Vec<Vm>> {
         let children = self.engine().fork(&vm.id, count)?;
-        Ok(children
-            .into_iter()
-            .map(|child| Vm { id: child.id.to_string(), model: vm.model.clone() })
-            .collect())
+        Ok(children.into_iter().map(|child| Vm { id: child.id.to_string(), ..vm.clone() }).collect())
     }
 
     fn checkpoint(&self, vm: &Vm) -> Result<String> {

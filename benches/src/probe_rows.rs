@@ -13,25 +13,28 @@ use crate::subject::{Blueprint, Subject, Vm, alternate};
 use crate::{Bench, Row};
 
 const MIB: f64 = (1 << 20) as f64;
-const FILLED: u64 = 65_536;
 pub(crate) const DIRTY: u64 = 256;
 pub(crate) const COLD_READS: u64 = 2048;
 const DEPTH: u64 = 200;
 /// Lets the kernel finish tearing down the last machine, which would slow whichever side came next.
 const BREATHER: Duration = Duration::from_millis(40);
 
-fn blueprint(memory_bytes: u64, incremental: bool) -> Blueprint {
+fn blueprint(bench: &Bench, memory_bytes: u64, incremental: bool) -> Blueprint {
     let mut options = CreateOptions::default();
     (options.template, options.shape.memory_bytes) = (PROBE_TEMPLATE.into(), memory_bytes);
     Blueprint {
         options,
-        label: format!("probe, {} with 256 MiB filled", format_size(memory_bytes)),
+        label: format!(
+            "probe, {} with {} filled",
+            format_size(memory_bytes),
+            format_size(bench.filled_pages * 4096)
+        ),
         incremental,
     }
 }
 
-pub(crate) fn usual(incremental: bool) -> Blueprint {
-    blueprint(512 << 20, incremental)
+pub(crate) fn usual(bench: &Bench, incremental: bool) -> Blueprint {
+    blueprint(bench, 512 << 20, incremental)
 }
 
 pub(crate) fn ping(subject: &dyn Subject, vm: &mut Vm) -> Result<()> {
@@ -41,7 +44,7 @@ pub(crate) fn ping(subject: &dyn Subject, vm: &mut Vm) -> Result<()> {
 }
 
 pub(crate) fn touch(subject: &dyn Subject, vm: &mut Vm, start: u64, reads: u64, writes: u64) -> Result<()> {
-    let touch = Touch { seed: 1, span: FILLED, start, reads, writes };
+    let touch = Touch { seed: 1, span: vm.filled_pages, start, reads, writes };
     let answer = phase("answer", || Ok::<_, anyhow::Error>(Probe::new(subject.serial(vm)?).touch(touch)?))?;
     ensure!(answer == vm.model.touch(touch), "a probe's scattered pages have the wrong sum");
     Ok(())
@@ -54,21 +57,21 @@ pub(crate) fn dirty(subject: &dyn Subject, vm: &mut Vm, step: u64) -> Result<()>
 
 /// Checks every filled byte, off the clock, and removes the machine.
 pub(crate) fn finish(subject: &dyn Subject, mut vm: Vm) -> Result<()> {
-    let sum = Probe::new(subject.serial(&vm)?).checksum(0, FILLED)?;
-    ensure!(sum == vm.model.checksum(0, FILLED), "a probe's memory has the wrong sum");
+    let sum = Probe::new(subject.serial(&vm)?).checksum(0, vm.filled_pages)?;
+    ensure!(sum == vm.model.checksum(0, vm.filled_pages), "a probe's memory has the wrong sum");
     subject.remove(&vm)
 }
 
-pub(crate) fn filled(subject: &dyn Subject) -> Result<Vm> {
-    let mut vm = subject.create()?;
-    Probe::new(subject.serial(&vm)?).fill(0, FILLED)?;
-    vm.model.fill(0, FILLED);
+pub(crate) fn filled(bench: &Bench, subject: &dyn Subject) -> Result<Vm> {
+    let mut vm = Vm { filled_pages: bench.filled_pages, ..subject.create()? };
+    Probe::new(subject.serial(&vm)?).fill(0, vm.filled_pages)?;
+    vm.model.fill(0, vm.filled_pages);
     Ok(vm)
 }
 
 /// A running guest whose fill has been saved, so that only later writes are dirty.
-pub(crate) fn clean(subject: &dyn Subject) -> Result<Vm> {
-    let mut vm = filled(subject)?;
+pub(crate) fn clean(bench: &Bench, subject: &dyn Subject) -> Result<Vm> {
+    let mut vm = filled(bench, subject)?;
     subject.park(&mut vm)?;
     subject.resume(&vm).map(|()| vm)
 }
@@ -77,8 +80,8 @@ pub(crate) fn rest(subject: &dyn Subject) -> Result<()> {
     subject.rest().map(|()| sleep(BREATHER))
 }
 
-fn hot_resumes(subjects: &[Box<dyn Subject>; 2], count: usize) -> Result<[Vec<Sample>; 2]> {
-    let mut vms = [filled(&*subjects[0])?, filled(&*subjects[1])?];
+fn hot_resumes(bench: &Bench, subjects: &[Box<dyn Subject>; 2], count: usize) -> Result<[Vec<Sample>; 2]> {
+    let mut vms = [filled(bench, &*subjects[0])?, filled(bench, &*subjects[1])?];
     let samples = alternate(count, |side, _| {
         let (subject, vm) = (&*subjects[side], &mut vms[side]);
         subject.park(vm)?;
@@ -89,28 +92,29 @@ fn hot_resumes(subjects: &[Box<dyn Subject>; 2], count: usize) -> Result<[Vec<Sa
 }
 
 pub fn resume_hot(bench: &Bench) -> Result<Vec<Row>> {
-    let guest = usual(false);
+    let guest = usual(bench, false);
     Ok(vec![Row::against_peer(
         bench,
         "resume-hot",
         &guest,
-        &hot_resumes(&bench.both(&guest)?, bench.samples(100))?,
+        &hot_resumes(bench, &bench.both(&guest)?, bench.samples(100))?,
     )])
 }
 
 pub fn resume_size(bench: &Bench) -> Result<Vec<Row>> {
-    let large = blueprint(5 << 30, false);
-    let samples = hot_resumes(&[bench.ours(&usual(false))?, bench.ours(&large)?], bench.samples(50))?;
+    let large = blueprint(bench, 5 << 30, false);
+    let samples =
+        hot_resumes(bench, &[bench.ours(&usual(bench, false))?, bench.ours(&large)?], bench.samples(50))?;
     Ok(vec![Row::of_ratio(bench, "resume-size", &large, &samples, ["512_mib_ms", "5_gib_ms"])])
 }
 
 pub fn resume_cold(bench: &Bench) -> Result<Vec<Row>> {
-    let guest = usual(false);
+    let guest = usual(bench, false);
     let subjects = bench.both(&guest)?;
     let samples = alternate(bench.samples(9), |side, _| {
         // Each sample has a guest of its own, which has been through one cold resume before.
         let subject = &*subjects[side];
-        let mut vm = filled(subject)?;
+        let mut vm = filled(bench, subject)?;
         let mut cold_resume = |start| {
             subject.park(&mut vm)?;
             subject.forget()?;
@@ -134,9 +138,9 @@ fn timed_fork(subject: &dyn Subject, parent: &Vm, count: usize, at_once: usize) 
 }
 
 fn forks(bench: &Bench, name: &str, children: usize, at_once: usize, count: usize) -> Result<Row> {
-    let guest = usual(true);
+    let guest = usual(bench, true);
     let subjects = bench.both(&guest)?;
-    let mut parents = [clean(&*subjects[0])?, clean(&*subjects[1])?];
+    let mut parents = [clean(bench, &*subjects[0])?, clean(bench, &*subjects[1])?];
     let samples = alternate(count, |side, step| {
         let (subject, parent) = (&*subjects[side], &mut parents[side]);
         dirty(subject, parent, step)?;
@@ -176,9 +180,9 @@ pub fn fork_100(bench: &Bench) -> Result<Vec<Row>> {
 }
 
 pub fn pause_small(bench: &Bench) -> Result<Vec<Row>> {
-    let guest = usual(true);
+    let guest = usual(bench, true);
     let subjects = bench.both(&guest)?;
-    let mut vms = [clean(&*subjects[0])?, clean(&*subjects[1])?];
+    let mut vms = [clean(bench, &*subjects[0])?, clean(bench, &*subjects[1])?];
     let samples = alternate(bench.samples(50), |side, step| {
         let (subject, vm) = (&*subjects[side], &mut vms[side]);
         dirty(subject, vm, step)?;
@@ -191,11 +195,11 @@ pub fn pause_small(bench: &Bench) -> Result<Vec<Row>> {
 }
 
 pub fn pause_full(bench: &Bench) -> Result<Vec<Row>> {
-    let guest = usual(false);
+    let guest = usual(bench, false);
     let (subjects, mut bytes) = (bench.both(&guest)?, [0; 2]);
     let samples = alternate(bench.samples(7), |side, _| {
         let subject = &*subjects[side];
-        let vm = filled(subject)?;
+        let vm = filled(bench, subject)?;
         rest(subject)?;
         let (sample, ()) = sample(|| subject.save(&vm, true))?;
         bytes[side] = subject.stored_bytes()?;
@@ -212,11 +216,11 @@ pub fn pause_full(bench: &Bench) -> Result<Vec<Row>> {
 }
 
 pub fn fork_stop(bench: &Bench) -> Result<Vec<Row>> {
-    let guest = usual(false);
+    let guest = usual(bench, false);
     let subjects = bench.both(&guest)?;
     let samples = alternate(bench.samples(7), |side, _| {
         let subject = &*subjects[side];
-        let parent = filled(subject)?;
+        let parent = filled(bench, subject)?;
         rest(subject)?;
         let (mut sample, children) = timed_fork(subject, &parent, 1, 1)?;
         sample.phases.insert("(the whole fork)", sample.total);
@@ -229,7 +233,7 @@ pub fn fork_stop(bench: &Bench) -> Result<Vec<Row>> {
 /// Forks a chain whose every link stays alive, and then times the last step again and again, in turn with
 /// the first step of another chain.
 fn depth(bench: &Bench, name: &str, pace: Duration) -> Result<Row> {
-    let guest = usual(true);
+    let guest = usual(bench, true);
     let subject = &*bench.ours(&guest)?;
     let step = |parent: &mut Vm, number: u64| {
         let due = Instant::now() + pace;
@@ -237,7 +241,7 @@ fn depth(bench: &Bench, name: &str, pace: Duration) -> Result<Row> {
         sleep(due.saturating_duration_since(Instant::now()));
         timed_fork(subject, parent, 1, 1).map(|(sample, mut children)| (sample, children.remove(0)))
     };
-    let mut tips = [clean(subject)?, clean(subject)?];
+    let mut tips = [clean(bench, subject)?, clean(bench, subject)?];
     subject.rest()?;
     for number in 1..DEPTH {
         tips[1] = step(&mut tips[1], number)?.1;
@@ -302,9 +306,9 @@ fn cpu_time() -> Result<Duration> {
 
 pub fn density(bench: &Bench) -> Result<Vec<Row>> {
     const CHILDREN: usize = 1000;
-    let guest = usual(true);
+    let guest = usual(bench, true);
     let subject = &*bench.ours(&guest)?;
-    let parent = clean(subject)?;
+    let parent = clean(bench, subject)?;
     subject.rest()?;
     let before = available_memory()?;
     let (_, mut children) = timed_fork(subject, &parent, CHILDREN, 1)?;

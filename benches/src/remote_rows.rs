@@ -33,7 +33,7 @@ impl Drop for Folder {
 }
 
 fn measure(bench: &Bench, store: &StoreAddress, name: &str, work: Work) -> Result<Row> {
-    let (guest, mut traffic) = (usual(false), Vec::new());
+    let (guest, mut traffic) = (usual(bench, false), Vec::new());
     let prefix = bench.scratch.file_name().unwrap_or_default().to_string_lossy();
     let samples = alternate(bench.samples(5), |side, round| {
         let folder = Folder(Bucket::new(store.clone())?, format!("{prefix}-{name}-{round}-{side}"));
@@ -44,7 +44,7 @@ fn measure(bench: &Bench, store: &StoreAddress, name: &str, work: Work) -> Resul
         };
         // As in `resume-cold`, the guest has been through one cold resume before.
         let first = machine(Duration::ZERO, true)?;
-        let mut vm = filled(&first)?;
+        let mut vm = filled(bench, &first)?;
         first.park(&mut vm).and_then(|()| first.forget()).and_then(|()| first.resume(&vm))?;
         work(&first, &mut vm, 0)?;
         first.engine().drain()?;

@@ -8,9 +8,9 @@ use crate::subject::{Vm, alternate};
 use crate::{Bench, Row};
 
 pub fn checkpoint(bench: &Bench) -> Result<Vec<Row>> {
-    let guest = usual(true);
+    let guest = usual(bench, true);
     let subjects = bench.both(&guest)?;
-    let mut vms = [clean(&*subjects[0])?, clean(&*subjects[1])?];
+    let mut vms = [clean(bench, &*subjects[0])?, clean(bench, &*subjects[1])?];
     let samples = alternate(bench.samples(100), |side, step| {
         let (subject, vm) = (&*subjects[side], &mut vms[side]);
         dirty(subject, vm, step)?;
@@ -23,10 +23,10 @@ pub fn checkpoint(bench: &Bench) -> Result<Vec<Row>> {
 
 /// With `past_one`, Forkling's guest has taken a later checkpoint, so what it falls back to changes, durably.
 fn rollbacks(bench: &Bench, name: &str, past_one: bool) -> Result<Row> {
-    let guest = usual(true);
+    let guest = usual(bench, true);
     let subjects = bench.both(&guest)?;
     let prepare = |side: usize| -> Result<(Vm, String)> {
-        let mut vm = clean(&*subjects[side])?;
+        let mut vm = clean(bench, &*subjects[side])?;
         // The second step of a search. After the first, Forkling expects the same pages to be written again.
         let mut step =
             |number| dirty(&*subjects[side], &mut vm, number).and_then(|()| subjects[side].checkpoint(&vm));

@@ -27,6 +27,7 @@ pub struct Blueprint {
 pub struct Vm {
     pub id: String,
     pub model: Model,
+    pub filled_pages: u64,
 }
 
 pub trait Stream: Read + Write {}

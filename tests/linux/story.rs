@@ -65,13 +65,8 @@ fn with_one_vcpu() {
 }
 
 #[test]
-fn with_two_vcpus() {
-    story("2", "512M", 450_000);
-}
-
-#[test]
-fn with_5_gib_of_memory() {
-    story("1", "5G", 5_000_000);
+fn with_two_vcpus_and_5_gib_of_memory() {
+    story("2", "5G", 5_000_000);
 }
 
 #[test]

@@ -41,7 +41,8 @@ fn timers_fire_after_every_restore_of_a_sleeping_or_idle_guest() {
 #[test]
 fn a_busy_guest_restored_much_later_has_the_right_date_equal_clocks_and_no_lock_up() {
     let _share = share();
-    let sandbox = Sandbox::create(&["--cpus", "2"]);
+    // The story has this shape too, and each shape is booted once.
+    let sandbox = Sandbox::create(&["--cpus", "2", "--memory", "5G"]);
     sandbox.exec(&["-d"], "while :; do :; done").ok();
     let (started, uptime) = (Instant::now(), sandbox.eval("import os, time; time.monotonic()"));
     sandbox.pause();

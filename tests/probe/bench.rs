@@ -16,6 +16,8 @@ fn the_benchmark_prints_rows_and_draws_them() {
         rows,
         "--samples",
         "2",
+        "--filled",
+        "2M",
         "--scratch",
         folder,
         "--plot",
@@ -30,7 +32,10 @@ fn the_benchmark_prints_rows_and_draws_them() {
     );
     for row in &rows {
         let number = |name: &str| row[name].as_f64().unwrap();
-        assert!(row["host"].is_string() && row["guest"].as_str().unwrap().starts_with("probe"), "{row}");
+        assert!(
+            row["host"].is_string() && row["guest"].as_str().unwrap().ends_with("with 2 MiB filled"),
+            "{row}"
+        );
         assert_eq!((row["unit"].as_str(), number("samples")), (Some("ms"), 2.0));
         assert!(0.0 < number("p50") && number("p50") <= number("p99"), "{row}");
         assert!((number("ratio") - number("peer_p50") / number("p50")).abs() < 1e-6, "{row}");
@@ -38,6 +43,7 @@ fn the_benchmark_prints_rows_and_draws_them() {
     }
     assert!(std::fs::read_to_string(plot).unwrap().contains(">resume-hot</text>"));
     assert_eq!(std::fs::read_dir(folder).unwrap().count(), 1, "only the plot is left");
+    forkling.run(&["bench", "--filled", "1G"]).refused("2 MiB to 448 MiB, not 1 GiB");
     forkling.run(&["bench", "--only", "warp"]).refused("there is no row \"warp\"");
 }
 
@@ -51,6 +57,8 @@ fn the_remote_row_counts_what_it_fetched_and_leaves_the_bucket_empty() {
         "resume-remote",
         "--samples",
         "1",
+        "--filled",
+        "2M",
         "--store",
         "s3://forkling/bench",
     ]);

@@ -12,7 +12,7 @@ use forkling_server::Client;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::common::{Forkling, Random, eventually, has_ended, signal};
-use crate::inside::beside_the_workers;
+use crate::inside::{beside_the_workers, sized};
 use crate::ledger::{Ledger, Step};
 use crate::twin::{MIB, Twin};
 
@@ -39,11 +39,11 @@ fn fail_at_every_step(action: &str) {
     let forkling = Forkling::for_probes(&format!("failpoints-{action}"));
     let client = forkling.serve(&[]);
     client.remove(&Twin::create(&client, 128 * MIB).id).unwrap();
-    let mut steps = Vec::new();
+    let (mut steps, stride) = (Vec::new(), sized(1, 9));
     loop {
         forkling.ok(&["stop"]);
         let (mut ledger, mut daemon) = (Ledger::default(), forkling.command(&["serve", "--tied"]));
-        daemon.env(FAILPOINT_VARIABLE, format!("{action}:{}", steps.len()));
+        daemon.env(FAILPOINT_VARIABLE, format!("{action}:{}", steps.len() * stride));
         let client = forkling.try_to_serve(daemon);
         let outcome = client.as_ref().map(|client| life(&mut ledger, client));
         if let (Some(client), Some(Err(error)), "error") = (&client, outcome, action) {
@@ -59,11 +59,10 @@ fn fail_at_every_step(action: &str) {
             None => break,
         }
     }
-    assert!(steps.len() > 45, "{steps:?}");
-    assert_eq!(
-        Vec::from_iter(BTreeSet::from_iter(steps)).join(", "),
-        "collect a file, commit, create a file, go on after a commit, rename a file, sync a file, sync the folder, write a file"
-    );
+    assert!(steps.len() * stride > 45, "{steps:?}");
+    let kinds = Vec::from_iter(BTreeSet::from_iter(steps)).join(", ");
+    let all = "collect a file, commit, create a file, go on after a commit, rename a file, sync a file, sync the folder, write a file";
+    assert!(stride > 1 || kinds == all, "{kinds}");
 }
 
 #[test]
@@ -89,17 +88,18 @@ fn random_step(ledger: &Ledger, random: &mut Random) -> Step {
 }
 
 #[test]
-fn two_hundred_kills_of_the_daemon_or_a_worker_at_random_moments_lose_nothing_acknowledged() {
+fn many_kills_of_the_daemon_or_a_worker_at_random_moments_lose_nothing_acknowledged() {
     beside_the_workers(|| {
         let forkling = Forkling::for_probes("kills");
         let (mut client, mut ledger, mut random) = (forkling.serve(&[]), Ledger::default(), Random(7));
         let (mut kills, mut interrupted) = (0, 0);
-        while kills < 200 {
+        let (wanted, longest_delay) = sized((200, 80_000), (10, 2_000_000));
+        while kills < wanted {
             if ledger.len() == 0 {
                 ledger.create(&client).unwrap();
             }
             let (delay, is_daemon, choice) =
-                (Duration::from_micros(random.below(80_000)), random.below(2) == 0, random.next());
+                (Duration::from_micros(random.below(longest_delay)), random.below(2) == 0, random.next());
             let killed = AtomicBool::new(false);
             let victims = thread::scope(|scope| {
                 let killer = scope.spawn(|| {
@@ -135,7 +135,7 @@ fn two_hundred_kills_of_the_daemon_or_a_worker_at_random_moments_lose_nothing_ac
             }
             interrupted += ledger.audit(&client);
         }
-        assert!(interrupted > 50, "the kills hit only {interrupted} running sandboxes");
+        assert!(interrupted > wanted / 4, "the kills hit only {interrupted} running sandboxes");
         ledger.close(&forkling);
     });
 }
@@ -146,12 +146,13 @@ fn a_guest_that_waits_for_a_page_dies_with_the_daemon_and_never_gets_zeros() {
         let forkling = Forkling::for_probes("pending-fault");
         let client = forkling.serve(&[]);
         let mut twin = Twin::create(&client, 256 * MIB);
-        twin.fill(&client, 0, 50_000);
+        let pages = sized(50_000, 5000);
+        twin.fill(&client, 0, pages);
         let client = forkling.restart(&[]);
         let mut probe = Probe::new(client.console(&twin.id).unwrap());
         let (worker, before) = (twin.worker(&client).pid, twin.worker(&client).faults);
 
-        let reader = thread::spawn(move || probe.checksum(0, 50_000));
+        let reader = thread::spawn(move || probe.checksum(0, pages));
         eventually("it was paging in", || twin.worker(&client).faults > before + 20);
         signal(client.status().pid, Signal::STOP);
         let waits = |thread: std::fs::DirEntry| {
@@ -168,6 +169,6 @@ fn a_guest_that_waits_for_a_page_dies_with_the_daemon_and_never_gets_zeros() {
         let client = forkling.serve(&[]);
         assert_eq!(client.inspect(&twin.id).unwrap().state, State::Interrupted);
         client.resume(&twin.id).unwrap();
-        twin.check(&client, 0, 50_000);
+        twin.check(&client, 0, pages);
     });
 }

@@ -36,13 +36,14 @@ fn run(xsave: bool, before: impl FnOnce(&Path), test: impl FnOnce(&Path), after:
     let files = tempfile::tempdir().unwrap();
     before(files.path());
     let (this, name) = (std::env::current_exe().unwrap(), std::thread::current().name().unwrap().to_owned());
-    let shared = [(Path::new(PROGRAM).parent().unwrap(), Access::Read), (files.path(), Access::WriteThrough)];
+    let folder_of = |program: &Path| (program.parent().unwrap().to_owned(), Access::Read);
+    let shared = [folder_of(PROGRAM.as_ref()), folder_of(&this), (files.path().into(), Access::WriteThrough)];
     let job = Job {
         init: Some(PROGRAM.into()),
         program: Some(this),
         arguments: ["--exact", &name, "--color=never", "--nocapture"].map(str::to_owned).to_vec(),
         environment: vec![(INSIDE.into(), files.path().display().to_string()), ("HOME".into(), "/".into())],
-        shares: shared.map(|(path, access)| Share { path: path.into(), access }).to_vec(),
+        shares: shared.map(|(path, access)| Share { path, access }).to_vec(),
         xsave,
         ..Job::default()
     };
@@ -75,6 +76,12 @@ fn end_a_hang() {
 /// For a test that looks at the daemon's processes, and so must be on the same host as they are.
 pub fn beside_the_workers(test: impl FnOnce()) {
     if matches!(try_kvm(), KvmAbility::Unusable(_)) { in_emulated_host(|_| (), |_| test()) } else { test() }
+}
+
+/// The size of a long test. Without any KVM, probe guests are emulated too, and the full sizes would take hours.
+pub fn sized<T>(full: T, without_kvm: T) -> T {
+    let is_emulated = std::env::var_os(INSIDE).is_some() || matches!(try_kvm(), KvmAbility::Unusable(_));
+    if is_emulated { without_kvm } else { full }
 }
 
 pub fn mount(source: &str, target: &str, kind: &str, flags: MountFlags, options: &str) {

@@ -3,6 +3,7 @@
 use forkling_guest_kernel::probe::Touch;
 
 use crate::common::{Forkling, Random, eventually};
+use crate::inside::sized;
 use crate::twin::{MIB, Twin};
 
 /// The part of the arena that the random trees work in. It is small so that their writes overlap.
@@ -13,10 +14,10 @@ fn random_tree(seed: u64, options: &[&str]) {
     let mut client = forkling.serve(options);
     let mut random = Random(seed);
     let mut twins = vec![Twin::create(&client, 128 * MIB)];
-    for _ in 0..120 {
+    for _ in 0..sized(120, 30) {
         // Half the steps go to the newest sandbox, which makes the tree deep as well as wide.
         let index = if random.below(2) == 0 { twins.len() - 1 } else { random.index(twins.len()) };
-        let room = twins.len() < 12;
+        let room = twins.len() < sized(12, 4);
         let twin = &mut twins[index];
         let first = random.below(SPAN);
         let longest = [4, 100, 2000][random.index(3)];
@@ -53,12 +54,12 @@ fn random_tree(seed: u64, options: &[&str]) {
 
 #[test]
 fn random_trees_of_write_fork_pause_and_resume_keep_every_memory_apart() {
-    (1..=4).for_each(|seed| random_tree(seed, &[]));
+    (1..=sized(4, 1)).for_each(|seed| random_tree(seed, &[]));
 }
 
 #[test]
 fn the_same_holds_without_userfaultfd() {
-    (5..=6).for_each(|seed| random_tree(seed, &["--eager"]));
+    (5..=sized(6, 5)).for_each(|seed| random_tree(seed, &["--eager"]));
 }
 
 #[test]
@@ -66,29 +67,30 @@ fn a_resume_answers_having_fetched_under_a_tenth_of_the_stored_pages() {
     let forkling = Forkling::for_probes("lazy");
     let client = forkling.serve(&[]);
     let mut twin = Twin::create(&client, 256 * MIB);
-    twin.fill(&client, 0, 32_768);
+    let pages = sized(32_768, 6000);
+    twin.fill(&client, 0, pages);
 
     let client = forkling.restart(&[]);
-    twin.touch(&client, Touch { seed: 1, span: 32_768, start: 0, reads: 100, writes: 10 });
+    twin.touch(&client, Touch { seed: 1, span: pages, start: 0, reads: 100, writes: 10 });
     let worker = twin.worker(&client);
-    assert!(worker.stored_pages >= 32_768 && worker.fetched_pages >= 100, "{worker:?}");
+    assert!(worker.stored_pages >= pages && worker.fetched_pages >= 100, "{worker:?}");
     assert!(worker.fetched_pages * 10 < worker.stored_pages, "{worker:?}");
-    twin.check(&client, 0, 32_768);
+    twin.check(&client, 0, pages);
 }
 
 #[test]
 fn siblings_share_clean_pages_and_own_only_what_they_write() {
-    const FILLED: u64 = 8192;
+    let filled = sized(8192, 3072);
     let forkling = Forkling::for_probes("sharing");
     let client = forkling.serve(&[]);
     let mut parent = Twin::create(&client, 128 * MIB);
-    parent.fill(&client, 0, FILLED);
+    parent.fill(&client, 0, filled);
     let read_all_and_write_some = |twin: &mut Twin, client: &_| {
-        twin.check(client, 0, FILLED);
+        twin.check(client, 0, filled);
         twin.write(client, 0, 100, 7);
         let worker = twin.worker(client);
         // Beyond those 100: the probe's own state, and pages that KVM faulted in for writing to serve a read.
-        assert!((100..FILLED / 16).contains(&worker.private_pages), "{worker:?}");
+        assert!((100..filled / 16).contains(&worker.private_pages), "{worker:?}");
         worker.fetched_pages
     };
 
@@ -105,7 +107,7 @@ fn siblings_share_clean_pages_and_own_only_what_they_write() {
         .iter_mut()
         .map(|child| read_all_and_write_some(child, &client))
         .collect::<Vec<_>>();
-    assert!(fetched[0] > FILLED - 64 && fetched[1] + fetched[2] < 64, "{fetched:?}");
+    assert!(fetched[0] > filled - 64 && fetched[1] + fetched[2] < 64, "{fetched:?}");
 }
 
 #[test]
@@ -160,8 +162,9 @@ fn a_second_cold_resume_finds_its_working_set_stored_together() {
     let forkling = Forkling::for_probes("working-set");
     let client = forkling.serve(&[]);
     let mut twin = Twin::create(&client, 256 * MIB);
-    twin.fill(&client, 0, 32_768);
-    let scattered = Touch { seed: 1, span: 32_768, start: 0, reads: 500, writes: 0 };
+    let pages = sized(32_768, 6000);
+    twin.fill(&client, 0, pages);
+    let scattered = Touch { seed: 1, span: pages, start: 0, reads: 500, writes: 0 };
     let cold_resume = |twin: &mut Twin| {
         let client = forkling.restart(&[]);
         twin.touch(&client, scattered);

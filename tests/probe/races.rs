@@ -7,6 +7,7 @@ use forkling_engine::{CheckpointOptions, ErrorKind, Result};
 use forkling_guest_kernel::probe::{Probe, Touch};
 
 use crate::common::{Forkling, Random, eventually};
+use crate::inside::sized;
 use crate::twin::{MIB, Twin};
 
 #[test]
@@ -14,7 +15,8 @@ fn racing_calls_each_succeed_or_say_that_the_sandbox_was_removed() {
     let forkling = Forkling::for_probes("racing");
     let client = &forkling.serve(&[]);
     let (mut random, mut survivors) = (Random(3), 0);
-    for round in 0..40 {
+    let rounds = sized(40, 4);
+    for round in 0..rounds {
         let mut twin = Twin::create(client, 128 * MIB);
         twin.write(client, 0, 200, round);
         let (is_removed, start) = (round % 2 == 0, &Barrier::new(8));
@@ -55,32 +57,32 @@ fn racing_calls_each_succeed_or_say_that_the_sandbox_was_removed() {
         }
         assert_eq!((client.list().unwrap().len(), client.checkpoints().unwrap().len()), (0, 0));
     }
-    assert!(survivors > 40);
+    assert!(survivors > rounds);
 }
 
 /// The probe spends most of a command's time in port accesses, and one done twice or not at all garbles it.
 #[test]
 fn seals_in_the_middle_of_port_access_and_of_paging_in_disturb_nothing() {
-    const SPAN: u64 = 20_000;
+    let (span, forks) = sized((20_000, 25), (2000, 10));
     let forkling = Forkling::for_probes("mid-access");
     let client = forkling.serve(&[]);
     let mut twin = Twin::create(&client, 128 * MIB);
-    twin.fill(&client, 0, SPAN);
+    twin.fill(&client, 0, span);
     let client = forkling.restart(&[]);
     let (id, mut probe) = (twin.id.clone(), Probe::new(client.console(&twin.id).unwrap()));
-    let expected = twin.model.clone().checksum(0, SPAN);
+    let expected = twin.model.clone().checksum(0, span);
     thread::scope(|scope| {
         let forker =
-            scope.spawn(|| Vec::from_iter((0..25).map(|_| client.fork(&id, 1).unwrap().remove(0).id)));
+            scope.spawn(|| Vec::from_iter((0..forks).map(|_| client.fork(&id, 1).unwrap().remove(0).id)));
         // These only read, so every child has the same pages whenever it was forked.
         for seed in (0..).take_while(|_| !forker.is_finished()) {
-            let touch = Touch { seed, span: SPAN, start: 0, reads: 20, writes: 0 };
+            let touch = Touch { seed, span, start: 0, reads: 20, writes: 0 };
             assert_eq!(probe.touch(touch).unwrap(), twin.model.touch(touch));
         }
         for child in forker.join().unwrap().into_iter().step_by(5) {
             // It may first finish its parent's command, and answer that.
             let mut probe = Probe::new(client.console(child.as_str()).unwrap());
-            eventually("the child answered", || probe.checksum(0, SPAN).is_ok_and(|sum| sum == expected));
+            eventually("the child answered", || probe.checksum(0, span).is_ok_and(|sum| sum == expected));
         }
     });
 }

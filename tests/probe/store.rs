@@ -6,7 +6,7 @@ use forkling_guest_kernel::probe::Touch;
 use forkling_snapshot::{Disk, Image, Store};
 
 use crate::common::{Forkling, process_status};
-use crate::inside::beside_the_workers;
+use crate::inside::{beside_the_workers, sized};
 use crate::twin::{MIB, Twin};
 
 #[test]
@@ -34,7 +34,7 @@ fn df_tells_own_bytes_from_shared_and_gc_frees_what_a_removed_parent_alone_neede
 }
 
 #[test]
-fn over_a_thousand_pauses_the_store_the_memory_and_the_descriptors_stay_bounded() {
+fn over_many_pauses_the_store_the_memory_and_the_descriptors_stay_bounded() {
     const SPAN: u64 = 4096;
     beside_the_workers(|| {
         let forkling = Forkling::for_probes("thousand");
@@ -42,18 +42,19 @@ fn over_a_thousand_pauses_the_store_the_memory_and_the_descriptors_stay_bounded(
         let daemon = client.status().pid;
         let mut twin = Twin::create(&client, 128 * MIB);
         twin.write(&client, 0, SPAN, 1);
-        let mut readings = Vec::new();
-        for cycle in 1..=1000 {
-            twin.touch(&client, Touch { seed: cycle, span: SPAN, start: 0, reads: 8, writes: 64 });
+        // Either way, much more is written than may stay stored.
+        let (mut readings, (cycles, writes)) = (Vec::new(), sized((1000, 64), (32, 400)));
+        for cycle in 1..=cycles {
+            twin.touch(&client, Touch { seed: cycle, span: SPAN, start: 0, reads: 8, writes });
             client.pause(&twin.id).unwrap();
-            if cycle % 250 == 0 {
+            if cycle % (cycles / 4) == 0 {
                 // Running, it is left as it is by all but the collection that happens by itself anyway.
                 client.resume(&twin.id).unwrap();
                 client.collect().unwrap();
                 let usage = client.usage().unwrap();
                 let heap = process_status(daemon, "RssAnon").unwrap().parse::<u64>().unwrap() / 1024;
                 let descriptors = fs::read_dir(format!("/proc/{daemon}/fd")).unwrap().count();
-                // 16 MiB are live, and 250 MiB are written in all.
+                // 16 MiB are live.
                 let reading =
                     format!("cycle {cycle}: {usage:?}, {descriptors} descriptors, {heap} MiB of heap");
                 assert!(usage.stored_bytes < 44 * MIB && usage.resident_bytes < 44 * MIB, "{reading}");

@@ -8,6 +8,7 @@ use forkling_engine::{Cache, CheckpointOptions, State};
 use forkling_guest_kernel::probe::Touch;
 
 use crate::common::{Forkling, PROGRAM, eventually};
+use crate::inside::sized;
 use crate::twin::{MIB, Twin};
 
 /// Writes pages and takes a checkpoint, which the result stands for.
@@ -116,11 +117,12 @@ fn a_checkpoint_expires_across_a_restart_and_its_fork_stays() {
     fork.check(&client, 0, 50);
 }
 
-/// A trunk of 1,000, and from every tenth of its nodes a branch of 90.
+/// A trunk of 1,000, and from every tenth of its nodes a branch of 90: 10,000 in all.
 #[test]
-fn ten_thousand_checkpoints_stay_small_survive_a_restart_and_verify() {
+fn many_checkpoints_stay_small_survive_a_restart_and_verify() {
     const DIRTY: u64 = 4;
-    const SPAN: u64 = 16_384;
+    let (knots, branch, span) = sized((100, 90, 16_384), (3, 10, 1024));
+    let total = knots * (10 + branch);
     let forkling = Forkling::for_probes("ten-thousand");
     let client = forkling.serve(&[]);
     let (mut twin, mut count) = (Twin::create(&client, 128 * MIB), 0);
@@ -129,15 +131,15 @@ fn ten_thousand_checkpoints_stay_small_survive_a_restart_and_verify() {
         for _ in 0..steps {
             count += 1;
             // Scattered, and incompressible.
-            (0..DIRTY).for_each(|page| twin.write(&client, (count * DIRTY + page) * 7919 % SPAN, 1, count));
+            (0..DIRTY).for_each(|page| twin.write(&client, (count * DIRTY + page) * 7919 % span, 1, count));
             client.checkpoint(&twin.id, &CheckpointOptions::default()).unwrap();
         }
         Twin { id: client.checkpoints().unwrap().pop().unwrap().id, ..twin.clone() }
     };
     let mut samples = Vec::new();
-    for place in 0..100 {
+    for place in 0..knots {
         let knot = grow(&mut twin, 10);
-        samples.extend(Some(grow(&mut twin, 90)).filter(|_| place % 33 == 0));
+        samples.extend(Some(grow(&mut twin, branch)).filter(|_| place % 33 == 0));
         client.rollback(&twin.id, &knot.id).unwrap();
         twin.model = knot.model;
     }
@@ -148,14 +150,14 @@ fn ten_thousand_checkpoints_stay_small_survive_a_restart_and_verify() {
     for node in &nodes {
         depths.insert(&node.id, node.origin.as_ref().map_or(0, |origin| depths[origin] + 1));
     }
-    assert_eq!((nodes.len(), depths.into_values().max()), (10_001, Some(1090)));
+    assert_eq!((nodes.len() as u64, depths.into_values().max()), (total + 1, Some(knots * 10 + branch)));
     let stored = client.usage().unwrap().stored_bytes - before + catalog.metadata().unwrap().len();
-    println!("{} bytes a node", stored / 10_000);
-    assert!(stored <= 10_000 * (2 * DIRTY * 4096 + (32 << 10)), "{} bytes a node", stored / 10_000);
+    println!("{} bytes a node", stored / total);
+    assert!(stored <= total * (2 * DIRTY * 4096 + (32 << 10)), "{} bytes a node", stored / total);
     assert!(forkling.ok(&["verify"]).ends_with("all is sound"));
     assert!(forkling.ok(&["tree"]).lines().all(|line| line.len() < 120));
-    twin.touch(&client, Touch { seed: 1, span: SPAN, start: 0, reads: SPAN, writes: 0 });
-    samples.iter().for_each(|sample| sample.fork(&client, 1)[0].check(&client, 0, SPAN));
+    twin.touch(&client, Touch { seed: 1, span, start: 0, reads: span, writes: 0 });
+    samples.iter().for_each(|sample| sample.fork(&client, 1)[0].check(&client, 0, span));
 }
 
 /// It embeds the engine, so all of it runs where Linux guests can.

@@ -230,7 +230,7 @@ impl Subject for Firecracker {
             }
         }
         self.machine(&id).lock().process = Some(process);
-        Ok(Vm { id, model })
+        Ok(Vm { id, model, filled_pages: 0 })
     }
 
     fn remove(&self, vm: &Vm) -> Result<()> {
@@ -274,7 +274,7 @@ impl Subject for Firecracker {
         self.snapshot(vm, false)?;
         self.set_state(vm, "Resumed")?;
         let snapshot = phase(UNCOUNTED, || self.merge(vm))?;
-        let children: Vec<_> = (0..count).map(|_| Vm { id: self.name(), model: vm.model.clone() }).collect();
+        let children: Vec<_> = (0..count).map(|_| Vm { id: self.name(), ..vm.clone() }).collect();
         let load =
             |share: &[Vm]| share.iter().try_for_each(|child| self.load(&child.id, snapshot.clone(), true));
         thread::scope(|scope| {

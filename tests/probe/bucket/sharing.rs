@@ -10,18 +10,20 @@ use super::Machine;
 use crate::access::curl;
 use crate::common::s3::S3;
 use crate::common::{Forkling, eventually};
+use crate::inside::sized;
 use crate::twin::{MIB, Twin};
 
 #[test]
 fn a_sandbox_goes_up_in_increments_and_comes_down_on_demand_after_its_home_is_gone() {
     let s3 = S3::start();
     let first = Machine::on(&s3, "moves-a", &[]);
-    let mut twin = first.paused(16_384);
+    let pages = sized(16_384, 4096);
+    let mut twin = first.paused(pages);
     let whole = first.line.sent.load(SeqCst);
     twin.write(&first, 100, 256, 2);
     first.pause(&twin.id).unwrap();
     let step = first.line.sent.load(SeqCst) - whole;
-    assert!(whole > 64 * MIB && (MIB..2 * MIB).contains(&step), "{whole} bytes, and then {step}");
+    assert!(whole > pages * 4096 && (MIB..2 * MIB).contains(&step), "{whole} bytes, and then {step}");
     drop(first);
 
     // No daemon has run on this home, and its file names the store.
@@ -39,7 +41,7 @@ fn a_sandbox_goes_up_in_increments_and_comes_down_on_demand_after_its_home_is_go
     let client = second.client();
     twin.ping(&client);
     assert!(line.received.load(SeqCst) < whole / 10, "{:?} of {whole} bytes", line.received);
-    twin.check(&client, 0, 17_000);
+    twin.check(&client, 0, pages + 600);
     assert!(second.ok(&["verify"]).ends_with("all is sound"));
 }
 
