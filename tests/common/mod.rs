@@ -98,6 +98,18 @@ impl Forkling {
         Self::at(path)
     }
 
+    /// The same, with the default templates as `make test` booted them. Without those, it boots its own.
+    pub fn with_templates(name: &str) -> Self {
+        let (forkling, booted) =
+            (Self::new(name), Path::new(env!("CARGO_MANIFEST_DIR")).join("target/booted"));
+        if booted.exists() {
+            forkling.home.create().unwrap();
+            let files = ["catalog.sqlite", "store"].map(|file| booted.join(file));
+            Outcome::of(Command::new("cp").arg("-a").args(files).arg(forkling.home.path()), &[]).ok();
+        }
+        forkling
+    }
+
     pub fn at(home: impl AsRef<Path>) -> Self {
         Self {
             home: Home::new(home).unwrap(),

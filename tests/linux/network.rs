@@ -65,7 +65,7 @@ fn in_namespaces(test: impl FnOnce(&Path)) {
 #[test]
 fn a_guest_reaches_what_the_operator_and_its_own_rules_allow_and_nothing_else() {
     in_namespaces(|files| {
-        let forkling = Forkling::new("network");
+        let forkling = Forkling::with_templates("network");
         forkling.home.create().unwrap();
         let config =
             "\u{feff}egress = [\r\n  'files.test', '*.files.test', # ours\r\n  '10.9.0.0/16:7007',\r\n]\r\n";

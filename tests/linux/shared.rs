@@ -5,7 +5,7 @@ use std::sync::{LazyLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard
 use crate::common::{Forkling, Outcome};
 
 pub static FORKLING: LazyLock<Forkling> = LazyLock::new(|| {
-    let forkling = Forkling::new("linux");
+    let forkling = Forkling::with_templates("linux");
     forkling.serve(&[]);
     forkling
 });

@@ -16,7 +16,7 @@ const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
 /// Some tests restart the daemon or list all that it has, so they take turns.
 static FORKLING: LazyLock<Mutex<Forkling>> = LazyLock::new(|| {
-    let forkling = Forkling::new("sdk");
+    let forkling = Forkling::with_templates("sdk");
     forkling.serve(&[]);
     forkling.into()
 });
