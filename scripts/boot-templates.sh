@@ -1,14 +1,14 @@
 #!/bin/sh
-# Builds the guest kernel and the disks, and boots the default templates into target/booted, which the tests copy.
+# Builds the guest kernel and the disks, and boots the templates that the tests share, in a home that they copy.
+# The home is kept, and a template boots anew only when its kernel, disk or agent has changed.
 set -eu
 cd "$(dirname "$0")/.."
 
 unset FORKLING_KERNEL FORKLING_STORE
-export FORKLING_HOME="$PWD/target/booting"
-rm -rf "$FORKLING_HOME" target/booted
+export FORKLING_HOME="${CARGO_BUILD_BUILD_DIR:-$PWD/target}/tmp/booted"
+forkling=target/debug/forkling
+trap '$forkling stop' EXIT
 
-status=0
-target/debug/forkling setup || status=$?
-target/debug/forkling stop
-[ "$status" -eq 0 ] || exit "$status"
-mv "$FORKLING_HOME" target/booted
+$forkling setup
+$forkling run --cpus 2 --memory 5G -- true
+$forkling gc

@@ -100,8 +100,7 @@ impl Forkling {
 
     /// The same, with the default templates as `make test` booted them. Without those, it boots its own.
     pub fn with_templates(name: &str) -> Self {
-        let (forkling, booted) =
-            (Self::new(name), Path::new(env!("CARGO_MANIFEST_DIR")).join("target/booted"));
+        let (forkling, booted) = (Self::new(name), Path::new(env!("CARGO_TARGET_TMPDIR")).join("booted"));
         if booted.exists() {
             forkling.home.create().unwrap();
             let files = ["catalog.sqlite", "store"].map(|file| booted.join(file));
