@@ -102,9 +102,11 @@ fn an_owner_that_was_frozen_finds_out_before_it_serves_or_writes() {
     let acknowledged = a.paused(100);
     let mut ours = acknowledged.clone();
     ours.write(&a, 0, 200, 2);
-    signal(a.status().pid, Signal::STOP);
+    // On the emulated host, the daemon proper is inside QEMU.
+    let daemon = if a.forkling.host == "native" { a.status().pid } else { a.forkling.children()[0] };
+    signal(daemon, Signal::STOP);
     let theirs = take_over(&b, acknowledged);
-    signal(a.status().pid, Signal::CONT);
+    signal(daemon, Signal::CONT);
     check_both_states(&a, &b, theirs, ours);
 }
 
