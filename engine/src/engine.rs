@@ -197,6 +197,8 @@ impl Engine {
             // On Linux this is the thread's priority alone. Failing to lower it only costs latency.
             let _ = rustix::process::setpriority_process(None, 19);
             core.store.compress().unwrap_or_else(|error| tracing::warn!("cannot compress a layer: {error}"));
+            // A collection meanwhile has spared the layers that this held.
+            core.collect.request();
         })?;
         [&engine.0.refill, &engine.0.collect, &engine.0.compress].into_iter().for_each(Chore::request);
         engine.0.start_sharing()?;

@@ -8,7 +8,7 @@ use forkling_server::Client;
 use rustix::mount::MountFlags;
 
 use crate::common::{Forkling, eventually};
-use crate::inside::{in_emulated_host, mount};
+use crate::inside::{in_emulated_host, mount, sized};
 use crate::twin::{MIB, Twin};
 
 fn stats(client: &Client, twin: &Twin) -> Stats {
@@ -70,28 +70,29 @@ fn a_budget_pauses_a_whole_family_with_its_state_until_it_is_raised() {
     let forkling = Forkling::for_probes("budget");
     let client = forkling.serve(&[]);
     let [mut parent, mut bystander] = [(); 2].map(|()| Twin::create(&client, 128 * MIB));
-    parent.write(&client, 0, 8192, 1);
+    let (pages, seconds) = sized((8192, 1.0), (512, 8.0));
+    parent.write(&client, 0, pages, 1);
     let before = stats(&client, &parent);
-    assert!(before.cpu_seconds > 0.0 && before.private_bytes >= 32 * MIB, "{before:?}");
+    assert!(before.cpu_seconds > 0.0 && before.private_bytes >= pages * 4096, "{before:?}");
     assert!(before.resident_bytes >= before.private_bytes && before.cpu_budget.is_none(), "{before:?}");
     let checkpoint = Twin { id: forkling.ok(&["checkpoint", &parent.id]), ..parent.clone() };
-    forkling.ok(&["set", &parent.id, "--cpu-budget", "1s"]);
+    forkling.ok(&["set", &parent.id, "--cpu-budget", &format!("{seconds}s")]);
 
     // Forks that are removed again cannot take their time with them.
     let spent = || stats(&client, &parent).cpu_budget.unwrap().spent_seconds;
     let sibling = checkpoint.fork(&client, 1).remove(0);
-    sibling.probe(&client).checksum(0, 8192).unwrap();
+    sibling.probe(&client).checksum(0, pages).unwrap();
     let used = stats(&client, &sibling).cpu_seconds;
     client.remove(&sibling.id).unwrap();
     assert!(0.0 < used && used <= spent());
 
     let child = parent.fork(&client, 1).remove(0);
-    let (mut probe, sum) = (child.probe(&client), child.model.clone().checksum(0, 8192));
-    while let Ok(found) = probe.checksum(0, 8192) {
+    let (mut probe, sum) = (child.probe(&client), child.model.clone().checksum(0, pages));
+    while let Ok(found) = probe.checksum(0, pages) {
         assert_eq!(found, sum);
     }
     eventually("all paused", || [&parent, &child].iter().all(|twin| state(&client, twin).0 == State::Paused));
-    assert!(spent() >= 1.0 && state(&client, &parent).1.contains("CPU budget of 1s"));
+    assert!(spent() >= seconds && state(&client, &parent).1.contains(&format!("CPU budget of {seconds}s")));
     bystander.ping(&client);
 
     let client = forkling.restart(&[]);
@@ -103,9 +104,9 @@ fn a_budget_pauses_a_whole_family_with_its_state_until_it_is_raised() {
     ] {
         forkling.run(command).refused("is spent");
     }
-    assert!(stats(&client, &parent).stored_bytes >= 32 * MIB && stats(&client, &child).cpu_seconds > 0.0);
+    assert!(stats(&client, &parent).stored_bytes >= pages * 4096 && stats(&client, &child).cpu_seconds > 0.0);
     forkling.ok(&["set", &child.id, "--cpu-budget", "1h"]);
-    parent.check(&client, 0, 8192);
+    parent.check(&client, 0, pages);
     assert!(forkling.ok(&["stats"]).contains(" of 3600 s"));
     forkling.ok(&["set", &parent.id, "--cpu-budget", "off"]);
     assert!(stats(&client, &child).cpu_budget.is_none());

@@ -162,9 +162,8 @@ fn a_second_cold_resume_finds_its_working_set_stored_together() {
     let forkling = Forkling::for_probes("working-set");
     let client = forkling.serve(&[]);
     let mut twin = Twin::create(&client, 256 * MIB);
-    let pages = sized(32_768, 6000);
-    twin.fill(&client, 0, pages);
-    let scattered = Touch { seed: 1, span: pages, start: 0, reads: 500, writes: 0 };
+    twin.fill(&client, 0, 32_768);
+    let scattered = Touch { seed: 1, span: 32_768, start: 0, reads: 500, writes: 0 };
     let cold_resume = |twin: &mut Twin| {
         let client = forkling.restart(&[]);
         twin.touch(&client, scattered);
