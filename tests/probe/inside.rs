@@ -7,6 +7,7 @@ use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::LazyLock;
 
 use forkling_emulator::{Access, EmulatedHost, Job, Share};
 use forkling_engine::{Cache, KvmAbility, try_kvm};
@@ -80,8 +81,9 @@ pub fn beside_the_workers(test: impl FnOnce()) {
 
 /// The size of a long test. Without any KVM, probe guests are emulated too, and the full sizes would take hours.
 pub fn sized<T>(full: T, without_kvm: T) -> T {
-    let is_emulated = std::env::var_os(INSIDE).is_some() || matches!(try_kvm(), KvmAbility::Unusable(_));
-    if is_emulated { without_kvm } else { full }
+    static IS_EMULATED: LazyLock<bool> =
+        LazyLock::new(|| std::env::var_os(INSIDE).is_some() || matches!(try_kvm(), KvmAbility::Unusable(_)));
+    if *IS_EMULATED { without_kvm } else { full }
 }
 
 pub fn mount(source: &str, target: &str, kind: &str, flags: MountFlags, options: &str) {
