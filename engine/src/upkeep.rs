@@ -167,7 +167,9 @@ impl Core {
         // One sandbox that is damaged must not keep the others from being seen to.
         let merges: Vec<_> = sandboxes.iter().map(|sandbox| self.merge_if_paused(sandbox)).collect();
         self.collect_now()?;
+        // This also waits for a compression that was under way, and so kept its layer from being collected.
         self.store.compress()?;
+        self.collect_now()?;
         merges.into_iter().collect::<Result<()>>()?;
         let (freed_in_bucket_bytes, stored_bytes) = (self.collect_in_bucket()?, self.store.sizes()?.total);
         Ok(Collection {

@@ -173,7 +173,10 @@ fn a_second_cold_resume_finds_its_working_set_stored_together() {
     };
     assert!(cold_resume(&mut twin).faults >= 450);
     let working_set = || forkling.stored().into_iter().find(|file| file.ends_with(".hot"));
-    eventually("the working set was stored", || working_set().is_some());
+    // A first part of it may have been stored while the guest was still reading.
+    let is_whole =
+        |file: String| forkling.home.store().join(file).metadata().is_ok_and(|file| file.len() > 500 * 4096);
+    eventually("the working set was stored", || working_set().is_some_and(is_whole));
     let second = cold_resume(&mut twin);
     assert!(second.faults < 100 && second.fetched_pages < 1000, "one fault for each window: {second:?}");
 
