@@ -14,7 +14,7 @@ names = {target["name"] for target in targets if target["kind"] == ["test"]} - {
 print(*(f"--test={name}" for name in names))')
 
 log=target/linux-tests.log
-run --test linux >"$log" 2>&1 &
+cargo test --workspace --locked --test linux >"$log" 2>&1 &
 linux=$!
 trap 'kill "$linux" 2>/dev/null' INT TERM
 
