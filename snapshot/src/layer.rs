@@ -233,6 +233,16 @@ impl Layer {
         if !LayerFile::awaits_compression(&self.0.store.layer_path(self.id())) {
             return Ok(());
         }
+        self.replace_file(go_on)
+    }
+
+    /// Writes the layer's file anew, from RAM as far as that has its pages.
+    pub(crate) fn rewrite(&self) -> Result<()> {
+        let _compressing = self.0.compressing.lock();
+        self.replace_file(|| Ok(()))
+    }
+
+    fn replace_file(&self, go_on: impl Fn() -> Result<()> + Sync) -> Result<()> {
         let old = self.file()?;
         self.write(true, go_on)?;
         // Without a journal, the old file could be freed on disk before the folder names the new one.

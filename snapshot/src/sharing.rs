@@ -40,7 +40,15 @@ impl Layer {
     pub fn for_upload(&self) -> Result<(File, u64, u64)> {
         self.compress(|| Ok(()))?;
         let path = self.0.store.layer_path(self.id());
-        let head = LayerFile::open(&path, self.id())?.head_len();
+        // The upload may become the only copy, so it is checked, and mended if RAM still has the pages.
+        let check = || {
+            let file = LayerFile::open(&path, self.id())?;
+            file.read_ahead()?;
+            (0..file.frame_count())
+                .try_for_each(|frame| file.read_frame(frame, |_| ()))
+                .map(|()| file.head_len())
+        };
+        let head = check().or_else(|_| self.rewrite().and_then(|()| check()))?;
         let file = File::open(&path).on_file("open", &path)?;
         let len = file.metadata().on_file("read", &path)?.len();
         Ok((file, len, head))

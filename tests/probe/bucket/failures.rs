@@ -10,7 +10,7 @@ use super::Machine;
 use crate::access::status_without_key;
 use crate::common::s3::{S3, listen};
 use crate::common::{Forkling, eventually};
-use crate::twin::MIB;
+use crate::twin::{MIB, Twin};
 
 #[test]
 fn a_store_that_cannot_serve_is_refused_at_the_start() {
@@ -110,6 +110,27 @@ fn a_damaged_or_missing_object_is_named_and_never_reaches_a_guest() {
     s3.bucket.put(&key, sound).unwrap();
     b.resume(&twin.id).unwrap();
     twin.check(&b, 0, 5100);
+}
+
+#[test]
+fn a_layer_that_is_damaged_here_is_never_acknowledged_as_in_the_bucket() {
+    let (s3, mut forkling) = (S3::start(), Forkling::for_probes("damaged-upload"));
+    let client = forkling.serve(&[]);
+    let mut twin = Twin::create(&client, 128 * MIB);
+    twin.write(&client, 0, 500, 1);
+    client.pause(&twin.id).unwrap();
+    client.collect().unwrap();
+    forkling.ok(&["stop"]);
+    let files = forkling.stored().into_iter().map(|file| forkling.home.store().join(file));
+    let layer = files.max_by_key(|path| path.metadata().unwrap().len()).unwrap();
+    let mut damaged = std::fs::read(&layer).unwrap();
+    damaged[1 << 20] ^= 1;
+    std::fs::write(&layer, damaged).unwrap();
+
+    s3.connect(&mut forkling);
+    let client = forkling.serve(&[]);
+    forkling.run(&["drain"]).refused("does not match its checksum");
+    assert!(!client.inspect(&twin.id).unwrap().in_bucket);
 }
 
 #[test]
