@@ -82,10 +82,8 @@ impl Store {
     pub fn open(folder: &Path, scratch: &Path) -> Result<Self> {
         for folder in [folder, scratch] {
             fs::DirBuilder::new().recursive(true).mode(0o700).create(folder).on_file("create", folder)?;
-            for path in files_in(folder)? {
-                if path.extension().is_some_and(|extension| extension == durable::UNFINISHED) {
-                    fs::remove_file(&path).on_file("remove", &path)?;
-                }
+            for path in list(folder)?.into_iter().filter(|path| is_unfinished(path)) {
+                fs::remove_file(&path).on_file("remove", &path)?;
             }
         }
         durable::sync_folder(folder.parent().unwrap_or(folder))?;
@@ -339,7 +337,17 @@ impl Store {
     }
 }
 
+/// Leaves out those being written, which nothing else may even look up: on the emulated host's cached 9p share
+/// that resets a file's size to what has been written back, and the kernel then drops pages beyond it.
 pub(crate) fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
+    Ok(list(folder)?.into_iter().filter(|path| !is_unfinished(path)).collect())
+}
+
+fn is_unfinished(path: &Path) -> bool {
+    path.extension() == Some(durable::UNFINISHED.as_ref())
+}
+
+fn list(folder: &Path) -> Result<Vec<PathBuf>> {
     fs::read_dir(folder)
         .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>())
         .on_file("list", folder)

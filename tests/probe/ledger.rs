@@ -191,7 +191,9 @@ impl Ledger {
         crate::common::eventually("nothing was left over", || {
             client.collect().unwrap();
             let usage = client.usage().unwrap();
-            usage.holders.len() == 1 && usage.holders[0].total_bytes == usage.stored_bytes
+            usage.holders.len() == 1
+                && !forkling.stored().iter().any(|file| file.ends_with(".tmp"))
+                && usage.holders[0].total_bytes == usage.stored_bytes
         });
         assert_eq!(std::fs::read_dir(forkling.home.path().join("scratch")).unwrap().count(), 0);
     }

@@ -34,6 +34,24 @@ fn df_tells_own_bytes_from_shared_and_gc_frees_what_a_removed_parent_alone_neede
 }
 
 #[test]
+fn on_the_emulated_host_measuring_the_store_damages_no_layer_that_is_being_written() {
+    let mut forkling = Forkling::new("measured");
+    forkling.host = "emulated";
+    let client = forkling.serve(&[]);
+    let mut twin = Twin::create(&client, 128 * MIB);
+    for seed in 1..=4 {
+        twin.write(&client, 0, 2048, seed);
+        std::thread::scope(|scope| {
+            let writer = scope.spawn(|| client.pause(&twin.id).and_then(|_| client.collect()).unwrap());
+            while !writer.is_finished() {
+                client.usage().unwrap();
+            }
+        });
+        assert_eq!(format!("{:?}", client.verify().unwrap().damaged), "[]");
+    }
+}
+
+#[test]
 fn over_many_pauses_the_store_the_memory_and_the_descriptors_stay_bounded() {
     const SPAN: u64 = 4096;
     beside_the_workers(|| {
