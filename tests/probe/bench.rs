@@ -32,10 +32,7 @@ fn the_benchmark_prints_rows_and_draws_them() {
     );
     for row in &rows {
         let number = |name: &str| row[name].as_f64().unwrap();
-        assert!(
-            row["host"].is_string() && row["guest"].as_str().unwrap().ends_with("with 2 MiB filled"),
-            "{row}"
-        );
+        assert!(row["host"].is_string() && row["guest"] == "probe, 512 MiB with 2 MiB filled", "{row}");
         assert_eq!((row["unit"].as_str(), number("samples")), (Some("ms"), 2.0));
         assert!(0.0 < number("p50") && number("p50") <= number("p99"), "{row}");
         assert!((number("ratio") - number("peer_p50") / number("p50")).abs() < 1e-6, "{row}");

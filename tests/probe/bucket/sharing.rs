@@ -41,7 +41,7 @@ fn a_sandbox_goes_up_in_increments_and_comes_down_on_demand_after_its_home_is_go
     let client = second.client();
     twin.ping(&client);
     assert!(line.received.load(SeqCst) < whole / 10, "{:?} of {whole} bytes", line.received);
-    twin.check(&client, 0, pages + 600);
+    twin.check(&client, 0, pages + 616);
     assert!(second.ok(&["verify"]).ends_with("all is sound"));
 }
 
