@@ -401,7 +401,7 @@ impl Engine {
     /// What a store does not take now is uploaded when the home is next opened.
     pub fn shut_down(&self) -> Result<()> {
         self.close()?;
-        if self.0.shared.as_ref().is_some_and(|shared| shared.is_in_touch()) {
+        if self.0.shared.as_ref().is_none_or(|shared| shared.is_in_touch()) {
             self.0.leave().unwrap_or_else(|error| tracing::warn!("not all is in the bucket: {error}"));
         }
         Ok(())

@@ -208,7 +208,7 @@ impl Store {
         let go_on =
             || if closing() { Err(io::ErrorKind::Interrupted).doing("compress a layer") } else { Ok(()) };
         let work = || {
-            self.store_new_working_sets(go_on)?;
+            self.store_working_sets_if(Layer::working_set_has_grown, go_on)?;
             while let Some(id) = { self.0.uncompressed.lock().pop() } {
                 go_on()?;
                 let layer = (self.not_collecting(), Layer::stored(self, id)).1;
@@ -219,19 +219,20 @@ impl Store {
         work().or_else(|error| if closing() { Ok(()) } else { Err(error) })
     }
 
-    fn store_new_working_sets(&self, go_on: impl Fn() -> Result<()> + Sync + Copy) -> Result<()> {
+    fn store_working_sets_if(
+        &self,
+        is_due: fn(&Layer) -> bool,
+        go_on: impl Fn() -> Result<()> + Sync + Copy,
+    ) -> Result<()> {
         let live = self.0.layers.lock().values();
-        live.into_iter()
-            .map(Layer)
-            .filter(Layer::has_new_working_set)
-            .try_for_each(|layer| layer.store_working_set(go_on))
+        live.into_iter().map(Layer).filter(is_due).try_for_each(|layer| layer.store_working_set(go_on))
     }
 
     /// For the end of a process. It stops compression.
     pub fn store_working_sets(&self) -> Result<()> {
         self.stop_compressing();
         let _compressing = self.0.compressing.lock();
-        self.store_new_working_sets(|| Ok(()))
+        self.store_working_sets_if(Layer::working_set_is_unsaved, || Ok(()))
     }
 
     /// Makes [`Self::compress`] return soon, now and from now on. The next process takes up what is left.

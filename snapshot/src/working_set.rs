@@ -17,6 +17,8 @@ use crate::{Layer, durable};
 const SHARE: usize = 12;
 const LEAST: usize = 1024;
 const MOST: usize = 16_384;
+/// So few new pages are never worth a file.
+const FEW: usize = 16;
 
 #[derive(Default)]
 pub(crate) struct WorkingSet {
@@ -84,10 +86,15 @@ impl Layer {
         file.read_frame(frame, |contents| ram.fill(&held[taken.clone()], &contents[bytes_of(&taken)]))
     }
 
-    /// Whether enough new pages have been waited for to rewrite the working set's file.
-    pub(crate) fn has_new_working_set(&self) -> bool {
+    /// Whether enough new pages have been waited for to rewrite the working set's file now, with more to come.
+    pub(crate) fn working_set_has_grown(&self) -> bool {
         let record = self.0.working_set.pages.lock();
-        record.faulted_count > 16.max(record.stored.count() / 16)
+        record.faulted_count > FEW.max(record.stored.count() / 16)
+    }
+
+    /// The same at the end of a process, which takes with it what is not stored.
+    pub(crate) fn working_set_is_unsaved(&self) -> bool {
+        self.0.working_set.pages.lock().faulted_count > FEW
     }
 
     pub(crate) fn store_working_set(&self, go_on: impl Fn() -> Result<()> + Sync) -> Result<()> {
@@ -96,14 +103,18 @@ impl Layer {
         let (faulted, stored) = (std::mem::take(&mut record.faulted), std::mem::take(&mut record.stored));
         // When they do not all fit, the pages waited for most recently come first.
         faulted.pages().chain(stored.pages()).take(limit).for_each(|page| record.stored.add_run(page, 1));
-        record.faulted_count = 0;
+        let new = std::mem::take(&mut record.faulted_count);
         let pages = record.stored.clone();
         drop(record);
         let read = |first, bytes: &mut [u8]| go_on().and_then(|()| self.read(first, bytes));
         // Decompressing it takes twice as long as all else that a cold start does with it, but less than a download.
         let compress = self.0.store.remote().is_some();
-        LayerFile::write(&self.0.store.working_set_path(self.id()), self.id(), &pages, compress, read)?;
-        self.offer_working_set();
-        Ok(())
+        let written =
+            LayerFile::write(&self.0.store.working_set_path(self.id()), self.id(), &pages, compress, read);
+        // Only what was cut short is tried again: a lasting failure would hold up all compression.
+        if written.is_err() && go_on().is_err() {
+            self.0.working_set.pages.lock().faulted_count += new;
+        }
+        written.map(|()| self.offer_working_set())
     }
 }

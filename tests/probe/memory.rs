@@ -172,17 +172,15 @@ fn a_second_cold_resume_finds_its_working_set_stored_together() {
         worker
     };
     assert!(cold_resume(&mut twin).faults >= 450);
-    let working_set = || forkling.stored().into_iter().find(|file| file.ends_with(".hot"));
-    // A first part of it may have been stored while the guest was still reading.
-    let is_whole =
-        |file: String| forkling.home.store().join(file).metadata().is_ok_and(|file| file.len() > 500 * 4096);
-    eventually("the working set was stored", || working_set().is_some_and(is_whole));
+    // However much of it had been stored in the background, the daemon stores the rest as it stops.
     let second = cold_resume(&mut twin);
     assert!(second.faults < 100 && second.fetched_pages < 1000, "one fault for each window: {second:?}");
 
     // It is only a copy, so damage to it costs time and nothing else.
     forkling.ok(&["stop"]);
-    let path = forkling.home.store().join(working_set().unwrap());
+    let working_sets = forkling.stored().into_iter().filter(|file| file.ends_with(".hot"));
+    let paths = working_sets.map(|file| forkling.home.store().join(file));
+    let path = paths.max_by_key(|path| path.metadata().unwrap().len()).unwrap();
     let mut bytes = std::fs::read(&path).unwrap();
     let middle = bytes.len() / 2;
     bytes[middle] ^= 1;

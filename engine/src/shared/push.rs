@@ -246,13 +246,14 @@ impl Core {
         )
     }
 
-    /// With every sandbox paused: uploads what is left, and lets go of the lease and of all that is held.
+    /// With every sandbox paused: stores working sets, uploads what is left, and lets go of the lease and of
+    /// all that is held.
     pub(crate) fn leave(&self) -> Result<()> {
-        let Some(shared) = &self.shared else { return Ok(()) };
         self.publish(|_| true)?;
         self.store
             .store_working_sets()
             .unwrap_or_else(|error| tracing::warn!("cannot store a working set: {error}"));
+        let Some(shared) = &self.shared else { return Ok(()) };
         shared.stop_chores();
         // Both run out by themselves too.
         let _ = self.drop_holds(shared).and_then(|()| shared.lease.give_up());

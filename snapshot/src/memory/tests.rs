@@ -194,3 +194,22 @@ fn both_ways_of_reading_the_pagemap_find_the_written_pages() {
     assert_eq!(Vec::from_iter(guest.memory.private().unwrap().data.pages()), expected);
     assert_eq!(Vec::from_iter(guest.memory.pagemap.read(0..4).unwrap().data.pages()), expected);
 }
+
+#[test]
+fn a_working_set_whose_storing_was_cut_short_is_stored_at_the_end() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::open(folder.path(), folder.path()).unwrap();
+    let mut parent = Guest::start(&store, &Image::zeros(SIZE), vec![0; PAGES], true);
+    parent.write(0..PAGES, 1);
+    let (cold, image) = reload(&store, folder.path(), &parent.seal().image);
+    let layer = cold.checkpoint(image, Image::zeros(0), Vec::new()).layers()[0].clone();
+    let waited_for = Vec::from_iter(layer.pages().unwrap().pages().step_by(50));
+    waited_for.iter().for_each(|page| _ = layer.fetch_faulted(*page).unwrap());
+
+    cold.stop_compressing();
+    cold.compress().unwrap();
+    assert!(!cold.working_set_path(layer.id()).exists());
+    cold.store_working_sets().unwrap();
+    let next = Store::open(folder.path(), folder.path()).unwrap();
+    assert_eq!(crate::Layer::stored(&next, layer.id()).fetch_working_set(), waited_for.len());
+}
