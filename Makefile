@@ -6,7 +6,7 @@ sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard -
 PYTHON_SOURCES = $(call sources,'*.py' ':!:tests/*' ':!:*/tests/*')
 SHELL_SOURCES = $(call sources,'*.sh' .ci/run packaging/postinst packaging/prerm)
 
-.PHONY: help bench deb demo setup test test-templates lint format deps lint-deps
+.PHONY: help bench deb demo setup test test-lint test-templates lint format deps lint-deps
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-8s %s\n", $$1, $$2 }' Makefile
@@ -29,12 +29,15 @@ deb: deps ## Build a Debian package in target/
 
 test: lint-deps ## Run the linters and every test, Linux guests included
 	cargo test --workspace --locked --no-run
-	$(MAKE) --no-print-directory --jobs=2 lint test-templates
+	$(MAKE) --no-print-directory --jobs=2 test-lint test-templates
 	scripts/test.sh
 
-# Much of this uses one processor, so it runs beside the linters.
+# The disks and the boots use one processor, and the linters take what is left.
 test-templates:
 	MAKEFLAGS= scripts/boot-templates.sh
+
+test-lint:
+	MAKEFLAGS= nice -n 19 $(MAKE) --no-print-directory lint
 
 lint: lint-deps ## Check formatting, and run clippy, ruff, mypy and shellcheck
 	cargo fmt --all --check
