@@ -6,7 +6,7 @@ use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
 use crate::cache::{self, Job, Shelf, Step};
-use crate::{Error, MissingTool, Progress, source};
+use crate::{Error, MissingTool, Progress, source, svm_fix};
 
 const CONFIG: &str = include_str!("../kernel.config");
 
@@ -54,7 +54,10 @@ pub fn build(cache: &Path, source: Option<&Path>, progress: &dyn Fn(Progress)) -
         Some(path) => std::path::absolute(path).map_err(Error::io("find", path))?,
         None => distribution_tarball().ok_or(Error::NoKernelSource)?,
     };
-    let name = format!("vmlinux-{}", cache::key(&[&cache::file_key(&tarball)?, CONFIG, CONFIGURE]));
+    let name = format!(
+        "vmlinux-{}",
+        cache::key(&[&cache::file_key(&tarball)?, CONFIG, CONFIGURE, svm_fix::ADDITION])
+    );
     let shelf = shelf(cache);
     if shelf.get(&name).is_none() {
         cache::require(missing_for(Some(&tarball)))?;
@@ -75,6 +78,12 @@ pub fn build(cache: &Path, source: Option<&Path>, progress: &dyn Fn(Progress)) -
         None => return Err(unsuitable("it holds no Linux source tree".to_owned())),
     }
 
+    let svm = job.scratch().join(svm_fix::FILE);
+    let fixed = svm_fix::apply(&fs::read_to_string(&svm).map_err(Error::io("read", &svm))?);
+    let fixed =
+        fixed.ok_or_else(|| unsuitable(format!("its {} enters guests in an unknown way", svm_fix::FILE)))?;
+    job.write(svm_fix::FILE, &fixed)?;
+
     job.write("forkling.config", CONFIG)?;
     job.run(Step { name: "configuring the kernel", span: 0.05..0.07, lines: 350 }, &["sh", "-c", CONFIGURE])?;
     let config = job.scratch().join(".config");
@@ -91,7 +100,7 @@ pub fn build(cache: &Path, source: Option<&Path>, progress: &dyn Fn(Progress)) -
 }
 
 fn shelf(cache: &Path) -> Shelf {
-    Shelf::new(cache, "kernel", &[CONFIG, CONFIGURE])
+    Shelf::new(cache, "kernel", &[CONFIG, CONFIGURE, svm_fix::ADDITION])
 }
 
 fn distribution_tarball() -> Option<PathBuf> {

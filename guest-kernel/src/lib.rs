@@ -4,6 +4,7 @@ pub mod cache;
 mod kernel;
 pub mod probe;
 mod source;
+mod svm_fix;
 
 pub use cache::{Error, MissingTool, Progress};
 pub use kernel::{build, cached, missing_tools};
