@@ -4,6 +4,7 @@
 //! the current image says. [`layout`] sets up mappings that keep the rule, [`pager`] answers the faults
 //! that those mappings leave open, and [`seal`] turns private pages into the next image.
 
+mod fetch;
 mod guest_ram;
 mod layout;
 mod pagemap;

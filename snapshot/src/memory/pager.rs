@@ -11,19 +11,12 @@ use rustix::io::retry_on_intr;
 
 use super::layout::pages_of;
 use super::{Memory, Userfaultfd};
-use crate::checkpoint::distinct;
 use crate::error::{Doing, Result};
-use crate::page::{Mask, PAGE_SIZE, Page, WINDOW_PAGES, WINDOW_SIZE, Window};
-use crate::{Image, Layer, parallel};
+use crate::page::{Mask, PAGE_SIZE, Page, WINDOW_SIZE};
 
 /// Other layers' pages are copied in aligned groups of this many, along with what the last seal wrote to
 /// the window. More would save faults and cost memory.
 const COPY_AROUND: usize = 16;
-/// A fault right behind this many filled pages is taken for a sequential read.
-const SEQUENTIAL: usize = 24;
-const READ_AHEAD: usize = 128;
-/// The newest layer is fetched whole if it is no larger than this.
-const RECENT_WRITES: usize = 3072;
 
 impl Memory {
     /// Serves faults until `worker`, a pidfd, reports its exit. On an error the faulting thread is left
@@ -103,36 +96,5 @@ impl Memory {
             }
         }
         uffd.wake(start, WINDOW_SIZE as u64)
-    }
-
-    /// Brings in what a cold start is likely to need first, in large reads rather than fault by fault.
-    pub(super) fn prefetch(&self, image: &Image) -> Result<()> {
-        let _phase = tracing::debug_span!("prefetch");
-        let layers = distinct(image.owners().filter(|(layer, _)| !layer.is_complete()));
-        let fetch = |layer: &&Layer| {
-            let is_recent = image.newest == Some(layer.id()) && layer.pages()?.count() <= RECENT_WRITES;
-            self.count_fetched(if is_recent { layer.fetch_all()? } else { layer.fetch_working_set() });
-            Ok(())
-        };
-        if self.store.remote().is_none() {
-            return layers.iter().try_for_each(fetch);
-        }
-        parallel::requests(&layers, |layer| layer.pages().and_then(|_| fetch(layer))).map(drop)
-    }
-
-    /// Brings `page` into RAM, and more of `owned` behind it if the guest seems to be reading along.
-    fn fetch_for(&self, layer: &Layer, page: Page, owned: Mask) -> Result<()> {
-        let (window, slot): (Window, usize) = (page.window(), page.slot());
-        let filled = layer.filled(window);
-        if filled.has(slot) {
-            return Ok(());
-        }
-        let behind = slot.checked_sub(SEQUENTIAL).map(|start| Mask::of(start..slot));
-        self.count_fetched(if behind.is_some_and(|behind| behind & filled == behind) {
-            layer.fetch(window, owned & Mask::of(slot..(slot + READ_AHEAD).min(WINDOW_PAGES)))?
-        } else {
-            layer.fetch_faulted(page)?
-        });
-        Ok(())
     }
 }
