@@ -10,8 +10,8 @@ use std::time::Duration;
 use forkling_protocol::frame::{self, Frame};
 use forkling_protocol::stream::{read_frame, write_message};
 use forkling_protocol::{Call, Error, Failure, FailureKind, Reply, Request, Started, SurveyRequest, VERSION};
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::Errno;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{RecvFlags, SocketFlags, accept_with, recv};
 
 use crate::failure::{Context, Result, failure};
@@ -126,6 +126,12 @@ fn conclude(connection: &File, outcome: Result<()>) {
         report(connection, error);
         let _ = io::copy(&mut &*connection, &mut io::sink());
     }
+}
+
+/// Whether the host has closed its side of the connection, or a restore has reset it.
+pub fn has_hung_up(connection: &File) -> bool {
+    let mut socket = [PollFd::new(connection, PollFlags::RDHUP)];
+    retry_on_intr(|| poll(&mut socket, Some(&Timespec::default()))) == Ok(1)
 }
 
 /// Tells the host, if it is still there.

@@ -112,7 +112,7 @@ async def test_output_streams_and_leaving_interrupts_or_withdraws_the_code(inter
         assert abs(output.timestamp / 1e9 - time.time()) < 60
         with pytest.raises(TimeoutException):
             await sandbox.run_code(queued, language=language, timeout=1)
-        # The withdrawal has no answer to wait for, but this request to the agent follows it.
+        # Hanging up has no answer to wait for, but this request to the agent follows it.
         await sandbox.list_code_contexts()
         call.cancel()
         assert (await sandbox.run_code(check, language=language, timeout=60)).logs.stdout == ["1\n"]

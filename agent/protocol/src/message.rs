@@ -35,7 +35,7 @@ pub enum Request {
     Job(JobRequest),
     /// Answered by one `Process` for each, then `Done`.
     Processes,
-    /// Answered by output, then `Evaluated`.
+    /// Answered by output, then `Evaluated`. It does not start once the host has closed its side.
     Eval(Eval),
     /// Interrupts the evaluation with this id, or without one whichever runs. Answered by `Done`.
     Interrupt { context: Option<String>, id: Option<u64> },
@@ -232,6 +232,7 @@ pub struct Eval {
     /// Each context is an interpreter of its own; by default the one named `default`.
     pub context: Option<String>,
     /// Chosen by the caller, to aim an `Interrupt` at this evaluation even while it waits its turn.
+    /// It must be new each time, since an `Interrupt` also holds for an evaluation that has yet to arrive.
     pub id: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub notebook: Option<Notebook>,

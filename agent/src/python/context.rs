@@ -14,7 +14,7 @@ use super::interpreter::Interpreter;
 use super::{Env, runner};
 use crate::child::Child;
 use crate::failure::{Context as _, Result, failure};
-use crate::server::{Agent, Connection, reply, report};
+use crate::server::{Agent, Connection, has_hung_up, reply, report};
 
 /// Asks Python for a reseed. Unless handled it is ignored, so it cannot kill. `generators.py` agrees.
 const RESEED_SIGNAL: i32 = libc::SIGURG;
@@ -100,19 +100,21 @@ impl Context {
         }
     }
 
-    pub fn interrupt(&self, id: Option<u64>) {
+    /// Interrupts or withdraws a cell, and returns whether there was one.
+    pub fn interrupt(&self, id: Option<u64>) -> bool {
         let is_meant = |other| id.is_none() || id == other;
         let mut state = self.state.lock();
         if let Some(running) = state.running.as_mut().filter(|running| is_meant(running.id)) {
             running.interrupted = true;
             state.deliver_interrupt();
-        } else if let Some(place) =
-            state.queue.iter().position(|(_, job)| matches!(job, Job::Cell(eval) if is_meant(eval.id)))
-            && let Some((connection, _)) = state.queue.remove(place)
-        {
-            drop(state);
-            let _ = reply(&connection, &raised("KeyboardInterrupt", "the code had not started"));
+            return true;
         }
+        let place =
+            state.queue.iter().position(|(_, job)| matches!(job, Job::Cell(eval) if is_meant(eval.id)));
+        let Some((connection, _)) = place.and_then(|place| state.queue.remove(place)) else { return false };
+        drop(state);
+        let _ = reply(&connection, &withdrawn());
+        true
     }
 
     /// One that is still starting is left to do so, as it holds nothing yet.
@@ -196,6 +198,9 @@ impl Context {
                 return unreported.or_else(|| Some(interpreter.end()));
             }
             match state.queue.pop_front() {
+                // An `Interrupt` has a connection of its own and may come late, or after a pause never.
+                // Checking under the lock means that one sent after the hang-up cannot miss the cell.
+                Some((connection, Job::Cell(_))) if has_hung_up(&connection) => {}
                 Some((connection, Job::Cell(eval))) => {
                     let reseed = std::mem::take(&mut state.stale);
                     let interruptible = eval.notebook.is_none();
@@ -265,6 +270,11 @@ impl Context {
 
 pub fn missing(id: &str) -> Error {
     failure(FailureKind::NotFound, format!("the sandbox has no context {id:?}"))
+}
+
+/// The answer to a cell that was interrupted before its turn.
+pub fn withdrawn() -> Reply {
+    raised("KeyboardInterrupt", "the code had not started")
 }
 
 fn raised(name: &str, value: &str) -> Reply {

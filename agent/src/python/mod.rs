@@ -4,7 +4,7 @@ mod context;
 mod interpreter;
 mod runner;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -21,11 +21,17 @@ type Env = BTreeMap<String, String>;
 /// Where contexts work unless told otherwise: the first of these that the guest has.
 const FOLDERS: [&str; 2] = ["/home/user", "/root"];
 
+/// How many interrupts that found no cell are remembered.
+const MAX_UNMATCHED: usize = 256;
+
 #[derive(Default)]
 pub struct Contexts {
     /// The oldest first.
     all: Mutex<Vec<Arc<Context>>>,
     created: AtomicU64,
+    /// The ids of interrupts that found no cell, oldest first. An interrupt can overtake its cell, which
+    /// comes on another connection. Held while a cell is queued or looked for, so that one finds the other.
+    unmatched: Mutex<VecDeque<u64>>,
 }
 
 impl Contexts {
@@ -35,9 +41,14 @@ impl Contexts {
 
     pub fn interrupt(&self, context: Option<&str>, id: Option<u64>) {
         let name = context.unwrap_or(Language::Python.default_context());
+        let mut unmatched = self.unmatched.lock();
         let context = self.all.lock().iter().find(|context| context.info.id == name).cloned();
-        if let Some(context) = context {
-            context.interrupt(id);
+        if context.is_some_and(|context| context.interrupt(id)) {
+            return;
+        }
+        unmatched.extend(id);
+        if unmatched.len() > MAX_UNMATCHED {
+            unmatched.pop_front();
         }
     }
 
@@ -98,6 +109,10 @@ pub fn submit(agent: &'static Agent, connection: Connection, eval: Eval) -> Resu
     let no_env = Env::new();
     let env = eval.notebook.as_ref().map_or(&no_env, |notebook| &notebook.env);
     runner::check(context.info.language, &eval.code, env)?;
+    let unmatched = agent.python.unmatched.lock();
+    if eval.id.is_some_and(|id| unmatched.contains(&id)) {
+        return reply(&connection, &context::withdrawn());
+    }
     context.queue(connection, Job::Cell(eval))
 }
 

@@ -32,7 +32,10 @@ struct Cell {
     env_vars: Option<BTreeMap<String, String>>,
 }
 
-/// Interrupts the cell, or withdraws it from its queue, when dropped while still armed.
+/// Interrupts the cell when dropped while still armed.
+///
+/// The cell's own connection must be dropped first. That is what keeps a waiting cell from starting, since
+/// this request may be overtaken. An agent from before that rule withdraws the cell only on this request.
 struct Interrupter(Option<(Target, Request)>);
 
 impl Interrupter {
