@@ -324,6 +324,9 @@ pub struct ServeArguments {
     /// Start no guest while less memory than this is available [default: a twentieth of the host's]
     #[arg(long, value_name = "SIZE", value_parser = parse_size, env = "FORKLING_MEMORY_RESERVE")]
     pub memory_reserve: Option<u64>,
+    /// The memory for kept workers and standbys, which make starts quick [default: an eighth of the host's]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, env = "FORKLING_WARM_CACHE")]
+    pub warm_cache: Option<u64>,
     /// Give new guests only the features of x86-64-v2 or x86-64-v3, so that they resume on other processors
     #[arg(long, value_name = "LEVEL", env = "FORKLING_CPU_BASELINE")]
     pub cpu_baseline: Option<Baseline>,

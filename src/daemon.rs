@@ -3,7 +3,7 @@
 use std::thread::sleep;
 
 use anyhow::{Context, Result};
-use forkling_engine::{Config, Route};
+use forkling_engine::{Config, Route, format_size};
 use forkling_server::{Client, Host, ServeOptions, Status};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
 
@@ -23,6 +23,7 @@ pub fn serve(session: &Session, arguments: &ServeArguments) -> Result<u8> {
         log_level,
         eager,
         memory_reserve,
+        warm_cache,
         cpu_baseline,
         ref egress,
         ref store,
@@ -42,6 +43,7 @@ pub fn serve(session: &Session, arguments: &ServeArguments) -> Result<u8> {
     let mut engine = Config::new(session.home.clone(), session.cache.clone());
     (engine.lazy, engine.cpu_baseline) = (!eager, cpu_baseline);
     engine.memory_reserve_bytes = memory_reserve.unwrap_or(engine.memory_reserve_bytes);
+    engine.warm_cache_bytes = warm_cache.unwrap_or(engine.warm_cache_bytes);
     // The daemon outside has read the file, and QEMU is set up for what it found.
     let file = if inside_emulated_host { ConfigFile::default() } else { ConfigFile::read(&session.home)? };
     (engine.egress, engine.store) = (file.egress(egress)?, file.store(store.as_deref())?);
@@ -60,6 +62,7 @@ pub fn serve(session: &Session, arguments: &ServeArguments) -> Result<u8> {
     );
     options.flags.extend(eager.then(|| "--eager".to_owned()));
     options.flags.extend(memory_reserve.map(|bytes| format!("--memory-reserve={bytes}B")));
+    options.flags.extend(warm_cache.map(|bytes| format!("--warm-cache={bytes}B")));
     options.flags.extend(cpu_baseline.map(|level| format!("--cpu-baseline={level:?}")));
     options.flags.extend(cache_size.map(|bytes| format!("--cache-size={bytes}B")));
     forkling_server::serve(options)?;
@@ -130,10 +133,13 @@ fn end(session: &Session, request: fn(&Client) -> forkling_engine::Result<()>) -
 
 pub fn status(session: &Session, json: bool) -> Result<u8> {
     let home = session.home.path().display();
-    let status = Status::of(&session.home)
+    let client = Client::of(&session.home)?
         .with_context(|| format!("no daemon is serving {home}; the next command that needs one starts it"))?;
+    let (status, caches) = (client.status(), client.caches()?);
     if json {
-        print(serde_json::to_string_pretty(&status)?)?;
+        let mut both = serde_json::to_value(status)?;
+        both["caches"] = serde_json::to_value(caches)?;
+        print(serde_json::to_string_pretty(&both)?)?;
     } else {
         print(format!(
             "pid     {}\nhost    {}\nurl     {}\nhome    {home}\negress  {}",
@@ -142,7 +148,15 @@ pub fn status(session: &Session, json: bool) -> Result<u8> {
             status.url,
             if status.egress.is_empty() { "closed".to_owned() } else { status.egress.join(", ") }
         ))?;
-        status.store.map(|store| print(format!("store   {store}"))).transpose()?;
+        if let Some(store) = &status.store {
+            print(format!("store   {store}"))?;
+        }
+        let [warm, limit, layers] =
+            [caches.warm_bytes, caches.warm_limit_bytes, caches.layer_bytes].map(format_size);
+        print(format!(
+            "warm    {warm} of {limit} (kept workers: {}, standbys: {})\nlayers  {layers} in RAM",
+            caches.kept_workers, caches.standbys
+        ))?;
     }
     Ok(0)
 }

@@ -1,7 +1,7 @@
 //! Routes port accesses, MMIO accesses and host events to the devices, and saves them as a set.
 
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
@@ -149,6 +149,16 @@ impl Devices {
             || self.net.with_device(|net| net.has_connections())
     }
 
+    /// Ends all that leads out of saved devices, as the end of their process would, and gives them a new
+    /// console and wire. They must be restored before they run again.
+    pub fn rewire(&self, console: UnixStream, network: OwnedFd) -> Result<(), Error> {
+        self.vsock.with_device(Vsock::disconnect);
+        self.serial.lock().rewire(console)?;
+        self.poller.watch_changes(&network, Source::Wire)?;
+        let old = self.net.with_device(|net| net.rewire(network));
+        self.poller.unwatch(&old)
+    }
+
     /// Describes the devices, which keep running. vCPUs must be stopped, and `process` not running.
     pub fn save(&self) -> Vec<Section> {
         let mut sections = vec![self.serial.lock().save()];
@@ -156,7 +166,7 @@ impl Devices {
         sections
     }
 
-    /// Gives fresh devices a saved state, without touching guest memory or raising an interrupt.
+    /// Gives fresh or rewired devices a saved state, without touching guest memory or raising an interrupt.
     /// The next [`process`](Self::process) looks at every queue, since doorbells are not saved.
     pub fn restore(&self, sections: Vec<Section>) -> Result<(), Error> {
         let mut sections = Sections::new(sections);

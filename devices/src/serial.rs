@@ -166,6 +166,16 @@ impl Serial {
         }
     }
 
+    /// Closes the console, with whatever input waits in it, and turns to another.
+    pub fn rewire(&mut self, console: UnixStream) -> Result<(), Error> {
+        if self.host.input == Input::Watched {
+            self.host.poller.unwatch(&self.host.console)?;
+        }
+        self.host.console = console;
+        self.host.input = Input::Watched;
+        self.host.poller.watch(&self.host.console, Source::Console)
+    }
+
     pub fn save(&mut self) -> Section {
         // Output belongs to this console, and must not be repeated by every restored copy.
         self.flush();

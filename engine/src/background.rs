@@ -2,42 +2,43 @@
 
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::{Error, Result};
 
 /// Runs its job some time after each request. Requests that come meanwhile are served by the same run.
 #[derive(Default)]
 pub(crate) struct Chore {
-    signal: Arc<(Mutex<Wanted>, Condvar)>,
+    signal: Arc<(Mutex<Schedule>, Condvar)>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
-#[derive(Clone, Copy, Default, PartialEq)]
-enum Wanted {
-    #[default]
-    Nothing,
-    Run,
-    Exit,
+#[derive(Default)]
+struct Schedule {
+    /// From a request to its run.
+    delay: Duration,
+    due: Option<Instant>,
+    is_stopped: bool,
 }
 
 impl Chore {
     pub fn start(&self, name: &str, delay: Duration, job: impl Fn() + Send + 'static) -> Result<()> {
+        self.signal.0.lock().delay = delay;
         let signal = self.signal.clone();
         let thread = thread::Builder::new().name(name.into()).spawn(move || {
-            let (wanted, changed) = &*signal;
-            loop {
-                let mut wanted = wanted.lock();
-                changed.wait_while(&mut wanted, |wanted| *wanted == Wanted::Nothing);
-                changed.wait_while_for(&mut wanted, |wanted| *wanted == Wanted::Run, delay);
-                if *wanted == Wanted::Exit {
-                    return;
+            let (schedule, changed) = &*signal;
+            let mut schedule = schedule.lock();
+            while !schedule.is_stopped {
+                match schedule.due {
+                    None => changed.wait(&mut schedule),
+                    Some(due) if Instant::now() < due => _ = changed.wait_until(&mut schedule, due),
+                    Some(_) => {
+                        schedule.due = None;
+                        MutexGuard::unlocked(&mut schedule, &job);
+                    }
                 }
-                *wanted = Wanted::Nothing;
-                drop(wanted);
-                job();
             }
         });
         *self.thread.lock() =
@@ -46,16 +47,22 @@ impl Chore {
     }
 
     pub fn request(&self) {
-        let mut wanted = self.signal.0.lock();
-        if *wanted == Wanted::Nothing {
-            *wanted = Wanted::Run;
+        let delay = self.signal.0.lock().delay;
+        self.request_in(delay);
+    }
+
+    /// Asks for a run after `delay`, unless one is due sooner.
+    pub fn request_in(&self, delay: Duration) {
+        let (mut schedule, due) = (self.signal.0.lock(), Instant::now() + delay);
+        if schedule.due.is_none_or(|sooner| due < sooner) {
+            schedule.due = Some(due);
             self.signal.1.notify_one();
         }
     }
 
     /// Waits for a run that has begun, and starts no other.
     pub fn stop(&self) {
-        *self.signal.0.lock() = Wanted::Exit;
+        self.signal.0.lock().is_stopped = true;
         self.signal.1.notify_one();
         if let Some(thread) = self.thread.lock().take() {
             // A panic in the job has been printed already.

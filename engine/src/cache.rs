@@ -41,8 +41,9 @@ impl HotCheckpoints {
     }
 
     /// Lets go of the oldest until layers fit the budget. Layers that sandboxes map stay regardless.
-    pub fn trim(&self, store: &Store) {
-        let is_over = || self.recent.lock().len() > MAX_CHECKPOINTS || store.resident_bytes() > self.budget;
-        while is_over() && self.drop_oldest() {}
+    /// `drop_worker` ends a cached worker, which maps layers too, and returns false if there was none.
+    pub fn trim(&self, store: &Store, drop_worker: impl Fn() -> bool) {
+        while self.recent.lock().len() > MAX_CHECKPOINTS && self.drop_oldest() {}
+        while store.resident_bytes() > self.budget && (self.drop_oldest() || drop_worker()) {}
     }
 }

@@ -124,11 +124,7 @@ impl Core {
         let turn = self.turn(sandbox)?;
         let Status { record, guest } = turn.status();
         let (checkpoint, sealed_at) = match guest {
-            Some(guest) => {
-                let sealed =
-                    guest.seal(&self.store, &mut guest.worker.stop_briefly()?, Some(&record.id), false)?;
-                (sealed, SystemTime::now())
-            }
+            Some(guest) => (guest.seal_briefly(self, Some(&record.id))?, SystemTime::now()),
             None if record.state == State::Paused => {
                 (self.store.load(record.checkpoint.id)?, record.checkpoint.sealed_at)
             }
@@ -179,9 +175,7 @@ impl Core {
             Some(guest) if files_only => guest.while_frozen(|| {
                 guest.seal(&self.store, &mut guest.worker.stop()?, Some(&record.id), true)
             })?,
-            Some(guest) => {
-                guest.seal(&self.store, &mut guest.worker.stop_briefly()?, Some(&record.id), false)?
-            }
+            Some(guest) => guest.seal_briefly(self, Some(&record.id))?,
             None if record.state == State::Paused && !files_only => {
                 let Checkpoint { memory, disk, state, .. } = &*self.store.load(record.checkpoint.id)?;
                 self.store.checkpoint(memory.clone(), disk.clone(), state.clone())

@@ -13,6 +13,8 @@ pub struct Config {
     pub lazy: bool,
     /// The RAM that layers may take up before paused sandboxes lose theirs. By default a quarter of the host's.
     pub layer_cache_bytes: u64,
+    /// The RAM that kept workers and standbys may take up. By default an eighth of the host's.
+    pub warm_cache_bytes: u64,
     /// No guest starts while the host has less memory available. By default a twentieth of it, and at least 128 MiB.
     pub memory_reserve_bytes: u64,
     /// Gives guests that boot only these features, so that they can resume on other processors.
@@ -44,6 +46,7 @@ impl Config {
             cache,
             lazy: true,
             layer_cache_bytes: memory / 4,
+            warm_cache_bytes: memory / 8,
             memory_reserve_bytes: (memory / 20).max(128 << 20),
             cpu_baseline: None,
             store: None,

@@ -21,17 +21,17 @@ use crate::directory::Directory;
 use crate::lifecycle::Cause;
 use crate::lookup::Named;
 use crate::monitor::{Monitor, TICK};
-use crate::pool::Pool;
+use crate::runtime::{Pool, Runtime};
 use crate::sandbox::{Sandbox, Status};
 use crate::shared::{Key, Membership, Shared};
 use crate::{
-    Baseline, Cache, CheckpointInfo, CheckpointOptions, Collection, Config, Confinement, Console, Courier,
-    CreateOptions, Error, ForkOptions, Home, HomeLock, KvmAbility, PauseOptions, Result, SandboxInfo,
-    Settings, Usage, Verification, WorkerInfo, host,
+    Baseline, Cache, Caches, CheckpointInfo, CheckpointOptions, Collection, Config, Confinement, Console,
+    Courier, CreateOptions, Error, ForkOptions, Home, HomeLock, KvmAbility, PauseOptions, Result,
+    SandboxInfo, Settings, Usage, Verification, WorkerInfo, host, merges,
 };
 
-/// Long enough for a guest that has just started to give its first answer undisturbed.
-const REFILL_DELAY: Duration = Duration::from_millis(5);
+/// Long enough for a guest that has just been sealed to give its next answer undisturbed.
+const SAVE_DELAY: Duration = Duration::from_millis(5);
 const COLLECT_DELAY: Duration = Duration::from_millis(200);
 /// Many layers are gone again by then.
 const COMPRESS_DELAY: Duration = Duration::from_secs(2);
@@ -53,9 +53,7 @@ pub(crate) struct Core {
     pub store: Store,
     pub catalog: Catalog,
     pub shared: Option<Arc<Shared>>,
-    pub pool: Pool,
-    /// Guests that a rollback has replaced.
-    pub retired: Mutex<Vec<Arc<crate::guest::Guest>>>,
+    pub runtime: Arc<Runtime>,
     pub consoles: Consoles,
     pub network: Network,
     pub hot: HotCheckpoints,
@@ -74,7 +72,6 @@ pub(crate) struct Core {
     pub alarms: Alarms,
     pub monitor: Monitor,
     pub tick: Chore,
-    pub refill: Chore,
     pub collect: Chore,
     pub save: Chore,
     compress: Chore,
@@ -94,6 +91,7 @@ impl Engine {
             cache,
             lazy,
             layer_cache_bytes,
+            warm_cache_bytes,
             memory_reserve_bytes,
             cpu_baseline,
             store: address,
@@ -150,11 +148,10 @@ impl Engine {
             memory_reserve: memory_reserve_bytes,
             cpu_baseline,
             ability,
+            runtime: Runtime::new(pool, &store, warm_cache_bytes, memory_reserve_bytes),
             store,
             catalog,
             shared,
-            pool,
-            retired: Mutex::default(),
             consoles,
             network,
             hot: HotCheckpoints::new(layer_cache_bytes),
@@ -169,23 +166,22 @@ impl Engine {
             alarms,
             monitor: Monitor::default(),
             tick: Chore::default(),
-            refill: Chore::default(),
             collect: Chore::default(),
             save: Chore::default(),
             compress: Chore::default(),
             lock: Some(lock).into(),
         }));
         let core = engine.0.clone();
-        engine.0.refill.start("pool", REFILL_DELAY, move || {
-            core.end_retired_guests();
-            core.pool.refill().unwrap_or_else(|error| tracing::warn!("cannot make a spare worker: {error}"));
-        })?;
+        engine.0.runtime.start(move || core.sandboxes.read().any(|sandbox| sandbox.is_running()))?;
         let core = engine.0.clone();
-        engine.0.collect.start("collector", COLLECT_DELAY, move || core.collect_or_warn())?;
+        engine.0.collect.start("collector", COLLECT_DELAY, move || {
+            merges::write_wanted(&core);
+            core.collect_or_warn();
+        })?;
         let core = engine.0.clone();
         engine.0.tick.start("monitor", TICK, move || core.look_after_sandboxes())?;
         let core = engine.0.clone();
-        engine.0.save.start("saver", REFILL_DELAY, move || {
+        engine.0.save.start("saver", SAVE_DELAY, move || {
             if let Err(error) = core.save_checkpoints() {
                 tracing::warn!("{error}");
                 std::thread::sleep(SAVE_RETRY);
@@ -200,14 +196,14 @@ impl Engine {
             // A collection meanwhile has spared the layers that this held.
             core.collect.request();
         })?;
-        [&engine.0.refill, &engine.0.collect, &engine.0.compress].into_iter().for_each(Chore::request);
+        [&engine.0.collect, &engine.0.compress].into_iter().for_each(Chore::request);
         engine.0.start_sharing()?;
         engine.0.start_alarms().map(|()| engine)
     }
 
     /// Whether pages arrive when first touched, rather than before a guest starts.
     pub fn is_lazy(&self) -> bool {
-        self.0.pool.launcher.is_lazy()
+        self.0.runtime.pool.launcher.is_lazy()
     }
 
     /// Starts a sandbox from a template. The same name, template and shape again give the existing sandbox.
@@ -372,7 +368,13 @@ impl Engine {
         self.0.usage()
     }
 
-    /// Frees now what nothing needs, also from the layers of paused sandboxes, and empties the build cache.
+    /// What is held in RAM only to make starts quick.
+    pub fn caches(&self) -> Caches {
+        self.0.runtime.caches()
+    }
+
+    /// Frees now what nothing needs, also from the layers of paused sandboxes. It empties the build cache, and ends
+    /// kept workers and standbys.
     pub fn collect(&self) -> Result<Collection> {
         self.0.collect_thoroughly()
     }
@@ -384,17 +386,17 @@ impl Engine {
 
     /// Starts a worker, and has it try to get out.
     pub fn confinement(&self) -> Result<Confinement> {
-        Ok(self.0.pool.launcher.try_confinement()?)
+        Ok(self.0.runtime.pool.launcher.try_confinement()?)
     }
 
-    /// Does now what would soon be done in the background: saving, collection, compression and spare workers.
+    /// Does now what would soon be done in the background: saving, merging, collection, compression and workers.
     pub fn catch_up(&self) -> Result<()> {
         self.0.save_checkpoints()?;
+        merges::write_wanted(&self.0);
         self.0.collect_now()?;
         self.0.store.compress()?;
         self.0.publish(|_| true)?;
-        self.0.end_retired_guests();
-        self.0.pool.refill()
+        self.0.runtime.catch_up()
     }
 
     /// Ends builds, makes every sandbox and checkpoint durable, and starts no more. If that fails, the engine stays open.
@@ -435,10 +437,8 @@ impl Drop for Engine {
         core.tick.stop();
         core.save.stop();
         core.compress.stop();
-        core.refill.stop();
         core.collect.stop();
-        core.end_retired_guests();
-        core.pool.clear();
+        core.runtime.stop();
         let sandboxes = std::mem::take(&mut *core.sandboxes.write()).all();
         let guests: Vec<_> = sandboxes.iter().filter_map(|sandbox| sandbox.status().guest).collect();
         // No watcher may touch the catalog once the home is let go.

@@ -13,6 +13,7 @@ use crate::checkpoint::KeptCheckpoint;
 use crate::engine::Core;
 use crate::guest::Guest;
 use crate::room::PER_START;
+use crate::runtime::Source;
 use crate::sandbox::{Sandbox, Status};
 use crate::{CreateOptions, Error, ForkOptions, Result, SandboxId, SandboxInfo, Settings, State};
 
@@ -23,20 +24,15 @@ const MAX_SANDBOXES: usize = 100_000;
 static THREADS: LazyLock<usize> =
     LazyLock::new(|| 2 * thread::available_parallelism().map_or(1, NonZero::get));
 
-/// Maps `items` in order, on other threads too if there are several. This thread does `first` before it joins in.
-pub(crate) fn in_parallel<T: Sync, R: Send>(
-    items: &[T],
-    first: impl FnOnce(),
-    work: impl Fn(&T) -> R + Sync,
-) -> Vec<R> {
-    on_threads(*THREADS, items, first, work)
+/// Maps `items` in order, on other threads too if there are several.
+pub(crate) fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    on_threads(*THREADS, items, work)
 }
 
 /// The same with at most so many at a time.
 pub(crate) fn on_threads<T: Sync, R: Send>(
     threads: usize,
     items: &[T],
-    first: impl FnOnce(),
     work: impl Fn(&T) -> R + Sync,
 ) -> Vec<R> {
     let next = AtomicUsize::new(0);
@@ -49,7 +45,6 @@ pub(crate) fn on_threads<T: Sync, R: Send>(
         let helpers = (1..items.len().min(threads))
             .filter_map(|_| thread::Builder::new().spawn_scoped(scope, run).ok());
         let helpers: Vec<_> = helpers.collect();
-        first();
         let mut done = run();
         for helper in helpers {
             done.extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
@@ -106,7 +101,7 @@ impl Core {
         });
         registered.inspect_err(|_| self.forget(id))?;
         let mut created = self
-            .start_all(term, &checkpoint, &records, || ())
+            .start_all(term, &checkpoint, &records, None)
             .map_err(|error| error.during("cannot create a sandbox"))?;
         Ok(created.remove(0))
     }
@@ -195,7 +190,7 @@ impl Core {
             let loaded = self.store.load(checkpoint.id).inspect(|loaded| self.hot.used(loaded))?;
             self.register(&children, &checkpoint.id.to_string()).map(|()| loaded)
         });
-        let forked = loaded.and_then(|loaded| self.start_all(term, &loaded, &children, || ()));
+        let forked = loaded.and_then(|loaded| self.start_all(term, &loaded, &children, None));
         forked.map_err(|error| error.during(format_args!("cannot fork checkpoint {}", entry.label())))
     }
 
@@ -226,32 +221,28 @@ impl Core {
 
         let forked = || {
             self.check_budget(parent.id.as_str())?;
-            let (checkpoint, stopped) = match &guest {
-                Some(guest) => {
-                    let mut stopped = guest.worker.stop_briefly()?;
-                    (guest.seal(&self.store, &mut stopped, Some(&parent.id), false)?, Some(stopped))
-                }
-                None => {
-                    (self.store.load(parent.checkpoint.id).inspect(|loaded| self.hot.used(loaded))?, None)
-                }
+            let checkpoint = match &guest {
+                Some(guest) => guest.seal_briefly(self, Some(&parent.id))?,
+                None => self.store.load(parent.checkpoint.id).inspect(|loaded| self.hot.used(loaded))?,
             };
             self.register(&children, parent.id.as_str())?;
-            // The parent is set going again while the first children start.
-            self.start_all(term, &checkpoint, &children, || drop((stopped, turn)))
+            drop(turn);
+            self.start_all(term, &checkpoint, &children, guest.as_deref())
         };
         forked().map_err(|error| error.during(format_args!("cannot fork sandbox {}", parent.label())))
     }
 
     /// Starts sandboxes that the catalog already lists, and lets callers see them. If one fails, all go.
+    /// `parent` is the running guest that `checkpoint` was sealed from, if it is in RAM alone.
     fn start_all(
         &self,
         term: u64,
-        checkpoint: &Checkpoint,
+        checkpoint: &Arc<Checkpoint>,
         records: &[Record],
-        meanwhile: impl FnOnce(),
+        parent: Option<&Guest>,
     ) -> Result<Vec<SandboxInfo>> {
         let failed = AtomicBool::new(false);
-        let started = in_parallel(records, meanwhile, |record| {
+        let started = in_parallel(records, |record| {
             let start = || Guest::start(self, checkpoint, record, |_| Ok(()));
             (!failed.load(Ordering::Relaxed))
                 .then(|| start().inspect_err(|_| failed.store(true, Ordering::Relaxed)))
@@ -269,6 +260,11 @@ impl Core {
             records.iter().for_each(|record| self.forget(record.id.as_str()));
             return Err(error);
         }
+        let source = parent.map_or(Source::Stored, |parent| {
+            let family = guests.iter().map(Arc::as_ref).chain([parent]);
+            Source::Running(family.map(|guest| Arc::downgrade(&guest.worker)).collect())
+        });
+        self.runtime.want_standby(guests[0].worker.spec(), checkpoint, source);
         let mut infos = Vec::new();
         for (record, guest) in records.iter().zip(guests) {
             let sandbox = Sandbox::new(record.clone());
@@ -279,7 +275,6 @@ impl Core {
             self.install(&turn, record.clone(), guest);
             infos.push(turn.status().record.info());
         }
-        self.refill.request();
         Ok(infos)
     }
 }

@@ -3,13 +3,14 @@
 use std::fs::File;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::sleep;
 use std::time::{Duration, Instant, SystemTime};
 
 use forkling_net::Link;
 use forkling_protocol::{Identity, Reply, Request, Start, client};
 use forkling_snapshot::{Checkpoint, Image, Store};
-use forkling_vmm::{Boot, End, MachineSpec, MachineState, Section, Sections, Stopped, Worker};
+use forkling_vmm::{Boot, End, MachineState, Section, Sections, Stopped, Worker};
 use parking_lot::Mutex;
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
@@ -18,6 +19,7 @@ use crate::catalog::Record;
 use crate::console::ConsoleLog;
 use crate::engine::Core;
 use crate::monitor::Activity;
+use crate::runtime::{Runtime, Task};
 use crate::{Error, Recipe, Result, SandboxId, Shape, State, Traffic};
 
 const SECTION: &str = "sandbox";
@@ -31,6 +33,11 @@ const GREETING_TIME: Duration = Duration::from_secs(120);
 /// Ample for 64 GiB on the emulated host.
 pub(crate) const BOOT_TIME: Duration = Duration::from_secs(600);
 
+/// How many cold pages are left for seals to compare. A guest that was sealed while it ran is likely to be
+/// again, with somebody waiting. A pause waits far longer for the disk.
+const SPARED_AT_A_SEAL: usize = 64;
+const SPARED_AT_A_START: usize = 1024;
+
 /// The engine's part of a checkpoint's state.
 #[derive(Serialize, Deserialize)]
 struct Saved {
@@ -40,13 +47,15 @@ struct Saved {
 }
 
 pub(crate) struct Guest {
-    pub worker: Worker,
+    pub worker: Arc<Worker>,
     pub console: Arc<ConsoleLog>,
     pub link: Arc<Link>,
     pub has_agent: bool,
     /// The part of its processor time that has been booked.
     pub charged: Mutex<Duration>,
     pub activity: Mutex<Activity>,
+    /// Whether it has been given a request since it started.
+    was_asked: AtomicBool,
 }
 
 pub(crate) fn random_bytes<const N: usize>() -> [u8; N] {
@@ -73,7 +82,7 @@ fn decode(core: &Core, state: &[u8]) -> Result<(Saved, Option<MachineState>)> {
         return sections.take(FILES_ONLY, VERSION).map(|()| (saved, None)).map_err(Error::failed);
     }
     let mut machine = MachineState::from_sections(sections)?;
-    machine.spec = core.pool.launcher.adopt(&machine.spec)?;
+    machine.spec = core.runtime.pool.launcher.adopt(&machine.spec)?;
     Ok((saved, Some(machine)))
 }
 
@@ -101,15 +110,22 @@ fn await_greeting(mut stream: UnixStream) -> Result<()> {
 
 impl Guest {
     /// A worker that has yet to boot or restore, with its console and network watched.
-    pub fn new(core: &Core, spec: &MachineSpec, has_agent: bool, traffic: &Traffic) -> Result<Self> {
-        let worker = core.pool.take(spec)?;
+    pub fn new(core: &Core, worker: Worker, has_agent: bool, traffic: &Traffic) -> Result<Self> {
         let console = core.consoles.watch(&worker)?;
         let log = console.clone();
         let link =
             core.network.attach(worker.network().clone(), traffic.narrowing()?, move |line| log.note(line));
         let link =
             link.map_err(|error| Error::failed(format!("cannot connect a guest to the network: {error}")))?;
-        Ok(Self { worker, console, link, has_agent, charged: Mutex::default(), activity: Mutex::default() })
+        Ok(Self {
+            worker: worker.into(),
+            console,
+            link,
+            has_agent,
+            charged: Mutex::default(),
+            activity: Mutex::default(),
+            was_asked: AtomicBool::new(false),
+        })
     }
 
     /// Succeeds if this host could start the checkpoint.
@@ -130,38 +146,54 @@ impl Guest {
     }
 
     /// Runs `checkpoint` as the sandbox `id`, and returns once the guest may be given commands.
-    /// `meanwhile` is called once while the guest starts, unless that fails first.
+    /// `meanwhile` is called while the guest starts, unless that fails first. It is called again if a cached
+    /// worker fails, and another takes its place.
     pub fn start(
         core: &Core,
         checkpoint: &Checkpoint,
         record: &Record,
-        meanwhile: impl FnOnce(&Arc<Self>) -> Result<()>,
+        mut meanwhile: impl FnMut(&Arc<Self>) -> Result<()>,
     ) -> Result<Arc<Self>> {
+        let (runtime, _starting) = (&core.runtime, core.runtime.starting());
         let (Saved { owner, has_agent }, machine) = decode(core, &checkpoint.state)?;
-        let spec = machine
-            .as_ref()
-            .map_or_else(|| core.pool.spec(record.shape), |machine| Ok(machine.spec.clone()))?;
-        let (id, guest) =
-            (&record.id, Arc::new(Self::new(core, &spec, has_agent, &record.settings.traffic)?));
-        let started = || match machine {
+        let spec = match &machine {
+            Some(machine) => machine.spec.clone(),
+            None => runtime.pool.spec(record.shape)?,
+        };
+        let id = &record.id;
+        let new = |worker| Self::new(core, worker, has_agent, &record.settings.traffic).map(Arc::new);
+        let mut run = |guest: &Arc<Self>| match machine.clone() {
             Some(machine) => {
-                let (identity, mut begun) =
-                    ((owner.as_ref() != Some(id)).then(|| identity(id.as_str())), Ok(None));
+                let identity = (owner.as_ref() != Some(id)).then(|| identity(id.as_str()));
+                let mut begun = Ok(None);
                 guest.worker.restore(machine, &checkpoint.memory, &checkpoint.disk, || {
                     begun = guest
                         .send_greeting(identity)
-                        .and_then(|greeting| meanwhile(&guest).map(|()| greeting));
+                        .and_then(|greeting| meanwhile(guest).map(|()| greeting));
                 })?;
                 begun?.map_or(Ok(()), await_greeting)
             }
             None => {
-                meanwhile(&guest)?;
+                meanwhile(guest)?;
                 guest.boot_linux(Recipe::default_kernel(&core.cache)?, checkpoint.disk.clone(), id.as_str())
             }
         };
-        started().map_err(|error| guest.abandon(error))?;
-        core.pool.expect(guest.worker.spec());
-        Ok(guest)
+        let started = |guest: Arc<Self>| {
+            runtime.pool.expect(&spec);
+            runtime.follow_up(&guest.worker, Task::MarkColdPages { spared: SPARED_AT_A_START });
+            Ok(guest)
+        };
+        if let Some(worker) = runtime.claim(id, &spec, checkpoint) {
+            let guest = new(worker)?;
+            match run(&guest) {
+                Ok(()) => return started(guest),
+                Err(error) if guest.worker.has_exited() => tracing::debug!("a cached worker failed: {error}"),
+                Err(error) => return Err(guest.abandon(error)),
+            }
+        }
+        let guest = new(runtime.pool.take(&spec)?)?;
+        run(&guest).map_err(|error| guest.abandon(error))?;
+        started(guest)
     }
 
     /// Returns once the agent answers.
@@ -236,6 +268,21 @@ impl Guest {
             &Saved { owner: owner.cloned(), has_agent: self.has_agent },
         ));
         Ok(store.checkpoint(memory, disk, postcard::to_stdvec(&sections).expect("plain data always encodes")))
+    }
+
+    /// Seals a guest that is to run on, and lets it.
+    pub fn seal_briefly(&self, core: &Core, owner: Option<&SandboxId>) -> Result<Arc<Checkpoint>> {
+        let checkpoint = self.seal(&core.store, &mut self.worker.stop_briefly()?, owner, false)?;
+        core.runtime.follow_up(&self.worker, Task::MarkColdPages { spared: SPARED_AT_A_SEAL });
+        Ok(checkpoint)
+    }
+
+    /// Notes that it is being given a request. What the first one uses is made ready for later starts.
+    pub fn note_request(&self, runtime: &Runtime) {
+        self.note_activity();
+        if !self.was_asked.swap(true, Ordering::Relaxed) {
+            runtime.follow_up(&self.worker, Task::Learn);
+        }
     }
 
     /// Ends a guest that failed with `error`. If it had ended by itself, that is the better explanation.

@@ -9,7 +9,7 @@ use crate::fork::in_parallel;
 use crate::guest::Guest;
 use crate::room::PER_START;
 use crate::sandbox::{Sandbox, Status, Turn};
-use crate::{Error, PauseOptions, Result, SandboxInfo, Settings, State};
+use crate::{Error, PauseOptions, Result, SandboxInfo, Settings, State, merges};
 
 /// How long a removal lets the operations ahead of it run.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -117,6 +117,8 @@ impl Core {
     ) -> Result<SandboxInfo> {
         let _operation = tracing::debug_span!("pause");
         let Status { record, guest } = turn.status();
+        let is_last = matches!(cause, Cause::Stop);
+        let may_resume_soon = matches!(cause, Cause::Asked | Cause::Idle(_)) && !options.files_only;
         let (keep_deadline, reason) = match cause {
             Cause::Asked => (false, None),
             Cause::Stop => (true, None),
@@ -137,13 +139,7 @@ impl Core {
         let paused = || -> Result<Record> {
             let mut stopped = guest.worker.stop()?;
             let checkpoint = guest.seal(&self.store, &mut stopped, Some(&record.id), options.files_only)?;
-            let checkpoint = self
-                .merged(&checkpoint, record.checkpoint)
-                .unwrap_or_else(|error| {
-                    tracing::warn!("cannot merge the layers of sandbox {}: {error}", record.id);
-                    None
-                })
-                .unwrap_or(checkpoint);
+            let checkpoint = merges::for_pause(self, turn.sandbox, checkpoint, is_last);
             let durable = Durable { id: checkpoint.id(), sealed_at: SystemTime::now() };
             let paused =
                 Record { state: State::Paused, reason, checkpoint: durable, ..record.with_settings(lift)? };
@@ -155,7 +151,11 @@ impl Core {
             });
             // A failed commit may still be in the log, where a crash would bring it out. This overwrites it.
             recorded.inspect_err(|_| drop(self.record(&record, None)))?;
-            guest.worker.kill();
+            if !may_resume_soon || !self.runtime.has_room_to_keep(&guest.worker) {
+                guest.worker.kill();
+            } else if let Ok(worker) = stopped.park(&checkpoint.memory, &checkpoint.disk) {
+                self.runtime.keep(&record.id, &checkpoint, worker);
+            }
             self.hot.used(&checkpoint);
             Ok(paused)
         };
@@ -172,10 +172,8 @@ impl Core {
         let all = self.sandboxes.read().all();
         let running: Vec<_> = all.into_iter().filter(|sandbox| sandbox.is_running()).collect();
         let guests: Vec<_> = running.iter().filter_map(|sandbox| sandbox.status().guest).collect();
-        let results = in_parallel(
-            &running,
-            || (),
-            |sandbox| match self
+        let results = in_parallel(&running, |sandbox| {
+            match self
                 .turn(sandbox)
                 .and_then(|mut turn| self.pause_in(&mut turn, PauseOptions::default(), Cause::Stop))
             {
@@ -184,8 +182,8 @@ impl Core {
                     Err(error)
                 }
                 _ => Ok(()),
-            },
-        );
+            }
+        });
         results.into_iter().collect::<Result<()>>()?;
         guests.iter().for_each(|guest| drop(guest.worker.wait()));
         Ok(())
@@ -228,7 +226,7 @@ impl Core {
         }
         self.check_fence(sandbox)?;
         let Status { record, guest } = turn.status();
-        work(&*guest.inspect(|guest| guest.note_activity()).ok_or_else(|| record.refusal())?)
+        work(&*guest.inspect(|guest| guest.note_request(&self.runtime)).ok_or_else(|| record.refusal())?)
     }
 
     /// Starts the sandbox's last durable checkpoint.
@@ -256,7 +254,9 @@ impl Core {
             .map_err(|error: Error| error.during(format_args!("cannot resume sandbox {}", record.label())))?;
         turn.supersede_checkpoints();
         self.install(turn, record, guest);
-        self.refill.request();
+        if turn.sandbox.want_merge() {
+            self.collect.request();
+        }
         Ok(())
     }
 
@@ -287,6 +287,7 @@ impl Core {
             guest.worker.kill_unless_ended();
             self.charge(&record.id, &guest);
         }
+        self.runtime.drop_kept(&record.id);
         self.forget(record.id.as_str());
         self.collect.request();
         Ok(())

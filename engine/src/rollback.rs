@@ -7,6 +7,7 @@ use crate::checkpoint::KeptCheckpoint;
 use crate::engine::Core;
 use crate::guest::Guest;
 use crate::room::PER_START;
+use crate::runtime::Source;
 use crate::sandbox::{Sandbox, Status};
 use crate::{Engine, Error, Result, SandboxInfo, State};
 
@@ -26,11 +27,6 @@ impl Engine {
 }
 
 impl Core {
-    /// Tearing a machine down would slow its successor's first answer, so it waits until the pool is refilled.
-    pub(crate) fn end_retired_guests(&self) {
-        std::mem::take(&mut *self.retired.lock()).iter().for_each(|guest| guest.worker.kill());
-    }
-
     fn rollback(&self, sandbox: &Arc<Sandbox>, entry: &KeptCheckpoint) -> Result<SandboxInfo> {
         let mut turn = self.turn(sandbox)?;
         let (Status { record: before, guest: old }, kept) = (turn.status(), &entry.kept);
@@ -66,14 +62,13 @@ impl Core {
             .inspect_err(|_| drop(self.record(&before, None)))?;
         self.catalog.lineage().move_head(record.id.as_str(), &kept.checkpoint.id.to_string());
         turn.supersede_checkpoints();
+        self.runtime.want_standby(guest.worker.spec(), &checkpoint, Source::Stored);
         self.install(&turn, record.clone(), guest);
         if let Some(old) = old {
-            old.worker.halt();
+            self.runtime.retire(old.worker.clone());
             self.charge(&record.id, &old);
-            self.retired.lock().push(old);
         }
         self.hot.used(&checkpoint);
-        self.refill.request();
         self.collect.request();
         Ok(record.info())
     }

@@ -56,7 +56,7 @@ impl Core {
     pub(crate) fn check_memory(&self, bytes: u64) -> Result<()> {
         let needed = bytes.saturating_add(self.memory_reserve);
         while available() < needed {
-            if !self.hot.drop_oldest() && !self.sleep_one() {
+            if !self.runtime.drop_oldest() && !self.hot.drop_oldest() && !self.sleep_one() {
                 let [available, bytes, reserve] = [available(), bytes, self.memory_reserve].map(format_size);
                 let message = format!(
                     "the host is short of memory: {available} is available, this needs {bytes}, and {reserve} is \

@@ -17,6 +17,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::catalog::{Durable, Record};
 use crate::guest::Guest;
+use crate::merges::NextMerge;
 use crate::{DurablePoint, Error, ErrorKind, Result, SandboxId, SandboxInfo, Settings, Shape, State};
 
 pub(crate) struct Sandbox {
@@ -28,6 +29,7 @@ pub(crate) struct Sandbox {
     pub latest_guest: Mutex<Weak<Guest>>,
     /// The term of the daemon's lease in which it started.
     pub term: AtomicU64,
+    pub merge: Mutex<NextMerge>,
 }
 
 #[derive(Default)]
@@ -59,6 +61,7 @@ impl Sandbox {
             status: Status { record, guest: None }.into(),
             latest_guest: Mutex::default(),
             term: AtomicU64::new(0),
+            merge: Mutex::default(),
         })
     }
 

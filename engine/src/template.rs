@@ -135,7 +135,8 @@ impl Core {
             || Ok(Image::zeros(shape.disk_bytes)),
             |linux| self.disk(&linux.disk, shape.disk_bytes),
         )?;
-        let guest = Guest::new(self, &self.pool.spec(shape)?, linux.is_some(), &crate::Traffic::default())?;
+        let worker = self.runtime.pool.take(&self.runtime.pool.spec(shape)?)?;
+        let guest = Guest::new(self, worker, linux.is_some(), &crate::Traffic::default())?;
 
         let booted = || {
             match linux {

@@ -3,11 +3,12 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use forkling_snapshot::{Checkpoint, CheckpointId, LayerId, Pins, Verifier};
+use forkling_snapshot::{CheckpointId, LayerId, Pins, Verifier};
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::{Durable, Holding, Record, Survives};
 use crate::engine::Core;
+use crate::merges::{self, NextMerge};
 use crate::sandbox::Sandbox;
 use crate::{Error, Result, State};
 
@@ -119,8 +120,10 @@ fn by_holder(holdings: Vec<Holding>) -> Vec<Held> {
 impl Core {
     /// Frees the files and the RAM that nothing needs.
     pub(crate) fn collect_now(&self) -> Result<()> {
-        drop(self.hot.take_unneeded(&self.catalog.needed(Pins::default)));
-        self.hot.trim(&self.store);
+        let stored = self.catalog.needed(Pins::default);
+        self.runtime.drop_unneeded(&stored);
+        drop(self.hot.take_unneeded(&stored));
+        self.hot.trim(&self.store, || self.runtime.drop_oldest());
         self.store.collect(|| self.catalog.needed(|| self.store.pins()))?;
         self.catalog.restock();
         self.evict()
@@ -130,23 +133,18 @@ impl Core {
         self.collect_now().unwrap_or_else(|error| tracing::warn!("cannot collect unused layers: {error}"));
     }
 
-    /// `checkpoint` in fewer layers, if that frees enough once its sandbox has let go of `before`.
-    pub(crate) fn merged(&self, checkpoint: &Checkpoint, before: Durable) -> Result<Option<Arc<Checkpoint>>> {
-        if self.shared.as_ref().is_some_and(|shared| !shared.is_in_touch()) {
-            return Ok(None);
-        }
-        Ok(self.store.merge(checkpoint, &self.catalog.unshared_layers(before.id)?)?)
-    }
-
     fn merge_if_paused(&self, sandbox: &Arc<Sandbox>) -> Result<()> {
         let Ok(turn) = self.turn(sandbox) else { return Ok(()) };
         let record = turn.status().record;
         let before = record.checkpoint;
         // With a store, a paused sandbox is every daemon's, and its layers are merged at its next pause.
-        if record.state == State::Paused
-            && self.shared.is_none()
-            && let Some(merged) = self.merged(&*self.store.load(before.id)?, before)?
-        {
+        if record.state != State::Paused || self.shared.is_some() {
+            return Ok(());
+        }
+        *sandbox.merge.lock() = NextMerge::Unneeded;
+        let checkpoint = self.store.load(before.id)?;
+        if let Some(merge) = merges::write(self, &checkpoint, before)? {
+            let merged = merge.apply(&self.store, &checkpoint);
             let record = Record { checkpoint: Durable { id: merged.id(), ..before }, ..record };
             self.persist(&merged)?;
             self.catalog.write(Survives::PowerCut, |change| {
@@ -161,6 +159,8 @@ impl Core {
     pub(crate) fn collect_thoroughly(&self) -> Result<Collection> {
         let before = self.store.sizes()?.total;
         self.catalog.write_freeing(|change| change.keep_steps(0))?;
+        // They may map layers that nothing else needs.
+        self.runtime.clear_cache();
         self.jobs.if_idle(|| _ = std::fs::remove_dir_all(self.home.downloads()));
         self.collect_now()?;
         let sandboxes = self.sandboxes.read().all();

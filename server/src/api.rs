@@ -72,6 +72,7 @@ pub(crate) fn router(daemon: Arc<Daemon>) -> Router {
             }),
         )
         .route("/confinement", get(async |State(daemon): Shared| daemon.answer(Engine::confinement).await))
+        .route("/caches", get(async |State(daemon): Shared| Json(daemon.engine.caches())))
         .route("/store", get(async |State(daemon): Shared| daemon.answer(Engine::usage).await))
         .route("/store/collect", post(async |State(daemon): Shared| daemon.answer(Engine::collect).await))
         .route("/store/verify", post(async |State(daemon): Shared| daemon.answer(Engine::verify).await))

@@ -5,8 +5,8 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 
 use forkling_engine::{
-    BuildOptions, CheckpointInfo, CheckpointOptions, Collection, Confinement, CreateOptions, Error, Home,
-    LogLine, PauseOptions, Result, SandboxInfo, TemplateInfo, Usage, Verification,
+    BuildOptions, Caches, CheckpointInfo, CheckpointOptions, Collection, Confinement, CreateOptions, Error,
+    Home, LogLine, PauseOptions, Result, SandboxInfo, TemplateInfo, Usage, Verification,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -131,6 +131,10 @@ impl Client {
 
     pub fn usage(&self) -> Result<Usage> {
         self.call("GET", "/store", None::<&()>)
+    }
+
+    pub fn caches(&self) -> Result<Caches> {
+        self.call("GET", "/caches", None::<&()>)
     }
 
     pub fn collect(&self) -> Result<Collection> {

@@ -11,8 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Doing, Error, Result};
 use crate::header::Format;
+use crate::hints::Hints;
 use crate::map::ExtentMap;
-use crate::page::{Mask, PAGE_SIZE, Page, PageSet, WINDOW_PAGES, WINDOW_SIZE, Window, by_window};
+use crate::page::{Mask, PAGE_SIZE, Page, Piece, WINDOW_PAGES, WINDOW_SIZE, Window, ZEROS, by_window};
 use crate::{CheckpointId, Layer, LayerId, Store, durable};
 
 const FORMAT: Format = Format { name: "checkpoint", magic: *b"FORKCKPT", version: 1 };
@@ -45,8 +46,8 @@ pub struct Image {
     pub(crate) map: ExtentMap<Layer>,
     /// The layer of the seal that made this image. What was written last is likely to be needed first.
     pub(crate) newest: Option<LayerId>,
-    /// The pages that changed in that seal and also in the one before. It is a hint, and is not stored.
-    pub(crate) hot: Arc<PageSet>,
+    /// What guests that start from it are likely to do. It is not stored.
+    pub(crate) hints: Arc<Hints>,
 }
 
 impl Image {
@@ -54,7 +55,7 @@ impl Image {
     pub fn zeros(size: u64) -> Self {
         let windows =
             u32::try_from(size.div_ceil(WINDOW_SIZE as u64)).map_or(Window::LIMIT, |n| n.min(Window::LIMIT));
-        Self { windows, map: ExtentMap::default(), newest: None, hot: Arc::default() }
+        Self { windows, map: ExtentMap::default(), newest: None, hints: Arc::default() }
     }
 
     /// The same, with zeros added if it has less than `size` bytes.
@@ -83,6 +84,27 @@ impl Image {
             }
         }
         Ok(())
+    }
+
+    /// Hands the contents of `pages` to `take`, in as many calls as they have owners.
+    pub(crate) fn lend(
+        &self,
+        window: Window,
+        pages: Mask,
+        mut take: impl FnMut(&[Piece<'_>]) -> Result<()>,
+    ) -> Result<()> {
+        if pages.is_empty() {
+            return Ok(());
+        }
+        self.map.by_owner(window, pages).into_iter().try_for_each(|(owner, pages)| match owner {
+            Some(layer) => layer.lend(window, pages, &mut take),
+            None => take(&Vec::from_iter(pages.slots().map(|slot| (slot, &ZEROS[..])))),
+        })
+    }
+
+    /// How many seals lie between `earlier` and this image, if it descends from that through a few.
+    pub fn seals_since(&self, earlier: &Self) -> Option<usize> {
+        self.hints.seals_since(&earlier.hints)
     }
 
     fn footprint(&self) -> usize {
@@ -184,7 +206,7 @@ impl Checkpoint {
 
 impl SavedImage {
     fn of(image: &Image, layers: &[LayerId]) -> Self {
-        let Image { windows, map, newest, hot: _ } = image;
+        let Image { windows, map, newest, hints: _ } = image;
         let number = |layer: &Layer| 1 + layers.binary_search(&layer.id()).expect("every layer is listed");
         let extents = |window| {
             map.extents(window, Mask::FULL)
@@ -249,7 +271,7 @@ impl<R: Read> Loader<R> {
                 map.assign(window, mask, Some(layers.get(place)?));
             }
         }
-        Some(Image { windows, map, newest, hot: Arc::default() })
+        Some(Image { windows, map, newest, hints: Arc::default() })
     }
 
     /// The pages of one window, by their owner's place in [`Saved::layers`].

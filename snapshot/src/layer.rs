@@ -11,8 +11,8 @@ use parking_lot::{Mutex, RwLock};
 use crate::error::{Doing, Result};
 use crate::layer_file::{FRAME_PAGES, LayerFile};
 use crate::layer_heap::LayerHeap;
-use crate::layer_ram::{LayerRam, create_memfd};
-use crate::page::{Mask, PAGE_SIZE, Page, PageSet, Window, by_window};
+use crate::layer_ram::{LayerRam, create_memfd, write_pieces};
+use crate::page::{Mask, PAGE_SIZE, Page, PageSet, Piece, Window, by_window};
 use crate::working_set::WorkingSet;
 use crate::{LayerId, Store, parallel};
 
@@ -30,7 +30,7 @@ pub(crate) struct Inner {
     pages: OnceLock<PageSet>,
     ram: OnceLock<LayerRam>,
     /// Stands in for `ram` until that is needed.
-    heap: RwLock<Option<LayerHeap>>,
+    heap: RwLock<Option<Arc<LayerHeap>>>,
     place: Mutex<Place>,
     /// Held while the layer's file is written.
     writing: Mutex<()>,
@@ -76,11 +76,15 @@ impl Layer {
         Ok(store.layer(id, || Self::new(store, id, pages.into(), ram.into(), Place::Nowhere)))
     }
 
-    pub(crate) fn from_heap(store: &Store, mut heap: LayerHeap, pages: PageSet) -> Self {
-        heap.shrink_to_fit();
+    /// A layer with no pages, and a memfd like any other's.
+    pub fn empty(store: &Store) -> Result<Self> {
+        Self::from_memfd(store, create_memfd(PAGE_SIZE as u64)?, PageSet::default())
+    }
+
+    pub(crate) fn from_heap(store: &Store, heap: LayerHeap, pages: PageSet) -> Self {
         let id = LayerId::new();
         let layer = Self::new(store, id, pages.into(), OnceLock::new(), Place::Nowhere);
-        *layer.0.heap.write() = Some(heap);
+        *layer.0.heap.write() = Some(heap.into());
         store.layer(id, || layer)
     }
 
@@ -129,8 +133,9 @@ impl Layer {
         let ram = match &*heap {
             Some(heap) => {
                 let memfd = create_memfd(pages.span())?;
-                let write = |(first, run): (Page, _)| memfd.write_all_at(run, first.offset());
-                heap.runs().try_for_each(write).doing("copy pages to a layer")?;
+                for (window, mask) in pages.windows() {
+                    write_pieces(&memfd, window, &heap.pieces(window, mask))?;
+                }
                 LayerRam::complete(memfd, pages.count(), counter)?
             }
             None => LayerRam::empty(pages, counter)?,
@@ -140,9 +145,9 @@ impl Layer {
         Ok(ram)
     }
 
-    /// How many pages would have to be copied to give the layer its memfd.
-    pub(crate) fn heap_pages(&self) -> usize {
-        self.0.heap.read().as_ref().map_or(0, LayerHeap::pages)
+    /// Whether its pages would have to be copied to give the layer its memfd.
+    pub(crate) fn is_in_heap(&self) -> bool {
+        self.0.heap.read().is_some()
     }
 
     /// Whether every page is in RAM.
@@ -209,6 +214,31 @@ impl Layer {
             Place::Plain(file) => file.read_exact_at(bytes, first.offset()).doing("read a guest's disk"),
             Place::Nowhere | Place::Stored(_) => self.file()?.read(first, bytes),
         }
+    }
+
+    /// Hands `take` the contents of `pages`, all of which the layer must hold. Those in RAM are not copied.
+    pub(crate) fn lend(
+        &self,
+        window: Window,
+        pages: Mask,
+        take: impl FnOnce(&[Piece<'_>]) -> Result<()>,
+    ) -> Result<()> {
+        let heap = self.0.heap.read().clone();
+        if let Some(heap) = heap {
+            return take(&heap.pieces(window, pages));
+        }
+        if let Some(pieces) = self.0.ram.get().and_then(|ram| ram.pieces(window, pages)) {
+            return take(&pieces);
+        }
+        let mut bytes = vec![0; pages.count() * PAGE_SIZE];
+        let mut rest = bytes.as_mut_slice();
+        let mut pieces = Vec::new();
+        for run in pages.runs() {
+            let piece = rest.split_off_mut(..run.len() * PAGE_SIZE).expect("there is room for every page");
+            self.read(window.page(run.start), piece)?;
+            pieces.push((run.start, &*piece));
+        }
+        take(&pieces)
     }
 
     /// Writes the layer's file, unless it has one. The caller syncs the folder.

@@ -1,24 +1,43 @@
 //! A layer in RAM: a sparse memfd with each page at its own offset, which workers can map but not write.
-#![allow(unsafe_code)] // Holds the one writable mapping of a layer that is still being filled.
+#![allow(unsafe_code)] // Maps the memfd, to fill it and to read it without copying.
 
+use std::collections::BTreeSet;
 use std::fs::File;
+use std::io::IoSlice;
 use std::os::unix::fs::FileExt;
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, memfd_create};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
 
 use crate::error::{Doing, Result};
-use crate::page::{Mask, PAGE_SIZE, Page, PageSet, Window, adjacent, bytes_of};
+use crate::page::{
+    Mask, PAGE_SIZE, Page, PageSet, Piece, WINDOW_PAGES, WINDOW_SIZE, Window, adjacent, bytes_of,
+};
 
 pub(crate) fn create_memfd(len: u64) -> Result<File> {
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
     let memfd = File::from(memfd_create("forkling-layer", flags).doing("create a layer in RAM")?);
     memfd.set_len(len).doing("size a layer in RAM")?;
     Ok(memfd)
+}
+
+/// Puts ascending pages of one window into a layer's memfd, in one call for each run.
+pub(crate) fn write_pieces(memfd: &File, window: Window, pieces: &[Piece<'_>]) -> Result<()> {
+    for run in pieces.chunk_by(|(slot, bytes), (next, _)| slot + bytes.len() / PAGE_SIZE == *next) {
+        let mut slices: Vec<_> = run.iter().map(|(_, bytes)| IoSlice::new(bytes)).collect();
+        let mut left = slices.as_mut_slice();
+        let mut offset = window.page(run[0].0).offset();
+        while !left.is_empty() {
+            let written = rustix::io::pwritev(memfd, left, offset).doing("copy pages to a layer")?;
+            IoSlice::advance_slices(&mut left, written);
+            offset += written as u64;
+        }
+    }
+    Ok(())
 }
 
 /// A read-only descriptor could be reopened for writing, so only seals keep a worker from writing.
@@ -32,6 +51,10 @@ pub(crate) struct LayerRam {
     /// `None` once every page is in.
     filling: Mutex<Option<Filling>>,
     complete: AtomicBool,
+    /// Made when first needed. `None` if the process may have no more mappings.
+    view: OnceLock<Option<Mapping>>,
+    /// The windows whose holes have been given pages.
+    solid: Mutex<BTreeSet<Window>>,
     resident: AtomicU64,
     /// The resident pages of all layers.
     total: Arc<AtomicU64>,
@@ -53,6 +76,8 @@ impl LayerRam {
             memfd,
             filling: None.into(),
             complete: true.into(),
+            view: OnceLock::new(),
+            solid: Mutex::default(),
             resident: (count as u64).into(),
             total,
         })
@@ -61,10 +86,18 @@ impl LayerRam {
     pub fn empty(pages: &PageSet, total: Arc<AtomicU64>) -> Result<Self> {
         let memfd = create_memfd(pages.span())?;
         // The seal spares mappings made before it.
-        let mapping = Arc::new(Mapping::new(&memfd, pages.span())?);
+        let mapping = Arc::new(Mapping::new(&memfd, pages.span(), ProtFlags::READ | ProtFlags::WRITE)?);
         forbid_writes(&memfd)?;
         let filling = Some(Filling { mapping, filled: PageSet::default(), missing: pages.count() });
-        Ok(Self { memfd, filling: filling.into(), complete: false.into(), resident: 0.into(), total })
+        Ok(Self {
+            memfd,
+            filling: filling.into(),
+            complete: false.into(),
+            view: OnceLock::new(),
+            solid: Mutex::default(),
+            resident: 0.into(),
+            total,
+        })
     }
 
     pub fn is_complete(&self) -> bool {
@@ -110,6 +143,38 @@ impl LayerRam {
         added
     }
 
+    /// Gives pages to the holes of a window in which the layer holds `held`, and counts them.
+    ///
+    /// The kernel does that too, unseen, when a worker touches a hole that no userfaultfd guards.
+    pub fn fill_holes(&self, window: Window, held: Mask) -> Result<()> {
+        let mut solid = self.solid.lock();
+        if held != Mask::FULL && !solid.contains(&window) {
+            fallocate(&self.memfd, FallocateFlags::empty(), window.offset(), WINDOW_SIZE as u64)
+                .doing("give pages to a layer's holes")?;
+            solid.insert(window);
+            let added = (WINDOW_PAGES - held.count()) as u64;
+            self.resident.fetch_add(added, Ordering::Relaxed);
+            self.total.fetch_add(added, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Some of the layer's pages where they lie, if it is all in RAM.
+    pub fn pieces(&self, window: Window, pages: Mask) -> Option<Vec<Piece<'_>>> {
+        if !self.is_complete() {
+            return None;
+        }
+        let map = || Mapping::new(&self.memfd, self.memfd.metadata().ok()?.len(), ProtFlags::READ).ok();
+        let view = self.view.get_or_init(map).as_ref()?;
+        let piece = |run: std::ops::Range<usize>| {
+            let (address, len) = (view.address(window.page(run.start), run.len()), run.len() * PAGE_SIZE);
+            // SAFETY: the range is inside the mapping, which lives as long as `self`. The memfd is sealed
+            // and complete, so its bytes never change: a thread that is late with filling writes the same.
+            (run.start, unsafe { std::slice::from_raw_parts(address.cast_const(), len) })
+        };
+        Some(pages.runs().map(piece).collect())
+    }
+
     /// Reads pages that [`Self::filled`] has reported.
     pub fn read(&self, first: Page, bytes: &mut [u8]) -> Result<()> {
         self.memfd.read_exact_at(bytes, first.offset()).doing("read a layer in RAM")
@@ -129,13 +194,12 @@ struct Mapping {
 
 // SAFETY: the mapping belongs to the process, not to a thread.
 unsafe impl Send for Mapping {}
-// SAFETY: this process never reads through the mapping, and every write to a page has the same bytes.
+// SAFETY: only filled pages are read, and every write to a page has the same bytes.
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    fn new(memfd: &File, len: u64) -> Result<Self> {
+    fn new(memfd: &File, len: u64, prot: ProtFlags) -> Result<Self> {
         let len = usize::try_from(len).expect("a 64-bit host");
-        let prot = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks an address that nothing else uses.
         let start = unsafe { mmap(ptr::null_mut(), len, prot, MapFlags::SHARED, memfd, 0) }
             .doing("map a layer in RAM")?;
@@ -145,10 +209,14 @@ impl Mapping {
         Ok(Self { start: NonNull::new(start.cast()).expect("mmap never returns null"), len })
     }
 
+    fn address(&self, first: Page, count: usize) -> *mut u8 {
+        assert!((first.0 as usize + count) * PAGE_SIZE <= self.len, "the pages are inside the layer");
+        self.start.as_ptr().wrapping_add(first.0 as usize * PAGE_SIZE)
+    }
+
     fn write(&self, first: Page, contents: &[u8]) {
-        let (offset, len) = (first.0 as usize * PAGE_SIZE, contents.len());
-        assert!(offset + len <= self.len, "the pages are inside the layer");
-        let address = self.start.as_ptr().wrapping_add(offset);
+        let len = contents.len();
+        let address = self.address(first, len / PAGE_SIZE);
         // SAFETY: the range is inside the mapping, into which no reference is ever made. The advice only
         // takes the faults in one system call, which the copy would otherwise take one by one.
         unsafe {

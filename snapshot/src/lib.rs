@@ -11,6 +11,7 @@ mod durable;
 mod error;
 mod failpoint;
 mod header;
+mod hints;
 mod id;
 mod layer;
 mod layer_file;
@@ -20,6 +21,7 @@ mod map;
 mod memory;
 mod merge;
 mod page;
+mod page_pool;
 mod parallel;
 mod patience;
 mod registry;
@@ -37,8 +39,9 @@ pub use failpoint::{FAILPOINT_VARIABLE, failpoint};
 pub use id::{CheckpointId, LayerId};
 pub use layer::Layer;
 pub use memory::{
-    Draft, GuestRam, Handles, MapOp, Memory, MemoryStats, Plan, Sealed, Userfaultfd, UserfaultfdSource,
+    GuestRam, Handles, MapOp, Memory, MemoryStats, Plan, ProcessId, Timing, Userfaultfd, UserfaultfdSource,
 };
+pub use merge::{Merge, MergeNeed};
 pub use page::{PAGE_SIZE, Page, WINDOW_SIZE, Window};
 pub use patience::Patience;
 pub use remote::{Object, Remote};

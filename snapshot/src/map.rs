@@ -50,6 +50,34 @@ impl<L: Clone + PartialEq> ExtentMap<L> {
         }
     }
 
+    /// Sorts `pages` by their owners.
+    pub fn by_owner(&self, window: Window, pages: Mask) -> Vec<(Option<&L>, Mask)> {
+        let Some(leaf) = self.leaf(window) else { return vec![(None, pages)] };
+        let mut groups = Vec::new();
+        let mut group_of_tag = vec![usize::MAX; leaf.owners.len() + 1];
+        for slot in pages.slots() {
+            let group = &mut group_of_tag[usize::from(leaf.tags[slot])];
+            if *group == usize::MAX {
+                *group = groups.len();
+                groups.push((leaf.owner(slot), Mask::EMPTY));
+            }
+            groups[*group].1.set(slot);
+        }
+        groups
+    }
+
+    /// Each window's pages that have another owner in `other`. It is quick if one map derives from the other.
+    pub fn differences<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = (Window, Mask)> + 'a {
+        let ours = self.leaves.iter().map(|(window, leaf)| match other.leaves.get(window) {
+            Some(theirs) if Arc::ptr_eq(leaf, theirs) => (*window, Mask::EMPTY),
+            Some(theirs) => (*window, !leaf.agreement(theirs)),
+            None => (*window, !leaf.pages_of(None)),
+        });
+        let theirs = other.leaves().filter(|(window, _)| !self.leaves.contains_key(window));
+        let theirs = theirs.map(|(window, leaf)| (window, !leaf.pages_of(None)));
+        ours.chain(theirs).filter(|(_, pages)| !pages.is_empty())
+    }
+
     /// The extents that cover `pages`, in order.
     pub fn extents(&self, window: Window, pages: Mask) -> impl Iterator<Item = (Range<usize>, Option<&L>)> {
         let leaf = self.leaf(window);
@@ -84,6 +112,18 @@ impl<L: Clone + PartialEq> Leaf<L> {
     pub fn pages_of(&self, owner: Option<&L>) -> Mask {
         let tag = owner.map_or(Some(0), |owner| self.place_of(owner).map(Self::tag));
         tag.map_or(Mask::EMPTY, |tag| Mask::from_fn(|slot| self.tags[slot] == tag))
+    }
+
+    /// The pages that have the same owner in `other`, or are zeros in both.
+    pub fn agreement(&self, other: &Self) -> Mask {
+        let their_tag = |(place, held): (usize, &Option<(L, usize)>)| {
+            let (owner, _) = held.as_ref()?;
+            let is_in_place = matches!(other.owners.get(place), Some(Some((same, _))) if same == owner);
+            if is_in_place { Some(place) } else { other.place_of(owner) }.map(Self::tag)
+        };
+        let theirs = self.owners.iter().enumerate().map(|entry| their_tag(entry).unwrap_or(u16::MAX));
+        let translated: Vec<u16> = std::iter::once(0).chain(theirs).collect();
+        Mask::from_fn(|slot| translated[usize::from(self.tags[slot])] == other.tags[slot])
     }
 
     fn place_of(&self, owner: &L) -> Option<usize> {
@@ -122,7 +162,7 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::page::{Page, by_window};
+    use crate::page::{Page, PageSet, by_window};
 
     const WINDOWS: u32 = 4;
     const PAGES: usize = WINDOWS as usize * WINDOW_PAGES;
@@ -134,6 +174,11 @@ mod tests {
                 extents.iter().flat_map(|(slots, owner)| slots.clone().map(|_| owner.copied())).collect();
             assert_eq!(pages, model);
             assert!(extents.windows(2).all(|pair| pair[0].1 != pair[1].1), "extents are as long as can be");
+
+            let odd = Mask::from_fn(|slot| slot % 2 == 1);
+            for (owner, pages) in map.by_owner(window, odd) {
+                assert_eq!(pages, odd & Mask::from_fn(|slot| model[slot] == owner.copied()));
+            }
 
             let Some(leaf) = map.leaf(window) else { continue };
             assert_eq!(leaf.pages_of(None), Mask::from_fn(|slot| model[slot].is_none()));
@@ -170,6 +215,12 @@ mod tests {
             }
             for (map, model) in &tree {
                 assert_same(map, model);
+            }
+            for pair in tree.windows(2) {
+                let [(one, one_model), (other, other_model)] = pair else { unreachable!() };
+                let found = PageSet::from_iter(one.differences(other));
+                let differs = |page: &u32| one_model[*page as usize] != other_model[*page as usize];
+                assert!(found.pages().eq((0..WINDOWS * 512).filter(differs).map(Page)));
             }
         }
     }

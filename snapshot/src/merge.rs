@@ -2,7 +2,7 @@
 //!
 //! Only layers that nothing else needs are merged, since a copy of a shared one would free nothing.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use crate::layer_file::LayerFile;
@@ -14,6 +14,18 @@ const MANY: usize = 24;
 /// Fewer dead pages than this are not worth a file.
 const WORTH_FREEING: usize = 1024;
 
+/// With more layers or dead pages than these, a merge is not put off.
+const TOO_MANY: usize = 64;
+const TOO_MUCH_DEAD: usize = 16_384;
+
+/// How much a checkpoint needs a merge.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum MergeNeed {
+    None,
+    Soon,
+    Now,
+}
+
 struct Use<'a> {
     layer: &'a Layer,
     live: usize,
@@ -22,7 +34,7 @@ struct Use<'a> {
 
 /// A layer that is mostly dead goes, which copies less than it frees. Of many layers the small ones go,
 /// up to the first that outweighs them, so that a page is copied again only when its layer has doubled.
-fn choose(mut layers: Vec<Use<'_>>) -> Vec<&Layer> {
+fn choose<'a>(layers: &mut [Use<'a>]) -> Vec<&'a Layer> {
     layers.sort_by_key(|used| used.live);
     let mut small = 0;
     if layers.len() > MANY {
@@ -36,46 +48,101 @@ fn choose(mut layers: Vec<Use<'_>>) -> Vec<&Layer> {
     layers[..small].iter().chain(sparse().filter(|_| is_worth_it)).map(|used| used.layer).collect()
 }
 
-impl Store {
-    /// A checkpoint with the same contents in fewer layers, if some of `unshared` are worth merging.
-    /// It is on disk only after [`Self::persist`].
-    pub fn merge(
-        &self,
-        checkpoint: &Checkpoint,
-        unshared: &HashSet<LayerId>,
-    ) -> Result<Option<Arc<Checkpoint>>> {
+/// How `image` uses each of the `unshared` layers.
+fn uses<'a>(image: &'a Image, unshared: &HashSet<LayerId>) -> Result<Vec<Use<'a>>> {
+    let mut counts = BTreeMap::new();
+    for (layer, count) in image.owners().filter(|(layer, _)| unshared.contains(&layer.id())) {
+        counts.entry(layer.id()).or_insert((layer, 0)).1 += count;
+    }
+    let measure = |(layer, live): (&'a Layer, usize)| {
+        Ok(Use { layer, live, dead: layer.pages()?.count().saturating_sub(live) })
+    };
+    counts.into_values().map(measure).collect()
+}
+
+impl Checkpoint {
+    /// What [`Store::merge`] would gain.
+    pub fn merge_need(&self, unshared: &HashSet<LayerId>) -> Result<MergeNeed> {
+        let need = |image| -> Result<_> {
+            let mut uses = uses(image, unshared)?;
+            let dead: usize = uses.iter().filter(|used| used.dead > used.live).map(|used| used.dead).sum();
+            Ok(match choose(&mut uses).is_empty() {
+                true => MergeNeed::None,
+                false if uses.len() > TOO_MANY || dead > TOO_MUCH_DEAD => MergeNeed::Now,
+                false => MergeNeed::Soon,
+            })
+        };
+        Ok(need(&self.memory)?.max(need(&self.disk)?))
+    }
+}
+
+/// New layers that can stand in for some of a checkpoint's, there and in whatever descends from it.
+pub struct Merge {
+    memory: Option<Replacement>,
+    disk: Option<Replacement>,
+}
+
+/// One layer with the contents of pages that several others hold.
+struct Replacement {
+    layer: Layer,
+    /// Which of their pages it has. They are named, so that a merge keeps none of them alive.
+    pages: HashMap<LayerId, PageSet>,
+}
+
+impl Replacement {
+    fn apply(&self, image: &Image) -> Image {
+        let mut merged = image.clone();
+        for (window, leaf) in image.map.leaves() {
+            for (layer, _) in leaf.owners() {
+                if let Some(pages) = self.pages.get(&layer.id()) {
+                    let replaced = leaf.pages_of(Some(layer)) & pages.mask(window);
+                    merged.map.assign(window, replaced, Some(&self.layer));
+                }
+            }
+        }
+        merged
+    }
+}
+
+impl Merge {
+    /// A checkpoint with the same contents in fewer layers. It is on disk only after [`Store::persist`].
+    pub fn apply(&self, store: &Store, checkpoint: &Checkpoint) -> Arc<Checkpoint> {
         let Checkpoint { id: _, memory, disk, state } = checkpoint;
-        Ok(match (self.merge_image(memory, unshared)?, self.merge_image(disk, unshared)?) {
-            (None, None) => None,
-            (new_memory, new_disk) => Some(self.checkpoint(
-                new_memory.unwrap_or_else(|| memory.clone()),
-                new_disk.unwrap_or_else(|| disk.clone()),
-                state.clone(),
-            )),
-        })
+        let apply = |replacement: &Option<Replacement>, image: &Image| match replacement {
+            Some(replacement) => replacement.apply(image),
+            None => image.clone(),
+        };
+        store.checkpoint(apply(&self.memory, memory), apply(&self.disk, disk), state.clone())
+    }
+}
+
+impl Store {
+    /// Writes merged layers for `checkpoint`, if some of `unshared` are worth merging.
+    pub fn merge(&self, checkpoint: &Checkpoint, unshared: &HashSet<LayerId>) -> Result<Option<Merge>> {
+        let memory = self.merge_image(&checkpoint.memory, unshared)?;
+        let disk = self.merge_image(&checkpoint.disk, unshared)?;
+        Ok((memory.is_some() || disk.is_some()).then_some(Merge { memory, disk }))
     }
 
-    fn merge_image(&self, image: &Image, unshared: &HashSet<LayerId>) -> Result<Option<Image>> {
-        let mut counts = BTreeMap::new();
-        for (layer, count) in image.owners() {
-            counts.entry(layer.id()).or_insert((layer, 0)).1 += count;
-        }
-        let uses = counts.into_values().filter(|(layer, _)| unshared.contains(&layer.id()));
-        let uses = uses
-            .map(|(layer, live)| Ok(Use { layer, live, dead: layer.pages()?.count().saturating_sub(live) }));
-        let chosen = choose(uses.collect::<Result<_>>()?);
+    fn merge_image(&self, image: &Image, unshared: &HashSet<LayerId>) -> Result<Option<Replacement>> {
+        let chosen = choose(&mut uses(image, unshared)?);
         if chosen.is_empty() {
             return Ok(None);
         }
         let _phase = tracing::debug_span!("merge");
-        let (ids, mut pages): (HashSet<_>, _) =
-            (chosen.iter().map(|layer| layer.id()).collect(), PageSet::default());
+        let mut pages: HashMap<_, _> = chosen.iter().map(|layer| (layer.id(), PageSet::default())).collect();
+        let mut all = PageSet::default();
         for (window, leaf) in image.map.leaves() {
-            let merged = leaf.owners().filter(|(layer, _)| ids.contains(&layer.id()));
-            merged.for_each(|(layer, _)| pages.add(window, leaf.pages_of(Some(layer))));
+            for (layer, _) in leaf.owners() {
+                if let Some(pages) = pages.get_mut(&layer.id()) {
+                    let held = leaf.pages_of(Some(layer));
+                    pages.add(window, held);
+                    all.add(window, held);
+                }
+            }
         }
         let layer = Layer::stored(self, LayerId::new());
-        LayerFile::write(&self.layer_path(layer.id()), layer.id(), &pages, false, |first, bytes| {
+        LayerFile::write(&self.layer_path(layer.id()), layer.id(), &all, false, |first, bytes| {
             image.read(first, bytes)
         })?;
         self.compress_later(layer.id());
@@ -83,8 +150,6 @@ impl Store {
         if chosen.iter().all(|layer| layer.is_complete()) {
             layer.fetch_all()?;
         }
-        let mut merged = image.clone();
-        pages.windows().for_each(|(window, mask)| merged.map.assign(window, mask, Some(&layer)));
-        Ok(Some(merged))
+        Ok(Some(Replacement { layer, pages }))
     }
 }

@@ -51,10 +51,14 @@ pub(crate) fn bytes_of(slots: &Range<usize>) -> Range<usize> {
     slots.start * PAGE_SIZE..slots.end * PAGE_SIZE
 }
 
+pub(crate) static ZEROS: [u8; PAGE_SIZE] = [0; PAGE_SIZE];
+
 pub(crate) fn is_zero(page: &[u8]) -> bool {
-    static ZEROS: [u8; PAGE_SIZE] = [0; PAGE_SIZE];
     page == ZEROS
 }
+
+/// The contents of adjacent pages, with the slot of the first.
+pub(crate) type Piece<'a> = (usize, &'a [u8]);
 
 /// Cuts a run of pages at window boundaries.
 pub(crate) fn by_window(first: Page, count: usize) -> impl Iterator<Item = (Window, Range<usize>)> {
@@ -76,11 +80,25 @@ impl Mask {
     pub const FULL: Self = Self([u64::MAX; 8]);
 
     pub fn of(slots: Range<usize>) -> Self {
+        let mut mask = Self::EMPTY;
+        mask.set_run(slots);
+        mask
+    }
+
+    pub fn set_run(&mut self, slots: Range<usize>) {
         let below = |end: usize, word: usize| match end.saturating_sub(word * 64) {
             64.. => u64::MAX,
             bits => (1 << bits) - 1,
         };
-        Self(std::array::from_fn(|word| below(slots.end, word) & !below(slots.start, word)))
+        for word in slots.start / 64..slots.end.div_ceil(64).min(8) {
+            self.0[word] |= below(slots.end, word) & !below(slots.start, word);
+        }
+    }
+
+    /// How many of the pages come before `slot`.
+    pub fn rank(&self, slot: usize) -> usize {
+        let whole: u32 = self.0[..slot / 64].iter().map(|word| word.count_ones()).sum();
+        (whole + (self.0[slot / 64] & ((1 << (slot % 64)) - 1)).count_ones()) as usize
     }
 
     pub fn from_fn(mut has: impl FnMut(usize) -> bool) -> Self {
@@ -169,7 +187,24 @@ impl PageSet {
     }
 
     pub fn add_run(&mut self, first: Page, count: usize) {
-        by_window(first, count).for_each(|(window, slots)| self.add(window, Mask::of(slots)));
+        by_window(first, count).for_each(|(window, slots)| self.0.entry(window).or_default().set_run(slots));
+    }
+
+    /// The pages that are also in `other`.
+    pub fn within(&self, other: &Self) -> Self {
+        self.windows().map(|(window, mask)| (window, mask & other.mask(window))).collect()
+    }
+
+    /// The pages that are not in `other`.
+    pub fn without(&self, other: &Self) -> Self {
+        self.windows().map(|(window, mask)| (window, mask & !other.mask(window))).collect()
+    }
+
+    /// The runs of adjacent page numbers within each window, in order.
+    pub fn runs(&self) -> impl Iterator<Item = Range<u32>> + '_ {
+        self.windows().flat_map(|(window, mask)| {
+            mask.runs().map(move |run| window.page(run.start).0..window.page(run.end).0)
+        })
     }
 
     pub fn remove(&mut self, window: Window, mask: Mask) {
@@ -200,6 +235,14 @@ impl PageSet {
     }
 }
 
+impl FromIterator<(Window, Mask)> for PageSet {
+    fn from_iter<I: IntoIterator<Item = (Window, Mask)>>(windows: I) -> Self {
+        let mut set = Self::default();
+        windows.into_iter().for_each(|(window, mask)| set.add(window, mask));
+        set
+    }
+}
+
 /// Groups ascending pages into runs of adjacent ones, each with its position in `pages`.
 pub(crate) fn adjacent(pages: &[Page]) -> impl Iterator<Item = (Page, Range<usize>)> + '_ {
     let mut start = 0;
@@ -207,4 +250,12 @@ pub(crate) fn adjacent(pages: &[Page]) -> impl Iterator<Item = (Page, Range<usiz
         start += run.len();
         (run[0], start - run.len()..start)
     })
+}
+
+impl FromIterator<Page> for PageSet {
+    fn from_iter<I: IntoIterator<Item = Page>>(pages: I) -> Self {
+        let mut set = Self::default();
+        pages.into_iter().for_each(|page| set.add_run(page, 1));
+        set
+    }
 }

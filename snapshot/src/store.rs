@@ -14,6 +14,7 @@ use parking_lot::{Mutex, MutexGuard};
 use crate::error::{Doing, Result};
 use crate::layer_file::LayerFile;
 use crate::page::PAGE_SIZE;
+use crate::page_pool::PagePool;
 use crate::registry::Registry;
 use crate::remote::{Remote, RemoteFile};
 use crate::{Checkpoint, CheckpointId, Image, Layer, LayerId, durable, failpoint, layer};
@@ -35,6 +36,7 @@ struct Inner {
     layers: Mutex<Registry<LayerId, layer::Inner>>,
     checkpoints: Mutex<Registry<CheckpointId, Checkpoint>>,
     resident_pages: Arc<AtomicU64>,
+    spare_pages: Arc<PagePool>,
     /// Held by a collection, and by whoever starts using a file that nothing may pin.
     collecting: Mutex<()>,
     uncompressed: Mutex<Vec<LayerId>>,
@@ -94,6 +96,7 @@ impl Store {
             layers: Mutex::default(),
             checkpoints: Mutex::default(),
             resident_pages: Arc::default(),
+            spare_pages: Arc::default(),
             collecting: Mutex::default(),
             uncompressed: Mutex::default(),
             compressing: Mutex::default(),
@@ -325,6 +328,15 @@ impl Store {
 
     pub(crate) fn resident_counter(&self) -> Arc<AtomicU64> {
         self.0.resident_pages.clone()
+    }
+
+    pub(crate) fn spare_pages(&self) -> &Arc<PagePool> {
+        &self.0.spare_pages
+    }
+
+    /// Sets aside as much memory as the last small seal took, so that the next waits for none.
+    pub fn restock(&self) {
+        self.0.spare_pages.restock();
     }
 
     /// A file with no name. `O_TMPFILE` would do, but the emulated host's 9p share lacks it.

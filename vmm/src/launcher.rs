@@ -10,14 +10,13 @@ use std::process::{Child, Command, Stdio};
 use std::sync::mpsc;
 use std::thread;
 
-use forkling_snapshot::{Store, UserfaultfdSource};
+use forkling_snapshot::{Layer, Store, UserfaultfdSource};
 use kvm_ioctls::Kvm;
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
 use crate::confine::Cgroup;
 use crate::cpu::{Baseline, CpuModel, HostCpu};
 use crate::error::{Doing, Result, other};
-use crate::link::Prepare;
+use crate::link::{Prepare, Wires};
 use crate::{Confinement, MachineSpec, Worker};
 
 type Order = (UnixStream, mpsc::SyncSender<io::Result<Child>>);
@@ -88,7 +87,10 @@ impl Launcher {
     pub fn try_confinement(&self) -> Result<Confinement> {
         let spec = self.spec(1, MachineSpec::MIN_MEMORY)?;
         let (worker, sibling) = (self.launch(&spec)?, self.launch(&spec)?);
-        let found = worker.try_to_get_out([rustix::process::getpid().as_raw_pid(), sibling.pid()]);
+        let found = worker.try_to_get_out(
+            &Layer::empty(&self.store)?,
+            [rustix::process::getpid().as_raw_pid(), sibling.pid()],
+        );
         [worker, sibling].iter().for_each(|worker| drop(worker.kill_unless_ended()));
         Ok(Confinement { cgroup: self.has_cgroups, ..found? })
     }
@@ -96,11 +98,9 @@ impl Launcher {
     /// Returns a worker whose machine is built and waits for a guest.
     pub fn launch(&self, spec: &MachineSpec) -> Result<Worker> {
         let pair = || UnixStream::pair().doing("create a socket for a worker");
-        let ((control, their_control), (disk, their_disk), (console, their_console)) =
-            (pair()?, pair()?, pair()?);
-        let (network, their_network) =
-            socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
-                .doing("create a socket for a worker")?;
+        let (control, their_control) = pair()?;
+        let (disk, their_disk) = pair()?;
+        let (wires, [their_console, their_network]) = Wires::new()?;
         let (answer, answered) = mpsc::sync_channel(1);
         let _ = self.orders.send((their_control, answer));
         let child = answered.recv().map_err(other).flatten().doing("start a worker process")?;
@@ -116,6 +116,6 @@ impl Launcher {
             lazy: self.is_lazy(),
             daemon: rustix::process::getpid().as_raw_pid(),
         };
-        Worker::prepare(&self.store, child, [control, disk, console], network, prepare, &fds)
+        Worker::prepare(&self.store, child, [control, disk], wires, prepare, &fds)
     }
 }

@@ -5,8 +5,10 @@ use std::os::unix::net::UnixStream;
 use std::process::Child;
 use std::sync::OnceLock;
 
+use forkling_snapshot::ProcessId;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use crate::confine::Cgroup;
@@ -17,6 +19,8 @@ use crate::{End, MachineSpec};
 
 pub(crate) struct Process {
     pub pid: Pid,
+    /// The same number, for calls that must never reach another process.
+    pub id: ProcessId,
     pub pidfd: OwnedFd,
     pub clock: CpuClock,
     child: Mutex<Child>,
@@ -37,6 +41,7 @@ impl Process {
         let (channel, calling) = (Channel::new(control), Mutex::default());
         let mut process = Self {
             pid,
+            id: ProcessId::new(pid),
             pidfd,
             clock: CpuClock::of(pid),
             child: child.into(),
@@ -67,6 +72,9 @@ impl Process {
     /// Waits until the worker is gone, and says why it is.
     pub fn wait(&self) -> End {
         self.clock.stop();
+        // If this fails, the number is only given up early.
+        let _ = retry_on_intr(|| poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], None));
+        self.id.retire();
         let status = self.child.lock().wait();
         let _calling = self.calling.lock();
         let ending = self.end.get_or_init(|| match (self.channel.receive(), status) {
@@ -138,6 +146,7 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         self.kill(End::Shutdown);
+        self.id.retire();
         let _ = self.child.get_mut().wait();
     }
 }

@@ -3,51 +3,67 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::Child;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
-use forkling_snapshot::{
-    Draft, Handles, Image, Layer, MapOp, Memory, MemoryStats, Plan, Sealed, Store, Userfaultfd,
-};
+use forkling_snapshot::{Handles, Image, Layer, Memory, MemoryStats, Plan, Store, Timing, Userfaultfd};
 use parking_lot::Mutex;
-use tracing::{Span, debug_span};
+use tracing::debug_span;
 
-use crate::error::{Doing, Error, Result};
-use crate::link::{DiskServer, Prepare, Reply, Request};
+use crate::error::{Doing, Error, Result, other};
+use crate::link::{DiskServer, Prepare, Reply, Request, Wires};
 use crate::process::Process;
 use crate::{Boot, Confinement, End, MachineSpec, MachineState};
 
 const STACK_SIZE: usize = 512 * 1024;
 
-/// Dropping it kills the worker. The rest of the teardown happens on the worker's own threads.
+/// What the kernel holds for a worker: its VM, its threads and its page tables.
+const KERNEL_BYTES: u64 = 2 << 20;
+
+/// One run of a guest in a worker. Dropping it kills the worker, and the rest of the teardown happens on the
+/// worker's own threads.
+///
+/// [`Stopped::park`](crate::Stopped::park) passes the worker on to a new value. To the old one it has then ended.
 pub struct Worker {
     spec: MachineSpec,
-    shared: Arc<Shared>,
-    console: Arc<UnixStream>,
-    network: Arc<OwnedFd>,
+    pub(crate) shared: Arc<Shared>,
+    wires: Wires,
+    /// Whether it was parked, and so holds a guest that has run.
+    is_parked: bool,
+    /// The process's processor time when the guest started.
+    cpu_before: OnceLock<Duration>,
+    /// Set, to this run's processor time, when the worker is passed on.
+    passed_on: OnceLock<Duration>,
 }
 
-struct Shared {
-    process: Process,
-    memory: Memory,
-    disk: DiskServer,
+pub(crate) struct Shared {
+    pub process: Process,
+    pub memory: Memory,
+    pub disk: DiskServer,
     /// Taken, and left as `None`, once the worker has ended.
     watchers: Mutex<Option<Vec<Watcher>>>,
 }
 
 type Watcher = Box<dyn FnOnce() + Send>;
 
-fn memfds(plan: &Plan) -> Result<Vec<BorrowedFd<'_>>> {
-    Ok(plan.layers.iter().map(Layer::memfd).collect::<Result<_, _>>()?)
+fn stopped() -> End {
+    End::Failed("the sandbox was stopped".into())
+}
+
+impl Shared {
+    pub fn map(&self, plan: &Plan) -> Result<()> {
+        let memfds: Vec<_> = plan.layers.iter().map(Layer::memfd).collect::<Result<_, _>>()?;
+        self.process.perform(&Request::Map(plan.ops.clone()), &memfds)
+    }
 }
 
 impl Worker {
     pub(crate) fn prepare(
         store: &Store,
         child: Child,
-        [control, disk, console]: [UnixStream; 3],
-        network: OwnedFd,
+        [control, disk]: [UnixStream; 2],
+        wires: Wires,
         prepare: Prepare,
         fds: &[BorrowedFd<'_>],
     ) -> Result<Self> {
@@ -62,7 +78,7 @@ impl Worker {
         let userfaultfd = userfaultfd.map(|fd| Userfaultfd { fd, tracks_writes });
         let memory = Memory::new(
             store,
-            process.pid,
+            process.id.clone(),
             prepare.spec.memory,
             Handles { address, pagemap, mem, userfaultfd },
         );
@@ -72,12 +88,34 @@ impl Worker {
             disk: DiskServer::new(store),
             watchers: Some(Vec::new()).into(),
         });
-        let worker = Self { spec: prepare.spec, shared, console: console.into(), network: network.into() };
+        let worker = Self::new(prepare.spec, shared, wires, false);
         if prepare.lazy {
             worker.serve("pager", |shared| Ok(shared.memory.serve(shared.process.pidfd.as_fd())?))?;
         }
         worker.serve("disk", move |shared| shared.disk.serve(&disk))?;
         Ok(worker)
+    }
+
+    fn new(spec: MachineSpec, shared: Arc<Shared>, wires: Wires, is_parked: bool) -> Self {
+        Self { spec, shared, wires, is_parked, cpu_before: OnceLock::new(), passed_on: OnceLock::new() }
+    }
+
+    /// Ends this run of a stopped guest, and returns the value for the next.
+    pub(crate) fn pass_on(&self) -> Result<Self> {
+        let (wires, [console, network]) = Wires::new()?;
+        // First, so that whoever sees a stream close learns that the run is over.
+        let used = self.cpu_time();
+        self.passed_on.get_or_init(|| used);
+        let next = Self::new(self.spec.clone(), self.shared.clone(), wires, true);
+        if let Some(watchers) = &mut *self.shared.watchers.lock() {
+            watchers.clear();
+        }
+        self.shared.process.post(&Request::Park, &[console.as_fd(), network.as_fd()])?;
+        Ok(next)
+    }
+
+    pub(crate) fn is_passed_on(&self) -> bool {
+        self.passed_on.get().is_some()
     }
 
     /// Runs `work` until the worker is gone. If it fails, the guest never gets its page or its answer.
@@ -107,16 +145,40 @@ impl Worker {
 
     /// The far end of the guest's serial port. It reaches its end when the worker does.
     pub fn console(&self) -> &Arc<UnixStream> {
-        &self.console
+        &self.wires.console
     }
 
     /// The far end of the guest's network card, with one frame in each message.
     pub fn network(&self) -> &Arc<OwnedFd> {
-        &self.network
+        &self.wires.network
     }
 
     pub fn memory_stats(&self) -> Result<MemoryStats> {
         Ok(self.shared.memory.stats()?)
+    }
+
+    /// About how much RAM the host would get back if the worker ended, apart from layers.
+    pub fn own_bytes(&self) -> u64 {
+        self.shared.memory.private_bytes() + KERNEL_BYTES
+    }
+
+    /// Says whether the kernel is to kill this worker before any other when memory runs out.
+    pub fn set_expendable(&self, expendable: bool) {
+        let score = if expendable { "1000" } else { crate::confine::OOM_SCORE };
+        // Where this is refused, the kernel only chooses less well.
+        self.shared.process.id.with(|pid| std::fs::write(format!("/proc/{pid}/oom_score_adj"), score).ok());
+    }
+
+    /// Notes the pages that the guest has used since it started, so that later starts can have them ready.
+    pub fn learn_from_start(&self) -> Result<()> {
+        self.check_not_waiting()?;
+        Ok(self.shared.memory.learn()?)
+    }
+
+    /// Spares later seals the pages that the guest has stopped writing, unless there are at most `spared`.
+    pub fn mark_cold_pages(&self, spared: usize) -> Result<()> {
+        self.check_not_waiting()?;
+        Ok(self.shared.memory.mark_cold_pages(spared)?)
     }
 
     /// Why the guest is waiting for a page from a bucket that fails, if it is.
@@ -125,13 +187,17 @@ impl Worker {
     }
 
     /// A guest that waits for a page cannot be stopped until it has it.
-    fn check_not_waiting(&self) -> Result<()> {
+    pub(crate) fn check_not_waiting(&self) -> Result<()> {
         self.waiting().map_or(Ok(()), |cause| Err(Error::Waiting(cause)))
     }
 
     /// What its threads have used, the guest's own time included. It stops rising when the worker ends.
     pub fn cpu_time(&self) -> Duration {
-        self.shared.process.clock.read()
+        let before = self.cpu_before.get().copied().unwrap_or_default();
+        self.passed_on
+            .get()
+            .copied()
+            .unwrap_or_else(|| self.shared.process.clock.read().saturating_sub(before))
     }
 
     /// Whether one of its threads has work at this instant, though perhaps no processor.
@@ -158,8 +224,19 @@ impl Worker {
         self.shared.process.perform(&request, &[kernel.as_fd()])
     }
 
-    /// Starts a saved guest, sharing the images' pages until it writes them.
-    /// `meanwhile` runs while the worker restores it, and may [`Self::connect`].
+    /// Makes this worker, which has not run, a standby for `memory` and for images that descend from it.
+    pub fn stand_by(&self, memory: &Image) -> Result<()> {
+        let runs = self.shared.memory.load(memory, Timing::Ahead, |plan| self.shared.map(plan))?;
+        self.shared.process.perform(&Request::Prefault(runs), &[])
+    }
+
+    /// Whether this worker was parked with exactly `memory`.
+    pub fn is_parked_with(&self, memory: &Image) -> bool {
+        self.is_parked && self.shared.memory.holds(memory)
+    }
+
+    /// Starts a saved guest, sharing the images' pages until it writes them. A parked worker takes only the
+    /// guest that it was parked with. `meanwhile` runs while the worker restores it, and may [`Self::connect`].
     pub fn restore(
         &self,
         state: MachineState,
@@ -169,60 +246,33 @@ impl Worker {
     ) -> Result<()> {
         let Shared { process, memory: guest, disk: guest_disk, .. } = &*self.shared;
         let _phase = debug_span!("restore");
+        self.cpu_before.get_or_init(|| process.clock.read());
         guest_disk.insert(disk.clone());
-        let mut plan = guest.load(memory)?;
-        if !guest.is_lazy() {
-            process.perform(&Request::Map(std::mem::take(&mut plan.ops)), &memfds(&plan)?)?;
-            guest.patch(&plan)?;
-        }
-        let request = Request::Restore { ops: std::mem::take(&mut plan.ops), sections: state.sections };
-        match process.call_with(&request, &memfds(&plan)?, meanwhile)? {
+        let prefault = if !self.is_parked {
+            guest.load(memory, Timing::Now, |plan| self.shared.map(plan))?
+        } else if guest.holds(memory) {
+            Vec::new()
+        } else {
+            return Err(other("it holds other memory")).doing("resume a guest in its parked worker");
+        };
+        let request = Request::Restore { prefault, sections: state.sections };
+        match process.call_with(&request, &[], meanwhile)? {
             (Reply::Done, _) => Ok(()),
             _ => Err(process.nonsense()),
         }
     }
 
-    /// Stops the guest. It runs again when the result is dropped.
-    pub fn stop(&self) -> Result<Stopped<'_>> {
-        self.check_not_waiting()?;
-        self.stop_with(Draft::default())
-    }
-
-    /// The same for a guest that is to run on: what can be copied before the stop, is.
-    pub fn stop_briefly(&self) -> Result<Stopped<'_>> {
-        self.check_not_waiting()?;
-        let mut draft = Draft::default();
-        self.shared.memory.precopy(&mut draft)?;
-        self.stop_with(draft)
-    }
-
-    fn stop_with(&self, mut draft: Draft) -> Result<Stopped<'_>> {
-        let (_standing, _phase) = (debug_span!("stopped"), debug_span!("stop"));
-        let (Reply::Stopped { sections, released }, _) =
-            self.shared.disk.unblocked(|| self.shared.process.call(&Request::Stop, &[]))?
-        else {
-            return Err(self.shared.process.nonsense());
-        };
-        self.shared.memory.released(&released, &mut draft);
-        Ok(Stopped {
-            worker: self,
-            state: MachineState { spec: self.spec.clone(), sections },
-            draft,
-            sealed: None,
-            _standing,
-        })
-    }
-
     /// A stream to a vsock port of the guest. It ends at once if nothing listens there, or the worker is gone.
     pub fn connect(&self, port: u32) -> Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair().doing("create a socket to a guest")?;
-        self.shared.process.offer(&Request::Connect(port), &[theirs.as_fd()]);
+        if !self.is_passed_on() {
+            self.shared.process.offer(&Request::Connect(port), &[theirs.as_fd()]);
+        }
         Ok(ours)
     }
 
-    pub(crate) fn try_to_get_out(&self, others: [i32; 2]) -> Result<Confinement> {
-        let Shared { process, memory, .. } = &*self.shared;
-        let layer = memory.seal(Draft::default())?.layer;
+    pub(crate) fn try_to_get_out(&self, layer: &Layer, others: [i32; 2]) -> Result<Confinement> {
+        let process = &self.shared.process;
         match process.call(&Request::Try(others), &[layer.memfd()?])? {
             (Reply::Tried(found), _) => Ok(found),
             _ => Err(process.nonsense()),
@@ -237,7 +287,9 @@ impl Worker {
 
     /// Ends the worker without waiting for it to go.
     pub fn kill(&self) {
-        self.shared.process.kill(End::Failed("the sandbox was stopped".into()));
+        if !self.is_passed_on() {
+            self.shared.process.kill(stopped());
+        }
     }
 
     /// Ends the worker and waits for it to go. Returns its own reason, if it had one.
@@ -257,74 +309,22 @@ impl Worker {
     /// True from before the worker's streams close, so whoever saw one close can learn why.
     pub fn has_exited(&self) -> bool {
         let Shared { process, memory, .. } = &*self.shared;
-        process.end.get().is_some() || process.has_spoken_unasked() || memory.is_gone()
+        self.is_passed_on() || process.end.get().is_some() || process.has_spoken_unasked() || memory.is_gone()
+    }
+
+    /// Whether the worker is gone and has been seen to. Unlike [`Self::has_exited`], it makes no system call.
+    pub fn is_reaped(&self) -> bool {
+        self.shared.watchers.lock().is_none()
     }
 
     /// Waits until the worker process is gone, and says why it is.
     pub fn wait(&self) -> End {
-        self.shared.process.wait()
+        if self.is_passed_on() { stopped() } else { self.shared.process.wait() }
     }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
         self.kill();
-    }
-}
-
-/// A guest that stands still. Dropping this lets it run on, unless its worker was killed meanwhile.
-pub struct Stopped<'a> {
-    worker: &'a Worker,
-    state: MachineState,
-    draft: Draft,
-    sealed: Option<Sealed>,
-    _standing: Span,
-}
-
-impl Stopped<'_> {
-    /// Captures the machine's state, its memory and its disk. On failure the guest has lost nothing.
-    pub fn seal(&mut self) -> Result<(MachineState, Image, Image)> {
-        let Shared { process, memory, disk, .. } = &*self.worker.shared;
-        let _phase = debug_span!("seal");
-        let sealed = memory.seal(std::mem::take(&mut self.draft));
-        // Once the worker is reaped, its number may name some other process, whose memory was read.
-        if memory.is_gone() {
-            return Err(Error::Ended(process.wait()));
-        }
-        let sealed = self.sealed.insert(sealed?);
-        Ok((self.state.clone(), sealed.image.clone(), disk.seal()))
-    }
-
-    /// Captures the disk alone.
-    pub fn seal_disk(&self) -> Image {
-        self.worker.shared.disk.seal()
-    }
-
-    fn run_on(&self) -> Result<()> {
-        let Shared { process, memory, .. } = &*self.worker.shared;
-        let mut unawaited = Vec::new();
-        if let Some(sealed) = &self.sealed {
-            let _phase = debug_span!("settle");
-            memory.settle(sealed, |plan| {
-                // The pager must not act before a new mapping is made. Nothing has to wait for the rest.
-                if plan.ops.iter().any(|op| matches!(op, MapOp::Map { .. })) {
-                    return process.perform(&Request::Map(plan.ops.clone()), &memfds(plan)?);
-                }
-                unawaited.clone_from(&plan.ops);
-                Ok(())
-            })?;
-        }
-        process.post(&Request::Start(unawaited), &[])
-    }
-}
-
-impl Drop for Stopped<'_> {
-    fn drop(&mut self) {
-        let process = &self.worker.shared.process;
-        if process.end.get().is_none()
-            && let Err(error) = self.run_on()
-        {
-            process.kill(End::Failed(error.to_string()));
-        }
     }
 }

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use forkling_snapshot::{GuestRam, Handles, MapOp, UserfaultfdSource};
+use forkling_snapshot::{GuestRam, Handles, UserfaultfdSource};
 use kvm_ioctls::Kvm;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
@@ -123,16 +123,22 @@ fn obey(
             machine.boot(Boot { kernel, initrd: initrd.into_vec(), command_line }, disk_size)?;
             reply(&Reply::Done)?;
         }
-        Request::Restore { ops, sections } => {
-            machine.ram.apply(&ops, &fds)?;
+        Request::Prefault(runs) => {
+            machine.prefault(runs);
+            return reply(&Reply::Done).map(|()| None);
+        }
+        Request::Restore { prefault, sections } => {
+            machine.prefault(prefault);
             machine.restore(sections)?;
-            machine.prefault(
-                ops.into_iter()
-                    .filter_map(|op| if let MapOp::Fill { pages, .. } = op { Some(pages) } else { None }),
-            );
             reply(&Reply::Done)?;
         }
-        Request::Start(ops) => machine.ram.apply(&ops, &[])?,
+        Request::Start => {}
+        Request::Park => {
+            let mut fds = fds.into_iter();
+            machine.devices.rewire(next(&mut fds)?.into(), next(&mut fds)?)?;
+            return Ok(None);
+        }
+        Request::Released => return reply(&Reply::Released(machine.ram.take_released())).map(|()| None),
         Request::Stop => {
             reply(&Reply::Stopped { sections: machine.stop()?, released: machine.ram.take_released() })?;
             return Ok(Some(false));

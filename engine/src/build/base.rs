@@ -120,7 +120,7 @@ impl Builder<'_> {
         }
         self.shape = record.shape;
         let mut warm = match guest {
-            Some(guest) => guest.seal(&core.store, &mut guest.worker.stop_briefly()?, None, false)?,
+            Some(guest) => guest.seal_briefly(core, None)?,
             None if record.state == State::Paused => {
                 let Checkpoint { memory, disk, state, .. } = &*core.store.load(record.checkpoint.id)?;
                 core.store.checkpoint(memory.clone(), disk.clone(), state.clone())

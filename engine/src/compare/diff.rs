@@ -87,7 +87,7 @@ impl Engine {
             View::of(core, side, &roots)
                 .map_err(|error| error.during(format_args!("cannot look into {name}")))
         };
-        let views = in_parallel(&sides, || (), view).into_iter().collect::<Result<Vec<_>>>()?;
+        let views = in_parallel(&sides, view).into_iter().collect::<Result<Vec<_>>>()?;
         // Or a slip of the keyboard would pass for no change.
         if let Some(root) = roots.iter().find(|root| views.iter().all(|view| !view.files.contains_key(*root)))
         {

@@ -129,8 +129,7 @@ impl Engine {
             let (before, winner) = (roots.map(view).transpose()?, usize::MAX.into());
             let search = Search { engine: self, options, cancel, checkpoint: &checkpoint, before, winner };
             let threads = options.parallel.or(thread::available_parallelism().ok()).map_or(1, NonZero::get);
-            let mut trials =
-                on_threads(threads, &Vec::from_iter(0..count), || (), |place| search.attempt(*place));
+            let mut trials = on_threads(threads, &Vec::from_iter(0..count), |place| search.attempt(*place));
             let (outcome, winner) = (cancel.check(), search.winner.into_inner());
             for (_, trial) in
                 trials.iter_mut().enumerate().filter(|(place, _)| *place != winner || outcome.is_err())

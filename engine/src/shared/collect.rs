@@ -71,7 +71,7 @@ fn each<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> Result<R> + Sync) ->
         (!failed.load(Ordering::Relaxed))
             .then(|| work(item).inspect_err(|_| failed.store(true, Ordering::Relaxed)))
     };
-    on_threads(REQUESTS, items, || (), attempt).into_iter().flatten().collect()
+    on_threads(REQUESTS, items, attempt).into_iter().flatten().collect()
 }
 
 impl Shared {

@@ -196,7 +196,7 @@ impl Core {
         };
         let id = Id::Manifest(checkpoint.id());
         let upload_all = |object| {
-            let layers = on_threads(LAYERS_AT_ONCE, &checkpoint.layers(), || (), upload_layer);
+            let layers = on_threads(LAYERS_AT_ONCE, &checkpoint.layers(), upload_layer);
             let manifest =
                 self.store.manifest(checkpoint.id(), layers.into_iter().collect::<Result<_>>()?)?;
             let bytes = manifest.encode(checkpoint.id())?;

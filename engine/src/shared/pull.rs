@@ -94,7 +94,7 @@ impl Core {
                 .flatten()
                 .flatten()
         };
-        let mut all = Vec::from_iter(on_threads(REQUESTS, &stale, || (), read).into_iter().flatten());
+        let mut all = Vec::from_iter(on_threads(REQUESTS, &stale, read).into_iter().flatten());
         // Removals free names, and what descends from another comes after it.
         all.sort_by_key(|news| news.body().time());
         all.iter().for_each(|news| self.apply(shared, news).unwrap_or_else(|error| warn(&news.key, error)));

@@ -162,24 +162,19 @@ impl Core {
             .map(|(key, count)| (key.clone(), *count))
             .collect();
         let failure = std::sync::OnceLock::<Error>::new();
-        on_threads(
-            REQUESTS / 2,
-            &changed,
-            || (),
-            |(key, count)| {
-                // Each further one would only wait out its own retries.
-                if failure.get().is_some() && !shared.is_in_touch() {
-                    return;
-                }
-                let outcome = self.push(shared, key);
-                let mut changed = shared.changed.lock();
-                match outcome {
-                    Ok(()) if changed.get(key) == Some(count) => _ = changed.remove(key),
-                    Ok(()) => {}
-                    Err(error) => _ = failure.set(error),
-                }
-            },
-        );
+        on_threads(REQUESTS / 2, &changed, |(key, count)| {
+            // Each further one would only wait out its own retries.
+            if failure.get().is_some() && !shared.is_in_touch() {
+                return;
+            }
+            let outcome = self.push(shared, key);
+            let mut changed = shared.changed.lock();
+            match outcome {
+                Ok(()) if changed.get(key) == Some(count) => _ = changed.remove(key),
+                Ok(()) => {}
+                Err(error) => _ = failure.set(error),
+            }
+        });
         failure.into_inner().map_or(Ok(()), Err)
     }
 

@@ -10,11 +10,14 @@ use std::ptr;
 
 use parking_lot::Mutex;
 use rustix::io::Errno;
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
+use rustix::mm::{
+    Advice, MapFlags, MprotectFlags, ProtFlags, madvise, mmap, mmap_anonymous, mprotect, munmap,
+};
 
+use super::layout::Paging;
 use super::{Handles, MapOp, Userfaultfd};
 use crate::error::{Doing, Result};
-use crate::page::{PAGE_SIZE, Page, WINDOW_SIZE, Window};
+use crate::page::{WINDOW_SIZE, Window};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 const PRIVATE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
@@ -67,60 +70,48 @@ impl GuestRam {
         })
     }
 
-    fn part(&self, units: &Range<u32>, unit: usize) -> Result<(*mut c_void, usize)> {
-        let bytes = units.start as usize * unit..units.end as usize * unit;
+    fn part(&self, windows: &Range<u32>) -> Result<(*mut c_void, usize)> {
+        let bytes = windows.start as usize * WINDOW_SIZE..windows.end as usize * WINDOW_SIZE;
         if bytes.is_empty() || bytes.end > self.len {
             return Err(Errno::RANGE).doing("map outside guest memory");
         }
         Ok((self.as_ptr().wrapping_add(bytes.start).cast(), bytes.len()))
     }
 
-    /// Carries out a plan. Nothing may touch guest memory meanwhile: a new mapping shows its holes and
-    /// outdated pages until it is registered.
+    /// Carries out a plan, while neither the guest nor its devices run.
     pub fn apply(&self, ops: &[MapOp], layers: &[OwnedFd]) -> Result<()> {
-        ops.iter().try_for_each(|op| match op {
-            MapOp::Map { windows, layer: None } => self.map_zeros(windows),
-            MapOp::Map { windows, layer: Some(place) } => {
-                let (address, len) = self.part(windows, WINDOW_SIZE)?;
-                let memfd = layers.get(*place).ok_or(Errno::BADF).doing("find a layer to map")?;
-                let offset = Window(windows.start).offset();
-                // SAFETY: the range is inside the reservation, into which no reference is ever made.
-                unsafe { mmap(address, len, READ_WRITE, PRIVATE | MapFlags::FIXED, memfd, offset) }
-                    .map(drop)
-                    .doing("map a layer")
+        for MapOp { windows, layer, paging } in ops {
+            let memfd = layer.map(|place| layers.get(place).ok_or(Errno::BADF));
+            let memfd = memfd.transpose().doing("find a layer to map")?;
+            if *paging == Paging::Unregistered {
+                self.map(windows, memfd, READ_WRITE)?;
+                continue;
             }
-            MapOp::Serve { windows, has_layer } => {
-                let (address, len) = self.part(windows, WINDOW_SIZE)?;
-                let uffd = self.uffd.as_ref().ok_or(Errno::BADF).doing("page in without a userfaultfd")?;
-                uffd.register(address as u64, len as u64, *has_layer)
-            }
-            MapOp::Fill { pages, layer } => {
-                let (address, len) = self.part(pages, PAGE_SIZE)?;
-                // SAFETY: the range is inside the reservation, and nothing else touches it during a plan.
-                let bytes = unsafe { std::slice::from_raw_parts_mut(address.cast::<u8>(), len) };
-                let Some(place) = layer else {
-                    bytes.fill(0);
-                    return Ok(());
-                };
-                let memfd = layers.get(*place).ok_or(Errno::BADF).doing("find a layer to read")?;
-                let read = rustix::io::pread(memfd, bytes, Page(pages.start).offset());
-                read.and_then(|read| if read == len { Ok(()) } else { Err(Errno::IO) })
-                    .doing("copy pages from a layer")
-            }
-            MapOp::Discard { pages } => {
-                let (address, len) = self.part(pages, PAGE_SIZE)?;
-                // SAFETY: as above.
-                unsafe { madvise(address, len, Advice::LinuxDontNeed) }.doing("discard guest pages")
-            }
-        })
+            // KVM's worker for asynchronous faults may still be retrying a page here. Until the mapping is
+            // registered it must be refused, or it would give the guest a copy of a hole or an outdated page.
+            self.map(windows, memfd, ProtFlags::empty())?;
+            let (address, len) = self.part(windows)?;
+            let uffd = self.uffd.as_ref().ok_or(Errno::BADF).doing("page in without a userfaultfd")?;
+            uffd.register(address as u64, len as u64, *paging)?;
+            // SAFETY: the range is inside the reservation, into which no reference is ever made.
+            unsafe { mprotect(address, len, MprotectFlags::READ | MprotectFlags::WRITE) }
+                .doing("open guest memory")?;
+        }
+        Ok(())
     }
 
-    fn map_zeros(&self, windows: &Range<u32>) -> Result<()> {
-        let (address, len) = self.part(windows, WINDOW_SIZE)?;
+    /// Maps a layer's memfd, or zeros.
+    fn map(&self, windows: &Range<u32>, memfd: Option<&OwnedFd>, prot: ProtFlags) -> Result<()> {
+        let (address, len) = self.part(windows)?;
+        let flags = PRIVATE | MapFlags::FIXED;
         // SAFETY: the range is inside the reservation, into which no reference is ever made.
-        unsafe { mmap_anonymous(address, len, READ_WRITE, PRIVATE | MapFlags::FIXED) }
-            .map(drop)
-            .doing("map zeros")
+        let mapped = unsafe {
+            match memfd {
+                Some(memfd) => mmap(address, len, prot, flags, memfd, Window(windows.start).offset()),
+                None => mmap_anonymous(address, len, prot, flags),
+            }
+        };
+        mapped.map(drop).doing("map guest memory")
     }
 
     /// Gives the whole windows within a free range back to the host. They read as zeros afterwards, which
@@ -130,7 +121,7 @@ impl GuestRam {
         let number = |index: u64| u32::try_from(index).unwrap_or(u32::MAX);
         let windows = number(offset.div_ceil(window))..number(offset.saturating_add(len) / window);
         if !windows.is_empty() {
-            self.map_zeros(&windows)?;
+            self.map(&windows, None, READ_WRITE)?;
             self.released.lock().extend(windows.map(Window));
         }
         Ok(())

@@ -1,261 +1,209 @@
-//! Decides how an image is mapped into a worker.
+//! Decides how each window of an image is mapped into a worker.
 //!
 //! A mapping per extent would cost a system call and a VMA for every scattered page a guest ever wrote.
-//! Instead each window maps one layer, its *backdrop*: the one that holds most of its pages. If that is
-//! not the whole truth, because other layers hold pages there or the backdrop is still on disk, the window
-//! is *served*: the pager fills its page table when the guest first touches it. So a start costs at most
-//! one mapping per window, however long the image's history.
+//! Instead each window maps one layer, its *backdrop*: the one that holds most of its pages. So a start costs
+//! at most one mapping per window, however long the image's history. Where the backdrop would show the wrong
+//! bytes, the right ones are copied in at once if the guest is expected there, and otherwise by the pager.
 
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Memory, Sealed, State};
-use crate::error::{Error, Result};
+use super::{Memory, State};
+use crate::error::Result;
 use crate::map::Leaf;
-use crate::page::{Mask, PAGE_SIZE, Window};
-use crate::{Image, Layer, LayerId};
+use crate::page::{Mask, PageSet, WINDOW_PAGES, Window};
+use crate::{Image, Layer};
 
 /// Sharing fewer pages than this is not worth a mapping of its own.
 const WORTH_MAPPING: usize = 16;
+/// Nor is this many more worth moving a layer from the heap to a memfd.
+const WORTH_MOVING: usize = 48;
+/// The most pages that one plan copies for the sake of doing without the pager: 32 MiB.
+const MOST_COPIED: usize = 8192;
 
-/// The most pages that a start copies ahead.
-const MOST_FILLED: usize = 4096;
+/// Who supplies a window's absent pages.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Paging {
+    /// The kernel, with no userfaultfd.
+    #[default]
+    Unregistered,
+    /// The kernel. The window is registered only so that its pages can be marked.
+    Kernel,
+    /// The kernel where the backdrop has a page, and the pager in its holes. Left to itself, the kernel would
+    /// give the layer a page for each hole that a guest touches.
+    Holes,
+    /// The pager.
+    All,
+}
 
+/// How the worker has one window mapped.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Mapped {
     /// `None` for anonymous zeros.
     pub backdrop: Option<Layer>,
-    pub served: bool,
-    /// Pages that are certain to be absent. In a served window only the pager can change that.
-    pub absent: Mask,
+    pub paging: Paging,
+    /// Pages that only the pager can supply, and that it has not.
+    pub pending: Mask,
 }
 
-/// One change to a worker's mappings.
+/// One new mapping, which loses the private pages of the one that it replaces.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum MapOp {
-    /// Maps a layer, given by its place in [`Plan::layers`], or zeros.
-    Map { windows: Range<u32>, layer: Option<usize> },
-    /// Hands the windows' faults to the pager.
-    Serve { windows: Range<u32>, has_layer: bool },
-    /// Makes pages private, with the contents of a layer that is all in RAM, or zeros.
-    Fill { pages: Range<u32>, layer: Option<usize> },
-    /// Drops private pages, which the pager will supply again.
-    Discard { pages: Range<u32> },
+pub struct MapOp {
+    pub(super) windows: Range<u32>,
+    /// A place in [`Plan::layers`], or `None` for zeros.
+    pub(super) layer: Option<usize>,
+    pub(super) paging: Paging,
 }
 
+/// What a worker has to map.
 #[derive(Debug, Default)]
 pub struct Plan {
     pub ops: Vec<MapOp>,
     pub layers: Vec<Layer>,
-    /// Without a pager: the pages that [`Memory::patch`] must copy in once the mappings are made.
-    patches: Vec<(Window, Mask)>,
 }
 
-/// Gathers changes window by window, in ascending order, and joins neighbours.
-#[derive(Default)]
-struct Planner {
-    maps: Vec<(Range<u32>, Option<Layer>)>,
-    serves: Vec<(Range<u32>, bool)>,
-    fills: Vec<(Range<u32>, Option<Layer>)>,
-    /// How many more pages may be filled.
-    fill_budget: usize,
-    /// A layer in the heap that has more pages would cost more to move to a memfd than filling saves.
-    worth_moving: usize,
-    discards: Vec<(Range<u32>, ())>,
-    patches: Vec<(Window, Mask)>,
+/// Gathers new mappings window by window, in ascending order, and joins neighbours.
+pub(super) struct Planner<'a> {
+    pub plan: Plan,
+    /// The pages that must be copied in before the guest runs.
+    pub copies: PageSet,
+    /// Pages in the windows that the guest is expected to touch.
+    expected: &'a PageSet,
+    /// Whether a layer in the heap may be given its memfd.
+    may_move: bool,
+    copied: usize,
 }
 
-fn join<T: PartialEq>(list: &mut Vec<(Range<u32>, T)>, range: Range<u32>, value: T) {
-    match list.last_mut() {
-        Some((last, same)) if last.end == range.start && *same == value => last.end = range.end,
-        _ => list.push((range, value)),
-    }
-}
-
-impl Planner {
-    fn serve(&mut self, window: Window, mapped: &mut Mapped) {
-        if !std::mem::replace(&mut mapped.served, true) {
-            join(&mut self.serves, window.0..window.0 + 1, mapped.backdrop.is_some());
-        }
+impl<'a> Planner<'a> {
+    pub fn new(expected: &'a PageSet, may_move: bool) -> Self {
+        Self { plan: Plan::default(), copies: PageSet::default(), expected, may_move, copied: 0 }
     }
 
-    /// Copies in what the backdrop would show wrongly, if the guest is likely to write much of it anyway. The
-    /// window then needs no pager, and those writes no copy. Returns whether it did.
-    fn fill(&mut self, image: &Image, window: Window, backdrop: Option<&Layer>) -> Result<bool> {
-        let hot = image.hot.mask(window).count();
-        let is_handy =
-            |(layer, _): (&Layer, _)| layer.is_complete() && layer.heap_pages() <= self.worth_moving;
-        let is_in_ram = |leaf: &&Leaf<Layer>| hot > 0 && self.fill_budget > 0 && leaf.owners().all(is_handy);
-        let Some(leaf) = image.map.leaf(window).filter(is_in_ram) else { return Ok(false) };
-        let wrong = misshown(window, leaf, backdrop)?;
-        if wrong.count() > (3 * hot + 2 * WORTH_MAPPING).min(self.fill_budget) {
-            return Ok(false);
-        }
-        self.fill_budget -= wrong.count();
-        for (run, owner) in image.map.extents(window, wrong) {
-            join(&mut self.fills, window.page(run.start).0..window.page(run.end).0, owner.cloned());
-        }
-        Ok(true)
+    pub fn expects(&self, window: Window) -> bool {
+        !self.expected.mask(window).is_empty()
     }
 
-    fn finish(self) -> Plan {
-        let mut layers: Vec<Layer> = Vec::new();
-        let mut place = |layer| {
-            layers.iter().position(|listed| *listed == layer).unwrap_or_else(|| {
-                layers.push(layer);
+    /// The layer to map. `neighbour` wins a near tie, since it needs no mapping of its own.
+    pub fn backdrop<'l>(&self, leaf: &'l Leaf<Layer>, neighbour: Option<&Layer>) -> Option<&'l Layer> {
+        let worth = |(layer, count): (&'l Layer, usize)| {
+            let worth = if Some(layer) == neighbour {
+                count + WORTH_MAPPING
+            } else if count < WORTH_MAPPING || !layer.is_in_heap() {
+                count
+            } else if self.may_move {
+                count.saturating_sub(WORTH_MOVING)
+            } else {
+                0
+            };
+            (worth, layer)
+        };
+        let (worth, best) = leaf.owners().map(worth).max_by_key(|(worth, _)| *worth)?;
+        (worth >= WORTH_MAPPING).then_some(best)
+    }
+
+    fn map(&mut self, window: Window, Mapped { backdrop, paging, .. }: &Mapped) {
+        let Plan { ops, layers } = &mut self.plan;
+        let layer = backdrop.as_ref().map(|layer| {
+            layers.iter().rposition(|listed| listed == layer).unwrap_or_else(|| {
+                layers.push(layer.clone());
                 layers.len() - 1
             })
-        };
-        let mut maps = Vec::from_iter(
-            self.maps
-                .into_iter()
-                .map(|(windows, layer)| MapOp::Map { windows, layer: layer.map(&mut place) }),
-        );
-        maps.extend(
-            self.fills.into_iter().map(|(pages, layer)| MapOp::Fill { pages, layer: layer.map(&mut place) }),
-        );
-        let serves = self.serves.into_iter().map(|(windows, has_layer)| MapOp::Serve { windows, has_layer });
-        let discards = self.discards.into_iter().map(|(pages, ())| MapOp::Discard { pages });
-        let ops = maps.into_iter().chain(serves).chain(discards).collect();
-        Plan { ops, layers, patches: self.patches }
+        });
+        match ops.last_mut() {
+            Some(last) if (last.windows.end, last.layer, last.paging) == (window.0, layer, *paging) => {
+                last.windows.end += 1;
+            }
+            _ => ops.push(MapOp { windows: window.0..window.0 + 1, layer, paging: *paging }),
+        }
     }
 }
 
-/// The layer to map. `handy` wins a near tie, since it needs no mapping of its own.
-fn choose_backdrop<'a>(leaf: &'a Leaf<Layer>, handy: Option<&Layer>) -> Option<&'a Layer> {
-    let worth =
-        |(layer, count): &(&Layer, usize)| count + if Some(*layer) == handy { WORTH_MAPPING } else { 0 };
-    leaf.owners().max_by_key(worth).filter(|best| worth(best) >= WORTH_MAPPING).map(|(layer, _)| layer)
-}
-
-pub(super) fn pages_of(leaf: &Leaf<Layer>, id: LayerId) -> Mask {
-    let layer = leaf.owners().map(|(layer, _)| layer).find(|layer| layer.id() == id);
-    layer.map_or(Mask::EMPTY, |layer| leaf.pages_of(Some(layer)))
-}
-
-/// The pages for which a plain mapping of `backdrop` would show the wrong bytes.
-fn misshown(window: Window, leaf: &Leaf<Layer>, backdrop: Option<&Layer>) -> Result<Mask> {
-    let zeros = leaf.pages_of(None);
-    let Some(layer) = backdrop else { return Ok(!zeros) };
-    if !layer.is_complete() {
-        return Ok(Mask::FULL);
-    }
-    // A hole in a complete layer reads as zeros, which is right wherever the image has zeros.
-    Ok(!(leaf.pages_of(backdrop) | zeros & !layer.pages()?.mask(window)))
+/// Those of `pages` that can be read without the disk.
+pub(super) fn resident(image: &Image, window: Window, pages: Mask) -> Mask {
+    let Some(leaf) = image.map.leaf(window) else { return pages };
+    let unfinished = leaf.owners().filter(|(layer, _)| !layer.is_complete());
+    unfinished.fold(pages, |pages, (layer, _)| pages & !(leaf.pages_of(Some(layer)) & !layer.filled(window)))
 }
 
 impl Memory {
-    /// Plans a new mapping of `window`, which loses its private pages.
-    fn remap(
-        &self,
-        planner: &mut Planner,
-        state: &mut State,
-        window: Window,
-        backdrop: Option<Layer>,
-    ) -> Result<()> {
-        let mapped = &mut state.mapped[window.0 as usize];
-        join(&mut planner.maps, window.0..window.0 + 1, backdrop.clone());
-        *mapped = Mapped { backdrop, ..Mapped::default() };
-        let Some(leaf) = state.image.map.leaf(window) else { return Ok(()) };
-        if self.is_lazy() {
-            if !planner.fill(&state.image, window, mapped.backdrop.as_ref())?
-                && (leaf.owners().nth(1).is_some()
-                    || !misshown(window, leaf, mapped.backdrop.as_ref())?.is_empty())
-            {
-                planner.serve(window, mapped);
-                mapped.absent = Mask::FULL;
+    /// Plans a new mapping of `window` for the current image.
+    pub(super) fn remap(&self, planner: &mut Planner<'_>, state: &mut State, window: Window) -> Result<()> {
+        let (mapped, copies) = match state.image.map.leaf(window) {
+            Some(leaf) => {
+                let left = window.0.checked_sub(1).map(|left| &state.mapped[left as usize]);
+                let backdrop = planner.backdrop(leaf, left.and_then(|left| left.backdrop.as_ref()));
+                if self.is_lazy() {
+                    self.lay_out_lazily(planner, &state.image, window, leaf, backdrop)?
+                } else {
+                    self.lay_out_eagerly(window, leaf, backdrop)?
+                }
             }
-        } else {
-            if let Some(layer) = &mapped.backdrop {
-                self.count_fetched(layer.fetch_all()?);
-            }
-            planner.patches.push((window, misshown(window, leaf, mapped.backdrop.as_ref())?));
-        }
+            None => (Mapped::default(), Mask::EMPTY),
+        };
+        planner.map(window, &mapped);
+        planner.copies.add(window, copies);
+        planner.copied += copies.count();
+        state.forget(window);
+        state.mapped[window.0 as usize] = mapped;
         Ok(())
     }
 
-    /// Makes `image` the memory of a worker that has not run yet. The worker must carry out the plan
-    /// before anything touches guest memory, and if memory is not lazy, [`Self::patch`] must follow.
-    pub fn load(&self, image: &Image) -> Result<Plan> {
-        if self.is_lazy() {
-            self.prefetch(image)?;
+    /// A mapping, and the pages to copy over it.
+    fn lay_out_lazily(
+        &self,
+        planner: &Planner<'_>,
+        image: &Image,
+        window: Window,
+        leaf: &Leaf<Layer>,
+        backdrop: Option<&Layer>,
+    ) -> Result<(Mapped, Mask)> {
+        let mapped = |paging, pending| Mapped { backdrop: backdrop.cloned(), paging, pending };
+        let (mut own, mut held) = (Mask::EMPTY, Mask::EMPTY);
+        if let Some(layer) = backdrop {
+            let filled = layer.filled(window);
+            // The kernel would show a page that is still being filled.
+            if filled.is_empty() || !(layer.pages()?.mask(window) & !filled).is_empty() {
+                return Ok((mapped(Paging::All, Mask::FULL), Mask::EMPTY));
+            }
+            (own, held) = (leaf.pages_of(backdrop), layer.pages()?.mask(window));
         }
-        let state = &mut *self.state.lock();
-        if image.windows != state.image.windows {
-            let pages = |image: &Image| Window(image.windows).page(0).0;
-            return Err(Error::OutOfRange {
-                first: 0,
-                count: pages(image).into(),
-                pages: pages(&state.image),
+        let outdated = held & !own;
+        let wrong = outdated | !(own | leaf.pages_of(None));
+        let is_affordable = planner.copied + wrong.count() <= MOST_COPIED;
+        if planner.expects(window) && is_affordable && resident(image, window, wrong) == wrong {
+            return Ok(match backdrop {
+                Some(_) => (mapped(Paging::Holes, !held), wrong),
+                None if self.tracks_writes() => (mapped(Paging::Kernel, Mask::EMPTY), wrong),
+                None => (Mapped::default(), wrong),
             });
         }
-        state.image = image.clone();
-        let worth_moving = WORTH_MAPPING * image.hot.count();
-        let mut planner = Planner { fill_budget: MOST_FILLED, worth_moving, ..Planner::default() };
-        for (window, leaf) in image.map.leaves() {
-            let neighbour =
-                window.0.checked_sub(1).and_then(|left| state.mapped[left as usize].backdrop.as_ref());
-            let backdrop = choose_backdrop(leaf, neighbour).cloned();
-            self.remap(&mut planner, state, window, backdrop)?;
-        }
-        // The worker starts out with zeros everywhere.
-        planner.maps.retain(|(_, layer)| layer.is_some());
-        Ok(planner.finish())
+        let mapped =
+            if outdated.is_empty() { mapped(Paging::Holes, !held) } else { mapped(Paging::All, Mask::FULL) };
+        Ok((mapped, Mask::EMPTY))
     }
 
-    /// Copies in the pages that a pager would have supplied on demand.
-    pub fn patch(&self, plan: &Plan) -> Result<()> {
-        self.patch_from(&self.state.lock().image, plan)
-    }
-
-    fn patch_from(&self, image: &Image, plan: &Plan) -> Result<()> {
-        let mut bytes = Vec::new();
-        for &(window, pages) in &plan.patches {
-            for (run, owner) in image.map.extents(window, pages) {
-                bytes.clear();
-                bytes.resize(run.len() * PAGE_SIZE, 0);
-                if let Some(layer) = owner {
-                    self.count_fetched(layer.fetch(window, Mask::of(run.clone()))?);
-                    layer.read(window.page(run.start), &mut bytes)?;
-                }
-                self.remote.write(window.page(run.start), &bytes)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// After a seal, and before the guest runs again: trades private pages for the layers that now hold
-    /// them. `apply` has the worker carry out a plan. If this fails the worker must not run again.
-    ///
-    /// Scattered pages that keep changing stay private, which saves the guest a fault for each. The others
-    /// go, so that the next seal need not compare them again.
-    pub fn settle<E: From<Error>>(
+    /// The same without a pager. Nothing guards a backdrop's holes then, so it may have few.
+    fn lay_out_eagerly(
         &self,
-        sealed: &Sealed,
-        apply: impl FnOnce(&Plan) -> Result<(), E>,
-    ) -> Result<(), E> {
-        // The lock keeps the pager from acting on a mapping that the worker has not made yet.
-        let state = &mut *self.state.lock();
-        let mut planner = Planner::default();
-        for &(window, cold, hot) in &sealed.touched {
-            let mapped = &mut state.mapped[window.0 as usize];
-            let leaf = state.image.map.leaf(window);
-            let backdrop = leaf.and_then(|leaf| choose_backdrop(leaf, mapped.backdrop.as_ref())).cloned();
-            if backdrop != mapped.backdrop || leaf.is_none() {
-                self.remap(&mut planner, state, window, backdrop)?;
-            } else if self.is_lazy() && !cold.is_empty() {
-                // Shared pages that the kernel mapped go too, so that the pager maps them again with its marks.
-                let cold = if mapped.served { cold } else { !hot };
-                planner.serve(window, mapped);
-                mapped.absent = mapped.absent | cold;
-                for run in cold.runs() {
-                    join(&mut planner.discards, window.page(run.start).0..window.page(run.end).0, ());
-                }
-            }
+        window: Window,
+        leaf: &Leaf<Layer>,
+        backdrop: Option<&Layer>,
+    ) -> Result<(Mapped, Mask)> {
+        let mut wrong = !leaf.pages_of(None);
+        let mut mapped = Mapped::default();
+        if let Some(layer) = backdrop
+            && let held = layer.pages()?.mask(window)
+            && held.count() >= WINDOW_PAGES / 2
+        {
+            self.count_fetched(layer.fetch_all()?);
+            layer.ram()?.fill_holes(window, held)?;
+            wrong = (wrong | held) & !leaf.pages_of(backdrop);
+            mapped.backdrop = Some(layer.clone());
         }
-        let plan = planner.finish();
-        apply(&plan)?;
-        Ok(self.patch_from(&state.image, &plan)?)
+        for (layer, _) in leaf.owners() {
+            self.count_fetched(layer.fetch(window, leaf.pages_of(Some(layer)))?);
+        }
+        Ok((mapped, wrong))
     }
 }

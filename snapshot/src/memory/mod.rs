@@ -1,38 +1,44 @@
 //! A running guest's memory, as the daemon sees it from outside the worker.
 //!
 //! One rule holds at all times: a page reads as the worker's private copy if it has one, and otherwise as
-//! the current image says. [`layout`] sets up mappings that keep the rule, [`pager`] answers the faults
-//! that those mappings leave open, and [`seal`] turns private pages into the next image.
+//! the current image says. [`layout`] chooses mappings that keep the rule, [`load`] sets them up for a start,
+//! [`pager`] answers the faults that they leave open, and [`seal`] turns private pages into the next image.
 
 mod fetch;
 mod guest_ram;
 mod layout;
+mod load;
 mod pagemap;
 mod pager;
 mod remote;
 mod seal;
+mod settle;
+mod supply;
 #[cfg(test)]
 mod tests;
+mod tracking;
 mod uffd;
+mod watch;
 
-use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rustix::process::Pid;
 
 pub use guest_ram::GuestRam;
 use layout::Mapped;
 pub use layout::{MapOp, Plan};
-use pagemap::{Pagemap, Private};
+pub use load::Timing;
+use pagemap::{Found, Pagemap};
+pub use remote::ProcessId;
 use remote::Remote;
-pub use seal::{Draft, Sealed};
 pub use uffd::{Userfaultfd, UserfaultfdSource};
+use watch::Watch;
 
-use crate::{Image, Patience, Result, Store, Window};
+use crate::page::{Mask, PageSet};
+use crate::{Image, PAGE_SIZE, Patience, Result, Store, Window};
 
 /// What a worker hands over so that the daemon can manage its guest's memory.
 pub struct Handles {
@@ -53,6 +59,8 @@ pub struct Memory {
     pagemap: Pagemap,
     uffd: Option<Userfaultfd>,
     state: Mutex<State>,
+    /// Held by whoever reads or sets marks, which takes several steps. It is locked before `state`.
+    tracking: Mutex<()>,
     faults: AtomicU64,
     fetched: AtomicU64,
     /// As last counted, for while the pager waits with the lock.
@@ -64,8 +72,40 @@ struct State {
     image: Image,
     /// How the worker has each window mapped.
     mapped: Vec<Mapped>,
-    /// Windows in which writes may be being tracked.
-    tracked: BTreeSet<Window>,
+    /// Private pages that are known to have no mark. Whether the guest writes them does not show.
+    unmarked: PageSet,
+    /// Pages that may differ from the image even if they are marked.
+    unsure: PageSet,
+    /// The private pages of the last seal, until they have been settled.
+    duplicates: PageSet,
+    /// Pages that the daemon has had mapped. Whether the guest reads them does not show.
+    supplied: PageSet,
+    /// Those of them that KVM was to map too.
+    prefaulted: PageSet,
+    /// Pages that the guest has waited for.
+    faulted: PageSet,
+    /// Present from the first load until the start has been learnt from.
+    watch: Option<Watch>,
+}
+
+impl State {
+    /// For a window whose mapping is replaced.
+    fn forget(&mut self, window: Window) {
+        let Self {
+            image: _,
+            mapped: _,
+            unmarked,
+            unsure,
+            duplicates,
+            supplied,
+            prefaulted,
+            faulted: _,
+            watch: _,
+        } = self;
+        for pages in [unmarked, unsure, duplicates, supplied, prefaulted] {
+            pages.remove(window, Mask::FULL);
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,7 +124,7 @@ pub struct MemoryStats {
 
 impl Memory {
     /// Manages the `size` bytes of zeros that the process `pid` has reserved.
-    pub fn new(store: &Store, pid: Pid, size: u64, handles: Handles) -> Self {
+    pub fn new(store: &Store, pid: ProcessId, size: u64, handles: Handles) -> Self {
         let Handles { address, pagemap, mem, userfaultfd } = handles;
         let image = Image::zeros(size);
         Self {
@@ -96,8 +136,15 @@ impl Memory {
             state: Mutex::new(State {
                 mapped: vec![Mapped::default(); image.windows as usize],
                 image,
-                tracked: BTreeSet::new(),
+                unmarked: PageSet::default(),
+                unsure: PageSet::default(),
+                duplicates: PageSet::default(),
+                supplied: PageSet::default(),
+                prefaulted: PageSet::default(),
+                faulted: PageSet::default(),
+                watch: None,
             }),
+            tracking: Mutex::default(),
             faults: AtomicU64::new(0),
             fetched: AtomicU64::new(0),
             stored: AtomicU64::new(0),
@@ -122,14 +169,27 @@ impl Memory {
         Ok(MemoryStats {
             faults: self.faults.load(Ordering::Relaxed),
             fetched_pages: self.fetched.load(Ordering::Relaxed),
-            private_pages: self.private()?.data.count() as u64,
+            private_pages: self.scan(false)?.private.count() as u64,
             resident_pages: self.remote.resident_pages().all as u64,
             stored_pages: self.stored.load(Ordering::Relaxed),
         })
     }
 
-    fn private(&self) -> Result<Private> {
-        self.pagemap.private(self.remote.resident_pages().all)
+    /// The RAM that only the worker holds, apart from its page tables.
+    pub fn private_bytes(&self) -> u64 {
+        (self.remote.resident_pages().private * PAGE_SIZE) as u64
+    }
+
+    fn scan(&self, with_shared: bool) -> Result<Found> {
+        self.pagemap.find(with_shared, self.remote.resident_pages().all)
+    }
+
+    fn tracks_writes(&self) -> bool {
+        self.uffd.as_ref().is_some_and(|uffd| uffd.tracks_writes)
+    }
+
+    fn address_of(&self, window: Window, slot: usize) -> u64 {
+        self.address + window.page(slot).offset()
     }
 
     fn count_fetched(&self, pages: usize) {

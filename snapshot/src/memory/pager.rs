@@ -1,7 +1,6 @@
-//! Answers a worker's page faults in served windows.
+//! Answers the page faults that a worker's mappings leave to the daemon.
 //!
-//! The backdrop's pages are mapped from its memfd, so every sibling shares them. Pages of other layers
-//! are copied. A page enters the guest only here and only after it is filled, so a guest never sees a hole.
+//! Such a page enters the guest only here and only after it is filled, so a guest never sees a hole.
 
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering;
@@ -9,8 +8,8 @@ use std::sync::atomic::Ordering;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 
-use super::layout::pages_of;
-use super::{Memory, Userfaultfd};
+use super::layout::{Paging, resident};
+use super::{Memory, State, Userfaultfd};
 use crate::error::{Doing, Result};
 use crate::page::{Mask, PAGE_SIZE, Page, WINDOW_SIZE};
 
@@ -23,7 +22,6 @@ impl Memory {
     /// waiting, and the caller must kill the worker.
     pub fn serve(&self, worker: BorrowedFd<'_>) -> Result<()> {
         let Some(uffd) = &self.uffd else { return Ok(()) };
-        let mut buffer = Vec::new();
         loop {
             let mut sources = [PollFd::new(uffd, PollFlags::IN), PollFd::new(&worker, PollFlags::IN)];
             retry_on_intr(|| poll(&mut sources, None)).doing("wait for a page fault")?;
@@ -34,67 +32,52 @@ impl Memory {
                 self.faults.fetch_add(1, Ordering::Relaxed);
                 let number = address.wrapping_sub(self.address) / PAGE_SIZE as u64;
                 let page = Page(number.try_into().unwrap_or(u32::MAX));
-                self.patience.outlast(worker, PollFlags::IN, || self.resolve(uffd, page, &mut buffer))?;
+                self.patience.outlast(worker, PollFlags::IN, || self.resolve(uffd, page))?;
             }
         }
     }
 
-    fn resolve(&self, uffd: &Userfaultfd, page: Page, buffer: &mut Vec<u8>) -> Result<()> {
+    fn resolve(&self, uffd: &Userfaultfd, page: Page) -> Result<()> {
         let _phase = tracing::debug_span!("pager");
         let state = &mut *self.state.lock();
-        let window = page.window();
-        let mapped = state.mapped.get_mut(window.0 as usize).ok_or(rustix::io::Errno::RANGE);
-        let mapped = mapped.doing("serve a fault outside guest memory")?;
-        let start = self.address + window.offset();
-        let place = |run: &std::ops::Range<usize>| {
-            (start + (run.start * PAGE_SIZE) as u64, (run.len() * PAGE_SIZE) as u64)
-        };
+        let mapped = state.mapped.get(page.window().0 as usize).ok_or(rustix::io::Errno::RANGE);
+        // A fault can still be queued for a window that has since been mapped anew.
+        if matches!(mapped.doing("serve a fault outside guest memory")?.paging, Paging::Holes | Paging::All) {
+            self.supply_around(state, page)?;
+        }
+        uffd.wake(self.address_of(page.window(), 0), WINDOW_SIZE as u64)
+    }
 
-        // A fault can still be queued for a window that a seal has since mapped anew.
-        if mapped.served {
-            let leaf = state.image.map.leaf(window);
-            if let Some(leaf) = leaf
-                && let Some(layer) = leaf.owner(page.slot())
-            {
-                self.fetch_for(layer, page, leaf.pages_of(Some(layer)))?;
-            }
-            // The kernel leaves the mark of a shared page that it unmaps, and that looks like a swapped page.
-            let faulted = Mask::of(page.slot()..page.slot() + 1);
-            let absent = if mapped.absent.has(page.slot()) {
-                mapped.absent
-            } else {
-                self.pagemap.absent(window)? | faulted
+    /// Supplies `page`, all of its window that takes no memory of its own, and a little that does.
+    fn supply_around(&self, state: &mut State, page: Page) -> Result<()> {
+        let (window, slot) = (page.window(), page.slot());
+        let leaf = state.image.map.leaf(window);
+        if let Some(leaf) = leaf
+            && let Some(layer) = leaf.owner(slot)
+        {
+            self.fetch_for(layer, page, leaf.pages_of(Some(layer)))?;
+        }
+        let mapped = &mut state.mapped[window.0 as usize];
+        if !mapped.pending.has(slot) {
+            // The kernel has taken shared pages away again, or a page was not supplied after all.
+            let by_kernel = match &mapped.backdrop {
+                Some(layer) if mapped.paging == Paging::Holes => layer.pages()?.mask(window),
+                _ => Mask::EMPTY,
             };
-            let zeros = leaf.map_or(Mask::FULL, |leaf| leaf.pages_of(None));
-            let (backdrop, filled) = match (leaf, &mapped.backdrop) {
-                (Some(leaf), Some(layer)) => (leaf.pages_of(Some(layer)), layer.filled(window)),
-                _ => (Mask::EMPTY, Mask::EMPTY),
-            };
-            let group = page.slot() / COPY_AROUND * COPY_AROUND;
-            let recent =
-                leaf.zip(state.image.newest).map_or(Mask::EMPTY, |(leaf, newest)| pages_of(leaf, newest));
-            let others = absent & !backdrop & !zeros;
-            let others = if others.count() <= COPY_AROUND {
-                others
-            } else {
-                others & (recent | Mask::of(group..group + COPY_AROUND))
-            };
-            mapped.absent = absent & !(backdrop & filled | zeros | others | faulted);
-            for (address, len) in (absent & backdrop & filled).runs().map(|run| place(&run)) {
-                uffd.share(address, len)?;
-            }
-            for (address, len) in (absent & zeros).runs().map(|run| place(&run)) {
-                uffd.zero(address, len)?;
-            }
-            for (extent, layer) in state.image.map.extents(window, others) {
-                let layer = layer.expect("zero pages were left out");
-                for run in (Mask::of(extent) & layer.filled(window)).runs() {
-                    buffer.resize(run.len() * PAGE_SIZE, 0);
-                    layer.read(window.page(run.start), buffer)?;
-                    uffd.copy(place(&run).0, buffer)?;
-                }
+            mapped.pending = self.pagemap.absent(window)? & !by_kernel;
+        }
+        let absent = resident(&state.image, window, mapped.pending);
+        let mut postponed = Mask::EMPTY;
+        if let Some(leaf) = leaf {
+            let copied = absent & !leaf.pages_of(None) & !leaf.pages_of(mapped.backdrop.as_ref());
+            if copied.count() > COPY_AROUND {
+                let newest = leaf.owners().find(|(layer, _)| Some(layer.id()) == state.image.newest);
+                let recent = newest.map_or(Mask::EMPTY, |(layer, _)| leaf.pages_of(Some(layer)));
+                let group = slot / COPY_AROUND * COPY_AROUND;
+                postponed = copied & !recent & !Mask::of(group..group + COPY_AROUND);
             }
         }
-        uffd.wake(start, WINDOW_SIZE as u64)
+        state.faulted.add_run(page, 1);
+        self.supply(state, window, absent & !postponed)
     }
 }

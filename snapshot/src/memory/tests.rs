@@ -11,7 +11,7 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::page::{PAGE_SIZE, WINDOW_PAGES};
-use crate::{Error, WINDOW_SIZE};
+use crate::{Error, Layer, WINDOW_SIZE};
 
 const USER_MODE_ONLY: i32 = 1;
 const PAGES: usize = 4 * WINDOW_PAGES;
@@ -24,24 +24,40 @@ struct Guest {
     pager: Option<(UnixStream, JoinHandle<Result<()>>)>,
     /// The byte that each page is filled with.
     model: Vec<u8>,
-    /// A pre-copy that the next fork will finish.
-    draft: Option<Draft>,
 }
 
 impl Guest {
-    fn start(store: &Store, image: &Image, model: Vec<u8>, lazy: bool) -> Self {
+    /// A worker that has been given no image.
+    fn spare(store: &Store, lazy: bool) -> Self {
         // Faults made in user mode are all these tests need, and any user may catch those.
         let uffd = lazy.then(|| UserfaultfdSource::SystemCall.create_with(USER_MODE_ONLY).unwrap());
         let ram = GuestRam::new(SIZE, uffd).unwrap();
-        let memory = Arc::new(Memory::new(store, rustix::process::getpid(), SIZE, ram.handles().unwrap()));
+        let pid = ProcessId::new(rustix::process::getpid());
+        let memory = Arc::new(Memory::new(store, pid, SIZE, ram.handles().unwrap()));
         let (ours, theirs) = UnixStream::pair().unwrap();
         let serving = memory.clone();
         let pager = Some((ours, thread::spawn(move || serving.serve(theirs.as_fd()))));
-        let guest = Self { ram, memory, pager, model, draft: None };
-        let plan = guest.memory.load(image).unwrap();
-        guest.apply(&plan).unwrap();
-        guest.memory.patch(&plan).unwrap();
+        Self { ram, memory, pager, model: Vec::new() }
+    }
+
+    fn start(store: &Store, image: &Image, model: Vec<u8>, lazy: bool) -> Self {
+        let mut guest = Self::spare(store, lazy);
+        guest.load(image, model, Timing::Now);
         guest
+    }
+
+    /// Reads the pages that KVM would map, and returns their number.
+    fn load(&mut self, image: &Image, model: Vec<u8>, timing: Timing) -> usize {
+        let ready = self.memory.load(image, timing, |plan| self.apply(plan)).unwrap();
+        self.model = model;
+        let faults = self.faults();
+        self.check(ready.iter().cloned().flatten().map(|page| page as usize));
+        assert_eq!(self.faults(), faults, "a page that is ready needs no pager");
+        ready.into_iter().flatten().count()
+    }
+
+    fn faults(&self) -> u64 {
+        self.memory.faults.load(Ordering::Relaxed)
     }
 
     fn apply(&self, plan: &Plan) -> Result<()> {
@@ -69,15 +85,11 @@ impl Guest {
         }
     }
 
-    fn seal(&self) -> Sealed {
-        self.finish(super::Draft::default())
-    }
-
-    fn finish(&self, mut draft: Draft) -> Sealed {
-        self.memory.released(&self.ram.take_released(), &mut draft);
-        let sealed = self.memory.seal(draft).unwrap();
-        self.memory.settle::<Error>(&sealed, |plan| self.apply(plan)).unwrap();
-        sealed
+    fn seal(&self) -> Image {
+        self.memory.released(&self.ram.take_released());
+        let image = self.memory.seal().unwrap();
+        self.memory.settle::<Error>(|plan| self.apply(plan)).unwrap();
+        image
     }
 }
 
@@ -99,13 +111,36 @@ fn reload(store: &Store, folder: &std::path::Path, image: &Image) -> (Store, Ima
     (cold, image)
 }
 
+fn newest_layer(image: &Image) -> &Layer {
+    image.owners().map(|(layer, _)| layer).find(|layer| Some(layer.id()) == image.newest).unwrap()
+}
+
 #[derive(Clone, Debug)]
 enum Step {
-    Write { first: usize, count: usize, stride: usize, byte: u8 },
-    Read { first: usize, stride: usize },
+    Write {
+        first: usize,
+        count: usize,
+        stride: usize,
+        byte: u8,
+    },
+    Read {
+        first: usize,
+        stride: usize,
+    },
     Release(usize),
     Precopy,
-    Fork { cold: bool, lazy: bool },
+    MarkColdPages,
+    Learn,
+    /// Seals the guest, and has the standby follow it.
+    Standby {
+        lazy: bool,
+    },
+    /// Seals the guest, and starts a child in the standby.
+    Claim,
+    Fork {
+        cold: bool,
+        lazy: bool,
+    },
 }
 
 fn step() -> impl Strategy<Value = Step> {
@@ -114,13 +149,17 @@ fn step() -> impl Strategy<Value = Step> {
             .prop_map(|(first, count, stride, byte)| Step::Write { first, count, stride, byte }),
         2 => (0..PAGES, 1..300usize).prop_map(|(first, stride)| Step::Read { first, stride }),
         2 => Just(Step::Precopy),
+        2 => Just(Step::MarkColdPages),
+        1 => Just(Step::Learn),
+        2 => prop::bool::weighted(0.8).prop_map(|lazy| Step::Standby { lazy }),
+        2 => Just(Step::Claim),
         1 => (0..4usize).prop_map(Step::Release),
         3 => (prop::bool::weighted(0.3), prop::bool::weighted(0.7)).prop_map(|(cold, lazy)| Step::Fork { cold, lazy }),
     ]
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 48, rng_seed: RngSeed::Fixed(2), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 96, rng_seed: RngSeed::Fixed(2), failure_persistence: None, ..Default::default() })]
 
     #[test]
     fn every_guest_in_a_tree_has_exactly_its_own_memory(
@@ -129,6 +168,7 @@ proptest! {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::open(folder.path(), folder.path()).unwrap();
         let mut guests = vec![Guest::start(&store, &Image::zeros(SIZE), vec![0; PAGES], true)];
+        let mut standby = None;
         for (which, step) in steps {
             // Leaning towards the newest guests makes deep trees.
             let index = guests.len() - 1 - which.index(guests.len().min(3));
@@ -140,18 +180,24 @@ proptest! {
                     guest.ram.release((window * WINDOW_SIZE) as u64, WINDOW_SIZE as u64).unwrap();
                     guest.model[window * WINDOW_PAGES..][..WINDOW_PAGES].fill(0);
                 }
-                Step::Precopy => {
-                    // An earlier one is dropped, as when a fork fails.
-                    let mut draft = super::Draft::default();
-                    guest.memory.precopy(&mut draft).unwrap();
-                    guest.draft = Some(draft);
+                Step::Precopy => guest.memory.precopy().unwrap(),
+                Step::MarkColdPages => guest.memory.mark_cold_pages(0).unwrap(),
+                Step::Learn => guest.memory.learn().unwrap(),
+                // The engine gives a standby only descendants of its image, but any image must do.
+                Step::Standby { lazy } => {
+                    let standby = standby.get_or_insert_with(|| Guest::spare(&store, lazy));
+                    standby.load(&guest.seal(), guest.model.clone(), Timing::Ahead);
+                }
+                Step::Claim => {
+                    let mut child = standby.take().unwrap_or_else(|| Guest::spare(&store, true));
+                    child.load(&guest.seal(), guest.model.clone(), Timing::Now);
+                    guests.push(child);
                 }
                 Step::Fork { cold, lazy } => {
-                    let draft = guest.draft.take().unwrap_or_else(super::Draft::default);
-                    let (image, store) = (guest.finish(draft).image, guest.memory.store.clone());
+                    let image = guest.seal();
                     let nonzero = guest.model.iter().filter(|byte| **byte != 0).count();
                     assert_eq!(image.stored_pages(), nonzero as u64, "zero pages are never stored");
-                    let (store, image) = if cold { reload(&store, folder.path(), &image) } else { (store, image) };
+                    let (store, image) = if cold { reload(&store, folder.path(), &image) } else { (store.clone(), image) };
                     let child = Guest::start(&store, &image, guest.model.clone(), lazy);
                     guests.push(child);
                 }
@@ -170,14 +216,55 @@ fn a_long_history_of_scattered_writes_costs_no_more_mappings() {
     guest.seal();
     for step in 0..100 {
         guest.write((usize::from(step) * 2..PAGES).step_by(256), step + 1);
-        let sealed = guest.seal();
-        assert_eq!(sealed.new_pages, 8, "a layer holds only what changed");
-        guest = Guest::start(&store, &sealed.image, guest.model.clone(), true);
+        let image = guest.seal();
+        assert_eq!(newest_layer(&image).pages().unwrap().count(), 8, "a layer holds only what changed");
+        guest = Guest::start(&store, &image, guest.model.clone(), true);
     }
-    let image = guest.seal().image;
-    let fresh = Guest::start(&store, &Image::zeros(SIZE), Vec::new(), true);
-    assert_eq!(fresh.memory.load(&image).unwrap().ops.len(), 2, "one mapping and one registration");
+    let (fresh, mut mappings) = (Guest::spare(&store, true), 0);
+    let count = |plan: &Plan| {
+        mappings = plan.ops.len();
+        fresh.apply(plan)
+    };
+    fresh.memory.load(&guest.seal(), Timing::Now, count).unwrap();
+    assert_eq!(mappings, 1);
     guest.check(0..PAGES);
+}
+
+#[test]
+fn touching_a_layers_holes_does_not_grow_it_unseen() {
+    for lazy in [true, false] {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(folder.path(), folder.path()).unwrap();
+        let mut parent = Guest::start(&store, &Image::zeros(SIZE), vec![0; PAGES], lazy);
+        parent.write((0..PAGES).filter(|page| page % 4 != 0), 1);
+        let image = parent.seal();
+        let mut child = Guest::start(&store, &image, parent.model.clone(), lazy);
+        let allocated = || rustix::fs::fstat(newest_layer(&image).memfd().unwrap()).unwrap().st_blocks * 512;
+        let before = allocated();
+        child.check((0..PAGES).step_by(8));
+        child.write((4..PAGES).step_by(8), 2);
+        assert_eq!((allocated(), store.resident_bytes()), (before, before.cast_unsigned()));
+        child.check(0..PAGES);
+    }
+}
+
+#[test]
+fn the_third_start_from_an_image_finds_its_pages_ready() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::open(folder.path(), folder.path()).unwrap();
+    let mut parent = Guest::start(&store, &Image::zeros(SIZE), vec![0; PAGES], true);
+    parent.write(0..PAGES, 1);
+    parent.seal();
+    parent.write((0..PAGES).step_by(50), 2);
+    let image = parent.seal();
+    let start = || {
+        let mut child = Guest::spare(&store, true);
+        let ready = child.load(&image, parent.model.clone(), Timing::Now);
+        child.write((7..PAGES).step_by(64), 3);
+        child.memory.learn().unwrap();
+        (ready, child.faults())
+    };
+    assert_eq!([start(), start(), start()], [(0, 4), (0, 0), (PAGES / 64, 0)]);
 }
 
 #[test]
@@ -191,8 +278,8 @@ fn both_ways_of_reading_the_pagemap_find_the_written_pages() {
     // More runs in a window than one scan returns.
     guest.write((0..PAGES).step_by(3), 2);
     let expected: Vec<_> = (0..2048).step_by(3).map(crate::Page).collect();
-    assert_eq!(Vec::from_iter(guest.memory.private().unwrap().data.pages()), expected);
-    assert_eq!(Vec::from_iter(guest.memory.pagemap.read(0..4).unwrap().data.pages()), expected);
+    assert_eq!(Vec::from_iter(guest.memory.scan(false).unwrap().private.pages()), expected);
+    assert_eq!(Vec::from_iter(guest.memory.pagemap.read(0..4).unwrap().private.pages()), expected);
 }
 
 #[test]
@@ -201,7 +288,7 @@ fn a_working_set_whose_storing_was_cut_short_is_stored_at_the_end() {
     let store = Store::open(folder.path(), folder.path()).unwrap();
     let mut parent = Guest::start(&store, &Image::zeros(SIZE), vec![0; PAGES], true);
     parent.write(0..PAGES, 1);
-    let (cold, image) = reload(&store, folder.path(), &parent.seal().image);
+    let (cold, image) = reload(&store, folder.path(), &parent.seal());
     let layer = cold.checkpoint(image, Image::zeros(0), Vec::new()).layers()[0].clone();
     let waited_for = Vec::from_iter(layer.pages().unwrap().pages().step_by(50));
     waited_for.iter().for_each(|page| _ = layer.fetch_faulted(*page).unwrap());

@@ -16,6 +16,7 @@ use linux_raw_sys::general::{
 use rustix::io::Errno;
 use rustix::ioctl::{Opcode, opcode};
 
+use super::layout::Paging;
 use crate::error::{Doing, Result};
 
 const MODE_MISSING: u64 = 1;
@@ -23,8 +24,10 @@ const MODE_WRITE_PROTECT: u64 = 2;
 const MODE_MINOR: u64 = 4;
 /// The same bit in the modes of COPY, ZEROPAGE and CONTINUE.
 const DONT_WAKE: u64 = 1;
-/// The same bit in the modes of COPY and CONTINUE.
+/// In the mode of COPY.
 const MARKED: u64 = 2;
+/// In the mode of WRITEPROTECT.
+const PROTECT: u64 = 1;
 const MESSAGE_LEN: usize = 32;
 
 /// How a process gets a userfaultfd that also catches faults made in the kernel, as KVM's are.
@@ -107,29 +110,22 @@ impl Userfaultfd {
         }
     }
 
-    /// From now on every touch of an unmapped page in the range waits for the pager, even where the
-    /// mapped file has a page.
-    pub(super) fn register(&self, start: u64, len: u64, has_file: bool) -> Result<()> {
-        let mode = if has_file { MODE_MISSING | MODE_MINOR } else { MODE_MISSING };
-        self.register_as(start, len, if self.tracks_writes { mode | MODE_WRITE_PROTECT } else { mode })
-            .doing("register guest memory with userfaultfd")
+    /// Hands the faults that `paging` names to the pager, and allows marks where the kernel has them.
+    pub(super) fn register(&self, start: u64, len: u64, paging: Paging) -> Result<()> {
+        let faults = match paging {
+            Paging::Unregistered | Paging::Kernel => 0,
+            Paging::Holes => MODE_MISSING,
+            Paging::All => MODE_MISSING | MODE_MINOR,
+        };
+        let mode = if self.tracks_writes { faults | MODE_WRITE_PROTECT } else { faults };
+        let request = uffdio_register { range: uffdio_range { start, len }, mode, ioctls: 0 };
+        self.request(_UFFDIO_REGISTER, request).doing("register guest memory with userfaultfd")
     }
 
-    /// Allows tracking writes in a range that is not served. Faults there still need no pager.
-    pub(super) fn register_for_tracking(&self, start: u64, len: u64) -> Result<(), Errno> {
-        self.register_as(start, len, MODE_WRITE_PROTECT)
-    }
-
-    fn register_as(&self, start: u64, len: u64, mode: u64) -> Result<(), Errno> {
-        self.request(
-            _UFFDIO_REGISTER,
-            uffdio_register { range: uffdio_range { start, len }, mode, ioctls: 0 },
-        )
-    }
-
-    pub(super) fn stop_tracking(&self, start: u64, len: u64) -> Result<()> {
-        let request = uffdio_writeprotect { range: uffdio_range { start, len }, mode: 0 };
-        overtaken_is_fine(self.request(_UFFDIO_WRITEPROTECT, request)).doing("stop tracking a guest's writes")
+    /// Marks private pages, so that the pagemap shows whether they have been written since.
+    pub(super) fn mark(&self, start: u64, len: u64) -> Result<()> {
+        let request = uffdio_writeprotect { range: uffdio_range { start, len }, mode: PROTECT };
+        overtaken_is_fine(self.request(_UFFDIO_WRITEPROTECT, request)).doing("track a guest's writes")
     }
 
     /// The address of the next waiting fault, if there is one.
@@ -144,15 +140,9 @@ impl Userfaultfd {
         }
     }
 
-    /// Pages are marked as unwritten where that is possible, so that a seal can pass over them.
-    fn fill_mode(&self) -> u64 {
-        if self.tracks_writes { DONT_WAKE | MARKED } else { DONT_WAKE }
-    }
-
     /// Maps the pages that the mapped file holds, shared until written.
     pub(super) fn share(&self, start: u64, len: u64) -> Result<()> {
-        let request =
-            uffdio_continue { range: uffdio_range { start, len }, mode: self.fill_mode(), mapped: 0 };
+        let request = uffdio_continue { range: uffdio_range { start, len }, mode: DONT_WAKE, mapped: 0 };
         overtaken_is_fine(self.request(_UFFDIO_CONTINUE, request)).doing("map a layer's pages into a guest")
     }
 
@@ -161,11 +151,13 @@ impl Userfaultfd {
         overtaken_is_fine(self.request(_UFFDIO_ZEROPAGE, request)).doing("map zeros into a guest")
     }
 
-    pub(super) fn copy(&self, dst: u64, bytes: &[u8]) -> Result<()> {
+    /// Gives absent pages private copies of `bytes`. Returns false if some were there already.
+    pub(super) fn copy(&self, dst: u64, bytes: &[u8], marked: bool) -> Result<bool> {
         let (src, len) = (bytes.as_ptr() as u64, bytes.len() as u64);
-
-        let request = uffdio_copy { dst, src, len, mode: self.fill_mode(), copy: 0 };
-        overtaken_is_fine(self.request(_UFFDIO_COPY, request)).doing("copy pages into a guest")
+        let mode = if marked && self.tracks_writes { DONT_WAKE | MARKED } else { DONT_WAKE };
+        let copied = self.request(_UFFDIO_COPY, uffdio_copy { dst, src, len, mode, copy: 0 });
+        overtaken_is_fine(copied).doing("copy pages into a guest")?;
+        Ok(copied.is_ok())
     }
 
     pub(super) fn wake(&self, start: u64, len: u64) -> Result<()> {

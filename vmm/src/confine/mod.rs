@@ -21,6 +21,8 @@ pub(crate) use trial::try_to_get_out;
 use crate::error::{Doing, Result, other};
 
 const NOBODY: u32 = 65_534;
+/// When memory runs out, the kernel is to take one sandbox rather than the daemon with them all.
+pub(crate) const OOM_SCORE: &str = "500";
 
 /// What holds a worker in, as found by one that tried to get out. Seccomp and the loss of all privileges
 /// are not listed, since no worker starts without them.
@@ -42,8 +44,7 @@ pub struct Confinement {
 /// Gives up privileges and the file system, and returns whether Landlock is enforced. It binds only this
 /// thread and those it starts, so it must be the only one yet.
 pub(crate) fn give_up_privileges() -> Result<bool> {
-    // When memory runs out, the kernel is to take one sandbox rather than the daemon with them all.
-    let _ = fs::write("/proc/self/oom_score_adj", "500");
+    let _ = fs::write("/proc/self/oom_score_adj", OOM_SCORE);
     // A core dump would be all of the guest's memory.
     setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) }).doing("turn core dumps off")?;
     if getuid().is_root() || geteuid().is_root() {

@@ -2,8 +2,10 @@
 
 mod channel;
 mod disk;
+mod wires;
 
 use std::fmt;
+use std::ops::Range;
 
 pub(crate) use channel::Channel;
 pub(crate) use disk::{DiskServer, RemoteDisk};
@@ -11,6 +13,7 @@ use forkling_devices::Section;
 use forkling_snapshot::{MapOp, Window};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+pub(crate) use wires::Wires;
 
 use crate::{Confinement, MachineSpec};
 
@@ -29,12 +32,19 @@ pub(crate) enum Request {
     Boot { initrd: ByteBuf, command_line: String, disk_size: u64 },
     /// With the layers' memfds. Answered by `Done`.
     Map(Vec<MapOp>),
-    /// Maps, restores and starts. With the layers' memfds. Answered by `Done`.
-    Restore { ops: Vec<MapOp>, sections: Vec<Section> },
+    /// Has KVM map these runs of pages. Answered by `Done`.
+    Prefault(Vec<Range<u32>>),
+    /// Prefaults, restores and starts. Answered by `Done`.
+    Restore { prefault: Vec<Range<u32>>, sections: Vec<Section> },
     /// Answered by `Stopped`.
     Stop,
-    /// Carries out changes that need no layer, and starts. Not answered.
-    Start(Vec<MapOp>),
+    /// Lets a stopped guest run on. Not answered.
+    Start,
+    /// Ends a stopped guest's connections, so that it can be restored later. With a new console and network
+    /// socket. Not answered.
+    Park,
+    /// Answered by `Released`.
+    Released,
     /// With the stream to join to this vsock port. Not answered.
     Connect(u32),
     /// Answered by `Silence`.
@@ -55,6 +65,8 @@ pub(crate) enum Reply {
         sections: Vec<Section>,
         released: Vec<Window>,
     },
+    /// The windows that the guest has given back since they were last reported.
+    Released(Vec<Window>),
     /// How long the guest has had no connection.
     Silence(std::time::Duration),
     Tried(Confinement),

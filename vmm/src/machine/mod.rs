@@ -1,12 +1,15 @@
 //! One virtual machine: KVM, memory, vCPUs and devices.
 //!
-//! A machine is built before anyone knows which guest it will run, then booted or restored once.
+//! A machine is built before anyone knows which guest it will run, then booted or restored. After a stop it
+//! can be restored again, but only to the state of that stop.
 
 mod msrs;
 mod ram;
 mod state;
 mod vcpus;
 
+use std::cell::Cell;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -34,6 +37,7 @@ pub(crate) struct Machine {
     memory: GuestMemory,
     vcpus: Vcpus,
     state: StateAccess,
+    has_run: Cell<bool>,
     pub ram: Arc<GuestRam>,
     pub devices: Arc<Devices>,
 }
@@ -99,7 +103,7 @@ impl Machine {
         }
         let state = StateAccess::new(&vm, &fds, msr_indices)?;
         let vcpus = Vcpus::spawn(fds, &devices, end)?;
-        Ok(Self { spec, vm, memory, vcpus, state, ram, devices })
+        Ok(Self { spec, vm, memory, vcpus, state, has_run: Cell::new(false), ram, devices })
     }
 
     pub fn boot(&self, boot: Boot, disk_size: u64) -> Result<()> {
@@ -116,15 +120,19 @@ impl Machine {
         let mut sections = Sections::new(sections);
         self.vcpus.while_stopped(|vcpus| self.state.restore(&self.vm, vcpus, &mut sections))?;
         self.devices.restore(sections.into_rest())?;
-        Lines(self.vm.clone()).pulse(layout::GENERATION_LINE);
+        // A guest that goes on in its own machine is no copy.
+        if !self.has_run.get() {
+            Lines(self.vm.clone()).pulse(layout::GENERATION_LINE);
+        }
         Ok(())
     }
 
-    pub fn prefault(&self, runs: impl Iterator<Item = std::ops::Range<u32>>) {
-        self.vcpus.while_stopped(|vcpus| ram::prefault(vcpus[0], runs));
+    pub fn prefault(&self, runs: Vec<Range<u32>>) {
+        self.vcpus.while_stopped(|vcpus| ram::prefault(vcpus[0], runs.into_iter()));
     }
 
     pub fn start(&self) {
+        self.has_run.set(true);
         self.vcpus.start();
     }
 

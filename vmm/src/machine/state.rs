@@ -121,11 +121,14 @@ impl StateAccess {
         Ok(saved)
     }
 
-    /// No vCPU may have run yet. CPUID, which must come first, was set when the vCPUs were made.
+    /// The machine must be new, or stopped in this very state. CPUID, which must come first, was set when the vCPUs were made.
     pub fn restore(&self, vm: &VmFd, vcpus: &[&VcpuFd], sections: &mut Sections) -> Result<()> {
         let SavedVm { irqchips, kvmclock_nanos, tsc } = sections.take("vm", VERSION)?;
         // The guest's monotonic time goes on where it stopped. The agent sets the wall clock. KVM arms a
         // timer by comparing its deadline with the counter, so the counter comes before all else.
+        // KVM takes a value within a second of the one it expects for a wish to synchronise, and ignores it.
+        // After a write that is an hour or more off, it expects no such value.
+        msrs::write(vcpus[0], &[(msrs::TSC, tsc.wrapping_add(1 << 45))])?;
         vcpus.iter().try_for_each(|vcpu| msrs::write(vcpu, &[(msrs::TSC, tsc)]))?;
         vm.set_clock(&kvm_clock_data { clock: kvmclock_nanos, ..Default::default() })
             .doing("restore the clock")?;

@@ -35,6 +35,12 @@ impl Net {
         Self { wire, connections: Connections::default(), incoming: Vec::new(), outgoing: Vec::new() }
     }
 
+    /// Turns to another wire, and returns the old one.
+    pub fn rewire(&mut self, wire: OwnedFd) -> OwnedFd {
+        self.incoming.clear();
+        std::mem::replace(&mut self.wire, wire)
+    }
+
     fn receive(&mut self, memory: &GuestMemory, ring: &mut Ring, budget: &mut Budget) -> Result<(), Broken> {
         while !budget.is_spent()
             && self.has_incoming()

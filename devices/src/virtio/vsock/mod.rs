@@ -76,6 +76,12 @@ impl Vsock {
         }
     }
 
+    /// Closes every stream without telling the guest, which a restore does.
+    pub fn disconnect(&mut self) {
+        self.waiting.clear();
+        self.reset();
+    }
+
     fn admit_waiting(&mut self) {
         while self.resets.len() < MAX_RESETS
             && let Some((guest, stream)) = self.waiting.pop_front()

@@ -51,6 +51,11 @@ impl Pool {
         kinds.truncate(KINDS);
     }
 
+    /// Whether the kind of machine that was used last has no spare left.
+    pub fn is_exhausted(&self) -> bool {
+        self.kinds.lock().front().is_some_and(|(_, spares)| spares.is_empty())
+    }
+
     pub fn refill(&self) -> Result<()> {
         loop {
             let kinds = self.kinds.lock();

@@ -1,0 +1,47 @@
+//! After a seal, a guest's private pages are duplicates of pages in layers. This gives them up.
+//!
+//! Doing so costs the guest a fault for each page that it touches again, so a few duplicates are left alone.
+
+use super::layout::Planner;
+use super::{Memory, Plan};
+use crate::error::{Error, Result};
+use crate::page::{Mask, WINDOW_PAGES, Window};
+
+/// 32 MiB.
+const WORTH_SETTLING: usize = if cfg!(test) { 300 } else { 8192 };
+
+impl Memory {
+    /// Trades private pages for the layers that now hold them, if they are many. Call it after a seal and before
+    /// the guest runs again. `apply` has the worker carry out a plan. If this fails the worker must not run again.
+    pub fn settle<E: From<Error>>(&self, apply: impl FnOnce(&Plan) -> Result<(), E>) -> Result<(), E> {
+        let _tracking = self.tracking.lock();
+        // The lock keeps the pager from acting on a mapping that the worker has not made yet.
+        let state = &mut *self.state.lock();
+        let duplicates = std::mem::take(&mut state.duplicates);
+        if duplicates.count() <= WORTH_SETTLING {
+            return Ok(());
+        }
+        let hints = state.image.hints.clone();
+        let mut expected = hints.start.lock().touched.likely.clone();
+        expected.extend(&hints.rewritten.likely);
+        let mut planner = Planner::new(&expected, true);
+
+        // Where the guest is expected, all but the backdrop's pages would be copied straight back.
+        let freed = |(window, pages): (Window, Mask)| match state.image.map.leaf(window) {
+            Some(leaf) if planner.expects(window) => {
+                let shared = leaf.pages_of(planner.backdrop(leaf, None));
+                let count = (pages & shared & !hints.rewritten.likely.mask(window)).count();
+                (count >= WINDOW_PAGES / 4).then_some((window, count))
+            }
+            _ => Some((window, pages.count())),
+        };
+        let freed: Vec<_> = duplicates.windows().filter_map(freed).collect();
+        if freed.iter().map(|(_, count)| count).sum::<usize>() <= WORTH_SETTLING / 2 {
+            return Ok(());
+        }
+        let _phase = tracing::debug_span!("settle");
+        freed.into_iter().try_for_each(|(window, _)| self.remap(&mut planner, state, window))?;
+        apply(&planner.plan)?;
+        Ok(self.copy_in(state, &planner.copies, true)?)
+    }
+}

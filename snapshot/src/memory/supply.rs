@@ -1,0 +1,70 @@
+//! Puts pages of the current image into a worker.
+
+use super::layout::Paging;
+use super::{Memory, State};
+use crate::error::Result;
+use crate::page::{Mask, PAGE_SIZE, PageSet, Piece, Window};
+
+impl Memory {
+    /// Gives the worker private copies of `pages`, while its guest does not run. Those that it is not expected
+    /// to write should be `marked`, which spares the next seal from comparing them.
+    pub(super) fn copy_in(&self, state: &mut State, pages: &PageSet, marked: bool) -> Result<()> {
+        for (window, pages) in pages.windows() {
+            let mapped = &mut state.mapped[window.0 as usize];
+            let uffd = self.uffd.as_ref().filter(|_| mapped.paging != Paging::Unregistered);
+            let mut present = if uffd.is_some() { pages & state.supplied.mask(window) } else { pages };
+            if let Some(uffd) = uffd {
+                // Unlike a write, this need not first bring in the page that it replaces.
+                let copy = |(slot, bytes): Piece<'_>| uffd.copy(self.address_of(window, slot), bytes, marked);
+                let absent = pages & !present;
+                state.image.lend(window, absent, |pieces| {
+                    for &(first, bytes) in pieces {
+                        if copy((first, bytes))? {
+                            continue;
+                        }
+                        for (slot, page) in (first..).zip(bytes.chunks(PAGE_SIZE)) {
+                            if !copy((slot, page))? {
+                                present.set(slot);
+                            }
+                        }
+                    }
+                    Ok(())
+                })?;
+            }
+            state.image.lend(window, present, |pieces| self.remote.write(window, pieces))?;
+            mapped.pending = mapped.pending & !pages;
+            state.unmarked.add(window, if marked && self.tracks_writes() { present } else { pages });
+            state.supplied.add(window, pages);
+        }
+        Ok(())
+    }
+
+    /// Supplies absent pages that only the pager can, and that are in RAM. The backdrop's are mapped from its
+    /// memfd, so every sibling shares them. Those of other layers are copied.
+    pub(super) fn supply(&self, state: &mut State, window: Window, pages: Mask) -> Result<()> {
+        let Some(uffd) = self.uffd.as_ref().filter(|_| !pages.is_empty()) else { return Ok(()) };
+        let mapped = &mut state.mapped[window.0 as usize];
+        let leaf = state.image.map.leaf(window);
+        let zeros = pages & leaf.map_or(Mask::FULL, |leaf| leaf.pages_of(None));
+        let shared = match (leaf, &mapped.backdrop) {
+            (Some(leaf), Some(layer)) => pages & leaf.pages_of(Some(layer)),
+            _ => Mask::EMPTY,
+        };
+        let place = |run: std::ops::Range<usize>| {
+            (self.address_of(window, run.start), (run.len() * PAGE_SIZE) as u64)
+        };
+        shared.runs().map(place).try_for_each(|(address, len)| uffd.share(address, len))?;
+        zeros.runs().map(place).try_for_each(|(address, len)| uffd.zero(address, len))?;
+        let copied = pages & !shared & !zeros;
+        state.image.lend(window, copied, |pieces| {
+            let copy = |&(slot, bytes): &Piece<'_>| uffd.copy(self.address_of(window, slot), bytes, true);
+            pieces.iter().try_for_each(|piece| copy(piece).map(drop))
+        })?;
+        mapped.pending = mapped.pending & !pages;
+        if !uffd.tracks_writes {
+            state.unmarked.add(window, copied);
+        }
+        state.supplied.add(window, pages);
+        Ok(())
+    }
+}

@@ -1,0 +1,99 @@
+//! Keeps down what a seal has to look at while the guest stands still.
+//!
+//! From Linux 6.7 a private page can be *marked*, and a write only clears the mark. A marked page equals the
+//! image, so a seal passes over it. Both jobs here run beside the guest: they mark a page first and read it
+//! afterwards, so any write that the reading misses has cleared the mark.
+
+use parking_lot::MutexGuard;
+
+use super::layout::Paging;
+use super::seal::FITS_THE_HEAP;
+use super::{Memory, State, Userfaultfd};
+use crate::error::{Doing, Result};
+use crate::page::{Mask, PAGE_SIZE, PageSet, WINDOW_SIZE, Window};
+
+/// 32 MiB, of which the worker's own memory is a small part.
+const WORTH_PRECOPYING: usize = if cfg!(test) { 0 } else { 8192 };
+/// A window with fewer written pages is left to the seal: marking it would cost the guest more in faults.
+const DENSE: usize = 32;
+
+impl Memory {
+    /// Whether the guest may have written enough for [`Self::precopy`] to pay.
+    pub fn is_worth_precopying(&self) -> bool {
+        self.tracks_writes() && self.remote.resident_pages().private > WORTH_PRECOPYING
+    }
+
+    /// Moves a large set of written pages into a layer while the guest still runs, so that it stands still
+    /// only for what it writes meanwhile.
+    pub fn precopy(&self) -> Result<()> {
+        let Some(uffd) = self.uffd.as_ref().filter(|uffd| uffd.tracks_writes) else { return Ok(()) };
+        let (_tracking, _phase) = (self.tracking.lock(), tracing::debug_span!("precopy"));
+        let found = self.scan(false)?;
+        let mut state = self.state.lock();
+        let written = found.changeable(&state.unsure);
+        let dense = PageSet::from_iter(written.windows().filter(|(_, pages)| pages.count() >= DENSE));
+        if dense.count() <= FITS_THE_HEAP {
+            return Ok(());
+        }
+        let mut pages = PageSet::default();
+        for (window, _) in dense.windows() {
+            self.register_for_marks(uffd, &mut state, window)?;
+            let unsure = PageSet::from_iter([(window, state.unsure.mask(window))]);
+            // In case the copy fails.
+            state.unsure.add(window, Mask::FULL);
+            let found = self.pagemap.mark(window).doing("track a guest's writes")?;
+            pages.extend(&found.changeable(&unsure));
+        }
+        let image = state.image.clone();
+        let captured = MutexGuard::unlocked(&mut state, || self.capture(&image, &pages))?;
+        captured.apply(&mut state.image);
+        for (window, _) in dense.windows() {
+            state.unsure.remove(window, Mask::FULL);
+            state.unmarked.remove(window, Mask::FULL);
+        }
+        Ok(())
+    }
+
+    /// Marks the pages that the last seal compared and that are not expected to be written again, unless
+    /// there are at most `spared`. Each costs the guest a fault at its next use.
+    pub fn mark_cold_pages(&self, spared: usize) -> Result<()> {
+        let Some(uffd) = self.uffd.as_ref().filter(|uffd| uffd.tracks_writes) else { return Ok(()) };
+        let state = self.state.lock();
+        let cold = state.unmarked.without(&state.image.hints.rewritten.likely);
+        let cold = cold.without(&state.image.hints.start.lock().written.likely);
+        drop(state);
+        if cold.count() <= spared {
+            return Ok(());
+        }
+        let mut buffers = Vec::new();
+        for (window, pages) in cold.windows() {
+            let tracking = self.tracking.lock();
+            let mut state = self.state.lock();
+            let pages = pages & state.unmarked.mask(window);
+            if !pages.is_empty() {
+                self.register_for_marks(uffd, &mut state, window)?;
+                state.unmarked.remove(window, pages);
+                state.unsure.add(window, pages);
+                for run in pages.runs() {
+                    uffd.mark(self.address_of(window, run.start), (run.len() * PAGE_SIZE) as u64)?;
+                }
+                let changes = self.compare(&state.image, window, pages, &mut buffers)?;
+                state.unsure.remove(window, pages & !(changes.data | changes.zeros));
+            }
+            drop(state);
+            // A seal may be waiting.
+            MutexGuard::unlock_fair(tracking);
+        }
+        self.store.spare_pages().give_back(buffers);
+        Ok(())
+    }
+
+    fn register_for_marks(&self, uffd: &Userfaultfd, state: &mut State, window: Window) -> Result<()> {
+        let paging = &mut state.mapped[window.0 as usize].paging;
+        if *paging == Paging::Unregistered {
+            uffd.register(self.address_of(window, 0), WINDOW_SIZE as u64, Paging::Kernel)?;
+            *paging = Paging::Kernel;
+        }
+        Ok(())
+    }
+}

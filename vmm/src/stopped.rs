@@ -1,0 +1,104 @@
+//! Stopping a guest, sealing it, and what becomes of it afterwards.
+
+use forkling_snapshot::Image;
+use tracing::{Span, debug_span};
+
+use crate::error::{Error, Result};
+use crate::link::{Reply, Request};
+use crate::worker::Shared;
+use crate::{End, MachineState, Worker};
+
+/// A guest that stands still. Dropping this lets it run on, unless its worker was killed or parked meanwhile.
+pub struct Stopped<'a> {
+    worker: &'a Worker,
+    state: MachineState,
+    is_sealed: bool,
+    _standing: Span,
+}
+
+impl Worker {
+    /// Stops the guest. It runs again when the result is dropped.
+    pub fn stop(&self) -> Result<Stopped<'_>> {
+        self.check_not_waiting()?;
+        let Shared { process, memory, disk, .. } = &*self.shared;
+        let (_standing, _phase) = (debug_span!("stopped"), debug_span!("stop"));
+        let (Reply::Stopped { sections, released }, _) =
+            disk.unblocked(|| process.call(&Request::Stop, &[]))?
+        else {
+            return Err(process.nonsense());
+        };
+        memory.released(&released);
+        let state = MachineState { spec: self.spec().clone(), sections };
+        Ok(Stopped { worker: self, state, is_sealed: false, _standing })
+    }
+
+    /// The same for a guest that is to run on: what can be copied before the stop, is.
+    pub fn stop_briefly(&self) -> Result<Stopped<'_>> {
+        self.check_not_waiting()?;
+        let Shared { process, memory, disk, .. } = &*self.shared;
+        if memory.is_worth_precopying() {
+            let (Reply::Released(released), _) = disk.unblocked(|| process.call(&Request::Released, &[]))?
+            else {
+                return Err(process.nonsense());
+            };
+            memory.released(&released);
+            memory.precopy()?;
+        }
+        self.stop()
+    }
+}
+
+impl Stopped<'_> {
+    /// Captures the machine's state, its memory and its disk. On failure the guest has lost nothing.
+    pub fn seal(&mut self) -> Result<(MachineState, Image, Image)> {
+        let Shared { process, memory, disk, .. } = &*self.worker.shared;
+        let _phase = debug_span!("seal");
+        let sealed = memory.seal();
+        // A worker that has died knows better why.
+        if memory.is_gone() {
+            return Err(Error::Ended(process.wait()));
+        }
+        let image = sealed?;
+        self.is_sealed = true;
+        Ok((self.state.clone(), image, disk.seal()))
+    }
+
+    /// Captures the disk alone.
+    pub fn seal_disk(&self) -> Image {
+        self.worker.shared.disk.seal()
+    }
+
+    /// Ends this run of a sealed guest, but keeps its worker with all its page tables. The result can restore
+    /// the sealed state, whose images `memory` and `disk` must equal in contents. On failure the worker is killed.
+    pub fn park(self, memory: &Image, disk: &Image) -> Result<Worker> {
+        assert!(self.is_sealed, "only a sealed guest is parked");
+        let shared = &self.worker.shared;
+        shared.memory.adopt(memory);
+        shared.disk.insert(disk.clone());
+        self.settle().and_then(|()| self.worker.pass_on()).inspect_err(|_| self.worker.kill())
+    }
+
+    fn settle(&self) -> Result<()> {
+        let shared = &self.worker.shared;
+        shared.memory.settle(|plan| shared.map(plan))
+    }
+
+    fn run_on(&self) -> Result<()> {
+        if self.is_sealed {
+            self.settle()?;
+        }
+        self.worker.shared.process.post(&Request::Start, &[])
+    }
+}
+
+impl Drop for Stopped<'_> {
+    fn drop(&mut self) {
+        let process = &self.worker.shared.process;
+        if process.end.get().is_none()
+            && !self.worker.is_passed_on()
+            && let Err(error) = self.run_on()
+        {
+            process.kill(End::Failed(error.to_string()));
+        }
+    }
+}
