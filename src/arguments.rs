@@ -361,10 +361,10 @@ pub struct BenchArguments {
     /// Measure only these rows; may be repeated
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     pub only: Vec<String>,
-    /// Compare with this Firecracker binary, rather than with an eager restore
+    /// Compare with this Firecracker binary
     #[arg(long, value_name = "PATH")]
     pub firecracker: Option<PathBuf>,
-    /// Samples for each row [default: 5 to 100, by row]
+    /// Samples for each row [default: 3 to 100, by row]
     #[arg(long, value_name = "N")]
     pub samples: Option<std::num::NonZero<usize>>,
     /// Fill this much of the probe's 512 MiB, 2M to 448M
@@ -373,7 +373,16 @@ pub struct BenchArguments {
     /// Also draw the results into this SVG file
     #[arg(long, value_name = "FILE")]
     pub plot: Option<PathBuf>,
-    /// Put both sides' files in this folder [default: the cache]
+    /// Keep both sides' booted Linux templates in this folder, for later runs to use
+    #[arg(long, value_name = "FOLDER")]
+    pub keep: Option<PathBuf>,
+    /// On the emulated host, time Linux rows by the wall clock instead of counting instructions
+    #[arg(long)]
+    pub wall_clock: bool,
+    /// The steps that the parent in linux-fork has behind it
+    #[arg(long, value_name = "STEPS", default_value_t = 200)]
+    pub history: u64,
+    /// Put both sides' files in this folder [default: the cache, and RAM for Firecracker's Linux guests]
     #[arg(long, value_name = "FOLDER")]
     pub scratch: Option<PathBuf>,
     /// Measure resume-remote in new folders of this bucket, which are emptied afterwards [default: a MinIO on loopback]

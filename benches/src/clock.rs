@@ -7,8 +7,28 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Level, Metadata, Subscriber};
+
+/// What the host's clock measures.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Clock {
+    /// Real time.
+    Wall,
+    /// A nanosecond for each instruction, as the emulated host can count.
+    Counted,
+}
+
+impl Clock {
+    /// What a millisecond of this clock is called: `ms`, or `Minstr` for a million instructions.
+    pub fn unit(self) -> &'static str {
+        match self {
+            Self::Wall => "ms",
+            Self::Counted => "Minstr",
+        }
+    }
+}
 
 pub type Phases = BTreeMap<&'static str, Duration>;
 

@@ -3,7 +3,7 @@
 
 mod clock;
 mod firecracker;
-mod linux_rows;
+mod linux;
 mod minio;
 mod network_rows;
 mod ours;
@@ -18,6 +18,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::Result;
+pub use clock::Clock;
 use forkling_engine::CreateOptions;
 pub use minio::Minio;
 pub use plot::plot;
@@ -40,9 +41,10 @@ pub const REMOTE_ROW: &str = "resume-remote";
 
 type Measure = fn(&Bench) -> Result<Vec<Row>>;
 
-const ROWS: [(&str, Guest, Measure); 18] = [
+const ROWS: [(&str, Guest, Measure); 26] = [
     ("resume-hot", Guest::Probe, probe_rows::resume_hot),
     ("resume-cold", Guest::Probe, probe_rows::resume_cold),
+    ("resume-cold-first", Guest::Probe, probe_rows::resume_cold_first),
     (REMOTE_ROW, Guest::Probe, remote_rows::resume_remote),
     ("fork", Guest::Probe, probe_rows::fork),
     ("fork-100", Guest::Probe, probe_rows::fork_100),
@@ -54,11 +56,18 @@ const ROWS: [(&str, Guest, Measure); 18] = [
     ("fork-depth", Guest::Probe, probe_rows::fork_depth),
     ("resume-size", Guest::Probe, probe_rows::resume_size),
     ("density", Guest::Probe, probe_rows::density),
-    ("linux-resume", Guest::Linux, linux_rows::resume),
-    ("linux-fork", Guest::Linux, linux_rows::fork),
+    ("linux-resume", Guest::Linux, linux::rows::resume),
+    ("linux-resume-mapped", Guest::Linux, linux::rows::resume_mapped),
+    ("linux-create", Guest::Linux, linux::rows::create),
+    ("linux-fork", Guest::Linux, linux::rows::fork),
+    ("linux-fork-checkpoint", Guest::Linux, linux::rows::fork_checkpoint),
+    ("linux-rollback", Guest::Linux, linux::rows::rollback),
+    ("linux-cycle", Guest::Linux, linux::rows::cycle),
+    ("linux-work", Guest::Linux, linux::rows::work),
+    ("linux-density", Guest::Linux, linux::rows::density),
     ("network", Guest::Linux, network_rows::network),
-    ("command-resume", Guest::Custom, linux_rows::command_resume),
-    ("command-fork", Guest::Custom, linux_rows::command_fork),
+    ("command-resume", Guest::Custom, linux::rows::command_resume),
+    ("command-fork", Guest::Custom, linux::rows::command_fork),
 ];
 
 /// Every row's name, and the guest it needs.
@@ -66,6 +75,7 @@ pub fn rows() -> impl Iterator<Item = (&'static str, Guest)> {
     ROWS.into_iter().map(|(name, guest, _)| (name, guest))
 }
 
+/// The settings of a run. Its folders must exist, and whoever made them removes them.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Bench {
     pub cache: PathBuf,
@@ -73,10 +83,18 @@ pub struct Bench {
     pub scratch: PathBuf,
     /// Where the peer's files go.
     pub peer_scratch: PathBuf,
-    /// Without it the peer is Forkling with eager restore.
+    /// Where the peer's sockets go. Its path must be short.
+    pub sockets: PathBuf,
+    /// Where booted Linux templates are saved, and looked for before one is booted.
+    pub keep: PathBuf,
+    /// Without it, rows have only Forkling's figures.
     pub firecracker: Option<PathBuf>,
     /// How the rows name the host.
     pub host: String,
+    /// What the host's clock measures.
+    pub clock: Clock,
+    /// The steps that the parent in `linux-fork` has behind it.
+    pub history: u64,
     /// Overrides each row's own number of samples.
     pub samples: Option<usize>,
     /// How much of the probe's memory holds data.
@@ -105,15 +123,12 @@ impl Bench {
         Ok(Box::new(ours::Ours::with(self, blueprint, |_| ())?))
     }
 
-    /// Forkling, then its peer.
-    fn both(&self, blueprint: &Blueprint) -> Result<[Box<dyn Subject>; 2]> {
-        let peer: Box<dyn Subject> = match &self.firecracker {
-            Some(program) => Box::new(firecracker::Firecracker::new(self, program, blueprint)?),
-            // With no layer kept in RAM, each resume reads all of the guest's memory first.
-            None => Box::new(ours::Ours::with(self, blueprint, |config| {
-                (config.lazy, config.layer_cache_bytes) = (false, 0);
-            })?),
-        };
-        Ok([self.ours(blueprint)?, peer])
+    /// Forkling, then Firecracker if there is one.
+    fn subjects(&self, blueprint: &Blueprint) -> Result<Vec<Box<dyn Subject>>> {
+        let mut subjects = vec![self.ours(blueprint)?];
+        if let Some(program) = &self.firecracker {
+            subjects.push(Box::new(firecracker::Firecracker::new(self, program, blueprint)?));
+        }
+        Ok(subjects)
     }
 }

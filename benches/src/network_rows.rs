@@ -7,10 +7,10 @@ use std::thread;
 use anyhow::{Context, Result};
 use forkling_engine::{CreateOptions, Egress};
 
-use crate::linux_rows::{blueprint, eval};
+use crate::linux::{blueprint, python};
 use crate::ours::Ours;
 use crate::subject::Subject;
-use crate::{Bench, Row};
+use crate::{Bench, Clock, Row};
 
 const MIB: u64 = 32;
 
@@ -49,18 +49,20 @@ pub fn network(bench: &Bench) -> Result<Vec<Row>> {
     let guest = blueprint(options, "a client in Python", false);
     let ours = Ours::with(bench, &guest, |config| config.egress = egress)?;
     let vm = ours.create()?;
-    eval(&ours, &vm, CLIENT)?;
+    let eval = |code: &str| python::eval(ours.engine().connect(&vm.id)?, code);
+    eval(CLIENT)?;
     let times = |count: usize, up: u64, down: u64| -> Result<Vec<f64>> {
-        let time = |_| {
-            Ok(eval(&ours, &vm, &format!("exchange({port}, {up}, {down})"))?.context("no time")?.parse()?)
-        };
+        let time = |_| Ok(eval(&format!("exchange({port}, {up}, {down})"))?.context("no time")?.parse()?);
         (0..=count).map(time).collect::<Result<Vec<_>>>().map(|mut all| all.split_off(1))
     };
-    let mut rows = vec![Row::of_values(bench, "network", &guest, "ms", &times(bench.samples(100), 0, 0)?)];
+    let unit = bench.clock.unit();
+    let mut rows = vec![Row::of_values(bench, "network", &guest, unit, &times(bench.samples(100), 0, 0)?)];
     for (name, up, down) in [("network-download", 0, MIB), ("network-upload", MIB, 0)] {
         let per_mib = Vec::from_iter(times(bench.samples(10), up, down)?.iter().map(|ms| ms / MIB as f64));
-        let mut row = Row::of_values(bench, name, &guest, "ms/MiB", &per_mib);
-        row.details.insert("MiB_per_second".into(), 1000.0 / row.p50);
+        let mut row = Row::of_values(bench, name, &guest, &format!("{unit}/MiB"), &per_mib);
+        if bench.clock == Clock::Wall {
+            row.details.insert("MiB_per_second".into(), 1000.0 / row.p50);
+        }
         rows.push(row);
     }
     Ok(rows)

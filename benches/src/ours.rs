@@ -27,9 +27,7 @@ impl Ours {
         change(&mut config);
         let engine = Engine::open(config.clone())?;
         if config.lazy && !engine.is_lazy() {
-            tracing::warn!(
-                "without userfaultfd Forkling restores eagerly too; `forkling doctor` has the fix"
-            );
+            tracing::warn!("without userfaultfd Forkling restores eagerly; `forkling doctor` has the fix");
         }
         Ok(Self { engine: Some(engine).into(), config, options: blueprint.options.clone(), home })
     }
@@ -53,10 +51,6 @@ impl Subject for Ours {
 
     fn serial(&self, vm: &Vm) -> Result<Box<dyn Stream>> {
         Ok(Box::new(self.engine().console(&vm.id)?))
-    }
-
-    fn agent(&self, vm: &Vm) -> Result<Box<dyn Stream>> {
-        Ok(Box::new(self.engine().connect(&vm.id)?))
     }
 
     fn save(&self, vm: &Vm, _: bool) -> Result<()> {

@@ -8,8 +8,9 @@ use forkling_engine::{CreateOptions, PROBE_TEMPLATE, format_size};
 use forkling_guest_kernel::probe::{Probe, Touch};
 
 use crate::clock::{Sample, phase, sample};
+use crate::linux::host::available_mib;
 use crate::row::percentiles;
-use crate::subject::{Blueprint, Subject, Vm, alternate};
+use crate::subject::{Blueprint, Subject, Vm, alternate, each};
 use crate::{Bench, Row};
 
 const MIB: f64 = (1 << 20) as f64;
@@ -80,9 +81,9 @@ pub(crate) fn rest(subject: &dyn Subject) -> Result<()> {
     subject.rest().map(|()| sleep(BREATHER))
 }
 
-fn hot_resumes(bench: &Bench, subjects: &[Box<dyn Subject>; 2], count: usize) -> Result<[Vec<Sample>; 2]> {
-    let mut vms = [filled(bench, &*subjects[0])?, filled(bench, &*subjects[1])?];
-    let samples = alternate(count, |side, _| {
+fn hot_resumes(bench: &Bench, subjects: &[Box<dyn Subject>], count: usize) -> Result<Vec<Vec<Sample>>> {
+    let mut vms = each(subjects, |subject| filled(bench, subject))?;
+    let samples = alternate(subjects.len(), count, |side, _| {
         let (subject, vm) = (&*subjects[side], &mut vms[side]);
         subject.park(vm)?;
         rest(subject)?;
@@ -97,7 +98,7 @@ pub fn resume_hot(bench: &Bench) -> Result<Vec<Row>> {
         bench,
         "resume-hot",
         &guest,
-        &hot_resumes(bench, &bench.both(&guest)?, bench.samples(100))?,
+        &hot_resumes(bench, &bench.subjects(&guest)?, bench.samples(100))?,
     )])
 }
 
@@ -108,25 +109,35 @@ pub fn resume_size(bench: &Bench) -> Result<Vec<Row>> {
     Ok(vec![Row::of_ratio(bench, "resume-size", &large, &samples, ["512_mib_ms", "5_gib_ms"])])
 }
 
-pub fn resume_cold(bench: &Bench) -> Result<Vec<Row>> {
+/// Each sample has a guest of its own, which has been through `earlier` cold resumes.
+fn cold_resumes(bench: &Bench, name: &str, earlier: u64) -> Result<Vec<Row>> {
     let guest = usual(bench, false);
-    let subjects = bench.both(&guest)?;
-    let samples = alternate(bench.samples(9), |side, _| {
-        // Each sample has a guest of its own, which has been through one cold resume before.
+    let subjects = bench.subjects(&guest)?;
+    let samples = alternate(subjects.len(), bench.samples(9), |side, _| {
         let subject = &*subjects[side];
         let mut vm = filled(bench, subject)?;
-        let mut cold_resume = |start| {
+        let mut cold_resume = |number: u64| {
             subject.park(&mut vm)?;
             subject.forget()?;
             sleep(BREATHER);
+            let start = number * COLD_READS.div_ceil(10);
             sample(|| subject.resume(&vm).and_then(|()| touch(subject, &mut vm, start, COLD_READS, DIRTY)))
         };
-        let (first, ()) = cold_resume(0)?;
-        let (mut second, ()) = cold_resume(COLD_READS.div_ceil(10))?;
-        second.phases.insert("(the first cold resume, all pages new)", first.total);
-        finish(subject, vm).map(|()| second)
+        for number in 0..earlier {
+            cold_resume(number)?;
+        }
+        let (last, ()) = cold_resume(earlier)?;
+        finish(subject, vm).map(|()| last)
     })?;
-    Ok(vec![Row::against_peer(bench, "resume-cold", &guest, &samples)])
+    Ok(vec![Row::against_peer(bench, name, &guest, &samples)])
+}
+
+pub fn resume_cold(bench: &Bench) -> Result<Vec<Row>> {
+    cold_resumes(bench, "resume-cold", 1)
+}
+
+pub fn resume_cold_first(bench: &Bench) -> Result<Vec<Row>> {
+    cold_resumes(bench, "resume-cold-first", 0)
 }
 
 /// Forks `count` children and waits for each one's answer.
@@ -139,9 +150,9 @@ fn timed_fork(subject: &dyn Subject, parent: &Vm, count: usize, at_once: usize) 
 
 fn forks(bench: &Bench, name: &str, children: usize, at_once: usize, count: usize) -> Result<Row> {
     let guest = usual(bench, true);
-    let subjects = bench.both(&guest)?;
-    let mut parents = [clean(bench, &*subjects[0])?, clean(bench, &*subjects[1])?];
-    let samples = alternate(count, |side, step| {
+    let subjects = bench.subjects(&guest)?;
+    let mut parents = each(&subjects, |subject| clean(bench, subject))?;
+    let samples = alternate(subjects.len(), count, |side, step| {
         let (subject, parent) = (&*subjects[side], &mut parents[side]);
         dirty(subject, parent, step)?;
         rest(subject)?;
@@ -181,9 +192,9 @@ pub fn fork_100(bench: &Bench) -> Result<Vec<Row>> {
 
 pub fn pause_small(bench: &Bench) -> Result<Vec<Row>> {
     let guest = usual(bench, true);
-    let subjects = bench.both(&guest)?;
-    let mut vms = [clean(bench, &*subjects[0])?, clean(bench, &*subjects[1])?];
-    let samples = alternate(bench.samples(50), |side, step| {
+    let subjects = bench.subjects(&guest)?;
+    let mut vms = each(&subjects, |subject| clean(bench, subject))?;
+    let samples = alternate(subjects.len(), bench.samples(50), |side, step| {
         let (subject, vm) = (&*subjects[side], &mut vms[side]);
         dirty(subject, vm, step)?;
         rest(subject)?;
@@ -196,8 +207,9 @@ pub fn pause_small(bench: &Bench) -> Result<Vec<Row>> {
 
 pub fn pause_full(bench: &Bench) -> Result<Vec<Row>> {
     let guest = usual(bench, false);
-    let (subjects, mut bytes) = (bench.both(&guest)?, [0; 2]);
-    let samples = alternate(bench.samples(7), |side, _| {
+    let subjects = bench.subjects(&guest)?;
+    let mut bytes = vec![0; subjects.len()];
+    let samples = alternate(subjects.len(), bench.samples(7), |side, _| {
         let subject = &*subjects[side];
         let vm = filled(bench, subject)?;
         rest(subject)?;
@@ -210,15 +222,15 @@ pub fn pause_full(bench: &Bench) -> Result<Vec<Row>> {
         ["stored_mib", "peer_stored_mib"]
             .map(str::to_owned)
             .into_iter()
-            .zip(bytes.map(|bytes| bytes as f64 / MIB)),
+            .zip(bytes.into_iter().map(|bytes| bytes as f64 / MIB)),
     );
     Ok(vec![row])
 }
 
 pub fn fork_stop(bench: &Bench) -> Result<Vec<Row>> {
     let guest = usual(bench, false);
-    let subjects = bench.both(&guest)?;
-    let samples = alternate(bench.samples(7), |side, _| {
+    let subjects = bench.subjects(&guest)?;
+    let samples = alternate(subjects.len(), bench.samples(7), |side, _| {
         let subject = &*subjects[side];
         let parent = filled(bench, subject)?;
         rest(subject)?;
@@ -247,7 +259,7 @@ fn depth(bench: &Bench, name: &str, pace: Duration) -> Result<Row> {
         tips[1] = step(&mut tips[1], number)?.1;
     }
     let mut spent = Vec::new();
-    let samples = alternate(bench.samples(30), |side, _| {
+    let samples = alternate(tips.len(), bench.samples(30), |side, _| {
         let mut parent = subject.fork(&tips[side], 1, 1)?.remove(0);
         let (sample, child) = step(&mut parent, DEPTH)?;
         spent.push(child);
@@ -266,14 +278,10 @@ pub fn fork_depth(bench: &Bench) -> Result<Vec<Row>> {
 
 /// The host's available memory in MiB, once it has stopped moving.
 fn available_memory() -> Result<f64> {
-    let read = || {
-        let info = std::fs::read_to_string("/proc/meminfo")?;
-        let kib = info
-            .lines()
-            .find_map(|line| line.strip_prefix("MemAvailable:")?.trim_end_matches("kB").trim().parse().ok());
-        kib.map(|kib: f64| kib / 1024.0).context("/proc/meminfo has no MemAvailable")
-    };
-    let readings = (0..5).map(|_| (sleep(Duration::from_millis(400)), read()).1);
+    let readings = (0..5).map(|_| {
+        sleep(Duration::from_millis(400));
+        available_mib()
+    });
     Ok(percentiles(readings.collect::<Result<Vec<_>>>()?)[0])
 }
 

@@ -9,10 +9,11 @@ use forkling_engine::{Config, StoreAddress};
 use crate::clock::sample;
 use crate::ours::Ours;
 use crate::probe_rows::{COLD_READS, DIRTY, filled, finish, ping, touch, usual};
-use crate::row::percentiles;
+use crate::row::{percentiles, phases, times};
 use crate::subject::{Subject, Vm, alternate};
 use crate::{Bench, Row};
 
+const BASELINE: &str = "Forkling downloading everything first";
 const DELAY: Duration = Duration::from_millis(20);
 const MIB: f64 = (1 << 20) as f64;
 
@@ -35,7 +36,7 @@ impl Drop for Folder {
 fn measure(bench: &Bench, store: &StoreAddress, name: &str, work: Work) -> Result<Row> {
     let (guest, mut traffic) = (usual(bench, false), Vec::new());
     let prefix = bench.scratch.file_name().unwrap_or_default().to_string_lossy();
-    let samples = alternate(bench.samples(5), |side, round| {
+    let samples = alternate(2, bench.samples(5), |side, round| {
         let folder = Folder(Bucket::new(store.clone())?, format!("{prefix}-{name}-{round}-{side}"));
         let machine = |delay, lazy| {
             let mut store = store.join(&folder.1);
@@ -63,7 +64,8 @@ fn measure(bench: &Bench, store: &StoreAddress, name: &str, work: Work) -> Resul
         third.resume(&vm).and_then(|()| finish(&third, vm)).map(|()| taken)
     })?;
     // Firecracker has no store, so the peer is always the one that downloads everything first.
-    let mut row = Row::against_peer(&Bench { firecracker: None, ..bench.clone() }, name, &guest, &samples);
+    let mut row = Row::against_peer(bench, name, &guest, &samples[..1]);
+    row.compare_with(BASELINE, times(&samples[1]), phases(&samples[1]));
     let [fetched, stored] = [0, 1].map(|column| percentiles(traffic.iter().map(|bytes| bytes[column]))[0]);
     let [_, most] = percentiles(traffic.iter().map(|[fetched, stored]| 100.0 * fetched / stored));
     let details = [("fetched_mib", fetched), ("stored_mib", stored), ("most_fetched_percent", most)];

@@ -9,24 +9,31 @@ use crate::Bench;
 use crate::clock::Sample;
 use crate::subject::Blueprint;
 
+pub(crate) const FIRECRACKER: &str = "Firecracker";
+
+/// The result of one measurement.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Row {
     pub name: String,
     pub host: String,
     pub guest: String,
-    /// `ms`, `ms/MiB`, `MiB` or `ratio`.
+    /// `ms`, `ms/MiB`, `MiB` or `ratio`. Under the counted clock, `Minstr` stands in place of `ms`.
     pub unit: String,
     pub p50: f64,
     pub p99: f64,
     pub samples: usize,
-    /// Each phase's median in ms. Phases nest and overlap, so they do not add up.
+    /// Each phase's median in the clock's unit. Phases nest and overlap, so they do not add up.
     pub phases: BTreeMap<String, f64>,
     #[serde(flatten)]
     pub peer: Option<Peer>,
-    /// Further figures, each with its unit in its name.
+    /// Further figures, each with its unit in its name. The peer's start with `peer_`.
     pub details: BTreeMap<String, f64>,
+    /// What is missing from the row, or makes it less exact.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
 }
 
+/// The figures of what a row is compared with.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Peer {
     pub peer: String,
@@ -52,7 +59,7 @@ pub(crate) fn times(samples: &[Sample]) -> [f64; 2] {
     percentiles(samples.iter().map(|sample| millis(sample.total)))
 }
 
-fn phases(samples: &[Sample]) -> BTreeMap<String, f64> {
+pub(crate) fn phases(samples: &[Sample]) -> BTreeMap<String, f64> {
     let median = |name| {
         percentiles(samples.iter().map(|sample| sample.phases.get(name).copied().map_or(0.0, millis)))[0]
     };
@@ -81,33 +88,45 @@ impl Row {
             phases: BTreeMap::new(),
             peer: None,
             details: BTreeMap::new(),
+            notes: Vec::new(),
         }
     }
 
+    /// `samples` holds Forkling's, and then Firecracker's if it took part.
     pub(crate) fn against_peer(
         bench: &Bench,
         name: &str,
         guest: &Blueprint,
-        [ours, peer]: &[Vec<Sample>; 2],
+        samples: &[Vec<Sample>],
     ) -> Self {
-        let values: Vec<_> = ours.iter().map(|sample| millis(sample.total)).collect();
-        let row = Self::of_values(bench, name, guest, "ms", &values);
-        let [peer_p50, peer_p99] = times(peer);
-        let name = if bench.firecracker.is_some() { "Firecracker" } else { "Forkling with eager restore" }
-            .to_owned();
-        let peer =
-            Peer { peer: name, peer_p50, peer_p99, peer_phases: phases(peer), ratio: peer_p50 / row.p50 };
-        Self { phases: phases(ours), peer: Some(peer), ..row }
+        let values: Vec<_> = samples[0].iter().map(|sample| millis(sample.total)).collect();
+        let mut row = Self::of_values(bench, name, guest, bench.clock.unit(), &values);
+        row.phases = phases(&samples[0]);
+        if let Some(peer) = samples.get(1) {
+            row.compare_with(FIRECRACKER, times(peer), phases(peer));
+        }
+        row
     }
 
-    /// The `hard` case's times over the `easy` case's median. The labels name the two medians.
+    pub(crate) fn compare_with(
+        &mut self,
+        peer: &str,
+        [peer_p50, peer_p99]: [f64; 2],
+        peer_phases: BTreeMap<String, f64>,
+    ) {
+        let ratio = peer_p50 / self.p50;
+        self.peer = Some(Peer { peer: peer.to_owned(), peer_p50, peer_p99, peer_phases, ratio });
+    }
+
+    /// The second, hard case's times over the first, easy case's median. The labels name the two medians.
     pub(crate) fn of_ratio(
         bench: &Bench,
         name: &str,
         guest: &Blueprint,
-        [easy, hard]: &[Vec<Sample>; 2],
+        samples: &[Vec<Sample>],
         labels: [&str; 2],
     ) -> Self {
+        let (easy, hard) = (&samples[0], &samples[1]);
         let medians = [times(easy)[0], times(hard)[0]];
         let ratios: Vec<_> = hard.iter().map(|sample| millis(sample.total) / medians[0]).collect();
         let details = labels.map(str::to_owned).into_iter().zip(medians).collect();

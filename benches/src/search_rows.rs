@@ -4,14 +4,14 @@ use anyhow::Result;
 
 use crate::clock::sample;
 use crate::probe_rows::{clean, dirty, finish, ping, rest, usual};
-use crate::subject::{Vm, alternate};
+use crate::subject::{Vm, alternate, each};
 use crate::{Bench, Row};
 
 pub fn checkpoint(bench: &Bench) -> Result<Vec<Row>> {
     let guest = usual(bench, true);
-    let subjects = bench.both(&guest)?;
-    let mut vms = [clean(bench, &*subjects[0])?, clean(bench, &*subjects[1])?];
-    let samples = alternate(bench.samples(100), |side, step| {
+    let subjects = bench.subjects(&guest)?;
+    let mut vms = each(&subjects, |subject| clean(bench, subject))?;
+    let samples = alternate(subjects.len(), bench.samples(100), |side, step| {
         let (subject, vm) = (&*subjects[side], &mut vms[side]);
         dirty(subject, vm, step)?;
         rest(subject)?;
@@ -24,7 +24,7 @@ pub fn checkpoint(bench: &Bench) -> Result<Vec<Row>> {
 /// With `past_one`, Forkling's guest has taken a later checkpoint, so what it falls back to changes, durably.
 fn rollbacks(bench: &Bench, name: &str, past_one: bool) -> Result<Row> {
     let guest = usual(bench, true);
-    let subjects = bench.both(&guest)?;
+    let subjects = bench.subjects(&guest)?;
     let prepare = |side: usize| -> Result<(Vm, String)> {
         let mut vm = clean(bench, &*subjects[side])?;
         // The second step of a search. After the first, Forkling expects the same pages to be written again.
@@ -32,8 +32,8 @@ fn rollbacks(bench: &Bench, name: &str, past_one: bool) -> Result<Row> {
             |number| dirty(&*subjects[side], &mut vm, number).and_then(|()| subjects[side].checkpoint(&vm));
         step(0).and_then(|_| step(1)).map(|checkpoint| (vm, checkpoint))
     };
-    let starts = [prepare(0)?, prepare(1)?];
-    let samples = alternate(bench.samples(100), |side, step| {
+    let starts = (0..subjects.len()).map(prepare).collect::<Result<Vec<_>>>()?;
+    let samples = alternate(subjects.len(), bench.samples(100), |side, step| {
         let (subject, (start, checkpoint)) = (&*subjects[side], &starts[side]);
         dirty(subject, &mut start.clone(), step + 2)?;
         (past_one && subject.has_ancestry()).then(|| subject.checkpoint(start)).transpose()?;

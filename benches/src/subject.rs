@@ -1,4 +1,4 @@
-//! What the benchmark asks of whatever it measures, so that both sides get the same work.
+//! What the probe rows ask of whatever they measure, so that both sides get the same work.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -34,12 +34,11 @@ pub trait Stream: Read + Write {}
 impl<T: Read + Write> Stream for T {}
 
 pub trait Subject: Sync {
-    /// A running guest that has answered once. Linux has its interpreter warmed up.
+    /// A running guest that has answered once.
     fn create(&self) -> Result<Vm>;
     fn remove(&self, vm: &Vm) -> Result<()>;
 
     fn serial(&self, vm: &Vm) -> Result<Box<dyn Stream>>;
-    fn agent(&self, vm: &Vm) -> Result<Box<dyn Stream>>;
 
     /// Makes the guest's state durable: all of it, or what has changed since it last was.
     fn save(&self, vm: &Vm, everything: bool) -> Result<()>;
@@ -67,12 +66,13 @@ pub trait Subject: Sync {
     fn has_ancestry(&self) -> bool;
 }
 
-/// Takes `count` samples of each subject in turn, after one of each that is thrown away.
+/// Takes `count` samples of each of the `sides` in turn, after one of each that is thrown away.
 pub fn alternate(
+    sides: usize,
     count: usize,
     mut measure: impl FnMut(usize, u64) -> Result<Sample>,
-) -> Result<[Vec<Sample>; 2]> {
-    let mut samples = [Vec::new(), Vec::new()];
+) -> Result<Vec<Vec<Sample>>> {
+    let mut samples = vec![Vec::new(); sides];
     for round in 0..=count as u64 {
         for (side, samples) in samples.iter_mut().enumerate() {
             let sample = measure(side, round)?;
@@ -80,6 +80,11 @@ pub fn alternate(
         }
     }
     Ok(samples)
+}
+
+/// Makes one thing for each subject.
+pub fn each<T>(subjects: &[Box<dyn Subject>], make: impl Fn(&dyn Subject) -> Result<T>) -> Result<Vec<T>> {
+    subjects.iter().map(|subject| make(&**subject)).collect()
 }
 
 /// Calls `visit` on every plain file under `folder`.

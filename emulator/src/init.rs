@@ -14,6 +14,7 @@ use crate::{Access, EXIT_MARKER, INIT_ARGUMENT, JOB, Job, PROGRAM};
 fn share_options(access: Access) -> &'static CStr {
     match access {
         Access::Read => c"trans=virtio,version=9p2000.L,msize=512000,cache=readahead",
+        Access::Frozen => c"trans=virtio,version=9p2000.L,msize=512000,cache=loose",
         Access::WriteThrough => c"trans=virtio,version=9p2000.L,msize=512000,cache=none",
         Access::WriteBack => c"trans=virtio,version=9p2000.L,msize=512000,cache=mmap",
     }
@@ -52,8 +53,20 @@ fn run() -> io::Result<i32> {
     ] {
         mount_at(kind, Path::new(target), kind, None)?;
     }
-    let Job { init: _, xsave: _, egress: _, program, arguments, environment, shares } =
-        serde_json::from_slice(&fs::read(JOB)?)?;
+    let Job {
+        init: _,
+        xsave: _,
+        egress: _,
+        counted_clock: _,
+        debugfs,
+        program,
+        arguments,
+        environment,
+        shares,
+    } = serde_json::from_slice(&fs::read(JOB)?)?;
+    if debugfs {
+        mount_at("debugfs", Path::new("/sys/kernel/debug"), "debugfs", None)?;
+    }
     // A share inside another goes on top of it.
     let mut shares: Vec<_> = shares.iter().enumerate().collect();
     shares.sort_by_key(|(_, share)| &share.path);

@@ -47,6 +47,11 @@ pub struct Job {
     pub xsave: bool,
     /// Let it connect out, and resolve names as this machine does.
     pub egress: bool,
+    /// Advance its clock by one nanosecond for each instruction, in its kernel, its programs and their guests
+    /// alike. Idle time still passes in real time. It runs at about half the usual speed.
+    pub counted_clock: bool,
+    /// Mount debugfs, where KVM has each VM's counters.
+    pub debugfs: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -56,11 +61,13 @@ pub struct Share {
 }
 
 /// Uncached, 9p moves a page a request, about 10 MB/s. So contents are cached where that is safe. Names
-/// and attributes never are, and new files from outside always appear.
+/// and attributes never are, and new files from outside always appear, except with [`Access::Frozen`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Access {
     /// Read-only, for files that never change.
     Read,
+    /// Read-only, with names and attributes cached too, so that a second look at a file waits for nothing.
+    Frozen,
     /// A write is outside when it returns, or has failed.
     WriteThrough,
     /// A write is outside only after `fsync`.

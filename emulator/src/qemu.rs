@@ -23,6 +23,12 @@ pub const QEMU: &str = "qemu-system-x86_64";
 /// QEMU 7 does not let KVM see a guest's `xsetbv`, so with XSAVE on, guests find it broken and warn.
 const NO_XSAVE: &str = ",xsave=off,avx=off,avx2=off,fma=off,f16c=off,vaes=off,mpx=off,pku=off";
 
+/// With these features, copies use `rep movsb`, and the counted clock takes each byte for an instruction.
+const NO_BYTE_COPIES: &str = ",erms=off,fsrm=off";
+
+/// Under the counted clock, the time stamp counter ticks once for each instruction.
+const COUNTED_KHZ: u128 = 1_000_000;
+
 /// With two, QEMU 7.2 now and then enters a nested guest with the host's own registers, within a dozen forks
 /// under load. One is also quicker at each job, since QEMU then needs no barriers and the kernel no IPIs.
 const CPUS: &str = "1";
@@ -45,20 +51,32 @@ impl EmulatedHost {
 
         // The counter inside is this machine's. Measured in there, its rate comes out differently at each
         // boot, and guests that were paused at another rate would be refused.
+        let khz = if job.counted_clock { COUNTED_KHZ } else { tsc_khz() };
         let mut command_line = format!(
-            "console=ttyS0 quiet panic=-1 reboot=t tsc=reliable tsc_early_khz={} rdinit={PROGRAM}",
-            tsc_khz()
+            "console=ttyS0 quiet panic=-1 reboot=t tsc=reliable tsc_early_khz={khz} rdinit={PROGRAM}"
         );
-        let (cpu, mut qemu) =
-            (format!("max,la57=off{}", if job.xsave { "" } else { NO_XSAVE }), Command::new(QEMU));
-        qemu.args(["-M", "q35,hpet=off", "-accel", "tcg,thread=multi", "-cpu", &cpu])
+        if job.debugfs {
+            command_line += " debugfs=on";
+        }
+        let mut cpu = String::from("max,la57=off");
+        if !job.xsave {
+            cpu += NO_XSAVE;
+        }
+        let mut qemu = Command::new(QEMU);
+        if job.counted_clock {
+            cpu += NO_BYTE_COPIES;
+            qemu.args(["-accel", "tcg,thread=single", "-icount", "shift=0,sleep=on"]);
+        } else {
+            qemu.args(["-accel", "tcg,thread=multi"]);
+        }
+        qemu.args(["-M", "q35,hpet=off", "-cpu", &cpu])
             .args(["-smp", CPUS, "-m", &format!("{}M", memory >> 20)])
             .args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"])
             .args(["-device", "virtio-balloon-pci,free-page-reporting=on", "-kernel"])
             .arg(kernel)
             .args(["-initrd", &format!("/proc/{}/fd/{}", std::process::id(), root.as_raw_fd())]);
         for (number, share) in job.shares.iter().enumerate() {
-            let access = if share.access == Access::Read { "on" } else { "off" };
+            let access = if matches!(share.access, Access::Read | Access::Frozen) { "on" } else { "off" };
             let mut options = OsString::from(format!(
                 "local,mount_tag=share{number},security_model=none,multidevs=remap,readonly={access},path="
             ));

@@ -23,7 +23,6 @@ fn the_benchmark_prints_rows_and_draws_them() {
         "--plot",
         plot.to_str().unwrap(),
     ]);
-    assert!(outcome.stderr.contains("the peer is Forkling with eager restore"), "{outcome:#?}");
 
     let rows: Vec<serde_json::Value> = serde_json::from_str(&outcome.ok()).unwrap();
     assert_eq!(
@@ -35,7 +34,7 @@ fn the_benchmark_prints_rows_and_draws_them() {
         assert!(row["host"].is_string() && row["guest"] == "probe, 512 MiB with 2 MiB filled", "{row}");
         assert_eq!((row["unit"].as_str(), number("samples")), (Some("ms"), 2.0));
         assert!(0.0 < number("p50") && number("p50") <= number("p99"), "{row}");
-        assert!((number("ratio") - number("peer_p50") / number("p50")).abs() < 1e-6, "{row}");
+        assert!(row.get("peer").is_none() && row.get("ratio").is_none(), "there is no peer: {row}");
         assert!(row["phases"]["restore"].is_number() && row["phases"]["answer"].is_number(), "{row}");
     }
     assert!(std::fs::read_to_string(plot).unwrap().contains(">resume-hot</text>"));
@@ -62,5 +61,8 @@ fn the_remote_row_counts_what_it_fetched_and_leaves_the_bucket_empty() {
     let [fetched, stored] =
         ["fetched_mib", "stored_mib"].map(|name| rows[0]["details"][name].as_f64().unwrap());
     assert!(rows[0]["name"] == "resume-remote" && 0.0 < fetched && fetched < stored, "{rows}");
+    let number = |name: &str| rows[0][name].as_f64().unwrap();
+    assert_eq!(rows[0]["peer"], "Forkling downloading everything first");
+    assert!((number("ratio") - number("peer_p50") / number("p50")).abs() < 1e-6, "{rows}");
     assert!(s3.bucket.list("bench").unwrap().is_empty());
 }

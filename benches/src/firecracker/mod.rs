@@ -1,7 +1,7 @@
-//! Firecracker over its API, with the same guests, and every benefit of the doubt: its process is started
-//! ahead, it runs without seccomp or logs, its forks share one disk file, and merging is free.
+//! Firecracker over its API, with the probe guest, and every benefit of the doubt: its process is started
+//! ahead, it runs without seccomp or logs, and merging is free.
 
-mod process;
+pub mod process;
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -10,12 +10,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use forkling_engine::{Cache, Recipe};
+use forkling_engine::Recipe;
 use forkling_guest_kernel::probe::{Model, Probe};
-use forkling_protocol::{Identity, PORT, Start, client};
 use parking_lot::Mutex;
 use process::Process;
 use rustix::fs::{SeekFrom, seek};
@@ -49,7 +48,6 @@ pub struct Firecracker {
     next: AtomicU64,
     program: PathBuf,
     blueprint: Blueprint,
-    recipe: Recipe,
     folder: TempDir,
     /// Apart from `folder`, since the path of a socket must be short.
     sockets: TempDir,
@@ -63,9 +61,8 @@ impl Firecracker {
             next: AtomicU64::new(0),
             program: program.to_owned(),
             blueprint: blueprint.clone(),
-            recipe: Recipe::of(&Cache::new(&bench.cache)?, &blueprint.options)?,
             folder: tempfile::tempdir_in(&bench.peer_scratch)?,
-            sockets: tempfile::tempdir()?,
+            sockets: tempfile::tempdir_in(&bench.sockets)?,
         })
     }
 
@@ -84,7 +81,9 @@ impl Firecracker {
     fn process(&self) -> Result<Process> {
         let spare = self.spare.lock().take();
         let start = || {
-            phase("start process", || Process::start(&self.program, &self.sockets.path().join(self.name())))
+            phase("start process", || {
+                Process::start(&self.program, self.folder.path(), &self.sockets.path().join(self.name()))
+            })
         };
         spare.map_or_else(start, Ok)
     }
@@ -132,64 +131,27 @@ impl Firecracker {
     }
 
     /// Starts `snapshot` as the machine `id`.
-    fn load(&self, id: &str, snapshot: Arc<Snapshot>, new_identity: bool) -> Result<()> {
+    fn load(&self, id: &str, snapshot: Arc<Snapshot>) -> Result<()> {
         let mut process = self.process()?;
-        let mut request = json!({
+        let request = json!({
             "snapshot_path": &*snapshot.state,
             "mem_backend": { "backend_type": "File", "backend_path": &*snapshot.memory },
             "track_dirty_pages": self.blueprint.incremental,
             "resume_vm": true,
         });
-        if self.recipe.linux.is_some() {
-            request["vsock_override"] = json!({ "uds_path": process.vsock });
-        }
         phase("load", || process.call("PUT", "/snapshot/load", &request))?;
-        phase("greet", || self.greet(&process, new_identity.then_some(id)))?;
         let machine = self.machine(id);
         let mut machine = machine.lock();
         (machine.process, machine.snapshot) = (Some(process), Some(snapshot));
         Ok(())
     }
 
-    /// What Forkling has the agent do after every start. It is tried until the agent listens.
-    fn greet(&self, process: &Process, hostname: Option<&str>) -> Result<()> {
-        let deadline = Instant::now() + Duration::from_secs(300);
-        while self.recipe.linux.is_some() {
-            let identity = hostname
-                .map(|name| Identity { hostname: format!("vm{name}"), machine_id: format!("{name:0>32}") });
-            let unix_nanos = std::time::UNIX_EPOCH.elapsed()?.as_nanos().try_into()?;
-            let start = Start { unix_nanos, seed: [1; 32], identity };
-            match process.connect(PORT).and_then(|stream| Ok(client::start(stream, &start)?)) {
-                Ok(_) => break,
-                Err(error) => ensure!(Instant::now() < deadline, error),
-            }
-            thread::sleep(Duration::from_millis(1));
-        }
-        Ok(())
-    }
-
-    fn boot(&self, id: &str) -> Result<Process> {
-        let (Recipe { kernel, linux }, shape) = (&self.recipe, self.blueprint.options.shape);
-        let put = |name: &str, contents: &[u8]| {
-            let path = self.folder.path().join(name);
-            fs::write(&path, contents).map(|()| path)
-        };
-        let kernel = kernel.clone().map_or_else(|| put("probe", forkling_guest_kernel::PROBE), Ok)?;
-        let mut source = json!({ "kernel_image_path": kernel, "boot_args": Recipe::COMMAND_LINE });
+    fn boot(&self) -> Result<Process> {
+        let shape = self.blueprint.options.shape;
+        let kernel = self.folder.path().join("probe");
+        fs::write(&kernel, forkling_guest_kernel::PROBE)?;
+        let source = json!({ "kernel_image_path": kernel, "boot_args": Recipe::COMMAND_LINE });
         let mut process = self.process()?;
-        if let Some(linux) = linux {
-            source["initrd_path"] = json!(put("initrd", &Recipe::initrd())?);
-            let path = self.folder.path().join(format!("{id}.disk"));
-            let disk = File::create(&path)?;
-            copy_data(&File::open(&linux.disk.raw)?, &disk)?;
-            disk.set_len(shape.disk_bytes)?;
-            process.call(
-                "PUT",
-                "/drives/d",
-                &json!({ "drive_id": "d", "path_on_host": path, "is_root_device": false }),
-            )?;
-            process.call("PUT", "/vsock", &json!({ "guest_cid": 3, "uds_path": process.vsock }))?;
-        }
         let machine = json!({
             "vcpu_count": shape.cpus,
             "mem_size_mib": shape.memory_bytes >> 20,
@@ -217,18 +179,9 @@ fn copy_data(from: &File, to: &File) -> Result<()> {
 impl Subject for Firecracker {
     fn create(&self) -> Result<Vm> {
         let (id, mut model) = (self.name(), Model::new());
-        let process = self.boot(&id)?;
-        self.greet(&process, Some(&id))?;
-        match &self.recipe.linux {
-            None => ensure!(
-                Probe::new(process.serial.clone()).ping()? == model.ping(),
-                "the probe's first answer is wrong"
-            ),
-            Some(linux) => {
-                let failure = client::eval(process.connect(PORT)?, linux.warm_up, |_| {})?.error;
-                ensure!(failure.is_none(), "the warm-up failed: {failure:?}");
-            }
-        }
+        let process = self.boot()?;
+        let answer = Probe::new(process.serial.clone()).ping()?;
+        ensure!(answer == model.ping(), "the probe's first answer is wrong");
         self.machine(&id).lock().process = Some(process);
         Ok(Vm { id, model, filled_pages: 0 })
     }
@@ -241,10 +194,6 @@ impl Subject for Firecracker {
 
     fn serial(&self, vm: &Vm) -> Result<Box<dyn Stream>> {
         Ok(Box::new(self.with_process(vm, |process| Ok(process.serial.clone()))?))
-    }
-
-    fn agent(&self, vm: &Vm) -> Result<Box<dyn Stream>> {
-        Ok(Box::new(self.with_process(vm, |process| process.connect(PORT))?))
     }
 
     fn save(&self, vm: &Vm, everything: bool) -> Result<()> {
@@ -267,7 +216,7 @@ impl Subject for Firecracker {
         if self.machine(&vm.id).lock().process.is_some() {
             return self.set_state(vm, "Resumed");
         }
-        self.load(&vm.id, snapshot, false)
+        self.load(&vm.id, snapshot)
     }
 
     fn fork(&self, vm: &Vm, count: usize, at_once: usize) -> Result<Vec<Vm>> {
@@ -275,8 +224,7 @@ impl Subject for Firecracker {
         self.set_state(vm, "Resumed")?;
         let snapshot = phase(UNCOUNTED, || self.merge(vm))?;
         let children: Vec<_> = (0..count).map(|_| Vm { id: self.name(), ..vm.clone() }).collect();
-        let load =
-            |share: &[Vm]| share.iter().try_for_each(|child| self.load(&child.id, snapshot.clone(), true));
+        let load = |share: &[Vm]| share.iter().try_for_each(|child| self.load(&child.id, snapshot.clone()));
         thread::scope(|scope| {
             let mut shares = children.chunks(count.div_ceil(at_once));
             let first = shares.next().unwrap_or_default();
@@ -296,7 +244,7 @@ impl Subject for Firecracker {
     fn rollback(&self, vm: &Vm, _: &str) -> Result<()> {
         let snapshot = self.merge(vm)?;
         phase(UNCOUNTED, || drop(self.machine(&vm.id).lock().process.take()));
-        self.load(&vm.id, snapshot, false)
+        self.load(&vm.id, snapshot)
     }
 
     fn rest(&self) -> Result<()> {

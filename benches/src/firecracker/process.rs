@@ -40,8 +40,9 @@ impl Write for Serial {
 }
 
 impl Process {
-    /// Returns once the API takes connections. Its sockets and its log start with `stem`.
-    pub fn start(program: &Path, stem: &Path) -> Result<Self> {
+    /// Returns once the API takes connections. Its sockets and its log start with `stem`, and the
+    /// relative paths that it is given are in `folder`.
+    pub fn start(program: &Path, folder: &Path, stem: &Path) -> Result<Self> {
         let (socket, log) = (stem.with_extension("api"), stem.with_extension("log"));
         let ((stdin, input), (output, stdout)) = (io::pipe()?, io::pipe()?);
         let serial = Serial(Arc::new((output, input)));
@@ -51,6 +52,7 @@ impl Process {
             .arg(&socket)
             .arg("--log-path")
             .arg(&log)
+            .current_dir(folder)
             .stdin(stdin)
             .stdout(stdout)
             .stderr(Stdio::null())

@@ -1,0 +1,145 @@
+//! Watches the whole host: how long its processors are busy, when it is quiet, and how much memory it has left.
+
+use std::fs;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use rustix::time::{ClockId, clock_gettime};
+
+/// How often a wait looks at the host.
+const SLICE: Duration = Duration::from_millis(50);
+/// The busy time in a slice that still counts as quiet. Idle guests have timers.
+const QUIET: Duration = Duration::from_millis(2);
+/// The unit of `/proc/stat`.
+const TICK: Duration = Duration::from_millis(10);
+/// A host that is busy for this long is busy with something else.
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+
+/// Counts the host's busy time, less what the counting itself takes.
+pub struct HostWatch {
+    /// Whether `/proc/timer_list` gives the idle time, to the nanosecond.
+    is_precise: bool,
+    started: Instant,
+    overhead: Duration,
+    /// The busy time in a slice up to which the host is quiet.
+    threshold: Duration,
+    gave_up: bool,
+}
+
+impl HostWatch {
+    /// Must be called while neither side runs, to learn what the host does by itself.
+    pub fn new() -> Result<Self> {
+        let timers = fs::read_to_string("/proc/timer_list").unwrap_or_default();
+        let is_precise = idle_in_timer_list(&timers).is_some();
+        let threshold = if is_precise { QUIET } else { QUIET + TICK };
+        let started = Instant::now();
+        let mut watch = Self { is_precise, started, overhead: Duration::ZERO, threshold, gave_up: false };
+        let mut least = f64::MAX;
+        for _ in 0..4 {
+            least = least.min(watch.busy_in_slice()?);
+        }
+        watch.threshold += Duration::from_secs_f64(2.0 * least.max(0.0) / 1000.0);
+        Ok(watch)
+    }
+
+    /// The milliseconds for which processors have been busy. Only differences mean anything.
+    pub fn busy(&mut self) -> Result<f64> {
+        let (is_precise, started) = (self.is_precise, self.started);
+        let busy = self.unobserved(|| -> Result<f64> {
+            let (processors, idle) = if is_precise {
+                let idle = idle_in_timer_list(&fs::read_to_string("/proc/timer_list")?);
+                (1, idle.context("/proc/timer_list has no idle time")?)
+            } else {
+                idle_in_stat(&fs::read_to_string("/proc/stat")?).context("/proc/stat has no idle time")?
+            };
+            Ok((started.elapsed() * processors).as_secs_f64() - idle.as_secs_f64())
+        })?;
+        Ok((busy - self.overhead.as_secs_f64()) * 1000.0)
+    }
+
+    /// Runs the benchmark's own `bookkeeping`, and leaves this thread's time in it out of the busy time.
+    pub fn unobserved<T>(&mut self, bookkeeping: impl FnOnce() -> T) -> T {
+        let thread_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+        let before = thread_time();
+        let result = bookkeeping();
+        self.overhead += thread_time() - before;
+        result
+    }
+
+    fn busy_in_slice(&mut self) -> Result<f64> {
+        let before = self.busy()?;
+        self.unobserved(|| sleep(SLICE));
+        Ok(self.busy()? - before)
+    }
+
+    /// Returns once the host has been quiet for all of `span`.
+    pub fn wait_until_quiet(&mut self, span: Duration) -> Result<()> {
+        let start = Instant::now();
+        let mut quiet_since = start;
+        while quiet_since.elapsed() < span {
+            let is_busy = self.busy_in_slice()? > self.threshold.as_secs_f64() * 1000.0;
+            if is_busy && !self.gave_up {
+                quiet_since = Instant::now();
+                self.gave_up = start.elapsed() > LONGEST_WAIT;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a wait ended without the host being quiet.
+    pub fn gave_up(&self) -> bool {
+        self.gave_up
+    }
+}
+
+/// The idle time of a host with one processor. A processor's figure lags for as long as it sleeps, so only that
+/// of the one that reads the file is exact.
+fn idle_in_timer_list(text: &str) -> Option<Duration> {
+    let nanoseconds = |field: &str| -> Option<u64> {
+        let mut values = text.lines().filter_map(|line| line.trim_start().strip_prefix(field));
+        let (first, second) = (values.next()?, values.next());
+        let value = first.trim_start_matches([' ', ':']).strip_suffix(" nsecs")?.parse().ok();
+        value.filter(|_| second.is_none())
+    };
+    let idle = nanoseconds(".idle_sleeptime")? + nanoseconds(".iowait_sleeptime")?;
+    // A kernel whose tick never stops leaves both at zero.
+    (idle > 0).then(|| Duration::from_nanos(idle))
+}
+
+/// The number of processors, and the time that they were idle, waiting for I/O, or taken away by a hypervisor.
+fn idle_in_stat(text: &str) -> Option<(u32, Duration)> {
+    let mut lines = text.lines().filter(|line| line.starts_with("cpu"));
+    let ticks: Vec<u64> = lines.next()?.split_whitespace().filter_map(|word| word.parse().ok()).collect();
+    let idle = ticks.get(3)? + ticks.get(4)? + ticks.get(7)?;
+    Some((lines.count().try_into().ok()?, Duration::from_millis(idle * 10)))
+}
+
+/// The host's available memory in MiB.
+pub fn available_mib() -> Result<f64> {
+    let info = fs::read_to_string("/proc/meminfo")?;
+    let line = info.lines().find_map(|line| line.strip_prefix("MemAvailable:"));
+    let kib: f64 =
+        line.context("/proc/meminfo has no MemAvailable")?.trim_end_matches("kB").trim().parse()?;
+    Ok(kib / 1024.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_timer_list_counts_only_with_one_processor() {
+        let processor =
+            "  .idle_sleeps    : 9\n  .idle_sleeptime : 1500 nsecs\n  .iowait_sleeptime: 20 nsecs\n";
+        assert_eq!(idle_in_timer_list(processor), Some(Duration::from_nanos(1520)));
+        assert_eq!(idle_in_timer_list(&processor.repeat(2)), None);
+        assert_eq!(idle_in_timer_list(""), None);
+    }
+
+    #[test]
+    fn waiting_and_stolen_time_are_not_busy() {
+        let stat = "cpu  10 0 5 700 20 0 1 3 0 0\ncpu0 5 0 2 350 10 0 1 1 0 0\ncpu1 5 0 3 350 10 0 0 2 0 0\nintr 7\n";
+        assert_eq!(idle_in_stat(stat), Some((2, Duration::from_millis(7230))));
+    }
+}

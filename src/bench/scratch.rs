@@ -1,0 +1,52 @@
+//! The benchmark's temporary folders, which also go when a signal stops it.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::thread::{self, sleep};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rustix::process::{Pid, Signal, kill_process};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use tempfile::TempDir;
+
+/// Makes a folder in `parent` that only its owner can enter.
+pub fn folder_in(parent: &Path) -> Result<TempDir> {
+    let folder = fs::create_dir_all(parent).and_then(|()| {
+        tempfile::Builder::new()
+            .prefix("bench-")
+            .permissions(PermissionsExt::from_mode(0o700))
+            .tempdir_in(parent)
+    });
+    folder.with_context(|| format!("cannot make a scratch folder in {}", parent.display()))
+}
+
+/// On a signal, kills this process's children, removes `folders`, and then dies of that signal.
+pub fn remove_when_stopped(folders: Vec<PathBuf>) -> Result<()> {
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
+    thread::spawn(move || {
+        let Some(signal) = signals.forever().next() else { return };
+        // The main thread runs on meanwhile, and may add a file or a child.
+        for _ in 0..20 {
+            kill_children();
+            folders.iter().for_each(|folder| drop(fs::remove_dir_all(folder)));
+            if !folders.iter().any(|folder| folder.exists()) {
+                break;
+            }
+            sleep(Duration::from_millis(50));
+        }
+        let _ = signal_hook::low_level::emulate_default_handler(signal);
+    });
+    Ok(())
+}
+
+fn kill_children() {
+    for task in fs::read_dir("/proc/self/task").into_iter().flatten().flatten() {
+        let children = fs::read_to_string(task.path().join("children")).unwrap_or_default();
+        for child in children.split_whitespace().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)) {
+            let _ = kill_process(child, Signal::KILL);
+        }
+    }
+}
