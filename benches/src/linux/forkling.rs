@@ -156,7 +156,12 @@ impl Side for Forkling {
     }
 
     fn caches(&self) -> Result<Figures> {
-        let usage = self.daemon.client.usage()?;
-        Ok(Figures::from([("layer_cache_mib".into(), usage.resident_bytes as f64 / MIB)]))
+        let caches = self.daemon.client.caches()?;
+        Ok(Figures::from([
+            ("layer_cache_mib".into(), caches.layer_bytes as f64 / MIB),
+            (WARM_CACHE_MIB.into(), caches.warm_bytes as f64 / MIB),
+            ("kept_workers".into(), caches.kept_workers as f64),
+            ("standbys".into(), caches.standbys as f64),
+        ]))
     }
 }
