@@ -1,6 +1,7 @@
 //! Linux guests, through the command line. Where KVM cannot run Linux, these use the emulated host.
 
 mod bucket;
+mod cells;
 mod commands;
 #[path = "../common/mod.rs"]
 mod common;
