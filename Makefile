@@ -6,10 +6,10 @@ sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard -
 PYTHON_SOURCES = $(call sources,'*.py' ':!:tests/*' ':!:*/tests/*')
 SHELL_SOURCES = $(call sources,'*.sh' .ci/run packaging/postinst packaging/prerm)
 
-.PHONY: help bench deb demo setup test test-lint test-templates lint format deps lint-deps
+.PHONY: help bench deb demo setup test test-long test-lint test-templates lint format deps lint-deps
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-8s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-9s %s\n", $$1, $$2 }' Makefile
 
 demo: deps ## Pause, resume and fork a sandbox that holds a dataframe (FILE=data.csv for your own)
 	cargo build --release --locked
@@ -27,10 +27,15 @@ deb: deps ## Build a Debian package in target/
 	cargo build --release --locked
 	scripts/package.sh target/release/forkling target
 
-test: lint-deps ## Run the linters and every test, Linux guests included
+test: lint-deps ## Run the linters and the tests in their short forms, Linux guests included
 	cargo test --workspace --locked --no-run
 	$(MAKE) --no-print-directory --jobs=2 test-lint test-templates
-	scripts/test.sh
+	FORKLING_TEST_SIZE=short scripts/test.sh
+
+test-long: lint-deps ## Run every test in its long form (ONLY=text for those with it in their names)
+	cargo test --workspace --locked --no-run
+	scripts/boot-templates.sh
+	FORKLING_TEST_SIZE=long scripts/test.sh "$(ONLY)"
 
 # The disks and the boots use one processor, and the linters take what is left.
 test-templates:

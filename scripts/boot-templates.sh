@@ -10,5 +10,5 @@ forkling=target/debug/forkling
 trap '$forkling stop' EXIT
 
 $forkling setup
-$forkling run --cpus 2 --memory 5G -- true
+$forkling run -t base --cpus 2 --memory 5G -- true
 $forkling gc

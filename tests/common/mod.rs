@@ -2,6 +2,7 @@
 #![allow(dead_code)] // Each test program uses its own part of this.
 
 pub mod s3;
+pub mod size;
 
 use std::io::Write;
 use std::os::unix::process::CommandExt;

@@ -8,39 +8,6 @@ use crate::common::eventually;
 use crate::shared::{FORKLING, Sandbox, alone, share};
 
 #[test]
-fn a_fork_bomb_a_memory_hog_and_floods_of_output_leave_the_agent_and_the_neighbours_working() {
-    let _alone = alone();
-    let (sandbox, neighbour) = (Sandbox::create(&["-t", "base", "--memory", "128M"]), Sandbox::base());
-    let both_work = || {
-        assert_eq!(FORKLING.json(&["ps", &sandbox.0])[0]["pid"], 1);
-        assert_eq!(neighbour.sh("echo fine"), "fine");
-    };
-
-    assert_eq!(sandbox.exec(&[], "exec tail /dev/zero").code, 128 + 9);
-    both_work();
-
-    let mut endless = FORKLING.command(&["exec", &sandbox.0, "yes"]).stdout(Stdio::piped()).spawn().unwrap();
-    endless.stdout.as_mut().unwrap().read_exact(&mut [0; 100_000]).unwrap();
-    both_work();
-    endless.kill().and_then(|()| endless.wait()).unwrap();
-
-    sandbox.exec(&["-d"], "pkill -x yes; exec yes flood > /dev/console").ok();
-    eventually("the console was flooded", || {
-        FORKLING.client().logs(&sandbox.0).unwrap().ends_with(b"flood\r\n")
-    });
-    both_work();
-    assert!(FORKLING.client().logs(&sandbox.0).unwrap().len() <= 64 << 10);
-    sandbox.sh("pkill -x yes");
-
-    sandbox.eval("import subprocess; subprocess.Popen(['bash', '-c', 'f() { f | f & }; f; sleep 1000'], stderr=subprocess.DEVNULL)");
-    let refused_forks = "'max 0' not in open('/sys/fs/cgroup/user/pids.events').read()";
-    eventually("the bomb reached its limit", || sandbox.eval(refused_forks) == "True");
-    both_work();
-    FORKLING.ok(&["rm", &sandbox.0]);
-    assert_eq!(neighbour.sh("echo fine"), "fine");
-}
-
-#[test]
 fn a_hung_guest_can_be_paused_and_removed_even_while_a_resume_waits_for_it() {
     let _alone = alone();
     let sandbox = Sandbox::base();
@@ -77,4 +44,42 @@ fn what_a_guest_names_or_prints_reaches_neither_the_terminal_nor_files_outside_a
     sandbox.sh("cd /srv/tree; rm way; mkdir way; echo planted > way/file");
     copy_out();
     assert_eq!(fs::read_dir(outside).unwrap().count(), 0);
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn a_fork_bomb_a_memory_hog_and_floods_of_output_leave_the_agent_and_the_neighbours_working() {
+        let _alone = alone();
+        let (sandbox, neighbour) = (Sandbox::create(&["-t", "base", "--memory", "128M"]), Sandbox::base());
+        let both_work = || {
+            assert_eq!(FORKLING.json(&["ps", &sandbox.0])[0]["pid"], 1);
+            assert_eq!(neighbour.sh("echo fine"), "fine");
+        };
+
+        assert_eq!(sandbox.exec(&[], "exec tail /dev/zero").code, 128 + 9);
+        both_work();
+
+        let mut endless =
+            FORKLING.command(&["exec", &sandbox.0, "yes"]).stdout(Stdio::piped()).spawn().unwrap();
+        endless.stdout.as_mut().unwrap().read_exact(&mut [0; 100_000]).unwrap();
+        both_work();
+        endless.kill().and_then(|()| endless.wait()).unwrap();
+
+        sandbox.exec(&["-d"], "pkill -x yes; exec yes flood > /dev/console").ok();
+        eventually("the console was flooded", || {
+            FORKLING.client().logs(&sandbox.0).unwrap().ends_with(b"flood\r\n")
+        });
+        both_work();
+        assert!(FORKLING.client().logs(&sandbox.0).unwrap().len() <= 64 << 10);
+        sandbox.sh("pkill -x yes");
+
+        sandbox.eval("import subprocess; subprocess.Popen(['bash', '-c', 'f() { f | f & }; f; sleep 1000'], stderr=subprocess.DEVNULL)");
+        let refused_forks = "'max 0' not in open('/sys/fs/cgroup/user/pids.events').read()";
+        eventually("the bomb reached its limit", || sandbox.eval(refused_forks) == "True");
+        both_work();
+        FORKLING.ok(&["rm", &sandbox.0]);
+        assert_eq!(neighbour.sh("echo fine"), "fine");
+    }
 }

@@ -34,6 +34,11 @@ impl Sandbox {
         Self::create(&["-t", "base"])
     }
 
+    /// Two vCPUs and 5 GiB, a shape that `scripts/boot-templates.sh` has booted.
+    pub fn large() -> Self {
+        Self::create(&["-t", "base", "--cpus", "2", "--memory", "5G"])
+    }
+
     pub fn exec(&self, options: &[&str], script: &str) -> Outcome {
         FORKLING.run(&[&["exec"], options, &[&self.0, "--", "sh", "-c", script]].concat())
     }

@@ -1,6 +1,7 @@
 //! The main job: load, pause, change daemons, resume, fork.
 
 use std::fs;
+use std::path::{Path, PathBuf};
 
 use crate::common::{Forkling, Outcome, PROGRAM, eventually};
 use crate::shared::{FORKLING, Sandbox, alone, share};
@@ -65,17 +66,21 @@ fn with_one_vcpu() {
 }
 
 #[test]
-fn with_two_vcpus_and_5_gib_of_memory() {
-    story("2", "5G", 5_000_000);
+fn two_vcpus_and_5_gib_of_memory_come_back_from_the_disk_and_in_a_fork() {
+    let _alone = alone();
+    let parent = Sandbox::large();
+    parent.eval("import os; numbers = list(range(100_000))");
+    FORKLING.restart(&[]);
+    parent.eval("numbers.append(7)");
+    let child = parent.fork(1).remove(0);
+    let on_each_vcpu = "[os.sched_setaffinity(0, {vcpu}) or sum(numbers) for vcpu in (0, 1)]";
+    for sandbox in [&child, &parent] {
+        assert_eq!(sandbox.eval(on_each_vcpu), "[4999950007, 4999950007]");
+    }
 }
 
-#[test]
-fn the_debian_package_installs_and_its_demo_runs_and_leaves_the_users_daemon_alone() {
-    let _share = share();
-    let daemon = FORKLING.client().status().pid;
-    let scratch = tempfile::tempdir().unwrap();
-    let (program, temporary) = (scratch.path().join("root/usr/bin/forkling"), scratch.path().join("tmp"));
-    fs::create_dir(&temporary).unwrap();
+/// Builds the Debian package, unpacks it in `scratch`, and returns its program.
+fn install_package(scratch: &Path) -> PathBuf {
     // Into a root of its own, which has none of the packages that it depends on, and no place for its account.
     let install = r#"package=$("$0" "$1" .) && mkdir -p root/var/lib/dpkg && dpkg-deb --control "$package" control
 grep -q '^Depends: .*libc6' control/control
@@ -87,25 +92,18 @@ _forkling forkling dra forkling
 echo "${COMPREPLY[@]}""#;
     let mut bash = std::process::Command::new("bash");
     bash.args(["-ec", install, concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/package.sh"), PROGRAM]);
-    assert!(Outcome::of(bash.current_dir(&scratch), &[]).ok().ends_with("\ndrain"));
-    let table = "\u{feff}Rainfall 2024\r\n\r\ncity;mm\r\nKöln;12,5\r\n\"Bonn; Süd\";7,25\r\nUlm;3\r\n";
-    fs::write(scratch.path().join("rain fall.csv"), table).unwrap();
+    assert!(Outcome::of(bash.current_dir(scratch), &[]).ok().ends_with("\ndrain"));
+    scratch.join("root/usr/bin/forkling")
+}
 
-    let mut demo = std::process::Command::new(program);
-    demo.args(["demo", "rain fall.csv"]).current_dir(&scratch).env("TMPDIR", &temporary);
-    let output =
-        Outcome::of(demo.env("FORKLING_HOME", FORKLING.home.path()).env_remove("FORKLING_HOST"), &[]).ok();
-    for claim in [
-        "3 rows, 2 columns (city, mm)",
-        "Resumed lazily",
-        "stored pages",
-        "written by child 8",
-        "No sandbox saw",
-    ] {
-        assert!(output.contains(claim), "{claim:?} in {output}");
-    }
-    assert_eq!(FORKLING.client().status().pid, daemon);
-    assert_eq!(fs::read_dir(temporary).unwrap().count(), 0);
+#[test]
+fn the_debian_package_installs() {
+    let scratch = tempfile::tempdir().unwrap();
+    let mut program = std::process::Command::new(install_package(scratch.path()));
+    assert_eq!(
+        Outcome::of(program.arg("--version"), &[]).ok(),
+        concat!("forkling ", env!("CARGO_PKG_VERSION"))
+    );
 }
 
 #[test]
@@ -163,4 +161,42 @@ fn what_vcpus_and_devices_write_during_a_precopy_reaches_the_child() {
     assert!(parent.inspect()["worker"]["private_pages"].as_u64().unwrap() > 6000, "enough for a pre-copy");
     goes_on(&parent.fork(1)[0]);
     goes_on(&parent);
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn with_two_vcpus_and_5_gib_of_memory() {
+        story("2", "5G", 5_000_000);
+    }
+
+    #[test]
+    fn the_packages_demo_runs_and_leaves_the_users_daemon_alone() {
+        let _share = share();
+        let daemon = FORKLING.client().status().pid;
+        let scratch = tempfile::tempdir().unwrap();
+        let program = install_package(scratch.path());
+        let temporary = scratch.path().join("tmp");
+        fs::create_dir(&temporary).unwrap();
+        let table = "\u{feff}Rainfall 2024\r\n\r\ncity;mm\r\nKöln;12,5\r\n\"Bonn; Süd\";7,25\r\nUlm;3\r\n";
+        fs::write(scratch.path().join("rain fall.csv"), table).unwrap();
+
+        let mut demo = std::process::Command::new(program);
+        demo.args(["demo", "rain fall.csv"]).current_dir(&scratch).env("TMPDIR", &temporary);
+        let output =
+            Outcome::of(demo.env("FORKLING_HOME", FORKLING.home.path()).env_remove("FORKLING_HOST"), &[])
+                .ok();
+        for claim in [
+            "3 rows, 2 columns (city, mm)",
+            "Resumed lazily",
+            "stored pages",
+            "written by child 8",
+            "No sandbox saw",
+        ] {
+            assert!(output.contains(claim), "{claim:?} in {output}");
+        }
+        assert_eq!(FORKLING.client().status().pid, daemon);
+        assert_eq!(fs::read_dir(temporary).unwrap().count(), 0);
+    }
 }

@@ -145,49 +145,6 @@ CMD ["httpd", "-f", "-p", "8000"]
 "#;
 
 #[test]
-fn a_dockerfile_is_cached_step_by_step_and_a_failure_changes_nothing() {
-    let _daemon = share();
-    let context = folder_of(&[
-        ("Dockerfile", DOCKERFILE.as_bytes()),
-        ("root.tar.gz", &gzip(&busybox_layer())),
-        ("a.txt", b"from a"),
-        ("secret.txt", b"secret"),
-        (".dockerignore", b"secret*"),
-    ]);
-    let (folder, other) = (text(context.path()), context.path().join("Other"));
-    let ready = ["--ready-cmd", "wget -qO- localhost:8000"];
-    let log = log_of(build("App", &[&[folder], &ready[..]].concat()));
-    assert!(log.contains("  | making") && !log.contains("CACHED") && !log.contains("never"), "{log}");
-
-    // As an editor on Windows saves it, and with one step changed by an argument.
-    let saved = format!("\u{feff}# note\r\n{}", DOCKERFILE.replace('\n', "\r\n").replace("RUN ", "run "));
-    fs::write(&other, saved).unwrap();
-    let log = log_of(build("App:same", &["-f", text(&other), "--start-cmd", "true"]));
-    assert_eq!(log.matches("CACHED").count(), 6, "{log}");
-    let log = log_of(build(
-        "App",
-        &[&[folder, "--build-arg", "WORD=there", "--build-arg", "WROD=1"], &ready[..]].concat(),
-    ));
-    assert_eq!(log.matches("CACHED").count(), 5, "{log}");
-    assert!(log.contains("has no ARG WROD"), "{log}");
-    let built = FORKLING.client().template("App").unwrap().build;
-
-    fs::write(&other, "FROM App\n\nRUN echo the cause; exit 3\n").unwrap();
-    build("App:broken", &["-f", text(&other)]).refused(
-        "line 3: RUN echo the cause; exit 3: it exited with code 3; its last output was:\n  the cause",
-    );
-    let starting = |options: &[&str]| build("App", &[&[folder, "--target", "root"], options].concat());
-    starting(&["--start-cmd", "exit 4", "--ready-cmd", "false"])
-        .refused("the start command exited with code 4");
-    starting(&["--ready-cmd", "false", "--ready-timeout", "2s"]).refused("not ready after 2 s");
-    assert_eq!(FORKLING.client().template("App").unwrap().build, built);
-    let script =
-        "wget -qO- localhost:8000; echo; cat /greeting; echo $GREETING $PWD; stat -c %u /proc/$(pidof httpd)";
-    assert_eq!(Sandbox::create(&["-t", "App"]).sh(script), "from a\nhello there\nhello there /app\n5");
-    FORKLING.ok(&["template", "rm", "App"]);
-}
-
-#[test]
 fn a_hostile_archive_touches_nothing_on_the_host() {
     let _daemon = share();
     let scratch = TempDir::new().unwrap();
@@ -243,4 +200,50 @@ fn a_build_that_is_cut_short_leaves_nothing() {
     assert!(FORKLING.ok(&["df"]).contains("build_cache"));
     FORKLING.ok(&["gc"]);
     assert!(!FORKLING.ok(&["df"]).contains("build_cache"));
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn a_dockerfile_is_cached_step_by_step_and_a_failure_changes_nothing() {
+        let _daemon = share();
+        let context = folder_of(&[
+            ("Dockerfile", DOCKERFILE.as_bytes()),
+            ("root.tar.gz", &gzip(&busybox_layer())),
+            ("a.txt", b"from a"),
+            ("secret.txt", b"secret"),
+            (".dockerignore", b"secret*"),
+        ]);
+        let (folder, other) = (text(context.path()), context.path().join("Other"));
+        let ready = ["--ready-cmd", "wget -qO- localhost:8000"];
+        let log = log_of(build("App", &[&[folder], &ready[..]].concat()));
+        assert!(log.contains("  | making") && !log.contains("CACHED") && !log.contains("never"), "{log}");
+
+        // As an editor on Windows saves it, and with one step changed by an argument.
+        let saved = format!("\u{feff}# note\r\n{}", DOCKERFILE.replace('\n', "\r\n").replace("RUN ", "run "));
+        fs::write(&other, saved).unwrap();
+        let log = log_of(build("App:same", &["-f", text(&other), "--start-cmd", "true"]));
+        assert_eq!(log.matches("CACHED").count(), 6, "{log}");
+        let log = log_of(build(
+            "App",
+            &[&[folder, "--build-arg", "WORD=there", "--build-arg", "WROD=1"], &ready[..]].concat(),
+        ));
+        assert_eq!(log.matches("CACHED").count(), 5, "{log}");
+        assert!(log.contains("has no ARG WROD"), "{log}");
+        let built = FORKLING.client().template("App").unwrap().build;
+
+        fs::write(&other, "FROM App\n\nRUN echo the cause; exit 3\n").unwrap();
+        build("App:broken", &["-f", text(&other)]).refused(
+            "line 3: RUN echo the cause; exit 3: it exited with code 3; its last output was:\n  the cause",
+        );
+        let starting = |options: &[&str]| build("App", &[&[folder, "--target", "root"], options].concat());
+        starting(&["--start-cmd", "exit 4", "--ready-cmd", "false"])
+            .refused("the start command exited with code 4");
+        starting(&["--ready-cmd", "false", "--ready-timeout", "2s"]).refused("not ready after 2 s");
+        assert_eq!(FORKLING.client().template("App").unwrap().build, built);
+        let script = "wget -qO- localhost:8000; echo; cat /greeting; echo $GREETING $PWD; stat -c %u /proc/$(pidof httpd)";
+        assert_eq!(Sandbox::create(&["-t", "App"]).sh(script), "from a\nhello there\nhello there /app\n5");
+        FORKLING.ok(&["template", "rm", "App"]);
+    }
 }

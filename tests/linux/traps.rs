@@ -8,6 +8,7 @@ use std::time::{Duration, Instant, SystemTime};
 use forkling_protocol::{Command, Request, client};
 
 use crate::common::eventually;
+use crate::common::size::sized;
 use crate::shared::{FORKLING, Sandbox, alone, share};
 
 const SLEEPER: &str = "
@@ -28,7 +29,7 @@ fn timers_fire_after_every_restore_of_a_sleeping_or_idle_guest() {
     sandbox.pause();
     sandbox.sh("sleep 0.1");
     sandbox.eval(SLEEPER);
-    for round in 0..12 {
+    for round in 0..sized(12, 3) {
         if round % 3 == 0 {
             sandbox.pause()
         } else {
@@ -41,8 +42,7 @@ fn timers_fire_after_every_restore_of_a_sleeping_or_idle_guest() {
 #[test]
 fn a_busy_guest_restored_much_later_has_the_right_date_equal_clocks_and_no_lock_up() {
     let _share = share();
-    // The story has this shape too, and each shape is booted once.
-    let sandbox = Sandbox::create(&["--cpus", "2", "--memory", "5G"]);
+    let sandbox = Sandbox::large();
     sandbox.exec(&["-d"], "while :; do :; done").ok();
     let (started, uptime) = (Instant::now(), sandbox.eval("import os, time; time.monotonic()"));
     sandbox.pause();
@@ -92,7 +92,7 @@ fn no_disk_request_in_flight_is_lost_in_a_seal() {
     let _share = share();
     let mut sandbox = Sandbox::base();
     sandbox.eval(CHURN);
-    for round in 0..6 {
+    for round in 0..sized(6, 3) {
         if round % 3 == 2 {
             sandbox.pause()
         } else {
@@ -106,7 +106,7 @@ fn no_disk_request_in_flight_is_lost_in_a_seal() {
 fn connections_that_open_block_and_close_during_a_seal_end_and_new_ones_work() {
     let _share = share();
     let (sandbox, client) = (Sandbox::base(), FORKLING.client());
-    for _ in 0..2 {
+    for _ in 0..sized(2, 1) {
         let open = |script: &str| {
             let mut stream = client.connect(&sandbox.0).unwrap();
             let argv = ["sh", "-c", script].map(str::to_owned).to_vec();

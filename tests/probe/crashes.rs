@@ -11,8 +11,9 @@ use forkling_guest_kernel::probe::Probe;
 use forkling_server::Client;
 use rustix::process::{Pid, Signal, kill_process};
 
+use crate::common::size::{by_speed, sized};
 use crate::common::{Forkling, Random, eventually, has_ended, signal};
-use crate::inside::{beside_the_workers, sized};
+use crate::inside::beside_the_workers;
 use crate::ledger::{Ledger, Step};
 use crate::twin::{MIB, Twin};
 
@@ -39,7 +40,7 @@ fn fail_at_every_step(action: &str) {
     let forkling = Forkling::for_probes(&format!("failpoints-{action}"));
     let client = forkling.serve(&[]);
     client.remove(&Twin::create(&client, 128 * MIB).id).unwrap();
-    let (mut steps, stride) = (Vec::new(), sized(1, 9));
+    let (mut steps, stride) = (Vec::new(), by_speed(sized(1, 3), 9));
     loop {
         forkling.ok(&["stop"]);
         let (mut ledger, mut daemon) = (Ledger::default(), forkling.command(&["serve", "--tied"]));
@@ -93,7 +94,7 @@ fn many_kills_of_the_daemon_or_a_worker_at_random_moments_lose_nothing_acknowled
         let forkling = Forkling::for_probes("kills");
         let (mut client, mut ledger, mut random) = (forkling.serve(&[]), Ledger::default(), Random(7));
         let (mut kills, mut interrupted) = (0, 0);
-        let (wanted, longest_delay) = sized((200, 80_000), (10, 2_000_000));
+        let (wanted, longest_delay) = by_speed((sized(200, 20), 80_000), (10, 2_000_000));
         while kills < wanted {
             if ledger.len() == 0 {
                 ledger.create(&client).unwrap();
@@ -146,7 +147,7 @@ fn a_guest_that_waits_for_a_page_dies_with_the_daemon_and_never_gets_zeros() {
         let forkling = Forkling::for_probes("pending-fault");
         let client = forkling.serve(&[]);
         let mut twin = Twin::create(&client, 256 * MIB);
-        let pages = sized(50_000, 5000);
+        let pages = by_speed(50_000, 5000);
         twin.fill(&client, 0, pages);
         let client = forkling.restart(&[]);
         let mut probe = Probe::new(client.console(&twin.id).unwrap());

@@ -6,8 +6,9 @@ use std::path::Path;
 use forkling_engine::State;
 use forkling_guest_kernel::probe::Model;
 
+use crate::common::size::{by_speed, sized};
 use crate::common::{Forkling, Outcome, Random};
-use crate::inside::{on_a_richer_processor, sized};
+use crate::inside::on_a_richer_processor;
 use crate::twin::{MIB, Twin};
 
 #[test]
@@ -134,7 +135,7 @@ fn a_damaged_or_forged_export_is_refused_and_leaves_nothing() {
 
     // A forged machine state that gets in is a hostile guest at worst.
     let mut random = Random(1);
-    for _ in 0..sized(60, 8) {
+    for _ in 0..by_speed(sized(60, 15), 8) {
         let forged = forge(&sound, |blocks| {
             let reach = [400, blocks[0].len()][random.index(2)];
             blocks[0][random.index(reach)] ^= 1 << random.below(8);

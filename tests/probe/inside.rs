@@ -7,7 +7,6 @@ use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::LazyLock;
 
 use forkling_emulator::{Access, EmulatedHost, Job, Share};
 use forkling_engine::{Cache, KvmAbility, try_kvm};
@@ -15,8 +14,7 @@ use rustix::mount::MountFlags;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use crate::common::PROGRAM;
-
-const INSIDE: &str = "FORKLING_TEST_FILES";
+use crate::common::size::{INSIDE, SIZE, sized};
 
 /// `prepare` runs out here, and `test` inside. Both get the same folder.
 pub fn in_emulated_host(prepare: impl FnOnce(&Path), test: impl FnOnce(&Path)) {
@@ -43,7 +41,11 @@ fn run(xsave: bool, before: impl FnOnce(&Path), test: impl FnOnce(&Path), after:
         init: Some(PROGRAM.into()),
         program: Some(this),
         arguments: ["--exact", &name, "--color=never", "--nocapture"].map(str::to_owned).to_vec(),
-        environment: vec![(INSIDE.into(), files.path().display().to_string()), ("HOME".into(), "/".into())],
+        environment: vec![
+            (INSIDE.into(), files.path().display().to_string()),
+            (SIZE.into(), sized("long", "short").into()),
+            ("HOME".into(), "/".into()),
+        ],
         shares: shared.map(|(path, access)| Share { path, access }).to_vec(),
         xsave,
         ..Job::default()
@@ -77,13 +79,6 @@ fn end_a_hang() {
 /// For a test that looks at the daemon's processes, and so must be on the same host as they are.
 pub fn beside_the_workers(test: impl FnOnce()) {
     if matches!(try_kvm(), KvmAbility::Unusable(_)) { in_emulated_host(|_| (), |_| test()) } else { test() }
-}
-
-/// The size of a long test. Without any KVM, probe guests are emulated too, and the full sizes would take hours.
-pub fn sized<T>(full: T, without_kvm: T) -> T {
-    static IS_EMULATED: LazyLock<bool> =
-        LazyLock::new(|| std::env::var_os(INSIDE).is_some() || matches!(try_kvm(), KvmAbility::Unusable(_)));
-    if *IS_EMULATED { without_kvm } else { full }
 }
 
 pub fn mount(source: &str, target: &str, kind: &str, flags: MountFlags, options: &str) {

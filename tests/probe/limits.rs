@@ -7,8 +7,9 @@ use forkling_engine::{State, Stats};
 use forkling_server::Client;
 use rustix::mount::MountFlags;
 
+use crate::common::size::by_speed;
 use crate::common::{Forkling, eventually};
-use crate::inside::{in_emulated_host, mount, sized};
+use crate::inside::{in_emulated_host, mount};
 use crate::twin::{MIB, Twin};
 
 fn stats(client: &Client, twin: &Twin) -> Stats {
@@ -70,7 +71,7 @@ fn a_budget_pauses_a_whole_family_with_its_state_until_it_is_raised() {
     let forkling = Forkling::for_probes("budget");
     let client = forkling.serve(&[]);
     let [mut parent, mut bystander] = [(); 2].map(|()| Twin::create(&client, 128 * MIB));
-    let (pages, seconds) = sized((8192, 1.0), (512, 8.0));
+    let (pages, seconds) = by_speed((8192, 1.0), (512, 8.0));
     parent.write(&client, 0, pages, 1);
     let before = stats(&client, &parent);
     assert!(before.cpu_seconds > 0.0 && before.private_bytes >= pages * 4096, "{before:?}");

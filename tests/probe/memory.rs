@@ -2,8 +2,8 @@
 
 use forkling_guest_kernel::probe::Touch;
 
+use crate::common::size::{by_speed, sized};
 use crate::common::{Forkling, Random, eventually};
-use crate::inside::sized;
 use crate::twin::{MIB, Twin};
 
 /// The part of the arena that the random trees work in. It is small so that their writes overlap.
@@ -14,10 +14,10 @@ fn random_tree(seed: u64, options: &[&str]) {
     let mut client = forkling.serve(options);
     let mut random = Random(seed);
     let mut twins = vec![Twin::create(&client, 128 * MIB)];
-    for _ in 0..sized(120, 30) {
+    for _ in 0..by_speed(120, 30) {
         // Half the steps go to the newest sandbox, which makes the tree deep as well as wide.
         let index = if random.below(2) == 0 { twins.len() - 1 } else { random.index(twins.len()) };
-        let room = twins.len() < sized(12, 4);
+        let room = twins.len() < by_speed(12, 4);
         let twin = &mut twins[index];
         let first = random.below(SPAN);
         let longest = [4, 100, 2000][random.index(3)];
@@ -54,12 +54,12 @@ fn random_tree(seed: u64, options: &[&str]) {
 
 #[test]
 fn random_trees_of_write_fork_pause_and_resume_keep_every_memory_apart() {
-    (1..=sized(4, 1)).for_each(|seed| random_tree(seed, &[]));
+    (1..=by_speed(sized(4, 1), 1)).for_each(|seed| random_tree(seed, &[]));
 }
 
 #[test]
 fn the_same_holds_without_userfaultfd() {
-    (5..=sized(6, 5)).for_each(|seed| random_tree(seed, &["--eager"]));
+    (5..=by_speed(sized(6, 5), 5)).for_each(|seed| random_tree(seed, &["--eager"]));
 }
 
 #[test]
@@ -67,7 +67,7 @@ fn a_resume_answers_having_fetched_under_a_tenth_of_the_stored_pages() {
     let forkling = Forkling::for_probes("lazy");
     let client = forkling.serve(&[]);
     let mut twin = Twin::create(&client, 256 * MIB);
-    let pages = sized(32_768, 6000);
+    let pages = by_speed(32_768, 6000);
     twin.fill(&client, 0, pages);
 
     let client = forkling.restart(&[]);
@@ -80,7 +80,7 @@ fn a_resume_answers_having_fetched_under_a_tenth_of_the_stored_pages() {
 
 #[test]
 fn siblings_share_clean_pages_and_own_only_what_they_write() {
-    let filled = sized(8192, 3072);
+    let filled = by_speed(8192, 3072);
     let forkling = Forkling::for_probes("sharing");
     let client = forkling.serve(&[]);
     let mut parent = Twin::create(&client, 128 * MIB);

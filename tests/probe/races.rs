@@ -6,8 +6,8 @@ use std::thread;
 use forkling_engine::{CheckpointOptions, ErrorKind, Result};
 use forkling_guest_kernel::probe::{Probe, Touch};
 
+use crate::common::size::{by_speed, sized};
 use crate::common::{Forkling, Random, eventually};
-use crate::inside::sized;
 use crate::twin::{MIB, Twin};
 
 #[test]
@@ -15,7 +15,7 @@ fn racing_calls_each_succeed_or_say_that_the_sandbox_was_removed() {
     let forkling = Forkling::for_probes("racing");
     let client = &forkling.serve(&[]);
     let (mut random, mut survivors) = (Random(3), 0);
-    let rounds = sized(40, 4);
+    let rounds = by_speed(sized(40, 10), 4);
     for round in 0..rounds {
         let mut twin = Twin::create(client, 128 * MIB);
         twin.write(client, 0, 200, round);
@@ -63,7 +63,7 @@ fn racing_calls_each_succeed_or_say_that_the_sandbox_was_removed() {
 /// The probe spends most of a command's time in port accesses, and one done twice or not at all garbles it.
 #[test]
 fn seals_in_the_middle_of_port_access_and_of_paging_in_disturb_nothing() {
-    let (span, forks) = sized((20_000, 25), (2000, 10));
+    let (span, forks) = by_speed((20_000, 25), (2000, 10));
     let forkling = Forkling::for_probes("mid-access");
     let client = forkling.serve(&[]);
     let mut twin = Twin::create(&client, 128 * MIB);

@@ -5,8 +5,9 @@ use std::fs;
 use forkling_guest_kernel::probe::Touch;
 use forkling_snapshot::{Disk, Image, Store};
 
+use crate::common::size::{by_speed, sized};
 use crate::common::{Forkling, process_status};
-use crate::inside::{beside_the_workers, sized};
+use crate::inside::beside_the_workers;
 use crate::twin::{MIB, Twin};
 
 #[test]
@@ -39,7 +40,7 @@ fn on_the_emulated_host_measuring_the_store_damages_no_layer_that_is_being_writt
     forkling.host = "emulated";
     let client = forkling.serve(&[]);
     let mut twin = Twin::create(&client, 128 * MIB);
-    for seed in 1..=4 {
+    for seed in 1..=sized(4, 2) {
         twin.write(&client, 0, 2048, seed);
         std::thread::scope(|scope| {
             let writer = scope.spawn(|| client.pause(&twin.id).and_then(|_| client.collect()).unwrap());
@@ -60,8 +61,9 @@ fn over_many_pauses_the_store_the_memory_and_the_descriptors_stay_bounded() {
         let daemon = client.status().pid;
         let mut twin = Twin::create(&client, 128 * MIB);
         twin.write(&client, 0, SPAN, 1);
-        // Either way, much more is written than may stay stored.
-        let (mut readings, (cycles, writes)) = (Vec::new(), sized((1000, 64), (32, 400)));
+        // Either way, much more is written than may stay stored. There is no short form, because the daemon's
+        // heap takes some hundreds of cycles to reach its level.
+        let (mut readings, (cycles, writes)) = (Vec::new(), by_speed((1000, 64), (32, 400)));
         for cycle in 1..=cycles {
             twin.touch(&client, Touch { seed: cycle, span: SPAN, start: 0, reads: 8, writes });
             client.pause(&twin.id).unwrap();
@@ -87,7 +89,7 @@ fn over_many_pauses_the_store_the_memory_and_the_descriptors_stay_bounded() {
 
 /// The disk is the daemon's, so this needs no guest. Through one, the emulated host takes ten minutes.
 #[test]
-fn four_gib_written_to_a_disk_are_never_held_in_ram() {
+fn gigabytes_written_to_a_disk_are_never_held_in_ram() {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let store = Store::open(folder.path(), folder.path()).unwrap();
     let (mut disk, mut chunk) = (Disk::new(&store, Image::zeros(10 << 30)), vec![1; 1 << 20]);
@@ -97,13 +99,14 @@ fn four_gib_written_to_a_disk_are_never_held_in_ram() {
             .iter()
             .sum::<u64>()
     };
+    let mebibytes: u64 = sized(4096, 1024);
     let before = held();
-    for number in 0..4096_u64 {
+    for number in 0..mebibytes {
         chunk[..8].copy_from_slice(&number.to_le_bytes());
         disk.write(number * MIB, &chunk).unwrap();
     }
     let sealed = Disk::new(&store, disk.seal());
-    for number in 0..4096_u64 {
+    for number in 0..mebibytes {
         sealed.read(number * MIB, &mut chunk).unwrap();
         assert_eq!(chunk[..9], [&number.to_le_bytes()[..], &[1]].concat());
     }

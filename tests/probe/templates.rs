@@ -3,7 +3,7 @@
 use std::fs;
 
 use crate::common::Forkling;
-use crate::inside::sized;
+use crate::common::size::{by_speed, sized};
 use crate::twin::{MIB, Twin};
 
 #[test]
@@ -65,7 +65,7 @@ fn a_sandbox_can_be_made_while_its_template_is_replaced() {
     let mut options = forkling_engine::CreateOptions::default();
     (options.template, options.shape.memory_bytes) = ("busy".into(), 128 * MIB);
     std::thread::scope(|scope| {
-        let rebuilds = scope.spawn(|| (0..sized(20, 4)).for_each(|_| drop(build())));
+        let rebuilds = scope.spawn(|| (0..by_speed(sized(20, 6), 4)).for_each(|_| drop(build())));
         while !rebuilds.is_finished() {
             client.remove(client.create(&options).unwrap().id.as_str()).unwrap();
         }

@@ -7,8 +7,8 @@ use forkling_emulator::{Access, EmulatedHost, Job, Share};
 use forkling_engine::{Cache, CheckpointOptions, State};
 use forkling_guest_kernel::probe::Touch;
 
+use crate::common::size::{by_speed, sized};
 use crate::common::{Forkling, PROGRAM, eventually};
-use crate::inside::sized;
 use crate::twin::{MIB, Twin};
 
 /// Writes pages and takes a checkpoint, which the result stands for.
@@ -117,11 +117,11 @@ fn a_checkpoint_expires_across_a_restart_and_its_fork_stays() {
     fork.check(&client, 0, 50);
 }
 
-/// A trunk of 1,000, and from every tenth of its nodes a branch of 90: 10,000 in all.
+/// In the long form, a trunk of 1,000, and from every tenth of its nodes a branch of 90: 10,000 in all.
 #[test]
 fn many_checkpoints_stay_small_survive_a_restart_and_verify() {
     const DIRTY: u64 = 4;
-    let (knots, branch, span) = sized((100, 90, 16_384), (3, 10, 1024));
+    let (knots, branch, span) = by_speed(sized((100, 90, 16_384), (5, 20, 2048)), (3, 10, 1024));
     let total = knots * (10 + branch);
     let forkling = Forkling::for_probes("ten-thousand");
     let client = forkling.serve(&[]);
@@ -160,22 +160,26 @@ fn many_checkpoints_stay_small_survive_a_restart_and_verify() {
     samples.iter().for_each(|sample| sample.fork(&client, 1)[0].check(&client, 0, span));
 }
 
-/// It embeds the engine, so all of it runs where Linux guests can.
-#[test]
-fn the_example_of_the_library_runs() {
-    let (cache, programs) = (Cache::from_env().unwrap(), Path::new(PROGRAM).parent().unwrap());
-    crate::inside::load_libraries_of_forkling();
-    let job = Job {
-        init: Some(PROGRAM.into()),
-        program: Some(programs.join("examples/library")),
-        environment: vec![("FORKLING_CACHE".into(), cache.path().display().to_string())],
-        shares: [programs, cache.path()]
-            .map(|path| Share { path: path.into(), access: Access::Read })
-            .to_vec(),
-        ..Job::default()
-    };
-    let mut host = EmulatedHost::start(&cache.kernel().unwrap(), 3 << 30, &job, None).unwrap();
-    let output = Vec::from_iter(std::iter::from_fn(|| host.next_line())).join("\n");
-    assert!(output.ends_with("Removed: /root/notes\nafter the rollback: precious"), "{output}");
-    assert_eq!(host.wait().unwrap(), 0);
+mod long {
+    use super::*;
+
+    /// It embeds the engine, so all of it runs where Linux guests can.
+    #[test]
+    fn the_example_of_the_library_runs() {
+        let (cache, programs) = (Cache::from_env().unwrap(), Path::new(PROGRAM).parent().unwrap());
+        crate::inside::load_libraries_of_forkling();
+        let job = Job {
+            init: Some(PROGRAM.into()),
+            program: Some(programs.join("examples/library")),
+            environment: vec![("FORKLING_CACHE".into(), cache.path().display().to_string())],
+            shares: [programs, cache.path()]
+                .map(|path| Share { path: path.into(), access: Access::Read })
+                .to_vec(),
+            ..Job::default()
+        };
+        let mut host = EmulatedHost::start(&cache.kernel().unwrap(), 3 << 30, &job, None).unwrap();
+        let output = Vec::from_iter(std::iter::from_fn(|| host.next_line())).join("\n");
+        assert!(output.ends_with("Removed: /root/notes\nafter the rollback: precious"), "{output}");
+        assert_eq!(host.wait().unwrap(), 0);
+    }
 }

@@ -13,6 +13,12 @@ for name in ("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"):
 
 
 @pytest.fixture
+def sized():
+    """Picks the long or the short form of a test, as `tests/common/size.rs` does."""
+    return lambda long, short: long if os.environ.get("FORKLING_TEST_SIZE") == "long" else short
+
+
+@pytest.fixture
 def create():
     made = []
 

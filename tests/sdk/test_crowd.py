@@ -1,21 +1,19 @@
-"""Twenty clients at once. FORKLING_CROWD_SECONDS=300 gives the long run."""
+"""Many clients at once."""
 
-import os
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 from e2b import Sandbox
 
-SECONDS = float(os.environ.get("FORKLING_CROWD_SECONDS", "30"))
 # Twenty guests share one slow processor on the emulated host.
 PATIENT = {"request_timeout": 300}
 
 
-def client(seed):
+def client(seed, seconds):
     """Keeps its sandboxes' histories in a file in each, and returns how many answers it checked."""
     choices, histories, checked = random.Random(seed), {}, 0
-    end = time.monotonic() + SECONDS
+    end = time.monotonic() + seconds
     while time.monotonic() < end or not checked:
         action = choices.choice(["create", "run", "run", "run", "pause", "fork", "kill"])
         if not histories or (action == "create" and len(histories) < 3):
@@ -40,8 +38,9 @@ def client(seed):
     return checked
 
 
-def test_twenty_clients_get_no_wrong_answer_and_no_error():
-    with ThreadPoolExecutor(20) as pool:
-        checked = list(pool.map(client, range(20)))
+def test_many_clients_get_no_wrong_answer_and_no_error(sized):
+    clients, seconds = sized((20, 300), (4, 10))
+    with ThreadPoolExecutor(clients) as pool:
+        checked = list(pool.map(client, range(clients), [seconds] * clients))
     print(f"{sum(checked)} answers checked")
     assert min(checked) > 0

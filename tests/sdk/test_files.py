@@ -26,8 +26,8 @@ def test_a_file_comes_back_as_it_was_written(sandbox, options):
     assert sandbox.files.read(written.path) == ""
 
 
-def test_a_large_file_streams_both_ways(sandbox):
-    block, count = os.urandom(1 << 20), 64
+def test_a_large_file_streams_both_ways(sandbox, sized):
+    block, count = os.urandom(1 << 20), sized(64, 8)
     sandbox.files.write("large", (bytes([number]) + block for number in range(count)))
     expected, received = hashlib.md5(), hashlib.md5()
     for number in range(count):

@@ -9,8 +9,8 @@ use rustix::process::Signal;
 
 use super::Machine;
 use crate::common::s3::S3;
+use crate::common::size::{by_speed, sized};
 use crate::common::{eventually, signal};
-use crate::inside::sized;
 use crate::twin::Twin;
 
 #[test]
@@ -18,7 +18,7 @@ fn of_two_racing_resumes_one_wins_and_no_pause_is_lost() {
     let s3 = S3::start();
     let machines = Machine::pair(&s3, "race");
     let mut twin = machines[0].paused(100);
-    for round in 0..sized(20, 3) {
+    for round in 0..by_speed(sized(20, 5), 3) {
         // Both know the present state, so neither has a head start.
         machines.iter().for_each(|machine| _ = machine.inspect(&twin.id).unwrap());
         let start = Barrier::new(2);

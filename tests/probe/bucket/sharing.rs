@@ -9,15 +9,15 @@ use forkling_engine::State;
 use super::Machine;
 use crate::access::curl;
 use crate::common::s3::S3;
+use crate::common::size::by_speed;
 use crate::common::{Forkling, eventually};
-use crate::inside::sized;
 use crate::twin::{MIB, Twin};
 
 #[test]
 fn a_sandbox_goes_up_in_increments_and_comes_down_on_demand_after_its_home_is_gone() {
     let s3 = S3::start();
     let first = Machine::on(&s3, "moves-a", &[]);
-    let pages = sized(16_384, 4096);
+    let pages = by_speed(16_384, 4096);
     let mut twin = first.paused(pages);
     let whole = first.line.sent.load(SeqCst);
     twin.write(&first, 100, 256, 2);
