@@ -10,15 +10,20 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use parking_lot::Mutex;
+use rustix::fs::fstatvfs;
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+use crate::error::Doing;
 use crate::{LayerId, Result, parallel};
 
 /// After this many misses in one region, all of it is fetched. It takes little longer than one frame.
 const DENSE: u8 = 4;
 const REGION: u64 = 512 << 10;
 /// One request of a whole download.
-const PIECE: u64 = 2 << 20;
+pub(crate) const PIECE: u64 = 2 << 20;
+/// What nobody has asked for yet is not cached on a disk with less room than this, which pauses need more.
+const KEEP_FREE: u64 = 1 << 30;
 
 /// One upload of a layer's file. Two uploads of a layer hold the same pages, perhaps in another order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -102,12 +107,31 @@ impl RemoteFile {
         Ok(bytes)
     }
 
-    /// Fills the cache, for a caller that is about to read everything.
-    pub fn download(&self) -> Result<()> {
+    fn is_cached_whole(&self) -> bool {
         let len = self.object.len;
-        if self.cache.metadata().is_ok_and(|found| found.len() == len && found.blocks() * 512 >= len) {
+        self.cache.metadata().is_ok_and(|found| found.len() == len && found.blocks() * 512 >= len)
+    }
+
+    /// Caches `range` before anyone needs it. It never creates the cache, so it cannot undo an eviction.
+    pub fn copy_to_cache(&self, range: Range<u64>) -> Result<()> {
+        if self.is_cached_whole() {
             return Ok(());
         }
+        let cache = File::options().write(true).open(&self.cache).on_file("open", &self.cache)?;
+        let disk = fstatvfs(&cache).on_file("measure the disk of", &self.cache)?;
+        if disk.f_bavail.saturating_mul(disk.f_frsize) < KEEP_FREE {
+            return Err(Errno::NOSPC).on_file("write", &self.cache);
+        }
+        let bytes = self.remote.read(self.id, self.object, range.clone())?;
+        cache.write_all_at(&bytes, range.start).on_file("write", &self.cache)
+    }
+
+    /// Fills the cache, for a caller that is about to read everything.
+    pub fn download(&self) -> Result<()> {
+        if self.is_cached_whole() {
+            return Ok(());
+        }
+        let len = self.object.len;
         let pieces = Vec::from_iter((0..len.div_ceil(PIECE)).map(|piece| piece * PIECE));
         parallel::requests(&pieces, |&start| self.fetch(start..len.min(start + PIECE)).map(drop)).map(drop)
     }

@@ -35,6 +35,7 @@ impl Memory {
         if filled.has(slot) {
             return Ok(());
         }
+        layer.note_miss(page)?;
         let behind = slot.checked_sub(SEQUENTIAL).map(|start| Mask::of(start..slot));
         self.count_fetched(if behind.is_some_and(|behind| behind & filled == behind) {
             layer.fetch(window, owned & Mask::of(slot..(slot + READ_AHEAD).min(WINDOW_PAGES)))?

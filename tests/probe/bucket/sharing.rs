@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::Ordering::SeqCst;
 
 use forkling_engine::State;
+use forkling_guest_kernel::probe::Touch;
 
 use super::Machine;
 use crate::access::curl;
@@ -43,6 +44,18 @@ fn a_sandbox_goes_up_in_increments_and_comes_down_on_demand_after_its_home_is_go
     assert!(line.received.load(SeqCst) < whole / 10, "{:?} of {whole} bytes", line.received);
     twin.check(&client, 0, pages + 616);
     assert!(second.ok(&["verify"]).ends_with("all is sound"));
+}
+
+#[test]
+fn a_guest_that_keeps_missing_gets_the_rest_of_its_layer_unasked() {
+    let s3 = S3::start();
+    let [a, b] = Machine::pair(&s3, "read-ahead");
+    let pages = by_speed(16_000, 4096);
+    let mut twin = a.paused(pages);
+    twin.touch(&b, Touch { seed: 1, span: pages, start: 0, reads: 20, writes: 0 });
+    eventually("the layer came down", || b.line.received.load(SeqCst) > pages * 4096);
+    assert!(twin.worker(&b).fetched_pages < pages / 10, "it went to the disk, and not into RAM");
+    twin.check(&b, 0, pages);
 }
 
 #[test]

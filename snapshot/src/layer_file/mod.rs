@@ -1,8 +1,11 @@
 //! A layer on disk: a header, an index, and frames that are each checked and read alone.
 
+mod read_ahead;
+
 use std::cell::RefCell;
 use std::fs::File;
 use std::num::NonZero;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -12,6 +15,7 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use zstd::bulk::{Compressor, Decompressor};
 
+use self::read_ahead::ReadAhead;
 use crate::error::{Doing, Error, Result};
 use crate::header::{Format, HEADER_LEN, read_at};
 use crate::page::{Mask, PAGE_SIZE, Page, PageSet, Window, adjacent, bytes_of};
@@ -26,6 +30,8 @@ const FRAME_SIZE: usize = FRAME_PAGES * PAGE_SIZE;
 const CHECKSUM_LEN: usize = blake3::OUT_LEN;
 const FRAMES_PER_WRITE: usize = 32;
 const ZSTD_LEVEL: i32 = 1;
+/// The kernel cuts advice to read ahead short at the device's limit, which by default is at least this.
+const ADVICE_LEN: usize = 128 << 10;
 
 /// The index is 1 if compression has been tried and else 0, a count of windows, that many of these in ascending order, then a [`FrameEntry`] for every
 /// eight pages in ascending order.
@@ -53,11 +59,13 @@ pub(crate) struct LayerFile {
     id: LayerId,
     path: PathBuf,
     source: Source,
+    len: u64,
     head_len: u64,
     /// Each window, with the number of pages that come before it.
     windows: Vec<(Window, Mask, usize)>,
     page_count: usize,
     frames: Vec<FrameEntry>,
+    ahead: ReadAhead,
 }
 
 /// The key ties a frame to its place, so that a whole frame in the wrong place is caught too.
@@ -109,7 +117,12 @@ impl LayerFile {
             return Err(Error::damaged(path, "it is cut short"));
         }
         let head_len = (HEADER_LEN + index.len()) as u64;
-        Ok(Self { id, path: path.to_owned(), source, head_len, windows, page_count, frames })
+        let ahead = ReadAhead::default();
+        Ok(Self { id, path: path.to_owned(), source, len, head_len, windows, page_count, frames, ahead })
+    }
+
+    fn is_remote(&self) -> bool {
+        matches!(self.source, Source::Remote(_))
     }
 
     pub fn head_len(&self) -> u64 {
@@ -136,6 +149,26 @@ impl LayerFile {
             Source::Remote(file) => file.download()?,
         }
         Ok(())
+    }
+
+    /// Returns once `range` is quick to read: in the kernel's page cache, or copied from the bucket.
+    fn bring_near(&self, range: Range<u64>) -> Result<()> {
+        match &self.source {
+            Source::Local(file) => {
+                for start in range.clone().step_by(ADVICE_LEN) {
+                    let _ = fadvise(file, start, NonZero::new(ADVICE_LEN as u64), Advice::WillNeed);
+                }
+                // Advice does not wait, and a guest's own reads would queue behind any amount of it.
+                read_at(file, &self.path, &mut [0], range.end - 1)
+            }
+            Source::Remote(file) => file.copy_to_cache(range),
+        }
+    }
+
+    /// Where in the file the frame that holds `page` starts.
+    fn offset_of(&self, page: Page) -> Result<u64> {
+        let (frame, _) = self.locate(page)?;
+        Ok(self.frames[frame].offset.get())
     }
 
     pub fn frame_count(&self) -> usize {
