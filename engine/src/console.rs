@@ -17,8 +17,9 @@ use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 
+use crate::failed_consoles::FailedConsoles;
 use crate::sandbox::rfc3339;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Home, Result};
 
 /// How much of a console is kept.
 const TAIL: usize = 64 * 1024;
@@ -39,6 +40,7 @@ struct Watch {
     stop: OwnedFd,
     next_key: AtomicU64,
     logs: Mutex<HashMap<u64, Weak<ConsoleLog>>>,
+    failures: FailedConsoles,
 }
 
 fn failed(error: impl std::fmt::Display) -> Error {
@@ -46,11 +48,13 @@ fn failed(error: impl std::fmt::Display) -> Error {
 }
 
 impl Consoles {
-    pub fn start() -> Result<Self> {
+    pub fn start(home: &Home) -> Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(failed)?;
         let stop = eventfd(0, EventfdFlags::CLOEXEC).map_err(failed)?;
         epoll::add(&epoll, &stop, EventData::new_u64(STOP), EventFlags::IN).map_err(failed)?;
-        let watch = Arc::new(Watch { epoll, stop, next_key: AtomicU64::new(0), logs: Mutex::default() });
+        let failures = FailedConsoles::new(home.failed_consoles());
+        let watch =
+            Arc::new(Watch { epoll, stop, next_key: AtomicU64::new(0), logs: Mutex::default(), failures });
         let watching = watch.clone();
         thread::Builder::new().name("consoles".into()).spawn(move || watching.run()).map_err(failed)?;
         Ok(Self(watch))
@@ -147,6 +151,19 @@ impl ConsoleLog {
         let mut state = self.state.lock();
         let break_first = if state.tail.back().is_none_or(|last| *last == b'\n') { "" } else { "\n" };
         state.add(format!("{break_first}forkling: {} {text}\n", rfc3339(SystemTime::now())).as_bytes());
+    }
+
+    /// Keeps the console in a file and adds its path to `error`, unless the request was at fault.
+    pub fn keep_for(&self, error: Error) -> Error {
+        if error.kind() != ErrorKind::Failed {
+            return error;
+        }
+        self.drain();
+        self.note(&error.to_string());
+        match self.watch.failures.keep(&self.tail()) {
+            Ok(path) => Error::failed(format!("{error}; its console is in {}", path.display())),
+            Err(cause) => Error::failed(format!("{error}; its console could not be kept: {cause}")),
+        }
     }
 
     pub fn is_taken(&self) -> bool {

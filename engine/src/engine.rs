@@ -137,7 +137,7 @@ impl Engine {
             pool.expect(&pool.spec(record.shape)?);
             sandboxes.insert(record.id.to_string(), record.name.clone(), Sandbox::new(record));
         }
-        let consoles = Consoles::start()?;
+        let consoles = Consoles::start(&home)?;
         let network = Network::start(egress, route, control_port)
             .map_err(|error| Error::failed(format!("cannot start the network: {error}")))?;
 

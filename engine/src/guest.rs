@@ -287,10 +287,8 @@ impl Guest {
 
     /// Ends a guest that failed with `error`. If it had ended by itself, that is the better explanation.
     pub fn abandon(&self, error: Error) -> Error {
-        match self.worker.kill_unless_ended() {
-            Some(end) => Error::failed(self.explain(&end).1),
-            None => error,
-        }
+        let end = self.worker.kill_unless_ended();
+        self.console.keep_for(end.map_or(error, |end| Error::failed(self.explain(&end).1)))
     }
 
     /// The state that a sandbox is left in by `end`, and the reason.

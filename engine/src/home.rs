@@ -61,6 +61,11 @@ impl Home {
         self.0.join("downloads")
     }
 
+    /// The consoles of guests that failed before any sandbox had them.
+    pub(crate) fn failed_consoles(&self) -> PathBuf {
+        self.0.join("consoles")
+    }
+
     pub(crate) fn catalog(&self) -> PathBuf {
         self.0.join("catalog.sqlite")
     }

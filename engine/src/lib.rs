@@ -18,6 +18,7 @@ mod console;
 mod directory;
 mod engine;
 mod error;
+mod failed_consoles;
 mod fork;
 mod guest;
 mod home;

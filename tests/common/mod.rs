@@ -71,6 +71,13 @@ impl Outcome {
         self.stdout.trim_end().to_owned()
     }
 
+    /// The console that the error of a failed guest names.
+    #[track_caller]
+    pub fn kept_console(&self) -> String {
+        let (_, path) = self.stderr.rsplit_once("its console is in ").unwrap_or_else(|| panic!("{self:#?}"));
+        fs::read_to_string(path.trim_end()).unwrap()
+    }
+
     /// Asserts that Forkling itself refused, with a message that has `cause` in it.
     #[track_caller]
     pub fn refused(self, cause: &str) {

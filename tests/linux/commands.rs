@@ -156,9 +156,10 @@ fn a_users_kernel_that_panics_while_booting_is_named_and_leaves_nothing() {
     fs::write(&path, kernel).unwrap();
 
     let before = FORKLING.stored();
-    FORKLING
-        .run(&["create", "-t", "base", "--kernel", path.to_str().unwrap()])
-        .refused("the guest's kernel panicked");
+    let outcome = FORKLING.run(&["create", "-t", "base", "--kernel", path.to_str().unwrap()]);
+    let console = outcome.kept_console();
+    assert!(console.contains("Kernel panic - not syncing"), "{console}");
+    outcome.refused("the guest's kernel panicked");
     // Meanwhile the files that were there may be being compressed.
     let after = FORKLING.stored();
     assert!(

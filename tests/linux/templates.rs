@@ -175,6 +175,18 @@ fn a_hostile_archive_touches_nothing_on_the_host() {
 }
 
 #[test]
+fn a_build_whose_guest_panics_keeps_its_console() {
+    let _daemon = share();
+    let dockerfile = b"FROM scratch\nADD root.tar /\n\
+        RUN echo c > /proc/sysrq-trigger; sleep 9999\n";
+    let context = folder_of(&[("Dockerfile", dockerfile), ("root.tar", &busybox_layer())]);
+    let outcome = build("Panics", &[text(context.path())]);
+    let console = outcome.kept_console();
+    assert!(console.contains("Kernel panic - not syncing: sysrq triggered crash"), "{console}");
+    outcome.refused("the guest's kernel panicked: sysrq triggered crash");
+}
+
+#[test]
 fn a_build_that_is_cut_short_leaves_nothing() {
     let _daemon = alone();
     let dockerfile = b"FROM scratch\nADD root.tar /\nWORKDIR /cut\nRUN echo begun && sleep 9999\n";

@@ -94,6 +94,7 @@ impl Engine {
             return Err(Error::invalid(format!("{root} is on the disk of neither {from} nor {to}")));
         }
         compare(&views[0], &views[1], options.patches)
+            .map_err(|error| views.iter().fold(error, |error, view| view.explain(error)))
     }
 }
 

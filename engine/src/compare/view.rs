@@ -75,7 +75,11 @@ impl View {
                     .ok_or_else(|| Error::invalid("a probe guest has no files or processes"))
             })?;
         drop(open);
-        gather(&guest, hold(), |_| None)?;
+        Self::survey(guest.clone(), sealed_at, paths).map_err(|error| guest.abandon(error))
+    }
+
+    fn survey(guest: Arc<Guest>, sealed_at: SystemTime, paths: &[String]) -> Result<Self> {
+        gather(&guest, Request::Survey(SurveyRequest::Hold), |_| None)?;
 
         let (mut processes, mut files) = (Vec::new(), BTreeMap::new());
         gather(&guest, Request::Processes, |reply| {
@@ -91,6 +95,11 @@ impl View {
             Some(text)
         })?;
         Ok(Self { guest, sealed_at, processes, files })
+    }
+
+    /// If the guest has ended, that is the better explanation of `error`.
+    pub fn explain(&self, error: Error) -> Error {
+        if self.guest.worker.has_exited() { self.guest.abandon(error) } else { error }
     }
 
     pub fn read(&self, path: &str) -> Result<impl Read> {
