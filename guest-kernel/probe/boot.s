@@ -53,12 +53,15 @@ wake:
     lea rsp, [rip + wake_frame]
     iretq
 
-# Ring 3 runs with interrupts off. Its stack is aligned as if after a call.
+# Ring 3 runs with interrupts off, until it is told otherwise. Its stack is aligned as if after a call.
 .balign 16
 boot_frame:
     .quad {boot}, USER_CODE, USER_FLAGS, user_stack - 8, USER_DATA
 wake_frame:
-    .quad {serve}, USER_CODE, USER_FLAGS, user_stack - 8, USER_DATA
+    .quad {serve}, USER_CODE
+.global wake_flags
+wake_flags:
+    .quad USER_FLAGS, user_stack - 8, USER_DATA
 
 gdt:
     .quad 0

@@ -12,6 +12,13 @@ const PIC_COMMAND: u16 = 0x20;
 const PIC_DATA: u16 = 0x21;
 const I8042_COMMAND: u16 = 0x64;
 
+/// Every line of the PIC but the serial port's.
+const OTHER_LINES: u8 = !(1 << 4);
+const INTERRUPT_FLAG: u64 = 1 << 9;
+
+/// The registers of the first virtio device, which is the disk.
+pub const DEVICE_PAGE: u64 = 0xd000_0000;
+
 const PAGE: u64 = 4096;
 const LARGE_PAGE: u64 = 2 << 20;
 const GIGABYTE: u64 = 1 << 30;
@@ -35,6 +42,7 @@ unsafe extern "C" {
     static mut first_directory: u64;
     static mut directories: u64;
     static mut state: State;
+    static mut wake_flags: u64;
 }
 
 #[repr(C, packed)]
@@ -77,6 +85,10 @@ impl Arena {
 }
 
 impl Page {
+    pub fn address(&self) -> u64 {
+        self.0 as u64
+    }
+
     pub fn get(&self, index: u64) -> u64 {
         // SAFETY: the page is mapped RAM that holds no Rust object, and the word is inside it.
         unsafe { self.0.add((index % PAGE_WORDS) as usize).read_volatile() }
@@ -113,7 +125,7 @@ unsafe extern "C" fn boot(params: *const u8) -> ! {
     // The PIC, with vectors from 0x20 and automatic end of interrupt, so that a wake costs no exit
     // for that. All lines but the serial port's are masked.
     write_port(PIC_COMMAND, 0x11);
-    for byte in [0x20, 0x04, 0x03, !(1 << 4)] {
+    for byte in [0x20, 0x04, 0x03, OTHER_LINES] {
         write_port(PIC_DATA, byte);
     }
     write_port(SERIAL_INTERRUPT_ENABLE, 1);
@@ -141,11 +153,51 @@ fn map(start: u64, end: u64) {
 
 /// Entered from boot.s, on an empty stack, after each interrupt.
 extern "C" fn wake() -> ! {
+    // An interrupt starts this function afresh, so none may come during a command. The PIC keeps it for later.
+    if has_interrupts_on() {
+        write_port(PIC_DATA, u8::MAX);
+    }
     let remembered = &raw mut state;
     // SAFETY: there is one thread, and the last call's reference ended before it went to sleep.
     crate::serve(unsafe { &mut *remembered });
+    if has_interrupts_on() {
+        write_port(PIC_DATA, OTHER_LINES);
+    }
     // SAFETY: this faults into boot.s, which never comes back here.
     unsafe { asm!("hlt", options(noreturn)) }
+}
+
+fn has_interrupts_on() -> bool {
+    // SAFETY: there is one thread, and boot.s only reads the word.
+    unsafe { (&raw const wake_flags).read_volatile() & INTERRUPT_FLAG != 0 }
+}
+
+/// From the next wake on, commands run with the interrupt flag set, as Linux mostly does. KVM then takes page
+/// faults asynchronously.
+pub fn turn_interrupts_on() {
+    let flags = &raw mut wake_flags;
+    // SAFETY: there is one thread, and `wake` keeps interrupts away from commands.
+    unsafe { flags.write_volatile(flags.read_volatile() | INTERRUPT_FLAG) }
+}
+
+pub fn map_devices() {
+    map(3 * GIGABYTE, DEVICE_PAGE + PAGE);
+}
+
+/// These three are for the disk's driver, whose addresses are aligned and hold no Rust object.
+pub fn read_u32(address: u64) -> u32 {
+    // SAFETY: see above.
+    unsafe { (address as *const u32).read_volatile() }
+}
+
+pub fn write_u32(address: u64, value: u32) {
+    // SAFETY: see above.
+    unsafe { (address as *mut u32).write_volatile(value) }
+}
+
+pub fn write_u64(address: u64, value: u64) {
+    // SAFETY: see above.
+    unsafe { (address as *mut u64).write_volatile(value) }
 }
 
 /// The next byte of input, or zero if there is none.

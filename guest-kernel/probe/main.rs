@@ -4,6 +4,7 @@
 #![deny(unsafe_code)]
 #![warn(clippy::cast_possible_truncation, clippy::undocumented_unsafe_blocks)]
 
+mod disk;
 mod machine;
 mod pattern;
 mod wire;
@@ -56,6 +57,13 @@ fn obey(command: u8, arena: &Arena) -> Option<()> {
                 Touch { seed: number(), span: number(), start: number(), reads: number(), writes: number() };
             answer(touch(arena, &request)?);
         }
+        wire::SAVE | wire::LOAD => {
+            let (pages, on_disk) = (pages(arena), number());
+            let pages = pages.filter(|pages| !pages.is_empty())?;
+            let len = u32::try_from((pages.end - pages.start) * PAGE_WORDS * 8).ok()?;
+            disk::transfer(command == wire::SAVE, arena.page(pages.start).address(), len, on_disk)?;
+        }
+        wire::INTERRUPTS_ON => machine::turn_interrupts_on(),
         wire::SET_VECTOR => machine::set_vector(number(), number()),
         wire::GET_VECTOR => machine::vector().into_iter().for_each(answer),
         _ => return None,

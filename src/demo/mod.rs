@@ -4,11 +4,11 @@ mod input;
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
-use forkling_engine::{CreateOptions, Home, WorkerInfo, format_size};
+use forkling_engine::{CheckpointOptions, CreateOptions, Home, WorkerInfo, format_size};
 use forkling_protocol::client::{self, Event};
 use forkling_protocol::{Command, Reply, Request};
 use forkling_server::{Client, Status};
@@ -24,6 +24,9 @@ use crate::session::{POLL, Session};
 use crate::{daemon, print, progress, setup};
 
 const CHILDREN: usize = 8;
+const ROLLBACKS: usize = 5;
+/// The time that a model might take to decide on its next step. The daemon makes a standby meanwhile.
+const THINKING: Duration = Duration::from_secs(1);
 const GUEST_PATH: &str = "/root/table.csv";
 const ORIGINAL_NOTE: &str = "written by the parent";
 /// pandas needs several times a file's size, most of all for short strings.
@@ -87,7 +90,9 @@ pub fn demo(mut session: Session, file: Option<&Path>) -> Result<u8> {
     let (parent, time) = timed(|| Ok(client.create(&options)?.id.to_string()))?;
     print(format!("1. Created sandbox {parent} in {time}."))?;
     let before = load(&client, &parent, &input)?;
-    let (client, resumed) = pause_and_resume(&session, &client, &parent, &before)?;
+    pause_and_resume(&client, &parent, &before)?;
+    roll_back(&client, &parent, &before)?;
+    let (client, resumed) = restart_and_resume(&session, &client, &parent, &before)?;
     fork(&client, &parent, &resumed)?;
     Ok(0)
 }
@@ -150,27 +155,63 @@ fn load(client: &Client, sandbox: &str, input: &Input) -> Result<State> {
     Ok(state)
 }
 
-fn pause_and_resume(
+/// Asks Python for the table's length, and checks it.
+fn answer(client: &Client, sandbox: &str, before: &State) -> Result<()> {
+    let rows = eval(client, sandbox, "print(len(df))")?;
+    ensure!(rows.trim() == before.rows.to_string(), "the dataframe has {} rows", printable(rows.trim()));
+    Ok(())
+}
+
+fn pause_and_resume(client: &Client, sandbox: &str, before: &State) -> Result<()> {
+    let (_, pause_time) = timed(|| Ok(client.pause(sandbox)?))?;
+    let how = if client.caches()?.kept_workers > 0 { "in its kept worker" } else { "in a new worker" };
+    let ((), time) = timed(|| {
+        client.resume(sandbox)?;
+        answer(client, sandbox, before)
+    })?;
+    print(format!("3. Paused it to disk in {pause_time}. Resumed {how}, it gave Python's answer in {time}."))
+}
+
+fn roll_back(client: &Client, sandbox: &str, before: &State) -> Result<()> {
+    let (checkpoint, time) = timed(|| Ok(client.checkpoint(sandbox, &CheckpointOptions::default())?.id))?;
+    let mut times = Vec::new();
+    for _ in 0..ROLLBACKS {
+        eval(client, sandbox, "del df")?;
+        thread::sleep(THINKING);
+        let ((), time) = timed(|| {
+            client.rollback(sandbox, &checkpoint)?;
+            answer(client, sandbox, before)
+        })?;
+        times.push(time);
+    }
+    print(format!(
+        "4. Took a checkpoint in {time}, then deleted the dataframe and rolled back, {ROLLBACKS} times."
+    ))?;
+    print(format!(
+        "   To Python's answer, as the daemon learnt which pages to have ready: {}.",
+        times.join(", ")
+    ))
+}
+
+fn restart_and_resume(
     session: &Session,
     client: &Client,
     sandbox: &str,
     before: &State,
 ) -> Result<(Client, State)> {
-    let (_, time) = timed(|| Ok(client.pause(sandbox)?))?;
-    print(format!("3. Paused it to disk in {time}."))?;
     let old = client.status().pid;
     daemon::stop(session)?;
     let client = session.client()?;
-    print(format!("4. Stopped the daemon (pid {old}) and started a new one (pid {}).", client.status().pid))?;
+    print(format!(
+        "5. Stopped the daemon (pid {old}), which paused it, and started a new one (pid {}).",
+        client.status().pid
+    ))?;
 
     let (_, resume_time) = timed(|| Ok(client.resume(sandbox)?))?;
-    let (rows, answer_time) = timed(|| eval(&client, sandbox, "print(len(df))"))?;
+    let ((), answer_time) = timed(|| answer(&client, sandbox, before))?;
     let WorkerInfo { lazy, fetched_pages, stored_pages, .. } = worker(&client, sandbox)?;
     let after = state(&client, sandbox, before.count + 2)?;
-    ensure!(
-        rows.trim() == before.rows.to_string() && after.digest == before.digest,
-        "the dataframe changed: {after:?}"
-    );
+    ensure!(after.digest == before.digest, "the dataframe changed: {after:?}");
     ensure!(
         after.pid == before.pid && after.count > before.count + 2,
         "the counter did not go on: {after:?}"
@@ -178,7 +219,7 @@ fn pause_and_resume(
 
     let how = if lazy { "lazily" } else { "eagerly (`forkling doctor` says how to allow lazy paging)" };
     let share = 100.0 * fetched_pages as f64 / stored_pages as f64;
-    print(format!("5. Resumed {how} in {resume_time}, and Python answered {answer_time} later."))?;
+    print(format!("6. Resumed from disk {how} in {resume_time}, and Python answered {answer_time} later."))?;
     print(format!(
         "   By then it had fetched {fetched_pages} of {stored_pages} stored pages ({share:.1}%)."
     ))?;
@@ -192,7 +233,7 @@ fn pause_and_resume(
 fn fork(client: &Client, parent: &str, before: &State) -> Result<()> {
     let (children, time) = timed(|| Ok(client.fork(parent, CHILDREN)?))?;
     print(format!(
-        "6. Forked {CHILDREN} children in {time}. Each adds a column of its own and rewrites a file."
+        "7. Forked {CHILDREN} children in {time}. Each adds a column of its own and rewrites a file."
     ))?;
     let spinner = progress::spinner("changing and checking every sandbox");
     for (number, child) in (1..).zip(&children) {

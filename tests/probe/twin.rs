@@ -59,6 +59,21 @@ impl Twin {
         self.model.zero(first, count);
     }
 
+    pub fn save(&mut self, client: &Client, first: u64, count: u64, on_disk: u64) {
+        self.probe(client).save(first, count, on_disk).unwrap();
+        self.model.save(first, count, on_disk);
+    }
+
+    pub fn load(&mut self, client: &Client, first: u64, count: u64, on_disk: u64) {
+        self.probe(client).load(first, count, on_disk).unwrap();
+        self.model.load(first, count, on_disk);
+    }
+
+    pub fn turn_interrupts_on(&mut self, client: &Client) {
+        self.probe(client).turn_interrupts_on().unwrap();
+        self.model.ping();
+    }
+
     #[track_caller]
     pub fn touch(&mut self, client: &Client, touch: Touch) {
         assert_eq!(

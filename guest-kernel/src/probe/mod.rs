@@ -73,6 +73,21 @@ impl<S: Read + Write> Probe<S> {
         self.call(wire::CHECKSUM, &[first, count]).map(|[sum]| sum)
     }
 
+    /// Writes up to 4,000 pages to the disk, from its page `on_disk` on. They must lie on one side of the hole.
+    pub fn save(&mut self, first: u64, count: u64, on_disk: u64) -> io::Result<()> {
+        self.call(wire::SAVE, &[first, count, on_disk]).map(|[]| ())
+    }
+
+    /// The reverse.
+    pub fn load(&mut self, first: u64, count: u64, on_disk: u64) -> io::Result<()> {
+        self.call(wire::LOAD, &[first, count, on_disk]).map(|[]| ())
+    }
+
+    /// Has later commands run with interrupts on, which makes KVM take their page faults asynchronously.
+    pub fn turn_interrupts_on(&mut self) -> io::Result<()> {
+        self.call(wire::INTERRUPTS_ON, &[]).map(|[]| ())
+    }
+
     /// Gives the guest a value to keep in a vector register and nowhere else.
     pub fn set_vector(&mut self, value: u128) -> io::Result<()> {
         let halves = [(value & 0xffff_ffff_ffff_ffff) as u64, (value >> 64) as u64];

@@ -13,6 +13,7 @@ const CHUNK_PAGES: u64 = CHUNK_LEN as u64;
 #[derive(Clone, Debug, Default)]
 pub struct Model {
     chunks: BTreeMap<u64, Arc<[Page; CHUNK_LEN]>>,
+    disk: Arc<BTreeMap<u64, Page>>,
     commands: u8,
     vector: u128,
 }
@@ -30,7 +31,7 @@ impl Model {
         Self::default()
     }
 
-    /// Also stands for the commands that change nothing but the count: `pages` and refused ones.
+    /// Also stands for the commands that change nothing but the count: `pages`, `turn_interrupts_on` and refused ones.
     pub fn ping(&mut self) -> u8 {
         self.commands = self.commands.wrapping_add(1);
         self.commands
@@ -62,6 +63,19 @@ impl Model {
         self.ping();
         let pages = (first..first + count).map(|number| self.page(number));
         pages.map(|page| page.sum_of_rest.wrapping_add(page.first_word)).fold(0, pattern::mix)
+    }
+
+    pub fn save(&mut self, first: u64, count: u64, on_disk: u64) {
+        self.ping();
+        let pages: Vec<_> = (0..count).map(|step| (on_disk + step, self.page(first + step))).collect();
+        Arc::make_mut(&mut self.disk).extend(pages);
+    }
+
+    pub fn load(&mut self, first: u64, count: u64, on_disk: u64) {
+        self.ping();
+        for step in 0..count {
+            *self.page_mut(first + step) = self.disk.get(&(on_disk + step)).copied().unwrap_or_default();
+        }
     }
 
     pub fn set_vector(&mut self, value: u128) {

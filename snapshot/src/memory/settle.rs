@@ -7,8 +7,8 @@ use super::{Memory, Plan};
 use crate::error::{Error, Result};
 use crate::page::{Mask, WINDOW_PAGES, Window};
 
-/// 32 MiB.
-const WORTH_SETTLING: usize = if cfg!(test) { 300 } else { 8192 };
+/// 16 MiB.
+const WORTH_SETTLING: usize = if cfg!(test) { 300 } else { 4096 };
 
 impl Memory {
     /// Trades private pages for the layers that now hold them, if they are many. Call it after a seal and before
