@@ -55,6 +55,10 @@ impl EmulatedHost {
         let mut command_line = format!(
             "console=ttyS0 quiet panic=-1 reboot=t tsc=reliable tsc_early_khz={khz} rdinit={PROGRAM}"
         );
+        if job.counted_clock {
+            // KVM would print a line, on the clock, whenever Firecracker restores a register that it ignores.
+            command_line += " kvm.report_ignored_msrs=0";
+        }
         if job.debugfs {
             command_line += " debugfs=on";
         }
