@@ -129,7 +129,7 @@ impl Memory {
     }
 
     /// Brings into RAM all that the windows of `pages` map, unless that takes a download.
-    fn fetch_windows(&self, image: &Image, pages: &PageSet) -> Result<()> {
+    pub(super) fn fetch_windows(&self, image: &Image, pages: &PageSet) -> Result<()> {
         if self.store.remote().is_some() {
             return Ok(());
         }

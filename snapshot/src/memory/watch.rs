@@ -37,12 +37,16 @@ impl Memory {
     /// Notes what the guest has used since it started, for those that start after it. Call it once the guest
     /// has given its first answer. Otherwise the first seal does it.
     pub fn learn(&self) -> Result<()> {
-        let _tracking = self.tracking.lock();
-        if let Some(watch) = self.take_watch() {
-            let found = self.scan(true)?;
-            watch.learn(&self.state.lock(), &found);
-        }
-        Ok(())
+        let tracking = self.tracking.lock();
+        let Some(watch) = self.take_watch() else { return Ok(()) };
+        let found = self.scan(true)?;
+        let state = self.state.lock();
+        watch.learn(&state, &found);
+        let image = state.image.clone();
+        drop((state, tracking));
+        // Later starts can then do without the pager there.
+        let likely = image.hints.start.lock().touched.likely.clone();
+        self.fetch_windows(&image, &likely)
     }
 
     /// Gives nothing if a guest that started at the same time has been looked at.
