@@ -50,6 +50,8 @@ struct Round {
     on_path: f64,
     /// `Some` in the round that asks the side for its phases.
     side_phases: Option<Figures>,
+    /// What the side's caches held before the timed span of that round.
+    caches: Figures,
 }
 
 /// Drives one side.
@@ -73,12 +75,22 @@ impl<'a> Meter<'a> {
 
     /// Runs `work` as the span that the row is about.
     pub fn timed<T>(&mut self, work: impl FnOnce(&mut dyn Side) -> Result<T>) -> Result<T> {
-        let phases_before = if self.round.side_phases.is_some() { self.side.phase_totals()? } else { None };
+        let mut phases_before = None;
+        if self.round.side_phases.is_some() {
+            self.round.caches = self.side.caches()?;
+            phases_before = self.side.phase_totals()?;
+        }
         let before = self.watch.unobserved(Counters::read);
+        let busy_before = self.round.on_path;
         let (span, result) = self.on_path(work)?;
         let after = self.watch.unobserved(Counters::read);
 
         self.round.timed.total += span.total;
+        if self.clock == Clock::Counted {
+            // Idle time passes in real time, so this much of the span is not instructions.
+            let idle = millis(span.total) - (self.round.on_path - busy_before);
+            self.add("idle_ms".into(), idle.max(0.0));
+        }
         for (name, time) in span.phases {
             *self.round.timed.phases.entry(name).or_default() += time;
         }
@@ -164,6 +176,11 @@ impl<'a> Meter<'a> {
             self.round.side_phases = Some(Figures::new());
             round(self)?;
             outcome.phases.extend(self.round.side_phases.take().unwrap_or_default());
+            // The worker that a request claims is no longer in the cache afterwards.
+            for (name, before) in std::mem::take(&mut self.round.caches) {
+                let held = outcome.details.entry(name).or_default();
+                *held = held.max(before);
+            }
         }
         Ok(outcome)
     }
