@@ -284,6 +284,8 @@ impl Core {
         // Before its streams break, so that whoever asks why learns that it is gone.
         self.sandboxes.write().remove(record.id.as_str(), record.name.as_deref());
         if let Some(guest) = guest {
+            // A sandbox that gives one answer and goes is never quiet, and a hint is no reason to fail.
+            let _ = guest.worker.learn_from_start();
             guest.worker.kill_unless_ended();
             self.charge(&record.id, &guest);
         }

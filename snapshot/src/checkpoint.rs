@@ -13,7 +13,9 @@ use crate::error::{Doing, Error, Result};
 use crate::header::Format;
 use crate::hints::Hints;
 use crate::map::ExtentMap;
-use crate::page::{Mask, PAGE_SIZE, Page, Piece, WINDOW_PAGES, WINDOW_SIZE, Window, ZEROS, by_window};
+use crate::page::{
+    Mask, PAGE_SIZE, Page, Piece, WINDOW_PAGES, WINDOW_SIZE, Window, ZEROS, by_window, bytes_of,
+};
 use crate::{CheckpointId, Layer, LayerId, Store, durable};
 
 const FORMAT: Format = Format { name: "checkpoint", magic: *b"FORKCKPT", version: 1 };
@@ -75,11 +77,14 @@ impl Image {
     /// Reads adjacent pages without bringing any into RAM.
     pub(crate) fn read(&self, first: Page, mut bytes: &mut [u8]) -> Result<()> {
         for (window, slots) in by_window(first, bytes.len() / PAGE_SIZE) {
-            for (run, owner) in self.map.extents(window, Mask::of(slots)) {
-                let piece = bytes.split_off_mut(..run.len() * PAGE_SIZE).expect("the pieces add up");
-                match owner {
-                    Some(layer) => layer.read(window.page(run.start), piece)?,
-                    None => piece.fill(0),
+            let piece = bytes.split_off_mut(..slots.len() * PAGE_SIZE).expect("the pieces add up");
+            for (owner, pages) in self.map.by_owner(window, Mask::of(slots.clone())) {
+                for run in pages.runs() {
+                    let part = &mut piece[bytes_of(&(run.start - slots.start..run.end - slots.start))];
+                    match owner {
+                        Some(layer) => layer.read(window.page(run.start), part)?,
+                        None => part.fill(0),
+                    }
                 }
             }
         }
@@ -209,7 +214,7 @@ impl SavedImage {
         let Image { windows, map, newest, hints: _ } = image;
         let number = |layer: &Layer| 1 + layers.binary_search(&layer.id()).expect("every layer is listed");
         let extents = |window| {
-            map.extents(window, Mask::FULL)
+            map.extents(window)
                 .map(|(slots, owner)| SavedExtent { pages: slots.len(), layer: owner.map_or(0, number) })
                 .collect()
         };

@@ -1,13 +1,14 @@
 //! Which pages a guest is likely to use, learnt from the guests before it. A wrong hint costs only time.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
 use crate::page::{Mask, PageSet};
 
-/// The most pages that one forecast names: 16 MiB.
-const MOST_LIKELY: usize = 4096;
+/// The most pages that one forecast names: 32 MiB.
+const MOST_LIKELY: usize = 8192;
 /// A forecast forgets its pages in this many groups, at least one at each observation.
 const GROUPS: usize = 64;
 /// How many of its ancestors an image knows.
@@ -77,6 +78,8 @@ pub(crate) struct Hints {
     pub start: Mutex<StartForecast>,
     /// What is written from one seal to the next.
     pub rewritten: Forecast,
+    /// Each worker that was first given the image holds a clone.
+    pub workers: Arc<()>,
 }
 
 fn new_number() -> u64 {
@@ -86,7 +89,12 @@ fn new_number() -> u64 {
 
 impl Default for Hints {
     fn default() -> Self {
-        Self { lineage: vec![new_number()], start: Mutex::default(), rewritten: Forecast::default() }
+        Self {
+            lineage: vec![new_number()],
+            start: Mutex::default(),
+            rewritten: Forecast::default(),
+            workers: Arc::default(),
+        }
     }
 }
 
@@ -97,7 +105,7 @@ impl Hints {
         rewritten.observe(written);
         let ancestors = self.lineage.iter().copied().take(ANCESTORS);
         let lineage = std::iter::once(new_number()).chain(ancestors).collect();
-        Self { lineage, start: self.start.lock().clone().into(), rewritten }
+        Self { lineage, start: self.start.lock().clone().into(), rewritten, workers: Arc::default() }
     }
 
     pub fn seals_since(&self, earlier: &Self) -> Option<usize> {

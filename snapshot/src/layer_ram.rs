@@ -159,9 +159,9 @@ impl LayerRam {
         Ok(())
     }
 
-    /// Some of the layer's pages where they lie, if it is all in RAM.
+    /// Some of the layer's pages where they lie, if they are in RAM.
     pub fn pieces(&self, window: Window, pages: Mask) -> Option<Vec<Piece<'_>>> {
-        if !self.is_complete() {
+        if !(pages & !self.filled(window)).is_empty() {
             return None;
         }
         let map = || Mapping::new(&self.memfd, self.memfd.metadata().ok()?.len(), ProtFlags::READ).ok();
@@ -169,7 +169,7 @@ impl LayerRam {
         let piece = |run: std::ops::Range<usize>| {
             let (address, len) = (view.address(window.page(run.start), run.len()), run.len() * PAGE_SIZE);
             // SAFETY: the range is inside the mapping, which lives as long as `self`. The memfd is sealed
-            // and complete, so its bytes never change: a thread that is late with filling writes the same.
+            // and the pages are filled, so they never change: a thread that is late with filling writes the same.
             (run.start, unsafe { std::slice::from_raw_parts(address.cast_const(), len) })
         };
         Some(pages.runs().map(piece).collect())

@@ -78,17 +78,17 @@ impl<L: Clone + PartialEq> ExtentMap<L> {
         ours.chain(theirs).filter(|(_, pages)| !pages.is_empty())
     }
 
-    /// The extents that cover `pages`, in order.
-    pub fn extents(&self, window: Window, pages: Mask) -> impl Iterator<Item = (Range<usize>, Option<&L>)> {
+    /// The window's extents, in order.
+    pub fn extents(&self, window: Window) -> impl Iterator<Item = (Range<usize>, Option<&L>)> {
         let leaf = self.leaf(window);
         let tags = leaf.map_or(&[0; WINDOW_PAGES], |leaf| &leaf.tags);
-        pages.runs().flat_map(move |run| {
-            let mut start = run.start;
-            tags[run].chunk_by(|a, b| a == b).map(move |same| {
-                let slots = start..start + same.len();
-                start = slots.end;
-                (slots.clone(), leaf.and_then(|leaf| leaf.owner(slots.start)))
-            })
+        let mut next = [u16::MAX; WINDOW_PAGES];
+        next[..WINDOW_PAGES - 1].copy_from_slice(&tags[1..]);
+        let mut start = 0;
+        Mask::from_fn(|slot| tags[slot] != next[slot]).slots().map(move |last| {
+            let slots = start..last + 1;
+            start = slots.end;
+            (slots, leaf.and_then(|leaf| leaf.owner(last)))
         })
     }
 }
@@ -169,7 +169,7 @@ mod tests {
 
     fn assert_same(map: &ExtentMap<u8>, model: &[Option<u8>]) {
         for (window, model) in (0..WINDOWS).map(Window).zip(model.chunks(WINDOW_PAGES)) {
-            let extents: Vec<_> = map.extents(window, Mask::FULL).collect();
+            let extents: Vec<_> = map.extents(window).collect();
             let pages: Vec<_> =
                 extents.iter().flat_map(|(slots, owner)| slots.clone().map(|_| owner.copied())).collect();
             assert_eq!(pages, model);

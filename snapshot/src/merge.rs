@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use crate::layer_file::LayerFile;
-use crate::page::PageSet;
+use crate::page::{PAGE_SIZE, PageSet};
 use crate::{Checkpoint, Image, Layer, LayerId, Result, Store};
 
 /// More layers than this are merged for their number alone.
@@ -148,7 +148,16 @@ impl Store {
         self.compress_later(layer.id());
         // The next resume is to be no slower for this.
         if chosen.iter().all(|layer| layer.is_complete()) {
-            layer.fetch_all()?;
+            let ram = layer.ram()?;
+            for (window, pages) in all.windows() {
+                image.lend(window, pages, |pieces| {
+                    for &(slot, bytes) in pieces {
+                        let pages = (slot..slot + bytes.len() / PAGE_SIZE).map(|slot| window.page(slot));
+                        ram.fill(&Vec::from_iter(pages), bytes);
+                    }
+                    Ok(())
+                })?;
+            }
         }
         Ok(Some(Replacement { layer, pages }))
     }

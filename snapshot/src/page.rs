@@ -46,6 +46,11 @@ impl Window {
     }
 }
 
+/// The numbers of the pages in a run of windows.
+pub(crate) fn pages_in(windows: &Range<u32>) -> Range<u32> {
+    Window(windows.start).page(0).0..Window(windows.end).page(0).0
+}
+
 /// The bytes that `slots` take up in a buffer holding one window.
 pub(crate) fn bytes_of(slots: &Range<usize>) -> Range<usize> {
     slots.start * PAGE_SIZE..slots.end * PAGE_SIZE
@@ -86,6 +91,9 @@ impl Mask {
     }
 
     pub fn set_run(&mut self, slots: Range<usize>) {
+        if slots.len() == 1 {
+            return self.set(slots.start);
+        }
         let below = |end: usize, word: usize| match end.saturating_sub(word * 64) {
             64.. => u64::MAX,
             bits => (1 << bits) - 1,
@@ -102,9 +110,16 @@ impl Mask {
     }
 
     pub fn from_fn(mut has: impl FnMut(usize) -> bool) -> Self {
-        Self(std::array::from_fn(|word| {
-            (0..64).fold(0, |bits, bit| bits | u64::from(has(word * 64 + bit)) << bit)
-        }))
+        // Two plain loops, which the compiler vectorises. The multiplication gathers one bit from each of 8 bytes.
+        let mut flags = [0_u8; WINDOW_PAGES];
+        for (slot, flag) in flags.iter_mut().enumerate() {
+            *flag = has(slot).into();
+        }
+        let mut bytes = [0_u8; WINDOW_PAGES / 8];
+        for (byte, eight) in bytes.iter_mut().zip(flags.as_chunks().0) {
+            *byte = (u64::from_le_bytes(*eight).wrapping_mul(0x0102_0408_1020_4080) >> 56) as u8;
+        }
+        Self(zerocopy::transmute!(bytes))
     }
 
     pub fn has(&self, slot: usize) -> bool {
@@ -141,7 +156,16 @@ impl Mask {
     }
 
     pub fn slots(self) -> impl Iterator<Item = usize> {
-        self.runs().flatten()
+        let (mut word, mut bits) = (0, self.0[0]);
+        std::iter::from_fn(move || {
+            while bits == 0 {
+                word += 1;
+                bits = *self.0.get(word)?;
+            }
+            let slot = word * 64 + bits.trailing_zeros() as usize;
+            bits &= bits - 1;
+            Some(slot)
+        })
     }
 }
 
@@ -235,11 +259,10 @@ impl PageSet {
     }
 }
 
+/// Each window may come once.
 impl FromIterator<(Window, Mask)> for PageSet {
     fn from_iter<I: IntoIterator<Item = (Window, Mask)>>(windows: I) -> Self {
-        let mut set = Self::default();
-        windows.into_iter().for_each(|(window, mask)| set.add(window, mask));
-        set
+        Self(windows.into_iter().filter(|(_, mask)| !mask.is_empty()).collect())
     }
 }
 

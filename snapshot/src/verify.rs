@@ -37,7 +37,7 @@ impl Verifier {
         let mut problems = BTreeSet::new();
         for map in [&checkpoint.memory.map, &checkpoint.disk.map] {
             for (window, _) in map.leaves() {
-                for (slots, layer) in map.extents(window, Mask::FULL) {
+                for (slots, layer) in map.extents(window) {
                     let Some(id) = layer.map(Layer::id) else { continue };
                     let verdict = self.layers.entry(id).or_insert_with(|| examine(&self.store, id));
                     if !(Mask::of(slots) & !verdict.sound.mask(window)).is_empty() {

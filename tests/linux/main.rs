@@ -14,3 +14,4 @@ mod shared;
 mod story;
 mod templates;
 mod traps;
+mod warm;

@@ -6,8 +6,6 @@ use crate::common::size::sized;
 use crate::common::{Random, eventually};
 use crate::shared::{FORKLING, Sandbox, alone};
 
-/// The story has this shape too, and each shape is booted once.
-const TWO_VCPUS: [&str; 4] = ["--cpus", "2", "--memory", "5G"];
 const BLOCKS: usize = 16;
 
 /// Blocks of memory and of disk, each filled with one byte, and a process on each vCPU that keeps checking and
@@ -64,7 +62,7 @@ fn check(sandbox: &Sandbox, model: &Model) {
 #[test]
 fn every_busy_guest_in_a_random_tree_has_its_own_memory_and_disk() {
     let _alone = alone();
-    let (first, mut random) = (Sandbox::create(&TWO_VCPUS), Random(1));
+    let (first, mut random) = (Sandbox::large(), Random(1));
     first.eval(BUSY);
     let checkpoint = |sandbox: &Sandbox| Sandbox(FORKLING.ok(&["checkpoint", &sandbox.0]));
     let mut checkpoints: Vec<(Sandbox, Model)> = vec![(checkpoint(&first), [0; _])];
@@ -141,15 +139,19 @@ fn check_restored(sandbox: &Sandbox, uptime: &str, lived: impl Fn() -> Duration)
     assert_eq!(sandbox.eval(&format!("{hop}; times == sorted(times)")), "True");
     let peek = "far.recv(9, socket.MSG_PEEK), server.recv(9, socket.MSG_PEEK), get()";
     assert_eq!(sandbox.eval(peek), "(b'unix', b'tcp', 'before')");
-    assert_eq!(sandbox.sh("dmesg | grep -Eiw 'lockup|stalls?|unstable' || cat /proc/sys/kernel/tainted"), "0");
+    assert_eq!(
+        sandbox.sh("dmesg | grep -Eiw 'lockup|stalls?|unstable' || cat /proc/sys/kernel/tainted"),
+        "0"
+    );
 }
 
 #[test]
 fn timers_clocks_sockets_and_the_disk_are_right_in_a_kept_worker_and_after_a_rollback() {
     let _alone = alone();
-    let sandbox = Sandbox::create(&TWO_VCPUS);
+    let sandbox = Sandbox::large();
     sandbox.eval(WAITERS);
-    let start_sleeper = "sleeper = threading.Thread(target=sleep, args=(4,)); sleeper.start(); time.monotonic()";
+    let start_sleeper =
+        "sleeper = threading.Thread(target=sleep, args=(4,)); sleeper.start(); time.monotonic()";
     let pid = sandbox.inspect()["worker"]["pid"].clone();
     // KVM treats a clock that is set back by less than a second differently. The long pause outlasts the timer,
     // and the time that the kernel lets a processor stand still without a warning.

@@ -2,65 +2,9 @@
 
 use forkling_guest_kernel::probe::Touch;
 
-use crate::common::size::{by_speed, sized};
-use crate::common::{Forkling, Random, eventually};
+use crate::common::size::by_speed;
+use crate::common::{Forkling, eventually};
 use crate::twin::{MIB, Twin};
-
-/// The part of the arena that the random trees work in. It is small so that their writes overlap.
-const SPAN: u64 = 6000;
-
-fn random_tree(seed: u64, options: &[&str]) {
-    let forkling = Forkling::for_probes(&format!("tree-{seed}"));
-    let mut client = forkling.serve(options);
-    let mut random = Random(seed);
-    let mut twins = vec![Twin::create(&client, 128 * MIB)];
-    for _ in 0..by_speed(120, 30) {
-        // Half the steps go to the newest sandbox, which makes the tree deep as well as wide.
-        let index = if random.below(2) == 0 { twins.len() - 1 } else { random.index(twins.len()) };
-        let room = twins.len() < by_speed(12, 4);
-        let twin = &mut twins[index];
-        let first = random.below(SPAN);
-        let longest = [4, 100, 2000][random.index(3)];
-        let count = 1 + random.below(longest.min(SPAN - first));
-        match random.below(20) {
-            0..4 => twin.write(&client, first, count, random.next()),
-            4 => twin.fill(&client, first, count),
-            5..7 => twin.zero(&client, first, count),
-            7..10 => {
-                let (reads, writes) = (random.below(300), random.below(200));
-                twin.touch(&client, Touch { seed: random.next(), span: SPAN, start: 0, reads, writes });
-            }
-            10 => twin.check(&client, first, count),
-            11..15 if room => {
-                let children = twin.fork(&client, 1 + random.index(2));
-                twins.extend(children);
-            }
-            11..15 => client.remove(&twins.remove(random.index(twins.len())).id).unwrap(),
-            15..18 => drop(client.pause(&twin.id).unwrap()),
-            18 => drop(client.resume(&twin.id).unwrap()),
-            _ => client = forkling.restart(options),
-        }
-    }
-    for twin in &mut twins {
-        twin.ping(&client);
-        twin.check(&client, 0, SPAN + 600);
-        assert_eq!(
-            twin.worker(&client).lazy,
-            options.is_empty(),
-            "`forkling doctor` says how to allow lazy paging"
-        );
-    }
-}
-
-#[test]
-fn random_trees_of_write_fork_pause_and_resume_keep_every_memory_apart() {
-    (1..=by_speed(sized(4, 1), 1)).for_each(|seed| random_tree(seed, &[]));
-}
-
-#[test]
-fn the_same_holds_without_userfaultfd() {
-    (5..=by_speed(sized(6, 5), 5)).for_each(|seed| random_tree(seed, &["--eager"]));
-}
 
 #[test]
 fn a_resume_answers_having_fetched_under_a_tenth_of_the_stored_pages() {
@@ -80,7 +24,7 @@ fn a_resume_answers_having_fetched_under_a_tenth_of_the_stored_pages() {
 
 #[test]
 fn siblings_share_clean_pages_and_own_only_what_they_write() {
-    let filled = by_speed(8192, 3072);
+    let filled = by_speed(8192, 5000);
     let forkling = Forkling::for_probes("sharing");
     let client = forkling.serve(&[]);
     let mut parent = Twin::create(&client, 128 * MIB);

@@ -105,7 +105,8 @@ fn random_tree(seed: u64, steps: usize, options: &[&str]) {
     first.fill(&client, 0, SPAN / 2);
     let id = client.checkpoint(&first.id, &CheckpointOptions::default()).unwrap().id;
     let checkpoints = vec![Twin { id, ..first.clone() }];
-    let mut tree = Tree { forkling, options, client, random: Random(seed), sandboxes: vec![first], checkpoints };
+    let mut tree =
+        Tree { forkling, options, client, random: Random(seed), sandboxes: vec![first], checkpoints };
     (0..steps).for_each(|_| tree.step());
     for mut twin in std::mem::take(&mut tree.sandboxes) {
         tree.check(&mut twin);
@@ -127,5 +128,8 @@ fn the_same_holds_without_userfaultfd() {
 /// There KVM has nested paging, and so maps pages ahead.
 #[test]
 fn the_same_holds_on_the_emulated_host() {
-    in_emulated_host(|_| (), |_| (31..=sized(33, 31)).for_each(|seed| random_tree(seed, sized(200, 60), &[])));
+    in_emulated_host(
+        |_| (),
+        |_| (31..=sized(33, 31)).for_each(|seed| random_tree(seed, sized(200, 60), &[])),
+    );
 }

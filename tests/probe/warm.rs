@@ -16,7 +16,9 @@ use crate::twin::{MIB, Twin};
 
 /// The workers that the kernel has been told to kill first.
 fn cached_workers(forkling: &Forkling) -> Vec<u32> {
-    let is_cached = |pid: &u32| fs::read_to_string(format!("/proc/{pid}/oom_score_adj")).is_ok_and(|score| score.trim() == "1000");
+    let is_cached = |pid: &u32| {
+        fs::read_to_string(format!("/proc/{pid}/oom_score_adj")).is_ok_and(|score| score.trim() == "1000")
+    };
     let is_native = forkling.client().status().host == HostKind::Native;
     forkling.children().into_iter().filter(|pid| is_native && is_cached(pid)).collect()
 }
@@ -196,7 +198,8 @@ fn an_idle_daemon_with_cached_workers_never_wakes() {
         eventually("both kinds were cached", || counts(&client) == (1, 1));
         let processes = [forkling.children(), vec![client.status().pid]].concat();
         let wakes = || -> u64 {
-            let threads = processes.iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task"))).flatten();
+            let threads =
+                processes.iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task"))).flatten();
             let threads = threads.flatten().map(|thread| thread.file_name().into_string().unwrap());
             threads.filter_map(|id| process_status(id, "voluntary_ctxt_switches")?.parse::<u64>().ok()).sum()
         };

@@ -171,8 +171,12 @@ impl Worker {
 
     /// Notes the pages that the guest has used since it started, so that later starts can have them ready.
     pub fn learn_from_start(&self) -> Result<()> {
-        self.check_not_waiting()?;
         Ok(self.shared.memory.learn()?)
+    }
+
+    /// Brings into RAM what later starts are likely to use.
+    pub fn fetch_likely(&self) -> Result<()> {
+        Ok(self.shared.memory.fetch_likely()?)
     }
 
     /// Spares later seals the pages that the guest has stopped writing, unless there are at most `spared`.

@@ -246,7 +246,7 @@ impl Runtime {
         for (worker, task) in tasks {
             let Some(worker) = worker.upgrade().filter(|worker| !worker.has_exited()) else { continue };
             let done = match task {
-                Task::Learn => worker.learn_from_start(),
+                Task::Learn => worker.learn_from_start().and_then(|()| worker.fetch_likely()),
                 Task::MarkColdPages { spared } => worker.mark_cold_pages(spared),
             };
             done.unwrap_or_else(|error| tracing::debug!("cannot do {task:?} for a guest: {error}"));

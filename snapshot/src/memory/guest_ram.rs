@@ -17,7 +17,7 @@ use rustix::mm::{
 use super::layout::Paging;
 use super::{Handles, MapOp, Userfaultfd};
 use crate::error::{Doing, Result};
-use crate::page::{WINDOW_SIZE, Window};
+use crate::page::{PAGE_SIZE, Page, WINDOW_SIZE, Window, pages_in};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 const PRIVATE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
@@ -70,8 +70,8 @@ impl GuestRam {
         })
     }
 
-    fn part(&self, windows: &Range<u32>) -> Result<(*mut c_void, usize)> {
-        let bytes = windows.start as usize * WINDOW_SIZE..windows.end as usize * WINDOW_SIZE;
+    fn part(&self, pages: &Range<u32>) -> Result<(*mut c_void, usize)> {
+        let bytes = pages.start as usize * PAGE_SIZE..pages.end as usize * PAGE_SIZE;
         if bytes.is_empty() || bytes.end > self.len {
             return Err(Errno::RANGE).doing("map outside guest memory");
         }
@@ -80,19 +80,20 @@ impl GuestRam {
 
     /// Carries out a plan, while neither the guest nor its devices run.
     pub fn apply(&self, ops: &[MapOp], layers: &[OwnedFd]) -> Result<()> {
-        for MapOp { windows, layer, paging } in ops {
-            let memfd = layer.map(|place| layers.get(place).ok_or(Errno::BADF));
-            let memfd = memfd.transpose().doing("find a layer to map")?;
-            if *paging == Paging::Unregistered {
-                self.map(windows, memfd, READ_WRITE)?;
-                continue;
+        let memfd = |place: usize| layers.get(place).ok_or(Errno::BADF).doing("find a layer to map");
+        for MapOp { windows, layer, paging, patches } in ops {
+            // KVM's worker for asynchronous faults may still be retrying a page here. Until the mapping is whole
+            // and registered it must be refused, or it would give the guest a copy of a hole or an outdated page.
+            let pages = pages_in(windows);
+            self.map(&pages, layer.map(memfd).transpose()?, ProtFlags::empty())?;
+            for (pages, layer) in patches {
+                self.map(pages, Some(memfd(*layer)?), ProtFlags::empty())?;
             }
-            // KVM's worker for asynchronous faults may still be retrying a page here. Until the mapping is
-            // registered it must be refused, or it would give the guest a copy of a hole or an outdated page.
-            self.map(windows, memfd, ProtFlags::empty())?;
-            let (address, len) = self.part(windows)?;
-            let uffd = self.uffd.as_ref().ok_or(Errno::BADF).doing("page in without a userfaultfd")?;
-            uffd.register(address as u64, len as u64, *paging)?;
+            let (address, len) = self.part(&pages)?;
+            if *paging != Paging::Unregistered {
+                let uffd = self.uffd.as_ref().ok_or(Errno::BADF).doing("page in without a userfaultfd")?;
+                uffd.register(address as u64, len as u64, *paging)?;
+            }
             // SAFETY: the range is inside the reservation, into which no reference is ever made.
             unsafe { mprotect(address, len, MprotectFlags::READ | MprotectFlags::WRITE) }
                 .doing("open guest memory")?;
@@ -101,13 +102,13 @@ impl GuestRam {
     }
 
     /// Maps a layer's memfd, or zeros.
-    fn map(&self, windows: &Range<u32>, memfd: Option<&OwnedFd>, prot: ProtFlags) -> Result<()> {
-        let (address, len) = self.part(windows)?;
+    fn map(&self, pages: &Range<u32>, memfd: Option<&OwnedFd>, prot: ProtFlags) -> Result<()> {
+        let (address, len) = self.part(pages)?;
         let flags = PRIVATE | MapFlags::FIXED;
         // SAFETY: the range is inside the reservation, into which no reference is ever made.
         let mapped = unsafe {
             match memfd {
-                Some(memfd) => mmap(address, len, prot, flags, memfd, Window(windows.start).offset()),
+                Some(memfd) => mmap(address, len, prot, flags, memfd, Page(pages.start).offset()),
                 None => mmap_anonymous(address, len, prot, flags),
             }
         };
@@ -118,10 +119,10 @@ impl GuestRam {
     /// takes a new mapping: `MADV_DONTNEED` would bring back the layer's old bytes.
     pub fn release(&self, offset: u64, len: u64) -> Result<()> {
         let window = WINDOW_SIZE as u64;
-        let number = |index: u64| u32::try_from(index).unwrap_or(u32::MAX);
+        let number = |index: u64| u32::try_from(index).unwrap_or(u32::MAX).min(Window::LIMIT);
         let windows = number(offset.div_ceil(window))..number(offset.saturating_add(len) / window);
         if !windows.is_empty() {
-            self.map(&windows, None, READ_WRITE)?;
+            self.map(&pages_in(&windows), None, READ_WRITE)?;
             self.released.lock().extend(windows.map(Window));
         }
         Ok(())

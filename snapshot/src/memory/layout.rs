@@ -4,6 +4,7 @@
 //! Instead each window maps one layer, its *backdrop*: the one that holds most of its pages. So a start costs
 //! at most one mapping per window, however long the image's history. Where the backdrop would show the wrong
 //! bytes, the right ones are copied in at once if the guest is expected there, and otherwise by the pager.
+//! Only where many workers have the same image do scattered pages get mappings, *patches*, so as to be shared.
 
 use std::ops::Range;
 
@@ -21,6 +22,9 @@ const WORTH_MAPPING: usize = 16;
 const WORTH_MOVING: usize = 48;
 /// The most pages that one plan copies for the sake of doing without the pager: 32 MiB.
 const MOST_COPIED: usize = 8192;
+
+/// The most patches in one plan. Each splits a mapping, and by default a process may have 65,530.
+const MOST_PATCHES: usize = 2048;
 
 /// Who supplies a window's absent pages.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,6 +49,14 @@ pub(super) struct Mapped {
     pub paging: Paging,
     /// Pages that only the pager can supply, and that it has not.
     pub pending: Mask,
+    /// Layers that are mapped over the backdrop, and where.
+    pub patches: Vec<(Layer, Mask)>,
+}
+
+impl Mapped {
+    pub fn patched(&self) -> Mask {
+        self.patches.iter().fold(Mask::EMPTY, |all, (_, pages)| all | *pages)
+    }
 }
 
 /// One new mapping, which loses the private pages of the one that it replaces.
@@ -54,6 +66,8 @@ pub struct MapOp {
     /// A place in [`Plan::layers`], or `None` for zeros.
     pub(super) layer: Option<usize>,
     pub(super) paging: Paging,
+    /// Runs of pages to map over it, each with its layer's place.
+    pub(super) patches: Vec<(Range<u32>, usize)>,
 }
 
 /// What a worker has to map.
@@ -72,12 +86,42 @@ pub(super) struct Planner<'a> {
     expected: &'a PageSet,
     /// Whether a layer in the heap may be given its memfd.
     may_move: bool,
+    /// Present if patches are wanted: the pages that would become private anyway.
+    written: Option<&'a PageSet>,
     copied: usize,
+    patches: usize,
 }
 
 impl<'a> Planner<'a> {
     pub fn new(expected: &'a PageSet, may_move: bool) -> Self {
-        Self { plan: Plan::default(), copies: PageSet::default(), expected, may_move, copied: 0 }
+        Self {
+            plan: Plan::default(),
+            copies: PageSet::default(),
+            expected,
+            may_move,
+            written: None,
+            copied: 0,
+            patches: 0,
+        }
+    }
+
+    /// Has pages shared rather than copied, unless they are among `written`.
+    pub fn use_patches(&mut self, written: &'a PageSet) {
+        self.written = Some(written);
+    }
+
+    /// The runs of `wrong` pages that are worth a patch, by layer.
+    fn patches(&self, image: &Image, window: Window, wrong: Mask) -> Vec<(Layer, Mask)> {
+        let Some(written) = self.written.filter(|_| self.patches < MOST_PATCHES) else { return Vec::new() };
+        let worthwhile = |(owner, pages): (Option<&Layer>, Mask)| {
+            let shared = pages & !written.mask(window);
+            let mut patched = Mask::EMPTY;
+            for run in pages.runs().filter(|run| run.clone().any(|slot| shared.has(slot))) {
+                patched.set_run(run);
+            }
+            owner.filter(|_| !patched.is_empty()).map(|layer| (layer.clone(), patched))
+        };
+        image.map.by_owner(window, wrong).into_iter().filter_map(worthwhile).collect()
     }
 
     pub fn expects(&self, window: Window) -> bool {
@@ -102,19 +146,27 @@ impl<'a> Planner<'a> {
         (worth >= WORTH_MAPPING).then_some(best)
     }
 
-    fn map(&mut self, window: Window, Mapped { backdrop, paging, .. }: &Mapped) {
+    fn map(&mut self, window: Window, Mapped { backdrop, paging, patches, .. }: &Mapped) {
         let Plan { ops, layers } = &mut self.plan;
-        let layer = backdrop.as_ref().map(|layer| {
+        let mut place_of = |layer: &Layer| {
             layers.iter().rposition(|listed| listed == layer).unwrap_or_else(|| {
                 layers.push(layer.clone());
                 layers.len() - 1
             })
-        });
+        };
+        let layer = backdrop.as_ref().map(&mut place_of);
+        let mut runs = Vec::new();
+        for (layer, pages) in patches {
+            let place = place_of(layer);
+            runs.extend(pages.runs().map(|run| (window.page(run.start).0..window.page(run.end).0, place)));
+        }
+        self.patches += runs.len();
         match ops.last_mut() {
             Some(last) if (last.windows.end, last.layer, last.paging) == (window.0, layer, *paging) => {
                 last.windows.end += 1;
+                last.patches.extend(runs);
             }
-            _ => ops.push(MapOp { windows: window.0..window.0 + 1, layer, paging: *paging }),
+            _ => ops.push(MapOp { windows: window.0..window.0 + 1, layer, paging: *paging, patches: runs }),
         }
     }
 }
@@ -158,7 +210,8 @@ impl Memory {
         leaf: &Leaf<Layer>,
         backdrop: Option<&Layer>,
     ) -> Result<(Mapped, Mask)> {
-        let mapped = |paging, pending| Mapped { backdrop: backdrop.cloned(), paging, pending };
+        let mapped =
+            |paging, pending| Mapped { backdrop: backdrop.cloned(), paging, pending, patches: Vec::new() };
         let (mut own, mut held) = (Mask::EMPTY, Mask::EMPTY);
         if let Some(layer) = backdrop {
             let filled = layer.filled(window);
@@ -172,11 +225,15 @@ impl Memory {
         let wrong = outdated | !(own | leaf.pages_of(None));
         let is_affordable = planner.copied + wrong.count() <= MOST_COPIED;
         if planner.expects(window) && is_affordable && resident(image, window, wrong) == wrong {
-            return Ok(match backdrop {
-                Some(_) => (mapped(Paging::Holes, !held), wrong),
-                None if self.tracks_writes() => (mapped(Paging::Kernel, Mask::EMPTY), wrong),
-                None => (Mapped::default(), wrong),
-            });
+            let mut mapped = match backdrop {
+                Some(_) => mapped(Paging::Holes, !held),
+                None if self.tracks_writes() => mapped(Paging::Kernel, Mask::EMPTY),
+                None => Mapped::default(),
+            };
+            mapped.patches = planner.patches(image, window, wrong);
+            let patched = mapped.patched();
+            mapped.pending = mapped.pending & !patched;
+            return Ok((mapped, wrong & !patched));
         }
         let mapped =
             if outdated.is_empty() { mapped(Paging::Holes, !held) } else { mapped(Paging::All, Mask::FULL) };

@@ -4,6 +4,7 @@
 //! them while nobody waits. A standby can be given a later image, and is then sent only the pages that differ.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::layout::{Paging, Planner, resident};
 use super::{Memory, Plan, State, Watch};
@@ -14,6 +15,9 @@ use crate::page::{Mask, PageSet, WINDOW_PAGES, Window};
 
 /// Where the guest is not expected, mapping a window anew costs less than writing more pages than this.
 const FEW: usize = 16;
+
+/// From this many workers with one image on, the memory that patches save is worth their time.
+const CROWD: usize = 3;
 
 /// When an image is loaded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,6 +61,13 @@ impl Memory {
         }
         let is_first = state.watch.is_none();
         let mut planner = Planner::new(&expected, is_first);
+        if is_first {
+            state.first_image = image.hints.workers.clone();
+            // The image holds one of these itself.
+            if Arc::strong_count(&state.first_image) > CROWD {
+                planner.use_patches(&writes);
+            }
+        }
         let changed = self.plan(&mut planner, state, image, is_first)?;
         if !planner.plan.ops.is_empty() {
             apply(&planner.plan)?;

@@ -22,6 +22,7 @@ mod watch;
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
@@ -86,6 +87,8 @@ struct State {
     faulted: PageSet,
     /// Present from the first load until the start has been learnt from.
     watch: Option<Watch>,
+    /// Counts it among the workers of the image that it was first given.
+    first_image: Arc<()>,
 }
 
 impl State {
@@ -101,6 +104,7 @@ impl State {
             prefaulted,
             faulted: _,
             watch: _,
+            first_image: _,
         } = self;
         for pages in [unmarked, unsure, duplicates, supplied, prefaulted] {
             pages.remove(window, Mask::FULL);
@@ -143,6 +147,7 @@ impl Memory {
                 prefaulted: PageSet::default(),
                 faulted: PageSet::default(),
                 watch: None,
+                first_image: Arc::default(),
             }),
             tracking: Mutex::default(),
             faults: AtomicU64::new(0),

@@ -18,7 +18,7 @@ use rustix::ioctl::opcode;
 use zerocopy::IntoBytes;
 
 use crate::error::{Doing, Result};
-use crate::page::{Mask, PAGE_SIZE, Page, PageSet, WINDOW_PAGES, Window};
+use crate::page::{Mask, PAGE_SIZE, Page, PageSet, WINDOW_PAGES, Window, pages_in};
 use crate::parallel;
 
 const PRESENT: u64 = 1 << 63;
@@ -55,10 +55,6 @@ enum Query {
     All,
 }
 
-fn pages_in(windows: Range<u32>) -> Range<u32> {
-    Window(windows.start).page(0).0..Window(windows.end).page(0).0
-}
-
 impl Found {
     /// The private pages that may differ from the image, given those whose marks prove nothing.
     pub fn changeable(&self, unsure: &PageSet) -> PageSet {
@@ -86,7 +82,7 @@ impl Pagemap {
         let parts: Vec<_> = (0..self.windows).step_by(step as usize).map(part).collect();
         let query = if with_shared { Query::All } else { Query::Private };
         let parts = parallel::map(&parts, resident / SCANS_PER_COPY, |(): &mut (), windows| {
-            let found = match self.scan(pages_in(windows.clone()), query) {
+            let found = match self.scan(pages_in(windows), query) {
                 Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => self.read(windows.clone()),
                 other => other,
             };
@@ -131,7 +127,7 @@ impl Pagemap {
     /// Marks the private pages of `window`, and returns them as they were. It finds nothing in a window that
     /// is not registered for marks.
     pub fn mark(&self, window: Window) -> io::Result<Found> {
-        self.scan(pages_in(window.0..window.0 + 1), Query::PrivateToMark)
+        self.scan(pages_in(&(window.0..window.0 + 1)), Query::PrivateToMark)
     }
 
     /// Skips whatever has no page tables, so the cost follows what the guest has touched.

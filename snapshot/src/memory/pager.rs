@@ -61,7 +61,9 @@ impl Memory {
         if !mapped.pending.has(slot) {
             // The kernel has taken shared pages away again, or a page was not supplied after all.
             let by_kernel = match &mapped.backdrop {
-                Some(layer) if mapped.paging == Paging::Holes => layer.pages()?.mask(window),
+                Some(layer) if mapped.paging == Paging::Holes => {
+                    layer.pages()?.mask(window) | mapped.patched()
+                }
                 _ => Mask::EMPTY,
             };
             mapped.pending = self.pagemap.absent(window)? & !by_kernel;

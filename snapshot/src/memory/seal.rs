@@ -55,7 +55,7 @@ impl Memory {
     /// the guest can run on whether this succeeds or not.
     pub fn seal(&self) -> Result<Image> {
         let _tracking = self.tracking.lock();
-        let watch = self.take_watch();
+        let watch = self.state.lock().take_watch();
         let found = self.scan(watch.is_some())?;
         let state = self.state.lock();
         if let Some(watch) = watch {

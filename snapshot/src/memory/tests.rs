@@ -140,6 +140,7 @@ enum Step {
     Fork {
         cold: bool,
         lazy: bool,
+        count: usize,
     },
 }
 
@@ -154,7 +155,8 @@ fn step() -> impl Strategy<Value = Step> {
         2 => prop::bool::weighted(0.8).prop_map(|lazy| Step::Standby { lazy }),
         2 => Just(Step::Claim),
         1 => (0..4usize).prop_map(Step::Release),
-        3 => (prop::bool::weighted(0.3), prop::bool::weighted(0.7)).prop_map(|(cold, lazy)| Step::Fork { cold, lazy }),
+        3 => (prop::bool::weighted(0.3), prop::bool::weighted(0.7), prop_oneof![3 => Just(1), 1 => Just(3)])
+            .prop_map(|(cold, lazy, count)| Step::Fork { cold, lazy, count }),
     ]
 }
 
@@ -193,13 +195,14 @@ proptest! {
                     child.load(&guest.seal(), guest.model.clone(), Timing::Now);
                     guests.push(child);
                 }
-                Step::Fork { cold, lazy } => {
+                Step::Fork { cold, lazy, count } => {
                     let image = guest.seal();
                     let nonzero = guest.model.iter().filter(|byte| **byte != 0).count();
                     assert_eq!(image.stored_pages(), nonzero as u64, "zero pages are never stored");
                     let (store, image) = if cold { reload(&store, folder.path(), &image) } else { (store.clone(), image) };
-                    let child = Guest::start(&store, &image, guest.model.clone(), lazy);
-                    guests.push(child);
+                    // The third of a crowd is mapped differently.
+                    let model = guest.model.clone();
+                    guests.extend((0..count).map(|_| Guest::start(&store, &image, model.clone(), lazy)));
                 }
             }
         }
@@ -265,6 +268,32 @@ fn the_third_start_from_an_image_finds_its_pages_ready() {
         (ready, child.faults())
     };
     assert_eq!([start(), start(), start()], [(0, 4), (0, 0), (PAGES / 64, 0)]);
+}
+
+#[test]
+fn a_crowd_shares_the_scattered_pages_that_it_only_reads() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::open(folder.path(), folder.path()).unwrap();
+    let mut parent = Guest::start(&store, &Image::zeros(SIZE), vec![0; PAGES], true);
+    parent.write(0..PAGES, 1);
+    parent.seal();
+    parent.write((0..PAGES).step_by(16), 2);
+    let image = parent.seal();
+    let start = |_| {
+        let mut child = Guest::start(&store, &image, parent.model.clone(), true);
+        child.write((7..PAGES).step_by(WINDOW_PAGES), 3);
+        child.memory.learn().unwrap();
+        child
+    };
+    let mut children = Vec::from_iter((0..3).map(start));
+    children.iter_mut().for_each(|child| child.check(0..PAGES));
+    let private = children.iter().map(|child| child.memory.stats().unwrap().private_pages);
+    assert_eq!(Vec::from_iter(private), [132, 132, 4]);
+
+    let last = children.last_mut().unwrap();
+    last.write((0..PAGES).step_by(32), 4);
+    Guest::start(&store, &last.seal(), last.model.clone(), true).check(0..PAGES);
+    parent.check(0..PAGES);
 }
 
 #[test]

@@ -1,11 +1,14 @@
 //! Learns from a guest's page tables what a start from its image needs.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::pagemap::Found;
 use super::{Memory, State};
 use crate::error::Result;
 use crate::hints::Hints;
+
+const BRIEFLY: Duration = Duration::from_millis(20);
 
 /// A start whose use of pages has yet to be looked at.
 pub(super) struct Watch {
@@ -37,21 +40,28 @@ impl Memory {
     /// Notes what the guest has used since it started, for those that start after it. Call it once the guest
     /// has given its first answer. Otherwise the first seal does it.
     pub fn learn(&self) -> Result<()> {
-        let tracking = self.tracking.lock();
-        let Some(watch) = self.take_watch() else { return Ok(()) };
-        let found = self.scan(true)?;
-        let state = self.state.lock();
-        watch.learn(&state, &found);
-        let image = state.image.clone();
-        drop((state, tracking));
-        // Later starts can then do without the pager there.
+        // The pager may be waiting for a bucket, and nothing is to wait for this.
+        let Some(_tracking) = self.tracking.try_lock_for(BRIEFLY) else { return Ok(()) };
+        let Some(mut state) = self.state.try_lock_for(BRIEFLY) else { return Ok(()) };
+        if let Some(watch) = state.take_watch() {
+            watch.learn(&state, &self.scan(true)?);
+        }
+        Ok(())
+    }
+
+    /// Brings into RAM the windows that starts keep using, so that later ones need no pager there.
+    pub fn fetch_likely(&self) -> Result<()> {
+        let Some(image) = self.state.try_lock_for(BRIEFLY).map(|state| state.image.clone()) else {
+            return Ok(());
+        };
         let likely = image.hints.start.lock().touched.likely.clone();
         self.fetch_windows(&image, &likely)
     }
+}
 
+impl State {
     /// Gives nothing if a guest that started at the same time has been looked at.
-    pub(super) fn take_watch(&self) -> Option<Watch> {
-        let watch = self.state.lock().watch.take();
-        watch.filter(|watch| watch.hints.start.lock().round == watch.round)
+    pub(super) fn take_watch(&mut self) -> Option<Watch> {
+        self.watch.take().filter(|watch| watch.hints.start.lock().round == watch.round)
     }
 }

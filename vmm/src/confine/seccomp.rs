@@ -26,8 +26,8 @@ const FREE: &[libc::c_long] = &[
 /// The type and number of each request, from `linux/kvm.h`, `linux/userfaultfd.h` and `asm/ioctls.h`.
 #[rustfmt::skip]
 const IOCTLS: &[u64] = &[
-    // KVM_RUN, KVM_IRQ_LINE, KVM_KVMCLOCK_CTRL, KVM_GET_XSAVE2 and KVM_PRE_FAULT_MEMORY.
-    0xae80, 0xae61, 0xaead, 0xaecf, 0xaed5,
+    // KVM_PRE_FAULT_MEMORY, KVM_RUN, KVM_IRQ_LINE, KVM_KVMCLOCK_CTRL and KVM_GET_XSAVE2. They are tried in order.
+    0xaed5, 0xae80, 0xae61, 0xaead, 0xaecf,
     // Getting and setting: interrupt controllers, the clock, registers, special registers, MSRs, the local APIC,
     0xae62, 0xae63, 0xae7b, 0xae7c, 0xae81, 0xae82, 0xae83, 0xae84, 0xae88, 0xae89, 0xae8e, 0xae8f,
     // the run state, events, debug registers, XSAVE and the extended control registers.
