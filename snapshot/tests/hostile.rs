@@ -148,7 +148,8 @@ fn merging_a_damaged_layer_fails_or_keeps_the_data() {
     let merge = || heap.within(HEAP_LIMIT, || scratch.store.merge(&checkpoint, &ids));
 
     let mut bytes = vec![0; 30 * PAGE_SIZE];
-    Disk::new(&scratch.store, merge().unwrap().unwrap().disk.clone()).read(0, &mut bytes).unwrap();
+    let merged = merge().unwrap().unwrap().apply(&scratch.store, &checkpoint);
+    Disk::new(&scratch.store, merged.disk.clone()).read(0, &mut bytes).unwrap();
     assert!(bytes.chunks(PAGE_SIZE).zip(1..).all(|(page, fill)| page == [fill; PAGE_SIZE]));
 
     let path = scratch.path(checkpoint.layers()[0].id(), "layer");

@@ -161,7 +161,7 @@ pub fn use_checkpoint(heap: &Heap, layer: &[u8], checkpoint: &[u8]) -> Result<[V
         let problems = Verifier::new(store).check(CHECKPOINT);
         let contents = store.load(CHECKPOINT).and_then(|loaded| {
             let merged = store.merge(&loaded, &loaded.layers().iter().map(|layer| layer.id()).collect())?;
-            let checkpoint = merged.unwrap_or(loaded);
+            let checkpoint = merged.map(|merge| merge.apply(store, &loaded)).unwrap_or(loaded);
             store.persist(&checkpoint).unwrap();
             Ok([checkpoint.state.clone(), scratch.read(&checkpoint.memory)?, scratch.read(&checkpoint.disk)?])
         });
