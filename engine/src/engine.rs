@@ -175,7 +175,7 @@ impl Engine {
         engine.0.runtime.start(move || core.sandboxes.read().any(|sandbox| sandbox.is_running()))?;
         let core = engine.0.clone();
         engine.0.collect.start("collector", COLLECT_DELAY, move || {
-            merges::write_wanted(&core);
+            merges::write_wanted(&core).inspect(|due| core.collect.request_in(*due));
             core.collect_or_warn();
         })?;
         let core = engine.0.clone();
@@ -192,7 +192,10 @@ impl Engine {
         engine.0.compress.start("compressor", COMPRESS_DELAY, move || {
             // On Linux this is the thread's priority alone. Failing to lower it only costs latency.
             let _ = rustix::process::setpriority_process(None, 19);
-            core.store.compress().unwrap_or_else(|error| tracing::warn!("cannot compress a layer: {error}"));
+            match core.store.compress_older_than(COMPRESS_DELAY) {
+                Ok(next) => _ = next.inspect(|due| core.compress.request_in(*due)),
+                Err(error) => tracing::warn!("cannot compress a layer: {error}"),
+            }
             // A collection meanwhile has spared the layers that this held.
             core.collect.request();
         })?;

@@ -1,16 +1,13 @@
 //! Looking after the store: `df`, `gc` and `verify`, and the collection that runs by itself.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
 
 use forkling_snapshot::{CheckpointId, LayerId, Pins, Verifier};
 use serde::{Deserialize, Serialize};
 
-use crate::catalog::{Durable, Holding, Record, Survives};
+use crate::catalog::Holding;
 use crate::engine::Core;
-use crate::merges::{self, NextMerge};
-use crate::sandbox::Sandbox;
-use crate::{Error, Result, State};
+use crate::{Error, Result, merges};
 
 /// Something that keeps a checkpoint in the store.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -133,29 +130,6 @@ impl Core {
         self.collect_now().unwrap_or_else(|error| tracing::warn!("cannot collect unused layers: {error}"));
     }
 
-    fn merge_if_paused(&self, sandbox: &Arc<Sandbox>) -> Result<()> {
-        let Ok(turn) = self.turn(sandbox) else { return Ok(()) };
-        let record = turn.status().record;
-        let before = record.checkpoint;
-        // With a store, a paused sandbox is every daemon's, and its layers are merged at its next pause.
-        if record.state != State::Paused || self.shared.is_some() {
-            return Ok(());
-        }
-        *sandbox.merge.lock() = NextMerge::Unneeded;
-        let checkpoint = self.store.load(before.id)?;
-        if let Some(merge) = merges::write(self, &checkpoint, before)? {
-            let merged = merge.apply(&self.store, &checkpoint);
-            let record = Record { checkpoint: Durable { id: merged.id(), ..before }, ..record };
-            self.persist(&merged)?;
-            self.catalog.write(Survives::PowerCut, |change| {
-                change.add_checkpoint(&merged, before.sealed_at)?;
-                change.update_sandbox(&record, None)
-            })?;
-            turn.set(record, None);
-        }
-        Ok(())
-    }
-
     pub(crate) fn collect_thoroughly(&self) -> Result<Collection> {
         let before = self.store.sizes()?.total;
         self.catalog.write_freeing(|change| change.keep_steps(0))?;
@@ -165,7 +139,7 @@ impl Core {
         self.collect_now()?;
         let sandboxes = self.sandboxes.read().all();
         // One sandbox that is damaged must not keep the others from being seen to.
-        let merges: Vec<_> = sandboxes.iter().map(|sandbox| self.merge_if_paused(sandbox)).collect();
+        let merges: Vec<_> = sandboxes.iter().map(|sandbox| merges::if_paused(self, sandbox)).collect();
         self.collect_now()?;
         // This also waits for a compression that was under way, and so kept its layer from being collected.
         self.store.compress()?;

@@ -1,13 +1,13 @@
 //! The folder of layer and checkpoint files, and the one live value that stands for each.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::{Mutex, MutexGuard};
 
@@ -39,7 +39,7 @@ struct Inner {
     spare_pages: Arc<PagePool>,
     /// Held by a collection, and by whoever starts using a file that nothing may pin.
     collecting: Mutex<()>,
-    uncompressed: Mutex<Vec<LayerId>>,
+    uncompressed: Mutex<VecDeque<(LayerId, Instant)>>,
     /// Held while compressing. True once the folder has been searched for what an earlier process left.
     compressing: Mutex<bool>,
     closing: AtomicBool,
@@ -192,11 +192,16 @@ impl Store {
     }
 
     pub(crate) fn compress_later(&self, id: LayerId) {
-        self.0.uncompressed.lock().push(id);
+        self.0.uncompressed.lock().push_back((id, Instant::now()));
     }
 
     /// Compresses the layers that were stored as they were, and stores working sets that have grown.
     pub fn compress(&self) -> Result<()> {
+        self.compress_older_than(Duration::ZERO).map(drop)
+    }
+
+    /// The same, but spares the layers that were stored within `age`. Returns when the next will be old enough.
+    pub fn compress_older_than(&self, age: Duration) -> Result<Option<Duration>> {
         let mut searched = self.0.compressing.lock();
         if !std::mem::replace(&mut *searched, true) {
             for path in
@@ -212,14 +217,15 @@ impl Store {
             || if closing() { Err(io::ErrorKind::Interrupted).doing("compress a layer") } else { Ok(()) };
         let work = || {
             self.store_working_sets_if(Layer::working_set_has_grown, go_on)?;
-            while let Some(id) = { self.0.uncompressed.lock().pop() } {
+            let next = || self.0.uncompressed.lock().pop_front_if(|(_, since)| since.elapsed() >= age);
+            while let Some((id, _)) = next() {
                 go_on()?;
                 let layer = (self.not_collecting(), Layer::stored(self, id)).1;
                 layer.compress(go_on)?;
             }
-            Ok(())
+            Ok(self.0.uncompressed.lock().front().map(|(_, since)| age.saturating_sub(since.elapsed())))
         };
-        work().or_else(|error| if closing() { Ok(()) } else { Err(error) })
+        work().or_else(|error| if closing() { Ok(None) } else { Err(error) })
     }
 
     fn store_working_sets_if(

@@ -140,6 +140,7 @@ fn with_a_delegated_control_group_each_worker_gets_limits() {
             );
             assert!(number("memory.current") > 2000 * 4096);
             client.pause(&twin.id).unwrap();
+            client.collect().unwrap();
             eventually("the group went with its worker", || !fs::exists(&group).unwrap());
             twin.check(&client, 0, 2000);
             forkling.ok(&["stop"]);

@@ -6,7 +6,7 @@ use forkling_guest_kernel::probe::Touch;
 use forkling_snapshot::{Disk, Image, Store};
 
 use crate::common::size::{by_speed, sized};
-use crate::common::{Forkling, process_status};
+use crate::common::{Forkling, eventually, process_status};
 use crate::inside::beside_the_workers;
 use crate::twin::{MIB, Twin};
 
@@ -74,14 +74,23 @@ fn over_many_pauses_the_store_the_memory_and_the_descriptors_stay_bounded() {
                 let usage = client.usage().unwrap();
                 let heap = process_status(daemon, "RssAnon").unwrap().parse::<u64>().unwrap() / 1024;
                 let descriptors = fs::read_dir(format!("/proc/{daemon}/fd")).unwrap().count();
-                // 16 MiB are live.
+                // 16 MiB are live. A merge may be under way, with a second copy, and 64 pauses may wait for it.
                 let reading =
                     format!("cycle {cycle}: {usage:?}, {descriptors} descriptors, {heap} MiB of heap");
-                assert!(usage.stored_bytes < 44 * MIB && usage.resident_bytes < 44 * MIB, "{reading}");
+                assert!(usage.stored_bytes < 80 * MIB && usage.resident_bytes < 80 * MIB, "{reading}");
                 assert!(descriptors < 200 && forkling.stored().len() < 80, "{reading}");
                 readings.push(heap);
             }
         }
+        // At rest the dead pages go, with no `gc`, and the worker is still kept.
+        let pid = twin.worker(&client).pid;
+        for round in 0..4 {
+            twin.write(&client, 0, SPAN - 1 - round, round);
+            client.pause(&twin.id).unwrap();
+        }
+        eventually("the layers were merged", || client.usage().unwrap().stored_bytes < 44 * MIB);
+        twin.check(&client, 0, SPAN);
+        assert_eq!(twin.worker(&client).pid, pid);
         assert!(readings[3] <= readings[0] + 16, "MiB of heap: {readings:?}");
         twin.check(&forkling.restart(&[]), 0, SPAN);
     });

@@ -234,6 +234,12 @@ impl Worker {
         self.shared.process.perform(&Request::Prefault(runs), &[])
     }
 
+    /// Turns to images with the same contents as the last seal's, while the guest does not run.
+    pub fn adopt(&self, memory: &Image, disk: &Image) {
+        self.shared.memory.adopt(memory);
+        self.shared.disk.insert(disk.clone());
+    }
+
     /// Whether this worker was parked with exactly `memory`.
     pub fn is_parked_with(&self, memory: &Image) -> bool {
         self.is_parked && self.shared.memory.holds(memory)

@@ -56,6 +56,10 @@ impl Entry {
         matches!(self.purpose, Purpose::Kept { .. })
     }
 
+    fn is_kept_for(&self, id: &SandboxId) -> bool {
+        matches!(&self.purpose, Purpose::Kept { sandbox, .. } if sandbox == id)
+    }
+
     fn checkpoint(&self) -> Option<&Arc<Checkpoint>> {
         match &self.purpose {
             Purpose::Standby { checkpoint, .. } => Some(checkpoint),
@@ -96,10 +100,13 @@ impl WorkerCache {
         self.trim()
     }
 
+    pub fn kept(&self, id: &SandboxId) -> Option<&Worker> {
+        self.entries.iter().find(|entry| entry.is_kept_for(id))?.worker()
+    }
+
     /// Takes out the sandbox's kept worker, with the state that it stopped in.
     pub fn take_kept(&mut self, id: &SandboxId) -> Option<(Worker, Vec<u8>)> {
-        let is_its = |entry: &Entry| matches!(&entry.purpose, Purpose::Kept { sandbox, .. } if sandbox == id);
-        let place = self.entries.iter().position(is_its)?;
+        let place = self.entries.iter().position(|entry| entry.is_kept_for(id))?;
         match self.entries.remove(place)? {
             Entry { purpose: Purpose::Kept { state, .. }, worker, .. } => worker.zip(Some(state)),
             _ => None,

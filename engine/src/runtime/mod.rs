@@ -144,6 +144,14 @@ impl Runtime {
         self.chore.request();
     }
 
+    /// Tells the sandbox's kept worker that `merged` has taken the place of `before`.
+    pub fn exchange_kept(&self, sandbox: &SandboxId, before: &Checkpoint, merged: &Checkpoint) {
+        let cache = self.cache.lock();
+        if let Some(worker) = cache.kept(sandbox).filter(|worker| worker.is_parked_with(&before.memory)) {
+            worker.adopt(&merged.memory, &merged.disk);
+        }
+    }
+
     /// Ends the sandbox's kept worker, if it has one.
     pub fn drop_kept(&self, sandbox: &SandboxId) {
         let kept = self.cache.lock().take_kept(sandbox);
