@@ -280,6 +280,7 @@ impl Guest {
     /// Notes that it is being given a request. What the first one uses is made ready for later starts.
     pub fn note_request(&self, runtime: &Runtime) {
         self.note_activity();
+        runtime.watch_growth(&self.worker);
         if !self.was_asked.swap(true, Ordering::Relaxed) {
             runtime.follow_up(&self.worker, Task::Learn);
         }

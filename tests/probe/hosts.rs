@@ -62,6 +62,40 @@ fn huge_pages_in_shared_memory_plant_no_zeros() {
     );
 }
 
+#[test]
+fn only_a_guest_that_fills_fresh_memory_gets_huge_pages_and_never_in_a_layer() {
+    in_emulated_host(
+        |_| (),
+        |_| {
+            for setting in ["enabled", "shmem_enabled"] {
+                fs::write(format!("/sys/kernel/mm/transparent_hugepage/{setting}"), "always").unwrap();
+            }
+            let forkling = Forkling::for_probes("growth");
+            let client = forkling.serve(&[]);
+            let huge_kib = |twin: &Twin, client: &_, kind: &str| -> u64 {
+                let usage =
+                    fs::read_to_string(format!("/proc/{}/smaps_rollup", twin.worker(client).pid)).unwrap();
+                let line = usage.lines().find(|line| line.starts_with(kind)).unwrap();
+                line.split_whitespace().nth(1).unwrap().parse().unwrap()
+            };
+            let mut twin = Twin::create(&client, 256 * MIB);
+            twin.write(&client, 0, 2000, 1);
+            assert_eq!(huge_kib(&twin, &client, "AnonHugePages"), 0);
+
+            let client = forkling.restart(&[]);
+            twin.fill(&client, 4096, 24_576);
+            assert!(huge_kib(&twin, &client, "AnonHugePages") >= 16 << 10);
+            twin.check(&client, 0, 4096);
+            assert_eq!(huge_kib(&twin, &client, "ShmemPmdMapped"), 0);
+
+            let mut child = twin.fork(&client, 1).remove(0);
+            twin.write(&client, 28_000, 3000, 2);
+            child.check(&client, 26_000, 6000);
+            twin.check(&forkling.restart(&[]), 26_000, 6000);
+        },
+    );
+}
+
 fn fill_up(path: &str) {
     let mut file = fs::File::create(path).unwrap();
     while file.write_all(&[1; 4096]).is_ok() {}

@@ -162,6 +162,12 @@ impl Worker {
         self.shared.memory.private_bytes() + KERNEL_BYTES
     }
 
+    /// From now on, a window of zeros that the guest touches gets a huge page, if the host has them.
+    pub fn allow_huge_pages(&self) {
+        // A worker that does not hear this has ended.
+        let _ = self.shared.process.post(&Request::HugePages, &[]);
+    }
+
     /// Says whether the kernel is to kill this worker before any other when memory runs out.
     pub fn set_expendable(&self, expendable: bool) {
         let score = if expendable { "1000" } else { crate::confine::OOM_SCORE };

@@ -118,7 +118,6 @@ fn obey(
         Request::Boot { initrd, command_line, disk_size } => {
             // A boot shares nothing and is soon sealed, so here huge pages only save faults.
             disable_transparent_huge_pages(false).doing("turn huge pages on")?;
-            machine.ram.prefer_huge_pages();
             let kernel = next(&mut fds.into_iter())?.into();
             machine.boot(Boot { kernel, initrd: initrd.into_vec(), command_line }, disk_size)?;
             reply(&Reply::Done)?;
@@ -137,6 +136,9 @@ fn obey(
             let mut fds = fds.into_iter();
             machine.devices.rewire(next(&mut fds)?.into(), next(&mut fds)?)?;
             return Ok(None);
+        }
+        Request::HugePages => {
+            return disable_transparent_huge_pages(false).doing("turn huge pages on").map(|()| None);
         }
         Request::Released => return reply(&Reply::Released(machine.ram.take_released())).map(|()| None),
         Request::Stop => {

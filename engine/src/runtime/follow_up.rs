@@ -10,7 +10,7 @@ pub(super) const PATIENCE: Duration = Duration::from_millis(100);
 /// How often busy guests are looked at.
 pub(super) const TICK: Duration = Duration::from_millis(10);
 /// A guest is busy if it has used this much processor time since the last look.
-const BUSY: Duration = Duration::from_millis(1);
+pub(super) const BUSY: Duration = Duration::from_millis(1);
 
 /// What to do for a guest once it is quiet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

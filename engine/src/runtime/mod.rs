@@ -2,6 +2,7 @@
 
 mod cache;
 mod follow_up;
+mod growth;
 mod pool;
 
 use std::num::NonZero;
@@ -15,6 +16,7 @@ pub(crate) use follow_up::Task;
 use follow_up::{FollowUps, PATIENCE, TICK};
 use forkling_snapshot::{Checkpoint, Pins, Store};
 use forkling_vmm::{MachineSpec, Worker};
+use growth::{FIRST_LOOK, Growth};
 use parking_lot::Mutex;
 pub(crate) use pool::Pool;
 use serde::{Deserialize, Serialize};
@@ -47,6 +49,7 @@ pub(crate) struct Runtime {
     store: Store,
     cache: Mutex<WorkerCache>,
     follow_ups: Mutex<FollowUps>,
+    growth: Mutex<Growth>,
     /// Workers that a rollback has replaced. Tearing one down would slow its successor's first answer.
     retired: Mutex<Vec<Arc<Worker>>>,
     /// Starts that are under way.
@@ -78,6 +81,7 @@ impl Runtime {
             store: store.clone(),
             cache: WorkerCache::new(cache_bytes).into(),
             follow_ups: Mutex::default(),
+            growth: Mutex::default(),
             retired: Mutex::default(),
             starting: AtomicUsize::new(0),
             deferred_since: Mutex::default(),
@@ -92,6 +96,9 @@ impl Runtime {
     pub fn start(self: &Arc<Self>, any_runs: impl Fn() -> bool + Send + 'static) -> Result<()> {
         let runtime = self.clone();
         self.chore.start("runtime", TICK, move || {
+            let (grown, due) = runtime.growth.lock().look();
+            grown.iter().for_each(|worker| worker.allow_huge_pages());
+            due.inspect(|due| runtime.chore.request_in(*due));
             runtime.work_if_quiet();
             let expiry = runtime.cache.lock().next_expiry();
             if let Some(expiry) = expiry {
@@ -173,6 +180,13 @@ impl Runtime {
     pub fn follow_up(&self, worker: &Arc<Worker>, task: Task) {
         self.follow_ups.lock().add(worker, task);
         self.chore.request();
+    }
+
+    /// Sees whether the guest goes on to fill fresh memory.
+    pub fn watch_growth(&self, worker: &Arc<Worker>) {
+        if self.growth.lock().watch(worker) {
+            self.chore.request_in(FIRST_LOOK);
+        }
     }
 
     /// Stops a worker for good, and ends it in the background.

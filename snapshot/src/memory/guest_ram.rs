@@ -42,7 +42,8 @@ impl GuestRam {
             .doing("reserve guest memory")?
             .expose_provenance();
         let (reservation, start) = (base..base + len + WINDOW_SIZE, base.next_multiple_of(WINDOW_SIZE));
-        Ok(Self { reservation, start, len, uffd, released: Mutex::default() })
+        let ram = Self { reservation, start, len, uffd, released: Mutex::default() };
+        ram.advise(ram.as_ptr().cast(), len, Advice::LinuxHugepage).map(|()| ram)
     }
 
     /// Valid for the whole size while `self` lives. The guest may change any byte at any time.
@@ -50,10 +51,16 @@ impl GuestRam {
         ptr::with_exposed_provenance_mut(self.start)
     }
 
-    pub fn prefer_huge_pages(&self) {
-        // Kernels without them refuse the advice.
+    /// Says where huge pages may go once the process turns them on. Only plain zeros may have them: in a
+    /// layer, one would fill its holes.
+    fn advise(&self, address: *mut c_void, len: usize, advice: Advice) -> Result<()> {
+        debug_assert!(self.reservation.contains(&address.addr()));
         // SAFETY: the range is inside the reservation, and the advice changes no contents.
-        let _ = unsafe { madvise(self.as_ptr().cast(), self.len, Advice::LinuxHugepage) };
+        match unsafe { madvise(address, len, advice) } {
+            // This kernel has none.
+            Err(Errno::INVAL) => Ok(()),
+            advised => advised.doing("advise on huge pages"),
+        }
     }
 
     pub fn handles(&self) -> Result<Handles> {
@@ -90,6 +97,12 @@ impl GuestRam {
                 self.map(pages, Some(memfd(*layer)?), ProtFlags::empty())?;
             }
             let (address, len) = self.part(&pages)?;
+            let is_plain = layer.is_none() && patches.is_empty() && *paging == Paging::Unregistered;
+            self.advise(
+                address,
+                len,
+                if is_plain { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage },
+            )?;
             if *paging != Paging::Unregistered {
                 let uffd = self.uffd.as_ref().ok_or(Errno::BADF).doing("page in without a userfaultfd")?;
                 uffd.register(address as u64, len as u64, *paging)?;
@@ -122,8 +135,11 @@ impl GuestRam {
         let number = |index: u64| u32::try_from(index).unwrap_or(u32::MAX).min(Window::LIMIT);
         let windows = number(offset.div_ceil(window))..number(offset.saturating_add(len) / window);
         if !windows.is_empty() {
-            self.map(&pages_in(&windows), None, READ_WRITE)?;
+            let pages = pages_in(&windows);
+            self.map(&pages, None, READ_WRITE)?;
             self.released.lock().extend(windows.map(Window));
+            let (address, len) = self.part(&pages)?;
+            self.advise(address, len, Advice::LinuxHugepage)?;
         }
         Ok(())
     }

@@ -58,7 +58,7 @@ fn filter() -> Result<BpfProgram, BackendError> {
         (libc::SYS_ioctl, any_of(1, 0xffff, IOCTLS)?),
         (libc::SYS_mmap, not_executable()?),
         (libc::SYS_mprotect, not_executable()?),
-        (libc::SYS_madvise, exactly(2, &[libc::MADV_DONTNEED, libc::MADV_HUGEPAGE])?),
+        (libc::SYS_madvise, exactly(2, &[libc::MADV_DONTNEED, libc::MADV_HUGEPAGE, libc::MADV_NOHUGEPAGE])?),
         (libc::SYS_fcntl, exactly(1, &[libc::F_GETFD])?),
         (libc::SYS_prctl, exactly(0, &[libc::PR_SET_THP_DISABLE, libc::PR_SET_NAME])?),
         (libc::SYS_tgkill, exactly(0, &[rustix::process::getpid().as_raw_pid()])?),

@@ -43,6 +43,8 @@ pub(crate) enum Request {
     /// Ends a stopped guest's connections, so that it can be restored later. With a new console and network
     /// socket. Not answered.
     Park,
+    /// Turns on huge pages for windows of zeros. Not answered.
+    HugePages,
     /// Answered by `Released`.
     Released,
     /// With the stream to join to this vsock port. Not answered.
