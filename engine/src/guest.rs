@@ -29,6 +29,8 @@ const VERSION: u32 = 1;
 
 /// Ample for a busy guest on the emulated host, whose pages all come from disk.
 const GREETING_TIME: Duration = Duration::from_secs(120);
+/// A guest's clock is behind by as long as its greeting took to reach it. After this long it is set again.
+const STALE_GREETING: Duration = Duration::from_millis(100);
 
 /// Ample for 64 GiB on the emulated host.
 pub(crate) const BOOT_TIME: Duration = Duration::from_secs(600);
@@ -165,13 +167,18 @@ impl Guest {
         let mut run = |guest: &Arc<Self>| match machine.clone() {
             Some(machine) => {
                 let identity = (owner.as_ref() != Some(id)).then(|| identity(id.as_str()));
-                let mut begun = Ok(None);
+                let (mut begun, mut sent_at) = (Ok(None), Instant::now());
                 guest.worker.restore(machine, &checkpoint.memory, &checkpoint.disk, || {
+                    sent_at = Instant::now();
                     begun = guest
                         .send_greeting(identity)
                         .and_then(|greeting| meanwhile(guest).map(|()| greeting));
                 })?;
-                begun?.map_or(Ok(()), await_greeting)
+                begun?.map_or(Ok(()), await_greeting)?;
+                if sent_at.elapsed() > STALE_GREETING {
+                    guest.send_greeting(None)?.map_or(Ok(()), await_greeting)?;
+                }
+                Ok(())
             }
             None => {
                 meanwhile(guest)?;

@@ -22,6 +22,9 @@ const WORTH_MAPPING: usize = 16;
 const WORTH_MOVING: usize = 48;
 /// The most pages that one plan copies for the sake of doing without the pager: 32 MiB.
 const MOST_COPIED: usize = 8192;
+/// Nor does it copy more than this many for each page that the guest is expected to use: in all, and in one window.
+const COPIED_IN_ALL: usize = 4;
+const COPIED_IN_A_WINDOW: usize = 32;
 
 /// The most patches in one plan. Each splits a mapping, and by default a process may have 65,530.
 const MOST_PATCHES: usize = 2048;
@@ -82,13 +85,14 @@ pub(super) struct Planner<'a> {
     pub plan: Plan,
     /// The pages that must be copied in before the guest runs.
     pub copies: PageSet,
-    /// Pages in the windows that the guest is expected to touch.
+    /// The pages that the guest is expected to use.
     expected: &'a PageSet,
     /// Whether a layer in the heap may be given its memfd.
     may_move: bool,
     /// Present if patches are wanted: the pages that would become private anyway.
     written: Option<&'a PageSet>,
-    copied: usize,
+    /// How many more pages it may copy.
+    budget: usize,
     patches: usize,
 }
 
@@ -100,7 +104,7 @@ impl<'a> Planner<'a> {
             expected,
             may_move,
             written: None,
-            copied: 0,
+            budget: MOST_COPIED.min(COPIED_IN_ALL * expected.count()),
             patches: 0,
         }
     }
@@ -126,6 +130,12 @@ impl<'a> Planner<'a> {
 
     pub fn expects(&self, window: Window) -> bool {
         !self.expected.mask(window).is_empty()
+    }
+
+    /// Whether to copy `count` pages into `window`, so that it needs no pager.
+    pub fn would_copy(&self, window: Window, count: usize) -> bool {
+        self.expects(window)
+            && count <= self.budget.min(COPIED_IN_A_WINDOW * self.expected.mask(window).count())
     }
 
     /// The layer to map. `neighbour` wins a near tie, since it needs no mapping of its own.
@@ -195,7 +205,7 @@ impl Memory {
         };
         planner.map(window, &mapped);
         planner.copies.add(window, copies);
-        planner.copied += copies.count();
+        planner.budget = planner.budget.saturating_sub(copies.count());
         state.forget(window);
         state.mapped[window.0 as usize] = mapped;
         Ok(())
@@ -223,8 +233,7 @@ impl Memory {
         }
         let outdated = held & !own;
         let wrong = outdated | !(own | leaf.pages_of(None));
-        let is_affordable = planner.copied + wrong.count() <= MOST_COPIED;
-        if planner.expects(window) && is_affordable && resident(image, window, wrong) == wrong {
+        if planner.would_copy(window, wrong.count()) && resident(image, window, wrong) == wrong {
             let mut mapped = match backdrop {
                 Some(_) => mapped(Paging::Holes, !held),
                 None if self.tracks_writes() => mapped(Paging::Kernel, Mask::EMPTY),

@@ -47,10 +47,11 @@ impl Memory {
             // These will have changed if it is claimed for a fork of the guest that was sealed.
             writes.extend(&image.hints.rewritten.likely);
         }
-        let mut expected = touched.possible();
+        let mut expected = touched.likely.clone();
         expected.extend(&writes);
         if timing == Timing::Ahead {
-            self.fetch_windows(image, &expected)?;
+            self.fetch_windows(image, &touched.possible())?;
+            self.fetch_windows(image, &writes)?;
         }
 
         let state = &mut *self.state.lock();
@@ -80,13 +81,14 @@ impl Memory {
         state.prefaulted = state.prefaulted.without(&writes.without(&state.unmarked));
         self.copy_in(state, &planner.copies.without(&writes), true)?;
         self.copy_in(state, &writes, false)?;
-        let mut ready = touched.likely;
-        ready.extend(&writes.within(&expected));
+        let mut ready = expected.clone();
         if timing == Timing::Ahead {
             ready.extend(&planner.copies);
         }
         let ready = self.make_ready(state, &ready.without(&state.prefaulted))?;
-        state.watch = Some(Watch { hints: image.hints.clone(), round });
+        let mut copied = state.watch.take().map(|watch| watch.copied).unwrap_or_default();
+        copied.extend(&planner.copies);
+        state.watch = Some(Watch { hints: image.hints.clone(), round, copied });
         Ok(ready.runs().collect())
     }
 
@@ -111,12 +113,13 @@ impl Memory {
                 planner.backdrop(leaf, None).is_some_and(|layer| Some(layer) != mapped.backdrop.as_ref())
             };
             let is_worth_writing = image.map.leaf(window).is_some_and(|leaf| match mapped.paging {
-                Paging::All => shown.is_empty() && !planner.expects(window),
+                Paging::All => shown.is_empty(),
                 _ if pages.count() >= WINDOW_PAGES / 2 && has_better_backdrop(leaf) => false,
                 _ => planner.expects(window) || shown.count() <= FEW,
             });
             if is_worth_writing && resident(image, window, pages) == pages {
-                changed.add(window, if planner.expects(window) { pages } else { shown });
+                let is_ready = mapped.paging != Paging::All && planner.expects(window);
+                changed.add(window, if is_ready { pages } else { shown });
             } else {
                 self.remap(planner, state, window)?;
             }

@@ -27,13 +27,15 @@ impl Memory {
         let mut planner = Planner::new(&expected, true);
 
         // Where the guest is expected, all but the backdrop's pages would be copied straight back.
-        let freed = |(window, pages): (Window, Mask)| match state.image.map.leaf(window) {
-            Some(leaf) if planner.expects(window) => {
-                let shared = leaf.pages_of(planner.backdrop(leaf, None));
-                let count = (pages & shared & !hints.rewritten.likely.mask(window)).count();
-                (count >= WINDOW_PAGES / 4).then_some((window, count))
+        let freed = |(window, pages): (Window, Mask)| {
+            let Some(leaf) = state.image.map.leaf(window) else { return Some((window, pages.count())) };
+            let backdrop = planner.backdrop(leaf, None);
+            let shared = leaf.pages_of(backdrop);
+            if !planner.would_copy(window, (!(shared | leaf.pages_of(None))).count()) {
+                return Some((window, pages.count()));
             }
-            _ => Some((window, pages.count())),
+            let count = (pages & shared & !hints.rewritten.likely.mask(window)).count();
+            (count >= WINDOW_PAGES / 4).then_some((window, count))
         };
         let freed: Vec<_> = duplicates.windows().filter_map(freed).collect();
         if freed.iter().map(|(_, count)| count).sum::<usize>() <= WORTH_SETTLING / 2 {

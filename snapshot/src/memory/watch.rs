@@ -7,6 +7,7 @@ use super::pagemap::Found;
 use super::{Memory, State};
 use crate::error::Result;
 use crate::hints::Hints;
+use crate::page::PageSet;
 
 const BRIEFLY: Duration = Duration::from_millis(20);
 
@@ -15,6 +16,8 @@ pub(super) struct Watch {
     pub hints: Arc<Hints>,
     /// The round of the forecast that it was prepared by.
     pub round: u64,
+    /// Pages that were copied in whether they were likely or not.
+    pub copied: PageSet,
 }
 
 impl Watch {
@@ -27,9 +30,8 @@ impl Watch {
         let mut touched = found.shared.without(&state.supplied);
         touched.extend(&written);
         touched.extend(&state.faulted);
-        // Copying these in has hidden whether they were needed again.
-        let copied = found.private.within(&state.supplied);
-        touched.extend(&forecast.touched.possible().without(&forecast.touched.likely).within(&copied));
+        // Once dropped, these could never be seen to be needed.
+        touched.extend(&forecast.touched.likely.within(&self.copied));
         forecast.touched.observe(&touched);
         forecast.written.observe(&written);
         forecast.round += 1;
