@@ -75,6 +75,8 @@ struct State {
     mapped: Vec<Mapped>,
     /// Private pages that are known to have no mark. Whether the guest writes them does not show.
     unmarked: PageSet,
+    /// The pages that are known to be private.
+    private: PageSet,
     /// Pages that may differ from the image even if they are marked.
     unsure: PageSet,
     /// The private pages of the last seal, until they have been settled.
@@ -98,6 +100,7 @@ impl State {
             image: _,
             mapped: _,
             unmarked,
+            private,
             unsure,
             duplicates,
             supplied,
@@ -106,7 +109,7 @@ impl State {
             watch: _,
             first_image: _,
         } = self;
-        for pages in [unmarked, unsure, duplicates, supplied, prefaulted] {
+        for pages in [unmarked, private, unsure, duplicates, supplied, prefaulted] {
             pages.remove(window, Mask::FULL);
         }
     }
@@ -141,6 +144,7 @@ impl Memory {
                 mapped: vec![Mapped::default(); image.windows as usize],
                 image,
                 unmarked: PageSet::default(),
+                private: PageSet::default(),
                 unsure: PageSet::default(),
                 duplicates: PageSet::default(),
                 supplied: PageSet::default(),
@@ -186,7 +190,8 @@ impl Memory {
     }
 
     fn scan(&self, with_shared: bool) -> Result<Found> {
-        self.pagemap.find(with_shared, self.remote.resident_pages().all)
+        let _phase = tracing::debug_span!("scan");
+        self.pagemap.find(|_| true, with_shared, self.remote.resident_pages().all)
     }
 
     fn tracks_writes(&self) -> bool {

@@ -53,6 +53,8 @@ enum Query {
     Private,
     PrivateToMark,
     All,
+    /// Absent pages too. For exactly this the kernel has a path that is ten times quicker.
+    Unmarked,
 }
 
 impl Found {
@@ -61,7 +63,7 @@ impl Found {
         self.private.without(&self.marked.without(unsure))
     }
 
-    fn extend(&mut self, Self { private, marked, zeros, shared }: &Self) {
+    pub fn extend(&mut self, Self { private, marked, zeros, shared }: &Self) {
         self.private.extend(private);
         self.marked.extend(marked);
         self.zeros.extend(zeros);
@@ -74,12 +76,10 @@ impl Pagemap {
         Self { file, address, windows }
     }
 
-    /// `resident`, a guess at how many pages are mapped, decides how many threads look.
-    pub fn find(&self, with_shared: bool, resident: usize) -> Result<Found> {
-        let _phase = tracing::debug_span!("scan");
-        let step = self.windows.div_ceil(PARTS);
-        let part = |first: u32| first..self.windows.min(first + step);
-        let parts: Vec<_> = (0..self.windows).step_by(step as usize).map(part).collect();
+    /// Looks in the windows that are `wanted`. `resident`, a guess at how many pages are mapped there, decides
+    /// how many threads look.
+    pub fn find(&self, wanted: impl Fn(Window) -> bool, with_shared: bool, resident: usize) -> Result<Found> {
+        let parts = self.runs(wanted, self.windows.div_ceil(PARTS) as usize);
         let query = if with_shared { Query::All } else { Query::Private };
         let parts = parallel::map(&parts, resident / SCANS_PER_COPY, |(): &mut (), windows| {
             let found = match self.scan(pages_in(windows), query) {
@@ -93,6 +93,29 @@ impl Pagemap {
         let mut found = Found::default();
         parts.iter().for_each(|part| found.extend(part));
         Ok(found)
+    }
+
+    /// The pages of the `wanted` windows that have no mark, be they private, shared or absent.
+    pub fn unmarked(&self, wanted: impl Fn(Window) -> bool) -> Result<PageSet> {
+        let mut unmarked = PageSet::default();
+        for windows in self.runs(wanted, usize::MAX) {
+            let found =
+                self.scan(pages_in(&windows), Query::Unmarked).doing("find a guest's written pages")?;
+            unmarked.extend(&found.private);
+        }
+        Ok(unmarked)
+    }
+
+    /// The runs of `wanted` windows, each of at most `longest`.
+    fn runs(&self, wanted: impl Fn(Window) -> bool, longest: usize) -> Vec<Range<u32>> {
+        let mut runs = Vec::<Range<u32>>::new();
+        for window in (0..self.windows).filter(|window| wanted(Window(*window))) {
+            match runs.last_mut() {
+                Some(last) if last.end == window && last.len() < longest => last.end += 1,
+                _ => runs.push(window..window + 1),
+            }
+        }
+        runs
     }
 
     /// A read comes up short once the process has no memory.
@@ -133,7 +156,13 @@ impl Pagemap {
     /// Skips whatever has no page tables, so the cost follows what the guest has touched.
     fn scan(&self, pages: Range<u32>, query: Query) -> io::Result<Found> {
         let flags = if query == Query::PrivateToMark { PM_SCAN_WP_MATCHING } else { 0 };
-        let left_out = if query == Query::All { 0 } else { PAGE_IS_FILE };
+        let (mapped, all) =
+            (PAGE_IS_PRESENT | PAGE_IS_SWAPPED, PAGE_IS_WRITTEN | PAGE_IS_PFNZERO | PAGE_IS_FILE);
+        let (inverted, all_of, any_of, returned) = match query {
+            Query::Private | Query::PrivateToMark => (PAGE_IS_FILE, PAGE_IS_FILE, mapped, all),
+            Query::All => (0, 0, mapped, all),
+            Query::Unmarked => (0, PAGE_IS_WRITTEN, 0, PAGE_IS_WRITTEN),
+        };
         let mut regions = [page_region { start: 0, end: 0, categories: 0 }; REGIONS_PER_SCAN];
         let mut found = Found::default();
         let [mut start, end] = [pages.start, pages.end].map(|page| self.address + Page(page).offset());
@@ -147,10 +176,10 @@ impl Pagemap {
                 vec: regions.as_mut_ptr() as u64,
                 vec_len: regions.len() as u64,
                 max_pages: 0,
-                category_inverted: left_out.into(),
-                category_mask: left_out.into(),
-                category_anyof_mask: (PAGE_IS_PRESENT | PAGE_IS_SWAPPED).into(),
-                return_mask: (PAGE_IS_WRITTEN | PAGE_IS_PFNZERO | PAGE_IS_FILE).into(),
+                category_inverted: inverted.into(),
+                category_mask: all_of.into(),
+                category_anyof_mask: any_of.into(),
+                return_mask: returned.into(),
             };
             let opcode = opcode::read_write::<pm_scan_arg>(b'f', 16);
             // SAFETY: the kernel writes only to `request` and to at most `vec_len` of `regions`.

@@ -66,7 +66,8 @@ impl Memory {
                 }
                 _ => Mask::EMPTY,
             };
-            mapped.pending = self.pagemap.absent(window)? & !by_kernel;
+            // Where it took a marked page it leaves the mark, which looks like a swapped page.
+            mapped.pending = (self.pagemap.absent(window)? | Mask::of(slot..slot + 1)) & !by_kernel;
         }
         let absent = resident(&state.image, window, mapped.pending);
         let mut postponed = Mask::EMPTY;

@@ -56,7 +56,7 @@ impl Memory {
     pub fn seal(&self) -> Result<Image> {
         let _tracking = self.tracking.lock();
         let watch = self.state.lock().take_watch();
-        let found = self.scan(watch.is_some())?;
+        let found = if watch.is_some() { self.scan(true)? } else { self.scan_for_writes()? };
         let state = self.state.lock();
         if let Some(watch) = watch {
             watch.learn(&state, &found);
@@ -84,6 +84,7 @@ impl Memory {
         state.image.newest = Some(captured.layer.id());
         state.unmarked = unmarked;
         state.unsure = PageSet::default();
+        state.private = found.private.clone();
         state.duplicates = found.private;
         Ok(state.image.clone())
     }

@@ -34,6 +34,7 @@ impl Memory {
             state.image.lend(window, present, |pieces| self.remote.write(window, pieces))?;
             mapped.pending = mapped.pending & !pages;
             state.unmarked.add(window, if marked && self.tracks_writes() { present } else { pages });
+            state.private.add(window, pages);
             state.supplied.add(window, pages);
         }
         Ok(())
@@ -64,6 +65,7 @@ impl Memory {
         if !uffd.tracks_writes {
             state.unmarked.add(window, copied);
         }
+        state.private.add(window, copied);
         state.supplied.add(window, pages);
         Ok(())
     }

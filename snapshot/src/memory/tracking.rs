@@ -7,6 +7,7 @@
 use parking_lot::MutexGuard;
 
 use super::layout::Paging;
+use super::pagemap::Found;
 use super::seal::FITS_THE_HEAP;
 use super::{Memory, State, Userfaultfd};
 use crate::error::{Doing, Result};
@@ -86,6 +87,35 @@ impl Memory {
         }
         self.store.spare_pages().give_back(buffers);
         Ok(())
+    }
+
+    /// Finds a stopped guest's private pages. The pager marks all that it supplies but zeros, so where it
+    /// supplies everything the marks alone tell, and the kernel need not look at each shared page.
+    pub(super) fn scan_for_writes(&self) -> Result<Found> {
+        if !self.tracks_writes() {
+            return self.scan(false);
+        }
+        let (_phase, state) = (tracing::debug_span!("scan"), self.state.lock());
+        let is_served = |window: Window| {
+            state.mapped[window.0 as usize].paging == Paging::All && state.unsure.mask(window).is_empty()
+        };
+        let unmarked = self.pagemap.unmarked(is_served)?;
+        let (mut found, mut is_done, mut passed) = (Found::default(), vec![false; state.mapped.len()], 0);
+        for (window, mapped) in (0..).map(Window).zip(&state.mapped).filter(|(window, _)| is_served(*window))
+        {
+            let (written, known) = (unmarked.mask(window) & !mapped.pending, state.private.mask(window));
+            // Many are likely to be the kernel's zero page, which is quicker to recognise than to compare.
+            if (written & !known).count() < DENSE {
+                found.private.add(window, written | known);
+                found.marked.add(window, known & !written);
+                is_done[window.0 as usize] = true;
+                passed += (!mapped.pending).count();
+            }
+        }
+        drop(state);
+        let resident = self.remote.resident_pages().all.saturating_sub(passed);
+        found.extend(&self.pagemap.find(|window| !is_done[window.0 as usize], false, resident)?);
+        Ok(found)
     }
 
     fn register_for_marks(&self, uffd: &Userfaultfd, state: &mut State, window: Window) -> Result<()> {

@@ -140,9 +140,10 @@ impl Userfaultfd {
         }
     }
 
-    /// Maps the pages that the mapped file holds, shared until written.
+    /// Maps the pages that the mapped file holds, shared until written. They are marked if marks work.
     pub(super) fn share(&self, start: u64, len: u64) -> Result<()> {
-        let request = uffdio_continue { range: uffdio_range { start, len }, mode: DONT_WAKE, mapped: 0 };
+        let mode = if self.tracks_writes { DONT_WAKE | MARKED } else { DONT_WAKE };
+        let request = uffdio_continue { range: uffdio_range { start, len }, mode, mapped: 0 };
         overtaken_is_fine(self.request(_UFFDIO_CONTINUE, request)).doing("map a layer's pages into a guest")
     }
 
