@@ -113,7 +113,8 @@ impl Memory {
                 planner.backdrop(leaf, None).is_some_and(|layer| Some(layer) != mapped.backdrop.as_ref())
             };
             let is_worth_writing = image.map.leaf(window).is_some_and(|leaf| match mapped.paging {
-                Paging::All => shown.is_empty(),
+                // Writing a shared page there could wait for the pager, which waits for this.
+                Paging::All => (shown & !state.private.mask(window)).is_empty(),
                 _ if pages.count() >= WINDOW_PAGES / 2 && has_better_backdrop(leaf) => false,
                 _ => planner.expects(window) || shown.count() <= FEW,
             });
