@@ -85,13 +85,14 @@ fn over_many_pauses_the_store_the_memory_and_the_descriptors_stay_bounded() {
         // At rest the dead pages go, with no `gc`, and the worker is still kept.
         let pid = twin.worker(&client).pid;
         for round in 0..4 {
-            twin.write(&client, 0, SPAN - 1 - round, round);
+            // Each layer is left with one window, which the worker maps.
+            twin.write(&client, 0, SPAN + 512 * (4 - round), round);
             client.pause(&twin.id).unwrap();
         }
-        eventually("the layers were merged", || client.usage().unwrap().stored_bytes < 44 * MIB);
-        twin.check(&client, 0, SPAN);
+        eventually("the layers were merged", || client.usage().unwrap().stored_bytes < 52 * MIB);
+        twin.check(&client, 0, SPAN + 2048);
         assert_eq!(twin.worker(&client).pid, pid);
-        assert!(readings[3] <= readings[0] + 16, "MiB of heap: {readings:?}");
+        assert!(readings[3] <= readings[1] + 16, "MiB of heap: {readings:?}");
         twin.check(&forkling.restart(&[]), 0, SPAN);
     });
 }

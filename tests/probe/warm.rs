@@ -109,7 +109,8 @@ fn a_checkpoint_in_use_gets_a_standby_that_has_its_pages_and_goes_with_it() {
     };
     assert!(faults_of_a_child() > 0);
     eventually("a child needed no pager", || faults_of_a_child() == 0);
-    client.remove(&source.id).unwrap();
+    // A running sandbox rests on its last checkpoint.
+    [&twin.id, &source.id].into_iter().for_each(|id| client.remove(id).unwrap());
     eventually("the standby went", || counts(&client) == (0, 0));
 }
 

@@ -72,8 +72,10 @@ impl Stopped<'_> {
     /// the sealed state, whose images `memory` and `disk` must equal in contents. On failure the worker is killed.
     pub fn park(self, memory: &Image, disk: &Image) -> Result<Worker> {
         assert!(self.is_sealed, "only a sealed guest is parked");
-        self.worker.adopt(memory, disk);
-        self.settle().and_then(|()| self.worker.pass_on()).inspect_err(|_| self.worker.kill())
+        self.worker
+            .adopt(memory, disk)
+            .and_then(|()| self.worker.pass_on())
+            .inspect_err(|_| self.worker.kill())
     }
 
     fn settle(&self) -> Result<()> {

@@ -240,10 +240,12 @@ impl Worker {
         self.shared.process.perform(&Request::Prefault(runs), &[])
     }
 
-    /// Turns to images with the same contents as the last seal's, while the guest does not run.
-    pub fn adopt(&self, memory: &Image, disk: &Image) {
+    /// Turns to images with the same contents as the last seal's, while the guest does not run. If this fails,
+    /// it must not run again.
+    pub fn adopt(&self, memory: &Image, disk: &Image) -> Result<()> {
         self.shared.memory.adopt(memory);
         self.shared.disk.insert(disk.clone());
+        self.shared.memory.settle(|plan| self.shared.map(plan))
     }
 
     /// Whether this worker was parked with exactly `memory`.

@@ -133,6 +133,8 @@ fn obey(
         }
         Request::Start => {}
         Request::Park => {
+            // The kernel would go on collapsing pages, after the worker's memory has been counted.
+            disable_transparent_huge_pages(true).doing("turn huge pages off")?;
             let mut fds = fds.into_iter();
             machine.devices.rewire(next(&mut fds)?.into(), next(&mut fds)?)?;
             return Ok(None);

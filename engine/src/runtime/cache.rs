@@ -100,10 +100,6 @@ impl WorkerCache {
         self.trim()
     }
 
-    pub fn kept(&self, id: &SandboxId) -> Option<&Worker> {
-        self.entries.iter().find(|entry| entry.is_kept_for(id))?.worker()
-    }
-
     /// Takes out the sandbox's kept worker, with the state that it stopped in.
     pub fn take_kept(&mut self, id: &SandboxId) -> Option<(Worker, Vec<u8>)> {
         let place = self.entries.iter().position(|entry| entry.is_kept_for(id))?;

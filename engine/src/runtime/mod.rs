@@ -124,16 +124,17 @@ impl Runtime {
 
     /// The sandbox's kept worker if it stopped at `checkpoint`, or else a standby.
     pub fn claim(&self, sandbox: &SandboxId, spec: &MachineSpec, checkpoint: &Checkpoint) -> Option<Worker> {
-        let kept = self.cache.lock().take_kept(sandbox);
-        let kept = kept.filter(|(worker, state)| {
-            *state == checkpoint.state && worker.is_parked_with(&checkpoint.memory)
-        });
-        let worker = match kept {
-            Some((worker, _)) => worker,
+        let worker = match self.take_kept(sandbox, checkpoint) {
+            Some(worker) => worker,
             None => self.cache.lock().take_standby(spec, checkpoint)?,
         };
         worker.set_expendable(false);
         Some(worker)
+    }
+
+    fn take_kept(&self, sandbox: &SandboxId, checkpoint: &Checkpoint) -> Option<Worker> {
+        let (worker, state) = self.cache.lock().take_kept(sandbox)?;
+        (state == checkpoint.state && worker.is_parked_with(&checkpoint.memory)).then_some(worker)
     }
 
     /// Whether a paused sandbox's worker may be kept.
@@ -145,6 +146,10 @@ impl Runtime {
     /// Keeps a worker that was parked at `checkpoint`.
     pub fn keep(self: &Arc<Self>, sandbox: &SandboxId, checkpoint: &Checkpoint, worker: Worker) {
         self.make_expendable(&worker);
+        self.hold(sandbox, checkpoint, worker);
+    }
+
+    fn hold(&self, sandbox: &SandboxId, checkpoint: &Checkpoint, worker: Worker) {
         let bytes = worker.own_bytes();
         let removed = self.cache.lock().keep(sandbox.clone(), checkpoint.state.clone(), worker, bytes);
         drop(removed);
@@ -153,9 +158,10 @@ impl Runtime {
 
     /// Tells the sandbox's kept worker that `merged` has taken the place of `before`.
     pub fn exchange_kept(&self, sandbox: &SandboxId, before: &Checkpoint, merged: &Checkpoint) {
-        let cache = self.cache.lock();
-        if let Some(worker) = cache.kept(sandbox).filter(|worker| worker.is_parked_with(&before.memory)) {
-            worker.adopt(&merged.memory, &merged.disk);
+        if let Some(worker) = self.take_kept(sandbox, before)
+            && worker.adopt(&merged.memory, &merged.disk).is_ok()
+        {
+            self.hold(sandbox, merged, worker);
         }
     }
 

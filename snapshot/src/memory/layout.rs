@@ -38,7 +38,8 @@ pub enum Paging {
     /// The kernel. The window is registered only so that its pages can be marked.
     Kernel,
     /// The kernel where the backdrop has a page, and the pager in its holes. Left to itself, the kernel would
-    /// give the layer a page for each hole that a guest touches.
+    /// give the layer a page for each hole that a guest touches. Another worker can still make it do so, and so
+    /// only zeros are ever left to the holes of a layer.
     Holes,
     /// The pager.
     All,
@@ -244,8 +245,11 @@ impl Memory {
             mapped.pending = mapped.pending & !patched;
             return Ok((mapped, wrong & !patched));
         }
-        let mapped =
-            if outdated.is_empty() { mapped(Paging::Holes, !held) } else { mapped(Paging::All, Mask::FULL) };
+        let mapped = if backdrop.is_none() || wrong.is_empty() {
+            mapped(Paging::Holes, !held)
+        } else {
+            mapped(Paging::All, Mask::FULL)
+        };
         Ok((mapped, Mask::EMPTY))
     }
 

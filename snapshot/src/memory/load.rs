@@ -108,7 +108,8 @@ impl Memory {
         }
         for (window, pages) in PageSet::from_iter(before.map.differences(&image.map)).windows() {
             let mapped = &state.mapped[window.0 as usize];
-            let shown = pages & !mapped.pending;
+            let is_guarded = mapped.paging == Paging::All || mapped.backdrop.is_none();
+            let shown = if is_guarded { pages & !mapped.pending } else { pages };
             let has_better_backdrop = |leaf| {
                 planner.backdrop(leaf, None).is_some_and(|layer| Some(layer) != mapped.backdrop.as_ref())
             };

@@ -81,6 +81,8 @@ struct State {
     unsure: PageSet,
     /// The private pages of the last seal, until they have been settled.
     duplicates: PageSet,
+    /// Whether the image has been exchanged for an equal one since the last settling.
+    has_adopted: bool,
     /// Pages that the daemon has had mapped. Whether the guest reads them does not show.
     supplied: PageSet,
     /// Those of them that KVM was to map too.
@@ -105,6 +107,7 @@ impl State {
             duplicates,
             supplied,
             prefaulted,
+            has_adopted: _,
             faulted: _,
             watch: _,
             first_image: _,
@@ -145,6 +148,7 @@ impl Memory {
                 image,
                 unmarked: PageSet::default(),
                 private: PageSet::default(),
+                has_adopted: false,
                 unsure: PageSet::default(),
                 duplicates: PageSet::default(),
                 supplied: PageSet::default(),

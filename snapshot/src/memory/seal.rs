@@ -89,9 +89,13 @@ impl Memory {
         Ok(state.image.clone())
     }
 
-    /// Turns to an image with the same contents as the last seal's, such as a merged one.
+    /// Turns to an image with the same contents as the last seal's, such as a merged one. The next
+    /// [`Self::settle`] lets go of the layers that it replaces.
     pub fn adopt(&self, image: &Image) {
-        self.state.lock().image = image.clone();
+        let is_other = !self.holds(image);
+        let state = &mut *self.state.lock();
+        state.image = image.clone();
+        state.has_adopted |= is_other;
     }
 
     /// Whether the last seal, or what was adopted since, is `image`.

@@ -2,13 +2,30 @@
 //!
 //! Doing so costs the guest a fault for each page that it touches again, so a few duplicates are left alone.
 
-use super::layout::Planner;
-use super::{Memory, Plan};
+use std::collections::{BTreeSet, HashSet};
+
+use super::layout::{Mapped, Planner};
+use super::{Memory, Plan, State};
 use crate::error::{Error, Result};
 use crate::page::{Mask, WINDOW_PAGES, Window};
 
 /// 16 MiB.
 const WORTH_SETTLING: usize = if cfg!(test) { 300 } else { 4096 };
+
+/// The windows that map a layer which the image no longer has. Each would keep all of it, in RAM and on disk.
+fn outlived(state: &State) -> BTreeSet<Window> {
+    let live: HashSet<_> = state.image.owners().map(|(layer, _)| layer.id()).collect();
+    let is_outlived = |mapped: &Mapped| {
+        let mut layers = mapped.backdrop.iter().chain(mapped.patches.iter().map(|(layer, _)| layer));
+        layers.any(|layer| !live.contains(&layer.id()))
+    };
+    (0..)
+        .map(Window)
+        .zip(&state.mapped)
+        .filter(|(_, mapped)| is_outlived(mapped))
+        .map(|(window, _)| window)
+        .collect()
+}
 
 impl Memory {
     /// Trades private pages for the layers that now hold them, if they are many. Call it after a seal and before
@@ -18,7 +35,10 @@ impl Memory {
         // The lock keeps the pager from acting on a mapping that the worker has not made yet.
         let state = &mut *self.state.lock();
         let duplicates = std::mem::take(&mut state.duplicates);
-        if duplicates.count() <= WORTH_SETTLING {
+        let mut windows =
+            if std::mem::take(&mut state.has_adopted) { outlived(state) } else { BTreeSet::new() };
+        let are_many = duplicates.count() > WORTH_SETTLING;
+        if !are_many && windows.is_empty() {
             return Ok(());
         }
         let hints = state.image.hints.clone();
@@ -38,11 +58,14 @@ impl Memory {
             (count >= WINDOW_PAGES / 4).then_some((window, count))
         };
         let freed: Vec<_> = duplicates.windows().filter_map(freed).collect();
-        if freed.iter().map(|(_, count)| count).sum::<usize>() <= WORTH_SETTLING / 2 {
+        if are_many && freed.iter().map(|(_, count)| count).sum::<usize>() > WORTH_SETTLING / 2 {
+            windows.extend(freed.into_iter().map(|(window, _)| window));
+        }
+        if windows.is_empty() {
             return Ok(());
         }
         let _phase = tracing::debug_span!("settle");
-        freed.into_iter().try_for_each(|(window, _)| self.remap(&mut planner, state, window))?;
+        windows.into_iter().try_for_each(|window| self.remap(&mut planner, state, window))?;
         apply(&planner.plan)?;
         Ok(self.copy_in(state, &planner.copies, true)?)
     }

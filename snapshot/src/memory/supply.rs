@@ -1,9 +1,16 @@
 //! Puts pages of the current image into a worker.
 
+use std::ops::Range;
+
 use super::layout::Paging;
 use super::{Memory, State};
 use crate::error::Result;
-use crate::page::{Mask, PAGE_SIZE, PageSet, Piece, Window};
+use crate::page::{Mask, PAGE_SIZE, PageSet, Piece, Window, bytes_of};
+
+/// The kernel stops at a page that is there already. `fill` then returns false, and the rest go one by one.
+fn whole_or_singly(mut run: Range<usize>, fill: impl Fn(Range<usize>) -> Result<bool>) -> Result<()> {
+    if fill(run.clone())? { Ok(()) } else { run.try_for_each(|page| fill(page..page + 1).map(drop)) }
+}
 
 impl Memory {
     /// Gives the worker private copies of `pages`, while its guest does not run. Those that it is not expected
@@ -51,15 +58,16 @@ impl Memory {
             (Some(leaf), Some(layer)) => pages & leaf.pages_of(Some(layer)),
             _ => Mask::EMPTY,
         };
-        let place = |run: std::ops::Range<usize>| {
-            (self.address_of(window, run.start), (run.len() * PAGE_SIZE) as u64)
-        };
-        shared.runs().map(place).try_for_each(|(address, len)| uffd.share(address, len))?;
-        zeros.runs().map(place).try_for_each(|(address, len)| uffd.zero(address, len))?;
+        let (at, len) =
+            (|slot| self.address_of(window, slot), |run: &Range<usize>| (run.len() * PAGE_SIZE) as u64);
+        shared.runs().try_for_each(|run| whole_or_singly(run, |run| uffd.share(at(run.start), len(&run))))?;
+        zeros.runs().try_for_each(|run| whole_or_singly(run, |run| uffd.zero(at(run.start), len(&run))))?;
         let copied = pages & !shared & !zeros;
         state.image.lend(window, copied, |pieces| {
-            let copy = |&(slot, bytes): &Piece<'_>| uffd.copy(self.address_of(window, slot), bytes, true);
-            pieces.iter().try_for_each(|piece| copy(piece).map(drop))
+            pieces.iter().try_for_each(|&(first, bytes)| {
+                let copy = |run: Range<usize>| uffd.copy(at(first + run.start), &bytes[bytes_of(&run)], true);
+                whole_or_singly(0..bytes.len() / PAGE_SIZE, copy)
+            })
         })?;
         mapped.pending = mapped.pending & !pages;
         if !uffd.tracks_writes {

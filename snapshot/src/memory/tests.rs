@@ -252,7 +252,24 @@ fn touching_a_layers_holes_does_not_grow_it_unseen() {
 }
 
 #[test]
-fn the_third_start_from_an_image_finds_its_pages_ready() {
+fn zeros_planted_in_a_layers_holes_hide_no_other_layers_pages() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::open(folder.path(), folder.path()).unwrap();
+    let mut parent = Guest::start(&store, &Image::zeros(SIZE), vec![0; PAGES], true);
+    parent.write((0..PAGES).step_by(2), 1);
+    let (first, mut standby) = (parent.seal(), Guest::spare(&store, true));
+    standby.load(&first, parent.model.clone(), Timing::Ahead);
+    // Loading without a pager fills the holes, as any worker could.
+    Guest::start(&store, &first, parent.model.clone(), false).check(0..PAGES);
+    parent.write((3..PAGES).step_by(100), 2);
+    let second = parent.seal();
+    standby.load(&second, parent.model.clone(), Timing::Now);
+    standby.check(0..PAGES);
+    Guest::start(&store, &second, parent.model.clone(), true).check(0..PAGES);
+}
+
+#[test]
+fn a_later_start_from_an_image_finds_its_pages_ready() {
     let folder = tempfile::tempdir().unwrap();
     let store = Store::open(folder.path(), folder.path()).unwrap();
     let mut parent = Guest::start(&store, &Image::zeros(SIZE), vec![0; PAGES], true);
@@ -267,7 +284,7 @@ fn the_third_start_from_an_image_finds_its_pages_ready() {
         child.memory.learn().unwrap();
         (ready, child.faults())
     };
-    assert_eq!([start(), start(), start()], [(0, 4), (0, 0), (PAGES / 64, 0)]);
+    assert_eq!([start(), start()], [(0, 4), (PAGES / 64, 0)]);
 }
 
 #[test]
@@ -281,14 +298,14 @@ fn a_crowd_shares_the_scattered_pages_that_it_only_reads() {
     let image = parent.seal();
     let start = |_| {
         let mut child = Guest::start(&store, &image, parent.model.clone(), true);
-        child.write((7..PAGES).step_by(WINDOW_PAGES), 3);
+        child.write((7..PAGES).step_by(32), 3);
         child.memory.learn().unwrap();
         child
     };
     let mut children = Vec::from_iter((0..3).map(start));
     children.iter_mut().for_each(|child| child.check(0..PAGES));
     let private = children.iter().map(|child| child.memory.stats().unwrap().private_pages);
-    assert_eq!(Vec::from_iter(private), [132, 132, 4]);
+    assert_eq!(Vec::from_iter(private), [192, 192, 64]);
 
     let last = children.last_mut().unwrap();
     last.write((0..PAGES).step_by(32), 4);

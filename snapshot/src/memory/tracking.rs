@@ -31,6 +31,7 @@ impl Memory {
         let (_tracking, _phase) = (self.tracking.lock(), tracing::debug_span!("precopy"));
         let found = self.scan(false)?;
         let mut state = self.state.lock();
+        state.private.extend(&found.private);
         let written = found.changeable(&state.unsure);
         let dense = PageSet::from_iter(written.windows().filter(|(_, pages)| pages.count() >= DENSE));
         if dense.count() <= FITS_THE_HEAP {

@@ -141,15 +141,19 @@ impl Userfaultfd {
     }
 
     /// Maps the pages that the mapped file holds, shared until written. They are marked if marks work.
-    pub(super) fn share(&self, start: u64, len: u64) -> Result<()> {
+    /// Returns false if some were there already.
+    pub(super) fn share(&self, start: u64, len: u64) -> Result<bool> {
         let mode = if self.tracks_writes { DONT_WAKE | MARKED } else { DONT_WAKE };
         let request = uffdio_continue { range: uffdio_range { start, len }, mode, mapped: 0 };
-        overtaken_is_fine(self.request(_UFFDIO_CONTINUE, request)).doing("map a layer's pages into a guest")
+        let shared = self.request(_UFFDIO_CONTINUE, request);
+        overtaken_is_fine(shared).doing("map a layer's pages into a guest").map(|()| shared.is_ok())
     }
 
-    pub(super) fn zero(&self, start: u64, len: u64) -> Result<()> {
+    /// Returns false if some were there already.
+    pub(super) fn zero(&self, start: u64, len: u64) -> Result<bool> {
         let request = uffdio_zeropage { range: uffdio_range { start, len }, mode: DONT_WAKE, zeropage: 0 };
-        overtaken_is_fine(self.request(_UFFDIO_ZEROPAGE, request)).doing("map zeros into a guest")
+        let zeroed = self.request(_UFFDIO_ZEROPAGE, request);
+        overtaken_is_fine(zeroed).doing("map zeros into a guest").map(|()| zeroed.is_ok())
     }
 
     /// Gives absent pages private copies of `bytes`. Returns false if some were there already.
