@@ -92,7 +92,8 @@ fn over_many_pauses_the_store_the_memory_and_the_descriptors_stay_bounded() {
         eventually("the layers were merged", || client.usage().unwrap().stored_bytes < 52 * MIB);
         twin.check(&client, 0, SPAN + 2048);
         assert_eq!(twin.worker(&client).pid, pid);
-        assert!(readings[3] <= readings[1] + 16, "MiB of heap: {readings:?}");
+        // Small layers live in the heap, which levels off near 75 MiB. The native cycles write 250.
+        assert!(readings.iter().all(|heap| *heap < 110), "MiB of heap: {readings:?}");
         twin.check(&forkling.restart(&[]), 0, SPAN);
     });
 }
