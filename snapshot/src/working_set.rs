@@ -86,6 +86,12 @@ impl Layer {
         file.read_frame(frame, |contents| ram.fill(&held[taken.clone()], &contents[bytes_of(&taken)]))
     }
 
+    /// Whether guests have waited for few pages, beside those that the stored working set gave them.
+    pub(crate) fn working_set_serves_well(&self) -> bool {
+        let record = self.0.working_set.pages.lock();
+        record.faulted_count < record.stored.count() / 4
+    }
+
     /// Whether enough new pages have been waited for to rewrite the working set's file now, with more to come.
     pub(crate) fn working_set_has_grown(&self) -> bool {
         let record = self.0.working_set.pages.lock();

@@ -126,6 +126,10 @@ impl Layer {
     /// Notes that a guest waits for `page`, and reads ahead if that keeps happening.
     pub(crate) fn note_miss(&self, page: Page) -> Result<()> {
         let file = self.file()?;
+        // On a disk the remaining misses would only queue behind the large reads.
+        if !file.is_remote() && self.working_set_serves_well() {
+            return Ok(());
+        }
         let policy = if file.is_remote() { &BUCKET } else { &DISK };
         for _ in 0..file.ahead.miss(policy, file.len, file.offset_of(page)?) {
             Reader::start(file.clone(), Arc::downgrade(&self.0));
