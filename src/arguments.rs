@@ -109,10 +109,13 @@ pub enum Command {
         #[arg(required = true, value_name = "SB")]
         sandboxes: Vec<String>,
     },
-    /// Continue paused sandboxes, or take interrupted ones back to their last checkpoint
+    /// Continue paused sandboxes, or take interrupted ones back to their last recovery point
     Resume {
         #[arg(required = true, value_name = "SB")]
         sandboxes: Vec<String>,
+        /// Boot the newest disk instead, and keep the memory as a checkpoint
+        #[arg(long)]
+        reboot: bool,
     },
     /// Keep a sandbox's present state, and print the checkpoint's id
     Checkpoint {
@@ -327,6 +330,9 @@ pub struct ServeArguments {
     /// The memory for kept workers and standbys, which make starts quick [default: an eighth of the host's]
     #[arg(long, value_name = "SIZE", value_parser = parse_size, env = "FORKLING_WARM_CACHE")]
     pub warm_cache: Option<u64>,
+    /// Save a running sandbox's memory once it has been quiet for this long [default: 4s]
+    #[arg(long, value_name = "DURATION|off", value_parser = parse_ms_or_off, env = "FORKLING_RECOVERY_DELAY")]
+    pub recovery_delay: Option<u64>,
     /// Give new guests only the features of x86-64-v2 or x86-64-v3, so that they resume on other processors
     #[arg(long, value_name = "LEVEL", env = "FORKLING_CPU_BASELINE")]
     pub cpu_baseline: Option<Baseline>,

@@ -1,6 +1,7 @@
 //! `serve`, `env`, `stop`, `drain` and `status`.
 
 use std::thread::sleep;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use forkling_engine::{Config, Route, format_size};
@@ -24,6 +25,7 @@ pub fn serve(session: &Session, arguments: &ServeArguments) -> Result<u8> {
         eager,
         memory_reserve,
         warm_cache,
+        recovery_delay,
         cpu_baseline,
         ref egress,
         ref store,
@@ -44,6 +46,9 @@ pub fn serve(session: &Session, arguments: &ServeArguments) -> Result<u8> {
     (engine.lazy, engine.cpu_baseline) = (!eager, cpu_baseline);
     engine.memory_reserve_bytes = memory_reserve.unwrap_or(engine.memory_reserve_bytes);
     engine.warm_cache_bytes = warm_cache.unwrap_or(engine.warm_cache_bytes);
+    if let Some(ms) = recovery_delay {
+        engine.recovery_delay = (ms > 0).then(|| Duration::from_millis(ms));
+    }
     // The daemon outside has read the file, and QEMU is set up for what it found.
     let file = if inside_emulated_host { ConfigFile::default() } else { ConfigFile::read(&session.home)? };
     (engine.egress, engine.store) = (file.egress(egress)?, file.store(store.as_deref())?);
@@ -63,6 +68,10 @@ pub fn serve(session: &Session, arguments: &ServeArguments) -> Result<u8> {
     options.flags.extend(eager.then(|| "--eager".to_owned()));
     options.flags.extend(memory_reserve.map(|bytes| format!("--memory-reserve={bytes}B")));
     options.flags.extend(warm_cache.map(|bytes| format!("--warm-cache={bytes}B")));
+    options.flags.extend(recovery_delay.map(|ms| match ms {
+        0 => "--recovery-delay=off".to_owned(),
+        _ => format!("--recovery-delay={ms}ms"),
+    }));
     options.flags.extend(cpu_baseline.map(|level| format!("--cpu-baseline={level:?}")));
     options.flags.extend(cache_size.map(|bytes| format!("--cache-size={bytes}B")));
     forkling_server::serve(options)?;

@@ -86,7 +86,7 @@ fn run(command: Command) -> Result<u8> {
         Command::Create { options, name } => sandboxes::create(&session, options, name),
         Command::Run { options, exec, command } => sandboxes::run(&session, options, &exec, &command),
         Command::Pause { sandboxes } => sandboxes::pause(&session, &sandboxes),
-        Command::Resume { sandboxes } => sandboxes::resume(&session, &sandboxes),
+        Command::Resume { sandboxes, reboot } => sandboxes::resume(&session, &sandboxes, reboot),
         Command::Fork { sandbox, count } => sandboxes::fork(&session, &sandbox, count),
         Command::Rm { sandboxes, tree, keep } => {
             sandboxes::remove(&session, &sandboxes, tree, keep.as_deref())

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use forkling_engine::{
-    CheckpointOptions, CreateOptions, ErrorKind, SandboxInfo, State, Traffic, is_built_in,
+    CheckpointOptions, CreateOptions, ErrorKind, ResumeOptions, SandboxInfo, State, Traffic, is_built_in,
 };
 use forkling_server::{Client, Limits};
 
@@ -105,15 +105,33 @@ pub fn pause(session: &Session, sandboxes: &[String]) -> Result<u8> {
     for_each(session, sandboxes, |client, sandbox| Ok(client.pause(sandbox).map(drop)?))
 }
 
-pub fn resume(session: &Session, sandboxes: &[String]) -> Result<u8> {
+pub fn resume(session: &Session, sandboxes: &[String], reboot: bool) -> Result<u8> {
+    let mut options = ResumeOptions::default();
+    options.reboot = reboot;
     for_each(session, sandboxes, |client, sandbox| {
-        let before = client.inspect(sandbox)?.state;
-        let time = client.resume(sandbox)?.checkpoint.sealed_at;
-        if matches!(before, State::Interrupted | State::Exited) {
-            eprintln!(
-                "forkling: sandbox {sandbox} was {}, and went back to its checkpoint of {time}",
-                before.as_str()
-            );
+        let before = client.inspect(sandbox)?;
+        let after = client.resume_with(sandbox, options)?;
+        let state = before.state.as_str();
+        if matches!(before.state, State::Interrupted | State::Exited) {
+            match after.checkpoint.id == before.checkpoint.id {
+                true => eprintln!(
+                    "forkling: sandbox {sandbox} was {state}, and went back to its state of {}",
+                    after.checkpoint.sealed_at
+                ),
+                false => eprintln!("forkling: sandbox {sandbox} was {state}, and booted its newest disk"),
+            }
+        }
+        if let Some(kept) = after.other_side {
+            let name = kept.name.unwrap_or(kept.id);
+            match reboot {
+                true => eprintln!(
+                    "forkling: its memory of {} is kept; `forkling rollback {sandbox} {name}` returns to it",
+                    kept.sealed_at
+                ),
+                false => eprintln!(
+                    "forkling: its disk had newer writes, which are kept; `forkling rollback {sandbox} {name}` boots them"
+                ),
+            }
         }
         Ok(())
     })

@@ -50,7 +50,7 @@ pub fn create() -> Result<Lanes> {
     for controller in ["+cpu", "+memory", "+pids"] {
         // A kernel of the user's own may lack one, and is usable all the same.
         if let Err(error) = fs::write("/sys/fs/cgroup/cgroup.subtree_control", controller) {
-            eprintln!("forkling-agent: cannot enable the cgroup controller {controller}: {error}");
+            eprintln!("forkling-agent warns: cannot enable the cgroup controller {controller}: {error}");
         }
     }
     // The kernel would list every process on the slow console before it kills one, and
@@ -80,7 +80,7 @@ fn create_lane(index: usize) -> io::Result<Lane> {
 
 fn limit(name: &str, value: Option<u64>) {
     if value.is_none_or(|value| fs::write(format!("{GROUP}/{name}"), value.to_string()).is_err()) {
-        eprintln!("forkling-agent: user processes run without {name}");
+        eprintln!("forkling-agent warns: user processes run without {name}");
     }
 }
 

@@ -66,7 +66,7 @@ pub fn fill_run() {
         })
     };
     if let Err(error) = copy() {
-        eprintln!("forkling-agent: cannot fill /run from the disk: {error}");
+        eprintln!("forkling-agent warns: cannot fill /run from the disk: {error}");
     }
 }
 

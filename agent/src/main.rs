@@ -35,8 +35,8 @@ fn main() -> ExitCode {
         return ExitCode::FAILURE;
     }
     let Err(error) = run();
+    // By this message the host tells a failure from a reboot, so it must leave the serial port first.
     eprintln!("forkling-agent: {error}");
-    // The message must leave the serial port first. The VMM takes a reboot for an exit.
     let _ = rustix::termios::tcdrain(std::io::stderr());
     let _ = reboot(RebootCommand::Restart);
     ExitCode::FAILURE

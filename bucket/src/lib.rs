@@ -200,7 +200,16 @@ impl Bucket {
 
     /// Every object under `folder`, at any depth.
     pub fn list(&self, folder: &str) -> Result<Vec<Listed>> {
-        self.call(folder, PATIENCE, async |store, path| {
+        self.list_within(folder, PATIENCE)
+    }
+
+    /// The same for a small folder, whose listing is not worth a long wait.
+    pub fn list_quickly(&self, folder: &str) -> Result<Vec<Listed>> {
+        self.list_within(folder, patience(0))
+    }
+
+    fn list_within(&self, folder: &str, patience: Duration) -> Result<Vec<Listed>> {
+        self.call(folder, patience, async |store, path| {
             let listed = |object: object_store::ObjectMeta| Listed {
                 name: object.location.as_ref().get(path.as_ref().len() + 1..).unwrap_or_default().to_owned(),
                 version: object.e_tag.unwrap_or_default(),

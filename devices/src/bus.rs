@@ -24,8 +24,8 @@ const ACPI_SLEEP_ENABLE: u8 = 1 << 5;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PortEffect {
     None,
-    /// The guest asked for a reset or a power-off.
-    Shutdown,
+    Reset,
+    PowerOff,
 }
 
 /// All devices of one machine. Each has its own lock, so vCPUs rarely wait for one another.
@@ -91,13 +91,13 @@ impl Devices {
             self.serial.lock().write(serial_register(port), data);
             return PortEffect::None;
         }
-        match (port, data) {
-            (I8042_COMMAND, [I8042_RESET, ..]) => {}
-            (ACPI_SLEEP_CONTROL, [value, ..]) if value & ACPI_SLEEP_ENABLE != 0 => {}
+        let effect = match (port, data) {
+            (I8042_COMMAND, [I8042_RESET, ..]) => PortEffect::Reset,
+            (ACPI_SLEEP_CONTROL, [value, ..]) if value & ACPI_SLEEP_ENABLE != 0 => PortEffect::PowerOff,
             _ => return PortEffect::None,
-        }
+        };
         self.serial.lock().flush();
-        PortEffect::Shutdown
+        effect
     }
 
     pub fn mmio_read(&self, address: u64, data: &mut [u8]) {

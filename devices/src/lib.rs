@@ -38,6 +38,9 @@ pub trait Disk: Send {
     fn write(&mut self, offset: u64, data: &[u8]) -> io::Result<()>;
     /// Makes a range read as zeros, for discard and write-zeroes alike.
     fn zero(&mut self, offset: u64, len: u64) -> io::Result<()>;
+    /// Makes all earlier writes durable. After [`io::ErrorKind::WouldBlock`], the request stays in its queue and is
+    /// tried again in the next round.
+    fn flush(&mut self) -> io::Result<()>;
 }
 
 /// The most that one [`Disk::read`] or [`Disk::write`] moves.

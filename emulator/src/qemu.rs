@@ -100,8 +100,13 @@ impl EmulatedHost {
         qemu.args(["-append", &format!("{command_line} -- {INIT_ARGUMENT}")]);
         // In its own group, QEMU does not get the Ctrl-C that asks for a clean stop.
         qemu.stdin(Stdio::null()).stdout(Stdio::piped()).process_group(0);
-        // SAFETY: the closure makes one system call and allocates nothing.
-        unsafe { qemu.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+        // SAFETY: the closure makes only system calls and allocates nothing.
+        unsafe {
+            qemu.pre_exec(|| {
+                block_stop_signals();
+                Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
+            })
+        };
 
         let mut qemu = qemu.spawn().map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => io::Error::other(format!(
@@ -140,6 +145,20 @@ impl EmulatedHost {
 impl Drop for EmulatedHost {
     fn drop(&mut self) {
         let _ = self.qemu.kill().and_then(|()| self.qemu.wait());
+    }
+}
+
+/// A logout sends these to the daemon and QEMU alike, and the daemon needs QEMU to pause its guests. Ignoring them
+/// would not do, since QEMU installs handlers.
+fn block_stop_signals() {
+    let mut signals = std::mem::MaybeUninit::<libc::sigset_t>::uninit();
+    // SAFETY: the first call initialises the set, and the others only use it.
+    unsafe {
+        libc::sigemptyset(signals.as_mut_ptr());
+        for signal in [libc::SIGTERM, libc::SIGINT, libc::SIGHUP] {
+            libc::sigaddset(signals.as_mut_ptr(), signal);
+        }
+        libc::sigprocmask(libc::SIG_BLOCK, signals.as_ptr(), std::ptr::null_mut());
     }
 }
 

@@ -9,9 +9,11 @@ use parking_lot::Mutex;
 
 use crate::catalog::{Durable, Kept, Record, Survives};
 use crate::engine::Core;
+use crate::guest::Sealed;
 use crate::lookup::Named;
 use crate::sandbox::{Sandbox, Status, rfc3339};
 use crate::settings::unix_ms;
+use crate::storage::JournalMark;
 use crate::types::check_name;
 use crate::{CheckpointInfo, CheckpointOptions, Error, ErrorKind, Result, State};
 
@@ -28,10 +30,58 @@ pub(crate) struct KeptCheckpoint {
 }
 
 enum Stage {
-    /// With its sandbox, and its number among that sandbox's checkpoints.
-    Sealed(Arc<Checkpoint>, Weak<Sandbox>, u64),
+    Sealed(Arc<Checkpoint>, Advance),
     Durable,
     Removed,
+}
+
+/// What it takes to make a seal the state that its sandbox falls back to.
+pub(crate) struct Advance {
+    pub sandbox: Weak<Sandbox>,
+    /// Among that sandbox's seals. With 0, it never falls back to this one.
+    pub number: u64,
+    pub mark: Option<JournalMark>,
+}
+
+/// Stores a seal, as `kept` if a user asked for it. It also becomes what its sandbox falls back to, unless that has
+/// moved past it.
+pub(crate) fn make_durable(
+    core: &Core,
+    checkpoint: &Checkpoint,
+    durable: Durable,
+    Advance { sandbox, number, mark }: &Advance,
+    kept: Option<&Kept>,
+) -> Result<()> {
+    core.collect.request();
+    core.persist(checkpoint)?;
+    let sandbox = sandbox.upgrade();
+    let turn = sandbox.as_ref().and_then(|sandbox| core.turn(sandbox).ok());
+    let turn = turn.filter(|turn| turn.private.superseded < *number);
+    let moved = turn.map(|turn| (Record { checkpoint: durable, ..turn.status().record }, turn));
+    if moved.is_none() && kept.is_none() {
+        return Ok(());
+    }
+    let commit = |has_all_flushes| {
+        core.catalog.write(Survives::PowerCut, |change| {
+            change.add_checkpoint(checkpoint, durable.sealed_at)?;
+            kept.iter().try_for_each(|kept| change.add_kept(kept))?;
+            let Some((record, _)) = &moved else { return Ok(()) };
+            if has_all_flushes {
+                change.remove_flushed_disk(&record.id)?;
+            }
+            change.update_sandbox(record, None)
+        })
+    };
+    match mark.as_ref().filter(|_| moved.is_some()) {
+        Some(mark) => mark.supersede(commit)?,
+        None => commit(false)?,
+    }
+    if let Some((record, mut turn)) = moved {
+        turn.private.superseded = *number;
+        turn.set(record, turn.status().guest);
+    }
+    core.collect.request();
+    Ok(())
 }
 
 impl KeptCheckpoint {
@@ -124,7 +174,10 @@ impl Core {
         let turn = self.turn(sandbox)?;
         let Status { record, guest } = turn.status();
         let (checkpoint, sealed_at) = match guest {
-            Some(guest) => (guest.seal_briefly(self, Some(&record.id))?, SystemTime::now()),
+            Some(guest) => {
+                let sealed = guest.seal_briefly(self, Some(&record.id), guest.room_to_seal(self))?;
+                (sealed.checkpoint, SystemTime::now())
+            }
             None if record.state == State::Paused => {
                 (self.store.load(record.checkpoint.id)?, record.checkpoint.sealed_at)
             }
@@ -135,10 +188,12 @@ impl Core {
     }
 
     /// Lets callers see a checkpoint that the catalog has.
-    pub(crate) fn list_kept(&self, kept: Kept) {
-        let (id, expires_ms) = (kept.checkpoint.id.to_string(), kept.expires_ms);
-        self.checkpoints.write().insert(id.clone(), kept.name.clone(), KeptCheckpoint::durable(kept));
-        self.alarms.set(&id, expires_ms);
+    pub(crate) fn list_kept(&self, kept: Kept) -> CheckpointInfo {
+        let entry = KeptCheckpoint::durable(kept);
+        let info = entry.info();
+        self.checkpoints.write().insert(info.id.clone(), info.name.clone(), entry);
+        self.alarms.set(&info.id, info.expires_ms);
+        info
     }
 
     /// Gives a durable checkpoint that has no name this one, and removes the checkpoint that had it. The caller
@@ -171,14 +226,19 @@ impl Core {
     ) -> Result<Arc<KeptCheckpoint>> {
         let mut turn = self.turn(sandbox)?;
         let Status { record, guest } = turn.status();
-        let checkpoint = match guest {
-            Some(guest) if files_only => guest.while_frozen(|| {
-                guest.seal(&self.store, &mut guest.worker.stop()?, Some(&record.id), true)
-            })?,
-            Some(guest) => guest.seal_briefly(self, Some(&record.id))?,
+        let Sealed { checkpoint, mark } = match guest {
+            Some(guest) if files_only => {
+                let checkpoint =
+                    guest.while_frozen(|| Ok(guest.seal_files(&self.store, &guest.worker.stop()?)))?;
+                Sealed { checkpoint, mark: None }
+            }
+            Some(guest) => guest.seal_briefly(self, Some(&record.id), guest.room_to_seal(self))?,
             None if record.state == State::Paused && !files_only => {
                 let Checkpoint { memory, disk, state, .. } = &*self.store.load(record.checkpoint.id)?;
-                self.store.checkpoint(memory.clone(), disk.clone(), state.clone())
+                Sealed {
+                    checkpoint: self.store.checkpoint(memory.clone(), disk.clone(), state.clone()),
+                    mark: None,
+                }
             }
             None => return Err(record.refusal()),
         };
@@ -194,7 +254,8 @@ impl Core {
         drop(lineage);
         let entry = Arc::new(KeptCheckpoint {
             kept: Kept { name: name.clone(), expires_ms, ..Kept::of_record(&record, durable) },
-            stage: Stage::Sealed(checkpoint, Arc::downgrade(sandbox), number).into(),
+            stage: Stage::Sealed(checkpoint, Advance { sandbox: Arc::downgrade(sandbox), number, mark })
+                .into(),
             is_durable: false.into(),
         });
         self.checkpoints.write().insert(id.clone(), name, entry.clone());
@@ -217,41 +278,14 @@ impl Core {
                 ));
             }
             Stage::Durable => {}
-            Stage::Sealed(checkpoint, sandbox, number) => {
-                self.save_checkpoint(&entry.kept, checkpoint, sandbox.upgrade().as_ref(), *number)?;
+            Stage::Sealed(checkpoint, advance) => {
+                make_durable(self, checkpoint, entry.kept.checkpoint, advance, Some(&entry.kept))?;
+                self.hot.used(checkpoint);
                 *stage = Stage::Durable;
                 entry.is_durable.store(true, Ordering::Relaxed);
             }
         }
         work()
-    }
-
-    /// The checkpoint also becomes what its sandbox falls back to, unless that has moved past it.
-    fn save_checkpoint(
-        &self,
-        kept: &Kept,
-        checkpoint: &Arc<Checkpoint>,
-        sandbox: Option<&Arc<Sandbox>>,
-        number: u64,
-    ) -> Result<()> {
-        self.collect.request();
-        self.persist(checkpoint)?;
-        let turn = sandbox
-            .and_then(|sandbox| self.turn(sandbox).ok())
-            .filter(|turn| turn.private.superseded < number);
-        let moved = turn.map(|turn| (Record { checkpoint: kept.checkpoint, ..turn.status().record }, turn));
-        self.catalog.write(Survives::PowerCut, |change| {
-            change.add_checkpoint(checkpoint, kept.checkpoint.sealed_at)?;
-            change.add_kept(kept)?;
-            moved.iter().try_for_each(|(record, _)| change.update_sandbox(record, None))
-        })?;
-        if let Some((record, mut turn)) = moved {
-            turn.private.superseded = number;
-            turn.set(record, turn.status().guest);
-        }
-        self.hot.used(checkpoint);
-        self.collect.request();
-        Ok(())
     }
 
     /// Makes every checkpoint durable, oldest first.

@@ -1,6 +1,7 @@
 //! An engine's settings.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use crate::{Baseline, Cache, Courier, Egress, Home, Route, StoreAddress, room};
 
@@ -17,6 +18,9 @@ pub struct Config {
     pub warm_cache_bytes: u64,
     /// No guest starts while the host has less memory available. By default a twentieth of it, and at least 128 MiB.
     pub memory_reserve_bytes: u64,
+    /// How long a guest must have been quiet before its recovery point is saved. By default 4 seconds. With `None`,
+    /// only a pause or a checkpoint saves its memory.
+    pub recovery_delay: Option<Duration>,
     /// Gives guests that boot only these features, so that they can resume on other processors.
     pub cpu_baseline: Option<Baseline>,
     /// A bucket to keep everything in, and to share with other engines. The home is then a cache of it.
@@ -48,6 +52,7 @@ impl Config {
             layer_cache_bytes: memory / 4,
             warm_cache_bytes: memory / 8,
             memory_reserve_bytes: (memory / 20).max(128 << 20),
+            recovery_delay: Some(Duration::from_secs(4)),
             cpu_baseline: None,
             store: None,
             disk_cache_bytes: 32 << 30,

@@ -31,10 +31,6 @@ impl<T> Directory<T> {
         self.by_id.len()
     }
 
-    pub fn any(&self, test: impl FnMut(&Arc<T>) -> bool) -> bool {
-        self.by_id.values().any(test)
-    }
-
     pub fn all(&self) -> Vec<Arc<T>> {
         self.by_id.values().cloned().collect()
     }

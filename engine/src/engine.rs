@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -18,16 +19,18 @@ use crate::catalog::Catalog;
 use crate::checkpoint::KeptCheckpoint;
 use crate::console::{Consoles, join_tails};
 use crate::directory::Directory;
-use crate::lifecycle::Cause;
+use crate::lifecycle::{Cause, Resumption};
 use crate::lookup::Named;
 use crate::monitor::{Monitor, TICK};
+use crate::policy::{Policy, downtime};
 use crate::runtime::{Pool, Runtime};
 use crate::sandbox::{Sandbox, Status};
 use crate::shared::{Key, Membership, Shared};
+use crate::storage::Storage;
 use crate::{
     Baseline, Cache, Caches, CheckpointInfo, CheckpointOptions, Collection, Config, Confinement, Console,
     Courier, CreateOptions, Error, ForkOptions, Home, HomeLock, KvmAbility, PauseOptions, Result,
-    SandboxInfo, Settings, Usage, Verification, WorkerInfo, host, merges,
+    ResumeOptions, SandboxInfo, Settings, Usage, Verification, WorkerInfo, host, merges,
 };
 
 /// Long enough for a guest that has just been sealed to give its next answer undisturbed.
@@ -47,11 +50,12 @@ pub(crate) struct Core {
     pub this: Weak<Core>,
     pub home: Home,
     pub cache: Cache,
-    pub memory_reserve: u64,
     pub cpu_baseline: Option<Baseline>,
     pub ability: KvmAbility,
     pub store: Store,
-    pub catalog: Catalog,
+    pub catalog: Arc<Catalog>,
+    pub storage: Storage,
+    pub policy: Policy,
     pub shared: Option<Arc<Shared>>,
     pub runtime: Arc<Runtime>,
     pub consoles: Consoles,
@@ -67,8 +71,7 @@ pub(crate) struct Core {
     pub courier: Option<Courier>,
     /// Held from finding a name free to taking it.
     pub naming: Mutex<()>,
-    /// Read-locked by whatever starts a guest. False once the engine is shutting down.
-    open: RwLock<bool>,
+    gate: Gate,
     pub alarms: Alarms,
     pub monitor: Monitor,
     pub tick: Chore,
@@ -76,6 +79,16 @@ pub(crate) struct Core {
     pub save: Chore,
     compress: Chore,
     lock: Mutex<Option<HomeLock>>,
+}
+
+/// Keeps guests from starting behind a shutdown's back.
+#[derive(Default)]
+struct Gate {
+    is_closed: AtomicBool,
+    /// Read-locked by whatever starts a guest.
+    starts: RwLock<()>,
+    /// Held by a shutdown.
+    closing: Mutex<()>,
 }
 
 impl Engine {
@@ -93,6 +106,7 @@ impl Engine {
             layer_cache_bytes,
             warm_cache_bytes,
             memory_reserve_bytes,
+            recovery_delay,
             cpu_baseline,
             store: address,
             disk_cache_bytes,
@@ -110,7 +124,9 @@ impl Engine {
                 "KVM is not usable: {reason}; `forkling doctor` says what to do"
             )));
         }
-        let catalog = Catalog::open(&home.catalog(), home.reserve())?;
+        let last_alive = downtime::last_alive(&home);
+        let catalog = Arc::new(Catalog::open(&home.catalog(), home.reserve())?);
+        downtime::make_up(&catalog, last_alive)?;
         let store = Store::open(&home.store(), &home.scratch())?;
         let shared = match address {
             Some(address) => Some(Arc::new(Shared::open(&home, address, disk_cache_bytes, &catalog)?)),
@@ -141,14 +157,18 @@ impl Engine {
         let network = Network::start(egress, route, control_port)
             .map_err(|error| Error::failed(format!("cannot start the network: {error}")))?;
 
+        let runtime = Runtime::new(pool, &store, warm_cache_bytes, memory_reserve_bytes);
+        let storage = Storage::open(&home, &store, &catalog, &runtime.memory)?;
+
         let engine = Self(Arc::new_cyclic(|this| Core {
             this: this.clone(),
             home,
             cache,
-            memory_reserve: memory_reserve_bytes,
             cpu_baseline,
             ability,
-            runtime: Runtime::new(pool, &store, warm_cache_bytes, memory_reserve_bytes),
+            runtime,
+            storage,
+            policy: Policy::new(recovery_delay),
             store,
             catalog,
             shared,
@@ -162,7 +182,7 @@ impl Engine {
             jobs: Jobs::default(),
             courier,
             naming: Mutex::default(),
-            open: true.into(),
+            gate: Gate::default(),
             alarms,
             monitor: Monitor::default(),
             tick: Chore::default(),
@@ -171,8 +191,17 @@ impl Engine {
             compress: Chore::default(),
             lock: Some(lock).into(),
         }));
-        let core = engine.0.clone();
-        engine.0.runtime.start(move || core.sandboxes.read().any(|sandbox| sandbox.is_running()))?;
+        engine.0.runtime.start()?;
+        Policy::start(&engine.0)?;
+        let core = Arc::downgrade(&engine.0);
+        let tidy_up = move || {
+            if let Some(core) = core.upgrade() {
+                core.compress.request();
+                core.collect.request();
+            }
+        };
+        engine.0.storage.journals.on_new_base(tidy_up.clone());
+        engine.0.storage.compactor.start(tidy_up)?;
         let core = engine.0.clone();
         engine.0.collect.start("collector", COLLECT_DELAY, move || {
             merges::write_wanted(&core).inspect(|due| core.collect.request_in(*due));
@@ -236,15 +265,28 @@ impl Engine {
         core.check_not_overruled(&record).map(|()| core.placed(info))
     }
 
-    /// Continues a paused sandbox, or takes an exited or interrupted one back to its last durable checkpoint.
+    /// Continues a paused sandbox, or takes an exited or interrupted one back to its last recovery point. If its disk
+    /// is newer than that, the disk is kept as the checkpoint that [`SandboxInfo::other_side`] names.
     pub fn resume(&self, sandbox: &str) -> Result<SandboxInfo> {
-        self.0.resume(&self.0.find(sandbox)?, true, |_| ()).map(|info| self.0.placed(info))
+        self.resume_with(sandbox, ResumeOptions::default())
+    }
+
+    pub fn resume_with(&self, sandbox: &str, options: ResumeOptions) -> Result<SandboxInfo> {
+        let how = if options.reboot { Resumption::Reboot } else { Resumption::Recover };
+        self.0.resume(&self.0.find(sandbox)?, how, |_| ()).map(|info| self.0.placed(info))
     }
 
     /// Changes the settings of a running or paused sandbox, and sees to it that it runs. Unlike
     /// [`Self::resume`], this refuses one that has exited or was interrupted.
     pub fn wake(&self, sandbox: &str, change: impl FnOnce(&mut Settings)) -> Result<SandboxInfo> {
-        self.0.resume(&self.0.find(sandbox)?, false, change).map(|info| self.0.placed(info))
+        self.0.resume(&self.0.find(sandbox)?, Resumption::Wake, change).map(|info| self.0.placed(info))
+    }
+
+    /// The same, but any sandbox that does not run boots its newest disk. Its memory is kept as a checkpoint.
+    pub fn wake_by_reboot(&self, sandbox: &str, change: impl FnOnce(&mut Settings)) -> Result<SandboxInfo> {
+        self.0
+            .resume(&self.0.find(sandbox)?, Resumption::RebootIfStopped, change)
+            .map(|info| self.0.placed(info))
     }
 
     /// Changes a sandbox's settings, durably.
@@ -395,6 +437,7 @@ impl Engine {
     /// Does now what would soon be done in the background: saving, merging, collection, compression and workers.
     pub fn catch_up(&self) -> Result<()> {
         self.0.save_checkpoints()?;
+        self.0.storage.compactor.catch_up();
         merges::write_wanted(&self.0);
         self.0.collect_now()?;
         self.0.store.compress()?;
@@ -415,26 +458,32 @@ impl Engine {
     /// The same, but succeeds only once the store has everything, so that the home can be deleted.
     pub fn drain(&self) -> Result<()> {
         self.close()?;
-        let left = self.0.leave().inspect_err(|_| *self.0.open.write() = true);
+        let left = self.0.leave().inspect_err(|_| self.0.gate.is_closed.store(false, Ordering::SeqCst));
         left.map_err(|error| error.during("every sandbox is paused, but not all is in the bucket"))
     }
 
     fn close(&self) -> Result<()> {
-        // A template that is booting holds the engine open, and a build may begin until that is closed.
-        self.0.jobs.stop();
-        *self.0.open.write() = false;
-        self.0.jobs.stop();
-        self.0
-            .save_checkpoints()
-            .and_then(|()| self.0.pause_all())
-            .inspect_err(|_| *self.0.open.write() = true)
+        let (core, _closing) = (&self.0, self.0.gate.closing.lock());
+        core.gate.is_closed.store(true, Ordering::SeqCst);
+        core.jobs.stop();
+        let paused = || {
+            // Whoever asked may not wait long, so the guests that run go first. Starts under way can take minutes.
+            core.pause_all()?;
+            let _no_starts = core.gate.starts.write();
+            core.jobs.stop();
+            core.save_checkpoints().and_then(|()| core.pause_all())
+        };
+        paused().inspect_err(|_| core.gate.is_closed.store(false, Ordering::SeqCst))
     }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
         let core = &self.0;
+        core.gate.is_closed.store(true, Ordering::SeqCst);
         core.alarms.close();
+        core.policy.stop();
+        core.storage.compactor.stop();
         core.store.stop_compressing();
         core.shared.as_ref().inspect(|shared| shared.stop_chores());
         core.tick.stop();
@@ -455,6 +504,7 @@ impl Drop for Engine {
         // For what the lineage has not written yet.
         let _ = core.catalog.write(crate::catalog::Survives::Crash, |_| Ok(()));
         core.catalog.close();
+        downtime::note_alive(&core.home);
         core.lock.lock().take();
     }
 }
@@ -473,18 +523,21 @@ impl Core {
     }
 
     /// Keeps a shutdown from beginning, so that no guest starts behind its back.
-    pub fn while_open(&self) -> Result<RwLockReadGuard<'_, bool>> {
-        Some(self.open.read()).filter(|open| **open).ok_or_else(stopping)
+    pub fn while_open(&self) -> Result<RwLockReadGuard<'_, ()>> {
+        self.check_open()?;
+        let starting = self.gate.starts.read();
+        self.check_open().map(|()| starting)
     }
 
     /// Never waits.
     pub fn check_open(&self) -> Result<()> {
-        self.open.try_read().is_some_and(|open| *open).then_some(()).ok_or_else(stopping)
+        if self.gate.is_closed.load(Ordering::SeqCst) { Err(stopping()) } else { Ok(()) }
     }
 
     /// Makes the checkpoint's files durable. Compressing them is left for later.
     pub fn persist(&self, checkpoint: &Checkpoint) -> Result<()> {
         let _phase = tracing::debug_span!("write");
+        let _loan = self.storage.budget.lend(|| self.store.unsaved_bytes());
         self.store.persist(checkpoint).inspect(|()| self.compress.request()).map_err(Error::from)
     }
 }

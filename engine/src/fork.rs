@@ -11,10 +11,10 @@ use forkling_snapshot::Checkpoint;
 use crate::catalog::{Kept, Record, Survives};
 use crate::checkpoint::KeptCheckpoint;
 use crate::engine::Core;
-use crate::guest::Guest;
-use crate::room::PER_START;
-use crate::runtime::Source;
+use crate::guest::{Guest, Sealed};
+use crate::runtime::{Reservation, Source};
 use crate::sandbox::{Sandbox, Status};
+use crate::storage::FlushedDisk;
 use crate::{CreateOptions, Error, ForkOptions, Result, SandboxId, SandboxInfo, Settings, State};
 
 const MAX_FORKS: usize = 4096;
@@ -62,13 +62,11 @@ impl Core {
         if let Some(existing) = self.existing(options)? {
             return Ok(existing);
         }
-        self.check_room(1)?;
+        let _room = self.reserve_sandboxes(1)?;
         self.admit()?;
         let (durable, checkpoint) = self.template(options)?;
         self.hot.used(&checkpoint);
 
-        // A template can take longer to boot than a lease lasts.
-        let term = self.admit()?;
         let _naming = options.name.as_ref().map(|_| self.naming.lock());
         if let Some(existing) = self.existing(options)? {
             return Ok(existing);
@@ -101,7 +99,7 @@ impl Core {
         });
         registered.inspect_err(|_| self.forget(id))?;
         let mut created = self
-            .start_all(term, &checkpoint, &records, None)
+            .start_all(&checkpoint, &records, None, None)
             .map_err(|error| error.during("cannot create a sandbox"))?;
         Ok(created.remove(0))
     }
@@ -141,14 +139,23 @@ impl Core {
         )))
     }
 
-    fn register(&self, records: &[Record], source: &str) -> Result<()> {
+    /// `flushed` is their parent's flushed disk.
+    fn register(&self, records: &[Record], source: &str, flushed: Option<&FlushedDisk>) -> Result<()> {
         records.iter().for_each(|record| self.catalog.lineage().add(record.id.as_str(), Some(source)));
         self.catalog
-            .write(Survives::Crash, |change| records.iter().try_for_each(|record| change.add_sandbox(record)))
+            .write(Survives::Crash, |change| {
+                records.iter().try_for_each(|record| change.add_sandbox(record))?;
+                let Some(FlushedDisk { base, log_end }) = flushed else { return Ok(()) };
+                // The parent may have moved on to another base.
+                change.add_checkpoint(base, SystemTime::now())?;
+                records
+                    .iter()
+                    .try_for_each(|record| change.put_flushed_disk(&record.id, base.id(), Some(*log_end)))
+            })
             .inspect_err(|_| records.iter().for_each(|record| self.forget(record.id.as_str())))
     }
 
-    fn check_room(&self, more: usize) -> Result<()> {
+    fn reserve_sandboxes(&self, more: usize) -> Result<Reservation> {
         if !(1..=MAX_FORKS).contains(&more) {
             return Err(Error::invalid(format!("one fork makes 1 to {MAX_FORKS} sandboxes, not {more}")));
         }
@@ -157,7 +164,7 @@ impl Core {
                 "a home holds at most {MAX_SANDBOXES} sandboxes; remove some first"
             )));
         }
-        self.check_memory(more as u64 * PER_START)
+        self.reserve_starts(more)
     }
 
     pub(crate) fn fork_checkpoint(
@@ -168,8 +175,8 @@ impl Core {
         let (_open, _operation) = (self.while_open()?, tracing::debug_span!("fork"));
         let ForkOptions { count, settings: chosen } = options;
         chosen.as_ref().map(Settings::check).transpose()?;
-        self.check_room(count)?;
-        let term = self.admit()?;
+        let _room = self.reserve_sandboxes(count)?;
+        self.admit()?;
         let Kept { checkpoint, name: _, sandbox, template, shape, settings, expires_ms: _ } = &entry.kept;
         let settings = chosen.map_or_else(|| settings.clone(), Arc::new);
         let child = |_| Record {
@@ -188,9 +195,9 @@ impl Core {
         let loaded = self.with_durable(entry, || {
             self.check_budget(&checkpoint.id.to_string())?;
             let loaded = self.store.load(checkpoint.id).inspect(|loaded| self.hot.used(loaded))?;
-            self.register(&children, &checkpoint.id.to_string()).map(|()| loaded)
+            self.register(&children, &checkpoint.id.to_string(), None).map(|()| loaded)
         });
-        let forked = loaded.and_then(|loaded| self.start_all(term, &loaded, &children, None));
+        let forked = loaded.and_then(|loaded| self.start_all(&loaded, &children, None, None));
         forked.map_err(|error| error.during(format_args!("cannot fork checkpoint {}", entry.label())))
     }
 
@@ -198,15 +205,15 @@ impl Core {
         let (_open, _operation) = (self.while_open()?, tracing::debug_span!("fork"));
         let ForkOptions { count, settings: chosen } = options;
         chosen.as_ref().map(Settings::check).transpose()?;
-        self.check_room(count)?;
-        let (term, turn) = (self.admit()?, self.turn(sandbox)?);
-        self.check_fence(sandbox)?;
+        let _room = self.reserve_sandboxes(count)?;
+        self.admit()?;
+        let turn = self.turn(sandbox)?;
         let Status { record: parent, guest } = turn.status();
         if guest.is_none() && parent.state != State::Paused {
             return Err(parent.refusal());
         }
         let settings = Arc::new(chosen.unwrap_or_else(|| parent.settings.inherited()));
-        // Until it is paused itself, a child rests on its parent's durable checkpoint.
+        // Until its own first recovery point, a child rests on its parent's durable checkpoint and flushed disk.
         let child = |_| Record {
             id: SandboxId::random(),
             name: None,
@@ -221,13 +228,18 @@ impl Core {
 
         let forked = || {
             self.check_budget(parent.id.as_str())?;
-            let checkpoint = match &guest {
-                Some(guest) => guest.seal_briefly(self, Some(&parent.id))?,
-                None => self.store.load(parent.checkpoint.id).inspect(|loaded| self.hot.used(loaded))?,
+            let Sealed { checkpoint, mark } = match &guest {
+                Some(guest) => guest.seal_briefly(self, Some(&parent.id), guest.room_to_fork(self)?)?,
+                None => {
+                    let checkpoint =
+                        self.store.load(parent.checkpoint.id).inspect(|loaded| self.hot.used(loaded))?;
+                    Sealed { checkpoint, mark: None }
+                }
             };
-            self.register(&children, parent.id.as_str())?;
+            let flushed = mark.and_then(|mark| mark.flushed);
+            self.register(&children, parent.id.as_str(), flushed.as_ref())?;
             drop(turn);
-            self.start_all(term, &checkpoint, &children, guest.as_deref())
+            self.start_all(&checkpoint, &children, guest.as_deref(), flushed)
         };
         forked().map_err(|error| error.during(format_args!("cannot fork sandbox {}", parent.label())))
     }
@@ -236,10 +248,10 @@ impl Core {
     /// `parent` is the running guest that `checkpoint` was sealed from, if it is in RAM alone.
     fn start_all(
         &self,
-        term: u64,
         checkpoint: &Arc<Checkpoint>,
         records: &[Record],
         parent: Option<&Guest>,
+        flushed: Option<FlushedDisk>,
     ) -> Result<Vec<SandboxInfo>> {
         let failed = AtomicBool::new(false);
         let started = in_parallel(records, |record| {
@@ -268,11 +280,13 @@ impl Core {
         let mut infos = Vec::new();
         for (record, guest) in records.iter().zip(guests) {
             let sandbox = Sandbox::new(record.clone());
-            sandbox.term.store(term, Ordering::Relaxed);
-            let turn = sandbox.take_turn()?;
+            guest
+                .journal
+                .get_or_init(|| self.storage.journals.begin(&record.id, guest.has_agent, flushed.clone()));
+            let mut turn = sandbox.take_turn()?;
             // First, or an alarm that rang at once would not find it.
             self.sandboxes.write().insert(record.id.to_string(), record.name.clone(), sandbox.clone());
-            self.install(&turn, record.clone(), guest);
+            self.install(&mut turn, record.clone(), guest);
             infos.push(turn.status().record.info());
         }
         Ok(infos)

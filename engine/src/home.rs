@@ -84,6 +84,16 @@ impl Home {
         self.0.join("reserve")
     }
 
+    /// The logs of what guests have flushed.
+    pub(crate) fn disk_logs(&self) -> PathBuf {
+        self.0.join("disks")
+    }
+
+    /// An empty file whose time says when a daemon last ran.
+    pub(crate) fn heartbeat(&self) -> PathBuf {
+        self.0.join("heartbeat")
+    }
+
     pub(crate) fn scratch(&self) -> PathBuf {
         self.0.join("scratch")
     }

@@ -16,6 +16,7 @@ mod compare;
 mod config;
 mod console;
 mod directory;
+mod ending;
 mod engine;
 mod error;
 mod failed_consoles;
@@ -29,7 +30,9 @@ mod lookup;
 mod merges;
 mod meters;
 mod monitor;
+mod policy;
 mod recipe;
+mod recovery;
 mod rollback;
 mod room;
 mod runtime;
@@ -37,6 +40,7 @@ mod sandbox;
 mod settings;
 mod shape;
 mod shared;
+mod storage;
 mod template;
 mod transfer;
 mod tree;
@@ -75,7 +79,7 @@ pub use template::{DEFAULT_TEMPLATE, PROBE_TEMPLATE, is_built_in};
 pub use transfer::check_export;
 pub use tree::TreeNode;
 pub use types::{
-    CheckpointInfo, CheckpointOptions, CreateOptions, DurablePoint, ForkOptions, PauseOptions, SandboxId,
-    SandboxInfo, State, WorkerInfo,
+    CheckpointInfo, CheckpointOptions, CreateOptions, DurablePoint, ForkOptions, PauseOptions, ResumeOptions,
+    SandboxId, SandboxInfo, State, WorkerInfo,
 };
 pub use upkeep::{Collection, Damage, Holder, HolderKind, HolderUsage, Usage, Verification};

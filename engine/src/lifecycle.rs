@@ -1,37 +1,50 @@
-//! Pause, resume and removal, and what happens when a guest ends by itself.
+//! Pause, resume and removal.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use crate::catalog::{Durable, Record, Survives};
+use crate::ending::note_ending;
 use crate::engine::Core;
 use crate::fork::in_parallel;
 use crate::guest::Guest;
-use crate::room::PER_START;
 use crate::sandbox::{Sandbox, Status, Turn};
-use crate::{Error, PauseOptions, Result, SandboxInfo, Settings, State, merges};
+use crate::{Error, PauseOptions, Result, SandboxInfo, Settings, State, merges, recovery};
 
 /// How long a removal lets the operations ahead of it run.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-pub(crate) const CUT_OFF: &str = "its daemon lost touch with the bucket";
+/// What a resume does with a sandbox.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Resumption {
+    /// Refuses one that has exited or was interrupted.
+    Wake,
+    /// Takes that back to its last durable checkpoint.
+    Recover,
+    /// Boots the newest disk of one that does not run.
+    RebootIfStopped,
+    /// The same, and of one that runs too.
+    Reboot,
+}
 
 /// Why a sandbox is paused.
 pub(crate) enum Cause {
     Asked,
-    /// Its user still takes it to be running after this and after `Idle`, so it keeps its deadline.
+    /// Its user still takes it to be running after this, `Idle` and `Pressure`, so it keeps its deadline.
     Stop,
     Idle(String),
+    /// The host is short of memory or disk.
+    Pressure(&'static str),
     Budget(String),
-    /// The daemon's lease has lapsed.
-    CutOff,
+    /// Another daemon has taken it, or its disk is about to boot.
+    Replaced,
 }
 
 impl Core {
     /// Waits for the sandbox's turn, and first takes note of a guest that has ended meanwhile.
     pub(crate) fn turn<'a>(&self, sandbox: &'a Arc<Sandbox>) -> Result<Turn<'a>> {
-        let turn = sandbox.take_turn()?;
-        self.note_ending(&turn);
+        let mut turn = sandbox.take_turn()?;
+        note_ending(self, &mut turn);
         Ok(turn)
     }
 
@@ -39,27 +52,14 @@ impl Core {
         self.catalog.write(Survives::PowerCut, |change| change.update_sandbox(record, console))
     }
 
-    fn note_ending(&self, turn: &Turn<'_>) {
-        let Status { record, guest: Some(guest) } = turn.status() else { return };
-        if !guest.worker.has_exited() {
-            return;
-        }
-        let (state, reason) = guest.explain(&guest.worker.wait());
-        self.charge(&record.id, &guest);
-        tracing::info!("sandbox {} is {}: {reason:?}", record.id, state.as_str());
-        let record = Record { state, reason: Some(reason), ..record };
-        // If this is lost, the catalog says running, which the next daemon takes for interrupted.
-        if let Err(error) = self.record(&record, Some(&guest.console.tail())) {
-            tracing::warn!("cannot record the end of sandbox {}: {error}", record.id);
-        }
-        turn.set(record, None);
-        self.collect.request();
-    }
-
     /// Makes `guest` the sandbox's, and sees to it that its end is noticed.
-    pub(crate) fn install(&self, turn: &Turn<'_>, record: Record, guest: Arc<Guest>) {
+    pub(crate) fn install(&self, turn: &mut Turn<'_>, record: Record, guest: Arc<Guest>) {
         *turn.sandbox.latest_guest.lock() = Arc::downgrade(&guest);
+        let id = record.id.clone();
+        let journal = guest.journal.get_or_init(|| self.storage.journals.begin(&id, guest.has_agent, None));
+        guest.worker.flush_through(journal.clone());
         self.set(turn, record, Some(guest.clone()));
+        self.policy.watch(self, &id, turn.sandbox);
         let (core, sandbox) = (self.this.clone(), Arc::downgrade(turn.sandbox));
         let watched = guest.worker.when_ended(move || {
             if let Some((core, sandbox)) = core.upgrade().zip(sandbox.upgrade()) {
@@ -67,7 +67,7 @@ impl Core {
             }
         });
         if !watched {
-            self.note_ending(turn);
+            note_ending(self, turn);
         }
     }
 
@@ -84,7 +84,13 @@ impl Core {
         change: impl FnOnce(&mut Settings),
     ) -> Result<SandboxInfo> {
         let Status { record: before, guest } = turn.status();
-        let record = before.with_settings(change)?;
+        let mut record = before.with_settings(change)?;
+        let retention = record.settings.lifetime.retention_seconds;
+        let was_counting =
+            before.expires_ms().is_some() && before.settings.lifetime.retention_seconds == retention;
+        if record.expires_ms().is_some() && !was_counting {
+            record = record.with_settings(|settings| settings.lifetime.retain_for(retention))?;
+        }
         if record.settings != before.settings {
             // If a power cut takes back only a nearer deadline, the sandbox lives a little longer.
             let (old, new) = (&before.settings.lifetime, &record.settings.lifetime);
@@ -101,7 +107,7 @@ impl Core {
             let _claim = guest.is_none().then(|| self.claim(&record.id, Some(&record))).transpose()?;
             self.catalog.write(survives, |change| change.update_sandbox(&record, None))?;
             let is_narrowed = record.settings.traffic != before.settings.traffic;
-            if let Some(guest) = guest.as_ref().filter(|_| is_narrowed && !self.is_fenced(turn.sandbox)) {
+            if let Some(guest) = guest.as_ref().filter(|_| is_narrowed) {
                 guest.link.narrow(record.settings.traffic.narrowing()?);
             }
             self.set(turn, record.clone(), guest);
@@ -124,7 +130,8 @@ impl Core {
             Cause::Stop => (true, None),
             Cause::Idle(reason) => (true, Some(reason)),
             Cause::Budget(reason) => (false, Some(reason)),
-            Cause::CutOff => (true, Some(CUT_OFF.to_owned())),
+            Cause::Pressure(reason) => (true, Some(reason.to_owned())),
+            Cause::Replaced => (true, None),
         };
         let lift = |settings: &mut Settings| _ = settings.lifetime.deadline_ms.take_if(|_| !keep_deadline);
         let Some(guest) = guest else {
@@ -138,17 +145,29 @@ impl Core {
         // before that it runs on.
         let paused = || -> Result<Record> {
             let mut stopped = guest.worker.stop()?;
-            let checkpoint = guest.seal(&self.store, &mut stopped, Some(&record.id), options.files_only)?;
+            let _loan =
+                self.storage.budget.lend(|| guest.worker.unsealed_bytes() + self.store.unsaved_bytes());
+            let checkpoint = match options.files_only {
+                true => guest.seal_files(&self.store, &stopped),
+                false => guest.seal(self, &mut stopped, Some(&record.id))?,
+            };
             let checkpoint = merges::for_pause(self, turn.sandbox, checkpoint, is_last);
             let durable = Durable { id: checkpoint.id(), sealed_at: SystemTime::now() };
             let paused =
                 Record { state: State::Paused, reason, checkpoint: durable, ..record.with_settings(lift)? };
             self.charge(&record.id, &guest);
             self.persist(&checkpoint)?;
-            let recorded = self.catalog.write(Survives::PowerCut, |change| {
-                change.add_checkpoint(&checkpoint, durable.sealed_at)?;
-                change.update_sandbox(&paused, Some(&guest.console.tail()))
-            });
+            let commit = |_| {
+                self.catalog.write(Survives::PowerCut, |change| {
+                    change.add_checkpoint(&checkpoint, durable.sealed_at)?;
+                    change.remove_flushed_disk(&record.id)?;
+                    change.update_sandbox(&paused, Some(&guest.console.tail()))
+                })
+            };
+            let recorded = match guest.journal.get() {
+                Some(journal) => journal.mark().supersede(commit),
+                None => commit(true),
+            };
             // A failed commit may still be in the log, where a crash would bring it out. This overwrites it.
             recorded.inspect_err(|_| drop(self.record(&record, None)))?;
             if !may_resume_soon || !self.runtime.has_room_to_keep(&guest.worker) {
@@ -189,26 +208,30 @@ impl Core {
         Ok(())
     }
 
-    /// Only with `go_back` is a sandbox that has lost its state taken to its last durable checkpoint.
     pub(crate) fn resume(
         &self,
         sandbox: &Arc<Sandbox>,
-        go_back: bool,
+        how: Resumption,
         change: impl FnOnce(&mut Settings),
     ) -> Result<SandboxInfo> {
         let _open = self.while_open()?;
         let mut turn = self.turn(sandbox)?;
+        if how == Resumption::Reboot && sandbox.is_running() {
+            self.pause_in(&mut turn, PauseOptions::default(), Cause::Replaced)?;
+        }
         let record = turn.status().record;
-        match record.state {
+        let reboot = matches!(how, Resumption::Reboot | Resumption::RebootIfStopped);
+        let other_side = match record.state {
             State::Running => {
-                self.check_fence(sandbox)?;
                 turn.status().guest.inspect(|guest| guest.note_activity());
                 return self.configure_in(&turn, change);
             }
-            State::Exited | State::Interrupted if !go_back => return Err(record.refusal()),
-            _ => self.restart(&mut turn, change)?,
-        }
-        Ok(turn.status().record.info())
+            State::Paused if !reboot => self.restart(&mut turn, change).map(|()| None)?,
+            _ if how == Resumption::Wake => return Err(record.refusal()),
+            _ => recovery::recover(self, &mut turn, reboot, change)
+                .map_err(|error| error.during(format_args!("cannot resume sandbox {}", record.label())))?,
+        };
+        Ok(SandboxInfo { other_side: other_side.map(Box::new), ..turn.status().record.info() })
     }
 
     /// Runs `work` on the sandbox's guest, resuming it if it is paused and `wake` is set.
@@ -224,20 +247,19 @@ impl Core {
         if record.state == State::Paused && (wake || record.settings.idle_ms.is_some()) {
             self.restart(&mut turn, |_| ())?;
         }
-        self.check_fence(sandbox)?;
         let Status { record, guest } = turn.status();
         work(&*guest.inspect(|guest| guest.note_request(&self.runtime)).ok_or_else(|| record.refusal())?)
     }
 
-    /// Starts the sandbox's last durable checkpoint.
-    fn restart(&self, turn: &mut Turn<'_>, change: impl FnOnce(&mut Settings)) -> Result<()> {
+    /// Starts the last durable checkpoint of a sandbox that has no flushed disk.
+    pub(crate) fn restart(&self, turn: &mut Turn<'_>, change: impl FnOnce(&mut Settings)) -> Result<()> {
         let _operation = tracing::debug_span!("resume");
         let before = turn.status().record;
         let record = Record { state: State::Running, reason: None, ..before.with_settings(change)? };
         let started = || {
             self.check_budget(record.id.as_str())?;
-            self.check_memory(PER_START)?;
-            let _claim = self.claim_to_run(turn, &record)?;
+            let _room = self.reserve_starts(1)?;
+            let _claim = self.claim_to_run(&record)?;
             let checkpoint = self.store.load(record.checkpoint.id)?;
             // Nobody hears from the guest until the catalog says that it runs. Otherwise a power cut would
             // leave it paused, and silently take back what the caller had seen it do.

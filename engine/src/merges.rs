@@ -7,7 +7,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use forkling_snapshot::{Checkpoint, Merge, MergeNeed};
+use forkling_snapshot::{Checkpoint, Destination, Merge, MergeNeed};
 
 use crate::catalog::{Durable, Record, Survives};
 use crate::engine::Core;
@@ -46,7 +46,10 @@ fn write(core: &Core, checkpoint: &Checkpoint, before: Durable) -> Result<Option
     if core.shared.as_ref().is_some_and(|shared| !shared.is_in_touch()) {
         return Ok(None);
     }
-    Ok(core.store.merge(checkpoint, &core.catalog.unshared_layers(before.id)?)?)
+    let unshared = core.catalog.unshared_layers(before.id)?;
+    let reservation = core.runtime.memory.reserve(checkpoint.merge_bytes(&unshared)?);
+    let destination = if reservation.is_ok() { Destination::Ram } else { Destination::Store };
+    Ok(core.store.merge(checkpoint, &unshared, destination)?)
 }
 
 /// What a pause stores in place of `sealed`: the same contents, perhaps in fewer layers. With `is_last`, no

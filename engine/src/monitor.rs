@@ -12,7 +12,7 @@ use crate::engine::Core;
 use crate::guest::Guest;
 use crate::lifecycle::Cause;
 use crate::sandbox::{Sandbox, Status, Turn};
-use crate::{PauseOptions, Result, SandboxId, room};
+use crate::{PauseOptions, Result, SandboxId};
 
 /// A budget is overdrawn by up to this for each vCPU that is busy.
 pub(crate) const TICK: Duration = Duration::from_millis(100);
@@ -110,7 +110,7 @@ impl Core {
                 .filter_map(|(sandbox, Status { record, guest })| Some((sandbox, record, guest.clone()?)))
         };
         guests().for_each(|(_, record, guest)| self.charge(&record.id, &guest));
-        let is_short = !watched.is_empty() && room::available() < self.memory_reserve;
+        let is_short = !watched.is_empty() && self.runtime.memory.is_short();
         for (sandbox, record, guest) in guests() {
             let patience = record.settings.idle().map(|idle| if is_short { SPELL } else { idle });
             let is_due = patience.is_some_and(|patience| guest.quiet_for() >= patience)
@@ -129,7 +129,7 @@ impl Core {
     }
 
     /// A pause takes a while, and the other sandboxes must not wait for it.
-    pub(crate) fn pause_in_background(self: &Arc<Self>, sandbox: &Arc<Sandbox>, guest: Arc<Guest>) {
+    fn pause_in_background(self: &Arc<Self>, sandbox: &Arc<Sandbox>, guest: Arc<Guest>) {
         if guest.activity.lock().next_try.take_if(|time| *time <= Instant::now()).is_none() {
             return;
         }
@@ -139,13 +139,10 @@ impl Core {
             let Ok(mut turn) = core.turn(&sandbox) else { return };
             let id = turn.status().record.id;
             let outcome = match core.check_budget(id.as_str()) {
-                _ if core.is_fenced(&sandbox) => {
-                    core.pause_in(&mut turn, PauseOptions::default(), Cause::CutOff).map(drop)
-                }
                 Err(spent) if turn.status().guest.is_some() => core
                     .pause_in(&mut turn, PauseOptions::default(), Cause::Budget(spent.to_string()))
                     .map(drop),
-                _ => core.sleep_if_idle(&mut turn, room::available() < core.memory_reserve).map(drop),
+                _ => core.sleep_if_idle(&mut turn, core.runtime.memory.is_short()).map(drop),
             };
             let outcome =
                 outcome.inspect_err(|error| tracing::warn!("sandbox {id} runs on for now: {error}"));

@@ -6,7 +6,6 @@ use crate::catalog::{Record, Survives};
 use crate::checkpoint::KeptCheckpoint;
 use crate::engine::Core;
 use crate::guest::Guest;
-use crate::room::PER_START;
 use crate::runtime::Source;
 use crate::sandbox::{Sandbox, Status};
 use crate::{Engine, Error, Result, SandboxInfo, State};
@@ -41,11 +40,10 @@ impl Core {
             )));
         }
         self.check_budget(before.id.as_str())?;
-        self.check_memory(PER_START)?;
+        let _room = self.reserve_starts(1)?;
         let record =
             Record { state: State::Running, reason: None, checkpoint: kept.checkpoint, ..before.clone() };
-        self.check_fence(sandbox)?;
-        let _claim = old.is_none().then(|| self.claim_to_run(&turn, &record)).transpose()?;
+        let _claim = old.is_none().then(|| self.claim_to_run(&record)).transpose()?;
         let checkpoint = self.store.load(kept.checkpoint.id)?;
         let guest = Guest::start(self, &checkpoint, &record, |guest| {
             *sandbox.latest_guest.lock() = Arc::downgrade(guest);
@@ -55,15 +53,22 @@ impl Core {
         // Nobody hears from the new guest before this. Going back to what it would fall back to anyway promises nothing new.
         let is_news = before.state != State::Running || before.checkpoint.id != kept.checkpoint.id;
         let console = old.as_ref().map(|old| old.console.tail());
-        self.catalog
-            .write(if is_news { Survives::PowerCut } else { Survives::Crash }, |change| {
+        let commit = |has_flushed_disk| {
+            let survives = if is_news || has_flushed_disk { Survives::PowerCut } else { Survives::Crash };
+            let recorded = self.catalog.write(survives, |change| {
+                change.remove_flushed_disk(&record.id)?;
                 change.update_sandbox(&record, console.as_deref())
-            })
-            .inspect_err(|_| drop(self.record(&before, None)))?;
+            });
+            recorded.inspect_err(|_| drop(self.record(&before, None)))
+        };
+        match old.as_ref().and_then(|old| old.journal.get()) {
+            Some(journal) => journal.close(commit)?,
+            None => commit(false)?,
+        }
         self.catalog.lineage().move_head(record.id.as_str(), &kept.checkpoint.id.to_string());
         turn.supersede_checkpoints();
         self.runtime.want_standby(guest.worker.spec(), &checkpoint, Source::Stored);
-        self.install(&turn, record.clone(), guest);
+        self.install(&mut turn, record.clone(), guest);
         if let Some(old) = old {
             self.runtime.retire(old.worker.clone());
             self.charge(&record.id, &old);

@@ -1,14 +1,15 @@
-//! Whether the host has the memory to start more guests.
+//! How much memory the host has, and making room for more guests.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
+use crate::Result;
 use crate::engine::Core;
-use crate::{Error, ErrorKind, Result, format_size};
+use crate::runtime::Reservation;
 
 /// What a guest takes to give its first answer, with some to spare.
-pub(crate) const PER_START: u64 = 4 << 20;
+const PER_START: u64 = 4 << 20;
 
 /// This process's control group and its ancestors, those that limit memory.
 static LIMITED: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
@@ -51,20 +52,26 @@ pub(crate) fn total_memory() -> u64 {
 }
 
 impl Core {
-    /// Refuses work that needs `bytes` if that would eat into the reserve, which is there so that running
-    /// guests can grow and be paused.
-    pub(crate) fn check_memory(&self, bytes: u64) -> Result<()> {
-        let needed = bytes.saturating_add(self.memory_reserve);
-        while available() < needed {
-            if !self.runtime.drop_oldest() && !self.hot.drop_oldest() && !self.sleep_one() {
-                let [available, bytes, reserve] = [available(), bytes, self.memory_reserve].map(format_size);
-                let message = format!(
-                    "the host is short of memory: {available} is available, this needs {bytes}, and {reserve} is \
-                     kept in reserve; pause or remove sandboxes"
-                );
-                return Err(Error::new(ErrorKind::Exhausted, message));
+    /// Refuses if `bytes` would eat into the reserve even without caches and idle sandboxes.
+    pub(crate) fn reserve_memory(&self, bytes: u64) -> Result<Reservation> {
+        loop {
+            match self.runtime.memory.reserve(bytes) {
+                Err(_) if self.drop_a_cache_entry() || self.sleep_one() => {}
+                outcome => return outcome,
             }
         }
-        Ok(())
+    }
+
+    /// The same for `count` guests that are to start. They also need the disk to be paused.
+    pub(crate) fn reserve_starts(&self, count: usize) -> Result<Reservation> {
+        let bytes = count as u64 * PER_START;
+        let reservation = self.reserve_memory(bytes)?;
+        self.storage.budget.check_room(bytes).map(|()| reservation)
+    }
+
+    /// Frees some memory that only saves time. Returns false if there was none.
+    pub(crate) fn drop_a_cache_entry(&self) -> bool {
+        self.storage.compactor.forget_all();
+        self.runtime.drop_oldest() || self.hot.drop_oldest()
     }
 }

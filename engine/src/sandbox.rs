@@ -4,11 +4,10 @@
 //!  create, fork ──▶ running ── pause ──▶ paused
 //!                    │   ▲ ◀── resume, or any use ──┘
 //!   the guest ends,  │   │
-//!   or its worker    ▼   │ resume alone, back to the last durable checkpoint
+//!   or its worker    ▼   │ resume alone: its last recovery point, or its newest disk
 //!   or daemon dies  exited, interrupted
 //! ```
 
-use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
@@ -27,8 +26,6 @@ pub(crate) struct Sandbox {
     status: Mutex<Status>,
     /// The latest guest from before it has answered, so that a removal need not wait for one that never does.
     pub latest_guest: Mutex<Weak<Guest>>,
-    /// The term of the daemon's lease in which it started.
-    pub term: AtomicU64,
     pub merge: Mutex<NextMerge>,
 }
 
@@ -60,7 +57,6 @@ impl Sandbox {
             turn: Mutex::default(),
             status: Status { record, guest: None }.into(),
             latest_guest: Mutex::default(),
-            term: AtomicU64::new(0),
             merge: Mutex::default(),
         })
     }
@@ -71,6 +67,15 @@ impl Sandbox {
 
     pub fn is_running(&self) -> bool {
         self.status.lock().guest.is_some()
+    }
+
+    pub fn guest(&self) -> Option<Arc<Guest>> {
+        self.status.lock().guest.clone()
+    }
+
+    /// Whether `guest` is still the sandbox's.
+    pub fn runs(&self, guest: &Arc<Guest>) -> bool {
+        self.guest().is_some_and(|own| Arc::ptr_eq(&own, guest))
     }
 
     pub fn take_turn(self: &Arc<Self>) -> Result<Turn<'_>> {
@@ -159,6 +164,7 @@ impl Record {
             in_bucket: false,
             daemon: None,
             worker: None,
+            other_side: None,
         }
     }
 
@@ -176,8 +182,8 @@ impl Record {
         }
         let SandboxInfo { state, reason, checkpoint, .. } = self.info();
         Error::conflict(format!(
-            "sandbox {label} is {state}: {reason}; `forkling resume {label}` takes it back to its checkpoint of \
-             {time}, without what it did since",
+            "sandbox {label} is {state}: {reason}; `forkling resume {label}` takes it back to its state of \
+             {time}, and `forkling resume --reboot {label}` boots its newest disk",
             label = self.label(),
             state = state.as_str(),
             reason = reason.unwrap_or_default(),

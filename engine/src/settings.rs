@@ -37,6 +37,9 @@ pub struct Lifetime {
     pub auto_resume: bool,
     /// It is removed after this long in one pause.
     pub retention_seconds: Option<u64>,
+    /// When that began to count, in milliseconds since 1970, if it was after the pause.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retention_from_ms: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,6 +72,20 @@ pub(crate) fn unix_ms(time: SystemTime) -> u64 {
 }
 
 impl Lifetime {
+    /// Sets or removes the retention. For a paused sandbox it counts from now.
+    pub fn retain_for(&mut self, seconds: Option<u64>) {
+        self.retention_seconds = seconds;
+        self.retention_from_ms = seconds.map(|_| unix_ms(SystemTime::now()));
+    }
+
+    /// Starts the time-out, or else the retention, from now. A time-out is then at least `least`.
+    pub(crate) fn start_anew(&mut self, least: Duration) {
+        match self.deadline_ms {
+            Some(_) => self.time_out_in(Duration::from_secs(self.timeout_seconds.unwrap_or(0)).max(least)),
+            None => self.retain_for(self.retention_seconds),
+        }
+    }
+
     /// Sets the deadline to `timeout` from now.
     pub fn time_out_in(&mut self, timeout: Duration) {
         let from_now = timeout.as_millis().try_into().unwrap_or(u64::MAX);

@@ -12,7 +12,6 @@ use forkling_guest_kernel::probe::Probe;
 use forkling_image::Image as DefaultDisk;
 use forkling_protocol::client;
 use forkling_snapshot::{Checkpoint, Image};
-use forkling_vmm::Boot;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::assets::PackedDisk;
@@ -20,7 +19,7 @@ use crate::catalog::{Durable, Survives};
 use crate::engine::Core;
 use crate::guest::{BOOT_TIME, Guest};
 use crate::recipe::AGENT;
-use crate::{Baseline, CreateOptions, Error, KvmAbility, Recipe, Result, Shape, format_size};
+use crate::{Baseline, Cancel, CreateOptions, Error, KvmAbility, Recipe, Result, Shape, format_size};
 
 pub const DEFAULT_TEMPLATE: &str = "code-interpreter-v1";
 /// The probe guest: no Linux and no agent, only commands on its serial port.
@@ -94,7 +93,8 @@ impl Core {
         let (fingerprint, recipe) = recipe?;
 
         let build = || -> Result<_> {
-            self.check_memory(shape.memory_bytes.min(BOOT_MEMORY))?;
+            tracing::info!("booting the template {template} with {shape}");
+            let _room = self.reserve_memory(shape.memory_bytes.min(BOOT_MEMORY))?;
             let checkpoint = self.boot(*shape, &recipe)?;
             let durable = Durable { id: checkpoint.id(), sealed_at: SystemTime::now() };
             self.persist(&checkpoint)?;
@@ -128,24 +128,25 @@ impl Core {
     fn boot(&self, shape: Shape, Recipe { kernel, linux }: &Recipe) -> Result<Arc<Checkpoint>> {
         let kernel = match kernel {
             Some(path) => File::open(path).map_err(Error::on_file("open", path))?,
-            None => probe_file()
-                .map_err(|error| Error::failed(format!("cannot unpack the probe guest: {error}")))?,
+            None => probe_file()?,
         };
         let disk = linux.as_ref().map_or_else(
             || Ok(Image::zeros(shape.disk_bytes)),
             |linux| self.disk(&linux.disk, shape.disk_bytes),
         )?;
         let worker = self.runtime.pool.take(&self.runtime.pool.spec(shape)?)?;
-        let guest = Guest::new(self, worker, linux.is_some(), &crate::Traffic::default())?;
+        let guest = Arc::new(Guest::new(self, worker, linux.is_some(), &crate::Traffic::default())?);
+        let cancel = Cancel::default();
+        let _job = self.jobs.enter(&cancel);
 
         let booted = || {
+            self.check_open().and_then(|()| cancel.watch(&guest))?;
             match linux {
                 Some(linux) => {
                     guest.boot_linux(kernel, disk, "template").and_then(|()| warm(&guest, linux.warm_up))?
                 }
                 None => {
-                    let command_line = Recipe::COMMAND_LINE.to_owned();
-                    guest.worker.boot(Boot { kernel, initrd: Vec::new(), command_line }, disk)?;
+                    guest.boot_probe(kernel, disk)?;
                     let console = guest.console.take_over()?;
                     console.socket().set_read_timeout(Some(BOOT_TIME)).map_err(Error::failed)?;
                     Probe::new(console)
@@ -154,26 +155,30 @@ impl Core {
                 }
             }
             let mut stopped = guest.worker.stop()?;
-            let checkpoint = guest.seal(&self.store, &mut stopped, None, false)?;
+            let checkpoint = guest.seal(self, &mut stopped, None)?;
             guest.worker.kill();
             guest.worker.wait();
             Ok(checkpoint)
         };
-        booted().map_err(|error| guest.abandon(error))
+        booted().map_err(|error| cancel.check().err().unwrap_or_else(|| guest.abandon(error)))
     }
 }
 
 pub(crate) fn warm(guest: &Guest, code: &str) -> Result<()> {
     let failed = |cause: &dyn std::fmt::Display| Error::failed(format!("its Python did not start: {cause}"));
+    // Or every sandbox would write out the same cached blocks, and store them.
+    let code = &format!("{code}\n__import__('os').sync()");
     match client::eval(guest.agent(Some(BOOT_TIME))?, code, |_| {}).map_err(|error| failed(&error))?.error {
         Some(exception) => Err(failed(&format_args!("{}: {}", exception.name, exception.value))),
         None => Ok(()),
     }
 }
 
-fn probe_file() -> std::io::Result<File> {
-    let mut file = File::from(memfd_create("forkling-probe", MemfdFlags::CLOEXEC)?);
-    file.write_all(PROBE)?;
-    file.rewind()?;
-    Ok(file)
+pub(crate) fn probe_file() -> Result<File> {
+    let unpack = || {
+        let mut file = File::from(memfd_create("forkling-probe", MemfdFlags::CLOEXEC)?);
+        file.write_all(PROBE)?;
+        file.rewind().map(|()| file)
+    };
+    unpack().map_err(|error: std::io::Error| Error::failed(format!("cannot unpack the probe guest: {error}")))
 }

@@ -80,7 +80,8 @@ impl Core {
         }
         Guest::check_foreign(self, archive.state(), archive.sizes(), shape)?;
         // It is unpacked into a scratch file, and from there into the store.
-        let (needed, available) = (archive.unpacked_bytes().saturating_mul(2), self.available_bytes()?);
+        let (needed, available) =
+            (archive.unpacked_bytes().saturating_mul(2), self.storage.budget.available()?);
         if needed > available {
             let [needed, available] = [needed, available].map(format_size);
             return Err(Error::new(
@@ -119,7 +120,7 @@ impl Core {
         added.inspect_err(|_| self.forget(&id))?;
         let name = record.name.clone();
         match kept {
-            Some(kept) => self.list_kept(kept),
+            Some(kept) => drop(self.list_kept(kept)),
             None => self.sandboxes.write().insert(id.clone(), name.clone(), Sandbox::new(record)),
         }
         Ok(Holder { kind, id, name })

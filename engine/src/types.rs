@@ -43,7 +43,7 @@ impl fmt::Display for SandboxId {
 pub enum State {
     Running,
     Paused,
-    /// The guest shut down or panicked.
+    /// The guest powered off or panicked.
     Exited,
     /// Its worker or daemon died.
     Interrupted,
@@ -129,7 +129,7 @@ pub struct SandboxInfo {
     pub parent: Option<SandboxId>,
     /// RFC 3339, in UTC.
     pub created_at: String,
-    /// Its last durable checkpoint: where a paused sandbox is, and what an interrupted one goes back to.
+    /// Its last durable state: where a paused sandbox is, and what an interrupted one goes back to.
     pub checkpoint: DurablePoint,
     /// Whether the store's bucket has that checkpoint too.
     #[serde(default)]
@@ -143,6 +143,9 @@ pub struct SandboxInfo {
     /// Only from [`Engine::inspect`](crate::Engine::inspect), and only while it runs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub worker: Option<WorkerInfo>,
+    /// Only from a resume that had to choose between a newer disk and the memory: the checkpoint that keeps the other.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub other_side: Option<Box<CheckpointInfo>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -174,6 +177,14 @@ pub struct CheckpointOptions {
 pub struct PauseOptions {
     /// Keep only the disk, so that a resume boots anew.
     pub files_only: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ResumeOptions {
+    /// Boot the sandbox's newest disk, and keep its memory as a checkpoint.
+    pub reboot: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::catalog::Holding;
 use crate::engine::Core;
-use crate::{Error, Result, merges};
+use crate::{Result, merges};
 
 /// Something that keeps a checkpoint in the store.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -121,7 +121,9 @@ impl Core {
         self.runtime.drop_unneeded(&stored);
         drop(self.hot.take_unneeded(&stored));
         self.hot.trim(&self.store, || self.runtime.drop_oldest());
+        self.storage.compactor.forget_unneeded(&self.catalog.needed(|| self.store.pins()));
         self.store.collect(|| self.catalog.needed(|| self.store.pins()))?;
+        self.storage.journals.collect()?;
         self.catalog.restock();
         self.evict()
     }
@@ -135,6 +137,8 @@ impl Core {
         self.catalog.write_freeing(|change| change.keep_steps(0))?;
         // They may map layers that nothing else needs.
         self.runtime.clear_cache();
+        self.storage.compactor.catch_up();
+        self.storage.compactor.forget_all();
         self.jobs.if_idle(|| _ = std::fs::remove_dir_all(self.home.downloads()));
         self.collect_now()?;
         let sandboxes = self.sandboxes.read().all();
@@ -151,13 +155,6 @@ impl Core {
             stored_bytes,
             freed_in_bucket_bytes,
         })
-    }
-
-    /// What the store's file system has left.
-    pub(crate) fn available_bytes(&self) -> Result<u64> {
-        let folder = self.home.store();
-        let room = rustix::fs::statvfs(&folder).map_err(Error::on_file("measure", &folder))?;
-        Ok(room.f_bavail * room.f_frsize)
     }
 
     pub(crate) fn usage(&self) -> Result<Usage> {
@@ -181,7 +178,7 @@ impl Core {
         };
         Ok(Usage {
             stored_bytes: sizes.total,
-            available_bytes: self.available_bytes()?,
+            available_bytes: self.storage.budget.available()?,
             resident_bytes: self.store.resident_bytes(),
             available_memory_bytes: crate::room::available(),
             holders: holdings.into_iter().map(usage_of).collect(),

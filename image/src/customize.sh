@@ -18,6 +18,12 @@ root-user-action = ignore
 disable-pip-version-check = true
 END
 
+# There is no init system to ask.
+for command in reboot:b poweroff:o halt:o; do
+    printf '#!/bin/sh\nsync\necho %s >/proc/sysrq-trigger\n' "${command#*:}" >"/usr/local/sbin/${command%:*}"
+    chmod 755 "/usr/local/sbin/${command%:*}"
+done
+
 # Work done now is not repeated by every sandbox.
 if [ -d /usr/lib/python3/dist-packages/matplotlib ]; then
     python3 -c 'import matplotlib.font_manager'

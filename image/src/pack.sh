@@ -22,16 +22,16 @@ rm root.tar
 find root/var/log -type f -exec truncate --size=0 {} +
 
 # Whole block groups of 128 MiB, because groups added by growing copy the inode count of these. The
-# size allows a block more for each file, and 64 MiB for metadata and free room.
+# size allows a block more for each file, and 80 MiB for metadata, the journal and free room.
 files=$(find root | wc -l)
 kibibytes=$(du --summarize --apparent-size --block-size=1K root | cut -f1)
-groups=$(((kibibytes + 4 * files + 65536) / 131072 + 1))
+groups=$(((kibibytes + 4 * files + 81920) / 131072 + 1))
 groups_for_inodes=$(((files + 1024) / 8192 + 1))
 [ "$groups" -ge "$groups_for_inodes" ] || groups=$groups_for_inodes
 truncate --size=$((groups * 128))M disk.ext4
 
 # Every feature is listed, since defaults differ between machines. meta_bg lets the mounted file
-# system grow without limit. There is no journal, because disk and memory are saved at one instant.
+# system grow without limit. The journal is small, because each sandbox stores what it writes there.
 features=sparse_super,large_file,filetype,dir_index,ext_attr,extent,huge_file,flex_bg,meta_bg
-features=$features,metadata_csum,64bit,dir_nlink,extra_isize
-mke2fs -q -t ext4 -T default -O "none,$features" -b 4096 -I 256 -i 16384 -m 0 -E root_owner=0:0 -d root disk.ext4
+features=$features,has_journal,metadata_csum,64bit,dir_nlink,extra_isize
+mke2fs -q -t ext4 -T default -O "none,$features" -b 4096 -I 256 -i 16384 -m 0 -J size=16 -E root_owner=0:0 -d root disk.ext4

@@ -218,8 +218,12 @@ async fn pause(State(daemon): Shared, Path(sandbox): Path<String>, body: Bytes) 
     daemon.answer(move |engine| engine.pause_with(&sandbox, parse(&body)?)).await
 }
 
-async fn resume(State(daemon): Shared, Path(sandbox): Path<String>) -> Answer<Json<SandboxInfo>> {
-    daemon.answer(move |engine| engine.resume(&sandbox)).await
+async fn resume(
+    State(daemon): Shared,
+    Path(sandbox): Path<String>,
+    body: Bytes,
+) -> Answer<Json<SandboxInfo>> {
+    daemon.answer(move |engine| engine.resume_with(&sandbox, parse(&body)?)).await
 }
 
 async fn fork(

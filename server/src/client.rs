@@ -6,7 +6,7 @@ use std::net::TcpStream;
 
 use forkling_engine::{
     BuildOptions, Caches, CheckpointInfo, CheckpointOptions, Collection, Confinement, CreateOptions, Error,
-    Home, LogLine, PauseOptions, Result, SandboxInfo, TemplateInfo, Usage, Verification,
+    Home, LogLine, PauseOptions, Result, ResumeOptions, SandboxInfo, TemplateInfo, Usage, Verification,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -79,6 +79,10 @@ impl Client {
 
     pub fn resume(&self, sandbox: &str) -> Result<SandboxInfo> {
         self.call("POST", &path(sandbox, "/resume")?, None::<&()>)
+    }
+
+    pub fn resume_with(&self, sandbox: &str, options: ResumeOptions) -> Result<SandboxInfo> {
+        self.call("POST", &path(sandbox, "/resume")?, Some(&options))
     }
 
     pub fn fork(&self, sandbox: &str, count: usize) -> Result<Vec<SandboxInfo>> {

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::net::{Ipv4Addr, SocketAddr};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use forkling_engine::{Config, Error, Home, Result, StoreAddress};
@@ -46,6 +46,16 @@ fn put(path: &Path, contents: &[u8]) -> Result<()> {
         .map_err(Error::on_file("write", path))
 }
 
+/// Replaces a file's JSON within the space that it has, and pads it with spaces.
+fn overwrite(path: &Path, contents: &[u8]) -> Result<()> {
+    let written = File::options().write(true).open(path).and_then(|file| {
+        let mut padded = contents.to_vec();
+        padded.resize(contents.len().max(file.metadata()?.len().try_into().unwrap_or(0)), b' ');
+        file.write_all_at(&padded, 0)
+    });
+    written.map_err(Error::on_file("write", path))
+}
+
 impl Status {
     pub(crate) fn new(host: HostKind, address: SocketAddr, domain: String, engine: &Config) -> Self {
         let ip = if address.ip().is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { address.ip() };
@@ -72,15 +82,18 @@ impl Status {
     pub(crate) fn publish(&self, home: &Home) -> Result<()> {
         let contents = serde_json::to_vec(self).expect("plain data always encodes");
         // On a full disk the daemon must still start, or nothing could be removed.
-        put(&status_file(home), &contents).or_else(|error| {
-            fs::remove_file(home.reserve()).map_err(|_| error)?;
-            put(&status_file(home), &contents)
-        })
+        put(&status_file(home), &contents).or_else(|_| overwrite(&status_file(home), &contents)).or_else(
+            |error| {
+                fs::remove_file(home.reserve()).map_err(|_| error)?;
+                put(&status_file(home), &contents)
+            },
+        )
     }
 
     pub(crate) fn withdraw(home: &Home) {
-        // A file that stays is ignored once the lock is gone.
-        let _ = fs::remove_file(status_file(home));
+        // It is blanked and not removed, so that the next daemon has its block even on a full disk. If that fails, it
+        // is ignored once the lock is gone.
+        let _ = overwrite(&status_file(home), &[]);
     }
 }
 

@@ -107,6 +107,16 @@ impl Image {
         })
     }
 
+    /// Whether each page comes from the same layer as in `other`.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        self.map.differences(&other.map).next().is_none()
+    }
+
+    /// The layer of the seal that made this image of memory.
+    pub fn newest_layer(&self) -> Option<LayerId> {
+        self.newest
+    }
+
     /// How many seals lie between `earlier` and this image, if it descends from that through a few.
     pub fn seals_since(&self, earlier: &Self) -> Option<usize> {
         self.hints.seals_since(&earlier.hints)

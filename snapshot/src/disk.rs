@@ -4,6 +4,8 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use rustix::fs::{FallocateFlags, fallocate};
+
 use crate::error::{Doing, Error, Result};
 use crate::layer_file::LayerFile;
 use crate::layer_ram::create_memfd;
@@ -19,13 +21,22 @@ pub struct Disk {
     /// Made at the first write, so that starting a sandbox creates no file.
     writes: Option<File>,
     written: PageSet,
+    /// The pages that were written or discarded since the last flush. Seals make no difference to them.
+    unflushed: PageSet,
     /// While the host refuses writes they go to RAM. This is how many bytes have, since it last took one.
     held: Option<usize>,
 }
 
 impl Disk {
     pub fn new(store: &Store, image: Image) -> Self {
-        Self { store: store.clone(), image, writes: None, written: PageSet::default(), held: None }
+        Self {
+            store: store.clone(),
+            image,
+            writes: None,
+            written: PageSet::default(),
+            unflushed: PageSet::default(),
+            held: None,
+        }
     }
 
     /// Compresses the raw disk file `raw` into the layer file `packed`, for [`Store::adopt`]. The id must
@@ -83,6 +94,7 @@ impl Disk {
     /// [`Self::is_backed_up`] first.
     pub fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
         let (first, count) = self.pages(offset, bytes.len() as u64)?;
+        self.unflushed.add_run(first, count);
         if self.held.is_none() {
             let Err(error) = self.write_pages(first, count, bytes) else { return Ok(()) };
             tracing::warn!("{error}; the guest will wait until the host takes writes again");
@@ -135,13 +147,51 @@ impl Disk {
 
     pub fn zero(&mut self, offset: u64, len: u64) -> Result<()> {
         let (first, count) = self.pages(offset, len)?;
+        self.unflushed.add_run(first, count);
         by_window(first, count).for_each(|(window, slots)| self.clear(window, Mask::of(slots)));
         Ok(())
     }
 
     fn clear(&mut self, window: Window, pages: Mask) {
+        if let Some(file) = &self.writes {
+            for run in (pages & self.written.mask(window)).runs() {
+                let (offset, len) = (window.page(run.start).offset(), (run.len() * PAGE_SIZE) as u64);
+                // Where the file system cannot, the space is freed when the file is stored as a layer.
+                let _ = fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, offset, len);
+            }
+        }
         self.written.remove(window, pages);
         self.image.map.assign(window, pages, None);
+    }
+
+    /// What has been written since the last seal.
+    pub fn written_bytes(&self) -> u64 {
+        (self.written.count() * PAGE_SIZE) as u64
+    }
+
+    /// Whether nothing was written or discarded since [`Self::mark_flushed`].
+    pub fn is_flushed(&self) -> bool {
+        self.unflushed.is_empty()
+    }
+
+    /// Notes that all that it holds now is durable.
+    pub fn mark_flushed(&mut self) {
+        self.unflushed = PageSet::default();
+    }
+
+    /// The pages that have changed since then: those that hold data, and those that are zeros.
+    pub(crate) fn unflushed(&self) -> (PageSet, PageSet) {
+        let zeros = |(window, pages): (Window, Mask)| {
+            let unowned = self.image.map.leaf(window).map_or(Mask::FULL, |leaf| leaf.pages_of(None));
+            (window, pages & unowned & !self.written.mask(window))
+        };
+        let zeros = self.unflushed.windows().map(zeros).collect();
+        (self.unflushed.without(&zeros), zeros)
+    }
+
+    /// Turns to an image with the same contents as the last seal's, such as a merged one.
+    pub fn adopt(&mut self, image: &Image) {
+        self.image = image.clone();
     }
 
     /// Freezes the writes so far as a layer. No data is copied.

@@ -93,6 +93,18 @@ impl Layer {
         store.layer(id, || Self::new(store, id, pages.into(), OnceLock::new(), Place::Plain(file.into())))
     }
 
+    /// Writes a new layer straight to the store, with the contents that `read` supplies.
+    pub(crate) fn write_new(
+        store: &Store,
+        pages: &PageSet,
+        read: impl Fn(Page, &mut [u8]) -> Result<()> + Sync,
+    ) -> Result<Self> {
+        let layer = Self::stored(store, LayerId::new());
+        LayerFile::write(&store.layer_path(layer.id()), layer.id(), pages, false, read)?;
+        store.compress_later(layer.id());
+        Ok(layer)
+    }
+
     pub(crate) fn stored(store: &Store, id: LayerId) -> Self {
         store.layer(id, || Self::new(store, id, OnceLock::new(), OnceLock::new(), Place::Stored(None)))
     }
@@ -148,6 +160,21 @@ impl Layer {
     /// Whether its pages would have to be copied to give the layer its memfd.
     pub(crate) fn is_in_heap(&self) -> bool {
         self.0.heap.read().is_some()
+    }
+
+    /// Frees the pages in the heap, if the store has them too.
+    pub(crate) fn release_heap(&self) {
+        if matches!(*self.0.place.lock(), Place::Stored(_)) {
+            *self.0.heap.write() = None;
+        }
+    }
+
+    /// The pages that the store has yet to be given.
+    pub(crate) fn unsaved_pages(&self) -> usize {
+        // The lock is held for long only while a stored layer is opened.
+        let place = self.0.place.try_lock();
+        let is_unsaved = place.is_some_and(|place| !matches!(*place, Place::Stored(_)));
+        self.0.pages.get().filter(|_| is_unsaved).map_or(0, PageSet::count)
     }
 
     /// Whether every page is in RAM.

@@ -7,6 +7,7 @@
 mod archive;
 mod checkpoint;
 mod disk;
+mod disk_log;
 mod durable;
 mod error;
 mod failpoint;
@@ -34,12 +35,14 @@ mod working_set;
 pub use archive::Archive;
 pub use checkpoint::{Checkpoint, Image};
 pub use disk::Disk;
+pub use disk_log::DiskLog;
 pub use error::{Error, Result};
 pub use failpoint::{FAILPOINT_VARIABLE, failpoint};
 pub use id::{CheckpointId, LayerId};
 pub use layer::Layer;
 pub use memory::{
-    GuestRam, Handles, MapOp, Memory, MemoryStats, Plan, ProcessId, Timing, Userfaultfd, UserfaultfdSource,
+    Destination, GuestRam, Handles, MapOp, Memory, MemoryStats, Plan, ProcessId, Timing, Userfaultfd,
+    UserfaultfdSource,
 };
 pub use merge::{Merge, MergeNeed};
 pub use page::{PAGE_SIZE, Page, WINDOW_SIZE, Window};

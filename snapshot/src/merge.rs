@@ -1,13 +1,12 @@
-//! Keeps a long line of pauses from piling up layers and dead pages.
+//! Keeps a long line of seals from piling up layers and dead pages.
 //!
-//! Only layers that nothing else needs are merged, since a copy of a shared one would free nothing.
+//! The caller says which layers may be merged, since a copy of one that stays anyway would free nothing.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use crate::layer_file::LayerFile;
 use crate::page::{PAGE_SIZE, PageSet};
-use crate::{Checkpoint, Image, Layer, LayerId, Result, Store};
+use crate::{Checkpoint, Destination, Image, Layer, LayerId, Result, Store};
 
 /// More layers than this are merged for their number alone.
 const MANY: usize = 24;
@@ -17,6 +16,9 @@ const WORTH_FREEING: usize = 1024;
 /// With more layers or dead pages than these, a merge is not put off.
 const TOO_MANY: usize = 64;
 const TOO_MUCH_DEAD: usize = 16_384;
+
+/// A running guest pays for a merge in page faults, so it has none for fewer dead pages than this.
+const WORTH_DISTURBING: usize = 4096;
 
 /// How much a checkpoint needs a merge.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -74,6 +76,26 @@ impl Checkpoint {
         };
         Ok(need(&self.memory)?.max(need(&self.disk)?))
     }
+
+    /// Whether a guest that runs on from here should have a merge: when its layers are too many, or a third of their
+    /// pages are dead in layers that are mostly dead.
+    pub fn needs_compaction(&self, unshared: &HashSet<LayerId>) -> Result<bool> {
+        let needs_it = |image| -> Result<_> {
+            let uses = uses(image, unshared)?;
+            let live: usize = uses.iter().map(|used| used.live).sum();
+            let dead: usize = uses.iter().filter(|used| used.dead > used.live).map(|used| used.dead).sum();
+            Ok(uses.len() > TOO_MANY || dead > WORTH_DISTURBING.max(live / 2))
+        };
+        Ok(needs_it(&self.memory)? || needs_it(&self.disk)?)
+    }
+
+    /// The RAM that [`Store::merge`] would take.
+    pub fn merge_bytes(&self, unshared: &HashSet<LayerId>) -> Result<u64> {
+        let mut uses = uses(&self.memory, unshared)?;
+        let chosen: HashSet<_> = choose(&mut uses).into_iter().map(Layer::id).collect();
+        let moved = uses.iter().filter(|used| chosen.contains(&used.layer.id()));
+        Ok(moved.map(|used| (used.live * PAGE_SIZE) as u64).sum())
+    }
 }
 
 /// New layers that can stand in for some of a checkpoint's, there and in whatever descends from it.
@@ -118,13 +140,24 @@ impl Merge {
 
 impl Store {
     /// Writes merged layers for `checkpoint`, if some of `unshared` are worth merging.
-    pub fn merge(&self, checkpoint: &Checkpoint, unshared: &HashSet<LayerId>) -> Result<Option<Merge>> {
-        let memory = self.merge_image(&checkpoint.memory, unshared)?;
-        let disk = self.merge_image(&checkpoint.disk, unshared)?;
+    /// With [`Destination::Ram`], pages that are in RAM now are there afterwards too.
+    pub fn merge(
+        &self,
+        checkpoint: &Checkpoint,
+        unshared: &HashSet<LayerId>,
+        destination: Destination,
+    ) -> Result<Option<Merge>> {
+        let memory = self.merge_image(&checkpoint.memory, unshared, destination)?;
+        let disk = self.merge_image(&checkpoint.disk, unshared, Destination::Store)?;
         Ok((memory.is_some() || disk.is_some()).then_some(Merge { memory, disk }))
     }
 
-    fn merge_image(&self, image: &Image, unshared: &HashSet<LayerId>) -> Result<Option<Replacement>> {
+    fn merge_image(
+        &self,
+        image: &Image,
+        unshared: &HashSet<LayerId>,
+        destination: Destination,
+    ) -> Result<Option<Replacement>> {
         let chosen = choose(&mut uses(image, unshared)?);
         if chosen.is_empty() {
             return Ok(None);
@@ -141,13 +174,9 @@ impl Store {
                 }
             }
         }
-        let layer = Layer::stored(self, LayerId::new());
-        LayerFile::write(&self.layer_path(layer.id()), layer.id(), &all, false, |first, bytes| {
-            image.read(first, bytes)
-        })?;
-        self.compress_later(layer.id());
+        let layer = Layer::write_new(self, &all, |first, bytes| image.read(first, bytes))?;
         // The next resume is to be no slower for this.
-        if chosen.iter().all(|layer| layer.is_complete()) {
+        if destination == Destination::Ram && chosen.iter().all(|layer| layer.is_complete()) {
             let ram = layer.ram()?;
             for (window, pages) in all.windows() {
                 image.lend(window, pages, |pieces| {

@@ -254,6 +254,20 @@ impl Store {
         self.0.resident_pages.load(Ordering::Relaxed) * PAGE_SIZE as u64
     }
 
+    /// The size of the layers in use that have no file in the store yet.
+    pub fn unsaved_bytes(&self) -> u64 {
+        let live = self.0.layers.lock().values();
+        live.into_iter().map(|layer| (Layer(layer).unsaved_pages() * PAGE_SIZE) as u64).sum()
+    }
+
+    /// Frees the RAM of a small layer that is stored and that no worker maps. It is read again when needed.
+    pub fn release_from_ram(&self, id: LayerId) {
+        let layer = self.0.layers.lock().get(&id);
+        if let Some(layer) = layer {
+            Layer(layer).release_heap();
+        }
+    }
+
     /// The size of every stored file. A layer's includes its working set.
     pub fn sizes(&self) -> Result<Sizes> {
         let mut sizes = Sizes::default();
@@ -346,7 +360,7 @@ impl Store {
     }
 
     /// A file with no name. `O_TMPFILE` would do, but the emulated host's 9p share lacks it.
-    pub(crate) fn scratch_file(&self) -> Result<File> {
+    pub fn scratch_file(&self) -> Result<File> {
         let path = self.0.scratch.join(format!("{}.{}", LayerId::new(), durable::UNFINISHED));
         let mut options = File::options();
         let file = options.read(true).write(true).create_new(true).mode(0o600).open(&path);

@@ -145,7 +145,11 @@ fn merging_a_damaged_layer_fails_or_keeps_the_data() {
     let checkpoint = scratch.store.checkpoint(Image::zeros(0), disk.seal(), Vec::new());
     scratch.store.persist(&checkpoint).unwrap();
     let ids = checkpoint.layers().iter().map(|layer| layer.id()).collect();
-    let merge = || heap.within(HEAP_LIMIT, || scratch.store.merge(&checkpoint, &ids));
+    let merge = || {
+        heap.within(HEAP_LIMIT, || {
+            scratch.store.merge(&checkpoint, &ids, forkling_snapshot::Destination::Ram)
+        })
+    };
 
     let mut bytes = vec![0; 30 * PAGE_SIZE];
     let merged = merge().unwrap().unwrap().apply(&scratch.store, &checkpoint);

@@ -128,8 +128,10 @@ impl Forkling {
     }
 
     /// A fresh home for probe guests, which run on any KVM. Without one they use the emulated host too.
+    /// Most of their tests pin ids, files or counts, so nothing saves itself unless a test asks.
     pub fn for_probes(name: &str) -> Self {
         let mut forkling = Self::new(name);
+        forkling.environment.push(("FORKLING_RECOVERY_DELAY", "off".into()));
         if !matches!(try_kvm(), KvmAbility::Unusable(_)) {
             forkling.host = "native";
         }

@@ -133,7 +133,7 @@ fn run_leaves_no_sandbox_even_when_it_is_killed() {
 fn a_panic_and_a_power_off_are_named() {
     let _share = share();
     for (key, cause) in
-        [("c", "the guest's kernel panicked: sysrq triggered crash"), ("o", "the guest shut down")]
+        [("c", "the guest's kernel panicked: sysrq triggered crash"), ("o", "the guest powered off")]
     {
         let sandbox = Sandbox::base();
         sandbox.exec(&[], &format!("echo {key} > /proc/sysrq-trigger; sleep 1000")).refused(cause);

@@ -5,6 +5,7 @@ mod cells;
 mod commands;
 #[path = "../common/mod.rs"]
 mod common;
+mod durability;
 mod hostile;
 #[path = "../../sources/tests/support/mod.rs"]
 mod images;

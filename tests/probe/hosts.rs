@@ -3,15 +3,14 @@
 use std::fs;
 use std::io::Write;
 use std::path::Path;
-use std::process::Command;
 
 use forkling_engine::{CheckpointOptions, ErrorKind, State};
 use forkling_snapshot::{Disk, Image, Store};
 use rustix::mount::MountFlags;
 use rustix::process::Signal;
 
-use crate::common::{Forkling, Outcome, process_status, signal};
-use crate::inside::{in_emulated_host, loop_device, mount, swap_out, turn_swap_on};
+use crate::common::{Forkling, process_status, signal};
+use crate::inside::{fill_up, in_emulated_host, loop_device, make_ext4, mount, swap_out, turn_swap_on};
 use crate::twin::{MIB, Twin};
 
 #[test]
@@ -96,19 +95,14 @@ fn only_a_guest_that_fills_fresh_memory_gets_huge_pages_and_never_in_a_layer() {
     );
 }
 
-fn fill_up(path: &str) {
-    let mut file = fs::File::create(path).unwrap();
-    while file.write_all(&[1; 4096]).is_ok() {}
-}
-
 #[test]
-fn on_a_full_disk_a_pause_fails_the_sandbox_runs_on_and_removal_still_works() {
+fn on_a_full_disk_that_cannot_hold_space_a_pause_fails_the_sandbox_runs_on_and_removal_still_works() {
     in_emulated_host(
         |_| (),
         |_| {
             mount("tmpfs", "/small", "tmpfs", MountFlags::empty(), "size=32M");
             let forkling = Forkling::at("/small/home");
-            let client = forkling.serve(&[]);
+            let client = forkling.serve(&["--recovery-delay=off"]);
             let [mut twin, mut large] = [(); 2].map(|()| Twin::create(&client, 128 * MIB));
             large.write(&client, 0, 3000, 1);
             client.pause(&large.id).unwrap();
@@ -200,20 +194,13 @@ fn salvage(from: &Path, to: &Path) {
 /// one asked for. A copy of that device is what a power cut would leave.
 #[test]
 fn what_was_acknowledged_survives_the_loss_of_every_unsynced_write() {
-    let make_disk = |files: &Path| {
-        let mut mke2fs = Command::new("/sbin/mke2fs");
-        mke2fs
-            .args(["-q", "-t", "ext4", "-b", "4096", "-O", "^has_journal"])
-            .arg(files.join("disk"))
-            .arg("24M");
-        Outcome::of(&mut mke2fs, &[]).ok();
-    };
+    let make_disk = |files: &Path| make_ext4(&files.join("disk"), "24M", "^has_journal");
     in_emulated_host(make_disk, |files| {
         fs::write("/proc/sys/vm/dirty_writeback_centisecs", "0").unwrap();
         fs::write("/tmp/disk", fs::read(files.join("disk")).unwrap()).unwrap();
         mount(&loop_device("/tmp/disk"), "/disk", "ext4", MountFlags::empty(), "");
         let forkling = Forkling::at("/disk/home");
-        let client = forkling.serve(&[]);
+        let client = forkling.serve(&["--recovery-delay=off"]);
         let mut twin = Twin::create(&client, 128 * MIB);
 
         let cut_power = |name: &str| {

@@ -7,26 +7,38 @@ use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::process::Command;
 
 use forkling_emulator::{Access, EmulatedHost, Job, Share};
 use forkling_engine::{Cache, KvmAbility, try_kvm};
 use rustix::mount::MountFlags;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-use crate::common::PROGRAM;
 use crate::common::size::{INSIDE, SIZE, sized};
+use crate::common::{Outcome, PROGRAM};
 
 /// `prepare` runs out here, and `test` inside. Both get the same folder.
 pub fn in_emulated_host(prepare: impl FnOnce(&Path), test: impl FnOnce(&Path)) {
-    run(false, prepare, test, |_| ());
+    run(false, 2 << 30, prepare, test, |_| ());
+}
+
+/// The same on a host with 512 MiB of memory. The folder takes none of it.
+pub fn in_small_host(test: impl FnOnce(&Path)) {
+    run(false, 512 << 20, |_| (), test, |_| ());
 }
 
 /// `first` runs on an emulated processor that also has XSAVE and AVX, and `then` out here with the files that it wrote.
 pub fn on_a_richer_processor(first: impl FnOnce(&Path), then: impl FnOnce(&Path)) {
-    run(true, |_| (), first, then);
+    run(true, 2 << 30, |_| (), first, then);
 }
 
-fn run(xsave: bool, before: impl FnOnce(&Path), test: impl FnOnce(&Path), after: impl FnOnce(&Path)) {
+fn run(
+    xsave: bool,
+    memory: u64,
+    before: impl FnOnce(&Path),
+    test: impl FnOnce(&Path),
+    after: impl FnOnce(&Path),
+) {
     if let Some(files) = std::env::var_os(INSIDE) {
         std::thread::spawn(end_a_hang);
         return test(files.as_ref());
@@ -51,7 +63,7 @@ fn run(xsave: bool, before: impl FnOnce(&Path), test: impl FnOnce(&Path), after:
         ..Job::default()
     };
     let kernel = Cache::from_env().unwrap().kernel().expect("`forkling setup` has built the kernel");
-    let mut host = EmulatedHost::start(&kernel, 2 << 30, &job, None).unwrap();
+    let mut host = EmulatedHost::start(&kernel, memory, &job, None).unwrap();
     let output = Vec::from_iter(std::iter::from_fn(|| host.next_line())).join("\n");
     assert!(host.wait().is_ok_and(|code| code == 0) && output.contains(" 1 passed"), "{output}");
     after(files.path());
@@ -84,6 +96,22 @@ pub fn beside_the_workers(test: impl FnOnce()) {
 pub fn mount(source: &str, target: &str, kind: &str, flags: MountFlags, options: &str) {
     fs::create_dir_all(target).unwrap();
     rustix::mount::mount(source, target, kind, flags, CString::new(options).unwrap().as_c_str()).unwrap();
+}
+
+/// Makes `file` an empty file system. It runs outside, where the tools are.
+pub fn make_ext4(file: &Path, size: &str, features: &str) {
+    let mut mke2fs = Command::new("/sbin/mke2fs");
+    mke2fs.args(["-q", "-t", "ext4", "-b", "4096", "-m", "0", "-E", "lazy_itable_init=0", "-O", features]);
+    Outcome::of(mke2fs.arg(file).arg(size), &[]).ok();
+}
+
+/// Writes a file until its file system is full.
+pub fn fill_up(path: &str) {
+    let Ok(mut file) = File::create(path) else { return };
+    for len in [1 << 20, 4096] {
+        let chunk = vec![1; len];
+        while file.write_all(&chunk).is_ok() {}
+    }
 }
 
 /// Makes `file` a block device, and returns the device's path.

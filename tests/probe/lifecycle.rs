@@ -3,10 +3,13 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
+use std::time::{Duration, SystemTime};
 
-use forkling_engine::State;
+use forkling_engine::{CreateOptions, PROBE_TEMPLATE, State};
+use forkling_guest_kernel::probe::Probe;
 use rustix::process::Signal;
 
+use crate::common::size::by_speed;
 use crate::common::{Forkling, eventually, signal};
 use crate::twin::{MIB, Twin};
 
@@ -48,12 +51,14 @@ fn the_first_command_starts_the_daemon_and_stop_pauses_everything() {
 }
 
 #[test]
-fn sigterm_pauses_everything_first() {
+fn sigterm_to_the_daemon_and_all_its_processes_pauses_everything_first() {
     let forkling = Forkling::for_probes("sigterm");
     let client = forkling.serve(&[]);
     let mut twin = Twin::create(&client, 128 * MIB);
     twin.write(&client, 0, 500, 1);
-    signal(client.status().pid, Signal::TERM);
+    for pid in forkling.children().into_iter().chain([client.status().pid]) {
+        signal(pid, Signal::TERM);
+    }
     eventually("the daemon stopped", || !forkling.home.is_locked());
 
     let client = forkling.serve(&[]);
@@ -76,10 +81,46 @@ fn an_interrupted_sandbox_goes_back_only_when_told_to() {
     let info = client.inspect(&twin.id).unwrap();
     assert_eq!((info.state, &info.checkpoint.id), (State::Interrupted, &paused.id));
     for command in [&["exec", &twin.id, "true"][..], &["fork", &twin.id], &["pause", &twin.id]] {
-        forkling.run(command).refused(&format!("takes it back to its checkpoint of {}", paused.sealed_at));
+        forkling.run(command).refused(&format!("takes it back to its state of {}", paused.sealed_at));
     }
     assert!(forkling.run(&["resume", &twin.id]).stderr.contains("was interrupted, and went back"));
     at_the_pause.check(&client, 0, 500);
+}
+
+#[test]
+fn time_without_a_daemon_brings_no_removal_nearer_and_an_interrupted_sandbox_is_kept() {
+    let forkling = Forkling::for_probes("downtime");
+    let client = forkling.serve(&[]);
+    client.remove(&Twin::create(&client, 128 * MIB).id).unwrap();
+    let life = Duration::from_secs(by_speed(8, 40));
+    let mut options = CreateOptions::default();
+    (options.template, options.shape.memory_bytes) = (PROBE_TEMPLATE.into(), 128 * MIB);
+    options.settings.lifetime.retain_for(Some(life.as_secs()));
+    let retained = client.create(&options).unwrap().id.to_string();
+    options.settings.lifetime.time_out_in(life);
+    let [timed, crashed] = [(); 2].map(|()| client.create(&options).unwrap().id.to_string());
+    client.pause(&retained).unwrap();
+    forkling.ok(&["checkpoint", &timed, "--wait", "--expire", &format!("{}s", life.as_secs())]);
+    Probe::new(client.console(&crashed).unwrap()).crash().unwrap();
+    eventually("it ended", || client.inspect(&crashed).unwrap().state == State::Exited);
+    forkling.ok(&["stop"]);
+    std::thread::sleep(life);
+
+    let restarted_ms = u64::try_from(SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis()).unwrap();
+    let client = forkling.serve(&[]);
+    let ends = [
+        client.inspect(&timed).unwrap().settings.lifetime.deadline_ms,
+        client.inspect(&retained).unwrap().expires_ms,
+        client.checkpoints().unwrap()[0].expires_ms,
+    ];
+    assert!(ends.iter().all(|end| end.unwrap() > restarted_ms), "{ends:?}");
+    eventually("their time was up", || {
+        let left = client.list().unwrap();
+        left.len() == 1
+            && left[0].settings.lifetime.deadline_ms.is_none()
+            && client.checkpoints().unwrap().is_empty()
+    });
+    client.resume(&crashed).unwrap();
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod bucket;
 mod checkpoints;
 #[path = "../common/mod.rs"]
 mod common;
+mod compaction;
 mod confinement;
 mod crashes;
 mod damage;
@@ -19,7 +20,9 @@ mod lifecycle;
 mod limits;
 mod memory;
 mod model;
+mod pressure;
 mod races;
+mod recovery;
 mod store;
 mod templates;
 mod tree;

@@ -1,6 +1,7 @@
 """Creating, listing, pausing, forking and snapshotting sandboxes."""
 
 import json
+import time
 import uuid
 from datetime import UTC, datetime, timedelta
 
@@ -49,14 +50,32 @@ def test_a_time_out_kills_or_pauses_and_has_no_cap(create, eventually):
     assert sleeper.connect().files.read(BOOT_ID) == boot
 
 
-def test_a_paused_sandbox_goes_when_its_retention_ends(create, eventually):
+def test_retention_counts_from_when_it_is_set_and_has_the_sdks_range(create):
     sandbox = create(lifecycle={"on_timeout": "pause", "paused_retention": 3600})
     assert (sandbox.pause(), sandbox.pause()) == (True, False)
     assert sandbox.get_info().paused_expires_at > datetime.now(UTC) + timedelta(minutes=50)
     sandbox.set_paused_retention(None)
     assert sandbox.get_info().paused_expires_at is None
-    sandbox.set_paused_retention(1)
-    eventually(lambda: [sandbox.sandbox_id] not in ids(limit=1))
+    with pytest.raises(SandboxException, match="from 3600"):
+        sandbox.set_paused_retention(1)
+    for _ in range(2):
+        before = datetime.now(UTC)
+        time.sleep(2)
+        sandbox.set_paused_retention(3600)
+        assert sandbox.get_info().paused_expires_at > before + timedelta(hours=1)
+
+
+def test_a_reboot_keeps_the_files_and_the_memory(sandbox, forkling):
+    sandbox.files.write("kept", "never synced")
+    boot = sandbox.files.read(BOOT_ID)
+    sandbox.pause()
+    sandbox.connect(on_resume="reboot")
+    assert sandbox.files.read(BOOT_ID) != boot
+    checkpoints = json.loads(forkling("ls", "--checkpoints", "--json"))
+    (memory,) = (found["id"] for found in checkpoints if found["sandbox"] == sandbox.sandbox_id)
+    forkling("rollback", sandbox.sandbox_id, memory)
+    forkling("rm", memory)
+    assert (sandbox.files.read(BOOT_ID), sandbox.files.read("kept")) == (boot, "never synced")
 
 
 def test_a_pause_of_files_only_keeps_them_and_boots_anew(sandbox):
@@ -136,7 +155,7 @@ def test_what_cannot_be_done_is_refused_and_leaves_no_sandbox(options, cause):
 def test_a_client_goes_on_after_a_restart_but_is_never_silently_rolled_back(create, forkling):
     sandbox, crashed = create(), create()
     sandbox.files.write("note", "before")
-    crashed.commands.run("sleep 1; echo c > /proc/sysrq-trigger", user="root", background=True)
+    crashed.commands.run("echo synced > /kept; sync; sleep 1; echo c > /proc/sysrq-trigger", user="root", background=True)
     while json.loads(forkling("inspect", "--json", crashed.sandbox_id))["state"] == "running":
         pass
     forkling("stop")
@@ -145,6 +164,7 @@ def test_a_client_goes_on_after_a_restart_but_is_never_silently_rolled_back(crea
     assert not crashed.is_running()
     with pytest.raises(SandboxException, match="kernel panicked"):
         crashed.connect()
+    assert crashed.connect(on_resume="reboot").files.read("/kept") == "synced\n"
 
 
 async def test_the_async_sdk_does_the_same():

@@ -25,7 +25,7 @@ pub use cpu::Baseline;
 pub use error::{Error, Result};
 pub use forkling_devices::{Section, Sections};
 pub use launcher::Launcher;
-pub use link::End;
+pub use link::{End, Flusher};
 pub use spec::{MachineSpec, MachineState};
 pub use stopped::Stopped;
 pub use trial::{KvmAbility, try_kvm};

@@ -4,6 +4,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::Child;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use forkling_snapshot::ProcessId;
 use parking_lot::Mutex;
@@ -29,6 +30,7 @@ pub(crate) struct Process {
     calling: Mutex<()>,
     /// The first cause to become known.
     pub end: OnceLock<End>,
+    is_halted: AtomicBool,
     cgroup: Option<Cgroup>,
 }
 
@@ -48,6 +50,7 @@ impl Process {
             channel,
             calling,
             end: OnceLock::new(),
+            is_halted: false.into(),
             cgroup: None,
         };
         process.cgroup = Cgroup::enclose(pid.as_raw_pid(), spec)?;
@@ -59,6 +62,19 @@ impl Process {
         self.clock.stop();
         // This fails only if the worker is already gone.
         let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
+    }
+
+    /// Stops all its threads until [`Self::unhalt`] or the next call.
+    pub fn halt(&self) {
+        // This fails only if the worker is already gone.
+        let _ = pidfd_send_signal(&self.pidfd, Signal::STOP);
+        self.is_halted.store(true, Ordering::SeqCst);
+    }
+
+    pub fn unhalt(&self) {
+        if self.is_halted.swap(false, Ordering::SeqCst) {
+            let _ = pidfd_send_signal(&self.pidfd, Signal::CONT);
+        }
     }
 
     /// Between calls, a worker has nothing to say but its last words.
@@ -118,6 +134,7 @@ impl Process {
         fds: &[BorrowedFd<'_>],
         meanwhile: impl FnOnce(),
     ) -> Result<(Reply, Vec<OwnedFd>)> {
+        self.unhalt();
         let calling = self.calling.lock();
         let answer =
             self.channel.send(request, fds).map(|()| meanwhile()).and_then(|()| self.channel.receive());
@@ -145,7 +162,7 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        self.kill(End::Shutdown);
+        self.kill(End::PowerOff);
         self.id.retire();
         let _ = self.child.get_mut().wait();
     }

@@ -1,6 +1,6 @@
 //! Stopping a guest, sealing it, and what becomes of it afterwards.
 
-use forkling_snapshot::Image;
+use forkling_snapshot::{Destination, Image};
 use tracing::{Span, debug_span};
 
 use crate::error::{Error, Result};
@@ -33,7 +33,7 @@ impl Worker {
     }
 
     /// The same for a guest that is to run on: what can be copied before the stop, is.
-    pub fn stop_briefly(&self) -> Result<Stopped<'_>> {
+    pub fn stop_briefly(&self, destination: Destination) -> Result<Stopped<'_>> {
         self.check_not_waiting()?;
         let Shared { process, memory, disk, .. } = &*self.shared;
         if memory.is_worth_precopying() {
@@ -42,7 +42,7 @@ impl Worker {
                 return Err(process.nonsense());
             };
             memory.released(&released);
-            memory.precopy()?;
+            memory.precopy(destination)?;
         }
         self.stop()
     }
@@ -50,10 +50,10 @@ impl Worker {
 
 impl Stopped<'_> {
     /// Captures the machine's state, its memory and its disk. On failure the guest has lost nothing.
-    pub fn seal(&mut self) -> Result<(MachineState, Image, Image)> {
+    pub fn seal(&mut self, destination: Destination) -> Result<(MachineState, Image, Image)> {
         let Shared { process, memory, disk, .. } = &*self.worker.shared;
         let _phase = debug_span!("seal");
-        let sealed = memory.seal();
+        let sealed = memory.seal(destination);
         // A worker that has died knows better why.
         if memory.is_gone() {
             return Err(Error::Ended(process.wait()));
@@ -61,6 +61,13 @@ impl Stopped<'_> {
         let image = sealed?;
         self.is_sealed = true;
         Ok((self.state.clone(), image, disk.seal()))
+    }
+
+    /// Has a sealed guest go on from images with the same contents as the seal's, such as merged ones.
+    pub fn adopt(&self, memory: &Image, disk: &Image) {
+        assert!(self.is_sealed, "only a sealed guest has such images");
+        self.worker.shared.memory.adopt(memory);
+        self.worker.shared.disk.adopt(disk);
     }
 
     /// Captures the disk alone.

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tracing::debug_span;
 
 use crate::error::{Doing, Error, Result, other};
-use crate::link::{DiskServer, Prepare, Reply, Request, Wires};
+use crate::link::{DiskServer, Flusher, Prepare, Reply, Request, Wires};
 use crate::process::Process;
 use crate::{Boot, Confinement, End, MachineSpec, MachineState};
 
@@ -162,6 +162,38 @@ impl Worker {
         self.shared.memory.private_bytes() + KERNEL_BYTES
     }
 
+    /// The pages that only it has. A seal copies at most these.
+    pub fn private_bytes(&self) -> u64 {
+        self.shared.memory.private_bytes()
+    }
+
+    /// The RAM that it has mapped, whether shared or not.
+    pub fn resident_bytes(&self) -> u64 {
+        self.shared.memory.resident_bytes()
+    }
+
+    /// The most that its next seal can add to the store, of memory and disk together.
+    pub fn unsealed_bytes(&self) -> u64 {
+        self.private_bytes() + self.shared.disk.written_bytes()
+    }
+
+    /// Has `flusher` serve the guest's flushes for the rest of this run, and those that it has asked for already.
+    pub fn flush_through(&self, flusher: Arc<dyn Flusher>) {
+        self.shared.disk.set_flusher(flusher);
+    }
+
+    /// Flushes what a guest that has ended left in its disk's cache.
+    pub fn flush_leftovers(&self) {
+        if !self.shared.disk.is_flushed() {
+            self.shared.disk.flush();
+        }
+    }
+
+    /// The disk as a guest that has ended left it.
+    pub fn final_disk(&self) -> Image {
+        self.shared.disk.seal()
+    }
+
     /// From now on, a window of zeros that the guest touches gets a huge page, if the host has them.
     pub fn allow_huge_pages(&self) {
         // A worker that does not hear this has ended.
@@ -297,10 +329,16 @@ impl Worker {
         }
     }
 
-    /// Stops all its threads for good, which is far less work for the host than ending it.
+    /// Stops all its threads at once, until [`Self::unhalt`] or until it is asked something. That is far less work
+    /// for the host than ending it.
     pub fn halt(&self) {
-        // This fails only if the worker is already gone.
-        let _ = rustix::process::pidfd_send_signal(&self.shared.process.pidfd, rustix::process::Signal::STOP);
+        if !self.is_passed_on() {
+            self.shared.process.halt();
+        }
+    }
+
+    pub fn unhalt(&self) {
+        self.shared.process.unhalt();
     }
 
     /// Ends the worker without waiting for it to go.

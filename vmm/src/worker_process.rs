@@ -1,5 +1,5 @@
 //! The worker process: builds one machine, then serves its devices and the daemon's requests.
-#![allow(unsafe_code)] // Adopts the KVM descriptor, and exits without running destructors.
+#![allow(unsafe_code)] // Ignores signals, adopts the KVM descriptor, and exits without running destructors.
 
 use std::os::fd::{AsFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::LazyLock;
@@ -26,6 +26,11 @@ static DAEMON: LazyLock<Channel> = LazyLock::new(|| {
 pub fn worker_main() -> ! {
     // A thread that died alone would leave the guest half running.
     std::panic::set_hook(Box::new(|panic| end(End::Failed(format!("the worker {panic}")))));
+    // A logout sends these to the daemon and its workers alike, and the daemon needs the guest to pause it.
+    for signal in [libc::SIGTERM, libc::SIGINT, libc::SIGHUP] {
+        // SAFETY: no handler is installed.
+        unsafe { libc::signal(signal, libc::SIG_IGN) };
+    }
     match prepare().and_then(|(machine, confinement)| serve(&machine, &confinement)) {
         Err(error) => fail(error),
     }

@@ -1,4 +1,4 @@
-//! The block device (virtio 1.2, section 5.2): write-through, in blocks of one page.
+//! The block device (virtio 1.2, section 5.2), in blocks of one page.
 
 use std::io::{self, Read, Write};
 
@@ -25,6 +25,8 @@ const MAX_ZERO_SECTORS: u32 = 1 << 21;
 pub(crate) struct Block {
     disk: Box<dyn Disk>,
     size: u64,
+    /// A driver that has not accepted `VIRTIO_BLK_F_FLUSH` takes every finished write to be durable (section 5.2.6.2).
+    is_write_through: bool,
     /// The disk gets a copy, which the guest cannot change under it. Grown on demand, so that an
     /// idle sandbox does not pay for it.
     buffer: Vec<u8>,
@@ -35,36 +37,58 @@ pub(crate) struct Saved {
     size: u64,
 }
 
-/// Why a request failed, as the guest is told.
+/// Why a request was not carried out.
 #[derive(Clone, Copy)]
 enum Failure {
-    Io = 1,
-    Unsupported = 2,
+    Io,
+    Unsupported,
+    /// The guest is not told, and waits.
+    NotYet,
 }
 
 impl From<io::Error> for Failure {
-    fn from(_: io::Error) -> Self {
-        Self::Io
+    fn from(error: io::Error) -> Self {
+        if error.kind() == io::ErrorKind::WouldBlock { Self::NotYet } else { Self::Io }
     }
 }
 
 impl Block {
     pub fn new(disk: Box<dyn Disk>) -> Self {
-        Self { disk, size: 0, buffer: Vec::new() }
+        Self { disk, size: 0, is_write_through: true, buffer: Vec::new() }
     }
 
     pub fn set_size(&mut self, bytes: u64) {
         self.size = bytes - bytes % PAGE_SIZE;
     }
 
-    fn serve(&mut self, memory: &GuestMemory, chain: Chain, budget: &mut Budget) -> Result<usize, Broken> {
+    /// Returns how many bytes it wrote to the guest, or nothing if the request must be tried again.
+    fn serve(
+        &mut self,
+        memory: &GuestMemory,
+        chain: Chain,
+        budget: &mut Budget,
+    ) -> Result<Option<usize>, Broken> {
         let mut request = chain.clone().reader(memory)?;
         let mut reply = chain.writer(memory)?;
         let mut status = reply.split_at(reply.available_bytes().checked_sub(1).ok_or(Broken)?)?;
-        let code =
-            self.execute(&mut request, &mut reply, budget).map_or_else(|failure| failure as u8, |()| 0);
-        status.write_all(&[code])?;
-        Ok(reply.bytes_written() + 1)
+        let code = match self.execute(&mut request, &mut reply, budget) {
+            Ok(()) => VIRTIO_BLK_S_OK,
+            Err(Failure::Io) => VIRTIO_BLK_S_IOERR,
+            Err(Failure::Unsupported) => VIRTIO_BLK_S_UNSUPP,
+            Err(Failure::NotYet) => return Ok(None),
+        };
+        status.write_all(&code.to_le_bytes()[..1])?;
+        Ok(Some(reply.bytes_written() + 1))
+    }
+
+    fn flush(&mut self, budget: &mut Budget) -> Result<(), Failure> {
+        // A sync takes long, so other devices and the daemon get their turn after each.
+        budget.spend_all();
+        Ok(self.disk.flush()?)
+    }
+
+    fn finish_write(&mut self, budget: &mut Budget) -> Result<(), Failure> {
+        if self.is_write_through { self.flush(budget) } else { Ok(()) }
     }
 
     fn execute(
@@ -87,10 +111,15 @@ impl Block {
                 self.transfer(sector, request.available_bytes(), budget, |disk, offset, data| {
                     request.read_exact(data)?;
                     disk.write(offset, data)
-                })
+                })?;
+                self.finish_write(budget)
             }
+            VIRTIO_BLK_T_FLUSH => self.flush(budget),
             VIRTIO_BLK_T_DISCARD => self.zero(request, 0, budget),
-            VIRTIO_BLK_T_WRITE_ZEROES => self.zero(request, VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP, budget),
+            VIRTIO_BLK_T_WRITE_ZEROES => {
+                self.zero(request, VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP, budget)?;
+                self.finish_write(budget)
+            }
             VIRTIO_BLK_T_GET_ID => Ok(reply.write_all(SERIAL_NUMBER)?),
             _ => Err(Failure::Unsupported),
         }
@@ -149,6 +178,7 @@ impl Device for Block {
     const FEATURES: u64 = 1 << VIRTIO_BLK_F_SIZE_MAX
         | 1 << VIRTIO_BLK_F_SEG_MAX
         | 1 << VIRTIO_BLK_F_BLK_SIZE
+        | 1 << VIRTIO_BLK_F_FLUSH
         | 1 << VIRTIO_BLK_F_DISCARD
         | 1 << VIRTIO_BLK_F_WRITE_ZEROES;
     const QUEUES: usize = 1;
@@ -175,19 +205,37 @@ impl Device for Block {
         config
     }
 
+    fn use_features(&mut self, accepted: u64) {
+        self.is_write_through = accepted & 1 << VIRTIO_BLK_F_FLUSH == 0;
+    }
+
     fn process(
         &mut self,
         memory: &GuestMemory,
         rings: &mut [Ring],
         budget: &mut Budget,
     ) -> Result<(), Broken> {
-        rings[0].drain(memory, budget, |chain, budget| self.serve(memory, chain, budget))
+        let ring = &mut rings[0];
+        while !budget.is_spent()
+            && let Some(chain) = ring.pop(memory)?
+        {
+            let head = chain.head_index();
+            budget.charge(0);
+            match self.serve(memory, chain, budget)? {
+                Some(written) => ring.complete(memory, head, written)?,
+                None => {
+                    ring.unpop();
+                    budget.spend_all();
+                }
+            }
+        }
+        Ok(())
     }
 
     fn reset(&mut self) {}
 
     fn save(&self) -> Saved {
-        let Self { disk: _, size, buffer: _ } = *self;
+        let Self { disk: _, size, is_write_through: _, buffer: _ } = *self;
         Saved { size }
     }
 

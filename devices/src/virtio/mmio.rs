@@ -68,6 +68,7 @@ impl<D: Device> State<D> {
     /// Serves the queues and returns the causes of an interrupt.
     fn run_round(&mut self, memory: &GuestMemory, budget: &mut Budget) -> u32 {
         let Self { registers, device } = self;
+        device.use_features(registers.accepted_features());
         let in_ram = registers.rings.iter().all(|ring| !ring.queue.ready() || ring.queue.is_valid(memory));
         let result = if in_ram { device.process(memory, &mut registers.rings, budget) } else { Err(Broken) };
         let mut causes = 0;

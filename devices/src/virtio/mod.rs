@@ -55,6 +55,11 @@ impl Budget {
         self.0 = self.0.saturating_sub(bytes.max(Self::REQUEST));
     }
 
+    /// Ends the round, and asks for another.
+    fn spend_all(&mut self) {
+        self.0 = 0;
+    }
+
     fn is_spent(&self) -> bool {
         self.0 == 0
     }
@@ -75,6 +80,9 @@ pub(crate) trait Device: Send {
 
     /// The device's configuration space.
     fn config(&self) -> Vec<u8>;
+
+    /// Tells the device, before each round, which features the driver has accepted.
+    fn use_features(&mut self, _accepted: u64) {}
 
     /// Serves the queues until they are empty, the device is blocked or the budget is spent.
     fn process(

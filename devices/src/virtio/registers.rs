@@ -100,6 +100,10 @@ impl Registers {
         }
     }
 
+    pub fn accepted_features(&self) -> u64 {
+        self.accepted_features
+    }
+
     fn accept_features(&mut self, value: u32) {
         if self.status & VIRTIO_CONFIG_S_FEATURES_OK == 0 && self.accepted_half < 2 {
             let shift = 32 * self.accepted_half;

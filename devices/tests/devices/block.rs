@@ -53,6 +53,34 @@ fn discard_and_write_zeroes_clear_exactly_their_range() {
 }
 
 #[test]
+fn a_write_is_durable_at_the_next_flush_or_for_a_driver_without_flushes_at_once() {
+    for (refused, flushes) in [(0, 0), (1 << VIRTIO_BLK_F_FLUSH, 1)] {
+        let machine = Machine::new();
+        let mut driver = Driver::start_without(&machine, BLOCK, refused);
+        machine.write(DATA, &[7; 4096]);
+        assert_eq!(status(&machine, &mut driver, VIRTIO_BLK_T_OUT, 0, &[Out(DATA, 4096)]), VIRTIO_BLK_S_OK);
+        assert_eq!(machine.host.flushed.lock().len(), flushes);
+        assert_eq!(status(&machine, &mut driver, VIRTIO_BLK_T_FLUSH, 0, &[]), VIRTIO_BLK_S_OK);
+        assert_eq!(machine.host.flushed.lock()[0][..4096], [7; 4096]);
+    }
+}
+
+#[test]
+fn a_flush_that_the_host_cannot_do_yet_is_neither_failed_nor_finished() {
+    let machine = Machine::new();
+    let mut driver = Driver::start(&machine, BLOCK);
+    *machine.host.is_full.lock() = true;
+    driver.add(&machine, 0, &request(&machine, VIRTIO_BLK_T_FLUSH, 0, &[]));
+    for _ in 0..3 {
+        machine.devices.process().unwrap();
+        assert_eq!(driver.take(&machine, 0), None);
+    }
+    *machine.host.is_full.lock() = false;
+    machine.settle();
+    assert!(driver.take(&machine, 0).is_some() && machine.read(STATUS, 1) == [0]);
+}
+
+#[test]
 fn bad_requests_fail_and_the_device_carries_on() {
     let machine = Machine::new();
     let mut driver = Driver::start(&machine, BLOCK);

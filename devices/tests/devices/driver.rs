@@ -38,6 +38,11 @@ pub struct Driver {
 impl Driver {
     /// Accepts every feature and sets up every queue.
     pub fn start(machine: &Machine, slot: usize) -> Self {
+        Self::start_without(machine, slot, 0)
+    }
+
+    /// `refused` are features of the lower half.
+    pub fn start_without(machine: &Machine, slot: usize, refused: u32) -> Self {
         let mut driver = Self { slot, counts: Vec::new() };
         assert_eq!(driver.get(machine, VIRTIO_MMIO_MAGIC_VALUE).to_le_bytes(), *b"virt");
         driver.set(machine, VIRTIO_MMIO_STATUS, 0);
@@ -48,7 +53,7 @@ impl Driver {
             driver.set(
                 machine,
                 VIRTIO_MMIO_DRIVER_FEATURES,
-                driver.get(machine, VIRTIO_MMIO_DEVICE_FEATURES),
+                driver.get(machine, VIRTIO_MMIO_DEVICE_FEATURES) & !if half == 0 { refused } else { 0 },
             );
         }
         driver.set(machine, VIRTIO_MMIO_STATUS, 11);

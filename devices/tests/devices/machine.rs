@@ -19,6 +19,9 @@ pub const BAD_PAGE: u64 = DISK as u64 - 4096;
 pub struct Host {
     pub pulses: Mutex<Vec<u32>>,
     pub disk: Mutex<Vec<u8>>,
+    /// The disk at each flush.
+    pub flushed: Mutex<Vec<Vec<u8>>>,
+    pub is_full: Mutex<bool>,
     pub released: Mutex<Vec<(u64, u64)>>,
 }
 
@@ -51,6 +54,14 @@ impl Disk for Backend {
 
     fn zero(&mut self, offset: u64, len: u64) -> io::Result<()> {
         self.0.disk.lock()[pages(offset, len)].fill(0);
+        Ok(())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        if *self.0.is_full.lock() {
+            return Err(io::ErrorKind::WouldBlock.into());
+        }
+        self.0.flushed.lock().push(self.0.disk.lock().clone());
         Ok(())
     }
 }

@@ -39,8 +39,8 @@ fn only_reported_pages_inside_ram_are_released() {
 #[test]
 fn reset_and_power_off_both_shut_down() {
     let devices = Machine::new().devices;
-    assert_eq!(devices.port_write(0x64, &[0xfe]), PortEffect::Shutdown);
-    assert_eq!(devices.port_write(0x600, &[5 << 2 | 1 << 5]), PortEffect::Shutdown);
+    assert_eq!(devices.port_write(0x64, &[0xfe]), PortEffect::Reset);
+    assert_eq!(devices.port_write(0x600, &[5 << 2 | 1 << 5]), PortEffect::PowerOff);
     assert_eq!(devices.port_write(0x64, &[0x20]), PortEffect::None);
     assert_eq!(devices.port_write(0x600, &[5 << 2]), PortEffect::None);
 }

@@ -37,7 +37,7 @@ impl Builder<'_> {
     ) -> Stage {
         let disk = disk.grown(self.shape.disk_bytes);
         let origin = format!("{origin},{}", disk.size());
-        Stage { files: files_only(&self.core.store, disk), origin, config, launch, sets_command: false }
+        Stage { files: files_only(&self.core.store, disk, true), origin, config, launch, sets_command: false }
     }
 
     /// A default template's disk, or else the empty one.
@@ -120,7 +120,7 @@ impl Builder<'_> {
         }
         self.shape = record.shape;
         let mut warm = match guest {
-            Some(guest) => guest.seal_briefly(core, None)?,
+            Some(guest) => guest.seal_briefly(core, None, guest.room_to_seal(core))?.checkpoint,
             None if record.state == State::Paused => {
                 let Checkpoint { memory, disk, state, .. } = &*core.store.load(record.checkpoint.id)?;
                 core.store.checkpoint(memory.clone(), disk.clone(), state.clone())

@@ -80,7 +80,7 @@ impl<'a> Builder<'a> {
     /// Starts a guest as any sandbox's is started, but tells neither the catalog nor the listings.
     pub(super) fn start(&mut self, checkpoint: &Checkpoint, settings: Settings) -> Result<Arc<Guest>> {
         self.end_guest();
-        self.core.check_memory(self.shape.memory_bytes.min(BOOT_MEMORY))?;
+        let _room = self.core.reserve_memory(self.shape.memory_bytes.min(BOOT_MEMORY))?;
         let record = Record::hidden(checkpoint, self.shape, settings);
         let guest = Guest::start(self.core, checkpoint, &record, |guest| self.cancel.watch(guest))?;
         Ok(self.guest.insert(guest).clone())
@@ -101,7 +101,7 @@ impl<'a> Builder<'a> {
     }
 
     pub(super) fn seal_files(&self, guest: &Guest) -> Result<Arc<Checkpoint>> {
-        guest.while_frozen(|| guest.seal(&self.core.store, &mut guest.worker.stop()?, None, true))
+        guest.while_frozen(|| Ok(guest.seal_files(&self.core.store, &guest.worker.stop()?)))
     }
 
     /// Takes the stage to the disk that `work` makes of it, or that the cache has for the same `inputs`.

@@ -86,7 +86,7 @@ impl Builder<'_> {
             )));
         }
         self.core.check_linux()?;
-        let files = files_only(&self.core.store, files.disk.grown(self.shape.disk_bytes));
+        let files = files_only(&self.core.store, files.disk.grown(self.shape.disk_bytes), true);
         let warm = self.start(&files, Settings::default()).and_then(|guest| {
             self.launch(&guest, &blueprint.config, &blueprint.launch).map_err(|error| guest.abandon(error))
         });
@@ -131,7 +131,7 @@ impl Builder<'_> {
             stream.as_ref().map(|stream| stream.shutdown(Shutdown::Both));
             ready
         })?;
-        guest.seal(&self.core.store, &mut guest.worker.stop()?, None, false)
+        guest.seal(self.core, &mut guest.worker.stop()?, None)
     }
 
     /// `wait` passes the time, and fails if the start command does.

@@ -1,6 +1,6 @@
 //! The edits that make up one transaction. A checkpoint's row goes with the last row that rests on it.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use forkling_snapshot::{Checkpoint, CheckpointId, Layer, LayerId};
 use rusqlite::{OptionalExtension, Params, Result, Transaction, params};
@@ -24,7 +24,7 @@ impl Change<'_> {
     }
 
     /// Runs a statement that yields the `checkpoint` of at most one row.
-    fn checkpoint_from(&self, statement: &str, key: &str) -> Result<Option<CheckpointId>> {
+    pub(super) fn checkpoint_from(&self, statement: &str, key: &str) -> Result<Option<CheckpointId>> {
         self.transaction.prepare_cached(statement)?.query_row([key], rows::checkpoint).optional()
     }
 
@@ -33,6 +33,7 @@ impl Change<'_> {
         let mut delete = self.transaction.prepare_cached(
             "DELETE FROM checkpoints WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE checkpoint = ?1) \
              AND NOT EXISTS (SELECT 1 FROM kept WHERE checkpoint = ?1) \
+             AND NOT EXISTS (SELECT 1 FROM disks WHERE checkpoint = ?1) \
              AND NOT EXISTS (SELECT 1 FROM builds WHERE checkpoint = ?1 OR files = ?1) \
              AND NOT EXISTS (SELECT 1 FROM templates WHERE checkpoint = ?1) RETURNING layers",
         )?;
@@ -109,6 +110,7 @@ impl Change<'_> {
 
     pub fn remove_sandbox(&mut self, id: &SandboxId) -> Result<()> {
         self.touched.push(Key::Sandbox(id.to_string()));
+        self.remove_flushed_disk(id)?;
         self.release(
             self.checkpoint_from("DELETE FROM sandboxes WHERE id = ? RETURNING checkpoint", id.as_str())?,
         )
@@ -137,6 +139,13 @@ impl Change<'_> {
     pub fn name_kept(&mut self, id: CheckpointId, name: &str) -> Result<()> {
         self.touched.push(Key::Checkpoint(id));
         self.execute("UPDATE kept SET name = ? WHERE checkpoint = ?", params![name, id.to_string()])
+    }
+
+    pub fn postpone_expiry(&mut self, id: CheckpointId, delay: Duration) -> Result<()> {
+        self.touched.push(Key::Checkpoint(id));
+        let delay = i64::try_from(delay.as_micros()).unwrap_or(i64::MAX);
+        let statement = "UPDATE kept SET expires_at = min(expires_at, ?3 - ?1) + ?1 WHERE checkpoint = ?2";
+        self.execute(statement, params![delay, id.to_string(), i64::MAX])
     }
 
     pub fn remove_kept(&mut self, id: CheckpointId) -> Result<()> {

@@ -3,6 +3,7 @@
 mod bucket;
 mod builds;
 mod change;
+mod disks;
 mod lineage;
 mod rows;
 
@@ -24,7 +25,9 @@ use rusqlite::{Connection, OptionalExtension};
 use crate::shared::Key;
 use crate::{Error, Result, SandboxId};
 
-const VERSION: u32 = 1;
+/// What each version of the schema adds to the one before.
+const MIGRATIONS: [&str; VERSION as usize] = [include_str!("schema-1.sql"), include_str!("schema-2.sql")];
+const VERSION: u32 = 2;
 
 /// Set aside, so that on a full disk a removal can still be recorded.
 const RESERVE: usize = 1 << 20;
@@ -78,8 +81,8 @@ impl Catalog {
             Self { inner: inner.into(), lineage: Mutex::default(), reserve, on_change: OnceLock::new() };
         // What the last daemon wrote may not have been synced, and files are about to be collected by it.
         catalog.write_freeing(|change| {
-            if version == 0 {
-                change.transaction.execute_batch(include_str!("schema.sql"))?;
+            for migration in &MIGRATIONS[version as usize..] {
+                change.transaction.execute_batch(migration)?;
             }
             change.transaction.pragma_update(None, "user_version", VERSION)?;
             change.interrupt_running()?;
@@ -142,9 +145,11 @@ impl Catalog {
 
     /// For a change that is on the way to freeing space, and so must work on a full disk.
     pub fn write_freeing(&self, edit: impl Fn(&mut Change<'_>) -> rusqlite::Result<()>) -> Result<()> {
-        self.write(Survives::PowerCut, &edit).or_else(|error| match fs::remove_file(&self.reserve) {
-            Ok(()) => self.write(Survives::PowerCut, &edit),
-            Err(_) => Err(error),
+        self.write(Survives::PowerCut, &edit).or_else(|error| {
+            let has_freed = fs::remove_file(&self.reserve).is_ok();
+            // The next write then reuses the log's blocks from its start.
+            let rewind = || self.inner.lock().connection.execute_batch("PRAGMA wal_checkpoint(RESTART)");
+            if has_freed || rewind().is_ok() { self.write(Survives::PowerCut, &edit) } else { Err(error) }
         })
     }
 
@@ -184,12 +189,20 @@ impl Catalog {
     pub fn holdings(&self) -> Result<Vec<Holding>> {
         let query = "SELECT kind, holder, name, checkpoint, sealed_at, layers FROM (\
              SELECT 'sandbox' kind, id holder, name, checkpoint FROM sandboxes UNION ALL \
+             SELECT 'sandbox', id, name, disks.checkpoint FROM disks JOIN sandboxes ON id = sandbox UNION ALL \
              SELECT 'checkpoint', checkpoint, name, checkpoint FROM kept UNION ALL \
              SELECT 'built_template', id, name, checkpoint FROM builds UNION ALL \
              SELECT 'built_template', id, name, files FROM builds UNION ALL \
              SELECT 'build_cache', 'steps', NULL, checkpoint FROM steps UNION ALL \
              SELECT 'template', key, NULL, checkpoint FROM templates) JOIN checkpoints ON id = checkpoint";
         self.select(query, [], Holding::of)
+    }
+
+    /// The layers of all templates.
+    pub fn template_layers(&self) -> Result<HashSet<LayerId>> {
+        let query = "SELECT layers FROM checkpoints WHERE id IN (SELECT checkpoint FROM templates \
+             UNION ALL SELECT checkpoint FROM builds)";
+        Ok(self.select(query, [], rows::layers)?.into_iter().flatten().collect())
     }
 
     pub fn has(&self, id: CheckpointId) -> bool {

@@ -13,7 +13,6 @@ use crate::catalog::Record;
 use crate::engine::Core;
 use crate::guest::{BOOT_TIME, Guest};
 use crate::lookup::Named;
-use crate::room::PER_START;
 use crate::{Error, Result, Settings, Traffic};
 
 /// What one side's lists may take of the daemon's memory. That is about a million files.
@@ -59,7 +58,7 @@ fn gather(guest: &Guest, request: Request, mut keep: impl FnMut(Reply) -> Option
 impl View {
     pub fn of(core: &Core, source: &Named, paths: &[String]) -> Result<Self> {
         let open = core.while_open()?;
-        core.check_memory(PER_START)?;
+        let _room = core.reserve_starts(1)?;
         let (checkpoint, kept) = core.present_state(source)?;
         let (shape, sealed_at) = (kept.shape, kept.checkpoint.sealed_at);
         let mut settings = Settings::default();

@@ -3,12 +3,13 @@
 mod cache;
 mod follow_up;
 mod growth;
+mod memory_budget;
 mod pool;
 
 use std::num::NonZero;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 pub(crate) use cache::Source;
 use cache::WorkerCache;
@@ -17,15 +18,14 @@ use follow_up::{FollowUps, PATIENCE, TICK};
 use forkling_snapshot::{Checkpoint, Pins, Store};
 use forkling_vmm::{MachineSpec, Worker};
 use growth::{FIRST_LOOK, Growth};
+pub(crate) use memory_budget::{MemoryBudget, Reservation};
 use parking_lot::Mutex;
 pub(crate) use pool::Pool;
 use serde::{Deserialize, Serialize};
 
 use crate::background::Chore;
-use crate::{Result, SandboxId, room};
+use crate::{Result, SandboxId};
 
-/// How often free memory is looked at, while guests run beside cached workers.
-const PRESSURE_CHECK: Duration = Duration::from_secs(1);
 /// A standby is made only while the host has this much memory beyond its reserve.
 const STANDBY_ROOM: u64 = 64 << 20;
 
@@ -58,9 +58,8 @@ pub(crate) struct Runtime {
     deferred_since: Mutex<Option<Instant>>,
     /// Held while background work is done.
     working: Mutex<()>,
-    /// With so few processors, background work would take one from a guest that somebody is waiting for.
-    is_small_host: bool,
-    memory_reserve: u64,
+    pub processors: u64,
+    pub memory: Arc<MemoryBudget>,
     chore: Chore,
 }
 
@@ -86,14 +85,14 @@ impl Runtime {
             starting: AtomicUsize::new(0),
             deferred_since: Mutex::default(),
             working: Mutex::default(),
-            is_small_host: std::thread::available_parallelism().map_or(1, NonZero::get) <= 2,
-            memory_reserve,
+            processors: std::thread::available_parallelism().map_or(1, NonZero::get) as u64,
+            memory: MemoryBudget::new(memory_reserve),
             chore: Chore::default(),
         })
     }
 
-    /// Starts the background thread. `any_runs` says whether there is a guest that could use more memory.
-    pub fn start(self: &Arc<Self>, any_runs: impl Fn() -> bool + Send + 'static) -> Result<()> {
+    /// Starts the background thread.
+    pub fn start(self: &Arc<Self>) -> Result<()> {
         let runtime = self.clone();
         self.chore.start("runtime", TICK, move || {
             let (grown, due) = runtime.growth.lock().look();
@@ -102,7 +101,7 @@ impl Runtime {
             runtime.work_if_quiet();
             let expiry = runtime.cache.lock().next_expiry();
             if let Some(expiry) = expiry {
-                runtime.chore.request_in(if any_runs() { PRESSURE_CHECK } else { expiry });
+                runtime.chore.request_in(expiry);
             }
         })?;
         self.chore.request();
@@ -140,7 +139,7 @@ impl Runtime {
     /// Whether a paused sandbox's worker may be kept.
     pub fn has_room_to_keep(&self, worker: &Worker) -> bool {
         let limit = self.cache.lock().limit;
-        worker.own_bytes() <= limit && room::available() >= self.memory_reserve
+        worker.own_bytes() <= limit && !self.memory.is_short()
     }
 
     /// Keeps a worker that was parked at `checkpoint`.
@@ -248,7 +247,8 @@ impl Runtime {
         let is_quiet = self.follow_ups.lock().look() && self.starting.load(Ordering::Relaxed) == 0;
         let mut deferred_since = self.deferred_since.lock();
         let is_overdue = deferred_since.get_or_insert_with(Instant::now).elapsed() >= PATIENCE;
-        let may_work = is_quiet || is_overdue || !self.is_small_host;
+        // With few processors, background work would take one from a guest that somebody is waiting for.
+        let may_work = is_quiet || is_overdue || self.processors > 2;
         if may_work {
             *deferred_since = None;
         }
@@ -282,8 +282,7 @@ impl Runtime {
         self.end_retired();
         let expired = self.cache.lock().take_expired();
         drop(expired);
-        while !self.cache.lock().is_empty() && room::available() < self.memory_reserve && self.drop_oldest() {
-        }
+        while !self.cache.lock().is_empty() && self.memory.is_short() && self.drop_oldest() {}
         let missing = self.cache.lock().missing_standbys();
         for (spec, checkpoint) in missing {
             let made = self.make_standby(&spec, &checkpoint);
@@ -301,9 +300,7 @@ impl Runtime {
         spec: &MachineSpec,
         checkpoint: &Checkpoint,
     ) -> Result<Option<(Worker, u64)>> {
-        if room::available() < self.memory_reserve.saturating_add(STANDBY_ROOM) {
-            return Ok(None);
-        }
+        let Ok(_room) = self.memory.reserve(STANDBY_ROOM) else { return Ok(None) };
         let _phase = tracing::debug_span!("standby");
         let worker = self.pool.launcher.launch(spec)?;
         self.make_expendable(&worker);

@@ -1,21 +1,24 @@
-//! One lease for each daemon, and the fence that stops its guests when it cannot renew it.
+//! One lease for each daemon, which decides when another may take its sandboxes over.
 //!
+//! Guests run on without it, since the conditional write of a record keeps a former owner from overwriting anything.
 //! Others judge a lease by the store's clock alone, and its holder by its own stopwatch, so no two clocks need agree.
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::thread;
 use std::time::{Duration, SystemTime};
 
 use forkling_bucket::Bucket;
 use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
 
+use super::Shared;
 use crate::engine::Core;
-use crate::sandbox::Sandbox;
-use crate::{Error, Result, Traffic};
+use crate::{Error, Result};
 
 const FOLDER: &str = "daemons";
+/// More than can stall at once before the first of them times out, at the default lease.
+const MAX_RENEWALS: usize = 12;
 
 /// Unlike `Instant`, this goes on while the machine is suspended.
 pub(super) fn uptime() -> Duration {
@@ -37,6 +40,11 @@ struct State {
     /// When each daemon last renewed its lease.
     renewals: HashMap<String, SystemTime>,
     failure: Option<Error>,
+    /// When the latest renewal to succeed began.
+    succeeded_at: Duration,
+    under_way: usize,
+    /// The term in which the records were last read after a lapse.
+    checked_term: u64,
 }
 
 impl Lease {
@@ -54,10 +62,10 @@ impl Lease {
         let listed = self.bucket.put(&self.key(), super::random_name().into()).and_then(|_| {
             let mut state = self.state.lock();
             state.term += u64::from(uptime() >= state.valid_until);
-            // The last third is for stopping the guests.
+            // The last third allows for requests that are under way.
             state.valid_until = state.valid_until.max(began + self.length * 2 / 3);
             drop(state);
-            self.bucket.list(FOLDER)
+            self.bucket.list_quickly(FOLDER)
         });
         let found = listed.map_err(Error::from).and_then(|listed| {
             let renewals: HashMap<_, _> =
@@ -67,6 +75,12 @@ impl Lease {
             Ok((*renewals.get(&self.daemon).ok_or_else(unlisted)?, renewals))
         });
         let mut state = self.state.lock();
+        match &found {
+            Ok(_) => state.succeeded_at = state.succeeded_at.max(began),
+            // A request that stalled says nothing once a later one has been answered.
+            Err(error) if began < state.succeeded_at => return Err(error.clone()),
+            Err(_) => {}
+        }
         match (std::mem::replace(&mut state.failure, found.as_ref().err().cloned()), &found) {
             (None, Err(error)) if state.term > 0 => {
                 tracing::warn!("cannot renew this daemon's lease: {error}")
@@ -110,8 +124,31 @@ impl Lease {
     }
 }
 
+impl Shared {
+    /// Begins a renewal, whether or not earlier ones have been answered.
+    pub(super) fn renew_in_background(self: &Arc<Self>) {
+        let mut state = self.lease.state.lock();
+        if state.under_way >= MAX_RENEWALS {
+            return;
+        }
+        let shared = self.clone();
+        let renew = move || {
+            // It has logged why it failed. What could not be published is tried again at the same pace.
+            if shared.lease.renew().is_ok() {
+                shared.note_changes([]);
+            }
+            let mut state = shared.lease.state.lock();
+            state.under_way -= 1;
+            if state.term > state.checked_term.max(1) {
+                shared.catch_up.request();
+            }
+        };
+        state.under_way += usize::from(thread::Builder::new().name("lease".into()).spawn(renew).is_ok());
+    }
+}
+
 impl Core {
-    /// Comes before any guest starts, and returns the term in which it may run. Without a store that is 0, and endless.
+    /// Comes before any guest starts, and returns the lease's term. Without a store that is 0, and endless.
     pub(crate) fn admit(&self) -> Result<u64> {
         let Some(shared) = &self.shared else { return Ok(0) };
         shared.lease.term().is_none().then(|| shared.lease.renew()).transpose()?;
@@ -119,32 +156,12 @@ impl Core {
         shared.lease.term().ok_or_else(|| Error::failed("the store is too slow to hold a lease on"))
     }
 
-    /// Whether another daemon may have taken the sandbox since it started here.
-    pub(crate) fn is_fenced(&self, sandbox: &Sandbox) -> bool {
-        self.shared.as_ref().is_some_and(|shared| {
-            shared.lease.term() != Some(sandbox.term.load(Ordering::Relaxed)) && sandbox.is_running()
-        })
-    }
-
-    pub(crate) fn check_fence(&self, sandbox: &Sandbox) -> Result<()> {
-        if !self.is_fenced(sandbox) {
-            return Ok(());
-        }
-        let label = sandbox.status().record.label().to_owned();
-        Err(Error::conflict(format!(
-            "sandbox {label} is being paused, because {}",
-            crate::lifecycle::CUT_OFF
-        )))
-    }
-
-    /// A pause can take long, or fail, so first the guests are cut off from the network.
-    pub(super) fn fence(self: &Arc<Self>) {
-        let all = self.sandboxes.read().all();
-        for sandbox in all.into_iter().filter(|sandbox| self.is_fenced(sandbox)) {
-            let Some(guest) = sandbox.status().guest else { continue };
-            let closed = Traffic { deny_out: vec![Traffic::EVERYWHERE.to_owned()], ..Traffic::default() };
-            guest.link.narrow(closed.narrowing().expect("it is a range"));
-            self.pause_in_background(&sandbox, guest);
+    /// After the lease has lapsed, finds the sandboxes that other daemons have taken, and stops them here.
+    pub(super) fn catch_up_after_lapse(&self, shared: &Shared) {
+        let Some(term) = shared.lease.term().filter(|_| shared.is_in_touch()) else { return };
+        match self.pull_all() {
+            Ok(()) => shared.lease.state.lock().checked_term = term,
+            Err(error) => tracing::warn!("cannot find out what other daemons have taken: {error}"),
         }
     }
 }

@@ -54,7 +54,7 @@ pub(crate) struct Shared {
     turns: Turns<Key>,
     upkeep: collect::Times,
     beat: Chore,
-    fence: Chore,
+    catch_up: Chore,
     publish: Chore,
     tidy: Chore,
 }
@@ -90,7 +90,7 @@ impl Shared {
             turns: Turns::default(),
             upkeep: collect::Times::default(),
             beat: Chore::default(),
-            fence: Chore::default(),
+            catch_up: Chore::default(),
             publish: Chore::default(),
             tidy: Chore::default(),
             bucket,
@@ -127,7 +127,7 @@ impl Shared {
     }
 
     pub fn stop_chores(&self) {
-        [&self.tidy, &self.publish, &self.fence, &self.beat].into_iter().for_each(Chore::stop);
+        [&self.tidy, &self.publish, &self.catch_up, &self.beat].into_iter().for_each(Chore::stop);
     }
 }
 
@@ -137,7 +137,7 @@ impl Core {
         let notified = Arc::downgrade(shared);
         self.catalog
             .on_change(move |keys| _ = notified.upgrade().inspect(|shared| shared.note_changes(keys)));
-        let start = |chore: fn(&Shared) -> &Chore, name, delay, job: fn(&Arc<Core>, &Shared)| {
+        let start = |chore: fn(&Shared) -> &Chore, name, delay, job: fn(&Arc<Core>, &Arc<Shared>)| {
             let (core, own) = (self.clone(), shared.clone());
             chore(shared).request();
             chore(shared).start(name, delay, move || job(&core, &own))
@@ -147,20 +147,12 @@ impl Core {
             "lease",
             shared.lease.length / 10,
             |_, shared| {
-                // It has logged why. What could not be published is tried again at the same pace.
-                let _ = shared.lease.renew().map(|_| shared.note_changes([]));
+                shared.renew_in_background();
                 shared.beat.request();
             },
         )?;
-        start(
-            |shared| &shared.fence,
-            "fence",
-            shared.lease.length / 30,
-            |core, shared| {
-                core.fence();
-                shared.fence.request();
-            },
-        )?;
+        let (core, own) = (self.clone(), shared.clone());
+        shared.catch_up.start("catch-up", Duration::ZERO, move || core.catch_up_after_lapse(&own))?;
         start(
             |shared| &shared.publish,
             "publisher",

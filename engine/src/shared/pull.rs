@@ -15,7 +15,7 @@ use crate::fork::on_threads;
 use crate::lifecycle::Cause;
 use crate::lookup::Named;
 use crate::sandbox::{Sandbox, Turn};
-use crate::{Error, PauseOptions, Result, SandboxId, State};
+use crate::{Error, PauseOptions, Result, SandboxId, State, recovery};
 
 /// Starts the name of a checkpoint that keeps what a sandbox did here after another daemon had taken it.
 const RESCUED: &str = "rescued-";
@@ -219,9 +219,18 @@ impl Core {
     /// The bucket is right. If the sandbox had got further here, that state is kept as a checkpoint.
     fn overrule(&self, turn: &mut Turn<'_>, news: &News) -> Result<()> {
         if turn.sandbox.is_running() {
-            self.pause_in(turn, PauseOptions::default(), Cause::CutOff)?;
+            self.pause_in(turn, PauseOptions::default(), Cause::Replaced)?;
         }
         let ours = turn.status().record;
+        let has_moved_on = match news.body() {
+            Body::Sandbox(theirs) => {
+                theirs.checkpoint.id != ours.checkpoint.id || theirs.state == State::Running
+            }
+            _ => true,
+        };
+        if has_moved_on {
+            recovery::keep_flushed_disk(self, &ours)?;
+        }
         let (id, published) = (ours.checkpoint.id, news.before.iter().chain(&news.found));
         let is_safe =
             published.flat_map(|known| known.entry.body.checkpoints()).any(|durable| durable.id == id)

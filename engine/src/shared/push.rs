@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use forkling_bucket::Error::Changed;
 use forkling_snapshot::Checkpoint;
@@ -14,7 +13,6 @@ use super::{Key, Known, REQUESTS, Shared, collect, random_name};
 use crate::catalog::{Record, Survives};
 use crate::engine::Core;
 use crate::fork::on_threads;
-use crate::sandbox::Turn;
 use crate::{Error, Result, SandboxId, State};
 
 const ATTEMPTS: usize = 8;
@@ -223,9 +221,8 @@ impl Core {
     }
 
     /// The same for a sandbox that is about to start.
-    pub(crate) fn claim_to_run(&self, turn: &Turn<'_>, record: &Record) -> Result<Option<Claim<'_>>> {
-        // The term is taken first: if the lease lapses after that, the claim may be void.
-        turn.sandbox.term.store(self.admit()?, Ordering::Relaxed);
+    pub(crate) fn claim_to_run(&self, record: &Record) -> Result<Option<Claim<'_>>> {
+        self.admit()?;
         self.claim(&record.id, Some(record))
     }
 

@@ -31,6 +31,11 @@ impl Model {
         Self::default()
     }
 
+    /// The same probe after it has booted anew on its disk.
+    pub fn rebooted(&self) -> Self {
+        Self { disk: self.disk.clone(), ..Self::default() }
+    }
+
     /// Also stands for the commands that change nothing but the count: `pages`, `turn_interrupts_on` and refused ones.
     pub fn ping(&mut self) -> u8 {
         self.commands = self.commands.wrapping_add(1);

@@ -16,6 +16,16 @@ pub(super) fn timeout(seconds: Option<u64>) -> Duration {
     Duration::from_secs(seconds.unwrap_or(DEFAULT_TIMEOUT))
 }
 
+/// The range is the SDKs': from an hour to 100 years.
+pub(super) fn retention(seconds: Option<u64>) -> Result<Option<u64>> {
+    match seconds {
+        None | Some(3600..=3_153_600_000) => Ok(seconds),
+        Some(other) => Err(Problem::invalid(format!(
+            "pausedRetentionSeconds must be from 3600 to 3153600000, not {other}"
+        ))),
+    }
+}
+
 /// Refuses an option unless it is absent or empty.
 fn refuse(what: &str, value: &Value) -> Result<()> {
     let is_empty = value.is_null()
@@ -128,7 +138,7 @@ impl Create {
         settings.metadata = self.metadata.clone().unwrap_or_default();
         settings.env = env.into_iter().chain(self.env_vars.clone().unwrap_or_default()).collect();
         let lifetime = &mut settings.lifetime;
-        lifetime.retention_seconds = self.paused_retention_seconds;
+        lifetime.retention_seconds = retention(self.paused_retention_seconds)?;
         lifetime.auto_resume = self.auto_resume.as_ref().is_some_and(|auto| auto.enabled);
         lifetime.on_timeout = match (self.auto_pause, self.auto_pause_memory) {
             (Some(true), Some(false)) if lifetime.auto_resume => {

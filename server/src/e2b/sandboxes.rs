@@ -125,6 +125,18 @@ fn pause_options(memory: Option<bool>) -> PauseOptions {
     options
 }
 
+/// An SDK's caller cannot be told that a sandbox went back in time, so it has to ask for what loses no file.
+fn needs_recovery(SandboxInfo { id, state, reason, checkpoint, .. }: &SandboxInfo) -> Problem {
+    let message = format!(
+        "sandbox {id} is {}: {}; connect with on_resume=\"reboot\" to boot its newest disk, or run `forkling resume \
+         {id}` to take it back to its state of {}",
+        state.as_str(),
+        reason.as_deref().unwrap_or_default(),
+        checkpoint.sealed_at
+    );
+    Problem::new(StatusCode::CONFLICT, message)
+}
+
 pub(super) async fn connect(
     State(daemon): Shared,
     Path(id): Path<String>,
@@ -133,10 +145,6 @@ pub(super) async fn connect(
     let request: options::Connect = parse(&body)?;
     let (status, info) = with_sandbox(&daemon, &id, move |engine, id, before| {
         request.check(before.shape)?;
-        if before.state == Stage::Paused && request.memory == Some(false) {
-            // Only the running guest can make its disk whole.
-            engine.wake(id, |_| ()).and_then(|_| engine.pause_with(id, pause_options(request.memory)))?;
-        }
         // The time-out only ever grows, and one that runs without any is given none.
         let is_endless = before.state == Stage::Running && before.settings.lifetime.deadline_ms.is_none();
         let extend = |settings: &mut Settings| {
@@ -152,7 +160,15 @@ pub(super) async fn connect(
                 settings.lifetime.on_timeout = forkling_engine::OnTimeout::Pause;
             }
         };
-        let info = engine.wake(id, |settings| (spare(settings), extend(settings)).0)?;
+        let change = |settings: &mut Settings| {
+            spare(settings);
+            extend(settings);
+        };
+        let info = match before.state {
+            _ if request.memory == Some(false) => engine.wake_by_reboot(id, change)?,
+            Stage::Exited | Stage::Interrupted => return Err(needs_recovery(before)),
+            _ => engine.wake(id, change)?,
+        };
         Ok((if before.state == Stage::Running { StatusCode::OK } else { StatusCode::CREATED }, info))
     })
     .await?;
@@ -218,8 +234,8 @@ pub(super) async fn set_retention(
     Path(id): Path<String>,
     body: Bytes,
 ) -> Result<StatusCode> {
-    let seconds = parse::<options::Retention>(&body)?.paused_retention_seconds;
-    configure(&daemon, &id, move |settings| settings.lifetime.retention_seconds = seconds).await
+    let seconds = options::retention(parse::<options::Retention>(&body)?.paused_retention_seconds)?;
+    configure(&daemon, &id, move |settings| settings.lifetime.retain_for(seconds)).await
 }
 
 pub(super) async fn set_network(

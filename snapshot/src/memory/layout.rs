@@ -124,7 +124,10 @@ impl<'a> Planner<'a> {
             for run in pages.runs().filter(|run| run.clone().any(|slot| shared.has(slot))) {
                 patched.set_run(run);
             }
-            owner.filter(|_| !patched.is_empty()).map(|layer| (layer.clone(), patched))
+            // Its pages may have been released from the heap just now.
+            let is_mappable =
+                |layer: &&Layer| layer.ram().is_ok() && (patched & !layer.filled(window)).is_empty();
+            owner.filter(|_| !patched.is_empty()).filter(is_mappable).map(|layer| (layer.clone(), patched))
         };
         image.map.by_owner(window, wrong).into_iter().filter_map(worthwhile).collect()
     }
@@ -196,6 +199,8 @@ impl Memory {
             Some(leaf) => {
                 let left = window.0.checked_sub(1).map(|left| &state.mapped[left as usize]);
                 let backdrop = planner.backdrop(leaf, left.and_then(|left| left.backdrop.as_ref()));
+                // From here on its pages stay in RAM. Those in the heap can be released at any moment.
+                backdrop.map(Layer::ram).transpose()?;
                 if self.is_lazy() {
                     self.lay_out_lazily(planner, &state.image, window, leaf, backdrop)?
                 } else {

@@ -35,6 +35,7 @@ pub use load::Timing;
 use pagemap::{Found, Pagemap};
 pub use remote::ProcessId;
 use remote::Remote;
+pub use seal::Destination;
 pub use uffd::{Userfaultfd, UserfaultfdSource};
 use watch::Watch;
 
@@ -191,6 +192,11 @@ impl Memory {
     /// The RAM that only the worker holds, apart from its page tables.
     pub fn private_bytes(&self) -> u64 {
         (self.remote.resident_pages().private * PAGE_SIZE) as u64
+    }
+
+    /// The RAM that the worker has mapped, whether shared or not.
+    pub fn resident_bytes(&self) -> u64 {
+        (self.remote.resident_pages().all * PAGE_SIZE) as u64
     }
 
     fn scan(&self, with_shared: bool) -> Result<Found> {

@@ -10,7 +10,6 @@ use rustix::process::Pid;
 
 use crate::error::{Doing, Result};
 use crate::page::{Mask, PAGE_SIZE, Piece, Window};
-use crate::page_pool::PageBuffer;
 
 /// A worker's process id, for as long as it names that worker. Clones share it.
 #[derive(Clone)]
@@ -75,16 +74,24 @@ impl Remote {
     }
 
     /// Reads `pages` into one buffer each.
-    pub fn read(&self, window: Window, pages: Mask, buffers: &mut [PageBuffer]) -> Result<()> {
-        let vector =
-            |page: &mut PageBuffer| libc::iovec { iov_base: page.as_mut_ptr().cast(), iov_len: PAGE_SIZE };
+    pub fn read<'a>(
+        &self,
+        window: Window,
+        pages: Mask,
+        buffers: impl Iterator<Item = &'a mut [u8; PAGE_SIZE]>,
+    ) -> Result<()> {
+        let mut buffers = Vec::from_iter(buffers);
+        let vector = |page: &mut &mut [u8; PAGE_SIZE]| libc::iovec {
+            iov_base: page.as_mut_ptr().cast(),
+            iov_len: PAGE_SIZE,
+        };
         let local: Vec<_> = buffers.iter_mut().map(vector).collect();
         // SAFETY: the buffers are borrowed mutably.
         if unsafe { self.transfer(libc::process_vm_readv, window, pages, &local) } {
             return Ok(());
         }
-        let read = |(slot, page): (usize, &mut PageBuffer)| {
-            self.mem.read_exact_at(&mut page[..], self.address_of(window, slot))
+        let read = |(slot, page): (usize, &mut [u8; PAGE_SIZE])| {
+            self.mem.read_exact_at(page, self.address_of(window, slot))
         };
         pages.slots().zip(buffers).try_for_each(read).doing("read a guest's memory")
     }

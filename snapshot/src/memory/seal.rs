@@ -2,16 +2,26 @@
 
 use std::sync::Arc;
 
+use super::layout::resident;
 use super::{Mapped, Memory};
 use crate::error::Result;
 use crate::layer_heap::LayerHeap;
 use crate::layer_ram::{create_memfd, write_pieces};
-use crate::page::{Mask, PAGE_SIZE, PageSet, Window, is_zero};
+use crate::page::{Mask, PAGE_SIZE, Page, PageSet, Window, by_window, is_zero};
 use crate::page_pool::PageBuffer;
 use crate::{Image, Layer, parallel};
 
 /// A layer of more pages is likely to be mapped, and goes straight into a memfd.
 pub(super) const FITS_THE_HEAP: usize = if cfg!(test) { 200 } else { 4096 };
+
+/// Where a seal puts the written pages, if they are many.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Destination {
+    /// They take up RAM twice until the guest settles, and other guests can then map them at once.
+    Ram,
+    /// Straight into the store, which takes no RAM. The guest keeps its private pages.
+    Store,
+}
 
 /// The pages of one window that differ from the image.
 #[derive(Clone, Copy, Default)]
@@ -19,6 +29,13 @@ pub(super) struct Changes {
     pub data: Mask,
     /// Those that have become zeros, which no layer holds.
     pub zeros: Mask,
+}
+
+impl Changes {
+    fn note(&mut self, slot: usize, page: &[u8]) {
+        let kind = if is_zero(page) { &mut self.zeros } else { &mut self.data };
+        kind.set(slot);
+    }
 }
 
 /// A new layer, and what it changes in the image that it was compared with.
@@ -53,7 +70,7 @@ impl Memory {
 
     /// Captures the memory of a guest whose vCPUs and devices are stopped. The worker is only read, so
     /// the guest can run on whether this succeeds or not.
-    pub fn seal(&self) -> Result<Image> {
+    pub fn seal(&self, destination: Destination) -> Result<Image> {
         let _tracking = self.tracking.lock();
         let watch = self.state.lock().take_watch();
         let found = if watch.is_some() { self.scan(true)? } else { self.scan_for_writes()? };
@@ -63,7 +80,7 @@ impl Memory {
         }
         let (image, pages) = (state.image.clone(), found.changeable(&state.unsure));
         drop(state);
-        let captured = self.capture(&image, &pages)?;
+        let captured = self.capture(&image, &pages, destination)?;
         drop(image);
 
         let state = &mut *self.state.lock();
@@ -100,16 +117,30 @@ impl Memory {
 
     /// Whether the last seal, or what was adopted since, is `image`.
     pub fn holds(&self, image: &Image) -> bool {
-        self.state.lock().image.map.differences(&image.map).next().is_none()
+        self.state.lock().image.is_same_as(image)
     }
 
     /// Makes a layer of those of the private `pages` that differ from `image`.
-    pub(super) fn capture(&self, image: &Image, pages: &PageSet) -> Result<Captured> {
+    pub(super) fn capture(
+        &self,
+        image: &Image,
+        pages: &PageSet,
+        destination: Destination,
+    ) -> Result<Captured> {
         let _phase = tracing::debug_span!("copy");
         let windows: Vec<_> = pages.windows().collect();
         let held = |changes: &[(Window, Changes)]| {
             PageSet::from_iter(changes.iter().map(|(window, changes)| (*window, changes.data)))
         };
+        if pages.count() > FITS_THE_HEAP && destination == Destination::Store {
+            let changes = parallel::map(&windows, pages.count(), |buffers, &(window, pages)| {
+                self.compare(image, window, pages, buffers).map(|changes| (window, changes))
+            })?;
+            // A running guest may change a page between the two readings. It has then cleared the page's mark.
+            let layer =
+                Layer::write_new(&self.store, &held(&changes), |first, bytes| self.read(first, bytes))?;
+            return Ok(Captured { layer, changes });
+        }
         if pages.count() > FITS_THE_HEAP {
             let memfd = create_memfd(image.size())?;
             // Writes to one memfd take turns, so threads pay off later here than elsewhere.
@@ -136,7 +167,16 @@ impl Memory {
         Ok(Captured { layer: Layer::from_heap(&self.store, heap, held), changes })
     }
 
-    /// Reads private pages into the first of `buffers`, and finds those that differ from `image`.
+    /// Reads adjacent private pages.
+    fn read(&self, first: Page, mut bytes: &mut [u8]) -> Result<()> {
+        by_window(first, bytes.len() / PAGE_SIZE).try_for_each(|(window, slots)| {
+            let piece = bytes.split_off_mut(..slots.len() * PAGE_SIZE).expect("the pieces add up");
+            self.remote.read(window, Mask::of(slots), piece.as_chunks_mut().0.iter_mut())
+        })
+    }
+
+    /// Reads private pages into the first of `buffers`, and finds those that differ from `image`. Where that is
+    /// not in RAM they count as changed, so that no seal waits to read from a disk or a bucket.
     pub(super) fn compare(
         &self,
         image: &Image,
@@ -145,15 +185,18 @@ impl Memory {
         buffers: &mut Vec<PageBuffer>,
     ) -> Result<Changes> {
         self.store.spare_pages().top_up(buffers, pages.count());
-        self.remote.read(window, pages, &mut buffers[..pages.count()])?;
+        self.remote.read(window, pages, buffers[..pages.count()].iter_mut().map(|page| &mut **page))?;
         let mut changes = Changes::default();
-        image.lend(window, pages, |pieces| {
+        let comparable = resident(image, window, pages);
+        for slot in (pages & !comparable).slots() {
+            changes.note(slot, &buffers[pages.rank(slot)][..]);
+        }
+        image.lend(window, comparable, |pieces| {
             for &(first, bytes) in pieces {
                 let now = &buffers[pages.rank(first)..];
                 for ((slot, before), now) in (first..).zip(bytes.chunks(PAGE_SIZE)).zip(now) {
                     if before != &now[..] {
-                        let kind = if is_zero(&now[..]) { &mut changes.zeros } else { &mut changes.data };
-                        kind.set(slot);
+                        changes.note(slot, &now[..]);
                     }
                 }
             }

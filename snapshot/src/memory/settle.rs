@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use super::layout::{Mapped, Planner};
+use super::layout::{Mapped, Planner, resident};
 use super::{Memory, Plan, State};
 use crate::error::{Error, Result};
 use crate::page::{Mask, WINDOW_PAGES, Window};
@@ -49,6 +49,10 @@ impl Memory {
         // Where the guest is expected, all but the backdrop's pages would be copied straight back.
         let freed = |(window, pages): (Window, Mask)| {
             let Some(leaf) = state.image.map.leaf(window) else { return Some((window, pages.count())) };
+            // The guest would have to read its own pages back from the store.
+            if resident(&state.image, window, pages) != pages {
+                return None;
+            }
             let backdrop = planner.backdrop(leaf, None);
             let shared = leaf.pages_of(backdrop);
             if !planner.would_copy(window, (!(shared | leaf.pages_of(None))).count()) {

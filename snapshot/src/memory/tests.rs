@@ -24,6 +24,7 @@ struct Guest {
     pager: Option<(UnixStream, JoinHandle<Result<()>>)>,
     /// The byte that each page is filled with.
     model: Vec<u8>,
+    destination: Destination,
 }
 
 impl Guest {
@@ -37,7 +38,7 @@ impl Guest {
         let (ours, theirs) = UnixStream::pair().unwrap();
         let serving = memory.clone();
         let pager = Some((ours, thread::spawn(move || serving.serve(theirs.as_fd()))));
-        Self { ram, memory, pager, model: Vec::new() }
+        Self { ram, memory, pager, model: Vec::new(), destination: Destination::Ram }
     }
 
     fn start(store: &Store, image: &Image, model: Vec<u8>, lazy: bool) -> Self {
@@ -87,7 +88,7 @@ impl Guest {
 
     fn seal(&self) -> Image {
         self.memory.released(&self.ram.take_released());
-        let image = self.memory.seal().unwrap();
+        let image = self.memory.seal(self.destination).unwrap();
         self.memory.settle::<Error>(|plan| self.apply(plan)).unwrap();
         image
     }
@@ -129,6 +130,10 @@ enum Step {
     },
     Release(usize),
     Precopy,
+    /// Changes where its later seals go.
+    Tighten,
+    /// Seals the guest, stores that, and takes the new layer out of RAM.
+    Save,
     MarkColdPages,
     Learn,
     /// Seals the guest, and has the standby follow it.
@@ -150,6 +155,8 @@ fn step() -> impl Strategy<Value = Step> {
             .prop_map(|(first, count, stride, byte)| Step::Write { first, count, stride, byte }),
         2 => (0..PAGES, 1..300usize).prop_map(|(first, stride)| Step::Read { first, stride }),
         2 => Just(Step::Precopy),
+        1 => Just(Step::Tighten),
+        2 => Just(Step::Save),
         2 => Just(Step::MarkColdPages),
         1 => Just(Step::Learn),
         2 => prop::bool::weighted(0.8).prop_map(|lazy| Step::Standby { lazy }),
@@ -182,7 +189,13 @@ proptest! {
                     guest.ram.release((window * WINDOW_SIZE) as u64, WINDOW_SIZE as u64).unwrap();
                     guest.model[window * WINDOW_PAGES..][..WINDOW_PAGES].fill(0);
                 }
-                Step::Precopy => guest.memory.precopy().unwrap(),
+                Step::Precopy => guest.memory.precopy(guest.destination).unwrap(),
+                Step::Tighten => guest.destination = Destination::Store,
+                Step::Save => {
+                    let image = guest.seal();
+                    image.owners().for_each(|(layer, _)| layer.persist().unwrap());
+                    store.release_from_ram(image.newest.unwrap());
+                }
                 Step::MarkColdPages => guest.memory.mark_cold_pages(0).unwrap(),
                 Step::Learn => guest.memory.learn().unwrap(),
                 // The engine gives a standby only descendants of its image, but any image must do.

@@ -9,7 +9,7 @@ use parking_lot::MutexGuard;
 use super::layout::Paging;
 use super::pagemap::Found;
 use super::seal::FITS_THE_HEAP;
-use super::{Memory, State, Userfaultfd};
+use super::{Destination, Memory, State, Userfaultfd};
 use crate::error::{Doing, Result};
 use crate::page::{Mask, PAGE_SIZE, PageSet, WINDOW_SIZE, Window};
 
@@ -26,7 +26,7 @@ impl Memory {
 
     /// Moves a large set of written pages into a layer while the guest still runs, so that it stands still
     /// only for what it writes meanwhile.
-    pub fn precopy(&self) -> Result<()> {
+    pub fn precopy(&self, destination: Destination) -> Result<()> {
         let Some(uffd) = self.uffd.as_ref().filter(|uffd| uffd.tracks_writes) else { return Ok(()) };
         let (_tracking, _phase) = (self.tracking.lock(), tracing::debug_span!("precopy"));
         let found = self.scan(false)?;
@@ -47,7 +47,7 @@ impl Memory {
             pages.extend(&found.changeable(&unsure));
         }
         let image = state.image.clone();
-        let captured = MutexGuard::unlocked(&mut state, || self.capture(&image, &pages))?;
+        let captured = MutexGuard::unlocked(&mut state, || self.capture(&image, &pages, destination))?;
         captured.apply(&mut state.image);
         for (window, _) in dense.windows() {
             state.unsure.remove(window, Mask::FULL);

@@ -160,7 +160,11 @@ pub fn use_checkpoint(heap: &Heap, layer: &[u8], checkpoint: &[u8]) -> Result<[V
     heap.within(4 * HEAP_LIMIT + 4096 * checkpoint.len(), || {
         let problems = Verifier::new(store).check(CHECKPOINT);
         let contents = store.load(CHECKPOINT).and_then(|loaded| {
-            let merged = store.merge(&loaded, &loaded.layers().iter().map(|layer| layer.id()).collect())?;
+            let merged = store.merge(
+                &loaded,
+                &loaded.layers().iter().map(|layer| layer.id()).collect(),
+                forkling_snapshot::Destination::Ram,
+            )?;
             let checkpoint = merged.map(|merge| merge.apply(store, &loaded)).unwrap_or(loaded);
             store.persist(&checkpoint).unwrap();
             Ok([checkpoint.state.clone(), scratch.read(&checkpoint.memory)?, scratch.read(&checkpoint.disk)?])

@@ -71,7 +71,7 @@ fn check_both_states(a: &Machine, b: &Machine, mut theirs: Twin, ours: Twin) {
 }
 
 #[test]
-fn a_cut_off_owner_stops_its_sandbox_and_cannot_overwrite_the_new_owners() {
+fn a_cut_off_owner_runs_on_and_cannot_overwrite_a_new_owner() {
     let s3 = S3::with_times(12, 3600);
     let [a, b] = Machine::pair(&s3, "cut-off");
     let (acknowledged, mut untaken) = (a.paused(100), a.paused(10));
@@ -81,22 +81,18 @@ fn a_cut_off_owner_stops_its_sandbox_and_cannot_overwrite_the_new_owners() {
     a.line.is_cut.store(true, SeqCst);
 
     let theirs = take_over(&b, acknowledged);
-    eventually("the guests were stopped", || {
-        a.list().unwrap().iter().all(|info| info.worker.is_none() && info.state != State::Running)
-    });
-    let stopped = a.inspect(&ours.id).unwrap();
-    assert!(!stopped.in_bucket && stopped.reason.unwrap().contains("lost touch with the bucket"));
-    a.forkling.run(&["resume", &ours.id]).refused("the store failed");
+    ours.write(&a, 100, 20, 4);
+    untaken.write(&a, 10, 20, 4);
 
     a.line.is_cut.store(false, SeqCst);
     check_both_states(&a, &b, theirs, ours);
-    // What nobody took comes back with all that it had.
-    eventually("it was uploaded", || b.inspect(&untaken.id).unwrap().state == State::Paused);
+    assert_eq!(a.inspect(&untaken.id).unwrap().state, State::Running);
+    a.pause(&untaken.id).unwrap();
     untaken.check(&b, 0, 30);
 }
 
 #[test]
-fn an_owner_that_was_frozen_finds_out_before_it_serves_or_writes() {
+fn an_owner_that_was_frozen_finds_out_and_overwrites_nothing() {
     let s3 = S3::with_times(12, 3600);
     let [a, b] = Machine::pair(&s3, "frozen");
     let acknowledged = a.paused(100);

@@ -4,7 +4,8 @@
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 
 use forkling_devices::MAX_DISK_TRANSFER;
 use forkling_snapshot::{Disk, Image, Patience, Store};
@@ -17,10 +18,14 @@ use crate::error::{Doing, Result, other};
 const READ: u64 = 0;
 const WRITE: u64 = 1;
 const ZERO: u64 = 2;
+const FLUSH: u64 = 3;
+
+const DONE: u8 = 0;
+const NOT_YET: u8 = 1;
 
 /// A request is an operation, an offset and a length, then a write's data. The answer is a read's data, or
 /// one byte. There is no answer for failure: a guest that saw an I/O error would lose data. So a write
-/// waits until the host takes it, and a read of a damaged layer ends the worker.
+/// waits until the host takes it, a flush is tried again, and a read of a damaged layer ends the worker.
 pub(crate) struct RemoteDisk(pub UnixStream);
 
 impl RemoteDisk {
@@ -43,6 +48,19 @@ impl forkling_devices::Disk for RemoteDisk {
     fn zero(&mut self, offset: u64, len: u64) -> io::Result<()> {
         self.call([ZERO, offset, len], &[], &mut [0])
     }
+
+    fn flush(&mut self) -> io::Result<()> {
+        let mut answer = [NOT_YET];
+        self.call([FLUSH, 0, 0], &[], &mut answer)?;
+        if answer == [DONE] { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) }
+    }
+}
+
+/// Makes a guest's disk durable.
+pub trait Flusher: Send + Sync {
+    /// Returns whether all that `disk` holds would now survive a power cut. If not, the guest waits, and this is
+    /// called again.
+    fn flush(&self, disk: &mut Disk) -> bool;
 }
 
 /// How often a disk that the host refuses to write is tried again.
@@ -56,6 +74,11 @@ pub(crate) struct DiskServer {
     disk: Mutex<Disk>,
     /// The bytes that may be written although the disk is backed up.
     allowance: AtomicUsize,
+    /// Locked after `disk`. Without one, as for a guest that nobody knows yet, a flush is only noted.
+    flusher: Mutex<Option<Arc<dyn Flusher>>>,
+    owes_flush: AtomicBool,
+    /// As last counted, for while the disk is locked.
+    written_bytes: AtomicU64,
     pub patience: Patience,
 }
 
@@ -65,12 +88,51 @@ impl DiskServer {
             store: store.clone(),
             disk: Disk::new(store, Image::zeros(0)).into(),
             allowance: 0.into(),
+            flusher: Mutex::default(),
+            owes_flush: false.into(),
+            written_bytes: 0.into(),
             patience: Patience::default(),
         }
     }
 
+    /// Begins another run of a guest.
     pub fn insert(&self, image: Image) {
-        *self.disk.lock() = Disk::new(&self.store, image);
+        let mut disk = self.disk.lock();
+        *disk = Disk::new(&self.store, image);
+        *self.flusher.lock() = None;
+        self.owes_flush.store(false, Ordering::Relaxed);
+    }
+
+    pub fn adopt(&self, image: &Image) {
+        self.disk.lock().adopt(image);
+    }
+
+    /// Also carries out the flushes that were only noted.
+    pub fn set_flusher(&self, flusher: Arc<dyn Flusher>) {
+        *self.flusher.lock() = Some(flusher);
+        if self.owes_flush.swap(false, Ordering::Relaxed) {
+            self.flush();
+        }
+    }
+
+    pub fn flush(&self) -> bool {
+        let mut disk = self.disk.lock();
+        let slot = self.flusher.lock();
+        self.owes_flush.store(slot.is_none(), Ordering::Relaxed);
+        let flusher = slot.clone();
+        drop(slot);
+        flusher.is_none_or(|flusher| flusher.flush(&mut disk))
+    }
+
+    pub fn written_bytes(&self) -> u64 {
+        if let Some(disk) = self.disk.try_lock() {
+            self.written_bytes.store(disk.written_bytes(), Ordering::Relaxed);
+        }
+        self.written_bytes.load(Ordering::Relaxed)
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        self.disk.lock().is_flushed()
     }
 
     pub fn seal(&self) -> Image {
@@ -117,11 +179,18 @@ impl DiskServer {
                         break;
                     }
                     self.disk.lock().write(offset, &data)?;
-                    &[0]
+                    &[DONE]
                 }
                 (ZERO, _) => {
                     self.disk.lock().zero(offset, len)?;
-                    &[0]
+                    &[DONE]
+                }
+                (FLUSH, _) if self.flush() => &[DONE],
+                (FLUSH, _) => {
+                    if poll(&mut [PollFd::new(socket, PollFlags::RDHUP)], Some(&RETRY)) == Ok(1) {
+                        break;
+                    }
+                    &[NOT_YET]
                 }
                 _ => return Err(other(format!("{request:?} is no request"))).doing("serve a guest's disk"),
             };

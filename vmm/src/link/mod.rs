@@ -8,6 +8,7 @@ use std::fmt;
 use std::ops::Range;
 
 pub(crate) use channel::Channel;
+pub use disk::Flusher;
 pub(crate) use disk::{DiskServer, RemoteDisk};
 use forkling_devices::Section;
 use forkling_snapshot::{MapOp, Window};
@@ -79,8 +80,9 @@ pub(crate) enum Reply {
 /// Why a worker is gone.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum End {
-    /// The guest powered off or rebooted, as Linux also does after a panic.
-    Shutdown,
+    PowerOff,
+    /// The guest asked for a reboot, as Linux also does after a panic.
+    Reset,
     /// The guest broke its processor. Holds the cause.
     Crashed(String),
     /// The host's side failed, or the worker was killed. Holds the cause.
@@ -90,7 +92,8 @@ pub enum End {
 impl fmt::Display for End {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Shutdown => f.write_str("the guest shut down"),
+            Self::PowerOff => f.write_str("the guest powered off"),
+            Self::Reset => f.write_str("the guest shut down"),
             Self::Crashed(cause) => write!(f, "the guest crashed on {cause}"),
             Self::Failed(cause) => f.write_str(cause),
         }

@@ -120,11 +120,11 @@ fn run(fd: &mut VcpuFd, immediate_exit: &AtomicU8, devices: &Devices) -> Option<
     loop {
         match fd.run() {
             Ok(VcpuExit::IoIn(port, data)) => devices.port_read(port, data),
-            Ok(VcpuExit::IoOut(port, data)) => {
-                if let PortEffect::Shutdown = devices.port_write(port, data) {
-                    return Some(End::Shutdown);
-                }
-            }
+            Ok(VcpuExit::IoOut(port, data)) => match devices.port_write(port, data) {
+                PortEffect::None => {}
+                PortEffect::Reset => return Some(End::Reset),
+                PortEffect::PowerOff => return Some(End::PowerOff),
+            },
             Ok(VcpuExit::MmioRead(address, data)) => devices.mmio_read(address, data),
             Ok(VcpuExit::MmioWrite(address, data)) => devices.mmio_write(address, data),
             Ok(VcpuExit::Shutdown) => return Some(End::Crashed("a triple fault".into())),

@@ -1,31 +1,33 @@
-//! A running guest: its worker and console, how it is started from a checkpoint, and how it is sealed.
+//! A running guest: its worker and console, and how it is started from a checkpoint.
+
+mod seal;
+mod state;
 
 use std::fs::File;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::thread::sleep;
 use std::time::{Duration, Instant, SystemTime};
 
 use forkling_net::Link;
 use forkling_protocol::{Identity, Reply, Request, Start, client};
-use forkling_snapshot::{Checkpoint, Image, Store};
-use forkling_vmm::{Boot, End, MachineState, Section, Sections, Stopped, Worker};
+use forkling_snapshot::{Checkpoint, Image};
+use forkling_vmm::{Boot, End, MachineState, Worker};
 use parking_lot::Mutex;
 use rustix::rand::{GetRandomFlags, getrandom};
-use serde::{Deserialize, Serialize};
+pub(crate) use seal::Sealed;
+pub(crate) use state::{Saved, files_only};
 
 use crate::catalog::Record;
 use crate::console::ConsoleLog;
 use crate::engine::Core;
 use crate::monitor::Activity;
+use crate::policy::Progress;
 use crate::runtime::{Runtime, Task};
-use crate::{Error, Recipe, Result, SandboxId, Shape, State, Traffic};
-
-const SECTION: &str = "sandbox";
-/// Stands in place of the machine's sections where only the disk was kept.
-const FILES_ONLY: &str = "files-only";
-const VERSION: u32 = 1;
+use crate::storage::{Compaction, DiskJournal};
+use crate::template::probe_file;
+use crate::{Error, Recipe, Result, Shape, State, Traffic};
 
 /// Ample for a busy guest on the emulated host, whose pages all come from disk.
 const GREETING_TIME: Duration = Duration::from_secs(120);
@@ -35,18 +37,8 @@ const STALE_GREETING: Duration = Duration::from_millis(100);
 /// Ample for 64 GiB on the emulated host.
 pub(crate) const BOOT_TIME: Duration = Duration::from_secs(600);
 
-/// How many cold pages are left for seals to compare. A guest that was sealed while it ran is likely to be
-/// again, with somebody waiting. A pause waits far longer for the disk.
-const SPARED_AT_A_SEAL: usize = 64;
+/// How many cold pages are left for a pause to compare, which waits far longer for the disk.
 const SPARED_AT_A_START: usize = 1024;
-
-/// The engine's part of a checkpoint's state.
-#[derive(Serialize, Deserialize)]
-struct Saved {
-    /// Whose identity the guest's memory holds. A template's is nobody's.
-    owner: Option<SandboxId>,
-    has_agent: bool,
-}
 
 pub(crate) struct Guest {
     pub worker: Arc<Worker>,
@@ -56,6 +48,11 @@ pub(crate) struct Guest {
     /// The part of its processor time that has been booked.
     pub charged: Mutex<Duration>,
     pub activity: Mutex<Activity>,
+    pub progress: Mutex<Progress>,
+    /// Set once it is a sandbox's guest.
+    pub journal: OnceLock<Arc<DiskJournal>>,
+    /// What its next seal turns to, if that is done by then.
+    compaction: Mutex<Option<Arc<Compaction>>>,
     /// Whether it has been given a request since it started.
     was_asked: AtomicBool,
 }
@@ -75,28 +72,11 @@ pub(crate) fn identity(hostname: &str) -> Identity {
 
 /// Decodes a checkpoint's state, and fits the machine, if one was kept, to this host.
 fn decode(core: &Core, state: &[u8]) -> Result<(Saved, Option<MachineState>)> {
-    let sections: Vec<Section> = postcard::from_bytes(state)
-        .map_err(|error| Error::failed(format!("the checkpoint's state cannot be read: {error}")))?;
-    let is_files_only = sections.iter().any(|section| section.name == FILES_ONLY);
-    let mut sections = Sections::new(sections);
-    let saved = sections.take(SECTION, VERSION).map_err(Error::failed)?;
-    if is_files_only {
-        return sections.take(FILES_ONLY, VERSION).map(|()| (saved, None)).map_err(Error::failed);
+    let (saved, mut machine) = Saved::decode(state)?;
+    if let Some(machine) = &mut machine {
+        machine.spec = core.runtime.pool.launcher.adopt(&machine.spec)?;
     }
-    let mut machine = MachineState::from_sections(sections)?;
-    machine.spec = core.runtime.pool.launcher.adopt(&machine.spec)?;
-    Ok((saved, Some(machine)))
-}
-
-/// A checkpoint that boots Linux on `disk`.
-pub(crate) fn files_only(store: &Store, disk: Image) -> Arc<Checkpoint> {
-    let saved = Saved { owner: None, has_agent: true };
-    let sections = vec![Section::encode(FILES_ONLY, VERSION, &()), Section::encode(SECTION, VERSION, &saved)];
-    store.checkpoint(
-        Image::zeros(0),
-        disk,
-        postcard::to_stdvec(&sections).expect("plain data always encodes"),
-    )
+    Ok((saved, machine))
 }
 
 fn await_greeting(mut stream: UnixStream) -> Result<()> {
@@ -126,6 +106,9 @@ impl Guest {
             has_agent,
             charged: Mutex::default(),
             activity: Mutex::default(),
+            progress: Mutex::default(),
+            journal: OnceLock::new(),
+            compaction: Mutex::default(),
             was_asked: AtomicBool::new(false),
         })
     }
@@ -180,12 +163,19 @@ impl Guest {
                 }
                 Ok(())
             }
+            None if !has_agent => {
+                meanwhile(guest).and_then(|()| guest.boot_probe(probe_file()?, checkpoint.disk.clone()))
+            }
             None => {
                 meanwhile(guest)?;
                 guest.boot_linux(Recipe::default_kernel(&core.cache)?, checkpoint.disk.clone(), id.as_str())
             }
         };
         let started = |guest: Arc<Self>| {
+            *guest.compaction.lock() = core.storage.compactor.inherit(checkpoint);
+            if checkpoint.id() != record.checkpoint.id {
+                guest.progress.lock().note_activity();
+            }
             runtime.pool.expect(&spec);
             runtime.follow_up(&guest.worker, Task::MarkColdPages { spared: SPARED_AT_A_START });
             Ok(guest)
@@ -220,17 +210,9 @@ impl Guest {
         Ok(())
     }
 
-    /// Runs `work` while the guest's disk is whole by itself. It has no journal, so at other times it is not.
-    pub fn while_frozen<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        if !self.has_agent {
-            return Err(Error::invalid("a probe guest has no files"));
-        }
-        let freeze = |frozen| {
-            let done = client::perform(self.agent(Some(GREETING_TIME))?, Request::Freeze { frozen });
-            done.map_err(|error| Error::failed(format!("its agent did not get the disk ready: {error}")))
-        };
-        let result = freeze(true).and_then(|()| work());
-        if self.worker.has_exited() { result } else { freeze(false).and(result) }
+    pub fn boot_probe(&self, kernel: File, disk: Image) -> Result<()> {
+        let command_line = Recipe::COMMAND_LINE.to_owned();
+        Ok(self.worker.boot(Boot { kernel, initrd: Vec::new(), command_line }, disk)?)
     }
 
     /// A stream to the agent that gives up after `patience` of silence.
@@ -257,36 +239,10 @@ impl Guest {
         Ok(Some(stream))
     }
 
-    pub fn seal(
-        &self,
-        store: &Store,
-        stopped: &mut Stopped<'_>,
-        owner: Option<&SandboxId>,
-        files_only: bool,
-    ) -> Result<Arc<Checkpoint>> {
-        let (mut sections, memory, disk) = if files_only {
-            (vec![Section::encode(FILES_ONLY, VERSION, &())], Image::zeros(0), stopped.seal_disk())
-        } else {
-            stopped.seal().map(|(machine, memory, disk)| (machine.into_sections(), memory, disk))?
-        };
-        sections.push(Section::encode(
-            SECTION,
-            VERSION,
-            &Saved { owner: owner.cloned(), has_agent: self.has_agent },
-        ));
-        Ok(store.checkpoint(memory, disk, postcard::to_stdvec(&sections).expect("plain data always encodes")))
-    }
-
-    /// Seals a guest that is to run on, and lets it.
-    pub fn seal_briefly(&self, core: &Core, owner: Option<&SandboxId>) -> Result<Arc<Checkpoint>> {
-        let checkpoint = self.seal(&core.store, &mut self.worker.stop_briefly()?, owner, false)?;
-        core.runtime.follow_up(&self.worker, Task::MarkColdPages { spared: SPARED_AT_A_SEAL });
-        Ok(checkpoint)
-    }
-
     /// Notes that it is being given a request. What the first one uses is made ready for later starts.
     pub fn note_request(&self, runtime: &Runtime) {
         self.note_activity();
+        self.progress.lock().note_activity();
         runtime.watch_growth(&self.worker);
         if !self.was_asked.swap(true, Ordering::Relaxed) {
             runtime.follow_up(&self.worker, Task::Learn);
@@ -301,18 +257,23 @@ impl Guest {
 
     /// The state that a sandbox is left in by `end`, and the reason.
     pub fn explain(&self, end: &End) -> (State, String) {
-        let state = if matches!(end, End::Failed(_)) { State::Interrupted } else { State::Exited };
+        match end {
+            End::Failed(_) => (State::Interrupted, end.to_string()),
+            _ => (State::Exited, self.last_words().unwrap_or_else(|| end.to_string())),
+        }
+    }
+
+    /// What its kernel or its agent said if it gave up. Both then ask for a reset.
+    pub fn last_words(&self) -> Option<String> {
         let tail = self.console.tail();
         let tail = String::from_utf8_lossy(&tail);
         let last = |marker: &str| {
             let line = tail.rsplit_once(marker)?.1.lines().next()?;
             Some(line.trim().chars().take(300).collect::<String>())
         };
-        let reason = match (state, last("Kernel panic - not syncing:"), last("forkling-agent:")) {
-            (State::Exited, Some(panic), _) => format!("the guest's kernel panicked: {panic}"),
-            (State::Exited, None, Some(failure)) => format!("the guest's agent failed: {failure}"),
-            _ => end.to_string(),
-        };
-        (state, reason)
+        let panic =
+            last("Kernel panic - not syncing:").map(|panic| format!("the guest's kernel panicked: {panic}"));
+        panic
+            .or_else(|| last("forkling-agent:").map(|failure| format!("the guest's agent failed: {failure}")))
     }
 }
