@@ -41,7 +41,7 @@ pub const REMOTE_ROW: &str = "resume-remote";
 
 type Measure = fn(&Bench) -> Result<Vec<Row>>;
 
-const ROWS: [(&str, Guest, Measure); 26] = [
+const ROWS: [(&str, Guest, Measure); 27] = [
     ("resume-hot", Guest::Probe, probe_rows::resume_hot),
     ("resume-cold", Guest::Probe, probe_rows::resume_cold),
     ("resume-cold-first", Guest::Probe, probe_rows::resume_cold_first),
@@ -64,6 +64,7 @@ const ROWS: [(&str, Guest, Measure); 26] = [
     ("linux-rollback", Guest::Linux, linux::rows::rollback),
     ("linux-cycle", Guest::Linux, linux::rows::cycle),
     ("linux-work", Guest::Linux, linux::rows::work),
+    ("linux-fsync", Guest::Linux, linux::rows::fsync),
     ("linux-density", Guest::Linux, linux::rows::density),
     ("network", Guest::Linux, network_rows::network),
     ("command-resume", Guest::Custom, linux::rows::command_resume),

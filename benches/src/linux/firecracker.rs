@@ -92,7 +92,7 @@ impl Firecracker {
         copy_sparse(&linux.disk.raw, &self.template.join(DISK))?.set_len(shape.disk_bytes)?;
 
         let mut process = self.take_process()?;
-        let drive = json!({ "drive_id": "d", "path_on_host": DISK, "is_root_device": false });
+        let drive = json!({ "drive_id": "d", "path_on_host": DISK, "is_root_device": false, "cache_type": "Writeback" });
         let machine = json!({ "vcpu_count": shape.cpus, "mem_size_mib": shape.memory_bytes >> 20 });
         let source =
             json!({ "kernel_image_path": kernel, "initrd_path": initrd, "boot_args": Recipe::COMMAND_LINE });

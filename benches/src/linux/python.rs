@@ -63,6 +63,16 @@ pub fn step(side: &mut dyn Side, guest: &str, number: u64) -> Result<()> {
     expect(side, guest, STEP, number)
 }
 
+/// Has the guest append a block to a file and sync it, `count` times.
+pub fn synced_appends(side: &mut dyn Side, guest: &str, count: u64) -> Result<()> {
+    let code = format!(
+        "import os\nfile = os.open('/var/tmp/log', os.O_WRONLY | os.O_CREAT | os.O_APPEND)\nwritten = 0\n\
+         for _ in range({count}):\n    written += os.write(file, b'x' * 4096)\n    os.fsync(file)\n\
+         os.close(file)\nwritten"
+    );
+    expect(side, guest, &code, count * 4096)
+}
+
 /// Starts another Python, which imports pandas, fills memory, and writes and reads files.
 pub fn heavy_work(side: &mut dyn Side, guest: &str) -> Result<()> {
     let output = phase("answer", || run(side.agent(guest)?, &["python3", "-c", include_str!("work.py")]))?;

@@ -6,7 +6,7 @@ use forkling_engine::CreateOptions;
 use super::forkling::WARM_CACHE_MIB;
 use super::host::available_mib;
 use super::meter::{Meter, Outcome, Plan};
-use super::python::{answer, first_answer, heavy_work, run, step, with_dataframe};
+use super::python::{answer, first_answer, heavy_work, run, step, synced_appends, with_dataframe};
 use super::side::Side;
 use super::{blueprint, compare};
 use crate::clock::phase;
@@ -16,6 +16,7 @@ use crate::{Bench, Row};
 
 const WITH_DATAFRAME: &str = "a dataframe loaded";
 const CYCLE_ROUNDS: usize = 20;
+const SYNCS: u64 = 50;
 
 fn python(with: &str, incremental: bool) -> Blueprint {
     let mut options = CreateOptions::default();
@@ -205,6 +206,21 @@ pub fn work(bench: &Bench) -> Result<Vec<Row>> {
             meter.uncounted(|side| answer(side, &child, 0))?;
             meter.side.remove(&child)
         })
+    })
+}
+
+/// A sample is the mean of many syncs in one request.
+pub fn fsync(bench: &Bench) -> Result<Vec<Row>> {
+    compare(bench, "linux-fsync", &python("appending 4 KiB at a time", false), &[], |meter| {
+        if let Some(firecracker) = meter.side.as_firecracker() {
+            firecracker.copy_disk_for_next_guest()?;
+        }
+        let guest = meter.side.create()?;
+        let mut outcome = meter.rounds(Plan::Latency, bench.samples(10), |meter| {
+            meter.timed(|side| synced_appends(side, &guest, SYNCS))
+        })?;
+        outcome.values.iter_mut().for_each(|value| *value /= SYNCS as f64);
+        Ok(outcome)
     })
 }
 
