@@ -37,6 +37,24 @@ def test_a_large_file_streams_both_ways(sandbox, sized):
     assert received.digest() == expected.digest()
 
 
+def test_a_failed_upload_leaves_the_old_file_whole(sandbox: e2b.Sandbox) -> None:
+    # On a file system of 5 MiB.
+    path = "/run/lock/kept"
+    sandbox.files.write(path, "the old text")
+    cut_off = gzip.compress(os.urandom(200_000))[:100_000]
+    headers = {"content-type": "application/octet-stream", "content-encoding": "gzip"}
+    answer = httpx.post(sandbox.upload_url(path), content=cut_off, headers=headers, timeout=60)
+    assert answer.status_code == 400
+    with pytest.raises(e2b.NotEnoughSpaceException):
+        sandbox.files.write(path, bytes(6 << 20), gzip=True)
+    assert sandbox.files.read(path) == "the old text"
+
+    watcher = sandbox.files.watch_dir("/run/lock")
+    sandbox.files.write(path, "new")
+    assert sandbox.files.read(path) == "new"
+    assert (Event.WRITE, "kept") in changes(watcher)
+
+
 def test_many_files_go_in_one_form(sandbox):
     files = [{"path": f"many/{number}", "data": os.urandom(50_000)} for number in range(40)]
     assert [written.name for written in sandbox.files.write_files(files)] == [str(n) for n in range(40)]

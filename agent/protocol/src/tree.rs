@@ -23,7 +23,7 @@ pub enum TreeOperation {
     Walk { depth: u32 },
     /// Answered by `DATA` and `END`.
     Download,
-    /// Followed by `DATA` and `END`, and answered by `Details`. An old file is rewritten in place.
+    /// Followed by `DATA` and `END`, and answered by `Details`. An old file is rewritten in place, after `END`.
     Upload { metadata: BTreeMap<String, String> },
     /// Answered by `Details`, or by `Done` if the folder was there.
     MakeDir,

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::{self, Read, Seek, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
 use std::path::Path;
 
 use forkling_protocol::frame::{CHUNK, Kind};
 use forkling_protocol::stream::{read_frame, write_frame};
+use rustix::fs::{FallocateFlags, fallocate, statvfs};
+use rustix::io::Errno;
 
 use super::details::replace_metadata;
 use super::{is_missing, make_parents, not_found};
@@ -33,35 +35,36 @@ pub fn download(mut connection: &File, path: &Path) -> Result<()> {
     }
 }
 
-/// Writes in place, so that watchers see a write to this name, and no room is needed for a second copy.
+/// Writes in place, so that watchers see a write to this name, and the file keeps its mode and its hard links.
+/// An old file is not touched until all of the new one has arrived and has room.
 pub fn upload(
-    mut connection: &File,
+    connection: &File,
     path: &Path,
     owner: &User,
     metadata: &BTreeMap<String, String>,
 ) -> Result<()> {
     let cannot = format!("cannot write {}", path.display());
     make_parents(path, owner).context(&cannot)?;
+    let staged = if is_ordinary(path) { Some(stage(connection, &cannot)?) } else { None };
     let is_new = fs::symlink_metadata(path).is_err();
     let mut options = File::options();
-    options.write(true).create(true).truncate(true).mode(0o644).custom_flags(FLAGS);
+    options.write(true).create(true).truncate(staged.is_none()).mode(0o644).custom_flags(FLAGS);
     let mut file = options.open(path).context(&cannot)?;
-    let mut fill = || {
+    let fill = || {
         let found = file.metadata().context(&cannot)?;
+        if let Some(staged) = &staged {
+            reserve(&file, found.len(), staged.metadata().context(&cannot)?.len()).context(&cannot)?;
+        }
         let (uid, gid) = (owner.credentials.uid.as_raw(), owner.credentials.gid.as_raw());
-        // Devices and the kernel's files, such as /dev/null or a sysctl, keep their owner.
-        let is_ordinary = found.is_file() && rustix::fs::fstatvfs(&file).is_ok_and(|disk| disk.f_blocks > 0);
-        if is_new || is_ordinary && (found.uid(), found.gid()) != (uid, gid) {
+        if is_new || is_ordinary(path) && (found.uid(), found.gid()) != (uid, gid) {
             fchown(&file, Some(uid), Some(gid)).context(&cannot)?;
         }
         replace_metadata(path, metadata).context(format_args!("{cannot} with its metadata"))?;
-        loop {
-            let frame = read_frame(&mut connection)?;
-            match frame.kind {
-                Kind::DATA => file.write_all(&frame.payload).context(&cannot)?,
-                Kind::END => return Ok(()),
-                _ => {}
+        match staged {
+            Some(mut staged) => {
+                io::copy(&mut staged, &mut file).and_then(|length| file.set_len(length)).context(&cannot)
             }
+            None => receive(connection, &mut file, &cannot),
         }
     };
     fill().inspect_err(|_| {
@@ -69,4 +72,45 @@ pub fn upload(
             let _ = fs::remove_file(path);
         }
     })
+}
+
+/// Devices and the kernel's files, such as /dev/null or a sysctl, have no contents to lose and keep their owner.
+fn is_ordinary(path: &Path) -> bool {
+    path.is_file() && statvfs(path).is_ok_and(|disk| disk.f_blocks > 0)
+}
+
+fn receive(mut connection: &File, file: &mut File, cannot: &str) -> Result<()> {
+    loop {
+        let frame = read_frame(&mut connection)?;
+        match frame.kind {
+            Kind::DATA => file.write_all(&frame.payload).context(cannot)?,
+            Kind::END => return Ok(()),
+            _ => {}
+        }
+    }
+}
+
+/// Receives into a file on the root disk that has no name, and so leaves nothing behind.
+fn stage(connection: &File, cannot: &str) -> Result<File> {
+    let mut options = File::options();
+    options.read(true).write(true).mode(0o600).custom_flags(libc::O_TMPFILE);
+    let mut staged = options.open("/").context(cannot)?;
+    receive(connection, &mut staged, cannot)?;
+    staged.rewind().context(cannot)?;
+    Ok(staged)
+}
+
+/// Allocates the blocks for `new_length` bytes without changing the contents.
+fn reserve(file: &File, old_length: u64, new_length: u64) -> io::Result<()> {
+    if new_length == 0 {
+        return Ok(());
+    }
+    match fallocate(file, FallocateFlags::KEEP_SIZE, 0, new_length) {
+        Ok(()) | Err(Errno::NOTSUP) => Ok(()),
+        Err(error) => {
+            // Gives back the blocks that it did get.
+            let _ = file.set_len(old_length);
+            Err(error.into())
+        }
+    }
 }
