@@ -9,11 +9,12 @@ use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, post};
 use axum::{Json, Router};
-use forkling_engine::{CheckpointInfo, Engine, Error, ErrorKind, Home, SandboxInfo};
+use forkling_engine::{CheckpointInfo, Engine, Error, ErrorKind, ForkOptions, Home, SandboxInfo};
 use serde::de::DeserializeOwned;
 use subtle::ConstantTimeEq;
 use tokio::sync::Notify;
 
+use crate::e2b::{HideValues, refuse_hidden_values};
 use crate::{KEY_HEADER, PREFIX, e2b, errands, listener, search, telemetry, templates, transfer, tunnel};
 
 const MAX_BODY: usize = 1 << 20;
@@ -79,7 +80,11 @@ pub(crate) fn router(daemon: Arc<Daemon>) -> Router {
         .route(
             "/checkpoints",
             get(async |State(daemon): Shared| {
-                daemon.list(|engine| Ok(engine.checkpoints())).await.map(Json).map_err(Refusal::from)
+                daemon
+                    .list(|engine| Ok(engine.checkpoints().hide_values()))
+                    .await
+                    .map(Json)
+                    .map_err(Refusal::from)
             }),
         )
         .route("/checkpoints/{checkpoint}", delete(remove))
@@ -151,6 +156,14 @@ impl Daemon {
         Ok(Json(self.call(work).await?))
     }
 
+    /// The same as [`Self::answer`], for sandboxes and checkpoints: their variables' values are hidden.
+    pub async fn describe<T: HideValues + Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Engine) -> Result<T, Error> + Send + 'static,
+    ) -> Answer<Json<T>> {
+        self.answer(|engine| work(engine).map(T::hide_values)).await
+    }
+
     /// The same as [`Self::call`], after a look at what other daemons have written to the store.
     pub async fn list<T: Send + 'static>(
         self: &Arc<Self>,
@@ -199,15 +212,20 @@ async fn ready(State(daemon): Shared) -> Answer<Json<serde_json::Value>> {
 }
 
 async fn list(State(daemon): Shared) -> Answer<Json<Vec<SandboxInfo>>> {
-    Ok(Json(daemon.list(|engine| Ok(engine.list())).await?))
+    Ok(Json(daemon.list(|engine| Ok(engine.list().hide_values())).await?))
 }
 
 async fn create(State(daemon): Shared, body: Bytes) -> Answer<Json<SandboxInfo>> {
-    daemon.answer(move |engine| engine.create(templates::create_options(engine, &body)?)).await
+    let create = move |engine: &Engine| {
+        let options = templates::create_options(engine, &body)?;
+        refuse_hidden_values(&options.settings)?;
+        engine.create(options)
+    };
+    daemon.describe(create).await
 }
 
 async fn inspect(State(daemon): Shared, Path(sandbox): Path<String>) -> Answer<Json<SandboxInfo>> {
-    daemon.answer(move |engine| engine.inspect(&sandbox)).await
+    daemon.describe(move |engine| engine.inspect(&sandbox)).await
 }
 
 async fn remove(State(daemon): Shared, Path(sandbox): Path<String>) -> Answer<Json<()>> {
@@ -215,7 +233,7 @@ async fn remove(State(daemon): Shared, Path(sandbox): Path<String>) -> Answer<Js
 }
 
 async fn pause(State(daemon): Shared, Path(sandbox): Path<String>, body: Bytes) -> Answer<Json<SandboxInfo>> {
-    daemon.answer(move |engine| engine.pause_with(&sandbox, parse(&body)?)).await
+    daemon.describe(move |engine| engine.pause_with(&sandbox, parse(&body)?)).await
 }
 
 async fn resume(
@@ -223,7 +241,7 @@ async fn resume(
     Path(sandbox): Path<String>,
     body: Bytes,
 ) -> Answer<Json<SandboxInfo>> {
-    daemon.answer(move |engine| engine.resume_with(&sandbox, parse(&body)?)).await
+    daemon.describe(move |engine| engine.resume_with(&sandbox, parse(&body)?)).await
 }
 
 async fn fork(
@@ -231,7 +249,9 @@ async fn fork(
     Path(sandbox): Path<String>,
     body: Bytes,
 ) -> Answer<Json<Vec<SandboxInfo>>> {
-    daemon.answer(move |engine| engine.fork_with(&sandbox, parse(&body)?)).await
+    let options: ForkOptions = parse(&body)?;
+    options.settings.iter().try_for_each(refuse_hidden_values)?;
+    daemon.describe(move |engine| engine.fork_with(&sandbox, options)).await
 }
 
 async fn checkpoint(
@@ -239,7 +259,7 @@ async fn checkpoint(
     Path(sandbox): Path<String>,
     body: Bytes,
 ) -> Answer<Json<CheckpointInfo>> {
-    daemon.answer(move |engine| engine.checkpoint(&sandbox, parse(&body)?)).await
+    daemon.describe(move |engine| engine.checkpoint(&sandbox, parse(&body)?)).await
 }
 
 async fn logs(State(daemon): Shared, Path(sandbox): Path<String>) -> Answer<Vec<u8>> {

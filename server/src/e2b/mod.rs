@@ -18,6 +18,7 @@ mod target;
 mod templates;
 mod tokens;
 mod usage;
+mod variables;
 
 use std::sync::Arc;
 
@@ -25,6 +26,7 @@ use axum::Router;
 use axum::routing::{get, post, put};
 pub(crate) use routing::divert_to_sandbox;
 pub(crate) use templates::upload_routes;
+pub(crate) use variables::{HideValues, refuse_hidden_values};
 
 use crate::api::Daemon;
 
