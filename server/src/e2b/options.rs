@@ -1,6 +1,7 @@
 //! The bodies of control requests. An option that is not supported is refused, never passed over.
 
 use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use axum::http::HeaderValue;
@@ -88,6 +89,13 @@ fn resized(mut shape: Shape, cpus: Option<u32>, memory_mb: Option<u64>) -> Shape
     shape
 }
 
+/// Whether a destination is a domain, and not an address, a range or one of Forkling's words for those.
+fn is_domain(destination: &str) -> bool {
+    let address = destination.split('/').next().unwrap_or_default();
+    let is_word = matches!(destination.split(':').next(), Some("public" | "localhost"));
+    !is_word && address.parse::<IpAddr>().is_err() && address.parse::<SocketAddr>().is_err()
+}
+
 impl Network {
     pub fn check(&self) -> Result<()> {
         refuse("the network option dnsServers", &self.dns_servers)?;
@@ -101,6 +109,32 @@ impl Network {
         }
         if self.mask_request_host.as_deref().is_some_and(|mask| HeaderValue::from_str(mask).is_err()) {
             return Err(Problem::invalid("maskRequestHost is not a host name"));
+        }
+        self.check_domains()
+    }
+
+    /// Refuses rules that would restrict less than they seem to.
+    fn check_domains(&self) -> Result<()> {
+        let denied = self.deny_out.as_deref().unwrap_or_default();
+        if let Some(domain) = denied.iter().find(|entry| is_domain(entry)) {
+            return Err(Problem::invalid(format!(
+                "invalid denied CIDR {domain}: denyOut takes addresses and ranges, not domains"
+            )));
+        }
+        let Some(domain) = self.allow_out.iter().flatten().find(|entry| is_domain(entry)) else {
+            return Ok(());
+        };
+        let denies_all = self.allow_internet_access == Some(false)
+            || denied.iter().any(|entry| entry == Traffic::EVERYWHERE);
+        if !denies_all {
+            return Err(Problem::invalid(format!(
+                "allowing the domain {domain} restricts nothing unless denyOut has ALL_TRAFFIC ({})",
+                Traffic::EVERYWHERE
+            )));
+        }
+        // An empty list asks that no name be resolved, and Forkling resolves the allowed ones.
+        if self.dns_servers.is_array() {
+            return Err(Problem::unsupported("the network option dnsServers"));
         }
         Ok(())
     }
@@ -130,8 +164,8 @@ impl Create {
         refuse("workload identity (iam)", &self.iam)?;
         refuse("volumes", &self.volume_mounts)?;
         let mut network = self.network.clone().unwrap_or_default();
-        network.check()?;
         network.allow_internet_access = network.allow_internet_access.or(self.allow_internet_access);
+        network.check()?;
 
         let mut settings = Settings::default();
         network.apply(&mut settings.traffic);
