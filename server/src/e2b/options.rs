@@ -139,6 +139,14 @@ impl Network {
         Ok(())
     }
 
+    /// Fills in the lists that the request leaves out. New denials do not take over the old exceptions.
+    fn inherit(&mut self, traffic: &Traffic) {
+        if self.deny_out.is_none() && self.allow_internet_access != Some(false) {
+            self.allow_out.get_or_insert_with(|| traffic.allow_out.clone());
+            self.deny_out = Some(traffic.deny_out.clone());
+        }
+    }
+
     /// The lists of destinations are replaced whole, as an update expects.
     pub fn apply(self, traffic: &mut Traffic) {
         traffic.private = self.allow_public_traffic.map_or(traffic.private, |public| !public);
@@ -156,8 +164,8 @@ impl Create {
         resized(default, self.cpu_count, self.memory_mb)
     }
 
-    /// All but the deadline, which counts from when the sandbox is ready. `env` is the template's.
-    pub fn settings(&self, env: BTreeMap<String, String>) -> Result<Settings> {
+    /// All but the deadline, which counts from when the sandbox is ready. `inherited` are a snapshot's.
+    pub fn settings(&self, inherited: &Settings) -> Result<Settings> {
         refuse("E2B's MCP gateway", &self.mcp).map_err(|problem| {
             Problem::invalid(format!("Failed to start MCP gateway: {}", problem.message))
         })?;
@@ -168,9 +176,12 @@ impl Create {
         network.check()?;
 
         let mut settings = Settings::default();
+        settings.traffic = inherited.traffic.clone();
+        network.inherit(&inherited.traffic);
         network.apply(&mut settings.traffic);
         settings.metadata = self.metadata.clone().unwrap_or_default();
-        settings.env = env.into_iter().chain(self.env_vars.clone().unwrap_or_default()).collect();
+        settings.env =
+            inherited.env.clone().into_iter().chain(self.env_vars.clone().unwrap_or_default()).collect();
         let lifetime = &mut settings.lifetime;
         lifetime.retention_seconds = retention(self.paused_retention_seconds)?;
         lifetime.auto_resume = self.auto_resume.as_ref().is_some_and(|auto| auto.enabled);

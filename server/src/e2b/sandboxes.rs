@@ -74,13 +74,12 @@ fn start(engine: &Engine, request: &options::Create) -> Result<SandboxInfo> {
             return Err(Problem::unsupported("giving a sandbox other vCPUs or memory than its snapshot has"));
         }
         let mut options = ForkOptions::default();
-        options.settings =
-            Some(provisional(request.settings(snapshot.settings.env.clone())?, request.timeout));
+        options.settings = Some(provisional(request.settings(&snapshot.settings)?, request.timeout));
         engine.fork_with(&snapshot.id, options)?.remove(0)
     } else {
         let mut options = engine.options_for(template)?;
         options.shape = request.shape(options.shape);
-        options.settings = provisional(request.settings(Default::default())?, request.timeout);
+        options.settings = provisional(request.settings(&Settings::default())?, request.timeout);
         engine.create(options)?
     };
     Ok(start_clock(engine, &new, request.timeout)?)
