@@ -106,6 +106,18 @@ def test_a_token_opens_its_own_sandbox_and_no_other(sandbox):
     child.kill()
 
 
+def test_a_signature_that_cannot_be_valid_is_refused_without_a_search() -> None:
+    def refusal(**query: str) -> str:
+        answer = httpx.get(f"{URL}/files", params={"path": "a", **query})
+        assert answer.status_code == 401
+        return str(answer.json()["message"])
+
+    nobodys = "v1_" + "A" * 43
+    assert "SHA-256" in refusal(signature="x")
+    assert refusal(signature=nobodys, signature_expiration="1") == "signature is already expired"
+    assert refusal(signature=nobodys) == "invalid signature"
+
+
 def test_a_rollback_keeps_the_token_and_ports_and_any_request_wakes_an_idle_sandbox(
     sandbox, forkling, eventually
 ):

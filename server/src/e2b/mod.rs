@@ -39,6 +39,7 @@ pub(crate) struct Memory {
     builds: templates::Builds,
     creations: sandboxes::Creations,
     deliveries: envd::Deliveries,
+    signer_search: Arc<tokio::sync::Mutex<()>>,
     usage: usage::History,
 }
 

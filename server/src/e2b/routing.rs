@@ -7,6 +7,7 @@ use axum::extract::{Query, Request, State};
 use axum::http::{Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use forkling_engine::Engine;
 use tower::ServiceExt;
 
 use super::problem::{Problem, Result};
@@ -61,21 +62,33 @@ pub(crate) async fn divert_to_sandbox(
 ) -> Result<Response> {
     let (id, port) = match (addressee(&request)?, signature_of(&request)) {
         (Some(addressee), _) => addressee,
-        // With one URL for all sandboxes, only the signature says which is meant.
-        (None, Some((signed, operation))) => {
-            let own = daemon.clone();
-            let is_signer = move |id: &String| signed.is_by(&own, id, operation);
-            let signer = daemon
-                .call(move |engine| Ok(engine.list().iter().map(|info| info.id.to_string()).find(is_signer)))
-                .await?;
-            (signer.ok_or_else(|| unauthorized("invalid signature"))?, ENVD_PORT)
-        }
+        (None, Some((signed, operation))) => (find_signer(&daemon, signed, operation).await?, ENVD_PORT),
         (None, None) if request.uri().path() == "/files" => {
             return Err(unauthorized("missing signature query parameter"));
         }
         (None, None) => return Ok(next.run(request).await),
     };
     serve(daemon, &id, port, request).await
+}
+
+/// With one URL for all sandboxes, only the signature says which is meant, and it can only be tried against each
+/// token. Anyone can ask for that, so searches take turns: a flood of them holds one thread.
+async fn find_signer(daemon: &Arc<Daemon>, signed: Signed, operation: &'static str) -> Result<String> {
+    if !signed.is_well_formed() {
+        return Err(unauthorized("invalid signature: it must be `v1_` and a SHA-256 digest in base64"));
+    }
+    if signed.is_expired() {
+        return Err(unauthorized("signature is already expired"));
+    }
+    let turn = daemon.e2b.signer_search.clone().lock_owned().await;
+    let own = daemon.clone();
+    let search = move |engine: &Engine| {
+        // Held here, since the search goes on if the client hangs up.
+        let _turn = turn;
+        let mut ids = engine.list().into_iter().map(|info| info.id);
+        Ok(ids.find(|id| signed.is_by(&own, id.as_str(), operation)))
+    };
+    daemon.call(search).await?.map(|id| id.to_string()).ok_or_else(|| unauthorized("invalid signature"))
 }
 
 fn unauthorized(message: &str) -> Problem {
@@ -86,8 +99,7 @@ fn check_signature(daemon: &Daemon, id: &str, signed: &Signed, operation: &str) 
     if !signed.is_by(daemon, id, operation) {
         return Err(unauthorized("invalid signature"));
     }
-    let is_over = signed.signature_expiration.is_some_and(|time| time < jiff::Timestamp::now().as_second());
-    if is_over { Err(unauthorized("signature is already expired")) } else { Ok(()) }
+    if signed.is_expired() { Err(unauthorized("signature is already expired")) } else { Ok(()) }
 }
 
 async fn serve(daemon: Arc<Daemon>, id: &str, port: u16, mut request: Request) -> Result<Response> {

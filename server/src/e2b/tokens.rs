@@ -50,10 +50,20 @@ pub(crate) struct Signed {
     #[serde(default)]
     username: String,
     signature: String,
-    pub signature_expiration: Option<i64>,
+    signature_expiration: Option<i64>,
 }
 
 impl Signed {
+    /// Whether it has the form of a signature: a version and a SHA-256 digest.
+    pub fn is_well_formed(&self) -> bool {
+        let digest = self.signature.strip_prefix("v1_").unwrap_or_default().replace(' ', "+");
+        STANDARD_NO_PAD.decode(digest).is_ok_and(|digest| digest.len() == Sha256::output_size())
+    }
+
+    pub fn is_expired(&self) -> bool {
+        self.signature_expiration.is_some_and(|time| time < jiff::Timestamp::now().as_second())
+    }
+
     /// `operation` is `read` or `write`.
     pub fn is_by(&self, daemon: &Daemon, sandbox: &str, operation: &str) -> bool {
         let Self { path, username, signature, signature_expiration } = self;
