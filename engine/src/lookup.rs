@@ -3,13 +3,24 @@
 use std::sync::Arc;
 
 use crate::checkpoint::KeptCheckpoint;
+use crate::directory::Directory;
 use crate::engine::Core;
 use crate::sandbox::Sandbox;
-use crate::{Error, Result};
+use crate::{DEFAULT_TAG, Error, Result};
 
 pub(crate) enum Named {
     Sandbox(Arc<Sandbox>),
     Checkpoint(Arc<KeptCheckpoint>),
+}
+
+/// E2B's SDKs know a checkpoint as `NAME:default` or `ID:default`.
+fn untagged(reference: &str) -> &str {
+    reference.rsplit_once(':').filter(|(_, tag)| *tag == DEFAULT_TAG).map_or(reference, |(bare, _)| bare)
+}
+
+/// The checkpoint with this very id or name, or else with it but for the default tag.
+fn exact_checkpoint(all: &Directory<KeptCheckpoint>, reference: &str) -> Option<Arc<KeptCheckpoint>> {
+    all.exactly(reference).or_else(|| all.exactly(untagged(reference)))
 }
 
 impl Core {
@@ -31,8 +42,12 @@ impl Core {
     }
 
     pub fn find_checkpoint(&self, reference: &str) -> Result<Arc<KeptCheckpoint>> {
-        self.catch_up_on(reference)?;
-        self.checkpoints.read().find(reference)?.ok_or_else(|| {
+        self.catch_up_on(untagged(reference))?;
+        let checkpoints = self.checkpoints.read();
+        if let Some(found) = exact_checkpoint(&checkpoints, reference) {
+            return Ok(found);
+        }
+        checkpoints.find(reference)?.ok_or_else(|| {
             let message = format!("there is no checkpoint {reference:?}; `forkling tree` lists them");
             Error::new(crate::ErrorKind::NotFound, message)
         })
@@ -48,14 +63,16 @@ impl Core {
     }
 
     pub fn look_up(&self, reference: &str) -> Result<Named> {
-        self.catch_up_on(reference).and_then(|()| self.find_here(reference))
+        self.catch_up_on(untagged(reference)).and_then(|()| self.find_here(reference))
     }
 
     /// Does not ask the store.
     pub fn find_here(&self, reference: &str) -> Result<Named> {
         let (sandboxes, checkpoints) = (self.sandboxes.read(), self.checkpoints.read());
         let exact = sandboxes.exactly(reference).map(Named::Sandbox);
-        if let Some(found) = exact.or_else(|| checkpoints.exactly(reference).map(Named::Checkpoint)) {
+        if let Some(found) =
+            exact.or_else(|| exact_checkpoint(&checkpoints, reference).map(Named::Checkpoint))
+        {
             return Ok(found);
         }
         match (sandboxes.find(reference)?, checkpoints.find(reference)?) {

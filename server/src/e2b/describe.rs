@@ -64,7 +64,10 @@ pub(super) fn untagged(snapshot: &str) -> &str {
 }
 
 pub(super) fn snapshot(CheckpointInfo { id, name, .. }: &CheckpointInfo) -> Value {
-    let tagged =
-        |name: &String| if name.contains(':') { name.clone() } else { format!("{name}{DEFAULT_TAG}") };
+    // The command line can give a name that ends in the default tag, and `untagged` must leave that whole.
+    let tagged = |name: &String| {
+        let has_own_tag = name.contains(':') && !name.ends_with(DEFAULT_TAG);
+        if has_own_tag { name.clone() } else { format!("{name}{DEFAULT_TAG}") }
+    };
     json!({ "snapshotID": tagged(name.as_ref().unwrap_or(id)), "names": Vec::from_iter(name.as_ref().map(tagged)) })
 }
