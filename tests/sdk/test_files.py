@@ -61,6 +61,15 @@ def test_many_files_go_in_one_form(sandbox):
     assert sandbox.files.read("many/39", format="bytes") == files[39]["data"]
 
 
+def test_odd_names_are_written_listed_and_read_back(sandbox: e2b.Sandbox) -> None:
+    in_a_form = ['say "hi".txt', "ends\\", "a\\\\b", "two\nlines\t", " a; name=b ", "a%20b+ü"]
+    sandbox.files.write_files([{"path": f"odd/{name}", "data": name} for name in in_a_form])
+    in_a_query = "100%22\x1b\x7f"
+    sandbox.files.write(f"odd/{in_a_query}", in_a_query, use_octet_stream=True)
+    found = {entry.name: sandbox.files.read(entry.path) for entry in sandbox.files.list("odd")}
+    assert found == {name: name for name in [*in_a_form, in_a_query]}
+
+
 def test_what_is_made_belongs_to_the_user(sandbox):
     sandbox.files.write("/srv/app/main.py", "")
     sandbox.files.write("~/own", "", user="root")

@@ -5,6 +5,7 @@ mod download;
 mod entry;
 mod envelope;
 mod fault;
+mod file_name;
 mod filesystem;
 mod follow;
 mod input;

@@ -17,6 +17,7 @@ use tokio_util::io::ReaderStream;
 
 use super::entry;
 use super::envelope::{broken, read_body};
+use super::file_name::file_name;
 use super::list::List;
 use super::parts::Parts;
 use super::user::FileQuery;
@@ -57,7 +58,9 @@ pub(super) async fn upload(
             let mut parts = Parts::new(body, content_type)?;
             let mut is_first = true;
             while let Some(mut part) = parts.next().await? {
-                let path = match (&path, part.field.file_name()) {
+                let disposition = part.field.headers().get(header::CONTENT_DISPOSITION);
+                let name = disposition.and_then(|value| file_name(value.as_bytes()));
+                let path = match (&path, name.as_deref()) {
                     _ if part.field.name() != Some("file") => Err("every part must be named `file`"),
                     (Some(path), _) if is_first => Ok(path.as_str()),
                     (Some(_), _) => Err("with a path in the query, the form can hold only one file"),
