@@ -8,7 +8,7 @@ import time
 import httpx
 import pytest
 from e2b import NotFoundException, SandboxException, TimeoutException
-from e2b_code_interpreter import AsyncSandbox
+from e2b_code_interpreter import AsyncSandbox, Sandbox
 
 PNG = b"\x89PNG"
 
@@ -59,6 +59,21 @@ def test_values_come_in_their_rich_formats(interpreter):
     assert own.extra == {"application/x-own": [1]}
     assert table.is_main_result and "<table" in table.html
     assert table.data == {"a": [1, 2], "when": ["2024-05-06T00:00:00", None]}
+
+
+def test_a_structured_result_is_absent_rather_than_incomplete(interpreter: Sandbox) -> None:
+    code = """
+    import pandas, matplotlib.pyplot as plt
+    display(pandas.DataFrame([[1, 2]], columns=['a', 'a']), pandas.DataFrame([[1, 2]], columns=[1, '1']))
+    display([{1: 'number', '1': 'text'}])
+    plt.scatter([1, 2], [3, 5]); plt.plot([1, 2], [3, 4]); plt.show()
+    """
+    execution = run(interpreter, code)
+    same, same_as_text, mapping, mixed = execution.results
+    assert (same.data, same_as_text.data, mapping.json) == (None, None, None)
+    assert "<table" in same.html and "number" in mapping.text
+    assert "columns have one name" in "".join(execution.logs.stderr)
+    assert mixed.png and (mixed.chart.type, mixed.chart.elements) == ("unknown", [])
 
 
 def test_a_figure_is_shown_once_whether_or_not_it_is_asked_for(interpreter):

@@ -31,7 +31,14 @@ def describe_axes(axes: Any) -> Chart:
         label = axis.get_label_text()
         unit = re.search(r"\s\((.+?)\)|\[(.+?)\]", label)
         chart |= {f"{name}_label": label or None, f"{name}_unit": unit and (unit[1] or unit[2])}
-    if groups := [group for group in axes.containers if isinstance(group, container.BarContainer)]:
+    groups = [group for group in axes.containers if isinstance(group, container.BarContainer)]
+    dots = [each for each in axes.collections if isinstance(each, collections.PathCollection)]
+    # A chart has one type, and the series of any other would be missing from it.
+    has_dots = any(len(each.get_offsets()) for each in dots)
+    has_curves = any(is_curve(axes, line) for line in axes.lines)
+    if sum([bool(groups), has_dots, has_curves]) > 1:
+        return {"type": "unknown", "title": chart["title"], "elements": []}
+    if groups:
         return chart | {"type": "bar", "elements": bars(axes, groups)}
     if found := boxes(axes):
         return chart | {"type": "box_and_whisker", "elements": found}
@@ -40,9 +47,17 @@ def describe_axes(axes: Any) -> Chart:
     if lines:
         kind = "scatter" if all(line.get_linestyle() == "None" for line in lines) else "line"
         return chart | points(axes, kind, [(line, line.get_xydata()) for line in lines])
-    if dots := [each for each in axes.collections if isinstance(each, collections.PathCollection)]:
+    if dots:
         return chart | points(axes, "scatter", [(each, each.get_offsets()) for each in dots])
     return {"type": "unknown", "title": chart["title"], "elements": []}
+
+
+def is_curve(axes: Any, line: Any) -> bool:
+    """Whether a line is a series of its own. Guides, whiskers and error bars run along one axis."""
+    if line.get_transform() != axes.transData or line.get_linestyle() == "None":
+        return False
+    data = line.get_xydata()
+    return bool((abs(data[1:] - data[:-1]) > 0).all(axis=1).any())
 
 
 def slice_of(wedge: Any) -> Chart:

@@ -60,12 +60,15 @@ def enrich(value: Any, formats: Formats) -> Formats:
     """Adds the formats that a value does not offer by itself."""
     if isinstance(value, dict | list):
         with contextlib.suppress(TypeError, ValueError, RecursionError):
+            check_keys(value)
             formats.setdefault("application/json", Encoded(to_json(value, plain)))
     elif is_a(value, "pandas", "DataFrame"):
-        if value.size <= MAX_TABLE_CELLS:
-            formats["e2b/data"] = {str(name): column.tolist() for name, column in value.items()}
-        else:
+        if value.size > MAX_TABLE_CELLS:
             warn(f"The result has no `data`: the table has over {MAX_TABLE_CELLS:,} cells.")
+        elif len({str(name) for name in value.columns}) < len(value.columns):
+            warn("The result has no `data`: two of the table's columns have one name.")
+        else:
+            formats["e2b/data"] = {str(name): column.tolist() for name, column in value.items()}
     elif is_a(value, "matplotlib.figure", "Figure"):
         from . import charts
 
@@ -77,6 +80,18 @@ def enrich(value: Any, formats: Formats) -> Formats:
         except Exception as error:
             warn(f"The result has no `chart`: {error!r}")
     return formats
+
+
+def check_keys(value: object) -> None:
+    """Raises ValueError if two keys of a dict, such as 1 and "1", are one key in JSON."""
+
+    def check(pairs: list[tuple[str, Any]]) -> None:
+        if len(dict(pairs)) < len(pairs):
+            raise ValueError("two keys are the same as text")
+
+    text = json.dumps(value, default=plain)
+    if "{" in text:
+        json.loads(text, object_pairs_hook=check)
 
 
 def warn(text: str) -> None:
