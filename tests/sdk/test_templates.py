@@ -1,10 +1,12 @@
 """`Template.build`, from a tiny image in a registry that `main.rs` runs on loopback."""
 
 import os
+from collections.abc import Callable
+from pathlib import Path
 
 import httpx
 import pytest
-from e2b import AsyncTemplate, BuildException, Template, wait_for_port
+from e2b import AsyncTemplate, BuildException, FileType, Sandbox, Template, wait_for_port
 
 IMAGE, USERNAME, PASSWORD = os.environ["TINY_IMAGE"].split()
 assert IMAGE.startswith("127.0.0.1:")
@@ -61,6 +63,22 @@ async def test_a_template_is_built_cached_tagged_and_deleted(tmp_path, create):
 
     assert Template.delete("site") and not Template.delete("site")
     assert sandbox.files.read("/home/user/app/note").startswith("built by")
+
+
+def test_a_pattern_copies_all_its_matches_in_their_folders(
+    tmp_path: Path, create: Callable[..., Sandbox]
+) -> None:
+    matches = {"top.py", "a/x.py", "b/x.py", "a/deep/y.py"}
+    for name in [*(f"src/{match}" for match in matches), "src/a/other.txt", "notes.md"]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    template = tiny(tmp_path).copy("src/**/*.py", "/app").copy("*.md", "/app/docs")
+    Template.build(template, "patterns", memory_mb=128)
+    files = create("patterns").files
+    found = {entry.path for entry in files.list("/app", depth=3) if entry.type == FileType.FILE}
+    assert found == {f"/app/{name}" for name in [*matches, "docs/notes.md"]}
+    assert files.read("/app/b/x.py") == "src/b/x.py"
+    assert Template.delete("patterns")
 
 
 def test_what_cannot_be_built_is_refused():

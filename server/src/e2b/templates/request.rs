@@ -79,7 +79,7 @@ impl WrittenStep {
             ("RUN", [command] | [command, _]) => Action::Run { command: command.clone(), user: optional(1) },
             ("COPY" | "ADD", [source, destination, ..]) => Action::Copy {
                 archive: upload(&files_hash.unwrap_or_default())?,
-                source: source.clone(),
+                source: before_wildcards(source),
                 destination: destination.clone(),
                 owner: optional(2),
                 mode: optional(3),
@@ -93,6 +93,31 @@ impl WrittenStep {
         };
         Ok(Step { action, force: force.unwrap_or_default() })
     }
+}
+
+/// The SDKs expand a pattern themselves, and upload only what it matches. So a pattern stands for the folder
+/// above its first wildcard, and the matches keep their paths from there.
+fn before_wildcards(source: &str) -> String {
+    let parts: Vec<_> = source.split('/').collect();
+    match parts.iter().position(|part| has_wildcard(part)) {
+        Some(0) => ".".to_owned(),
+        Some(first) => parts[..first].join("/"),
+        None => source.to_owned(),
+    }
+}
+
+fn has_wildcard(name: &str) -> bool {
+    let mut characters = name.chars();
+    while let Some(character) = characters.next() {
+        match character {
+            '\\' => _ = characters.next(),
+            '*' | '?' => return true,
+            '[' if characters.as_str().contains(']') => return true,
+            '{' if characters.as_str().contains(',') => return true,
+            _ => {}
+        }
+    }
+    false
 }
 
 /// The SDKs wait for a port with `ss`, which few images have. The kernel's own tables say the same.
