@@ -24,8 +24,8 @@ async def test_a_template_is_built_cached_tagged_and_deleted(tmp_path, create):
         .set_envs({"PATH": "/opt/bin:$PATH", "QUOTED": "a \"b\" 'c'"})
         .set_workdir("app")
         .copy("www", "www")
-        .run_cmd("echo built by $(whoami) in $PWD | tee note")
-        .set_start_cmd("httpd -f -p 8000 -h www", wait_for_port(8000))
+        .run_cmd('echo built by $(whoami) in $PWD | tee note; echo "$QUOTED" > in-step')
+        .set_start_cmd('echo "$QUOTED $PATH" > at-start; httpd -f -p 8000 -h www', wait_for_port(8000))
     )
     log = []
     first = Template.build(
@@ -37,9 +37,13 @@ async def test_a_template_is_built_cached_tagged_and_deleted(tmp_path, create):
     sandbox = create("site")
     assert sandbox.get_info().memory_mb == 128
     said = sandbox.commands.run(
-        "wget -qO- localhost:8000; echo; stat -c %U www/index.html; echo $FROM_IMAGE $QUOTED $PATH"
+        "wget -qO- localhost:8000; echo; stat -c %U www/index.html; echo $FROM_IMAGE ${QUOTED-unset}"
     )
-    assert said.stdout.startswith("served\nuser\nyes a \"b\" 'c' /opt/bin:/usr/local/sbin:")
+    assert said.stdout == "served\nuser\nyes unset\n"
+    assert sandbox.files.read("/home/user/app/in-step") == "a \"b\" 'c'\n"
+    at_start = sandbox.files.read("/home/user/app/at-start")
+    assert at_start.startswith("a \"b\" 'c' /opt/bin:/usr/local/sbin:")
+    assert "QUOTED" not in sandbox.files.read("/etc/forkling/defaults.json")
 
     log.clear()
     second = await AsyncTemplate.build(

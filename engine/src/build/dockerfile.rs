@@ -116,7 +116,11 @@ impl Builder<'_> {
                         let folder = stage.locate(&folder, "/");
                         this.set_workdir(&mut stage, &folder)?;
                     }
-                    Instruction::Env(pairs) => config.env.extend(pairs),
+                    Instruction::Env(pairs) => {
+                        // Or an inherited value would override this one in the start command.
+                        stage.launch.env.retain(|name, _| pairs.iter().all(|(set, _)| set != name));
+                        config.env.extend(pairs);
+                    }
                     Instruction::Arg(declared) => {
                         for (name, default) in declared {
                             let value =

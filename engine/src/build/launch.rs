@@ -1,5 +1,6 @@
 //! From a template's files to its warm checkpoint: a boot, the start command and the ready check.
 
+use std::collections::BTreeMap;
 use std::net::Shutdown;
 use std::sync::{Arc, mpsc};
 use std::thread;
@@ -33,6 +34,9 @@ pub(crate) struct Launch {
     pub start: Vec<String>,
     pub ready: Vec<String>,
     pub ready_seconds: Option<u64>,
+    /// The variables that steps have set. Later steps and these two commands get them; the disk does not.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub env: BTreeMap<String, String>,
 }
 
 impl Launch {
@@ -100,6 +104,7 @@ impl Builder<'_> {
         }
         let command = |argv: &[String]| Command {
             argv: argv.to_vec(),
+            env: launch.env.clone(),
             user: config.user.clone(),
             ..Command::default()
         };

@@ -104,6 +104,7 @@ pub enum Action {
         mode: Option<String>,
     },
     /// `$NAME` in a value stands for that variable.
+    /// For later steps, the start command and the ready check. Sandboxes' commands do not get these.
     Env(Vec<(String, String)>),
     Workdir(String),
     User(String),

@@ -7,9 +7,14 @@ use super::stage::Stage;
 use super::{Action, Base, Builder, Step, account};
 use crate::{Error, Result};
 
+/// The image's variables, and over them those that steps have set.
+fn environment(stage: &Stage) -> Variables {
+    stage.config.env.clone().into_iter().chain(stage.launch.env.clone()).collect()
+}
+
 /// Bash where the image has it. A login would undo a PATH that the image or a step has set.
 fn shell(stage: &Stage) -> Vec<String> {
-    let login = if stage.config.env.contains_key("PATH") { "" } else { "-l " };
+    let login = if environment(stage).contains_key("PATH") { "" } else { "-l " };
     let choose = format!(r#"[ -x /bin/bash ] && exec /bin/bash {login}-c "$0"; exec /bin/sh -c "$0""#);
     vec!["/bin/sh".to_owned(), "-c".to_owned(), choose]
 }
@@ -81,7 +86,7 @@ impl Builder<'_> {
             Action::Run { command, user } => {
                 let command = Command {
                     argv: [shell(stage), vec![command]].concat(),
-                    env: stage.config.env.clone(),
+                    env: environment(stage),
                     cwd: Some(stage.config.workdir.clone().unwrap_or_else(|| ".".to_owned())),
                     user: user.or(stage.config.user.clone()),
                     ..Command::default()
@@ -98,9 +103,10 @@ impl Builder<'_> {
                 self.copy(stage, &archive, &copy)
             }
             Action::Env(pairs) => {
-                let variables = stage.variables(&[("HOME".to_owned(), home(stage))].into());
+                let mut variables = stage.variables(&[("HOME".to_owned(), home(stage))].into());
+                variables.extend(stage.launch.env.clone());
                 stage
-                    .config
+                    .launch
                     .env
                     .extend(pairs.into_iter().map(|(name, value)| (name, expand(&value, &variables))));
                 Ok(())
