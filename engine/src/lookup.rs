@@ -96,3 +96,14 @@ impl Core {
         }
     }
 }
+
+impl crate::Engine {
+    /// Whether the sandbox is paused without its memory, so that a resume would boot it.
+    pub fn is_paused_without_memory(&self, sandbox: &str) -> Result<bool> {
+        let record = self.0.find(sandbox)?.status().record;
+        if record.state != crate::State::Paused {
+            return Ok(false);
+        }
+        Ok(self.0.store.load(record.checkpoint.id)?.memory.size() == 0)
+    }
+}

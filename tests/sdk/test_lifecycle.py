@@ -78,12 +78,16 @@ def test_a_reboot_keeps_the_files_and_the_memory(sandbox, forkling):
     assert (sandbox.files.read(BOOT_ID), sandbox.files.read("kept")) == (boot, "never synced")
 
 
-def test_a_pause_of_files_only_keeps_them_and_boots_anew(sandbox):
+def test_a_pause_of_files_only_keeps_them_and_boots_anew_but_not_for_traffic(create):
+    sandbox = create(lifecycle={"on_timeout": "pause", "auto_resume": True})
     sandbox.files.write("kept", "never synced")
     boot, name = sandbox.files.read(BOOT_ID), output(sandbox, "hostname; cat /etc/machine-id")
     snapshot = sandbox.create_snapshot(mode="filesystem")
     sandbox.files.write("kept", "the disk thawed")
     sandbox.pause(mode="filesystem")
+    with pytest.raises(SandboxException, match="files only"):
+        sandbox.files.read("kept")
+    assert sandbox.get_info().state == SandboxState.PAUSED
     sandbox.connect()
     assert sandbox.files.read("kept") == "the disk thawed"
     assert sandbox.files.read(BOOT_ID) != boot

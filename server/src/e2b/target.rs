@@ -35,8 +35,11 @@ impl Target {
         match self.info.state {
             State::Running => Ok(()),
             // Any use wakes one that sleeps when idle, and leaves its time-out as it is.
-            State::Paused if self.info.settings.idle_ms.is_some() && !lifetime.auto_resume => Ok(()),
+            State::Paused if self.info.settings.idle_ms.is_some() && !lifetime.auto_resume => {
+                self.check_has_memory().await
+            }
             State::Paused if lifetime.auto_resume || lifetime.deadline_ms.is_some() => {
+                self.check_has_memory().await?;
                 let id = self.id().to_owned();
                 let rearm = |Settings { lifetime, .. }: &mut Settings| {
                     if lifetime.deadline_ms.is_none() {
@@ -52,6 +55,18 @@ impl Target {
                     .map_err(|error| self.refused(error))
             }
             _ => Err(self.stopped(&self.info)),
+        }
+    }
+
+    /// Traffic never boots a sandbox: the processes that it is meant for would be gone.
+    async fn check_has_memory(&self) -> Result<()> {
+        let id = self.id().to_owned();
+        match self.daemon.call(move |engine| engine.is_paused_without_memory(&id)).await {
+            Ok(false) => Ok(()),
+            Ok(true) => {
+                Err(Problem::not_running(self.id(), "it is paused with its files only; connect to boot it"))
+            }
+            Err(error) => Err(self.refused(error)),
         }
     }
 
