@@ -130,6 +130,28 @@ def test_signed_urls_and_bad_uploads(sandbox):
         assert "headers are too long" in endless.json()["message"]
 
 
+def test_a_download_obeys_a_range(sandbox: e2b.Sandbox) -> None:
+    data = os.urandom(200_000)
+    sandbox.files.write("data", data)
+
+    def get(wanted: str) -> httpx.Response:
+        return httpx.get(sandbox.download_url("data"), headers={"range": f"bytes={wanted}"}, timeout=60)
+
+    for wanted, first, last in [
+        ("0-9", 0, 9),
+        ("70000-150000", 70_000, 150_000),
+        ("199990-", 199_990, 199_999),
+        ("199990-999999", 199_990, 199_999),
+        ("-5", 199_995, 199_999),
+    ]:
+        part = get(wanted)
+        assert (part.status_code, part.headers["content-range"]) == (206, f"bytes {first}-{last}/200000")
+        assert part.content == data[first : last + 1]
+    beyond, several = get("200000-"), get("0-1,5-6")
+    assert (beyond.status_code, beyond.headers["content-range"]) == (416, "bytes */200000")
+    assert (several.status_code, several.content) == (200, data)
+
+
 def test_a_watcher_lives_through_a_pause_and_in_a_fork(sandbox):
     sandbox.files.make_dir("watched")
     watcher = sandbox.files.watch_dir("watched", recursive=True)

@@ -30,4 +30,4 @@ pub use tree::*;
 pub const PORT: u32 = 1024;
 
 /// Raised with every addition, so that a host can tell what an old agent would ignore.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;

@@ -21,6 +21,8 @@ pub enum TreeOperation {
     Describe,
     /// Answered by `Details` for each entry, by name and with a folder before its contents, then `Done`.
     Walk { depth: u32 },
+    /// As `Download`, without the first `offset` bytes. Since version 2.
+    DownloadFrom { offset: u64 },
     /// Answered by `DATA` and `END`.
     Download,
     /// Followed by `DATA` and `END`, and answered by `Details`. An old file is rewritten in place, after `END`.

@@ -15,12 +15,12 @@ fn message(json: &str) -> Vec<u8> {
 }
 
 #[test]
-fn the_first_version_keeps_its_bytes() {
+fn a_request_of_the_first_version_keeps_its_bytes() {
     let mut sent = Vec::new();
     client::send(&mut sent, Request::Signal { pid: 7, signal: 15 }).unwrap();
     assert_eq!(
         sent,
-        b"\0\x3d\0\0\0{\"version\":1,\"request\":{\"type\":\"signal\",\"pid\":7,\"signal\":15}}"
+        b"\0\x3d\0\0\0{\"version\":2,\"request\":{\"type\":\"signal\",\"pid\":7,\"signal\":15}}"
     );
 }
 

@@ -33,7 +33,8 @@ pub fn handle(agent: &'static Agent, connection: &File, request: TreeRequest) ->
     match operation {
         TreeOperation::Describe => {}
         TreeOperation::Walk { depth } => return walk(connection, &path, depth),
-        TreeOperation::Download => return transfer::download(connection, &path),
+        TreeOperation::Download => return transfer::download(connection, &path, 0),
+        TreeOperation::DownloadFrom { offset } => return transfer::download(connection, &path, offset),
         TreeOperation::Upload { metadata } => transfer::upload(connection, &path, &owner, &metadata)?,
         TreeOperation::MakeDir if path.is_dir() => return reply(connection, &Reply::Done),
         TreeOperation::MakeDir => make_folders(&path, &owner).context(cannot("create"))?,

@@ -20,12 +20,15 @@ use crate::users::User;
 const FLAGS: i32 = libc::O_NONBLOCK | libc::O_NOCTTY;
 
 /// Reads to the end and never asks for the size, which is 0 for the kernel's files.
-pub fn download(mut connection: &File, path: &Path) -> Result<()> {
+pub fn download(mut connection: &File, path: &Path, offset: u64) -> Result<()> {
     let cannot = format!("cannot read {}", path.display());
     let mut file = match File::options().read(true).custom_flags(FLAGS).open(path) {
         Err(error) if is_missing(&error) => return Err(not_found(error, path)),
         file => file.context(&cannot)?,
     };
+    if offset > 0 {
+        rustix::fs::seek(&file, rustix::fs::SeekFrom::Start(offset)).context(&cannot)?;
+    }
     let mut buffer = vec![0; CHUNK];
     loop {
         match file.read(&mut buffer).context(&cannot)? {

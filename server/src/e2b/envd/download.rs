@@ -1,6 +1,7 @@
 //! `GET /files`: streams a file out of the guest.
 
 use std::io;
+use std::ops::Range;
 
 use async_compression::Level;
 use async_compression::tokio::bufread::GzipEncoder;
@@ -9,14 +10,15 @@ use axum::body::{Body, Bytes};
 use axum::http::{HeaderMap, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use forkling_protocol::frame::{CHUNK, Kind};
-use forkling_protocol::{Error, Reply, Request, TreeOperation, TreeRequest};
+use forkling_protocol::{Details, Error, Reply, Request, TreeOperation, TreeRequest};
 use futures_util::{StreamExt, stream};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use rustix::fs::FileType;
 use tokio_util::io::{ReaderStream, StreamReader};
 
-use super::entry;
 use super::user::FileQuery;
-use crate::e2b::agent::Conversation;
+use super::{entry, range};
+use crate::e2b::agent::{Conversation, unexpected};
 use crate::e2b::problem::{Problem, Result};
 use crate::e2b::target::Target;
 
@@ -30,15 +32,41 @@ pub(super) async fn download(
     let gzip = wants_gzip(headers.get(header::ACCEPT_ENCODING).and_then(|value| value.to_str().ok()))?;
     let name =
         format!("attachment; filename*=UTF-8''{}", utf8_percent_encode(entry::name(&path), NON_ALPHANUMERIC));
-    let request = TreeRequest { path, owner: query.username, operation: TreeOperation::Download };
-    let mut conversation = target.call(Request::Tree(request)).await?;
+    let request = |operation| {
+        Request::Tree(TreeRequest { path: path.clone(), owner: query.username.clone(), operation })
+    };
+
+    // No answer has a validator, so none that `If-Range` gives can match.
+    let wanted = headers.get(header::RANGE).filter(|_| !headers.contains_key(header::IF_RANGE));
+    let mut part = None;
+    if let Some(wanted) = wanted.and_then(|value| value.to_str().ok()) {
+        let reply = target.call(request(TreeOperation::Describe)).await?.reply().await?;
+        let Reply::Details(Details { size, mode, .. }) = reply else { return Err(unexpected()) };
+        // The kernel's files have contents, but the size 0.
+        if size > 0 && FileType::from_raw_mode(mode) == FileType::RegularFile {
+            part = range::parse(wanted, size).map(|range| (range, size));
+        }
+    }
+    let (status, content_range, range) = match part {
+        None => (StatusCode::OK, None, 0..u64::MAX),
+        Some((range, size)) if range.is_empty() => {
+            let problem =
+                Problem::new(StatusCode::RANGE_NOT_SATISFIABLE, format!("the file has {size} bytes"));
+            return Ok(([(header::CONTENT_RANGE, format!("bytes */{size}"))], problem).into_response());
+        }
+        Some((range, size)) => {
+            let text = format!("bytes {}-{}/{size}", range.start, range.end - 1);
+            (StatusCode::PARTIAL_CONTENT, Some([(header::CONTENT_RANGE, text)]), range)
+        }
+    };
+    let gzip = gzip && content_range.is_none();
 
     // A failure after the first piece can only cut the body short, which HTTP's chunks make plain.
-    let first = piece(&mut conversation).await?;
-    let rest = stream::try_unfold(first.is_some().then_some(conversation), |conversation| async move {
-        let Some(mut conversation) = conversation else { return Ok(None) };
-        let next = piece(&mut conversation).await.map_err(|problem| io::Error::other(problem.message))?;
-        io::Result::Ok(next.map(|bytes| (bytes, Some(conversation))))
+    let (first, reader) = Reader::open(&target, request, range).await?;
+    let rest = stream::try_unfold(first.is_some().then_some(reader), |reader| async move {
+        let Some(mut reader) = reader else { return Ok(None) };
+        let next = reader.next().await.map_err(|problem| io::Error::other(problem.message))?;
+        io::Result::Ok(next.map(|bytes| (bytes, Some(reader))))
     });
     let pieces = stream::iter(first.map(Ok)).chain(rest);
     let body = if gzip {
@@ -51,11 +79,57 @@ pub(super) async fn download(
     let fixed = [
         (header::CONTENT_TYPE, "application/octet-stream"),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
-        (header::ACCEPT_RANGES, "none"),
+        (header::ACCEPT_RANGES, "bytes"),
         (header::VARY, "accept-encoding"),
     ];
     let encoding = gzip.then_some([(header::CONTENT_ENCODING, "gzip")]);
-    Ok((fixed, encoding, [(header::CONTENT_DISPOSITION, name)], body).into_response())
+    Ok((status, fixed, encoding, content_range, [(header::CONTENT_DISPOSITION, name)], body).into_response())
+}
+
+/// Cuts a range out of the bytes that the agent sends.
+struct Reader {
+    conversation: Conversation,
+    to_skip: u64,
+    to_pass: u64,
+}
+
+impl Reader {
+    /// Also gives the first piece, so that a file that cannot be read is an HTTP error.
+    async fn open(
+        target: &Target,
+        request: impl Fn(TreeOperation) -> Request,
+        range: Range<u64>,
+    ) -> Result<(Option<Bytes>, Self)> {
+        let to_pass = range.end - range.start;
+        if range.start > 0 {
+            let conversation =
+                target.call(request(TreeOperation::DownloadFrom { offset: range.start })).await?;
+            let mut reader = Self { conversation, to_skip: 0, to_pass };
+            match reader.next().await {
+                // An older agent sends only whole files.
+                Err(problem) if problem.status == StatusCode::NOT_IMPLEMENTED => {}
+                first => return Ok((first?, reader)),
+            }
+        }
+        let conversation = target.call(request(TreeOperation::Download)).await?;
+        let mut reader = Self { conversation, to_skip: range.start, to_pass };
+        Ok((reader.next().await?, reader))
+    }
+
+    async fn next(&mut self) -> Result<Option<Bytes>> {
+        let at_most =
+            |count: u64, bytes: &Bytes| usize::try_from(count).unwrap_or(usize::MAX).min(bytes.len());
+        while self.to_pass > 0 {
+            let Some(mut bytes) = piece(&mut self.conversation).await? else { break };
+            self.to_skip -= bytes.split_to(at_most(self.to_skip, &bytes)).len() as u64;
+            bytes.truncate(at_most(self.to_pass, &bytes));
+            self.to_pass -= bytes.len() as u64;
+            if !bytes.is_empty() {
+                return Ok(Some(bytes));
+            }
+        }
+        Ok(None)
+    }
 }
 
 async fn piece(conversation: &mut Conversation) -> Result<Option<Bytes>> {

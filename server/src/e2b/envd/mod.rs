@@ -12,6 +12,7 @@ mod input;
 mod list;
 mod parts;
 mod process;
+mod range;
 mod upload;
 mod user;
 mod watch;
