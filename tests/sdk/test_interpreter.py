@@ -5,6 +5,7 @@ import base64
 import os
 import time
 
+import e2b
 import httpx
 import pytest
 from e2b import NotFoundException, SandboxException, TimeoutException
@@ -34,6 +35,14 @@ def test_cells_share_a_warm_interpreter_in_the_users_home(interpreter):
     assert (failed.error.name, failed.error.value, failed.logs.stderr) == ("KeyError", "'k'", ["a\n"])
     assert "line 2, in f" in failed.error.traceback
     assert "forkling" not in failed.error.traceback
+
+
+def test_cells_run_as_root_and_commands_as_the_user(interpreter: e2b.Sandbox) -> None:
+    run(interpreter, "import pathlib; pathlib.Path('made').write_text('cell ')")
+    with pytest.raises(e2b.CommandExitException, match="Permission denied"):
+        interpreter.commands.run("echo user >> made")
+    interpreter.commands.run("echo root >> /home/user/made", user="root")
+    assert interpreter.commands.run("cat made").stdout == "cell root\n"
 
 
 def test_output_survives_being_cut_inside_a_character(interpreter):
