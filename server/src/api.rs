@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, Path, Request, State};
 use axum::http::{StatusCode, header};
-use axum::middleware::{Next, from_fn, from_fn_with_state};
+use axum::middleware::{Next, from_fn, from_fn_with_state, map_response};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, post};
 use axum::{Json, Router};
@@ -110,6 +110,7 @@ pub(crate) fn router(daemon: Arc<Daemon>) -> Router {
         .merge(e2b::upload_routes())
         .route("/health", get(async || Json(serde_json::json!({ "status": "alive" }))))
         .route("/ready", get(ready))
+        .layer(map_response(refuse_in_json))
         .with_state(daemon.clone());
     // Before any routing and outside the key's layer: a request to a sandbox has that sandbox's token instead.
     Router::new()
@@ -123,6 +124,23 @@ pub(crate) fn router(daemon: Arc<Daemon>) -> Router {
 async fn no_route(request: Request) -> Refusal {
     let message = format!("Forkling does not support {} {}", request.method(), request.uri().path());
     Refusal(StatusCode::NOT_IMPLEMENTED, Error::new(ErrorKind::Invalid, message))
+}
+
+/// The framework refuses a body that is too large, or a path that it cannot decode, in plain text.
+pub(crate) async fn refuse_in_json(response: Response) -> Response {
+    const MAX_TEXT: usize = 4096;
+    let status = response.status();
+    let is_json = response.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == "application/json");
+    if is_json || !status.is_client_error() {
+        return response;
+    }
+    let text = axum::body::to_bytes(response.into_body(), MAX_TEXT).await.unwrap_or_default();
+    let message = match status {
+        StatusCode::PAYLOAD_TOO_LARGE => "the request's body is too large".to_owned(),
+        _ if text.is_empty() => status.to_string(),
+        _ => String::from_utf8_lossy(&text).into_owned(),
+    };
+    Refusal(status, Error::new(ErrorKind::Invalid, message)).into_response()
 }
 
 /// Any local user can reach a loopback port.

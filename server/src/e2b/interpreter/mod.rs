@@ -23,6 +23,7 @@ pub(super) fn routes() -> Router {
         .route("/contexts/{id}", delete(contexts::remove))
         .route("/contexts/{id}/restart", post(contexts::restart))
         .layer(DefaultBodyLimit::max(MAX_PAYLOAD))
+        .layer(axum::middleware::map_response(crate::api::refuse_in_json))
 }
 
 fn parse<T: DeserializeOwned>(body: &Bytes) -> Result<T> {
