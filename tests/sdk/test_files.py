@@ -117,7 +117,7 @@ def test_signed_urls_and_bad_uploads(sandbox):
     with httpx.Client(trust_env=False, timeout=60) as client:
         url = sandbox.upload_url("signed")
         as_root = client.post(url, files={"file": b"text"}, auth=("root", ""))
-        assert as_root.json()[0]["path"] == "/home/user/signed"
+        assert as_root.json() == [{"name": "signed", "type": "file", "path": "/home/user/signed"}]
         packed = client.get(sandbox.download_url("signed"), headers={"accept-encoding": "gzip"})
         assert (packed.headers["content-encoding"], packed.text) == ("gzip", "text")
 

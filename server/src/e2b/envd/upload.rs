@@ -102,7 +102,11 @@ async fn finish(mut file: Conversation) -> Result<Value> {
     file.send(Kind::END, &[]).await?;
     let Reply::Details(details) = file.reply().await? else { return Err(unexpected()) };
     let name = entry::name(&details.path);
-    Ok(json!({ "name": name, "type": "file", "path": details.path, "metadata": details.metadata }))
+    let mut written = json!({ "name": name, "type": "file", "path": details.path });
+    if !details.metadata.is_empty() {
+        written["metadata"] = json!(details.metadata);
+    }
+    Ok(written)
 }
 
 fn metadata(headers: &HeaderMap) -> Result<BTreeMap<String, String>> {
