@@ -160,7 +160,7 @@ async def test_killing_the_sandbox_ends_the_stream(sandbox):
     sandbox = await e2b.AsyncSandbox.connect(sandbox.sandbox_id)
     command = await sandbox.commands.run("sleep 600", background=True)
     await sandbox.kill()
-    with pytest.raises(e2b.TimeoutException, match="was killed"):
+    with pytest.raises(e2b.TimeoutException, match="sandbox was killed or reached its end of life"):
         await command.wait()
 
 

@@ -105,6 +105,11 @@ impl Target {
                 "the connection to the sandbox was cut, as by a pause and resume; it is running, so connect again",
             ),
             Ok(info) => self.stopped(&info),
+            // The SDKs use these words where a kill breaks their own connection, and programs look for them.
+            Err(error) if error.kind() == ErrorKind::NotFound => Problem::not_running(
+                self.id(),
+                "The sandbox was killed or reached its end of life while the request was in flight",
+            ),
             Err(error) => self.refused(error),
         }
     }
