@@ -88,9 +88,9 @@ pub enum Command {
         /// The sandbox's port, and here the same unless one is given; 0 takes any free one
         #[arg(value_name = "[LOCAL:]PORT", value_parser = crate::guest::parse_ports)]
         ports: [u16; 2],
-        /// The address to listen on; whoever reaches it reaches the sandbox's port
-        #[arg(long, value_name = "IP", default_value = "127.0.0.1")]
-        listen: IpAddr,
+        /// Listen on this address, and admit whoever reaches it [default: 127.0.0.1, for your user alone]
+        #[arg(long, value_name = "IP")]
+        listen: Option<IpAddr>,
     },
     /// List a sandbox's processes
     Ps {

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs;
-use std::net::{IpAddr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -12,7 +12,7 @@ use forkling_engine::{
 use forkling_server::{Client, Limits};
 
 use crate::arguments::SandboxOptions;
-use crate::guest::{self, ExecOptions};
+use crate::guest::{self, Audience, ExecOptions};
 use crate::session::Session;
 use crate::{FAILURE, config, print, report, setup, templates};
 
@@ -171,13 +171,22 @@ pub fn checkpoint(
     print(session.client_for(sandbox)?.checkpoint(sandbox, &options)?.id).map(|()| 0)
 }
 
-pub fn forward(session: &Session, sandbox: &str, address: IpAddr, [local, port]: [u16; 2]) -> Result<u8> {
+pub fn forward(
+    session: &Session,
+    sandbox: &str,
+    listen: Option<IpAddr>,
+    [local, port]: [u16; 2],
+) -> Result<u8> {
+    let (address, audience) = match listen {
+        Some(address) => (address, Audience::Anyone),
+        None => (Ipv4Addr::LOCALHOST.into(), Audience::Owner),
+    };
     let id = session.client_for(sandbox)?.inspect(sandbox)?.id;
     let listener = TcpListener::bind((address, local)).with_context(|| {
         format!("cannot listen on port {local} of {address}; choose another with LOCAL:{port}")
     })?;
     print(listener.local_addr()?)?;
-    session.with_agent(id.as_str(), |connect| guest::forward(connect, &listener, port))
+    session.with_agent(id.as_str(), |connect| guest::forward(connect, &listener, audience, port))
 }
 
 /// `SB:PATH`, unless a slash before the colon shows a local path, as in `./a:b`. No path means the home.

@@ -5,10 +5,30 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use forkling_protocol::{Request, client};
 
-use super::{Connect, defused};
+use super::{Connect, defused, peer};
+
+/// Whose connections are carried.
+#[derive(Clone, Copy)]
+pub enum Audience {
+    /// The user that runs this process.
+    Owner,
+    Anyone,
+}
+
+impl Audience {
+    fn admit(self, connection: &TcpStream) -> Result<()> {
+        let Self::Owner = self else { return Ok(()) };
+        let who = match peer::user_of(connection).context("cannot tell who has connected")? {
+            Some(uid) if uid == rustix::process::geteuid().as_raw() => return Ok(()),
+            Some(uid) => format!("user {uid}"),
+            None => "an unknown user".to_owned(),
+        };
+        bail!("refused a connection from {who}; `--listen 127.0.0.1` admits every user of this machine")
+    }
+}
 
 /// Reads `PORT` or `LOCAL:PORT`.
 pub fn parse_ports(text: &str) -> Result<[u16; 2], &'static str> {
@@ -18,11 +38,14 @@ pub fn parse_ports(text: &str) -> Result<[u16; 2], &'static str> {
 }
 
 /// A connection that fails is reported, and the others go on.
-pub fn forward(connect: &Connect, listener: &TcpListener, port: u16) -> ! {
+pub fn forward(connect: &Connect, listener: &TcpListener, audience: Audience, port: u16) -> ! {
     thread::scope(|scope| {
         loop {
             let served = listener.accept().and_then(|(local, _)| {
-                let work = move || relay(connect, &local, port).unwrap_or_else(|error| crate::report(&error));
+                let work = move || {
+                    let relayed = audience.admit(&local).and_then(|()| relay(connect, &local, port));
+                    relayed.unwrap_or_else(|error| crate::report(&error));
+                };
                 thread::Builder::new().spawn_scoped(scope, work)
             });
             if let Err(error) = served {

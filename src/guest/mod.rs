@@ -4,6 +4,7 @@ mod copy;
 mod eval;
 mod exec;
 mod forward;
+mod peer;
 mod ps;
 mod relay;
 mod shell;
@@ -16,7 +17,7 @@ use forkling_protocol::Error;
 pub use copy::{copy_in, copy_out};
 pub use eval::eval;
 pub use exec::{ExecOptions, exec, parse_timeout};
-pub use forward::{forward, parse_ports};
+pub use forward::{Audience, forward, parse_ports};
 pub use ps::ps;
 pub use shell::shell;
 

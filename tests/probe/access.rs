@@ -1,6 +1,10 @@
 //! The daemon's port: TLS, limits, its description, its metrics and its log.
 
-use std::process::Command;
+use std::io::{BufRead, BufReader, Read};
+use std::net::TcpStream;
+use std::process::{Command, Stdio};
+
+use rustix::process::Uid;
 
 use crate::common::{Forkling, Outcome};
 use crate::inside::in_emulated_host;
@@ -66,6 +70,31 @@ fn listening_beyond_loopback_without_tls_draws_a_warning() {
             assert!(!forkling.logged().contains("without TLS"));
             forkling.restart(&["--listen", "0.0.0.0"]);
             assert!(forkling.logged().contains("without TLS"));
+        },
+    );
+}
+
+/// Inside the emulated host, where the test is root and can be a second user.
+#[test]
+fn a_forwarded_port_refuses_other_users() {
+    in_emulated_host(
+        |_| (),
+        |_| {
+            let forkling = Forkling::for_probes("forward");
+            let twin = Twin::create(&forkling.serve(&[]), 128 * MIB);
+            let mut command = forkling.command(&["forward", &twin.id, "0:80"]);
+            let mut forward = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+            let address = BufReader::new(forward.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+            let connect = move || {
+                rustix::thread::set_thread_uid(Uid::from_raw(1234)).unwrap();
+                TcpStream::connect(address).unwrap()
+            };
+            let mut link = std::thread::spawn(connect).join().unwrap();
+            let received = link.read(&mut [0]);
+            let said = BufReader::new(forward.stderr.take().unwrap()).lines().next().unwrap().unwrap();
+            forward.kill().and_then(|()| forward.wait()).unwrap();
+            assert_eq!(received.unwrap(), 0);
+            assert!(said.contains("refused a connection from user 1234"), "{said}");
         },
     );
 }
