@@ -300,7 +300,7 @@ pub struct SetupOptions {
 
 #[derive(Args)]
 pub struct ServeArguments {
-    /// The address to listen on
+    /// The address to listen on; one beyond loopback needs --tls-cert or --behind-tls-proxy
     #[arg(long, value_name = "IP", default_value = "127.0.0.1")]
     pub listen: IpAddr,
     /// The port [default: the home's last one, or else any free one]
@@ -312,6 +312,9 @@ pub struct ServeArguments {
     /// The certificate's key, in PEM
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     pub tls_key: Option<PathBuf>,
+    /// Serve plain HTTP beyond loopback, because only a proxy that ends TLS can reach the port
+    #[arg(long, conflicts_with = "tls_cert")]
+    pub behind_tls_proxy: bool,
     /// Sandboxes' ports are reached as PORT-ID.DOMAIN [default: localhost and the daemon's port]
     #[arg(long)]
     pub domain: Option<String>,

@@ -19,6 +19,7 @@ pub fn serve(session: &Session, arguments: &ServeArguments) -> Result<u8> {
         port,
         ref tls_cert,
         ref tls_key,
+        behind_tls_proxy,
         ref domain,
         log_json,
         log_level,
@@ -62,6 +63,7 @@ pub fn serve(session: &Session, arguments: &ServeArguments) -> Result<u8> {
     let mut options = ServeOptions::new(engine, host);
     (options.address, options.port, options.inside) = (listen, port, inside_emulated_host);
     (options.tls, options.domain) = (tls_cert.clone().zip(tls_key.clone()), domain.clone());
+    options.behind_tls_proxy = behind_tls_proxy;
     options.flags.extend(
         log_json.then(|| "--log-json".to_owned()).into_iter().chain([format!("--log-level={log_level}")]),
     );

@@ -36,6 +36,8 @@ pub struct ServeOptions {
     pub port: Option<u16>,
     /// PEM files of a certificate chain and its key. With them, other machines must use TLS.
     pub tls: Option<(PathBuf, PathBuf)>,
+    /// A proxy in front ends TLS. Without this or `tls`, an address beyond loopback is refused.
+    pub behind_tls_proxy: bool,
     /// What follows `PORT-ID.` in the host name of a sandbox's port. By default `localhost` and the daemon's port.
     pub domain: Option<String>,
     /// This process is the one inside the emulated host.
@@ -52,10 +54,24 @@ impl ServeOptions {
             address: Ipv4Addr::LOCALHOST.into(),
             port: None,
             tls: None,
+            behind_tls_proxy: false,
             domain: None,
             inside: false,
             flags: Vec::new(),
         }
+    }
+
+    /// The daemon inside the emulated host ignores `address`: QEMU listens for it, where the one outside says.
+    fn check_encryption(&self) -> Result<()> {
+        if self.address.to_canonical().is_loopback() || self.tls.is_some() || self.behind_tls_proxy {
+            return Ok(());
+        }
+        let message = format!(
+            "listening on {} without TLS would send the key and all data in the clear; give --tls-cert and \
+             --tls-key, or --behind-tls-proxy if only a proxy that ends TLS can reach the port",
+            self.address
+        );
+        Err(Error::new(ErrorKind::Invalid, message))
     }
 }
 
@@ -63,6 +79,7 @@ impl ServeOptions {
 ///
 /// For the emulated host, this same program is run inside it as `serve --inside-emulated-host`.
 pub fn serve(mut options: ServeOptions) -> Result<()> {
+    options.check_encryption()?;
     let home = options.engine.home.clone();
     let tls = options.tls.as_ref().map(|(certificate, key)| load_tls(certificate, key)).transpose()?;
     let lock = home.lock()?;
@@ -84,11 +101,6 @@ pub fn serve(mut options: ServeOptions) -> Result<()> {
     };
     let address = listener.local_addr().map_err(Error::failed)?;
     discovery::remember_port(&home, address.port());
-    if !address.ip().is_loopback() && tls.is_none() {
-        tracing::warn!(
-            "listening on {address} without TLS: the key and all data cross the network in the clear; use --tls-cert and --tls-key"
-        );
-    }
     let domain = options.domain.get_or_insert_with(|| format!("localhost:{}", address.port())).clone();
     let status = Status::new(options.host.kind, address, domain, &options.engine);
     match options.host.kind {

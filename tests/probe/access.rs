@@ -61,15 +61,16 @@ fn tls_is_served_on_the_same_port_on_both_hosts() {
 
 /// Inside the emulated host, where every address is still out of anyone's reach.
 #[test]
-fn listening_beyond_loopback_without_tls_draws_a_warning() {
+fn listening_beyond_loopback_needs_tls_or_a_proxy_that_ends_it() {
     in_emulated_host(
         |_| (),
         |_| {
-            let forkling = Forkling::for_probes("warning");
-            forkling.serve(&[]);
-            assert!(!forkling.logged().contains("without TLS"));
-            forkling.restart(&["--listen", "0.0.0.0"]);
-            assert!(forkling.logged().contains("without TLS"));
+            let forkling = Forkling::for_probes("plain");
+            for address in ["0.0.0.0", "::"] {
+                forkling.run(&["serve", "--listen", address]).refused("without TLS");
+            }
+            let client = forkling.serve(&["--listen", "0.0.0.0", "--behind-tls-proxy"]);
+            assert!(client.list().unwrap().is_empty());
         },
     );
 }
