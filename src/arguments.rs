@@ -166,7 +166,7 @@ pub enum Command {
         json: bool,
     },
     /// Serve the Model Context Protocol on standard input and output
-    Mcp,
+    Mcp(McpArguments),
     /// Start copies of a sandbox or a checkpoint and print their ids, one a line
     Fork {
         #[arg(value_name = "SB|CP")]
@@ -286,6 +286,19 @@ pub fn parse_ms(text: &str) -> Result<u64, String> {
 
 fn parse_ms_or_off(text: &str) -> Result<u64, String> {
     if text.eq_ignore_ascii_case("off") { Ok(0) } else { parse_ms(text) }
+}
+
+#[derive(Args)]
+pub struct McpArguments {
+    /// The model reaches what was made under this name, also in earlier connections
+    #[arg(long, value_name = "NAME", default_value = "default")]
+    pub scope: String,
+    /// Let it use and remove this sandbox or checkpoint too; may be repeated
+    #[arg(long, value_name = "SB|CP", value_delimiter = ',')]
+    pub grant: Vec<String>,
+    /// Let it use and remove every sandbox and checkpoint of the home
+    #[arg(long, conflicts_with = "grant")]
+    pub all: bool,
 }
 
 #[derive(Args)]

@@ -97,7 +97,7 @@ fn run(command: Command) -> Result<u8> {
         Command::Stats { json } => listing::stats(&session, json),
         Command::Diff(arguments) => compare::diff(&session, arguments),
         Command::Each(arguments) => compare::each(&session, arguments),
-        Command::Mcp => mcp::serve(),
+        Command::Mcp(arguments) => mcp::serve(&session, arguments),
         Command::Cp { source, destination } => sandboxes::copy(&session, &source, &destination),
         Command::Checkpoint { sandbox, name, wait, expire } => {
             sandboxes::checkpoint(&session, &sandbox, name, wait, expire)

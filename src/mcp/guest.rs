@@ -17,8 +17,7 @@ use rmcp::model::{CallToolResult, ContentBlock};
 use serde::Deserialize;
 
 use super::arguments::{Evaluate, File, Run, WriteFile};
-use super::{MAX_TEXT, said, text};
-use crate::session::Session;
+use super::{Call, MAX_TEXT, said, text};
 
 const TIMEOUT_SECONDS: u32 = 300;
 /// For interrupted code to end.
@@ -42,17 +41,15 @@ fn outcome(output: Output, more: Vec<ContentBlock>, has_failed: bool) -> CallToo
     if has_failed { CallToolResult::error(content) } else { CallToolResult::success(content) }
 }
 
-pub fn run(
-    session: &Session,
-    Run { sandbox, command, workdir, timeout_seconds }: Run,
-) -> Result<CallToolResult> {
+pub fn run(call: &Call, Run { sandbox, command, workdir, timeout_seconds }: Run) -> Result<CallToolResult> {
     let (argv, seconds) =
         (vec!["/bin/sh".into(), "-c".into(), command], timeout_seconds.unwrap_or(TIMEOUT_SECONDS));
     let command =
         Command { argv, cwd: workdir, timeout_ms: Some(u64::from(seconds) * 1000), ..Command::default() };
     let mut output = Output::new(MAX_TEXT);
-    let exit = session
-        .with_agent(&sandbox, |connect| Ok(client::run(connect()?, command, |event| output.add(event))?))?;
+    let exit = call.session.with_agent(&call.find(&sandbox)?, |connect| {
+        Ok(client::run(connect()?, command, |event| output.add(event))?)
+    })?;
     let code = exit.shell_code().ok_or(Error::Unexpected)?;
     let ending =
         if exit.timed_out { format!("[killed after {seconds} s]") } else { format!("[exit code {code}]") };
@@ -60,11 +57,11 @@ pub fn run(
 }
 
 pub fn evaluate(
-    session: &Session,
+    call: &Call,
     Evaluate { sandbox, code, timeout_seconds }: Evaluate,
 ) -> Result<CallToolResult> {
     let (id, limit) = (Some(RandomState::new().hash_one(&code)), timeout_seconds.unwrap_or(TIMEOUT_SECONDS));
-    session.with_agent(&sandbox, |connect| {
+    call.session.with_agent(&call.find(&sandbox)?, |connect| {
         let mut stream = connect()?;
         client::send(
             &mut stream,
@@ -118,15 +115,16 @@ fn follow_cell(mut stream: &TcpStream) -> Result<CallToolResult> {
     }
 }
 
-fn open(session: &Session, File { sandbox, path }: File, operation: FileOperation) -> Result<TcpStream> {
-    let mut stream = session.client_for(&sandbox)?.connect(&sandbox)?;
+fn open(call: &Call, File { sandbox, path }: File, operation: FileOperation) -> Result<TcpStream> {
+    let sandbox = call.find(&sandbox)?;
+    let mut stream = call.session.client()?.connect(&sandbox)?;
     client::send(&mut stream, Request::File { path, user: None, operation })?;
     Ok(stream)
 }
 
-pub fn read_file(session: &Session, file: File) -> Result<CallToolResult> {
+pub fn read_file(call: &Call, file: File) -> Result<CallToolResult> {
     let mut bytes = Vec::new();
-    DataReader::new(open(session, file, FileOperation::Read)?, drop)
+    DataReader::new(open(call, file, FileOperation::Read)?, drop)
         .take(MAX_IMAGE + 1)
         .read_to_end(&mut bytes)?;
     ensure!(
@@ -145,15 +143,12 @@ pub fn read_file(session: &Session, file: File) -> Result<CallToolResult> {
     Ok(CallToolResult::success(vec![content]))
 }
 
-pub fn write_file(
-    session: &Session,
-    WriteFile { sandbox, path, content }: WriteFile,
-) -> Result<CallToolResult> {
+pub fn write_file(call: &Call, WriteFile { sandbox, path, content }: WriteFile) -> Result<CallToolResult> {
     if let Some((folder, _)) = path.rsplit_once('/').filter(|(folder, _)| !folder.is_empty()) {
         let folder = File { sandbox: sandbox.clone(), path: folder.to_owned() };
-        client::receive(&mut open(session, folder, FileOperation::MakeDir)?, |_| {})?;
+        client::receive(&mut open(call, folder, FileOperation::MakeDir)?, |_| {})?;
     }
-    let mut stream = open(session, File { sandbox, path }, FileOperation::Write { mode: None })?;
+    let mut stream = open(call, File { sandbox, path }, FileOperation::Write { mode: None })?;
     let mut data = DataWriter::new(&stream);
     data.write_all(content.as_bytes())?;
     data.finish()?;
@@ -161,8 +156,8 @@ pub fn write_file(
     Ok(said(format!("wrote {} bytes", content.len())))
 }
 
-pub fn list_files(session: &Session, folder: File) -> Result<CallToolResult> {
-    let (mut stream, mut lines, mut length) = (open(session, folder, FileOperation::List)?, Vec::new(), 0);
+pub fn list_files(call: &Call, folder: File) -> Result<CallToolResult> {
+    let (mut stream, mut lines, mut length) = (open(call, folder, FileOperation::List)?, Vec::new(), 0);
     while let Reply::Entry(entry) = client::receive(&mut stream, |_| {})? {
         let line = match (entry.link_target, rustix::fs::FileType::from_raw_mode(entry.mode)) {
             (Some(target), _) => format!("{} -> {target}", entry.name),

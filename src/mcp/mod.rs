@@ -2,6 +2,9 @@
 
 mod arguments;
 mod guest;
+mod scope;
+
+use std::sync::Arc;
 
 use anyhow::Result;
 use arguments::{Checkpoint, Create, Diff, Evaluate, File, Fork, Remove, Rollback, Run, WriteFile};
@@ -9,28 +12,36 @@ use forkling_engine::{CheckpointOptions, DEFAULT_TEMPLATE, DiffOptions};
 use rmcp::handler::server::wrapper::Parameters;
 use rmcp::model::{CallToolResult, ContentBlock};
 use rmcp::{ServerHandler, ServiceExt, tool, tool_handler, tool_router};
+use scope::Scope;
 
-use crate::arguments::SandboxOptions;
+use crate::arguments::{McpArguments, SandboxOptions};
 use crate::session::Session;
 use crate::{compare, sandboxes, tree};
 
 /// The most text in one part of an answer, which has to fit a model's context.
 const MAX_TEXT: usize = 64 << 10;
 
-pub fn serve() -> Result<u8> {
+pub fn serve(session: &Session, arguments: McpArguments) -> Result<u8> {
+    let tools = Tools { scope: Arc::new(Scope::open(session, arguments)?) };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let served =
-        runtime.block_on(async { Ok(Tools.serve(rmcp::transport::stdio()).await?.waiting().await?) });
+        runtime.block_on(async { Ok(tools.serve(rmcp::transport::stdio()).await?.waiting().await?) });
     // A command that is still running has nobody left to answer.
     runtime.shutdown_background();
     served.map(|_| 0)
 }
 
-/// A failure is the tool's and not the protocol's, so that the model gets to read it.
-async fn answer(work: impl FnOnce(&Session) -> Result<CallToolResult> + Send + 'static) -> CallToolResult {
-    let outcome = tokio::task::spawn_blocking(|| work(&Session::from_env()?)).await;
-    let outcome = outcome.map_err(anyhow::Error::from).flatten();
-    outcome.unwrap_or_else(|error| CallToolResult::error(vec![text(format!("{error:#}"))]))
+/// What one use of a tool works with.
+struct Call {
+    session: Session,
+    scope: Arc<Scope>,
+}
+
+impl Call {
+    /// Every sandbox or checkpoint that the model names goes through here, and is used by its id from then on.
+    fn find(&self, reference: &str) -> Result<String> {
+        self.scope.find(&self.session, reference)
+    }
 }
 
 fn text(text: impl Into<String>) -> ContentBlock {
@@ -47,7 +58,23 @@ fn said(words: impl Into<String>) -> CallToolResult {
 }
 
 #[derive(Clone)]
-struct Tools;
+struct Tools {
+    scope: Arc<Scope>,
+}
+
+impl Tools {
+    /// A failure is the tool's and not the protocol's, so that the model gets to read it.
+    async fn answer(
+        &self,
+        work: impl FnOnce(&Call) -> Result<CallToolResult> + Send + 'static,
+    ) -> CallToolResult {
+        let scope = self.scope.clone();
+        let outcome =
+            tokio::task::spawn_blocking(|| work(&Call { session: Session::from_env()?, scope })).await;
+        let outcome = outcome.map_err(anyhow::Error::from).flatten();
+        outcome.unwrap_or_else(|error| CallToolResult::error(vec![text(format!("{error:#}"))]))
+    }
+}
 
 #[tool_handler(
     name = "forkling",
@@ -63,10 +90,10 @@ impl Tools {
     #[tool(annotations(destructive_hint = false))]
     async fn create(&self, Parameters(Create { name, template }): Parameters<Create>) -> CallToolResult {
         let template = template.unwrap_or_else(|| DEFAULT_TEMPLATE.to_owned());
-        answer(|session| {
+        self.answer(|Call { session, scope }| {
             let options =
                 sandboxes::options_of(session, SandboxOptions { template, ..Default::default() }, name)?;
-            Ok(said(sandboxes::start(session, options)?.1.id.as_str()))
+            Ok(said(scope.create(session, options)?))
         })
         .await
     }
@@ -74,31 +101,31 @@ impl Tools {
     /// Run a shell command as root, and return the end of its output and its exit code.
     #[tool]
     async fn run(&self, Parameters(run): Parameters<Run>) -> CallToolResult {
-        answer(|session| guest::run(session, run)).await
+        self.answer(|call| guest::run(call, run)).await
     }
 
     /// Run Python in the sandbox's lasting interpreter, where variables stay between calls. Returns its output, its last value, and plots as images.
     #[tool]
     async fn evaluate(&self, Parameters(evaluate): Parameters<Evaluate>) -> CallToolResult {
-        answer(|session| guest::evaluate(session, evaluate)).await
+        self.answer(|call| guest::evaluate(call, evaluate)).await
     }
 
     /// Return a text file, or a PNG or JPEG image.
     #[tool(annotations(read_only_hint = true))]
     async fn read_file(&self, Parameters(file): Parameters<File>) -> CallToolResult {
-        answer(|session| guest::read_file(session, file)).await
+        self.answer(|call| guest::read_file(call, file)).await
     }
 
     /// Create or replace a text file, and any folders that it needs.
     #[tool(annotations(idempotent_hint = true))]
     async fn write_file(&self, Parameters(file): Parameters<WriteFile>) -> CallToolResult {
-        answer(|session| guest::write_file(session, file)).await
+        self.answer(|call| guest::write_file(call, file)).await
     }
 
     /// List a folder.
     #[tool(annotations(read_only_hint = true))]
     async fn list_files(&self, Parameters(folder): Parameters<File>) -> CallToolResult {
-        answer(|session| guest::list_files(session, folder)).await
+        self.answer(|call| guest::list_files(call, folder)).await
     }
 
     /// Keep a sandbox's whole state (memory, processes and files) to fork or roll back to, and return the checkpoint's id.
@@ -109,16 +136,24 @@ impl Tools {
     ) -> CallToolResult {
         let mut options = CheckpointOptions::default();
         options.name = name;
-        answer(move |session| Ok(said(session.client_for(&sandbox)?.checkpoint(&sandbox, &options)?.id)))
-            .await
+        self.answer(move |call| {
+            let sandbox = call.find(&sandbox)?;
+            let id = call.session.client()?.checkpoint(&sandbox, &options)?.id;
+            call.scope.add(&id)?;
+            Ok(said(id))
+        })
+        .await
     }
 
     /// Start independent copies of a sandbox or a checkpoint, and return their ids, one a line.
     #[tool(annotations(destructive_hint = false))]
     async fn fork(&self, Parameters(Fork { source, count }): Parameters<Fork>) -> CallToolResult {
-        answer(move |session| {
-            let children = session.client_for(&source)?.fork(&source, count.unwrap_or(1))?;
-            Ok(said(Vec::from_iter(children.iter().map(|child| child.id.as_str())).join("\n")))
+        self.answer(move |call| {
+            let source = call.find(&source)?;
+            let children = call.session.client()?.fork(&source, count.unwrap_or(1))?;
+            let ids = Vec::from_iter(children.iter().map(|child| child.id.as_str()));
+            ids.iter().try_for_each(|id| call.scope.add(id))?;
+            Ok(said(ids.join("\n")))
         })
         .await
     }
@@ -129,8 +164,9 @@ impl Tools {
         &self,
         Parameters(Rollback { sandbox, checkpoint }): Parameters<Rollback>,
     ) -> CallToolResult {
-        answer(move |session| {
-            session.client_for(&sandbox)?.rollback(&sandbox, &checkpoint)?;
+        self.answer(move |call| {
+            let (sandbox_id, checkpoint_id) = (call.find(&sandbox)?, call.find(&checkpoint)?);
+            call.session.client()?.rollback(&sandbox_id, &checkpoint_id)?;
             Ok(said(format!("{sandbox} is at {checkpoint}")))
         })
         .await
@@ -141,23 +177,27 @@ impl Tools {
     async fn diff(&self, Parameters(Diff { from, to, paths, patches }): Parameters<Diff>) -> CallToolResult {
         let mut options = DiffOptions::default();
         (options.paths, options.patches) = (paths, patches);
-        answer(move |session| {
-            let lines = compare::lines(&session.client_for(&from)?.diff(&from, &to, &options)?);
+        self.answer(move |call| {
+            let (from, to) = (call.find(&from)?, call.find(&to)?);
+            let lines = compare::lines(&call.session.client()?.diff(&from, &to, &options)?);
             Ok(said(if lines.is_empty() { "no differences".to_owned() } else { lines.join("\n") }))
         })
         .await
     }
 
-    /// Show all sandboxes (●) and checkpoints (○), each below what it came from.
+    /// Show your sandboxes (●) and checkpoints (○), each below what it came from.
     #[tool(annotations(read_only_hint = true))]
     async fn tree(&self) -> CallToolResult {
-        answer(|session| Ok(said(tree::draw(&session.client()?.tree(None)?)))).await
+        self.answer(|call| Ok(said(tree::draw(&call.scope.tree(&call.session)?)))).await
     }
 
     /// Delete a sandbox or a checkpoint for good. What was made from it stays.
     #[tool]
     async fn remove(&self, Parameters(Remove { target }): Parameters<Remove>) -> CallToolResult {
-        answer(move |session| Ok(session.client_for(&target)?.remove(&target).map(|()| said("removed"))?))
-            .await
+        self.answer(move |call| {
+            call.scope.remove(&call.session, &call.find(&target)?)?;
+            Ok(said("removed"))
+        })
+        .await
     }
 }

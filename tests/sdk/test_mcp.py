@@ -1,15 +1,18 @@
 """`forkling mcp`, through the official Python client."""
 
 import base64
+import contextlib
 import os
 
 from mcp import Client, StdioServerParameters
 
-SERVER = StdioServerParameters(command=os.environ["FORKLING_PROGRAM"], args=["mcp"], env=dict(os.environ))
 
-
-async def test_a_model_can_run_plot_branch_compare_and_go_back():
-    async with Client(SERVER) as client:
+@contextlib.asynccontextmanager
+async def connect(*flags):
+    """Gives the client, and a function that calls a tool and returns the parts of its answer."""
+    program = os.environ["FORKLING_PROGRAM"]
+    server = StdioServerParameters(command=program, args=["mcp", *flags], env=dict(os.environ))
+    async with Client(server) as client:
 
         async def call(tool, fails=False, **arguments):
             result = await client.call_tool(tool, arguments)
@@ -18,6 +21,11 @@ async def test_a_model_can_run_plot_branch_compare_and_go_back():
                 part.text if part.type == "text" else base64.b64decode(part.data) for part in result.content
             ]
 
+        yield client, call
+
+
+async def test_a_model_can_run_plot_branch_compare_and_go_back():
+    async with connect() as (client, call):
         tools = {tool.name: tool for tool in (await client.list_tools()).tools}
         assert len(tools) == 12 and all(tool.description for tool in tools.values())
         assert tools["run"].input_schema["required"] == ["sandbox", "command"]
@@ -57,3 +65,38 @@ async def test_a_model_can_run_plot_branch_compare_and_go_back():
         for target in (fork, "calm", sandbox):
             await call("remove", target=target)
         assert "there is no sandbox" in (await call("run", fails=True, **at, command="true"))[0]
+
+
+async def test_a_model_reaches_only_what_it_made_or_was_given(forkling):
+    private = forkling("create", "-t", "base", "--name", "private")
+    kept = forkling("checkpoint", private, "--name", "private-kept")
+    async with connect("--scope", "first") as (_, call):
+        [own] = await call("create", name="own", template="base")
+        assert "taken" in (await call("create", fails=True, name="private", template="base"))[0]
+        for tool, arguments in [
+            ("run", {"sandbox": "private", "command": "true"}),
+            ("evaluate", {"sandbox": private, "code": "1"}),
+            ("read_file", {"sandbox": private[:12], "path": "/etc/passwd"}),
+            ("write_file", {"sandbox": private, "path": "/tmp/a", "content": ""}),
+            ("list_files", {"sandbox": private, "path": "/"}),
+            ("checkpoint", {"sandbox": private}),
+            ("fork", {"source": kept}),
+            ("rollback", {"sandbox": own, "checkpoint": kept}),
+            ("rollback", {"sandbox": private, "checkpoint": kept}),
+            ("diff", {"from": own, "to": private}),
+            ("diff", {"from": kept, "to": own}),
+            ("remove", {"target": private}),
+        ]:
+            assert "among yours" in (await call(tool, fails=True, **arguments))[0], tool
+        [tree] = await call("tree")
+        assert own[:12] in tree and "private" not in tree
+
+    async with connect("--scope", "second", "--grant", "private-kept") as (_, call):
+        for target in (own, private):
+            assert "among yours" in (await call("remove", fails=True, target=target))[0]
+        await call("remove", target="private-kept")
+    async with connect("--scope", "first") as (_, call):
+        assert await call("create", name="own", template="base") == [own]
+        await call("remove", target="own")
+    async with connect("--all") as (_, call):
+        await call("remove", target="private")
