@@ -22,7 +22,7 @@ arguments! {
         /// A sandbox's id or name.
         pub sandbox: String,
         pub command: String,
-        /// By default /root.
+        /// By default the template's working folder, or else /root.
         pub workdir: Option<String>,
         /// Kill it after this long; 300 by default.
         pub timeout_seconds: Option<u32>,
@@ -39,14 +39,14 @@ arguments! {
     pub struct File {
         /// A sandbox's id or name.
         pub sandbox: String,
-        /// Absolute, or from /root.
+        /// Absolute, or from the folder where `run` starts.
         pub path: String,
     }
 
     pub struct WriteFile {
         /// A sandbox's id or name.
         pub sandbox: String,
-        /// Absolute, or from /root.
+        /// Absolute, or from the folder where `run` starts.
         pub path: String,
         pub content: String,
     }

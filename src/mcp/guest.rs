@@ -13,6 +13,7 @@ use forkling_protocol::client::{self, Event, Output};
 use forkling_protocol::frame::Kind;
 use forkling_protocol::stream::{DataReader, DataWriter, read_frame};
 use forkling_protocol::{Command, Error, Eval, FileOperation, MAX_RESULT, Notebook, Reply, Request};
+use forkling_server::Client;
 use rmcp::model::{CallToolResult, ContentBlock};
 use serde::Deserialize;
 
@@ -115,16 +116,53 @@ fn follow_cell(mut stream: &TcpStream) -> Result<CallToolResult> {
     }
 }
 
-fn open(call: &Call, File { sandbox, path }: File, operation: FileOperation) -> Result<TcpStream> {
-    let sandbox = call.find(&sandbox)?;
-    let mut stream = call.session.client()?.connect(&sandbox)?;
-    client::send(&mut stream, Request::File { path, user: None, operation })?;
-    Ok(stream)
+/// A path in a sandbox that is in the model's reach.
+struct Place {
+    client: Client,
+    sandbox: String,
+    path: String,
+}
+
+impl Place {
+    /// A relative path starts where commands run: in the image's working folder while that exists, else in root's home.
+    fn find(call: &Call, File { sandbox, path }: File) -> Result<Self> {
+        let sandbox = call.find(&sandbox)?;
+        let mut place = Self { client: call.session.client()?, sandbox, path };
+        if !place.path.is_empty()
+            && !place.path.starts_with('/')
+            && let Some(folder) = place.working_folder()?
+        {
+            place.path = format!("{}/{}", folder.trim_end_matches('/'), place.path);
+        }
+        Ok(place)
+    }
+
+    fn working_folder(&self) -> Result<Option<String>> {
+        let Some(folder) = client::defaults(self.client.connect(&self.sandbox)?)?.workdir else {
+            return Ok(None);
+        };
+        // With the dot, a link is followed and anything but a folder fails.
+        match client::receive(&mut self.open_at(&format!("{folder}/."), FileOperation::Stat)?, |_| {}) {
+            Ok(_) => Ok(Some(folder)),
+            Err(Error::Failed(_)) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn open(&self, operation: FileOperation) -> Result<TcpStream> {
+        self.open_at(&self.path, operation)
+    }
+
+    fn open_at(&self, path: &str, operation: FileOperation) -> Result<TcpStream> {
+        let mut stream = self.client.connect(&self.sandbox)?;
+        client::send(&mut stream, Request::File { path: path.to_owned(), user: None, operation })?;
+        Ok(stream)
+    }
 }
 
 pub fn read_file(call: &Call, file: File) -> Result<CallToolResult> {
     let mut bytes = Vec::new();
-    DataReader::new(open(call, file, FileOperation::Read)?, drop)
+    DataReader::new(Place::find(call, file)?.open(FileOperation::Read)?, drop)
         .take(MAX_IMAGE + 1)
         .read_to_end(&mut bytes)?;
     ensure!(
@@ -144,11 +182,11 @@ pub fn read_file(call: &Call, file: File) -> Result<CallToolResult> {
 }
 
 pub fn write_file(call: &Call, WriteFile { sandbox, path, content }: WriteFile) -> Result<CallToolResult> {
-    if let Some((folder, _)) = path.rsplit_once('/').filter(|(folder, _)| !folder.is_empty()) {
-        let folder = File { sandbox: sandbox.clone(), path: folder.to_owned() };
-        client::receive(&mut open(call, folder, FileOperation::MakeDir)?, |_| {})?;
+    let place = Place::find(call, File { sandbox, path })?;
+    if let Some((folder, _)) = place.path.rsplit_once('/').filter(|(folder, _)| !folder.is_empty()) {
+        client::receive(&mut place.open_at(folder, FileOperation::MakeDir)?, |_| {})?;
     }
-    let mut stream = open(call, File { sandbox, path }, FileOperation::Write { mode: None })?;
+    let mut stream = place.open(FileOperation::Write { mode: None })?;
     let mut data = DataWriter::new(&stream);
     data.write_all(content.as_bytes())?;
     data.finish()?;
@@ -157,7 +195,8 @@ pub fn write_file(call: &Call, WriteFile { sandbox, path, content }: WriteFile) 
 }
 
 pub fn list_files(call: &Call, folder: File) -> Result<CallToolResult> {
-    let (mut stream, mut lines, mut length) = (open(call, folder, FileOperation::List)?, Vec::new(), 0);
+    let (mut stream, mut lines, mut length) =
+        (Place::find(call, folder)?.open(FileOperation::List)?, Vec::new(), 0);
     while let Reply::Entry(entry) = client::receive(&mut stream, |_| {})? {
         let line = match (entry.link_target, rustix::fs::FileType::from_raw_mode(entry.mode)) {
             (Some(target), _) => format!("{} -> {target}", entry.name),

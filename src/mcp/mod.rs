@@ -104,7 +104,7 @@ impl Tools {
         self.answer(|call| guest::run(call, run)).await
     }
 
-    /// Run Python in the sandbox's lasting interpreter, where variables stay between calls. Returns its output, its last value, and plots as images.
+    /// Run Python in the sandbox's lasting interpreter, where variables stay between calls. Returns its output, its last value, and plots as images. It has a working folder of its own, so use absolute paths.
     #[tool]
     async fn evaluate(&self, Parameters(evaluate): Parameters<Evaluate>) -> CallToolResult {
         self.answer(|call| guest::evaluate(call, evaluate)).await

@@ -4,6 +4,8 @@ import base64
 import contextlib
 import os
 
+from e2b import Template
+
 from mcp import Client, StdioServerParameters
 
 
@@ -100,3 +102,22 @@ async def test_a_model_reaches_only_what_it_made_or_was_given(forkling):
         await call("remove", target="own")
     async with connect("--all") as (_, call):
         await call("remove", target="private")
+
+
+async def test_relative_paths_start_where_commands_run():
+    image, username, password = os.environ["TINY_IMAGE"].split()
+    template = Template().from_image(image, username=username, password=password).set_workdir("/repo")
+    Template.build(template, "repo", memory_mb=128)
+    async with connect() as (_, call):
+        [sandbox] = await call("create", template="repo")
+        at = {"sandbox": sandbox}
+        await call("write_file", **at, path="src/a.txt", content="one")
+        assert await call("run", **at, command="pwd; cat src/a.txt") == ["/repo\none", "[exit code 0]"]
+        assert await call("read_file", **at, path="src/a.txt") == ["one"]
+        assert await call("list_files", **at, path="src") == ["a.txt (3 bytes)"]
+
+        await call("run", **at, command="mkdir -p /root; rm -r /repo")
+        await call("write_file", **at, path="b.txt", content="two")
+        assert await call("run", **at, command="cat b.txt /root/b.txt") == ["twotwo", "[exit code 0]"]
+        await call("remove", target=sandbox)
+    assert Template.delete("repo")
