@@ -19,6 +19,7 @@ pub use eval::eval;
 pub use exec::{ExecOptions, exec, parse_timeout};
 pub use forward::{Audience, forward, parse_ports};
 pub use ps::ps;
+pub use relay::notify;
 pub use shell::shell;
 
 /// Opens a fresh stream to the agent's port.

@@ -3,8 +3,6 @@
 use std::hash::{BuildHasher, RandomState};
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -19,10 +17,9 @@ use serde::Deserialize;
 
 use super::arguments::{Evaluate, File, Run, WriteFile};
 use super::{Call, MAX_TEXT, said, text};
+use crate::guest::notify;
 
 const TIMEOUT_SECONDS: u32 = 300;
-/// For interrupted code to end.
-const GRACE: Duration = Duration::from_secs(30);
 const MAX_IMAGE: u64 = 8 << 20;
 const MAX_RESULTS: usize = 20;
 
@@ -49,7 +46,19 @@ pub fn run(call: &Call, Run { sandbox, command, workdir, timeout_seconds }: Run)
         Command { argv, cwd: workdir, timeout_ms: Some(u64::from(seconds) * 1000), ..Command::default() };
     let mut output = Output::new(MAX_TEXT);
     let exit = call.session.with_agent(&call.find(&sandbox)?, |connect| {
-        Ok(client::run(connect()?, command, |event| output.add(event))?)
+        let mut stream = connect()?;
+        call.cancellation.check()?;
+        client::send(&mut stream, Request::Spawn(command))?;
+        let Reply::Attached { pid, .. } = client::receive(&mut stream, |_| {})? else {
+            bail!(Error::Unexpected)
+        };
+        let kill = || notify(connect, Request::Signal { pid, signal: libc::SIGKILL });
+        let follow = || client::receive(&mut &stream, |event| output.add(event));
+        // The agent keeps the time-out, which counts only while the guest runs.
+        match call.cancellation.supervise(&stream, Duration::MAX, kill, follow)? {
+            Reply::Exited(exit) => Ok(exit),
+            _ => bail!(Error::Unexpected),
+        }
     })?;
     let code = exit.shell_code().ok_or(Error::Unexpected)?;
     let ending =
@@ -64,23 +73,14 @@ pub fn evaluate(
     let (id, limit) = (Some(RandomState::new().hash_one(&code)), timeout_seconds.unwrap_or(TIMEOUT_SECONDS));
     call.session.with_agent(&call.find(&sandbox)?, |connect| {
         let mut stream = connect()?;
+        call.cancellation.check()?;
         client::send(
             &mut stream,
             Request::Eval(Eval { code, id, context: None, notebook: Some(Notebook::default()) }),
         )?;
-        let (ended, ending) = mpsc::channel::<()>();
-        thread::scope(|scope| {
-            let stream = &stream;
-            scope.spawn(move || {
-                let outlasts = |time| ending.recv_timeout(time) == Err(RecvTimeoutError::Timeout);
-                if outlasts(Duration::from_secs(limit.into())) {
-                    let _ = connect()
-                        .map(|other| client::perform(other, Request::Interrupt { context: None, id }));
-                    outlasts(GRACE).then(|| stream.shutdown(std::net::Shutdown::Both));
-                }
-            });
-            (follow_cell(stream), drop(ended)).0
-        })
+        let interrupt = || notify(connect, Request::Interrupt { context: None, id });
+        call.cancellation
+            .supervise(&stream, Duration::from_secs(limit.into()), interrupt, || follow_cell(&stream))
     })
 }
 
@@ -189,6 +189,8 @@ pub fn write_file(call: &Call, WriteFile { sandbox, path, content }: WriteFile) 
     let mut stream = place.open(FileOperation::Write { mode: None })?;
     let mut data = DataWriter::new(&stream);
     data.write_all(content.as_bytes())?;
+    // The file is replaced only once its data is finished.
+    call.cancellation.check()?;
     data.finish()?;
     client::receive(&mut stream, |_| {})?;
     Ok(said(format!("wrote {} bytes", content.len())))

@@ -1,18 +1,24 @@
 //! `mcp`: the tools that a model is offered. Their doc comments, and those of their arguments, are what it reads.
 
 mod arguments;
+mod cancellation;
 mod guest;
 mod scope;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use arguments::{Checkpoint, Create, Diff, Evaluate, File, Fork, Remove, Rollback, Run, WriteFile};
+use cancellation::Cancellation;
 use forkling_engine::{CheckpointOptions, DEFAULT_TEMPLATE, DiffOptions};
 use rmcp::handler::server::wrapper::Parameters;
 use rmcp::model::{CallToolResult, ContentBlock};
-use rmcp::{ServerHandler, ServiceExt, tool, tool_handler, tool_router};
+use rmcp::service::RequestContext;
+use rmcp::{RoleServer, ServerHandler, ServiceExt, tool, tool_handler, tool_router};
 use scope::Scope;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::RwLock;
 
 use crate::arguments::{McpArguments, SandboxOptions};
 use crate::session::Session;
@@ -20,27 +26,60 @@ use crate::{compare, sandboxes, tree};
 
 /// The most text in one part of an answer, which has to fit a model's context.
 const MAX_TEXT: usize = 64 << 10;
+/// For the calls that are open at the end to stop their work.
+const LAST_CALLS: Duration = Duration::from_secs(5);
+
+type Context = RequestContext<RoleServer>;
 
 pub fn serve(session: &Session, arguments: McpArguments) -> Result<u8> {
-    let tools = Tools { scope: Arc::new(Scope::open(session, arguments)?) };
+    let tools = Tools { scope: Arc::new(Scope::open(session, arguments)?), open_calls: Arc::default() };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let served =
-        runtime.block_on(async { Ok(tools.serve(rmcp::transport::stdio()).await?.waiting().await?) });
-    // A command that is still running has nobody left to answer.
+    let served = runtime.block_on(async {
+        let served = serve_until_stopped(tools.clone()).await;
+        let _ = tokio::time::timeout(LAST_CALLS, tools.open_calls.write()).await;
+        served
+    });
+    // A read of standard input cannot be interrupted.
     runtime.shutdown_background();
-    served.map(|_| 0)
+    served.map(|()| 0)
+}
+
+/// However the service ends, it cancels the calls that are open.
+async fn serve_until_stopped(tools: Tools) -> Result<()> {
+    let mut terminated = signal(SignalKind::terminate())?;
+    let service = async {
+        tools.serve(rmcp::transport::stdio()).await?.waiting().await?;
+        Ok(())
+    };
+    tokio::select! {
+        served = service => served,
+        _ = terminated.recv() => Ok(()),
+        interrupted = tokio::signal::ctrl_c() => Ok(interrupted?),
+    }
 }
 
 /// What one use of a tool works with.
 struct Call {
     session: Session,
     scope: Arc<Scope>,
+    cancellation: Arc<Cancellation>,
 }
 
 impl Call {
     /// Every sandbox or checkpoint that the model names goes through here, and is used by its id from then on.
     fn find(&self, reference: &str) -> Result<String> {
-        self.scope.find(&self.session, reference)
+        let id = self.scope.find(&self.session, reference)?;
+        // That may have waited for a daemon to start.
+        self.cancellation.check()?;
+        Ok(id)
+    }
+
+    /// The daemon cannot stop halfway through making something. After a cancellation nobody learns the ids, so it goes.
+    fn undo_if_cancelled(&self, made: &[&str]) -> Result<()> {
+        if self.cancellation.is_cancelled() {
+            made.iter().try_for_each(|id| self.scope.remove(&self.session, id))?;
+        }
+        self.cancellation.check()
     }
 }
 
@@ -60,17 +99,30 @@ fn said(words: impl Into<String>) -> CallToolResult {
 #[derive(Clone)]
 struct Tools {
     scope: Arc<Scope>,
+    /// Each call holds it for reading.
+    open_calls: Arc<RwLock<()>>,
 }
 
 impl Tools {
     /// A failure is the tool's and not the protocol's, so that the model gets to read it.
     async fn answer(
         &self,
+        context: Context,
         work: impl FnOnce(&Call) -> Result<CallToolResult> + Send + 'static,
     ) -> CallToolResult {
-        let scope = self.scope.clone();
-        let outcome =
-            tokio::task::spawn_blocking(|| work(&Call { session: Session::from_env()?, scope })).await;
+        let _open = self.open_calls.read().await;
+        let cancellation = Arc::<Cancellation>::default();
+        let mut task = tokio::task::spawn_blocking({
+            let (scope, cancellation) = (self.scope.clone(), cancellation.clone());
+            || work(&Call { session: Session::from_env()?, scope, cancellation })
+        });
+        let outcome = tokio::select! {
+            outcome = &mut task => outcome,
+            () = context.ct.cancelled() => {
+                cancellation.cancel();
+                task.await
+            }
+        };
         let outcome = outcome.map_err(anyhow::Error::from).flatten();
         outcome.unwrap_or_else(|error| CallToolResult::error(vec![text(format!("{error:#}"))]))
     }
@@ -88,58 +140,70 @@ impl ServerHandler for Tools {}
 impl Tools {
     /// Start a Linux sandbox, and return its id. The same name again returns the existing sandbox.
     #[tool(annotations(destructive_hint = false))]
-    async fn create(&self, Parameters(Create { name, template }): Parameters<Create>) -> CallToolResult {
+    async fn create(
+        &self,
+        context: Context,
+        Parameters(Create { name, template }): Parameters<Create>,
+    ) -> CallToolResult {
         let template = template.unwrap_or_else(|| DEFAULT_TEMPLATE.to_owned());
-        self.answer(|Call { session, scope }| {
-            let options =
-                sandboxes::options_of(session, SandboxOptions { template, ..Default::default() }, name)?;
-            Ok(said(scope.create(session, options)?))
+        self.answer(context, |call| {
+            let options = SandboxOptions { template, ..Default::default() };
+            let options = sandboxes::options_of(&call.session, options, name)?;
+            // A retry finds a sandbox that has a name, and may be using it already.
+            let has_name = options.name.is_some();
+            let id = call.scope.create(&call.session, options)?;
+            if !has_name {
+                call.undo_if_cancelled(&[&id])?;
+            }
+            Ok(said(id))
         })
         .await
     }
 
     /// Run a shell command as root, and return the end of its output and its exit code.
     #[tool]
-    async fn run(&self, Parameters(run): Parameters<Run>) -> CallToolResult {
-        self.answer(|call| guest::run(call, run)).await
+    async fn run(&self, context: Context, Parameters(run): Parameters<Run>) -> CallToolResult {
+        self.answer(context, |call| guest::run(call, run)).await
     }
 
     /// Run Python in the sandbox's lasting interpreter, where variables stay between calls. Returns its output, its last value, and plots as images. It has a working folder of its own, so use absolute paths.
     #[tool]
-    async fn evaluate(&self, Parameters(evaluate): Parameters<Evaluate>) -> CallToolResult {
-        self.answer(|call| guest::evaluate(call, evaluate)).await
+    async fn evaluate(&self, context: Context, Parameters(evaluate): Parameters<Evaluate>) -> CallToolResult {
+        self.answer(context, |call| guest::evaluate(call, evaluate)).await
     }
 
     /// Return a text file, or a PNG or JPEG image.
     #[tool(annotations(read_only_hint = true))]
-    async fn read_file(&self, Parameters(file): Parameters<File>) -> CallToolResult {
-        self.answer(|call| guest::read_file(call, file)).await
+    async fn read_file(&self, context: Context, Parameters(file): Parameters<File>) -> CallToolResult {
+        self.answer(context, |call| guest::read_file(call, file)).await
     }
 
     /// Create or replace a text file, and any folders that it needs.
     #[tool(annotations(idempotent_hint = true))]
-    async fn write_file(&self, Parameters(file): Parameters<WriteFile>) -> CallToolResult {
-        self.answer(|call| guest::write_file(call, file)).await
+    async fn write_file(&self, context: Context, Parameters(file): Parameters<WriteFile>) -> CallToolResult {
+        self.answer(context, |call| guest::write_file(call, file)).await
     }
 
     /// List a folder.
     #[tool(annotations(read_only_hint = true))]
-    async fn list_files(&self, Parameters(folder): Parameters<File>) -> CallToolResult {
-        self.answer(|call| guest::list_files(call, folder)).await
+    async fn list_files(&self, context: Context, Parameters(folder): Parameters<File>) -> CallToolResult {
+        self.answer(context, |call| guest::list_files(call, folder)).await
     }
 
     /// Keep a sandbox's whole state (memory, processes and files) to fork or roll back to, and return the checkpoint's id.
     #[tool(annotations(destructive_hint = false))]
     async fn checkpoint(
         &self,
+        context: Context,
         Parameters(Checkpoint { sandbox, name }): Parameters<Checkpoint>,
     ) -> CallToolResult {
         let mut options = CheckpointOptions::default();
         options.name = name;
-        self.answer(move |call| {
+        self.answer(context, move |call| {
             let sandbox = call.find(&sandbox)?;
             let id = call.session.client()?.checkpoint(&sandbox, &options)?.id;
             call.scope.add(&id)?;
+            call.undo_if_cancelled(&[&id])?;
             Ok(said(id))
         })
         .await
@@ -147,12 +211,17 @@ impl Tools {
 
     /// Start independent copies of a sandbox or a checkpoint, and return their ids, one a line.
     #[tool(annotations(destructive_hint = false))]
-    async fn fork(&self, Parameters(Fork { source, count }): Parameters<Fork>) -> CallToolResult {
-        self.answer(move |call| {
+    async fn fork(
+        &self,
+        context: Context,
+        Parameters(Fork { source, count }): Parameters<Fork>,
+    ) -> CallToolResult {
+        self.answer(context, move |call| {
             let source = call.find(&source)?;
             let children = call.session.client()?.fork(&source, count.unwrap_or(1))?;
             let ids = Vec::from_iter(children.iter().map(|child| child.id.as_str()));
             ids.iter().try_for_each(|id| call.scope.add(id))?;
+            call.undo_if_cancelled(&ids)?;
             Ok(said(ids.join("\n")))
         })
         .await
@@ -162,9 +231,10 @@ impl Tools {
     #[tool(annotations(idempotent_hint = true))]
     async fn rollback(
         &self,
+        context: Context,
         Parameters(Rollback { sandbox, checkpoint }): Parameters<Rollback>,
     ) -> CallToolResult {
-        self.answer(move |call| {
+        self.answer(context, move |call| {
             let (sandbox_id, checkpoint_id) = (call.find(&sandbox)?, call.find(&checkpoint)?);
             call.session.client()?.rollback(&sandbox_id, &checkpoint_id)?;
             Ok(said(format!("{sandbox} is at {checkpoint}")))
@@ -174,10 +244,14 @@ impl Tools {
 
     /// List the files (A added, M changed, D removed) and processes that differ between two sandboxes or checkpoints.
     #[tool(annotations(read_only_hint = true))]
-    async fn diff(&self, Parameters(Diff { from, to, paths, patches }): Parameters<Diff>) -> CallToolResult {
+    async fn diff(
+        &self,
+        context: Context,
+        Parameters(Diff { from, to, paths, patches }): Parameters<Diff>,
+    ) -> CallToolResult {
         let mut options = DiffOptions::default();
         (options.paths, options.patches) = (paths, patches);
-        self.answer(move |call| {
+        self.answer(context, move |call| {
             let (from, to) = (call.find(&from)?, call.find(&to)?);
             let lines = compare::lines(&call.session.client()?.diff(&from, &to, &options)?);
             Ok(said(if lines.is_empty() { "no differences".to_owned() } else { lines.join("\n") }))
@@ -187,14 +261,18 @@ impl Tools {
 
     /// Show your sandboxes (●) and checkpoints (○), each below what it came from.
     #[tool(annotations(read_only_hint = true))]
-    async fn tree(&self) -> CallToolResult {
-        self.answer(|call| Ok(said(tree::draw(&call.scope.tree(&call.session)?)))).await
+    async fn tree(&self, context: Context) -> CallToolResult {
+        self.answer(context, |call| Ok(said(tree::draw(&call.scope.tree(&call.session)?)))).await
     }
 
     /// Delete a sandbox or a checkpoint for good. What was made from it stays.
     #[tool]
-    async fn remove(&self, Parameters(Remove { target }): Parameters<Remove>) -> CallToolResult {
-        self.answer(move |call| {
+    async fn remove(
+        &self,
+        context: Context,
+        Parameters(Remove { target }): Parameters<Remove>,
+    ) -> CallToolResult {
+        self.answer(context, move |call| {
             call.scope.remove(&call.session, &call.find(&target)?)?;
             Ok(said("removed"))
         })

@@ -1,5 +1,6 @@
 """`forkling mcp`, through the official Python client."""
 
+import asyncio
 import base64
 import contextlib
 import os
@@ -121,3 +122,29 @@ async def test_relative_paths_start_where_commands_run():
         assert await call("run", **at, command="cat b.txt /root/b.txt") == ["twotwo", "[exit code 0]"]
         await call("remove", target=sandbox)
     assert Template.delete("repo")
+
+
+async def test_a_cancelled_call_stops():
+    async with connect() as (client, call):
+        [sandbox] = await call("create", template="base")
+        at = {"sandbox": sandbox}
+
+        async def wait_until(condition):
+            await call("run", **at, command=f"until {condition}; do sleep 0.2; done")
+
+        running = asyncio.create_task(
+            client.call_tool("run", {**at, "command": "sleep 7001", "timeout_seconds": 9000})
+        )
+        await wait_until("pgrep -fx 'sleep 7001'")
+        running.cancel()
+        await wait_until("! pgrep -fx 'sleep 7001'")
+
+        code = "import time\nopen('/tmp/begun', 'w').close()\nwhile True: time.sleep(0.1)"
+        evaluating = asyncio.create_task(
+            client.call_tool("evaluate", {**at, "code": code, "timeout_seconds": 9000})
+        )
+        await wait_until("test -e /tmp/begun")
+        evaluating.cancel()
+        # Cells run in turn, so this one needs the other to have ended.
+        assert await call("evaluate", **at, code="6 * 7") == ["42"]
+        await call("remove", target=sandbox)
