@@ -3,11 +3,14 @@
 //! The agent needs no `oom_score_adj`, since the kernel never picks PID 1. So there is none for
 //! commands to inherit, and they all start at 0.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use crate::failure::{Context, Result};
 
@@ -19,28 +22,63 @@ const RESERVE: u64 = 16 << 20;
 /// A fork bomb should run out of pids first. Out of memory, all its processes spin in reclaim.
 const MEMORY_PER_TASK: u64 = 512 << 10;
 
-/// Subgroups that share the processors equally, so that a new command, such as `kill`, does not
-/// queue behind the thousand busy processes of an earlier one. They are reused, never removed.
-const LANES: usize = 8;
+/// Made at boot, so that a fork's first commands need not make any.
+const FIRST_LANES: usize = 8;
 
-pub struct Lanes {
-    lanes: Vec<Lane>,
-    turn: AtomicUsize,
-}
+/// A subgroup for each command. They share the processors equally, so that a new command, such as `kill`,
+/// does not queue behind the thousand busy processes of an earlier one. They are reused, never removed.
+pub struct Lanes(Mutex<Vec<Arc<Lane>>>);
 
-struct Lane {
+/// Holds one command and all that it starts. A process joins by writing `0` to its descriptor.
+pub struct Lane {
+    path: String,
     procs: File,
     events: File,
 }
 
 impl Lanes {
-    /// Returns the file to which a process writes `0` to join a lane: an empty one if there is any.
-    pub fn pick(&self) -> BorrowedFd<'_> {
-        let empty = self.lanes.iter().find(|lane| {
-            let mut events = [0; 11];
-            lane.events.read_exact_at(&mut events, 0).is_ok() && &events == b"populated 0"
-        });
-        empty.unwrap_or_else(|| &self.lanes[self.turn.fetch_add(1, Ordering::Relaxed) % LANES]).procs.as_fd()
+    /// An empty lane, which nobody else is given while the result or a process in it lives.
+    pub fn take(&self) -> Result<Arc<Lane>> {
+        let mut lanes = self.0.lock();
+        if let Some(lane) = lanes.iter().find(|lane| Arc::strong_count(lane) == 1 && lane.is_empty()) {
+            return Ok(lane.clone());
+        }
+        let lane = create_lane(lanes.len()).context("cannot make a control group for the command")?;
+        lanes.push(lane.clone());
+        Ok(lane)
+    }
+}
+
+impl Lane {
+    fn is_empty(&self) -> bool {
+        let mut events = [0; 11];
+        self.events.read_exact_at(&mut events, 0).is_ok() && &events == b"populated 0"
+    }
+
+    /// Kills every process in it, whatever its process group or session.
+    pub fn kill(&self) {
+        if fs::write(format!("{}/cgroup.kill", self.path), "1").is_ok() {
+            return;
+        }
+        // A user's kernel may be older than that file. A process can fork between the listing and its death.
+        let mut killed = BTreeSet::new();
+        loop {
+            let listed = fs::read_to_string(format!("{}/cgroup.procs", self.path)).unwrap_or_default();
+            let pids = listed.lines().filter_map(|pid| pid.parse().ok());
+            let new: Vec<i32> = pids.filter(|pid| *pid > 1 && killed.insert(*pid)).collect();
+            if new.is_empty() {
+                return;
+            }
+            for pid in new {
+                let _ = crate::sys::kill(pid, libc::SIGKILL);
+            }
+        }
+    }
+}
+
+impl AsFd for Lane {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.procs.as_fd()
     }
 }
 
@@ -62,8 +100,8 @@ pub fn create() -> Result<Lanes> {
     limit("memory.max", memory);
     limit("pids.max", memory.map(|bytes| bytes / MEMORY_PER_TASK).min(pids));
     let _ = fs::write(format!("{GROUP}/cgroup.subtree_control"), "+cpu");
-    let lanes = (0..LANES).map(create_lane).collect::<io::Result<_>>().context(GROUP)?;
-    Ok(Lanes { lanes, turn: AtomicUsize::new(0) })
+    let lanes = (0..FIRST_LANES).map(create_lane).collect::<io::Result<_>>().context(GROUP)?;
+    Ok(Lanes(Mutex::new(lanes)))
 }
 
 /// From now on no user process runs any code of its own.
@@ -71,11 +109,13 @@ pub fn freeze() -> Result<()> {
     fs::write(format!("{GROUP}/cgroup.freeze"), "1").context("cannot hold the processes")
 }
 
-fn create_lane(index: usize) -> io::Result<Lane> {
-    let lane = format!("{GROUP}/{index}");
-    fs::create_dir(&lane)?;
-    let procs = File::options().write(true).open(format!("{lane}/cgroup.procs"))?;
-    Ok(Lane { procs, events: File::open(format!("{lane}/cgroup.events"))? })
+fn create_lane(index: usize) -> io::Result<Arc<Lane>> {
+    let path = format!("{GROUP}/{index}");
+    // An earlier try may have made the folder, and then run out of descriptors.
+    fs::create_dir_all(&path)?;
+    let procs = File::options().write(true).open(format!("{path}/cgroup.procs"))?;
+    let events = File::open(format!("{path}/cgroup.events"))?;
+    Ok(Arc::new(Lane { path, procs, events }))
 }
 
 fn limit(name: &str, value: Option<u64>) {

@@ -14,7 +14,7 @@ use parking_lot::{Condvar, Mutex};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::process::{WaitId, WaitIdOptions, WaitOptions, wait, waitid};
 
-use crate::cgroup::Lanes;
+use crate::cgroup::{Lane, Lanes};
 use crate::failure::{Context, Result, failure};
 use crate::users::User;
 use crate::{defaults, sys};
@@ -27,6 +27,8 @@ pub struct Child {
     /// Becomes readable, and stays so, once `exit` is known.
     pub exited: OwnedFd,
     exit: OnceLock<Exit>,
+    /// Given up when it exits, so that a late kill cannot hit the next command in that lane.
+    lane: Mutex<Option<Arc<Lane>>>,
 }
 
 impl Child {
@@ -34,8 +36,15 @@ impl Child {
         self.exit.get().copied()
     }
 
+    /// `SIGKILL` also reaches whatever it started that has left the group, as `timeout` and `setsid` do.
     pub fn signal_group(&self, signal: i32) -> io::Result<()> {
-        sys::kill(-self.pid.cast_signed(), signal)
+        // Held throughout, or the leader's death would give the lane up before the rest is killed.
+        let lane = self.lane.lock();
+        let sent = sys::kill(-self.pid.cast_signed(), signal);
+        if let Some(lane) = lane.as_ref().filter(|_| signal == libc::SIGKILL) {
+            lane.kill();
+        }
+        sent
     }
 }
 
@@ -75,8 +84,9 @@ impl Children {
         let home = || if Path::new(&user.home).is_dir() { &user.home } else { "/" }.to_owned();
         let mut cwd = PathBuf::from(defaults::workdir().unwrap_or_else(home));
         cwd.extend(&spec.cwd);
+        let lane = self.cgroup.take()?;
         let preparation = sys::Preparation {
-            cgroup: self.cgroup.pick(),
+            cgroup: lane.clone(),
             terminal: spec.terminal.is_some(),
             credentials: user.credentials.clone(),
             cwd: CString::new(cwd.as_os_str().as_encoded_bytes()).context("bad working folder")?,
@@ -86,7 +96,7 @@ impl Children {
         let exited = eventfd(0, EventfdFlags::CLOEXEC).context("cannot create an event")?;
         let mut living = self.living.lock();
         let pid = command.spawn().map_err(|error| explain(&error, program, &cwd, user))?.id();
-        let child = Arc::new(Child { pid, exited, exit: OnceLock::new() });
+        let child = Arc::new(Child { pid, exited, exit: OnceLock::new(), lane: Mutex::new(Some(lane)) });
         living.insert(pid, child.clone());
         self.spawned.notify_one();
         Ok(child)
@@ -104,6 +114,7 @@ impl Children {
                     if !status.stopped()
                         && let Some(child) = living.remove(&pid.as_raw_pid().cast_unsigned())
                     {
+                        *child.lane.lock() = None;
                         child.exit.get_or_init(|| Exit { code, signal, timed_out: false });
                         let _ = rustix::io::write(&child.exited, &1u64.to_ne_bytes());
                     }

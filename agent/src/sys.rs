@@ -3,9 +3,10 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::Arc;
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
@@ -92,7 +93,7 @@ pub fn kill(pid: i32, signal: i32) -> io::Result<()> {
 
 /// What a new process does to itself before it runs its program.
 pub struct Preparation {
-    pub cgroup: BorrowedFd<'static>,
+    pub cgroup: Arc<crate::cgroup::Lane>,
     /// Whether standard input is to become the controlling terminal.
     pub terminal: bool,
     pub credentials: crate::users::Credentials,
@@ -105,7 +106,7 @@ pub const BAD_CWD: i32 = libc::ECHRNG;
 pub fn prepare(command: &mut Command, preparation: Preparation) {
     let Preparation { cgroup, terminal, credentials, cwd } = preparation;
     let run = move || {
-        rustix::io::write(cgroup, b"0")?;
+        rustix::io::write(&*cgroup, b"0")?;
         rustix::process::setsid()?;
         if terminal {
             rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;

@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::process::{Command, Stdio};
 
+use forkling_protocol::{Request, client};
 use rustix::process::Signal;
 
 use crate::common::{Outcome, PROGRAM, Random, eventually, signal};
@@ -58,6 +59,22 @@ fn output_is_streamed_and_signals_are_passed_on_also_through_a_fork() {
     signal(exec.id(), Signal::TERM);
     assert_eq!((lines.next().unwrap().as_str(), exec.wait().unwrap().code()), ("caught", Some(9)));
     assert_eq!(child.sh("pgrep -cx sleep"), "1");
+}
+
+#[test]
+fn a_kill_ends_all_that_the_command_started_and_nothing_else() {
+    let _share = share();
+    let sandbox = Sandbox::base();
+    // More commands than the agent has control groups for at first, each of which leaves a process behind.
+    (0..9).for_each(|_| _ = sandbox.sh("setsid sleep 7000 >/dev/null 2>&1 &"));
+    let pid = sandbox.exec(&["-d"], "sleep 7001 & (setsid sleep 7002 &); timeout 8000 sleep 7003; true").ok();
+    let count = |pattern: &str| sandbox.sh(&format!("pgrep -cfx 'sleep {pattern}' || true"));
+    eventually("all of them started", || count("700[0-3]") == "12");
+
+    let kill = Request::Signal { pid: pid.parse().unwrap(), signal: Signal::KILL.as_raw() };
+    client::perform(FORKLING.client().connect(&sandbox.0).unwrap(), kill).unwrap();
+    eventually("the command's processes ended", || count("700[1-3]") == "0");
+    assert_eq!(count("7000"), "9");
 }
 
 #[test]
