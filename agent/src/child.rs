@@ -21,6 +21,9 @@ use crate::{defaults, sys};
 
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
+/// For interpreters, and for commands on the default disks: text is UTF-8, and plots need no display.
+const PRESETS: &[(&str, &str)] = &[("LANG", "C.UTF-8"), ("MPLBACKEND", "Agg")];
+
 /// The leader of a session and process group of its own.
 pub struct Child {
     pub pid: u32,
@@ -61,7 +64,23 @@ impl Children {
         Self { cgroup, living: Mutex::default(), spawned: Condvar::new() }
     }
 
-    pub fn spawn(&'static self, spec: &Command, user: &User, stdio: [Stdio; 3]) -> Result<Arc<Child>> {
+    /// Starts one of the agent's own programs, such as an interpreter.
+    pub fn spawn(&self, spec: &Command, user: &User, stdio: [Stdio; 3]) -> Result<Arc<Child>> {
+        self.start(spec, user, stdio, PRESETS)
+    }
+
+    /// Starts a user's command. As in Docker, an image decides its own locale and its programs' settings.
+    pub fn spawn_command(&self, spec: &Command, user: &User, stdio: [Stdio; 3]) -> Result<Arc<Child>> {
+        self.start(spec, user, stdio, if defaults::is_custom_disk() { &[] } else { PRESETS })
+    }
+
+    fn start(
+        &self,
+        spec: &Command,
+        user: &User,
+        stdio: [Stdio; 3],
+        presets: &[(&str, &str)],
+    ) -> Result<Arc<Child>> {
         let program = or_plain_shell(spec.argv.first().unwrap_or(&user.shell), spec.argv.is_empty());
         let mut command = process::Command::new(program);
         match spec.argv.split_first() {
@@ -69,7 +88,7 @@ impl Children {
             // The dash makes it a login shell.
             None => command.arg0(format!("-{}", program.rsplit('/').next().unwrap_or(program))),
         };
-        command.env_clear().envs([("PATH", PATH), ("LANG", "C.UTF-8"), ("MPLBACKEND", "Agg")]);
+        command.env_clear().env("PATH", PATH).envs(presets.iter().copied());
         command.envs([
             ("HOME", &user.home),
             ("USER", &user.name),

@@ -10,6 +10,8 @@ use parking_lot::Mutex;
 
 const FOLDER: &str = "/etc/forkling";
 const FILE: &str = "/etc/forkling/defaults.json";
+/// An empty file, on a disk that does not descend from a default one.
+const CUSTOM_DISK: &str = "/etc/forkling/custom-disk";
 const PROFILE: &str = "/etc/profile.d/00-forkling-path.sh";
 
 static CURRENT: LazyLock<Mutex<Arc<Defaults>>> = LazyLock::new(|| {
@@ -45,4 +47,14 @@ fn keep_path_at_login(defaults: &Defaults) -> io::Result<()> {
 /// The image's working folder, unless it has been removed.
 pub fn workdir() -> Option<String> {
     get().workdir.clone().filter(|folder| Path::new(folder).is_dir())
+}
+
+/// Notes that the disk's files are a user's image, whose commands get only the variables that it asks for.
+pub fn mark_custom_disk() -> io::Result<()> {
+    fs::create_dir_all(FOLDER)?;
+    fs::write(CUSTOM_DISK, "")
+}
+
+pub fn is_custom_disk() -> bool {
+    Path::new(CUSTOM_DISK).exists()
 }

@@ -20,11 +20,17 @@ pub fn handle(connection: &File, request: ImageRequest) -> Result<()> {
     match request {
         ImageRequest::Layer => {
             receive(connection, "cannot apply the layer", |disk, tar| layer::apply(disk, tar))?;
+            defaults::mark_custom_disk().context("cannot apply the layer")?;
             fill_run();
         }
         ImageRequest::Place(Placement { destination, owner, mode }) => {
-            let overrides = Overrides { owner: owner.as_deref().map(owner_ids).transpose()?, mode };
+            let overrides = Overrides { owner: owner.as_deref().map(users::find_owner).transpose()?, mode };
+            // Both default disks have this folder, so the build is from scratch or from an image.
+            let is_custom = !Path::new("/usr").exists();
             receive(connection, "cannot copy", |disk, tar| layer::place(disk, &destination, overrides, tar))?;
+            if is_custom {
+                defaults::mark_custom_disk().context("cannot copy")?;
+            }
             if layer::resolve(Path::new("/"), Path::new(&destination))
                 .is_ok_and(|path| path.starts_with("run"))
             {
@@ -39,7 +45,8 @@ pub fn handle(connection: &File, request: ImageRequest) -> Result<()> {
         ImageRequest::SetDefaults(new) => {
             if let Some(workdir) = &new.workdir {
                 // A Dockerfile may name a user before it makes the account.
-                let owner = new.user.as_deref().and_then(|user| owner_ids(user).ok()).unwrap_or((0, 0));
+                let owner =
+                    new.user.as_deref().and_then(|user| users::find_owner(user).ok()).unwrap_or((0, 0));
                 layer::make_folder(Path::new("/"), Path::new(workdir), owner)
                     .context(format_args!("cannot create {workdir}"))?;
             }
@@ -87,11 +94,6 @@ fn receive(
     }
     // The host only ends the data once it has checked the digests.
     io::copy(&mut tar, &mut io::sink()).map(drop).context(what)
-}
-
-fn owner_ids(spec: &str) -> Result<(u32, u32)> {
-    let credentials = users::find(Some(spec))?.credentials;
-    Ok((credentials.uid.as_raw(), credentials.gid.as_raw()))
 }
 
 /// The root file system, without anything that is mounted on it.

@@ -50,8 +50,25 @@ impl Credentials {
 }
 
 /// Finds `NAME`, `UID`, or either with `:GROUP`. A number needs no account, and nor does root.
+///
+/// As in Docker, a user without an account is in group 0, and one who is given a group is in no other.
 pub fn find(user: Option<&str>) -> Result<User> {
     resolve(user.unwrap_or("0"), &read("/etc/passwd"), &read("/etc/group"))
+}
+
+/// The ids for `COPY --chown`. Unlike a command's user, a number without an account is its own group, as in Docker.
+pub fn find_owner(spec: &str) -> Result<(u32, u32)> {
+    resolve_owner(spec, &read("/etc/passwd"), &read("/etc/group"))
+}
+
+fn resolve_owner(spec: &str, passwd: &str, group: &str) -> Result<(u32, u32)> {
+    match id(spec) {
+        Some(uid) if !records::<7>(passwd).any(|(other, _)| other == uid) => Ok((uid, uid)),
+        _ => {
+            let Credentials { uid, gid, .. } = resolve(spec, passwd, group)?.credentials;
+            Ok((uid.as_raw(), gid.as_raw()))
+        }
+    }
 }
 
 /// Without a name, the image's user, else the account `user`, else root.
@@ -97,7 +114,7 @@ fn resolve(spec: &str, passwd: &str, group: &str) -> Result<User> {
     let (name, uid, gid, home, shell) = match (account, number) {
         (Some(account), _) => account,
         (None, Some(0)) => ("root", 0, 0, "/root", ""),
-        (None, Some(uid)) => (user, uid, uid, "", ""),
+        (None, Some(uid)) => (user, uid, 0, "", ""),
         (None, None) => return Err(missing("user", user)),
     };
     let gid = match chosen_group {
@@ -108,7 +125,8 @@ fn resolve(spec: &str, passwd: &str, group: &str) -> Result<User> {
             .ok_or_else(|| missing("group", chosen))?,
     };
     let others = records(group).filter_map(|(other, [_, _, _, members])| {
-        (other != gid && members.split(',').any(|member| member == name)).then_some(other)
+        (chosen_group.is_none() && other != gid && members.split(',').any(|member| member == name))
+            .then_some(other)
     });
     let groups = [gid].into_iter().chain(others).map(Gid::from_raw).collect();
     Ok(User {
@@ -132,7 +150,15 @@ mod tests {
         assert_eq!((&*ann.home, &*ann.shell), ("/home/ann", "/bin/bash"));
         assert_eq!(ann.credentials.groups, [100, 27].map(Gid::from_raw));
         assert_eq!(resolve("1000", PASSWD, GROUP).unwrap(), ann);
-        assert_eq!(resolve("ann:staff", PASSWD, GROUP).unwrap().credentials.gid.as_raw(), 50);
+        assert_eq!(resolve("ann:staff", PASSWD, GROUP).unwrap().credentials.groups, [Gid::from_raw(50)]);
+    }
+
+    #[test]
+    fn a_number_without_an_account_runs_in_group_0_and_owns_files_under_its_own() {
+        let gid = |spec| resolve(spec, PASSWD, GROUP).unwrap().credentials.gid.as_raw();
+        assert_eq!(["1001", "1001:7", "ann:staff"].map(gid), [0, 7, 50]);
+        let owner = |spec| resolve_owner(spec, PASSWD, GROUP).unwrap();
+        assert_eq!(["1001", "1001:7", "1000"].map(owner), [(1001, 1001), (1001, 7), (1000, 100)]);
     }
 
     #[test]

@@ -22,7 +22,7 @@ fn commands_have_streams_users_and_exit_codes() {
     assert_eq!(FORKLING.run(&["exec", &sandbox.0, "--", "no-such-program"]).code, 127);
     sandbox.exec(&["--user", "nobody-at-all"], "true").refused("nobody-at-all");
 
-    assert_eq!(sandbox.sh("id -un"), "root");
+    assert_eq!(sandbox.sh("id -un; echo $LANG $MPLBACKEND"), "root\nC.UTF-8 Agg");
     let as_user = sandbox.exec(&["--user", "user", "-e", "A=b c"], "echo $(id -un) $PWD $A $(sudo id -un)");
     assert_eq!(as_user.ok(), "user /home/user b c root");
     let input = "0123456789abcde\n".repeat(65_536);

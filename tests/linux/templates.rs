@@ -90,6 +90,8 @@ fn an_image_from_a_registry_a_layout_or_an_archive_keeps_its_files() {
     let script =
         "echo $COLOUR $PWD /data/* $(ls /emptied) $(cat /data/link); stat -c '%a %u:%g %h' /data/twin";
     assert_eq!(sandbox.sh(script), "blue /www /data/link /data/tool /data/twin hi\n4755 7:8 2");
+    let as_in_docker = sandbox.exec(&["--user", "1001"], "echo $(id -g) ${LANG-unset} ${MPLBACKEND-unset}");
+    assert_eq!(as_in_docker.ok(), "0 unset unset");
     assert_eq!(sandbox.fork(1)[0].sh("wget -qO- localhost:8000"), "served");
     // Another shape boots from the files, and starts the server again.
     let larger = Sandbox::create(&["-t", "Tiny", "--memory", "160M", "--disk", "3G"]);
@@ -118,7 +120,7 @@ fn an_image_from_a_registry_a_layout_or_an_archive_keeps_its_files() {
     sandbox.sh("echo later > index.html");
     assert_eq!(FORKLING.ok(&["run", "-t", "Live", "--", "wget", "-qO-", "localhost:8000"]), "changed");
     let dockerfile = "FROM base\nCOPY --from=Live /data/tool /www/index.html /in/\n\
-        RUN cat /in/index.html && python3 -c \"import os; exit(os.getxattr('/in/tool', 'user.colour').decode())\"\n";
+        RUN test $LANG = C.UTF-8 && cat /in/index.html && python3 -c \"import os; exit(os.getxattr('/in/tool', 'user.colour').decode())\"\n";
     let outcome = build("Both", &[text(folder_of(&[("Dockerfile", dockerfile.as_bytes())]).path())]);
     outcome.refused("exited with code 1; its last output was:\n  changed\n  red");
     FORKLING.ok(&["template", "rm", "Tiny", "Live"]);
@@ -254,7 +256,7 @@ mod long {
             .refused("the start command exited with code 4");
         starting(&["--ready-cmd", "false", "--ready-timeout", "2s"]).refused("not ready after 2 s");
         assert_eq!(FORKLING.client().template("App").unwrap().build, built);
-        let script = "wget -qO- localhost:8000; echo; cat /greeting; echo $GREETING $PWD; stat -c %u /proc/$(pidof httpd)";
+        let script = "wget -qO- localhost:8000; echo; cat /greeting; echo $GREETING $PWD $LANG; stat -c %u /proc/$(pidof httpd)";
         assert_eq!(Sandbox::create(&["-t", "App"]).sh(script), "from a\nhello there\nhello there /app\n5");
         FORKLING.ok(&["template", "rm", "App"]);
     }

@@ -118,7 +118,7 @@ fn launch<R>(
     let key = crate::sys::random().context("cannot name a command")?;
     let mut outlets = Outlets::default();
     let (input, stdio) = plumb(command, user, &mut outlets)?;
-    let child = agent.children.spawn(command, user, stdio)?;
+    let child = agent.children.spawn_command(command, user, stdio)?;
     let deadline = command.timeout_ms.and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms)));
     let terminal = command.terminal.is_some();
     let job = Arc::new(Job { child, input: Input::new(input), output: Arc::default(), key, terminal, label });
