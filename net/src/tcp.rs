@@ -3,12 +3,13 @@
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::Shutdown;
+use std::net::{Shutdown, SocketAddrV4};
 use std::time::Duration;
 
 use forkling_protocol::network::{GATEWAY, PREFIX_LEN};
 use mio::net::TcpStream;
 use mio::{Interest, Registry};
+use rustix::net::sockopt;
 use smoltcp::iface::{Config, Interface, PollResult, SocketHandle, SocketSet};
 use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
 use smoltcp::time::Instant;
@@ -24,6 +25,11 @@ const BUFFERS: [usize; 2] = [256 << 10, 64 << 10];
 const LARGE_BUFFERS: usize = 64;
 /// A guest forgets a closed connection without a word if the other end stays open.
 const PROBE_HALF_CLOSED: Duration = Duration::from_secs(75);
+/// A guest's own keep-alives end here, so these stand in for them outside. They hold a NAT's entry, which
+/// can expire after four idle minutes, and find a peer that is gone.
+const KEEP_ALIVE_IDLE: Duration = Duration::from_secs(60);
+const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(15);
+const KEEP_ALIVE_PROBES: u32 = 8;
 
 pub(crate) struct Connections {
     interface: Interface,
@@ -100,8 +106,7 @@ impl Connections {
             return gate.deny("TCP", format_args!("a sandbox may have {MAX_CONNECTIONS} connections open"));
         }
         let pass = gate.open("TCP", ends.other)?;
-        let mut outside = TcpStream::connect(pass.address.into()).ok()?;
-        outside.set_nodelay(true).ok()?;
+        let mut outside = dial(pass.address).ok()?;
         registry.register(&mut outside, ends.token(), Interest::READABLE | Interest::WRITABLE).ok()?;
         let stage = Stage::Connecting(packet.to_vec());
         let connection = Connection {
@@ -176,6 +181,17 @@ impl Connections {
     }
 }
 
+/// Begins a connection to the outside.
+fn dial(address: SocketAddrV4) -> io::Result<TcpStream> {
+    let stream = TcpStream::connect(address.into())?;
+    stream.set_nodelay(true)?;
+    sockopt::set_tcp_keepidle(&stream, KEEP_ALIVE_IDLE)?;
+    sockopt::set_tcp_keepintvl(&stream, KEEP_ALIVE_INTERVAL)?;
+    sockopt::set_tcp_keepcnt(&stream, KEEP_ALIVE_PROBES)?;
+    sockopt::set_socket_keepalive(&stream, true)?;
+    Ok(stream)
+}
+
 /// `None` if the call would have blocked.
 fn attempt(ready: &mut bool, result: io::Result<usize>) -> io::Result<Option<usize>> {
     *ready = !result.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
@@ -236,7 +252,26 @@ impl Drop for Connection {
     /// Data that was cut short must not look complete.
     fn drop(&mut self) {
         if !self.is_delivered {
-            let _ = rustix::net::sockopt::set_socket_linger(&self.outside, Some(Duration::ZERO));
+            let _ = sockopt::set_socket_linger(&self.outside, Some(Duration::ZERO));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{Ipv4Addr, TcpListener};
+
+    use super::*;
+
+    #[test]
+    fn an_idle_connection_is_probed_before_a_nat_forgets_it() {
+        let server = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let stream =
+            dial(SocketAddrV4::new(Ipv4Addr::LOCALHOST, server.local_addr().unwrap().port())).unwrap();
+        assert!(sockopt::socket_keepalive(&stream).unwrap());
+        let [idle, interval] =
+            [sockopt::tcp_keepidle(&stream), sockopt::tcp_keepintvl(&stream)].map(Result::unwrap);
+        let given_up = idle + interval * sockopt::tcp_keepcnt(&stream).unwrap();
+        assert_eq!([idle.as_secs(), given_up.as_secs()], [60, 180]);
     }
 }
