@@ -1,96 +1,151 @@
 //! The guests' name server. No byte of a guest's query leaves the host but an allowed name and a type.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::io;
+use std::net::{IpAddr, Ipv4Addr};
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use simple_dns::rdata::RData;
-use simple_dns::{CLASS, Name, Packet, PacketFlag, QTYPE, Question, RCODE, ResourceRecord, TYPE};
+use simple_dns::rdata::{OPT, RData};
+use simple_dns::{CLASS, OPCODE, Packet, PacketFlag, QTYPE, Question, RCODE, ResourceRecord, TYPE};
 
 use crate::HOST_NAME;
 use crate::destination::is_name;
 use crate::gate::Gate;
+use crate::resolver::{self, Answer, MAX_DATAGRAM, read_message, write_message};
 
-pub(crate) const PORT: u16 = 53;
-pub(crate) const MAX_QUERY: usize = 1232;
+pub(crate) const MAX_QUERY: usize = MAX_DATAGRAM as usize;
+/// The most that may be sent over UDP to a client that has not said that it takes more.
+const PLAIN_DATAGRAM: u16 = 512;
 const TTL: u32 = 60;
-/// As many as fit in 512 bytes beside the longest name.
-const MAX_ADDRESSES: usize = 14;
-const PATIENCE: Duration = Duration::from_secs(2);
+/// A client's connection is closed after this long without a query.
+const IDLE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy)]
+pub(crate) enum Transport {
+    Udp,
+    Tcp,
+}
+
+/// Answers the queries of one TCP connection in turn, until it ends or falls idle.
+pub(crate) fn serve(gate: &Gate, mut stream: UnixStream) -> io::Result<()> {
+    stream.set_read_timeout(Some(IDLE))?;
+    stream.set_write_timeout(Some(IDLE))?;
+    loop {
+        let query = read_message(&mut stream)?;
+        if query.len() > MAX_QUERY {
+            return Ok(());
+        }
+        let Some(reply) = answer(gate, &query, Transport::Tcp) else { return Ok(()) };
+        write_message(&mut stream, &reply)?;
+    }
+}
 
 /// Blocks for as long as the host's resolver does. What is not a query gets no answer.
-pub(crate) fn answer(gate: &Gate, query: &[u8]) -> Option<Vec<u8>> {
+pub(crate) fn answer(gate: &Gate, query: &[u8], transport: Transport) -> Option<Vec<u8>> {
     let query = Packet::parse(query).ok().filter(|query| !query.has_flags(PacketFlag::RESPONSE))?;
-    let [question] = query.questions.as_slice() else { return None };
+    let found = match query.questions.as_slice() {
+        _ if query.opcode() != OPCODE::StandardQuery => RCODE::NotImplemented.into(),
+        [question] => look_up(gate, question),
+        _ => RCODE::FormatError.into(),
+    };
+    encode(&query, found, transport)
+}
+
+/// A reply that is too long for the client has no records and the TC bit, so the client asks again over TCP.
+fn encode(
+    query: &Packet<'_>,
+    Answer { code, records, authority }: Answer,
+    transport: Transport,
+) -> Option<Vec<u8>> {
     let mut reply = Packet::new_reply(query.id());
-    reply.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
-    reply.questions.push(question.clone());
-    match look_up(gate, &question.qname.to_string().to_ascii_lowercase(), question) {
-        Ok(records) => reply.answers = records,
-        Err(code) => *reply.rcode_mut() = code,
+    reply.set_flags(PacketFlag::RECURSION_AVAILABLE);
+    if query.has_flags(PacketFlag::RECURSION_DESIRED) {
+        reply.set_flags(PacketFlag::RECURSION_DESIRED);
     }
+    *reply.opcode_mut() = query.opcode();
+    *reply.rcode_mut() = code;
+    *reply.opt_mut() =
+        query.opt().map(|_| OPT { opt_codes: Vec::new(), udp_packet_size: MAX_DATAGRAM, version: 0 });
+    reply.questions.extend(query.questions.first().cloned());
+    reply.answers = records;
+    reply.name_servers = authority;
+    let limit = match transport {
+        Transport::Udp => query.opt().map_or(0, |opt| opt.udp_packet_size).clamp(PLAIN_DATAGRAM, 4096),
+        Transport::Tcp => u16::MAX,
+    };
+    let whole = reply.build_bytes_vec_compressed().ok()?;
+    if whole.len() <= limit.into() {
+        return Some(whole);
+    }
+    reply.answers.clear();
+    reply.name_servers.clear();
+    reply.set_flags(PacketFlag::TRUNCATION);
     reply.build_bytes_vec_compressed().ok()
 }
 
-/// A denial reads "no such name", since musl takes "refused" for a lost answer, and waits.
-fn look_up<'a>(gate: &Gate, name: &str, question: &Question<'a>) -> Result<Vec<ResourceRecord<'a>>, RCODE> {
+/// A denial reads "no such name", since musl takes "refused" for a lost answer, and waits. It has no SOA
+/// record, so that no cache keeps it once the rules have changed.
+fn look_up(gate: &Gate, question: &Question<'_>) -> Answer {
+    let name = &question.qname.to_string().to_ascii_lowercase();
     // Reverse look-ups would map the host's private network.
     if !is_name(name) || name.ends_with(".arpa") || gate.may_look_up(name).is_none() {
-        return Err(RCODE::NameError);
+        return RCODE::NameError.into();
     }
     match question.qtype {
-        QTYPE::TYPE(TYPE::A) => {
-            let allowed = addresses(name)?.into_iter().filter_map(|address| gate.resolved(name, address));
-            let record = |address: Ipv4Addr| {
-                ResourceRecord::new(question.qname.clone(), CLASS::IN, TTL, RData::A(address.into()))
-            };
-            Some(Vec::from_iter(allowed.take(MAX_ADDRESSES).map(record)))
-                .filter(|records| !records.is_empty())
-                .ok_or(RCODE::NameError)
-        }
-        QTYPE::TYPE(kind) if kind != TYPE::AAAA && name != HOST_NAME => name_servers()
-            .into_iter()
-            .find_map(|server| ask(server, name, kind))
-            .ok_or(RCODE::ServerFailure)?,
-        _ => Ok(Vec::new()),
+        QTYPE::TYPE(TYPE::A) => addresses(gate, name, question),
+        QTYPE::TYPE(kind) if kind != TYPE::AAAA && name != HOST_NAME => resolver::records(name, kind),
+        _ => RCODE::NoError.into(),
     }
 }
 
-/// Through the C library, so that a guest sees what the host's own programs do, `/etc/hosts` included.
-fn addresses(name: &str) -> Result<Vec<Ipv4Addr>, RCODE> {
-    if name == HOST_NAME {
-        return Ok(vec![Ipv4Addr::LOCALHOST]);
-    }
-    // The standard library keeps only the text of `EAI_AGAIN`.
-    let code = |error: std::io::Error| {
-        if error.to_string().contains("Temporary") { RCODE::ServerFailure } else { RCODE::NameError }
+fn addresses(gate: &Gate, name: &str, question: &Question<'_>) -> Answer {
+    let found =
+        if name == HOST_NAME { Ok(vec![Ipv4Addr::LOCALHOST.into()]) } else { resolver::addresses(name) };
+    let v4 = |address| if let IpAddr::V4(address) = address { Some(address) } else { None };
+    let found: Vec<_> = match found {
+        Ok(found) => found.into_iter().filter_map(v4).collect(),
+        Err(negative) => return negative,
     };
-    let v4 = |found| if let SocketAddr::V4(found) = found { Some(*found.ip()) } else { None };
-    Ok((name, 0).to_socket_addrs().map_err(code)?.filter_map(v4).collect())
+    let record = |address: Ipv4Addr| {
+        ResourceRecord::new(question.qname.clone().into_owned(), CLASS::IN, TTL, RData::A(address.into()))
+    };
+    let records: Vec<_> =
+        found.iter().filter_map(|address| gate.resolved(name, *address)).map(record).collect();
+    let is_denied = records.is_empty() && !found.is_empty();
+    Answer { code: if is_denied { RCODE::NameError } else { RCODE::NoError }, records, authority: Vec::new() }
 }
 
-fn name_servers() -> Vec<IpAddr> {
-    let listed = std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
-    let server = |line: &str| line.strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok();
-    listed.lines().filter_map(server).take(3).collect()
-}
+#[cfg(test)]
+mod tests {
+    use simple_dns::Name;
 
-/// `None` if this server gave no answer.
-fn ask(server: IpAddr, name: &str, kind: TYPE) -> Option<Result<Vec<ResourceRecord<'static>>, RCODE>> {
-    let mut query = Packet::new_query(u16::from_ne_bytes(crate::wire::random()));
-    query.set_flags(PacketFlag::RECURSION_DESIRED);
-    query.questions.push(Question::new(Name::new_unchecked(name), kind.into(), CLASS::IN.into(), false));
-    *query.opt_mut() =
-        Some(simple_dns::rdata::OPT { opt_codes: Vec::new(), udp_packet_size: 4096, version: 0 });
-    let any =
-        if server.is_ipv4() { IpAddr::from(Ipv4Addr::UNSPECIFIED) } else { Ipv6Addr::UNSPECIFIED.into() };
-    let (socket, mut buffer) = (UdpSocket::bind((any, 0)).ok()?, [0; 4096]);
-    socket.set_read_timeout(Some(PATIENCE)).and_then(|()| socket.connect((server, PORT))).ok()?;
-    let len = socket.send(&query.build_bytes_vec().ok()?).and_then(|_| socket.recv(&mut buffer)).ok()?;
-    let reply = Packet::parse(&buffer[..len]).ok().filter(|reply| reply.id() == query.id())?;
-    match reply.rcode() {
-        _ if reply.has_flags(PacketFlag::TRUNCATION) => None,
-        RCODE::NoError => Some(Ok(reply.answers.into_iter().map(ResourceRecord::into_owned).collect())),
-        RCODE::NameError => Some(Err(RCODE::NameError)),
-        _ => None,
+    use super::*;
+
+    /// Whether the reply is truncated, and its number of records.
+    fn reply(addresses: u8, offered: Option<u16>, transport: Transport) -> (bool, usize) {
+        let name = Name::new_unchecked("a.test");
+        let mut query = Packet::new_query(7);
+        query.questions.push(Question::new(name.clone(), TYPE::A.into(), CLASS::IN.into(), false));
+        *query.opt_mut() =
+            offered.map(|udp_packet_size| OPT { opt_codes: Vec::new(), udp_packet_size, version: 0 });
+        let record = |last| {
+            ResourceRecord::new(name.clone(), CLASS::IN, TTL, RData::A(Ipv4Addr::new(10, 0, 0, last).into()))
+        };
+        let found = Answer { records: (0..addresses).map(record).collect(), ..RCODE::NoError.into() };
+        let bytes = encode(&query, found, transport).unwrap();
+        let reply = Packet::parse(&bytes).unwrap();
+        assert_eq!((reply.id(), reply.questions.len(), reply.opt().is_some()), (7, 1, offered.is_some()));
+        (reply.has_flags(PacketFlag::TRUNCATION), reply.answers.len())
+    }
+
+    #[test]
+    fn a_reply_is_whole_or_marked_as_truncated() {
+        // The header and the question take 24 bytes, and each address 16.
+        assert_eq!(reply(30, None, Transport::Udp), (false, 30));
+        assert_eq!(reply(31, None, Transport::Udp), (true, 0));
+        assert_eq!(reply(20, Some(1), Transport::Udp), (false, 20));
+        assert_eq!(reply(70, Some(1232), Transport::Udp), (false, 70));
+        assert_eq!(reply(80, Some(1232), Transport::Udp), (true, 0));
+        assert_eq!(reply(255, None, Transport::Tcp), (false, 255));
     }
 }

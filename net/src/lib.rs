@@ -7,6 +7,7 @@ mod destination;
 mod dns;
 mod gate;
 mod names;
+mod resolver;
 mod route;
 mod rules;
 mod stack;

@@ -17,12 +17,12 @@ use smoltcp::wire::{EthernetFrame, EthernetProtocol, IpProtocol, Ipv4Packet, Tcp
 
 use crate::gate::Gate;
 use crate::wire::Wire;
-use crate::{dns, tcp, udp};
+use crate::{dns, resolver, tcp, udp};
 
 const FRAMES_PER_TURN: usize = 32;
 /// Each has a thread. A query beyond them is dropped, and the guest asks again.
 const MAX_LOOK_UPS: usize = 32;
-const NAME_SERVER: SocketAddrV4 = SocketAddrV4::new(GATEWAY, dns::PORT);
+pub(crate) const NAME_SERVER: SocketAddrV4 = SocketAddrV4::new(GATEWAY, resolver::PORT);
 const ECHO_REQUEST: u8 = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -146,7 +146,7 @@ impl Stack {
             return None;
         }
         let ends = |guest_port, port| Ends { guest_port, other: SocketAddrV4::new(to, port) };
-        let outside = (&*self.gate, self.poll.registry(), &mut self.wire);
+        let outside = (&self.gate, self.poll.registry(), &mut self.wire);
         match ip.next_header() {
             IpProtocol::Tcp => {
                 let tcp = TcpPacket::new_checked(ip.payload()).ok()?;
@@ -174,7 +174,13 @@ impl Stack {
         if self.look_ups < MAX_LOOK_UPS && query.len() <= dns::MAX_QUERY {
             let (gate, query, answers, waker) =
                 (self.gate.clone(), query.to_vec(), self.answers.0.clone(), self.waker.clone());
-            let work = move || drop(answers.send((port, dns::answer(&gate, &query))).map(|()| waker.wake()));
+            let work = move || {
+                drop(
+                    answers
+                        .send((port, dns::answer(&gate, &query, dns::Transport::Udp)))
+                        .map(|()| waker.wake()),
+                )
+            };
             self.look_ups += usize::from(thread::Builder::new().name("look-up".into()).spawn(work).is_ok());
         }
     }

@@ -2,24 +2,32 @@
 //! learns of a refusal from `connect`.
 
 use std::collections::HashMap;
-use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Shutdown, SocketAddrV4};
+use std::io::{self, ErrorKind};
+use std::net::SocketAddrV4;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::thread;
 use std::time::Duration;
 
 use forkling_protocol::network::{GATEWAY, PREFIX_LEN};
 use mio::net::TcpStream;
+use mio::unix::SourceFd;
 use mio::{Interest, Registry};
-use rustix::net::sockopt;
+use rustix::net::{SendFlags, Shutdown, sockopt};
 use smoltcp::iface::{Config, Interface, PollResult, SocketHandle, SocketSet};
 use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
 use smoltcp::time::Instant;
 use smoltcp::wire::{HardwareAddress, IpCidr};
 
+use crate::dns;
 use crate::gate::{Gate, Pass};
-use crate::stack::Ends;
+use crate::stack::{Ends, NAME_SERVER};
 use crate::wire::{Port, Wire, random};
 
 const MAX_CONNECTIONS: usize = 1024;
+/// Each has a thread.
+const MAX_TO_NAME_SERVER: usize = 32;
 /// Each way, for the first connections and for the rest: 152 MiB at most for one guest.
 const BUFFERS: [usize; 2] = [256 << 10, 64 << 10];
 const LARGE_BUFFERS: usize = 64;
@@ -36,11 +44,15 @@ pub(crate) struct Connections {
     sockets: SocketSet<'static>,
     all: HashMap<Ends, Connection>,
     begun: std::time::Instant,
+    /// Each thread that serves DNS holds a clone, since it may outlast its connection.
+    dns_threads: Arc<()>,
 }
 
 struct Connection {
-    pass: Pass,
-    outside: TcpStream,
+    /// `None` for the name server, which judges each query instead.
+    pass: Option<Pass>,
+    /// A stream socket that does not block.
+    outside: OwnedFd,
     stage: Stage,
     /// Whether a call on `outside` may do something.
     readable: bool,
@@ -68,6 +80,7 @@ impl Connections {
             sockets: SocketSet::new(Vec::new()),
             all: HashMap::new(),
             begun: std::time::Instant::now(),
+            dns_threads: Arc::default(),
         }
     }
 
@@ -92,7 +105,7 @@ impl Connections {
         ends: Ends,
         is_first: bool,
         packet: &[u8],
-        (gate, registry, wire): (&Gate, &Registry, &mut Wire),
+        (gate, registry, wire): (&Arc<Gate>, &Registry, &mut Wire),
     ) {
         match self.all.get(&ends).map(|connection| matches!(connection.stage, Stage::Connecting(_))) {
             Some(true) => {}
@@ -101,13 +114,19 @@ impl Connections {
         }
     }
 
-    fn connect(&mut self, ends: Ends, packet: &[u8], gate: &Gate, registry: &Registry) -> Option<()> {
+    fn connect(&mut self, ends: Ends, packet: &[u8], gate: &Arc<Gate>, registry: &Registry) -> Option<()> {
         if self.all.len() >= MAX_CONNECTIONS {
             return gate.deny("TCP", format_args!("a sandbox may have {MAX_CONNECTIONS} connections open"));
         }
-        let pass = gate.open("TCP", ends.other)?;
-        let mut outside = dial(pass.address).ok()?;
-        registry.register(&mut outside, ends.token(), Interest::READABLE | Interest::WRITABLE).ok()?;
+        let (pass, outside) = if ends.other == NAME_SERVER {
+            (None, self.start_name_server(gate)?)
+        } else {
+            let pass = gate.open("TCP", ends.other)?;
+            let outside = dial(pass.address).ok()?;
+            (Some(pass), outside.into())
+        };
+        let interest = Interest::READABLE | Interest::WRITABLE;
+        registry.register(&mut SourceFd(&outside.as_raw_fd()), ends.token(), interest).ok()?;
         let stage = Stage::Connecting(packet.to_vec());
         let connection = Connection {
             pass,
@@ -122,14 +141,31 @@ impl Connections {
         Some(())
     }
 
+    /// Returns a socket at whose other end a thread answers DNS queries.
+    fn start_name_server(&self, gate: &Arc<Gate>) -> Option<OwnedFd> {
+        if Arc::strong_count(&self.dns_threads) > MAX_TO_NAME_SERVER {
+            let why = format_args!("a sandbox may have {MAX_TO_NAME_SERVER} connections to its name server");
+            return gate.deny("DNS over TCP", why);
+        }
+        let (ours, theirs) = UnixStream::pair().ok()?;
+        ours.set_nonblocking(true).ok()?;
+        let (gate, counted) = (gate.clone(), self.dns_threads.clone());
+        let serve = move || {
+            let _counted = counted;
+            let _ = dns::serve(&gate, theirs);
+        };
+        thread::Builder::new().name("look-up".into()).spawn(serve).ok()?;
+        Some(ours.into())
+    }
+
     /// The socket outside has news.
     pub fn wake(&mut self, ends: Ends, wire: &mut Wire) {
         let size = BUFFERS[usize::from(self.all.len() > LARGE_BUFFERS)];
         let Some(connection) = self.all.get_mut(&ends) else { return };
         (connection.readable, connection.writable) = (true, true);
         let Stage::Connecting(first) = &mut connection.stage else { return };
-        let is_connected = connection.outside.peer_addr().is_ok();
-        if !is_connected && matches!(connection.outside.take_error(), Ok(None)) {
+        let is_connected = rustix::net::getpeername(&connection.outside).is_ok();
+        if !is_connected && matches!(sockopt::socket_error(&connection.outside), Ok(Ok(()))) {
             return;
         }
         let first = std::mem::take(first);
@@ -147,7 +183,7 @@ impl Connections {
 
     pub fn cut_forbidden(&mut self, gate: &Gate) {
         self.all.retain(|_, connection| match connection.stage {
-            _ if gate.still_allows(&connection.pass) => true,
+            _ if connection.pass.as_ref().is_none_or(|pass| gate.still_allows(pass)) => true,
             // The guest asks again, and is refused.
             Stage::Connecting(_) => false,
             Stage::Open(handle) => {
@@ -192,6 +228,10 @@ fn dial(address: SocketAddrV4) -> io::Result<TcpStream> {
     Ok(stream)
 }
 
+fn send(socket: &OwnedFd, data: &[u8]) -> io::Result<usize> {
+    Ok(rustix::net::send(socket, data, SendFlags::NOSIGNAL)?)
+}
+
 /// `None` if the call would have blocked.
 fn attempt(ready: &mut bool, result: io::Result<usize>) -> io::Result<Option<usize>> {
     *ready = !result.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
@@ -216,7 +256,7 @@ impl Connection {
         }
         while self.writable && socket.can_recv() {
             let written = socket.recv(|data| {
-                let written = self.outside.write(data);
+                let written = send(&self.outside, data);
                 (*written.as_ref().unwrap_or(&0), written)
             });
             attempt(&mut self.writable, written.map_err(io::Error::other)?)?;
@@ -225,9 +265,9 @@ impl Connection {
             if rest.is_empty() {
                 self.is_delivered = true;
                 // If the other end is gone, reading says so, after the data that it sent first.
-                let _ = self.outside.shutdown(Shutdown::Write);
+                let _ = rustix::net::shutdown(&self.outside, Shutdown::Write);
             } else {
-                rest.drain(..attempt(&mut self.writable, self.outside.write(rest))?.unwrap_or(0));
+                rest.drain(..attempt(&mut self.writable, send(&self.outside, rest))?.unwrap_or(0));
             }
         }
         Ok(())
@@ -237,7 +277,7 @@ impl Connection {
     fn take_in(&mut self, socket: &mut Socket<'_>) -> io::Result<()> {
         while self.readable && socket.can_send() {
             let read = socket.send(|room| {
-                let read = self.outside.read(room);
+                let read = rustix::io::read(&self.outside, room).map_err(io::Error::from);
                 (*read.as_ref().unwrap_or(&0), read)
             });
             if attempt(&mut self.readable, read.map_err(io::Error::other)?)? == Some(0) {

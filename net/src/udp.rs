@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::net::Ipv4Addr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mio::net::UdpSocket;
@@ -35,7 +36,7 @@ impl Flows {
         ends: Ends,
         data: &[u8],
         packet: &[u8],
-        (gate, registry, wire): (&Gate, &Registry, &mut Wire),
+        (gate, registry, wire): (&Arc<Gate>, &Registry, &mut Wire),
     ) {
         if !self.0.contains_key(&ends) {
             self.open(ends, packet, gate, registry);

@@ -35,6 +35,12 @@ def outcome(call):
         return type(error).__name__
 def tcp(*place):
     return outcome(lambda: echoes(dial(*place)))
+def rcode(name):
+    link = socket.socket(type=socket.SOCK_DGRAM)
+    link.settimeout(120)
+    labels = b"".join(bytes([len(label)]) + label for label in name.encode().split(b"."))
+    link.sendto(b"ab\1\0\0\1\0\0\0\0\0\0" + labels + b"\0\0\1\0\1", ("192.0.0.1", 53))
+    return {0: "exists", 3: "absent"}[link.recv(512)[3] & 15]
 def udp(*place):
     link = socket.socket(type=socket.SOCK_DGRAM)
     link.settimeout(120)
@@ -70,6 +76,11 @@ fn a_guest_reaches_what_the_operator_and_its_own_rules_allow_and_nothing_else() 
         let config =
             "\u{feff}egress = [\r\n  'files.test', '*.files.test', # ours\r\n  '10.9.0.0/16:7007',\r\n]\r\n";
         fs::write(forkling.home.path().join("config.toml"), config).unwrap();
+        // These are mounted in /etc. Forty addresses do not fit in a plain datagram.
+        let many = String::from_iter((100..140).map(|last| format!("203.0.113.{last} many.files.test\n")));
+        fs::write(files.join("hosts"), format!("127.0.0.1 localhost\n2001:db8::1 six.files.test\n{many}"))
+            .unwrap();
+        fs::write(files.join("resolv.conf"), "nameserver 203.0.113.53\nsearch test\n").unwrap();
         let client = forkling.serve(&[]);
         let create = |options: &[&str]| {
             let id = forkling.ok(&[&["create", "-t", "base"], options].concat());
@@ -99,6 +110,13 @@ fn a_guest_reaches_what_the_operator_and_its_own_rules_allow_and_nothing_else() 
                 ("tcp('10.9.0.5', 7008)", refused),
                 ("tcp('metadata.files.test')", unknown),
                 ("tcp('home.files.test')", unknown),
+                ("rcode('note.files.test')", "exists"),
+                ("rcode('six.files.test')", "exists"),
+                ("rcode('missing.files.test')", "absent"),
+                (
+                    "str(len(socket.getaddrinfo('many.files.test', 1, socket.AF_INET, socket.SOCK_STREAM)))",
+                    "40",
+                ),
             ],
         );
         let queries = fs::read_to_string(files.join("dns.log")).unwrap();
@@ -157,6 +175,7 @@ link.makefile('rb').read() == data";
             &parent,
             &[
                 ("tcp('other.test')", "open"),
+                ("tcp('other')", unknown),
                 ("tcp('203.0.113.10')", "open"),
                 ("tcp('10.8.0.5')", refused),
                 ("tcp('169.254.169.254')", refused),
