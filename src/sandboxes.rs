@@ -53,7 +53,7 @@ pub fn start(session: &Session, options: CreateOptions) -> Result<(Client, Sandb
     }
     let _kernel = options.kernel.as_mut().map(|path| hand_over(session, path)).transpose()?;
     let create = || {
-        let _spinner = setup::booting(&options.template);
+        let _spinner = setup::starting(&client, &options.template);
         client.create(&options)
     };
     let sandbox = match create() {

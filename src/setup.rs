@@ -7,7 +7,7 @@ use forkling_engine::{Cache, CreateOptions, PROBE_TEMPLATE};
 use forkling_guest_kernel::MissingTool;
 use forkling_guest_kernel::cache::{missing, require};
 use forkling_image::Image;
-use forkling_server::{Host, HostKind};
+use forkling_server::{Client, Host, HostKind};
 
 use crate::arguments::SetupOptions;
 use crate::progress;
@@ -27,7 +27,7 @@ pub fn setup(session: &Session, options: &SetupOptions) -> Result<u8> {
         for template in templates {
             let mut options = CreateOptions::default();
             options.template = template.to_owned();
-            let _spinner = booting(template);
+            let _spinner = starting(&client, template);
             client.prepare(&options)?;
         }
     }
@@ -88,9 +88,31 @@ fn ensure_disk(cache: &Cache, template: &str) -> Result<()> {
     Ok(())
 }
 
-/// For a request that boots a template if it is the first for that shape.
-pub fn booting(template: &str) -> progress::Spinner {
-    progress::spinner(format!(
-        "booting {template}, once for this shape; on the emulated host this takes 1 to 3 minutes"
-    ))
+/// For a request that boots a template if it is the first for that shape, which only the daemon knows.
+pub fn starting(client: &Client, template: &str) -> progress::Spinner {
+    progress::spinner(starting_message(client.status().host, template))
+}
+
+fn starting_message(host: HostKind, template: &str) -> String {
+    match host {
+        HostKind::Native => format!("starting {template}"),
+        HostKind::Emulated => {
+            format!(
+                "starting {template}; on the emulated host, the first start of a shape takes 1 to 3 minutes"
+            )
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slow_start_claims_no_boot_and_names_only_the_host_in_use() {
+        assert_eq!(starting_message(HostKind::Native, "base"), "starting base");
+        assert!(
+            starting_message(HostKind::Emulated, "base").starts_with("starting base; on the emulated host")
+        );
+    }
 }

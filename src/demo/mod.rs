@@ -84,7 +84,7 @@ pub fn demo(mut session: Session, file: Option<&Path>) -> Result<u8> {
     let (host, shape) = (client.status().host.as_str(), options.shape);
     print(format!("Host: {host}. Guest: Linux, {}, {shape}.\n", options.template))?;
     {
-        let _spinner = setup::booting(&options.template);
+        let _spinner = setup::starting(&client, &options.template);
         client.prepare(&options)?;
     }
     let (parent, time) = timed(|| Ok(client.create(&options)?.id.to_string()))?;
