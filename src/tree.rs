@@ -10,6 +10,9 @@ use crate::listing::table;
 use crate::session::Session;
 use crate::{print, print_json};
 
+/// Beyond this indent the last sibling goes straight below its parent too, so that a long search stays narrow.
+const MAX_INDENT: usize = 16;
+
 pub fn tree(session: &Session, root: Option<&str>, json: bool) -> Result<u8> {
     let nodes = match root {
         Some(root) => session.client_for(root)?.tree(Some(root))?,
@@ -19,7 +22,7 @@ pub fn tree(session: &Session, root: Option<&str>, json: bool) -> Result<u8> {
     if json { print_json(&nodes) } else { print(draw(&nodes)).map(|()| 0) }
 }
 
-/// A node's largest family goes on straight below it and the others branch off, so depth costs no width.
+/// An only child goes straight below its parent. Siblings branch off, the largest family last.
 pub fn draw(nodes: &[TreeNode]) -> String {
     let places: HashMap<_, _> =
         nodes.iter().enumerate().map(|(place, node)| (node.id.as_str(), place)).collect();
@@ -61,7 +64,9 @@ pub fn draw(nodes: &[TreeNode]) -> String {
         ]);
 
         let trunk = children[place].iter().copied().max_by_key(|child| sizes[*child]);
-        waiting.extend(trunk.map(|trunk| (trunk, indent.clone(), indent.clone())));
+        let branches_off = children[place].len() > 1 && indent.chars().count() < MAX_INDENT;
+        let (corner, below) = if branches_off { ("└─", "  ") } else { ("", "") };
+        waiting.extend(trunk.map(|trunk| (trunk, format!("{indent}{corner}"), format!("{indent}{below}"))));
         let branches = children[place].iter().rev().filter(|child| Some(**child) != trunk);
         waiting.extend(branches.map(|child| (*child, format!("{indent}├─"), format!("{indent}│ "))));
     }

@@ -82,7 +82,7 @@ fn the_tree_follows_rollbacks_removals_and_restarts() {
         .skip(1)
         .map(|line| line.split(|c: char| c.is_ascii_alphanumeric()).next().unwrap())
         .collect();
-    assert_eq!(marks, ["● ", "○ ", "├─○ ", "│ ○ ", "○ ", "● ", "○ ", "○ "], "{drawn}");
+    assert_eq!(marks, ["● ", "○ ", "├─○ ", "│ ○ ", "└─○ ", "  ● ", "  ○ ", "  ○ "], "{drawn}");
     let nodes = client.tree(Some("b")).unwrap();
     assert_eq!(
         Vec::from_iter(nodes.iter().map(|node| (node.added_bytes / MIB, node.own_bytes / MIB))),
