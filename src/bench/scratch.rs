@@ -1,8 +1,10 @@
-//! The benchmark's temporary folders, which also go when a signal stops it.
+//! The benchmark's temporary folders, which go however it ends.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 use std::thread::{self, sleep};
 use std::time::Duration;
 
@@ -11,6 +13,11 @@ use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tempfile::TempDir;
+
+/// Waits for the end of its input, and then removes its arguments. It goes into the background, so it is not a child
+/// of the benchmark's. It removes again after a moment, since a guest that is dying may still add a file.
+const CLEANER: &str = r#"exec 3<&0
+(trap '' HUP INT TERM; read -r line <&3; rm -rf -- "$@"; sleep 2; rm -rf -- "$@") &"#;
 
 /// Makes a folder in `parent` that only its owner can enter.
 pub fn folder_in(parent: &Path) -> Result<TempDir> {
@@ -24,7 +31,9 @@ pub fn folder_in(parent: &Path) -> Result<TempDir> {
 }
 
 /// On a signal, kills this process's children, removes `folders`, and then dies of that signal.
+/// After an end that cannot be caught, another process removes them.
 pub fn remove_when_stopped(folders: Vec<PathBuf>) -> Result<()> {
+    start_cleaner(&folders).context("cannot arrange for the scratch folders' removal")?;
     let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
     thread::spawn(move || {
         let Some(signal) = signals.forever().next() else { return };
@@ -40,6 +49,15 @@ pub fn remove_when_stopped(folders: Vec<PathBuf>) -> Result<()> {
         let _ = signal_hook::low_level::emulate_default_handler(signal);
     });
     Ok(())
+}
+
+fn start_cleaner(folders: &[PathBuf]) -> std::io::Result<()> {
+    let mut shell = Command::new("/bin/sh");
+    shell.args(["-c", CLEANER, "forkling-bench-cleaner"]).args(folders).process_group(0);
+    let mut shell = shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+    // The kernel closes the pipe when this process ends.
+    std::mem::forget(shell.stdin.take());
+    shell.wait().map(drop)
 }
 
 fn kill_children() {

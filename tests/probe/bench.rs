@@ -1,7 +1,11 @@
 //! The benchmark runs, checks its answers and keeps its format. Its figures are no test's business.
 
-use crate::common::Forkling;
+use std::fs;
+
+use rustix::process::Signal;
+
 use crate::common::s3::S3;
+use crate::common::{Forkling, eventually, signal};
 
 #[test]
 fn the_benchmark_prints_rows_and_draws_them() {
@@ -37,10 +41,28 @@ fn the_benchmark_prints_rows_and_draws_them() {
         assert!(row.get("peer").is_none() && row.get("ratio").is_none(), "there is no peer: {row}");
         assert!(row["phases"]["restore"].is_number() && row["phases"]["answer"].is_number(), "{row}");
     }
-    assert!(std::fs::read_to_string(plot).unwrap().contains(">resume-hot</text>"));
-    assert_eq!(std::fs::read_dir(folder).unwrap().count(), 1, "only the plot is left");
+    assert!(fs::read_to_string(plot).unwrap().contains(">resume-hot</text>"));
+    assert_eq!(fs::read_dir(folder).unwrap().count(), 1, "only the plot is left");
     forkling.run(&["bench", "--filled", "1G"]).refused("2 MiB to 448 MiB, not 1 GiB");
     forkling.run(&["bench", "--only", "warp"]).refused("there is no row \"warp\"");
+}
+
+#[test]
+fn a_benchmark_that_is_stopped_or_killed_leaves_no_folder() {
+    let forkling = Forkling::for_probes("bench-stopped");
+    for stop in [Signal::TERM, Signal::KILL] {
+        let scratch = tempfile::tempdir().unwrap();
+        let mut command =
+            forkling.command(&["bench", "--only", "resume-hot", "--samples", "100000", "--filled", "2M"]);
+        let mut bench = command.arg("--scratch").arg(scratch.path()).spawn().unwrap();
+        let folders = || fs::read_dir(scratch.path()).unwrap().flatten();
+        eventually("it wrote a file", || {
+            folders().any(|folder| fs::read_dir(folder.path()).is_ok_and(|mut files| files.next().is_some()))
+        });
+        signal(bench.id(), stop);
+        assert!(!bench.wait().unwrap().success());
+        eventually("its folder was removed", || folders().count() == 0);
+    }
 }
 
 #[test]
