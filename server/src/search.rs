@@ -61,7 +61,7 @@ async fn rollback(
     let rolled = move |engine: &Engine| {
         engine.rollback(&sandbox, &checkpoint).inspect(|info| own.e2b.note_rollback(&info.id))
     };
-    daemon.answer(rolled).await
+    daemon.describe(rolled).await
 }
 
 async fn tree(State(daemon): Shared, root: Option<Path<String>>) -> Answer<Json<Vec<TreeNode>>> {

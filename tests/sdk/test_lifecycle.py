@@ -159,7 +159,8 @@ def test_what_cannot_be_done_is_refused_and_leaves_no_sandbox(options, cause):
 def test_a_client_goes_on_after_a_restart_but_is_never_silently_rolled_back(create, forkling):
     sandbox, crashed = create(), create()
     sandbox.files.write("note", "before")
-    crashed.commands.run("echo synced > /kept; sync; sleep 1; echo c > /proc/sysrq-trigger", user="root", background=True)
+    crash = "echo synced > /kept; sync; sleep 1; echo c > /proc/sysrq-trigger"
+    crashed.commands.run(crash, user="root", background=True)
     while json.loads(forkling("inspect", "--json", crashed.sandbox_id))["state"] == "running":
         pass
     forkling("stop")

@@ -27,7 +27,8 @@ pub enum Request {
     Spawn(Command),
     /// Like `Spawn`, for an earlier command. `offset` counts the bytes of both output streams.
     Attach { pid: u32, offset: u64 },
-    /// Signals a command's process group, or any other process alone. Answered by `Done`.
+    /// Signals a command's process group, or any other process alone. `SIGKILL` reaches all that a command started.
+    /// Answered by `Done`.
     Signal { pid: u32, signal: i32 },
     /// Answered by `Done`.
     Resize { pid: u32, size: TerminalSize },
@@ -171,7 +172,7 @@ pub struct Command {
     /// Whether input may be sent. If not, the command reads `/dev/null`.
     pub stdin: bool,
     pub terminal: Option<TerminalSize>,
-    /// After this much of the guest's running time, the process group is killed.
+    /// After this much of the guest's running time, the command and all that it started are killed.
     pub timeout_ms: Option<u64>,
     pub detach: bool,
 }
