@@ -147,9 +147,9 @@ impl Catalog {
     pub fn write_freeing(&self, edit: impl Fn(&mut Change<'_>) -> rusqlite::Result<()>) -> Result<()> {
         self.write(Survives::PowerCut, &edit).or_else(|error| {
             let has_freed = fs::remove_file(&self.reserve).is_ok();
-            // The next write then reuses the log's blocks from its start.
-            let rewind = || self.inner.lock().connection.execute_batch("PRAGMA wal_checkpoint(RESTART)");
-            if has_freed || rewind().is_ok() { self.write(Survives::PowerCut, &edit) } else { Err(error) }
+            // Later writes then reuse the log's blocks from its start, even if the reserve cannot be restocked.
+            let has_rewound = self.inner.lock().connection.execute_batch("PRAGMA wal_checkpoint(RESTART)").is_ok();
+            if has_freed || has_rewound { self.write(Survives::PowerCut, &edit) } else { Err(error) }
         })
     }
 
