@@ -3,11 +3,14 @@
 use std::ffi::CStr;
 use std::path::Path;
 use std::process::Command;
+use std::time::{Instant, SystemTime};
 use std::{fs, io};
 
+use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW, utimensat};
 use rustix::mount::{MountFlags, mount};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::system::{RebootCommand, reboot};
+use rustix::time::{ClockId, clock_settime};
 
 use crate::{Access, EXIT_MARKER, INIT_ARGUMENT, JOB, Job, PROGRAM};
 
@@ -43,6 +46,18 @@ fn mount_at(source: &str, target: &Path, kind: &str, options: Option<&CStr>) -> 
         .map_err(|error| io::Error::other(format!("cannot mount {}: {error}", target.display())))
 }
 
+/// The kernel's own time comes from an RTC that counts whole seconds, and it loses more while it boots on a busy
+/// machine. QEMU stamps a file that is touched through a share with the real machine's time.
+fn set_clock_through(share: &Path) -> io::Result<()> {
+    let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
+    utimensat(CWD, share, &Timestamps { last_access: now, last_modification: now }, AtFlags::empty())?;
+    let touched_at = Instant::now();
+    let stamp =
+        fs::metadata(share)?.modified()?.duration_since(SystemTime::UNIX_EPOCH).map_err(io::Error::other)?;
+    let time = Timespec::try_from(stamp + touched_at.elapsed()).map_err(io::Error::other)?;
+    Ok(clock_settime(ClockId::Realtime, time)?)
+}
+
 fn run() -> io::Result<i32> {
     for (target, kind) in [
         ("/dev", "devtmpfs"),
@@ -72,6 +87,11 @@ fn run() -> io::Result<i32> {
     shares.sort_by_key(|(_, share)| &share.path);
     for (number, share) in shares {
         mount_at(&format!("share{number}"), &share.path, "9p", Some(share_options(share.access)))?;
+        if matches!(share.access, Access::WriteThrough) {
+            set_clock_through(&share.path).unwrap_or_else(|error| {
+                println!("forkling: the emulated host's clock may be a second off: {error}")
+            });
+        }
     }
     let files = Some(1 << 19);
     setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files })?;

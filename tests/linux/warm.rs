@@ -131,8 +131,7 @@ put('before')
 fn check_restored(sandbox: &Sandbox, uptime: &str, lived: impl Fn() -> Duration) {
     let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
     let (before, date, after) = (now(), sandbox.eval("time.time()").parse::<f64>().unwrap(), now());
-    // The emulated host takes its own clock from an RTC, which counts whole seconds.
-    assert!(before - 1.2 < date && date < after + 1.2, "{date} is not between {before} and {after}");
+    assert!(before - 1.0 < date && date < after + 1.0, "{date} is not between {before} and {after}");
     let passed: f64 = sandbox.eval(&format!("time.monotonic() - {uptime}")).parse().unwrap();
     assert!(0.0 < passed && passed < lived().as_secs_f64() + 0.05, "{passed} s of {:?}", lived());
     assert_eq!(sandbox.eval("sleeper.join(); slept[-1] >= 4"), "True");
