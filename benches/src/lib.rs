@@ -21,6 +21,7 @@ use anyhow::Result;
 pub use clock::Clock;
 use forkling_engine::CreateOptions;
 pub use minio::Minio;
+pub use network_rows::network_guest;
 pub use plot::plot;
 pub use row::Row;
 use serde::{Deserialize, Serialize};
@@ -38,6 +39,9 @@ pub enum Guest {
 
 /// The one row that needs a bucket.
 pub const REMOTE_ROW: &str = "resume-remote";
+
+/// The one Linux row whose guest is not of the default template.
+pub const NETWORK_ROW: &str = "network";
 
 type Measure = fn(&Bench) -> Result<Vec<Row>>;
 
@@ -66,7 +70,7 @@ const ROWS: [(&str, Guest, Measure); 27] = [
     ("linux-work", Guest::Linux, linux::rows::work),
     ("linux-fsync", Guest::Linux, linux::rows::fsync),
     ("linux-density", Guest::Linux, linux::rows::density),
-    ("network", Guest::Linux, network_rows::network),
+    (NETWORK_ROW, Guest::Linux, network_rows::network),
     ("command-resume", Guest::Custom, linux::rows::command_resume),
     ("command-fork", Guest::Custom, linux::rows::command_fork),
 ];

@@ -39,14 +39,18 @@ fn answer(mut link: TcpStream) -> io::Result<()> {
     link.write_all(&[u8::try_from(taken >> 20).map_err(io::Error::other)?])
 }
 
+pub fn network_guest() -> CreateOptions {
+    let mut options = CreateOptions::default();
+    options.template = "base".into();
+    options
+}
+
 pub fn network(bench: &Bench) -> Result<Vec<Row>> {
     let server = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
     let (port, egress) = (server.local_addr()?.port(), Egress::parse([server.local_addr()?.to_string()])?);
     thread::spawn(move || server.incoming().try_for_each(|link| answer(link?)));
 
-    let mut options = CreateOptions::default();
-    options.template = "base".into();
-    let guest = blueprint(options, "a client in Python", false);
+    let guest = blueprint(network_guest(), "a client in Python", false);
     let ours = Ours::with(bench, &guest, |config| config.egress = egress)?;
     let vm = ours.create()?;
     let eval = |code: &str| python::eval(ours.engine().connect(&vm.id)?, code);

@@ -8,7 +8,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use forkling_bench::{Bench, Clock, Guest, Minio, REMOTE_ROW, Row, plot, rows};
+use forkling_bench::{Bench, Clock, Guest, Minio, NETWORK_ROW, REMOTE_ROW, Row, network_guest, plot, rows};
 use forkling_emulator::GATEWAY;
 use forkling_engine::{CreateOptions, KvmAbility, format_size, try_kvm};
 use forkling_server::HostKind;
@@ -84,6 +84,9 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
         if needs(kind) {
             setup::ensure(&session.cache, options)?;
         }
+    }
+    if chosen.iter().any(|(name, _)| *name == NETWORK_ROW) {
+        setup::ensure(&session.cache, &network_guest())?;
     }
     if let Some(keep) = &keep {
         fs::create_dir_all(keep).with_context(|| format!("cannot create {}", keep.display()))?;

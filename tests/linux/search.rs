@@ -56,8 +56,12 @@ fn each_tries_commands_apart_and_keeps_only_the_first_that_succeeds() {
     };
     let family = || FORKLING.json(&["tree", &sandbox.0]).as_array().unwrap().len();
 
-    let commands =
-        ["touch a; echo no >&2; exit 3", "poweroff; sleep 999", "ls; touch b; echo yes", "sleep 9999"];
+    let commands = [
+        "touch a; echo no >&2; exit 3",
+        "echo c > /proc/sysrq-trigger; sleep 999",
+        "ls; touch b; echo yes",
+        "sleep 9999",
+    ];
     let options = ["--json", "--keep-first", "-j", "4", "--path", "/w", "--timeout", "9999"];
     let trials: serde_json::Value =
         serde_json::from_str(&Outcome::of(&mut each(&options, &commands), &[]).ok()).unwrap();
@@ -65,7 +69,7 @@ fn each_tries_commands_apart_and_keeps_only_the_first_that_succeeds() {
         |name: &str| json!(Vec::from_iter(trials.as_array().unwrap().iter().map(|trial| &trial[name])));
     assert_eq!(column("exit_code"), json!([3, null, 0, null]), "{trials}");
     assert!(
-        trials[1]["error"].as_str().unwrap().contains("powered off") && trials[3]["error"].is_null(),
+        trials[1]["error"].as_str().unwrap().contains("panicked") && trials[3]["error"].is_null(),
         "{trials}"
     );
     assert_eq!([&trials[0]["stderr"], &trials[2]["stdout"]], ["no\n", "yes\n"]);

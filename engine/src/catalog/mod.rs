@@ -148,7 +148,8 @@ impl Catalog {
         self.write(Survives::PowerCut, &edit).or_else(|error| {
             let has_freed = fs::remove_file(&self.reserve).is_ok();
             // Later writes then reuse the log's blocks from its start, even if the reserve cannot be restocked.
-            let has_rewound = self.inner.lock().connection.execute_batch("PRAGMA wal_checkpoint(RESTART)").is_ok();
+            let has_rewound =
+                self.inner.lock().connection.execute_batch("PRAGMA wal_checkpoint(RESTART)").is_ok();
             if has_freed || has_rewound { self.write(Survives::PowerCut, &edit) } else { Err(error) }
         })
     }
