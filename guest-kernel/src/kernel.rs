@@ -10,8 +10,10 @@ use crate::{Error, MissingTool, Progress, source, svm_fix};
 
 const CONFIG: &str = include_str!("../kernel.config");
 
-const CONFIGURE: &str =
-    "make tinyconfig && scripts/kconfig/merge_config.sh -m .config forkling.config && make olddefconfig";
+const FORK_RESEED: &str = include_str!("../fork_reseed.c");
+
+const CONFIGURE: &str = "echo 'obj-y += fork_reseed.o' >>drivers/virt/Makefile \
+    && make tinyconfig && scripts/kconfig/merge_config.sh -m .config forkling.config && make olddefconfig";
 
 /// Kconfig silently drops an option that a version lacks or whose dependencies differ. Without one
 /// of these, a sandbox or the emulated host cannot work.
@@ -56,7 +58,7 @@ pub fn build(cache: &Path, source: Option<&Path>, progress: &dyn Fn(Progress)) -
     };
     let name = format!(
         "vmlinux-{}",
-        cache::key(&[&cache::file_key(&tarball)?, CONFIG, CONFIGURE, svm_fix::ADDITION])
+        cache::key(&[&cache::file_key(&tarball)?, CONFIG, CONFIGURE, svm_fix::ADDITION, FORK_RESEED])
     );
     let shelf = shelf(cache);
     if shelf.get(&name).is_none() {
@@ -84,6 +86,7 @@ pub fn build(cache: &Path, source: Option<&Path>, progress: &dyn Fn(Progress)) -
         fixed.ok_or_else(|| unsuitable(format!("its {} enters guests in an unknown way", svm_fix::FILE)))?;
     job.write(svm_fix::FILE, &fixed)?;
 
+    job.write("drivers/virt/fork_reseed.c", FORK_RESEED)?;
     job.write("forkling.config", CONFIG)?;
     job.run(Step { name: "configuring the kernel", span: 0.05..0.07, lines: 350 }, &["sh", "-c", CONFIGURE])?;
     let config = job.scratch().join(".config");
@@ -100,7 +103,7 @@ pub fn build(cache: &Path, source: Option<&Path>, progress: &dyn Fn(Progress)) -
 }
 
 fn shelf(cache: &Path) -> Shelf {
-    Shelf::new(cache, "kernel", &[CONFIG, CONFIGURE, svm_fix::ADDITION])
+    Shelf::new(cache, "kernel", &[CONFIG, CONFIGURE, svm_fix::ADDITION, FORK_RESEED])
 }
 
 fn distribution_tarball() -> Option<PathBuf> {

@@ -27,6 +27,8 @@ pub const KVM_TSS: usize = 0xfffb_d000;
 
 /// Above the lines that the legacy interrupt controller shares.
 pub const GENERATION_LINE: u32 = 16;
+/// Linux's `X86_PLATFORM_IPI_VECTOR`. `guest-kernel/fork_reseed.c` handles it, and other kernels only count it.
+pub const RESEED_VECTOR: u32 = 0xf7;
 pub const SLEEP_PORT: u64 = 0x600;
 
 pub struct RamRegion {

@@ -30,7 +30,7 @@ const IOCTLS: &[u64] = &[
     0xaed5, 0xae80, 0xae61, 0xaead, 0xaecf,
     // Getting and setting: interrupt controllers, the clock, registers, special registers, MSRs, the local APIC,
     0xae62, 0xae63, 0xae7b, 0xae7c, 0xae81, 0xae82, 0xae83, 0xae84, 0xae88, 0xae89, 0xae8e, 0xae8f,
-    // the run state, events, debug registers, XSAVE and the extended control registers.
+    // the run state, events, debug registers, XSAVE and the extended control registers. KVM_SIGNAL_MSI is 0xaea5 too.
     0xae98, 0xae99, 0xae9f, 0xaea0, 0xaea1, 0xaea2, 0xaea4, 0xaea5, 0xaea6, 0xaea7,
     // UFFDIO_REGISTER and FIONBIO.
     0xaa00, 0x5421,

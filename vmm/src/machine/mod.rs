@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use forkling_devices::{Devices, Disk, GuestMemory, Interrupts, Section, Sections, Wiring};
 use forkling_snapshot::GuestRam;
-use kvm_bindings::{KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE, kvm_enable_cap};
+use kvm_bindings::{KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE, kvm_enable_cap, kvm_msi};
 use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VmFd};
 pub(crate) use msrs::msrs_to_save;
 pub(crate) use ram::attach_ram;
@@ -122,8 +122,26 @@ impl Machine {
         self.devices.restore(sections.into_rest())?;
         // A guest that goes on in its own machine is no copy.
         if !self.has_run.get() {
-            Lines(self.vm.clone()).pulse(layout::GENERATION_LINE);
+            self.announce_generation()?;
         }
+        Ok(())
+    }
+
+    /// Tells the guest to reseed. Each vCPU takes its own interrupt before it runs any process.
+    fn announce_generation(&self) -> Result<()> {
+        for id in 0..u32::from(self.spec.vcpus) {
+            let address_lo = layout::LAPIC | id << 12;
+            match self.vm.signal_msi(kvm_msi {
+                address_lo,
+                data: layout::RESEED_VECTOR,
+                ..Default::default()
+            }) {
+                // The guest has switched that local APIC off.
+                Err(error) if error.errno() == libc::EPERM => {}
+                sent => _ = sent.doing("interrupt a vCPU")?,
+            }
+        }
+        Lines(self.vm.clone()).pulse(layout::GENERATION_LINE);
         Ok(())
     }
 
