@@ -323,6 +323,8 @@ pub fn density(bench: &Bench) -> Result<Vec<Row>> {
     subject.rest()?;
     let each = (before - available_memory()?) / CHILDREN as f64;
 
+    // Their first recovery points are no idle time.
+    sleep(Duration::from_secs(20));
     let (idle, busy_before) = (Duration::from_secs(5), cpu_time()?);
     sleep(idle);
     let busy = cpu_time()?.saturating_sub(busy_before);

@@ -458,7 +458,11 @@ impl Engine {
     /// The same, but succeeds only once the store has everything, so that the home can be deleted.
     pub fn drain(&self) -> Result<()> {
         self.close()?;
-        let left = self.0.leave().inspect_err(|_| self.0.gate.is_closed.store(false, Ordering::SeqCst));
+        let core = &self.0;
+        let kept = if core.shared.is_some() { crate::recovery::keep_flushed_disks(core) } else { Ok(()) };
+        let left = kept
+            .and_then(|()| core.leave())
+            .inspect_err(|_| core.gate.is_closed.store(false, Ordering::SeqCst));
         left.map_err(|error| error.during("every sandbox is paused, but not all is in the bucket"))
     }
 

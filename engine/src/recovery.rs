@@ -13,7 +13,7 @@ use crate::catalog::{Change, Durable, Kept, Record, Survives};
 use crate::engine::Core;
 use crate::guest::{Guest, Saved, files_only};
 use crate::sandbox::Turn;
-use crate::{Cancel, CheckpointInfo, Result, Settings, State, Traffic};
+use crate::{Cancel, CheckpointInfo, Result, Settings, State};
 
 /// How long a guest gets to write out its cached files before its disk is booted. It may be hung.
 const SYNC_TIME: Duration = Duration::from_secs(15);
@@ -116,9 +116,6 @@ fn synced_disk(core: &Core, record: &Record, saved: &Checkpoint, has_agent: bool
     if !has_agent {
         return saved.disk.clone();
     }
-    let mut settings = Settings::default();
-    settings.traffic.deny_out.push(Traffic::EVERYWHERE.to_owned());
-    let hidden = Record::hidden(saved, record.shape, settings);
     let (cancel, (done, finished)) = (Cancel::default(), mpsc::channel::<()>());
     let timer = cancel.clone();
     let sync = || {
@@ -127,7 +124,7 @@ fn synced_disk(core: &Core, record: &Record, saved: &Checkpoint, has_agent: bool
             timer.cancel();
         };
         thread::Builder::new().spawn(end_it).map_err(crate::Error::failed)?;
-        let guest = Guest::start(core, saved, &hidden, |guest| cancel.watch(guest))?;
+        let guest = Guest::start_hidden(core, saved, record.shape, |guest| cancel.watch(guest))?;
         guest.while_frozen(|| {
             let stopped = guest.worker.stop()?;
             let disk = stopped.seal_disk();
@@ -143,7 +140,7 @@ fn synced_disk(core: &Core, record: &Record, saved: &Checkpoint, has_agent: bool
     })
 }
 
-/// For a sandbox that is about to be given another daemon's state. Keeps its flushed disk as a checkpoint.
+/// For a sandbox that passes to another daemon. Keeps its flushed disk, which only this home has, as a checkpoint.
 pub(crate) fn keep_flushed_disk(core: &Core, record: &Record) -> Result<()> {
     if core.catalog.flushed_disk(&record.id)?.is_none() {
         return Ok(());
@@ -159,9 +156,21 @@ pub(crate) fn keep_flushed_disk(core: &Core, record: &Record) -> Result<()> {
     })?;
     if let Some(name) = spare.and_then(|spare| spare.list(core).name) {
         tracing::warn!(
-            "another daemon has taken sandbox {}; its disk here is kept as the checkpoint {name}",
+            "sandbox {} leaves this daemon; its newest disk is kept as the checkpoint {name}",
             record.id
         );
+    }
+    Ok(())
+}
+
+/// The same for every sandbox, before a home that shares a bucket is given up.
+pub(crate) fn keep_flushed_disks(core: &Core) -> Result<()> {
+    let all = core.sandboxes.read().all();
+    for sandbox in all {
+        // One that has been removed meanwhile has no turn, and no disk.
+        if let Ok(turn) = sandbox.take_turn() {
+            keep_flushed_disk(core, &turn.status().record)?;
+        }
     }
     Ok(())
 }

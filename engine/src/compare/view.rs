@@ -9,11 +9,10 @@ use std::time::{Duration, Instant, SystemTime};
 use forkling_protocol::stream::DataReader;
 use forkling_protocol::{Process, Reply, Request, SurveyRequest, Surveyed, client};
 
-use crate::catalog::Record;
 use crate::engine::Core;
 use crate::guest::{BOOT_TIME, Guest};
 use crate::lookup::Named;
-use crate::{Error, Result, Settings, Traffic};
+use crate::{Error, Result};
 
 /// What one side's lists may take of the daemon's memory. That is about a million files.
 const MAX_LISTED: usize = 256 << 20;
@@ -61,18 +60,15 @@ impl View {
         let _room = core.reserve_starts(1)?;
         let (checkpoint, kept) = core.present_state(source)?;
         let (shape, sealed_at) = (kept.shape, kept.checkpoint.sealed_at);
-        let mut settings = Settings::default();
-        settings.traffic.deny_out.push(Traffic::EVERYWHERE.to_owned());
         let (hold, mut early) = (|| Request::Survey(SurveyRequest::Hold), None);
         // Asked for while the guest starts, so that its processes hardly run. One that has yet to boot refuses.
-        let guest =
-            Guest::start(core, &checkpoint, &Record::hidden(&checkpoint, shape, settings), |guest| {
-                early = ask(guest, hold()).ok();
-                guest
-                    .has_agent
-                    .then_some(())
-                    .ok_or_else(|| Error::invalid("a probe guest has no files or processes"))
-            })?;
+        let guest = Guest::start_hidden(core, &checkpoint, shape, |guest| {
+            early = ask(guest, hold()).ok();
+            guest
+                .has_agent
+                .then_some(())
+                .ok_or_else(|| Error::invalid("a probe guest has no files or processes"))
+        })?;
         drop(open);
         Self::survey(guest.clone(), sealed_at, paths).map_err(|error| guest.abandon(error))
     }

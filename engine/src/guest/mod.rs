@@ -27,7 +27,7 @@ use crate::policy::Progress;
 use crate::runtime::{Runtime, Task};
 use crate::storage::{Compaction, DiskJournal};
 use crate::template::probe_file;
-use crate::{Error, Recipe, Result, Shape, State, Traffic};
+use crate::{Error, Recipe, Result, Settings, Shape, State, Traffic};
 
 /// Ample for a busy guest on the emulated host, whose pages all come from disk.
 const GREETING_TIME: Duration = Duration::from_secs(120);
@@ -137,6 +137,28 @@ impl Guest {
         core: &Core,
         checkpoint: &Checkpoint,
         record: &Record,
+        meanwhile: impl FnMut(&Arc<Self>) -> Result<()>,
+    ) -> Result<Arc<Self>> {
+        Self::launch(core, checkpoint, record, true, meanwhile)
+    }
+
+    /// Runs a copy that is only to be read. It has no network and keeps its identity, so no hook changes its files.
+    pub fn start_hidden(
+        core: &Core,
+        checkpoint: &Checkpoint,
+        shape: Shape,
+        meanwhile: impl FnMut(&Arc<Self>) -> Result<()>,
+    ) -> Result<Arc<Self>> {
+        let mut settings = Settings::default();
+        settings.traffic.deny_out.push(Traffic::EVERYWHERE.to_owned());
+        Self::launch(core, checkpoint, &Record::hidden(checkpoint, shape, settings), false, meanwhile)
+    }
+
+    fn launch(
+        core: &Core,
+        checkpoint: &Checkpoint,
+        record: &Record,
+        takes_identity: bool,
         mut meanwhile: impl FnMut(&Arc<Self>) -> Result<()>,
     ) -> Result<Arc<Self>> {
         let (runtime, _starting) = (&core.runtime, core.runtime.starting());
@@ -149,7 +171,7 @@ impl Guest {
         let new = |worker| Self::new(core, worker, has_agent, &record.settings.traffic).map(Arc::new);
         let mut run = |guest: &Arc<Self>| match machine.clone() {
             Some(machine) => {
-                let identity = (owner.as_ref() != Some(id)).then(|| identity(id.as_str()));
+                let identity = (takes_identity && owner.as_ref() != Some(id)).then(|| identity(id.as_str()));
                 let (mut begun, mut sent_at) = (Ok(None), Instant::now());
                 guest.worker.restore(machine, &checkpoint.memory, &checkpoint.disk, || {
                     sent_at = Instant::now();

@@ -120,3 +120,21 @@ fn a_daemon_that_crashed_takes_its_own_sandboxes_back_at_once() {
     client.pause(&twin.id).unwrap();
     twin.check(&b, 0, 200);
 }
+
+#[test]
+fn a_drain_uploads_what_an_interrupted_guest_had_synced() {
+    let s3 = S3::start();
+    let [a, b] = Machine::pair(&s3, "drain-synced");
+    let mut twin = a.paused(100);
+    twin.save(&a, 0, 10, 0);
+    a.forkling.kill_daemon();
+    a.forkling.serve(&[]);
+    a.forkling.ok(&["drain"]);
+    drop(a);
+
+    let name = b.checkpoints().unwrap().pop().unwrap().name.unwrap();
+    assert!(name.starts_with("disk-"), "{name}");
+    let mut booted = Twin { id: name, model: twin.model.rebooted(), ..twin }.fork(&b, 1).remove(0);
+    booted.load(&b, 4096, 10, 0);
+    booted.check(&b, 4096, 10);
+}
