@@ -46,7 +46,7 @@ test-lint:
 
 lint: lint-deps ## Check formatting, and run clippy, ruff, mypy and shellcheck
 	cargo fmt --all --check
-	rustfmt --check --edition 2024 guest-kernel/probe/main.rs
+	rustfmt --check --edition 2024 guest-kernel/probe/main.rs agent/openssl-provider/lib.rs
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo clippy --manifest-path fuzz/Cargo.toml --target-dir target --locked -- -D warnings
@@ -57,7 +57,7 @@ lint: lint-deps ## Check formatting, and run clippy, ruff, mypy and shellcheck
 
 format: lint-deps ## Format the Rust and Python sources
 	cargo fmt --all
-	rustfmt --edition 2024 guest-kernel/probe/main.rs
+	rustfmt --edition 2024 guest-kernel/probe/main.rs agent/openssl-provider/lib.rs
 	$(TOOLS)/ruff format
 
 deps:

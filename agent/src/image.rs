@@ -14,13 +14,15 @@ use rustix::mount::{OpenTreeFlags, open_tree};
 
 use crate::failure::{Context, Result, failure};
 use crate::server::{reply, unsupported};
+use crate::start::Machine;
 use crate::{defaults, users};
 
-pub fn handle(connection: &File, request: ImageRequest) -> Result<()> {
+pub fn handle(machine: &Machine, connection: &File, request: ImageRequest) -> Result<()> {
     match request {
         ImageRequest::Layer => {
             receive(connection, "cannot apply the layer", |disk, tar| layer::apply(disk, tar))?;
             defaults::mark_custom_disk().context("cannot apply the layer")?;
+            machine.repair_etc();
             fill_run();
         }
         ImageRequest::Place(Placement { destination, owner, mode }) => {
@@ -28,6 +30,7 @@ pub fn handle(connection: &File, request: ImageRequest) -> Result<()> {
             // Both default disks have this folder, so the build is from scratch or from an image.
             let is_custom = !Path::new("/usr").exists();
             receive(connection, "cannot copy", |disk, tar| layer::place(disk, &destination, overrides, tar))?;
+            machine.repair_etc();
             if is_custom {
                 defaults::mark_custom_disk().context("cannot copy")?;
             }

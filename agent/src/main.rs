@@ -6,11 +6,14 @@ mod child;
 mod command;
 mod defaults;
 mod dial;
+mod etc;
 mod failure;
 mod files;
+mod hooks;
 mod image;
 mod metrics;
 mod network;
+mod openssl;
 mod outlet;
 mod pool;
 mod processes;
@@ -45,6 +48,7 @@ fn main() -> ExitCode {
 fn run() -> Result<Infallible> {
     boot::set_up()?;
     image::fill_run();
+    openssl::install_provider()?;
     let agent = server::Agent {
         children: child::Children::new(cgroup::create()?),
         machine: start::Machine::new()?,

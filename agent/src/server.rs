@@ -15,7 +15,10 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{RecvFlags, SocketFlags, accept_with, recv};
 
 use crate::failure::{Context, Result, failure};
-use crate::{child, command, dial, files, image, metrics, pool, processes, python, start, survey, sys, tree};
+use crate::{
+    child, command, dial, etc, files, hooks, image, metrics, pool, processes, python, start, survey, sys,
+    tree,
+};
 
 pub type Connection = Arc<File>;
 
@@ -33,10 +36,12 @@ pub fn serve(agent: &'static Agent, listener: &OwnedFd) -> Result<Infallible> {
     let mut silent: Vec<Connection> = Vec::new();
     loop {
         let sockets = silent.iter().map(AsFd::as_fd).chain([listener.as_fd()]);
-        let _ = poll(
-            &mut sockets.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect::<Vec<_>>(),
-            None,
-        );
+        let mut sockets: Vec<_> = sockets.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        let timeout = agent.machine.time_to_sync().and_then(|time| Timespec::try_from(time).ok());
+        if poll(&mut sockets, timeout.as_ref()) == Ok(0) && agent.machine.take_due_sync() {
+            // If this fails, the kernel writes the files later.
+            let _ = agent.pool.run(|| drop(etc::sync()));
+        }
         match accept_with(listener, SocketFlags::CLOEXEC) {
             // Over vsock's loopback, any user of the guest could otherwise ask to be root.
             Ok(socket) if sys::is_from_host(&socket) => silent.push(Arc::new(socket.into())),
@@ -59,7 +64,8 @@ fn admit(agent: &'static Agent, connection: &Connection) -> bool {
     let owned = connection.clone();
     let outcome = if let Ok(Some(_)) = frame::decode(&head[..length]) {
         receive(connection).and_then(|request| match request {
-            // These never block, and a restored guest answers sooner for not waking another thread.
+            // A restored guest answers sooner for not waking another thread. Only the hooks of a fork
+            // block, and all other requests are meant to wait for them.
             Request::Start(_) | Request::Eval(_) | Request::Survey(SurveyRequest::Hold) => {
                 handle(agent, connection, request)
             }
@@ -85,9 +91,9 @@ fn handle(agent: &'static Agent, connection: &Connection, request: Request) -> R
     let done = |()| reply(connection, &Reply::Done);
     match request {
         Request::Start(start) => {
-            agent.machine.start(&start)?;
-            if start.identity.is_some() {
+            if agent.machine.start(&start)? {
                 agent.python.reseed();
+                hooks::run_after_fork(&agent.children);
             }
             reply(connection, &Reply::Started(Started { version: VERSION }))
         }
@@ -107,8 +113,8 @@ fn handle(agent: &'static Agent, connection: &Connection, request: Request) -> R
             files::handle(connection, &path, user.as_deref(), operation)
         }
         Request::Tree(request) => tree::handle(agent, connection, request),
-        Request::Image(request) => image::handle(connection, request),
-        Request::Survey(request) => survey::handle(connection, request),
+        Request::Image(request) => image::handle(&agent.machine, connection, request),
+        Request::Survey(request) => survey::handle(&agent.machine, connection, request),
         Request::PollWatcher { id } => agent.watchers.poll(connection, &id).and_then(done),
         Request::RemoveWatcher { id } => agent.watchers.remove(&id).and_then(done),
         Request::Dial { port } => dial::dial(agent, connection, port),

@@ -10,24 +10,25 @@ use std::path::{Path, PathBuf};
 
 use forkling_protocol::frame::encode_message;
 use forkling_protocol::stream::DataWriter;
-use forkling_protocol::{Reply, SurveyRequest, Surveyed};
+use forkling_protocol::{Identity, Reply, SurveyRequest, Surveyed};
 
-use crate::cgroup;
 use crate::failure::{Context, Result};
 use crate::server::{reply, unsupported};
+use crate::start::Machine;
+use crate::{cgroup, etc};
 
-pub fn handle(connection: &File, request: SurveyRequest) -> Result<()> {
+pub fn handle(machine: &Machine, connection: &File, request: SurveyRequest) -> Result<()> {
+    let identity = machine.identity();
     match request {
         SurveyRequest::Hold => cgroup::freeze()?,
         SurveyRequest::Files { paths } => {
             let mut out = BufWriter::with_capacity(64 << 10, connection);
-            paths.iter().try_for_each(|path| walk(unescape(path), &mut out))?;
+            paths.iter().try_for_each(|path| walk(unescape(path), identity.as_ref(), &mut out))?;
             out.flush()?;
         }
         SurveyRequest::Read { path } => {
             let mut out = DataWriter::new(connection);
-            File::open(unescape(&path))
-                .and_then(|mut file| io::copy(&mut file, &mut out))
+            read(&unescape(&path), identity.as_ref(), &mut out)
                 .context(format_args!("cannot read {path}"))?;
             return out.finish();
         }
@@ -36,7 +37,19 @@ pub fn handle(connection: &File, request: SurveyRequest) -> Result<()> {
     reply(connection, &Reply::Done)
 }
 
-fn walk(top: PathBuf, out: &mut impl Write) -> Result<()> {
+/// The contents to show for a file that names the sandbox. That two sandboxes have two names is no change.
+fn anonymous(path: &Path, identity: Option<&Identity>) -> io::Result<Option<Vec<u8>>> {
+    identity.map_or(Ok(None), |identity| etc::without_identity(path, identity))
+}
+
+fn read(path: &Path, identity: Option<&Identity>, out: &mut impl Write) -> io::Result<()> {
+    match anonymous(path, identity)? {
+        Some(contents) => out.write_all(&contents),
+        None => io::copy(&mut File::open(path)?, out).map(drop),
+    }
+}
+
+fn walk(top: PathBuf, identity: Option<&Identity>, out: &mut impl Write) -> Result<()> {
     let disk = fs::metadata("/")?.dev();
     let mut waiting = match fs::symlink_metadata(&top) {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => return Ok(()),
@@ -48,7 +61,7 @@ fn walk(top: PathBuf, out: &mut impl Write) -> Result<()> {
                 for entry in found.is_dir().then(|| fs::read_dir(&path)).transpose()?.into_iter().flatten() {
                     waiting.push(entry.and_then(|entry| Ok((entry.metadata()?, entry.path())))?);
                 }
-                describe(&path, &found)
+                describe(&path, &found, identity)
             };
             let surveyed = visit().context(format_args!("cannot read {}", path.display()))?;
             out.write_all(&encode_message(&Reply::Surveyed(surveyed))?)?;
@@ -57,13 +70,14 @@ fn walk(top: PathBuf, out: &mut impl Write) -> Result<()> {
     Ok(())
 }
 
-fn describe(path: &Path, found: &Metadata) -> io::Result<Surveyed> {
+fn describe(path: &Path, found: &Metadata, identity: Option<&Identity>) -> io::Result<Surveyed> {
+    let contents = if found.is_file() { anonymous(path, identity)? } else { None };
     let target = found.is_symlink().then(|| fs::read_link(path)).transpose()?;
     Ok(Surveyed {
         path: escape(path.as_os_str()),
         mode: found.mode(),
         owner: (found.uid(), found.gid()),
-        size: found.len(),
+        size: contents.map_or(found.len(), |contents| contents.len() as u64),
         inode: found.ino(),
         changed: found.ctime().saturating_mul(1_000_000_000).saturating_add(found.ctime_nsec()),
         target: target.map(|target| escape(target.as_os_str())),

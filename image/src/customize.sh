@@ -24,6 +24,10 @@ for command in reboot:b poweroff:o halt:o; do
     chmod 755 "/usr/local/sbin/${command%:*}"
 done
 
+# OpenSSL is to load the agent's provider. The file in /etc stays as its package has it, so that upgrades ask nothing.
+dpkg-divert --local --rename --add /usr/lib/ssl/openssl.cnf
+printf '.include %s\n' /etc/ssl/openssl.cnf /run/forkling/openssl.cnf >/usr/lib/ssl/openssl.cnf
+
 # Work done now is not repeated by every sandbox.
 if [ -d /usr/lib/python3/dist-packages/matplotlib ]; then
     python3 -c 'import matplotlib.font_manager'

@@ -7,6 +7,7 @@ mod commands;
 mod common;
 mod durability;
 mod hostile;
+mod identity;
 #[path = "../../sources/tests/support/mod.rs"]
 mod images;
 mod network;

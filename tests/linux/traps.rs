@@ -1,6 +1,5 @@
 //! The ways in which restored guests are known to go wrong, and what must differ between clones.
 
-use std::collections::HashSet;
 use std::fs;
 use std::io::Read;
 use std::time::{Duration, Instant, SystemTime};
@@ -125,28 +124,6 @@ fn connections_that_open_block_and_close_during_a_seal_end_and_new_ones_work() {
         }
         assert_eq!(sandbox.sh("pkill -x head; echo resumed"), "resumed");
     }
-}
-
-#[test]
-fn clones_differ_in_randomness_and_identity_and_a_resume_changes_neither() {
-    let _share = share();
-    let traits = |sandbox: &Sandbox| {
-        let code = "import os, random, socket, numpy\n\
-            print(os.urandom(16).hex(), socket.gethostname(), open('/etc/machine-id').read().strip(), random.random(), numpy.random.random())";
-        sandbox.eval(code).split(' ').map(str::to_owned).collect::<Vec<_>>()
-    };
-    let (parent, stranger) = (Sandbox::create(&[]), Sandbox::create(&[]));
-    let children = parent.fork(2);
-    let all: Vec<_> = [&parent, &stranger, &children[0], &children[1]].into_iter().flat_map(traits).collect();
-    assert_eq!((all.len(), HashSet::<&String>::from_iter(&all).len()), (20, 20), "{all:?}");
-
-    let states = "hash(random.getstate()[1]), numpy.random.get_state()[1].sum(), socket.gethostname(), open('/etc/machine-id').read()";
-    let before = parent.eval(states);
-    parent.pause();
-    assert_eq!(parent.eval(states), before);
-
-    parent.eval("random.seed(1); numpy.random.seed(1)");
-    assert_eq!(traits(&parent.fork(1)[0])[3..], ["0.13436424411240122", "0.417022004702574"]);
 }
 
 #[test]

@@ -171,6 +171,17 @@ def test_a_dead_interpreter_is_reported_and_replaced(interpreter):
     assert printed(interpreter, "echo ${x-unset}", language="bash") == "unset\n"
 
 
+def test_bash_draws_other_numbers_in_each_fork_unless_it_was_seeded(interpreter):
+    seeded = interpreter.create_code_context(language="bash")
+    run(interpreter, "RANDOM=1", context=seeded)
+    run(interpreter, "MY_RANDOM=$RANDOM", language="bash")
+    (child,) = interpreter.fork()
+    with child:
+        draw = "echo $RANDOM $RANDOM $RANDOM"
+        assert printed(child, draw, language="bash") != printed(interpreter, draw, language="bash")
+        assert printed(child, draw, context=seeded) == printed(interpreter, draw, context=seeded)
+
+
 def test_contexts_go_with_a_sandbox_through_pause_and_fork(interpreter):
     context = interpreter.create_code_context(language="bash")
     run(interpreter, "x=1", context=context)

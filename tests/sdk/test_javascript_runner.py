@@ -33,8 +33,8 @@ def run(tmp_path):
             if kind == INTERRUPTIBLE and interrupt:
                 node.send_signal(signal.SIGINT)
 
-    def run(code, env=None, interrupt=False):
-        cell = json.dumps({"code": code, "env": env or {}}).encode()
+    def run(code, env=None, interrupt=False, reseed=False):
+        cell = json.dumps({"code": code, "env": env or {}, "reseed": reseed}).encode()
         ours.sendall(HEADER.pack(MESSAGE, len(cell)) + cell)
         return receive(interrupt)
 
@@ -77,3 +77,16 @@ def test_an_interrupt_ends_the_cell_and_keeps_the_names(run, endless):
     run("const kept = 7")
     assert "interrupted" in run(endless, interrupt=True)["error"]["value"]
     assert run("kept")["text"] == "7"
+
+
+def test_math_random_is_uniform(run):
+    numbers = run("Array.from({ length: 20000 }, Math.random)")["json"]
+    assert len(set(numbers)) == len(numbers)
+    assert all(0 <= number < 1 for number in numbers)
+    assert all(1700 < sum(int(number * 10) == tenth for number in numbers) < 2300 for tenth in range(10))
+
+
+def test_a_reseed_drops_the_numbers_that_were_drawn_ahead(run):
+    run("var fs = require('fs'), reads = 0, read = fs.readSync; fs.readSync = (...all) => (reads++, read(...all))")
+    draw = "Math.random(); reads"
+    assert [run(draw, reseed=reseed)["text"] for reseed in (False, False, True)] == ["1", "1", "2"]

@@ -141,7 +141,7 @@ pub struct Start {
     pub unix_nanos: u64,
     /// Fresh randomness for the guest kernel's generator.
     pub seed: [u8; 32],
-    /// Present when the guest becomes a new sandbox, which also reseeds its Python interpreters.
+    /// Present when the guest becomes a new sandbox, which also reseeds its interpreters and runs its hooks.
     pub identity: Option<Identity>,
 }
 

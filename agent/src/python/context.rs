@@ -16,7 +16,7 @@ use crate::child::Child;
 use crate::failure::{Context as _, Result, failure};
 use crate::server::{Agent, Connection, has_hung_up, reply, report};
 
-/// Asks Python for a reseed. Unless handled it is ignored, so it cannot kill. `generators.py` agrees.
+/// Asks for a reseed. Unless handled it is ignored, so it cannot kill. `generators.py` and `interpreter.js` agree.
 const RESEED_SIGNAL: i32 = libc::SIGURG;
 
 pub struct Context {
@@ -90,11 +90,17 @@ impl Context {
         Ok(())
     }
 
-    /// An idle interpreter is left asleep until its next cell, so that a fork touches none of it.
+    /// An idle Python is left asleep until its next cell, so that a fork touches none of it.
     pub fn reseed(&self) {
         let mut state = self.state.lock();
         state.stale = true;
-        let is_active = self.info.language == Language::Python && (state.running.is_some() || state.threads);
+        let is_active = match self.info.language {
+            Language::Python => state.running.is_some() || state.threads,
+            // A timer can run code at any time.
+            Language::Javascript => true,
+            // A trap would cut a cell's `wait` or `read` short.
+            Language::Bash => false,
+        };
         if let Some(child) = state.process.as_ref().filter(|child| is_active && child.exit().is_none()) {
             let _ = crate::sys::kill(child.pid.cast_signed(), RESEED_SIGNAL);
         }

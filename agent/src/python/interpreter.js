@@ -3,6 +3,7 @@
 // Cells run as in a browser's console, which allows top-level await and declaring a name again.
 "use strict";
 
+const crypto = require("node:crypto");
 const fs = require("node:fs");
 const inspector = require("node:inspector");
 const Module = require("node:module");
@@ -43,6 +44,27 @@ for (const [name, fd] of Object.entries({ stdout: 1, stderr: 2 })) {
   };
   Object.defineProperty(process, name, { value: Object.assign(new Writable({ write }), { fd, write }) });
 }
+
+// V8's generator cannot be reseeded, so Math.random draws on the kernel's.
+const urandom = fs.openSync("/dev/urandom", "r");
+const words = new Uint32Array(1024);
+let used = words.length;
+Math.random = function random() {
+  if (used === words.length) {
+    fs.readSync(urandom, words);
+    used = 0;
+  }
+  used += 2;
+  return ((words[used - 2] >>> 5) * 2 ** 26 + (words[used - 1] >>> 6)) / 2 ** 53;
+};
+
+// Throws away the random bytes that were drawn before a fork. Node holds those of 128 UUIDs and 1,024 integers.
+function discardRandomBytes() {
+  used = words.length;
+  for (let count = 0; count < 128; count++) crypto.randomUUID();
+  for (let count = 0; count < 1024; count++) crypto.randomInt(2);
+}
+process.on("SIGURG", discardRandomBytes);
 
 const session = new inspector.Session();
 session.connect();
@@ -157,7 +179,8 @@ async function absorbSignals() {
   }
 }
 
-async function run({ code, lasting_env, env = {} }) {
+async function run({ code, reseed, lasting_env, env = {} }) {
+  if (reseed) discardRandomBytes();
   Object.assign(process.env, lasting_env);
   const before = Object.keys(env).map((name) => [name, process.env[name]]);
   Object.assign(process.env, env);

@@ -35,6 +35,8 @@ pub struct Interpreter {
     /// How many notebook cells it has been given.
     pub count: u64,
     language: Language,
+    /// Whether a cell has seeded Bash's generator. The other runners keep track of theirs.
+    is_seeded: bool,
     /// The sandbox's variables that it has been given.
     env: Env,
     control: UnixStream,
@@ -58,7 +60,8 @@ impl Interpreter {
         let command = Command { argv, env: env.clone(), cwd: Some(info.cwd.clone()), ..Command::default() };
         let child = agent.children.spawn(&command, &root, stdio)?;
 
-        let mut interpreter = Self { child, count: 0, language, env, control, received: Vec::new(), outlets };
+        let mut interpreter =
+            Self { child, count: 0, language, is_seeded: false, env, control, received: Vec::new(), outlets };
         let mut said = Vec::new();
         let keep = |_, bytes: &[u8]| said.extend(bytes.iter().take(4096 - said.len()));
         if interpreter.receive(keep).is_none() {
@@ -93,7 +96,8 @@ impl Interpreter {
             }
         }
         let env = eval.notebook.as_ref().map(|notebook| &notebook.env);
-        let cell = Cell { code: &eval.code, reseed, lasting_env, env };
+        let cell = Cell { code: &eval.code, reseed: reseed && !self.is_seeded, lasting_env, env };
+        self.is_seeded |= self.language == Language::Bash && runner::seeds_bash(&eval.code);
         self.control.write_all(&cell.encode(self.language).ok()?).ok()?;
         self.receive(sink)
     }

@@ -51,7 +51,7 @@ fn runner(language: Language) -> Runner {
         Language::Javascript => Runner {
             name: "JavaScript",
             program: "node",
-            arguments: (&[], &[]),
+            arguments: (&["--openssl-config=/run/forkling/openssl.cnf"], &[]),
             files: files!["interpreter.js"],
         },
         Language::Bash => Runner {
@@ -125,8 +125,19 @@ impl Cell<'_> {
         let passing: String = self.env.into_iter().flat_map(assignments).map(|each| each + " ").collect();
         // Sourced code runs as a script's would, without notices about jobs.
         let source = format!("{passing}source /dev/fd/63 63<<<{} </dev/null", quote(self.code));
-        Ok(format!("{{ {lasting}__forkling_begin; }} 2>/dev/null; {source}\n").into_bytes())
+        let reseed = if self.reseed { format!("RANDOM={}; ", fresh_seed()?) } else { String::new() };
+        Ok(format!("{{ {lasting}{reseed}__forkling_begin; }} 2>/dev/null; {source}\n").into_bytes())
     }
+}
+
+fn fresh_seed() -> Result<u64> {
+    Ok(crate::sys::random().context("cannot draw a seed")? >> 33)
+}
+
+/// Whether a cell assigns to Bash's `RANDOM`. The shell itself cannot tell.
+pub fn seeds_bash(code: &str) -> bool {
+    let is_in_a_name = |character: char| character == '_' || character.is_alphanumeric();
+    code.match_indices("RANDOM=").any(|(at, _)| !code[..at].ends_with(is_in_a_name))
 }
 
 /// Refuses what cannot be put to the language's runner.

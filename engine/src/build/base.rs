@@ -77,7 +77,7 @@ impl Builder<'_> {
             client::set_defaults(agent(&guest)?, &defaults(&image.config))?;
             Ok(guest)
         })?;
-        // The agent has read such files as /etc/hosts from the disk as it was.
+        // The next step gets a guest that has booted on the image's files.
         self.end_guest();
         Ok(stage)
     }
