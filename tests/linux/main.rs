@@ -11,6 +11,7 @@ mod identity;
 #[path = "../../sources/tests/support/mod.rs"]
 mod images;
 mod network;
+mod releases;
 mod search;
 mod shared;
 mod story;
