@@ -1,62 +1,56 @@
 //! Sandboxes that pause, resume and fork: the library to embed.
 //!
-//! An [`Engine`] owns one home. Its calls block, and any number of threads may make them; calls on one
-//! sandbox take their turns. A program that embeds it must call [`run_worker_if_asked`] first in `main`,
-//! because each sandbox runs in a new process of that same program.
+//! An [`Engine`] owns one home. Its calls block, and any number of threads may make them; calls on one sandbox run one
+//! after another. A program that embeds it must call [`run_worker_if_asked`] first in `main`, because each sandbox runs
+//! in a new process of that same program.
+//!
+//! ```no_run
+//! use forkling_engine::{Cache, Config, CreateOptions, Engine, Home};
+//!
+//! forkling_engine::run_worker_if_asked();
+//! let engine = Engine::open(Config::new(Home::from_env()?, Cache::from_env()?))?;
+//! let parent = engine.create(CreateOptions::default())?;
+//! for child in engine.fork(parent.id.as_str(), 3)? {
+//!     engine.pause(child.id.as_str())?;
+//! }
+//! engine.shut_down()?;
+//! # Ok::<(), forkling_engine::Error>(())
+//! ```
+//!
+//! # Layout
+//!
+//! Each folder uses only those below it.
+//!
+//! | Folder | Owner | Job |
+//! |---|---|---|
+//! | `engine` | [`Engine`] | the wiring, and the public calls |
+//! | `policy` | `Scheduler` | time-outs, idleness, budgets, recovery points, and a host that runs short |
+//! | `compare` | `View` | looks into hidden copies, for `diff` |
+//! | `template` | `Templates`, `Builder` | boots and builds templates |
+//! | `replication` | `Replicator` | keeps the catalog and a bucket in step |
+//! | `sandbox` | `Sandboxes`, `Checkpoints`, `Registry` | the only writer of a sandbox's state |
+//! | `cluster` | `Ownership` | which daemon may run a sandbox |
+//! | `storage` | `Storage`, `Catalog` | the only SQL; collection and compaction |
+//! | `runtime` | `Runtime`, `Vm`, `MemoryBudget` | virtual machines; never touches the catalog |
+//! | `host` | [`Home`], [`Cache`] | the machine's folders and memory |
+//! | `model` | | plain data and the error type |
+//! | `util` | | threads, locks, time and randomness |
 
-mod alarms;
-mod assets;
-mod background;
-mod build;
-mod cache;
-mod cancel;
-mod catalog;
-mod checkpoint;
+mod cluster;
 mod compare;
-mod config;
-mod console;
-mod directory;
-mod ending;
 mod engine;
-mod error;
-mod failed_consoles;
-mod fork;
-mod guest;
-mod home;
 mod host;
-mod library;
-mod lifecycle;
-mod lookup;
-mod merges;
-mod meters;
-mod monitor;
+mod model;
 mod policy;
-mod recipe;
-mod recovery;
-mod rollback;
-mod room;
+mod replication;
 mod runtime;
 mod sandbox;
-mod settings;
-mod shape;
-mod shared;
 mod storage;
 mod template;
-mod transfer;
-mod tree;
-mod types;
-mod upkeep;
+mod util;
 
-pub use assets::{Cache, Progress};
-pub use build::{Action, Base, BuildOptions, LogLine, Login, Source, Step};
-#[doc(hidden)]
-pub use build::{Courier, Errand};
-pub use cancel::Cancel;
-pub use compare::{ChangeKind, Diff, DiffOptions, EachOptions, FileChange, ProcessInfo, Trial};
-pub use config::Config;
-pub use console::Console;
-pub use engine::Engine;
-pub use error::{Error, ErrorKind, Result};
+pub use compare::{ChangeKind, Diff, DiffOptions, FileChange, ProcessInfo};
+pub use engine::{Config, EachOptions, Engine, Trial, check_export};
 pub use forkling_bucket::Address as StoreAddress;
 #[doc(hidden)]
 pub use forkling_net::Route;
@@ -64,22 +58,18 @@ pub use forkling_net::{BadDestination, Egress};
 #[doc(hidden)]
 pub use forkling_snapshot::FAILPOINT_VARIABLE;
 pub use forkling_sources as sources;
-pub use home::{Home, HomeLock};
-pub use host::{
-    Baseline, Confinement, KvmAbility, check_kernel, check_lazy_paging, run_worker_if_asked, try_kvm,
-};
-pub use library::{DEFAULT_TAG, TagInfo, TemplateInfo, split_template};
-pub use meters::{CpuBudget, Stats};
+pub use forkling_vmm::{Baseline, Confinement, KvmAbility, try_kvm};
 #[doc(hidden)]
-pub use recipe::Recipe;
-pub use runtime::Caches;
-pub use settings::{Lifetime, OnTimeout, Settings, Traffic};
-pub use shape::{Shape, format_size, parse_size};
-pub use template::{DEFAULT_TEMPLATE, PROBE_TEMPLATE, is_built_in};
-pub use transfer::check_export;
-pub use tree::TreeNode;
-pub use types::{
-    CheckpointInfo, CheckpointOptions, CreateOptions, DurablePoint, ForkOptions, PauseOptions, ResumeOptions,
-    SandboxId, SandboxInfo, State, WorkerInfo,
+pub use host::Recipe;
+pub use host::{Cache, Home, HomeLock, Progress, check_lazy_paging, run_worker_if_asked};
+pub use model::{
+    Caches, CheckpointInfo, CheckpointOptions, Collection, CpuBudget, CreateOptions, DEFAULT_TAG,
+    DEFAULT_TEMPLATE, Damage, DurablePoint, Error, ErrorKind, ForkOptions, Holder, HolderKind, HolderUsage,
+    Lifetime, OnTimeout, PROBE_TEMPLATE, PauseOptions, Result, ResumeOptions, SandboxId, SandboxInfo,
+    Settings, Shape, State, Stats, TagInfo, TemplateInfo, Traffic, TreeNode, Usage, Verification, WorkerInfo,
+    check_kernel, format_size, is_built_in, parse_size, split_template,
 };
-pub use upkeep::{Collection, Damage, Holder, HolderKind, HolderUsage, Usage, Verification};
+pub use runtime::{Cancel, Console};
+pub use template::{Action, Base, BuildOptions, LogLine, Login, Source, Step};
+#[doc(hidden)]
+pub use template::{HostTask, HostTaskRunner};

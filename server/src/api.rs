@@ -15,7 +15,7 @@ use subtle::ConstantTimeEq;
 use tokio::sync::Notify;
 
 use crate::e2b::{HideValues, refuse_hidden_values};
-use crate::{KEY_HEADER, PREFIX, e2b, errands, listener, search, telemetry, templates, transfer, tunnel};
+use crate::{KEY_HEADER, PREFIX, e2b, host_tasks, listener, search, telemetry, templates, transfer, tunnel};
 
 const MAX_BODY: usize = 1 << 20;
 
@@ -23,7 +23,7 @@ pub(crate) struct Daemon {
     pub engine: Engine,
     pub home: Home,
     pub has_store: bool,
-    pub errands: Arc<errands::Errands>,
+    pub host_tasks: Arc<host_tasks::HostTasks>,
     pub key: String,
     /// Told once every sandbox is paused.
     pub stopped: Notify,
@@ -65,7 +65,7 @@ pub(crate) fn router(daemon: Arc<Daemon>) -> Router {
         .merge(transfer::routes())
         .merge(templates::routes())
         .merge(search::routes())
-        .merge(errands::routes())
+        .merge(host_tasks::routes())
         .route(
             "/openapi.json",
             get(async || {

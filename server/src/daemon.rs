@@ -16,7 +16,7 @@ use tokio::sync::{Notify, watch};
 use tokio_rustls::TlsAcceptor;
 
 use crate::api::{Daemon, router};
-use crate::errands::{self, Errands};
+use crate::host_tasks::{self, HostTasks};
 use crate::listener::{Service, load_tls};
 use crate::{Client, Host, HostKind, Status, discovery, e2b};
 
@@ -143,12 +143,12 @@ fn run(
     ready: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
     let home = options.engine.home.clone();
-    let errands = Arc::<Errands>::default();
-    options.engine.courier = options.inside.then(|| errands.clone().courier());
+    let host_tasks = Arc::<HostTasks>::default();
+    options.engine.host_task_runner = options.inside.then(|| host_tasks.clone().host_task_runner());
     options.engine.control_port = Some(listener.local_addr().map_err(Error::failed)?.port());
     let daemon = Arc::new(Daemon {
         home: home.clone(),
-        errands,
+        host_tasks,
         has_store: options.engine.store.is_some(),
         key: discovery::key(&home)?,
         engine: Engine::open_locked(options.engine, lock)?,
@@ -222,7 +222,7 @@ fn supervise(options: ServeOptions, address: SocketAddr, status: Status) -> Resu
             // The daemon inside has read the TLS key by now.
             let _ = fs::remove_dir_all(home.incoming());
             announce(home, status.clone())?;
-        } else if !errands::run_if_announced(&line, &client, &options.engine) {
+        } else if !host_tasks::run_if_announced(&line, &client, &options.engine) {
             eprintln!("{line}");
         }
     }

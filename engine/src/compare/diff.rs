@@ -1,4 +1,4 @@
-//! How the files and processes of two machine states differ.
+//! Compares what two hidden copies have.
 
 use std::collections::{BTreeSet, HashSet};
 use std::io::{self, Read};
@@ -9,8 +9,7 @@ use rustix::fs::FileType;
 use serde::{Deserialize, Serialize};
 
 use super::view::View;
-use crate::fork::in_parallel;
-use crate::{Engine, Error, Result};
+use crate::{Error, Result};
 
 const MAX_TEXT: u64 = 1 << 20;
 const MAX_PATCHES: usize = 16 << 20;
@@ -68,7 +67,7 @@ pub struct ProcessInfo {
 }
 
 impl DiffOptions {
-    pub(super) fn roots(&self) -> Result<Vec<String>> {
+    pub(crate) fn roots(&self) -> Result<Vec<String>> {
         if let Some(path) = self.paths.iter().find(|path| !path.starts_with('/')) {
             return Err(Error::invalid(format!("{path:?} is not an absolute path")));
         }
@@ -78,32 +77,13 @@ impl DiffOptions {
     }
 }
 
-impl Engine {
-    /// What it takes to get from one sandbox or checkpoint to another. Neither is changed or woken.
-    pub fn diff(&self, from: &str, to: &str, options: &DiffOptions) -> Result<Diff> {
-        let (core, roots) = (&self.0, options.roots()?);
-        let sides = [(from, core.find_either(from)?), (to, core.find_either(to)?)];
-        let view = |(name, side): &(&str, _)| {
-            View::of(core, side, &roots)
-                .map_err(|error| error.during(format_args!("cannot look into {name}")))
-        };
-        let views = in_parallel(&sides, view).into_iter().collect::<Result<Vec<_>>>()?;
-        // Or a slip of the keyboard would pass for no change.
-        if let Some(root) = roots.iter().find(|root| views.iter().all(|view| !view.files.contains_key(*root)))
-        {
-            return Err(Error::invalid(format!("{root} is on the disk of neither {from} nor {to}")));
-        }
-        compare(&views[0], &views[1], options.patches)
-            .map_err(|error| views.iter().fold(error, |error, view| view.explain(error)))
-    }
-}
-
 fn kind(file: &Surveyed) -> FileType {
     FileType::from_raw_mode(file.mode)
 }
 
-pub(super) fn compare(old: &View, new: &View, patches: bool) -> Result<Diff> {
-    let (mut files, mut room) = (Vec::new(), if patches { MAX_PATCHES } else { 0 });
+pub(crate) fn compare(old: &View, new: &View, patches: bool) -> Result<Diff> {
+    let mut files = Vec::new();
+    let mut room = if patches { MAX_PATCHES } else { 0 };
     for path in old.files.keys().chain(new.files.keys()).collect::<BTreeSet<_>>() {
         let failed = |error| Error::failed(format!("cannot compare {path:?}: {error}"));
         let (change, file) = match (old.files.get(path), new.files.get(path)) {

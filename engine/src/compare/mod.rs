@@ -1,8 +1,8 @@
-//! Seeing what an action did: `diff` and `each`.
+//! How the files and processes of two machine states differ.
 
 mod diff;
-mod each;
 mod view;
 
+pub(crate) use diff::compare;
 pub use diff::{ChangeKind, Diff, DiffOptions, FileChange, ProcessInfo};
-pub use each::{EachOptions, Trial};
+pub(crate) use view::View;

@@ -9,17 +9,16 @@ use std::time::{Duration, Instant, SystemTime};
 use forkling_protocol::stream::DataReader;
 use forkling_protocol::{Process, Reply, Request, SurveyRequest, Surveyed, client};
 
-use crate::engine::Core;
-use crate::guest::{BOOT_TIME, Guest};
-use crate::lookup::Named;
+use crate::runtime::{BOOT_TIME, Vm};
+use crate::sandbox::{Named, Sandboxes};
 use crate::{Error, Result};
 
 /// What one side's lists may take of the daemon's memory. That is about a million files.
 const MAX_LISTED: usize = 256 << 20;
 const PER_ENTRY: usize = 160;
 
-pub(super) struct View {
-    guest: Arc<Guest>,
+pub(crate) struct View {
+    guest: Arc<Vm>,
     pub sealed_at: SystemTime,
     pub processes: Vec<Process>,
     pub files: BTreeMap<String, Surveyed>,
@@ -36,15 +35,16 @@ impl Read for Timed {
     }
 }
 
-fn ask(guest: &Guest, request: Request) -> Result<impl Read + use<>> {
+fn ask(guest: &Vm, request: Request) -> Result<impl Read + use<>> {
     let mut stream = guest.agent(None)?;
     client::send(&mut stream, request)?;
     Ok(BufReader::with_capacity(64 << 10, Timed(stream, Instant::now() + BOOT_TIME)))
 }
 
 /// Hands each reply before `Done` to `keep`, which says how many bytes of text it kept.
-fn gather(guest: &Guest, request: Request, mut keep: impl FnMut(Reply) -> Option<usize>) -> Result<()> {
-    let (mut stream, mut kept) = (ask(guest, request)?, 0);
+fn gather(guest: &Vm, request: Request, mut keep: impl FnMut(Reply) -> Option<usize>) -> Result<()> {
+    let mut stream = ask(guest, request)?;
+    let mut kept = 0;
     while kept < MAX_LISTED {
         match client::receive(&mut stream, |_| {})? {
             Reply::Done => return Ok(()),
@@ -55,34 +55,34 @@ fn gather(guest: &Guest, request: Request, mut keep: impl FnMut(Reply) -> Option
 }
 
 impl View {
-    pub fn of(core: &Core, source: &Named, paths: &[String]) -> Result<Self> {
-        let open = core.while_open()?;
-        let _room = core.reserve_starts(1)?;
-        let (checkpoint, kept) = core.present_state(source)?;
-        let (shape, sealed_at) = (kept.shape, kept.checkpoint.sealed_at);
-        let (hold, mut early) = (|| Request::Survey(SurveyRequest::Hold), None);
-        // Asked for while the guest starts, so that its processes hardly run. One that has yet to boot refuses.
-        let guest = Guest::start_hidden(core, &checkpoint, shape, |guest| {
-            early = ask(guest, hold()).ok();
-            guest
-                .has_agent
-                .then_some(())
-                .ok_or_else(|| Error::invalid("a probe guest has no files or processes"))
+    pub fn of(sandboxes: &Sandboxes, source: &Named, paths: &[String]) -> Result<Self> {
+        let open = sandboxes.gate.enter()?;
+        let _reservation = sandboxes.reserve_starts(1)?;
+        let (checkpoint, record) = sandboxes.present_state(source)?;
+        let mut _early_hold = None;
+        let guest = sandboxes.runtime.start_hidden(&checkpoint, record.shape, |guest| {
+            if !guest.has_agent {
+                return Err(Error::invalid("a probe guest has no files or processes"));
+            }
+            // Asked for while the guest starts, so that its processes hardly run. One that has yet to boot refuses.
+            _early_hold = ask(guest, Request::Survey(SurveyRequest::Hold)).ok();
+            Ok(())
         })?;
         drop(open);
-        Self::survey(guest.clone(), sealed_at, paths).map_err(|error| guest.abandon(error))
+        Self::survey(guest.clone(), record.checkpoint.sealed_at, paths).map_err(|error| guest.abandon(error))
     }
 
-    fn survey(guest: Arc<Guest>, sealed_at: SystemTime, paths: &[String]) -> Result<Self> {
+    fn survey(guest: Arc<Vm>, sealed_at: SystemTime, paths: &[String]) -> Result<Self> {
         gather(&guest, Request::Survey(SurveyRequest::Hold), |_| None)?;
 
-        let (mut processes, mut files) = (Vec::new(), BTreeMap::new());
+        let mut processes = Vec::new();
         gather(&guest, Request::Processes, |reply| {
             let Reply::Process(process) = reply else { return None };
-            Some(
-                (process.command.len() + process.user.len() + process.state.len(), processes.push(process)).0,
-            )
+            let text = process.command.len() + process.user.len() + process.state.len();
+            processes.push(process);
+            Some(text)
         })?;
+        let mut files = BTreeMap::new();
         gather(&guest, Request::Survey(SurveyRequest::Files { paths: paths.to_vec() }), |reply| {
             let Reply::Surveyed(mut file) = reply else { return None };
             let text = file.path.len() + file.target.as_ref().map_or(0, String::len);

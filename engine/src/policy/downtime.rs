@@ -3,8 +3,8 @@
 use std::fs::{self, File};
 use std::time::{Duration, SystemTime};
 
-use crate::catalog::{Catalog, Record};
-use crate::settings::unix_ms;
+use crate::storage::{Catalog, SandboxRecord};
+use crate::util::now_ms;
 use crate::{Home, Result, State};
 
 /// Notes that the daemon runs. If that is lost, more time counts as downtime, which deletes nothing.
@@ -35,9 +35,9 @@ pub(crate) fn make_up(catalog: &Catalog, last_alive: Option<SystemTime>) -> Resu
 }
 
 /// The same sandbox, with its time up that much later.
-fn postponed(record: &Record, delay: Duration) -> Result<Record> {
+fn postponed(record: &SandboxRecord, delay: Duration) -> Result<SandboxRecord> {
     let delay = u64::try_from(delay.as_millis()).unwrap_or(u64::MAX);
-    let retained_from = record.retained_from_ms().saturating_add(delay).min(unix_ms(SystemTime::now()));
+    let retained_from = record.retained_from_ms().saturating_add(delay).min(now_ms());
     record.with_settings(|settings| {
         let lifetime = &mut settings.lifetime;
         lifetime.deadline_ms = lifetime.deadline_ms.map(|deadline| deadline.saturating_add(delay));

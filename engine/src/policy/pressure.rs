@@ -3,16 +3,15 @@
 //! Caches go first. The less room there is, the more often it looks.
 
 use std::collections::HashMap;
+use std::io;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::Running;
 use crate::PauseOptions;
-use crate::engine::Core;
-use crate::guest::Guest;
-use crate::lifecycle::Cause;
+use crate::sandbox::{Guest, PauseCause, Sandbox, Sandboxes};
+use crate::util::BackgroundTask;
 
 /// How fast one processor can fill memory, in bytes a second.
 const GROWTH: u64 = 2 << 30;
@@ -20,8 +19,8 @@ const SOONEST: Duration = Duration::from_millis(10);
 const LATEST: Duration = Duration::from_secs(2);
 /// After a pause has failed.
 const RETRY: Duration = Duration::from_secs(1);
-/// How long a guest's turn is waited for, before another guest is tried.
-const TURN_TIME: Duration = Duration::from_millis(200);
+/// How long a sandbox's lock is waited for, before another guest is tried.
+const LOCK_TIMEOUT: Duration = Duration::from_millis(200);
 /// A guest with less memory, private or mapped, is not worth pausing for it.
 const LEAST_PRIVATE: u64 = 4 << 20;
 const LEAST_RESIDENT: u64 = 32 << 20;
@@ -29,12 +28,16 @@ const LEAST_RESIDENT: u64 = 32 << 20;
 const SHORT_OF_MEMORY: &str = "the host was short of memory";
 const SHORT_OF_DISK: &str = "the host was short of disk";
 
-#[derive(Default)]
+/// A sandbox, and the guest that it had when it was listed.
+type Running = (Arc<Sandbox>, Arc<Guest>);
+
 pub(super) struct Pressure {
+    sandboxes: Arc<Sandboxes>,
     /// By the worker's process id.
     last_seen: Mutex<HashMap<i32, Seen>>,
     /// Guests that could be neither paused nor allowed to grow.
     halted: Mutex<Vec<Weak<Guest>>>,
+    task: BackgroundTask,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -43,40 +46,74 @@ struct Seen {
     unsealed_bytes: u64,
 }
 
-/// The memory below which guests are paused.
-fn floor(core: &Core) -> u64 {
-    core.runtime.memory.reserve / 2
-}
-
-/// How long guests need at least to use up the room that was last seen.
-pub(super) fn safe_interval(core: &Core) -> Duration {
-    let memory = core.runtime.memory.last_available().saturating_sub(floor(core));
-    let room = memory.min(core.storage.budget.last_headroom());
-    Duration::from_millis(room / (GROWTH / 1000 * core.runtime.processors)).clamp(SOONEST, LATEST)
-}
-
 impl Pressure {
+    pub fn new(sandboxes: &Arc<Sandboxes>) -> Arc<Self> {
+        Arc::new(Self {
+            sandboxes: sandboxes.clone(),
+            last_seen: Mutex::default(),
+            halted: Mutex::default(),
+            task: BackgroundTask::default(),
+        })
+    }
+
+    pub fn start(self: &Arc<Self>) -> io::Result<()> {
+        let pressure = self.clone();
+        self.task.start("pressure", Duration::ZERO, move || {
+            let running = pressure.sandboxes.registry.running();
+            let next = pressure.look(&running);
+            if !running.is_empty() {
+                pressure.task.request_in(next);
+            }
+        })
+    }
+
+    pub fn stop(&self) {
+        self.task.stop();
+    }
+
+    /// Looks from now on, for as long as any guest runs.
+    pub fn wake(&self) {
+        self.task.request_in(self.safe_interval());
+    }
+
+    /// The memory below which guests are paused.
+    fn floor(&self) -> u64 {
+        self.sandboxes.runtime.memory.reserve / 2
+    }
+
+    /// How long guests need at least to use up the room that was last seen.
+    fn safe_interval(&self) -> Duration {
+        let Sandboxes { runtime, storage, .. } = &*self.sandboxes;
+        let memory = runtime.memory.last_available().saturating_sub(self.floor());
+        let room = memory.min(storage.budget.last_headroom());
+        Duration::from_millis(room / (GROWTH / 1000 * runtime.workers.processors)).clamp(SOONEST, LATEST)
+    }
+
     /// Returns when to look again.
-    pub fn look(&self, core: &Core, running: &[Running]) -> Duration {
+    fn look(&self, running: &[Running]) -> Duration {
+        let Sandboxes { runtime, storage, .. } = &*self.sandboxes;
         let began = Instant::now();
         let (growing, unsealed) = self.measure(running);
-        let needed = if running.is_empty() { 0 } else { unsealed + core.store.unsaved_bytes() };
-        let is_short_of_disk = core.storage.budget.hold(needed) == 0;
+        let needed = if running.is_empty() { 0 } else { unsealed + storage.store.unsaved_bytes() };
+        let is_short_of_disk = storage.budget.hold(needed) == 0;
         let looking = began.elapsed();
 
-        while !running.is_empty() && core.runtime.memory.is_short() && core.drop_a_cache_entry() {}
-        let mut has_failed = false;
-        if core.runtime.memory.last_available() < floor(core) {
-            has_failed = !self.relieve_memory(core, running);
+        if !running.is_empty() {
+            self.drop_caches_while_short();
         }
-        if !has_failed {
-            let halted = std::mem::take(&mut *self.halted.lock());
-            halted.iter().filter_map(Weak::upgrade).for_each(|guest| guest.worker.unhalt());
+        if runtime.memory.last_available() < self.floor() && !self.relieve_memory(running) {
+            return RETRY;
         }
-        if is_short_of_disk && !growing.is_empty() && !has_failed {
-            has_failed = !relieve_disk(core, &growing, needed);
+        let halted = std::mem::take(&mut *self.halted.lock());
+        halted.iter().filter_map(Weak::upgrade).for_each(|guest| guest.worker().unhalt());
+        if is_short_of_disk && !growing.is_empty() && !self.relieve_disk(&growing, needed) {
+            return RETRY;
         }
-        if has_failed { RETRY } else { safe_interval(core).max(20 * looking).min(LATEST) }
+        self.safe_interval().max(20 * looking).min(LATEST)
+    }
+
+    fn drop_caches_while_short(&self) {
+        while self.sandboxes.runtime.memory.is_short() && self.sandboxes.storage.drop_a_cache_entry() {}
     }
 
     /// The guests that have more to save than at the last look, and what all have to save.
@@ -84,8 +121,8 @@ impl Pressure {
         let mut last_seen = self.last_seen.lock();
         let earlier = std::mem::take(&mut *last_seen);
         let mut growing = Vec::new();
-        for entry in running {
-            let worker = &entry.guest.worker;
+        for entry @ (_, guest) in running {
+            let worker = guest.worker();
             let before = earlier.get(&worker.pid()).copied().unwrap_or_default();
             let cpu_time = worker.cpu_time();
             let unsealed_bytes =
@@ -99,68 +136,72 @@ impl Pressure {
     }
 
     /// Pauses the largest guests until the host has its reserve again. Returns false if one that had to could not be.
-    fn relieve_memory(&self, core: &Core, running: &[Running]) -> bool {
-        let size =
-            |Running { guest, .. }: &Running| (guest.worker.private_bytes(), guest.worker.resident_bytes());
-        let mut victims: Vec<_> = running.iter().map(|entry| (size(entry), entry)).collect();
-        victims.retain(|((private, resident), _)| *private >= LEAST_PRIVATE || *resident >= LEAST_RESIDENT);
-        victims.sort_by_key(|((private, resident), _)| std::cmp::Reverse(private + resident));
-        // A pause takes a while, and the others must not grow meanwhile.
-        victims.iter().for_each(|(_, entry)| entry.guest.worker.halt());
-        *self.halted.lock() = victims.iter().map(|(_, entry)| Arc::downgrade(&entry.guest)).collect();
-        let mut all_paused = true;
-        for (_, victim) in victims {
-            if !pause(core, victim, SHORT_OF_MEMORY) {
-                all_paused = false;
-                victim.guest.worker.halt();
+    fn relieve_memory(&self, running: &[Running]) -> bool {
+        let mut victims = Vec::new();
+        for (sandbox, guest) in running {
+            let private = guest.worker().private_bytes();
+            let resident = guest.worker().resident_bytes();
+            if private >= LEAST_PRIVATE || resident >= LEAST_RESIDENT {
+                victims.push((private + resident, sandbox, guest));
             }
-            while core.runtime.memory.is_short() && core.drop_a_cache_entry() {}
-            if !core.runtime.memory.is_short() {
+        }
+        victims.sort_by_key(|(size, ..)| std::cmp::Reverse(*size));
+        // A pause takes a while, and the others must not grow meanwhile.
+        victims.iter().for_each(|(_, _, guest)| guest.worker().halt());
+        *self.halted.lock() = victims.iter().map(|(_, _, guest)| Arc::downgrade(guest)).collect();
+        let mut all_paused = true;
+        for (_, sandbox, guest) in victims {
+            if !self.pause(sandbox, guest, SHORT_OF_MEMORY) {
+                all_paused = false;
+                guest.worker().halt();
+            }
+            self.drop_caches_while_short();
+            if !self.sandboxes.runtime.memory.is_short() {
                 return true;
             }
         }
         all_paused
     }
-}
 
-/// Pauses the guests that are using up the last room. Returns false if one could not be.
-fn relieve_disk(core: &Core, growing: &[&Running], needed: u64) -> bool {
-    growing.iter().for_each(|entry| entry.guest.worker.halt());
-    core.collect_or_warn();
-    let mut all_paused = true;
-    if core.storage.budget.hold(needed) == 0 {
-        for victim in growing {
-            let fits = victim.guest.worker.unsealed_bytes() < core.storage.budget.usable();
-            all_paused &= fits && pause(core, victim, SHORT_OF_DISK);
+    /// Pauses the guests that are using up the last room. Returns false if one could not be.
+    fn relieve_disk(&self, growing: &[&Running], needed: u64) -> bool {
+        let storage = &self.sandboxes.storage;
+        growing.iter().for_each(|(_, guest)| guest.worker().halt());
+        storage.collect_or_warn();
+        let mut all_paused = true;
+        if storage.budget.hold(needed) == 0 {
+            for (sandbox, guest) in growing {
+                let fits = guest.worker().unsealed_bytes() < storage.budget.usable();
+                all_paused &= fits && self.pause(sandbox, guest, SHORT_OF_DISK);
+            }
         }
+        // A guest whose writes the host refuses waits by itself.
+        growing.iter().for_each(|(_, guest)| guest.worker().unhalt());
+        all_paused
     }
-    // A guest whose writes the host refuses waits by itself.
-    growing.iter().for_each(|entry| entry.guest.worker.unhalt());
-    all_paused
-}
 
-/// Returns whether the guest is gone.
-fn pause(core: &Core, Running { sandbox, guest }: &Running, reason: &'static str) -> bool {
-    // Whoever has the turn may be waiting for the worker.
-    let turn = sandbox.take_turn_within(Duration::ZERO).or_else(|| {
-        guest.worker.unhalt();
-        sandbox.take_turn_within(TURN_TIME)
-    });
-    let mut turn = match turn {
-        Some(Ok(turn)) if sandbox.runs(guest) && !guest.worker.has_exited() => turn,
-        Some(_) => return true,
-        None => return false,
-    };
-    let id = turn.status().record.id;
-    match core.pause_in(&mut turn, PauseOptions::default(), Cause::Pressure(reason)) {
-        Ok(_) => {
-            tracing::warn!("sandbox {id} is paused, because {reason}");
-            guest.worker.wait();
-            true
-        }
-        Err(error) => {
-            tracing::warn!("{reason}, and {error}");
-            false
+    /// Returns whether the guest is gone.
+    fn pause(&self, sandbox: &Arc<Sandbox>, guest: &Arc<Guest>, reason: &'static str) -> bool {
+        // Whoever holds the lock may be waiting for the worker.
+        let locked = sandbox.lock_within(Duration::ZERO).or_else(|| {
+            guest.worker().unhalt();
+            sandbox.lock_within(LOCK_TIMEOUT)
+        });
+        let mut guard = match locked {
+            Some(Ok(guard)) if sandbox.runs(guest) && !guest.worker().has_exited() => guard,
+            Some(_) => return true,
+            None => return false,
+        };
+        match self.sandboxes.pause(&mut guard, PauseOptions::default(), PauseCause::Pressure(reason)) {
+            Ok(paused) => {
+                tracing::warn!("sandbox {} is paused, because {reason}", paused.id);
+                guest.worker().wait();
+                true
+            }
+            Err(error) => {
+                tracing::warn!("{reason}, and {error}");
+                false
+            }
         }
     }
 }

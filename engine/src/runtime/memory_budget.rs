@@ -5,7 +5,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::{Error, ErrorKind, Result, format_size, room};
+use crate::host::memory;
+use crate::{Error, ErrorKind, Result, format_size};
 
 pub(crate) struct MemoryBudget {
     /// Left to running guests to grow into. No reservation gets any of it.
@@ -28,12 +29,12 @@ impl Drop for Reservation {
 
 impl MemoryBudget {
     pub fn new(reserve: u64) -> Arc<Self> {
-        Arc::new(Self { reserve, reserved: 0.into(), last_available: room::available().into() })
+        Arc::new(Self { reserve, reserved: 0.into(), last_available: memory::available().into() })
     }
 
     /// What the host has available now, reserved or not.
     pub fn available(&self) -> u64 {
-        let available = room::available();
+        let available = memory::available();
         self.last_available.store(available, Relaxed);
         available
     }

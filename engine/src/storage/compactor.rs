@@ -12,10 +12,10 @@ use std::time::Duration;
 use forkling_snapshot::{Checkpoint, CheckpointId, Destination, Layer, Merge, Pins, Store};
 use parking_lot::Mutex;
 
-use crate::Result;
-use crate::background::Chore;
-use crate::catalog::Catalog;
+use super::catalog::Catalog;
 use crate::runtime::MemoryBudget;
+use crate::util::BackgroundTask;
+use crate::{Error, Result};
 
 /// Lets the guests of a fork answer first.
 const DELAY: Duration = Duration::from_millis(100);
@@ -31,7 +31,7 @@ pub(crate) struct Compactor {
     waiting: Mutex<VecDeque<Weak<Compaction>>>,
     /// The latest is last.
     recent: Mutex<VecDeque<(CheckpointId, Arc<Compaction>)>>,
-    chore: Chore,
+    task: BackgroundTask,
 }
 
 /// The compaction of one checkpoint, which also serves all that descends from it.
@@ -73,21 +73,22 @@ impl Compactor {
             memory: memory.clone(),
             waiting: Mutex::default(),
             recent: Mutex::default(),
-            chore: Chore::default(),
+            task: BackgroundTask::default(),
         })
     }
 
     /// Starts the background thread. `notify` hears when layers may have fallen out of use.
     pub fn start(self: &Arc<Self>, notify: impl Fn() + Send + 'static) -> Result<()> {
         let compactor = self.clone();
-        self.chore.start("compactor", DELAY, move || {
+        let compact = move || {
             compactor.catch_up();
             notify();
-        })
+        };
+        self.task.start("compactor", DELAY, compact).map_err(Error::failed)
     }
 
     pub fn stop(&self) {
-        self.chore.stop();
+        self.task.stop();
         self.forget_all();
     }
 
@@ -102,7 +103,7 @@ impl Compactor {
                 let stage = Stage::Waiting(sealed.clone()).into();
                 let compaction = Arc::new(Compaction { stage, later_seals: 0.into() });
                 self.waiting.lock().push_back(Arc::downgrade(&compaction));
-                self.chore.request();
+                self.task.request();
                 compaction
             }
         };

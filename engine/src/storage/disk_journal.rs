@@ -3,7 +3,7 @@
 //! A sandbox has a *flushed disk* exactly while its guest has flushed since its durable checkpoint was sealed. That is a
 //! checkpoint of files alone, its *base*, and a log of later flushes. A first or large flush stores a new base.
 //!
-//! A flush never takes the sandbox's turn, since whoever has that may be waiting for the guest to stop.
+//! A flush never takes the sandbox's lock, since whoever has that may be waiting for the guest to stop.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -17,8 +17,8 @@ use forkling_snapshot::{Checkpoint, CheckpointId, Disk, DiskLog, Image, Store};
 use forkling_vmm::Flusher;
 use parking_lot::Mutex;
 
-use crate::catalog::{Catalog, Survives};
-use crate::guest::files_only;
+use super::catalog::{Catalog, Survives};
+use crate::runtime::files_only;
 use crate::{Error, Result, SandboxId};
 
 /// The folder of logs, each named after its base.

@@ -1,0 +1,119 @@
+//! The bucket's records: one for each sandbox, checkpoint and tag of a template.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::storage::{BuildRecord, CheckpointRecord, Durable, Key, SandboxRecord, as_micros};
+use crate::{Error, Result};
+
+/// Of all JSON in the bucket.
+pub(super) const VERSION: u32 = 1;
+pub(super) const FOLDER: &str = "records";
+pub(super) const MAX_ENTRY: u64 = 4 << 20;
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Body {
+    Sandbox(SandboxRecord),
+    Checkpoint(CheckpointRecord),
+    Tag {
+        build: Box<BuildRecord>,
+        #[serde(with = "as_micros")]
+        assigned_at: SystemTime,
+    },
+    Removed,
+}
+
+impl Body {
+    pub fn checkpoints(&self) -> Vec<Durable> {
+        match self {
+            Self::Sandbox(SandboxRecord { checkpoint, .. })
+            | Self::Checkpoint(CheckpointRecord { checkpoint, .. }) => {
+                vec![*checkpoint]
+            }
+            Self::Tag { build, .. } => build.files.into_iter().chain([build.warm]).collect(),
+            Self::Removed => Vec::new(),
+        }
+    }
+
+    pub fn name(&self) -> Option<&String> {
+        match self {
+            Self::Sandbox(SandboxRecord { name, .. }) | Self::Checkpoint(CheckpointRecord { name, .. }) => {
+                name.as_ref()
+            }
+            _ => None,
+        }
+    }
+
+    /// When it came to be. A removal sorts first.
+    pub fn time(&self) -> Option<SystemTime> {
+        match self {
+            Self::Sandbox(record) => Some(record.created_at),
+            Self::Checkpoint(kept) => Some(kept.checkpoint.sealed_at),
+            Self::Tag { assigned_at, .. } => Some(*assigned_at),
+            Self::Removed => None,
+        }
+    }
+
+    pub fn is_removed(&self) -> bool {
+        matches!(self, Self::Removed)
+    }
+
+    /// Whether it may stand under `key`.
+    fn is_about(&self, key: &Key) -> bool {
+        match (self, key) {
+            (Self::Sandbox(record), Key::Sandbox(id)) => record.id.as_str() == id,
+            (Self::Checkpoint(kept), Key::Checkpoint(id)) => kept.checkpoint.id == *id,
+            (Self::Tag { build, .. }, Key::Tag(name, _)) => build.name == *name,
+            _ => self.is_removed(),
+        }
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Entry {
+    pub version: u32,
+    /// The process that wrote it.
+    pub writer: String,
+    /// Random, so that no two states have the same entity tag.
+    pub stamp: String,
+    /// The daemon that runs the sandbox.
+    pub owner: Option<String>,
+    /// Its place in the tree.
+    pub origin: Option<String>,
+    pub head: Option<String>,
+    /// The name of each checkpoint's manifest.
+    pub manifests: BTreeMap<String, String>,
+    pub body: Body,
+}
+
+impl Entry {
+    pub fn decode(bytes: &[u8], key: &str) -> Result<Self> {
+        let entry: Self = decode(bytes, &format!("the record {key}"))?;
+        if !Key::parse(key).is_some_and(|key| entry.body.is_about(&key)) {
+            return Err(Error::failed(format!("the record {key} is about something else")));
+        }
+        Ok(entry)
+    }
+}
+
+pub(super) fn encode(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("plain data always encodes")
+}
+
+pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: u32,
+    }
+    let damaged = |error| Error::failed(format!("{what} is damaged: {error}"));
+    match serde_json::from_slice(bytes).map_err(damaged)? {
+        Versioned { version: VERSION } => serde_json::from_slice(bytes).map_err(damaged),
+        Versioned { version } => Err(Error::failed(format!(
+            "{what} has format version {version}, and this Forkling reads only version {VERSION}; use a newer Forkling"
+        ))),
+    }
+}

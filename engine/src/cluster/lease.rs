@@ -1,0 +1,151 @@
+//! One lease for each daemon, which decides when another may take its sandboxes over.
+//!
+//! Guests run on without it, since the conditional write of a record keeps a former owner from overwriting anything.
+//! Others judge a lease by the store's clock alone, and its holder by its own stopwatch, so no two clocks need agree.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, SystemTime};
+
+use forkling_bucket::Bucket;
+use parking_lot::Mutex;
+
+use crate::util::{random_name, uptime};
+use crate::{Error, Result};
+
+const FOLDER: &str = "daemons";
+/// More than can stall at once before the first of them times out, at the default lease.
+const MAX_RENEWALS: usize = 12;
+
+pub(crate) struct Lease {
+    bucket: Arc<Bucket>,
+    daemon: String,
+    pub length: Duration,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Goes up whenever the lease has lapsed. It is never 0.
+    term: u64,
+    valid_until: Duration,
+    /// When each daemon last renewed its lease.
+    renewals: HashMap<String, SystemTime>,
+    failure: Option<Error>,
+    /// When the latest renewal to succeed began.
+    succeeded_at: Duration,
+    under_way: usize,
+    /// The term in which the records were last read after a lapse.
+    checked_term: u64,
+}
+
+impl Lease {
+    pub fn new(bucket: Arc<Bucket>, daemon: String, length: Duration) -> Self {
+        Self { bucket, daemon, length, state: Mutex::default() }
+    }
+
+    fn key(&self) -> String {
+        format!("{FOLDER}/{}", self.daemon)
+    }
+
+    /// Also looks at the others' leases. Returns the store's time.
+    pub fn renew(&self) -> Result<SystemTime> {
+        let began = uptime();
+        let listed = self.bucket.put(&self.key(), random_name().into()).and_then(|_| {
+            let mut state = self.state.lock();
+            state.term += u64::from(uptime() >= state.valid_until);
+            // The last third allows for requests that are under way.
+            state.valid_until = state.valid_until.max(began + self.length * 2 / 3);
+            drop(state);
+            self.bucket.list_quickly(FOLDER)
+        });
+        let found = listed.map_err(Error::from).and_then(|listed| {
+            let renewals: HashMap<_, _> =
+                listed.into_iter().map(|lease| (lease.name, lease.written_at)).collect();
+            let unlisted =
+                || Error::failed(format!("the store does not list {}", self.bucket.url(&self.key())));
+            Ok((*renewals.get(&self.daemon).ok_or_else(unlisted)?, renewals))
+        });
+        let mut state = self.state.lock();
+        match &found {
+            Ok(_) => state.succeeded_at = state.succeeded_at.max(began),
+            // A request that stalled says nothing once a later one has been answered.
+            Err(error) if began < state.succeeded_at => return Err(error.clone()),
+            Err(_) => {}
+        }
+        match (std::mem::replace(&mut state.failure, found.as_ref().err().cloned()), &found) {
+            (None, Err(error)) if state.term > 0 => {
+                tracing::warn!("cannot renew this daemon's lease: {error}")
+            }
+            (Some(_), Ok(_)) => tracing::info!("the store answers again"),
+            _ => {}
+        }
+        let (now, mut renewals) = found?;
+        // Two renewals may overtake each other, and the older look must not make a daemon seem dead.
+        if state.renewals.get(&self.daemon).is_some_and(|latest| *latest >= now) {
+            for (daemon, time) in state.renewals.drain() {
+                let latest = renewals.entry(daemon).or_insert(time);
+                *latest = time.max(*latest);
+            }
+        }
+        state.renewals = renewals;
+        Ok(now)
+    }
+
+    /// Begins a renewal, whether or not earlier ones have been answered. `then` hears whether it succeeded.
+    pub fn renew_in_background(self: &Arc<Self>, then: impl FnOnce(bool) + Send + 'static) {
+        let mut state = self.state.lock();
+        if state.under_way >= MAX_RENEWALS {
+            return;
+        }
+        let lease = self.clone();
+        let renew = move || {
+            // It logs why it failed.
+            let is_renewed = lease.renew().is_ok();
+            lease.state.lock().under_way -= 1;
+            then(is_renewed);
+        };
+        if thread::Builder::new().name("lease".into()).spawn(renew).is_ok() {
+            state.under_way += 1;
+        }
+    }
+
+    /// Whether the lease has lapsed since the records were last read, so that others may have taken sandboxes.
+    pub fn has_unchecked_lapse(&self) -> bool {
+        let state = self.state.lock();
+        state.term > state.checked_term.max(1)
+    }
+
+    pub fn note_checked(&self, term: u64) {
+        self.state.lock().checked_term = term;
+    }
+
+    /// Whether the bucket answered when it was last asked.
+    pub fn is_in_touch(&self) -> bool {
+        self.trouble().is_none()
+    }
+
+    /// The present term, unless the lease has lapsed.
+    pub fn term(&self) -> Option<u64> {
+        let state = self.state.lock();
+        (uptime() < state.valid_until).then_some(state.term)
+    }
+
+    pub fn trouble(&self) -> Option<Error> {
+        let failure = self.state.lock().failure.clone();
+        failure.or_else(|| self.term().is_none().then(|| Error::failed("the store has not answered in time")))
+    }
+
+    /// As of the last renewal.
+    pub fn is_alive(&self, daemon: &str) -> bool {
+        let state = self.state.lock();
+        let times = state.renewals.get(daemon).zip(state.renewals.get(&self.daemon));
+        times.is_some_and(|(renewed, now)| *renewed + self.length > *now)
+    }
+
+    pub fn give_up(&self) -> Result<()> {
+        self.state.lock().valid_until = Duration::ZERO;
+        Ok(self.bucket.delete(&self.key())?)
+    }
+}

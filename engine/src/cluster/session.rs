@@ -1,0 +1,50 @@
+//! This daemon's place on a bucket, which all the parts of the cluster share.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use forkling_bucket::{Address, Bucket, Listed};
+
+use super::lease::Lease;
+use super::membership::Membership;
+use super::objects::Objects;
+use crate::storage::Storage;
+use crate::{Home, Result};
+
+/// Requests that one job has under way at a time.
+pub(crate) const REQUESTS: usize = 16;
+
+pub(crate) struct Session {
+    pub bucket: Arc<Bucket>,
+    /// This home's name in the bucket.
+    pub daemon: String,
+    /// How long an object that nothing names is safe from collection.
+    pub grace: Duration,
+    pub lease: Arc<Lease>,
+    pub(super) objects: Arc<Objects>,
+    pub(super) storage: Arc<Storage>,
+}
+
+impl Session {
+    /// Joins the bucket, takes the lease, and lets the store read layers from there.
+    pub fn open(home: &Home, address: Address, storage: &Arc<Storage>) -> Result<Arc<Self>> {
+        let bucket = Arc::new(Bucket::new(address)?);
+        let (daemon, terms) = Membership::join(home, &bucket)?;
+        let lease = Arc::new(Lease::new(bucket.clone(), daemon.clone(), terms.lease()));
+        lease.renew()?;
+        let objects = Arc::new(Objects::new(bucket.clone(), storage.catalog.objects()?));
+        storage.store.set_remote(objects.clone());
+        Ok(Arc::new(Self { bucket, daemon, grace: terms.grace(), lease, objects, storage: storage.clone() }))
+    }
+
+    /// With each object's whole key as its name.
+    pub(super) fn list(&self, folder: &str) -> Result<Vec<Listed>> {
+        let whole = |found: Listed| Listed { name: format!("{folder}/{}", found.name), ..found };
+        Ok(self.bucket.list(folder)?.into_iter().map(whole).collect())
+    }
+
+    /// The key of this daemon's object in `folder`.
+    pub(super) fn own_key(&self, folder: &str) -> String {
+        format!("{folder}/{}", self.daemon)
+    }
+}

@@ -1,0 +1,49 @@
+//! The calls on checkpoints.
+
+use super::wiring::Engine;
+use crate::storage::Key;
+use crate::{CheckpointInfo, CheckpointOptions, Result, SandboxInfo};
+
+impl Engine {
+    /// Keeps the present state of a running or paused sandbox. Returns once it is sealed, unless asked to wait.
+    pub fn checkpoint(&self, sandbox: &str, options: CheckpointOptions) -> Result<CheckpointInfo> {
+        let sandbox = self.lookup.sandbox(sandbox)?;
+        if let Some(name) = &options.name {
+            self.replicator.pull(name)?;
+        }
+        let info = self.checkpoints.create(&sandbox, &options)?;
+        if options.wait || options.replace {
+            let is_wanted =
+                |key: &Key| key.is_of(&info.id) || options.replace && matches!(key, Key::Checkpoint(_));
+            self.replicator.push(format_args!("checkpoint {} is durable", info.id), is_wanted)?;
+        }
+        Ok(self.sandboxes.ownership.annotate_checkpoint(info))
+    }
+
+    /// Replaces a sandbox's state, whatever it is, with that of any checkpoint of the same template and shape, and
+    /// runs it. It keeps its id, name and settings, and every checkpoint stays. If this fails, nothing has changed.
+    pub fn rollback(&self, sandbox: &str, checkpoint: &str) -> Result<SandboxInfo> {
+        let sandbox = self.lookup.sandbox(sandbox)?;
+        let checkpoint = self.lookup.checkpoint(checkpoint)?;
+        let _open = self.sandboxes.gate.enter()?;
+        let _operation = tracing::debug_span!("rollback");
+        match self.sandboxes.while_durable(&checkpoint, || self.sandboxes.roll_back(&sandbox, &checkpoint)) {
+            Ok(info) => Ok(self.annotate(info)),
+            Err(error) => {
+                Err(error.during(format_args!("cannot roll sandbox {} back", sandbox.record().label())))
+            }
+        }
+    }
+
+    /// Every checkpoint that was asked for, oldest first.
+    pub fn checkpoints(&self) -> Vec<CheckpointInfo> {
+        let all = self.sandboxes.registry.checkpoints();
+        all.iter().map(|checkpoint| self.sandboxes.ownership.annotate_checkpoint(checkpoint.info())).collect()
+    }
+
+    /// The checkpoint with exactly this id or name.
+    pub fn kept_checkpoint(&self, reference: &str) -> Option<CheckpointInfo> {
+        let checkpoint = self.sandboxes.registry.exact_checkpoint(reference)?;
+        Some(self.sandboxes.ownership.annotate_checkpoint(checkpoint.info()))
+    }
+}

@@ -1,0 +1,26 @@
+//! `diff`: what it takes to get from one state to another.
+
+use super::wiring::Engine;
+use crate::compare::{View, compare};
+use crate::util::in_parallel;
+use crate::{Diff, DiffOptions, Error, Result};
+
+impl Engine {
+    /// What it takes to get from one sandbox or checkpoint to another. Neither is changed or woken.
+    pub fn diff(&self, from: &str, to: &str, options: &DiffOptions) -> Result<Diff> {
+        let roots = options.roots()?;
+        let sides = [(from, self.lookup.either(from)?), (to, self.lookup.either(to)?)];
+        let view = |(name, side): &(&str, _)| {
+            View::of(&self.sandboxes, side, &roots)
+                .map_err(|error| error.during(format_args!("cannot look into {name}")))
+        };
+        let views = in_parallel(&sides, view).into_iter().collect::<Result<Vec<_>>>()?;
+        // Or a slip of the keyboard would pass for no change.
+        if let Some(root) = roots.iter().find(|root| views.iter().all(|view| !view.files.contains_key(*root)))
+        {
+            return Err(Error::invalid(format!("{root} is on the disk of neither {from} nor {to}")));
+        }
+        compare(&views[0], &views[1], options.patches)
+            .map_err(|error| views.iter().fold(error, |error, view| view.explain(error)))
+    }
+}

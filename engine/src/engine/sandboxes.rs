@@ -1,0 +1,198 @@
+//! The calls on sandboxes.
+
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use super::wiring::Engine;
+use crate::runtime::join_tails;
+use crate::sandbox::{Guest, Named, PauseCause, Resumption};
+use crate::storage::Key;
+use crate::{
+    Console, CreateOptions, Error, ForkOptions, PauseOptions, Result, ResumeOptions, SandboxInfo, Settings,
+    State, Stats, WorkerInfo,
+};
+
+impl Engine {
+    /// Starts a sandbox from a template. The same name, template and shape again give the existing sandbox.
+    /// [`Self::options_for`] gives the shape that a template was built with.
+    pub fn create(&self, options: CreateOptions) -> Result<SandboxInfo> {
+        let options = options.validated()?;
+        if let Some(name) = &options.name {
+            self.replicator.pull(name)?;
+        }
+        self.sandboxes.create(&options, || self.templates.checkpoint_for(&options))
+    }
+
+    /// Returns once the sandbox's state would survive a power cut. If that fails, the sandbox runs on. With a store,
+    /// it returns once the bucket has that state too; if only this fails, the sandbox stays paused.
+    pub fn pause(&self, sandbox: &str) -> Result<SandboxInfo> {
+        self.pause_with(sandbox, PauseOptions::default())
+    }
+
+    /// [`Self::pause`], with options.
+    pub fn pause_with(&self, sandbox: &str, options: PauseOptions) -> Result<SandboxInfo> {
+        let found = self.lookup.sandbox(sandbox)?;
+        let mut guard = self.sandboxes.lock(&found)?;
+        let info = self.sandboxes.pause(&mut guard, options, PauseCause::Asked)?;
+        let record = guard.record();
+        drop(guard);
+        self.replicator
+            .push(format_args!("sandbox {sandbox} is paused"), |key| key.is_of(info.id.as_str()))?;
+        self.replicator.check_not_overruled(&record)?;
+        Ok(self.annotate(info))
+    }
+
+    /// Continues a paused sandbox, or takes an exited or interrupted one back to its last recovery point. If its disk
+    /// is newer than that, the disk is kept as the checkpoint that [`SandboxInfo::other_side`] names.
+    pub fn resume(&self, sandbox: &str) -> Result<SandboxInfo> {
+        self.resume_with(sandbox, ResumeOptions::default())
+    }
+
+    /// [`Self::resume`], with options.
+    pub fn resume_with(&self, sandbox: &str, options: ResumeOptions) -> Result<SandboxInfo> {
+        self.resume_as(sandbox, if options.reboot { Resumption::Reboot } else { Resumption::Recover }, |_| ())
+    }
+
+    /// Changes the settings of a running or paused sandbox, and sees to it that it runs. Unlike
+    /// [`Self::resume`], this refuses one that has exited or was interrupted.
+    pub fn wake(&self, sandbox: &str, change: impl FnOnce(&mut Settings)) -> Result<SandboxInfo> {
+        self.resume_as(sandbox, Resumption::Wake, change)
+    }
+
+    /// The same, but any sandbox that does not run boots its newest disk. Its memory is kept as a checkpoint.
+    pub fn wake_by_reboot(&self, sandbox: &str, change: impl FnOnce(&mut Settings)) -> Result<SandboxInfo> {
+        self.resume_as(sandbox, Resumption::RebootIfStopped, change)
+    }
+
+    fn resume_as(
+        &self,
+        sandbox: &str,
+        asked: Resumption,
+        change: impl FnOnce(&mut Settings),
+    ) -> Result<SandboxInfo> {
+        Ok(self.annotate(self.sandboxes.resume(&self.lookup.sandbox(sandbox)?, asked, change)?))
+    }
+
+    /// Changes a sandbox's settings, durably.
+    pub fn configure(&self, sandbox: &str, change: impl FnOnce(&mut Settings)) -> Result<SandboxInfo> {
+        let sandbox = self.lookup.sandbox(sandbox)?;
+        let info = self.sandboxes.configure(&self.sandboxes.lock(&sandbox)?, change)?;
+        Ok(self.annotate(info))
+    }
+
+    /// Starts `count` copies of a checkpoint, or of a running or paused sandbox, which keeps its state. All
+    /// start or none does.
+    pub fn fork(&self, source: &str, count: usize) -> Result<Vec<SandboxInfo>> {
+        self.fork_with(source, ForkOptions { count, settings: None })
+    }
+
+    /// [`Self::fork`], with options.
+    pub fn fork_with(&self, source: &str, options: ForkOptions) -> Result<Vec<SandboxInfo>> {
+        match self.lookup.either(source)? {
+            Named::Sandbox(sandbox) => self.sandboxes.fork(&sandbox, options),
+            Named::Checkpoint(checkpoint) => self.sandboxes.fork_checkpoint(&checkpoint, options),
+        }
+    }
+
+    /// Ends and forgets a sandbox or a checkpoint. What was made from it is not affected.
+    pub fn remove(&self, reference: &str) -> Result<()> {
+        match self.lookup.either(reference)? {
+            Named::Sandbox(sandbox) => self.sandboxes.remove(&sandbox),
+            Named::Checkpoint(checkpoint) => {
+                self.checkpoints.remove(&checkpoint)?;
+                let own = Key::Checkpoint(checkpoint.record.checkpoint.id);
+                self.replicator.push(format_args!("checkpoint {reference} is removed"), |key| *key == own)
+            }
+        }
+    }
+
+    /// Every sandbox, oldest first.
+    pub fn list(&self) -> Vec<SandboxInfo> {
+        self.sandboxes.registry.statuses().iter().map(|status| self.annotate(status.record.info())).collect()
+    }
+
+    /// The sandbox with exactly this id or name. Unlike [`Self::inspect`], it costs next to nothing.
+    pub fn sandbox(&self, reference: &str) -> Option<SandboxInfo> {
+        Some(self.annotate(self.sandboxes.registry.exact_sandbox(reference)?.record().info()))
+    }
+
+    /// All that is known of a sandbox, with its worker's figures while it runs.
+    pub fn inspect(&self, sandbox: &str) -> Result<SandboxInfo> {
+        let sandbox = self.lookup.sandbox_to_show(sandbox)?;
+        if sandbox.guest().is_some_and(|guest| guest.worker().has_exited()) {
+            // Taking the lock notes the guest's end.
+            drop(self.sandboxes.lock(&sandbox)?);
+        }
+        let status = sandbox.status();
+        let worker = status.guest.and_then(|guest| self.worker_info(&guest));
+        Ok(SandboxInfo { worker, ..self.annotate(status.record.info()) })
+    }
+
+    /// A worker that is just going has no figures.
+    fn worker_info(&self, guest: &Guest) -> Option<WorkerInfo> {
+        let stats = guest.worker().memory_stats().ok()?;
+        Some(WorkerInfo {
+            pid: guest.worker().pid(),
+            lazy: self.is_lazy(),
+            faults: stats.faults,
+            fetched_pages: stats.fetched_pages,
+            stored_pages: stats.stored_pages,
+            private_pages: stats.private_pages,
+            waiting: guest.worker().waiting(),
+        })
+    }
+
+    /// Whether the sandbox is paused without its memory, so that a resume would boot it.
+    pub fn is_paused_without_memory(&self, sandbox: &str) -> Result<bool> {
+        let record = self.lookup.sandbox(sandbox)?.record();
+        Ok(record.state == State::Paused && self.storage.store.load(record.checkpoint.id)?.memory.size() == 0)
+    }
+
+    /// The last 64 KiB that the guest wrote to its console.
+    pub fn logs(&self, sandbox: &str) -> Result<Vec<u8>> {
+        let status = self.lookup.sandbox_to_show(sandbox)?.status();
+        let later = status.guest.map(|guest| guest.vm.console.tail()).unwrap_or_default();
+        Ok(join_tails(self.storage.catalog.console(&status.record.id)?, &later))
+    }
+
+    /// A stream to the guest's agent, good for one operation of its protocol. Resumes a paused sandbox.
+    pub fn connect(&self, sandbox: &str) -> Result<UnixStream> {
+        self.agent(sandbox, true)
+    }
+
+    /// The same, but refuses a paused sandbox unless it has an idle time, and so sleeps and wakes by itself.
+    pub fn connect_if_running(&self, sandbox: &str) -> Result<UnixStream> {
+        self.agent(sandbox, false)
+    }
+
+    fn agent(&self, sandbox: &str, wake: bool) -> Result<UnixStream> {
+        self.sandboxes.with_vm(&self.lookup.sandbox(sandbox)?, wake, |vm| {
+            if !vm.has_agent {
+                return Err(Error::conflict(format!(
+                    "sandbox {sandbox} is a probe guest, which runs no commands"
+                )));
+            }
+            vm.agent(None)
+        })
+    }
+
+    /// Takes over the guest's serial port. Resumes a paused sandbox.
+    pub fn console(&self, sandbox: &str) -> Result<Console> {
+        self.sandboxes.with_vm(&self.lookup.sandbox(sandbox)?, true, |vm| Ok(vm.console.clone()))?.take_over()
+    }
+
+    /// What each sandbox uses, oldest first.
+    pub fn stats(&self) -> Result<Vec<Stats>> {
+        self.sandboxes.stats()
+    }
+
+    /// Changes or lifts the budget that covers a sandbox or checkpoint. Where none does, this gives it one
+    /// that counts from now on and covers all its descendants too. When that is spent, they pause.
+    pub fn set_cpu_budget(&self, reference: &str, limit: Option<Duration>) -> Result<()> {
+        self.sandboxes.set_cpu_budget(&self.lookup.either(reference)?.id(), reference, limit)
+    }
+
+    pub(super) fn annotate(&self, info: SandboxInfo) -> SandboxInfo {
+        self.sandboxes.ownership.annotate(info)
+    }
+}

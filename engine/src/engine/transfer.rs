@@ -1,0 +1,133 @@
+//! `export` and `import`: a sandbox or a checkpoint as one stream.
+
+use std::io::{Read, Write};
+use std::sync::Arc;
+
+use forkling_snapshot::{Archive, Checkpoint};
+use serde::{Deserialize, Serialize};
+
+use super::wiring::Engine;
+use crate::model::check_name;
+use crate::sandbox::state::{self, Event};
+use crate::sandbox::{Named, PauseCause};
+use crate::storage::{CheckpointRecord, Durable, SandboxRecord, Survives};
+use crate::{Error, ErrorKind, Holder, HolderKind, Result, Settings, Shape, format_size, split_template};
+
+/// What an export says besides its checkpoint, as JSON. The export's version covers it.
+#[derive(Serialize, Deserialize)]
+struct About {
+    kind: HolderKind,
+    template: String,
+    shape: Shape,
+    settings: Settings,
+}
+
+/// Reads an export to its end, and checks every checksum.
+pub fn check_export(source: impl Read) -> Result<()> {
+    Ok(Archive::open(source)?.skim()?)
+}
+
+impl Engine {
+    /// Writes all that a checkpoint needs, or the present state of a running or paused sandbox, which keeps it.
+    pub fn export(&self, source: &str, mut out: impl Write) -> Result<()> {
+        let found = self.lookup.either(source)?;
+        let kind =
+            if matches!(found, Named::Sandbox(_)) { HolderKind::Sandbox } else { HolderKind::Checkpoint };
+        let exported = self.sandboxes.present_state(&found).and_then(|(checkpoint, record)| {
+            let about = About {
+                kind,
+                template: record.template,
+                shape: record.shape,
+                settings: record.settings.inherited(),
+            };
+            Ok(checkpoint.export(serde_json::to_vec(&about).expect("plain data always encodes"), &mut out)?)
+        });
+        exported.map_err(|error| error.during(format_args!("cannot export {source}")))
+    }
+
+    /// Takes in an export under a new id: a sandbox's as a paused sandbox, and a checkpoint's as a checkpoint.
+    /// Nothing in it is trusted, and if any of it is wrong, nothing is kept.
+    pub fn import(&self, source: impl Read, name: Option<&str>) -> Result<Holder> {
+        let imported = self
+            .unpack(source, name)
+            .and_then(|(about, checkpoint)| self.list_import(about, &checkpoint, name));
+        self.storage.gc.request();
+        let holder = imported.map_err(|error| error.during("cannot import"))?;
+        self.replicator.push(format_args!("{} is imported", holder.id), |key| key.is_of(&holder.id))?;
+        Ok(holder)
+    }
+
+    /// Checks an export, and stores its checkpoint.
+    fn unpack(&self, source: impl Read, name: Option<&str>) -> Result<(About, Arc<Checkpoint>)> {
+        self.sandboxes.gate.check_open()?;
+        if let Some(name) = name {
+            check_name(name)?;
+            self.replicator.pull(name)?;
+            self.sandboxes.registry.check_name_is_free(name)?;
+        }
+        let archive = Archive::open(source)?;
+        let mut about: About = serde_json::from_slice(archive.about())
+            .map_err(|error| Error::invalid(format!("the export's description makes no sense: {error}")))?;
+        about.settings = about.settings.inherited();
+        split_template(&about.template)?;
+        about.settings.check()?;
+        if about.shape.validated()? != about.shape
+            || ![HolderKind::Sandbox, HolderKind::Checkpoint].contains(&about.kind)
+        {
+            return Err(Error::invalid("the export's description makes no sense"));
+        }
+        self.runtime.check_foreign(archive.state(), archive.sizes(), about.shape)?;
+        // It is unpacked into a scratch file, and from there into the store.
+        let needed = archive.unpacked_bytes().saturating_mul(2);
+        let available = self.storage.budget.available()?;
+        if needed > available {
+            let message = format!(
+                "it needs {} of disk, and {} is available",
+                format_size(needed),
+                format_size(available)
+            );
+            return Err(Error::new(ErrorKind::Exhausted, message));
+        }
+        let checkpoint = archive.unpack(&self.storage.store)?;
+        self.storage.persist(&checkpoint)?;
+        Ok((about, checkpoint))
+    }
+
+    fn list_import(&self, about: About, checkpoint: &Checkpoint, name: Option<&str>) -> Result<Holder> {
+        let About { kind, template, shape, settings } = about;
+        let registry = &self.sandboxes.registry;
+        let catalog = &self.storage.catalog;
+        let _open = self.sandboxes.gate.enter()?;
+        let _naming = registry.lock_names();
+        if let Some(name) = name {
+            registry.check_name_is_free(name)?;
+        }
+        let name = name.map(str::to_owned);
+        let durable = Durable::now(checkpoint);
+        let created = SandboxRecord {
+            name: name.clone(),
+            ..state::created(&template, shape, durable, settings.into())
+        };
+        let sandbox = state::after(&created, Event::Paused(durable, PauseCause::Asked))?;
+        let as_checkpoint = (kind == HolderKind::Checkpoint).then(|| CheckpointRecord {
+            name: name.clone(),
+            ..CheckpointRecord::of_sandbox(&sandbox, durable)
+        });
+        let id = if as_checkpoint.is_some() { durable.id.to_string() } else { sandbox.id.to_string() };
+
+        catalog.lineage().add(&id, None);
+        let added = catalog.write(Survives::PowerCut, |change| {
+            change.add_checkpoint(checkpoint, durable.sealed_at)?;
+            match &as_checkpoint {
+                Some(record) => change.add_kept(record),
+                None => change.add_sandbox(&sandbox),
+            }
+        });
+        added.inspect_err(|_| catalog.lineage().remove(&id))?;
+        match as_checkpoint {
+            Some(record) => _ = registry.add_durable_checkpoint(record),
+            None => registry.add_stopped(sandbox),
+        }
+        Ok(Holder { kind, id, name })
+    }
+}

@@ -1,0 +1,120 @@
+//! The engine's one error type: a kind for programs, and a message for people.
+
+use std::fmt::Display;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The message names the cause and, where there is something to do, what.
+#[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// No sandbox or template has that name.
+    NotFound,
+    /// The request is wrong in itself, or passes a limit.
+    Invalid,
+    /// The sandbox or home is not in a state that allows it.
+    Conflict,
+    /// The kernel or a disk image has not been built yet.
+    NeedsSetup,
+    /// The host has no room for it now.
+    Exhausted,
+    /// The host or the guest failed.
+    #[serde(other)]
+    Failed,
+}
+
+impl Error {
+    pub fn new(kind: ErrorKind, message: impl Display) -> Self {
+        Self { kind, message: message.to_string() }
+    }
+
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    pub fn failed(message: impl Display) -> Self {
+        Self::new(ErrorKind::Failed, message)
+    }
+
+    /// For `map_err`: names the file operation that failed.
+    pub fn on_file<E: Display>(action: &str, path: &Path) -> impl FnOnce(E) -> Self {
+        move |cause| Self::failed(format!("cannot {action} {}: {cause}", path.display()))
+    }
+
+    pub fn no_sandbox(reference: &str) -> Self {
+        Self::new(ErrorKind::NotFound, format!("there is no sandbox {reference:?}; `forkling ls` lists them"))
+    }
+
+    pub fn no_template(reference: &str) -> Self {
+        let message = format!("there is no template {reference:?}; `forkling template ls` lists them");
+        Self::new(ErrorKind::NotFound, message)
+    }
+
+    pub(crate) fn invalid(message: impl Display) -> Self {
+        Self::new(ErrorKind::Invalid, message)
+    }
+
+    pub(crate) fn conflict(message: impl Display) -> Self {
+        Self::new(ErrorKind::Conflict, message)
+    }
+
+    pub(crate) fn during(self, operation: impl Display) -> Self {
+        Self::new(self.kind, format!("{operation}: {}", self.message))
+    }
+}
+
+impl From<forkling_snapshot::Error> for Error {
+    fn from(error: forkling_snapshot::Error) -> Self {
+        let is_invalid = matches!(error, forkling_snapshot::Error::BadExport(_));
+        Self::new(if is_invalid { ErrorKind::Invalid } else { ErrorKind::Failed }, error)
+    }
+}
+
+macro_rules! from_failure {
+    ($($source:ty => $prefix:literal),*) => {$(
+        impl From<$source> for Error {
+            fn from(error: $source) -> Self {
+                Self::failed(format!("{}{error}", $prefix))
+            }
+        }
+    )*};
+}
+
+from_failure!(
+    forkling_vmm::Error => "",
+    forkling_protocol::Error => "",
+    forkling_guest_kernel::Error => "",
+    rusqlite::Error => "the catalog failed: "
+);
+
+impl From<forkling_bucket::Error> for Error {
+    fn from(error: forkling_bucket::Error) -> Self {
+        match error {
+            forkling_bucket::Error::Invalid(_) => Self::invalid(error),
+            forkling_bucket::Error::Changed(_) => Self::conflict(error),
+            _ => Self::failed(error),
+        }
+    }
+}
+
+impl From<forkling_sources::Error> for Error {
+    fn from(error: forkling_sources::Error) -> Self {
+        use forkling_sources::Error::{Dockerfile, Invalid};
+        if matches!(error, Invalid(_) | Dockerfile { .. }) {
+            Self::invalid(error)
+        } else {
+            Self::failed(error)
+        }
+    }
+}

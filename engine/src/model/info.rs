@@ -1,0 +1,147 @@
+//! What the engine says about a sandbox, a checkpoint or a template.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{SandboxId, Settings, Shape};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum State {
+    Running,
+    Paused,
+    /// The guest powered off or panicked.
+    Exited,
+    /// Its worker or daemon died.
+    Interrupted,
+}
+
+impl State {
+    pub(crate) const ALL: [Self; 4] = [Self::Running, Self::Paused, Self::Exited, Self::Interrupted];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Running => "running",
+            Self::Paused => "paused",
+            Self::Exited => "exited",
+            Self::Interrupted => "interrupted",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SandboxInfo {
+    pub id: SandboxId,
+    pub name: Option<String>,
+    pub state: State,
+    /// Why it exited, was interrupted, or paused by itself. This may quote the guest.
+    pub reason: Option<String>,
+    pub template: String,
+    pub shape: Shape,
+    /// The sandbox it was forked from, which may be gone.
+    pub parent: Option<SandboxId>,
+    /// RFC 3339, in UTC.
+    pub created_at: String,
+    /// Its last durable state: where a paused sandbox is, and what an interrupted one goes back to.
+    pub checkpoint: DurablePoint,
+    /// Whether the store's bucket has that checkpoint too.
+    #[serde(default)]
+    pub in_bucket: bool,
+    /// The other daemon on the bucket that is running it.
+    #[serde(default)]
+    pub daemon: Option<String>,
+    pub settings: Arc<Settings>,
+    /// When its retention ends, in milliseconds since 1970.
+    pub expires_ms: Option<u64>,
+    /// Only from [`Engine::inspect`](crate::Engine::inspect), and only while it runs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub worker: Option<WorkerInfo>,
+    /// Only from a resume that had to choose between a newer disk and the memory: the checkpoint that keeps the other.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub other_side: Option<Box<CheckpointInfo>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct DurablePoint {
+    pub id: String,
+    /// RFC 3339, in UTC.
+    pub sealed_at: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct CheckpointInfo {
+    pub id: String,
+    pub name: Option<String>,
+    /// The sandbox it was taken of, which may be gone.
+    pub sandbox: SandboxId,
+    pub template: String,
+    pub shape: Shape,
+    /// RFC 3339, in UTC.
+    pub sealed_at: String,
+    /// Whether it would survive a power cut.
+    pub durable: bool,
+    /// Whether the store's bucket has it too.
+    #[serde(default)]
+    pub in_bucket: bool,
+    /// What its forks inherit.
+    pub settings: Arc<Settings>,
+    /// When it will be removed, in milliseconds since 1970.
+    pub expires_ms: Option<u64>,
+}
+
+impl CheckpointInfo {
+    pub fn state(&self) -> &'static str {
+        if self.durable { "durable" } else { "sealed" }
+    }
+}
+
+/// Counts are of 4 KiB pages of memory, since the sandbox last started.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct WorkerInfo {
+    /// On the emulated host, a process inside it.
+    pub pid: i32,
+    /// Whether pages arrive when first touched, rather than before the guest starts.
+    pub lazy: bool,
+    /// Page faults that the daemon answered.
+    pub faults: u64,
+    /// Pages read from the store for this sandbox.
+    pub fetched_pages: u64,
+    /// The pages of its latest checkpoint that are not zeros.
+    pub stored_pages: u64,
+    /// Pages that it shares with no other sandbox.
+    pub private_pages: u64,
+    /// Why its guest is waiting for a page, while the store fails.
+    #[serde(default)]
+    pub waiting: Option<String>,
+}
+
+/// One build of a template.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct TemplateInfo {
+    pub name: String,
+    /// A UUID, which also serves as a tag.
+    pub build: String,
+    pub tags: Vec<TagInfo>,
+    /// The shape that starts at once.
+    pub shape: Shape,
+    /// RFC 3339, in UTC.
+    pub built_at: String,
+    /// A program and its arguments, or empty.
+    pub start_command: Vec<String>,
+    pub ready_command: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct TagInfo {
+    pub name: String,
+    /// RFC 3339, in UTC.
+    pub assigned_at: String,
+}

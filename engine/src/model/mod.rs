@@ -1,0 +1,24 @@
+//! The plain data that callers pass in and get back. It is also the JSON of the API and of `--json`.
+
+mod blueprint;
+mod error;
+mod info;
+mod names;
+mod options;
+mod reports;
+mod settings;
+mod shape;
+
+pub(crate) use blueprint::{Blueprint, Launch};
+pub use error::{Error, ErrorKind, Result};
+pub use info::{CheckpointInfo, DurablePoint, SandboxInfo, State, TagInfo, TemplateInfo, WorkerInfo};
+pub use names::{DEFAULT_TAG, DEFAULT_TEMPLATE, PROBE_TEMPLATE, SandboxId, is_built_in, split_template};
+pub(crate) use names::{check_name, image_of};
+pub use options::{CheckpointOptions, CreateOptions, ForkOptions, PauseOptions, ResumeOptions, check_kernel};
+pub use reports::{
+    Caches, Collection, CpuBudget, Damage, Holder, HolderKind, HolderUsage, Stats, TreeNode, Usage,
+    Verification,
+};
+pub(crate) use settings::LEAST_IDLE_TIME;
+pub use settings::{Lifetime, OnTimeout, Settings, Traffic};
+pub use shape::{Shape, format_size, parse_size};

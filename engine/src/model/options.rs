@@ -1,0 +1,112 @@
+//! The arguments of the calls on sandboxes.
+
+use std::fmt::Display;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::names::check_name;
+use crate::{DEFAULT_TAG, DEFAULT_TEMPLATE, Error, Result, Settings, Shape, split_template};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct CreateOptions {
+    /// `NAME[:TAG]`.
+    pub template: String,
+    pub name: Option<String>,
+    pub shape: Shape,
+    /// A vmlinux or bzImage to boot instead of Forkling's kernel.
+    pub kernel: Option<PathBuf>,
+    pub settings: Settings,
+    /// The processor time that it and all its forks may use before they pause.
+    pub cpu_budget_ms: Option<u64>,
+}
+
+impl Default for CreateOptions {
+    fn default() -> Self {
+        Self {
+            template: DEFAULT_TEMPLATE.to_owned(),
+            name: None,
+            shape: Shape::default(),
+            kernel: None,
+            settings: Settings::default(),
+            cpu_budget_ms: None,
+        }
+    }
+}
+
+impl CreateOptions {
+    /// Refuses what is wrong whatever the home holds, and rounds the shape.
+    pub fn validated(mut self) -> Result<Self> {
+        if let (name, Some(DEFAULT_TAG)) = split_template(&self.template)? {
+            self.template = name.to_owned();
+        }
+        if let Some(name) = &self.name {
+            check_name(name)?;
+        }
+        self.settings.check()?;
+        if let Some(kernel) = &self.kernel {
+            check_kernel(kernel)?;
+        }
+        Ok(Self { shape: self.shape.validated()?, ..self })
+    }
+}
+
+/// Succeeds if the file has the header of an x86-64 kernel.
+pub fn check_kernel(path: &Path) -> Result<()> {
+    let refuse = |cause: &dyn Display| Error::invalid(format!("cannot boot {}: {cause}", path.display()));
+    // Opening a pipe would wait for its writer.
+    if !fs::metadata(path).map_err(|error| refuse(&error))?.is_file() {
+        return Err(refuse(&"it is not a file"));
+    }
+    forkling_vmm::check_kernel(&File::open(path).map_err(|error| refuse(&error))?)
+        .map_err(|error| refuse(&error))
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct CheckpointOptions {
+    pub name: Option<String>,
+    /// Return only once the checkpoint is durable.
+    pub wait: bool,
+    /// Keep only the disk, so that its forks boot anew.
+    pub files_only: bool,
+    /// Take the name from the checkpoint that has it, which is removed once this one is durable. Implies `wait`.
+    pub replace: bool,
+    /// Remove it this long after it is sealed.
+    pub expire_after_ms: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct PauseOptions {
+    /// Keep only the disk, so that a resume boots anew.
+    pub files_only: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ResumeOptions {
+    /// Boot the sandbox's newest disk, and keep its memory as a checkpoint.
+    pub reboot: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ForkOptions {
+    pub count: usize,
+    /// For each child, instead of those that it would inherit.
+    pub settings: Option<Settings>,
+}
+
+impl Default for ForkOptions {
+    fn default() -> Self {
+        Self { count: 1, settings: None }
+    }
+}

@@ -1,0 +1,155 @@
+//! What `df`, `gc`, `verify`, `stats`, `status` and `tree` report.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{SandboxId, State};
+
+/// Something that keeps a checkpoint in the store.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Holder {
+    pub kind: HolderKind,
+    /// For a template, its name and shape.
+    pub id: String,
+    pub name: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum HolderKind {
+    Sandbox,
+    Checkpoint,
+    /// One shape of a template, which can be booted again.
+    Template,
+    /// One build of a user's template.
+    BuiltTemplate,
+    BuildCache,
+}
+
+impl HolderKind {
+    pub(crate) const ALL: [Self; 5] =
+        [Self::Sandbox, Self::Checkpoint, Self::Template, Self::BuiltTemplate, Self::BuildCache];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Sandbox => "sandbox",
+            Self::Checkpoint => "checkpoint",
+            Self::Template => "template",
+            Self::BuiltTemplate => "built_template",
+            Self::BuildCache => "build_cache",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Usage {
+    /// All files in the store.
+    pub stored_bytes: u64,
+    /// What the store's file system has left.
+    pub available_bytes: u64,
+    /// Layers in RAM.
+    pub resident_bytes: u64,
+    /// The memory that the host has left.
+    pub available_memory_bytes: u64,
+    pub holders: Vec<HolderUsage>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct HolderUsage {
+    #[serde(flatten)]
+    pub holder: Holder,
+    /// The stored bytes that nothing else needs.
+    pub own_bytes: u64,
+    /// All the stored bytes that it needs.
+    pub total_bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Collection {
+    pub freed_bytes: u64,
+    pub stored_bytes: u64,
+    #[serde(default)]
+    pub freed_in_bucket_bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Verification {
+    pub checkpoints: usize,
+    pub layers: usize,
+    pub damaged: Vec<Damage>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Damage {
+    #[serde(flatten)]
+    pub holder: Holder,
+    /// Each names a file and what is wrong with it.
+    pub problems: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Stats {
+    pub id: SandboxId,
+    pub name: Option<String>,
+    pub state: State,
+    /// The host's processor time that its guest and devices have used since it was made.
+    pub cpu_seconds: f64,
+    /// The RAM that it has mapped, shared pages included, and the part that is its alone.
+    pub resident_bytes: u64,
+    pub private_bytes: u64,
+    /// The stored bytes that it needs, and the part that nothing else does.
+    pub stored_bytes: u64,
+    pub own_stored_bytes: u64,
+    pub cpu_budget: Option<CpuBudget>,
+}
+
+/// Shared by a sandbox and all that descends from it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct CpuBudget {
+    pub limit_seconds: f64,
+    pub spent_seconds: f64,
+}
+
+/// The memory that is held only to make starts quick.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Caches {
+    /// Paused sandboxes whose stopped workers are kept.
+    pub kept_workers: usize,
+    /// Workers that are mapped ahead for a template, checkpoint or sandbox in use.
+    pub standbys: usize,
+    /// About what those two take up, and the most that they may.
+    pub warm_bytes: u64,
+    pub warm_limit_bytes: u64,
+    /// Layers in RAM. Those that running sandboxes map are among them.
+    pub layer_bytes: u64,
+}
+
+/// A sandbox or a checkpoint. A sandbox stays where it was made, and its checkpoints and forks descend from its head.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct TreeNode {
+    pub id: String,
+    pub kind: HolderKind,
+    pub name: Option<String>,
+    /// A sandbox's state, or `sealed` or `durable`.
+    pub state: String,
+    /// Its nearest ancestor that still exists.
+    pub origin: Option<String>,
+    /// For a sandbox, the checkpoint that it last took or was rolled back to.
+    pub head: Option<String>,
+    /// RFC 3339, in UTC.
+    pub created_at: String,
+    /// The stored bytes that it was the first to need.
+    pub added_bytes: u64,
+    /// The stored bytes that nothing else needs.
+    pub own_bytes: u64,
+}

@@ -1,0 +1,141 @@
+//! What a caller may attach to a sandbox and change while it lives. The catalog stores it as JSON.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use forkling_net::Narrowing;
+use serde::{Deserialize, Serialize};
+
+use crate::util::now_ms;
+use crate::{Error, Result};
+
+pub(crate) const LEAST_IDLE_TIME: Duration = Duration::from_secs(1);
+const MAX_BYTES: usize = 512 << 10;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Settings {
+    /// The caller's own notes.
+    pub metadata: BTreeMap<String, String>,
+    /// Variables for the commands and the code that are run through the E2B API.
+    pub env: BTreeMap<String, String>,
+    pub lifetime: Lifetime,
+    pub traffic: Traffic,
+    /// After this long without a request or work it pauses, and its next request wakes it. At least 1,000.
+    pub idle_ms: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Lifetime {
+    /// When it times out, in milliseconds since 1970. A pause lifts it, unless the daemon's stop caused it.
+    pub deadline_ms: Option<u64>,
+    /// The time-out that the deadline was last set from.
+    pub timeout_seconds: Option<u64>,
+    pub on_timeout: OnTimeout,
+    /// Whether a request through the E2B API or to one of its ports resumes it.
+    pub auto_resume: bool,
+    /// It is removed after this long in one pause.
+    pub retention_seconds: Option<u64>,
+    /// When that began to count, in milliseconds since 1970, if it was after the pause.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retention_from_ms: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum OnTimeout {
+    #[default]
+    Remove,
+    Pause,
+    /// Pause, and keep only the disk.
+    PauseFiles,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// Whether requests to its ports need its traffic token.
+    pub private: bool,
+    /// The `Host` that those requests arrive with. `${PORT}` stands for the port.
+    pub host_mask: Option<String>,
+    /// Destinations that it may reach although they are denied. Neither list opens what the daemon keeps closed.
+    pub allow_out: Vec<String>,
+    pub deny_out: Vec<String>,
+}
+
+impl Lifetime {
+    /// Sets or removes the retention. For a paused sandbox it counts from now.
+    pub fn retain_for(&mut self, seconds: Option<u64>) {
+        self.retention_seconds = seconds;
+        self.retention_from_ms = seconds.map(|_| now_ms());
+    }
+
+    /// Starts the time-out, or else the retention, from now. A time-out is then at least `least`.
+    pub(crate) fn start_anew(&mut self, least: Duration) {
+        match self.deadline_ms {
+            Some(_) => self.time_out_in(Duration::from_secs(self.timeout_seconds.unwrap_or(0)).max(least)),
+            None => self.retain_for(self.retention_seconds),
+        }
+    }
+
+    /// Sets the deadline to `timeout` from now.
+    pub fn time_out_in(&mut self, timeout: Duration) {
+        let from_now = timeout.as_millis().try_into().unwrap_or(u64::MAX);
+        self.deadline_ms = Some(now_ms().saturating_add(from_now));
+        self.timeout_seconds = Some(timeout.as_secs());
+    }
+}
+
+impl Traffic {
+    /// What to put in `deny_out` to close all that `allow_out` does not name.
+    pub const EVERYWHERE: &str = "0.0.0.0/0";
+
+    /// For a guest that may reach nothing.
+    pub(crate) fn closed() -> Self {
+        Self { deny_out: vec![Self::EVERYWHERE.to_owned()], ..Self::default() }
+    }
+
+    pub(crate) fn narrowing(&self) -> Result<Narrowing> {
+        Narrowing::parse(&self.allow_out, &self.deny_out).map_err(Error::invalid)
+    }
+}
+
+impl Settings {
+    /// What forks and checkpoints get: all but what would end them.
+    pub fn inherited(&self) -> Self {
+        Self { lifetime: Lifetime::default(), ..self.clone() }
+    }
+
+    pub(crate) fn idle(&self) -> Option<Duration> {
+        self.idle_ms.map(Duration::from_millis)
+    }
+
+    pub(crate) fn json(&self) -> String {
+        serde_json::to_string(self).expect("plain data always encodes")
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let is_bad = |(name, value): &(&String, &String)| {
+            name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')
+        };
+        if let Some((name, _)) = self.env.iter().find(is_bad) {
+            return Err(Error::invalid(format!(
+                "{name:?} cannot be an environment variable, or has a NUL in its value"
+            )));
+        }
+        if self.idle().is_some_and(|idle| idle < LEAST_IDLE_TIME) {
+            return Err(Error::invalid("the idle time must be at least 1s"));
+        }
+        if self.json().len() > MAX_BYTES {
+            return Err(Error::invalid(
+                "a sandbox's metadata, environment and other settings may take 512 KiB",
+            ));
+        }
+        self.traffic.narrowing().map(drop)
+    }
+}

@@ -1,0 +1,12 @@
+//! Keeps the catalog and a shared bucket in step. Without a bucket, every call here does nothing.
+//!
+//! The catalog stays the daemon's working copy. Its changes are pushed to the bucket, each on the condition that nobody
+//! else wrote first, and what others wrote is pulled into it.
+
+mod lookup;
+mod pull;
+mod push;
+mod replicator;
+
+pub(crate) use lookup::Lookup;
+pub(crate) use replicator::Replicator;

@@ -1,0 +1,159 @@
+//! Starts a virtual machine from a checkpoint.
+
+use std::sync::Arc;
+
+use forkling_net::Network;
+use forkling_snapshot::{Checkpoint, Store};
+use forkling_vmm::{MachineState, Worker};
+
+use super::cancel::Jobs;
+use super::console::Consoles;
+use super::follow_up::Task;
+use super::memory_budget::MemoryBudget;
+use super::saved::Saved;
+use super::seal_target::SealTarget;
+use super::vm::Vm;
+use super::workers::Workers;
+use crate::host::probe_file;
+use crate::{Cache, Error, KvmAbility, Recipe, Result, SandboxId, Shape, Traffic};
+
+/// How many cold pages are left for a pause to compare, which waits far longer for the disk.
+const SPARED_AT_A_START: usize = 1024;
+
+/// All that it takes to run a guest on this host.
+pub(crate) struct Runtime {
+    pub workers: Arc<Workers>,
+    pub memory: Arc<MemoryBudget>,
+    pub consoles: Consoles,
+    pub network: Network,
+    /// Has the kernel for a checkpoint that has only files.
+    pub cache: Cache,
+    pub ability: KvmAbility,
+    /// Builds and boots, which a shutdown cancels.
+    pub jobs: Jobs,
+}
+
+/// Who a guest is to be.
+pub(crate) struct VmOptions<'a> {
+    /// Without one, it stays who it was in the checkpoint, so no hook changes its files.
+    pub id: Option<&'a SandboxId>,
+    pub shape: Shape,
+    pub traffic: &'a Traffic,
+}
+
+impl Runtime {
+    /// Runs `checkpoint`, and returns once the guest may be given commands.
+    ///
+    /// `meanwhile` is called while the guest starts, unless that fails first. It is called again if a cached worker
+    /// fails, and another takes its place.
+    pub fn start(
+        &self,
+        checkpoint: &Checkpoint,
+        VmOptions { id, shape, traffic }: VmOptions<'_>,
+        mut meanwhile: impl FnMut(&Arc<Vm>) -> Result<()>,
+    ) -> Result<Arc<Vm>> {
+        let _starting = self.workers.starting();
+        let (Saved { owner, has_agent }, machine) = self.decode(&checkpoint.state)?;
+        let spec = match &machine {
+            Some(machine) => machine.spec.clone(),
+            None => self.workers.pool.spec(shape)?,
+        };
+        let mut run = |vm: &Arc<Vm>| {
+            if let Some(machine) = &machine {
+                let new_name = id.filter(|id| owner.as_ref() != Some(id)).map(SandboxId::as_str);
+                return vm.restore(machine.clone(), checkpoint, new_name, || meanwhile(vm));
+            }
+            meanwhile(vm)?;
+            let kernel = if has_agent { Recipe::default_kernel(&self.cache)? } else { probe_file()? };
+            vm.boot(kernel, checkpoint.disk.clone(), id.map_or("copy", SandboxId::as_str))
+        };
+        let started = |vm: Arc<Vm>| {
+            self.workers.pool.expect(&spec);
+            self.workers.follow_up(&vm.worker, Task::MarkColdPages { spared: SPARED_AT_A_START });
+            Ok(vm)
+        };
+        if let Some(worker) = self.workers.claim(id, &spec, checkpoint) {
+            let vm = self.attach(worker, has_agent, traffic)?;
+            match run(&vm) {
+                Ok(()) => return started(vm),
+                Err(error) if vm.worker.has_exited() => tracing::debug!("a cached worker failed: {error}"),
+                Err(error) => return Err(vm.abandon(error)),
+            }
+        }
+        let vm = self.attach(self.workers.pool.take(&spec)?, has_agent, traffic)?;
+        run(&vm).map_err(|error| vm.abandon(error))?;
+        started(vm)
+    }
+
+    /// The same for a copy that is only to be read. It has no network, and no listing shows it.
+    pub fn start_hidden(
+        &self,
+        checkpoint: &Checkpoint,
+        shape: Shape,
+        meanwhile: impl FnMut(&Arc<Vm>) -> Result<()>,
+    ) -> Result<Arc<Vm>> {
+        self.start(checkpoint, VmOptions { id: None, shape, traffic: &Traffic::closed() }, meanwhile)
+    }
+
+    /// Connects the console and the network of a worker that has yet to boot or restore.
+    pub fn attach(&self, worker: Worker, has_agent: bool, traffic: &Traffic) -> Result<Arc<Vm>> {
+        let console = self.consoles.watch(&worker)?;
+        let log = console.clone();
+        let link = self
+            .network
+            .attach(worker.network().clone(), traffic.narrowing()?, move |line| log.note(line))
+            .map_err(|error| Error::failed(format!("cannot connect a guest to the network: {error}")))?;
+        Ok(Arc::new(Vm { worker: worker.into(), console, link, has_agent }))
+    }
+
+    /// Ends a guest, and returns its last state as nobody's: a template.
+    pub fn seal_template(&self, store: &Store, vm: &Vm) -> Result<Arc<Checkpoint>> {
+        let mut stopped = vm.worker.stop()?;
+        let checkpoint =
+            vm.seal(store, &mut stopped, &SealTarget::anywhere(&vm.worker, &self.memory), None)?;
+        vm.worker.kill();
+        vm.worker.wait();
+        Ok(checkpoint)
+    }
+
+    /// Succeeds if this host's KVM can run Linux.
+    pub fn check_linux(&self) -> Result<()> {
+        let KvmAbility::UserModeOnly(reason) = &self.ability else { return Ok(()) };
+        Err(Error::failed(format!(
+            "Linux cannot run here: {reason}; run `forkling stop` and unset FORKLING_HOST to use the emulated host"
+        )))
+    }
+
+    /// Succeeds if this host could start the checkpoint.
+    pub fn check_startable(&self, checkpoint: &Checkpoint) -> Result<()> {
+        self.decode(&checkpoint.state).map(drop)
+    }
+
+    /// The same for a state from outside, which must also be the machine that its sizes and its shape claim.
+    pub fn check_foreign(&self, state: &[u8], [memory, disk]: [u64; 2], shape: Shape) -> Result<()> {
+        let (_, machine) = self.decode(state).map_err(Error::invalid)?;
+        let is_alike = match machine {
+            Some(MachineState { spec, .. }) => {
+                u32::from(spec.vcpus()) == shape.cpus
+                    && spec.memory() == memory
+                    && memory == shape.memory_bytes
+            }
+            None => memory == 0,
+        };
+        if !is_alike || disk != shape.disk_bytes {
+            return Err(Error::invalid(format!(
+                "its machine does not have {shape}, as its description says"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Decodes a checkpoint's state, and fits the machine, if it has one, to this host.
+    fn decode(&self, state: &[u8]) -> Result<(Saved, Option<MachineState>)> {
+        let (saved, mut machine) = Saved::decode(state)?;
+        if let Some(machine) = &mut machine {
+            machine.spec = self.workers.pool.launcher.adopt(&machine.spec)?;
+        }
+        Ok((saved, machine))
+    }
+}

@@ -1,0 +1,187 @@
+//! One running virtual machine: its worker, console, network link and agent.
+
+use std::fs::File;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::thread::sleep;
+use std::time::{Duration, Instant, SystemTime};
+
+use forkling_net::Link;
+use forkling_protocol::{Identity, Reply, Request, Start, client};
+use forkling_snapshot::{Checkpoint, Image, Store};
+use forkling_vmm::{Boot, End, MachineState, Stopped, Worker};
+
+use super::console::ConsoleLog;
+use super::saved::{Saved, files_only};
+use super::seal_target::SealTarget;
+use crate::util::random_bytes;
+use crate::{Error, Recipe, Result, SandboxId};
+
+/// Ample for 64 GiB on the emulated host.
+pub(crate) const BOOT_TIME: Duration = Duration::from_secs(600);
+/// What a boot and its seal take at most, page structures aside.
+pub(crate) const BOOT_MEMORY: u64 = 768 << 20;
+
+/// Ample for a busy guest on the emulated host, whose pages all come from disk.
+const GREETING_TIME: Duration = Duration::from_secs(120);
+/// A guest's clock is behind by as long as its greeting took to reach it. After this long it is set again.
+const STALE_GREETING: Duration = Duration::from_millis(100);
+
+/// Dropping it ends the guest.
+pub(crate) struct Vm {
+    pub worker: Arc<Worker>,
+    pub console: Arc<ConsoleLog>,
+    pub link: Arc<Link>,
+    /// False for the probe guest.
+    pub has_agent: bool,
+}
+
+fn identity(hostname: &str) -> Identity {
+    // Made from the name, which is random, so that it stays the same when the sandbox boots anew.
+    let machine_id = hex::encode(&blake3::hash(hostname.as_bytes()).as_bytes()[..16]);
+    Identity { hostname: hostname.to_owned(), machine_id }
+}
+
+fn await_greeting(greeting: Option<UnixStream>) -> Result<()> {
+    let Some(mut stream) = greeting else { return Ok(()) };
+    let _phase = tracing::debug_span!("greet");
+    let cause = match client::receive(&mut stream, |_| {}) {
+        Ok(Reply::Started(_)) => return Ok(()),
+        Ok(_) => forkling_protocol::Error::Unexpected,
+        Err(error) => error,
+    };
+    Err(Error::failed(format!("its agent did not answer: {cause}")))
+}
+
+impl Vm {
+    /// Runs a saved machine, and returns once its agent answers. With `hostname`, it becomes a new sandbox.
+    /// `meanwhile` is called while the worker restores it.
+    pub(super) fn restore(
+        &self,
+        machine: MachineState,
+        checkpoint: &Checkpoint,
+        hostname: Option<&str>,
+        meanwhile: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let mut greeting = Ok(None);
+        let mut sent_at = Instant::now();
+        self.worker.restore(machine, &checkpoint.memory, &checkpoint.disk, || {
+            sent_at = Instant::now();
+            greeting = self.send_greeting(hostname).and_then(|stream| meanwhile().map(|()| stream));
+        })?;
+        await_greeting(greeting?)?;
+        if sent_at.elapsed() > STALE_GREETING {
+            await_greeting(self.send_greeting(None)?)?;
+        }
+        Ok(())
+    }
+
+    /// Boots Linux and returns once its agent answers, or else boots the probe guest.
+    pub fn boot(&self, kernel: File, disk: Image, hostname: &str) -> Result<()> {
+        let initrd = if self.has_agent { Recipe::initrd() } else { Vec::new() };
+        self.worker.boot(Boot { kernel, initrd, command_line: Recipe::COMMAND_LINE.to_owned() }, disk)?;
+        // The guest refuses connections until the agent listens.
+        let deadline = Instant::now() + BOOT_TIME;
+        while let Err(error) = await_greeting(self.send_greeting(Some(hostname))?) {
+            if self.worker.has_exited() || Instant::now() > deadline {
+                return Err(error);
+            }
+            sleep(Duration::from_millis(50));
+        }
+        Ok(())
+    }
+
+    /// A stream to the agent that gives up after `timeout` of silence.
+    pub fn agent(&self, timeout: Option<Duration>) -> Result<UnixStream> {
+        let stream = self.worker.connect(forkling_protocol::PORT)?;
+        stream.set_read_timeout(timeout).map_err(Error::failed)?;
+        Ok(stream)
+    }
+
+    /// Has the agent, if there is one, set the clock, reseed the kernel and take on `hostname`.
+    fn send_greeting(&self, hostname: Option<&str>) -> Result<Option<UnixStream>> {
+        if !self.has_agent {
+            return Ok(None);
+        }
+        let mut stream = self.agent(Some(GREETING_TIME))?;
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let start = Start {
+            unix_nanos: now.as_nanos().try_into().unwrap_or(u64::MAX),
+            seed: random_bytes(),
+            identity: hostname.map(identity),
+        };
+        // If this fails, so does the wait for the answer.
+        let _ = client::send(&mut stream, Request::Start(start));
+        Ok(Some(stream))
+    }
+
+    /// Runs Python that leaves in memory what the first commands will need.
+    pub fn warm_up(&self, code: &str) -> Result<()> {
+        // Without the sync, every sandbox would write out the same cached blocks, and store them.
+        let code = format!("{code}\n__import__('os').sync()");
+        let cause =
+            match client::eval(self.agent(Some(BOOT_TIME))?, &code, |_| {}).map(|outcome| outcome.error) {
+                Ok(None) => return Ok(()),
+                Ok(Some(exception)) => format!("{}: {}", exception.name, exception.value),
+                Err(error) => error.to_string(),
+            };
+        Err(Error::failed(format!("its Python did not start: {cause}")))
+    }
+
+    /// Turns what the stopped guest has written into a checkpoint. `owner` is whose identity its memory holds.
+    pub fn seal(
+        &self,
+        store: &Store,
+        stopped: &mut Stopped<'_>,
+        target: &SealTarget,
+        owner: Option<&SandboxId>,
+    ) -> Result<Arc<Checkpoint>> {
+        let (machine, memory, disk) = stopped.seal(target.destination)?;
+        let state = Saved { owner: owner.cloned(), has_agent: self.has_agent }.encode(Some(machine));
+        Ok(store.checkpoint(memory, disk, state))
+    }
+
+    /// Seals the disk alone, with all that the guest has written to its files. The guest runs on.
+    pub fn seal_files(&self, store: &Store) -> Result<Arc<Checkpoint>> {
+        self.while_frozen(|| Ok(files_only(store, self.worker.stop()?.seal_disk(), self.has_agent)))
+    }
+
+    /// Runs `work` while the disk has all that the guest has written to its files.
+    pub fn while_frozen<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        if !self.has_agent {
+            return Err(Error::invalid("a probe guest has no files"));
+        }
+        let freeze = |frozen| {
+            let done = client::perform(self.agent(Some(GREETING_TIME))?, Request::Freeze { frozen });
+            done.map_err(|error| Error::failed(format!("its agent did not get the disk ready: {error}")))
+        };
+        let result = freeze(true).and_then(|()| work());
+        if self.worker.has_exited() { result } else { freeze(false).and(result) }
+    }
+
+    /// Ends a guest that failed with `error`. If it had ended by itself, that is the better explanation.
+    pub fn abandon(&self, error: Error) -> Error {
+        let end = self.worker.kill_unless_ended();
+        self.console.keep_for(end.map_or(error, |end| Error::failed(self.explain(&end))))
+    }
+
+    /// Why the guest ended, in its own words if it had any.
+    pub fn explain(&self, end: &End) -> String {
+        let last_words = if matches!(end, End::Failed(_)) { None } else { self.last_words() };
+        last_words.unwrap_or_else(|| end.to_string())
+    }
+
+    /// What its kernel or its agent said if it gave up. Both then ask for a reset.
+    pub fn last_words(&self) -> Option<String> {
+        let tail = self.console.tail();
+        let tail = String::from_utf8_lossy(&tail);
+        let last = |marker: &str| {
+            let line = tail.rsplit_once(marker)?.1.lines().next()?;
+            Some(line.trim().chars().take(300).collect::<String>())
+        };
+        let panic =
+            last("Kernel panic - not syncing:").map(|panic| format!("the guest's kernel panicked: {panic}"));
+        panic
+            .or_else(|| last("forkling-agent:").map(|failure| format!("the guest's agent failed: {failure}")))
+    }
+}

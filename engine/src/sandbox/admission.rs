@@ -1,0 +1,42 @@
+//! Makes room for more guests, or refuses them.
+
+use std::time::Duration;
+
+use super::manager::Sandboxes;
+use crate::Result;
+use crate::runtime::Reservation;
+
+/// What a guest takes to give its first answer, with some to spare.
+const PER_START: u64 = 4 << 20;
+
+impl Sandboxes {
+    /// Refuses if `bytes` would eat into the host's reserve even without caches and idle sandboxes.
+    pub fn reserve_memory(&self, bytes: u64) -> Result<Reservation> {
+        loop {
+            match self.runtime.memory.reserve(bytes) {
+                Err(_) if self.storage.drop_a_cache_entry() || self.pause_the_idlest() => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// The same for `count` guests that are to start. They also need the disk to be paused.
+    pub fn reserve_starts(&self, count: usize) -> Result<Reservation> {
+        let bytes = count as u64 * PER_START;
+        let reservation = self.reserve_memory(bytes)?;
+        self.storage.budget.check_room(bytes)?;
+        Ok(reservation)
+    }
+
+    /// Pauses the sandbox that has been idle longest, of those that have an idle time. Returns whether there was one.
+    fn pause_the_idlest(&self) -> bool {
+        let mut candidates = self.registry.running();
+        candidates.retain(|(sandbox, _)| sandbox.record().settings.idle_ms.is_some());
+        candidates.sort_by_cached_key(|(_, guest)| std::cmp::Reverse(guest.quiet_for()));
+        candidates.iter().any(|(sandbox, _)| {
+            // The caller may hold a sandbox's lock, so it waits for no other.
+            let Some(Ok(mut guard)) = sandbox.lock_within(Duration::ZERO) else { return false };
+            self.pause_if_idle(&mut guard, true).unwrap_or(false)
+        })
+    }
+}

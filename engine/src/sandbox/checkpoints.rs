@@ -1,0 +1,189 @@
+//! Checkpoints that users ask for. Each is sealed at once, and made durable in the background.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::guest::Sealed;
+use super::handle::Sandbox;
+use super::manager::Sandboxes;
+use super::user_checkpoint::{PendingSeal, Stage, UserCheckpoint};
+use crate::model::check_name;
+use crate::storage::{CheckpointRecord, Durable, Survives};
+use crate::util::{BackgroundTask, unix_ms};
+use crate::{CheckpointInfo, CheckpointOptions, Error, ErrorKind, Result};
+
+/// Beyond this many in RAM alone, whoever asks for another waits for the disk.
+const MAX_UNSAVED: usize = 64;
+const MAX_CHECKPOINTS: usize = 1_000_000;
+/// Long enough for a guest that has just been sealed to give its next answer undisturbed.
+const SAVE_DELAY: Duration = Duration::from_millis(5);
+const SAVE_RETRY: Duration = Duration::from_secs(1);
+
+pub(crate) struct Checkpoints {
+    sandboxes: Arc<Sandboxes>,
+    /// Those that are not durable yet, oldest first.
+    unsaved: Mutex<VecDeque<Arc<UserCheckpoint>>>,
+    saver: BackgroundTask,
+}
+
+impl Checkpoints {
+    pub fn new(sandboxes: &Arc<Sandboxes>) -> Arc<Self> {
+        Arc::new(Self {
+            sandboxes: sandboxes.clone(),
+            unsaved: Mutex::default(),
+            saver: BackgroundTask::default(),
+        })
+    }
+
+    /// Starts the background thread.
+    pub fn start(self: &Arc<Self>) -> Result<()> {
+        let checkpoints = self.clone();
+        let save = move || {
+            if let Err(error) = checkpoints.save_all() {
+                tracing::warn!("{error}");
+                std::thread::sleep(SAVE_RETRY);
+                checkpoints.saver.request();
+            }
+        };
+        self.saver.start("saver", SAVE_DELAY, save).map_err(Error::failed)
+    }
+
+    pub fn stop(&self) {
+        self.saver.stop();
+    }
+
+    /// Keeps the present state of a running or paused sandbox.
+    pub fn create(&self, sandbox: &Arc<Sandbox>, options: &CheckpointOptions) -> Result<CheckpointInfo> {
+        let _open = self.sandboxes.gate.enter()?;
+        let _operation = tracing::debug_span!("checkpoint");
+        let created = self.seal(sandbox, options).and_then(|checkpoint| self.save(&checkpoint, options));
+        created.map_err(|error| {
+            error.during(format_args!("cannot checkpoint sandbox {}", sandbox.record().label()))
+        })
+    }
+
+    fn seal(&self, sandbox: &Arc<Sandbox>, options: &CheckpointOptions) -> Result<Arc<UserCheckpoint>> {
+        let Sandboxes { registry, storage, .. } = &*self.sandboxes;
+        if let Some(name) = &options.name {
+            // Other products' snapshot names have a namespace and a tag.
+            name.splitn(3, ['/', ':']).try_for_each(check_name)?;
+        }
+        if registry.checkpoint_count() >= MAX_CHECKPOINTS {
+            let message = format!("a home holds at most {MAX_CHECKPOINTS} checkpoints; remove some first");
+            return Err(Error::invalid(message));
+        }
+        if self.unsaved.lock().len() >= MAX_UNSAVED {
+            self.save_all()?;
+        }
+        // One that replaces another gets the name only once it is durable.
+        let name = options.name.clone().filter(|_| !options.replace);
+        let _naming = name.as_ref().map(|_| registry.lock_names());
+        if let Some(name) = &name {
+            registry.check_name_is_free(name)?;
+        }
+
+        let mut guard = self.sandboxes.lock(sandbox)?;
+        let of = guard.record();
+        let (sealed, number) = if options.files_only {
+            let guest = sandbox.guest().ok_or_else(|| of.refusal())?;
+            // A sandbox never falls back to a checkpoint that lacks its memory.
+            (Sealed { checkpoint: guest.vm.seal_files(&storage.store)?, mark: None }, 0)
+        } else {
+            (self.sandboxes.seal(&guard, Some(&of.id))?, guard.count_seal())
+        };
+        let durable = Durable::now(&sealed.checkpoint);
+        let expires_ms = options.expire_after_ms.map(|ms| ms.saturating_add(unix_ms(durable.sealed_at)));
+        let record = CheckpointRecord { name, expires_ms, ..CheckpointRecord::of_sandbox(&of, durable) };
+        let pending = PendingSeal { sealed, sandbox: Arc::downgrade(sandbox), number };
+        let checkpoint = UserCheckpoint::new(record, Stage::Sealed(pending));
+
+        let mut lineage = storage.catalog.lineage();
+        lineage.add(&checkpoint.id(), Some(of.id.as_str()));
+        lineage.move_head(of.id.as_str(), &checkpoint.id());
+        drop(lineage);
+        registry.add_checkpoint(&checkpoint, None);
+        Ok(checkpoint)
+    }
+
+    /// Saves it now if the caller waits, and else in the background. One that the caller hears has failed is removed.
+    fn save(&self, checkpoint: &Arc<UserCheckpoint>, options: &CheckpointOptions) -> Result<CheckpointInfo> {
+        if !options.wait && !options.replace {
+            self.unsaved.lock().push_back(checkpoint.clone());
+            self.saver.request();
+            return Ok(checkpoint.info());
+        }
+        let saved = self.sandboxes.while_durable(checkpoint, || Ok(())).and_then(|()| match &options.name {
+            Some(name) if options.replace => {
+                let _naming = self.sandboxes.registry.lock_names();
+                self.name(checkpoint, name)
+            }
+            _ => Ok(checkpoint.info()),
+        });
+        if saved.is_err() {
+            self.remove(checkpoint)?;
+        }
+        saved
+    }
+
+    /// Makes every checkpoint durable, oldest first.
+    pub fn save_all(&self) -> Result<()> {
+        while let Some(oldest) = { self.unsaved.lock().front().cloned() } {
+            match self.sandboxes.while_durable(&oldest, || Ok(())) {
+                Err(error) if error.kind() != ErrorKind::NotFound => {
+                    return Err(error.during(format_args!("cannot save checkpoint {}", oldest.label())));
+                }
+                _ => self.unsaved.lock().retain(|waiting| !Arc::ptr_eq(waiting, &oldest)),
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives a durable checkpoint that has no name this one, and removes the checkpoint that had it. The caller
+    /// holds the naming lock.
+    pub fn name(&self, checkpoint: &UserCheckpoint, name: &str) -> Result<CheckpointInfo> {
+        let Sandboxes { registry, storage, .. } = &*self.sandboxes;
+        let old = registry.exact_checkpoint(name);
+        if old.is_none() {
+            registry.check_name_is_free(name)?;
+        }
+        let mut stage = checkpoint.stage.lock();
+        let old_stage = old.as_ref().map(|old| old.stage.lock());
+        storage.catalog.write(Survives::PowerCut, |change| {
+            if let Some(old) = &old {
+                change.remove_kept(old.record.checkpoint.id)?;
+            }
+            change.name_kept(checkpoint.record.checkpoint.id, name)
+        })?;
+        // A record never changes, so the named one takes this one's place.
+        *stage = Stage::Removed;
+        let record = CheckpointRecord { name: Some(name.to_owned()), ..checkpoint.record.clone() };
+        let named = UserCheckpoint::new(record, Stage::Durable);
+        registry.add_checkpoint(&named, old.as_deref());
+        if let Some((old, mut old_stage)) = old.as_ref().zip(old_stage) {
+            *old_stage = Stage::Removed;
+            storage.catalog.lineage().remove(&old.id());
+        }
+        storage.gc.request();
+        Ok(named.info())
+    }
+
+    pub fn remove(&self, checkpoint: &UserCheckpoint) -> Result<()> {
+        let Sandboxes { registry, storage, .. } = &*self.sandboxes;
+        let mut stage = checkpoint.stage.lock();
+        match *stage {
+            Stage::Removed => return Ok(()),
+            Stage::Durable => {
+                storage.catalog.write_freeing(|change| change.remove_kept(checkpoint.record.checkpoint.id))?
+            }
+            Stage::Sealed(_) => {}
+        }
+        *stage = Stage::Removed;
+        registry.remove_checkpoint(checkpoint);
+        storage.catalog.lineage().remove(&checkpoint.id());
+        storage.gc.request();
+        Ok(())
+    }
+}

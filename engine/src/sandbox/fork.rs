@@ -1,0 +1,276 @@
+//! New sandboxes, from a template, a checkpoint or another sandbox.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use forkling_snapshot::Checkpoint;
+use parking_lot::Mutex;
+
+use super::guest::{Guest, Sealed};
+use super::handle::{Sandbox, Status};
+use super::manager::Sandboxes;
+use super::state;
+use super::user_checkpoint::UserCheckpoint;
+use crate::runtime::{Reservation, SealTarget, Source, Vm};
+use crate::storage::{CheckpointRecord, Durable, FlushedDisk, SandboxRecord, Survives};
+use crate::util::in_parallel;
+use crate::{CreateOptions, Error, ForkOptions, Result, SandboxInfo, State};
+
+const MAX_FORKS: usize = 4096;
+const MAX_SANDBOXES: usize = 100_000;
+
+/// The records of the children of `source`.
+fn children_of(
+    source: &CheckpointRecord,
+    ForkOptions { count, settings }: ForkOptions,
+) -> Vec<SandboxRecord> {
+    let settings = settings.map_or_else(|| source.settings.clone(), Arc::new);
+    let child = || SandboxRecord {
+        parent: Some(source.sandbox.clone()),
+        ..state::created(&source.template, source.shape, source.checkpoint, settings.clone())
+    };
+    std::iter::repeat_with(child).take(count).collect()
+}
+
+impl Sandboxes {
+    /// Starts a sandbox from the checkpoint that `template` gives, unless one that fits `options` has the name.
+    pub fn create(
+        &self,
+        options: &CreateOptions,
+        template: impl FnOnce() -> Result<(Durable, Arc<Checkpoint>)>,
+    ) -> Result<SandboxInfo> {
+        let _open = self.gate.enter()?;
+        let _operation = tracing::debug_span!("create");
+        if let Some(existing) = self.existing(options)? {
+            return Ok(existing);
+        }
+        let _reservation = self.admit(&ForkOptions::default())?;
+        let (durable, checkpoint) = template()?;
+        self.storage.hot.used(&checkpoint);
+
+        let _naming = options.name.as_ref().map(|_| self.registry.lock_names());
+        if let Some(existing) = self.existing(options)? {
+            return Ok(existing);
+        }
+        if let Some(name) = &options.name {
+            self.registry.check_name_is_free(name)?;
+        }
+        let record = SandboxRecord {
+            name: options.name.clone(),
+            ..state::created(&options.template, options.shape, durable, options.settings.clone().into())
+        };
+        self.register_root(&record, &checkpoint, options.cpu_budget_ms.map(Duration::from_millis))?;
+        let created = self.start_all(&checkpoint, &[record], None, None);
+        Ok(created.map_err(|error| error.during("cannot create a sandbox"))?.remove(0))
+    }
+
+    /// The sandbox that already has the name, if it is what the options ask for.
+    fn existing(&self, options: &CreateOptions) -> Result<Option<SandboxInfo>> {
+        let Some(sandbox) = options.name.as_ref().and_then(|name| self.registry.exact_sandbox(name)) else {
+            return Ok(None);
+        };
+        let record = sandbox.record();
+        let budget = self.storage.catalog.lineage().budget(record.id.as_str()).map(|budget| budget.limit);
+        let difference = if record.template != options.template || record.shape != options.shape {
+            &format!("from {} with {}", record.template, record.shape)
+        } else if record.settings.traffic != options.settings.traffic {
+            "with other network rules"
+        } else if options.settings.idle_ms.is_some_and(|ms| Some(ms) != record.settings.idle_ms) {
+            "with another idle time"
+        } else if options.cpu_budget_ms.is_some_and(|ms| Some(Duration::from_millis(ms)) != budget) {
+            "with another CPU budget"
+        } else {
+            return Ok(Some(self.ownership.annotate(record.info())));
+        };
+        let name = record.label();
+        Err(Error::conflict(format!(
+            "the name {name} belongs to a sandbox {difference}; remove it or choose another name"
+        )))
+    }
+
+    /// Starts copies of a running or paused sandbox. All start or none does.
+    pub fn fork(&self, sandbox: &Arc<Sandbox>, options: ForkOptions) -> Result<Vec<SandboxInfo>> {
+        let _open = self.gate.enter()?;
+        let _operation = tracing::debug_span!("fork");
+        let _reservation = self.admit(&options)?;
+        let guard = self.lock(sandbox)?;
+        let Status { record: parent, guest } = guard.status();
+        if guest.is_none() && parent.state != State::Paused {
+            return Err(parent.refusal());
+        }
+        // Until its own first recovery point, a child rests on its parent's durable checkpoint and flushed disk.
+        let children = children_of(&CheckpointRecord::of_sandbox(&parent, parent.checkpoint), options);
+        let fork = || {
+            self.check_budget(parent.id.as_str())?;
+            let Sealed { checkpoint, mark } = match &guest {
+                Some(guest) => {
+                    // The children would read back whatever went to the store.
+                    let target = SealTarget::in_ram(guest.worker(), |bytes| self.reserve_memory(bytes))?;
+                    guest.seal_and_run_on(&self.runtime, &self.storage, target, Some(&parent.id))?
+                }
+                None => Sealed { checkpoint: self.load_hot(parent.checkpoint)?, mark: None },
+            };
+            let flushed = mark.and_then(|mark| mark.flushed);
+            self.register_children(&children, parent.id.as_str(), flushed.as_ref())?;
+            drop(guard);
+            self.start_all(&checkpoint, &children, guest.as_ref().map(|guest| &guest.vm), flushed)
+        };
+        fork().map_err(|error| error.during(format_args!("cannot fork sandbox {}", parent.label())))
+    }
+
+    /// The same for a checkpoint.
+    pub fn fork_checkpoint(&self, source: &UserCheckpoint, options: ForkOptions) -> Result<Vec<SandboxInfo>> {
+        let _open = self.gate.enter()?;
+        let _operation = tracing::debug_span!("fork");
+        let _reservation = self.admit(&options)?;
+        let children = children_of(&source.record, options);
+        let registered = self.while_durable(source, || {
+            self.check_budget(&source.id())?;
+            let checkpoint = self.load_hot(source.record.checkpoint)?;
+            self.register_children(&children, &source.id(), None)?;
+            Ok(checkpoint)
+        });
+        let forked = registered.and_then(|checkpoint| self.start_all(&checkpoint, &children, None, None));
+        forked.map_err(|error| error.during(format_args!("cannot fork checkpoint {}", source.label())))
+    }
+
+    fn load_hot(&self, durable: Durable) -> Result<Arc<Checkpoint>> {
+        let checkpoint = self.storage.store.load(durable.id)?;
+        self.storage.hot.used(&checkpoint);
+        Ok(checkpoint)
+    }
+
+    /// Refuses new sandboxes that pass a limit or do not fit the host.
+    fn admit(&self, ForkOptions { count, settings }: &ForkOptions) -> Result<Reservation> {
+        if let Some(settings) = settings {
+            settings.check()?;
+        }
+        if !(1..=MAX_FORKS).contains(count) {
+            return Err(Error::invalid(format!("one fork makes 1 to {MAX_FORKS} sandboxes, not {count}")));
+        }
+        if self.registry.sandbox_count() + count > MAX_SANDBOXES {
+            return Err(Error::invalid(format!(
+                "a home holds at most {MAX_SANDBOXES} sandboxes; remove some first"
+            )));
+        }
+        let reservation = self.reserve_starts(*count)?;
+        self.ownership.admit()?;
+        Ok(reservation)
+    }
+
+    /// Adds to the catalog a sandbox that starts from the template `checkpoint`.
+    fn register_root(
+        &self,
+        record: &SandboxRecord,
+        checkpoint: &Checkpoint,
+        budget: Option<Duration>,
+    ) -> Result<()> {
+        let catalog = &self.storage.catalog;
+        let mut lineage = catalog.lineage();
+        lineage.add(record.id.as_str(), None);
+        lineage.limit(record.id.as_str(), budget).expect("it has no descendants");
+        drop(lineage);
+        let mut added = catalog.write(Survives::Crash, |change| change.add_sandbox(record));
+        // A template that was rebuilt or removed just now has taken its checkpoint's row with it.
+        if added.is_err() && !catalog.has(checkpoint.id()) {
+            added = catalog.write(Survives::PowerCut, |change| {
+                change.add_checkpoint(checkpoint, record.checkpoint.sealed_at)?;
+                change.add_sandbox(record)
+            });
+        }
+        added.inspect_err(|_| catalog.lineage().remove(record.id.as_str()))
+    }
+
+    /// `flushed` is their parent's flushed disk.
+    fn register_children(
+        &self,
+        records: &[SandboxRecord],
+        source: &str,
+        flushed: Option<&FlushedDisk>,
+    ) -> Result<()> {
+        let catalog = &self.storage.catalog;
+        for record in records {
+            catalog.lineage().add(record.id.as_str(), Some(source));
+        }
+        let added = catalog.write(Survives::Crash, |change| {
+            records.iter().try_for_each(|record| change.add_sandbox(record))?;
+            let Some(FlushedDisk { base, log_end }) = flushed else { return Ok(()) };
+            // The parent may have moved on to another base.
+            change.add_checkpoint(base, SystemTime::now())?;
+            records
+                .iter()
+                .try_for_each(|record| change.put_flushed_disk(&record.id, base.id(), Some(*log_end)))
+        });
+        added.inspect_err(|_| self.remove_from_lineage(records))
+    }
+
+    fn remove_from_lineage(&self, records: &[SandboxRecord]) {
+        for record in records {
+            self.storage.catalog.lineage().remove(record.id.as_str());
+        }
+    }
+
+    /// Starts sandboxes that the catalog already lists, and lets callers see them. If one fails, all go.
+    /// `parent` is the running guest that `checkpoint` was sealed from, if it is in RAM alone.
+    fn start_all(
+        &self,
+        checkpoint: &Arc<Checkpoint>,
+        records: &[SandboxRecord],
+        parent: Option<&Arc<Vm>>,
+        flushed: Option<FlushedDisk>,
+    ) -> Result<Vec<SandboxInfo>> {
+        let vms = self.start_vms(checkpoint, records).or_else(|error| {
+            let catalog = &self.storage.catalog;
+            catalog.write_freeing(|change| {
+                records.iter().try_for_each(|record| change.remove_sandbox(&record.id))
+            })?;
+            self.remove_from_lineage(records);
+            Err(error)
+        })?;
+        let source = match parent {
+            Some(parent) => {
+                Source::Running(vms.iter().chain([parent]).map(|vm| Arc::downgrade(&vm.worker)).collect())
+            }
+            None => Source::Stored,
+        };
+        self.runtime.workers.want_standby(vms[0].worker.spec(), checkpoint, source);
+        let mut infos = Vec::new();
+        for (record, vm) in records.iter().zip(vms) {
+            let sandbox = Sandbox::new(record.clone());
+            let mut guard = sandbox.lock()?;
+            // First, or a deadline that passed at once would not find it.
+            self.registry.add_sandbox(&sandbox);
+            self.install(
+                &mut guard,
+                record.clone(),
+                Guest::new(&self.storage, record, vm, checkpoint, flushed.clone()),
+            );
+            infos.push(guard.record().info());
+        }
+        Ok(infos)
+    }
+
+    /// After a failure, no further guest is started, and those that were are gone.
+    fn start_vms(&self, checkpoint: &Checkpoint, records: &[SandboxRecord]) -> Result<Vec<Arc<Vm>>> {
+        let failure = Mutex::new(None);
+        let start = |record: &SandboxRecord| {
+            if failure.lock().is_some() {
+                return None;
+            }
+            match self.start_vm(record, checkpoint, |_| Ok(())) {
+                Ok(vm) => Some(vm),
+                Err(error) => {
+                    failure.lock().get_or_insert(error);
+                    None
+                }
+            }
+        };
+        let vms: Vec<_> = in_parallel(records, start).into_iter().flatten().collect();
+        let Some(error) = failure.into_inner() else { return Ok(vms) };
+        vms.iter().for_each(|vm| vm.worker.kill());
+        for vm in vms {
+            vm.worker.wait();
+        }
+        Err(error)
+    }
+}

@@ -1,0 +1,81 @@
+//! What each sandbox uses, and budgets of processor time.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use forkling_snapshot::PAGE_SIZE;
+
+use super::guest::Guest;
+use super::handle::Status;
+use super::manager::Sandboxes;
+use crate::storage::Survives;
+use crate::{CpuBudget, Error, Result, SandboxId, Stats};
+
+impl Sandboxes {
+    /// Books the processor time that the guest has used since this was last done.
+    pub fn charge(&self, id: &SandboxId, guest: &Guest) {
+        let mut charged = guest.charged.lock();
+        let used = guest.worker().cpu_time();
+        self.storage.catalog.lineage().charge(id.as_str(), used.saturating_sub(*charged));
+        *charged = used;
+    }
+
+    fn charge_all(&self) {
+        for (sandbox, guest) in self.registry.running() {
+            self.charge(&sandbox.record().id, &guest);
+        }
+    }
+
+    /// Refuses to let anything run under a budget that is spent.
+    pub fn check_budget(&self, id: &str) -> Result<()> {
+        let Some(budget) = self.storage.catalog.lineage().budget(id).filter(|budget| budget.is_spent())
+        else {
+            return Ok(());
+        };
+        Err(Error::conflict(format!(
+            "the CPU budget of {} that it shares with its forks is spent; raise it with `forkling set {id} --cpu-budget`",
+            humantime::format_duration(budget.limit)
+        )))
+    }
+
+    /// Sets or lifts the budget that covers the sandbox or checkpoint `id`, which the user called `reference`.
+    pub fn set_cpu_budget(&self, id: &str, reference: &str, limit: Option<Duration>) -> Result<()> {
+        self.charge_all();
+        self.storage.catalog.lineage().limit(id, limit).map_err(|other| {
+            Error::conflict(format!(
+                "{other} descends from {reference} and has a CPU budget of its own; lift that first"
+            ))
+        })?;
+        for (sandbox, _) in self.registry.running() {
+            self.notify(&sandbox);
+        }
+        self.storage.catalog.save_lineage(Survives::PowerCut)
+    }
+
+    /// Oldest first.
+    pub fn stats(&self) -> Result<Vec<Stats>> {
+        let holders = self.storage.usage()?.holders;
+        let stored: HashMap<_, _> = holders.iter().map(|usage| (usage.holder.id.as_str(), usage)).collect();
+        self.charge_all();
+        let stats_of = |Status { record, guest }| {
+            let memory = guest.and_then(|guest| guest.worker().memory_stats().ok());
+            let stored = stored.get(record.id.as_str());
+            let lineage = self.storage.catalog.lineage();
+            Stats {
+                cpu_seconds: lineage.place(record.id.as_str()).cpu.as_secs_f64(),
+                cpu_budget: lineage.budget(record.id.as_str()).map(|budget| CpuBudget {
+                    limit_seconds: budget.limit.as_secs_f64(),
+                    spent_seconds: budget.spent.as_secs_f64(),
+                }),
+                resident_bytes: memory.as_ref().map_or(0, |memory| memory.resident_pages * PAGE_SIZE as u64),
+                private_bytes: memory.as_ref().map_or(0, |memory| memory.private_pages * PAGE_SIZE as u64),
+                stored_bytes: stored.map_or(0, |usage| usage.total_bytes),
+                own_stored_bytes: stored.map_or(0, |usage| usage.own_bytes),
+                id: record.id,
+                name: record.name,
+                state: record.state,
+            }
+        };
+        Ok(self.registry.statuses().into_iter().map(stats_of).collect())
+    }
+}

@@ -1,0 +1,126 @@
+//! Pause: seal the guest, store the checkpoint, and only then let the guest go.
+
+use super::guest::Guest;
+use super::handle::{SandboxGuard, Status};
+use super::manager::Sandboxes;
+use super::state::{self, Event, PauseCause};
+use crate::model::LEAST_IDLE_TIME;
+use crate::runtime::{SealTarget, files_only};
+use crate::storage::{Durable, SandboxRecord, Survives};
+use crate::util::in_parallel;
+use crate::{PauseOptions, Result, SandboxInfo, State};
+
+impl Sandboxes {
+    /// Returns once the state would survive a power cut. If it fails, the guest runs on.
+    pub fn pause(
+        &self,
+        guard: &mut SandboxGuard<'_>,
+        options: PauseOptions,
+        cause: PauseCause,
+    ) -> Result<SandboxInfo> {
+        let _operation = tracing::debug_span!("pause");
+        let Status { record, guest } = guard.status();
+        let Some(guest) = guest else {
+            if record.state != State::Paused {
+                return Err(record.refusal());
+            }
+            return self.configure(guard, |settings| {
+                if cause.lifts_deadline() {
+                    settings.lifetime.deadline_ms = None;
+                }
+            });
+        };
+        let save = || self.stop_and_save(guard, &guest, options, cause);
+        let saved = if options.files_only { guest.vm.while_frozen(save) } else { save() };
+        self.storage.gc.request();
+        let paused =
+            saved.map_err(|error| error.during(format_args!("cannot pause sandbox {}", record.label())))?;
+        self.publish(guard, paused.clone(), None);
+        guard.pass_all_seals();
+        Ok(paused.info())
+    }
+
+    /// The guest stays stopped, with every page, until the catalog has the checkpoint. On any failure before that,
+    /// dropping `stopped` lets it run on.
+    fn stop_and_save(
+        &self,
+        guard: &SandboxGuard<'_>,
+        guest: &Guest,
+        options: PauseOptions,
+        cause: PauseCause,
+    ) -> Result<SandboxRecord> {
+        let Self { runtime, storage, .. } = self;
+        let before = guard.record();
+        let worker = guest.worker();
+        let is_worth_keeping = cause.may_resume_soon() && !options.files_only;
+
+        let mut stopped = worker.stop()?;
+        let _loan = storage.budget.lend(|| worker.unsealed_bytes() + storage.store.unsaved_bytes());
+        let sealed = if options.files_only {
+            files_only(&storage.store, stopped.seal_disk(), guest.vm.has_agent)
+        } else {
+            guest.seal(
+                storage,
+                &mut stopped,
+                &SealTarget::anywhere(worker, &runtime.memory),
+                Some(&before.id),
+            )?
+        };
+        let checkpoint = self.merge_for_pause(guard.sandbox, sealed, matches!(cause, PauseCause::Shutdown));
+        let paused = state::after(&before, Event::Paused(Durable::now(&checkpoint), cause))?;
+        self.charge(&before.id, guest);
+
+        storage.persist(&checkpoint)?;
+        let commit = |_| {
+            storage.catalog.write(Survives::PowerCut, |change| {
+                change.add_checkpoint(&checkpoint, paused.checkpoint.sealed_at)?;
+                change.remove_flushed_disk(&before.id)?;
+                change.update_sandbox(&paused, Some(&guest.vm.console.tail()))
+            })
+        };
+        guest.journal.mark().supersede(commit).inspect_err(|_| storage.catalog.undo(&before))?;
+
+        if !is_worth_keeping || !runtime.workers.has_room_to_keep(worker) {
+            worker.kill();
+        } else if let Ok(parked) = stopped.park(&checkpoint.memory, &checkpoint.disk) {
+            runtime.workers.keep(&before.id, &checkpoint, parked);
+        }
+        storage.hot.used(&checkpoint);
+        Ok(paused)
+    }
+
+    /// Pauses a sandbox whose idle time has passed, or that is idle at all while memory is short. Returns whether it did.
+    pub fn pause_if_idle(&self, guard: &mut SandboxGuard<'_>, is_short_of_memory: bool) -> Result<bool> {
+        let Status { record, guest } = guard.status();
+        let Some((guest, idle)) = guest.zip(record.settings.idle()) else { return Ok(false) };
+        let (time, reason) = if is_short_of_memory {
+            (LEAST_IDLE_TIME, "it was idle while the host was short of memory".to_owned())
+        } else {
+            (idle, format!("it was idle for {}", humantime::format_duration(idle)))
+        };
+        if !guest.has_been_idle_for(time)? {
+            return Ok(false);
+        }
+        self.pause(guard, PauseOptions::default(), PauseCause::Idle(reason))?;
+        guest.worker().wait();
+        Ok(true)
+    }
+
+    /// For a shutdown. Returns once the workers are gone.
+    pub fn pause_all(&self) -> Result<()> {
+        let running = self.registry.running();
+        let outcomes = in_parallel(&running, |(sandbox, _)| {
+            let pause = |mut guard| self.pause(&mut guard, PauseOptions::default(), PauseCause::Shutdown);
+            match self.lock(sandbox).and_then(pause) {
+                // Only a sandbox that still runs has state to lose.
+                Err(error) if self.lock(sandbox).is_ok() && sandbox.is_running() => Err(error),
+                _ => Ok(()),
+            }
+        });
+        outcomes.into_iter().collect::<Result<()>>()?;
+        for (_, guest) in running {
+            guest.worker().wait();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,178 @@
+//! Brings back a sandbox whose guest was lost, or boots a sandbox's disk anew.
+//!
+//! Such a sandbox can have two sides: its durable checkpoint, with processes, and a disk that was flushed later. One
+//! is started, and the other is kept as a checkpoint.
+
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::{Duration, SystemTime};
+
+use forkling_snapshot::{Checkpoint, Image};
+
+use super::guest::Guest;
+use super::handle::SandboxGuard;
+use super::manager::Sandboxes;
+use super::state::{self, Event};
+use crate::runtime::{Saved, files_only};
+use crate::storage::{Change, CheckpointRecord, Durable, SandboxRecord, Survives};
+use crate::{Cancel, CheckpointInfo, Error, Result, Settings};
+
+/// How long a guest gets to write out its cached files before its disk is booted. It may be hung.
+const SYNC_TIME: Duration = Duration::from_secs(15);
+
+/// The side that is not started.
+struct OtherSide {
+    checkpoint: Arc<Checkpoint>,
+    record: CheckpointRecord,
+}
+
+impl OtherSide {
+    /// `side` starts the checkpoint's name.
+    fn new(of: &SandboxRecord, side: &str, checkpoint: Arc<Checkpoint>, sealed_at: SystemTime) -> Self {
+        let durable = Durable { id: checkpoint.id(), sealed_at };
+        let name = Some(format!("{side}-{:.12}", durable.id.to_string()));
+        Self { checkpoint, record: CheckpointRecord { name, ..CheckpointRecord::of_sandbox(of, durable) } }
+    }
+
+    fn add_to(&self, change: &mut Change<'_>) -> rusqlite::Result<()> {
+        change.add_checkpoint(&self.checkpoint, self.record.checkpoint.sealed_at)?;
+        change.add_kept(&self.record)
+    }
+}
+
+impl Sandboxes {
+    /// Starts a sandbox that does not run: from its newest disk with `reboot`, and else from its durable checkpoint.
+    /// Returns the other side, if there is one. If this fails, nothing has changed.
+    pub(super) fn recover(
+        &self,
+        guard: &mut SandboxGuard<'_>,
+        reboot: bool,
+        change: impl FnOnce(&mut Settings),
+    ) -> Result<Option<CheckpointInfo>> {
+        let storage = &self.storage;
+        let before = guard.record();
+        let mut record = state::after(&before.with_settings(change)?, Event::Started(before.checkpoint))?;
+        self.check_budget(record.id.as_str())?;
+        let _reservation = self.reserve_starts(1)?;
+        let _owned = self.ownership.acquire(&record.id, Some(&record))?;
+
+        let saved = storage.store.load(before.checkpoint.id)?;
+        let (Saved { owner, has_agent }, machine) = Saved::decode(&saved.state)?;
+        let booting = |disk| files_only(&storage.store, disk, has_agent);
+        let mut already_listed = None;
+        let (chosen, other_side) = match (self.newer_disk(&before, &saved)?, machine) {
+            (Some(disk), None) => (booting(disk), None),
+            (disk, Some(_)) if reboot => {
+                let disk = disk.unwrap_or_else(|| self.synced_disk(&before, &saved, has_agent));
+                already_listed =
+                    self.registry.checkpoint_by_id(&saved.id().to_string()).map(|listed| listed.info());
+                // A template's memory has nothing of the user's.
+                let is_worth_keeping = owner.is_some() && already_listed.is_none();
+                let memory = OtherSide::new(&before, "memory", saved, before.checkpoint.sealed_at);
+                (booting(disk), is_worth_keeping.then_some(memory))
+            }
+            (Some(disk), Some(_)) => {
+                (saved, Some(OtherSide::new(&before, "disk", booting(disk), SystemTime::now())))
+            }
+            (None, _) => (saved, None),
+        };
+        storage.gc.request();
+        for checkpoint in other_side.iter().map(|side| &side.checkpoint).chain([&chosen]) {
+            if checkpoint.id() != before.checkpoint.id {
+                storage.persist(checkpoint)?;
+            }
+        }
+        if chosen.id() != before.checkpoint.id {
+            record = state::after(&record, Event::Saved(Durable::now(&chosen)))?;
+        }
+
+        let vm = self.start_vm(&record, &chosen, |vm| {
+            guard.note_vm(vm);
+            Ok(())
+        })?;
+        let recorded = storage.catalog.write(Survives::PowerCut, |change| {
+            change.add_checkpoint(&chosen, record.checkpoint.sealed_at)?;
+            if let Some(side) = &other_side {
+                side.add_to(change)?;
+            }
+            change.remove_flushed_disk(&record.id)?;
+            change.update_sandbox(&record, None)
+        });
+        recorded.inspect_err(|_| storage.catalog.undo(&before))?;
+        storage.hot.used(&chosen);
+        storage.gc.request();
+        let other_side = other_side.map(|side| self.list_side(side.record)).or(already_listed);
+        let guest = Guest::new(storage, &record, vm, &chosen, None);
+        self.install(guard, record, guest);
+        Ok(other_side)
+    }
+
+    /// The disk that the sandbox's guest flushed after `saved` was sealed, if it differs.
+    fn newer_disk(&self, record: &SandboxRecord, saved: &Checkpoint) -> Result<Option<Image>> {
+        Ok(self.storage.journals.flushed_disk(&record.id)?.filter(|disk| !disk.is_same_as(&saved.disk)))
+    }
+
+    /// Lets callers see a state that was set aside for a sandbox, once the catalog has it.
+    pub fn list_side(&self, record: CheckpointRecord) -> CheckpointInfo {
+        self.storage.catalog.lineage().add(&record.checkpoint.id.to_string(), Some(record.sandbox.as_str()));
+        self.registry.add_durable_checkpoint(record)
+    }
+
+    /// The disk of `saved`, with the files that its memory had yet to write if a hidden copy writes them in time.
+    fn synced_disk(&self, record: &SandboxRecord, saved: &Checkpoint, has_agent: bool) -> Image {
+        if !has_agent {
+            return saved.disk.clone();
+        }
+        self.sync_in_a_copy(record, saved).unwrap_or_else(|error| {
+            tracing::warn!("sandbox {} boots without the files that it had not synced: {error}", record.id);
+            saved.disk.clone()
+        })
+    }
+
+    fn sync_in_a_copy(&self, record: &SandboxRecord, saved: &Checkpoint) -> Result<Image> {
+        let cancel = Cancel::default();
+        let timer = cancel.clone();
+        let (_until_done, done) = mpsc::channel::<()>();
+        let time_out = move || {
+            let _ = done.recv_timeout(SYNC_TIME);
+            timer.cancel();
+        };
+        thread::Builder::new().spawn(time_out).map_err(Error::failed)?;
+        let vm = self.runtime.start_hidden(saved, record.shape, |vm| cancel.watch(vm))?;
+        vm.while_frozen(|| {
+            let stopped = vm.worker.stop()?;
+            let disk = stopped.seal_disk();
+            vm.worker.kill();
+            Ok(disk)
+        })
+    }
+
+    /// For a sandbox that passes to another daemon. Keeps its flushed disk, which only this home has, as a checkpoint.
+    pub fn keep_flushed_disk(&self, guard: &SandboxGuard<'_>) -> Result<()> {
+        let storage = &self.storage;
+        let record = guard.record();
+        if storage.catalog.flushed_disk(&record.id)?.is_none() {
+            return Ok(());
+        }
+        let saved = storage.store.load(record.checkpoint.id)?;
+        let Some(disk) = self.newer_disk(&record, &saved)? else {
+            return storage
+                .catalog
+                .write(Survives::PowerCut, |change| change.remove_flushed_disk(&record.id));
+        };
+        let (Saved { has_agent, .. }, _) = Saved::decode(&saved.state)?;
+        let side =
+            OtherSide::new(&record, "disk", files_only(&storage.store, disk, has_agent), SystemTime::now());
+        storage.persist(&side.checkpoint)?;
+        storage.catalog.write(Survives::PowerCut, |change| {
+            side.add_to(change)?;
+            change.remove_flushed_disk(&record.id)
+        })?;
+        let name = self.list_side(side.record).name.unwrap_or_default();
+        tracing::warn!(
+            "sandbox {} leaves this daemon; its newest disk is kept as the checkpoint {name}",
+            record.id
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,117 @@
+//! Resume: start a sandbox's durable checkpoint.
+
+use std::sync::Arc;
+
+use forkling_snapshot::Checkpoint;
+
+use super::guest::Guest;
+use super::handle::{Sandbox, SandboxGuard, Status};
+use super::manager::Sandboxes;
+use super::state::{self, Event, PauseCause, ResumePlan, Resumption};
+use crate::runtime::{Vm, VmOptions};
+use crate::storage::SandboxRecord;
+use crate::{Error, PauseOptions, Result, SandboxInfo, Settings, State};
+
+fn cannot_resume(record: &SandboxRecord) -> impl FnOnce(Error) -> Error {
+    |error| error.during(format_args!("cannot resume sandbox {}", record.label()))
+}
+
+impl Sandboxes {
+    /// Sees to it that the sandbox runs, with its settings changed.
+    pub fn resume(
+        &self,
+        sandbox: &Arc<Sandbox>,
+        asked: Resumption,
+        change: impl FnOnce(&mut Settings),
+    ) -> Result<SandboxInfo> {
+        let _open = self.gate.enter()?;
+        let mut guard = self.lock(sandbox)?;
+        let Status { record, guest } = guard.status();
+        let reboot = match state::plan_resume(record.state, asked) {
+            ResumePlan::Refuse => return Err(record.refusal()),
+            ResumePlan::LeaveRunning => {
+                if let Some(guest) = guest {
+                    guest.note_activity();
+                }
+                return self.configure(&guard, change);
+            }
+            ResumePlan::Continue => {
+                self.restart(&mut guard, change)?;
+                return Ok(guard.record().info());
+            }
+            ResumePlan::Recover => false,
+            ResumePlan::Reboot => true,
+        };
+        if guest.is_some() {
+            self.pause(&mut guard, PauseOptions::default(), PauseCause::Replaced)?;
+        }
+        let other_side = self.recover(&mut guard, reboot, change).map_err(cannot_resume(&record))?;
+        Ok(SandboxInfo { other_side: other_side.map(Box::new), ..guard.record().info() })
+    }
+
+    /// Runs `work` on the sandbox's guest. A paused sandbox is resumed if `wake` is set or it has an idle time.
+    pub fn with_vm<T>(
+        &self,
+        sandbox: &Arc<Sandbox>,
+        wake: bool,
+        work: impl FnOnce(&Vm) -> Result<T>,
+    ) -> Result<T> {
+        let _open = self.gate.enter()?;
+        let mut guard = self.lock(sandbox)?;
+        let record = guard.record();
+        if record.state == State::Paused && (wake || record.settings.idle_ms.is_some()) {
+            self.restart(&mut guard, |_| ())?;
+        }
+        let guest = sandbox.guest().ok_or_else(|| guard.record().refusal())?;
+        guest.note_request(&self.runtime);
+        work(&guest.vm)
+    }
+
+    /// Starts the last durable checkpoint of a sandbox that has no flushed disk.
+    pub(super) fn restart(
+        &self,
+        guard: &mut SandboxGuard<'_>,
+        change: impl FnOnce(&mut Settings),
+    ) -> Result<()> {
+        let _operation = tracing::debug_span!("resume");
+        let before = guard.record();
+        let record = state::after(&before.with_settings(change)?, Event::Started(before.checkpoint))?;
+        let guest = self.start_and_record(guard, &record).map_err(cannot_resume(&record))?;
+        self.install(guard, record, guest);
+        self.want_merge(guard.sandbox);
+        Ok(())
+    }
+
+    fn start_and_record(&self, guard: &SandboxGuard<'_>, record: &SandboxRecord) -> Result<Arc<Guest>> {
+        let storage = &self.storage;
+        self.check_budget(record.id.as_str())?;
+        let _reservation = self.reserve_starts(1)?;
+        let _owned = self.ownership.acquire(&record.id, Some(record))?;
+        let checkpoint = storage.store.load(record.checkpoint.id)?;
+        // Nobody hears from the guest until the catalog says that it runs. Otherwise a power cut would
+        // leave it paused, and silently take back what the caller had seen it do.
+        let mut may_be_recorded = false;
+        let vm = self.start_vm(record, &checkpoint, |vm| {
+            guard.note_vm(vm);
+            may_be_recorded = true;
+            storage.catalog.save_sandbox(record, None)
+        });
+        storage.hot.used(&checkpoint);
+        if vm.is_err() && may_be_recorded {
+            storage.catalog.undo(&guard.record());
+        }
+        Ok(Guest::new(storage, record, vm?, &checkpoint, None))
+    }
+
+    /// Runs `checkpoint` as the sandbox of `record`. `meanwhile` is called while it starts.
+    pub(super) fn start_vm(
+        &self,
+        record: &SandboxRecord,
+        checkpoint: &Checkpoint,
+        meanwhile: impl FnMut(&Arc<Vm>) -> Result<()>,
+    ) -> Result<Arc<Vm>> {
+        let options =
+            VmOptions { id: Some(&record.id), shape: record.shape, traffic: &record.settings.traffic };
+        self.runtime.start(checkpoint, options, meanwhile)
+    }
+}

@@ -1,0 +1,67 @@
+//! Rollback: start a checkpoint under the sandbox's own id, and only then end its old guest.
+
+use std::sync::Arc;
+
+use super::guest::Guest;
+use super::handle::{Sandbox, Status};
+use super::manager::Sandboxes;
+use super::state::{self, Event};
+use super::user_checkpoint::UserCheckpoint;
+use crate::runtime::Source;
+use crate::storage::Survives;
+use crate::{Error, Result, SandboxInfo, State};
+
+impl Sandboxes {
+    /// `target` must be durable, and stay so meanwhile. If this fails, nothing has changed.
+    pub fn roll_back(&self, sandbox: &Arc<Sandbox>, target: &UserCheckpoint) -> Result<SandboxInfo> {
+        let Self { runtime, storage, .. } = self;
+        let mut guard = self.lock(sandbox)?;
+        let Status { record: before, guest: old } = guard.status();
+        if target.record.template != before.template || target.record.shape != before.shape {
+            return Err(Error::invalid(format!(
+                "it is from {} with {}, and checkpoint {} from {} with {}; fork the checkpoint instead",
+                before.template,
+                before.shape,
+                target.label(),
+                target.record.template,
+                target.record.shape
+            )));
+        }
+        self.check_budget(before.id.as_str())?;
+        let _reservation = self.reserve_starts(1)?;
+        let record = state::after(&before, Event::Started(target.record.checkpoint))?;
+        let _owned =
+            if old.is_none() { Some(self.ownership.acquire(&record.id, Some(&record))?) } else { None };
+        let checkpoint = storage.store.load(record.checkpoint.id)?;
+        let vm = self.start_vm(&record, &checkpoint, |vm| {
+            guard.note_vm(vm);
+            Ok(())
+        })?;
+
+        // Nobody hears from the new guest before this. Going back to what it would fall back to anyway promises nothing new.
+        let is_news = before.state != State::Running || before.checkpoint.id != record.checkpoint.id;
+        let console = old.as_ref().map(|old| old.vm.console.tail());
+        let commit = |has_flushed_disk| {
+            let survives = if is_news || has_flushed_disk { Survives::PowerCut } else { Survives::Crash };
+            let recorded = storage.catalog.write(survives, |change| {
+                change.remove_flushed_disk(&record.id)?;
+                change.update_sandbox(&record, console.as_deref())
+            });
+            recorded.inspect_err(|_| storage.catalog.undo(&before))
+        };
+        match &old {
+            Some(old) => old.journal.close(commit)?,
+            None => commit(false)?,
+        }
+        storage.catalog.lineage().move_head(record.id.as_str(), &target.id());
+        runtime.workers.want_standby(vm.worker.spec(), &checkpoint, Source::Stored);
+        self.install(&mut guard, record.clone(), Guest::new(storage, &record, vm, &checkpoint, None));
+        if let Some(old) = old {
+            runtime.workers.retire(old.worker().clone());
+            self.charge(&record.id, &old);
+        }
+        storage.hot.used(&checkpoint);
+        storage.gc.request();
+        Ok(record.info())
+    }
+}

@@ -1,0 +1,233 @@
+//! The state machine of a sandbox. It only computes records, and touches neither a guest nor the catalog.
+//!
+//! ```text
+//!                      ┌─────────┐ ───── Paused ─────▶ ┌─────────────┐
+//!   create, fork ────▶ │         │ ◀──── Started ───── │   paused    │ ◀── import
+//!                      │         │                     ├─────────────┤
+//!                      │ running │ ───── Exited ─────▶ │   exited    │
+//!   Started ─────────▶ │         │ ◀──── Started ───── │             │
+//!   (rollback, reboot) │         │                     ├─────────────┤
+//!                      │         │ ─── Interrupted ──▶ │ interrupted │
+//!                      └─────────┘ ◀──── Started ───── └─────────────┘
+//! ```
+//!
+//! `Saved` moves the durable checkpoint in any state. A daemon that finds a sandbox `running` in its catalog at its
+//! start takes it for `interrupted`.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use crate::storage::{Durable, SandboxRecord};
+use crate::{Result, SandboxId, Settings, Shape, State};
+
+/// What can happen to a sandbox.
+pub(crate) enum Event {
+    /// A guest starts from this checkpoint.
+    Started(Durable),
+    /// This is now the checkpoint that it falls back to.
+    Saved(Durable),
+    Paused(Durable, PauseCause),
+    /// Its guest powered off or panicked, for this reason.
+    Exited(String),
+    /// Its worker or its daemon died, for this reason.
+    Interrupted(String),
+}
+
+/// Why a sandbox is paused.
+pub(crate) enum PauseCause {
+    Asked,
+    Shutdown,
+    Idle(String),
+    /// The host is short of memory or disk.
+    Pressure(&'static str),
+    Budget(String),
+    /// Another daemon has taken it, or its disk is about to boot.
+    Replaced,
+}
+
+impl PauseCause {
+    /// A pause lifts the time-out, unless the sandbox's user still takes it to be running.
+    pub fn lifts_deadline(&self) -> bool {
+        matches!(self, Self::Asked | Self::Budget(_))
+    }
+
+    /// Whether its worker is worth keeping.
+    pub fn may_resume_soon(&self) -> bool {
+        matches!(self, Self::Asked | Self::Idle(_))
+    }
+
+    fn into_reason(self) -> Option<String> {
+        match self {
+            Self::Asked | Self::Shutdown | Self::Replaced => None,
+            Self::Idle(reason) | Self::Budget(reason) => Some(reason),
+            Self::Pressure(reason) => Some(reason.to_owned()),
+        }
+    }
+}
+
+/// A sandbox that is about to start from `checkpoint`, with a new id and neither a name nor a parent.
+pub(crate) fn created(
+    template: &str,
+    shape: Shape,
+    checkpoint: Durable,
+    settings: Arc<Settings>,
+) -> SandboxRecord {
+    SandboxRecord {
+        id: SandboxId::random(),
+        name: None,
+        template: template.to_owned(),
+        shape,
+        parent: None,
+        created_at: SystemTime::now(),
+        state: State::Running,
+        reason: None,
+        checkpoint,
+        settings,
+    }
+}
+
+/// The sandbox after `event`. Fails if only a running sandbox can have that event, and this one does not run.
+pub(crate) fn after(before: &SandboxRecord, event: Event) -> Result<SandboxRecord> {
+    let mut record = before.clone();
+    match event {
+        Event::Started(checkpoint) => {
+            record.state = State::Running;
+            record.reason = None;
+            record.checkpoint = checkpoint;
+        }
+        Event::Saved(checkpoint) => record.checkpoint = checkpoint,
+        _ if before.state != State::Running => return Err(before.refusal()),
+        Event::Paused(checkpoint, cause) => {
+            if cause.lifts_deadline() && record.settings.lifetime.deadline_ms.is_some() {
+                Arc::make_mut(&mut record.settings).lifetime.deadline_ms = None;
+            }
+            record.state = State::Paused;
+            record.reason = cause.into_reason();
+            record.checkpoint = checkpoint;
+        }
+        Event::Exited(reason) => {
+            record.state = State::Exited;
+            record.reason = Some(reason);
+        }
+        Event::Interrupted(reason) => {
+            record.state = State::Interrupted;
+            record.reason = Some(reason);
+        }
+    }
+    Ok(record)
+}
+
+/// What a caller asks of a resume.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Resumption {
+    /// Refuses a sandbox that has exited or was interrupted.
+    Wake,
+    /// Takes that back to its last durable checkpoint.
+    Recover,
+    /// Boots the newest disk of one that does not run.
+    RebootIfStopped,
+    /// The same, and of one that runs too.
+    Reboot,
+}
+
+/// What a resume does.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum ResumePlan {
+    LeaveRunning,
+    /// Starts its durable checkpoint, which is all that it has.
+    Continue,
+    /// Starts its durable checkpoint, and keeps a newer disk.
+    Recover,
+    /// Boots its newest disk, and keeps its memory. One that runs is paused first.
+    Reboot,
+    Refuse,
+}
+
+pub(crate) fn plan_resume(state: State, asked: Resumption) -> ResumePlan {
+    match (state, asked) {
+        (_, Resumption::Reboot) => ResumePlan::Reboot,
+        (State::Running, _) => ResumePlan::LeaveRunning,
+        (_, Resumption::RebootIfStopped) => ResumePlan::Reboot,
+        (State::Paused, _) => ResumePlan::Continue,
+        (_, Resumption::Recover) => ResumePlan::Recover,
+        (_, Resumption::Wake) => ResumePlan::Refuse,
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+
+    fn checkpoint(digit: char) -> Durable {
+        Durable { id: digit.to_string().repeat(32).parse().unwrap(), sealed_at: SystemTime::UNIX_EPOCH }
+    }
+
+    /// A sandbox in that state, which was last saved in 1970.
+    pub fn sandbox(state: State, change: impl FnOnce(&mut Settings)) -> SandboxRecord {
+        let running = created("base", Shape::default(), checkpoint('1'), Arc::default());
+        SandboxRecord { state, ..running.with_settings(change).unwrap() }
+    }
+
+    #[test]
+    fn only_a_running_sandbox_can_pause_or_end() {
+        for state in State::ALL {
+            let events = [
+                (Event::Paused(checkpoint('2'), PauseCause::Asked), State::Paused),
+                (Event::Exited("off".into()), State::Exited),
+                (Event::Interrupted("killed".into()), State::Interrupted),
+            ];
+            for (event, reached) in events {
+                let outcome = after(&sandbox(state, |_| ()), event).ok().map(|record| record.state);
+                assert_eq!(outcome, (state == State::Running).then_some(reached));
+            }
+        }
+    }
+
+    #[test]
+    fn a_start_leads_from_every_state_to_running_and_a_save_changes_no_state() {
+        for state in State::ALL {
+            let before = SandboxRecord { reason: Some("why".into()), ..sandbox(state, |_| ()) };
+            let started = after(&before, Event::Started(checkpoint('2'))).unwrap();
+            assert_eq!(
+                (started.state, started.reason, started.checkpoint.id),
+                (State::Running, None, checkpoint('2').id)
+            );
+            let saved = after(&before, Event::Saved(checkpoint('2'))).unwrap();
+            assert_eq!(
+                (saved.state, saved.reason, saved.checkpoint.id),
+                (state, before.reason, checkpoint('2').id)
+            );
+        }
+    }
+
+    #[test]
+    fn a_guest_that_ends_leaves_its_last_checkpoint_in_place() {
+        let ended = after(&sandbox(State::Running, |_| ()), Event::Interrupted("killed".into())).unwrap();
+        assert_eq!(ended.checkpoint.id, checkpoint('1').id);
+        assert!(ended.refusal().to_string().contains("is interrupted: killed"));
+    }
+
+    #[test]
+    fn a_pause_that_the_user_does_not_know_of_keeps_the_time_out() {
+        let running = sandbox(State::Running, |settings| settings.lifetime.deadline_ms = Some(5));
+        let paused = |cause| {
+            let record = after(&running, Event::Paused(checkpoint('2'), cause)).unwrap();
+            (record.settings.lifetime.deadline_ms, record.reason)
+        };
+        assert_eq!(paused(PauseCause::Asked), (None, None));
+        assert_eq!(paused(PauseCause::Budget("spent".into())), (None, Some("spent".into())));
+        assert_eq!(paused(PauseCause::Shutdown), (Some(5), None));
+        assert_eq!(paused(PauseCause::Idle("idle".into())), (Some(5), Some("idle".into())));
+        assert_eq!(paused(PauseCause::Pressure("short")), (Some(5), Some("short".into())));
+    }
+
+    #[test]
+    fn a_sandbox_that_lost_its_guest_goes_back_in_time_only_when_asked_to() {
+        use ResumePlan::{Continue, LeaveRunning, Reboot, Recover, Refuse};
+        let plans = |asked| State::ALL.map(|state| plan_resume(state, asked));
+        assert_eq!(plans(Resumption::Wake), [LeaveRunning, Continue, Refuse, Refuse]);
+        assert_eq!(plans(Resumption::Recover), [LeaveRunning, Continue, Recover, Recover]);
+        assert_eq!(plans(Resumption::RebootIfStopped), [LeaveRunning, Reboot, Reboot, Reboot]);
+        assert_eq!(plans(Resumption::Reboot), [Reboot, Reboot, Reboot, Reboot]);
+    }
+}

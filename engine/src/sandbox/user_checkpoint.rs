@@ -1,0 +1,67 @@
+//! A checkpoint that a user asked for, in RAM.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use super::guest::Sealed;
+use super::handle::Sandbox;
+use crate::CheckpointInfo;
+use crate::storage::CheckpointRecord;
+use crate::util::rfc3339;
+
+pub(crate) struct UserCheckpoint {
+    pub record: CheckpointRecord,
+    /// Held while it is saved, removed or built upon. It is taken before any sandbox's lock.
+    pub(super) stage: Mutex<Stage>,
+    /// So that listings never wait.
+    pub(super) is_durable: AtomicBool,
+}
+
+pub(super) enum Stage {
+    Sealed(PendingSeal),
+    Durable,
+    Removed,
+}
+
+/// A seal that is not durable yet.
+pub(super) struct PendingSeal {
+    pub sealed: Sealed,
+    pub sandbox: Weak<Sandbox>,
+    /// Among that sandbox's seals. With 0, the sandbox never falls back to this one.
+    pub number: u64,
+}
+
+impl UserCheckpoint {
+    pub(super) fn new(record: CheckpointRecord, stage: Stage) -> Arc<Self> {
+        let is_durable = matches!(stage, Stage::Durable).into();
+        Arc::new(Self { record, stage: stage.into(), is_durable })
+    }
+
+    pub fn id(&self) -> String {
+        self.record.checkpoint.id.to_string()
+    }
+
+    /// What to call it in a message.
+    pub fn label(&self) -> String {
+        self.record.name.clone().unwrap_or_else(|| self.id())
+    }
+
+    pub fn info(&self) -> CheckpointInfo {
+        let CheckpointRecord { checkpoint, name, sandbox, template, shape, settings, expires_ms } =
+            self.record.clone();
+        CheckpointInfo {
+            id: self.id(),
+            name,
+            sandbox,
+            template,
+            shape,
+            sealed_at: rfc3339(checkpoint.sealed_at),
+            settings,
+            expires_ms,
+            in_bucket: false,
+            durable: self.is_durable.load(Ordering::Relaxed),
+        }
+    }
+}

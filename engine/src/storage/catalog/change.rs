@@ -1,0 +1,179 @@
+//! The edits that make up one transaction. A checkpoint's row goes with the last row that rests on it.
+
+use std::time::{Duration, SystemTime};
+
+use forkling_snapshot::{Checkpoint, CheckpointId, Layer, LayerId};
+use rusqlite::{OptionalExtension, Params, Result, Transaction, params};
+
+use super::key::Key;
+use super::records::{CheckpointRecord, SandboxRecord, micros};
+use super::rows;
+use crate::SandboxId;
+use crate::runtime::join_tails;
+
+pub(crate) struct Change<'a> {
+    pub(super) transaction: Transaction<'a>,
+    pub(super) added: Vec<(CheckpointId, Vec<LayerId>)>,
+    pub(super) released: Vec<(CheckpointId, Vec<LayerId>)>,
+    pub(super) touched: Vec<Key>,
+}
+
+impl Change<'_> {
+    pub(super) fn execute(&self, statement: &str, values: impl Params) -> Result<()> {
+        self.transaction.prepare_cached(statement)?.execute(values).map(drop)
+    }
+
+    /// Runs a statement that yields the `checkpoint` of at most one row.
+    pub(super) fn checkpoint_from(&self, statement: &str, key: &str) -> Result<Option<CheckpointId>> {
+        self.transaction.prepare_cached(statement)?.query_row([key], rows::checkpoint).optional()
+    }
+
+    pub(super) fn release(&mut self, id: Option<CheckpointId>) -> Result<()> {
+        let Some(id) = id else { return Ok(()) };
+        let mut delete = self.transaction.prepare_cached(
+            "DELETE FROM checkpoints WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE checkpoint = ?1) \
+             AND NOT EXISTS (SELECT 1 FROM kept WHERE checkpoint = ?1) \
+             AND NOT EXISTS (SELECT 1 FROM disks WHERE checkpoint = ?1) \
+             AND NOT EXISTS (SELECT 1 FROM builds WHERE checkpoint = ?1 OR files = ?1) \
+             AND NOT EXISTS (SELECT 1 FROM templates WHERE checkpoint = ?1) RETURNING layers",
+        )?;
+        let layers = delete.query_row([id.to_string()], rows::layers).optional()?;
+        self.released.extend(layers.map(|layers| (id, layers)));
+        Ok(())
+    }
+
+    pub(super) fn interrupt_running(&self) -> Result<()> {
+        self.execute(
+            "UPDATE sandboxes SET state = 'interrupted', reason = 'the daemon died' WHERE state = 'running'",
+            [],
+        )
+    }
+
+    pub(super) fn count_all(&mut self) -> Result<()> {
+        let mut select = self.transaction.prepare("SELECT id checkpoint, layers FROM checkpoints")?;
+        self.added = select
+            .query_map([], |row| Ok((rows::checkpoint(row)?, rows::layers(row)?)))?
+            .collect::<Result<_>>()?;
+        Ok(())
+    }
+
+    /// The same change must rest something on it.
+    pub fn add_checkpoint(&mut self, checkpoint: &Checkpoint, sealed_at: SystemTime) -> Result<()> {
+        let layers: Vec<_> = checkpoint.layers().into_iter().map(Layer::id).collect();
+        let values = params![checkpoint.id().to_string(), micros(sealed_at), LayerId::pack(&layers)];
+        self.execute("INSERT OR IGNORE INTO checkpoints VALUES (?, ?, ?)", values)?;
+        self.added.push((checkpoint.id(), layers));
+        Ok(())
+    }
+
+    pub fn add_sandbox(&mut self, record: &SandboxRecord) -> Result<()> {
+        let SandboxRecord {
+            id,
+            name,
+            template,
+            shape,
+            parent,
+            created_at,
+            state,
+            reason,
+            checkpoint,
+            settings,
+        } = record;
+        self.touched.push(Key::Sandbox(id.to_string()));
+        let values = params![
+            id.as_str(),
+            name,
+            template,
+            shape.cpus,
+            shape.memory_bytes.cast_signed(),
+            shape.disk_bytes.cast_signed(),
+            parent.as_ref().map(SandboxId::as_str),
+            micros(*created_at),
+            state.as_str(),
+            reason,
+            checkpoint.id.to_string(),
+            settings.json(),
+        ];
+        self.execute("INSERT INTO sandboxes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, x'', ?)", values)
+    }
+
+    /// Records a sandbox's new state and checkpoint, and adds to its console.
+    pub fn update_sandbox(&mut self, record: &SandboxRecord, console: Option<&[u8]>) -> Result<()> {
+        let SandboxRecord { id, state, reason, checkpoint, settings, .. } = record;
+        self.touched.push(Key::Sandbox(id.to_string()));
+        let extend = |later| {
+            let mut select = self.transaction.prepare_cached("SELECT console FROM sandboxes WHERE id = ?")?;
+            select.query_row([id.as_str()], |row| row.get(0)).map(|earlier| join_tails(earlier, later))
+        };
+        let console = console.filter(|later| !later.is_empty()).map(extend).transpose()?;
+        let before = self.checkpoint_from("SELECT checkpoint FROM sandboxes WHERE id = ?", id.as_str())?;
+        self.execute(
+            "UPDATE sandboxes SET state = ?, reason = ?, checkpoint = ?, console = coalesce(?, console), settings = ? WHERE id = ?",
+            params![state.as_str(), reason, checkpoint.id.to_string(), console, settings.json(), id.as_str()],
+        )?;
+        self.release(before.filter(|before| *before != checkpoint.id))
+    }
+
+    pub fn name_sandbox(&self, SandboxRecord { id, name, .. }: &SandboxRecord) -> Result<()> {
+        self.execute("UPDATE sandboxes SET name = ? WHERE id = ?", params![name, id.as_str()])
+    }
+
+    pub fn remove_sandbox(&mut self, id: &SandboxId) -> Result<()> {
+        self.touched.push(Key::Sandbox(id.to_string()));
+        self.remove_flushed_disk(id)?;
+        self.release(
+            self.checkpoint_from("DELETE FROM sandboxes WHERE id = ? RETURNING checkpoint", id.as_str())?,
+        )
+    }
+
+    pub fn add_kept(
+        &mut self,
+        CheckpointRecord { checkpoint, name, sandbox, template, shape, settings, expires_ms }: &CheckpointRecord,
+    ) -> Result<()> {
+        self.touched.push(Key::Checkpoint(checkpoint.id));
+        let (memory, disk) = (shape.memory_bytes.cast_signed(), shape.disk_bytes.cast_signed());
+        let values = params![
+            checkpoint.id.to_string(),
+            name,
+            sandbox.as_str(),
+            template,
+            shape.cpus,
+            memory,
+            disk,
+            settings.json(),
+            expires_ms.map(|ms| i64::try_from(ms.saturating_mul(1000)).unwrap_or(i64::MAX)),
+        ];
+        self.execute("INSERT INTO kept VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
+    }
+
+    pub fn name_kept(&mut self, id: CheckpointId, name: &str) -> Result<()> {
+        self.touched.push(Key::Checkpoint(id));
+        self.execute("UPDATE kept SET name = ? WHERE checkpoint = ?", params![name, id.to_string()])
+    }
+
+    pub fn postpone_expiry(&mut self, id: CheckpointId, delay: Duration) -> Result<()> {
+        self.touched.push(Key::Checkpoint(id));
+        let delay = i64::try_from(delay.as_micros()).unwrap_or(i64::MAX);
+        let statement = "UPDATE kept SET expires_at = min(expires_at, ?3 - ?1) + ?1 WHERE checkpoint = ?2";
+        self.execute(statement, params![delay, id.to_string(), i64::MAX])
+    }
+
+    pub fn remove_kept(&mut self, id: CheckpointId) -> Result<()> {
+        self.touched.push(Key::Checkpoint(id));
+        self.release(
+            self.checkpoint_from(
+                "DELETE FROM kept WHERE checkpoint = ? RETURNING checkpoint",
+                &id.to_string(),
+            )?,
+        )
+    }
+
+    pub fn put_template(&mut self, key: &str, recipe: &str, checkpoint: CheckpointId) -> Result<()> {
+        self.remove_template(key)?;
+        self.execute("INSERT INTO templates VALUES (?, ?, ?)", params![key, recipe, checkpoint.to_string()])
+    }
+
+    pub fn remove_template(&mut self, key: &str) -> Result<()> {
+        self.release(self.checkpoint_from("DELETE FROM templates WHERE key = ? RETURNING checkpoint", key)?)
+    }
+}

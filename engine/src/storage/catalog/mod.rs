@@ -1,0 +1,18 @@
+//! The catalog: what exists, which durable checkpoint each thing rests on, and so which files must stay.
+//!
+//! This is the only place with SQL.
+
+mod bucket;
+mod builds;
+mod change;
+mod database;
+mod disks;
+mod key;
+mod lineage;
+mod records;
+mod rows;
+
+pub(crate) use change::Change;
+pub(crate) use database::{Catalog, Survives};
+pub(crate) use key::Key;
+pub(crate) use records::{BuildRecord, CheckpointRecord, Durable, Holding, SandboxRecord, as_micros};

@@ -1,0 +1,193 @@
+//! What the catalog knows of each sandbox, checkpoint and build. Their JSON is part of the bucket's format.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use forkling_snapshot::{Checkpoint, CheckpointId, LayerId};
+use serde::{Deserialize, Serialize};
+
+use crate::model::Blueprint;
+use crate::util::{rfc3339, unix_ms};
+use crate::{DurablePoint, Error, Holder, Result, SandboxId, SandboxInfo, Settings, Shape, State};
+
+/// A checkpoint that is whole on disk.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Durable {
+    #[serde(with = "as_id")]
+    pub id: CheckpointId,
+    #[serde(with = "as_micros")]
+    pub sealed_at: SystemTime,
+}
+
+/// A sandbox.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct SandboxRecord {
+    pub id: SandboxId,
+    pub name: Option<String>,
+    pub template: String,
+    pub shape: Shape,
+    pub parent: Option<SandboxId>,
+    #[serde(with = "as_micros")]
+    pub created_at: SystemTime,
+    pub state: State,
+    pub reason: Option<String>,
+    pub checkpoint: Durable,
+    pub settings: Arc<Settings>,
+}
+
+/// A checkpoint that a user asked for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct CheckpointRecord {
+    pub checkpoint: Durable,
+    pub name: Option<String>,
+    pub sandbox: SandboxId,
+    pub template: String,
+    pub shape: Shape,
+    pub settings: Arc<Settings>,
+    pub expires_ms: Option<u64>,
+}
+
+/// One build of a user's template.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct BuildRecord {
+    pub id: String,
+    pub name: String,
+    pub blueprint: Blueprint,
+    pub warm: Durable,
+    pub files: Option<Durable>,
+}
+
+/// One checkpoint that a holder keeps in the store.
+pub(crate) struct Holding {
+    pub holder: Holder,
+    pub checkpoint: Durable,
+    pub layers: Vec<LayerId>,
+}
+
+pub(super) fn micros(time: SystemTime) -> i64 {
+    time.duration_since(SystemTime::UNIX_EPOCH)
+        .map_or(0, |since| since.as_micros().try_into().unwrap_or(i64::MAX))
+}
+
+pub(crate) mod as_micros {
+    use super::{Deserialize, Duration, SystemTime};
+
+    pub fn serialize<S: serde::Serializer>(time: &SystemTime, out: S) -> Result<S::Ok, S::Error> {
+        out.serialize_i64(super::micros(*time))
+    }
+
+    pub fn deserialize<'a, D: serde::Deserializer<'a>>(from: D) -> Result<SystemTime, D::Error> {
+        // Dates after the year 9999 cannot be printed.
+        u64::deserialize(from)
+            .map(|micros| SystemTime::UNIX_EPOCH + Duration::from_micros(micros.min(1 << 57)))
+    }
+}
+
+mod as_id {
+    use super::{CheckpointId, Deserialize};
+
+    pub fn serialize<S: serde::Serializer>(id: &CheckpointId, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_str(id)
+    }
+
+    pub fn deserialize<'a, D: serde::Deserializer<'a>>(from: D) -> Result<CheckpointId, D::Error> {
+        String::deserialize(from)?.parse().map_err(serde::de::Error::custom)
+    }
+}
+
+impl Durable {
+    /// For a checkpoint that was sealed just now, and is about to be stored.
+    pub fn now(checkpoint: &Checkpoint) -> Self {
+        Self { id: checkpoint.id(), sealed_at: SystemTime::now() }
+    }
+}
+
+impl CheckpointRecord {
+    /// A checkpoint of that sandbox, with no name and no expiry.
+    pub fn of_sandbox(sandbox: &SandboxRecord, checkpoint: Durable) -> Self {
+        Self {
+            checkpoint,
+            name: None,
+            sandbox: sandbox.id.clone(),
+            template: sandbox.template.clone(),
+            shape: sandbox.shape,
+            settings: sandbox.settings.inherited().into(),
+            expires_ms: None,
+        }
+    }
+}
+
+impl SandboxRecord {
+    /// When it will be removed for having been paused too long.
+    pub fn expires_ms(&self) -> Option<u64> {
+        let lifetime = &self.settings.lifetime;
+        let seconds = lifetime
+            .retention_seconds
+            .filter(|_| self.state == State::Paused && lifetime.deadline_ms.is_none())?;
+        Some(self.retained_from_ms().saturating_add(seconds.saturating_mul(1000)))
+    }
+
+    /// When the retention of a paused sandbox began to count.
+    pub fn retained_from_ms(&self) -> u64 {
+        unix_ms(self.checkpoint.sealed_at).max(self.settings.lifetime.retention_from_ms.unwrap_or(0))
+    }
+
+    /// When its time-out or its retention ends.
+    pub fn due_ms(&self) -> Option<u64> {
+        self.settings.lifetime.deadline_ms.or_else(|| self.expires_ms())
+    }
+
+    /// What to call the sandbox in a message.
+    pub fn label(&self) -> &str {
+        self.name.as_deref().unwrap_or(self.id.as_str())
+    }
+
+    pub fn info(&self) -> SandboxInfo {
+        let Self { id, name, template, shape, parent, created_at, state, reason, checkpoint, settings } =
+            self.clone();
+        let checkpoint =
+            DurablePoint { id: checkpoint.id.to_string(), sealed_at: rfc3339(checkpoint.sealed_at) };
+        let created_at = rfc3339(created_at);
+        SandboxInfo {
+            id,
+            name,
+            state,
+            reason,
+            template,
+            shape,
+            parent,
+            created_at,
+            checkpoint,
+            settings,
+            expires_ms: self.expires_ms(),
+            in_bucket: false,
+            daemon: None,
+            worker: None,
+            other_side: None,
+        }
+    }
+
+    /// The same sandbox with other settings, unless those are refused.
+    pub fn with_settings(&self, change: impl FnOnce(&mut Settings)) -> Result<Self> {
+        let mut settings = Settings::clone(&self.settings);
+        change(&mut settings);
+        settings.check().map(|()| Self { settings: settings.into(), ..self.clone() })
+    }
+
+    /// Why a sandbox that is not running cannot be used.
+    pub fn refusal(&self) -> Error {
+        if self.state == State::Paused {
+            let why = self.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+            return Error::conflict(format!("sandbox {} is paused{why}", self.label()));
+        }
+        let SandboxInfo { state, reason, checkpoint, .. } = self.info();
+        Error::conflict(format!(
+            "sandbox {label} is {state}: {reason}; `forkling resume {label}` takes it back to its state of \
+             {time}, and `forkling resume --reboot {label}` boots its newest disk",
+            label = self.label(),
+            state = state.as_str(),
+            reason = reason.unwrap_or_default(),
+            time = checkpoint.sealed_at,
+        ))
+    }
+}

@@ -1,0 +1,108 @@
+//! Reads records from the catalog's rows.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use forkling_snapshot::{CheckpointId, LayerId};
+use rusqlite::types::Type;
+use rusqlite::{Error, Result, Row};
+
+use super::records::{BuildRecord, CheckpointRecord, Durable, Holding, SandboxRecord};
+use crate::{Holder, HolderKind, SandboxId, Settings, Shape, State};
+
+pub(super) fn number(row: &Row<'_>, column: &str) -> Result<u64> {
+    row.get(column).map(i64::cast_unsigned)
+}
+
+pub(super) fn time(row: &Row<'_>, column: &str) -> Result<SystemTime> {
+    Ok(SystemTime::UNIX_EPOCH + Duration::from_micros(number(row, column)?))
+}
+
+pub(super) fn parsed<T>(row: &Row<'_>, column: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<T> {
+    let text: String = row.get(column)?;
+    parse(&text).ok_or_else(|| {
+        Error::FromSqlConversionFailure(0, Type::Text, format!("{text:?} is no {column}").into())
+    })
+}
+
+pub(super) fn checkpoint(row: &Row<'_>) -> Result<CheckpointId> {
+    parsed(row, "checkpoint", |id| id.parse().ok())
+}
+
+pub(super) fn layers(row: &Row<'_>) -> Result<Vec<LayerId>> {
+    LayerId::unpack(&row.get::<_, Vec<u8>>("layers")?)
+        .map_err(|error| Error::FromSqlConversionFailure(0, Type::Blob, error.into()))
+}
+
+fn settings(row: &Row<'_>) -> Result<Arc<Settings>> {
+    parsed(row, "settings", |json| serde_json::from_str(json).ok().map(Arc::new))
+}
+
+fn shape(row: &Row<'_>) -> Result<Shape> {
+    Ok(Shape {
+        cpus: row.get("cpus")?,
+        memory_bytes: number(row, "memory_bytes")?,
+        disk_bytes: number(row, "disk_bytes")?,
+    })
+}
+
+impl Durable {
+    pub(super) fn of(row: &Row<'_>) -> Result<Self> {
+        Ok(Self { id: checkpoint(row)?, sealed_at: time(row, "sealed_at")? })
+    }
+}
+
+impl SandboxRecord {
+    pub(super) fn of(row: &Row<'_>) -> Result<Self> {
+        Ok(Self {
+            id: SandboxId(row.get("id")?),
+            name: row.get("name")?,
+            template: row.get("template")?,
+            shape: shape(row)?,
+            parent: row.get::<_, Option<String>>("parent")?.map(SandboxId),
+            created_at: time(row, "created_at")?,
+            state: parsed(row, "state", |text| State::ALL.into_iter().find(|state| state.as_str() == text))?,
+            reason: row.get("reason")?,
+            checkpoint: Durable::of(row)?,
+            settings: settings(row)?,
+        })
+    }
+}
+
+impl CheckpointRecord {
+    pub(super) fn of(row: &Row<'_>) -> Result<Self> {
+        Ok(Self {
+            checkpoint: Durable::of(row)?,
+            name: row.get("name")?,
+            sandbox: SandboxId(row.get("sandbox")?),
+            template: row.get("template")?,
+            shape: shape(row)?,
+            settings: settings(row)?,
+            expires_ms: row.get::<_, Option<i64>>("expires_at")?.map(|micros| micros.cast_unsigned() / 1000),
+        })
+    }
+}
+
+impl Holding {
+    pub(super) fn of(row: &Row<'_>) -> Result<Self> {
+        let kind =
+            parsed(row, "kind", |text| HolderKind::ALL.into_iter().find(|kind| kind.as_str() == text))?;
+        let holder = Holder { kind, id: row.get("holder")?, name: row.get("name")? };
+        Ok(Self { holder, checkpoint: Durable::of(row)?, layers: layers(row)? })
+    }
+}
+
+impl BuildRecord {
+    pub(super) fn of(row: &Row<'_>) -> Result<Self> {
+        let warm = Durable::of(row)?;
+        let has_files = row.get::<_, Option<String>>("files")?.is_some();
+        let files = if has_files { Some(parsed(row, "files", |id| id.parse().ok())?) } else { None };
+        Ok(Self {
+            id: row.get("id")?,
+            name: row.get("name")?,
+            blueprint: parsed(row, "blueprint", |json| serde_json::from_str(json).ok())?,
+            warm,
+            files: files.map(|id| Durable { id, ..warm }),
+        })
+    }
+}

@@ -1,0 +1,151 @@
+//! The one owner of the store: it saves checkpoints, compresses them later, and collects what nothing needs.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use forkling_snapshot::{Checkpoint, Pins, Store};
+
+use super::catalog::Catalog;
+use super::compactor::Compactor;
+use super::disk_budget::DiskBudget;
+use super::disk_journal::Journals;
+use super::hot::HotCheckpoints;
+use crate::runtime::{Runtime, Workers};
+use crate::util::BackgroundTask;
+use crate::{Error, Home, Result};
+
+const GC_DELAY: Duration = Duration::from_millis(200);
+/// Many layers are gone again by then.
+const COMPRESS_DELAY: Duration = Duration::from_secs(2);
+
+pub(crate) struct Storage {
+    pub store: Store,
+    pub catalog: Arc<Catalog>,
+    pub journals: Arc<Journals>,
+    pub budget: DiskBudget,
+    pub compactor: Arc<Compactor>,
+    pub hot: HotCheckpoints,
+    /// Requested by whatever may have let go of a checkpoint.
+    pub gc: BackgroundTask,
+    compression: BackgroundTask,
+    /// Cached workers map layers, and so must go before those can.
+    workers: Arc<Workers>,
+    /// With a bucket, the disk that the copies of its layers may take up.
+    disk_cache_bytes: Option<u64>,
+}
+
+impl Storage {
+    pub fn open(
+        home: &Home,
+        store: Store,
+        catalog: Arc<Catalog>,
+        runtime: &Runtime,
+        layer_cache_bytes: u64,
+        disk_cache_bytes: Option<u64>,
+    ) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            journals: Journals::new(home.disk_logs(), &store, &catalog),
+            budget: DiskBudget::open(home.store(), &store)?,
+            compactor: Compactor::new(&store, &catalog, &runtime.memory),
+            hot: HotCheckpoints::new(layer_cache_bytes),
+            gc: BackgroundTask::default(),
+            compression: BackgroundTask::default(),
+            workers: runtime.workers.clone(),
+            store,
+            catalog,
+            disk_cache_bytes,
+        }))
+    }
+
+    /// Starts the background threads. `before_gc` runs before each collection.
+    pub fn start(self: &Arc<Self>, before_gc: impl Fn() + Send + 'static) -> Result<()> {
+        let weak = Arc::downgrade(self);
+        let layers_changed = move || {
+            if let Some(storage) = weak.upgrade() {
+                storage.compression.request();
+                storage.gc.request();
+            }
+        };
+        self.journals.on_new_base(layers_changed.clone());
+        self.compactor.start(layers_changed.clone())?;
+
+        let storage = self.clone();
+        let collect = move || {
+            before_gc();
+            storage.collect_or_warn();
+        };
+        self.gc.start("collector", GC_DELAY, collect).map_err(Error::failed)?;
+        let storage = self.clone();
+        self.compression
+            .start("compressor", COMPRESS_DELAY, move || storage.compress())
+            .map_err(Error::failed)?;
+        layers_changed();
+        Ok(())
+    }
+
+    pub fn stop(&self) {
+        self.compactor.stop();
+        self.store.stop_compressing();
+        self.compression.stop();
+        self.gc.stop();
+    }
+
+    /// Makes the checkpoint's files durable. Compressing them is left for later.
+    pub fn persist(&self, checkpoint: &Checkpoint) -> Result<()> {
+        let _phase = tracing::debug_span!("write");
+        let _loan = self.budget.lend(|| self.store.unsaved_bytes());
+        self.store.persist(checkpoint)?;
+        self.compression.request();
+        Ok(())
+    }
+
+    fn compress(&self) {
+        // On Linux this is the thread's priority alone. Failing to lower it only costs latency.
+        let _ = rustix::process::setpriority_process(None, 19);
+        match self.store.compress_older_than(COMPRESS_DELAY) {
+            Ok(Some(next_due)) => self.compression.request_in(next_due),
+            Ok(None) => {}
+            Err(error) => tracing::warn!("cannot compress a layer: {error}"),
+        }
+        // A collection meanwhile has spared the layers that this held.
+        self.gc.request();
+    }
+
+    /// What the catalog names, and what is in use.
+    pub fn needed(&self) -> Pins {
+        self.catalog.needed(|| self.store.pins())
+    }
+
+    /// Frees the files and the RAM that nothing needs.
+    pub fn collect(&self) -> Result<()> {
+        let stored = self.catalog.needed(Pins::default);
+        self.workers.drop_unneeded(&stored);
+        drop(self.hot.take_unneeded(&stored));
+        self.hot.trim(&self.store, || self.workers.drop_oldest());
+        self.compactor.forget_unneeded(&self.needed());
+        self.store.collect(|| self.needed())?;
+        self.journals.collect()?;
+        self.catalog.restock();
+        self.evict()
+    }
+
+    pub fn collect_or_warn(&self) {
+        if let Err(error) = self.collect() {
+            tracing::warn!("cannot collect unused layers: {error}");
+        }
+    }
+
+    /// Keeps the copies of a bucket's layers to their limit.
+    pub fn evict(&self) -> Result<()> {
+        match self.disk_cache_bytes {
+            Some(limit) => Ok(self.store.evict(limit)?),
+            None => Ok(()),
+        }
+    }
+
+    /// Frees some memory that only saves time. Returns false if there was none.
+    pub fn drop_a_cache_entry(&self) -> bool {
+        self.compactor.forget_all();
+        self.workers.drop_oldest() || self.hot.drop_oldest()
+    }
+}

@@ -1,0 +1,114 @@
+//! Who needs which stored bytes, and whether those are sound.
+
+use std::collections::{HashMap, HashSet};
+
+use forkling_snapshot::{CheckpointId, LayerId, Verifier};
+
+use super::catalog::Holding;
+use super::owner::Storage;
+use crate::host::memory;
+use crate::{Damage, Holder, HolderKind, HolderUsage, Result, Usage, Verification};
+
+type Held = (Holder, Vec<CheckpointId>, HashSet<LayerId>);
+
+/// Joins the checkpoints of a holder that has several, and keeps the order.
+fn by_holder(holdings: Vec<Holding>) -> Vec<Held> {
+    let (mut all, mut places) = (Vec::<Held>::new(), HashMap::new());
+    for Holding { holder, checkpoint, layers } in holdings {
+        let place = *places.entry(holder.clone()).or_insert(all.len());
+        if place == all.len() {
+            all.push((holder, Vec::new(), HashSet::new()));
+        }
+        all[place].1.push(checkpoint.id);
+        all[place].2.extend(layers);
+    }
+    all
+}
+
+impl Storage {
+    pub fn usage(&self) -> Result<Usage> {
+        let holdings = by_holder(self.catalog.holdings()?);
+        let sizes = self.store.sizes()?;
+        let mut layer_users = HashMap::<_, usize>::new();
+        let mut checkpoint_users = HashMap::<_, usize>::new();
+        for (_, checkpoints, layers) in &holdings {
+            checkpoints.iter().for_each(|id| *checkpoint_users.entry(*id).or_default() += 1);
+            layers.iter().for_each(|layer| *layer_users.entry(*layer).or_default() += 1);
+        }
+        let usage_of = |(holder, checkpoints, layers): Held| {
+            let files = layers.iter().map(|layer| (sizes.layers.get(layer), layer_users[layer]));
+            let (mut own_bytes, mut total_bytes) = (0, 0);
+            for (size, users) in
+                files.chain(checkpoints.iter().map(|id| (sizes.checkpoints.get(id), checkpoint_users[id])))
+            {
+                total_bytes += size.unwrap_or(&0);
+                own_bytes += size.filter(|_| users == 1).unwrap_or(&0);
+            }
+            HolderUsage { holder, own_bytes, total_bytes }
+        };
+        Ok(Usage {
+            stored_bytes: sizes.total,
+            available_bytes: self.budget.available()?,
+            resident_bytes: self.store.resident_bytes(),
+            available_memory_bytes: memory::available(),
+            holders: holdings.into_iter().map(usage_of).collect(),
+        })
+    }
+
+    /// Each holder's added and own bytes.
+    pub fn bytes_by_holder(&self) -> Result<HashMap<String, [u64; 2]>> {
+        let mut holdings = self.catalog.holdings()?;
+        let sizes = self.store.sizes()?;
+        // A running sandbox only falls back to its template or checkpoint, so those come before it.
+        holdings.sort_by_key(|Holding { holder, checkpoint, .. }| {
+            (checkpoint.sealed_at, holder.kind == HolderKind::Sandbox)
+        });
+        // For each file, the first to need it, and whether another does.
+        let (mut layers, mut checkpoints) = (HashMap::new(), HashMap::new());
+        for (index, holding) in holdings.iter().enumerate() {
+            let share = |user: &mut (usize, bool)| user.1 = true;
+            checkpoints.entry(holding.checkpoint.id).and_modify(share).or_insert((index, false));
+            for layer in &holding.layers {
+                layers.entry(*layer).and_modify(share).or_insert((index, false));
+            }
+        }
+        let layers = layers.iter().map(|(id, user)| (sizes.layers.get(id), user));
+        let mut bytes = HashMap::<_, [u64; 2]>::new();
+        for (size, (first, is_shared)) in
+            layers.chain(checkpoints.iter().map(|(id, user)| (sizes.checkpoints.get(id), user)))
+        {
+            let [added, own] = bytes.entry(holdings[*first].holder.id.clone()).or_default();
+            *added += size.unwrap_or(&0);
+            *own += size.filter(|_| !is_shared).unwrap_or(&0);
+        }
+        Ok(bytes)
+    }
+
+    /// Some holders have nothing that cannot be made again when it is next needed.
+    pub fn drop_if_replaceable(&self, holder: &Holder) -> Result<()> {
+        match holder.kind {
+            HolderKind::Template => self.catalog.write_freeing(|change| change.remove_template(&holder.id)),
+            HolderKind::BuildCache => self.catalog.write_freeing(|change| change.keep_steps(0)),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn verify(&self) -> Result<Verification> {
+        let mut verifier = Verifier::new(&self.store);
+        let mut found = HashMap::new();
+        for Holding { checkpoint, .. } in self.catalog.holdings()? {
+            found.entry(checkpoint.id).or_insert_with(|| verifier.check(checkpoint.id));
+        }
+        // Asked again, since the files of a checkpoint that was let go meanwhile are rightly missing.
+        let damage_of = |(holder, checkpoints, _): Held| {
+            let mut problems: Vec<_> =
+                checkpoints.iter().filter_map(|id| found.get(id)).flatten().cloned().collect();
+            problems.sort();
+            problems.dedup();
+            (!problems.is_empty()).then_some(Damage { holder, problems })
+        };
+        let damaged: Vec<_> = by_holder(self.catalog.holdings()?).into_iter().filter_map(damage_of).collect();
+        damaged.iter().try_for_each(|damage| self.drop_if_replaceable(&damage.holder))?;
+        Ok(Verification { checkpoints: found.len(), layers: verifier.layers_read(), damaged })
+    }
+}

@@ -1,0 +1,160 @@
+//! What a build starts from: nothing, an image, a template, a checkpoint or a sandbox.
+
+use forkling_image::Image as DefaultDisk;
+use forkling_protocol::{Defaults, client};
+use forkling_sources::{Config, Image};
+
+use super::builder::{Builder, agent};
+use super::host_task::HostTask;
+use super::launch::Product;
+use super::stage::{Stage, defaults};
+use crate::model::{Blueprint, Launch, image_of};
+use crate::runtime::{Vm, files_only};
+use crate::{Error, Result, format_size};
+
+/// The default template that stands in for one of E2B's own images.
+fn stand_in(reference: &str) -> Option<DefaultDisk> {
+    let name = reference.strip_prefix("docker.io/").unwrap_or(reference);
+    match name.strip_suffix(":latest").unwrap_or(name) {
+        "e2bdev/base" => Some(DefaultDisk::Base),
+        "e2bdev/code-interpreter" => Some(DefaultDisk::CodeInterpreter),
+        _ => None,
+    }
+}
+
+impl Builder<'_> {
+    /// The disk is grown to the template's size, but never shrunk.
+    fn stage_on(
+        &self,
+        disk: &forkling_snapshot::Image,
+        origin: &str,
+        config: Config,
+        launch: Launch,
+    ) -> Stage {
+        let disk = disk.grown(self.shape.disk_bytes);
+        let origin = format!("{origin},{}", disk.size());
+        Stage {
+            files: files_only(&self.storage.store, disk, true),
+            origin,
+            config,
+            launch,
+            sets_command: false,
+        }
+    }
+
+    /// A default template's disk, or else the empty one.
+    pub(super) fn default_disk(&mut self, image: Option<DefaultDisk>) -> Result<Stage> {
+        let cache = &self.runtime.cache;
+        let name = image.map(|image| image.name().to_owned());
+        let find = || image.map_or_else(|| cache.empty_disk(), |image| cache.disk(image));
+        if find().is_none() {
+            self.run_host_task(HostTask::BuildDisk(name.clone()))?;
+        }
+        let packed = find().ok_or_else(|| Error::failed("the disk is missing from the cache"))?;
+        let disk = packed.open(&self.storage.store, self.shape.disk_bytes)?;
+        let launch = Launch { warm_up: name, ..Launch::default() };
+        Ok(self.stage_on(&disk, &packed.id.to_string(), Config::default(), launch))
+    }
+
+    pub(super) fn image(&mut self, reference: &str) -> Result<Stage> {
+        if let Some(image) = stand_in(reference) {
+            self.note(format_args!("using the template {}", image.name()));
+            return self.default_disk(Some(image));
+        }
+        let (login, plain_http) = (self.options.logins.get(reference).cloned(), self.options.plain_http);
+        let digest =
+            self.run_host_task(HostTask::Pull { reference: reference.to_owned(), login, plain_http })?;
+        let digest = digest.ok_or_else(|| Error::failed("the pull gave no image"))?;
+        self.unpack(&Image::reopen(&self.context.home.downloads(), &digest)?)
+    }
+
+    pub(super) fn unpack(&mut self, image: &Image) -> Result<Stage> {
+        let mut stage = Stage { config: image.config.clone(), ..self.default_disk(None)? };
+        self.change(&mut stage, &("image", image.digest), |this, files| {
+            let guest = this.guest_at(files)?;
+            for (layer, number) in image.layers.iter().zip(1..) {
+                let label = format!("layer {number} of {}", image.layers.len());
+                this.note(format_args!("{label}, {}", format_size(layer.bytes)));
+                client::apply_layer(agent(&guest)?, layer.open(this.shape.disk_bytes)?)
+                    .map_err(|error| Error::from(error).during(label))?;
+            }
+            client::set_defaults(agent(&guest)?, &defaults(&image.config))?;
+            Ok(guest)
+        })?;
+        // The next step gets a guest that has booted on the image's files.
+        self.end_guest();
+        Ok(stage)
+    }
+
+    /// A default template, or one that a user built.
+    pub(super) fn template(&mut self, reference: &str) -> Result<Stage> {
+        let no_files = || Error::invalid(format!("{reference} is a probe guest, which has no files"));
+        if let Ok(image) = image_of(reference) {
+            return self.default_disk(Some(image.ok_or_else(no_files)?));
+        }
+        let built = self.context.library.find(reference)?;
+        let files = self.storage.store.load(built.files.ok_or_else(no_files)?.id)?;
+        self.note(format_args!("using the template {}, build {}", built.name, built.id));
+        Ok(self.stage_on(&files.disk, &built.id, built.blueprint.config, built.blueprint.launch))
+    }
+
+    pub(super) fn template_or_checkpoint(&mut self, reference: &str) -> Result<Stage> {
+        let sandboxes = &self.context.sandboxes;
+        let Some(found) = sandboxes.registry.exact_checkpoint(reference) else {
+            return self.template(reference);
+        };
+        let checkpoint = sandboxes.load(&found)?;
+        let guest = self.start_offline(&checkpoint)?;
+        let files = guest.seal_files(&self.storage.store)?;
+        let config = config_of(&guest)?;
+        self.end_guest();
+        Ok(self.stage_on(&files.disk, &checkpoint.id().to_string(), config, Launch::default()))
+    }
+
+    pub(super) fn copy_sandbox(&mut self, reference: &str) -> Result<Product> {
+        let sandboxes = &self.context.sandboxes;
+        let sandbox = self.context.lookup.sandbox(reference)?;
+        let guard = sandboxes.lock(&sandbox)?;
+        let record = guard.record();
+        if self.options.shape(record.shape)? != record.shape {
+            return Err(Error::invalid(format!("its template will have its shape: {}", record.shape)));
+        }
+        self.shape = record.shape;
+        let mut warm = sandboxes.seal(&guard, None)?.checkpoint;
+        drop(guard);
+
+        let copy = self.start_offline(&warm)?;
+        let (files, config) = if copy.has_agent {
+            (Some(copy.seal_files(&self.storage.store)?), config_of(&copy)?)
+        } else {
+            (None, Config::default())
+        };
+        let launch = Launch::default().overridden(&self.options, &config, false)?;
+        if !launch.start.is_empty() || !launch.ready.is_empty() {
+            if !copy.has_agent {
+                return Err(Error::invalid("a probe guest runs no commands"));
+            }
+            let copy = self.start(&warm, &record.settings.traffic)?;
+            warm = self.launch(&copy, &config, &launch)?;
+        }
+        Ok(Product { blueprint: Blueprint { shape: record.shape, config, launch }, warm, files })
+    }
+}
+
+fn config_of(guest: &Vm) -> Result<Config> {
+    let Defaults { env, user, workdir } = client::defaults(agent(guest)?)?;
+    Ok(Config { env, user, workdir, ..Config::default() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_e2bs_own_images_have_stand_ins() {
+        let name = |reference| stand_in(reference).map(DefaultDisk::name);
+        assert_eq!(name("e2bdev/base"), Some("base"));
+        assert_eq!(name("docker.io/e2bdev/code-interpreter:latest"), Some("code-interpreter-v1"));
+        assert_eq!(name("registry.example/e2bdev/base"), None);
+    }
+}

@@ -1,0 +1,178 @@
+//! One build's guest, log and use of the cache.
+
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use forkling_snapshot::{Checkpoint, CheckpointId};
+use forkling_sources::Digest;
+use serde::Serialize;
+
+use super::context::BuildContext;
+use super::host_task::HostTask;
+use super::options::{BuildOptions, LogLine};
+use super::stage::Stage;
+use crate::runtime::{BOOT_MEMORY, BOOT_TIME, JobGuard, Runtime, Vm, VmOptions};
+use crate::storage::{Storage, Survives};
+use crate::{Cancel, Result, SandboxId, Shape, Traffic};
+
+pub(super) struct Builder<'a> {
+    pub(super) context: &'a BuildContext,
+    pub(super) runtime: &'a Runtime,
+    pub(super) storage: &'a Storage,
+    pub(super) shape: Shape,
+    pub(super) options: BuildOptions,
+    pub(super) cancel: Cancel,
+    log: &'a (dyn Fn(LogLine) + Sync),
+    steps_begun: usize,
+    /// Whether the present step runs although it is cached.
+    pub(super) force: bool,
+    /// At most one runs at a time.
+    guest: Option<Arc<Vm>>,
+    /// The checkpoint that the guest's disk equals, if another step may use that guest.
+    guest_is_at: Option<CheckpointId>,
+    _job: JobGuard<'a>,
+}
+
+impl<'a> Builder<'a> {
+    /// The caller keeps the engine open meanwhile, so that a shutdown finds this build.
+    pub fn new(
+        context: &'a BuildContext,
+        shape: Shape,
+        cancel: &Cancel,
+        log: &'a (dyn Fn(LogLine) + Sync),
+    ) -> Self {
+        let runtime = &*context.sandboxes.runtime;
+        Self {
+            context,
+            runtime,
+            storage: &context.sandboxes.storage,
+            shape,
+            options: BuildOptions::default(),
+            cancel: cancel.clone(),
+            log,
+            steps_begun: 0,
+            force: false,
+            guest: None,
+            guest_is_at: None,
+            _job: runtime.jobs.enter(cancel),
+        }
+    }
+
+    pub(super) fn say(&self, is_output: bool, text: String) {
+        (self.log)(LogLine { step: self.steps_begun.saturating_sub(1), is_output, text });
+    }
+
+    pub(super) fn note(&self, text: impl std::fmt::Display) {
+        self.say(false, format!("  {text}"));
+    }
+
+    /// Does `work` as one step of the log. Its failure names the step.
+    pub(super) fn titled<T>(&mut self, title: &str, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        self.cancel.check()?;
+        self.steps_begun += 1;
+        self.say(false, title.to_owned());
+        work(self).map_err(|error| {
+            let Some(guest) = self.guest.take() else { return error.during(title) };
+            self.note_denials(&guest);
+            guest.abandon(error).during(title)
+        })
+    }
+
+    /// A step that failed for want of the network seldom says so.
+    fn note_denials(&self, guest: &Vm) {
+        let console = guest.console.tail();
+        let console = String::from_utf8_lossy(&console);
+        let own = console.lines().filter_map(|line| line.strip_prefix("forkling: ")?.split_once(' '));
+        own.rev().take(3).for_each(|(_, text)| self.note(text));
+    }
+
+    pub(super) fn run_host_task(&self, task: HostTask) -> Result<Option<Digest>> {
+        let BuildContext { home, host_task_runner, .. } = self.context;
+        let cache = self.runtime.cache.clone();
+        task.run_until_cancelled(home.clone(), cache, host_task_runner.clone(), &self.cancel, |line| {
+            self.note(line)
+        })
+    }
+
+    /// Starts a guest as any sandbox's is started, but tells neither the catalog nor the listings.
+    pub(super) fn start(&mut self, checkpoint: &Checkpoint, traffic: &Traffic) -> Result<Arc<Vm>> {
+        self.start_as(checkpoint, VmOptions { id: Some(&SandboxId::random()), shape: self.shape, traffic })
+    }
+
+    /// A copy that runs only to make its disk whole. Its processes must not act on the world meanwhile.
+    pub(super) fn start_offline(&mut self, checkpoint: &Checkpoint) -> Result<Arc<Vm>> {
+        self.start_as(checkpoint, VmOptions { id: None, shape: self.shape, traffic: &Traffic::closed() })
+    }
+
+    fn start_as(&mut self, checkpoint: &Checkpoint, options: VmOptions<'_>) -> Result<Arc<Vm>> {
+        self.end_guest();
+        let _reservation = self.context.sandboxes.reserve_memory(self.shape.memory_bytes.min(BOOT_MEMORY))?;
+        let guest = self.runtime.start(checkpoint, options, |guest| self.cancel.watch(guest))?;
+        Ok(self.guest.insert(guest).clone())
+    }
+
+    /// A guest whose disk is `files`.
+    pub(super) fn guest_at(&mut self, files: &Checkpoint) -> Result<Arc<Vm>> {
+        if let Some(guest) = self.guest.clone().filter(|_| self.guest_is_at == Some(files.id())) {
+            return Ok(guest);
+        }
+        self.runtime.check_linux()?;
+        let guest = self.start(files, &Traffic::default())?;
+        self.guest_is_at = Some(files.id());
+        Ok(guest)
+    }
+
+    pub(super) fn end_guest(&mut self) {
+        self.guest_is_at = None;
+        if let Some(guest) = self.guest.take() {
+            guest.worker.kill_unless_ended();
+        }
+    }
+
+    /// Takes the stage to the disk that `work` makes of it, or that the cache has for the same `inputs`.
+    ///
+    /// A key names the very checkpoint before it, so a step that runs anew makes all later ones run too.
+    pub(super) fn change(
+        &mut self,
+        stage: &mut Stage,
+        inputs: &impl Serialize,
+        work: impl FnOnce(&mut Self, &Checkpoint) -> Result<Arc<Vm>>,
+    ) -> Result<()> {
+        let storage = self.storage;
+        let inputs = serde_json::to_vec(&(&stage.origin, inputs)).expect("plain data always encodes");
+        let key = blake3::hash(&inputs).to_string();
+        let cached = storage.catalog.step(&key)?.filter(|_| !self.force && !self.options.no_cache);
+        let files = if let Some(files) = cached.and_then(|id| storage.store.load(id).ok()) {
+            storage.catalog.write(Survives::Crash, |change| change.touch_step(&key))?;
+            self.note("CACHED");
+            files
+        } else {
+            let guest = work(self, &stage.files)?;
+            let files = guest.seal_files(&self.storage.store)?;
+            self.guest_is_at = Some(files.id());
+            storage.persist(&files)?;
+            storage.catalog.write(Survives::PowerCut, |change| {
+                change.add_checkpoint(&files, SystemTime::now())?;
+                change.put_step(&key, files.id())
+            })?;
+            files
+        };
+        stage.origin = files.id().to_string();
+        stage.files = files;
+        Ok(())
+    }
+}
+
+impl Drop for Builder<'_> {
+    fn drop(&mut self) {
+        self.end_guest();
+    }
+}
+
+/// A stream for a request that runs nothing of the user's, and so must not stall.
+pub(super) fn agent(guest: &Vm) -> Result<UnixStream> {
+    let stream = guest.agent(Some(BOOT_TIME))?;
+    stream.set_write_timeout(Some(BOOT_TIME)).map_err(crate::Error::failed)?;
+    Ok(stream)
+}

@@ -1,0 +1,96 @@
+//! What a build needs done with the machine's own network and tools, which the emulated host lacks.
+
+use std::cell::Cell;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use forkling_sources::Digest;
+use forkling_sources::registry::{self, Credentials};
+use serde::{Deserialize, Serialize};
+
+use super::options::Login;
+use crate::{Cache, Cancel, Error, Home, Progress, Result, format_size};
+
+const BETWEEN_LINES: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum HostTask {
+    /// Into the home's downloads. The result is the image's digest.
+    Pull { reference: String, login: Option<Login>, plain_http: bool },
+    /// The disk of this default template, or else the empty one.
+    BuildDisk(Option<String>),
+}
+
+type Run = dyn Fn(HostTask, &dyn Fn(String)) -> Result<Option<Digest>> + Send + Sync;
+
+/// Stands in for [`HostTask::run`].
+#[derive(Clone)]
+pub struct HostTaskRunner(pub Arc<Run>);
+
+impl fmt::Debug for HostTaskRunner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("HostTaskRunner")
+    }
+}
+
+impl HostTask {
+    /// Has `runner` do it, or else this process. It cannot be interrupted, so it gets a thread, which a cancelled build
+    /// leaves to finish alone.
+    pub(super) fn run_until_cancelled(
+        self,
+        home: Home,
+        cache: Cache,
+        runner: Option<HostTaskRunner>,
+        cancel: &Cancel,
+        note: impl Fn(String),
+    ) -> Result<Option<Digest>> {
+        let (lines, said) = mpsc::channel();
+        let thread = thread::Builder::new().name("host task".into()).spawn(move || {
+            let say = |line| _ = lines.send(line);
+            match runner {
+                Some(HostTaskRunner(run)) => run(self, &say),
+                None => self.run(&home, &cache, &say),
+            }
+        });
+        let thread = thread.map_err(|error| Error::failed(format!("cannot start a thread: {error}")))?;
+        loop {
+            cancel.check()?;
+            match said.recv_timeout(Duration::from_millis(100)) {
+                Ok(line) => note(line),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => {
+                    return thread.join().unwrap_or_else(|_| Err(Error::failed("the host task panicked")));
+                }
+            }
+        }
+    }
+
+    /// Does it in this process. `say` gets a line of progress every few seconds.
+    pub fn run(self, home: &Home, cache: &Cache, say: &dyn Fn(String)) -> Result<Option<Digest>> {
+        let last = Cell::new(Instant::now());
+        let now_and_then = |line: String| {
+            if last.get().elapsed() > BETWEEN_LINES {
+                last.set(Instant::now());
+                say(line);
+            }
+        };
+        let building =
+            |Progress { step, fraction }| now_and_then(format!("{step}, {:.0}%", fraction * 100.0));
+        match self {
+            Self::Pull { reference, login, plain_http } => {
+                let credentials =
+                    login.map(|Login { username, password }| Credentials { username, password });
+                let progress = |registry::Progress { bytes, total_bytes }| {
+                    now_and_then(format!("pulled {} of {}", format_size(bytes), format_size(total_bytes)));
+                };
+                let options = registry::Options { credentials, plain_http };
+                Ok(Some(registry::pull(&reference, &options, &home.downloads(), &progress)?.digest))
+            }
+            Self::BuildDisk(Some(template)) => cache.build_disk(&template, &building).map(|()| None),
+            Self::BuildDisk(None) => cache.build_empty_disk(&building).map(|()| None),
+        }
+    }
+}

@@ -1,0 +1,228 @@
+//! What a build is asked to do, and what it says on the way. These are also the JSON of the API.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+
+use forkling_sources::Digest;
+use forkling_sources::dockerfile::{Dockerfile, Instruction};
+use forkling_sources::registry::Credentials;
+use serde::{Deserialize, Serialize};
+
+use crate::model::check_name;
+use crate::util::random_bytes;
+use crate::{DEFAULT_TAG, Error, Result, Shape, is_built_in, split_template};
+
+/// Stages are built by recursion.
+const MAX_STAGES: usize = 100;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct BuildOptions {
+    /// `NAME[:TAG]`.
+    pub name: String,
+    /// More tags. A build that is given none at all gets `default`.
+    pub tags: Vec<String>,
+    pub source: Option<Source>,
+    /// What is left out of the shape is the default, or the sandbox's.
+    pub cpus: Option<u32>,
+    pub memory_bytes: Option<u64>,
+    pub disk_bytes: Option<u64>,
+    /// A shell command that runs before the template is sealed. An empty one stands for none.
+    pub start_command: Option<String>,
+    /// Start the image's ENTRYPOINT and CMD, although no Dockerfile in this build sets them.
+    pub start_image_command: bool,
+    /// A shell command that is repeated until it succeeds. Then the template is sealed.
+    pub ready_command: Option<String>,
+    /// By default five minutes.
+    pub ready_timeout_seconds: Option<u64>,
+    /// Run every step, and replace what the cache has.
+    pub no_cache: bool,
+    /// By the reference of the image that each is for. They are never stored or logged.
+    pub logins: BTreeMap<String, Login>,
+    /// Allow registries without TLS that are not on loopback.
+    pub plain_http: bool,
+    /// For a caller that must name the build before it starts: a result of [`BuildOptions::new_id`].
+    #[serde(skip)]
+    pub id: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+#[non_exhaustive]
+pub enum Source {
+    /// A reference to an image in a registry.
+    Image(String),
+    /// An OCI layout, a `docker save` archive or a tar of a root file system.
+    ImageFile(PathBuf),
+    /// An image that `forkling_sources::Image::store` has put into a folder.
+    StoredImage { folder: PathBuf, digest: Digest },
+    Dockerfile {
+        text: String,
+        /// A tar of the files that COPY and ADD may take.
+        context: Option<PathBuf>,
+        #[serde(default)]
+        args: BTreeMap<String, String>,
+        /// The stage to build; by default the last.
+        target: Option<String>,
+    },
+    /// A running or paused sandbox, with its memory. It stays as it is.
+    Sandbox(String),
+    /// Steps as E2B's SDKs give them. They begin as the account `user`, which is made if it is missing.
+    Steps { base: Base, steps: Vec<Step> },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Base {
+    Image(String),
+    /// A template or a checkpoint.
+    Template(String),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Step {
+    pub action: Action,
+    /// Run it although it is cached.
+    #[serde(default)]
+    pub force: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Action {
+    Run {
+        command: String,
+        user: Option<String>,
+    },
+    /// `source` is a path with wildcards in the tar `archive`. `mode` is octal digits.
+    Copy {
+        archive: PathBuf,
+        source: String,
+        destination: String,
+        owner: Option<String>,
+        mode: Option<String>,
+    },
+    /// `$NAME` in a value stands for that variable.
+    /// For later steps, the start command and the ready check. Sandboxes' commands do not get these.
+    Env(Vec<(String, String)>),
+    Workdir(String),
+    User(String),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Login {
+    pub username: String,
+    pub password: String,
+}
+
+impl fmt::Debug for Login {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Login").finish_non_exhaustive()
+    }
+}
+
+/// A line of a build's log. It may quote a guest or a registry: escape it before showing it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct LogLine {
+    /// Counts the steps as they begin, from 0.
+    pub step: usize,
+    /// Whether a command in the guest wrote it.
+    pub is_output: bool,
+    pub text: String,
+}
+
+impl BuildOptions {
+    /// A random UUID.
+    pub fn new_id() -> String {
+        let mut bytes = random_bytes::<16>();
+        (bytes[6], bytes[8]) = (bytes[6] & 0x0f | 0x40, bytes[8] & 0x3f | 0x80);
+        [0..4, 4..6, 6..8, 8..10, 10..16].map(|part| hex::encode(&bytes[part])).join("-")
+    }
+
+    /// The template's bare name, and all the tags that the build will get.
+    pub fn name_and_tags(&self) -> Result<(&str, Vec<String>)> {
+        let (name, tag) = split_template(&self.name)?;
+        if is_built_in(name) || name == "scratch" {
+            return Err(Error::invalid(format!("the name {name} is Forkling's own; choose another")));
+        }
+        let mut tags: Vec<_> = tag.map(str::to_owned).into_iter().chain(self.tags.clone()).collect();
+        tags.extend(tags.is_empty().then(|| DEFAULT_TAG.to_owned()));
+        tags.sort();
+        tags.dedup();
+        tags.iter().try_for_each(|tag| check_name(tag)).map(|()| (name, tags))
+    }
+
+    pub fn shape(&self, default: Shape) -> Result<Shape> {
+        let shape = Shape {
+            cpus: self.cpus.unwrap_or(default.cpus),
+            memory_bytes: self.memory_bytes.unwrap_or(default.memory_bytes),
+            disk_bytes: self.disk_bytes.unwrap_or(default.disk_bytes),
+        };
+        shape.validated()
+    }
+
+    /// Refuses what is wrong whatever the home holds.
+    pub fn check(&self) -> Result<()> {
+        self.name_and_tags()?;
+        self.shape(Shape::default())?;
+        match &self.source {
+            None => Err(Error::invalid("the build has no source")),
+            Some(Source::Dockerfile { text, target, .. }) => {
+                parse_dockerfile(text, target.as_deref()).map(drop)
+            }
+            Some(_) => Ok(()),
+        }
+    }
+
+    /// Adds what `docker login` saved for the registries that the source names.
+    pub fn add_docker_logins(&mut self) -> Result<()> {
+        let mut references = Vec::new();
+        match &self.source {
+            Some(Source::Image(reference) | Source::Steps { base: Base::Image(reference), .. }) => {
+                references.push(reference.clone());
+            }
+            Some(Source::Dockerfile { text, args, .. }) => {
+                let file = Dockerfile::parse(text.as_bytes())?;
+                let globals = file.global_args(args)?;
+                for stage in &file.stages {
+                    references.extend(file.base(stage, &globals));
+                    references.extend(stage.steps.iter().filter_map(
+                        |step| match file.expand(step, &globals) {
+                            Ok(Instruction::Copy(copy)) => copy.from,
+                            _ => None,
+                        },
+                    ));
+                }
+                references.retain(|name| {
+                    !is_built_in(name) && name != "scratch" && file.stage(name, file.stages.len()).is_none()
+                });
+            }
+            _ => {}
+        }
+        for reference in references {
+            if let Some(Credentials { username, password }) = Credentials::from_docker_config(&reference)? {
+                self.logins.entry(reference).or_insert(Login { username, password });
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The file, and the index of the stage to build.
+pub(super) fn parse_dockerfile(text: &str, target: Option<&str>) -> Result<(Dockerfile, usize)> {
+    let file =
+        Dockerfile::parse(text.as_bytes()).map_err(|error| Error::from(error).during("the Dockerfile"))?;
+    let count = file.stages.len();
+    if count > MAX_STAGES {
+        return Err(Error::invalid(format!("a Dockerfile has at most {MAX_STAGES} stages, not {count}")));
+    }
+    let find = |name| {
+        file.stage(name, count).ok_or_else(|| Error::invalid(format!("the Dockerfile has no stage {name:?}")))
+    };
+    let index = target.map_or(Ok(count - 1), find)?;
+    Ok((file, index))
+}

@@ -1,0 +1,93 @@
+//! A whole build, from its source to a tagged template.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use forkling_snapshot::Checkpoint;
+use forkling_sources::Image;
+
+use super::builder::Builder;
+use super::context::BuildContext;
+use super::launch::Product;
+use super::options::{BuildOptions, LogLine, Source};
+use crate::model::Blueprint;
+use crate::sandbox::Sandboxes;
+use crate::storage::{BuildRecord, Durable, Survives};
+use crate::{Cancel, Result, Shape, TemplateInfo};
+
+impl BuildContext {
+    /// Returns once the template is durable. `options` have been checked.
+    pub fn build(
+        &self,
+        options: &BuildOptions,
+        cancel: &Cancel,
+        log: &(dyn Fn(LogLine) + Sync),
+    ) -> Result<TemplateInfo> {
+        let Sandboxes { storage, ownership, gate, .. } = &*self.sandboxes;
+        let (name, tags) = options.name_and_tags()?;
+        let shape = options.shape(Shape::default())?;
+        ownership.admit()?;
+        let open = gate.enter()?;
+        let mut builder = Builder::new(self, shape, cancel, log);
+        drop(open);
+        builder.options = options.clone();
+        let made = builder.make(options);
+        // A guest that was ended on purpose fails in ways that say nothing.
+        let Product { blueprint, warm, files } = cancel.check().and(made)?;
+
+        let sealed_at = SystemTime::now();
+        let build = BuildRecord {
+            id: options.id.clone().unwrap_or_else(BuildOptions::new_id),
+            name: name.to_owned(),
+            blueprint,
+            warm: Durable { id: warm.id(), sealed_at },
+            files: files.as_ref().map(|files| Durable { id: files.id(), sealed_at }),
+        };
+        files.iter().chain([&warm]).try_for_each(|checkpoint| storage.persist(checkpoint))?;
+        cancel.check()?;
+        storage.catalog.write(Survives::PowerCut, |change| {
+            files.iter().chain([&warm]).try_for_each(|made| change.add_checkpoint(made, sealed_at))?;
+            change.add_build(&build)?;
+            change.tag(&build, &tags, sealed_at)
+        })?;
+        storage.hot.used(&warm);
+        self.library.replicator.push("it is built", |key| key.is_of(name))?;
+        self.library.describe(&build)
+    }
+
+    /// Boots a built template's `files` in another shape, and returns the checkpoint that sandboxes start from.
+    pub fn reshape(
+        &self,
+        files: &Checkpoint,
+        blueprint: &Blueprint,
+        shape: Shape,
+    ) -> Result<Arc<Checkpoint>> {
+        Builder::new(self, shape, &Cancel::default(), &|_| ()).reshape(files, blueprint)
+    }
+}
+
+impl Builder<'_> {
+    fn make(&mut self, options: &BuildOptions) -> Result<Product> {
+        let limit = self.shape.disk_bytes;
+        let stage = match options.source.as_ref().expect("the options were checked") {
+            Source::Sandbox(sandbox) => {
+                return self
+                    .titled(&format!("FROM the sandbox {sandbox}"), |this| this.copy_sandbox(sandbox));
+            }
+            Source::Image(reference) => {
+                self.titled(&format!("FROM {reference}"), |this| this.image(reference))
+            }
+            Source::ImageFile(path) => self.titled(&format!("FROM {}", path.display()), |this| {
+                this.unpack(&Image::open(path, None, limit)?)
+            }),
+            Source::StoredImage { folder, digest } => {
+                self.titled(&format!("FROM {digest}"), |this| this.unpack(&Image::reopen(folder, digest)?))
+            }
+            Source::Dockerfile { text, context, args, target } => {
+                self.dockerfile(text, context.as_deref(), args, target.as_deref())
+            }
+            Source::Steps { base, steps } => self.steps(base, steps),
+        }?;
+        self.titled("starting the template", |this| this.finish(stage))
+    }
+}
