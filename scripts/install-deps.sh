@@ -34,8 +34,9 @@ newest_kernel_source() {
     grep -Eo 'linux-source-(6\.[1-9][0-9]*|([7-9]|[1-9][0-9])\.[0-9]+)(\.[0-9]+)?' | sort -V | tail -n 1
 }
 
-# The guest kernel, the disk images and the emulated host, a line each.
-packages="bc bison bzip2 dpkg-dev flex gcc libc6-dev libelf-dev make xz-utils
+# The userfaultfd crate's bindings, the guest kernel, the disk images and the emulated host, a line each.
+packages="libclang-dev
+bc bison bzip2 dpkg-dev flex gcc libc6-dev libelf-dev make xz-utils
 debian-archive-keyring e2fsprogs fakeroot mmdebstrap
 qemu-system-x86"
 # mmdebstrap's two ways to work without root.

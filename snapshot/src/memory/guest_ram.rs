@@ -105,7 +105,7 @@ impl GuestRam {
             )?;
             if *paging != Paging::Unregistered {
                 let uffd = self.uffd.as_ref().ok_or(Errno::BADF).doing("page in without a userfaultfd")?;
-                uffd.register(address as u64, len as u64, *paging)?;
+                uffd.register(address as u64, len, paging.faults())?;
             }
             // SAFETY: the range is inside the reservation, into which no reference is ever made.
             unsafe { mprotect(address, len, MprotectFlags::READ | MprotectFlags::WRITE) }

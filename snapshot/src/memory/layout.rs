@@ -9,6 +9,7 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
+use userfaultfd::RegisterMode;
 
 use super::{Memory, State};
 use crate::error::Result;
@@ -43,6 +44,17 @@ pub enum Paging {
     Holes,
     /// The pager.
     All,
+}
+
+impl Paging {
+    /// The faults that go to the pager.
+    pub(super) fn faults(self) -> RegisterMode {
+        match self {
+            Self::Unregistered | Self::Kernel => RegisterMode::empty(),
+            Self::Holes => RegisterMode::MISSING,
+            Self::All => RegisterMode::MISSING | RegisterMode::MINOR,
+        }
+    }
 }
 
 /// How the worker has one window mapped.

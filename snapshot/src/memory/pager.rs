@@ -45,7 +45,7 @@ impl Memory {
         if matches!(mapped.doing("serve a fault outside guest memory")?.paging, Paging::Holes | Paging::All) {
             self.supply_around(state, page)?;
         }
-        uffd.wake(self.address_of(page.window(), 0), WINDOW_SIZE as u64)
+        uffd.wake(self.address_of(page.window(), 0), WINDOW_SIZE)
     }
 
     /// Supplies `page`, all of its window that takes no memory of its own, and a little that does.

@@ -58,10 +58,13 @@ impl Memory {
             (Some(leaf), Some(layer)) => pages & leaf.pages_of(Some(layer)),
             _ => Mask::EMPTY,
         };
-        let (at, len) =
-            (|slot| self.address_of(window, slot), |run: &Range<usize>| (run.len() * PAGE_SIZE) as u64);
-        shared.runs().try_for_each(|run| whole_or_singly(run, |run| uffd.share(at(run.start), len(&run))))?;
-        zeros.runs().try_for_each(|run| whole_or_singly(run, |run| uffd.zero(at(run.start), len(&run))))?;
+        let at = |slot| self.address_of(window, slot);
+        for run in shared.runs() {
+            whole_or_singly(run, |run| uffd.share(at(run.start), run.len() * PAGE_SIZE))?;
+        }
+        for run in zeros.runs() {
+            whole_or_singly(run, |run| uffd.zero(at(run.start), run.len() * PAGE_SIZE))?;
+        }
         let copied = pages & !shared & !zeros;
         state.image.lend(window, copied, |pieces| {
             pieces.iter().try_for_each(|&(first, bytes)| {
