@@ -9,10 +9,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::{MAX_MEMORY, MAX_STATE};
+use crate::checkpoint::{Checkpoint, MAX_MEMORY, MAX_STATE};
 use crate::error::{Doing, Error, Result};
+use crate::image::Image;
+use crate::layer::Layer;
 use crate::page::{Mask, PAGE_SIZE, PageSet, Window};
-use crate::{Checkpoint, Image, Layer, Store, parallel};
+use crate::parallel;
+use crate::store::Store;
 
 const MAGIC: [u8; 8] = *b"FORKEXPT";
 const VERSION: u32 = 1;
@@ -46,7 +49,8 @@ fn bad(reason: impl Into<String>) -> Error {
 }
 
 impl Checkpoint {
-    /// `about` is the caller's own, and comes back from [`Archive::about`].
+    /// Writes the checkpoint with all its pages to `out`. `about` is the caller's own data, and comes back
+    /// from [`Archive::about`].
     pub fn export(&self, about: Vec<u8>, out: &mut dyn Write) -> Result<()> {
         let Self { id: _, memory, disk, state } = self;
         let mut chain = [0; blake3::KEY_LEN];
@@ -56,8 +60,8 @@ impl Checkpoint {
             let len = u32::try_from(payload.len()).expect("a block is small").to_le_bytes();
             out.write_all(&[&len, payload, &chain].concat()).doing("write the export")
         };
-        let (windows, pages) = ([memory.windows, disk.windows], memory.stored_pages() + disk.stored_pages());
-        put(&encode(&Head { about, state: state.clone(), windows, pages }))?;
+        let pages = memory.stored_pages() + disk.stored_pages();
+        put(&encode(&Head { about, state: state.clone(), windows: [memory.windows, disk.windows], pages }))?;
         for (is_disk, image) in [(false, memory), (true, disk)] {
             let held =
                 Vec::from_iter(image.map.leaves().map(|(window, leaf)| (window, !leaf.pages_of(None))));
@@ -124,8 +128,10 @@ pub struct Archive<R> {
 }
 
 impl<R: Read> Archive<R> {
+    /// Reads and checks the head of an export.
     pub fn open(source: R) -> Result<Self> {
-        let (mut blocks, mut magic, mut version) = (Blocks { source, chain: [0; _] }, [0; 8], [0; 4]);
+        let mut blocks = Blocks { source, chain: [0; _] };
+        let (mut magic, mut version) = ([0; 8], [0; 4]);
         match blocks.fill(&mut magic) {
             Ok(()) if magic == MAGIC => blocks.fill(&mut version)?,
             Ok(()) | Err(Error::BadExport(_)) => return Err(bad("it does not start like one")),
@@ -145,10 +151,12 @@ impl<R: Read> Archive<R> {
         Ok(Self { blocks, head })
     }
 
+    /// The data that was given to [`Checkpoint::export`].
     pub fn about(&self) -> &[u8] {
         &self.head.about
     }
 
+    /// The machine's state, as in [`Checkpoint::state`].
     pub fn state(&self) -> &[u8] {
         &self.head.state
     }
@@ -175,16 +183,17 @@ impl<R: Read> Archive<R> {
             [(store.scratch_file()?, PageSet::default()), (store.scratch_file()?, PageSet::default())];
         let (mut left, mut last) = (self.head.pages, None);
         while let Some(Block { is_disk, window, pages, zstd }) = self.blocks.next()? {
-            let (mask, side) = (Mask(pages), usize::from(is_disk));
+            let mask = Mask(pages);
             let is_in_place = last.replace((is_disk, window)) < Some((is_disk, window))
-                && window.0 < self.head.windows[side]
+                && window.0 < self.head.windows[usize::from(is_disk)]
                 && !mask.is_empty();
             let rest = left.checked_sub(mask.count() as u64).filter(|_| is_in_place);
             left = rest.ok_or_else(|| bad("it has pages that its head does not allow"))?;
             let len = mask.count() * PAGE_SIZE;
             let plain = zstd::bulk::decompress(&zstd, len).ok().filter(|plain| plain.len() == len);
             let plain = plain.ok_or_else(|| bad("a block does not decompress"))?;
-            let ((file, held), mut rest) = (&mut staged[side], plain.as_slice());
+            let (file, held) = &mut staged[usize::from(is_disk)];
+            let mut rest = plain.as_slice();
             for run in mask.runs() {
                 let piece = rest.split_off(..run.len() * PAGE_SIZE).expect("the pieces add up");
                 file.write_all_at(piece, window.page(run.start).offset()).doing("unpack the export")?;
@@ -197,7 +206,7 @@ impl<R: Read> Archive<R> {
         let mut sizes = self.sizes().into_iter();
         let [memory, disk] = staged.map(|(file, held)| {
             let mut image = Image::zeros(sizes.next().expect("there are two"));
-            let layer = Layer::from_disk_writes(store, file, held.clone());
+            let layer = Layer::from_disk_writes(store.layers(), file, held.clone());
             held.windows().for_each(|(window, mask)| image.map.assign(window, mask, Some(&layer)));
             image
         });

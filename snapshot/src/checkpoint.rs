@@ -1,4 +1,4 @@
-//! Images and checkpoints, and the file that a checkpoint is stored in.
+//! A checkpoint, and the file that it is stored in.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -9,14 +9,14 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::durable;
 use crate::error::{Doing, Error, Result};
 use crate::header::Format;
-use crate::hints::Hints;
+use crate::id::{CheckpointId, LayerId};
+use crate::image::{Image, distinct};
+use crate::layer::{Layer, LayerTable};
 use crate::map::ExtentMap;
-use crate::page::{
-    Mask, PAGE_SIZE, Page, Piece, WINDOW_PAGES, WINDOW_SIZE, Window, ZEROS, by_window, bytes_of,
-};
-use crate::{CheckpointId, Layer, LayerId, Store, durable};
+use crate::page::{Mask, WINDOW_PAGES, WINDOW_SIZE, Window};
 
 const FORMAT: Format = Format { name: "checkpoint", magic: *b"FORKCKPT", version: 1 };
 
@@ -41,109 +41,18 @@ fn owners_footprint(count: usize) -> usize {
     count.next_power_of_two().max(4) * size_of::<Option<(Layer, usize)>>()
 }
 
-/// The contents of a guest's memory or disk at one instant.
-#[derive(Clone, Debug)]
-pub struct Image {
-    pub(crate) windows: u32,
-    pub(crate) map: ExtentMap<Layer>,
-    /// The layer of the seal that made this image. What was written last is likely to be needed first.
-    pub(crate) newest: Option<LayerId>,
-    /// What guests that start from it are likely to do. It is not stored.
-    pub(crate) hints: Arc<Hints>,
-}
-
-impl Image {
-    /// `size` bytes of zeros, rounded up to whole windows.
-    pub fn zeros(size: u64) -> Self {
-        let windows =
-            u32::try_from(size.div_ceil(WINDOW_SIZE as u64)).map_or(Window::LIMIT, |n| n.min(Window::LIMIT));
-        Self { windows, map: ExtentMap::default(), newest: None, hints: Arc::default() }
-    }
-
-    /// The same, with zeros added if it has less than `size` bytes.
-    pub fn grown(&self, size: u64) -> Self {
-        Self { windows: self.windows.max(Self::zeros(size).windows), ..self.clone() }
-    }
-
-    pub fn size(&self) -> u64 {
-        Window(self.windows).offset()
-    }
-
-    /// The pages that layers hold, which is all but the zero pages.
-    pub fn stored_pages(&self) -> u64 {
-        self.owners().map(|(_, count)| count as u64).sum()
-    }
-
-    /// Reads adjacent pages without bringing any into RAM.
-    pub(crate) fn read(&self, first: Page, mut bytes: &mut [u8]) -> Result<()> {
-        for (window, slots) in by_window(first, bytes.len() / PAGE_SIZE) {
-            let piece = bytes.split_off_mut(..slots.len() * PAGE_SIZE).expect("the pieces add up");
-            for (owner, pages) in self.map.by_owner(window, Mask::of(slots.clone())) {
-                for run in pages.runs() {
-                    let part = &mut piece[bytes_of(&(run.start - slots.start..run.end - slots.start))];
-                    match owner {
-                        Some(layer) => layer.read(window.page(run.start), part)?,
-                        None => part.fill(0),
-                    }
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Hands the contents of `pages` to `take`, in as many calls as they have owners.
-    pub(crate) fn lend(
-        &self,
-        window: Window,
-        pages: Mask,
-        mut take: impl FnMut(&[Piece<'_>]) -> Result<()>,
-    ) -> Result<()> {
-        if pages.is_empty() {
-            return Ok(());
-        }
-        self.map.by_owner(window, pages).into_iter().try_for_each(|(owner, pages)| match owner {
-            Some(layer) => layer.lend(window, pages, &mut take),
-            None => take(&Vec::from_iter(pages.slots().map(|slot| (slot, &ZEROS[..])))),
-        })
-    }
-
-    /// Whether each page comes from the same layer as in `other`.
-    pub fn is_same_as(&self, other: &Self) -> bool {
-        self.map.differences(&other.map).next().is_none()
-    }
-
-    /// The layer of the seal that made this image of memory.
-    pub fn newest_layer(&self) -> Option<LayerId> {
-        self.newest
-    }
-
-    /// How many seals lie between `earlier` and this image, if it descends from that through a few.
-    pub fn seals_since(&self, earlier: &Self) -> Option<usize> {
-        self.hints.seals_since(&earlier.hints)
-    }
-
-    fn footprint(&self) -> usize {
-        self.map.leaves().map(|(_, leaf)| LEAF_FOOTPRINT + owners_footprint(leaf.owners().count())).sum()
-    }
-
-    pub(crate) fn owners(&self) -> impl Iterator<Item = (&Layer, usize)> {
-        self.map.leaves().flat_map(|(_, leaf)| leaf.owners())
-    }
-}
-
-pub(crate) fn distinct<'a>(owners: impl Iterator<Item = (&'a Layer, usize)>) -> Vec<&'a Layer> {
-    let mut layers = BTreeMap::new();
-    for (layer, _) in owners {
-        layers.entry(layer.id()).or_insert(layer);
-    }
-    layers.into_values().collect()
+/// The RAM that an image takes up when it is loaded.
+fn footprint(image: &Image) -> usize {
+    image.map.leaves().map(|(_, leaf)| LEAF_FOOTPRINT + owners_footprint(leaf.owners().count())).sum()
 }
 
 /// A whole machine at one instant. Its contents never change.
 #[derive(Debug)]
 pub struct Checkpoint {
     pub(crate) id: CheckpointId,
+    /// The guest's RAM.
     pub memory: Image,
+    /// The guest's disk.
     pub disk: Image,
     /// Everything else about the machine, in its owner's own versioned format.
     pub state: Vec<u8>,
@@ -175,6 +84,7 @@ struct SavedExtent {
 }
 
 impl Checkpoint {
+    /// The name under which [`Store::load`](crate::Store::load) finds it once it is stored.
     pub fn id(&self) -> CheckpointId {
         self.id
     }
@@ -188,7 +98,7 @@ impl Checkpoint {
         let Self { id, memory, disk, state } = self;
         let layers: Vec<_> = self.layers().into_iter().map(Layer::id).collect();
         // What could not be loaded again must not pass for stored.
-        let footprint = layers.len() * LAYER_FOOTPRINT + memory.footprint() + disk.footprint();
+        let footprint = layers.len() * LAYER_FOOTPRINT + footprint(memory) + footprint(disk);
         if footprint > MAX_FOOTPRINT || state.len() > MAX_STATE || memory.size() > MAX_MEMORY {
             return Err(std::io::Error::other("the machine is too large to load again"))
                 .on_file("write", path);
@@ -203,19 +113,24 @@ impl Checkpoint {
         durable::put(path, |file| FORMAT.write(file, path, id.0, &table))
     }
 
-    pub(crate) fn read(store: &Store, path: &Path, id: CheckpointId) -> Result<Self> {
+    pub(crate) fn read(table: &Arc<LayerTable>, path: &Path, id: CheckpointId) -> Result<Self> {
         let file = File::open(path).on_file("open", path)?;
-        Self::decode(store, &FORMAT.read(&file, path, id.0)?, path, id)
+        Self::decode(table, &FORMAT.read(&file, path, id.0)?, path, id)
     }
 
-    pub(crate) fn decode(store: &Store, file: &[u8], path: &Path, id: CheckpointId) -> Result<Self> {
-        let table = FORMAT.decode(file, path, id.0)?;
+    pub(crate) fn decode(
+        table: &Arc<LayerTable>,
+        file: &[u8],
+        path: &Path,
+        id: CheckpointId,
+    ) -> Result<Self> {
+        let packed = FORMAT.decode(file, path, id.0)?;
         let invalid = || Error::damaged(path, "its table makes no sense, or is too large to load");
 
-        let mut decoder = zstd::Decoder::with_buffer(table).on_file("unpack", path)?;
+        let mut decoder = zstd::Decoder::with_buffer(packed).on_file("unpack", path)?;
         decoder.window_log_max(MAX_HISTORY_LOG).on_file("unpack", path)?;
         let plain = BufReader::new(decoder.take(MAX_UNPACKED + 1));
-        Loader { plain, room: MAX_FOOTPRINT }.checkpoint(store, id).ok_or_else(invalid)
+        Loader { plain, budget: MAX_FOOTPRINT }.checkpoint(table, id).ok_or_else(invalid)
     }
 }
 
@@ -241,7 +156,7 @@ impl SavedImage {
 struct Loader<R> {
     plain: R,
     /// What is left of [`MAX_FOOTPRINT`].
-    room: usize,
+    budget: usize,
 }
 
 impl<R: Read> Loader<R> {
@@ -250,23 +165,24 @@ impl<R: Read> Loader<R> {
     }
 
     fn spend(&mut self, bytes: usize) -> Option<()> {
-        self.room = self.room.checked_sub(bytes)?;
+        self.budget = self.budget.checked_sub(bytes)?;
         Some(())
     }
 
     /// The length of a list, once there is known to be room for all of it.
     fn count(&mut self, footprint_of_each: usize) -> Option<usize> {
         let count: usize = self.next()?;
-        self.spend(count.checked_mul(footprint_of_each)?).map(|()| count)
+        self.spend(count.checked_mul(footprint_of_each)?)?;
+        Some(count)
     }
 
-    fn checkpoint(mut self, store: &Store, id: CheckpointId) -> Option<Checkpoint> {
+    fn checkpoint(mut self, table: &Arc<LayerTable>, id: CheckpointId) -> Option<Checkpoint> {
         let mut state = vec![0; self.next().filter(|len| *len <= MAX_STATE)?];
         self.plain.read_exact(&mut state).ok()?;
         let mut layers = Vec::<Layer>::new();
         for _ in 0..self.count(LAYER_FOOTPRINT)? {
             let id = self.next().filter(|id| layers.last().is_none_or(|last| last.id() < *id))?;
-            layers.push(Layer::stored(store, id));
+            layers.push(Layer::stored(table, id));
         }
         let memory = self.image(&layers, MAX_MEMORY)?;
         let disk = self.image(&layers, Window(Window::LIMIT).offset())?;

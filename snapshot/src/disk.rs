@@ -7,14 +7,18 @@ use std::path::Path;
 use rustix::fs::{FallocateFlags, fallocate};
 
 use crate::error::{Doing, Error, Result};
+use crate::id::LayerId;
+use crate::image::Image;
+use crate::layer::Layer;
 use crate::layer_file::LayerFile;
 use crate::layer_ram::create_memfd;
 use crate::page::{Mask, PAGE_SIZE, Page, PageSet, WINDOW_SIZE, Window, by_window, bytes_of, is_zero};
-use crate::{Image, Layer, LayerId, Store};
+use crate::store::Store;
 
 /// A guest whose writes the host refuses is held up beyond this.
 const MAX_HELD: usize = 16 << 20;
 
+/// A running guest's disk. Offsets and lengths are in bytes, and must be whole pages inside the disk.
 pub struct Disk {
     store: Store,
     image: Image,
@@ -28,6 +32,7 @@ pub struct Disk {
 }
 
 impl Disk {
+    /// A disk that starts with the contents of `image`. It creates no file until it is written.
     pub fn new(store: &Store, image: Image) -> Self {
         Self {
             store: store.clone(),
@@ -70,6 +75,7 @@ impl Disk {
         }
     }
 
+    /// Fills `bytes` from `offset`, with the latest writes.
     pub fn read(&self, offset: u64, mut bytes: &mut [u8]) -> Result<()> {
         let (first, count) = self.pages(offset, bytes.len() as u64)?;
         for (window, slots) in by_window(first, count) {
@@ -90,8 +96,8 @@ impl Disk {
         Ok(())
     }
 
-    /// Keeps in RAM what the host refuses, since an I/O error would cost the guest its data. So ask
-    /// [`Self::is_backed_up`] first.
+    /// Writes `bytes` at `offset`. If the host refuses them they are kept in RAM, since an I/O error would
+    /// cost the guest its data. So ask [`Self::is_backed_up`] first.
     pub fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
         let (first, count) = self.pages(offset, bytes.len() as u64)?;
         self.unflushed.add_run(first, count);
@@ -109,19 +115,23 @@ impl Disk {
         if self.held.is_none_or(|held| held < MAX_HELD) {
             return false;
         }
-        // Moving the pages frees their RAM, and shows that there is room.
-        let moved = self.store.scratch_file().and_then(|file| {
-            let mut buffer = vec![0; WINDOW_SIZE];
-            for (window, run) in
-                self.written.windows().flat_map(|(window, mask)| mask.runs().map(move |run| (window, run)))
-            {
-                let (offset, bytes) = (window.page(run.start).offset(), &mut buffer[..run.len() * PAGE_SIZE]);
-                self.read(offset, bytes)?;
-                file.write_all_at(bytes, offset).doing("write a guest's disk")?;
-            }
-            file.write_all_at(&[0], self.image.size()).doing("write a guest's disk").map(|()| file)
-        });
-        moved.map(|file| (self.writes, self.held) = (Some(file), None)).is_err()
+        self.move_writes_to_disk().is_err()
+    }
+
+    /// Frees the RAM that the writes take. That it succeeds shows that the host has room again.
+    fn move_writes_to_disk(&mut self) -> Result<()> {
+        let file = self.store.scratch_file()?;
+        let mut buffer = vec![0; WINDOW_SIZE];
+        for run in self.written.runs() {
+            let offset = Page(run.start).offset();
+            let bytes = &mut buffer[..run.len() * PAGE_SIZE];
+            self.read(offset, bytes)?;
+            file.write_all_at(bytes, offset).doing("write a guest's disk")?;
+        }
+        file.write_all_at(&[0], self.image.size()).doing("write a guest's disk")?;
+        self.writes = Some(file);
+        self.held = None;
+        Ok(())
     }
 
     fn write_pages(&mut self, first: Page, count: usize, mut bytes: &[u8]) -> Result<()> {
@@ -145,6 +155,7 @@ impl Disk {
         Ok(())
     }
 
+    /// Makes a range read as zeros, and frees the space that its writes took.
     pub fn zero(&mut self, offset: u64, len: u64) -> Result<()> {
         let (first, count) = self.pages(offset, len)?;
         self.unflushed.add_run(first, count);
@@ -198,7 +209,7 @@ impl Disk {
     pub fn seal(&mut self) -> Image {
         let written = std::mem::take(&mut self.written);
         if let Some(file) = self.writes.take().filter(|_| !written.is_empty()) {
-            let layer = Layer::from_disk_writes(&self.store, file, written.clone());
+            let layer = Layer::from_disk_writes(self.store.layers(), file, written.clone());
             written.windows().for_each(|(window, pages)| self.image.map.assign(window, pages, Some(&layer)));
         }
         self.image.clone()
@@ -208,9 +219,10 @@ impl Disk {
 /// Which of the pages in `bytes`, the first of which is at slot `first`, hold something.
 fn nonzero(first: usize, bytes: &[u8]) -> Mask {
     let mut mask = Mask::EMPTY;
-    (first..)
-        .zip(bytes.chunks(PAGE_SIZE))
-        .filter(|(_, page)| !is_zero(page))
-        .for_each(|(slot, _)| mask.set(slot));
+    for (slot, page) in (first..).zip(bytes.chunks(PAGE_SIZE)) {
+        if !is_zero(page) {
+            mask.set(slot);
+        }
+    }
     mask
 }

@@ -10,10 +10,16 @@ use std::path::{Path, PathBuf};
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use crate::checkpoint::Checkpoint;
+use crate::disk::Disk;
+use crate::durable;
 use crate::error::{Doing, Error, Result};
+use crate::failpoint::failpoint;
 use crate::header::{Format, read_at};
+use crate::id::CheckpointId;
+use crate::image::Image;
 use crate::page::{PAGE_SIZE, Page, PageSet};
-use crate::{Checkpoint, CheckpointId, Disk, Image, Store, durable, failpoint};
+use crate::store::Store;
 
 const FORMAT: Format = Format { name: "disk log", magic: *b"FORKDLOG", version: 1 };
 
@@ -59,7 +65,7 @@ fn runs_of(pages: &PageSet) -> Vec<Run> {
     pages.runs().map(|run| Run { first: run.start.into(), count: (run.end - run.start).into() }).collect()
 }
 
-fn small(number: usize) -> U32 {
+fn to_u32_field(number: usize) -> U32 {
     u32::try_from(number).expect("a record is small").into()
 }
 
@@ -101,7 +107,8 @@ impl DiskLog {
     /// Makes what `disk` has not flushed durable. Returns false, with nothing written, if that is too much for the log.
     pub fn append(&mut self, disk: &Disk) -> Result<bool> {
         let (data, zeros) = disk.unflushed();
-        let (data_runs, zero_runs) = (runs_of(&data), runs_of(&zeros));
+        let data_runs = runs_of(&data);
+        let zero_runs = runs_of(&zeros);
         let runs = [data_runs.as_bytes(), zero_runs.as_bytes()].concat();
         let pages_start = (size_of::<RecordHeader>() + runs.len()).next_multiple_of(PAGE_SIZE);
         let len = pages_start + data.count() * PAGE_SIZE;
@@ -112,9 +119,9 @@ impl DiskLog {
 
         let header = RecordHeader {
             checksum: Default::default(),
-            len: small(len),
-            data_runs: small(data_runs.len()),
-            zero_runs: small(zero_runs.len()),
+            len: to_u32_field(len),
+            data_runs: to_u32_field(data_runs.len()),
+            zero_runs: to_u32_field(zero_runs.len()),
         };
         let mut record = [header.as_bytes(), &runs].concat();
         record.resize(len, 0);

@@ -6,7 +6,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use crate::error::{Doing, Result};
-use crate::failpoint;
+use crate::failpoint::failpoint;
 
 pub(crate) const UNFINISHED: &str = "tmp";
 

@@ -3,28 +3,67 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+/// A result whose error is this crate's by default.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// A failure to read, write or map snapshots.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    /// The operating system refused an operation on a file.
     #[error("cannot {action} {}: {cause}", path.display())]
-    File { action: &'static str, path: PathBuf, cause: io::Error },
+    File {
+        /// The operation, as a verb such as "open".
+        action: &'static str,
+        /// The file or folder.
+        path: PathBuf,
+        /// The operating system's error.
+        cause: io::Error,
+    },
+    /// A stored file fails its checksum, or holds what no writer produces.
     #[error("{} is damaged: {reason}", path.display())]
-    Damaged { path: PathBuf, reason: String },
+    Damaged {
+        /// The file, or the URL of an object in a bucket.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
+    /// A file is in a version of its format that this build cannot read.
     #[error(
         "{} has format version {found}, and this Forkling reads only version {known}; use a newer Forkling",
         path.display()
     )]
-    UnknownVersion { path: PathBuf, found: u32, known: u32 },
+    UnknownVersion {
+        /// The file.
+        path: PathBuf,
+        /// The version in its header.
+        found: u32,
+        /// The version that this build reads.
+        known: u32,
+    },
+    /// A system call failed that concerns no named file.
     #[error("cannot {action}: {cause}")]
-    System { action: &'static str, cause: io::Error },
+    System {
+        /// The operation, as a phrase such as "map guest memory".
+        action: &'static str,
+        /// The operating system's error.
+        cause: io::Error,
+    },
     /// The bucket failed, and trying again later may help.
     #[error("{0}")]
     Unavailable(String),
+    /// A stream is not an export, or is a damaged one. Holds the reason.
     #[error("it is not a sound export of Forkling's: {0}")]
     BadExport(String),
+    /// A range is not whole pages inside a guest's disk or memory.
     #[error("{count} pages from page {first} do not fit in {pages} pages")]
-    OutOfRange { first: u64, count: u64, pages: u32 },
+    OutOfRange {
+        /// The range's first page.
+        first: u64,
+        /// The range's length in pages.
+        count: u64,
+        /// The size of the disk or memory in pages.
+        pages: u32,
+    },
 }
 
 impl Error {

@@ -80,7 +80,8 @@ impl Format {
             return Err(Error::damaged(path, "it is cut short"));
         }
         let mut bytes = vec![0; HEADER_LEN + len as usize];
-        read_at(file, path, &mut bytes, 0).map(|()| bytes)
+        read_at(file, path, &mut bytes, 0)?;
+        Ok(bytes)
     }
 
     /// Returns the table once it is known to be whole, of this format, and about `id`.

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use crate::page::{Mask, PageSet};
 
 /// The most pages that one forecast names: 32 MiB.
-const MOST_LIKELY: usize = 8192;
+const MAX_LIKELY: usize = 8192;
 /// A forecast forgets its pages in this many groups, at least one at each observation.
 const GROUPS: usize = 64;
 /// How many of its ancestors an image knows.
@@ -37,8 +37,8 @@ impl Forecast {
         let mut dropped = self.take_groups(groups).without(used);
         self.likely = self.likely.without(&dropped);
         self.likely.extend(&again);
-        if self.likely.count() > MOST_LIKELY {
-            self.likely = self.likely.pages().take(MOST_LIKELY).collect();
+        if self.likely.count() > MAX_LIKELY {
+            self.likely = self.likely.pages().take(MAX_LIKELY).collect();
         }
         dropped.extend(used);
         self.candidates = [dropped, std::mem::take(&mut self.candidates[0])];
@@ -153,7 +153,7 @@ mod tests {
     fn a_forecast_is_bounded() {
         let mut forecast = Forecast::default();
         (0..3).for_each(|_| _ = start(&mut forecast, &pages(0..100_000)));
-        assert_eq!(forecast.likely.count(), MOST_LIKELY);
+        assert_eq!(forecast.likely.count(), MAX_LIKELY);
     }
 
     #[test]

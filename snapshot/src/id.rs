@@ -17,7 +17,8 @@ fn random() -> [u8; 16] {
 }
 
 macro_rules! id {
-    ($name:ident) => {
+    ($name:ident, $doc:literal) => {
+        #[doc = $doc]
         #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
         pub struct $name(pub [u8; 16]);
 
@@ -43,8 +44,8 @@ macro_rules! id {
     };
 }
 
-id!(LayerId);
-id!(CheckpointId);
+id!(LayerId, "The unique name of a layer. As text it is 32 hexadecimal digits.");
+id!(CheckpointId, "The unique name of a checkpoint. As text it is 32 hexadecimal digits.");
 
 impl CheckpointId {
     pub(crate) fn new() -> Self {
@@ -66,6 +67,7 @@ impl LayerId {
         zstd::bulk::compress(&plain, 1).expect("the level is valid")
     }
 
+    /// Reads what [`Self::pack`] wrote.
     pub fn unpack(packed: &[u8]) -> std::io::Result<Vec<Self>> {
         let mut plain = Vec::new();
         zstd::Decoder::with_buffer(packed)?.take(1 << 28).read_to_end(&mut plain)?;

@@ -1,23 +1,58 @@
 //! A layer, wherever its pages are at the moment. Host code reads layers only through here.
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use parking_lot::{Mutex, RwLock};
 
 use crate::error::{Doing, Result};
+use crate::folder::Folder;
+use crate::id::LayerId;
 use crate::layer_file::{FRAME_PAGES, LayerFile};
 use crate::layer_heap::LayerHeap;
 use crate::layer_ram::{LayerRam, create_memfd, write_pieces};
 use crate::page::{Mask, PAGE_SIZE, Page, PageSet, Piece, Window, by_window};
-use crate::working_set::WorkingSet;
-use crate::{LayerId, Store, parallel};
+use crate::parallel;
+use crate::registry::Registry;
 
 /// A layer of more pages is first stored as it is, so that no pause waits for compression.
 const COMPRESS_AT_ONCE: usize = 32;
+
+/// What the layers of one store share.
+pub(crate) struct LayerTable {
+    pub folder: Folder,
+    /// The layers that are in use.
+    pub live: Mutex<Registry<LayerId, Inner>>,
+    /// The pages that all of them have in RAM.
+    pub resident_pages: Arc<AtomicU64>,
+    /// The layers whose files await compression, with the time at which each was stored.
+    pub uncompressed: Mutex<VecDeque<(LayerId, Instant)>>,
+}
+
+impl LayerTable {
+    pub fn new(folder: Folder) -> Self {
+        Self {
+            folder,
+            live: Mutex::default(),
+            resident_pages: Arc::default(),
+            uncompressed: Mutex::default(),
+        }
+    }
+
+    fn get_or(&self, id: LayerId, make: impl FnOnce() -> Layer) -> Layer {
+        Layer(self.live.lock().get_or(id, || make().0))
+    }
+
+    pub fn compress_later(&self, id: LayerId) {
+        self.uncompressed.lock().push_back((id, Instant::now()));
+    }
+}
 
 /// An immutable set of pages. There is one value per layer in a store, and clones share it.
 #[derive(Clone)]
@@ -25,13 +60,13 @@ pub struct Layer(pub(crate) Arc<Inner>);
 
 pub(crate) struct Inner {
     id: LayerId,
-    pub(crate) store: Store,
+    pub(crate) table: Arc<LayerTable>,
     /// Known from the start for a new layer, and read from the file for a stored one.
     pages: OnceLock<PageSet>,
     ram: OnceLock<LayerRam>,
     /// Stands in for `ram` until that is needed.
     heap: RwLock<Option<Arc<LayerHeap>>>,
-    place: Mutex<Place>,
+    location: Mutex<Location>,
     /// Held while the layer's file is written.
     writing: Mutex<()>,
     compressing: Mutex<()>,
@@ -40,7 +75,7 @@ pub(crate) struct Inner {
 
 /// Where the pages are, other than in RAM.
 #[derive(Clone)]
-enum Place {
+enum Location {
     Nowhere,
     /// In a plain file, each at its own offset: a sandbox's frozen disk writes.
     Plain(Arc<File>),
@@ -48,69 +83,82 @@ enum Place {
     Stored(Option<Arc<LayerFile>>),
 }
 
+/// The pages of a layer that guests have waited for. [`crate::working_set`] fills, stores and fetches it.
+#[derive(Default)]
+pub(crate) struct WorkingSet {
+    pub loaded: OnceLock<()>,
+    pub pages: Mutex<WorkingSetPages>,
+}
+
+#[derive(Default)]
+pub(crate) struct WorkingSetPages {
+    pub stored: PageSet,
+    pub faulted: PageSet,
+    pub faulted_count: usize,
+}
+
 impl Layer {
     fn new(
-        store: &Store,
+        table: &Arc<LayerTable>,
         id: LayerId,
         pages: OnceLock<PageSet>,
         ram: OnceLock<LayerRam>,
-        place: Place,
+        location: Location,
     ) -> Self {
-        let (store, place, writing) = (store.clone(), place.into(), Mutex::default());
         Self(Arc::new(Inner {
             id,
-            store,
+            table: table.clone(),
             pages,
             ram,
             heap: RwLock::default(),
-            place,
-            writing,
+            location: location.into(),
+            writing: Mutex::default(),
             compressing: Mutex::default(),
             working_set: WorkingSet::default(),
         }))
     }
 
-    pub(crate) fn from_memfd(store: &Store, memfd: File, pages: PageSet) -> Result<Self> {
-        let ram = LayerRam::complete(memfd, pages.count(), store.resident_counter())?;
+    pub(crate) fn from_memfd(table: &Arc<LayerTable>, memfd: File, pages: PageSet) -> Result<Self> {
+        let ram = LayerRam::complete(memfd, pages.count(), table.resident_pages.clone())?;
         let id = LayerId::new();
-        Ok(store.layer(id, || Self::new(store, id, pages.into(), ram.into(), Place::Nowhere)))
+        Ok(table.get_or(id, || Self::new(table, id, pages.into(), ram.into(), Location::Nowhere)))
     }
 
-    /// A layer with no pages, and a memfd like any other's.
-    pub fn empty(store: &Store) -> Result<Self> {
-        Self::from_memfd(store, create_memfd(PAGE_SIZE as u64)?, PageSet::default())
-    }
-
-    pub(crate) fn from_heap(store: &Store, heap: LayerHeap, pages: PageSet) -> Self {
+    pub(crate) fn from_heap(table: &Arc<LayerTable>, heap: LayerHeap, pages: PageSet) -> Self {
         let id = LayerId::new();
-        let layer = Self::new(store, id, pages.into(), OnceLock::new(), Place::Nowhere);
+        let layer = Self::new(table, id, pages.into(), OnceLock::new(), Location::Nowhere);
         *layer.0.heap.write() = Some(heap.into());
-        store.layer(id, || layer)
+        table.get_or(id, || layer)
     }
 
-    pub(crate) fn from_disk_writes(store: &Store, file: File, pages: PageSet) -> Self {
+    pub(crate) fn from_disk_writes(table: &Arc<LayerTable>, file: File, pages: PageSet) -> Self {
         let id = LayerId::new();
-        store.layer(id, || Self::new(store, id, pages.into(), OnceLock::new(), Place::Plain(file.into())))
+        table.get_or(id, || Self::new(table, id, pages.into(), OnceLock::new(), Location::Plain(file.into())))
     }
 
     /// Writes a new layer straight to the store, with the contents that `read` supplies.
     pub(crate) fn write_new(
-        store: &Store,
+        table: &Arc<LayerTable>,
         pages: &PageSet,
         read: impl Fn(Page, &mut [u8]) -> Result<()> + Sync,
     ) -> Result<Self> {
-        let layer = Self::stored(store, LayerId::new());
-        LayerFile::write(&store.layer_path(layer.id()), layer.id(), pages, false, read)?;
-        store.compress_later(layer.id());
+        let layer = Self::stored(table, LayerId::new());
+        LayerFile::write(&table.folder.layer_path(layer.id()), layer.id(), pages, false, read)?;
+        table.compress_later(layer.id());
         Ok(layer)
     }
 
-    pub(crate) fn stored(store: &Store, id: LayerId) -> Self {
-        store.layer(id, || Self::new(store, id, OnceLock::new(), OnceLock::new(), Place::Stored(None)))
+    pub(crate) fn stored(table: &Arc<LayerTable>, id: LayerId) -> Self {
+        table.get_or(id, || Self::new(table, id, OnceLock::new(), OnceLock::new(), Location::Stored(None)))
     }
 
+    /// The layer's name, which is the same in every store that has it.
     pub fn id(&self) -> LayerId {
         self.0.id
+    }
+
+    pub(crate) fn folder(&self) -> &Folder {
+        &self.0.table.folder
     }
 
     /// The memfd that a worker maps. Until the layer is complete, its holes must not reach a guest.
@@ -119,12 +167,12 @@ impl Layer {
     }
 
     pub(crate) fn file(&self) -> Result<Arc<LayerFile>> {
-        let mut place = self.0.place.lock();
-        if let Place::Stored(Some(file)) = &*place {
+        let mut location = self.0.location.lock();
+        if let Location::Stored(Some(file)) = &*location {
             return Ok(file.clone());
         }
-        let file = Arc::new(self.0.store.open_layer(self.id())?);
-        *place = Place::Stored(Some(file.clone()));
+        let file = Arc::new(self.folder().open_layer(self.id())?);
+        *location = Location::Stored(Some(file.clone()));
         Ok(file)
     }
 
@@ -140,8 +188,9 @@ impl Layer {
         if let Some(ram) = self.0.ram.get() {
             return Ok(ram);
         }
-        let (pages, counter, mut heap) =
-            (self.pages()?, self.0.store.resident_counter(), self.0.heap.write());
+        let pages = self.pages()?;
+        let counter = self.0.table.resident_pages.clone();
+        let mut heap = self.0.heap.write();
         let ram = match &*heap {
             Some(heap) => {
                 let memfd = create_memfd(pages.span())?;
@@ -164,7 +213,7 @@ impl Layer {
 
     /// Frees the pages in the heap, if the store has them too.
     pub(crate) fn release_heap(&self) {
-        if matches!(*self.0.place.lock(), Place::Stored(_)) {
+        if matches!(*self.0.location.lock(), Location::Stored(_)) {
             *self.0.heap.write() = None;
         }
     }
@@ -172,8 +221,8 @@ impl Layer {
     /// The pages that the store has yet to be given.
     pub(crate) fn unsaved_pages(&self) -> usize {
         // The lock is held for long only while a stored layer is opened.
-        let place = self.0.place.try_lock();
-        let is_unsaved = place.is_some_and(|place| !matches!(*place, Place::Stored(_)));
+        let location = self.0.location.try_lock();
+        let is_unsaved = location.is_some_and(|location| !matches!(*location, Location::Stored(_)));
         self.0.pages.get().filter(|_| is_unsaved).map_or(0, PageSet::count)
     }
 
@@ -236,15 +285,15 @@ impl Layer {
         {
             return ram.read(first, bytes);
         }
-        let place = self.0.place.lock().clone();
-        match place {
-            Place::Plain(file) => file.read_exact_at(bytes, first.offset()).doing("read a guest's disk"),
-            Place::Nowhere | Place::Stored(_) => self.file()?.read(first, bytes),
+        let location = self.0.location.lock().clone();
+        match location {
+            Location::Plain(file) => file.read_exact_at(bytes, first.offset()).doing("read a guest's disk"),
+            Location::Nowhere | Location::Stored(_) => self.file()?.read(first, bytes),
         }
     }
 
     /// Hands `take` the contents of `pages`, all of which the layer must hold. Those in RAM are not copied.
-    pub(crate) fn lend(
+    pub(crate) fn with_pages(
         &self,
         window: Window,
         pages: Mask,
@@ -271,26 +320,26 @@ impl Layer {
     /// Writes the layer's file, unless it has one. The caller syncs the folder.
     pub(crate) fn persist(&self) -> Result<()> {
         let _writing = self.0.writing.lock();
-        if matches!(*self.0.place.lock(), Place::Stored(_)) {
+        if matches!(*self.0.location.lock(), Location::Stored(_)) {
             return Ok(());
         }
         let compress = self.pages()?.count() <= COMPRESS_AT_ONCE;
         self.write(compress, || Ok(()))?;
         if !compress {
-            self.0.store.compress_later(self.id());
+            self.0.table.compress_later(self.id());
         }
         Ok(())
     }
 
-    /// Replaces the layer's file with a compressed one, unless it is that or `go_on` fails first.
-    pub(crate) fn compress(&self, go_on: impl Fn() -> Result<()> + Sync) -> Result<()> {
+    /// Replaces the layer's file with a compressed one, unless it is that or `check_cancelled` fails first.
+    pub(crate) fn compress(&self, check_cancelled: impl Fn() -> Result<()> + Sync) -> Result<()> {
         // Only an upload may wait for this thread, which can have the lowest priority: a layer that has a file
         // is not persisted again, and the two files are equal to any reader.
         let _compressing = self.0.compressing.lock();
-        if !LayerFile::awaits_compression(&self.0.store.layer_path(self.id())) {
+        if !LayerFile::awaits_compression(&self.folder().layer_path(self.id())) {
             return Ok(());
         }
-        self.replace_file(go_on)
+        self.replace_file(check_cancelled)
     }
 
     /// Writes the layer's file anew, from RAM as far as that has its pages.
@@ -299,23 +348,25 @@ impl Layer {
         self.replace_file(|| Ok(()))
     }
 
-    fn replace_file(&self, go_on: impl Fn() -> Result<()> + Sync) -> Result<()> {
+    fn replace_file(&self, check_cancelled: impl Fn() -> Result<()> + Sync) -> Result<()> {
         let old = self.file()?;
-        self.write(true, go_on)?;
+        self.write(true, check_cancelled)?;
         // Without a journal, the old file could be freed on disk before the folder names the new one.
-        self.0.store.sync().map(|()| drop(old))
+        self.folder().sync()?;
+        drop(old);
+        Ok(())
     }
 
-    fn write(&self, compress: bool, go_on: impl Fn() -> Result<()> + Sync) -> Result<()> {
-        let read = |first, bytes: &mut [u8]| go_on().and_then(|()| self.read(first, bytes));
-        LayerFile::write(&self.0.store.layer_path(self.id()), self.id(), self.pages()?, compress, read)?;
+    fn write(&self, compress: bool, check_cancelled: impl Fn() -> Result<()> + Sync) -> Result<()> {
+        let read = |first, bytes: &mut [u8]| check_cancelled().and_then(|()| self.read(first, bytes));
+        LayerFile::write(&self.folder().layer_path(self.id()), self.id(), self.pages()?, compress, read)?;
         self.reopen();
         Ok(())
     }
 
     /// Turns to the file that has just been put in the store, or to the bucket if it has just been evicted.
     pub(crate) fn reopen(&self) {
-        *self.0.place.lock() = Place::Stored(None);
+        *self.0.location.lock() = Location::Stored(None);
     }
 }
 

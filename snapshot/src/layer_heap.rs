@@ -7,7 +7,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::Store;
 use crate::page::{Mask, PAGE_SIZE, Page, Piece, Window};
 use crate::page_pool::{PageBuffer, PagePool};
 
@@ -21,13 +20,8 @@ pub(crate) struct LayerHeap {
 }
 
 impl LayerHeap {
-    pub fn new(store: &Store) -> Self {
-        Self {
-            pages: Vec::new(),
-            windows: BTreeMap::new(),
-            total: store.resident_counter(),
-            pool: store.spare_pages().clone(),
-        }
+    pub fn new(total: Arc<AtomicU64>, pool: Arc<PagePool>) -> Self {
+        Self { pages: Vec::new(), windows: BTreeMap::new(), total, pool }
     }
 
     /// Adds all that the layer holds of one window, with the contents in ascending order.

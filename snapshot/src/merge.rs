@@ -5,8 +5,14 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
+use crate::checkpoint::Checkpoint;
+use crate::error::Result;
+use crate::id::LayerId;
+use crate::image::Image;
+use crate::layer::Layer;
+use crate::memory::Destination;
 use crate::page::{PAGE_SIZE, PageSet};
-use crate::{Checkpoint, Destination, Image, Layer, LayerId, Result, Store};
+use crate::store::Store;
 
 /// More layers than this are merged for their number alone.
 const MANY: usize = 24;
@@ -23,12 +29,15 @@ const WORTH_DISTURBING: usize = 4096;
 /// How much a checkpoint needs a merge.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum MergeNeed {
+    /// A merge would gain too little.
     None,
+    /// A merge would pay, and can wait for the background.
     Soon,
+    /// There are so many layers or dead pages that a merge should not wait.
     Now,
 }
 
-struct Use<'a> {
+struct Usage<'a> {
     layer: &'a Layer,
     live: usize,
     dead: usize,
@@ -36,13 +45,14 @@ struct Use<'a> {
 
 /// A layer that is mostly dead goes, which copies less than it frees. Of many layers the small ones go,
 /// up to the first that outweighs them, so that a page is copied again only when its layer has doubled.
-fn choose<'a>(layers: &mut [Use<'a>]) -> Vec<&'a Layer> {
+fn choose<'a>(layers: &mut [Usage<'a>]) -> Vec<&'a Layer> {
     layers.sort_by_key(|used| used.live);
     let mut small = 0;
     if layers.len() > MANY {
         let mut gathered = 0;
         while small < MANY / 2 || layers.get(small).is_some_and(|next| next.live <= gathered) {
-            (gathered, small) = (gathered + layers[small].live, small + 1);
+            gathered += layers[small].live;
+            small += 1;
         }
     }
     let sparse = || layers[small..].iter().filter(|used| used.dead > used.live);
@@ -51,13 +61,13 @@ fn choose<'a>(layers: &mut [Use<'a>]) -> Vec<&'a Layer> {
 }
 
 /// How `image` uses each of the `unshared` layers.
-fn uses<'a>(image: &'a Image, unshared: &HashSet<LayerId>) -> Result<Vec<Use<'a>>> {
+fn uses<'a>(image: &'a Image, unshared: &HashSet<LayerId>) -> Result<Vec<Usage<'a>>> {
     let mut counts = BTreeMap::new();
     for (layer, count) in image.owners().filter(|(layer, _)| unshared.contains(&layer.id())) {
         counts.entry(layer.id()).or_insert((layer, 0)).1 += count;
     }
     let measure = |(layer, live): (&'a Layer, usize)| {
-        Ok(Use { layer, live, dead: layer.pages()?.count().saturating_sub(live) })
+        Ok(Usage { layer, live, dead: layer.pages()?.count().saturating_sub(live) })
     };
     counts.into_values().map(measure).collect()
 }
@@ -68,11 +78,10 @@ impl Checkpoint {
         let need = |image| -> Result<_> {
             let mut uses = uses(image, unshared)?;
             let dead: usize = uses.iter().filter(|used| used.dead > used.live).map(|used| used.dead).sum();
-            Ok(match choose(&mut uses).is_empty() {
-                true => MergeNeed::None,
-                false if uses.len() > TOO_MANY || dead > TOO_MUCH_DEAD => MergeNeed::Now,
-                false => MergeNeed::Soon,
-            })
+            if choose(&mut uses).is_empty() {
+                return Ok(MergeNeed::None);
+            }
+            Ok(if uses.len() > TOO_MANY || dead > TOO_MUCH_DEAD { MergeNeed::Now } else { MergeNeed::Soon })
         };
         Ok(need(&self.memory)?.max(need(&self.disk)?))
     }
@@ -174,12 +183,12 @@ impl Store {
                 }
             }
         }
-        let layer = Layer::write_new(self, &all, |first, bytes| image.read(first, bytes))?;
+        let layer = Layer::write_new(self.layers(), &all, |first, bytes| image.read(first, bytes))?;
         // The next resume is to be no slower for this.
         if destination == Destination::Ram && chosen.iter().all(|layer| layer.is_complete()) {
             let ram = layer.ram()?;
             for (window, pages) in all.windows() {
-                image.lend(window, pages, |pieces| {
+                image.with_pages(window, pages, |pieces| {
                     for &(slot, bytes) in pieces {
                         let pages = (slot..slot + bytes.len() / PAGE_SIZE).map(|slot| window.page(slot));
                         ram.fill(&Vec::from_iter(pages), bytes);

@@ -5,6 +5,7 @@ use std::ops::{BitAnd, BitOr, Not, Range};
 
 use serde::{Deserialize, Serialize};
 
+/// The size in bytes of a page of memory, and of a block of the disk.
 pub const PAGE_SIZE: usize = 4096;
 pub(crate) const WINDOW_PAGES: usize = 512;
 /// The unit in which memory is mapped. Memory and disk sizes are multiples of it.
@@ -71,7 +72,9 @@ pub(crate) fn by_window(first: Page, count: usize) -> impl Iterator<Item = (Wind
     std::iter::from_fn(move || {
         let taken = left.min(WINDOW_PAGES - start);
         let piece = (window, start..start + taken);
-        (window, start, left) = (Window(window.0 + 1), 0, left - taken);
+        window.0 += 1;
+        start = 0;
+        left -= taken;
         (taken > 0).then_some(piece)
     })
 }

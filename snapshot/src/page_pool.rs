@@ -9,7 +9,7 @@ use crate::page::PAGE_SIZE;
 pub(crate) type PageBuffer = Box<[u8; PAGE_SIZE]>;
 
 /// 16 MiB.
-const MOST_SPARES: usize = 4096;
+const MAX_SPARES: usize = 4096;
 
 #[derive(Default)]
 pub(crate) struct PagePool {
@@ -44,7 +44,7 @@ impl PagePool {
     }
 
     pub fn expect(&self, pages: usize) {
-        self.wanted.store((pages + pages / 4).min(MOST_SPARES), Ordering::Relaxed);
+        self.wanted.store((pages + pages / 4).min(MAX_SPARES), Ordering::Relaxed);
     }
 
     pub fn restock(&self) {

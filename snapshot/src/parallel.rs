@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
-use crate::Result;
+use crate::error::Result;
 
 /// A thread is worth starting for this many pages.
 const PAGES_PER_THREAD: usize = 128;
@@ -25,7 +25,7 @@ pub(crate) fn map<T: Sync, S: Default, R: Send>(
     on_threads((pages / PAGES_PER_THREAD).min(*THREADS), items, work)
 }
 
-/// The same for work that mostly waits for a bucket.
+/// Like [`map`], for work that mostly waits for a bucket.
 pub(crate) fn requests<T: Sync, R: Send>(
     items: &[T],
     work: impl Fn(&T) -> Result<R> + Sync,
@@ -44,7 +44,11 @@ fn on_threads<T: Sync, S: Default, R: Send>(
         loop {
             let index = next.fetch_add(1, Ordering::Relaxed);
             let Some(item) = items.get(index) else { return Ok(done) };
-            let result = work(&mut scratch, item).inspect_err(|_| next.store(items.len(), Ordering::Relaxed));
+            let result = work(&mut scratch, item);
+            if result.is_err() {
+                // Leaves nothing for the other threads to take.
+                next.store(items.len(), Ordering::Relaxed);
+            }
             done.push((index, result?));
         }
     };

@@ -1,14 +1,16 @@
-//! Has a guest wait out a bucket that fails. Ending it would lose its state, and it cannot be told "later".
+//! Retries a guest's reads while the bucket fails. A page fault cannot report an error, and ending the guest
+//! would lose its state.
 
 use std::os::fd::BorrowedFd;
 
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
-const PAUSE: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+const RETRY_INTERVAL: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
+/// Retries reads that fail with [`Error::Unavailable`], and keeps the latest cause for other threads to see.
 #[derive(Default)]
 pub struct Patience(Mutex<Option<String>>);
 
@@ -29,7 +31,7 @@ impl Patience {
             if self.0.lock().replace(cause.clone()).is_none() {
                 tracing::warn!("a guest waits for a page: {cause}");
             }
-            if poll(&mut [PollFd::new(&end, events)], Some(&PAUSE)) == Ok(1) {
+            if poll(&mut [PollFd::new(&end, events)], Some(&RETRY_INTERVAL)) == Ok(1) {
                 return outcome;
             }
         }

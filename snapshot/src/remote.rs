@@ -14,8 +14,9 @@ use rustix::fs::fstatvfs;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::error::Doing;
-use crate::{LayerId, Result, parallel};
+use crate::error::{Doing, Error, Result};
+use crate::id::LayerId;
+use crate::parallel;
 
 /// After this many misses in one region, all of it is fetched. It takes little longer than one frame.
 const DENSE: u8 = 4;
@@ -28,28 +29,32 @@ const KEEP_FREE: u64 = 1 << 30;
 /// One upload of a layer's file. Two uploads of a layer hold the same pages, perhaps in another order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Object {
+    /// The number that tells this upload from others of the same layer.
     pub upload: u64,
+    /// The file's length in bytes.
     pub len: u64,
     /// The length of the header and the index.
     pub head: u64,
 }
 
 impl Object {
+    /// The object's name in the bucket, given the layer that it holds.
     pub fn name(&self, id: LayerId) -> String {
         format!("{id}.{:016x}", self.upload)
     }
 }
 
 /// Where a store finds the layers that its folder lacks. A failure that may pass is [`Error::Unavailable`].
-///
-/// [`Error::Unavailable`]: crate::Error::Unavailable
 pub trait Remote: Send + Sync {
+    /// The upload that holds the layer, if the bucket is known to have one.
     fn object(&self, id: LayerId) -> Option<Object>;
     /// What to call the object in a message.
     fn url(&self, id: LayerId, object: Object) -> String;
+    /// Downloads a range of the object's bytes.
     fn read(&self, id: LayerId, object: Object, range: Range<u64>) -> Result<Vec<u8>>;
-    /// Working sets only save time, so these two do not fail.
+    /// Downloads the layer's working set. It only saves time, so any failure gives `None`.
     fn working_set(&self, id: LayerId) -> Option<Vec<u8>>;
+    /// Offers `file` for upload as the layer's working set. A failure is ignored.
     fn offer_working_set(&self, id: LayerId, file: &Path);
 }
 
@@ -80,7 +85,8 @@ impl RemoteFile {
             .filter(|file| file.metadata().is_ok_and(|found| found.len() >= range.end));
         if let Some(file) = cached {
             let mut bytes = vec![0; place(range.end - range.start)];
-            if let Some(Ok(found)) = file.read_exact_at(&mut bytes, range.start).ok().map(|()| check(&bytes))
+            if file.read_exact_at(&mut bytes, range.start).is_ok()
+                && let Ok(found) = check(&bytes)
             {
                 return Ok(found);
             }
@@ -96,7 +102,7 @@ impl RemoteFile {
         drop(misses);
         let bytes = self.fetch(wanted.clone())?;
         let within = place(range.start - wanted.start)..place(range.end - wanted.start);
-        check(bytes.get(within).ok_or_else(|| crate::Error::damaged(&self.url(), "it is cut short"))?)
+        check(bytes.get(within).ok_or_else(|| Error::damaged(&self.url(), "it is cut short"))?)
     }
 
     fn fetch(&self, range: Range<u64>) -> Result<Vec<u8>> {

@@ -1,45 +1,41 @@
 //! The folder of layer and checkpoint files, and the one live value that stands for each.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant, SystemTime};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 
+use crate::checkpoint::Checkpoint;
+use crate::durable;
 use crate::error::{Doing, Result};
-use crate::layer_file::LayerFile;
-use crate::page::PAGE_SIZE;
+use crate::failpoint::failpoint;
+use crate::folder::{self, Folder, LAYER, PART, Stored};
+use crate::id::{CheckpointId, LayerId};
+use crate::image::Image;
+use crate::layer::{Layer, LayerTable};
+use crate::layer_ram::create_memfd;
+use crate::page::{PAGE_SIZE, PageSet};
 use crate::page_pool::PagePool;
 use crate::registry::Registry;
-use crate::remote::{Remote, RemoteFile};
-use crate::{Checkpoint, CheckpointId, Image, Layer, LayerId, durable, failpoint, layer};
+use crate::remote::Remote;
 
-const LAYER: &str = "layer";
-const WORKING_SET: &str = "hot";
-/// The pieces of a layer that have been read from a bucket.
-const PART: &str = "part";
-const CHECKPOINT: &str = "checkpoint";
-
-/// One process at a time may open a store. Clones share it.
+/// A folder of layer and checkpoint files. One process at a time may open it, and clones share it.
 #[derive(Clone)]
 pub struct Store(Arc<Inner>);
 
 struct Inner {
-    folder: PathBuf,
     scratch: PathBuf,
-    remote: OnceLock<Arc<dyn Remote>>,
-    layers: Mutex<Registry<LayerId, layer::Inner>>,
+    layers: Arc<LayerTable>,
     checkpoints: Mutex<Registry<CheckpointId, Checkpoint>>,
-    resident_pages: Arc<AtomicU64>,
     spare_pages: Arc<PagePool>,
     /// Held by a collection, and by whoever starts using a file that nothing may pin.
     collecting: Mutex<()>,
-    uncompressed: Mutex<VecDeque<(LayerId, Instant)>>,
     /// Held while compressing. True once the folder has been searched for what an earlier process left.
     compressing: Mutex<bool>,
     closing: AtomicBool,
@@ -50,55 +46,36 @@ struct Inner {
 /// Layers and checkpoints whose files must stay.
 #[derive(Default)]
 pub struct Pins {
+    /// The layers to keep, each with its working set and its cached parts.
     pub layers: HashSet<LayerId>,
+    /// The checkpoints to keep. Their layers must be listed too.
     pub checkpoints: HashSet<CheckpointId>,
 }
 
-/// In bytes.
+/// The space that a store's files take, in bytes.
 #[derive(Default)]
 pub struct Sizes {
+    /// All files together.
     pub total: u64,
+    /// Each layer's file, with its working set and its cached parts.
     pub layers: HashMap<LayerId, u64>,
+    /// Each checkpoint's own file, without its layers.
     pub checkpoints: HashMap<CheckpointId, u64>,
-}
-
-/// What a file in the store belongs to.
-pub(crate) enum Stored {
-    Layer(LayerId),
-    Checkpoint(CheckpointId),
-}
-
-impl Stored {
-    pub fn of(path: &Path) -> Option<Self> {
-        match (path.file_prefix()?.to_str()?, path.extension()?.to_str()?) {
-            (id, LAYER | WORKING_SET | PART) => id.parse().ok().map(Self::Layer),
-            (id, CHECKPOINT) => id.parse().ok().map(Self::Checkpoint),
-            _ => None,
-        }
-    }
 }
 
 impl Store {
     /// Opens or creates the store, and clears away what a crash left unfinished. Running guests' disk
     /// writes go to nameless files in `scratch`.
     pub fn open(folder: &Path, scratch: &Path) -> Result<Self> {
-        for folder in [folder, scratch] {
-            fs::DirBuilder::new().recursive(true).mode(0o700).create(folder).on_file("create", folder)?;
-            for path in list(folder)?.into_iter().filter(|path| is_unfinished(path)) {
-                fs::remove_file(&path).on_file("remove", &path)?;
-            }
-        }
+        folder::prepare(folder)?;
+        folder::prepare(scratch)?;
         durable::sync_folder(folder.parent().unwrap_or(folder))?;
         Ok(Self(Arc::new(Inner {
-            folder: folder.to_owned(),
             scratch: scratch.to_owned(),
-            remote: OnceLock::new(),
-            layers: Mutex::default(),
+            layers: Arc::new(LayerTable::new(Folder::new(folder))),
             checkpoints: Mutex::default(),
-            resident_pages: Arc::default(),
             spare_pages: Arc::default(),
             collecting: Mutex::default(),
-            uncompressed: Mutex::default(),
             compressing: Mutex::default(),
             closing: AtomicBool::new(false),
             damaged: Mutex::default(),
@@ -107,30 +84,15 @@ impl Store {
 
     /// Makes the folder a cache of `remote`. Only the first call counts.
     pub fn set_remote(&self, remote: Arc<dyn Remote>) {
-        let _ = self.0.remote.set(remote);
+        let _ = self.folder().remote.set(remote);
     }
 
-    pub(crate) fn remote(&self) -> Option<&Arc<dyn Remote>> {
-        self.0.remote.get()
+    pub(crate) fn layers(&self) -> &Arc<LayerTable> {
+        &self.0.layers
     }
 
-    /// The layer's file in the folder, or else in the bucket.
-    pub(crate) fn open_layer(&self, id: LayerId) -> Result<LayerFile> {
-        let path = self.layer_path(id);
-        let local = LayerFile::open(&path, id);
-        let Some((remote, object)) = self.remote().and_then(|remote| Some((remote, remote.object(id)?)))
-        else {
-            return local;
-        };
-        if local.is_ok() {
-            // Eviction goes by this time.
-            let _ = File::open(&path).and_then(|file| file.set_modified(SystemTime::now()));
-            return local;
-        }
-        LayerFile::open_remote(
-            RemoteFile::new(remote.clone(), id, object, self.path(object.name(id), PART)),
-            id,
-        )
+    pub(crate) fn folder(&self) -> &Folder {
+        &self.0.layers.folder
     }
 
     /// A new checkpoint, which is on disk only after [`Self::persist`].
@@ -146,12 +108,8 @@ impl Store {
     /// Returns once the checkpoint and every layer it names, inherited ones too, would survive a power cut.
     pub fn persist(&self, checkpoint: &Checkpoint) -> Result<()> {
         checkpoint.layers().into_iter().try_for_each(Layer::persist)?;
-        checkpoint.write(&self.checkpoint_path(checkpoint.id))?;
-        self.sync()
-    }
-
-    pub(crate) fn sync(&self) -> Result<()> {
-        durable::sync_folder(&self.0.folder)
+        checkpoint.write(&self.folder().checkpoint_path(checkpoint.id))?;
+        self.folder().sync()
     }
 
     /// Reads a checkpoint's own file and none of its layers.
@@ -159,14 +117,15 @@ impl Store {
         if let Some(live) = self.0.checkpoints.lock().get(&id) {
             return Ok(live);
         }
-        Ok(self.register(Checkpoint::read(self, &self.checkpoint_path(id), id)?))
+        Ok(self.register(Checkpoint::read(self.layers(), &self.folder().checkpoint_path(id), id)?))
     }
 
     /// Copies in the layer file `packed`, unless the store has it undamaged, and returns an image of that layer alone
     /// with at least `size` bytes.
     pub fn adopt(&self, packed: &Path, id: LayerId, size: u64) -> Result<Image> {
-        let _not_collecting = self.not_collecting();
-        let (layer, path) = (Layer::stored(self, id), self.layer_path(id));
+        let _collection_blocked = self.block_collection();
+        let layer = Layer::stored(self.layers(), id);
+        let path = self.folder().layer_path(id);
         if !path.exists() || self.0.damaged.lock().remove(&id) {
             let mut source = File::open(packed).on_file("open", packed)?;
             // `io::copy` would splice, which between the emulated host's shares moves a page at a time.
@@ -191,39 +150,45 @@ impl Store {
         self.0.damaged.lock().insert(id);
     }
 
-    pub(crate) fn compress_later(&self, id: LayerId) {
-        self.0.uncompressed.lock().push_back((id, Instant::now()));
-    }
-
     /// Compresses the layers that were stored as they were, and stores working sets that have grown.
     pub fn compress(&self) -> Result<()> {
         self.compress_older_than(Duration::ZERO).map(drop)
     }
 
-    /// The same, but spares the layers that were stored within `age`. Returns when the next will be old enough.
+    /// Like [`Self::compress`], but skips the layers that were stored within `age`. Returns how long it is
+    /// until the next is old enough.
     pub fn compress_older_than(&self, age: Duration) -> Result<Option<Duration>> {
         let mut searched = self.0.compressing.lock();
-        if !std::mem::replace(&mut *searched, true) {
-            for path in
-                files_in(&self.0.folder)?.iter().filter(|path| path.extension() == Some(LAYER.as_ref()))
-            {
-                path.file_stem()
-                    .and_then(|id| id.to_str()?.parse().ok())
-                    .inspect(|id| self.compress_later(*id));
+        if !*searched {
+            *searched = true;
+            for path in self.folder().files()? {
+                if let Some(Stored::Layer(id)) = Stored::of(&path)
+                    && path.extension() == Some(LAYER.as_ref())
+                {
+                    self.0.layers.compress_later(id);
+                }
             }
         }
         let closing = || self.0.closing.load(Ordering::Relaxed);
-        let go_on =
+        let check_cancelled =
             || if closing() { Err(io::ErrorKind::Interrupted).doing("compress a layer") } else { Ok(()) };
         let work = || {
-            self.store_working_sets_if(Layer::working_set_has_grown, go_on)?;
-            let next = || self.0.uncompressed.lock().pop_front_if(|(_, since)| since.elapsed() >= age);
+            self.store_working_sets_if(Layer::working_set_has_grown, check_cancelled)?;
+            let next = || self.0.layers.uncompressed.lock().pop_front_if(|(_, since)| since.elapsed() >= age);
             while let Some((id, _)) = next() {
-                go_on()?;
-                let layer = (self.not_collecting(), Layer::stored(self, id)).1;
-                layer.compress(go_on)?;
+                check_cancelled()?;
+                let collection_blocked = self.block_collection();
+                let layer = Layer::stored(self.layers(), id);
+                drop(collection_blocked);
+                layer.compress(check_cancelled)?;
             }
-            Ok(self.0.uncompressed.lock().front().map(|(_, since)| age.saturating_sub(since.elapsed())))
+            Ok(self
+                .0
+                .layers
+                .uncompressed
+                .lock()
+                .front()
+                .map(|(_, since)| age.saturating_sub(since.elapsed())))
         };
         work().or_else(|error| if closing() { Ok(None) } else { Err(error) })
     }
@@ -231,13 +196,16 @@ impl Store {
     fn store_working_sets_if(
         &self,
         is_due: fn(&Layer) -> bool,
-        go_on: impl Fn() -> Result<()> + Sync + Copy,
+        check_cancelled: impl Fn() -> Result<()> + Sync + Copy,
     ) -> Result<()> {
-        let live = self.0.layers.lock().values();
-        live.into_iter().map(Layer).filter(is_due).try_for_each(|layer| layer.store_working_set(go_on))
+        let live = self.0.layers.live.lock().values();
+        live.into_iter()
+            .map(Layer)
+            .filter(is_due)
+            .try_for_each(|layer| layer.store_working_set(check_cancelled))
     }
 
-    /// For the end of a process. It stops compression.
+    /// Stops compression and stores the working sets that are only in RAM. Call it before the process ends.
     pub fn store_working_sets(&self) -> Result<()> {
         self.stop_compressing();
         let _compressing = self.0.compressing.lock();
@@ -251,18 +219,18 @@ impl Store {
 
     /// The RAM that layers take up.
     pub fn resident_bytes(&self) -> u64 {
-        self.0.resident_pages.load(Ordering::Relaxed) * PAGE_SIZE as u64
+        self.0.layers.resident_pages.load(Ordering::Relaxed) * PAGE_SIZE as u64
     }
 
     /// The size of the layers in use that have no file in the store yet.
     pub fn unsaved_bytes(&self) -> u64 {
-        let live = self.0.layers.lock().values();
+        let live = self.0.layers.live.lock().values();
         live.into_iter().map(|layer| (Layer(layer).unsaved_pages() * PAGE_SIZE) as u64).sum()
     }
 
     /// Frees the RAM of a small layer that is stored and that no worker maps. It is read again when needed.
     pub fn release_from_ram(&self, id: LayerId) {
-        let layer = self.0.layers.lock().get(&id);
+        let layer = self.0.layers.live.lock().get(&id);
         if let Some(layer) = layer {
             Layer(layer).release_heap();
         }
@@ -271,7 +239,7 @@ impl Store {
     /// The size of every stored file. A layer's includes its working set.
     pub fn sizes(&self) -> Result<Sizes> {
         let mut sizes = Sizes::default();
-        for path in files_in(&self.0.folder)? {
+        for path in self.folder().files()? {
             // A file may be collected meanwhile.
             let is_sparse = path.extension() == Some(PART.as_ref());
             let len = fs::metadata(&path)
@@ -288,7 +256,7 @@ impl Store {
 
     /// What this process is using now.
     pub fn pins(&self) -> Pins {
-        Pins { layers: self.0.layers.lock().live(), checkpoints: self.0.checkpoints.lock().live() }
+        Pins { layers: self.0.layers.live.lock().live(), checkpoints: self.0.checkpoints.lock().live() }
     }
 
     /// Removes the files that `needed` does not name, and returns the bytes freed.
@@ -297,7 +265,7 @@ impl Store {
     /// file passes from one to the other. It is called after the listing, so a newer file is never lost.
     pub fn collect(&self, needed: impl FnOnce() -> Pins) -> Result<u64> {
         let _collecting = self.0.collecting.lock();
-        let files = files_in(&self.0.folder)?;
+        let files = self.folder().files()?;
         let needed = needed();
         let mut freed = 0;
         for path in files {
@@ -318,36 +286,8 @@ impl Store {
         Ok(freed)
     }
 
-    pub(crate) fn not_collecting(&self) -> MutexGuard<'_, ()> {
+    pub(crate) fn block_collection(&self) -> MutexGuard<'_, ()> {
         self.0.collecting.lock()
-    }
-
-    pub(crate) fn folder(&self) -> &Path {
-        &self.0.folder
-    }
-
-    fn path(&self, id: impl std::fmt::Display, kind: &str) -> PathBuf {
-        self.0.folder.join(format!("{id}.{kind}"))
-    }
-
-    pub(crate) fn checkpoint_path(&self, id: CheckpointId) -> PathBuf {
-        self.path(id, CHECKPOINT)
-    }
-
-    pub(crate) fn layer_path(&self, id: LayerId) -> PathBuf {
-        self.path(id, LAYER)
-    }
-
-    pub(crate) fn working_set_path(&self, id: LayerId) -> PathBuf {
-        self.path(id, WORKING_SET)
-    }
-
-    pub(crate) fn layer(&self, id: LayerId, make: impl FnOnce() -> Layer) -> Layer {
-        Layer(self.0.layers.lock().get_or(id, || make().0))
-    }
-
-    pub(crate) fn resident_counter(&self) -> Arc<AtomicU64> {
-        self.0.resident_pages.clone()
     }
 
     pub(crate) fn spare_pages(&self) -> &Arc<PagePool> {
@@ -370,18 +310,9 @@ impl Store {
     }
 }
 
-/// Leaves out those being written, which nothing else may even look up: on the emulated host's cached 9p share
-/// that resets a file's size to what has been written back, and the kernel then drops pages beyond it.
-pub(crate) fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
-    Ok(list(folder)?.into_iter().filter(|path| !is_unfinished(path)).collect())
-}
-
-fn is_unfinished(path: &Path) -> bool {
-    path.extension() == Some(durable::UNFINISHED.as_ref())
-}
-
-fn list(folder: &Path) -> Result<Vec<PathBuf>> {
-    fs::read_dir(folder)
-        .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>())
-        .on_file("list", folder)
+impl Layer {
+    /// A layer with no pages, and a memfd like any other's.
+    pub fn empty(store: &Store) -> Result<Self> {
+        Self::from_memfd(store.layers(), create_memfd(PAGE_SIZE as u64)?, PageSet::default())
+    }
 }

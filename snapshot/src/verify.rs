@@ -2,11 +2,15 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use crate::checkpoint::Checkpoint;
+use crate::id::{CheckpointId, LayerId};
+use crate::layer::Layer;
 use crate::layer_file::FRAME_PAGES;
 use crate::page::{Mask, PageSet};
-use crate::{Checkpoint, CheckpointId, Layer, LayerId, Store, parallel};
+use crate::parallel;
+use crate::store::Store;
 
-/// Reads each layer once, however many checkpoints name it.
+/// Checks stored checkpoints. It reads each layer once, however many checkpoints name it.
 pub struct Verifier {
     store: Store,
     layers: HashMap<LayerId, Verdict>,
@@ -20,20 +24,23 @@ struct Verdict {
 }
 
 impl Verifier {
+    /// A verifier that has read nothing yet.
     pub fn new(store: &Store) -> Self {
         Self { store: store.clone(), layers: HashMap::new() }
     }
 
+    /// How many layers the checks so far have read.
     pub fn layers_read(&self) -> usize {
         self.layers.len()
     }
 
     /// What keeps any part of the checkpoint from being read. Damage to pages it does not use is not listed.
     pub fn check(&mut self, id: CheckpointId) -> Vec<String> {
-        let checkpoint = match Checkpoint::read(&self.store, &self.store.checkpoint_path(id), id) {
-            Ok(checkpoint) => checkpoint,
-            Err(error) => return vec![error.to_string()],
-        };
+        let checkpoint =
+            match Checkpoint::read(self.store.layers(), &self.store.folder().checkpoint_path(id), id) {
+                Ok(checkpoint) => checkpoint,
+                Err(error) => return vec![error.to_string()],
+            };
         let mut problems = BTreeSet::new();
         for map in [&checkpoint.memory.map, &checkpoint.disk.map] {
             for (window, _) in map.leaves() {
@@ -41,7 +48,7 @@ impl Verifier {
                     let Some(id) = layer.map(Layer::id) else { continue };
                     let verdict = self.layers.entry(id).or_insert_with(|| examine(&self.store, id));
                     if !(Mask::of(slots) & !verdict.sound.mask(window)).is_empty() {
-                        let path = self.store.layer_path(id);
+                        let path = self.store.folder().layer_path(id);
                         let lacking = || format!("{} lacks pages that it should hold", path.display());
                         problems.insert(verdict.damage.clone().unwrap_or_else(lacking));
                     }
@@ -54,7 +61,7 @@ impl Verifier {
 
 fn examine(store: &Store, id: LayerId) -> Verdict {
     let mut verdict = Verdict::default();
-    let read = store.open_layer(id).and_then(|file| {
+    let read = store.folder().open_layer(id).and_then(|file| {
         file.read_ahead()?;
         let frames = Vec::from_iter(0..file.frame_count());
         parallel::map(&frames, frames.len() * FRAME_PAGES, |(): &mut (), &frame| {
@@ -70,6 +77,8 @@ fn examine(store: &Store, id: LayerId) -> Verdict {
     if verdict.damage.is_some() && store.drop_copy(id) {
         return examine(store, id);
     }
-    verdict.damage.as_ref().inspect(|_| store.note_damage(id));
+    if verdict.damage.is_some() {
+        store.note_damage(id);
+    }
     verdict
 }

@@ -4,46 +4,30 @@
 //! are copied to a file of their own, which later cold starts read in one go. It belongs to the layer, so
 //! one file serves every sandbox that rests on it. It is only a copy: if it is lost or damaged, it is ignored.
 
-use std::sync::OnceLock;
-
-use parking_lot::Mutex;
-
+use crate::durable;
 use crate::error::Result;
+use crate::layer::Layer;
 use crate::layer_file::LayerFile;
-use crate::page::{Mask, Page, PageSet, bytes_of};
-use crate::{Layer, durable};
+use crate::page::{Page, PageSet, bytes_of};
 
 /// Every cold start reads the whole set, so it is at most this share of its layer, within these bounds.
 const SHARE: usize = 12;
-const LEAST: usize = 1024;
-const MOST: usize = 16_384;
+const MIN_PAGES: usize = 1024;
+const MAX_PAGES: usize = 16_384;
 /// So few new pages are never worth a file.
 const FEW: usize = 16;
 
-#[derive(Default)]
-pub(crate) struct WorkingSet {
-    loaded: OnceLock<()>,
-    pages: Mutex<Pages>,
-}
-
-#[derive(Default)]
-struct Pages {
-    stored: PageSet,
-    faulted: PageSet,
-    faulted_count: usize,
-}
-
 impl Layer {
     fn working_set_limit(&self) -> Result<usize> {
-        Ok((self.pages()?.count() / SHARE).clamp(LEAST, MOST))
+        Ok((self.pages()?.count() / SHARE).clamp(MIN_PAGES, MAX_PAGES))
     }
 
     /// Brings in the stored working set, unless that has been done. Returns how many pages came in.
     pub(crate) fn fetch_working_set(&self) -> usize {
         let mut added = 0;
         self.0.working_set.loaded.get_or_init(|| {
-            let path = self.0.store.working_set_path(self.id());
-            if let Some(remote) = self.0.store.remote().filter(|remote| remote.object(self.id()).is_some())
+            let path = self.folder().working_set_path(self.id());
+            if let Some(remote) = self.folder().remote().filter(|remote| remote.object(self.id()).is_some())
                 && !path.exists()
                 && let Some(bytes) = remote.working_set(self.id())
             {
@@ -57,7 +41,8 @@ impl Layer {
             if self.pages().is_ok_and(is_ours)
                 && let Ok(pages) = self.fetch_file(&file)
             {
-                (added, self.0.working_set.pages.lock().stored) = (pages, stored);
+                added = pages;
+                self.0.working_set.pages.lock().stored = stored;
             }
         });
         added
@@ -68,17 +53,18 @@ impl Layer {
     /// The first miss in a frame takes that page alone, which keeps scattered access cheap and its record
     /// exact. A second miss shows that neighbours are used too, and takes the rest.
     pub(crate) fn fetch_faulted(&self, page: Page) -> Result<usize> {
-        let (file, ram) = (self.file()?, self.ram()?);
+        let file = self.file()?;
+        let ram = self.ram()?;
         let (frame, position) = file.locate(page)?;
         let held = file.frame_pages(frame);
         let mut record = self.0.working_set.pages.lock();
         let is_second = held.iter().any(|held| record.faulted.mask(held.window()).has(held.slot()));
         let taken = if is_second { 0..held.len() } else { position..position + 1 };
-        let is_recorded = record.faulted_count < MOST;
+        let is_recorded = record.faulted_count < MAX_PAGES;
         if is_recorded {
-            held[taken.clone()]
-                .iter()
-                .for_each(|page| record.faulted.add(page.window(), Mask::of(page.slot()..page.slot() + 1)));
+            for page in &held[taken.clone()] {
+                record.faulted.add_run(*page, 1);
+            }
             record.faulted_count += taken.len();
         }
         drop(record);
@@ -103,24 +89,26 @@ impl Layer {
         self.0.working_set.pages.lock().faulted_count > FEW
     }
 
-    pub(crate) fn store_working_set(&self, go_on: impl Fn() -> Result<()> + Sync) -> Result<()> {
+    pub(crate) fn store_working_set(&self, check_cancelled: impl Fn() -> Result<()> + Sync) -> Result<()> {
         let limit = self.working_set_limit()?;
         let mut record = self.0.working_set.pages.lock();
-        let (faulted, stored) = (std::mem::take(&mut record.faulted), std::mem::take(&mut record.stored));
+        let faulted = std::mem::take(&mut record.faulted);
         // When they do not all fit, the pages waited for most recently come first.
-        faulted.pages().chain(stored.pages()).take(limit).for_each(|page| record.stored.add_run(page, 1));
+        record.stored = faulted.pages().chain(record.stored.pages()).take(limit).collect();
         let new = std::mem::take(&mut record.faulted_count);
         let pages = record.stored.clone();
         drop(record);
-        let read = |first, bytes: &mut [u8]| go_on().and_then(|()| self.read(first, bytes));
+        let read = |first, bytes: &mut [u8]| check_cancelled().and_then(|()| self.read(first, bytes));
         // Decompressing it takes twice as long as all else that a cold start does with it, but less than a download.
-        let compress = self.0.store.remote().is_some();
+        let compress = self.folder().remote().is_some();
         let written =
-            LayerFile::write(&self.0.store.working_set_path(self.id()), self.id(), &pages, compress, read);
+            LayerFile::write(&self.folder().working_set_path(self.id()), self.id(), &pages, compress, read);
         // Only what was cut short is tried again: a lasting failure would hold up all compression.
-        if written.is_err() && go_on().is_err() {
+        if written.is_err() && check_cancelled().is_err() {
             self.0.working_set.pages.lock().faulted_count += new;
         }
-        written.map(|()| self.offer_working_set())
+        written?;
+        self.offer_working_set();
+        Ok(())
     }
 }

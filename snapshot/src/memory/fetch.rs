@@ -1,10 +1,11 @@
 //! Brings a guest's pages into RAM from the disk or the bucket.
 
-use super::Memory;
-use crate::checkpoint::distinct;
+use super::state::Memory;
 use crate::error::Result;
-use crate::page::{Mask, Page, WINDOW_PAGES, Window};
-use crate::{Image, Layer, parallel};
+use crate::image::{Image, distinct};
+use crate::layer::Layer;
+use crate::page::{Mask, Page, WINDOW_PAGES};
+use crate::parallel;
 
 /// A fault right behind this many filled pages is taken for a sequential read.
 const SEQUENTIAL: usize = 24;
@@ -22,7 +23,7 @@ impl Memory {
             self.count_fetched(if is_recent { layer.fetch_all()? } else { layer.fetch_working_set() });
             Ok(())
         };
-        if self.store.remote().is_none() {
+        if self.store.folder().remote().is_none() {
             return layers.iter().try_for_each(fetch);
         }
         parallel::requests(&layers, |layer| layer.pages().and_then(|_| fetch(layer))).map(drop)
@@ -30,7 +31,7 @@ impl Memory {
 
     /// Brings `page` into RAM, and more of `owned` behind it if the guest seems to be reading along.
     pub(super) fn fetch_for(&self, layer: &Layer, page: Page, owned: Mask) -> Result<()> {
-        let (window, slot): (Window, usize) = (page.window(), page.slot());
+        let (window, slot) = (page.window(), page.slot());
         let filled = layer.filled(window);
         if filled.has(slot) {
             return Ok(());

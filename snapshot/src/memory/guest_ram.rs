@@ -14,14 +14,27 @@ use rustix::mm::{
     Advice, MapFlags, MprotectFlags, ProtFlags, madvise, mmap, mmap_anonymous, mprotect, munmap,
 };
 
-use super::layout::Paging;
-use super::{Handles, MapOp, Userfaultfd};
+use super::layout::{MapOp, Paging};
+use super::uffd::Userfaultfd;
 use crate::error::{Doing, Result};
 use crate::page::{PAGE_SIZE, Page, WINDOW_SIZE, Window, pages_in};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 const PRIVATE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 
+/// What a worker hands over so that the daemon can manage its guest's memory.
+pub struct Handles {
+    /// Where guest memory starts in the worker.
+    pub address: u64,
+    /// The worker's `/proc/self/pagemap`.
+    pub pagemap: OwnedFd,
+    /// The worker's `/proc/self/mem`.
+    pub mem: OwnedFd,
+    /// Without one, layers are loaded eagerly.
+    pub userfaultfd: Option<Userfaultfd>,
+}
+
+/// The address range that holds a guest's RAM in its worker. The daemon's side is [`Memory`](crate::Memory).
 pub struct GuestRam {
     /// One window longer than needed, so that windows can line up with page tables.
     reservation: Range<usize>,
@@ -41,9 +54,11 @@ impl GuestRam {
         let base = unsafe { mmap_anonymous(ptr::null_mut(), len + WINDOW_SIZE, READ_WRITE, PRIVATE) }
             .doing("reserve guest memory")?
             .expose_provenance();
-        let (reservation, start) = (base..base + len + WINDOW_SIZE, base.next_multiple_of(WINDOW_SIZE));
+        let reservation = base..base + len + WINDOW_SIZE;
+        let start = base.next_multiple_of(WINDOW_SIZE);
         let ram = Self { reservation, start, len, uffd, released: Mutex::default() };
-        ram.advise(ram.as_ptr().cast(), len, Advice::LinuxHugepage).map(|()| ram)
+        ram.advise(ram.as_ptr().cast(), len, Advice::LinuxHugepage)?;
+        Ok(ram)
     }
 
     /// Valid for the whole size while `self` lives. The guest may change any byte at any time.
@@ -63,6 +78,7 @@ impl GuestRam {
         }
     }
 
+    /// Opens what the daemon needs to read, write and page in this memory from outside.
     pub fn handles(&self) -> Result<Handles> {
         let duplicate = |Userfaultfd { fd, tracks_writes }: &Userfaultfd| {
             fd.try_clone().map(|fd| Userfaultfd { fd, tracks_writes: *tracks_writes })
@@ -98,11 +114,8 @@ impl GuestRam {
             }
             let (address, len) = self.part(&pages)?;
             let is_plain = layer.is_none() && patches.is_empty() && *paging == Paging::Unregistered;
-            self.advise(
-                address,
-                len,
-                if is_plain { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage },
-            )?;
+            let advice = if is_plain { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
+            self.advise(address, len, advice)?;
             if *paging != Paging::Unregistered {
                 let uffd = self.uffd.as_ref().ok_or(Errno::BADF).doing("page in without a userfaultfd")?;
                 uffd.register(address as u64, len, paging.faults())?;

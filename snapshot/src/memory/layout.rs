@@ -1,34 +1,35 @@
 //! Decides how each window of an image is mapped into a worker.
 //!
 //! A mapping per extent would cost a system call and a VMA for every scattered page a guest ever wrote.
-//! Instead each window maps one layer, its *backdrop*: the one that holds most of its pages. So a start costs
-//! at most one mapping per window, however long the image's history. Where the backdrop would show the wrong
-//! bytes, the right ones are copied in at once if the guest is expected there, and otherwise by the pager.
-//! Only where many workers have the same image do scattered pages get mappings, *patches*, so as to be shared.
+//! Instead each window maps one layer, its *backing layer*: the one that holds most of its pages. So a start
+//! costs at most one mapping per window, however long the image's history.
+//!
+//! The window's other pages are copied in before the start if the guest is expected to use the window.
+//! Otherwise the pager supplies them. If many workers have the same image, those pages get small mappings of
+//! their own, *patches*, so that the workers share them.
 
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use userfaultfd::RegisterMode;
 
-use super::{Memory, State};
-use crate::error::Result;
+use crate::image::Image;
+use crate::layer::Layer;
 use crate::map::Leaf;
-use crate::page::{Mask, PageSet, WINDOW_PAGES, Window};
-use crate::{Image, Layer};
+use crate::page::{Mask, PageSet, Window};
 
 /// Sharing fewer pages than this is not worth a mapping of its own.
 const WORTH_MAPPING: usize = 16;
 /// Nor is this many more worth moving a layer from the heap to a memfd.
 const WORTH_MOVING: usize = 48;
 /// The most pages that one plan copies for the sake of doing without the pager: 32 MiB.
-const MOST_COPIED: usize = 8192;
+const MAX_COPIED: usize = 8192;
 /// Nor does it copy more than this many for each page that the guest is expected to use: in all, and in one window.
 const COPIED_IN_ALL: usize = 4;
 const COPIED_IN_A_WINDOW: usize = 32;
 
 /// The most patches in one plan. Each splits a mapping, and by default a process may have 65,530.
-const MOST_PATCHES: usize = 2048;
+const MAX_PATCHES: usize = 2048;
 
 /// Who supplies a window's absent pages.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,9 +39,9 @@ pub enum Paging {
     Unregistered,
     /// The kernel. The window is registered only so that its pages can be marked.
     Kernel,
-    /// The kernel where the backdrop has a page, and the pager in its holes. Left to itself, the kernel would
-    /// give the layer a page for each hole that a guest touches. Another worker can still make it do so, and so
-    /// only zeros are ever left to the holes of a layer.
+    /// The kernel where the backing layer has a page, and the pager in its holes. Left to itself, the kernel
+    /// would give the layer a page for each hole that a guest touches. Another worker can still make it do
+    /// so. So only pages of zeros are ever left to a layer's holes.
     Holes,
     /// The pager.
     All,
@@ -61,11 +62,11 @@ impl Paging {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Mapped {
     /// `None` for anonymous zeros.
-    pub backdrop: Option<Layer>,
+    pub backing: Option<Layer>,
     pub paging: Paging,
     /// Pages that only the pager can supply, and that it has not.
     pub pending: Mask,
-    /// Layers that are mapped over the backdrop, and where.
+    /// Layers that are mapped over the backing layer, and where.
     pub patches: Vec<(Layer, Mask)>,
 }
 
@@ -89,7 +90,9 @@ pub struct MapOp {
 /// What a worker has to map.
 #[derive(Debug, Default)]
 pub struct Plan {
+    /// The new mappings, for [`GuestRam::apply`](crate::GuestRam::apply).
     pub ops: Vec<MapOp>,
+    /// The layers whose memfds the mappings need, in the order in which they refer to them.
     pub layers: Vec<Layer>,
 }
 
@@ -105,7 +108,7 @@ pub(super) struct Planner<'a> {
     /// Present if patches are wanted: the pages that would become private anyway.
     written: Option<&'a PageSet>,
     /// How many more pages it may copy.
-    budget: usize,
+    pub budget: usize,
     patches: usize,
 }
 
@@ -117,7 +120,7 @@ impl<'a> Planner<'a> {
             expected,
             may_move,
             written: None,
-            budget: MOST_COPIED.min(COPIED_IN_ALL * expected.count()),
+            budget: MAX_COPIED.min(COPIED_IN_ALL * expected.count()),
             patches: 0,
         }
     }
@@ -128,8 +131,8 @@ impl<'a> Planner<'a> {
     }
 
     /// The runs of `wrong` pages that are worth a patch, by layer.
-    fn patches(&self, image: &Image, window: Window, wrong: Mask) -> Vec<(Layer, Mask)> {
-        let Some(written) = self.written.filter(|_| self.patches < MOST_PATCHES) else { return Vec::new() };
+    pub fn patches(&self, image: &Image, window: Window, wrong: Mask) -> Vec<(Layer, Mask)> {
+        let Some(written) = self.written.filter(|_| self.patches < MAX_PATCHES) else { return Vec::new() };
         let worthwhile = |(owner, pages): (Option<&Layer>, Mask)| {
             let shared = pages & !written.mask(window);
             let mut patched = Mask::EMPTY;
@@ -155,7 +158,7 @@ impl<'a> Planner<'a> {
     }
 
     /// The layer to map. `neighbour` wins a near tie, since it needs no mapping of its own.
-    pub fn backdrop<'l>(&self, leaf: &'l Leaf<Layer>, neighbour: Option<&Layer>) -> Option<&'l Layer> {
+    pub fn backing<'l>(&self, leaf: &'l Leaf<Layer>, neighbour: Option<&Layer>) -> Option<&'l Layer> {
         let worth = |(layer, count): (&'l Layer, usize)| {
             let worth = if Some(layer) == neighbour {
                 count + WORTH_MAPPING
@@ -172,7 +175,7 @@ impl<'a> Planner<'a> {
         (worth >= WORTH_MAPPING).then_some(best)
     }
 
-    fn map(&mut self, window: Window, Mapped { backdrop, paging, patches, .. }: &Mapped) {
+    pub fn map(&mut self, window: Window, Mapped { backing, paging, patches, .. }: &Mapped) {
         let Plan { ops, layers } = &mut self.plan;
         let mut place_of = |layer: &Layer| {
             layers.iter().rposition(|listed| listed == layer).unwrap_or_else(|| {
@@ -180,7 +183,7 @@ impl<'a> Planner<'a> {
                 layers.len() - 1
             })
         };
-        let layer = backdrop.as_ref().map(&mut place_of);
+        let layer = backing.as_ref().map(&mut place_of);
         let mut runs = Vec::new();
         for (layer, pages) in patches {
             let place = place_of(layer);
@@ -202,95 +205,4 @@ pub(super) fn resident(image: &Image, window: Window, pages: Mask) -> Mask {
     let Some(leaf) = image.map.leaf(window) else { return pages };
     let unfinished = leaf.owners().filter(|(layer, _)| !layer.is_complete());
     unfinished.fold(pages, |pages, (layer, _)| pages & !(leaf.pages_of(Some(layer)) & !layer.filled(window)))
-}
-
-impl Memory {
-    /// Plans a new mapping of `window` for the current image.
-    pub(super) fn remap(&self, planner: &mut Planner<'_>, state: &mut State, window: Window) -> Result<()> {
-        let (mapped, copies) = match state.image.map.leaf(window) {
-            Some(leaf) => {
-                let left = window.0.checked_sub(1).map(|left| &state.mapped[left as usize]);
-                let backdrop = planner.backdrop(leaf, left.and_then(|left| left.backdrop.as_ref()));
-                // From here on its pages stay in RAM. Those in the heap can be released at any moment.
-                backdrop.map(Layer::ram).transpose()?;
-                if self.is_lazy() {
-                    self.lay_out_lazily(planner, &state.image, window, leaf, backdrop)?
-                } else {
-                    self.lay_out_eagerly(window, leaf, backdrop)?
-                }
-            }
-            None => (Mapped::default(), Mask::EMPTY),
-        };
-        planner.map(window, &mapped);
-        planner.copies.add(window, copies);
-        planner.budget = planner.budget.saturating_sub(copies.count());
-        state.forget(window);
-        state.mapped[window.0 as usize] = mapped;
-        Ok(())
-    }
-
-    /// A mapping, and the pages to copy over it.
-    fn lay_out_lazily(
-        &self,
-        planner: &Planner<'_>,
-        image: &Image,
-        window: Window,
-        leaf: &Leaf<Layer>,
-        backdrop: Option<&Layer>,
-    ) -> Result<(Mapped, Mask)> {
-        let mapped =
-            |paging, pending| Mapped { backdrop: backdrop.cloned(), paging, pending, patches: Vec::new() };
-        let (mut own, mut held) = (Mask::EMPTY, Mask::EMPTY);
-        if let Some(layer) = backdrop {
-            let filled = layer.filled(window);
-            // The kernel would show a page that is still being filled.
-            if filled.is_empty() || !(layer.pages()?.mask(window) & !filled).is_empty() {
-                return Ok((mapped(Paging::All, Mask::FULL), Mask::EMPTY));
-            }
-            (own, held) = (leaf.pages_of(backdrop), layer.pages()?.mask(window));
-        }
-        let outdated = held & !own;
-        let wrong = outdated | !(own | leaf.pages_of(None));
-        if planner.would_copy(window, wrong.count()) && resident(image, window, wrong) == wrong {
-            let mut mapped = match backdrop {
-                Some(_) => mapped(Paging::Holes, !held),
-                None if self.tracks_writes() => mapped(Paging::Kernel, Mask::EMPTY),
-                None => Mapped::default(),
-            };
-            mapped.patches = planner.patches(image, window, wrong);
-            let patched = mapped.patched();
-            mapped.pending = mapped.pending & !patched;
-            return Ok((mapped, wrong & !patched));
-        }
-        let mapped = if backdrop.is_none() || wrong.is_empty() {
-            mapped(Paging::Holes, !held)
-        } else {
-            mapped(Paging::All, Mask::FULL)
-        };
-        Ok((mapped, Mask::EMPTY))
-    }
-
-    /// The same without a pager. Nothing guards a backdrop's holes then, so it may have few.
-    fn lay_out_eagerly(
-        &self,
-        window: Window,
-        leaf: &Leaf<Layer>,
-        backdrop: Option<&Layer>,
-    ) -> Result<(Mapped, Mask)> {
-        let mut wrong = !leaf.pages_of(None);
-        let mut mapped = Mapped::default();
-        if let Some(layer) = backdrop
-            && let held = layer.pages()?.mask(window)
-            && held.count() >= WINDOW_PAGES / 2
-        {
-            self.count_fetched(layer.fetch_all()?);
-            layer.ram()?.fill_holes(window, held)?;
-            wrong = (wrong | held) & !leaf.pages_of(backdrop);
-            mapped.backdrop = Some(layer.clone());
-        }
-        for (layer, _) in leaf.owners() {
-            self.count_fetched(layer.fetch(window, leaf.pages_of(Some(layer)))?);
-        }
-        Ok((mapped, wrong))
-    }
 }

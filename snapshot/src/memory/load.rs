@@ -6,18 +6,18 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::layout::{Paging, Planner, resident};
-use super::{Memory, Plan, State, Watch};
-use crate::Image;
+use super::layout::{Paging, Plan, Planner, resident};
+use super::state::{Memory, State, Watch};
 use crate::error::{Error, Result};
 use crate::hints::StartForecast;
+use crate::image::Image;
 use crate::page::{Mask, PageSet, WINDOW_PAGES, Window};
 
 /// Where the guest is not expected, mapping a window anew costs less than writing more pages than this.
 const FEW: usize = 16;
 
 /// From this many workers with one image on, the memory that patches save is worth their time.
-const CROWD: usize = 3;
+const WORKERS_FOR_PATCHES: usize = 3;
 
 /// When an image is loaded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,15 +57,19 @@ impl Memory {
         let state = &mut *self.state.lock();
         if image.windows != state.image.windows {
             let pages = |image: &Image| Window(image.windows).page(0).0;
-            let (count, pages) = (pages(image).into(), pages(&state.image));
-            return Err(Error::OutOfRange { first: 0, count, pages }.into());
+            return Err(Error::OutOfRange {
+                first: 0,
+                count: pages(image).into(),
+                pages: pages(&state.image),
+            }
+            .into());
         }
         let is_first = state.watch.is_none();
         let mut planner = Planner::new(&expected, is_first);
         if is_first {
             state.first_image = image.hints.workers.clone();
             // The image holds one of these itself.
-            if Arc::strong_count(&state.first_image) > CROWD {
+            if Arc::strong_count(&state.first_image) > WORKERS_FOR_PATCHES {
                 planner.use_patches(&writes);
             }
         }
@@ -108,15 +112,15 @@ impl Memory {
         }
         for (window, pages) in PageSet::from_iter(before.map.differences(&image.map)).windows() {
             let mapped = &state.mapped[window.0 as usize];
-            let is_guarded = mapped.paging == Paging::All || mapped.backdrop.is_none();
+            let is_guarded = mapped.paging == Paging::All || mapped.backing.is_none();
             let shown = if is_guarded { pages & !mapped.pending } else { pages };
-            let has_better_backdrop = |leaf| {
-                planner.backdrop(leaf, None).is_some_and(|layer| Some(layer) != mapped.backdrop.as_ref())
+            let has_better_backing = |leaf| {
+                planner.backing(leaf, None).is_some_and(|layer| Some(layer) != mapped.backing.as_ref())
             };
             let is_worth_writing = image.map.leaf(window).is_some_and(|leaf| match mapped.paging {
                 // Writing a shared page there could wait for the pager, which waits for this.
                 Paging::All => (shown & !state.private.mask(window)).is_empty(),
-                _ if pages.count() >= WINDOW_PAGES / 2 && has_better_backdrop(leaf) => false,
+                _ if pages.count() >= WINDOW_PAGES / 2 && has_better_backing(leaf) => false,
                 _ => planner.expects(window) || shown.count() <= FEW,
             });
             if is_worth_writing && resident(image, window, pages) == pages {
@@ -146,7 +150,7 @@ impl Memory {
 
     /// Brings into RAM all that the windows of `pages` map, unless that takes a download.
     pub(super) fn fetch_windows(&self, image: &Image, pages: &PageSet) -> Result<()> {
-        if self.store.remote().is_some() {
+        if self.store.folder().remote().is_some() {
             return Ok(());
         }
         for (window, _) in pages.windows() {

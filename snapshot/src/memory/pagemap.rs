@@ -37,7 +37,7 @@ pub(super) struct Pagemap {
 
 /// What a worker has mapped.
 #[derive(Default)]
-pub(super) struct Found {
+pub(super) struct ScanResult {
     /// Pages that the worker has its own copy of.
     pub private: PageSet,
     /// Those of them that have not been written since they were marked.
@@ -57,9 +57,9 @@ enum Query {
     Unmarked,
 }
 
-impl Found {
+impl ScanResult {
     /// The private pages that may differ from the image, given those whose marks prove nothing.
-    pub fn changeable(&self, unsure: &PageSet) -> PageSet {
+    pub fn maybe_changed(&self, unsure: &PageSet) -> PageSet {
         self.private.without(&self.marked.without(unsure))
     }
 
@@ -78,7 +78,12 @@ impl Pagemap {
 
     /// Looks in the windows that are `wanted`. `resident`, a guess at how many pages are mapped there, decides
     /// how many threads look.
-    pub fn find(&self, wanted: impl Fn(Window) -> bool, with_shared: bool, resident: usize) -> Result<Found> {
+    pub fn find(
+        &self,
+        wanted: impl Fn(Window) -> bool,
+        with_shared: bool,
+        resident: usize,
+    ) -> Result<ScanResult> {
         let parts = self.runs(wanted, self.windows.div_ceil(PARTS) as usize);
         let query = if with_shared { Query::All } else { Query::Private };
         let parts = parallel::map(&parts, resident / SCANS_PER_COPY, |(): &mut (), windows| {
@@ -90,7 +95,7 @@ impl Pagemap {
         })?;
         // The scan of a dead process finds nothing, which looks like a guest that wrote nothing.
         self.check_alive().doing("find a guest's written pages")?;
-        let mut found = Found::default();
+        let mut found = ScanResult::default();
         parts.iter().for_each(|part| found.extend(part));
         Ok(found)
     }
@@ -137,8 +142,8 @@ impl Pagemap {
     }
 
     /// The way of kernels before 6.7. It leaves out shared pages, which those kernels map in groups.
-    pub fn read(&self, windows: Range<u32>) -> io::Result<Found> {
-        let mut found = Found::default();
+    pub fn read(&self, windows: Range<u32>) -> io::Result<ScanResult> {
+        let mut found = ScanResult::default();
         for window in windows.map(Window) {
             let entries = self.entries(window)?;
             let written = |slot: usize| entries[slot] & (PRESENT | SWAPPED) != 0 && entries[slot] & FILE == 0;
@@ -149,22 +154,22 @@ impl Pagemap {
 
     /// Marks the private pages of `window`, and returns them as they were. It finds nothing in a window that
     /// is not registered for marks.
-    pub fn mark(&self, window: Window) -> io::Result<Found> {
+    pub fn mark(&self, window: Window) -> io::Result<ScanResult> {
         self.scan(pages_in(&(window.0..window.0 + 1)), Query::PrivateToMark)
     }
 
     /// Skips whatever has no page tables, so the cost follows what the guest has touched.
-    fn scan(&self, pages: Range<u32>, query: Query) -> io::Result<Found> {
+    fn scan(&self, pages: Range<u32>, query: Query) -> io::Result<ScanResult> {
         let flags = if query == Query::PrivateToMark { PM_SCAN_WP_MATCHING } else { 0 };
-        let (mapped, all) =
-            (PAGE_IS_PRESENT | PAGE_IS_SWAPPED, PAGE_IS_WRITTEN | PAGE_IS_PFNZERO | PAGE_IS_FILE);
+        let mapped = PAGE_IS_PRESENT | PAGE_IS_SWAPPED;
+        let all = PAGE_IS_WRITTEN | PAGE_IS_PFNZERO | PAGE_IS_FILE;
         let (inverted, all_of, any_of, returned) = match query {
             Query::Private | Query::PrivateToMark => (PAGE_IS_FILE, PAGE_IS_FILE, mapped, all),
             Query::All => (0, 0, mapped, all),
             Query::Unmarked => (0, PAGE_IS_WRITTEN, 0, PAGE_IS_WRITTEN),
         };
         let mut regions = [page_region { start: 0, end: 0, categories: 0 }; REGIONS_PER_SCAN];
-        let mut found = Found::default();
+        let mut found = ScanResult::default();
         let [mut start, end] = [pages.start, pages.end].map(|page| self.address + Page(page).offset());
         while start < end {
             let mut request = pm_scan_arg {
@@ -189,8 +194,8 @@ impl Pagemap {
                 let page = |address| {
                     u32::try_from((address - self.address) / PAGE_SIZE as u64).map_err(io::Error::other)
                 };
-                let (first, count) =
-                    (Page(page(region.start)?), (page(region.end)? - page(region.start)?) as usize);
+                let first = Page(page(region.start)?);
+                let count = (page(region.end)? - first.0) as usize;
                 let is = |category: u32| region.categories & u64::from(category) != 0;
                 if is(PAGE_IS_PFNZERO) {
                     found.zeros.add_run(first, count);

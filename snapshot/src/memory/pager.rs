@@ -9,7 +9,8 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 
 use super::layout::{Paging, resident};
-use super::{Memory, State, Userfaultfd};
+use super::state::{Memory, State};
+use super::uffd::Userfaultfd;
 use crate::error::{Doing, Result};
 use crate::page::{Mask, PAGE_SIZE, Page, WINDOW_SIZE};
 
@@ -60,7 +61,7 @@ impl Memory {
         let mapped = &mut state.mapped[window.0 as usize];
         if !mapped.pending.has(slot) {
             // The kernel has taken shared pages away again, or a page was not supplied after all.
-            let by_kernel = match &mapped.backdrop {
+            let by_kernel = match &mapped.backing {
                 Some(layer) if mapped.paging == Paging::Holes => {
                     layer.pages()?.mask(window) | mapped.patched()
                 }
@@ -72,7 +73,7 @@ impl Memory {
         let absent = resident(&state.image, window, mapped.pending);
         let mut postponed = Mask::EMPTY;
         if let Some(leaf) = leaf {
-            let copied = absent & !leaf.pages_of(None) & !leaf.pages_of(mapped.backdrop.as_ref());
+            let copied = absent & !leaf.pages_of(None) & !leaf.pages_of(mapped.backing.as_ref());
             if copied.count() > COPY_AROUND {
                 let newest = leaf.owners().find(|(layer, _)| Some(layer.id()) == state.image.newest);
                 let recent = newest.map_or(Mask::EMPTY, |(layer, _)| leaf.pages_of(Some(layer)));

@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
-use super::layout::resident;
-use super::{Mapped, Memory};
+use super::layout::{Mapped, resident};
+use super::state::Memory;
 use crate::error::Result;
+use crate::image::Image;
+use crate::layer::Layer;
 use crate::layer_heap::LayerHeap;
 use crate::layer_ram::{create_memfd, write_pieces};
 use crate::page::{Mask, PAGE_SIZE, Page, PageSet, Window, by_window, is_zero};
 use crate::page_pool::PageBuffer;
-use crate::{Image, Layer, parallel};
+use crate::parallel;
 
 /// A layer of more pages is likely to be mapped, and goes straight into a memfd.
 pub(super) const FITS_THE_HEAP: usize = if cfg!(test) { 200 } else { 4096 };
@@ -78,7 +80,8 @@ impl Memory {
         if let Some(watch) = watch {
             watch.learn(&state, &found);
         }
-        let (image, pages) = (state.image.clone(), found.changeable(&state.unsure));
+        let image = state.image.clone();
+        let pages = found.maybe_changed(&state.unsure);
         drop(state);
         let captured = self.capture(&image, &pages, destination)?;
         drop(image);
@@ -93,10 +96,9 @@ impl Memory {
         // A page can be written without a change, as when a reference count goes up and down.
         let unmarked = found.private.without(&found.marked);
         let mut written = unmarked.without(&state.unmarked);
-        captured
-            .changes
-            .iter()
-            .for_each(|(window, changes)| written.add(*window, changes.data | changes.zeros));
+        for (window, changes) in &captured.changes {
+            written.add(*window, changes.data | changes.zeros);
+        }
         state.image.hints = Arc::new(state.image.hints.after_seal(&written));
         state.image.newest = Some(captured.layer.id());
         state.unmarked = unmarked;
@@ -137,8 +139,9 @@ impl Memory {
                 self.compare(image, window, pages, buffers).map(|changes| (window, changes))
             })?;
             // A running guest may change a page between the two readings. It has then cleared the page's mark.
-            let layer =
-                Layer::write_new(&self.store, &held(&changes), |first, bytes| self.read(first, bytes))?;
+            let layer = Layer::write_new(self.store.layers(), &held(&changes), |first, bytes| {
+                self.read(first, bytes)
+            })?;
             return Ok(Captured { layer, changes });
         }
         if pages.count() > FITS_THE_HEAP {
@@ -150,9 +153,13 @@ impl Memory {
                 let pieces: Vec<_> = read.filter(|(slot, _)| changes.data.has(*slot)).collect();
                 write_pieces(&memfd, window, &pieces).map(|()| (window, changes))
             })?;
-            return Ok(Captured { layer: Layer::from_memfd(&self.store, memfd, held(&changes))?, changes });
+            return Ok(Captured {
+                layer: Layer::from_memfd(self.store.layers(), memfd, held(&changes))?,
+                changes,
+            });
         }
-        let mut heap = LayerHeap::new(&self.store);
+        let mut heap =
+            LayerHeap::new(self.store.layers().resident_pages.clone(), self.store.spare_pages().clone());
         let (mut buffers, mut changes) = (Vec::new(), Vec::with_capacity(windows.len()));
         for (window, pages) in windows {
             let changed = self.compare(image, window, pages, &mut buffers)?;
@@ -164,14 +171,14 @@ impl Memory {
         let held = held(&changes);
         self.store.spare_pages().expect(held.count());
         self.store.spare_pages().give_back(buffers);
-        Ok(Captured { layer: Layer::from_heap(&self.store, heap, held), changes })
+        Ok(Captured { layer: Layer::from_heap(self.store.layers(), heap, held), changes })
     }
 
     /// Reads adjacent private pages.
     fn read(&self, first: Page, mut bytes: &mut [u8]) -> Result<()> {
         by_window(first, bytes.len() / PAGE_SIZE).try_for_each(|(window, slots)| {
             let piece = bytes.split_off_mut(..slots.len() * PAGE_SIZE).expect("the pieces add up");
-            self.remote.read(window, Mask::of(slots), piece.as_chunks_mut().0.iter_mut())
+            self.worker.read(window, Mask::of(slots), piece.as_chunks_mut().0.iter_mut())
         })
     }
 
@@ -185,13 +192,13 @@ impl Memory {
         buffers: &mut Vec<PageBuffer>,
     ) -> Result<Changes> {
         self.store.spare_pages().top_up(buffers, pages.count());
-        self.remote.read(window, pages, buffers[..pages.count()].iter_mut().map(|page| &mut **page))?;
+        self.worker.read(window, pages, buffers[..pages.count()].iter_mut().map(|page| &mut **page))?;
         let mut changes = Changes::default();
         let comparable = resident(image, window, pages);
         for slot in (pages & !comparable).slots() {
             changes.note(slot, &buffers[pages.rank(slot)][..]);
         }
-        image.lend(window, comparable, |pieces| {
+        image.with_pages(window, comparable, |pieces| {
             for &(first, bytes) in pieces {
                 let now = &buffers[pages.rank(first)..];
                 for ((slot, before), now) in (first..).zip(bytes.chunks(PAGE_SIZE)).zip(now) {

@@ -4,8 +4,8 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use super::layout::{Mapped, Planner, resident};
-use super::{Memory, Plan, State};
+use super::layout::{Mapped, Plan, Planner, resident};
+use super::state::{Memory, State};
 use crate::error::{Error, Result};
 use crate::page::{Mask, WINDOW_PAGES, Window};
 
@@ -13,16 +13,16 @@ use crate::page::{Mask, WINDOW_PAGES, Window};
 const WORTH_SETTLING: usize = if cfg!(test) { 300 } else { 4096 };
 
 /// The windows that map a layer which the image no longer has. Each would keep all of it, in RAM and on disk.
-fn outlived(state: &State) -> BTreeSet<Window> {
+fn stale_windows(state: &State) -> BTreeSet<Window> {
     let live: HashSet<_> = state.image.owners().map(|(layer, _)| layer.id()).collect();
-    let is_outlived = |mapped: &Mapped| {
-        let mut layers = mapped.backdrop.iter().chain(mapped.patches.iter().map(|(layer, _)| layer));
+    let is_stale = |mapped: &Mapped| {
+        let mut layers = mapped.backing.iter().chain(mapped.patches.iter().map(|(layer, _)| layer));
         layers.any(|layer| !live.contains(&layer.id()))
     };
     (0..)
         .map(Window)
         .zip(&state.mapped)
-        .filter(|(_, mapped)| is_outlived(mapped))
+        .filter(|(_, mapped)| is_stale(mapped))
         .map(|(window, _)| window)
         .collect()
 }
@@ -36,7 +36,7 @@ impl Memory {
         let state = &mut *self.state.lock();
         let duplicates = std::mem::take(&mut state.duplicates);
         let mut windows =
-            if std::mem::take(&mut state.has_adopted) { outlived(state) } else { BTreeSet::new() };
+            if std::mem::take(&mut state.has_adopted) { stale_windows(state) } else { BTreeSet::new() };
         let are_many = duplicates.count() > WORTH_SETTLING;
         if !are_many && windows.is_empty() {
             return Ok(());
@@ -46,15 +46,15 @@ impl Memory {
         expected.extend(&hints.rewritten.likely);
         let mut planner = Planner::new(&expected, true);
 
-        // Where the guest is expected, all but the backdrop's pages would be copied straight back.
+        // Where the guest is expected, all but the backing layer's pages would be copied straight back.
         let freed = |(window, pages): (Window, Mask)| {
             let Some(leaf) = state.image.map.leaf(window) else { return Some((window, pages.count())) };
             // The guest would have to read its own pages back from the store.
             if resident(&state.image, window, pages) != pages {
                 return None;
             }
-            let backdrop = planner.backdrop(leaf, None);
-            let shared = leaf.pages_of(backdrop);
+            let backing = planner.backing(leaf, None);
+            let shared = leaf.pages_of(backing);
             if !planner.would_copy(window, (!(shared | leaf.pages_of(None))).count()) {
                 return Some((window, pages.count()));
             }

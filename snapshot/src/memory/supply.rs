@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use super::layout::Paging;
-use super::{Memory, State};
+use super::state::{Memory, State};
 use crate::error::Result;
 use crate::page::{Mask, PAGE_SIZE, PageSet, Piece, Window, bytes_of};
 
 /// The kernel stops at a page that is there already. `fill` then returns false, and the rest go one by one.
-fn whole_or_singly(mut run: Range<usize>, fill: impl Fn(Range<usize>) -> Result<bool>) -> Result<()> {
+fn fill_run(mut run: Range<usize>, fill: impl Fn(Range<usize>) -> Result<bool>) -> Result<()> {
     if fill(run.clone())? { Ok(()) } else { run.try_for_each(|page| fill(page..page + 1).map(drop)) }
 }
 
@@ -24,7 +24,7 @@ impl Memory {
                 // Unlike a write, this need not first bring in the page that it replaces.
                 let copy = |(slot, bytes): Piece<'_>| uffd.copy(self.address_of(window, slot), bytes, marked);
                 let absent = pages & !present;
-                state.image.lend(window, absent, |pieces| {
+                state.image.with_pages(window, absent, |pieces| {
                     for &(first, bytes) in pieces {
                         if copy((first, bytes))? {
                             continue;
@@ -38,7 +38,7 @@ impl Memory {
                     Ok(())
                 })?;
             }
-            state.image.lend(window, present, |pieces| self.remote.write(window, pieces))?;
+            state.image.with_pages(window, present, |pieces| self.worker.write(window, pieces))?;
             mapped.pending = mapped.pending & !pages;
             state.unmarked.add(window, if marked && self.tracks_writes() { present } else { pages });
             state.private.add(window, pages);
@@ -47,29 +47,29 @@ impl Memory {
         Ok(())
     }
 
-    /// Supplies absent pages that only the pager can, and that are in RAM. The backdrop's are mapped from its
-    /// memfd, so every sibling shares them. Those of other layers are copied.
+    /// Supplies absent pages that only the pager can, and that are in RAM. The backing layer's are mapped
+    /// from its memfd, so every sibling shares them. Those of other layers are copied.
     pub(super) fn supply(&self, state: &mut State, window: Window, pages: Mask) -> Result<()> {
         let Some(uffd) = self.uffd.as_ref().filter(|_| !pages.is_empty()) else { return Ok(()) };
         let mapped = &mut state.mapped[window.0 as usize];
         let leaf = state.image.map.leaf(window);
         let zeros = pages & leaf.map_or(Mask::FULL, |leaf| leaf.pages_of(None));
-        let shared = match (leaf, &mapped.backdrop) {
+        let shared = match (leaf, &mapped.backing) {
             (Some(leaf), Some(layer)) => pages & leaf.pages_of(Some(layer)),
             _ => Mask::EMPTY,
         };
         let at = |slot| self.address_of(window, slot);
         for run in shared.runs() {
-            whole_or_singly(run, |run| uffd.share(at(run.start), run.len() * PAGE_SIZE))?;
+            fill_run(run, |run| uffd.share(at(run.start), run.len() * PAGE_SIZE))?;
         }
         for run in zeros.runs() {
-            whole_or_singly(run, |run| uffd.zero(at(run.start), run.len() * PAGE_SIZE))?;
+            fill_run(run, |run| uffd.zero(at(run.start), run.len() * PAGE_SIZE))?;
         }
         let copied = pages & !shared & !zeros;
-        state.image.lend(window, copied, |pieces| {
+        state.image.with_pages(window, copied, |pieces| {
             pieces.iter().try_for_each(|&(first, bytes)| {
                 let copy = |run: Range<usize>| uffd.copy(at(first + run.start), &bytes[bytes_of(&run)], true);
-                whole_or_singly(0..bytes.len() / PAGE_SIZE, copy)
+                fill_run(0..bytes.len() / PAGE_SIZE, copy)
             })
         })?;
         mapped.pending = mapped.pending & !pages;

@@ -4,6 +4,7 @@
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::thread::{self, JoinHandle};
 
 use proptest::prelude::*;
@@ -11,7 +12,7 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::page::{PAGE_SIZE, WINDOW_PAGES};
-use crate::{Error, Layer, WINDOW_SIZE};
+use crate::{Error, Image, Layer, Result, Store, WINDOW_SIZE};
 
 const USER_MODE_ONLY: i32 = 1;
 const PAGES: usize = 4 * WINDOW_PAGES;
@@ -354,8 +355,8 @@ fn a_working_set_whose_storing_was_cut_short_is_stored_at_the_end() {
 
     cold.stop_compressing();
     cold.compress().unwrap();
-    assert!(!cold.working_set_path(layer.id()).exists());
+    assert!(!cold.folder().working_set_path(layer.id()).exists());
     cold.store_working_sets().unwrap();
     let next = Store::open(folder.path(), folder.path()).unwrap();
-    assert_eq!(crate::Layer::stored(&next, layer.id()).fetch_working_set(), waited_for.len());
+    assert_eq!(crate::Layer::stored(next.layers(), layer.id()).fetch_working_set(), waited_for.len());
 }

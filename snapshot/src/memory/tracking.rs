@@ -7,9 +7,10 @@
 use parking_lot::MutexGuard;
 
 use super::layout::Paging;
-use super::pagemap::Found;
-use super::seal::FITS_THE_HEAP;
-use super::{Destination, Memory, State, Userfaultfd};
+use super::pagemap::ScanResult;
+use super::seal::{Destination, FITS_THE_HEAP};
+use super::state::{Memory, State};
+use super::uffd::Userfaultfd;
 use crate::error::{Doing, Result};
 use crate::page::{Mask, PAGE_SIZE, PageSet, WINDOW_SIZE, Window};
 
@@ -21,18 +22,19 @@ const DENSE: usize = 32;
 impl Memory {
     /// Whether the guest may have written enough for [`Self::precopy`] to pay.
     pub fn is_worth_precopying(&self) -> bool {
-        self.tracks_writes() && self.remote.resident_pages().private > WORTH_PRECOPYING
+        self.tracks_writes() && self.worker.resident_pages().private > WORTH_PRECOPYING
     }
 
     /// Moves a large set of written pages into a layer while the guest still runs, so that it stands still
     /// only for what it writes meanwhile.
     pub fn precopy(&self, destination: Destination) -> Result<()> {
         let Some(uffd) = self.uffd.as_ref().filter(|uffd| uffd.tracks_writes) else { return Ok(()) };
-        let (_tracking, _phase) = (self.tracking.lock(), tracing::debug_span!("precopy"));
+        let _tracking = self.tracking.lock();
+        let _phase = tracing::debug_span!("precopy");
         let found = self.scan(false)?;
         let mut state = self.state.lock();
         state.private.extend(&found.private);
-        let written = found.changeable(&state.unsure);
+        let written = found.maybe_changed(&state.unsure);
         let dense = PageSet::from_iter(written.windows().filter(|(_, pages)| pages.count() >= DENSE));
         if dense.count() <= FITS_THE_HEAP {
             return Ok(());
@@ -44,7 +46,7 @@ impl Memory {
             // In case the copy fails.
             state.unsure.add(window, Mask::FULL);
             let found = self.pagemap.mark(window).doing("track a guest's writes")?;
-            pages.extend(&found.changeable(&unsure));
+            pages.extend(&found.maybe_changed(&unsure));
         }
         let image = state.image.clone();
         let captured = MutexGuard::unlocked(&mut state, || self.capture(&image, &pages, destination))?;
@@ -92,19 +94,23 @@ impl Memory {
 
     /// Finds a stopped guest's private pages. The pager marks all that it supplies but zeros, so where it
     /// supplies everything the marks alone tell, and the kernel need not look at each shared page.
-    pub(super) fn scan_for_writes(&self) -> Result<Found> {
+    pub(super) fn scan_for_writes(&self) -> Result<ScanResult> {
         if !self.tracks_writes() {
             return self.scan(false);
         }
-        let (_phase, state) = (tracing::debug_span!("scan"), self.state.lock());
+        let _phase = tracing::debug_span!("scan");
+        let state = self.state.lock();
         let is_served = |window: Window| {
             state.mapped[window.0 as usize].paging == Paging::All && state.unsure.mask(window).is_empty()
         };
         let unmarked = self.pagemap.unmarked(is_served)?;
-        let (mut found, mut is_done, mut passed) = (Found::default(), vec![false; state.mapped.len()], 0);
+        let mut found = ScanResult::default();
+        let mut is_done = vec![false; state.mapped.len()];
+        let mut passed = 0;
         for (window, mapped) in (0..).map(Window).zip(&state.mapped).filter(|(window, _)| is_served(*window))
         {
-            let (written, known) = (unmarked.mask(window) & !mapped.pending, state.private.mask(window));
+            let written = unmarked.mask(window) & !mapped.pending;
+            let known = state.private.mask(window);
             // Many are likely to be the kernel's zero page, which is quicker to recognise than to compare.
             if (written & !known).count() < DENSE {
                 found.private.add(window, written | known);
@@ -114,7 +120,7 @@ impl Memory {
             }
         }
         drop(state);
-        let resident = self.remote.resident_pages().all.saturating_sub(passed);
+        let resident = self.worker.resident_pages().all.saturating_sub(passed);
         found.extend(&self.pagemap.find(|window| !is_done[window.0 as usize], false, resident)?);
         Ok(found)
     }

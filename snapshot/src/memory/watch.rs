@@ -1,27 +1,15 @@
 //! Learns from a guest's page tables what a start from its image needs.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::pagemap::Found;
-use super::{Memory, State};
+use super::pagemap::ScanResult;
+use super::state::{Memory, State, Watch};
 use crate::error::Result;
-use crate::hints::Hints;
-use crate::page::PageSet;
 
-const BRIEFLY: Duration = Duration::from_millis(20);
-
-/// A start whose use of pages has yet to be looked at.
-pub(super) struct Watch {
-    pub hints: Arc<Hints>,
-    /// The round of the forecast that it was prepared by.
-    pub round: u64,
-    /// Pages that were copied in whether they were likely or not.
-    pub copied: PageSet,
-}
+const LOCK_TIMEOUT: Duration = Duration::from_millis(20);
 
 impl Watch {
-    pub fn learn(self, state: &State, found: &Found) {
+    pub fn learn(self, state: &State, found: &ScanResult) {
         let mut forecast = self.hints.start.lock();
         if forecast.round != self.round {
             return;
@@ -43,8 +31,8 @@ impl Memory {
     /// has given its first answer. Otherwise the first seal does it.
     pub fn learn(&self) -> Result<()> {
         // The pager may be waiting for a bucket, and nothing is to wait for this.
-        let Some(_tracking) = self.tracking.try_lock_for(BRIEFLY) else { return Ok(()) };
-        let Some(mut state) = self.state.try_lock_for(BRIEFLY) else { return Ok(()) };
+        let Some(_tracking) = self.tracking.try_lock_for(LOCK_TIMEOUT) else { return Ok(()) };
+        let Some(mut state) = self.state.try_lock_for(LOCK_TIMEOUT) else { return Ok(()) };
         if let Some(watch) = state.take_watch() {
             watch.learn(&state, &self.scan(true)?);
         }
@@ -53,7 +41,7 @@ impl Memory {
 
     /// Brings into RAM the windows that starts keep using, so that later ones need no pager there.
     pub fn fetch_likely(&self) -> Result<()> {
-        let Some(image) = self.state.try_lock_for(BRIEFLY).map(|state| state.image.clone()) else {
+        let Some(image) = self.state.try_lock_for(LOCK_TIMEOUT).map(|state| state.image.clone()) else {
             return Ok(());
         };
         let likely = image.hints.start.lock().touched.likely.clone();

@@ -6,11 +6,12 @@ use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use tempfile::TempDir;
 
 use super::*;
 use crate::page::{PAGE_SIZE, PageSet};
+use crate::read_ahead_policy::PIECES_PER_MISS;
 use crate::{Error, LayerId, Object, Remote, Store};
 
 /// Eight more than one miss allows.
@@ -85,7 +86,7 @@ fn remote_layer() -> (TempDir, Arc<Bucket>, Layer) {
     });
     let store = Store::open(&home.path().join("store"), &home.path().join("scratch")).unwrap();
     store.set_remote(bucket.clone());
-    (home, bucket, Layer::stored(&store, id))
+    (home, bucket, Layer::stored(store.layers(), id))
 }
 
 fn contents(page: Page) -> Vec<u8> {
@@ -157,12 +158,12 @@ fn requests_that_hang_hold_up_neither_a_guest_nor_the_end_of_the_layer() {
     let _turn = TURN.lock();
     let (_home, bucket, layer) = remote_layer();
     let file = layer.file().unwrap();
-    let store = layer.0.store.clone();
+    let table = layer.0.table.clone();
     let closed = bucket.gate.write();
     miss(&layer, 0..20);
     wait_until(|| bucket.piece_requests.load(Ordering::SeqCst) == BUCKET.threads);
     drop(layer);
-    assert!(store.pins().layers.is_empty());
+    assert!(table.live.lock().live().is_empty());
     drop(closed);
     assert_eq!(settled_pieces(&bucket, &file), BUCKET.threads);
 }

@@ -16,6 +16,7 @@ use crate::page::{Mask, PAGE_SIZE, Piece, Window};
 pub struct ProcessId(Arc<RwLock<Option<Pid>>>);
 
 impl ProcessId {
+    /// Wraps the id of a child that has not been reaped.
     pub fn new(pid: Pid) -> Self {
         Self(Arc::new(Some(pid).into()))
     }
@@ -31,7 +32,7 @@ impl ProcessId {
     }
 }
 
-pub(super) struct Remote {
+pub(super) struct WorkerMemory {
     pid: ProcessId,
     /// Hosts that restrict tracing refuse the calls that take a process id. This is slower, but always works.
     mem: File,
@@ -45,7 +46,7 @@ pub(super) struct Resident {
 
 type Transfer = unsafe extern "C" fn(i32, *const libc::iovec, u64, *const libc::iovec, u64, u64) -> isize;
 
-impl Remote {
+impl WorkerMemory {
     pub fn new(pid: ProcessId, mem: File, address: u64) -> Self {
         Self { pid, mem, address }
     }

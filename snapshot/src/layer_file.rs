@@ -1,7 +1,5 @@
 //! A layer on disk: a header, an index, and frames that are each checked and read alone.
 
-mod read_ahead;
-
 use std::cell::RefCell;
 use std::fs::File;
 use std::num::NonZero;
@@ -15,12 +13,13 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use zstd::bulk::{Compressor, Decompressor};
 
-use self::read_ahead::ReadAhead;
 use crate::error::{Doing, Error, Result};
 use crate::header::{Format, HEADER_LEN, read_at};
+use crate::id::LayerId;
 use crate::page::{Mask, PAGE_SIZE, Page, PageSet, Window, adjacent, bytes_of};
+use crate::read_ahead_policy::ReadAhead;
 use crate::remote::RemoteFile;
-use crate::{LayerId, durable, parallel};
+use crate::{durable, parallel};
 
 const FORMAT: Format = Format { name: "layer", magic: *b"FORKLAYR", version: 1 };
 
@@ -33,8 +32,10 @@ const ZSTD_LEVEL: i32 = 1;
 /// The kernel cuts advice to read ahead short at the device's limit, which by default is at least this.
 const ADVICE_LEN: usize = 128 << 10;
 
-/// The index is 1 if compression has been tried and else 0, a count of windows, that many of these in ascending order, then a [`FrameEntry`] for every
-/// eight pages in ascending order.
+/// The pages that the layer holds in one window.
+///
+/// The index starts with 1 if compression has been tried and else 0, and a count of windows. Then come that
+/// many of these, and a [`FrameEntry`] for every eight pages, both in ascending order.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 struct WindowEntry {
@@ -59,13 +60,13 @@ pub(crate) struct LayerFile {
     id: LayerId,
     path: PathBuf,
     source: Source,
-    len: u64,
+    pub len: u64,
     head_len: u64,
     /// Each window, with the number of pages that come before it.
     windows: Vec<(Window, Mask, usize)>,
     page_count: usize,
     frames: Vec<FrameEntry>,
-    ahead: ReadAhead,
+    pub ahead: ReadAhead,
 }
 
 /// The key ties a frame to its place, so that a whole frame in the wrong place is caught too.
@@ -79,7 +80,8 @@ fn checksum(id: LayerId, frame: usize, payload: &[u8]) -> blake3::Hash {
 impl LayerFile {
     pub fn open(path: &Path, id: LayerId) -> Result<Self> {
         let file = File::open(path).on_file("open", path)?;
-        let (head, len) = (FORMAT.read(&file, path, id.0)?, file.metadata().on_file("read", path)?.len());
+        let head = FORMAT.read(&file, path, id.0)?;
+        let len = file.metadata().on_file("read", path)?.len();
         Self::new(Source::Local(file), path, id, FORMAT.decode(&head, path, id.0)?, len)
     }
 
@@ -121,7 +123,7 @@ impl LayerFile {
         Ok(Self { id, path: path.to_owned(), source, len, head_len, windows, page_count, frames, ahead })
     }
 
-    fn is_remote(&self) -> bool {
+    pub fn is_remote(&self) -> bool {
         matches!(self.source, Source::Remote(_))
     }
 
@@ -137,9 +139,7 @@ impl LayerFile {
     }
 
     pub fn pages(&self) -> PageSet {
-        let mut pages = PageSet::default();
-        self.windows.iter().for_each(|(window, mask, _)| pages.add(*window, *mask));
-        pages
+        self.windows.iter().map(|&(window, mask, _)| (window, mask)).collect()
     }
 
     /// For a caller that is about to read every frame.
@@ -152,7 +152,7 @@ impl LayerFile {
     }
 
     /// Returns once `range` is quick to read: in the kernel's page cache, or copied from the bucket.
-    fn bring_near(&self, range: Range<u64>) -> Result<()> {
+    pub fn cache_range(&self, range: Range<u64>) -> Result<()> {
         match &self.source {
             Source::Local(file) => {
                 for start in range.clone().step_by(ADVICE_LEN) {
@@ -166,7 +166,7 @@ impl LayerFile {
     }
 
     /// Where in the file the frame that holds `page` starts.
-    fn offset_of(&self, page: Page) -> Result<u64> {
+    pub fn offset_of(&self, page: Page) -> Result<u64> {
         let (frame, _) = self.locate(page)?;
         Ok(self.frames[frame].offset.get())
     }
@@ -207,18 +207,25 @@ impl LayerFile {
             let entry = self.frames[frame];
             let check = |stored: &[u8]| {
                 let (expected, payload) = stored.split_at(CHECKSUM_LEN);
-                let mismatch =
-                    || Error::damaged(&self.path, format!("frame {frame} does not match its checksum"));
-                (checksum(self.id, frame, payload) == *expected).then_some(()).ok_or_else(mismatch)
+                if checksum(self.id, frame, payload) != *expected {
+                    return Err(Error::damaged(
+                        &self.path,
+                        format!("frame {frame} does not match its checksum"),
+                    ));
+                }
+                Ok(())
             };
             let start = entry.offset.get();
             stored.resize(entry.len.get() as usize, 0);
             match &self.source {
                 Source::Local(file) => {
-                    read_at(file, &self.path, stored, start).and_then(|()| check(stored))?
+                    read_at(file, &self.path, stored, start)?;
+                    check(stored)?;
                 }
                 Source::Remote(file) => file.read(start..start + stored.len() as u64, |bytes| {
-                    check(bytes).map(|()| stored.copy_from_slice(bytes))
+                    check(bytes)?;
+                    stored.copy_from_slice(bytes);
+                    Ok(())
                 })?,
             }
             let payload = &stored[CHECKSUM_LEN..];
