@@ -18,7 +18,8 @@ impl CpuClock {
     }
 
     pub fn read(&self) -> Duration {
-        let ((clock, last), mut time) = (&mut *self.0.lock(), libc::timespec { tv_sec: 0, tv_nsec: 0 });
+        let (clock, last) = &mut *self.0.lock();
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
         // SAFETY: the pointer is to a local of the right type.
         if clock.is_some_and(|clock| unsafe { libc::clock_gettime(clock, &raw mut time) } == 0) {
             *last = Duration::from_secs(time.tv_sec.cast_unsigned())

@@ -2,28 +2,44 @@
 
 use std::io;
 
-use crate::End;
+use crate::end::End;
 
+/// A result whose error is this crate's by default.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// A failure to build, run, save or restore a machine.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    /// A system call or a request to KVM failed.
     #[error("cannot {action}: {cause}")]
-    System { action: &'static str, cause: io::Error },
+    System {
+        /// The operation, as a phrase such as "create a vCPU".
+        action: &'static str,
+        /// The operating system's error.
+        cause: io::Error,
+    },
+    /// The file to boot is no kernel. Holds the reason.
     #[error("it is not an x86-64 kernel (a vmlinux or a bzImage): {0}")]
     NotAKernel(String),
+    /// A saved guest needs something that this host's processor lacks. Holds what that is.
     #[error("this machine's processor cannot run the saved guest: {0}")]
     UnsuitableCpu(String),
+    /// This host cannot provide the chosen [`Baseline`](crate::Baseline). Holds the missing features.
     #[error("this machine's processor is below the CPU baseline: it lacks {0}")]
     BeyondHost(String),
+    /// A machine's size or saved state is not one that can run.
     #[error("the saved machine state is invalid: {0}")]
     InvalidState(String),
+    /// The devices could not be created, run or restored.
     #[error(transparent)]
     Devices(#[from] forkling_devices::Error),
+    /// The guest's memory or disk could not be read, mapped or sealed.
     #[error(transparent)]
     Snapshot(#[from] forkling_snapshot::Error),
+    /// The guest cannot be stopped while it waits for a bucket that fails. Holds the bucket's error.
     #[error("its guest is waiting for a page: {0}")]
     Waiting(String),
+    /// The worker is gone.
     #[error("{0}")]
     Ended(End),
 }

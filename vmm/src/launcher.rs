@@ -13,15 +13,16 @@ use std::thread;
 use forkling_snapshot::{Layer, Store, UserfaultfdSource};
 use kvm_ioctls::Kvm;
 
-use crate::confine::Cgroup;
+use crate::confine::{Cgroup, Confinement};
 use crate::cpu::{Baseline, CpuModel, HostCpu};
 use crate::error::{Doing, Result, other};
 use crate::link::{Prepare, Wires};
-use crate::{Confinement, MachineSpec, Worker};
+use crate::spec::MachineSpec;
+use crate::worker::Worker;
 
-type Order = (UnixStream, mpsc::SyncSender<io::Result<Child>>);
+type SpawnRequest = (UnixStream, mpsc::SyncSender<io::Result<Child>>);
 
-/// Dropping the launcher kills every worker it started.
+/// Starts workers on this host's KVM. Dropping the launcher kills every worker it started.
 pub struct Launcher {
     store: Store,
     kvm: OwnedFd,
@@ -30,12 +31,15 @@ pub struct Launcher {
     model: CpuModel,
     paging: Option<UserfaultfdSource>,
     has_cgroups: bool,
-    orders: mpsc::Sender<Order>,
+    spawn_requests: mpsc::Sender<SpawnRequest>,
 }
 
 impl Launcher {
+    /// Opens `/dev/kvm` and examines the host's processor.
+    ///
     /// `program`, given `arguments`, must call [`worker_main`](crate::worker_main) and be this same build.
-    /// Without `paging`, workers load their memory eagerly.
+    /// Without `paging`, workers load their memory eagerly. With `baseline`, new guests get only its
+    /// features.
     pub fn new(
         store: &Store,
         program: PathBuf,
@@ -51,7 +55,7 @@ impl Launcher {
         let has_cgroups = Cgroup::is_delegated();
 
         // A worker dies with the thread that started it, not with the process. So one lasting thread does.
-        let (orders, queue) = mpsc::channel::<Order>();
+        let (spawn_requests, queue) = mpsc::channel::<SpawnRequest>();
         let spawner = move || {
             for (socket, answer) in queue {
                 let mut command = Command::new(&program);
@@ -66,9 +70,10 @@ impl Launcher {
             }
         };
         thread::Builder::new().name("launcher".into()).spawn(spawner).doing("start the launcher thread")?;
-        Ok(Self { store: store.clone(), kvm: kvm.into(), host, model, paging, has_cgroups, orders })
+        Ok(Self { store: store.clone(), kvm: kvm.into(), host, model, paging, has_cgroups, spawn_requests })
     }
 
+    /// Whether workers get their pages through userfaultfd, rather than before the guest starts.
     pub fn is_lazy(&self) -> bool {
         self.paging.is_some()
     }
@@ -83,15 +88,15 @@ impl Launcher {
         Ok(MachineSpec { vcpus: saved.vcpus, memory: saved.memory, cpu: self.host.adopt(&saved.cpu)? })
     }
 
-    /// Has a new worker try to get out, and at the daemon and another worker.
+    /// Has a new worker attempt what its confinement forbids, also against the daemon and another worker.
     pub fn try_confinement(&self) -> Result<Confinement> {
         let spec = self.spec(1, MachineSpec::MIN_MEMORY)?;
-        let (worker, sibling) = (self.launch(&spec)?, self.launch(&spec)?);
-        let found = worker.try_to_get_out(
-            &Layer::empty(&self.store)?,
-            [rustix::process::getpid().as_raw_pid(), sibling.pid()],
-        );
-        [worker, sibling].iter().for_each(|worker| drop(worker.kill_unless_ended()));
+        let worker = self.launch(&spec)?;
+        let sibling = self.launch(&spec)?;
+        let others = [rustix::process::getpid().as_raw_pid(), sibling.pid()];
+        let found = worker.probe_confinement(&Layer::empty(&self.store)?, others);
+        worker.kill_unless_ended();
+        sibling.kill_unless_ended();
         Ok(Confinement { cgroup: self.has_cgroups, ..found? })
     }
 
@@ -102,7 +107,7 @@ impl Launcher {
         let (disk, their_disk) = pair()?;
         let (wires, [their_console, their_network]) = Wires::new()?;
         let (answer, answered) = mpsc::sync_channel(1);
-        let _ = self.orders.send((their_control, answer));
+        let _ = self.spawn_requests.send((their_control, answer));
         let child = answered.recv().map_err(other).flatten().doing("start a worker process")?;
 
         let mut fds: Vec<BorrowedFd<'_>> =

@@ -49,7 +49,7 @@ pub fn ram_offset(GuestAddress(address): GuestAddress) -> u64 {
     if address >= HOLE_END { address - (HOLE_END - HOLE_START) } else { address }
 }
 
-/// The reverse.
+/// The guest's address for an offset in the host range.
 pub fn ram_address(offset: u64) -> GuestAddress {
     GuestAddress(if offset >= HOLE_START { offset + (HOLE_END - HOLE_START) } else { offset })
 }

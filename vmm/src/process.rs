@@ -14,9 +14,10 @@ use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use crate::confine::Cgroup;
 use crate::cpu_clock::CpuClock;
+use crate::end::End;
 use crate::error::{Doing, Error, Result, other};
 use crate::link::{Channel, Reply, Request};
-use crate::{End, MachineSpec};
+use crate::spec::MachineSpec;
 
 pub(crate) struct Process {
     pub pid: Pid,
@@ -37,18 +38,18 @@ pub(crate) struct Process {
 impl Process {
     pub fn new(mut child: Child, control: UnixStream, spec: &MachineSpec) -> Result<Self> {
         let pid = Pid::from_child(&child);
-        let pidfd = pidfd_open(pid, PidfdFlags::empty()).doing("watch a worker").inspect_err(|_| {
-            let _ = child.kill().and_then(|()| child.wait());
-        })?;
-        let (channel, calling) = (Channel::new(control), Mutex::default());
+        let pidfd = pidfd_open(pid, PidfdFlags::empty()).doing("watch a worker");
+        if pidfd.is_err() && child.kill().is_ok() {
+            let _ = child.wait();
+        }
         let mut process = Self {
             pid,
             id: ProcessId::new(pid),
-            pidfd,
+            pidfd: pidfd?,
             clock: CpuClock::of(pid),
             child: child.into(),
-            channel,
-            calling,
+            channel: Channel::new(control),
+            calling: Mutex::default(),
             end: OnceLock::new(),
             is_halted: false.into(),
             cgroup: None,
@@ -77,8 +78,8 @@ impl Process {
         }
     }
 
-    /// Between calls, a worker has nothing to say but its last words.
-    pub fn has_spoken_unasked(&self) -> bool {
+    /// Between calls, the only message that a worker sends is the reason for its exit.
+    pub fn has_unsolicited_message(&self) -> bool {
         let mut sources = [PollFd::new(&self.channel, PollFlags::IN)];
         self.calling
             .try_lock()
@@ -94,14 +95,14 @@ impl Process {
         let status = self.child.lock().wait();
         let _calling = self.calling.lock();
         let ending = self.end.get_or_init(|| match (self.channel.receive(), status) {
-            (Ok((Reply::Ended(last_words), _)), _) => last_words,
+            (Ok((Reply::Ended(reason), _)), _) => reason,
             (_, Ok(status)) => End::Failed(format!("the worker process ended with {status}")),
             (_, Err(error)) => End::Failed(format!("the worker process was lost: {error}")),
         });
         ending.clone()
     }
 
-    /// For a worker that has stopped making sense, which nearly always means that it is on its way out.
+    /// Waits for a worker that cannot be talked to, and kills it unless it has closed its socket.
     fn give_up(&self, error: &std::io::Error) -> Error {
         use std::io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
         if !matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof) {
@@ -110,11 +111,12 @@ impl Process {
         Error::Ended(self.wait())
     }
 
-    /// For a request whose loss shows by itself.
-    pub fn offer(&self, request: &Request, fds: &[BorrowedFd<'_>]) {
+    /// Sends a request that has no reply, and whose loss the caller will notice in another way.
+    pub fn post_unchecked(&self, request: &Request, fds: &[BorrowedFd<'_>]) {
         let _ = self.channel.send(request, fds);
     }
 
+    /// Sends a request that has no reply.
     pub fn post(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<()> {
         self.channel.send(request, fds).map_err(|error| self.give_up(&error))
     }
@@ -136,10 +138,12 @@ impl Process {
     ) -> Result<(Reply, Vec<OwnedFd>)> {
         self.unhalt();
         let calling = self.calling.lock();
-        let answer =
-            self.channel.send(request, fds).map(|()| meanwhile()).and_then(|()| self.channel.receive());
-        if let Ok((Reply::Ended(last_words), _)) = &answer {
-            self.kill(last_words.clone());
+        let answer = self.channel.send(request, fds).and_then(|()| {
+            meanwhile();
+            self.channel.receive()
+        });
+        if let Ok((Reply::Ended(reason), _)) = &answer {
+            self.kill(reason.clone());
         }
         drop(calling);
         match answer {
@@ -148,14 +152,14 @@ impl Process {
         }
     }
 
-    pub fn perform(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<()> {
+    pub fn call_expecting_done(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<()> {
         match self.call(request, fds)? {
             (Reply::Done, _) => Ok(()),
-            _ => Err(self.nonsense()),
+            _ => Err(self.unexpected_reply()),
         }
     }
 
-    pub fn nonsense(&self) -> Error {
+    pub fn unexpected_reply(&self) -> Error {
         self.give_up(&other("it gave the wrong answer"))
     }
 }

@@ -5,7 +5,7 @@ use forkling_snapshot::WINDOW_SIZE;
 use serde::{Deserialize, Serialize};
 
 use crate::cpu::CpuModel;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 const SECTION: &str = "machine";
 const VERSION: u32 = 1;
@@ -19,14 +19,19 @@ pub struct MachineSpec {
 }
 
 impl MachineSpec {
+    /// The most vCPUs that a guest can have.
     pub const MAX_VCPUS: u8 = 32;
+    /// The least memory that a guest can have, in bytes.
     pub const MIN_MEMORY: u64 = 128 << 20;
+    /// The most memory that a guest can have, in bytes.
     pub const MAX_MEMORY: u64 = 64 << 30;
 
+    /// The number of vCPUs, from 1 to [`Self::MAX_VCPUS`].
     pub fn vcpus(&self) -> u8 {
         self.vcpus
     }
 
+    /// The guest's RAM in bytes, a multiple of 2 MiB.
     pub fn memory(&self) -> u64 {
         self.memory
     }
@@ -47,18 +52,21 @@ impl MachineSpec {
 /// Everything about a stopped machine but the contents of its memory and disk.
 #[derive(Clone, Debug)]
 pub struct MachineState {
+    /// The machine that it was saved on. [`Launcher::adopt`](crate::Launcher::adopt) fits it to this host.
     pub spec: MachineSpec,
     pub(crate) sections: Vec<Section>,
 }
 
 impl MachineState {
+    /// The state in the form in which it is stored, with the spec as one more section.
     pub fn into_sections(self) -> Vec<Section> {
         let Self { spec, mut sections } = self;
         sections.push(Section::encode(SECTION, VERSION, &spec));
         sections
     }
 
-    /// The worker checks the other sections when it restores them.
+    /// Reads what [`Self::into_sections`] gave, and checks the spec. The worker checks the other sections
+    /// when it restores them.
     pub fn from_sections(mut sections: Sections) -> Result<Self> {
         let spec = sections.take::<MachineSpec>(SECTION, VERSION)?.validated()?;
         Ok(Self { spec, sections: sections.into_rest() })

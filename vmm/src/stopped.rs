@@ -3,17 +3,18 @@
 use forkling_snapshot::{Destination, Image};
 use tracing::{Span, debug_span};
 
+use crate::end::End;
 use crate::error::{Error, Result};
 use crate::link::{Reply, Request};
-use crate::worker::Shared;
-use crate::{End, MachineState, Worker};
+use crate::spec::MachineState;
+use crate::worker::{Shared, Worker};
 
 /// A guest that stands still. Dropping this lets it run on, unless its worker was killed or parked meanwhile.
 pub struct Stopped<'a> {
     worker: &'a Worker,
     state: MachineState,
     is_sealed: bool,
-    _standing: Span,
+    _stopped_span: Span,
 }
 
 impl Worker {
@@ -21,25 +22,27 @@ impl Worker {
     pub fn stop(&self) -> Result<Stopped<'_>> {
         self.check_not_waiting()?;
         let Shared { process, memory, disk, .. } = &*self.shared;
-        let (_standing, _phase) = (debug_span!("stopped"), debug_span!("stop"));
+        let _stopped_span = debug_span!("stopped");
+        let _phase = debug_span!("stop");
         let (Reply::Stopped { sections, released }, _) =
             disk.unblocked(|| process.call(&Request::Stop, &[]))?
         else {
-            return Err(process.nonsense());
+            return Err(process.unexpected_reply());
         };
         memory.released(&released);
         let state = MachineState { spec: self.spec().clone(), sections };
-        Ok(Stopped { worker: self, state, is_sealed: false, _standing })
+        Ok(Stopped { worker: self, state, is_sealed: false, _stopped_span })
     }
 
-    /// The same for a guest that is to run on: what can be copied before the stop, is.
+    /// Like [`Self::stop`], for a guest that is to run on. If it has written much, that is copied before the
+    /// stop.
     pub fn stop_briefly(&self, destination: Destination) -> Result<Stopped<'_>> {
         self.check_not_waiting()?;
         let Shared { process, memory, disk, .. } = &*self.shared;
         if memory.is_worth_precopying() {
             let (Reply::Released(released), _) = disk.unblocked(|| process.call(&Request::Released, &[]))?
             else {
-                return Err(process.nonsense());
+                return Err(process.unexpected_reply());
             };
             memory.released(&released);
             memory.precopy(destination)?;
@@ -79,10 +82,11 @@ impl Stopped<'_> {
     /// the sealed state, whose images `memory` and `disk` must equal in contents. On failure the worker is killed.
     pub fn park(self, memory: &Image, disk: &Image) -> Result<Worker> {
         assert!(self.is_sealed, "only a sealed guest is parked");
-        self.worker
-            .adopt(memory, disk)
-            .and_then(|()| self.worker.pass_on())
-            .inspect_err(|_| self.worker.kill())
+        let parked = self.worker.adopt(memory, disk).and_then(|()| self.worker.hand_over());
+        if parked.is_err() {
+            self.worker.kill();
+        }
+        parked
     }
 
     fn settle(&self) -> Result<()> {
@@ -102,7 +106,7 @@ impl Drop for Stopped<'_> {
     fn drop(&mut self) {
         let process = &self.worker.shared.process;
         if process.end.get().is_none()
-            && !self.worker.is_passed_on()
+            && !self.worker.is_handed_over()
             && let Err(error) = self.run_on()
         {
             process.kill(End::Failed(error.to_string()));

@@ -15,15 +15,18 @@ const HANDLER: u64 = 0x1100;
 const IDT: u64 = 0x2000;
 const PORT: u8 = 0x80;
 
+/// What this host's `/dev/kvm` can run.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum KvmAbility {
+    /// Kernel-mode code runs, and so any guest does.
     Linux,
     /// User-mode code runs, and with it the probe guest. Holds the reason.
     UserModeOnly(String),
-    /// Holds the reason.
+    /// No guest runs. Holds the reason.
     Unusable(String),
 }
 
+/// Runs a few kernel-mode instructions in a new VM, to see what KVM can do here.
 pub fn try_kvm() -> KvmAbility {
     trial().unwrap_or_else(|error| KvmAbility::Unusable(error.to_string()))
 }

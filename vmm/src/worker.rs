@@ -11,10 +11,13 @@ use forkling_snapshot::{Handles, Image, Layer, Memory, MemoryStats, Plan, Store,
 use parking_lot::Mutex;
 use tracing::debug_span;
 
+use crate::boot::Boot;
+use crate::confine::Confinement;
+use crate::end::End;
 use crate::error::{Doing, Error, Result, other};
 use crate::link::{DiskServer, Flusher, Prepare, Reply, Request, Wires};
 use crate::process::Process;
-use crate::{Boot, Confinement, End, MachineSpec, MachineState};
+use crate::spec::{MachineSpec, MachineState};
 
 const STACK_SIZE: usize = 512 * 1024;
 
@@ -34,7 +37,7 @@ pub struct Worker {
     /// The process's processor time when the guest started.
     cpu_before: OnceLock<Duration>,
     /// Set, to this run's processor time, when the worker is passed on.
-    passed_on: OnceLock<Duration>,
+    handed_over: OnceLock<Duration>,
 }
 
 pub(crate) struct Shared {
@@ -54,7 +57,7 @@ fn stopped() -> End {
 impl Shared {
     pub fn map(&self, plan: &Plan) -> Result<()> {
         let memfds: Vec<_> = plan.layers.iter().map(Layer::memfd).collect::<Result<_, _>>()?;
-        self.process.perform(&Request::Map(plan.ops.clone()), &memfds)
+        self.process.call_expecting_done(&Request::Map(plan.ops.clone()), &memfds)
     }
 }
 
@@ -69,19 +72,15 @@ impl Worker {
     ) -> Result<Self> {
         let process = Process::new(child, control, &prepare.spec)?;
         let (Reply::Prepared { address, tracks_writes }, handles) = process.call(&prepare, fds)? else {
-            return Err(process.nonsense());
+            return Err(process.unexpected_reply());
         };
         let mut handles = handles.into_iter();
         let (Some(pagemap), Some(mem), userfaultfd) = (handles.next(), handles.next(), handles.next()) else {
-            return Err(process.nonsense());
+            return Err(process.unexpected_reply());
         };
         let userfaultfd = userfaultfd.map(|fd| Userfaultfd { fd, tracks_writes });
-        let memory = Memory::new(
-            store,
-            process.id.clone(),
-            prepare.spec.memory,
-            Handles { address, pagemap, mem, userfaultfd },
-        );
+        let handles = Handles { address, pagemap, mem, userfaultfd };
+        let memory = Memory::new(store, process.id.clone(), prepare.spec.memory, handles);
         let shared = Arc::new(Shared {
             process,
             memory,
@@ -97,15 +96,15 @@ impl Worker {
     }
 
     fn new(spec: MachineSpec, shared: Arc<Shared>, wires: Wires, is_parked: bool) -> Self {
-        Self { spec, shared, wires, is_parked, cpu_before: OnceLock::new(), passed_on: OnceLock::new() }
+        Self { spec, shared, wires, is_parked, cpu_before: OnceLock::new(), handed_over: OnceLock::new() }
     }
 
     /// Ends this run of a stopped guest, and returns the value for the next.
-    pub(crate) fn pass_on(&self) -> Result<Self> {
+    pub(crate) fn hand_over(&self) -> Result<Self> {
         let (wires, [console, network]) = Wires::new()?;
         // First, so that whoever sees a stream close learns that the run is over.
         let used = self.cpu_time();
-        self.passed_on.get_or_init(|| used);
+        self.handed_over.get_or_init(|| used);
         let next = Self::new(self.spec.clone(), self.shared.clone(), wires, true);
         if let Some(watchers) = &mut *self.shared.watchers.lock() {
             watchers.clear();
@@ -114,8 +113,8 @@ impl Worker {
         Ok(next)
     }
 
-    pub(crate) fn is_passed_on(&self) -> bool {
-        self.passed_on.get().is_some()
+    pub(crate) fn is_handed_over(&self) -> bool {
+        self.handed_over.get().is_some()
     }
 
     /// Runs `work` until the worker is gone. If it fails, the guest never gets its page or its answer.
@@ -135,10 +134,12 @@ impl Worker {
         spawned.map(drop).doing("start a thread for a worker")
     }
 
+    /// The machine that the worker has built.
     pub fn spec(&self) -> &MachineSpec {
         &self.spec
     }
 
+    /// The worker's process id. It may name another process once the worker has ended.
     pub fn pid(&self) -> i32 {
         self.shared.process.pid.as_raw_pid()
     }
@@ -153,6 +154,7 @@ impl Worker {
         &self.wires.network
     }
 
+    /// Counts the guest's pages and faults. This scans the worker's page tables.
     pub fn memory_stats(&self) -> Result<MemoryStats> {
         Ok(self.shared.memory.stats()?)
     }
@@ -236,10 +238,8 @@ impl Worker {
     /// What its threads have used, the guest's own time included. It stops rising when the worker ends.
     pub fn cpu_time(&self) -> Duration {
         let before = self.cpu_before.get().copied().unwrap_or_default();
-        self.passed_on
-            .get()
-            .copied()
-            .unwrap_or_else(|| self.shared.process.clock.read().saturating_sub(before))
+        let so_far = || self.shared.process.clock.read().saturating_sub(before);
+        self.handed_over.get().copied().unwrap_or_else(so_far)
     }
 
     /// Whether one of its threads has work at this instant, though perhaps no processor.
@@ -253,23 +253,24 @@ impl Worker {
     /// How long the guest has had no stream from the host and no TCP connection to the outside.
     pub fn time_without_connections(&self) -> Result<Duration> {
         let Shared { process, disk, .. } = &*self.shared;
-        match disk.unblocked(|| process.call(&Request::Silence, &[]))? {
-            (Reply::Silence(time), _) => Ok(time),
-            _ => Err(process.nonsense()),
+        match disk.unblocked(|| process.call(&Request::IdleTime, &[]))? {
+            (Reply::IdleTime(time), _) => Ok(time),
+            _ => Err(process.unexpected_reply()),
         }
     }
 
+    /// Boots a kernel on `disk`, in a worker that has not run. Returns without waiting for the guest.
     pub fn boot(&self, boot: Boot, disk: Image) -> Result<()> {
         let Boot { kernel, initrd, command_line } = boot;
         let request = Request::Boot { initrd: initrd.into(), command_line, disk_size: disk.size() };
         self.shared.disk.insert(disk);
-        self.shared.process.perform(&request, &[kernel.as_fd()])
+        self.shared.process.call_expecting_done(&request, &[kernel.as_fd()])
     }
 
     /// Makes this worker, which has not run, a standby for `memory` and for images that descend from it.
     pub fn stand_by(&self, memory: &Image) -> Result<()> {
         let runs = self.shared.memory.load(memory, Timing::Ahead, |plan| self.shared.map(plan))?;
-        self.shared.process.perform(&Request::Prefault(runs), &[])
+        self.shared.process.call_expecting_done(&Request::Prefault(runs), &[])
     }
 
     /// Turns to images with the same contents as the last seal's, while the guest does not run. If this fails,
@@ -308,42 +309,43 @@ impl Worker {
         let request = Request::Restore { prefault, sections: state.sections };
         match process.call_with(&request, &[], meanwhile)? {
             (Reply::Done, _) => Ok(()),
-            _ => Err(process.nonsense()),
+            _ => Err(process.unexpected_reply()),
         }
     }
 
     /// A stream to a vsock port of the guest. It ends at once if nothing listens there, or the worker is gone.
     pub fn connect(&self, port: u32) -> Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair().doing("create a socket to a guest")?;
-        if !self.is_passed_on() {
-            self.shared.process.offer(&Request::Connect(port), &[theirs.as_fd()]);
+        if !self.is_handed_over() {
+            self.shared.process.post_unchecked(&Request::Connect(port), &[theirs.as_fd()]);
         }
         Ok(ours)
     }
 
-    pub(crate) fn try_to_get_out(&self, layer: &Layer, others: [i32; 2]) -> Result<Confinement> {
+    pub(crate) fn probe_confinement(&self, layer: &Layer, others: [i32; 2]) -> Result<Confinement> {
         let process = &self.shared.process;
-        match process.call(&Request::Try(others), &[layer.memfd()?])? {
-            (Reply::Tried(found), _) => Ok(found),
-            _ => Err(process.nonsense()),
+        match process.call(&Request::ProbeConfinement(others), &[layer.memfd()?])? {
+            (Reply::Probed(found), _) => Ok(found),
+            _ => Err(process.unexpected_reply()),
         }
     }
 
     /// Stops all its threads at once, until [`Self::unhalt`] or until it is asked something. That is far less work
     /// for the host than ending it.
     pub fn halt(&self) {
-        if !self.is_passed_on() {
+        if !self.is_handed_over() {
             self.shared.process.halt();
         }
     }
 
+    /// Lets its threads run again after [`Self::halt`].
     pub fn unhalt(&self) {
         self.shared.process.unhalt();
     }
 
     /// Ends the worker without waiting for it to go.
     pub fn kill(&self) {
-        if !self.is_passed_on() {
+        if !self.is_handed_over() {
             self.shared.process.kill(stopped());
         }
     }
@@ -359,13 +361,18 @@ impl Worker {
 
     /// Has `watcher` called on another thread when the worker is gone. Returns false if it already is.
     pub fn when_ended(&self, watcher: impl FnOnce() + Send + 'static) -> bool {
-        self.shared.watchers.lock().as_mut().map(|watchers| watchers.push(Box::new(watcher))).is_some()
+        let Some(watchers) = &mut *self.shared.watchers.lock() else { return false };
+        watchers.push(Box::new(watcher));
+        true
     }
 
     /// True from before the worker's streams close, so whoever saw one close can learn why.
     pub fn has_exited(&self) -> bool {
         let Shared { process, memory, .. } = &*self.shared;
-        self.is_passed_on() || process.end.get().is_some() || process.has_spoken_unasked() || memory.is_gone()
+        self.is_handed_over()
+            || process.end.get().is_some()
+            || process.has_unsolicited_message()
+            || memory.is_gone()
     }
 
     /// Whether the worker is gone and has been seen to. Unlike [`Self::has_exited`], it makes no system call.
@@ -375,7 +382,7 @@ impl Worker {
 
     /// Waits until the worker process is gone, and says why it is.
     pub fn wait(&self) -> End {
-        if self.is_passed_on() { stopped() } else { self.shared.process.wait() }
+        if self.is_handed_over() { stopped() } else { self.shared.process.wait() }
     }
 }
 

@@ -1,8 +1,7 @@
 //! The worker process: builds one machine, then serves its devices and the daemon's requests.
-#![allow(unsafe_code)] // Ignores signals, adopts the KVM descriptor, and exits without running destructors.
+#![allow(unsafe_code)] // Ignores signals, and adopts the KVM descriptor.
 
 use std::os::fd::{AsFd, FromRawFd, IntoRawFd, OwnedFd};
-use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use forkling_snapshot::{GuestRam, Handles, UserfaultfdSource};
@@ -12,15 +11,13 @@ use rustix::io::retry_on_intr;
 use rustix::process::{Signal, getppid, getuid, set_parent_process_death_signal};
 use rustix::thread::disable_transparent_huge_pages;
 
-use crate::error::{Doing, Error, Result, other};
-use crate::link::{Channel, Prepare, RemoteDisk, Reply, Request};
+use crate::boot::Boot;
+use crate::confine;
+use crate::confine::Confinement;
+use crate::end::End;
+use crate::error::{Doing, Result, other};
+use crate::link::{DAEMON, Prepare, RemoteDisk, Reply, Request, end, fail};
 use crate::machine::Machine;
-use crate::{Boot, Confinement, End, confine};
-
-/// The daemon passes its socket as standard input.
-static DAEMON: LazyLock<Channel> = LazyLock::new(|| {
-    Channel::new(rustix::stdio::stdin().try_clone_to_owned().expect("standard input is open").into())
-});
 
 /// The whole life of a worker process, which the [`Launcher`](crate::Launcher) starts.
 pub fn worker_main() -> ! {
@@ -34,19 +31,6 @@ pub fn worker_main() -> ! {
     match prepare().and_then(|(machine, confinement)| serve(&machine, &confinement)) {
         Err(error) => fail(error),
     }
-}
-
-/// Tells the daemon why, and exits. Any thread may call it.
-pub(crate) fn end(ending: End) -> ! {
-    let code = i32::from(matches!(ending, End::Failed(_)));
-    // If the daemon is gone, there is nobody to tell.
-    let _ = DAEMON.send(&Reply::Ended(ending), &[]);
-    // SAFETY: ends the process at once, while other threads may still be using its memory.
-    unsafe { libc::_exit(code) }
-}
-
-pub(crate) fn fail(error: Error) -> ! {
-    end(End::Failed(error.to_string()))
 }
 
 fn reply(reply: &Reply) -> Result<()> {
@@ -66,10 +50,11 @@ fn prepare() -> Result<(Machine, Confinement)> {
     let mut fds = fds.into_iter();
     // SAFETY: the descriptor is owned, and is the daemon's `/dev/kvm`.
     let kvm = unsafe { Kvm::from_raw_fd(next(&mut fds)?.into_raw_fd()) };
-    let (disk, console) = (RemoteDisk(next(&mut fds)?.into()), next(&mut fds)?.into());
+    let disk = RemoteDisk(next(&mut fds)?.into());
+    let console = next(&mut fds)?.into();
     let network = next(&mut fds)?;
     let source = fds.next().map_or(UserfaultfdSource::SystemCall, UserfaultfdSource::Device);
-    let ram = GuestRam::new(spec.memory, lazy.then(|| source.create()).transpose()?)?;
+    let ram = GuestRam::new(spec.memory, if lazy { Some(source.create()?) } else { None })?;
     let Handles { address, pagemap, mem, userfaultfd } = ram.handles()?;
 
     let landlock = confine::give_up_privileges()?;
@@ -92,7 +77,9 @@ fn prepare() -> Result<(Machine, Confinement)> {
 
 /// Devices and requests share this thread, so a request never finds a device in the middle of its work.
 fn serve(machine: &Machine, confinement: &Confinement) -> Result<std::convert::Infallible> {
-    let (events, mut running, mut connected_at) = (machine.devices.events(), false, None::<Instant>);
+    let events = machine.devices.events();
+    let mut running = false;
+    let mut connected_at = None;
     loop {
         let mut sources = [PollFd::new(&*DAEMON, PollFlags::IN), PollFd::new(&events, PollFlags::IN)];
         let watched = if running { 2 } else { 1 };
@@ -106,19 +93,24 @@ fn serve(machine: &Machine, confinement: &Confinement) -> Result<std::convert::I
         }
         if !sources[0].revents().is_empty() {
             let (request, fds) = DAEMON.receive().doing("read the daemon's request")?;
-            running = obey(machine, confinement, connected_at, request, fds)?.unwrap_or(running);
+            handle_request(machine, confinement, connected_at, &mut running, request, fds)?;
         }
     }
 }
 
-/// Returns whether the machine runs, if the request changed that.
-fn obey(
+/// Carries out one request, and updates `running` if that starts or stops the machine.
+fn handle_request(
     machine: &Machine,
     confinement: &Confinement,
     connected_at: Option<Instant>,
+    running: &mut bool,
     request: Request,
     fds: Vec<OwnedFd>,
-) -> Result<Option<bool>> {
+) -> Result<()> {
+    let mut start = || {
+        machine.start();
+        *running = true;
+    };
     match request {
         Request::Boot { initrd, command_line, disk_size } => {
             // A boot shares nothing and is soon sealed, so here huge pages only save faults.
@@ -126,50 +118,42 @@ fn obey(
             let kernel = next(&mut fds.into_iter())?.into();
             machine.boot(Boot { kernel, initrd: initrd.into_vec(), command_line }, disk_size)?;
             reply(&Reply::Done)?;
+            start();
         }
         Request::Prefault(runs) => {
             machine.prefault(runs);
-            return reply(&Reply::Done).map(|()| None);
+            reply(&Reply::Done)?;
         }
         Request::Restore { prefault, sections } => {
             machine.prefault(prefault);
             machine.restore(sections)?;
             reply(&Reply::Done)?;
+            start();
         }
-        Request::Start => {}
+        Request::Start => start(),
         Request::Park => {
             // The kernel would go on collapsing pages, after the worker's memory has been counted.
             disable_transparent_huge_pages(true).doing("turn huge pages off")?;
             let mut fds = fds.into_iter();
             machine.devices.rewire(next(&mut fds)?.into(), next(&mut fds)?)?;
-            return Ok(None);
         }
-        Request::HugePages => {
-            return disable_transparent_huge_pages(false).doing("turn huge pages on").map(|()| None);
-        }
-        Request::Released => return reply(&Reply::Released(machine.ram.take_released())).map(|()| None),
+        Request::HugePages => disable_transparent_huge_pages(false).doing("turn huge pages on")?,
+        Request::Released => reply(&Reply::Released(machine.ram.take_released()))?,
         Request::Stop => {
             reply(&Reply::Stopped { sections: machine.stop()?, released: machine.ram.take_released() })?;
-            return Ok(Some(false));
+            *running = false;
         }
         Request::Map(ops) => {
             machine.ram.apply(&ops, &fds)?;
-            return reply(&Reply::Done).map(|()| None);
+            reply(&Reply::Done)?;
         }
-        Request::Try(others) => {
+        Request::ProbeConfinement(others) => {
             let mut found = confinement.clone();
-            confine::try_to_get_out(&next(&mut fds.into_iter())?, others, &mut found);
-            return reply(&Reply::Tried(found)).map(|()| None);
+            confine::probe_confinement(&next(&mut fds.into_iter())?, others, &mut found);
+            reply(&Reply::Probed(found))?;
         }
-        Request::Silence => {
-            return reply(&Reply::Silence(connected_at.map_or(Duration::MAX, |time| time.elapsed())))
-                .map(|()| None);
-        }
-        Request::Connect(port) => {
-            machine.devices.connect(port, next(&mut fds.into_iter())?.into());
-            return Ok(None);
-        }
+        Request::IdleTime => reply(&Reply::IdleTime(connected_at.map_or(Duration::MAX, |at| at.elapsed())))?,
+        Request::Connect(port) => machine.devices.connect(port, next(&mut fds.into_iter())?.into()),
     }
-    machine.start();
-    Ok(Some(true))
+    Ok(())
 }

@@ -12,8 +12,8 @@ use acpi_tables::xsdt::XSDT;
 use acpi_tables::{Aml, AmlSink};
 use forkling_devices::{GuestMemory, SERIAL_LINE, VIRTIO_SLOTS};
 
-use super::write;
-use crate::Result;
+use super::memory::write;
+use crate::error::Result;
 use crate::layout::{ACPI_TABLES, GENERATION_ID, GENERATION_LINE, IOAPIC, LAPIC, SLEEP_PORT};
 
 const OEM: [u8; 6] = *b"FORKLG";
@@ -23,9 +23,11 @@ const NO_VGA_NO_CMOS_CLOCK: u16 = 1 << 2 | 1 << 5;
 pub fn write_tables(memory: &GuestMemory, vcpus: u8) -> Result<()> {
     let mut next = ACPI_TABLES + 64;
     let mut place = |table: &dyn Aml| {
-        let (address, bytes) = (next, bytes_of(table));
+        let address = next;
+        let bytes = bytes_of(table);
         next += (bytes.len() as u64).next_multiple_of(16);
-        write(memory, address, &bytes).map(|()| address)
+        write(memory, address, &bytes)?;
+        Result::<u64>::Ok(address)
     };
     let mut fadt = FADTBuilder::new(OEM, OEM_TABLE, 1).dsdt_64(place(&dsdt())?).flag(Flags::HwReducedAcpi);
     fadt.iapc_boot_arch = NO_VGA_NO_CMOS_CLOCK.into();
@@ -76,15 +78,11 @@ fn dsdt() -> Sdt {
     device(&mut aml, "COM1", &[("_HID", &EISAName::new("PNP0501")), ("_CRS", &resources)], &[]);
 
     for (number, slot) in (0_u8..).zip(VIRTIO_SLOTS) {
-        let (range, line) =
-            (Memory32Fixed::new(true, narrow(slot.address), narrow(slot.len)), edge(slot.line));
+        let range = Memory32Fixed::new(true, narrow(slot.address), narrow(slot.len));
+        let line = edge(slot.line);
         let resources = ResourceTemplate::new(vec![&range, &line]);
-        device(
-            &mut aml,
-            &format!("VIO{number}"),
-            &[("_HID", &"LNRO0005"), ("_UID", &number), ("_CRS", &resources)],
-            &[],
-        );
+        let objects: [(_, &dyn Aml); _] = [("_HID", &"LNRO0005"), ("_UID", &number), ("_CRS", &resources)];
+        device(&mut aml, &format!("VIO{number}"), &objects, &[]);
     }
 
     // The generation id, as Microsoft's "Virtual Machine Generation ID" describes it, and the generic event
@@ -94,15 +92,12 @@ fn dsdt() -> Sdt {
     let objects: [(_, &dyn Aml); _] =
         [("_HID", &"VMGENCTR"), ("_CID", &"VM_Gen_Counter"), ("_DDN", &"VM_Gen_Counter"), ("ADDR", &address)];
     device(&mut aml, "VGEN", &objects, &[]);
-    let (target, line) = (Path::new("\\_SB_.VGEN"), edge(GENERATION_LINE));
+    let target = Path::new("\\_SB_.VGEN");
+    let line = edge(GENERATION_LINE);
+    let resources = ResourceTemplate::new(vec![&line]);
     let notify = Notify::new(&target, &0x80_u8);
     let on_event = Method::new(Path::new("_EVT"), 1, true, vec![&notify]);
-    device(
-        &mut aml,
-        "GED_",
-        &[("_HID", &"ACPI0013"), ("_CRS", &ResourceTemplate::new(vec![&line]))],
-        &[&on_event],
-    );
+    device(&mut aml, "GED_", &[("_HID", &"ACPI0013"), ("_CRS", &resources)], &[&on_event]);
 
     // The sleep type for power-off.
     Name::new(Path::new("_S5_"), &Package::new(vec![&5_u8])).to_aml_bytes(&mut aml);

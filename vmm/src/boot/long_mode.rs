@@ -5,7 +5,7 @@ use kvm_bindings::{kvm_dtable, kvm_regs, kvm_segment};
 use kvm_ioctls::VcpuFd;
 use zerocopy::IntoBytes;
 
-use super::write;
+use super::memory::write;
 use crate::error::{Doing, Result};
 use crate::layout::{BOOT_PAGE_TABLES, BOOT_STACK, GDT, ZERO_PAGE};
 

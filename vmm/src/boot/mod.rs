@@ -2,6 +2,7 @@
 
 mod acpi;
 pub(crate) mod long_mode;
+mod memory;
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -9,11 +10,12 @@ use std::os::unix::fs::FileExt;
 use forkling_devices::GuestMemory;
 use linux_loader::loader::bootparam::{boot_e820_entry, boot_params};
 use linux_loader::loader::{BzImage, Elf, KernelLoader};
-use vm_memory::{ByteValued, Bytes, GuestAddress};
+use vm_memory::{ByteValued, GuestAddress};
 
-use crate::MachineSpec;
+pub(crate) use self::memory::write;
 use crate::error::{Doing, Error, Result, other};
 use crate::layout::{self, KERNEL_FLOOR, LOW_RAM_END};
+use crate::spec::MachineSpec;
 
 const E820_RAM: u32 = 1;
 const E820_RESERVED: u32 = 2;
@@ -22,8 +24,11 @@ const BZIMAGE_64_BIT_ENTRY: u64 = 0x200;
 
 /// What a cold boot starts from.
 pub struct Boot {
+    /// An x86-64 ELF `vmlinux` or a bzImage.
     pub kernel: File,
+    /// The initramfs, or nothing.
     pub initrd: Vec<u8>,
+    /// The kernel's command line.
     pub command_line: String,
 }
 
@@ -55,10 +60,6 @@ fn format_of(kernel: &File) -> Result<KernelFormat> {
         _ if head[0x236] & 1 == 0 => refuse("it has no 64-bit entry point"),
         _ => Ok(KernelFormat::BzImage),
     }
-}
-
-pub(crate) fn write(memory: &GuestMemory, address: u64, bytes: &[u8]) -> Result<()> {
-    memory.write_slice(bytes, GuestAddress(address)).map_err(other).doing("write to guest memory")
 }
 
 /// Puts the kernel and all that it expects into memory, and returns its entry point.

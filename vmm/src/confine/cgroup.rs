@@ -5,17 +5,17 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use crate::MachineSpec;
 use crate::error::{Doing, Result};
+use crate::spec::MachineSpec;
 
 const WORKER: &str = "worker-";
 /// For the worker itself and its devices' buffers. Page tables get a share of the guest's memory on top.
 const OVERHEAD: u64 = 512 << 20;
 
-static DELEGATED: LazyLock<Option<PathBuf>> = LazyLock::new(|| take_over().ok());
+static DELEGATED: LazyLock<Option<PathBuf>> = LazyLock::new(|| claim_own_group().ok());
 
 /// Makes room for workers under this process's group, if that is this process's alone to manage.
-fn take_over() -> io::Result<PathBuf> {
+fn claim_own_group() -> io::Result<PathBuf> {
     let listed = fs::read_to_string("/proc/self/cgroup")?;
     let own = listed.lines().find_map(|line| line.strip_prefix("0::/")).ok_or(io::ErrorKind::NotFound)?;
     let group = Path::new("/sys/fs/cgroup").join(own);
@@ -32,15 +32,13 @@ fn take_over() -> io::Result<PathBuf> {
     // A group that hands out controllers can hold no process itself.
     fs::create_dir_all(group.join("daemon"))?;
     fs::write(group.join("daemon/cgroup.procs"), "0")?;
-    fs::write(
-        group.join("cgroup.subtree_control"),
-        if offers("cpu") { "+cpu +memory +pids" } else { "+memory +pids" },
-    )?;
-    for entry in fs::read_dir(&group)?
-        .flatten()
-        .filter(|entry| entry.file_name().to_string_lossy().starts_with(WORKER))
-    {
-        drop(Cgroup(entry.path()));
+    let enabled = if offers("cpu") { "+cpu +memory +pids" } else { "+memory +pids" };
+    fs::write(group.join("cgroup.subtree_control"), enabled)?;
+    // Removes the groups that an earlier daemon left.
+    for entry in fs::read_dir(&group)?.flatten() {
+        if entry.file_name().to_string_lossy().starts_with(WORKER) {
+            let _ = fs::remove_dir(entry.path());
+        }
     }
     Ok(group)
 }
@@ -62,11 +60,10 @@ impl Cgroup {
             ("pids.max", u64::from(spec.vcpus) + 8),
             ("cgroup.procs", pid.cast_unsigned().into()),
         ];
-        fs::create_dir_all(&group.0)
-            .and_then(|()| {
-                settings.iter().try_for_each(|(name, value)| fs::write(group.0.join(name), value.to_string()))
-            })
-            .doing("put a worker in its control group")?;
+        fs::create_dir_all(&group.0).doing("put a worker in its control group")?;
+        for (name, value) in settings {
+            fs::write(group.0.join(name), value.to_string()).doing("put a worker in its control group")?;
+        }
         Ok(Some(group))
     }
 }

@@ -15,31 +15,14 @@ use rustix::thread::{
     set_thread_res_uid,
 };
 pub(crate) use seccomp::restrict_system_calls;
-use serde::{Deserialize, Serialize};
-pub(crate) use trial::try_to_get_out;
+pub use trial::Confinement;
+pub(crate) use trial::probe_confinement;
 
 use crate::error::{Doing, Result, other};
 
 const NOBODY: u32 = 65_534;
 /// When memory runs out, the kernel is to take one sandbox rather than the daemon with them all.
 pub(crate) const OOM_SCORE: &str = "500";
-
-/// What holds a worker in, as found by one that tried to get out. Seccomp and the loss of all privileges
-/// are not listed, since no worker starts without them.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Confinement {
-    /// The user that workers run as.
-    pub uid: u32,
-    /// Whether the kernel enforces Landlock.
-    pub landlock: bool,
-    /// Whether each worker has a control group with limits.
-    pub cgroup: bool,
-    /// What the worker tried and could not do.
-    pub refused: Vec<String>,
-    /// What it tried and could do. Anything here is a defect.
-    pub escapes: Vec<String>,
-}
 
 /// Gives up privileges and the file system, and returns whether Landlock is enforced. It binds only this
 /// thread and those it starts, so it must be the only one yet.
@@ -52,9 +35,9 @@ pub(crate) fn give_up_privileges() -> Result<bool> {
         let changed = set_thread_groups(&[])
             .and_then(|()| set_thread_res_gid(group, group, group))
             .and_then(|()| set_thread_res_uid(user, user, user));
-        changed
-            .or_else(|error| if is_root_in_name_only() { Ok(()) } else { Err(error) })
-            .doing("give up root")?;
+        if changed.is_err() && !is_namespaced_root() {
+            changed.doing("give up root")?;
+        }
     }
     let none = CapabilitySet::empty();
     set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })
@@ -74,7 +57,7 @@ pub(crate) fn give_up_privileges() -> Result<bool> {
 }
 
 /// Whether this is a user namespace in which root stands for an ordinary user.
-fn is_root_in_name_only() -> bool {
+fn is_namespaced_root() -> bool {
     let map = fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
     map.lines().any(
         |line| matches!(Vec::from_iter(line.split_whitespace())[..], ["0", outside, _] if outside != "0"),

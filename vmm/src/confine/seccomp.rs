@@ -10,7 +10,7 @@ use seccompiler::{
 use crate::error::{Doing, Result, other};
 
 #[rustfmt::skip]
-const FREE: &[libc::c_long] = &[
+const UNRESTRICTED: &[libc::c_long] = &[
     // On descriptors that it already has.
     libc::SYS_read, libc::SYS_write, libc::SYS_pread64, libc::SYS_lseek, libc::SYS_close, libc::SYS_sendto,
     libc::SYS_recvfrom, libc::SYS_sendmsg, libc::SYS_recvmsg, libc::SYS_shutdown, libc::SYS_poll, libc::SYS_ppoll,
@@ -53,7 +53,7 @@ fn filter() -> Result<BpfProgram, BackendError> {
     };
     let not_executable = || any_of(2, libc::PROT_EXEC.cast_unsigned().into(), &[0]);
 
-    let mut rules: BTreeMap<_, _> = FREE.iter().map(|call| (*call, Vec::new())).collect();
+    let mut rules: BTreeMap<_, _> = UNRESTRICTED.iter().map(|call| (*call, Vec::new())).collect();
     rules.extend([
         (libc::SYS_ioctl, any_of(1, 0xffff, IOCTLS)?),
         (libc::SYS_mmap, not_executable()?),

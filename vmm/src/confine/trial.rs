@@ -7,11 +7,27 @@ use std::ptr;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 use rustix::net::{AddressFamily, SocketType, socket};
+use serde::{Deserialize, Serialize};
 
-use super::Confinement;
+/// What holds a worker in, as found by one that tried to get out. Seccomp and the loss of all privileges
+/// are not listed, since no worker starts without them.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Confinement {
+    /// The user that workers run as.
+    pub uid: u32,
+    /// Whether the kernel enforces Landlock.
+    pub landlock: bool,
+    /// Whether each worker has a control group with limits.
+    pub cgroup: bool,
+    /// What the worker tried and could not do.
+    pub refused: Vec<String>,
+    /// What it tried and could do. Anything here is a defect.
+    pub escapes: Vec<String>,
+}
 
 /// `layer` is a layer's memfd, and `others` are the daemon and another worker.
-pub(crate) fn try_to_get_out(layer: &OwnedFd, others: [i32; 2], found: &mut Confinement) {
+pub(crate) fn probe_confinement(layer: &OwnedFd, others: [i32; 2], found: &mut Confinement) {
     let call = |number, [a, b, c]: [i32; 3]| {
         // SAFETY: every call made here takes only numbers and null pointers, and changes no memory.
         unsafe { libc::syscall(number, i64::from(a), i64::from(b), i64::from(c), 0_i64, 0_i64, 0_i64) >= 0 }
@@ -58,6 +74,7 @@ pub(crate) fn try_to_get_out(layer: &OwnedFd, others: [i32; 2], found: &mut Conf
         ),
     ];
     for (attempt, succeeded) in attempts {
-        if succeeded { &mut found.escapes } else { &mut found.refused }.push(attempt.to_owned());
+        let list = if succeeded { &mut found.escapes } else { &mut found.refused };
+        list.push(attempt.to_owned());
     }
 }

@@ -2,9 +2,11 @@
 
 use std::str::FromStr;
 
-use super::{CpuModel, EAX, EBX, ECX, EDX, FEATURES, KVM_FEATURES, Leaf};
+use super::model::{CpuModel, EAX, EBX, ECX, EDX, FEATURES, KVM_FEATURES, Leaf};
 use crate::error::{Error, Result};
 
+/// A set of processor features to limit guests to, so that their checkpoints resume on other hosts. It parses
+/// from `x86-64-v2` or `x86-64-v3`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Baseline {

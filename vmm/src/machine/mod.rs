@@ -3,7 +3,6 @@
 //! A machine is built before anyone knows which guest it will run, then booted or restored. After a stop it
 //! can be restored again, but only to the state of that stop.
 
-mod msrs;
 mod ram;
 mod state;
 mod vcpus;
@@ -18,15 +17,16 @@ use forkling_devices::{Devices, Disk, GuestMemory, Interrupts, Section, Sections
 use forkling_snapshot::GuestRam;
 use kvm_bindings::{KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE, kvm_enable_cap, kvm_msi};
 use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VmFd};
-pub(crate) use msrs::msrs_to_save;
 pub(crate) use ram::attach_ram;
-use state::StateAccess;
-use vcpus::Vcpus;
 
+use self::state::StateAccess;
+use self::vcpus::Vcpus;
 use crate::boot::{self, Boot, long_mode};
+use crate::cpu::msrs;
 use crate::error::{Doing, Result};
-use crate::worker_process::{end, fail};
-use crate::{MachineSpec, layout};
+use crate::layout;
+use crate::link::{end, fail};
+use crate::spec::MachineSpec;
 
 /// What a PC's firmware leaves behind: write-back as the default memory type, and fast string copies.
 const FIRMWARE_MSRS: [(u32, u64); 2] = [(0x2ff, 1 << 11 | 6), (0x1a0, 1)];
@@ -48,7 +48,9 @@ impl Interrupts for Lines {
     /// An irqfd would hand the edge to a kernel thread, where a save cannot see it.
     fn pulse(&self, line: u32) {
         let pulsed = self.0.set_irq_line(line, true).and_then(|()| self.0.set_irq_line(line, false));
-        pulsed.doing("raise an interrupt").unwrap_or_else(|error| fail(error));
+        if let Err(error) = pulsed.doing("raise an interrupt") {
+            fail(error);
+        }
     }
 }
 
@@ -131,11 +133,8 @@ impl Machine {
     fn announce_generation(&self) -> Result<()> {
         for id in 0..u32::from(self.spec.vcpus) {
             let address_lo = layout::LAPIC | id << 12;
-            match self.vm.signal_msi(kvm_msi {
-                address_lo,
-                data: layout::RESEED_VECTOR,
-                ..Default::default()
-            }) {
+            let message = kvm_msi { address_lo, data: layout::RESEED_VECTOR, ..Default::default() };
+            match self.vm.signal_msi(message) {
                 // The guest has switched that local APIC off.
                 Err(error) if error.errno() == libc::EPERM => {}
                 sent => _ = sent.doing("interrupt a vCPU")?,

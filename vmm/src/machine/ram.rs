@@ -12,7 +12,7 @@ use kvm_ioctls::{VcpuFd, VmFd};
 use rustix::rand::{GetRandomFlags, getrandom};
 use vm_memory::{GuestAddress, GuestRegionMmap, MmapRegion};
 
-use crate::error::{Doing, Result, other};
+use crate::error::{Doing, Error, Result, other};
 use crate::layout;
 
 /// `ram`, which is `size` bytes long, must outlive every use of `vm` and of the result.
@@ -64,8 +64,8 @@ pub(super) fn prefault(vcpu: &VcpuFd, runs: impl Iterator<Item = Range<u32>>) {
     for run in runs {
         // The address, the size, flags and padding.
         let mut request = [0; 8];
-        (request[0], request[1]) =
-            (layout::ram_address(u64::from(run.start) * page).0, run.len() as u64 * page);
+        request[0] = layout::ram_address(u64::from(run.start) * page).0;
+        request[1] = run.len() as u64 * page;
         // SAFETY: the kernel reads and updates the 64 bytes of `request`, and changes no contents of memory.
         if unsafe { libc::ioctl(vcpu.as_raw_fd(), KVM_PRE_FAULT_MEMORY, request.as_mut_ptr()) } < 0 {
             return;
@@ -75,7 +75,7 @@ pub(super) fn prefault(vcpu: &VcpuFd, runs: impl Iterator<Item = Range<u32>>) {
 
 pub(super) struct Balloon {
     pub ram: Arc<GuestRam>,
-    pub on_error: fn(crate::Error) -> !,
+    pub on_error: fn(Error) -> !,
 }
 
 impl FreePages for Balloon {

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::msrs;
+use crate::cpu::msrs;
 use crate::error::{Doing, Error, Result, other};
 
 /// Where an XSAVE area lists the components that it holds.
@@ -78,11 +78,8 @@ impl StateAccess {
     pub fn save(&self, vm: &VmFd, vcpus: &[&VcpuFd]) -> Result<Vec<Section>> {
         let mut sections = Vec::new();
         for (id, vcpu) in vcpus.iter().enumerate() {
-            sections.push(Section::encode(
-                &format!("vcpu{id}"),
-                VERSION,
-                &self.save_vcpu(vcpu, &self.fresh_msrs[id])?,
-            ));
+            let saved = self.save_vcpu(vcpu, &self.fresh_msrs[id])?;
+            sections.push(Section::encode(&format!("vcpu{id}"), VERSION, &saved));
         }
         let irqchip = |chip_id| {
             let mut chip = kvm_irqchip { chip_id, ..Default::default() };
@@ -133,12 +130,8 @@ impl StateAccess {
         vm.set_clock(&kvm_clock_data { clock: kvmclock_nanos, ..Default::default() })
             .doing("restore the clock")?;
         for (id, vcpu) in vcpus.iter().enumerate() {
-            self.restore_vcpu(
-                vcpu,
-                sections.take(&format!("vcpu{id}"), VERSION)?,
-                &self.fresh_msrs[id],
-                tsc,
-            )?;
+            let saved = sections.take(&format!("vcpu{id}"), VERSION)?;
+            self.restore_vcpu(vcpu, saved, &self.fresh_msrs[id], tsc)?;
         }
         // After the local APICs, since the I/O APIC delivers what it holds as soon as it is set.
         for chip in irqchips {

@@ -5,7 +5,7 @@ use kvm_ioctls::VcpuFd;
 
 use crate::error::{Doing, Error, Result, other};
 
-pub(super) const TSC: u32 = 0x10;
+pub(crate) const TSC: u32 = 0x10;
 const TSC_DEADLINE: u32 = 0x6e0;
 const XSS: u32 = 0xda0;
 /// The most that KVM takes in one call.
@@ -36,7 +36,7 @@ fn batch(values: impl Iterator<Item = (u32, u64)>) -> Result<Msrs> {
 }
 
 /// Reads those of `indices` that this vCPU has. KVM stops at the first one it lacks.
-pub(super) fn read(vcpu: &VcpuFd, mut indices: &[u32]) -> Result<Vec<(u32, u64)>> {
+pub(crate) fn read(vcpu: &VcpuFd, mut indices: &[u32]) -> Result<Vec<(u32, u64)>> {
     let mut values = Vec::with_capacity(indices.len());
     while !indices.is_empty() {
         let mut msrs = batch(indices.iter().take(BATCH).map(|index| (*index, 0)))?;
@@ -47,7 +47,7 @@ pub(super) fn read(vcpu: &VcpuFd, mut indices: &[u32]) -> Result<Vec<(u32, u64)>
     Ok(values)
 }
 
-pub(super) fn write(vcpu: &VcpuFd, values: &[(u32, u64)]) -> Result<()> {
+pub(crate) fn write(vcpu: &VcpuFd, values: &[(u32, u64)]) -> Result<()> {
     for values in values.chunks(BATCH) {
         let written = vcpu.set_msrs(&batch(values.iter().copied())?).doing("write MSRs")?;
         if let Some((index, value)) = values.get(written) {
@@ -58,7 +58,7 @@ pub(super) fn write(vcpu: &VcpuFd, values: &[(u32, u64)]) -> Result<()> {
 }
 
 /// The writes that take a new vCPU, whose MSRs are `fresh`, to `saved`. Its counter is at `tsc` already.
-pub(super) fn to_restore(saved: &[(u32, u64)], fresh: &[(u32, u64)], tsc: u64) -> Vec<(u32, u64)> {
+pub(crate) fn to_restore(saved: &[(u32, u64)], fresh: &[(u32, u64)], tsc: u64) -> Vec<(u32, u64)> {
     let value_in =
         |list: &[(u32, u64)], index| list.iter().find(|entry| entry.0 == index).map(|entry| entry.1);
     // A register that this host lacks matters only if the guest had put something in it.
