@@ -8,10 +8,13 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use vmm_sys_util::eventfd::EventFd;
 
+use crate::error::Error;
+use crate::layout::VIRTIO_SLOTS;
 use crate::poller::{Poller, Source};
+use crate::section::{Section, Sections};
 use crate::serial::Serial;
 use crate::virtio::{Balloon, Block, Mmio, Net, Rng, Transport, Vsock};
-use crate::{Error, Section, Sections, VIRTIO_SLOTS, Wiring};
+use crate::wiring::Wiring;
 
 const SERIAL_PORTS: Range<u16> = 0x3f8..0x400;
 const I8042_COMMAND: u16 = 0x64;
@@ -23,8 +26,11 @@ const ACPI_SLEEP_ENABLE: u8 = 1 << 5;
 /// What a port write asks of the machine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PortEffect {
+    /// Nothing: the guest runs on.
     None,
+    /// The guest asked the keyboard controller for a reset.
     Reset,
+    /// The guest entered ACPI's power-off state.
     PowerOff,
 }
 
@@ -100,6 +106,7 @@ impl Devices {
         effect
     }
 
+    /// Reads a device register at a guest physical address. Where there is no device, all bits are set.
     pub fn mmio_read(&self, address: u64, data: &mut [u8]) {
         match self.transport_at(address) {
             Some((transport, offset)) => transport.read(offset, data),
@@ -107,6 +114,7 @@ impl Devices {
         }
     }
 
+    /// Writes a device register at a guest physical address. Where there is no device, nothing happens.
     pub fn mmio_write(&self, address: u64, data: &[u8]) {
         if let Some((transport, offset)) = self.transport_at(address) {
             transport.write(offset, data);

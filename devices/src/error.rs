@@ -5,16 +5,44 @@ use std::io;
 /// A failure to make, run or restore the devices.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    /// A system call failed.
     #[error("cannot {operation}")]
-    System { operation: &'static str, source: io::Error },
+    System {
+        /// The operation, as a phrase such as "create a doorbell".
+        operation: &'static str,
+        /// The operating system's error.
+        source: io::Error,
+    },
+    /// A component found no saved state for itself.
     #[error("the saved state has no section `{name}`")]
-    MissingSection { name: String },
+    MissingSection {
+        /// The section that it asked for.
+        name: String,
+    },
+    /// A section was left over after every component had taken its own.
     #[error("the saved state has an unknown or repeated section `{name}`")]
-    UnexpectedSection { name: String },
+    UnexpectedSection {
+        /// The first such section.
+        name: String,
+    },
+    /// A section was saved in a version that this build cannot read.
     #[error("saved section `{name}` has version {found}, and this build reads version {supported}")]
-    SectionVersion { name: String, found: u32, supported: u32 },
+    SectionVersion {
+        /// The section's name.
+        name: String,
+        /// The version that it was saved in.
+        found: u32,
+        /// The version that this build reads.
+        supported: u32,
+    },
+    /// A section does not decode, or describes a state that its component cannot be in.
     #[error("saved section `{name}` is invalid: {reason}")]
-    InvalidSection { name: String, reason: String },
+    InvalidSection {
+        /// The section's name.
+        name: String,
+        /// What is wrong with it.
+        reason: String,
+    },
 }
 
 impl Error {

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 
-use crate::Error;
+use crate::error::Error;
 
 /// Something that can give a device work.
 #[derive(Clone, Copy, PartialEq, Eq)]

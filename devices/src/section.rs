@@ -3,13 +3,16 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
+use crate::error::Error;
 
 /// One component's saved state. The name and version can be read without decoding the data.
 #[derive(Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub struct Section {
+    /// The component that it belongs to, such as `serial` or `vcpu0`.
     pub name: String,
+    /// The version of that component's format.
     pub version: u32,
+    /// The state, encoded with postcard.
     #[serde(with = "serde_bytes")]
     pub data: Vec<u8>,
 }
@@ -30,6 +33,7 @@ impl Section {
 pub struct Sections(Vec<Section>);
 
 impl Sections {
+    /// Starts with every section unclaimed.
     pub fn new(sections: Vec<Section>) -> Self {
         Self(sections)
     }

@@ -11,8 +11,11 @@ use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, 
 use serde::{Deserialize, Serialize};
 use vm_superio::serial::{NoEvents, SerialState};
 
+use crate::error::Error;
+use crate::layout::SERIAL_LINE;
 use crate::poller::{Poller, Source};
-use crate::{Error, Interrupts, SERIAL_LINE, Section, Sections};
+use crate::section::{Section, Sections};
+use crate::wiring::Interrupts;
 
 const SECTION: &str = "serial";
 const VERSION: u32 = 1;

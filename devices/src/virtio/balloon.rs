@@ -3,8 +3,11 @@
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
-use super::{Broken, Budget, Device, Ring};
-use crate::{FreePages, GuestMemory, PAGE_SIZE};
+use super::budget::Budget;
+use super::device::Device;
+use super::ring::{Broken, Ring};
+use crate::layout::PAGE_SIZE;
+use crate::wiring::{FreePages, GuestMemory};
 
 const F_REPORTING: u64 = 1 << 5;
 

@@ -7,9 +7,11 @@ use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use virtio_queue::{Reader, Writer};
 
-use super::ring::{Chain, QUEUE_SIZE};
-use super::{Broken, Budget, Device, Ring};
-use crate::{Disk, GuestMemory, MAX_DISK_TRANSFER, PAGE_SIZE};
+use super::budget::Budget;
+use super::device::Device;
+use super::ring::{Broken, Chain, QUEUE_SIZE, Ring};
+use crate::layout::PAGE_SIZE;
+use crate::wiring::{Disk, GuestMemory, MAX_DISK_TRANSFER};
 
 const SECTOR_SIZE: u64 = 512;
 const BLOCK_SIZE: u32 = 4096;

@@ -10,9 +10,14 @@ use virtio_bindings::virtio_mmio::{
 use virtio_queue::QueueT;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
+use super::budget::Budget;
+use super::device::Device;
 use super::registers::{Registers, SavedRegisters};
-use super::{Broken, Budget, Device};
-use crate::{Error, GuestMemory, Interrupts, Section, Sections, VirtioSlot};
+use super::ring::Broken;
+use crate::error::Error;
+use crate::layout::VirtioSlot;
+use crate::section::{Section, Sections};
+use crate::wiring::{GuestMemory, Interrupts};
 
 /// A virtio device of any kind, as the bus sees it.
 pub(crate) trait Transport {

@@ -9,7 +9,7 @@ use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 use virtio_queue::QueueT;
 
-use super::Device;
+use super::device::Device;
 use super::ring::{Ring, SavedRing};
 
 const MAGIC: u32 = u32::from_le_bytes(*b"virt");

@@ -3,12 +3,29 @@
 use serde::{Deserialize, Serialize};
 use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueState, QueueT};
 
-use super::{Broken, Budget};
-use crate::GuestMemory;
+use super::budget::Budget;
+use crate::wiring::GuestMemory;
 
 pub(super) const QUEUE_SIZE: u16 = 256;
 
 pub(super) type Chain<'a> = DescriptorChain<&'a GuestMemory>;
+
+/// The driver broke a rule of the protocol, and the device stops until it is reset.
+#[derive(Debug)]
+pub(crate) struct Broken;
+
+impl From<virtio_queue::Error> for Broken {
+    fn from(_: virtio_queue::Error) -> Self {
+        Self
+    }
+}
+
+/// Reading or writing a request fails only when the driver made it too short.
+impl From<std::io::Error> for Broken {
+    fn from(_: std::io::Error) -> Self {
+        Self
+    }
+}
 
 pub(crate) struct Ring {
     pub(super) queue: Queue,

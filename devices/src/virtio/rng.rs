@@ -5,8 +5,10 @@ use std::io::Write;
 use rustix::rand::{GetRandomFlags, getrandom};
 use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 
-use super::{Broken, Budget, Device, Ring};
-use crate::GuestMemory;
+use super::budget::Budget;
+use super::device::Device;
+use super::ring::{Broken, Ring};
+use crate::wiring::GuestMemory;
 
 /// `getrandom` is never interrupted or short up to this size.
 const MAX_REQUEST: usize = 256;

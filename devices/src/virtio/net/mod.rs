@@ -11,8 +11,11 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::{VIRTIO_NET_F_CSUM, VIRTIO_NET_F_MAC, VIRTIO_NET_F_MTU};
 
 use self::connections::{Connections, Stale};
-use super::{Broken, Budget, Device, Ring};
-use crate::{GUEST_MAC, GuestMemory, MAX_FRAME, MTU};
+use super::budget::Budget;
+use super::device::Device;
+use super::ring::{Broken, Ring};
+use crate::layout::{GUEST_MAC, MAX_FRAME, MTU};
+use crate::wiring::GuestMemory;
 
 /// Asks for no offload, and says that the frame is in one buffer.
 const HEADER: [u8; 12] = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0];
@@ -132,6 +135,7 @@ impl Device for Net {
     }
 
     fn restore(&mut self, saved: Self::Saved) -> Result<(), String> {
-        Connections::restore(saved).map(|connections| self.connections = connections)
+        self.connections = Connections::restore(saved)?;
+        Ok(())
     }
 }

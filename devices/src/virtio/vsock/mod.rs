@@ -20,8 +20,11 @@ use virtio_queue::Reader;
 
 use self::connection::Connection;
 use self::packet::{GUEST_CID, HEADER_LEN, Header, MAX_PAYLOAD, Op, Ports};
-use super::{Broken, Budget, Device, Ring};
-use crate::{Error, GuestMemory};
+use super::budget::Budget;
+use super::device::Device;
+use super::ring::{Broken, Ring};
+use crate::error::Error;
+use crate::wiring::GuestMemory;
 
 const MAX_CONNECTIONS: usize = 4096;
 /// With this many RSTs undelivered, nothing that could cause another is taken on. Connections that
@@ -116,21 +119,22 @@ impl Vsock {
                 && let Some(connection) = self.connections.get_mut(&port)
             {
                 connection.on_socket_event(flags);
-                self.settle(port, true);
+                self.update_connection(port, true);
             }
         }
     }
 
-    /// Draws the consequences of a change to a connection, which ends unless it is `healthy`.
-    fn settle(&mut self, port: u32, healthy: bool) {
+    /// Queues a changed connection for sending, or closes it if it is finished or not `healthy`.
+    fn update_connection(&mut self, port: u32, healthy: bool) {
         let Some(connection) = self.connections.get_mut(&port) else { return };
-        let lives = healthy && !connection.is_finished() && connection.update_interest(&self.poller).is_ok();
-        if lives && connection.wants_to_send() {
+        let stays_open =
+            healthy && !connection.is_finished() && connection.update_interest(&self.poller).is_ok();
+        if stays_open && connection.wants_to_send() {
             self.senders.insert(port);
         } else {
             self.senders.remove(&port);
         }
-        if !lives && let Some(connection) = self.connections.remove(&port) {
+        if !stays_open && let Some(connection) = self.connections.remove(&port) {
             if connection.is_known_to_guest() {
                 self.resets.push_back(connection.ports);
             }
@@ -168,7 +172,7 @@ impl Vsock {
                     let payload = prefix(&mut self.payload, len);
                     packet.read_exact(payload).is_ok() && connection.on_packet(header, payload)
                 };
-                self.settle(port, healthy);
+                self.update_connection(port, healthy);
             }
             // Answering an RST with an RST would never end.
             None if header.op == Op::Reset => {}
@@ -209,7 +213,7 @@ impl Vsock {
         let port = *self.senders.range(self.next_turn..).next().or(self.senders.first())?;
         self.next_turn = port.wrapping_add(1);
         let header = self.connections.get_mut(&port)?.next_packet(prefix(&mut self.payload, room));
-        self.settle(port, true);
+        self.update_connection(port, true);
         header
     }
 }
@@ -256,7 +260,7 @@ impl Device for Vsock {
         self.give_to_guest(memory, to_guest, budget)?;
         // No doorbell will announce work that was put off, so another round has to be asked for.
         if inbound.is_spent() || (held_back && self.resets.len() < MAX_RESETS) {
-            budget.charge(Budget::ROUND);
+            budget.spend_all();
         }
         Ok(())
     }
