@@ -11,13 +11,13 @@ use object_store::path::Path;
 use object_store::{BackoffConfig, ClientConfigKey, RetryConfig};
 use reqwest::Url;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// In the order in which they count.
 const ENDPOINTS: [&str; 3] = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"];
 /// A request that fails is tried again, after ever longer waits, for this long.
 pub(crate) const RETRY_TIME: Duration = Duration::from_secs(8);
-pub(crate) const FIRST_PAUSE: Duration = Duration::from_millis(50);
+pub(crate) const FIRST_BACKOFF: Duration = Duration::from_millis(50);
 
 /// `s3://BUCKET[/PREFIX]`. Parsing it also takes the `AWS_` variables of this process.
 #[derive(Clone)]
@@ -61,6 +61,7 @@ impl fmt::Debug for Address {
 }
 
 impl Address {
+    /// The address as `s3://BUCKET[/PREFIX]`, without credentials.
     pub fn url(&self) -> String {
         format!("s3://{}/{}", self.bucket, self.prefix).trim_end_matches('/').to_owned()
     }
@@ -126,7 +127,7 @@ impl Address {
             builder = builder.with_allow_http(is_allowed).with_endpoint(url.as_str().trim_end_matches('/'));
         }
         let backoff =
-            BackoffConfig { init_backoff: FIRST_PAUSE, max_backoff: Duration::from_secs(2), base: 2.0 };
+            BackoffConfig { init_backoff: FIRST_BACKOFF, max_backoff: Duration::from_secs(2), base: 2.0 };
         builder
             .with_bucket_name(&self.bucket)
             // Not every store has that request.

@@ -6,21 +6,25 @@ use std::str::FromStr;
 
 use ipnet::IpNet;
 
+/// What guests call the host's loopback address.
+pub const HOST_NAME: &str = "host.forkling.internal";
+
 #[derive(Clone, Debug, thiserror::Error)]
 #[error(
     "{0:?} is not a destination; write a domain such as pypi.org or *.github.com, an address, or a range such as \
      10.1.0.0/16, each with or without :PORT"
 )]
+/// An entry in a list of destinations that does not parse. Its message says what to write instead.
 pub struct BadDestination(String);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Destination {
-    pub place: Place,
+    pub host: Host,
     pub port: Option<u16>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Place {
+pub(crate) enum Host {
     /// Every name, and every public address.
     Public,
     /// One of IPv6 is accepted, and holds nothing that a guest can ask for.
@@ -41,7 +45,7 @@ pub(crate) fn is_name(name: &str) -> bool {
         && !name.rsplit('.').next().is_some_and(|last| last.starts_with(|c: char| c.is_ascii_digit()))
 }
 
-impl Place {
+impl Host {
     fn parse(text: &str) -> Option<Self> {
         if let Ok(range) = text.parse::<IpNet>().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)) {
             return Some(Self::Range(range.trunc()));
@@ -73,27 +77,24 @@ impl FromStr for Destination {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let plain = text.trim().to_ascii_lowercase();
         let with_port = || {
-            let (place, port) = plain.rsplit_once(':')?;
-            Some(Self {
-                place: Place::parse(place)?,
-                port: Some(port.parse().ok().filter(|port| *port > 0)?),
-            })
+            let (host, port) = plain.rsplit_once(':')?;
+            Some(Self { host: Host::parse(host)?, port: Some(port.parse().ok().filter(|port| *port > 0)?) })
         };
-        let alone = Place::parse(&plain).map(|place| Self { place, port: None });
+        let alone = Host::parse(&plain).map(|host| Self { host, port: None });
         alone.or_else(with_port).ok_or_else(|| BadDestination(text.to_owned()))
     }
 }
 
 impl fmt::Display for Destination {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.place {
-            Place::Public => write!(f, "public"),
-            Place::Range(range) if range.prefix_len() == range.max_prefix_len() => {
+        match &self.host {
+            Host::Public => write!(f, "public"),
+            Host::Range(range) if range.prefix_len() == range.max_prefix_len() => {
                 write!(f, "{}", range.addr())
             }
-            Place::Range(range) => write!(f, "{range}"),
-            Place::Name(name) => write!(f, "{name}"),
-            Place::Suffix(suffix) => write!(f, "*{suffix}"),
+            Host::Range(range) => write!(f, "{range}"),
+            Host::Name(name) => write!(f, "{name}"),
+            Host::Suffix(suffix) => write!(f, "*{suffix}"),
         }?;
         self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
     }

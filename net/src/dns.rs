@@ -8,8 +8,7 @@ use std::time::Duration;
 use simple_dns::rdata::{OPT, RData};
 use simple_dns::{CLASS, OPCODE, Packet, PacketFlag, QTYPE, Question, RCODE, ResourceRecord, TYPE};
 
-use crate::HOST_NAME;
-use crate::destination::is_name;
+use crate::destination::{HOST_NAME, is_name};
 use crate::gate::Gate;
 use crate::resolver::{self, Answer, MAX_DATAGRAM, read_message, write_message};
 

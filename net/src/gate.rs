@@ -9,30 +9,32 @@ use forkling_protocol::network::GATEWAY;
 use parking_lot::Mutex;
 
 use crate::names::Names;
-use crate::rules::Target;
-use crate::{Egress, Narrowing, Route};
+use crate::route::Route;
+use crate::rules::{Egress, Narrowing, Target};
 
 /// Programs retry, and ask for each name several times over.
 const REPEAT_AFTER: Duration = Duration::from_secs(10);
 const REMEMBERED: usize = 256;
 
 /// What all of a daemon's guests share.
-pub(crate) struct Outside {
+pub(crate) struct HostNetwork {
     pub egress: Egress,
     pub route: Route,
     pub daemon_port: Option<u16>,
     pub names: Mutex<Names>,
 }
 
+/// Applies both sets of rules for one guest, and logs each denial.
 pub(crate) struct Gate {
-    outside: Arc<Outside>,
+    outside: Arc<HostNetwork>,
     pub narrowing: Mutex<Narrowing>,
     log: Box<dyn Fn(&str) + Send + Sync>,
-    told: Mutex<HashMap<String, Instant>>,
+    logged_at: Mutex<HashMap<String, Instant>>,
 }
 
-/// An open way out. It keeps the names that opened it, which the daemon may forget before it closes.
-pub(crate) struct Pass {
+/// An allowed destination. It keeps the names that allowed it, which the daemon may forget while it is in
+/// use.
+pub(crate) struct Permit {
     pub address: SocketAddrV4,
     target: Target,
 }
@@ -50,29 +52,35 @@ fn by_sandbox(entry: impl std::fmt::Display) -> String {
 }
 
 impl Gate {
-    pub fn new(outside: Arc<Outside>, narrowing: Narrowing, log: Box<dyn Fn(&str) + Send + Sync>) -> Self {
-        Self { outside, narrowing: narrowing.into(), log, told: Mutex::default() }
+    pub fn new(
+        outside: Arc<HostNetwork>,
+        narrowing: Narrowing,
+        log: Box<dyn Fn(&str) + Send + Sync>,
+    ) -> Self {
+        Self { outside, narrowing: narrowing.into(), log, logged_at: Mutex::default() }
     }
 
     /// Always gives `None`, for the caller to return.
     pub fn deny<T>(&self, what: impl std::fmt::Display, why: impl std::fmt::Display) -> Option<T> {
-        let (line, mut told) = (format!("denied {what}: {why}"), self.told.lock());
-        if told.get(&line).is_none_or(|time| time.elapsed() > REPEAT_AFTER) {
+        let line = format!("denied {what}: {why}");
+        let mut logged_at = self.logged_at.lock();
+        if logged_at.get(&line).is_none_or(|time| time.elapsed() > REPEAT_AFTER) {
             (self.log)(&line);
-            if told.len() >= REMEMBERED {
-                told.clear();
+            if logged_at.len() >= REMEMBERED {
+                logged_at.clear();
             }
-            told.insert(line, Instant::now());
+            logged_at.insert(line, Instant::now());
         }
         None
     }
 
     /// `protocol` is only for the log.
-    pub fn open(&self, protocol: &str, wanted: SocketAddrV4) -> Option<Pass> {
-        let Outside { egress, route, daemon_port, names } = &*self.outside;
+    pub fn open(&self, protocol: &str, wanted: SocketAddrV4) -> Option<Permit> {
+        let HostNetwork { egress, route, daemon_port, names } = &*self.outside;
         let address = if *wanted.ip() == GATEWAY { Ipv4Addr::LOCALHOST } else { *wanted.ip() };
         let real = SocketAddrV4::new(address, wanted.port());
-        let (what, is_own) = (format!("{protocol} to {real}"), route.is_own(address));
+        let what = format!("{protocol} to {real}");
+        let is_own = route.is_own(address);
         let target = Target { address, port: Some(real.port()), names: names.lock().of(address), is_own };
         if is_own && target.port == *daemon_port {
             return self.deny(what, "that is the daemon, which no sandbox may reach");
@@ -85,12 +93,12 @@ impl Gate {
         }
         let address =
             route.to(real).or_else(|| self.deny(what, "the emulated host uses that address itself"))?;
-        Some(Pass { address, target })
+        Some(Permit { address, target })
     }
 
     /// For when the sandbox's rules have changed.
-    pub fn still_allows(&self, pass: &Pass) -> bool {
-        self.narrowing.lock().allows(&pass.target)
+    pub fn still_allows(&self, permit: &Permit) -> bool {
+        self.narrowing.lock().allows(&permit.target)
     }
 
     pub fn may_look_up(&self, name: &str) -> Option<()> {
@@ -98,12 +106,12 @@ impl Gate {
         if !self.outside.egress.allows_name(name) {
             return self.deny(what, by_operator(name));
         }
-        self.narrowing.lock().allows_name(name).then_some(()).or_else(|| self.deny(what, by_sandbox(name)))
+        if self.narrowing.lock().allows_name(name) { Some(()) } else { self.deny(what, by_sandbox(name)) }
     }
 
     /// The address to give the guest for an allowed name that has resolved to `address`, if it may have it.
     pub fn resolved(&self, name: &str, address: Ipv4Addr) -> Option<Ipv4Addr> {
-        let Outside { egress, route, names, .. } = &*self.outside;
+        let HostNetwork { egress, route, names, .. } = &*self.outside;
         let target =
             Target { address, port: None, names: vec![name.to_owned()], is_own: route.is_own(address) };
         if !egress.allows(&target) {

@@ -2,9 +2,34 @@
 //!
 //! A guest's TCP connections and UDP flows end here, in the daemon, which opens ordinary sockets for those that
 //! the rules allow. So it needs no privilege, and nothing is set up for a guest until it sends its first frame.
+//!
+//! There are two sets of rules, and a destination must pass both. The operator's [`Egress`] opens destinations
+//! for all guests. Each sandbox's [`Narrowing`] can close some of them again.
+//!
+//! # Example
+//!
+//! ```
+//! use std::os::fd::OwnedFd;
+//! use std::os::unix::net::UnixDatagram;
+//! use std::sync::Arc;
+//!
+//! use forkling_net::{Egress, Narrowing, Network, Route};
+//!
+//! let network = Network::start(Egress::parse(["pypi.org:443", "*.github.com"])?, Route::Direct, None)?;
+//!
+//! // The guest's network card gets the other socket, and sends one Ethernet frame in each message.
+//! let (wire, _card) = UnixDatagram::pair()?;
+//! let link = network.attach(Arc::new(OwnedFd::from(wire)), Narrowing::default(), |line| eprintln!("{line}"))?;
+//!
+//! // From now on this guest may reach only PyPI.
+//! link.narrow(Narrowing::parse(&["pypi.org".into()], &["0.0.0.0/0".into()])?);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+#![warn(missing_docs)]
 
 mod destination;
 mod dns;
+mod endpoints;
 mod gate;
 mod names;
 mod resolver;
@@ -16,10 +41,7 @@ mod tcp;
 mod udp;
 mod wire;
 
-pub use destination::BadDestination;
+pub use destination::{BadDestination, HOST_NAME};
 pub use route::Route;
 pub use rules::{Egress, Narrowing};
 pub use switch::{Link, Network};
-
-/// What guests call the host's loopback address.
-pub const HOST_NAME: &str = "host.forkling.internal";

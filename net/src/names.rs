@@ -22,21 +22,22 @@ impl Names {
         Self { generations: Default::default(), begun: Instant::now(), added: 0 }
     }
 
-    fn turn_over(&mut self) {
+    fn rotate(&mut self) {
         self.generations[1] = std::mem::take(&mut self.generations[0]);
-        (self.begun, self.added) = (Instant::now(), 0);
+        self.begun = Instant::now();
+        self.added = 0;
     }
 
     fn age(&mut self) {
         for _ in 0..(self.begun.elapsed().as_secs() / GENERATION.as_secs()).min(2) {
-            self.turn_over();
+            self.rotate();
         }
     }
 
     pub fn learn(&mut self, name: &str, address: Ipv4Addr) {
         self.age();
         if self.added >= GENERATION_SIZE {
-            self.turn_over();
+            self.rotate();
         }
         let names = self.generations[0].entry(address).or_default();
         if names.len() >= NAMES_PER_ADDRESS && !names.contains(name) {

@@ -4,8 +4,10 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddrV4, UdpSocket};
 
 use ipnet::Ipv4Net;
 
+/// Where the daemon runs, which decides how it reaches the addresses that guests ask for.
 #[derive(Clone, Debug, Default)]
 pub enum Route {
+    /// On the real machine.
     #[default]
     Direct,
     /// From inside the emulated host, through QEMU's own /24.
@@ -18,6 +20,7 @@ pub enum Route {
 }
 
 impl Route {
+    /// The IPv4 addresses of this machine's interfaces.
     pub fn own_addresses() -> std::io::Result<Vec<Ipv4Addr>> {
         let v4 = |interface: if_addrs::Interface| {
             if let IpAddr::V4(ip) = interface.ip() { Some(ip) } else { None }

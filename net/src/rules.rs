@@ -4,8 +4,7 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::{IpNet, Ipv4Net};
 
-use crate::destination::{Destination, Place};
-use crate::{BadDestination, HOST_NAME};
+use crate::destination::{BadDestination, Destination, HOST_NAME, Host};
 
 const fn block(octets: [u8; 4], prefix: u8) -> Ipv4Net {
     Ipv4Net::new_assert(Ipv4Addr::from_octets(octets), prefix)
@@ -49,10 +48,10 @@ impl Target {
 impl Destination {
     fn has(&self, target: &Target) -> bool {
         self.port.zip(target.port).is_none_or(|(own, wanted)| own == wanted)
-            && match &self.place {
-                Place::Public => target.closed_block().is_none(),
-                Place::Range(range) => range.contains(&IpAddr::from(target.address)),
-                place => target.names.iter().any(|name| place.has_name(name)),
+            && match &self.host {
+                Host::Public => target.closed_block().is_none(),
+                Host::Range(range) => range.contains(&IpAddr::from(target.address)),
+                host => target.names.iter().any(|name| host.has_name(name)),
             }
     }
 }
@@ -71,6 +70,7 @@ impl Egress {
         parse(entries).map(Self)
     }
 
+    /// Whether no destination is open.
     pub fn is_closed(&self) -> bool {
         self.0.is_empty()
     }
@@ -83,13 +83,13 @@ impl Egress {
     pub(crate) fn allows(&self, target: &Target) -> bool {
         let block = target.closed_block();
         let is_explicit = |entry: &&Destination| {
-            block.is_none_or(|block| matches!(&entry.place, Place::Range(range) if block.contains(range)))
+            block.is_none_or(|block| matches!(&entry.host, Host::Range(range) if block.contains(range)))
         };
         self.0.iter().filter(is_explicit).any(|entry| entry.has(target))
     }
 
     pub(crate) fn allows_name(&self, name: &str) -> bool {
-        name == HOST_NAME || self.0.iter().any(|entry| entry.place.has_name(name))
+        name == HOST_NAME || self.0.iter().any(|entry| entry.host.has_name(name))
     }
 }
 
@@ -101,6 +101,7 @@ pub struct Narrowing {
 }
 
 impl Narrowing {
+    /// Each entry is written as for [`Egress::parse`].
     pub fn parse(allow: &[String], deny: &[String]) -> Result<Self, BadDestination> {
         Ok(Self { allow: parse(allow)?, deny: parse(deny)? })
     }
@@ -115,10 +116,10 @@ impl Narrowing {
     pub(crate) fn allows_name(&self, name: &str) -> bool {
         let denies = |entry: &Destination| {
             let is_everything =
-                matches!(entry.place, Place::Range(IpNet::V4(range)) if range.prefix_len() == 0);
-            entry.port.is_none() && (is_everything || entry.place.has_name(name))
+                matches!(entry.host, Host::Range(IpNet::V4(range)) if range.prefix_len() == 0);
+            entry.port.is_none() && (is_everything || entry.host.has_name(name))
         };
-        self.allow.iter().any(|entry| entry.place.has_name(name)) || !self.deny.iter().any(denies)
+        self.allow.iter().any(|entry| entry.host.has_name(name)) || !self.deny.iter().any(denies)
     }
 }
 

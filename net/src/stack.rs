@@ -8,47 +8,26 @@ use std::thread;
 use std::time::Duration;
 
 use forkling_devices::MAX_FRAME;
-use forkling_protocol::network::{GATEWAY, GUEST};
+use forkling_protocol::network::GUEST;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token, Waker};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 use smoltcp::wire::{EthernetFrame, EthernetProtocol, IpProtocol, Ipv4Packet, TcpPacket, UdpPacket};
 
+use crate::endpoints::{Endpoints, NAME_SERVER};
 use crate::gate::Gate;
 use crate::wire::Wire;
-use crate::{dns, resolver, tcp, udp};
+use crate::{dns, tcp, udp};
 
-const FRAMES_PER_TURN: usize = 32;
+const FRAMES_PER_ROUND: usize = 32;
 /// Each has a thread. A query beyond them is dropped, and the guest asks again.
 const MAX_LOOK_UPS: usize = 32;
-pub(crate) const NAME_SERVER: SocketAddrV4 = SocketAddrV4::new(GATEWAY, resolver::PORT);
 const ECHO_REQUEST: u8 = 8;
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Ends {
-    pub guest_port: u16,
-    pub other: SocketAddrV4,
-}
 
 /// No socket has these tokens, since their address is 0.0.0.0.
 const WIRE: Token = Token(0);
 const WAKER: Token = Token(1);
-
-impl Ends {
-    /// A TCP and a UDP socket may share it, and each bears a needless wake-up.
-    pub fn token(self) -> Token {
-        let [address, ports] =
-            [self.other.ip().to_bits(), u32::from(self.other.port()) << 16 | u32::from(self.guest_port)];
-        Token((address as usize) << 32 | ports as usize)
-    }
-
-    fn of(Token(token): Token) -> Self {
-        let [a, b, c, d, e, f, g, h] = token.to_be_bytes();
-        let other = SocketAddrV4::new([a, b, c, d].into(), u16::from_be_bytes([e, f]));
-        Self { guest_port: u16::from_be_bytes([g, h]), other }
-    }
-}
 
 /// The guest's port, and the answer if there is one.
 type Answer = (u16, Option<Vec<u8>>);
@@ -70,27 +49,29 @@ impl Stack {
     pub fn start(gate: Arc<Gate>, socket: Arc<OwnedFd>) -> io::Result<Arc<Waker>> {
         let poll = Poll::new()?;
         let waker = Arc::new(Waker::new(poll.registry(), WAKER)?);
-        poll.registry().register(
-            &mut SourceFd(&socket.as_raw_fd()),
-            WIRE,
-            Interest::READABLE | Interest::WRITABLE,
-        )?;
+        let interest = Interest::READABLE | Interest::WRITABLE;
+        poll.registry().register(&mut SourceFd(&socket.as_raw_fd()), WIRE, interest)?;
         let mut wire = Wire::new(socket.clone());
-        let (connections, flows) = (tcp::Connections::new(&mut wire), udp::Flows::default());
+        let connections = tcp::Connections::new(&mut wire);
+        let flows = udp::Flows::default();
         let answers = mpsc::channel();
         let mut stack =
             Self { gate, socket, poll, waker: waker.clone(), wire, connections, flows, look_ups: 0, answers };
         let serve = move || {
-            stack.serve().unwrap_or_else(|error| tracing::warn!("a sandbox's network failed: {error}"))
+            if let Err(error) = stack.serve() {
+                tracing::warn!("a sandbox's network failed: {error}");
+            }
         };
-        thread::Builder::new().name("network".into()).spawn(serve).map(|_| waker)
+        thread::Builder::new().name("network".into()).spawn(serve)?;
+        Ok(waker)
     }
 
     fn serve(&mut self) -> io::Result<()> {
-        let (mut events, mut buffer) = (Events::with_capacity(128), vec![0; MAX_FRAME]);
+        let mut events = Events::with_capacity(128);
+        let mut buffer = vec![0; MAX_FRAME];
         loop {
             let mut is_drained = false;
-            for _ in 0..FRAMES_PER_TURN {
+            for _ in 0..FRAMES_PER_ROUND {
                 match recv(&self.socket, &mut buffer[..], RecvFlags::DONTWAIT) {
                     Err(Errno::AGAIN) => {
                         is_drained = true;
@@ -118,16 +99,18 @@ impl Stack {
         match token {
             WIRE => {}
             WAKER => {
-                self.connections.cut_forbidden(&self.gate);
-                self.flows.cut_forbidden(&self.gate);
+                self.connections.close_forbidden(&self.gate);
+                self.flows.close_forbidden(&self.gate);
                 for (port, answer) in self.answers.1.try_iter() {
                     self.look_ups -= 1;
-                    answer.inspect(|answer| self.wire.send_datagram(NAME_SERVER, port, answer));
+                    if let Some(answer) = answer {
+                        self.wire.send_datagram(NAME_SERVER, port, &answer);
+                    }
                 }
             }
             _ => {
-                self.connections.wake(Ends::of(token), &mut self.wire);
-                self.flows.wake(Ends::of(token));
+                self.connections.wake(Endpoints::of(token), &mut self.wire);
+                self.flows.wake(Endpoints::of(token));
             }
         }
     }
@@ -145,7 +128,7 @@ impl Stack {
         if ip.src_addr() != GUEST || !is_unicast || ip.more_frags() || ip.frag_offset() != 0 {
             return None;
         }
-        let ends = |guest_port, port| Ends { guest_port, other: SocketAddrV4::new(to, port) };
+        let ends = |guest_port, port| Endpoints { guest_port, other: SocketAddrV4::new(to, port) };
         let outside = (&self.gate, self.poll.registry(), &mut self.wire);
         match ip.next_header() {
             IpProtocol::Tcp => {
@@ -156,7 +139,7 @@ impl Stack {
             IpProtocol::Udp => {
                 let udp = UdpPacket::new_checked(ip.payload()).ok()?;
                 match ends(udp.src_port(), udp.dst_port()) {
-                    Ends { guest_port, other: NAME_SERVER } => self.look_up(guest_port, udp.payload()),
+                    Endpoints { guest_port, other: NAME_SERVER } => self.look_up(guest_port, udp.payload()),
                     ends => self.flows.receive(ends, udp.payload(), packet, outside),
                 }
             }
@@ -171,17 +154,18 @@ impl Stack {
     }
 
     fn look_up(&mut self, port: u16, query: &[u8]) {
-        if self.look_ups < MAX_LOOK_UPS && query.len() <= dns::MAX_QUERY {
-            let (gate, query, answers, waker) =
-                (self.gate.clone(), query.to_vec(), self.answers.0.clone(), self.waker.clone());
-            let work = move || {
-                drop(
-                    answers
-                        .send((port, dns::answer(&gate, &query, dns::Transport::Udp)))
-                        .map(|()| waker.wake()),
-                )
-            };
-            self.look_ups += usize::from(thread::Builder::new().name("look-up".into()).spawn(work).is_ok());
+        if self.look_ups >= MAX_LOOK_UPS || query.len() > dns::MAX_QUERY {
+            return;
+        }
+        let query = query.to_vec();
+        let (gate, answers, waker) = (self.gate.clone(), self.answers.0.clone(), self.waker.clone());
+        let work = move || {
+            if answers.send((port, dns::answer(&gate, &query, dns::Transport::Udp))).is_ok() {
+                let _ = waker.wake();
+            }
+        };
+        if thread::Builder::new().name("look-up".into()).spawn(work).is_ok() {
+            self.look_ups += 1;
         }
     }
 }

@@ -10,16 +10,17 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Registry, Token, Waker};
 use parking_lot::Mutex;
 
-use crate::gate::{Gate, Outside};
+use crate::gate::{Gate, HostNetwork};
 use crate::names::Names;
+use crate::route::Route;
+use crate::rules::{Egress, Narrowing};
 use crate::stack::Stack;
-use crate::{Egress, Narrowing, Route};
 
 const STOP: Token = Token(usize::MAX);
 
 /// One daemon's network.
 pub struct Network {
-    outside: Arc<Outside>,
+    outside: Arc<HostNetwork>,
     waiting: Arc<Waiting>,
     stop: Waker,
 }
@@ -39,18 +40,19 @@ pub struct Link {
 }
 
 impl Network {
-    /// `daemon_port` stays closed on the host's own addresses, whatever `egress` says.
+    /// Starts the thread that waits for guests' first frames. `daemon_port` stays closed on the host's own
+    /// addresses, whatever `egress` says.
     pub fn start(egress: Egress, route: Route, daemon_port: Option<u16>) -> io::Result<Self> {
         let poll = Poll::new()?;
         let stop = Waker::new(poll.registry(), STOP)?;
         let waiting = Arc::new(Waiting { registry: poll.registry().try_clone()?, links: Mutex::default() });
         let watched = waiting.clone();
         thread::Builder::new().name("switch".into()).spawn(move || watched.watch(poll))?;
-        let outside = Arc::new(Outside { egress, route, daemon_port, names: Names::new().into() });
+        let outside = Arc::new(HostNetwork { egress, route, daemon_port, names: Names::new().into() });
         Ok(Self { outside, waiting, stop })
     }
 
-    /// `wire` carries one frame in each message. `log` gets a line for each denial.
+    /// Connects a guest. `wire` carries one frame in each message, and `log` gets a line for each denial.
     pub fn attach(
         &self,
         wire: Arc<OwnedFd>,
@@ -61,7 +63,8 @@ impl Network {
         let link = Arc::new(Link { waiting: self.waiting.clone(), wire, gate, waker: Mutex::default() });
         self.waiting.links.lock().insert(link.token(), Arc::downgrade(&link));
         let wire = link.wire.as_raw_fd();
-        self.waiting.registry.register(&mut SourceFd(&wire), link.token(), Interest::READABLE).map(|()| link)
+        self.waiting.registry.register(&mut SourceFd(&wire), link.token(), Interest::READABLE)?;
+        Ok(link)
     }
 }
 
@@ -81,7 +84,9 @@ impl Waiting {
                     return;
                 }
                 let link = self.links.lock().get(&event.token()).and_then(Weak::upgrade);
-                link.inspect(|link| link.start());
+                if let Some(link) = link {
+                    link.start();
+                }
             }
         }
     }
@@ -96,10 +101,13 @@ impl Link {
     fn start(&self) {
         let mut waker = self.waker.lock();
         if waker.is_none() {
-            let started = Stack::start(self.gate.clone(), self.wire.clone());
-            *waker =
-                started.inspect_err(|error| tracing::warn!("cannot start a sandbox's network: {error}")).ok();
-            waker.as_ref().inspect(|_| self.stop_waiting());
+            match Stack::start(self.gate.clone(), self.wire.clone()) {
+                Ok(started) => {
+                    *waker = Some(started);
+                    self.stop_waiting();
+                }
+                Err(error) => tracing::warn!("cannot start a sandbox's network: {error}"),
+            }
         }
     }
 
@@ -108,10 +116,12 @@ impl Link {
         let _ = self.waiting.registry.deregister(&mut SourceFd(&self.wire.as_raw_fd()));
     }
 
-    /// New connections obey at once, and those that are open and no longer allowed are cut.
+    /// Replaces the sandbox's rules. Open connections that the new rules forbid are cut.
     pub fn narrow(&self, narrowing: Narrowing) {
         *self.gate.narrowing.lock() = narrowing;
-        self.waker.lock().as_ref().map(|waker| waker.wake());
+        if let Some(waker) = &*self.waker.lock() {
+            let _ = waker.wake();
+        }
     }
 }
 

@@ -21,8 +21,8 @@ use smoltcp::time::Instant;
 use smoltcp::wire::{HardwareAddress, IpCidr};
 
 use crate::dns;
-use crate::gate::{Gate, Pass};
-use crate::stack::{Ends, NAME_SERVER};
+use crate::endpoints::{Endpoints, NAME_SERVER};
+use crate::gate::{Gate, Permit};
 use crate::wire::{Port, Wire, random};
 
 const MAX_CONNECTIONS: usize = 1024;
@@ -42,7 +42,7 @@ const KEEP_ALIVE_PROBES: u32 = 8;
 pub(crate) struct Connections {
     interface: Interface,
     sockets: SocketSet<'static>,
-    all: HashMap<Ends, Connection>,
+    all: HashMap<Endpoints, Connection>,
     begun: std::time::Instant,
     /// Each thread that serves DNS holds a clone, since it may outlast its connection.
     dns_threads: Arc<()>,
@@ -50,7 +50,7 @@ pub(crate) struct Connections {
 
 struct Connection {
     /// `None` for the name server, which judges each query instead.
-    pass: Option<Pass>,
+    permit: Option<Permit>,
     /// A stream socket that does not block.
     outside: OwnedFd,
     stage: Stage,
@@ -58,7 +58,7 @@ struct Connection {
     readable: bool,
     writable: bool,
     /// Once the guest has closed its side: what it sent that has yet to go out.
-    last_words: Option<Vec<u8>>,
+    unsent: Option<Vec<u8>>,
     is_delivered: bool,
 }
 
@@ -89,7 +89,7 @@ impl Connections {
     }
 
     /// A packet that no socket takes is answered with a reset.
-    fn feed(&mut self, ends: Ends, packet: &[u8], wire: &mut Wire) {
+    fn feed(&mut self, ends: Endpoints, packet: &[u8], wire: &mut Wire) {
         self.interface.poll_ingress_single(self.now(), &mut Port(wire, Some(packet)), &mut self.sockets);
         // After a failed handshake a socket listens again, and would take the next connection for its own.
         if let Some(Connection { stage: Stage::Open(handle), .. }) = self.all.get(&ends)
@@ -102,39 +102,46 @@ impl Connections {
 
     pub fn receive(
         &mut self,
-        ends: Ends,
+        ends: Endpoints,
         is_first: bool,
         packet: &[u8],
         (gate, registry, wire): (&Arc<Gate>, &Registry, &mut Wire),
     ) {
-        match self.all.get(&ends).map(|connection| matches!(connection.stage, Stage::Connecting(_))) {
+        let is_connecting = |connection: &Connection| matches!(connection.stage, Stage::Connecting(_));
+        match self.all.get(&ends).map(is_connecting) {
             Some(true) => {}
             None if is_first && self.connect(ends, packet, gate, registry).is_some() => {}
             _ => self.feed(ends, packet, wire),
         }
     }
 
-    fn connect(&mut self, ends: Ends, packet: &[u8], gate: &Arc<Gate>, registry: &Registry) -> Option<()> {
+    fn connect(
+        &mut self,
+        ends: Endpoints,
+        packet: &[u8],
+        gate: &Arc<Gate>,
+        registry: &Registry,
+    ) -> Option<()> {
         if self.all.len() >= MAX_CONNECTIONS {
             return gate.deny("TCP", format_args!("a sandbox may have {MAX_CONNECTIONS} connections open"));
         }
-        let (pass, outside) = if ends.other == NAME_SERVER {
+        let (permit, outside) = if ends.other == NAME_SERVER {
             (None, self.start_name_server(gate)?)
         } else {
-            let pass = gate.open("TCP", ends.other)?;
-            let outside = dial(pass.address).ok()?;
-            (Some(pass), outside.into())
+            let permit = gate.open("TCP", ends.other)?;
+            let outside = dial(permit.address).ok()?;
+            (Some(permit), outside.into())
         };
         let interest = Interest::READABLE | Interest::WRITABLE;
         registry.register(&mut SourceFd(&outside.as_raw_fd()), ends.token(), interest).ok()?;
         let stage = Stage::Connecting(packet.to_vec());
         let connection = Connection {
-            pass,
+            permit,
             outside,
             stage,
             readable: true,
             writable: true,
-            last_words: None,
+            unsent: None,
             is_delivered: false,
         };
         self.all.insert(ends, connection);
@@ -158,11 +165,12 @@ impl Connections {
         Some(ours.into())
     }
 
-    /// The socket outside has news.
-    pub fn wake(&mut self, ends: Ends, wire: &mut Wire) {
+    /// Handles an event on the host's socket of a connection.
+    pub fn wake(&mut self, ends: Endpoints, wire: &mut Wire) {
         let size = BUFFERS[usize::from(self.all.len() > LARGE_BUFFERS)];
         let Some(connection) = self.all.get_mut(&ends) else { return };
-        (connection.readable, connection.writable) = (true, true);
+        connection.readable = true;
+        connection.writable = true;
         let Stage::Connecting(first) = &mut connection.stage else { return };
         let is_connected = rustix::net::getpeername(&connection.outside).is_ok();
         if !is_connected && matches!(sockopt::socket_error(&connection.outside), Ok(Ok(()))) {
@@ -181,9 +189,9 @@ impl Connections {
         self.feed(ends, &first, wire);
     }
 
-    pub fn cut_forbidden(&mut self, gate: &Gate) {
+    pub fn close_forbidden(&mut self, gate: &Gate) {
         self.all.retain(|_, connection| match connection.stage {
-            _ if connection.pass.as_ref().is_none_or(|pass| gate.still_allows(pass)) => true,
+            _ if connection.permit.as_ref().is_none_or(|permit| gate.still_allows(permit)) => true,
             // The guest asks again, and is refused.
             Stage::Connecting(_) => false,
             Stage::Open(handle) => {
@@ -198,7 +206,8 @@ impl Connections {
         for connection in self.all.values_mut() {
             let Stage::Open(handle) = connection.stage else { continue };
             let socket = self.sockets.get_mut(handle);
-            if connection.pass_on(socket).and_then(|()| connection.take_in(socket)).is_err() {
+            if connection.forward_to_host(socket).and_then(|()| connection.forward_to_guest(socket)).is_err()
+            {
                 connection.abort(socket);
             }
         }
@@ -210,8 +219,11 @@ impl Connections {
         self.all.retain(|_, connection| {
             let Stage::Open(handle) = connection.stage else { return true };
             let is_over = !self.sockets.get::<Socket>(handle).is_open()
-                && (connection.is_delivered || connection.last_words.is_none());
-            is_over.then(|| self.sockets.remove(handle)).is_none()
+                && (connection.is_delivered || connection.unsent.is_none());
+            if is_over {
+                self.sockets.remove(handle);
+            }
+            !is_over
         });
         self.interface.poll_delay(now, &self.sockets).map(Into::into)
     }
@@ -241,17 +253,17 @@ fn attempt(ready: &mut bool, result: io::Result<usize>) -> io::Result<Option<usi
 impl Connection {
     fn abort(&mut self, socket: &mut Socket<'_>) {
         socket.abort();
-        self.last_words = None;
+        self.unsent = None;
     }
 
     /// From the guest to the outside.
-    fn pass_on(&mut self, socket: &mut Socket<'_>) -> io::Result<()> {
+    fn forward_to_host(&mut self, socket: &mut Socket<'_>) -> io::Result<()> {
         // smoltcp drops what is unread soon after both sides have closed, however slow the reader is.
         let has_ended = matches!(socket.state(), State::CloseWait | State::Closing | State::TimeWait);
-        if has_ended && self.last_words.is_none() {
+        if has_ended && self.unsent.is_none() {
             let mut rest = vec![0; socket.recv_queue()];
             let _ = socket.recv_slice(&mut rest);
-            self.last_words = Some(rest);
+            self.unsent = Some(rest);
             socket.set_keep_alive(Some(PROBE_HALF_CLOSED.into()));
         }
         while self.writable && socket.can_recv() {
@@ -261,7 +273,7 @@ impl Connection {
             });
             attempt(&mut self.writable, written.map_err(io::Error::other)?)?;
         }
-        while let Some(rest) = self.last_words.as_mut().filter(|_| self.writable && !self.is_delivered) {
+        while let Some(rest) = self.unsent.as_mut().filter(|_| self.writable && !self.is_delivered) {
             if rest.is_empty() {
                 self.is_delivered = true;
                 // If the other end is gone, reading says so, after the data that it sent first.
@@ -274,7 +286,7 @@ impl Connection {
     }
 
     /// From the outside to the guest.
-    fn take_in(&mut self, socket: &mut Socket<'_>) -> io::Result<()> {
+    fn forward_to_guest(&mut self, socket: &mut Socket<'_>) -> io::Result<()> {
         while self.readable && socket.can_send() {
             let read = socket.send(|room| {
                 let read = rustix::io::read(&self.outside, room).map_err(io::Error::from);

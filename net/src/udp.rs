@@ -9,20 +9,20 @@ use std::time::{Duration, Instant};
 use mio::net::UdpSocket;
 use mio::{Interest, Registry};
 
-use crate::gate::{Gate, Pass};
-use crate::stack::Ends;
+use crate::endpoints::Endpoints;
+use crate::gate::{Gate, Permit};
 use crate::wire::Wire;
 
 /// A further one takes the place of the one that has been quiet longest.
 const MAX_FLOWS: usize = 256;
 const IDLE: Duration = Duration::from_secs(120);
-const DATAGRAMS_PER_TURN: usize = 64;
+const DATAGRAMS_PER_ROUND: usize = 64;
 
 #[derive(Default)]
-pub(crate) struct Flows(HashMap<Ends, Flow>);
+pub(crate) struct Flows(HashMap<Endpoints, Flow>);
 
 struct Flow {
-    pass: Pass,
+    permit: Permit,
     outside: UdpSocket,
     /// The start of the guest's first packet, by which it knows a refusal for its own.
     first: Vec<u8>,
@@ -33,7 +33,7 @@ struct Flow {
 impl Flows {
     pub fn receive(
         &mut self,
-        ends: Ends,
+        ends: Endpoints,
         data: &[u8],
         packet: &[u8],
         (gate, registry, wire): (&Arc<Gate>, &Registry, &mut Wire),
@@ -50,32 +50,33 @@ impl Flows {
         }
     }
 
-    fn open(&mut self, ends: Ends, packet: &[u8], gate: &Gate, registry: &Registry) -> Option<Flow> {
-        let pass = gate.open("UDP", ends.other)?;
+    fn open(&mut self, ends: Endpoints, packet: &[u8], gate: &Gate, registry: &Registry) -> Option<()> {
+        let permit = gate.open("UDP", ends.other)?;
         if self.0.len() >= MAX_FLOWS {
             let oldest = *self.0.iter().min_by_key(|(_, flow)| flow.used)?.0;
             self.0.remove(&oldest);
         }
         let mut outside = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0).into()).ok()?;
-        outside.connect(pass.address.into()).ok()?;
+        outside.connect(permit.address.into()).ok()?;
         registry.register(&mut outside, ends.token(), Interest::READABLE).ok()?;
         let first = packet[..packet.len().min(128)].to_vec();
-        self.0.insert(ends, Flow { pass, outside, first, used: Instant::now(), readable: false })
+        self.0.insert(ends, Flow { permit, outside, first, used: Instant::now(), readable: false });
+        Some(())
     }
 
-    pub fn wake(&mut self, ends: Ends) {
+    pub fn wake(&mut self, ends: Endpoints) {
         self.0.entry(ends).and_modify(|flow| flow.readable = true);
     }
 
-    pub fn cut_forbidden(&mut self, gate: &Gate) {
-        self.0.retain(|_, flow| gate.still_allows(&flow.pass));
+    pub fn close_forbidden(&mut self, gate: &Gate) {
+        self.0.retain(|_, flow| gate.still_allows(&flow.permit));
     }
 
     /// Passes answers on, and says how soon to be called again without any news.
     pub fn work(&mut self, buffer: &mut [u8], wire: &mut Wire) -> Option<Duration> {
         self.0.retain(|_, flow| flow.used.elapsed() < IDLE);
         for (ends, flow) in self.0.iter_mut().filter(|(_, flow)| flow.readable) {
-            for _ in 0..DATAGRAMS_PER_TURN {
+            for _ in 0..DATAGRAMS_PER_ROUND {
                 if wire.is_full() || !flow.readable {
                     break;
                 }

@@ -146,7 +146,8 @@ impl phy::Device for Port<'_> {
 
     fn capabilities(&self) -> DeviceCapabilities {
         let mut capabilities = DeviceCapabilities::default();
-        (capabilities.medium, capabilities.max_transmission_unit) = (Medium::Ip, MTU.into());
+        capabilities.medium = Medium::Ip;
+        capabilities.max_transmission_unit = MTU.into();
         capabilities.checksum.tcp = Checksum::Tx;
         capabilities
     }
