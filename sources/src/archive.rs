@@ -32,7 +32,7 @@ impl Archive {
     pub fn open(path: &Path, limit: u64, is_enough: impl Fn(&Item) -> bool) -> io::Result<Self> {
         let mut tar = Reader::skipping(Stream::open(path, limit)?, Stream::skip);
         let mut archive = Self { path: path.to_owned(), limit, members: BTreeMap::new() };
-        let mut weight = 0;
+        let mut footprint = 0;
         while let Some(item) = tar.next_item()? {
             let last = is_enough(&item);
             let mut member = Member { item, offset: tar.position() };
@@ -45,10 +45,10 @@ impl Archive {
             let parents: Vec<_> =
                 missing.map(|path| Member { item: Item::new(path, Kind::Folder), offset: 0 }).collect();
             for member in parents.into_iter().chain([member]) {
-                weight += member.weight();
+                footprint += member.footprint();
                 archive.members.insert(member.item.path.clone(), member);
             }
-            if weight > MAX_TABLE_BYTES {
+            if footprint > MAX_TABLE_BYTES {
                 return Err(bad_data("the archive has too many entries"));
             }
             if last {
@@ -70,7 +70,7 @@ impl Archive {
 }
 
 impl Member {
-    fn weight(&self) -> usize {
+    fn footprint(&self) -> usize {
         let xattrs: usize = self.item.xattrs.iter().map(|(name, value)| 64 + name.len() + value.len()).sum();
         let target = match &self.item.kind {
             Kind::Symlink(target) | Kind::HardLink(target) => target.as_os_str().len(),

@@ -1,4 +1,4 @@
-//! SHA-256 digests, as registries write them.
+//! SHA-256 digests as registries write them, and readers that compute and check them.
 
 use std::fmt;
 use std::io::{self, BufReader, Read, Write};
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
 use crate::error::{Error, Result, invalid};
-use crate::stream::{BUFFER, Hashed};
+use crate::stream::{BUFFER, bad_data};
 
 /// Shown, parsed and serialized as `sha256:` and 64 hexadecimal digits, so it is safe in a file's name.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -16,6 +16,7 @@ use crate::stream::{BUFFER, Hashed};
 pub struct Digest([u8; 32]);
 
 impl Digest {
+    /// The SHA-256 of `bytes`.
     pub fn of(bytes: &[u8]) -> Self {
         Self(Sha256::digest(bytes).into())
     }
@@ -73,4 +74,55 @@ impl fmt::Debug for Digest {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         fmt::Display::fmt(self, formatter)
     }
+}
+
+pub struct Hashed<R> {
+    stream: R,
+    hasher: Sha256,
+}
+
+impl<R> Hashed<R> {
+    pub fn new(stream: R) -> Self {
+        Self { stream, hasher: Sha256::new() }
+    }
+
+    /// Of what has been read.
+    pub fn digest(&self) -> Digest {
+        Digest::finish(self.hasher.clone())
+    }
+}
+
+impl<R: Read> Read for Hashed<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.stream.read(buffer)?;
+        self.hasher.update(&buffer[..length]);
+        Ok(length)
+    }
+}
+
+/// Fails, rather than ends, if the digest is not the expected one.
+pub struct Checked<R> {
+    stream: Hashed<R>,
+    expected: Digest,
+    what: String,
+}
+
+impl<R> Checked<R> {
+    pub fn new(stream: R, expected: Digest, what: String) -> Self {
+        Self { stream: Hashed::new(stream), expected, what }
+    }
+}
+
+impl<R: Read> Read for Checked<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.stream.read(buffer)?;
+        if length == 0 && !buffer.is_empty() && self.stream.digest() != self.expected {
+            return Err(mismatch(&self.what, &self.stream.digest(), &self.expected));
+        }
+        Ok(length)
+    }
+}
+
+pub fn mismatch(what: &str, found: &Digest, expected: &Digest) -> io::Error {
+    bad_data(format!("{what} is damaged: its digest is {found}, and should be {expected}"))
 }

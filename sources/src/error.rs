@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::io;
 
+/// A result whose error is this crate's by default.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Each message is whole by itself. It may quote an archive or a registry: escape it before showing it.
@@ -11,13 +12,25 @@ pub enum Error {
     /// The input is malformed, damaged, over a limit or not supported.
     #[error("{0}")]
     Invalid(String),
+    /// An instruction is malformed or not supported.
     #[error("line {line}: {message}")]
-    Dockerfile { line: usize, message: String },
+    Dockerfile {
+        /// The line on which the instruction starts, counted from 1.
+        line: usize,
+        /// What is wrong with it.
+        message: String,
+    },
     /// The registry cannot be reached, refuses, or lacks the image.
     #[error("{0}")]
     Registry(String),
+    /// Reading or writing failed, through no fault of the input.
     #[error("{what}: {cause}")]
-    Io { what: String, cause: io::Error },
+    Io {
+        /// What failed, such as "cannot read image.tar".
+        what: String,
+        /// The underlying error.
+        cause: io::Error,
+    },
 }
 
 pub(crate) fn invalid<T>(message: impl Into<String>) -> Result<T> {

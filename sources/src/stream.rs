@@ -1,12 +1,8 @@
-//! Readers that decompress, count and check.
+//! Readers that decompress, and that limit how much is read.
 
 use std::fs::File;
 use std::io::{self, BufReader, Cursor, Read, Seek};
 use std::path::Path;
-
-use sha2::{Digest as _, Sha256};
-
-use crate::Digest;
 
 pub const BUFFER: usize = 64 << 10;
 
@@ -123,55 +119,4 @@ impl<R: Read> Read for Limited<R> {
 
 pub fn too_large(what: &str, limit: u64) -> io::Error {
     bad_data(format!("{what} unpacks to more than the limit of {limit} bytes"))
-}
-
-pub struct Hashed<R> {
-    stream: R,
-    hasher: Sha256,
-}
-
-impl<R> Hashed<R> {
-    pub fn new(stream: R) -> Self {
-        Self { stream, hasher: Sha256::new() }
-    }
-
-    /// Of what has been read.
-    pub fn digest(&self) -> Digest {
-        Digest::finish(self.hasher.clone())
-    }
-}
-
-impl<R: Read> Read for Hashed<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.stream.read(buffer)?;
-        self.hasher.update(&buffer[..length]);
-        Ok(length)
-    }
-}
-
-/// Fails, rather than ends, if the digest is not the expected one.
-pub struct Checked<R> {
-    stream: Hashed<R>,
-    expected: Digest,
-    what: String,
-}
-
-impl<R> Checked<R> {
-    pub fn new(stream: R, expected: Digest, what: String) -> Self {
-        Self { stream: Hashed::new(stream), expected, what }
-    }
-}
-
-impl<R: Read> Read for Checked<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.stream.read(buffer)?;
-        if length == 0 && !buffer.is_empty() && self.stream.digest() != self.expected {
-            return Err(mismatch(&self.what, &self.stream.digest(), &self.expected));
-        }
-        Ok(length)
-    }
-}
-
-pub fn mismatch(what: &str, found: &Digest, expected: &Digest) -> io::Error {
-    bad_data(format!("{what} is damaged: its digest is {found}, and should be {expected}"))
 }

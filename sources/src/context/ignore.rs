@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 
 use forkling_protocol::layer::wildcard::Pattern;
 
-use crate::Result;
-use crate::error::{Context, invalid};
+use crate::error::{Context, Result, invalid};
 
 #[derive(Default)]
 pub struct Ignore(Vec<Rule>);
@@ -27,10 +26,8 @@ impl Ignore {
             match fs::read(&path) {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 bytes => {
-                    return Self::parse(
-                        &bytes.context(format_args!("cannot read {}", path.display()))?,
-                        &path,
-                    );
+                    let bytes = bytes.context(format_args!("cannot read {}", path.display()))?;
+                    return Self::parse(&bytes, &path);
                 }
             }
         }

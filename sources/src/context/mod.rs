@@ -11,10 +11,10 @@ use std::path::{Path, PathBuf};
 use forkling_protocol::layer::{Item, Kind, Tree};
 
 use self::ignore::Ignore;
+use crate::digest::Digest;
 use crate::dockerfile::Copy;
-use crate::error::{Context, invalid};
+use crate::error::{Context, Result, invalid};
 use crate::stream::BUFFER;
-use crate::{Digest, Result};
 
 /// Writes the folder as a plain tar, in a fixed order and owned by root. Links stay links. It leaves
 /// out what `DOCKERFILE.dockerignore` names, or without that file, the folder's `.dockerignore`.

@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use forkling_protocol::layer::{Item, Kind, Reader, find};
 use sha2::{Digest as _, Sha256};
 
-use crate::Digest;
 use crate::archive::{Archive, Cursor, Member};
+use crate::digest::{Digest, Hashed};
 use crate::dockerfile::Copy;
-use crate::stream::{BUFFER, Compression, Hashed, Limited, decompress, head, too_large};
+use crate::stream::{BUFFER, Compression, Limited, decompress, head, too_large};
 
 pub fn select(context: &Path, copy: &Copy, limit: u64, out: impl Write) -> io::Result<Digest> {
     let archive = Archive::open(context, limit, |_| false)?;
@@ -40,10 +40,10 @@ pub fn select(context: &Path, copy: &Copy, limit: u64, out: impl Write) -> io::R
             members.sort_by_key(|member| member.offset);
             for member in members {
                 let name = member.item.path.strip_prefix(&source.path).unwrap_or(&member.item.path);
-                selection.add(as_roots(member, name.to_owned()), cursor.contents(member)?)?;
+                selection.add(owned_by_root(member, name.to_owned()), cursor.contents(member)?)?;
             }
         } else {
-            selection.add(as_roots(top, source.name.clone().into()), cursor.contents(top)?)?;
+            selection.add(owned_by_root(top, source.name.clone().into()), cursor.contents(top)?)?;
         }
     }
     for file in &copy.inline {
@@ -54,7 +54,7 @@ pub fn select(context: &Path, copy: &Copy, limit: u64, out: impl Write) -> io::R
     Ok(Digest::finish(selection.hasher))
 }
 
-fn as_roots(member: &Member, path: PathBuf) -> Item {
+fn owned_by_root(member: &Member, path: PathBuf) -> Item {
     let Item { kind, mode, modified, .. } = member.item.clone();
     Item { mode, modified, ..Item::new(path, kind) }
 }

@@ -5,103 +5,21 @@
 
 mod lines;
 mod parse;
+mod types;
 mod words;
 
-use std::collections::BTreeMap;
-
-use serde::{Deserialize, Serialize};
-
+use self::types::at;
+pub use self::types::{Command, Copy, Dockerfile, InlineFile, Instruction, Stage, Step};
 use self::words::Expander;
-use crate::{Error, Result};
+pub use self::words::Variables;
+use crate::error::Result;
 
 /// The ARGs that Docker defines before the first FROM.
 const PLATFORM: [(&str, &str); 4] =
     [("PLATFORM", "linux/amd64"), ("OS", "linux"), ("ARCH", "amd64"), ("VARIANT", "")];
 
-/// The variables that words can use: a stage's ARGs, overridden by its ENV.
-pub type Variables = BTreeMap<String, String>;
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Dockerfile {
-    /// `\`, unless the escape directive says otherwise.
-    pub escape: char,
-    /// The ARGs before the first FROM.
-    pub args: Vec<Step>,
-    /// At least one.
-    pub stages: Vec<Stage>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Stage {
-    pub line: usize,
-    /// An image, an earlier stage or `scratch`. See [`Dockerfile::base`].
-    pub from: String,
-    pub platform: Option<String>,
-    /// In lower case.
-    pub name: Option<String>,
-    pub steps: Vec<Step>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Step {
-    pub line: usize,
-    /// On one line, for logs.
-    pub text: String,
-    pub instruction: Instruction,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Instruction {
-    Run(Command),
-    /// COPY or ADD.
-    Copy(Copy),
-    Env(Vec<(String, String)>),
-    /// Names, each with its default.
-    Arg(Vec<(String, Option<String>)>),
-    /// May be relative to the one before.
-    Workdir(String),
-    User(String),
-    Cmd(Command),
-    Entrypoint(Command),
-    Shell(Vec<String>),
-    /// LABEL, EXPOSE, MAINTAINER, VOLUME, STOPSIGNAL or HEALTHCHECK.
-    NoEffect,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Command {
-    Shell(String),
-    Exec(Vec<String>),
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Copy {
-    /// Paths with wildcards.
-    pub sources: Vec<String>,
-    /// Here-documents, which are sources too.
-    pub inline: Vec<InlineFile>,
-    /// May be relative to the working folder. A last `/` matters.
-    pub destination: String,
-    /// A stage's name or number, or an image. See [`Dockerfile::stage`].
-    pub from: Option<String>,
-    pub chown: Option<String>,
-    /// Octal digits. See [`Copy::mode`].
-    pub chmod: Option<String>,
-    /// For ADD: a source that is a tar stands for its contents.
-    pub unpack: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct InlineFile {
-    pub name: String,
-    pub contents: String,
-    /// Whether variables in the contents are yet to be expanded.
-    pub expand: bool,
-}
-
 impl Dockerfile {
+    /// Parses UTF-8 text of at most 1 MiB, and refuses instructions and flags that cannot be built.
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         parse::parse(bytes)
     }
@@ -157,7 +75,8 @@ fn expand(mut instruction: Instruction, expander: &Expander) -> Result<Instructi
     let words: Vec<&mut String> = match &mut instruction {
         Instruction::Copy(Copy { sources, inline, destination, from, chown, chmod, unpack: _ }) => {
             for file in inline.iter_mut().filter(|file| file.expand) {
-                (file.contents, file.expand) = (expander.here_document(&file.contents)?, false);
+                file.contents = expander.here_document(&file.contents)?;
+                file.expand = false;
             }
             sources.iter_mut().chain([destination]).chain(from).chain(chown).chain(chmod).collect()
         }
@@ -184,43 +103,4 @@ fn expand(mut instruction: Instruction, expander: &Expander) -> Result<Instructi
         _ => {}
     }
     Ok(instruction)
-}
-
-fn at(line: usize) -> impl Fn(String) -> Error {
-    move |message| Error::Dockerfile { line, message }
-}
-
-impl Command {
-    /// The program and its arguments. An empty `shell` means `/bin/sh -c`.
-    pub fn argv(&self, shell: &[String]) -> Vec<String> {
-        match self {
-            Self::Exec(argv) => argv.clone(),
-            Self::Shell(script) if shell.is_empty() => vec!["/bin/sh".into(), "-c".into(), script.clone()],
-            Self::Shell(script) => shell.iter().chain([script]).cloned().collect(),
-        }
-    }
-}
-
-impl Copy {
-    /// The permissions that `--chmod` asks for, once expanded.
-    pub fn mode(&self) -> Option<u32> {
-        u32::from_str_radix(self.chmod.as_ref()?, 8).ok().filter(|&mode| mode <= 0o7777)
-    }
-
-    /// Passes over what still holds a variable, so that it serves before expansion too.
-    fn check(&self) -> Result<(), String> {
-        if let Some(url) = self
-            .sources
-            .iter()
-            .find(|source| source.contains("://") || (self.unpack && source.starts_with("git@")))
-        {
-            return Err(format!("only local files can be copied; fetch {url} in a RUN step"));
-        }
-        match &self.chmod {
-            Some(mode) if self.mode().is_none() && !mode.contains(['$', '"', '\'']) => {
-                Err(format!("--chmod takes an octal mode such as 755, not {mode:?}"))
-            }
-            _ => Ok(()),
-        }
-    }
 }

@@ -3,8 +3,9 @@
 use parse_dockerfile::{self as syntax, Flag, Instruction as Parsed, Source, UnescapedString};
 
 use super::lines::{logical_line, markers};
-use super::{Command, Copy, Dockerfile, InlineFile, Instruction, Stage, Step, at, words};
-use crate::error::{Result, invalid};
+use super::types::{Command, Copy, Dockerfile, InlineFile, Instruction, Stage, Step, at};
+use super::words;
+use crate::error::{Error, Result, invalid};
 
 const MAX_BYTES: usize = 1 << 20;
 
@@ -44,11 +45,8 @@ pub fn parse(bytes: &[u8]) -> Result<Dockerfile> {
             } else {
                 let instruction = reader.instruction(&parsed).map_err(at(line))?;
                 let steps = file.stages.last_mut().map_or(&mut file.args, |stage| &mut stage.steps);
-                steps.push(Step {
-                    line,
-                    text: joined.split_whitespace().collect::<Vec<_>>().join(" "),
-                    instruction,
-                });
+                let text = joined.split_whitespace().collect::<Vec<_>>().join(" ");
+                steps.push(Step { line, text, instruction });
             }
             read_up_to = start + 1;
             if reader.end > line_end {
@@ -71,10 +69,10 @@ fn escape(text: &str) -> char {
     directive.map_or('\\', |escape| escape.value.value)
 }
 
-fn explain(error: &syntax::Error, text: &str) -> crate::Error {
+fn explain(error: &syntax::Error, text: &str) -> Error {
     match error.line().checked_sub(1).and_then(|index| text.lines().nth(index)) {
         Some(line) => at(error.line())(format!("{error:#}: {:.80}", line.trim())),
-        None => crate::Error::Invalid(format!("the Dockerfile is malformed: {error}")),
+        None => Error::Invalid(format!("the Dockerfile is malformed: {error}")),
     }
 }
 

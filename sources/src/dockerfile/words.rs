@@ -1,9 +1,11 @@
 //! Docker's expansion of words: quotes, escapes and variables, but no splitting and no commands.
 
+use std::collections::BTreeMap;
 use std::iter::Peekable;
 use std::str::Chars;
 
-use super::Variables;
+/// The variables that words can use: a stage's ARGs, overridden by its ENV.
+pub type Variables = BTreeMap<String, String>;
 
 /// Variables can double at every step.
 const MAX_BYTES: usize = 1 << 20;

@@ -11,10 +11,9 @@ use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
 use super::manifest::{parse, read_document};
-use super::{Config, Image, Layer, Location};
-use crate::Digest;
+use super::types::{Config, Image, Layer, Location};
+use crate::digest::{Digest, mismatch};
 use crate::error::{Context, Result};
-use crate::stream::mismatch;
 
 /// A partial file that has not grown for this long was left by a process that was killed.
 const ABANDONED: Duration = Duration::from_secs(3600);
@@ -83,7 +82,8 @@ impl Folder<'_> {
                 None => self.put(layer.stored().context(layer.location.path().display())?, None)?,
             };
             let path = self.blob_path(&digest);
-            (layer.digest, layer.bytes) = (Some(digest), fs::metadata(&path).context(path.display())?.len());
+            layer.digest = Some(digest);
+            layer.bytes = fs::metadata(&path).context(path.display())?.len();
         }
         self.record(&image).context(format_args!("cannot write in {}", self.0.display()))
     }

@@ -9,11 +9,11 @@ use forkling_protocol::layer::{Item, Kind, Tree, resolve};
 use serde::Deserialize;
 
 use super::manifest::{self, Descriptor, Document, Manifest, parse, read_document};
-use super::{Config, Image, Layer, Location};
+use super::types::{Config, Image, Layer, Location};
 use crate::archive::{Archive, Member};
-use crate::error::{Context, Result, invalid};
-use crate::registry::Reference;
-use crate::{Digest, Error};
+use crate::digest::Digest;
+use crate::error::{Context, Error, Result, invalid};
+use crate::reference::Reference;
 
 /// A tar with any of these at its top is a root file system, and need not be read further to tell.
 const SYSTEM_FOLDERS: [&str; 7] = ["bin", "dev", "etc", "lib", "sbin", "usr", "var"];
@@ -89,10 +89,8 @@ impl Files {
         // The configuration's file is named after its digest.
         let hex = Path::new(&config).file_stem().unwrap_or_default().to_string_lossy();
         let config = self.read(&config, format!("sha256:{hex}").parse().ok().as_ref())?;
-        manifest::assemble(
-            &config,
-            layers.iter().flatten().map(|layer| self.find(layer)).collect::<Result<_>>()?,
-        )
+        let layers = layers.iter().flatten().map(|layer| self.find(layer)).collect::<Result<_>>()?;
+        manifest::assemble(&config, layers)
     }
 
     fn layout_image(&self, mut entries: Vec<Descriptor>, name: Option<&str>) -> Result<Image> {
@@ -141,7 +139,8 @@ impl Files {
 
 fn keep_named<T>(images: &mut Vec<T>, wanted: Option<&str>, names: impl Fn(&T) -> Vec<String>) -> Result<()> {
     let Some(wanted) = wanted else { return Ok(()) };
-    let (all, reference) = (list(images, &names), wanted.parse::<Reference>().ok());
+    let all = list(images, &names);
+    let reference = wanted.parse::<Reference>().ok();
     let is_wanted = |name: &String| name == wanted || (reference.is_some() && name.parse().ok() == reference);
     images.retain(|image| names(image).iter().any(is_wanted));
     if images.is_empty() { invalid(format!("there is no image {wanted}, only {all}")) } else { Ok(()) }

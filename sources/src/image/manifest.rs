@@ -6,10 +6,9 @@ use std::io::Read;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::{Config, Image, Layer};
-use crate::error::{Context, Result, invalid};
-use crate::stream::mismatch;
-use crate::{Digest, Error};
+use super::types::{Config, Image, Layer};
+use crate::digest::{Digest, mismatch};
+use crate::error::{Context, Error, Result, invalid};
 
 pub const MAX_DOCUMENT: u64 = 16 << 20;
 const MAX_NESTING: usize = 4;

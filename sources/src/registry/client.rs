@@ -12,14 +12,15 @@ use ureq::http::{Response, StatusCode, Uri};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
-use super::{Credentials, Options, Reference};
-use crate::{Error, Result};
+use super::options::{Credentials, Options};
+use crate::error::{Error, Result};
+use crate::reference::Reference;
 
 const ACCEPT: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, \
     application/vnd.docker.distribution.manifest.v2+json, */*";
 /// For connecting, and for any silence after that.
-const PATIENCE: Option<Duration> = Some(Duration::from_secs(30));
+const TIMEOUT: Option<Duration> = Some(Duration::from_secs(30));
 const MAX_REDIRECTS: usize = 10;
 
 pub struct Client<'a> {
@@ -44,11 +45,11 @@ impl<'a> Client<'a> {
             .user_agent(concat!("forkling/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
             .max_redirects(0)
-            .timeout_resolve(PATIENCE)
-            .timeout_connect(PATIENCE)
-            .timeout_recv_response(PATIENCE)
-            .timeout_per_read(PATIENCE)
-            .timeout_per_write(PATIENCE);
+            .timeout_resolve(TIMEOUT)
+            .timeout_connect(TIMEOUT)
+            .timeout_recv_response(TIMEOUT)
+            .timeout_per_read(TIMEOUT)
+            .timeout_per_write(TIMEOUT);
         Self { agent: config.build().into(), reference, options, scheme: None, authorization: None }
     }
 
@@ -119,7 +120,8 @@ impl<'a> Client<'a> {
         authorization: Option<&str>,
         mut response: Response<Body>,
     ) -> Result<Response<Body>> {
-        let (home, mut url) = (origin(url)?, url.to_owned());
+        let home = origin(url)?;
+        let mut url = url.to_owned();
         for _ in 0..MAX_REDIRECTS {
             let location = header(&response, "location").filter(|_| response.status().is_redirection());
             url = match location {
@@ -130,8 +132,8 @@ impl<'a> Client<'a> {
                 Some(path) if path.starts_with('/') => origin(&url)? + path,
                 Some(whole) => whole.to_owned(),
             };
-            let is_home = origin(&url)? == home;
-            response = self.send(&url, authorization.filter(|_| is_home))?;
+            let is_same_origin = origin(&url)? == home;
+            response = self.send(&url, authorization.filter(|_| is_same_origin))?;
         }
         Err(Error::Registry("the registry redirects too often".into()))
     }

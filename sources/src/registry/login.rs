@@ -9,11 +9,10 @@ use std::{env, fs};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 
-use super::Credentials;
-use super::reference::{DOCKER_HUB, canonical_host};
-use crate::Result;
-use crate::error::{Context, invalid};
+use super::options::Credentials;
+use crate::error::{Context, Result, invalid};
 use crate::image::manifest::parse;
+use crate::reference::{DOCKER_HUB, canonical_host};
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]

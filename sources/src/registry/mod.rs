@@ -2,36 +2,26 @@
 
 mod client;
 mod login;
-mod reference;
+mod options;
 
 use std::io::{self, Read};
 use std::path::Path;
 
 use self::client::Client;
-pub(crate) use self::reference::Reference;
-use crate::error::{Context, invalid};
+pub use self::options::{Credentials, Options};
+use crate::digest::Digest;
+use crate::error::{Context, Error, Result, invalid};
+use crate::image::Image;
 use crate::image::content::Folder;
 use crate::image::manifest::{self, Manifest, read_document};
-use crate::{Digest, Error, Image, Result};
-
-#[derive(Clone, PartialEq, Eq)]
-pub struct Credentials {
-    pub username: String,
-    pub password: String,
-}
-
-#[derive(Clone, Default)]
-pub struct Options {
-    /// Without these the pull is anonymous. See [`Credentials::from_docker_config`].
-    pub credentials: Option<Credentials>,
-    /// Allows plain HTTP to a registry that is not on loopback.
-    pub plain_http: bool,
-}
+use crate::reference::Reference;
 
 /// How much of the layers' stored bytes is in the content folder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Progress {
+    /// The bytes that are there so far, including layers that were there already.
     pub bytes: u64,
+    /// The size of all layers, as the manifest gives it.
     pub total_bytes: u64,
 }
 
@@ -81,10 +71,8 @@ fn fetch(
     let Manifest { config, layers } =
         manifest::resolve(top, |digest| document(&mut client, "manifests", digest))?;
     let config = document(&mut client, "blobs", &config)?;
-    let image = manifest::assemble(
-        &config,
-        layers.iter().map(|layer| folder.layer(layer.digest, layer.size)).collect(),
-    )?;
+    let stored = layers.iter().map(|layer| folder.layer(layer.digest, layer.size)).collect();
+    let image = manifest::assemble(&config, stored)?;
 
     let total_bytes = layers.iter().try_fold(0, |sum: u64, layer| sum.checked_add(layer.size));
     let Some(total_bytes) = total_bytes else { return invalid("the manifest's sizes are impossible") };

@@ -2,8 +2,8 @@
 
 use std::str::FromStr;
 
-use crate::error::invalid;
-use crate::{Digest, Error, Result};
+use crate::digest::Digest;
+use crate::error::{Error, Result, invalid};
 
 pub const DOCKER_HUB: &str = "registry-1.docker.io";
 
