@@ -12,7 +12,7 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::system::{RebootCommand, reboot};
 use rustix::time::{ClockId, clock_settime};
 
-use crate::{Access, EXIT_MARKER, INIT_ARGUMENT, JOB, Job, PROGRAM};
+use crate::job::{Access, EXIT_MARKER, INIT_ARGUMENT, JOB, Job, PROGRAM};
 
 fn share_options(access: Access) -> &'static CStr {
     match access {
@@ -87,10 +87,10 @@ fn run() -> io::Result<i32> {
     shares.sort_by_key(|(_, share)| &share.path);
     for (number, share) in shares {
         mount_at(&format!("share{number}"), &share.path, "9p", Some(share_options(share.access)))?;
-        if matches!(share.access, Access::WriteThrough) {
-            set_clock_through(&share.path).unwrap_or_else(|error| {
-                println!("forkling: the emulated host's clock may be a second off: {error}")
-            });
+        if share.access == Access::WriteThrough
+            && let Err(error) = set_clock_through(&share.path)
+        {
+            println!("forkling: the emulated host's clock may be a second off: {error}");
         }
     }
     let files = Some(1 << 19);

@@ -16,8 +16,10 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::{ADDRESS, Access, EXIT_MARKER, GATEWAY, INIT_ARGUMENT, Job, PROGRAM, root};
+use crate::job::{ADDRESS, Access, EXIT_MARKER, GATEWAY, INIT_ARGUMENT, Job, PROGRAM};
+use crate::root;
 
+/// The name of QEMU's program, which must be on the `PATH`.
 pub const QEMU: &str = "qemu-system-x86_64";
 
 /// QEMU 7 does not let KVM see a guest's `xsetbv`, so with XSAVE on, guests find it broken and warn.
@@ -33,7 +35,7 @@ const COUNTED_KHZ: u128 = 1_000_000;
 /// under load. One is also quicker at each job, since QEMU then needs no barriers and the kernel no IPIs.
 const CPUS: &str = "1";
 
-/// QEMU dies when this is dropped, and when the thread that started it ends.
+/// A running QEMU. It dies when this is dropped, and when the thread that started it ends.
 pub struct EmulatedHost {
     qemu: Child,
     console: BufReader<ChildStdout>,

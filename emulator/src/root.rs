@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use forkling_image::initramfs::Initramfs;
 
-use crate::{JOB, Job, NAME_SERVER, PROGRAM};
+use crate::job::{JOB, Job, NAME_SERVER, PROGRAM};
 
 const AUTHORITIES: &str = "/etc/ssl/certs/ca-certificates.crt";
 

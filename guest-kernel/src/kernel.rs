@@ -5,8 +5,8 @@ use std::fs;
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
-use crate::cache::{self, Job, Shelf, Step};
-use crate::{Error, MissingTool, Progress, source, svm_fix};
+use crate::cache::{self, Error, Job, MissingTool, Progress, Shelf, Step};
+use crate::{source, svm_fix};
 
 const CONFIG: &str = include_str!("../kernel.config");
 

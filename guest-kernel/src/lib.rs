@@ -1,4 +1,21 @@
 //! What a sandbox can boot: the Linux kernel, built once and cached, and the probe guest.
+//!
+//! - [`build`] compiles the kernel from a source tarball, and [`cached`] finds the last one built.
+//! - [`PROBE`] is a tiny guest for tests and benchmarks, and [`probe`] is its client.
+//! - [`cache`] has the locking, logging and naming of slow builds. The disk images use it too.
+//!
+//! # Example
+//!
+//! ```no_run
+//! use forkling_guest_kernel::{Error, Progress, build};
+//!
+//! let show = |progress: Progress| eprintln!("{}: {:.0}%", progress.step, progress.fraction * 100.0);
+//! // Without a tarball, this takes the distribution's source package.
+//! let kernel = build("cache".as_ref(), None, &show)?;
+//! println!("{}", kernel.display());
+//! # Ok::<(), Error>(())
+//! ```
+#![warn(missing_docs)]
 
 pub mod cache;
 mod kernel;

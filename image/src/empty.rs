@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use forkling_guest_kernel::cache::{self, Job, Shelf, Step};
+use forkling_guest_kernel::cache::{self, Error, Job, Progress, Shelf, Step};
 
-use crate::{Error, PACK, Progress};
+use crate::debian::PACK;
 
 fn shelf(cache: &Path) -> Shelf {
     Shelf::new(&cache.join("images"), "empty", &[format_script()])

@@ -26,6 +26,7 @@ impl Initramfs {
         self.entry(path.trim_start_matches('/'), PROGRAM, [0, 0], contents);
     }
 
+    /// Ends the archive, and returns its bytes, uncompressed.
     pub fn finish(mut self) -> Vec<u8> {
         self.entry("TRAILER!!!", 0, [0, 0], &[]);
         self.bytes

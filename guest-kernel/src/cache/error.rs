@@ -4,23 +4,56 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 
-use super::MissingTool;
+/// A program or file that a build needs, and the Debian package that has it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MissingTool {
+    /// The program's name, or the file's absolute path.
+    pub tool: &'static str,
+    /// What to give `apt-get install`.
+    pub package: &'static str,
+}
 
 /// A failure to build a kernel or a disk image.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    /// The operating system refused an operation on a file.
     #[error("cannot {operation} {}", path.display())]
-    Io { operation: &'static str, path: PathBuf, source: io::Error },
+    Io {
+        /// The operation, as a verb such as "create".
+        operation: &'static str,
+        /// The file or folder.
+        path: PathBuf,
+        /// The operating system's error.
+        source: io::Error,
+    },
+    /// The build cannot start until these are installed.
     #[error("{}", describe_missing(.0))]
     MissingTools(Vec<MissingTool>),
+    /// A tool ran and failed.
     #[error("{step} failed ({status}); the log is {}, and it ends:\n{tail}", log.display())]
-    Step { step: &'static str, status: ExitStatus, log: PathBuf, tail: String },
+    Step {
+        /// The step's name, as in [`Progress`](crate::Progress).
+        step: &'static str,
+        /// How the tool ended.
+        status: ExitStatus,
+        /// The file with all that the build printed.
+        log: PathBuf,
+        /// The last lines that the tool printed.
+        tail: String,
+    },
     #[error(
         "/usr/src has no source of Linux 6.1 or later; run `sudo apt-get install linux-source`, or name a source tarball"
     )]
+    /// No tarball was named, and the distribution's source package is not installed.
     NoKernelSource,
+    /// The tarball is not Linux, is too old, or lacks something that guests need.
     #[error("{} cannot make a guest kernel: {reason}", path.display())]
-    UnsuitableKernelSource { path: PathBuf, reason: String },
+    UnsuitableKernelSource {
+        /// The tarball.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
 }
 
 impl Error {

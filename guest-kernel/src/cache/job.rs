@@ -9,7 +9,9 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
-use super::{Error, Shelf, command};
+use super::error::Error;
+use super::shelf::Shelf;
+use super::tools::command;
 
 const TAIL_LINES: usize = 15;
 
@@ -31,6 +33,7 @@ pub struct Progress {
 
 /// One run of a tool, whose progress is judged by how much it has printed.
 pub struct Step {
+    /// What the step does, for [`Progress::step`] and for errors.
     pub name: &'static str,
     /// The part of the whole build that this step takes.
     pub span: Range<f64>,
@@ -38,7 +41,7 @@ pub struct Step {
     pub lines: u32,
 }
 
-/// Dropping a job removes its scratch folder and releases the lock. The log stays.
+/// One build in progress. Dropping it removes its scratch folder and releases the lock. The log stays.
 pub struct Job<'a> {
     shelf: &'a Shelf,
     progress: &'a dyn Fn(Progress),
@@ -100,7 +103,7 @@ impl<'a> Job<'a> {
         shell.args(["-c", SUPERVISOR, "sh"]).args(arguments).current_dir(&self.scratch).process_group(0);
         let spawned = shell.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
         let mut child = spawned.map_err(Error::io("run", Path::new("/bin/sh")))?;
-        let lifeline = child.stdin.take();
+        let stdin_guard = child.stdin.take();
         let output = BufReader::new(child.stdout.take().expect("standard output is piped"));
 
         let mut tail = VecDeque::new();
@@ -117,7 +120,7 @@ impl<'a> Job<'a> {
             Ok(())
         });
         // After a failure to log, the tool is ended before the wait rather than after it.
-        let _lifeline = lifeline.filter(|_| logged.is_ok());
+        let _stdin_guard = stdin_guard.filter(|_| logged.is_ok());
         let status = child.wait().map_err(Error::io("wait for", Path::new("/bin/sh")))?;
         logged.map_err(Error::io("write", &log_path))?;
         if status.success() {

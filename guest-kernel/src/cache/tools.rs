@@ -6,17 +6,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
-use super::Error;
+use super::error::{Error, MissingTool};
 
 /// Other variables, such as `MAKEFLAGS`, `ARCH` or `PYTHONPATH`, would change a result but not its key.
 const INHERITED: [&str; 7] = ["HOME", "USER", "LOGNAME", "TMPDIR", "http_proxy", "https_proxy", "no_proxy"];
-
-/// A program or file that a build needs, and the Debian package that has it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct MissingTool {
-    pub tool: &'static str,
-    pub package: &'static str,
-}
 
 /// Which of these pairs of tool and package are absent. A tool is a program's name or an absolute path.
 pub fn missing(tools: &[(&'static str, &'static str)]) -> Vec<MissingTool> {

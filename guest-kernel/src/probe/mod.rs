@@ -5,6 +5,7 @@
 
 mod model;
 #[path = "../../probe/pattern.rs"]
+#[allow(missing_docs, reason = "the comment on `Touch` describes its seed, span and start together")]
 mod pattern;
 #[path = "../../probe/wire.rs"]
 mod wire;
@@ -27,10 +28,12 @@ pub struct Probe<S> {
 }
 
 impl<S: Read + Write> Probe<S> {
+    /// A client on the host's end of the guest's serial port.
     pub fn new(serial: S) -> Self {
         Self { serial }
     }
 
+    /// Gives the serial port back.
     pub fn into_inner(self) -> S {
         self.serial
     }
@@ -58,6 +61,7 @@ impl<S: Read + Write> Probe<S> {
         self.call(wire::WRITE, &[first, count, seed]).map(|[]| ())
     }
 
+    /// Overwrites `count` pages from `first` with zeros.
     pub fn zero(&mut self, first: u64, count: u64) -> io::Result<()> {
         self.call(wire::ZERO, &[first, count]).map(|[]| ())
     }
@@ -78,7 +82,7 @@ impl<S: Read + Write> Probe<S> {
         self.call(wire::SAVE, &[first, count, on_disk]).map(|[]| ())
     }
 
-    /// The reverse.
+    /// Reads pages from the disk, within the same limits as [`Self::save`].
     pub fn load(&mut self, first: u64, count: u64, on_disk: u64) -> io::Result<()> {
         self.call(wire::LOAD, &[first, count, on_disk]).map(|[]| ())
     }
@@ -94,6 +98,7 @@ impl<S: Read + Write> Probe<S> {
         self.call(wire::SET_VECTOR, &halves).map(|[]| ())
     }
 
+    /// Returns the value that [`Self::set_vector`] left in the register.
     pub fn vector(&mut self) -> io::Result<u128> {
         self.call(wire::GET_VECTOR, &[]).map(|[low, high]| u128::from(high) << 64 | u128::from(low))
     }

@@ -42,18 +42,22 @@ impl Model {
         self.commands
     }
 
+    /// Records a [`Probe::fill`](super::Probe::fill).
     pub fn fill(&mut self, first: u64, count: u64) {
         self.store(first, count, pattern::fill_word);
     }
 
+    /// Records a [`Probe::write`](super::Probe::write).
     pub fn write(&mut self, first: u64, count: u64, seed: u64) {
         self.store(first, count, |index| pattern::seeded_word(seed, index));
     }
 
+    /// Records a [`Probe::zero`](super::Probe::zero).
     pub fn zero(&mut self, first: u64, count: u64) {
         self.store(first, count, |_| 0);
     }
 
+    /// Records a [`Probe::touch`](super::Probe::touch), and predicts its checksum.
     pub fn touch(&mut self, touch: Touch) -> u64 {
         self.ping();
         let sum = (0..touch.reads).map(|step| self.page(touch.page(step)).first_word).fold(0, pattern::mix);
@@ -64,18 +68,21 @@ impl Model {
         sum
     }
 
+    /// Predicts the answer to [`Probe::checksum`](super::Probe::checksum).
     pub fn checksum(&mut self, first: u64, count: u64) -> u64 {
         self.ping();
         let pages = (first..first + count).map(|number| self.page(number));
         pages.map(|page| page.sum_of_rest.wrapping_add(page.first_word)).fold(0, pattern::mix)
     }
 
+    /// Records a [`Probe::save`](super::Probe::save).
     pub fn save(&mut self, first: u64, count: u64, on_disk: u64) {
         self.ping();
         let pages: Vec<_> = (0..count).map(|step| (on_disk + step, self.page(first + step))).collect();
         Arc::make_mut(&mut self.disk).extend(pages);
     }
 
+    /// Records a [`Probe::load`](super::Probe::load).
     pub fn load(&mut self, first: u64, count: u64, on_disk: u64) {
         self.ping();
         for step in 0..count {
@@ -83,11 +90,13 @@ impl Model {
         }
     }
 
+    /// Records a [`Probe::set_vector`](super::Probe::set_vector).
     pub fn set_vector(&mut self, value: u128) {
         self.ping();
         self.vector = value;
     }
 
+    /// Predicts the answer to [`Probe::vector`](super::Probe::vector).
     pub fn vector(&mut self) -> u128 {
         self.ping();
         self.vector
