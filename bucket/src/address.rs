@@ -41,10 +41,10 @@ impl FromStr for Address {
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
         let is_name =
             !bucket.is_empty() && bucket.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
-        let prefix = Path::parse(prefix)
-            .ok()
-            .filter(|_| is_name && scheme.eq_ignore_ascii_case("s3"))
-            .ok_or_else(invalid)?;
+        if !is_name || !scheme.eq_ignore_ascii_case("s3") {
+            return Err(invalid());
+        }
+        let prefix = Path::parse(prefix).map_err(|_| invalid())?;
         let variables = std::env::vars_os()
             .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
             .filter(|(name, value)| name.starts_with("AWS_") && !value.is_empty())
@@ -96,9 +96,8 @@ impl Address {
         let mut inside = self.clone();
         if let Some(mut url) = self.endpoint().ok().flatten().filter(|_| self.is_on_loopback()) {
             let _ = url.set_ip_host(gateway.into());
-            inside
-                .variables
-                .extend([(ENDPOINTS[0].into(), url.into()), ("AWS_ALLOW_HTTP".into(), "true".into())]);
+            inside.variables.insert(ENDPOINTS[0].into(), url.into());
+            inside.variables.insert("AWS_ALLOW_HTTP".into(), "true".into());
         }
         inside
     }
@@ -114,11 +113,8 @@ impl Address {
             }
         }
         if let Some(url) = self.endpoint()? {
-            let is_allowed = self.is_on_loopback()
-                || self
-                    .variables
-                    .get("AWS_ALLOW_HTTP")
-                    .is_some_and(|value| ["true", "1"].contains(&&*value.to_lowercase()));
+            let setting = self.variables.get("AWS_ALLOW_HTTP").map(|value| value.to_lowercase());
+            let is_allowed = self.is_on_loopback() || matches!(setting.as_deref(), Some("true" | "1"));
             if url.scheme() == "http" && !is_allowed {
                 return Err(Error::Invalid(format!(
                     "{url} would get all data in the clear; use https, or set AWS_ALLOW_HTTP=true"

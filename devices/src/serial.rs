@@ -89,11 +89,9 @@ impl Serial {
         interrupts: Arc<dyn Interrupts>,
         poller: Arc<Poller>,
     ) -> Result<Self, Error> {
-        let timer = rustix::time::timerfd_create(
-            TimerfdClockId::Monotonic,
-            TimerfdFlags::NONBLOCK | TimerfdFlags::CLOEXEC,
-        )
-        .map_err(Error::system("create the serial port's timer"))?;
+        let flags = TimerfdFlags::NONBLOCK | TimerfdFlags::CLOEXEC;
+        let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags)
+            .map_err(Error::system("create the serial port's timer"))?;
         poller.watch(&timer, Source::FlushTimer)?;
         poller.watch(&console, Source::Console)?;
         let host = Host {

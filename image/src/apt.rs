@@ -58,17 +58,8 @@ pub(crate) fn public_sources(suite: &str) -> Vec<String> {
 
 /// The part of this machine's apt configuration that it needs to reach and accept a mirror.
 pub(crate) fn network_settings() -> String {
-    output(
-        "apt-config",
-        &[
-            "dump",
-            "--no-empty",
-            "Acquire::http",
-            "Acquire::https",
-            "Acquire::Check-Valid-Until",
-            "Acquire::Check-Date",
-        ],
-    )
+    let keys = ["Acquire::http", "Acquire::https", "Acquire::Check-Valid-Until", "Acquire::Check-Date"];
+    output("apt-config", &[&["dump", "--no-empty"], &keys[..]].concat())
 }
 
 /// What a query prints. Nothing, if it fails: the defaults may still work.

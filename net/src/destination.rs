@@ -78,7 +78,8 @@ impl FromStr for Destination {
         let plain = text.trim().to_ascii_lowercase();
         let with_port = || {
             let (host, port) = plain.rsplit_once(':')?;
-            Some(Self { host: Host::parse(host)?, port: Some(port.parse().ok().filter(|port| *port > 0)?) })
+            let port = port.parse().ok().filter(|port| *port > 0)?;
+            Some(Self { host: Host::parse(host)?, port: Some(port) })
         };
         let alone = Host::parse(&plain).map(|host| Self { host, port: None });
         alone.or_else(with_port).ok_or_else(|| BadDestination(text.to_owned()))

@@ -76,11 +76,8 @@ fn parse_hosts(hosts: &str, name: &str) -> Vec<IpAddr> {
 fn ask_servers(name: &str, kind: TYPE) -> Option<Answer> {
     let listed = fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
     let server = |line: &str| line.strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok();
-    listed
-        .lines()
-        .filter_map(server)
-        .take(3)
-        .find_map(|server| ask(SocketAddr::new(server, PORT), name, kind))
+    let mut servers = listed.lines().filter_map(server).take(3);
+    servers.find_map(|server| ask(SocketAddr::new(server, PORT), name, kind))
 }
 
 /// `None` if this server gave no answer.

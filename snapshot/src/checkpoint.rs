@@ -192,7 +192,8 @@ impl<R: Read> Loader<R> {
     fn image(&mut self, layers: &[Layer], max_size: u64) -> Option<Image> {
         let windows = self.next().filter(|count| u64::from(*count) * WINDOW_SIZE as u64 <= max_size)?;
         let newest = self.next()?;
-        let (mut map, mut lowest) = (ExtentMap::default(), 0);
+        let mut map = ExtentMap::default();
+        let mut lowest = 0;
         for _ in 0..self.count(LEAF_FOOTPRINT)? {
             let window = Window(self.next().filter(|window| (lowest..windows).contains(window))?);
             lowest = window.0 + 1;
@@ -207,7 +208,8 @@ impl<R: Read> Loader<R> {
 
     /// The pages of one window, by their owner's place in [`Saved::layers`].
     fn leaf(&mut self) -> Option<BTreeMap<usize, Mask>> {
-        let (mut owned, mut start) = (BTreeMap::<usize, Mask>::new(), 0_usize);
+        let mut owned = BTreeMap::<usize, Mask>::new();
+        let mut start = 0_usize;
         for _ in 0..self.next::<usize>()? {
             let SavedExtent { pages, layer } = self.next()?;
             let end = start.checked_add(pages).filter(|end| pages > 0 && *end <= WINDOW_PAGES)?;

@@ -54,7 +54,8 @@ impl Disk {
         }
         let read =
             |first: Page, bytes: &mut [u8]| file.read_exact_at(bytes, first.offset()).on_file("read", raw);
-        let (mut pages, mut buffer) = (PageSet::default(), vec![0; WINDOW_SIZE]);
+        let mut pages = PageSet::default();
+        let mut buffer = vec![0; WINDOW_SIZE];
         for window in (0..Image::zeros(len).windows).map(Window) {
             buffer.truncate(usize::try_from(len - window.offset()).unwrap_or(usize::MAX));
             read(window.page(0), &mut buffer)?;
@@ -82,7 +83,8 @@ impl Disk {
             let piece = bytes.split_off_mut(..slots.len() * PAGE_SIZE).expect("the pieces add up");
             let within =
                 |run: &std::ops::Range<usize>| bytes_of(&(run.start - slots.start..run.end - slots.start));
-            let (wanted, written) = (Mask::of(slots.clone()), self.written.mask(window));
+            let wanted = Mask::of(slots.clone());
+            let written = self.written.mask(window);
             for run in (wanted & written).runs() {
                 let writes = self.writes.as_ref().expect("written pages have a file");
                 writes

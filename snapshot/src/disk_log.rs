@@ -164,10 +164,8 @@ impl DiskLog {
                 let is_followed =
                     (offset..log.len()).step_by(PAGE_SIZE).any(|later| record_at(later).is_some());
                 if is_followed || end.is_some() {
-                    return Err(Error::damaged(
-                        path,
-                        format!("its record at {offset} does not match its checksum"),
-                    ));
+                    let reason = format!("its record at {offset} does not match its checksum");
+                    return Err(Error::damaged(path, reason));
                 }
                 break;
             };

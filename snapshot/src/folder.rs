@@ -68,10 +68,8 @@ impl Folder {
             let _ = File::open(&path).and_then(|file| file.set_modified(SystemTime::now()));
             return local;
         }
-        LayerFile::open_remote(
-            RemoteFile::new(remote.clone(), id, object, self.path(object.name(id), PART)),
-            id,
-        )
+        let cache = self.path(object.name(id), PART);
+        LayerFile::open_remote(RemoteFile::new(remote.clone(), id, object, cache), id)
     }
 
     pub fn sync(&self) -> Result<()> {

@@ -34,17 +34,11 @@ pub(crate) struct Format {
 
 impl Format {
     pub fn encode(&self, id: [u8; 16], table: &[u8]) -> io::Result<Vec<u8>> {
-        let header = Header {
-            magic: self.magic,
-            version: self.version.into(),
-            table_len: u32::try_from(table.len())
-                .ok()
-                .filter(|len| *len <= MAX_TABLE)
-                .ok_or_else(|| io::Error::other(format!("the {} is too large", self.name)))?
-                .into(),
-            id,
-            checksum: blake3::hash(table).into(),
-        };
+        let len = u32::try_from(table.len()).ok().filter(|len| *len <= MAX_TABLE);
+        let table_len =
+            len.ok_or_else(|| io::Error::other(format!("the {} is too large", self.name)))?.into();
+        let checksum = blake3::hash(table).into();
+        let header = Header { magic: self.magic, version: self.version.into(), table_len, id, checksum };
         Ok([header.as_bytes(), table].concat())
     }
 

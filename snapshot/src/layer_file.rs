@@ -86,7 +86,8 @@ impl LayerFile {
     }
 
     pub fn open_remote(file: RemoteFile, id: LayerId) -> Result<Self> {
-        let (url, object) = (file.url(), file.object);
+        let url = file.url();
+        let object = file.object;
         let index = file.read(0..object.head.min(object.len), |head| {
             FORMAT.decode(head, &url, id.0).map(<[u8]>::to_vec)
         })?;
@@ -100,7 +101,8 @@ impl LayerFile {
         let (entries, rest) =
             <[WindowEntry]>::ref_from_prefix_with_elems(rest, count.get() as usize).map_err(|_| invalid())?;
         let frames = <[FrameEntry]>::ref_from_bytes(rest).map_err(|_| invalid())?.to_vec();
-        let (mut windows, mut page_count) = (Vec::with_capacity(entries.len()), 0);
+        let mut windows = Vec::with_capacity(entries.len());
+        let mut page_count = 0;
         for entry in entries {
             let mask = Mask(entry.pages.map(U64::get));
             windows.push((Window(entry.window.get()), mask, page_count));
@@ -208,10 +210,8 @@ impl LayerFile {
             let check = |stored: &[u8]| {
                 let (expected, payload) = stored.split_at(CHECKSUM_LEN);
                 if checksum(self.id, frame, payload) != *expected {
-                    return Err(Error::damaged(
-                        &self.path,
-                        format!("frame {frame} does not match its checksum"),
-                    ));
+                    let reason = format!("frame {frame} does not match its checksum");
+                    return Err(Error::damaged(&self.path, reason));
                 }
                 Ok(())
             };
@@ -253,7 +253,8 @@ impl LayerFile {
             self.read_frame(frame, |plain| {
                 now.copy_from_slice(&plain[bytes_of(&(position..position + count))])
             })?;
-            (page, rest) = (Page(held[position + count - 1].0 + 1), later);
+            page = Page(held[position + count - 1].0 + 1);
+            rest = later;
         }
         Ok(())
     }

@@ -72,15 +72,7 @@ impl LayerRam {
     pub fn complete(memfd: File, count: usize, total: Arc<AtomicU64>) -> Result<Self> {
         forbid_writes(&memfd)?;
         total.fetch_add(count as u64, Ordering::Relaxed);
-        Ok(Self {
-            memfd,
-            filling: None.into(),
-            complete: true.into(),
-            view: OnceLock::new(),
-            solid: Mutex::default(),
-            resident: (count as u64).into(),
-            total,
-        })
+        Ok(Self::new(memfd, None, count as u64, total))
     }
 
     pub fn empty(pages: &PageSet, total: Arc<AtomicU64>) -> Result<Self> {
@@ -88,16 +80,20 @@ impl LayerRam {
         // The seal spares mappings made before it.
         let mapping = Arc::new(Mapping::new(&memfd, pages.span(), ProtFlags::READ | ProtFlags::WRITE)?);
         forbid_writes(&memfd)?;
-        let filling = Some(Filling { mapping, filled: PageSet::default(), missing: pages.count() });
-        Ok(Self {
+        let filling = Filling { mapping, filled: PageSet::default(), missing: pages.count() };
+        Ok(Self::new(memfd, Some(filling), 0, total))
+    }
+
+    fn new(memfd: File, filling: Option<Filling>, resident: u64, total: Arc<AtomicU64>) -> Self {
+        Self {
             memfd,
+            complete: filling.is_none().into(),
             filling: filling.into(),
-            complete: false.into(),
             view: OnceLock::new(),
             solid: Mutex::default(),
-            resident: 0.into(),
+            resident: resident.into(),
             total,
-        })
+        }
     }
 
     pub fn is_complete(&self) -> bool {

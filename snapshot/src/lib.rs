@@ -37,6 +37,7 @@
 
 mod archive;
 mod checkpoint;
+mod compress;
 mod disk;
 mod disk_log;
 mod durable;

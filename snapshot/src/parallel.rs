@@ -40,7 +40,8 @@ fn on_threads<T: Sync, S: Default, R: Send>(
 ) -> Result<Vec<R>> {
     let next = AtomicUsize::new(0);
     let run = || {
-        let (mut scratch, mut done) = (S::default(), Vec::new());
+        let mut scratch = S::default();
+        let mut done = Vec::new();
         loop {
             let index = next.fetch_add(1, Ordering::Relaxed);
             let Some(item) = items.get(index) else { return Ok(done) };

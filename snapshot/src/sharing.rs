@@ -117,7 +117,8 @@ impl Store {
         let Some(remote) = self.folder().remote() else { return Ok(()) };
         let _collection_blocked = self.block_collection();
         let live = self.pins().layers;
-        let (mut total, mut copies) = (0, Vec::new());
+        let mut total = 0;
+        let mut copies = Vec::new();
         for path in self.folder().files()? {
             let Ok(found) = path.metadata() else { continue };
             total += found.blocks() * 512;

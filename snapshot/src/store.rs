@@ -7,7 +7,6 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 
@@ -15,7 +14,7 @@ use crate::checkpoint::Checkpoint;
 use crate::durable;
 use crate::error::{Doing, Result};
 use crate::failpoint::failpoint;
-use crate::folder::{self, Folder, LAYER, PART, Stored};
+use crate::folder::{self, Folder, PART, Stored};
 use crate::id::{CheckpointId, LayerId};
 use crate::image::Image;
 use crate::layer::{Layer, LayerTable};
@@ -27,9 +26,9 @@ use crate::remote::Remote;
 
 /// A folder of layer and checkpoint files. One process at a time may open it, and clones share it.
 #[derive(Clone)]
-pub struct Store(Arc<Inner>);
+pub struct Store(pub(crate) Arc<Inner>);
 
-struct Inner {
+pub(crate) struct Inner {
     scratch: PathBuf,
     layers: Arc<LayerTable>,
     checkpoints: Mutex<Registry<CheckpointId, Checkpoint>>,
@@ -37,8 +36,8 @@ struct Inner {
     /// Held by a collection, and by whoever starts using a file that nothing may pin.
     collecting: Mutex<()>,
     /// Held while compressing. True once the folder has been searched for what an earlier process left.
-    compressing: Mutex<bool>,
-    closing: AtomicBool,
+    pub compressing: Mutex<bool>,
+    pub closing: AtomicBool,
     /// Layers that a [`Verifier`](crate::Verifier) has found fault with.
     damaged: Mutex<HashSet<LayerId>>,
 }
@@ -150,73 +149,6 @@ impl Store {
         self.0.damaged.lock().insert(id);
     }
 
-    /// Compresses the layers that were stored as they were, and stores working sets that have grown.
-    pub fn compress(&self) -> Result<()> {
-        self.compress_older_than(Duration::ZERO).map(drop)
-    }
-
-    /// Like [`Self::compress`], but skips the layers that were stored within `age`. Returns how long it is
-    /// until the next is old enough.
-    pub fn compress_older_than(&self, age: Duration) -> Result<Option<Duration>> {
-        let mut searched = self.0.compressing.lock();
-        if !*searched {
-            *searched = true;
-            for path in self.folder().files()? {
-                if let Some(Stored::Layer(id)) = Stored::of(&path)
-                    && path.extension() == Some(LAYER.as_ref())
-                {
-                    self.0.layers.compress_later(id);
-                }
-            }
-        }
-        let closing = || self.0.closing.load(Ordering::Relaxed);
-        let check_cancelled =
-            || if closing() { Err(io::ErrorKind::Interrupted).doing("compress a layer") } else { Ok(()) };
-        let work = || {
-            self.store_working_sets_if(Layer::working_set_has_grown, check_cancelled)?;
-            let next = || self.0.layers.uncompressed.lock().pop_front_if(|(_, since)| since.elapsed() >= age);
-            while let Some((id, _)) = next() {
-                check_cancelled()?;
-                let collection_blocked = self.block_collection();
-                let layer = Layer::stored(self.layers(), id);
-                drop(collection_blocked);
-                layer.compress(check_cancelled)?;
-            }
-            Ok(self
-                .0
-                .layers
-                .uncompressed
-                .lock()
-                .front()
-                .map(|(_, since)| age.saturating_sub(since.elapsed())))
-        };
-        work().or_else(|error| if closing() { Ok(None) } else { Err(error) })
-    }
-
-    fn store_working_sets_if(
-        &self,
-        is_due: fn(&Layer) -> bool,
-        check_cancelled: impl Fn() -> Result<()> + Sync + Copy,
-    ) -> Result<()> {
-        let live = self.0.layers.live.lock().values();
-        live.into_iter()
-            .map(Layer)
-            .filter(is_due)
-            .try_for_each(|layer| layer.store_working_set(check_cancelled))
-    }
-
-    /// Stops compression and stores the working sets that are only in RAM. Call it before the process ends.
-    pub fn store_working_sets(&self) -> Result<()> {
-        self.stop_compressing();
-        let _compressing = self.0.compressing.lock();
-        self.store_working_sets_if(Layer::working_set_is_unsaved, || Ok(()))
-    }
-
-    /// Makes [`Self::compress`] return soon, now and from now on. The next process takes up what is left.
-    pub fn stop_compressing(&self) {
-        self.0.closing.store(true, Ordering::Relaxed);
-    }
-
     /// The RAM that layers take up.
     pub fn resident_bytes(&self) -> u64 {
         self.0.layers.resident_pages.load(Ordering::Relaxed) * PAGE_SIZE as u64
@@ -274,10 +206,7 @@ impl Store {
                 Stored::Checkpoint(id) => !needed.checkpoints.contains(&id),
             });
             if unused {
-                match failpoint("collect a file")
-                    .and_then(|()| fs::metadata(&path))
-                    .and_then(|found| fs::remove_file(&path).map(|()| found.len()))
-                {
+                match remove_counting(&path) {
                     Err(error) if error.kind() == ErrorKind::NotFound => {}
                     other => freed += other.on_file("remove", &path)?,
                 }
@@ -308,6 +237,14 @@ impl Store {
         fs::remove_file(&path).on_file("remove", &path)?;
         Ok(file)
     }
+}
+
+/// Removes a file, and returns the length that it had.
+fn remove_counting(path: &Path) -> io::Result<u64> {
+    failpoint("collect a file")?;
+    let len = fs::metadata(path)?.len();
+    fs::remove_file(path)?;
+    Ok(len)
 }
 
 impl Layer {

@@ -84,7 +84,7 @@ impl Layer {
         record.faulted_count > FEW.max(record.stored.count() / 16)
     }
 
-    /// The same at the end of a process, which takes with it what is not stored.
+    /// Whether there are enough new pages to store before the process ends, which would lose them.
     pub(crate) fn working_set_is_unsaved(&self) -> bool {
         self.0.working_set.pages.lock().faulted_count > FEW
     }

@@ -61,11 +61,8 @@ impl Launcher {
                 let mut command = Command::new(&program);
                 command.arg0("forkling").args(&arguments).env_clear().current_dir("/");
                 // In its own group, a worker does not get the Ctrl-C that asks the daemon to pause it.
-                command
-                    .process_group(0)
-                    .stdin(OwnedFd::from(socket))
-                    .stdout(Stdio::null())
-                    .stderr(Stdio::null());
+                command.process_group(0);
+                command.stdin(OwnedFd::from(socket)).stdout(Stdio::null()).stderr(Stdio::null());
                 let _ = answer.send(command.spawn());
             }
         };

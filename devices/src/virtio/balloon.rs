@@ -5,7 +5,7 @@ use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
 use super::budget::Budget;
 use super::device::Device;
-use super::ring::{Broken, Ring};
+use super::ring::{Broken, QueueResult, Ring};
 use crate::layout::PAGE_SIZE;
 use crate::wiring::{FreePages, GuestMemory};
 
@@ -36,12 +36,7 @@ impl Device for Balloon {
         vec![0; 16]
     }
 
-    fn process(
-        &mut self,
-        memory: &GuestMemory,
-        rings: &mut [Ring],
-        budget: &mut Budget,
-    ) -> Result<(), Broken> {
+    fn process(&mut self, memory: &GuestMemory, rings: &mut [Ring], budget: &mut Budget) -> QueueResult {
         let [inflate, deflate, reporting] = rings else { return Err(Broken) };
         inflate.drain(memory, budget, |_, _| Ok(0))?;
         deflate.drain(memory, budget, |_, _| Ok(0))?;

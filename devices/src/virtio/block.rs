@@ -9,7 +9,7 @@ use virtio_queue::{Reader, Writer};
 
 use super::budget::Budget;
 use super::device::Device;
-use super::ring::{Broken, Chain, QUEUE_SIZE, Ring};
+use super::ring::{Broken, Chain, QUEUE_SIZE, QueueResult, Ring};
 use crate::layout::PAGE_SIZE;
 use crate::wiring::{Disk, GuestMemory, MAX_DISK_TRANSFER};
 
@@ -69,7 +69,7 @@ impl Block {
         memory: &GuestMemory,
         chain: Chain,
         budget: &mut Budget,
-    ) -> Result<Option<usize>, Broken> {
+    ) -> QueueResult<Option<usize>> {
         let mut request = chain.clone().reader(memory)?;
         let mut reply = chain.writer(memory)?;
         let mut status = reply.split_at(reply.available_bytes().checked_sub(1).ok_or(Broken)?)?;
@@ -211,12 +211,7 @@ impl Device for Block {
         self.is_write_through = accepted & 1 << VIRTIO_BLK_F_FLUSH == 0;
     }
 
-    fn process(
-        &mut self,
-        memory: &GuestMemory,
-        rings: &mut [Ring],
-        budget: &mut Budget,
-    ) -> Result<(), Broken> {
+    fn process(&mut self, memory: &GuestMemory, rings: &mut [Ring], budget: &mut Budget) -> QueueResult {
         let ring = &mut rings[0];
         while !budget.is_spent()
             && let Some(chain) = ring.pop(memory)?

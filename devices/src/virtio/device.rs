@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::budget::Budget;
-use super::ring::{Broken, QUEUE_SIZE, Ring};
+use super::ring::{QUEUE_SIZE, QueueResult, Ring};
 use crate::wiring::GuestMemory;
 
 pub(crate) trait Device: Send {
@@ -27,12 +27,7 @@ pub(crate) trait Device: Send {
     fn use_features(&mut self, _accepted: u64) {}
 
     /// Serves the queues until they are empty, the device is blocked or the budget is spent.
-    fn process(
-        &mut self,
-        memory: &GuestMemory,
-        rings: &mut [Ring],
-        budget: &mut Budget,
-    ) -> Result<(), Broken>;
+    fn process(&mut self, memory: &GuestMemory, rings: &mut [Ring], budget: &mut Budget) -> QueueResult;
 
     /// Drops whatever depends on the driver, which has reset or broken the device.
     fn reset(&mut self);

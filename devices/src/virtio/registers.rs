@@ -190,11 +190,8 @@ impl Registers {
         if rings.len() != D::QUEUES {
             return Err(format!("it has {} queues instead of {}", rings.len(), D::QUEUES));
         }
-        let rings = rings
-            .into_iter()
-            .map(|ring| Ring::restore(ring, D::QUEUE_SIZE))
-            .collect::<Result<_, _>>()
-            .map_err(|error| error.to_string())?;
+        let restore = |ring| Ring::restore(ring, D::QUEUE_SIZE).map_err(|error| error.to_string());
+        let rings = rings.into_iter().map(restore).collect::<Result<_, _>>()?;
         Ok(Self {
             id: D::ID,
             offered_features,

@@ -14,6 +14,9 @@ pub(super) type Chain<'a> = DescriptorChain<&'a GuestMemory>;
 #[derive(Debug)]
 pub(crate) struct Broken;
 
+/// The outcome of serving a queue.
+pub(crate) type QueueResult<T = ()> = Result<T, Broken>;
+
 impl From<virtio_queue::Error> for Broken {
     fn from(_: virtio_queue::Error) -> Self {
         Self
@@ -55,7 +58,7 @@ impl Ring {
     }
 
     /// Takes the next request. After `None`, the driver rings the doorbell when it adds one.
-    pub(super) fn pop<'a>(&mut self, memory: &'a GuestMemory) -> Result<Option<Chain<'a>>, Broken> {
+    pub(super) fn pop<'a>(&mut self, memory: &'a GuestMemory) -> QueueResult<Option<Chain<'a>>> {
         if !self.queue.ready() {
             return Ok(None);
         }
@@ -81,7 +84,7 @@ impl Ring {
         self.queue.go_to_previous_position();
     }
 
-    pub(super) fn complete(&mut self, memory: &GuestMemory, head: u16, written: usize) -> Result<(), Broken> {
+    pub(super) fn complete(&mut self, memory: &GuestMemory, head: u16, written: usize) -> QueueResult {
         self.queue.add_used(memory, head, u32::try_from(written).map_err(|_| Broken)?)?;
         self.used = true;
         Ok(())
@@ -92,8 +95,8 @@ impl Ring {
         &mut self,
         memory: &GuestMemory,
         budget: &mut Budget,
-        mut serve: impl FnMut(Chain, &mut Budget) -> Result<usize, Broken>,
-    ) -> Result<(), Broken> {
+        mut serve: impl FnMut(Chain, &mut Budget) -> QueueResult<usize>,
+    ) -> QueueResult {
         while !budget.is_spent()
             && let Some(chain) = self.pop(memory)?
         {

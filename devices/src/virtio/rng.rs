@@ -7,7 +7,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 
 use super::budget::Budget;
 use super::device::Device;
-use super::ring::{Broken, Ring};
+use super::ring::{QueueResult, Ring};
 use crate::wiring::GuestMemory;
 
 /// `getrandom` is never interrupted or short up to this size.
@@ -28,12 +28,7 @@ impl Device for Rng {
         Vec::new()
     }
 
-    fn process(
-        &mut self,
-        memory: &GuestMemory,
-        rings: &mut [Ring],
-        budget: &mut Budget,
-    ) -> Result<(), Broken> {
+    fn process(&mut self, memory: &GuestMemory, rings: &mut [Ring], budget: &mut Budget) -> QueueResult {
         rings[0].drain(memory, budget, |chain, _| {
             let mut writer = chain.writer(memory)?;
             let mut bytes = [0; MAX_REQUEST];

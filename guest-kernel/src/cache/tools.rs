@@ -24,11 +24,8 @@ pub fn missing(tools: &[(&'static str, &'static str)]) -> Vec<MissingTool> {
             env::split_paths(&path).any(|folder| is_program(&folder.join(tool)))
         }
     };
-    tools
-        .iter()
-        .filter(|(tool, _)| !is_present(Path::new(tool)))
-        .map(|&(tool, package)| MissingTool { tool, package })
-        .collect()
+    let absent = tools.iter().filter(|(tool, _)| !is_present(Path::new(tool)));
+    absent.map(|&(tool, package)| MissingTool { tool, package }).collect()
 }
 
 /// Fails if anything is missing.

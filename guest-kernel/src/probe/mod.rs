@@ -10,6 +10,7 @@ mod pattern;
 #[path = "../../probe/wire.rs"]
 mod wire;
 
+use std::io::ErrorKind::{Interrupted, InvalidData, InvalidInput, UnexpectedEof};
 use std::io::{self, Read, Write};
 
 pub use model::Model;
@@ -128,14 +129,9 @@ impl<S: Read + Write> Probe<S> {
         let mut len = 0;
         while !reply[..len].ends_with(&[wire::DONE]) && len < reply.len() {
             match self.serial.read(&mut reply[len..]) {
-                Ok(0) => {
-                    return Err(io::Error::new(
-                        io::ErrorKind::UnexpectedEof,
-                        "the probe's serial port closed",
-                    ));
-                }
+                Ok(0) => return Err(io::Error::new(UnexpectedEof, "the probe's serial port closed")),
                 Ok(more) => len += more,
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) if error.kind() == Interrupted => {}
                 Err(error) => return Err(error),
             }
         }
@@ -143,7 +139,7 @@ impl<S: Read + Write> Probe<S> {
             io::Error::new(kind, format!("the probe {what} `{}` {numbers:?}", char::from(command)))
         };
         if reply[..len] == [wire::REFUSED, wire::DONE] {
-            return Err(failure(io::ErrorKind::InvalidInput, "refused"));
+            return Err(failure(InvalidInput, "refused"));
         }
         let mut answers = Vec::new();
         let mut number = 0;
@@ -152,6 +148,6 @@ impl<S: Read + Write> Probe<S> {
                 answers.push(std::mem::take(&mut number));
             }
         }
-        answers.try_into().map_err(|_| failure(io::ErrorKind::InvalidData, "garbled its answer to"))
+        answers.try_into().map_err(|_| failure(InvalidData, "garbled its answer to"))
     }
 }

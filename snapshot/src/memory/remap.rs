@@ -53,7 +53,8 @@ impl Memory {
             if filled.is_empty() || !(layer.pages()?.mask(window) & !filled).is_empty() {
                 return Ok((mapped(Paging::All, Mask::FULL), Mask::EMPTY));
             }
-            (own, held) = (leaf.pages_of(backing), layer.pages()?.mask(window));
+            own = leaf.pages_of(backing);
+            held = layer.pages()?.mask(window);
         }
         let outdated = held & !own;
         let wrong = outdated | !(own | leaf.pages_of(None));

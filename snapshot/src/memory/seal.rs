@@ -151,7 +151,8 @@ impl Memory {
                 let changes = self.compare(image, window, pages, buffers)?;
                 let read = pages.slots().zip(buffers.iter().map(|page: &PageBuffer| &page[..]));
                 let pieces: Vec<_> = read.filter(|(slot, _)| changes.data.has(*slot)).collect();
-                write_pieces(&memfd, window, &pieces).map(|()| (window, changes))
+                write_pieces(&memfd, window, &pieces)?;
+                Ok((window, changes))
             })?;
             return Ok(Captured {
                 layer: Layer::from_memfd(self.store.layers(), memfd, held(&changes))?,
@@ -160,7 +161,8 @@ impl Memory {
         }
         let mut heap =
             LayerHeap::new(self.store.layers().resident_pages.clone(), self.store.spare_pages().clone());
-        let (mut buffers, mut changes) = (Vec::new(), Vec::with_capacity(windows.len()));
+        let mut buffers = Vec::new();
+        let mut changes = Vec::with_capacity(windows.len());
         for (window, pages) in windows {
             let changed = self.compare(image, window, pages, &mut buffers)?;
             let mut slots = pages.slots();

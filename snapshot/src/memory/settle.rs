@@ -19,12 +19,8 @@ fn stale_windows(state: &State) -> BTreeSet<Window> {
         let mut layers = mapped.backing.iter().chain(mapped.patches.iter().map(|(layer, _)| layer));
         layers.any(|layer| !live.contains(&layer.id()))
     };
-    (0..)
-        .map(Window)
-        .zip(&state.mapped)
-        .filter(|(_, mapped)| is_stale(mapped))
-        .map(|(window, _)| window)
-        .collect()
+    let windows = (0..).map(Window).zip(&state.mapped);
+    windows.filter(|(_, mapped)| is_stale(mapped)).map(|(window, _)| window).collect()
 }
 
 impl Memory {

@@ -51,7 +51,8 @@ pub fn pack(folder: &Path, dockerfile: Option<&Path>, out: impl Write) -> Result
 fn append(tar: &mut tar::Builder<impl Write>, folder: &Path, path: &Path) -> io::Result<()> {
     let full = folder.join(path);
     let metadata = fs::symlink_metadata(&full)?;
-    let (mode, modified) = (metadata.mode() & 0o7777, (metadata.mtime(), 0));
+    let mode = metadata.mode() & 0o7777;
+    let modified = (metadata.mtime(), 0);
     let item = |kind| Item { mode, modified, ..Item::new(path, kind) };
     if metadata.is_file() {
         item(Kind::File { bytes: metadata.len() }).write(tar, File::open(&full)?)

@@ -4,7 +4,8 @@ use super::words;
 
 /// The line that starts at `start`, joined with its continuations, and the offset of the next.
 pub fn logical_line(text: &str, start: usize, escape: char) -> (String, usize) {
-    let (mut joined, mut end) = (String::new(), start);
+    let mut joined = String::new();
+    let mut end = start;
     for line in text[start..].split_inclusive('\n') {
         let is_first = end == start;
         end += line.len();
@@ -48,7 +49,8 @@ pub fn markers(command: &str) -> Vec<Marker> {
 impl Marker {
     /// The here-document at the start of `text`, and its length there with the closing line.
     pub fn read(&self, text: &str) -> Result<(String, usize), String> {
-        let (mut body, mut length) = (String::new(), 0);
+        let mut body = String::new();
+        let mut length = 0;
         for line in text.split_inclusive('\n') {
             length += line.len();
             let line = if self.strips_tabs { line.trim_start_matches('\t') } else { line };

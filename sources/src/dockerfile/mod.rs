@@ -46,10 +46,8 @@ impl Dockerfile {
         let expander = Expander { escape: self.escape, variables: global_args };
         let word = |word| expander.word(word).map_err(at(stage.line));
         let platform = stage.platform.as_deref().map(word).transpose()?.unwrap_or_default();
-        if !matches!(
-            &*platform.to_lowercase(),
-            "" | "linux" | "amd64" | "linux/amd64" | "linux/amd64/v1" | "linux/x86_64"
-        ) {
+        let accepted = ["", "linux", "amd64", "linux/amd64", "linux/amd64/v1", "linux/x86_64"];
+        if !accepted.contains(&platform.to_lowercase().as_str()) {
             return Err(at(stage.line)(format!("sandboxes are linux/amd64, not {platform}")));
         }
         match word(&stage.from)? {

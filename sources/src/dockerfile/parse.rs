@@ -26,7 +26,8 @@ pub fn parse(bytes: &[u8]) -> Result<Dockerfile> {
 
     // The crate takes the here-document of `RUN cat <<EOF` for instructions. So each RUN that has one
     // is read here, and the crate starts over on a copy in which that RUN is a run of empty comments.
-    let (mut rest, mut read_up_to) = (text.clone(), 0);
+    let mut rest = text.clone();
+    let mut read_up_to = 0;
     'anew: loop {
         let copy = std::mem::take(&mut rest);
         for parsed in syntax::parse_iter(&copy).map_err(|error| explain(&error, &text))? {
@@ -161,9 +162,8 @@ impl Reader<'_> {
                     Some((name, value)) => (name.to_owned(), Some(value.to_owned())),
                     None => (word.to_owned(), None),
                 };
-                Instruction::Arg(
-                    words::split(&arg.arguments.value, self.escape).into_iter().map(pair).collect(),
-                )
+                let words = words::split(&arg.arguments.value, self.escape);
+                Instruction::Arg(words.into_iter().map(pair).collect())
             }
             Parsed::Workdir(workdir) => Instruction::Workdir(owned(&workdir.arguments)),
             Parsed::User(user) => Instruction::User(owned(&user.arguments)),
@@ -225,11 +225,8 @@ impl Reader<'_> {
                 Source::HereDoc(document) if copy.from.is_none() => {
                     let name =
                         self.text[document.span.end..].lines().next().unwrap_or_default().trim().to_owned();
-                    copy.inline.push(InlineFile {
-                        name,
-                        contents: document.value.to_string(),
-                        expand: document.expand,
-                    });
+                    let contents = document.value.to_string();
+                    copy.inline.push(InlineFile { name, contents, expand: document.expand });
                 }
                 _ => return Err("with --from, the sources must be paths".into()),
             }

@@ -130,11 +130,8 @@ impl Copy {
 
     /// Passes over what still holds a variable, so that it serves before expansion too.
     pub(super) fn check(&self) -> Result<(), String> {
-        if let Some(url) = self
-            .sources
-            .iter()
-            .find(|source| source.contains("://") || (self.unpack && source.starts_with("git@")))
-        {
+        let is_url = |source: &&String| source.contains("://") || (self.unpack && source.starts_with("git@"));
+        if let Some(url) = self.sources.iter().find(is_url) {
             return Err(format!("only local files can be copied; fetch {url} in a RUN step"));
         }
         match &self.chmod {

@@ -54,12 +54,8 @@ impl Folder<'_> {
     }
 
     pub fn layer(self, digest: Digest, bytes: u64) -> Layer {
-        Layer {
-            bytes,
-            location: Location::File(self.blob_path(&digest)),
-            digest: Some(digest),
-            diff_id: None,
-        }
+        let location = Location::File(self.blob_path(&digest));
+        Layer { bytes, location, digest: Some(digest), diff_id: None }
     }
 
     pub fn put(self, contents: impl Read, expected: Option<&Digest>) -> Result<Digest> {
@@ -68,7 +64,8 @@ impl Folder<'_> {
             if let Some(expected) = expected.filter(|expected| **expected != digest) {
                 return Err(mismatch("it", &digest, expected));
             }
-            install(file, &self.blob_path(&digest)).map(|()| digest)
+            install(file, &self.blob_path(&digest))?;
+            Ok(digest)
         });
         put.context(format_args!("cannot save a blob in {}", self.0.display()))
     }

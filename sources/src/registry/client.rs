@@ -157,10 +157,8 @@ impl<'a> Client<'a> {
         query.append_pair("scope", &format!("repository:{}:pull", self.reference.repository));
         let url = format!("{realm}{}{}", if realm.contains('?') { '&' } else { '?' }, query.finish());
         let answer = json(self.accept(self.follow(&url, basic.as_deref())?)?);
-        match ["token", "access_token"]
-            .iter()
-            .find_map(|key| answer[key].as_str().filter(|token| !token.is_empty()))
-        {
+        let token_under = |key| answer[key].as_str().filter(|token| !token.is_empty());
+        match token_under("token").or(token_under("access_token")) {
             Some(token) => Ok(Some(format!("Bearer {token}"))),
             None => Err(Error::Registry("the registry's token service gave no token".into())),
         }
@@ -203,11 +201,8 @@ fn parse(url: &str) -> Result<Uri> {
 
 fn origin(url: &str) -> Result<String> {
     let parts = parse(url)?.into_parts();
-    Ok(parts
-        .scheme
-        .zip(parts.authority)
-        .map(|(scheme, host)| format!("{scheme}://{host}"))
-        .unwrap_or_default())
+    let (Some(scheme), Some(host)) = (parts.scheme, parts.authority) else { return Ok(String::new()) };
+    Ok(format!("{scheme}://{host}"))
 }
 
 fn is_loopback(uri: &Uri) -> bool {

@@ -73,7 +73,8 @@ fn dsdt() -> Sdt {
     let narrow = |value: u64| u32::try_from(value).expect("devices lie below 4 GiB");
     let mut aml = Vec::new();
 
-    let (ports, line) = (IO::new(0x3f8, 0x3f8, 1, 8), edge(SERIAL_LINE));
+    let ports = IO::new(0x3f8, 0x3f8, 1, 8);
+    let line = edge(SERIAL_LINE);
     let resources = ResourceTemplate::new(vec![&ports, &line]);
     device(&mut aml, "COM1", &[("_HID", &EISAName::new("PNP0501")), ("_CRS", &resources)], &[]);
 

@@ -38,7 +38,10 @@ pub fn enter(vcpu: &VcpuFd, memory: &GuestMemory, entry: u64) -> Result<()> {
     sregs.tr = kvm_segment { limit: 0x67, type_: 0xb, present: 1, ..Default::default() };
     sregs.gdt = kvm_dtable { base: GDT, limit: 4 * 8 - 1, ..Default::default() };
     sregs.idt = kvm_dtable::default();
-    (sregs.cr0, sregs.cr3, sregs.cr4, sregs.efer) = (CR0, top, CR4_PAE, EFER_LME_LMA);
+    sregs.cr0 = CR0;
+    sregs.cr3 = top;
+    sregs.cr4 = CR4_PAE;
+    sregs.efer = EFER_LME_LMA;
     vcpu.set_sregs(&sregs).doing("enter 64-bit mode")?;
 
     let regs = kvm_regs { rip: entry, rsp: BOOT_STACK, rsi: ZERO_PAGE, rflags: 2, ..Default::default() };

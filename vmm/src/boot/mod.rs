@@ -89,7 +89,8 @@ pub(crate) fn load(memory: &GuestMemory, spec: &MachineSpec, boot: Boot) -> Resu
                 .doing("load the kernel");
         }
         write(memory, address, &initrd)?;
-        (params.hdr.ramdisk_image, params.hdr.ramdisk_size) = (narrow(address), narrow(initrd.len() as u64));
+        params.hdr.ramdisk_image = narrow(address);
+        params.hdr.ramdisk_size = narrow(initrd.len() as u64);
     }
 
     acpi::write_tables(memory, spec.vcpus)?;

@@ -59,7 +59,7 @@ pub(crate) fn give_up_privileges() -> Result<bool> {
 /// Whether this is a user namespace in which root stands for an ordinary user.
 fn is_namespaced_root() -> bool {
     let map = fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
-    map.lines().any(
-        |line| matches!(Vec::from_iter(line.split_whitespace())[..], ["0", outside, _] if outside != "0"),
-    )
+    let maps_root =
+        |line: &str| matches!(Vec::from_iter(line.split_whitespace())[..], ["0", to, _] if to != "0");
+    map.lines().any(maps_root)
 }

@@ -45,11 +45,8 @@ fn filter() -> Result<BpfProgram, BackendError> {
         values.iter().map(rule).collect::<Result<Vec<_>, _>>()
     };
     let exactly = |argument, values: &[i32]| {
-        any_of(
-            argument,
-            u32::MAX.into(),
-            &Vec::from_iter(values.iter().map(|value| value.cast_unsigned().into())),
-        )
+        let values = Vec::from_iter(values.iter().map(|value| value.cast_unsigned().into()));
+        any_of(argument, u32::MAX.into(), &values)
     };
     let not_executable = || any_of(2, libc::PROT_EXEC.cast_unsigned().into(), &[0]);
 

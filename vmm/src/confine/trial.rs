@@ -40,38 +40,24 @@ pub(crate) fn probe_confinement(layer: &OwnedFd, others: [i32; 2], found: &mut C
             mmap_anonymous(ptr::null_mut(), 4096, ProtFlags::EXEC, MapFlags::PRIVATE).is_ok(),
         )
     };
-    let to_any = |attempt: &dyn Fn(i32) -> bool| others.into_iter().any(attempt);
+    let opens_socket = |family| socket(family, SocketType::STREAM, None).is_ok();
+    let truncates = || call(libc::SYS_ftruncate, [layer.as_raw_fd(), 0, 0]);
+    let signals = |pid| {
+        call(libc::SYS_kill, [pid, 0, 0])
+            || call(libc::SYS_tgkill, [pid, pid, 0])
+            || call(libc::SYS_pidfd_open, [pid, 0, 0])
+    };
+    let traces = |pid| {
+        call(libc::SYS_ptrace, [libc::PTRACE_SEIZE.cast_signed(), pid, 0])
+            || call(libc::SYS_process_vm_readv, [pid, 0, 0])
+    };
     let attempts = [
         ("open a file", File::open("/").is_ok() || File::open("/dev/null").is_ok()),
-        (
-            "open a socket",
-            [AddressFamily::UNIX, AddressFamily::INET]
-                .map(|family| socket(family, SocketType::STREAM, None))
-                .iter()
-                .any(Result::is_ok),
-        ),
-        (
-            "write a shared layer",
-            shares_writes
-                || rustix::io::write(layer, &[1]).is_ok()
-                || call(libc::SYS_ftruncate, [layer.as_raw_fd(), 0, 0]),
-        ),
+        ("open a socket", opens_socket(AddressFamily::UNIX) || opens_socket(AddressFamily::INET)),
+        ("write a shared layer", shares_writes || rustix::io::write(layer, &[1]).is_ok() || truncates()),
         ("map new code", makes_code),
-        (
-            "signal another process",
-            to_any(&|pid| {
-                call(libc::SYS_kill, [pid, 0, 0])
-                    || call(libc::SYS_tgkill, [pid, pid, 0])
-                    || call(libc::SYS_pidfd_open, [pid, 0, 0])
-            }),
-        ),
-        (
-            "trace another process",
-            to_any(&|pid| {
-                call(libc::SYS_ptrace, [libc::PTRACE_SEIZE.cast_signed(), pid, 0])
-                    || call(libc::SYS_process_vm_readv, [pid, 0, 0])
-            }),
-        ),
+        ("signal another process", others.into_iter().any(signals)),
+        ("trace another process", others.into_iter().any(traces)),
     ];
     for (attempt, succeeded) in attempts {
         let list = if succeeded { &mut found.escapes } else { &mut found.refused };

@@ -11,6 +11,7 @@ pub(super) const EAX: usize = 0;
 pub(super) const EBX: usize = 1;
 pub(super) const ECX: usize = 2;
 pub(super) const EDX: usize = 3;
+const REGISTER_NAMES: [&str; 4] = ["EAX", "EBX", "ECX", "EDX"];
 
 pub(super) const KVM_FEATURES: u32 = 0x4000_0001;
 const TOPOLOGY_LEAVES: [u32; 2] = [0xb, 0x1f];
@@ -139,12 +140,9 @@ impl HostCpu {
             let (saved, host) = (saved.vendor(), host.vendor());
             return Err(Error::UnsuitableCpu(format!("it ran on {saved:?}, and this is {host:?}")));
         }
-        let missing = saved.features_beyond(host);
+        let missing = saved.features_beyond(host).join(", ");
         if !missing.is_empty() {
-            return Err(Error::UnsuitableCpu(format!(
-                "it uses {}, which this one lacks",
-                missing.join(", ")
-            )));
+            return Err(Error::UnsuitableCpu(format!("it uses {missing}, which this one lacks")));
         }
         let tsc_khz = match saved.tsc_khz.zip(host.tsc_khz) {
             None => None,
@@ -210,10 +208,7 @@ impl CpuModel {
             for bit in (0..32).filter(|bit| bits >> bit & 1 == 1) {
                 missing.push(match names.split_whitespace().nth(bit) {
                     None | Some("-") => {
-                        format!(
-                            "CPUID {function:#x}.{index} {} bit {bit}",
-                            ["EAX", "EBX", "ECX", "EDX"][register]
-                        )
+                        format!("CPUID {function:#x}.{index} {} bit {bit}", REGISTER_NAMES[register])
                     }
                     Some(name) => name.to_owned(),
                 });
@@ -245,11 +240,9 @@ impl CpuModel {
         for function in TOPOLOGY_LEAVES.into_iter().filter(|function| *function <= self.registers(0, 0)[EAX])
         {
             let levels = [[0, 1, 1 << 8, id], [id_bits, count, 2 << 8 | 1, id], [0, 0, 2, id]];
-            leaves.extend((0..).zip(levels).map(|(index, registers)| Leaf {
-                function,
-                index: Some(index),
-                registers,
-            }));
+            for (index, registers) in (0..).zip(levels) {
+                leaves.push(Leaf { function, index: Some(index), registers });
+            }
         }
         let entries: Vec<_> = leaves
             .into_iter()

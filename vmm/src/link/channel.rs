@@ -69,7 +69,8 @@ impl Channel {
 
     /// One thread at a time may receive.
     pub fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<OwnedFd>)> {
-        let (mut header, mut fds) = ([0_usize; 2], Vec::new());
+        let mut header = [0_usize; 2];
+        let mut fds = Vec::new();
         self.receive_exact(header.as_mut_bytes(), &mut fds)?;
         let [len, fd_count] = header;
         if len > MAX_MESSAGE || fd_count > MAX_FDS {

@@ -162,7 +162,8 @@ impl DiskServer {
 
     /// Answers requests until the worker goes away.
     pub fn serve(&self, mut socket: &UnixStream) -> Result<()> {
-        let (mut request, mut data) = ([0_u64; 3], Vec::new());
+        let mut request = [0_u64; 3];
+        let mut data = Vec::new();
         while socket.read_exact(request.as_mut_bytes()).is_ok() {
             let [operation, offset, len] = request;
             let transfer = usize::try_from(len).ok().filter(|len| *len <= MAX_DISK_TRANSFER);

@@ -23,9 +23,7 @@ impl Wires {
         };
         let (console, their_console) = pair(SocketType::STREAM)?;
         let (network, their_network) = pair(SocketType::SEQPACKET)?;
-        Ok((
-            Self { console: Arc::new(console.into()), network: network.into() },
-            [their_console, their_network],
-        ))
+        let ours = Self { console: Arc::new(console.into()), network: network.into() };
+        Ok((ours, [their_console, their_network]))
     }
 }

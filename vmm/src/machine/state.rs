@@ -83,7 +83,8 @@ impl StateAccess {
         }
         let irqchip = |chip_id| {
             let mut chip = kvm_irqchip { chip_id, ..Default::default() };
-            vm.get_irqchip(&mut chip).doing("save an interrupt controller").map(|()| bytes(chip))
+            vm.get_irqchip(&mut chip).doing("save an interrupt controller")?;
+            Ok(bytes(chip))
         };
         let chips = [KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_IRQCHIP_IOAPIC];
         let irqchips = chips.into_iter().map(irqchip).collect::<Result<_>>()?;

@@ -83,9 +83,8 @@ impl Connections {
     /// Puts a reset into the empty `frame`, if one is due.
     pub fn next_reset(&self, frame: &mut Vec<u8>) -> bool {
         let Some((&(guest, other), &expected)) = self.stale.first_key_value() else { return false };
-        frame.extend(
-            [&GUEST_MAC[..], &GATEWAY_MAC, &u16::from(EthernetProtocol::Ipv4).to_be_bytes()].concat(),
-        );
+        let ether_type = u16::from(EthernetProtocol::Ipv4).to_be_bytes();
+        frame.extend([&GUEST_MAC[..], &GATEWAY_MAC, &ether_type].concat());
         frame.resize(ETHERNET_HEADER_LEN + IPV4_HEADER_LEN + TCP_HEADER_LEN, 0);
         let (src_addr, dst_addr) = (*other.ip(), *guest.ip());
         let mut ip = Ipv4Packet::new_unchecked(&mut frame[ETHERNET_HEADER_LEN..]);

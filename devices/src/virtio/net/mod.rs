@@ -13,7 +13,7 @@ use virtio_bindings::virtio_net::{VIRTIO_NET_F_CSUM, VIRTIO_NET_F_MAC, VIRTIO_NE
 use self::connections::{Connections, Stale};
 use super::budget::Budget;
 use super::device::Device;
-use super::ring::{Broken, Ring};
+use super::ring::{QueueResult, Ring};
 use crate::layout::{GUEST_MAC, MAX_FRAME, MTU};
 use crate::wiring::GuestMemory;
 
@@ -44,12 +44,13 @@ impl Net {
         std::mem::replace(&mut self.wire, wire)
     }
 
-    fn receive(&mut self, memory: &GuestMemory, ring: &mut Ring, budget: &mut Budget) -> Result<(), Broken> {
+    fn receive(&mut self, memory: &GuestMemory, ring: &mut Ring, budget: &mut Budget) -> QueueResult {
         while !budget.is_spent()
             && self.has_incoming()
             && let Some(chain) = ring.pop(memory)?
         {
-            let (head, len) = (chain.head_index(), HEADER.len() + self.incoming.len());
+            let head = chain.head_index();
+            let len = HEADER.len() + self.incoming.len();
             let mut writer = chain.writer(memory)?;
             if len <= writer.available_bytes() {
                 writer.write_all(&HEADER).and_then(|()| writer.write_all(&self.incoming))?;
@@ -73,7 +74,7 @@ impl Net {
         !self.incoming.is_empty()
     }
 
-    fn transmit(&mut self, memory: &GuestMemory, ring: &mut Ring, budget: &mut Budget) -> Result<(), Broken> {
+    fn transmit(&mut self, memory: &GuestMemory, ring: &mut Ring, budget: &mut Budget) -> QueueResult {
         while !budget.is_spent()
             && let Some(chain) = ring.pop(memory)?
         {
@@ -116,12 +117,7 @@ impl Device for Net {
         [&GUEST_MAC[..], &[0; 4], &MTU.to_le_bytes()].concat()
     }
 
-    fn process(
-        &mut self,
-        memory: &GuestMemory,
-        rings: &mut [Ring],
-        budget: &mut Budget,
-    ) -> Result<(), Broken> {
+    fn process(&mut self, memory: &GuestMemory, rings: &mut [Ring], budget: &mut Budget) -> QueueResult {
         self.receive(memory, &mut rings[0], budget)?;
         self.transmit(memory, &mut rings[1], budget)
     }

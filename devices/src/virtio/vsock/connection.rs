@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::io::Errno;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{RecvFlags, SendFlags};
 
 use super::packet::{CLOSED, Credit, Header, NO_RECEIVE, NO_SEND, Op, Ports};
@@ -196,9 +196,7 @@ impl Connection {
             return None;
         }
         let room = payload.len().min(self.guest_room() as usize);
-        match rustix::io::retry_on_intr(|| {
-            rustix::net::recv(&self.stream, &mut payload[..room], RecvFlags::DONTWAIT)
-        }) {
+        match retry_on_intr(|| rustix::net::recv(&self.stream, &mut payload[..room], RecvFlags::DONTWAIT)) {
             Err(Errno::AGAIN) => self.maybe_readable = false,
             Ok((0, _)) | Err(_) => self.host_shutdown |= NO_SEND,
             Ok((len, _)) => return u32::try_from(len).ok(),
@@ -226,21 +224,14 @@ impl Connection {
     fn header(&mut self, op: Op, len: u32, flags: u32) -> Header {
         self.announced_forwarded = self.forwarded;
         self.credit_requested = false;
-        Header {
-            ports: self.ports,
-            op,
-            len,
-            flags,
-            credit: Credit { capacity: CAPACITY, forwarded: self.forwarded },
-        }
+        let credit = Credit { capacity: CAPACITY, forwarded: self.forwarded };
+        Header { ports: self.ports, op, len, flags, credit }
     }
 }
 
 /// Returns how many bytes are dealt with. Once the host stops reading, all of them are discarded.
 fn send(stream: &UnixStream, bytes: &[u8], host_shutdown: &mut u32) -> usize {
-    match rustix::io::retry_on_intr(|| {
-        rustix::net::send(stream, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)
-    }) {
+    match retry_on_intr(|| rustix::net::send(stream, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)) {
         Ok(len) => len,
         Err(Errno::AGAIN) => 0,
         Err(_) => {

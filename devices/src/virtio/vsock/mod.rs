@@ -22,7 +22,7 @@ use self::connection::Connection;
 use self::packet::{GUEST_CID, HEADER_LEN, Header, MAX_PAYLOAD, Op, Ports};
 use super::budget::Budget;
 use super::device::Device;
-use super::ring::{Broken, Ring};
+use super::ring::{Broken, QueueResult, Ring};
 use crate::error::Error;
 use crate::wiring::GuestMemory;
 
@@ -142,12 +142,7 @@ impl Vsock {
         }
     }
 
-    fn take_from_guest(
-        &mut self,
-        memory: &GuestMemory,
-        ring: &mut Ring,
-        budget: &mut Budget,
-    ) -> Result<(), Broken> {
+    fn take_from_guest(&mut self, memory: &GuestMemory, ring: &mut Ring, budget: &mut Budget) -> QueueResult {
         while !budget.is_spent()
             && self.resets.len() < MAX_RESETS
             && let Some(chain) = ring.pop(memory)?
@@ -180,12 +175,7 @@ impl Vsock {
         }
     }
 
-    fn give_to_guest(
-        &mut self,
-        memory: &GuestMemory,
-        ring: &mut Ring,
-        budget: &mut Budget,
-    ) -> Result<(), Broken> {
+    fn give_to_guest(&mut self, memory: &GuestMemory, ring: &mut Ring, budget: &mut Budget) -> QueueResult {
         while !budget.is_spent()
             && (!self.resets.is_empty() || !self.senders.is_empty())
             && let Some(chain) = ring.pop(memory)?
@@ -244,12 +234,7 @@ impl Device for Vsock {
         GUEST_CID.to_le_bytes().to_vec()
     }
 
-    fn process(
-        &mut self,
-        memory: &GuestMemory,
-        rings: &mut [Ring],
-        budget: &mut Budget,
-    ) -> Result<(), Broken> {
+    fn process(&mut self, memory: &GuestMemory, rings: &mut [Ring], budget: &mut Budget) -> QueueResult {
         let [to_guest, from_guest, _events] = rings else { return Err(Broken) };
         self.admit_waiting();
         self.poll_streams();
