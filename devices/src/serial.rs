@@ -11,8 +11,11 @@ use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, 
 use serde::{Deserialize, Serialize};
 use vm_superio::serial::{NoEvents, SerialState};
 
+use crate::error::Error;
+use crate::layout::SERIAL_LINE;
 use crate::poller::{Poller, Source};
-use crate::{Error, Interrupts, SERIAL_LINE, Section, Sections};
+use crate::section::{Section, Sections};
+use crate::wiring::Interrupts;
 
 const SECTION: &str = "serial";
 const VERSION: u32 = 1;
@@ -86,11 +89,9 @@ impl Serial {
         interrupts: Arc<dyn Interrupts>,
         poller: Arc<Poller>,
     ) -> Result<Self, Error> {
-        let timer = rustix::time::timerfd_create(
-            TimerfdClockId::Monotonic,
-            TimerfdFlags::NONBLOCK | TimerfdFlags::CLOEXEC,
-        )
-        .map_err(Error::system("create the serial port's timer"))?;
+        let flags = TimerfdFlags::NONBLOCK | TimerfdFlags::CLOEXEC;
+        let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags)
+            .map_err(Error::system("create the serial port's timer"))?;
         poller.watch(&timer, Source::FlushTimer)?;
         poller.watch(&console, Source::Console)?;
         let host = Host {

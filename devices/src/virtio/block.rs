@@ -7,9 +7,11 @@ use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use virtio_queue::{Reader, Writer};
 
-use super::ring::{Chain, QUEUE_SIZE};
-use super::{Broken, Budget, Device, Ring};
-use crate::{Disk, GuestMemory, MAX_DISK_TRANSFER, PAGE_SIZE};
+use super::budget::Budget;
+use super::device::Device;
+use super::ring::{Broken, Chain, QUEUE_SIZE, QueueResult, Ring};
+use crate::layout::PAGE_SIZE;
+use crate::wiring::{Disk, GuestMemory, MAX_DISK_TRANSFER};
 
 const SECTOR_SIZE: u64 = 512;
 const BLOCK_SIZE: u32 = 4096;
@@ -67,7 +69,7 @@ impl Block {
         memory: &GuestMemory,
         chain: Chain,
         budget: &mut Budget,
-    ) -> Result<Option<usize>, Broken> {
+    ) -> QueueResult<Option<usize>> {
         let mut request = chain.clone().reader(memory)?;
         let mut reply = chain.writer(memory)?;
         let mut status = reply.split_at(reply.available_bytes().checked_sub(1).ok_or(Broken)?)?;
@@ -209,12 +211,7 @@ impl Device for Block {
         self.is_write_through = accepted & 1 << VIRTIO_BLK_F_FLUSH == 0;
     }
 
-    fn process(
-        &mut self,
-        memory: &GuestMemory,
-        rings: &mut [Ring],
-        budget: &mut Budget,
-    ) -> Result<(), Broken> {
+    fn process(&mut self, memory: &GuestMemory, rings: &mut [Ring], budget: &mut Budget) -> QueueResult {
         let ring = &mut rings[0];
         while !budget.is_spent()
             && let Some(chain) = ring.pop(memory)?

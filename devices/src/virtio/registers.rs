@@ -9,7 +9,7 @@ use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 use virtio_queue::QueueT;
 
-use super::Device;
+use super::device::Device;
 use super::ring::{Ring, SavedRing};
 
 const MAGIC: u32 = u32::from_le_bytes(*b"virt");
@@ -190,11 +190,8 @@ impl Registers {
         if rings.len() != D::QUEUES {
             return Err(format!("it has {} queues instead of {}", rings.len(), D::QUEUES));
         }
-        let rings = rings
-            .into_iter()
-            .map(|ring| Ring::restore(ring, D::QUEUE_SIZE))
-            .collect::<Result<_, _>>()
-            .map_err(|error| error.to_string())?;
+        let restore = |ring| Ring::restore(ring, D::QUEUE_SIZE).map_err(|error| error.to_string());
+        let rings = rings.into_iter().map(restore).collect::<Result<_, _>>()?;
         Ok(Self {
             id: D::ID,
             offered_features,

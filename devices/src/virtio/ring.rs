@@ -3,12 +3,32 @@
 use serde::{Deserialize, Serialize};
 use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueState, QueueT};
 
-use super::{Broken, Budget};
-use crate::GuestMemory;
+use super::budget::Budget;
+use crate::wiring::GuestMemory;
 
 pub(super) const QUEUE_SIZE: u16 = 256;
 
 pub(super) type Chain<'a> = DescriptorChain<&'a GuestMemory>;
+
+/// The driver broke a rule of the protocol, and the device stops until it is reset.
+#[derive(Debug)]
+pub(crate) struct Broken;
+
+/// The outcome of serving a queue.
+pub(crate) type QueueResult<T = ()> = Result<T, Broken>;
+
+impl From<virtio_queue::Error> for Broken {
+    fn from(_: virtio_queue::Error) -> Self {
+        Self
+    }
+}
+
+/// Reading or writing a request fails only when the driver made it too short.
+impl From<std::io::Error> for Broken {
+    fn from(_: std::io::Error) -> Self {
+        Self
+    }
+}
 
 pub(crate) struct Ring {
     pub(super) queue: Queue,
@@ -38,7 +58,7 @@ impl Ring {
     }
 
     /// Takes the next request. After `None`, the driver rings the doorbell when it adds one.
-    pub(super) fn pop<'a>(&mut self, memory: &'a GuestMemory) -> Result<Option<Chain<'a>>, Broken> {
+    pub(super) fn pop<'a>(&mut self, memory: &'a GuestMemory) -> QueueResult<Option<Chain<'a>>> {
         if !self.queue.ready() {
             return Ok(None);
         }
@@ -64,7 +84,7 @@ impl Ring {
         self.queue.go_to_previous_position();
     }
 
-    pub(super) fn complete(&mut self, memory: &GuestMemory, head: u16, written: usize) -> Result<(), Broken> {
+    pub(super) fn complete(&mut self, memory: &GuestMemory, head: u16, written: usize) -> QueueResult {
         self.queue.add_used(memory, head, u32::try_from(written).map_err(|_| Broken)?)?;
         self.used = true;
         Ok(())
@@ -75,8 +95,8 @@ impl Ring {
         &mut self,
         memory: &GuestMemory,
         budget: &mut Budget,
-        mut serve: impl FnMut(Chain, &mut Budget) -> Result<usize, Broken>,
-    ) -> Result<(), Broken> {
+        mut serve: impl FnMut(Chain, &mut Budget) -> QueueResult<usize>,
+    ) -> QueueResult {
         while !budget.is_spent()
             && let Some(chain) = self.pop(memory)?
         {

@@ -5,10 +5,12 @@
 
 mod model;
 #[path = "../../probe/pattern.rs"]
+#[allow(missing_docs, reason = "the comment on `Touch` describes its seed, span and start together")]
 mod pattern;
 #[path = "../../probe/wire.rs"]
 mod wire;
 
+use std::io::ErrorKind::{Interrupted, InvalidData, InvalidInput, UnexpectedEof};
 use std::io::{self, Read, Write};
 
 pub use model::Model;
@@ -27,10 +29,12 @@ pub struct Probe<S> {
 }
 
 impl<S: Read + Write> Probe<S> {
+    /// A client on the host's end of the guest's serial port.
     pub fn new(serial: S) -> Self {
         Self { serial }
     }
 
+    /// Gives the serial port back.
     pub fn into_inner(self) -> S {
         self.serial
     }
@@ -58,6 +62,7 @@ impl<S: Read + Write> Probe<S> {
         self.call(wire::WRITE, &[first, count, seed]).map(|[]| ())
     }
 
+    /// Overwrites `count` pages from `first` with zeros.
     pub fn zero(&mut self, first: u64, count: u64) -> io::Result<()> {
         self.call(wire::ZERO, &[first, count]).map(|[]| ())
     }
@@ -78,7 +83,7 @@ impl<S: Read + Write> Probe<S> {
         self.call(wire::SAVE, &[first, count, on_disk]).map(|[]| ())
     }
 
-    /// The reverse.
+    /// Reads pages from the disk, within the same limits as [`Self::save`].
     pub fn load(&mut self, first: u64, count: u64, on_disk: u64) -> io::Result<()> {
         self.call(wire::LOAD, &[first, count, on_disk]).map(|[]| ())
     }
@@ -94,6 +99,7 @@ impl<S: Read + Write> Probe<S> {
         self.call(wire::SET_VECTOR, &halves).map(|[]| ())
     }
 
+    /// Returns the value that [`Self::set_vector`] left in the register.
     pub fn vector(&mut self) -> io::Result<u128> {
         self.call(wire::GET_VECTOR, &[]).map(|[low, high]| u128::from(high) << 64 | u128::from(low))
     }
@@ -123,14 +129,9 @@ impl<S: Read + Write> Probe<S> {
         let mut len = 0;
         while !reply[..len].ends_with(&[wire::DONE]) && len < reply.len() {
             match self.serial.read(&mut reply[len..]) {
-                Ok(0) => {
-                    return Err(io::Error::new(
-                        io::ErrorKind::UnexpectedEof,
-                        "the probe's serial port closed",
-                    ));
-                }
+                Ok(0) => return Err(io::Error::new(UnexpectedEof, "the probe's serial port closed")),
                 Ok(more) => len += more,
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) if error.kind() == Interrupted => {}
                 Err(error) => return Err(error),
             }
         }
@@ -138,7 +139,7 @@ impl<S: Read + Write> Probe<S> {
             io::Error::new(kind, format!("the probe {what} `{}` {numbers:?}", char::from(command)))
         };
         if reply[..len] == [wire::REFUSED, wire::DONE] {
-            return Err(failure(io::ErrorKind::InvalidInput, "refused"));
+            return Err(failure(InvalidInput, "refused"));
         }
         let mut answers = Vec::new();
         let mut number = 0;
@@ -147,6 +148,6 @@ impl<S: Read + Write> Probe<S> {
                 answers.push(std::mem::take(&mut number));
             }
         }
-        answers.try_into().map_err(|_| failure(io::ErrorKind::InvalidData, "garbled its answer to"))
+        answers.try_into().map_err(|_| failure(InvalidData, "garbled its answer to"))
     }
 }

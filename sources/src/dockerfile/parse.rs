@@ -3,8 +3,9 @@
 use parse_dockerfile::{self as syntax, Flag, Instruction as Parsed, Source, UnescapedString};
 
 use super::lines::{logical_line, markers};
-use super::{Command, Copy, Dockerfile, InlineFile, Instruction, Stage, Step, at, words};
-use crate::error::{Result, invalid};
+use super::types::{Command, Copy, Dockerfile, InlineFile, Instruction, Stage, Step, at};
+use super::words;
+use crate::error::{Error, Result, invalid};
 
 const MAX_BYTES: usize = 1 << 20;
 
@@ -25,7 +26,8 @@ pub fn parse(bytes: &[u8]) -> Result<Dockerfile> {
 
     // The crate takes the here-document of `RUN cat <<EOF` for instructions. So each RUN that has one
     // is read here, and the crate starts over on a copy in which that RUN is a run of empty comments.
-    let (mut rest, mut read_up_to) = (text.clone(), 0);
+    let mut rest = text.clone();
+    let mut read_up_to = 0;
     'anew: loop {
         let copy = std::mem::take(&mut rest);
         for parsed in syntax::parse_iter(&copy).map_err(|error| explain(&error, &text))? {
@@ -44,11 +46,8 @@ pub fn parse(bytes: &[u8]) -> Result<Dockerfile> {
             } else {
                 let instruction = reader.instruction(&parsed).map_err(at(line))?;
                 let steps = file.stages.last_mut().map_or(&mut file.args, |stage| &mut stage.steps);
-                steps.push(Step {
-                    line,
-                    text: joined.split_whitespace().collect::<Vec<_>>().join(" "),
-                    instruction,
-                });
+                let text = joined.split_whitespace().collect::<Vec<_>>().join(" ");
+                steps.push(Step { line, text, instruction });
             }
             read_up_to = start + 1;
             if reader.end > line_end {
@@ -71,10 +70,10 @@ fn escape(text: &str) -> char {
     directive.map_or('\\', |escape| escape.value.value)
 }
 
-fn explain(error: &syntax::Error, text: &str) -> crate::Error {
+fn explain(error: &syntax::Error, text: &str) -> Error {
     match error.line().checked_sub(1).and_then(|index| text.lines().nth(index)) {
         Some(line) => at(error.line())(format!("{error:#}: {:.80}", line.trim())),
-        None => crate::Error::Invalid(format!("the Dockerfile is malformed: {error}")),
+        None => Error::Invalid(format!("the Dockerfile is malformed: {error}")),
     }
 }
 
@@ -163,9 +162,8 @@ impl Reader<'_> {
                     Some((name, value)) => (name.to_owned(), Some(value.to_owned())),
                     None => (word.to_owned(), None),
                 };
-                Instruction::Arg(
-                    words::split(&arg.arguments.value, self.escape).into_iter().map(pair).collect(),
-                )
+                let words = words::split(&arg.arguments.value, self.escape);
+                Instruction::Arg(words.into_iter().map(pair).collect())
             }
             Parsed::Workdir(workdir) => Instruction::Workdir(owned(&workdir.arguments)),
             Parsed::User(user) => Instruction::User(owned(&user.arguments)),
@@ -227,11 +225,8 @@ impl Reader<'_> {
                 Source::HereDoc(document) if copy.from.is_none() => {
                     let name =
                         self.text[document.span.end..].lines().next().unwrap_or_default().trim().to_owned();
-                    copy.inline.push(InlineFile {
-                        name,
-                        contents: document.value.to_string(),
-                        expand: document.expand,
-                    });
+                    let contents = document.value.to_string();
+                    copy.inline.push(InlineFile { name, contents, expand: document.expand });
                 }
                 _ => return Err("with --from, the sources must be paths".into()),
             }

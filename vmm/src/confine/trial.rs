@@ -7,11 +7,27 @@ use std::ptr;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 use rustix::net::{AddressFamily, SocketType, socket};
+use serde::{Deserialize, Serialize};
 
-use super::Confinement;
+/// What holds a worker in, as found by one that tried to get out. Seccomp and the loss of all privileges
+/// are not listed, since no worker starts without them.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Confinement {
+    /// The user that workers run as.
+    pub uid: u32,
+    /// Whether the kernel enforces Landlock.
+    pub landlock: bool,
+    /// Whether each worker has a control group with limits.
+    pub cgroup: bool,
+    /// What the worker tried and could not do.
+    pub refused: Vec<String>,
+    /// What it tried and could do. Anything here is a defect.
+    pub escapes: Vec<String>,
+}
 
 /// `layer` is a layer's memfd, and `others` are the daemon and another worker.
-pub(crate) fn try_to_get_out(layer: &OwnedFd, others: [i32; 2], found: &mut Confinement) {
+pub(crate) fn probe_confinement(layer: &OwnedFd, others: [i32; 2], found: &mut Confinement) {
     let call = |number, [a, b, c]: [i32; 3]| {
         // SAFETY: every call made here takes only numbers and null pointers, and changes no memory.
         unsafe { libc::syscall(number, i64::from(a), i64::from(b), i64::from(c), 0_i64, 0_i64, 0_i64) >= 0 }
@@ -24,40 +40,27 @@ pub(crate) fn try_to_get_out(layer: &OwnedFd, others: [i32; 2], found: &mut Conf
             mmap_anonymous(ptr::null_mut(), 4096, ProtFlags::EXEC, MapFlags::PRIVATE).is_ok(),
         )
     };
-    let to_any = |attempt: &dyn Fn(i32) -> bool| others.into_iter().any(attempt);
+    let opens_socket = |family| socket(family, SocketType::STREAM, None).is_ok();
+    let truncates = || call(libc::SYS_ftruncate, [layer.as_raw_fd(), 0, 0]);
+    let signals = |pid| {
+        call(libc::SYS_kill, [pid, 0, 0])
+            || call(libc::SYS_tgkill, [pid, pid, 0])
+            || call(libc::SYS_pidfd_open, [pid, 0, 0])
+    };
+    let traces = |pid| {
+        call(libc::SYS_ptrace, [libc::PTRACE_SEIZE.cast_signed(), pid, 0])
+            || call(libc::SYS_process_vm_readv, [pid, 0, 0])
+    };
     let attempts = [
         ("open a file", File::open("/").is_ok() || File::open("/dev/null").is_ok()),
-        (
-            "open a socket",
-            [AddressFamily::UNIX, AddressFamily::INET]
-                .map(|family| socket(family, SocketType::STREAM, None))
-                .iter()
-                .any(Result::is_ok),
-        ),
-        (
-            "write a shared layer",
-            shares_writes
-                || rustix::io::write(layer, &[1]).is_ok()
-                || call(libc::SYS_ftruncate, [layer.as_raw_fd(), 0, 0]),
-        ),
+        ("open a socket", opens_socket(AddressFamily::UNIX) || opens_socket(AddressFamily::INET)),
+        ("write a shared layer", shares_writes || rustix::io::write(layer, &[1]).is_ok() || truncates()),
         ("map new code", makes_code),
-        (
-            "signal another process",
-            to_any(&|pid| {
-                call(libc::SYS_kill, [pid, 0, 0])
-                    || call(libc::SYS_tgkill, [pid, pid, 0])
-                    || call(libc::SYS_pidfd_open, [pid, 0, 0])
-            }),
-        ),
-        (
-            "trace another process",
-            to_any(&|pid| {
-                call(libc::SYS_ptrace, [libc::PTRACE_SEIZE.cast_signed(), pid, 0])
-                    || call(libc::SYS_process_vm_readv, [pid, 0, 0])
-            }),
-        ),
+        ("signal another process", others.into_iter().any(signals)),
+        ("trace another process", others.into_iter().any(traces)),
     ];
     for (attempt, succeeded) in attempts {
-        if succeeded { &mut found.escapes } else { &mut found.refused }.push(attempt.to_owned());
+        let list = if succeeded { &mut found.escapes } else { &mut found.refused };
+        list.push(attempt.to_owned());
     }
 }
