@@ -6,7 +6,6 @@ pub(crate) mod memory;
 mod process;
 mod recipe;
 
-pub(crate) use cache::PackedDisk;
 pub use cache::{Cache, Progress};
 pub use home::{Home, HomeLock};
 pub(crate) use process::{WORKER_ARGUMENT, make_room_for_descriptors};
