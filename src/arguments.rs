@@ -11,6 +11,7 @@ use forkling_server::LevelFilter;
 
 use crate::compare::{DiffArguments, EachArguments};
 use crate::config::STORE_VARIABLE;
+use crate::duration::parse_ms;
 use crate::guest::ExecOptions;
 use crate::templates::TemplateCommand;
 
@@ -278,10 +279,6 @@ pub struct SandboxOptions {
     /// Pause it and all its forks once they have used this much processor time together
     #[arg(long, value_name = "DURATION", value_parser = parse_ms)]
     pub cpu_budget: Option<u64>,
-}
-
-pub fn parse_ms(text: &str) -> Result<u64, String> {
-    crate::guest::parse_timeout(text).map(|time| time.as_millis().max(1).try_into().unwrap_or(u64::MAX))
 }
 
 fn parse_ms_or_off(text: &str) -> Result<u64, String> {

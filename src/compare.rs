@@ -5,11 +5,12 @@ use std::num::NonZero;
 use anyhow::Result;
 use forkling_engine::{ChangeKind, Diff, DiffOptions, EachOptions, FileChange, Trial};
 
-use crate::arguments::parse_ms;
-use crate::guest::printable;
+use crate::duration::parse_ms;
 use crate::listing::table;
+use crate::output::printable;
+use crate::output::{print, print_json};
+use crate::progress;
 use crate::session::Session;
-use crate::{print, print_json, progress};
 
 const CELL: usize = 48;
 

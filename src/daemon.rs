@@ -10,8 +10,9 @@ use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
 
 use crate::arguments::{ServeArguments, SetupOptions};
 use crate::config::{ConfigFile, egress_is_closed};
+use crate::output::print;
 use crate::session::{POLL, Session};
-use crate::{print, progress, setup};
+use crate::{progress, setup};
 
 pub fn serve(session: &Session, arguments: &ServeArguments) -> Result<u8> {
     let &ServeArguments {

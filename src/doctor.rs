@@ -11,8 +11,9 @@ use forkling_image::Image;
 use forkling_server::{Client, Host, HostKind, Status};
 
 use crate::listing::table;
+use crate::output::{FAILURE, print};
 use crate::session::Session;
-use crate::{FAILURE, daemon, print, setup};
+use crate::{daemon, prerequisites};
 
 const UDEV_FIX: &str = "echo 'KERNEL==\"userfaultfd\", GROUP=\"kvm\", MODE=\"0660\"' | \
     sudo tee /etc/udev/rules.d/99-forkling.rules && sudo udevadm trigger --name-match=userfaultfd";
@@ -111,7 +112,7 @@ pub fn doctor(session: &Session) -> Result<u8> {
     }
     if !native {
         let version = command(QEMU).arg("--version").output().ok().filter(|output| output.status.success());
-        match (version, setup::require_qemu()) {
+        match (version, prerequisites::require_qemu()) {
             (Some(output), _) => {
                 report.row("ok", "qemu", String::from_utf8_lossy(&output.stdout).lines().next().unwrap_or(""))
             }

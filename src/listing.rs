@@ -5,9 +5,9 @@ use std::time::Duration;
 use anyhow::Result;
 use forkling_engine::{CheckpointInfo, SandboxInfo, format_size};
 
-use crate::guest::printable;
+use crate::output::printable;
+use crate::output::{print, print_json};
 use crate::session::Session;
-use crate::{print, print_json};
 
 pub const PAGE_SIZE: u64 = 4096;
 

@@ -1,4 +1,7 @@
 //! The `forkling` command line.
+//!
+//! `arguments` declares the commands and their flags, and `run` below hands each to its module. Most get the daemon's
+//! client from `session`, call it, and print through `output`.
 
 mod arguments;
 mod bench;
@@ -7,9 +10,12 @@ mod config;
 mod daemon;
 mod demo;
 mod doctor;
+mod duration;
 mod guest;
 mod listing;
 mod mcp;
+mod output;
+mod prerequisites;
 mod progress;
 mod sandboxes;
 mod session;
@@ -19,16 +25,13 @@ mod templates;
 mod transfer;
 mod tree;
 
-use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
 use arguments::{Arguments, Command};
 use clap::{CommandFactory, Parser};
+use output::{FAILURE, print, report};
 use session::Session;
-
-/// The exit code when Forkling itself fails, as opposed to a command in a sandbox.
-const FAILURE: u8 = 125;
 
 fn main() -> ExitCode {
     forkling_engine::run_worker_if_asked();
@@ -43,24 +46,6 @@ fn main() -> ExitCode {
             if usage.use_stderr() { FAILURE } else { 0 }
         }
     })
-}
-
-/// An error may quote a guest, so it is escaped.
-fn report(error: &anyhow::Error) {
-    let lines: Vec<_> = format!("{error:#}").lines().map(guest::printable).collect();
-    eprintln!("forkling: {}", lines.join("\n"));
-}
-
-/// Prints a result. A reader that has seen enough, such as `head`, is no error.
-fn print(text: impl std::fmt::Display) -> Result<()> {
-    match writeln!(std::io::stdout(), "{text}") {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
-    }
-}
-
-fn print_json(value: &impl serde::Serialize) -> Result<u8> {
-    print(serde_json::to_string_pretty(value)?).map(|()| 0)
 }
 
 fn completions(shell: clap_complete::Shell) -> Result<u8> {

@@ -13,8 +13,9 @@ use forkling_server::{Client, Limits};
 
 use crate::arguments::SandboxOptions;
 use crate::guest::{self, Audience, ExecOptions};
+use crate::output::{FAILURE, print, report};
 use crate::session::Session;
-use crate::{FAILURE, config, print, report, setup, templates};
+use crate::{config, prerequisites, templates};
 
 /// What the flags leave out of the shape is the template's.
 pub fn options_of(
@@ -45,7 +46,7 @@ pub fn start(session: &Session, options: CreateOptions) -> Result<(Client, Sandb
     let mut options = options.validated()?;
     // A home that has been used may have the template, and then needs nothing from the cache.
     if !session.is_in_use() {
-        setup::ensure(&session.cache, &options)?;
+        prerequisites::ensure(&session.cache, &options)?;
     }
     let client = session.client()?;
     if !options.settings.traffic.allow_out.is_empty() && client.status().egress.is_empty() {
@@ -53,12 +54,12 @@ pub fn start(session: &Session, options: CreateOptions) -> Result<(Client, Sandb
     }
     let _kernel = options.kernel.as_mut().map(|path| hand_over(session, path)).transpose()?;
     let create = || {
-        let _spinner = setup::starting(&client, &options.template);
+        let _spinner = prerequisites::starting(&client, &options.template);
         client.create(&options)
     };
     let sandbox = match create() {
         Err(error) if error.kind() == ErrorKind::NeedsSetup => {
-            setup::ensure(&session.cache, &options)?;
+            prerequisites::ensure(&session.cache, &options)?;
             create()?
         }
         other => other?,

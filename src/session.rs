@@ -13,7 +13,7 @@ use forkling_server::{Client, Host, HostKind};
 
 use crate::config::{ConfigFile, STORE_VARIABLE};
 use crate::guest::Connect;
-use crate::{progress, setup};
+use crate::{prerequisites, progress};
 
 /// Ample for the emulated host on a busy machine, or for a daemon that is just pausing its sandboxes.
 const START_TIME: Duration = Duration::from_secs(300);
@@ -44,11 +44,11 @@ impl Session {
     pub fn host(&self) -> Result<Host> {
         let host = Host::choose()?;
         if let Some(notice) = host.notice() {
-            setup::require_qemu()?;
+            prerequisites::require_qemu()?;
             if !self.noticed.replace(true) {
                 eprintln!("forkling: {notice}");
             }
-            setup::ensure_kernel(&self.cache)?;
+            prerequisites::ensure_kernel(&self.cache)?;
         }
         Ok(host)
     }

@@ -1,16 +1,11 @@
-//! `setup`, and building what another command finds missing.
-
-use std::path::Path;
+//! `setup`: builds and boots all that the default templates need.
 
 use anyhow::Result;
-use forkling_engine::{Cache, CreateOptions, PROBE_TEMPLATE};
-use forkling_guest_kernel::MissingTool;
-use forkling_guest_kernel::cache::{missing, require};
+use forkling_engine::CreateOptions;
 use forkling_image::Image;
-use forkling_server::{Client, Host, HostKind};
 
 use crate::arguments::SetupOptions;
-use crate::progress;
+use crate::prerequisites::{build_kernel, check_tools, ensure_disk, ensure_kernel, starting};
 use crate::session::Session;
 
 pub fn setup(session: &Session, options: &SetupOptions) -> Result<u8> {
@@ -32,87 +27,4 @@ pub fn setup(session: &Session, options: &SetupOptions) -> Result<u8> {
         }
     }
     Ok(0)
-}
-
-/// Builds whatever the cache lacks for these options.
-pub fn ensure(cache: &Cache, options: &CreateOptions) -> Result<()> {
-    if !forkling_engine::is_built_in(&options.template) {
-        return ensure_kernel(cache);
-    }
-    let needs_kernel = options.kernel.is_none() && options.template != PROBE_TEMPLATE;
-    check_tools(cache, needs_kernel, &[&options.template], true)?;
-    if needs_kernel {
-        ensure_kernel(cache)?;
-    }
-    ensure_disk(cache, &options.template)
-}
-
-/// Names all that is missing at once, rather than one thing after each long build.
-fn check_tools(cache: &Cache, kernel: bool, templates: &[&str], daemon: bool) -> Result<()> {
-    let mut tools = Vec::new();
-    if kernel && cache.kernel().is_none() {
-        tools.extend(forkling_guest_kernel::missing_tools());
-    }
-    if templates.iter().any(|template| !cache.has_disk(template)) {
-        tools.extend(forkling_image::missing_tools());
-    }
-    if daemon && Host::choose()?.kind == HostKind::Emulated {
-        tools.extend(missing_qemu());
-    }
-    Ok(require(tools)?)
-}
-
-pub fn missing_qemu() -> Vec<MissingTool> {
-    missing(&[(forkling_emulator::QEMU, "qemu-system-x86")])
-}
-
-pub fn require_qemu() -> Result<()> {
-    Ok(require(missing_qemu())?)
-}
-
-pub fn ensure_kernel(cache: &Cache) -> Result<()> {
-    if cache.kernel().is_none() { build_kernel(cache, None) } else { Ok(()) }
-}
-
-fn build_kernel(cache: &Cache, source: Option<&Path>) -> Result<()> {
-    let what = "the kernel, once; this takes about 7 minutes on 2 cores";
-    progress::build(what, |progress| cache.build_kernel(source, progress))?;
-    Ok(())
-}
-
-fn ensure_disk(cache: &Cache, template: &str) -> Result<()> {
-    if !cache.has_disk(template) {
-        let what = format!("the disk of {template} from Debian packages, once; this takes about a minute");
-        progress::build(&what, |progress| cache.build_disk(template, progress))?;
-    }
-    Ok(())
-}
-
-/// For a request that boots a template if it is the first for that shape, which only the daemon knows.
-pub fn starting(client: &Client, template: &str) -> progress::Spinner {
-    progress::spinner(starting_message(client.status().host, template))
-}
-
-fn starting_message(host: HostKind, template: &str) -> String {
-    match host {
-        HostKind::Native => format!("starting {template}"),
-        HostKind::Emulated => {
-            format!(
-                "starting {template}; on the emulated host, the first start of a shape takes 1 to 3 minutes"
-            )
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_slow_start_claims_no_boot_and_names_only_the_host_in_use() {
-        assert_eq!(starting_message(HostKind::Native, "base"), "starting base");
-        assert!(
-            starting_message(HostKind::Emulated, "base").starts_with("starting base; on the emulated host")
-        );
-    }
 }

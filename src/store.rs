@@ -4,8 +4,9 @@ use anyhow::Result;
 use forkling_engine::{Damage, HolderKind, HolderUsage, format_size};
 
 use crate::listing::table;
+use crate::output::{FAILURE, print, print_json};
+use crate::progress;
 use crate::session::Session;
-use crate::{FAILURE, print, print_json, progress};
 
 pub fn usage(session: &Session, json: bool) -> Result<u8> {
     let usage = session.client()?.usage()?;

@@ -13,10 +13,11 @@ use forkling_engine::{
 };
 use forkling_server::Client;
 
-use crate::guest::printable;
 use crate::listing::table;
+use crate::output::printable;
+use crate::output::{FAILURE, print, print_json, report};
 use crate::session::Session;
-use crate::{FAILURE, print, print_json, progress, report, setup};
+use crate::{prerequisites, progress};
 
 #[derive(Subcommand)]
 pub enum TemplateCommand {
@@ -183,7 +184,7 @@ fn build(session: &Session, arguments: BuildArguments) -> Result<u8> {
     };
     let client = match &from {
         Some(sandbox) => session.client_for(sandbox)?,
-        None => setup::ensure_kernel(&session.cache).and_then(|()| session.client())?,
+        None => prerequisites::ensure_kernel(&session.cache).and_then(|()| session.client())?,
     };
 
     // On the emulated host, the daemon sees little but the home.

@@ -7,8 +7,9 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use forkling_engine::check_export;
 
+use crate::output::print;
+use crate::progress;
 use crate::session::Session;
-use crate::{print, progress};
 
 /// In place of a file's name, stands for standard input or output.
 const STANDARD: &str = "-";

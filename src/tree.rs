@@ -7,8 +7,8 @@ use anyhow::Result;
 use forkling_engine::{HolderKind, TreeNode, format_size};
 
 use crate::listing::table;
+use crate::output::{print, print_json};
 use crate::session::Session;
-use crate::{print, print_json};
 
 /// Beyond this indent the last sibling goes straight below its parent too, so that a long search stays narrow.
 const MAX_INDENT: usize = 16;

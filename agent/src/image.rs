@@ -12,8 +12,8 @@ use forkling_protocol::{FailureKind, ImageRequest, Placement, Reply};
 use rustix::fs::CWD;
 use rustix::mount::{OpenTreeFlags, open_tree};
 
+use crate::connection::{reply, unsupported};
 use crate::failure::{Context, Result, failure};
-use crate::server::{reply, unsupported};
 use crate::start::Machine;
 use crate::{defaults, users};
 

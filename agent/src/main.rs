@@ -1,9 +1,12 @@
 //! The guest's PID 1: sets the system up, then serves the host over vsock.
+//!
+//! `server` accepts connections and routes each one's request: to `files`, to `process`, to `interpreter`, or to one of
+//! the small modules beside them. The messages are in `forkling-protocol`.
 
 mod boot;
 mod cgroup;
 mod child;
-mod command;
+mod connection;
 mod defaults;
 mod dial;
 mod etc;
@@ -11,18 +14,17 @@ mod failure;
 mod files;
 mod hooks;
 mod image;
+mod interpreter;
 mod metrics;
 mod network;
 mod openssl;
 mod outlet;
 mod pool;
-mod processes;
-mod python;
+mod process;
 mod server;
 mod start;
 mod survey;
 mod sys;
-mod tree;
 mod users;
 
 use std::convert::Infallible;
@@ -49,16 +51,15 @@ fn run() -> Result<Infallible> {
     boot::set_up()?;
     image::fill_run();
     openssl::install_provider()?;
-    let agent = server::Agent {
-        children: child::Children::new(cgroup::create()?),
+    let children: &'static _ = Box::leak(Box::new(child::Children::new(cgroup::create()?)));
+    let agent = Box::leak(Box::new(server::Agent {
+        children,
+        contexts: interpreter::Contexts::new(children),
+        jobs: process::Jobs::new(children),
         machine: start::Machine::new()?,
-        commands: command::Commands::default(),
-        python: python::Contexts::default(),
-        pool: pool::Pool::default(),
-        watchers: tree::Watchers::default(),
-    };
-    let agent: &'static _ = Box::leak(Box::new(agent));
-    agent.pool.run(|| agent.children.reap())?;
-    agent.pool.warm()?;
+        watchers: files::Watchers::default(),
+    }));
+    pool::run(|| children.reap())?;
+    pool::warm()?;
     server::serve(agent, &sys::listen(forkling_protocol::PORT).context("cannot listen on vsock")?)
 }

@@ -13,39 +13,34 @@ type Job = Box<dyn FnOnce() + Send>;
 const WARM: usize = 3;
 const MAX_PARKED: usize = 8;
 
-#[derive(Default)]
-pub struct Pool {
-    /// A stack: the thread that ran last has the pages most likely to be resident.
-    parked: Mutex<Vec<SyncSender<Job>>>,
+/// A stack: the thread that ran last has the pages most likely to be resident.
+static PARKED: Mutex<Vec<SyncSender<Job>>> = Mutex::new(Vec::new());
+
+pub fn warm() -> Result<()> {
+    (0..WARM).try_for_each(|_| spawn(Box::new(|| {})))
 }
 
-impl Pool {
-    pub fn warm(&'static self) -> Result<()> {
-        (0..WARM).try_for_each(|_| self.spawn(Box::new(|| {})))
+/// Runs `job` at once, on a new thread if none is parked.
+pub fn run(job: impl FnOnce() + Send + 'static) -> Result<()> {
+    let parked = PARKED.lock().pop();
+    match parked {
+        Some(thread) => thread.send(Box::new(job)).or_else(|unsent| spawn(unsent.0)),
+        None => spawn(Box::new(job)),
     }
+}
 
-    /// Runs `job` at once, on a new thread if none is parked.
-    pub fn run(&'static self, job: impl FnOnce() + Send + 'static) -> Result<()> {
-        let parked = self.parked.lock().pop();
-        match parked {
-            Some(thread) => thread.send(Box::new(job)).or_else(|unsent| self.spawn(unsent.0)),
-            None => self.spawn(Box::new(job)),
-        }
-    }
-
-    fn spawn(&'static self, first: Job) -> Result<()> {
-        let work = move || {
-            let (sender, jobs) = sync_channel(1);
-            for job in std::iter::once(first).chain(jobs) {
-                job();
-                let mut parked = self.parked.lock();
-                if parked.len() == MAX_PARKED {
-                    return;
-                }
-                parked.push(sender.clone());
+fn spawn(first: Job) -> Result<()> {
+    let work = move || {
+        let (sender, jobs) = sync_channel(1);
+        for job in std::iter::once(first).chain(jobs) {
+            job();
+            let mut parked = PARKED.lock();
+            if parked.len() == MAX_PARKED {
+                return;
             }
-        };
-        // Smaller than a huge page, so that a stack only ever costs what it uses.
-        thread::Builder::new().stack_size(512 << 10).spawn(work).map(drop).context("cannot start a thread")
-    }
+            parked.push(sender.clone());
+        }
+    };
+    // Smaller than a huge page, so that a stack only ever costs what it uses.
+    thread::Builder::new().stack_size(512 << 10).spawn(work).map(drop).context("cannot start a thread")
 }

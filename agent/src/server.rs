@@ -8,27 +8,27 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forkling_protocol::frame::{self, Frame};
-use forkling_protocol::stream::{read_frame, write_message};
-use forkling_protocol::{Call, Error, Failure, FailureKind, Reply, Request, Started, SurveyRequest, VERSION};
+use forkling_protocol::stream::read_frame;
+use forkling_protocol::{Call, Reply, Request, Started, SurveyRequest, VERSION};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::{Errno, retry_on_intr};
+use rustix::io::Errno;
 use rustix::net::{RecvFlags, SocketFlags, accept_with, recv};
 
-use crate::failure::{Context, Result, failure};
-use crate::{
-    child, command, dial, etc, files, hooks, image, metrics, pool, processes, python, start, survey, sys,
-    tree,
-};
-
-pub type Connection = Arc<File>;
+use crate::child::Children;
+use crate::connection::{Connection, reply, report, unsupported};
+use crate::failure::{Context, Result};
+use crate::files::Watchers;
+use crate::interpreter::Contexts;
+use crate::process::Jobs;
+use crate::start::Machine;
+use crate::{dial, etc, files, hooks, image, metrics, pool, process, survey, sys};
 
 pub struct Agent {
-    pub children: child::Children,
-    pub commands: command::Commands,
-    pub machine: start::Machine,
-    pub pool: pool::Pool,
-    pub python: python::Contexts,
-    pub watchers: tree::Watchers,
+    pub children: &'static Children,
+    pub contexts: Contexts,
+    pub jobs: Jobs,
+    pub machine: Machine,
+    pub watchers: Watchers,
 }
 
 pub fn serve(agent: &'static Agent, listener: &OwnedFd) -> Result<Infallible> {
@@ -40,7 +40,7 @@ pub fn serve(agent: &'static Agent, listener: &OwnedFd) -> Result<Infallible> {
         let timeout = agent.machine.time_to_sync().and_then(|time| Timespec::try_from(time).ok());
         if poll(&mut sockets, timeout.as_ref()) == Ok(0) && agent.machine.take_due_sync() {
             // If this fails, the kernel writes the files later.
-            let _ = agent.pool.run(|| drop(etc::sync()));
+            let _ = pool::run(|| drop(etc::sync()));
         }
         match accept_with(listener, SocketFlags::CLOEXEC) {
             // Over vsock's loopback, any user of the guest could otherwise ask to be root.
@@ -69,12 +69,12 @@ fn admit(agent: &'static Agent, connection: &Connection) -> bool {
             Request::Start(_) | Request::Eval(_) | Request::Survey(SurveyRequest::Hold) => {
                 handle(agent, connection, request)
             }
-            _ => agent.pool.run(move || conclude(&owned, handle(agent, &owned, request))),
+            _ => pool::run(move || conclude(&owned, handle(agent, &owned, request))),
         })
     } else {
-        agent
-            .pool
-            .run(move || conclude(&owned, receive(&owned).and_then(|request| handle(agent, &owned, request))))
+        pool::run(move || {
+            conclude(&owned, receive(&owned).and_then(|request| handle(agent, &owned, request)))
+        })
     };
     if let Err(error) = outcome {
         report(connection, error);
@@ -92,32 +92,25 @@ fn handle(agent: &'static Agent, connection: &Connection, request: Request) -> R
     match request {
         Request::Start(start) => {
             if agent.machine.start(&start)? {
-                agent.python.reseed();
-                hooks::run_after_fork(&agent.children);
+                agent.contexts.reseed();
+                hooks::run_after_fork(agent.children);
             }
             reply(connection, &Reply::Started(Started { version: VERSION }))
         }
-        Request::Spawn(command) => command::spawn(agent, connection, &command),
-        Request::Attach { pid, offset } => command::attach(agent, connection, pid, offset),
-        Request::Signal { pid, signal } => agent.commands.signal(pid, signal).and_then(done),
-        Request::Resize { pid, size } => agent.commands.resize(pid, size).and_then(done),
-        Request::Job(request) => command::jobs::handle(agent, connection, request),
-        Request::Processes => processes::list(&agent.pool, connection).and_then(done),
-        Request::Eval(eval) => python::submit(agent, connection.clone(), eval),
+        Request::Job(request) => process::handle(&agent.jobs, connection, request),
+        Request::Processes => process::list(connection).and_then(done),
+        Request::Eval(eval) => agent.contexts.submit(connection.clone(), eval),
         Request::Interrupt { context, id } => {
-            agent.python.interrupt(context.as_deref(), id);
+            agent.contexts.interrupt(context.as_deref(), id);
             done(())
         }
-        Request::Context { operation, env } => python::manage(agent, connection, operation, env),
-        Request::File { path, user, operation } => {
-            files::handle(connection, &path, user.as_deref(), operation)
-        }
-        Request::Tree(request) => tree::handle(agent, connection, request),
+        Request::Context { operation, env } => agent.contexts.manage(connection, operation, env),
+        Request::Tree(request) => files::handle(&agent.watchers, connection, request),
         Request::Image(request) => image::handle(&agent.machine, connection, request),
         Request::Survey(request) => survey::handle(&agent.machine, connection, request),
         Request::PollWatcher { id } => agent.watchers.poll(connection, &id).and_then(done),
         Request::RemoveWatcher { id } => agent.watchers.remove(&id).and_then(done),
-        Request::Dial { port } => dial::dial(agent, connection, port),
+        Request::Dial { port } => dial::dial(connection, port),
         Request::Freeze { frozen } => {
             sys::freeze_root(frozen).context("cannot freeze or thaw the disk").and_then(done)
         }
@@ -132,32 +125,4 @@ fn conclude(connection: &File, outcome: Result<()>) {
         report(connection, error);
         let _ = io::copy(&mut &*connection, &mut io::sink());
     }
-}
-
-/// Whether the host has closed its side of the connection, or a restore has reset it.
-pub fn has_hung_up(connection: &File) -> bool {
-    let mut socket = [PollFd::new(connection, PollFlags::RDHUP)];
-    retry_on_intr(|| poll(&mut socket, Some(&Timespec::default()))) == Ok(1)
-}
-
-/// Tells the host, if it is still there.
-pub fn report(connection: &File, error: Error) {
-    let mut failure = match error {
-        Error::Failed(failure) => failure,
-        other => Failure::new(FailureKind::Invalid, other.to_string()),
-    };
-    failure.message.truncate(failure.message.floor_char_boundary(8192));
-    let _ = reply(connection, &Reply::Failed(failure));
-}
-
-pub fn reply(mut connection: &File, reply: &Reply) -> Result<()> {
-    write_message(&mut connection, reply)
-}
-
-pub fn unsupported() -> Error {
-    let message = format!(
-        "unsupported request: this sandbox's agent speaks protocol version {VERSION}; \
-         create a sandbox from a newly built template"
-    );
-    failure(FailureKind::Unsupported, message)
 }

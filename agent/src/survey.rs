@@ -12,8 +12,8 @@ use forkling_protocol::frame::encode_message;
 use forkling_protocol::stream::DataWriter;
 use forkling_protocol::{Identity, Reply, SurveyRequest, Surveyed};
 
+use crate::connection::{reply, unsupported};
 use crate::failure::{Context, Result};
-use crate::server::{reply, unsupported};
 use crate::start::Machine;
 use crate::{cgroup, etc};
 

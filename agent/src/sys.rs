@@ -3,7 +3,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::Arc;
@@ -93,7 +93,8 @@ pub fn kill(pid: i32, signal: i32) -> io::Result<()> {
 
 /// What a new process does to itself before it runs its program.
 pub struct Preparation {
-    pub cgroup: Arc<crate::cgroup::Lane>,
+    /// The `cgroup.procs` file of the group to join.
+    pub cgroup: Arc<dyn AsFd + Send + Sync>,
     /// Whether standard input is to become the controlling terminal.
     pub terminal: bool,
     pub credentials: crate::users::Credentials,

@@ -8,7 +8,7 @@ use forkling_bench::{Bench, Clock, Guest, Row};
 use forkling_emulator::{Access, EmulatedHost, Job, Share};
 use forkling_server::Host;
 
-use super::{Choice, scratch};
+use super::scratch;
 use crate::session::Session;
 
 const JOB: &str = "job.json";
@@ -25,7 +25,7 @@ fn results_file(exchange: &Path, name: &str) -> PathBuf {
 pub fn run(
     session: &Session,
     mut bench: Bench,
-    rows: &[Choice],
+    rows: &[(&'static str, Guest)],
     report: &mut dyn FnMut(Vec<Row>) -> Result<()>,
 ) -> Result<()> {
     let exchange = bench.scratch.clone();
@@ -86,7 +86,8 @@ pub fn run_inside(exchange: &Path) -> Result<()> {
         *program = copy;
     }
     for name in names {
-        let rows = bench.run(&name).with_context(|| format!("the row {name} failed"))?;
+        let rows =
+            forkling_bench::measure(&bench, &name).with_context(|| format!("the row {name} failed"))?;
         let file = results_file(exchange, &name);
         fs::write(&file, serde_json::to_vec(&rows)?)?;
         File::open(file)?.sync_all()?;

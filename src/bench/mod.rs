@@ -14,14 +14,12 @@ use forkling_engine::{CreateOptions, KvmAbility, format_size, try_kvm};
 use forkling_server::HostKind;
 
 use crate::arguments::BenchArguments;
+use crate::output::print;
 use crate::session::Session;
-use crate::{print, progress, sandboxes, setup};
+use crate::{prerequisites, progress, sandboxes};
 
 /// Where Firecracker's Linux guests have their files on a native host.
 const SHARED_MEMORY: &str = "/dev/shm";
-
-/// A row's name, and the guest that it needs.
-type Choice = (&'static str, Guest);
 
 pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
     let BenchArguments {
@@ -82,11 +80,11 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
     let firecracker = firecracker.map(find).transpose()?;
     for (kind, options) in [(Guest::Linux, &CreateOptions::default()), (Guest::Custom, &custom)] {
         if needs(kind) {
-            setup::ensure(&session.cache, options)?;
+            prerequisites::ensure(&session.cache, options)?;
         }
     }
     if chosen.iter().any(|(name, _)| *name == NETWORK_ROW) {
-        setup::ensure(&session.cache, &network_guest())?;
+        prerequisites::ensure(&session.cache, &network_guest())?;
     }
     if let Some(keep) = &keep {
         fs::create_dir_all(keep).with_context(|| format!("cannot create {}", keep.display()))?;
@@ -161,7 +159,8 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
         }
         for (name, _) in batch {
             let spinner = progress::spinner(format!("measuring {name}"));
-            let rows = bench.run(name).with_context(|| format!("the row {name} failed"))?;
+            let rows =
+                forkling_bench::measure(&bench, name).with_context(|| format!("the row {name} failed"))?;
             drop(spinner);
             report(rows)?;
         }

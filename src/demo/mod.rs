@@ -9,8 +9,8 @@ use std::{fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use forkling_engine::{CheckpointOptions, CreateOptions, Home, WorkerInfo, format_size};
+use forkling_protocol::Command;
 use forkling_protocol::client::{self, Event};
-use forkling_protocol::{Command, Reply, Request};
 use forkling_server::{Client, Status};
 use input::Input;
 use rustix::process::{Pid, Signal, kill_process};
@@ -18,10 +18,11 @@ use serde::Deserialize;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use crate::guest::{self, printable};
+use crate::guest;
 use crate::listing::{PAGE_SIZE, table};
+use crate::output::{print, printable};
 use crate::session::{POLL, Session};
-use crate::{daemon, print, progress, setup};
+use crate::{daemon, prerequisites, progress};
 
 const CHILDREN: usize = 8;
 const ROLLBACKS: usize = 5;
@@ -78,13 +79,13 @@ pub fn demo(mut session: Session, file: Option<&Path>) -> Result<u8> {
     options.shape.memory_bytes = options.shape.memory_bytes.max(needed);
     let options =
         options.validated().with_context(|| format!("{} is too large for the demo", input.label))?;
-    setup::ensure(&session.cache, &options)?;
+    prerequisites::ensure(&session.cache, &options)?;
 
     let client = session.client()?;
     let (host, shape) = (client.status().host.as_str(), options.shape);
     print(format!("Host: {host}. Guest: Linux, {}, {shape}.\n", options.template))?;
     {
-        let _spinner = setup::starting(&client, &options.template);
+        let _spinner = prerequisites::starting(&client, &options.template);
         client.prepare(&options)?;
     }
     let (parent, time) = timed(|| Ok(client.create(&options)?.id.to_string()))?;
@@ -134,12 +135,7 @@ fn load(client: &Client, sandbox: &str, input: &Input) -> Result<State> {
     eval(client, sandbox, &code).with_context(|| format!("cannot load {}", input.label))?;
 
     let argv = ["python3", "-S", "-c", include_str!("counter.py")].map(str::to_owned).to_vec();
-    let mut stream = client.connect(sandbox)?;
-    client::send(&mut stream, Request::Spawn(Command { argv, detach: true, ..Command::default() }))?;
-    ensure!(
-        matches!(client::receive(&mut stream, |_| {})?, Reply::Attached { .. }),
-        "the counter did not start"
-    );
+    client::spawn(client.connect(sandbox)?, Command { argv, ..Command::default() })?;
     let state = state(client, sandbox, 2)?;
     drop(spinner);
 

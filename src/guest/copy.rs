@@ -1,16 +1,17 @@
 //! `cp`: files and folders into and out of the guest.
 
 use std::io;
-use std::net::Shutdown;
+use std::net::{Shutdown, TcpStream};
 use std::path::Path;
 use std::thread;
 
 use anyhow::{Context, Result};
 use forkling_protocol::client::{self, Event};
 use forkling_protocol::stream::{DataReader, DataWriter};
-use forkling_protocol::{Error, FileOperation, Reply, Request, archive};
+use forkling_protocol::{Error, Reply, TreeOperation, archive};
 
-use super::{Connect, defused, printable, relay, unexpected};
+use super::{Connect, defused, relay, unexpected};
+use crate::output::printable;
 
 /// A guest could otherwise fill the screen.
 const MAX_WARNINGS: usize = 20;
@@ -18,11 +19,11 @@ const MAX_WARNINGS: usize = 20;
 pub fn copy_in(connect: &Connect, local: &Path, remote: &str) -> Result<u8> {
     local.metadata().with_context(|| format!("cannot read {}", local.display()))?;
     let name = archive::name_of(&local.to_string_lossy()).map(str::to_owned);
-    let stream = &connect()?;
-    client::send(&mut &*stream, request(remote, FileOperation::Unpack { name }))?;
+    let stream = &open(connect, remote, TreeOperation::Unpack { name })?;
     thread::scope(|scope| {
         let sender = scope.spawn(|| {
-            let (mut out, mut warn) = (DataWriter::new(stream), warner());
+            let mut out = DataWriter::new(stream);
+            let mut warn = warner();
             let sent = archive::pack(local, &mut out, |path| warn(&path.to_string_lossy()))
                 .and_then(|()| out.finish().map_err(io::Error::other));
             match sent.map_err(io::Error::downcast::<Error>) {
@@ -43,8 +44,7 @@ pub fn copy_in(connect: &Connect, local: &Path, remote: &str) -> Result<u8> {
 }
 
 pub fn copy_out(connect: &Connect, remote: &str, local: &Path) -> Result<u8> {
-    let mut stream = connect()?;
-    client::send(&mut stream, request(remote, FileOperation::Pack))?;
+    let stream = open(connect, remote, TreeOperation::Pack)?;
     let mut warn = warner();
     let data = DataReader::new(stream, |reply| {
         if let Reply::Skipped { path } = reply {
@@ -56,8 +56,8 @@ pub fn copy_out(connect: &Connect, remote: &str, local: &Path) -> Result<u8> {
 }
 
 /// `SB:` with nothing after it is the home folder, as with scp.
-fn request(remote: &str, operation: FileOperation) -> Request {
-    Request::File { path: if remote.is_empty() { "." } else { remote }.to_owned(), user: None, operation }
+fn open(connect: &Connect, remote: &str, operation: TreeOperation) -> Result<TcpStream> {
+    Ok(client::open(connect()?, if remote.is_empty() { "." } else { remote }, operation)?)
 }
 
 fn warner() -> impl FnMut(&str) {

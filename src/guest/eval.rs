@@ -17,7 +17,8 @@ pub fn eval(connect: &Connect, code: &str) -> Result<u8> {
     let mut stream = connect()?;
     let signals = Signals::new([SIGINT, SIGTERM])?;
     client::send(&mut stream, Request::Eval(Eval { code: code.to_owned(), id, ..Eval::default() }))?;
-    let evaluation = match relay::until_reply(connect, &stream, signals, move |_| interrupt())? {
+    let follow = |print: &mut dyn FnMut(Event<'_>)| client::receive(&mut &stream, print);
+    let evaluation = match relay::print_output(connect, &stream, signals, move |_| interrupt(), follow)? {
         Some(Reply::Evaluated(evaluation)) => evaluation,
         Some(_) => return Err(unexpected()),
         None => {

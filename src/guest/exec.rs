@@ -4,11 +4,13 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use forkling_protocol::client::{self, Event};
-use forkling_protocol::{Command, Error, FailureKind, Reply, Request};
+use forkling_protocol::{Command, Error, FailureKind, Request};
 use signal_hook::consts::{SIGINT, SIGPIPE, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use super::{Connect, defused, printable, relay, unexpected};
+use super::{Connect, defused, relay, unexpected};
+use crate::duration::parse_timeout;
+use crate::output::printable;
 
 #[derive(clap::Args, Clone, Debug, Default)]
 pub struct ExecOptions {
@@ -42,9 +44,14 @@ pub fn exec(connect: &Connect, options: &ExecOptions, command: &[String]) -> Res
         stdin: options.interactive,
         terminal: None,
         timeout_ms: options.timeout.map(|time| time.as_millis().try_into().unwrap_or(u64::MAX)),
-        detach: options.detach,
     };
-    run(connect, command, &[SIGINT, SIGTERM], |pid, signal| Request::Signal { pid, signal })
+    if !options.detach {
+        return run(connect, command, &[SIGINT, SIGTERM], client::signal);
+    }
+    match client::spawn(connect()?, command) {
+        Ok(job) => relay::print(Event::Stdout(format!("{}\n", job.pid).as_bytes())).map(|_| 0),
+        Err(error) => not_started(error),
+    }
 }
 
 /// Runs `command`, turning each of `signals` that this process gets into a request about its pid.
@@ -54,28 +61,23 @@ pub(super) fn run(
     signals: &[i32],
     on_signal: impl Fn(u32, i32) -> Request + Send,
 ) -> Result<u8> {
-    let (detach, stdin) = (command.detach, command.stdin);
-    let mut stream = connect()?;
+    let has_input = command.stdin;
+    let stream = connect()?;
     // Caught before the command exists, so that a signal never leaves it running unwatched.
-    let signals = Signals::new(if detach { &[] } else { signals })?;
-    client::send(&mut stream, Request::Spawn(command))?;
-    let pid = match client::receive(&mut stream, |_| {}) {
-        Ok(Reply::Attached { pid, .. }) => pid,
-        Ok(_) => return Err(unexpected()),
+    let signals = Signals::new(signals)?;
+    let job = match client::spawn(&stream, command) {
+        Ok(job) => job,
         Err(error) => return not_started(error),
     };
-    if detach {
-        relay::print(Event::Stdout(format!("{pid}\n").as_bytes()))?;
-        return Ok(0);
+    let pid = job.pid;
+    if has_input {
+        relay::forward_stdin(connect, pid)?;
     }
-    if stdin {
-        relay::forward_stdin(&stream)?;
-    }
-    match relay::until_reply(connect, &stream, signals, move |signal| on_signal(pid, signal))? {
-        Some(Reply::Exited(exit)) => exit.shell_code().ok_or_else(unexpected),
-        Some(_) => Err(unexpected()),
+    let on_signal = move |signal| on_signal(pid, signal);
+    match relay::print_output(connect, &stream, signals, on_signal, |print| job.wait(print))? {
+        Some(exit) => exit.shell_code().ok_or_else(unexpected),
         None => {
-            relay::notify(connect, Request::Signal { pid, signal: SIGPIPE });
+            relay::notify(connect, client::signal(pid, SIGPIPE));
             Ok(relay::BROKEN_PIPE)
         }
     }
@@ -92,15 +94,6 @@ fn not_started(error: Error) -> Result<u8> {
     Ok(code)
 }
 
-pub fn parse_timeout(text: &str) -> Result<Duration, String> {
-    let time = match text.parse() {
-        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-        Err(_) => humantime::parse_duration(text).ok(),
-    };
-    time.filter(|time| !time.is_zero())
-        .ok_or_else(|| "expected a time above zero, such as 90s, 5m or 1h30m".into())
-}
-
 fn parse_variable(text: &str) -> Result<(String, String), &'static str> {
     let (name, value) =
         text.split_once('=').filter(|(name, _)| !name.is_empty()).ok_or("expected NAME=VALUE")?;
@@ -109,19 +102,6 @@ fn parse_variable(text: &str) -> Result<(String, String), &'static str> {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-
-    #[test]
-    fn timeouts_read_as_people_type_them() {
-        for (text, ms) in [("90s", 90_000), ("5m", 300_000), ("1h30m", 5_400_000), ("7", 7000), ("0.5", 500)]
-        {
-            assert_eq!(parse_timeout(text), Ok(Duration::from_millis(ms)));
-        }
-        for text in ["", "0", "-1", "nan", "soon"] {
-            assert!(parse_timeout(text).is_err(), "{text}");
-        }
-    }
-
     #[test]
     fn exit_codes_follow_the_shell() {
         let killed = |signal, timed_out| {

@@ -7,7 +7,8 @@ use anyhow::{Result, ensure};
 use forkling_protocol::client::{self, Event};
 use forkling_protocol::{Process, Reply, Request};
 
-use super::{Connect, defused, printable, relay, unexpected};
+use super::{Connect, defused, relay, unexpected};
+use crate::output::printable;
 
 /// Room for tens of thousands of processes, and a bound on what a guest can make us hold.
 const MAX_LISTING: u64 = 64 << 20;

@@ -1,14 +1,12 @@
 //! Carries output, input and signals between this process and something running in the guest.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::net::{Shutdown, TcpStream};
 use std::thread;
 
 use anyhow::{Context, Result};
 use forkling_protocol::client::{self, Event};
-use forkling_protocol::frame::{CHUNK, Kind};
-use forkling_protocol::stream::write_frame;
-use forkling_protocol::{Reply, Request};
+use forkling_protocol::{Error, JobRequest, Request, Selector};
 use signal_hook::iterator::Signals;
 
 use super::{Connect, defused};
@@ -16,31 +14,31 @@ use super::{Connect, defused};
 /// What a shell reports for a program whose reader went away.
 pub const BROKEN_PIPE: u8 = 128 + 13;
 
-/// Prints output up to the next reply, or gives `None` once nobody reads ours. Meanwhile each
+/// Prints the output that `follow` reads from `stream`, or gives `None` once nobody reads ours. Meanwhile each
 /// signal becomes a request on a connection of its own, where no backlog of data can delay it.
-pub fn until_reply(
+pub fn print_output<T>(
     connect: &Connect,
-    mut stream: &TcpStream,
+    stream: &TcpStream,
     mut signals: Signals,
     on_signal: impl Fn(i32) -> Request + Send,
-) -> Result<Option<Reply>> {
+    follow: impl FnOnce(&mut dyn FnMut(Event<'_>)) -> Result<T, Error>,
+) -> Result<Option<T>> {
     let handle = signals.handle();
     let mut printed = Ok(true);
-    let reply = thread::scope(|scope| {
+    let outcome = thread::scope(|scope| {
         scope.spawn(move || signals.forever().for_each(|signal| notify(connect, on_signal(signal))));
-        let socket = stream;
-        let reply = client::receive(&mut stream, |event| {
+        let outcome = follow(&mut |event| {
             if matches!(printed, Ok(true)) {
                 printed = print(event);
             }
             if !matches!(printed, Ok(true)) {
-                let _ = socket.shutdown(Shutdown::Both);
+                let _ = stream.shutdown(Shutdown::Both);
             }
         });
         handle.close();
-        reply
+        outcome
     });
-    if printed? { reply.map(Some).map_err(defused) } else { Ok(None) }
+    if printed? { outcome.map(Some).map_err(defused) } else { Ok(None) }
 }
 
 /// Failure is not reported: it means that the target or the sandbox is gone, which shows elsewhere.
@@ -63,17 +61,13 @@ pub fn print(event: Event<'_>) -> Result<bool> {
 }
 
 /// The thread is never joined: the command may end while it waits for input.
-pub fn forward_stdin(stream: &TcpStream) -> Result<()> {
-    let mut stream = stream.try_clone().context("cannot share the connection")?;
+pub fn forward_stdin(connect: &Connect, pid: u32) -> Result<()> {
+    let feeding = connect()?;
+    let closing = connect()?;
     thread::spawn(move || {
-        let mut buffer = vec![0; CHUNK];
-        loop {
-            match io::stdin().read(&mut buffer) {
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Ok(0) | Err(_) => return write_frame(&mut stream, Kind::END, &[]),
-                Ok(length) => write_frame(&mut stream, Kind::DATA, &buffer[..length])?,
-            }
-        }
+        // Both fail once the command has ended, which shows elsewhere.
+        let _ = client::feed(feeding, pid, io::stdin());
+        let _ = client::perform(closing, Request::Job(JobRequest::CloseInput { job: Selector::Pid(pid) }));
     });
     Ok(())
 }

@@ -3,7 +3,7 @@
 use std::io::{IsTerminal, stdin};
 
 use anyhow::{Context, Result};
-use forkling_protocol::{Command, Request, TerminalSize};
+use forkling_protocol::{Command, JobRequest, Request, Selector, TerminalSize, client};
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGWINCH};
 
@@ -12,10 +12,7 @@ use super::{Connect, exec};
 pub fn shell(connect: &Connect, user: Option<&str>) -> Result<u8> {
     let command = Command { user: user.map(str::to_owned), stdin: true, ..Command::default() };
     if !stdin().is_terminal() {
-        return exec::run(connect, command, &[SIGINT, SIGTERM], |pid, signal| Request::Signal {
-            pid,
-            signal,
-        });
+        return exec::run(connect, command, &[SIGINT, SIGTERM], client::signal);
     }
     let saved = Saved(tcgetattr(stdin()).context("cannot read the terminal's settings")?);
     // Raw only once connected, so that Ctrl-C and progress messages work while the sandbox resumes.
@@ -32,9 +29,9 @@ pub fn shell(connect: &Connect, user: Option<&str>) -> Result<u8> {
         command,
         &[SIGWINCH, SIGHUP, SIGINT, SIGQUIT, SIGTERM],
         |pid, signal| match signal {
-            SIGWINCH => Request::Resize { pid, size: size() },
+            SIGWINCH => Request::Job(JobRequest::Resize { job: Selector::Pid(pid), size: size() }),
             // An interactive shell ignores the others.
-            _ => Request::Signal { pid, signal: SIGHUP },
+            _ => client::signal(pid, SIGHUP),
         },
     )
 }

@@ -10,13 +10,14 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use forkling_protocol::client::{self, Event, Output};
 use forkling_protocol::frame::Kind;
 use forkling_protocol::stream::{DataReader, DataWriter, read_frame};
-use forkling_protocol::{Command, Error, Eval, FileOperation, MAX_RESULT, Notebook, Reply, Request};
+use forkling_protocol::{Command, Error, Eval, MAX_RESULT, Notebook, Reply, Request, TreeOperation};
 use forkling_server::Client;
 use rmcp::model::{CallToolResult, ContentBlock};
+use rustix::fs::FileType;
 use serde::Deserialize;
 
 use super::arguments::{Evaluate, File, Run, WriteFile};
-use super::{Call, MAX_TEXT, said, text};
+use super::call::{Call, MAX_TEXT, said, text};
 use crate::guest::notify;
 
 const TIMEOUT_SECONDS: u32 = 300;
@@ -40,25 +41,19 @@ fn outcome(output: Output, more: Vec<ContentBlock>, has_failed: bool) -> CallToo
 }
 
 pub fn run(call: &Call, Run { sandbox, command, workdir, timeout_seconds }: Run) -> Result<CallToolResult> {
-    let (argv, seconds) =
-        (vec!["/bin/sh".into(), "-c".into(), command], timeout_seconds.unwrap_or(TIMEOUT_SECONDS));
+    let argv = vec!["/bin/sh".into(), "-c".into(), command];
+    let seconds = timeout_seconds.unwrap_or(TIMEOUT_SECONDS);
     let command =
         Command { argv, cwd: workdir, timeout_ms: Some(u64::from(seconds) * 1000), ..Command::default() };
     let mut output = Output::new(MAX_TEXT);
     let exit = call.session.with_agent(&call.find(&sandbox)?, |connect| {
-        let mut stream = connect()?;
+        let stream = connect()?;
         call.cancellation.check()?;
-        client::send(&mut stream, Request::Spawn(command))?;
-        let Reply::Attached { pid, .. } = client::receive(&mut stream, |_| {})? else {
-            bail!(Error::Unexpected)
-        };
-        let kill = || notify(connect, Request::Signal { pid, signal: libc::SIGKILL });
-        let follow = || client::receive(&mut &stream, |event| output.add(event));
+        let job = client::spawn(&stream, command)?;
+        let kill = client::signal(job.pid, libc::SIGKILL);
+        let follow = || job.wait(|event| output.add(event));
         // The agent keeps the time-out, which counts only while the guest runs.
-        match call.cancellation.supervise(&stream, Duration::MAX, kill, follow)? {
-            Reply::Exited(exit) => Ok(exit),
-            _ => bail!(Error::Unexpected),
-        }
+        Ok(call.cancellation.supervise(&stream, Duration::MAX, || notify(connect, kill), follow)?)
     })?;
     let code = exit.shell_code().ok_or(Error::Unexpected)?;
     let ending =
@@ -70,7 +65,8 @@ pub fn evaluate(
     call: &Call,
     Evaluate { sandbox, code, timeout_seconds }: Evaluate,
 ) -> Result<CallToolResult> {
-    let (id, limit) = (Some(RandomState::new().hash_one(&code)), timeout_seconds.unwrap_or(TIMEOUT_SECONDS));
+    let id = Some(RandomState::new().hash_one(&code));
+    let limit = timeout_seconds.unwrap_or(TIMEOUT_SECONDS);
     call.session.with_agent(&call.find(&sandbox)?, |connect| {
         let mut stream = connect()?;
         call.cancellation.check()?;
@@ -85,8 +81,10 @@ pub fn evaluate(
 }
 
 fn follow_cell(mut stream: &TcpStream) -> Result<CallToolResult> {
-    let (mut output, mut results, mut pending, mut left_out) =
-        (Output::new(MAX_TEXT), Vec::new(), Vec::new(), 0);
+    let mut output = Output::new(MAX_TEXT);
+    let mut results = Vec::new();
+    let mut pending = Vec::new();
+    let mut left_out = 0;
     loop {
         let frame = read_frame(&mut stream)?;
         match frame.kind {
@@ -128,8 +126,8 @@ impl Place {
     fn find(call: &Call, File { sandbox, path }: File) -> Result<Self> {
         let sandbox = call.find(&sandbox)?;
         let mut place = Self { client: call.session.client()?, sandbox, path };
-        if !place.path.is_empty()
-            && !place.path.starts_with('/')
+        ensure!(!place.path.is_empty(), "the path is empty");
+        if !place.path.starts_with(['/', '~'])
             && let Some(folder) = place.working_folder()?
         {
             place.path = format!("{}/{}", folder.trim_end_matches('/'), place.path);
@@ -138,31 +136,23 @@ impl Place {
     }
 
     fn working_folder(&self) -> Result<Option<String>> {
-        let Some(folder) = client::defaults(self.client.connect(&self.sandbox)?)?.workdir else {
-            return Ok(None);
-        };
-        // With the dot, a link is followed and anything but a folder fails.
-        match client::receive(&mut self.open_at(&format!("{folder}/."), FileOperation::Stat)?, |_| {}) {
-            Ok(_) => Ok(Some(folder)),
-            Err(Error::Failed(_)) => Ok(None),
-            Err(error) => Err(error.into()),
-        }
+        let Some(folder) = client::defaults(self.connect()?)?.workdir else { return Ok(None) };
+        let details = client::describe(self.connect()?, &folder)?;
+        Ok(details.filter(|details| FileType::from_raw_mode(details.mode).is_dir()).map(|_| folder))
     }
 
-    fn open(&self, operation: FileOperation) -> Result<TcpStream> {
-        self.open_at(&self.path, operation)
+    fn connect(&self) -> Result<TcpStream> {
+        Ok(self.client.connect(&self.sandbox)?)
     }
 
-    fn open_at(&self, path: &str, operation: FileOperation) -> Result<TcpStream> {
-        let mut stream = self.client.connect(&self.sandbox)?;
-        client::send(&mut stream, Request::File { path: path.to_owned(), user: None, operation })?;
-        Ok(stream)
+    fn open(&self, operation: TreeOperation) -> Result<TcpStream> {
+        Ok(client::open(self.connect()?, &self.path, operation)?)
     }
 }
 
 pub fn read_file(call: &Call, file: File) -> Result<CallToolResult> {
     let mut bytes = Vec::new();
-    DataReader::new(Place::find(call, file)?.open(FileOperation::Read)?, drop)
+    DataReader::new(Place::find(call, file)?.open(TreeOperation::Download)?, drop)
         .take(MAX_IMAGE + 1)
         .read_to_end(&mut bytes)?;
     ensure!(
@@ -184,9 +174,9 @@ pub fn read_file(call: &Call, file: File) -> Result<CallToolResult> {
 pub fn write_file(call: &Call, WriteFile { sandbox, path, content }: WriteFile) -> Result<CallToolResult> {
     let place = Place::find(call, File { sandbox, path })?;
     if let Some((folder, _)) = place.path.rsplit_once('/').filter(|(folder, _)| !folder.is_empty()) {
-        client::receive(&mut place.open_at(folder, FileOperation::MakeDir)?, |_| {})?;
+        client::make_folder(place.connect()?, folder)?;
     }
-    let mut stream = place.open(FileOperation::Write { mode: None })?;
+    let mut stream = place.open(TreeOperation::Replace { mode: None })?;
     let mut data = DataWriter::new(&stream);
     data.write_all(content.as_bytes())?;
     // The file is replaced only once its data is finished.
@@ -197,18 +187,19 @@ pub fn write_file(call: &Call, WriteFile { sandbox, path, content }: WriteFile) 
 }
 
 pub fn list_files(call: &Call, folder: File) -> Result<CallToolResult> {
-    let (mut stream, mut lines, mut length) =
-        (Place::find(call, folder)?.open(FileOperation::List)?, Vec::new(), 0);
-    while let Reply::Entry(entry) = client::receive(&mut stream, |_| {})? {
-        let line = match (entry.link_target, rustix::fs::FileType::from_raw_mode(entry.mode)) {
-            (Some(target), _) => format!("{} -> {target}", entry.name),
-            (None, rustix::fs::FileType::Directory) => format!("{}/", entry.name),
-            (None, _) => format!("{} ({} bytes)", entry.name, entry.size),
+    let mut stream = Place::find(call, folder)?.open(TreeOperation::Walk { depth: 1 })?;
+    let mut lines = Vec::new();
+    let mut length = 0;
+    while let Reply::Details(entry) = client::receive(&mut stream, |_| {})? {
+        let name = entry.path.rsplit('/').next().unwrap_or_default();
+        let line = match (entry.link_target, FileType::from_raw_mode(entry.mode)) {
+            (Some(target), _) => format!("{name} -> {target}"),
+            (None, FileType::Directory) => format!("{name}/"),
+            (None, _) => format!("{name} ({} bytes)", entry.size),
         };
         length += line.len() + 1;
         ensure!(length <= MAX_TEXT, "the folder has too many entries; list a part of it with `run`");
         lines.push(line);
     }
-    lines.sort();
     Ok(said(if lines.is_empty() { "the folder is empty".to_owned() } else { lines.join("\n") }))
 }

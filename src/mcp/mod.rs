@@ -1,6 +1,7 @@
 //! `mcp`: the tools that a model is offered. Their doc comments, and those of their arguments, are what it reads.
 
 mod arguments;
+mod call;
 mod cancellation;
 mod guest;
 mod scope;
@@ -10,10 +11,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use arguments::{Checkpoint, Create, Diff, Evaluate, File, Fork, Remove, Rollback, Run, WriteFile};
+use call::{Call, said, text};
 use cancellation::Cancellation;
 use forkling_engine::{CheckpointOptions, DEFAULT_TEMPLATE, DiffOptions};
 use rmcp::handler::server::wrapper::Parameters;
-use rmcp::model::{CallToolResult, ContentBlock};
+use rmcp::model::CallToolResult;
 use rmcp::service::RequestContext;
 use rmcp::{RoleServer, ServerHandler, ServiceExt, tool, tool_handler, tool_router};
 use scope::Scope;
@@ -24,8 +26,6 @@ use crate::arguments::{McpArguments, SandboxOptions};
 use crate::session::Session;
 use crate::{compare, sandboxes, tree};
 
-/// The most text in one part of an answer, which has to fit a model's context.
-const MAX_TEXT: usize = 64 << 10;
 /// For the calls that are open at the end to stop their work.
 const LAST_CALLS: Duration = Duration::from_secs(5);
 
@@ -56,44 +56,6 @@ async fn serve_until_stopped(tools: Tools) -> Result<()> {
         _ = terminated.recv() => Ok(()),
         interrupted = tokio::signal::ctrl_c() => Ok(interrupted?),
     }
-}
-
-/// What one use of a tool works with.
-struct Call {
-    session: Session,
-    scope: Arc<Scope>,
-    cancellation: Arc<Cancellation>,
-}
-
-impl Call {
-    /// Every sandbox or checkpoint that the model names goes through here, and is used by its id from then on.
-    fn find(&self, reference: &str) -> Result<String> {
-        let id = self.scope.find(&self.session, reference)?;
-        // That may have waited for a daemon to start.
-        self.cancellation.check()?;
-        Ok(id)
-    }
-
-    /// The daemon cannot stop halfway through making something. After a cancellation nobody learns the ids, so it goes.
-    fn undo_if_cancelled(&self, made: &[&str]) -> Result<()> {
-        if self.cancellation.is_cancelled() {
-            made.iter().try_for_each(|id| self.scope.remove(&self.session, id))?;
-        }
-        self.cancellation.check()
-    }
-}
-
-fn text(text: impl Into<String>) -> ContentBlock {
-    let mut text = text.into();
-    if text.len() > MAX_TEXT {
-        let (end, whole) = (text.floor_char_boundary(MAX_TEXT), text.len());
-        text.replace_range(end.., &format!("\n[{} more bytes left out]", whole - end));
-    }
-    ContentBlock::text(text)
-}
-
-fn said(words: impl Into<String>) -> CallToolResult {
-    CallToolResult::success(vec![text(words)])
 }
 
 #[derive(Clone)]

@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::process::{Command, Stdio};
 
-use forkling_protocol::{Request, client};
+use forkling_protocol::client;
 use rustix::process::Signal;
 
 use crate::common::{Outcome, PROGRAM, Random, eventually, signal};
@@ -71,7 +71,7 @@ fn a_kill_ends_all_that_the_command_started_and_nothing_else() {
     let count = |pattern: &str| sandbox.sh(&format!("pgrep -cfx 'sleep {pattern}' || true"));
     eventually("all of them started", || count("700[0-3]") == "12");
 
-    let kill = Request::Signal { pid: pid.parse().unwrap(), signal: Signal::KILL.as_raw() };
+    let kill = client::signal(pid.parse().unwrap(), Signal::KILL.as_raw());
     client::perform(FORKLING.client().connect(&sandbox.0).unwrap(), kill).unwrap();
     eventually("the command's processes ended", || count("700[1-3]") == "0");
     assert_eq!(count("7000"), "9");

@@ -50,6 +50,11 @@ mod long {
             assert_eq!(sh(forkling, id, LOOK), seen);
         }
         assert_eq!(sh(forkling, &child, "hostname"), child);
+        let scratch = tempfile::tempdir().unwrap();
+        let copy = scratch.path().join("note").display().to_string();
+        forkling.ok(&["cp", &format!("{child}:/root/note"), &copy]);
+        forkling.ok(&["cp", &copy, &format!("{child}:/etc/copied")]);
+        assert_eq!(forkling.ok(&["exec", "-w", "../etc", &child, "--", "cat", "copied"]), "kept");
         assert!(forkling.ok(&["verify"]).ends_with("all is sound"));
     }
 

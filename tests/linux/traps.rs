@@ -4,7 +4,7 @@ use std::fs;
 use std::io::Read;
 use std::time::{Duration, Instant, SystemTime};
 
-use forkling_protocol::{Command, Request, client};
+use forkling_protocol::{Command, JobRequest, Request, client};
 
 use crate::common::eventually;
 use crate::common::size::sized;
@@ -109,7 +109,9 @@ fn connections_that_open_block_and_close_during_a_seal_end_and_new_ones_work() {
         let open = |script: &str| {
             let mut stream = client.connect(&sandbox.0).unwrap();
             let argv = ["sh", "-c", script].map(str::to_owned).to_vec();
-            client::send(&mut stream, Request::Spawn(Command { argv, ..Command::default() })).unwrap();
+            let command = Command { argv, ..Command::default() };
+            let start = JobRequest::Start { command, base_env: Default::default(), tag: None };
+            client::send(&mut stream, Request::Job(start)).unwrap();
             stream
         };
         let (silent, mut blocked) = (client.connect(&sandbox.0).unwrap(), open("head -c 20M /dev/zero"));

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-RUNNER = Path(__file__).parents[2] / "agent/src/python/interpreter.js"
+RUNNER = Path(__file__).parents[2] / "agent/src/interpreter/interpreter.js"
 HEADER = struct.Struct("<BI")
 MESSAGE, DATA, INTERRUPTIBLE = 0, 3, 255
 

@@ -2,15 +2,17 @@
 //!
 //! A guest can stay silent or talk for ever, so time-outs belong on the stream.
 
-use std::collections::VecDeque;
-use std::io::{Read, Write};
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{ErrorKind, Read, Write};
 
-use crate::frame::{CHUNK, Kind};
+use crate::context::{Eval, Evaluation};
+use crate::error::{Error, FailureKind};
+use crate::frame::{CHUNK, Frame, Kind, encode_message};
+use crate::image::{Defaults, ImageRequest, Placement};
+use crate::job::{Command, Exit, JobRequest, Joined, Receipt, Selector};
+use crate::message::{Call, Reply, Request, Start, Started, VERSION};
 use crate::stream::{read_frame, write_frame, write_message};
-use crate::{
-    Call, Command, Defaults, Error, Eval, Evaluation, Exit, ImageRequest, Placement, Reply, Request, Start,
-    Started, VERSION,
-};
+use crate::tree::{Details, TreeOperation, TreeRequest};
 
 /// Output as it arrives. The bytes are cut anywhere, even inside a character.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,18 +52,99 @@ impl Output {
     }
 }
 
-/// Runs a command that takes no input, to its end.
+/// A command that has started. Dropping this leaves it running.
+pub struct Job<S> {
+    stream: S,
+    /// The process's id in the guest.
+    pub pid: u32,
+}
+
+impl<S: Read + Write> Job<S> {
+    /// Hands over the command's output until it ends.
+    pub fn wait(mut self, mut on_event: impl FnMut(Event<'_>)) -> Result<Exit, Error> {
+        let mut offset = 0;
+        loop {
+            let frame = read_frame(&mut self.stream)?;
+            match understand(&frame, &mut on_event)? {
+                Some(Reply::Exited(exit)) => return Ok(exit),
+                Some(_) => return Err(Error::Unexpected),
+                None if matches!(frame.kind, Kind::STDOUT | Kind::STDERR) => {
+                    offset += frame.payload.len() as u64;
+                    // If the connection has failed, the next read says so.
+                    let _ = write_message(&mut self.stream, &Receipt { offset, last: true });
+                }
+                None => {}
+            }
+        }
+    }
+}
+
+/// Starts a command, by default as root.
+pub fn spawn<S: Read + Write>(mut stream: S, mut command: Command) -> Result<Job<S>, Error> {
+    command.user.get_or_insert_with(|| "0".to_owned());
+    let request = Request::Job(JobRequest::Start { command, base_env: BTreeMap::new(), tag: None });
+    let mut opening = encode_message(&Call { version: VERSION, request })?;
+    // Sent with the request, so that the command never waits for this client to come back.
+    opening.extend(encode_message(&Receipt { offset: 0, last: true })?);
+    stream.write_all(&opening)?;
+    stream.flush()?;
+    match receive(&mut stream, |_| {})? {
+        Reply::Joined(Joined { pid, .. }) => Ok(Job { stream, pid }),
+        _ => Err(Error::Unexpected),
+    }
+}
+
+/// Runs a command that takes no input to its end, by default as root.
 pub fn run(
-    mut stream: impl Read + Write,
+    stream: impl Read + Write,
     command: Command,
     on_event: impl FnMut(Event<'_>),
 ) -> Result<Exit, Error> {
-    send(&mut stream, Request::Spawn(command))?;
-    let Reply::Attached { .. } = receive(&mut stream, |_| {})? else { return Err(Error::Unexpected) };
-    match receive(&mut stream, on_event)? {
-        Reply::Exited(exit) => Ok(exit),
-        _ => Err(Error::Unexpected),
+    spawn(stream, command)?.wait(on_event)
+}
+
+/// Gives a command all of `input`, and leaves its input open.
+pub fn feed(mut stream: impl Read + Write, pid: u32, mut input: impl Read) -> Result<(), Error> {
+    send(&mut stream, Request::Job(JobRequest::Input { job: Selector::Pid(pid) }))?;
+    receive(&mut stream, |_| {})?;
+    let mut buffer = vec![0; CHUNK];
+    loop {
+        match input.read(&mut buffer) {
+            Ok(0) => return Ok(()),
+            Ok(length) => {
+                write_frame(&mut stream, Kind::DATA, &buffer[..length])?;
+                done(&mut stream)?;
+            }
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) => return Err(Error::Local(error)),
+        }
     }
+}
+
+/// The request that signals a command's process group. `SIGKILL` reaches all that the command started.
+pub fn signal(pid: u32, signal: i32) -> Request {
+    Request::Job(JobRequest::Signal { job: Selector::Pid(pid), signal })
+}
+
+/// Begins a file operation on root's behalf, and returns the stream for the rest.
+pub fn open<S: Write>(mut stream: S, path: &str, operation: TreeOperation) -> Result<S, Error> {
+    send(&mut stream, Request::Tree(TreeRequest::as_root(path, operation)))?;
+    Ok(stream)
+}
+
+/// Describes a file, or gives `None` if there is none.
+pub fn describe(stream: impl Read + Write, path: &str) -> Result<Option<Details>, Error> {
+    match receive(&mut open(stream, path, TreeOperation::Describe)?, |_| {}) {
+        Ok(Reply::Details(details)) => Ok(Some(details)),
+        Ok(_) => Err(Error::Unexpected),
+        Err(Error::Failed(failure)) if failure.kind == FailureKind::NotFound => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+/// Makes a folder and its parents for root, unless they are there.
+pub fn make_folder(stream: impl Read + Write, path: &str) -> Result<(), Error> {
+    receive(&mut open(stream, path, TreeOperation::MakeDir)?, |_| {}).map(drop)
 }
 
 /// Sets the guest's clock, reseeds its kernel and, if given one, changes its identity.
@@ -161,16 +244,22 @@ pub fn send(stream: &mut impl Write, request: Request) -> Result<(), Error> {
 /// Returns the next known reply, handing over the output before it. `Failed` becomes an error.
 pub fn receive(stream: &mut impl Read, mut on_event: impl FnMut(Event<'_>)) -> Result<Reply, Error> {
     loop {
-        let frame = read_frame(stream)?;
-        match frame.kind {
-            Kind::STDOUT => on_event(Event::Stdout(&frame.payload)),
-            Kind::STDERR => on_event(Event::Stderr(&frame.payload)),
-            Kind::MESSAGE => match frame.message()? {
-                Reply::Unknown => {}
-                Reply::Failed(failure) => return Err(failure.into()),
-                reply => return Ok(reply),
-            },
-            _ => {}
+        if let Some(reply) = understand(&read_frame(stream)?, &mut on_event)? {
+            return Ok(reply);
         }
     }
+}
+
+fn understand(frame: &Frame, on_event: &mut impl FnMut(Event<'_>)) -> Result<Option<Reply>, Error> {
+    match frame.kind {
+        Kind::STDOUT => on_event(Event::Stdout(&frame.payload)),
+        Kind::STDERR => on_event(Event::Stderr(&frame.payload)),
+        Kind::MESSAGE => match frame.message()? {
+            Reply::Unknown => {}
+            Reply::Failed(failure) => return Err(failure.into()),
+            reply => return Ok(Some(reply)),
+        },
+        _ => {}
+    }
+    Ok(None)
 }

@@ -64,3 +64,32 @@ pub struct Notebook {
     /// Set while this cell runs.
     pub env: BTreeMap<String, String>,
 }
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Eval {
+    pub code: String,
+    /// Each context is an interpreter of its own; by default the one named `default`.
+    pub context: Option<String>,
+    /// Chosen by the caller, to aim an `Interrupt` at this evaluation even while it waits its turn.
+    /// It must be new each time, since an `Interrupt` also holds for an evaluation that has yet to arrive.
+    pub id: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub notebook: Option<Notebook>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Evaluation {
+    /// The text of the last expression's value, unless that was `None`.
+    pub value: Option<String>,
+    pub error: Option<Exception>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Exception {
+    pub name: String,
+    pub value: String,
+    /// As Python prints it, name and value included.
+    pub traceback: String,
+}

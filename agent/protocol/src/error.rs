@@ -2,8 +2,10 @@
 
 use std::io;
 
-use crate::Failure;
-use crate::frame::MAX_PAYLOAD;
+use serde::{Deserialize, Serialize};
+
+/// The hard limit on a frame's payload, checked before anything is allocated for it.
+pub const MAX_PAYLOAD: usize = 4 << 20;
 
 /// Why an operation did not finish. The text may quote the guest: escape it before showing it.
 #[derive(Debug, thiserror::Error)]
@@ -36,4 +38,36 @@ impl From<io::Error> for Error {
             _ => Self::Io(error),
         }
     }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    pub kind: FailureKind,
+    pub message: String,
+}
+
+impl Failure {
+    pub fn new(kind: FailureKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FailureKind {
+    /// The agent is older than the request.
+    Unsupported,
+    Invalid,
+    NotFound,
+    AlreadyExists,
+    PermissionDenied,
+    ProgramNotFound,
+    NotExecutable,
+    UnknownUser,
+    DiskFull,
+    /// One of the agent's own limits was reached.
+    Exhausted,
+    #[serde(other)]
+    Other,
 }

@@ -3,12 +3,10 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::Error;
+use crate::error::Error;
+pub use crate::error::MAX_PAYLOAD;
 
 pub const HEADER_LEN: usize = 5;
-
-/// The hard limit on a payload, checked before anything is allocated for it.
-pub const MAX_PAYLOAD: usize = 4 << 20;
 
 /// The limit on a message's values and keys. serde holds a tagged message as a tree first, at up to 144 bytes
 /// for each, so the limit on its length alone would let one message take hundreds of megabytes.

@@ -43,7 +43,7 @@ pub struct Placement {
 pub struct Defaults {
     /// For commands and interpreters, whose own variables override these.
     pub env: BTreeMap<String, String>,
-    /// For `Job` and `Tree` requests that name no user. `Spawn` and `File` stay with root.
+    /// For `Job` and `Tree` requests that name no user.
     pub user: Option<String>,
     /// Where commands work, in place of the user's home. An absolute path.
     pub workdir: Option<String>,

@@ -1,10 +1,8 @@
-//! Commands for clients that come and go, and that keep no offsets of their own.
+//! The API for processes. A *job* is a command that the agent started. It outlives the connections that follow it.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-
-use crate::{Command, TerminalSize};
 
 /// Only `Follow` finds a command that has ended.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,7 +63,7 @@ pub struct Joined {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Receipt {
     pub offset: u64,
-    /// The host is hanging up on purpose, so the command need not wait for it to come back.
+    /// The host will not come back, so once this connection ends, the command need not wait for it.
     pub last: bool,
 }
 
@@ -76,4 +74,57 @@ pub struct JobInfo {
     pub argv: Vec<String>,
     pub env: BTreeMap<String, String>,
     pub cwd: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Command {
+    /// The program and its arguments; if empty, the user's login shell.
+    pub argv: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    /// By default, and relative to, the image's working folder or else the user's home. `~` is the home.
+    pub cwd: Option<String>,
+    /// `NAME`, `UID`, or either with `:GROUP`. [`client::spawn`](crate::client::spawn) makes root the default.
+    pub user: Option<String>,
+    /// Whether input may be sent. If not, the command reads `/dev/null`.
+    pub stdin: bool,
+    pub terminal: Option<TerminalSize>,
+    /// After this much of the guest's running time, the command and all that it started are killed.
+    pub timeout_ms: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TerminalSize {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+/// How a command ended: with a `code` or by a `signal`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Exit {
+    pub code: Option<u8>,
+    pub signal: Option<u8>,
+    pub timed_out: bool,
+}
+
+impl Exit {
+    /// As a shell has it: 128+N for a signal, and 124 for the time-out.
+    pub fn shell_code(self) -> Option<u8> {
+        if self.timed_out { Some(124) } else { self.code.or_else(|| self.signal?.checked_add(128)) }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    pub parent: u32,
+    pub user: String,
+    /// The kernel's letter, such as `R` or `S`.
+    pub state: String,
+    pub resident_bytes: u64,
+    pub cpu_ms: u64,
+    /// Since the guest booted.
+    pub started_ms: u64,
+    pub command: String,
 }

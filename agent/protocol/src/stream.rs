@@ -4,8 +4,9 @@ use std::io::{self, Read, Write};
 
 use serde::Serialize;
 
+use crate::error::Error;
 use crate::frame::{self, CHUNK, Frame, HEADER_LEN, Kind};
-use crate::{Error, Reply};
+use crate::message::Reply;
 
 pub fn read_frame(stream: &mut impl Read) -> Result<Frame, Error> {
     let mut header = [0; HEADER_LEN];

@@ -1,10 +1,12 @@
-//! File operations on a user's behalf, and watching folders.
+//! The API for files: operations on a user's behalf, and watching folders.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
 /// An operation with root's rights. What it makes belongs to `owner`, whose home is where paths start.
+///
+/// `Replace`, `Pack` and `Unpack` have only the owner's rights.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TreeRequest {
     pub path: String,
@@ -13,7 +15,14 @@ pub struct TreeRequest {
     pub operation: TreeOperation,
 }
 
-/// Those that make or move something make its missing parents too.
+impl TreeRequest {
+    /// An operation on root's behalf.
+    pub fn as_root(path: &str, operation: TreeOperation) -> Self {
+        Self { path: path.to_owned(), owner: Some("0".to_owned()), operation }
+    }
+}
+
+/// `Upload`, `MakeDir` and `Move` make missing parents too.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum TreeOperation {
@@ -27,6 +36,14 @@ pub enum TreeOperation {
     Download,
     /// Followed by `DATA` and `END`, and answered by `Details`. An old file is rewritten in place, after `END`.
     Upload { metadata: BTreeMap<String, String> },
+    /// Followed by `DATA` and `END`, and answered by `Done`. Puts a new file in the old one's place, whole or not at all.
+    /// It keeps the old one's owner, and without a `mode` its mode. Since version 2.
+    Replace { mode: Option<u32> },
+    /// Answered by a tar archive in `DATA`, a `Skipped` for each special file, and `END`. Since version 2.
+    Pack,
+    /// Followed by a tar archive in `DATA` and `END`, and answered by `Done`. If the path is a
+    /// folder, the copy goes into it under `name`, or without a name is merged with it. Since version 2.
+    Unpack { name: Option<String> },
     /// Answered by `Details`, or by `Done` if the folder was there.
     MakeDir,
     /// Answered by `Details`.

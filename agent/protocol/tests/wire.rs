@@ -17,11 +17,9 @@ fn message(json: &str) -> Vec<u8> {
 #[test]
 fn a_request_of_the_first_version_keeps_its_bytes() {
     let mut sent = Vec::new();
-    client::send(&mut sent, Request::Signal { pid: 7, signal: 15 }).unwrap();
-    assert_eq!(
-        sent,
-        b"\0\x3d\0\0\0{\"version\":2,\"request\":{\"type\":\"signal\",\"pid\":7,\"signal\":15}}"
-    );
+    client::send(&mut sent, client::signal(7, 15)).unwrap();
+    let json = br#"{"version":2,"request":{"type":"job","action":"signal","job":{"pid":7},"signal":15}}"#;
+    assert_eq!(sent, [b"\0\x54\0\0\0", &json[..]].concat());
 }
 
 #[test]

@@ -73,10 +73,10 @@ pub struct Trial {
 /// A stream that fails once its answer is no longer wanted.
 struct Wanted<'a>(UnixStream, &'a (dyn Fn() -> bool + Sync));
 
-impl Read for Wanted<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+impl Wanted<'_> {
+    fn retry(&mut self, mut call: impl FnMut(&mut UnixStream) -> io::Result<usize>) -> io::Result<usize> {
         while self.1() {
-            match self.0.read(buffer) {
+            match call(&mut self.0) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                 other => return other,
             }
@@ -85,9 +85,15 @@ impl Read for Wanted<'_> {
     }
 }
 
+impl Read for Wanted<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.retry(|stream| stream.read(buffer))
+    }
+}
+
 impl Write for Wanted<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.write(bytes)
+        self.retry(|stream| stream.write(bytes))
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -197,6 +203,7 @@ impl Search<'_> {
         let stream = self.engine.connect(fork)?;
         let began = Instant::now();
         stream.set_read_timeout(Some(POLL)).map_err(Error::failed)?;
+        stream.set_write_timeout(Some(POLL)).map_err(Error::failed)?;
         let command = Command { argv, timeout_ms, user, cwd, ..Command::default() };
         let mut output = client::Output::new(MAX_OUTPUT);
         let exit = client::run(Wanted(stream, is_wanted), command, |event| output.add(event));

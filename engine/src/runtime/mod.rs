@@ -7,6 +7,7 @@ mod failed_consoles;
 mod follow_up;
 mod growth;
 mod memory_budget;
+mod old_agent;
 mod pool;
 mod saved;
 mod seal_target;

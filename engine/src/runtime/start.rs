@@ -1,6 +1,6 @@
 //! Starts a virtual machine from a checkpoint.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use forkling_net::Network;
 use forkling_snapshot::{Checkpoint, Store};
@@ -103,7 +103,7 @@ impl Runtime {
             .network
             .attach(worker.network().clone(), traffic.narrowing()?, move |line| log.note(line))
             .map_err(|error| Error::failed(format!("cannot connect a guest to the network: {error}")))?;
-        Ok(Arc::new(Vm { worker: worker.into(), console, link, has_agent }))
+        Ok(Arc::new(Vm { worker: worker.into(), console, link, has_agent, agent_version: OnceLock::new() }))
     }
 
     /// Ends a guest, and returns its last state as nobody's: a template.

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::thread::sleep;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -12,6 +12,7 @@ use forkling_snapshot::{Checkpoint, Image, Store};
 use forkling_vmm::{Boot, End, MachineState, Stopped, Worker};
 
 use super::console::ConsoleLog;
+use super::old_agent;
 use super::saved::{Saved, files_only};
 use super::seal_target::SealTarget;
 use crate::util::random_bytes;
@@ -34,23 +35,14 @@ pub(crate) struct Vm {
     pub link: Arc<Link>,
     /// False for the probe guest.
     pub has_agent: bool,
+    /// Known once the agent has answered.
+    pub(super) agent_version: OnceLock<u32>,
 }
 
 fn identity(hostname: &str) -> Identity {
     // Made from the name, which is random, so that it stays the same when the sandbox boots anew.
     let machine_id = hex::encode(&blake3::hash(hostname.as_bytes()).as_bytes()[..16]);
     Identity { hostname: hostname.to_owned(), machine_id }
-}
-
-fn await_greeting(greeting: Option<UnixStream>) -> Result<()> {
-    let Some(mut stream) = greeting else { return Ok(()) };
-    let _phase = tracing::debug_span!("greet");
-    let cause = match client::receive(&mut stream, |_| {}) {
-        Ok(Reply::Started(_)) => return Ok(()),
-        Ok(_) => forkling_protocol::Error::Unexpected,
-        Err(error) => error,
-    };
-    Err(Error::failed(format!("its agent did not answer: {cause}")))
 }
 
 impl Vm {
@@ -69,9 +61,9 @@ impl Vm {
             sent_at = Instant::now();
             greeting = self.send_greeting(hostname).and_then(|stream| meanwhile().map(|()| stream));
         })?;
-        await_greeting(greeting?)?;
+        self.await_greeting(greeting?)?;
         if sent_at.elapsed() > STALE_GREETING {
-            await_greeting(self.send_greeting(None)?)?;
+            self.await_greeting(self.send_greeting(None)?)?;
         }
         Ok(())
     }
@@ -82,7 +74,7 @@ impl Vm {
         self.worker.boot(Boot { kernel, initrd, command_line: Recipe::COMMAND_LINE.to_owned() }, disk)?;
         // The guest refuses connections until the agent listens.
         let deadline = Instant::now() + BOOT_TIME;
-        while let Err(error) = await_greeting(self.send_greeting(Some(hostname))?) {
+        while let Err(error) = self.await_greeting(self.send_greeting(Some(hostname))?) {
             if self.worker.has_exited() || Instant::now() > deadline {
                 return Err(error);
             }
@@ -93,7 +85,10 @@ impl Vm {
 
     /// A stream to the agent that gives up after `timeout` of silence.
     pub fn agent(&self, timeout: Option<Duration>) -> Result<UnixStream> {
-        let stream = self.worker.connect(forkling_protocol::PORT)?;
+        let mut stream = self.worker.connect(forkling_protocol::PORT)?;
+        if self.agent_version.get() == Some(&1) {
+            stream = old_agent::adapt(stream, Arc::downgrade(&self.worker)).map_err(Error::failed)?;
+        }
         stream.set_read_timeout(timeout).map_err(Error::failed)?;
         Ok(stream)
     }
@@ -113,6 +108,20 @@ impl Vm {
         // If this fails, so does the wait for the answer.
         let _ = client::send(&mut stream, Request::Start(start));
         Ok(Some(stream))
+    }
+
+    fn await_greeting(&self, greeting: Option<UnixStream>) -> Result<()> {
+        let Some(mut stream) = greeting else { return Ok(()) };
+        let _phase = tracing::debug_span!("greet");
+        let cause = match client::receive(&mut stream, |_| {}) {
+            Ok(Reply::Started(started)) => {
+                self.agent_version.get_or_init(|| started.version);
+                return Ok(());
+            }
+            Ok(_) => forkling_protocol::Error::Unexpected,
+            Err(error) => error,
+        };
+        Err(Error::failed(format!("its agent did not answer: {cause}")))
     }
 
     /// Runs Python that leaves in memory what the first commands will need.

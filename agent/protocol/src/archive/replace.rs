@@ -71,7 +71,7 @@ pub(super) fn replace_file(
     }
     fchmod(&file, Mode::from_raw_mode(mode & super::KEPT_MODE))?;
     match renameat(folder, &draft.name, folder, name) {
-        // A mount point, such as the guest's /etc/hosts, can only be rewritten in place.
+        // A mount point, such as a container's /etc/hosts, can only be rewritten in place.
         Err(Errno::BUSY) => {
             let flags = OFlags::WRONLY | OFlags::TRUNC | OFlags::NOFOLLOW | OFlags::CLOEXEC;
             file.rewind()?;

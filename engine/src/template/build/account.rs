@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 
 use forkling_protocol::stream::{DataReader, DataWriter};
-use forkling_protocol::{Defaults, FileOperation, Request, client};
+use forkling_protocol::{Defaults, TreeOperation, client};
 
 use super::builder::{Builder, agent};
 use super::stage::{Stage, defaults};
@@ -18,17 +18,8 @@ pub(super) fn is_name(text: &str) -> bool {
         && text.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c))
 }
 
-fn request(path: &str, operation: FileOperation) -> Request {
-    Request::File { path: path.to_owned(), user: None, operation }
-}
-
 fn exists(guest: &Vm, path: &str) -> Result<bool> {
-    let mut stream = agent(guest)?;
-    client::send(&mut stream, request(path, FileOperation::Stat))?;
-    match client::receive(&mut stream, |_| {}) {
-        Err(forkling_protocol::Error::Failed(_)) => Ok(false),
-        other => Ok(other.map(|_| true)?),
-    }
+    Ok(client::describe(agent(guest)?, path)?.is_some())
 }
 
 /// The file's lines, or `fallback` if there is no such file.
@@ -36,8 +27,8 @@ fn lines(guest: &Vm, path: &str, fallback: &str) -> Result<Vec<String>> {
     if !exists(guest, path)? {
         return Ok(vec![fallback.to_owned()]);
     }
-    let (mut stream, mut text) = (agent(guest)?, String::new());
-    client::send(&mut stream, request(path, FileOperation::Read))?;
+    let stream = client::open(agent(guest)?, path, TreeOperation::Download)?;
+    let mut text = String::new();
     let read = DataReader::new(stream, |_| {}).take(MAX_FILE).read_to_string(&mut text);
     match read.map_err(Error::on_file("read", path.as_ref()))? as u64 {
         MAX_FILE => Err(Error::invalid(format!("{path} is too large"))),
@@ -46,8 +37,7 @@ fn lines(guest: &Vm, path: &str, fallback: &str) -> Result<Vec<String>> {
 }
 
 fn write(guest: &Vm, path: &str, mode: u32, lines: &[String]) -> Result<()> {
-    let mut stream = agent(guest)?;
-    client::send(&mut stream, request(path, FileOperation::Write { mode: Some(mode) }))?;
+    let mut stream = client::open(agent(guest)?, path, TreeOperation::Replace { mode: Some(mode) })?;
     let mut data = DataWriter::new(&stream);
     writeln!(data, "{}", lines.join("\n")).map_err(Error::on_file("write", path.as_ref()))?;
     data.finish()?;
@@ -77,7 +67,7 @@ fn add(guest: &Vm, name: &str) -> Result<bool> {
     write(guest, "/etc/group", 0o644, &groups)?;
     if name == USER {
         // For when a later step installs sudo.
-        client::perform(agent(guest)?, request("/etc/sudoers.d", FileOperation::MakeDir))?;
+        client::make_folder(agent(guest)?, "/etc/sudoers.d")?;
         let rules = [format!("{USER} ALL=(ALL:ALL) NOPASSWD: ALL"), "Defaults !fqdn".to_owned()];
         write(guest, "/etc/sudoers.d/user", 0o440, &rules)?;
     }
@@ -90,7 +80,7 @@ impl Builder<'_> {
         self.change(stage, &("account", name, &after), |this, files| {
             let guest = this.guest_at(files)?;
             if add(&guest, name)? {
-                client::perform(agent(&guest)?, request("/home", FileOperation::MakeDir))?;
+                client::make_folder(agent(&guest)?, "/home")?;
                 // A working folder is made for its user.
                 let (user, workdir) = (Some(name.to_owned()), Some(format!("/home/{name}")));
                 client::set_defaults(agent(&guest)?, &Defaults { user, workdir, ..Defaults::default() })?;

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use forkling_protocol::client::{self, Event};
-use forkling_protocol::{Command, Exit, Reply, Request};
+use forkling_protocol::client::{self, Event, Job};
+use forkling_protocol::{Command, Exit};
 
 use super::builder::Builder;
 use crate::runtime::{BOOT_TIME, Vm};
@@ -37,24 +37,19 @@ impl Ending {
     }
 }
 
-/// Returns once the command runs.
-pub(super) fn spawn(guest: &Vm, command: &Command) -> Result<UnixStream> {
-    let timeout = command.timeout_ms.map(|ms| Duration::from_millis(ms).saturating_add(BOOT_TIME));
-    let mut stream = guest.agent(timeout)?;
-    client::send(&mut stream, Request::Spawn(command.clone()))?;
-    match client::receive(&mut stream, |_| {})? {
-        Reply::Attached { .. } => Ok(stream),
-        _ => Err(forkling_protocol::Error::Unexpected.into()),
-    }
+/// A stream for `command`, which gives up well after the command's own time-out.
+pub(super) fn connect(guest: &Vm, command: &Command) -> Result<UnixStream> {
+    guest.agent(command.timeout_ms.map(|ms| Duration::from_millis(ms).saturating_add(BOOT_TIME)))
 }
 
 impl Builder<'_> {
     pub(super) fn execute(&self, guest: &Vm, command: &Command, logged: bool) -> Result<Ending> {
-        self.follow(&spawn(guest, command)?, logged)
+        self.follow(client::spawn(&connect(guest, command)?, command.clone())?, logged)
     }
 
-    pub(super) fn follow(&self, mut stream: &UnixStream, logged: bool) -> Result<Ending> {
-        let (mut tail, mut partial) = (VecDeque::new(), [Vec::new(), Vec::new()]);
+    pub(super) fn follow(&self, job: Job<&UnixStream>, logged: bool) -> Result<Ending> {
+        let mut tail = VecDeque::new();
+        let mut partial = [Vec::new(), Vec::new()];
         let mut end_line = |line: &mut Vec<u8>| {
             // Of a line that a progress bar drew over and over, the last drawing.
             let text = String::from_utf8_lossy(line);
@@ -62,9 +57,11 @@ impl Builder<'_> {
             line.clear();
             tail.drain(..(tail.len() + 1).saturating_sub(TAIL));
             tail.push_back(text.clone());
-            logged.then(|| self.say(true, text));
+            if logged {
+                self.say(true, text);
+            }
         };
-        let reply = client::receive(&mut stream, |event| {
+        let exit = job.wait(|event| {
             let (line, bytes) = match event {
                 Event::Stdout(bytes) => (&mut partial[0], bytes),
                 Event::Stderr(bytes) => (&mut partial[1], bytes),
@@ -77,9 +74,6 @@ impl Builder<'_> {
             }
         });
         partial.iter_mut().filter(|line| !line.is_empty()).for_each(end_line);
-        match reply? {
-            Reply::Exited(exit) => Ok(Ending { exit, tail }),
-            _ => Err(forkling_protocol::Error::Unexpected.into()),
-        }
+        Ok(Ending { exit: exit?, tail })
     }
 }

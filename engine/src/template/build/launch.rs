@@ -11,7 +11,7 @@ use forkling_snapshot::Checkpoint;
 use forkling_sources::{Config, dockerfile};
 
 use super::builder::{Builder, agent};
-use super::command::{Ending, spawn};
+use super::command::{Ending, connect};
 use super::options::BuildOptions;
 use super::stage::{Stage, defaults};
 use crate::model::{Blueprint, Launch};
@@ -107,15 +107,15 @@ impl Builder<'_> {
                 "start: {}",
                 if is_script { last.clone() } else { launch.start.join(" ") }
             ));
-            stream = Some(
-                spawn(guest, &command(&launch.start)).map_err(|error| error.during("the start command"))?,
-            );
+            stream = Some(connect(guest, &command(&launch.start))?);
         }
+        let job = stream.as_ref().map(|stream| client::spawn(stream, command(&launch.start))).transpose();
+        let job = job.map_err(|error| Error::from(error).during("the start command"))?;
         let (ended, endings) = mpsc::channel();
         thread::scope(|scope| {
-            if let Some(stream) = &stream {
+            if let Some(job) = job {
                 let ended = &ended;
-                let follow = move || _ = ended.send(self.follow(stream, true));
+                let follow = move || _ = ended.send(self.follow(job, true));
                 thread::Builder::new().spawn_scoped(scope, follow).map_err(Error::failed)?;
             }
             // A command that ends well may have left a server behind, or be a shell with no input.

@@ -59,13 +59,13 @@ pub(super) async fn start(call: Call, Start { process, pty, tag, stdin }: Start)
     let command = Command {
         argv: [process.cmd].into_iter().chain(process.args).collect(),
         env: process.envs,
-        cwd: process.cwd,
+        // At E2B a relative folder is in the user's home, whatever the template's working folder.
+        cwd: process.cwd.map(|cwd| if cwd.starts_with(['/', '~']) { cwd } else { format!("~/{cwd}") }),
         user: call.user.clone(),
         // Older SDKs cannot say, and expect it open.
         stdin: stdin.unwrap_or(true),
         terminal: pty.map(Into::into),
         timeout_ms: call.timeout_ms,
-        detach: false,
     };
     let base_env = own.into_iter().chain(info.settings.env.clone()).collect();
     follow(call.target, JobRequest::Start { command, base_env, tag }).await

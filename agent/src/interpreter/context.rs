@@ -10,11 +10,12 @@ use forkling_protocol::{ContextInfo, Error, Eval, Evaluation, Exception, Failure
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
-use super::interpreter::Interpreter;
-use super::{Env, runner};
-use crate::child::Child;
+use super::process::Interpreter;
+use super::runner::{self, Env};
+use crate::child::{Child, Children};
+use crate::connection::{Connection, has_hung_up, reply, report};
 use crate::failure::{Context as _, Result, failure};
-use crate::server::{Agent, Connection, has_hung_up, reply, report};
+use crate::pool;
 
 /// Asks for a reseed. Unless handled it is ignored, so it cannot kill. `generators.py` and `interpreter.js` agree.
 const RESEED_SIGNAL: i32 = libc::SIGURG;
@@ -71,12 +72,12 @@ impl State {
 }
 
 impl Context {
-    pub fn open(agent: &'static Agent, info: ContextInfo) -> Result<Arc<Self>> {
+    pub fn open(children: &'static Children, info: ContextInfo) -> Result<Arc<Self>> {
         let wake =
             eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).context("cannot create an event")?;
         let context = Arc::new(Self { info, state: Mutex::default(), wake });
         let served = context.clone();
-        agent.pool.run(move || served.serve(agent)).map(|()| context)
+        pool::run(move || served.serve(children)).map(|()| context)
     }
 
     pub fn queue(&self, connection: Connection, job: Job) -> Result<()> {
@@ -130,8 +131,11 @@ impl Context {
         state.process = None;
     }
 
-    pub fn close(&self, agent: &Agent) {
-        agent.python.forget(&self.info.id);
+    pub fn is_closed(&self) -> bool {
+        self.state.lock().closed
+    }
+
+    pub fn close(&self) {
         let mut state = self.state.lock();
         state.closed = true;
         let waiting = std::mem::take(&mut state.queue);
@@ -151,7 +155,7 @@ impl Context {
         state.queue.is_empty() && !state.closed
     }
 
-    fn serve(&self, agent: &'static Agent) {
+    fn serve(&self, children: &'static Children) {
         // Why the last interpreter ended, if nobody has been told yet.
         let mut unreported = None;
         loop {
@@ -166,20 +170,21 @@ impl Context {
                 _ => Env::new(),
             };
             drop(state);
-            match Interpreter::start(agent, &self.info, env) {
+            match Interpreter::start(children, &self.info, env) {
                 Ok(mut interpreter) => {
                     self.state.lock().process = Some(interpreter.child.clone());
                     unreported = self.feed(&mut interpreter, unreported);
                     let mut state = self.state.lock();
-                    (state.process, state.threads) = (None, false);
+                    state.process = None;
+                    state.threads = false;
                     drop(state);
-                    interpreter.retire(agent);
+                    interpreter.retire();
                 }
                 Err(error) => {
                     let first = self.state.lock().queue.pop_front();
                     let Some((connection, job)) = first else { continue };
                     if matches!(job, Job::Start { is_first: true, .. }) {
-                        self.close(agent);
+                        self.close();
                     }
                     report(&connection, error);
                 }

@@ -9,9 +9,7 @@ use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
-use rustix::termios::{
-    InputModes, OptionalActions, SpecialCodeIndex, Winsize, tcgetattr, tcsetattr, tcsetwinsize,
-};
+use rustix::termios::{InputModes, OptionalActions, Winsize, tcgetattr, tcsetattr, tcsetwinsize};
 
 use crate::child::Child;
 use crate::users::User;
@@ -44,15 +42,6 @@ impl Input {
             }
         }
         bytes.is_empty()
-    }
-
-    /// Ends the input. A terminal stays open and gets its end-of-file key.
-    pub fn end(&self, child: &Child) {
-        let settings = self.fd.lock().as_ref().and_then(|fd| tcgetattr(fd).ok());
-        match settings {
-            Some(settings) => _ = self.write(&[settings.special_codes[SpecialCodeIndex::VEOF]], child),
-            None => self.close(),
-        }
     }
 
     pub fn close(&self) {

@@ -9,8 +9,7 @@ use forkling_protocol::frame::encode_message;
 use forkling_protocol::{Process, Reply};
 
 use crate::failure::{Context, Result};
-use crate::pool::Pool;
-use crate::users;
+use crate::{pool, users};
 
 const PF_KTHREAD: u64 = 0x0020_0000;
 const MAX_COMMAND: u64 = 4096;
@@ -21,9 +20,9 @@ const MS_PER_TICK: u64 = 10;
 
 /// Reading a command line takes a lock that a starved or stuck process can hold for long. Those not
 /// read in this time are listed by name.
-const PATIENCE: Duration = Duration::from_secs(2);
+const READ_TIME: Duration = Duration::from_secs(2);
 
-pub fn list(pool: &'static Pool, connection: &File) -> Result<()> {
+pub fn list(connection: &File) -> Result<()> {
     let names = users::names();
     let entries = fs::read_dir("/proc").context("cannot list /proc")?.flatten();
     let processes: Vec<_> =
@@ -31,13 +30,14 @@ pub fn list(pool: &'static Pool, connection: &File) -> Result<()> {
 
     let pids: Vec<_> = processes.iter().map(|process| process.pid).collect();
     let (sender, commands) = mpsc::sync_channel(64);
-    pool.run(move || drop(pids.into_iter().try_for_each(|pid| sender.send(read(pid, "cmdline")))))?;
-    let mut patience = PATIENCE;
+    pool::run(move || drop(pids.into_iter().try_for_each(|pid| sender.send(read(pid, "cmdline")))))?;
+    let mut time_left = READ_TIME;
     let mut out = BufWriter::new(connection);
     for mut process in processes {
         let asked = Instant::now();
-        let command = if patience.is_zero() { None } else { commands.recv_timeout(patience).ok().flatten() };
-        patience = patience.saturating_sub(asked.elapsed());
+        let command =
+            if time_left.is_zero() { None } else { commands.recv_timeout(time_left).ok().flatten() };
+        time_left = time_left.saturating_sub(asked.elapsed());
         if let Some(command) = command.filter(|command| !command.is_empty()) {
             process.command = command.trim_end_matches('\0').replace('\0', " ");
         }

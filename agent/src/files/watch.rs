@@ -13,7 +13,7 @@ use forkling_protocol::{Change, ChangeKind, FailureKind, WatchOptions};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 
 use super::details::Describer;
-use super::{is_missing, require_folder};
+use super::paths::{is_missing, require_folder};
 use crate::failure::{Context, Result, failure};
 
 /// The bytes of changes that may wait to be fetched.

@@ -12,9 +12,9 @@ use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::watch::Watch;
+use crate::connection::reply;
 use crate::failure::{Context, Result, failure};
-use crate::pool::Pool;
-use crate::server::reply;
+use crate::pool;
 
 const MAX_WATCHERS: usize = 64;
 
@@ -28,9 +28,10 @@ struct Watcher {
 }
 
 impl Watchers {
-    pub fn create(&self, pool: &'static Pool, root: PathBuf, options: WatchOptions) -> Result<String> {
+    pub fn create(&self, root: PathBuf, options: WatchOptions) -> Result<String> {
         let watch = Watch::new(root, options)?;
-        let (inotify, watch) = (watch.inotify.clone(), Arc::new(Mutex::new(watch)));
+        let inotify = watch.inotify.clone();
+        let watch = Arc::new(Mutex::new(watch));
         let (removed, alive) = io::pipe().context("cannot create a pipe")?;
         let mut watchers = self.0.lock();
         if watchers.len() == MAX_WATCHERS {
@@ -39,7 +40,7 @@ impl Watchers {
         }
         // New folders need their watches at once, not when the host next asks.
         let gathered = watch.clone();
-        pool.run(move || {
+        pool::run(move || {
             while wait(&inotify, &removed) {
                 gathered.lock().gather();
             }

@@ -12,7 +12,7 @@ use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use rustix::io::Errno;
 
 use super::details::replace_metadata;
-use super::{is_missing, make_parents, not_found};
+use super::paths::{is_missing, make_parents, not_found};
 use crate::failure::{Context, Result};
 use crate::users::User;
 

@@ -13,13 +13,11 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 use serde::Deserialize;
 
-use super::Env;
-use super::runner::{self, Cell};
-use crate::child::Child;
+use super::runner::{self, Cell, Env};
+use crate::child::{Child, Children};
 use crate::failure::{Context, Result, failure};
 use crate::outlet::Outlets;
-use crate::server::Agent;
-use crate::users;
+use crate::{pool, users};
 
 /// Sent once at start-up, and after each cell.
 #[derive(Deserialize)]
@@ -46,7 +44,7 @@ pub struct Interpreter {
 
 impl Interpreter {
     /// Returns once it is ready for a cell.
-    pub fn start(agent: &'static Agent, info: &ContextInfo, env: Env) -> Result<Self> {
+    pub fn start(children: &Children, info: &ContextInfo, env: Env) -> Result<Self> {
         let language = info.language;
         let argv = runner::install(language, &env)?;
         let root = users::find(None)?;
@@ -58,7 +56,7 @@ impl Interpreter {
             outlets.pipe(Kind::STDERR, &root)?,
         ];
         let command = Command { argv, env: env.clone(), cwd: Some(info.cwd.clone()), ..Command::default() };
-        let child = agent.children.spawn(&command, &root, stdio)?;
+        let child = children.spawn(&command, &root, stdio)?;
 
         let mut interpreter =
             Self { child, count: 0, language, is_seeded: false, env, control, received: Vec::new(), outlets };
@@ -149,7 +147,7 @@ impl Interpreter {
     }
 
     /// Lets the processes that it started live on.
-    pub fn retire(self, agent: &'static Agent) {
-        let _ = agent.pool.run(move || self.outlets.discard_rest());
+    pub fn retire(self) {
+        let _ = pool::run(move || self.outlets.discard_rest());
     }
 }

@@ -1,5 +1,6 @@
 //! What differs between the languages: the program that runs the cells, and how it is given one.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
@@ -8,10 +9,12 @@ use forkling_protocol::{FailureKind, Language};
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use super::Env;
 use crate::boot::RUN;
 use crate::child::PATH;
 use crate::failure::{Context, Result, failure};
+
+/// Environment variables.
+pub type Env = BTreeMap<String, String>;
 
 /// A runner's word that a notebook's cell has got far enough for `SIGINT` not to be lost. A runner
 /// that may have missed the signal since says it again, and an interrupted cell is then signalled anew.

@@ -124,7 +124,7 @@ impl Output {
     }
 
     /// Attaches at the kept offset nearest to `offset`.
-    pub fn attach(self: &Arc<Self>, offset: u64) -> Reader {
+    fn attach(self: &Arc<Self>, offset: u64) -> Reader {
         let mut state = self.state.lock();
         let start = offset.clamp(state.chunks.front().map_or(state.end, |chunk| chunk.offset), state.end);
         let id = state.next_reader;

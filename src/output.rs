@@ -1,0 +1,47 @@
+//! Results on standard output, and errors on standard error.
+
+use std::io::{ErrorKind, Write};
+
+use anyhow::Result;
+
+/// The exit code when Forkling itself fails, as opposed to a command in a sandbox.
+pub const FAILURE: u8 = 125;
+
+/// An error may quote a guest, so it is escaped.
+pub fn report(error: &anyhow::Error) {
+    let lines: Vec<_> = format!("{error:#}").lines().map(printable).collect();
+    eprintln!("forkling: {}", lines.join("\n"));
+}
+
+/// Prints a result. A reader that has seen enough, such as `head`, is no error.
+pub fn print(text: impl std::fmt::Display) -> Result<()> {
+    match writeln!(std::io::stdout(), "{text}") {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+pub fn print_json(value: &impl serde::Serialize) -> Result<u8> {
+    print(serde_json::to_string_pretty(value)?).map(|()| 0)
+}
+
+/// Escapes whatever could steer a terminal or reorder the text on it, line breaks included.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            shown.extend(character.escape_default());
+        } else {
+            shown.push(character);
+        }
+    }
+    shown
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn escapes_are_shown_and_other_text_is_kept() {
+        assert_eq!(super::printable("é \x1b[2J\u{9b}\n\u{202e}"), r"é \u{1b}[2J\u{9b}\n\u{202e}");
+    }
+}
