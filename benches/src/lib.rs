@@ -12,20 +12,16 @@ mod probe_rows;
 mod remote_rows;
 mod row;
 mod search_rows;
+mod settings;
 mod subject;
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
-
-use anyhow::Result;
+use anyhow::{Context, Result};
 pub use clock::Clock;
-use forkling_engine::CreateOptions;
 pub use minio::Minio;
 pub use network_rows::network_guest;
 pub use plot::plot;
 pub use row::Row;
-use serde::{Deserialize, Serialize};
-use subject::{Blueprint, Subject};
+pub use settings::Bench;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Guest {
@@ -80,60 +76,10 @@ pub fn rows() -> impl Iterator<Item = (&'static str, Guest)> {
     ROWS.into_iter().map(|(name, guest, _)| (name, guest))
 }
 
-/// The settings of a run. Its folders must exist, and whoever made them removes them.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Bench {
-    pub cache: PathBuf,
-    /// Where Forkling's homes go.
-    pub scratch: PathBuf,
-    /// Where the peer's files go.
-    pub peer_scratch: PathBuf,
-    /// Where the peer's sockets go. Its path must be short.
-    pub sockets: PathBuf,
-    /// Where booted Linux templates are saved, and looked for before one is booted.
-    pub keep: PathBuf,
-    /// Without it, rows have only Forkling's figures.
-    pub firecracker: Option<PathBuf>,
-    /// How the rows name the host.
-    pub host: String,
-    /// What the host's clock measures.
-    pub clock: Clock,
-    /// The steps that the parent in `linux-fork` has behind it.
-    pub history: u64,
-    /// Overrides each row's own number of samples.
-    pub samples: Option<usize>,
-    /// How much of the probe's memory holds data.
-    pub filled_pages: u64,
-    /// A bucket's URL, and the variables by which to reach it.
-    pub store: Option<(String, BTreeMap<String, String>)>,
-    /// For the `command-` rows.
-    pub custom: CreateOptions,
-    pub command: Vec<String>,
-}
-
-impl Bench {
-    /// Measures the row `name`, which may come with variants.
-    pub fn run(&self, name: &str) -> Result<Vec<Row>> {
-        clock::listen_for_phases();
-        let (.., measure) =
-            ROWS.iter().find(|row| row.0 == name).ok_or_else(|| anyhow::anyhow!("there is no row {name}"))?;
-        measure(self)
-    }
-
-    fn samples(&self, usual: usize) -> usize {
-        self.samples.unwrap_or(usual)
-    }
-
-    fn ours(&self, blueprint: &Blueprint) -> Result<Box<dyn Subject>> {
-        Ok(Box::new(ours::Ours::with(self, blueprint, |_| ())?))
-    }
-
-    /// Forkling, then Firecracker if there is one.
-    fn subjects(&self, blueprint: &Blueprint) -> Result<Vec<Box<dyn Subject>>> {
-        let mut subjects = vec![self.ours(blueprint)?];
-        if let Some(program) = &self.firecracker {
-            subjects.push(Box::new(firecracker::Firecracker::new(self, program, blueprint)?));
-        }
-        Ok(subjects)
-    }
+/// Measures the row `name`, which may come with variants.
+pub fn measure(bench: &Bench, name: &str) -> Result<Vec<Row>> {
+    clock::listen_for_phases();
+    let (.., measure) =
+        ROWS.iter().find(|row| row.0 == name).with_context(|| format!("there is no row {name}"))?;
+    measure(bench)
 }

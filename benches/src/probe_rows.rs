@@ -8,7 +8,9 @@ use forkling_engine::{CreateOptions, PROBE_TEMPLATE, format_size};
 use forkling_guest_kernel::probe::{Probe, Touch};
 
 use crate::clock::{Sample, phase, sample};
+use crate::firecracker::Firecracker;
 use crate::linux::host::available_mib;
+use crate::ours::Ours;
 use crate::row::percentiles;
 use crate::subject::{Blueprint, Subject, Vm, alternate, each};
 use crate::{Bench, Row};
@@ -19,6 +21,19 @@ pub(crate) const COLD_READS: u64 = 2048;
 const DEPTH: u64 = 200;
 /// Lets the kernel finish tearing down the last machine, which would slow whichever side came next.
 const BREATHER: Duration = Duration::from_millis(40);
+
+fn ours(bench: &Bench, blueprint: &Blueprint) -> Result<Box<dyn Subject>> {
+    Ok(Box::new(Ours::with(bench, blueprint, |_| ())?))
+}
+
+/// Forkling, then Firecracker if there is one.
+pub fn subjects(bench: &Bench, blueprint: &Blueprint) -> Result<Vec<Box<dyn Subject>>> {
+    let mut subjects = vec![ours(bench, blueprint)?];
+    if let Some(program) = &bench.firecracker {
+        subjects.push(Box::new(Firecracker::new(bench, program, blueprint)?));
+    }
+    Ok(subjects)
+}
 
 fn blueprint(bench: &Bench, memory_bytes: u64, incremental: bool) -> Blueprint {
     let mut options = CreateOptions::default();
@@ -98,21 +113,21 @@ pub fn resume_hot(bench: &Bench) -> Result<Vec<Row>> {
         bench,
         "resume-hot",
         &guest,
-        &hot_resumes(bench, &bench.subjects(&guest)?, bench.samples(100))?,
+        &hot_resumes(bench, &subjects(bench, &guest)?, bench.samples(100))?,
     )])
 }
 
 pub fn resume_size(bench: &Bench) -> Result<Vec<Row>> {
     let large = blueprint(bench, 5 << 30, false);
     let samples =
-        hot_resumes(bench, &[bench.ours(&usual(bench, false))?, bench.ours(&large)?], bench.samples(50))?;
+        hot_resumes(bench, &[ours(bench, &usual(bench, false))?, ours(bench, &large)?], bench.samples(50))?;
     Ok(vec![Row::of_ratio(bench, "resume-size", &large, &samples, ["512_mib_ms", "5_gib_ms"])])
 }
 
 /// Each sample has a guest of its own, which has been through `earlier` cold resumes.
 fn cold_resumes(bench: &Bench, name: &str, earlier: u64) -> Result<Vec<Row>> {
     let guest = usual(bench, false);
-    let subjects = bench.subjects(&guest)?;
+    let subjects = subjects(bench, &guest)?;
     let samples = alternate(subjects.len(), bench.samples(9), |side, _| {
         let subject = &*subjects[side];
         let mut vm = filled(bench, subject)?;
@@ -150,7 +165,7 @@ fn timed_fork(subject: &dyn Subject, parent: &Vm, count: usize, at_once: usize) 
 
 fn forks(bench: &Bench, name: &str, children: usize, at_once: usize, count: usize) -> Result<Row> {
     let guest = usual(bench, true);
-    let subjects = bench.subjects(&guest)?;
+    let subjects = subjects(bench, &guest)?;
     let mut parents = each(&subjects, |subject| clean(bench, subject))?;
     let samples = alternate(subjects.len(), count, |side, step| {
         let (subject, parent) = (&*subjects[side], &mut parents[side]);
@@ -192,7 +207,7 @@ pub fn fork_100(bench: &Bench) -> Result<Vec<Row>> {
 
 pub fn pause_small(bench: &Bench) -> Result<Vec<Row>> {
     let guest = usual(bench, true);
-    let subjects = bench.subjects(&guest)?;
+    let subjects = subjects(bench, &guest)?;
     let mut vms = each(&subjects, |subject| clean(bench, subject))?;
     let samples = alternate(subjects.len(), bench.samples(50), |side, step| {
         let (subject, vm) = (&*subjects[side], &mut vms[side]);
@@ -207,7 +222,7 @@ pub fn pause_small(bench: &Bench) -> Result<Vec<Row>> {
 
 pub fn pause_full(bench: &Bench) -> Result<Vec<Row>> {
     let guest = usual(bench, false);
-    let subjects = bench.subjects(&guest)?;
+    let subjects = subjects(bench, &guest)?;
     let mut bytes = vec![0; subjects.len()];
     let samples = alternate(subjects.len(), bench.samples(7), |side, _| {
         let subject = &*subjects[side];
@@ -229,7 +244,7 @@ pub fn pause_full(bench: &Bench) -> Result<Vec<Row>> {
 
 pub fn fork_stop(bench: &Bench) -> Result<Vec<Row>> {
     let guest = usual(bench, false);
-    let subjects = bench.subjects(&guest)?;
+    let subjects = subjects(bench, &guest)?;
     let samples = alternate(subjects.len(), bench.samples(7), |side, _| {
         let subject = &*subjects[side];
         let parent = filled(bench, subject)?;
@@ -246,7 +261,7 @@ pub fn fork_stop(bench: &Bench) -> Result<Vec<Row>> {
 /// the first step of another chain.
 fn depth(bench: &Bench, name: &str, pace: Duration) -> Result<Row> {
     let guest = usual(bench, true);
-    let subject = &*bench.ours(&guest)?;
+    let subject = &*ours(bench, &guest)?;
     let step = |parent: &mut Vm, number: u64| {
         let due = Instant::now() + pace;
         dirty(subject, parent, number)?;
@@ -315,7 +330,7 @@ fn cpu_time() -> Result<Duration> {
 pub fn density(bench: &Bench) -> Result<Vec<Row>> {
     const CHILDREN: usize = 1000;
     let guest = usual(bench, true);
-    let subject = &*bench.ours(&guest)?;
+    let subject = &*ours(bench, &guest)?;
     let parent = clean(bench, subject)?;
     subject.rest()?;
     let before = available_memory()?;

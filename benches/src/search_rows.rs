@@ -3,13 +3,13 @@
 use anyhow::Result;
 
 use crate::clock::sample;
-use crate::probe_rows::{clean, dirty, finish, ping, rest, usual};
+use crate::probe_rows::{clean, dirty, finish, ping, rest, subjects, usual};
 use crate::subject::{Vm, alternate, each};
 use crate::{Bench, Row};
 
 pub fn checkpoint(bench: &Bench) -> Result<Vec<Row>> {
     let guest = usual(bench, true);
-    let subjects = bench.subjects(&guest)?;
+    let subjects = subjects(bench, &guest)?;
     let mut vms = each(&subjects, |subject| clean(bench, subject))?;
     let samples = alternate(subjects.len(), bench.samples(100), |side, step| {
         let (subject, vm) = (&*subjects[side], &mut vms[side]);
@@ -24,7 +24,7 @@ pub fn checkpoint(bench: &Bench) -> Result<Vec<Row>> {
 /// With `past_one`, Forkling's guest has taken a later checkpoint, so what it falls back to changes, durably.
 fn rollbacks(bench: &Bench, name: &str, past_one: bool) -> Result<Row> {
     let guest = usual(bench, true);
-    let subjects = bench.subjects(&guest)?;
+    let subjects = subjects(bench, &guest)?;
     let prepare = |side: usize| -> Result<(Vm, String)> {
         let mut vm = clean(bench, &*subjects[side])?;
         // The second step of a search. After the first, Forkling expects the same pages to be written again.

@@ -1,6 +1,7 @@
 //! Firecracker with Linux guests, and every benefit of the doubt: its process is started ahead and ended later, it
 //! runs without seccomp or logs, its diffs go straight onto their base file, and its guests share one disk file.
 
+use std::any::Any;
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -182,6 +183,11 @@ impl Firecracker {
         !self.tracks_dirty_pages
     }
 
+    /// The side, if it is Firecracker, for the steps that only that has.
+    pub fn of(side: &mut dyn Side) -> Option<&mut Self> {
+        (side as &mut dyn Any).downcast_mut()
+    }
+
     /// Pauses or resumes a guest in its process. `state` is `Paused` or `Resumed`.
     pub fn set_state(&mut self, guest: &str, state: &str) -> Result<()> {
         self.process(guest)?.call("PATCH", "/vm", &json!({ "state": state }))
@@ -291,9 +297,5 @@ impl Side for Firecracker {
         let template = self.template.join(MEMORY).metadata()?.len();
         let bytes = template + bytes_in(self.files.path())?;
         Ok(Figures::from([("snapshots_mib".into(), bytes as f64 / f64::from(1 << 20))]))
-    }
-
-    fn as_firecracker(&mut self) -> Option<&mut Firecracker> {
-        Some(self)
     }
 }

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use forkling_engine::CreateOptions;
 
+use super::firecracker::Firecracker;
 use super::forkling::WARM_CACHE_MIB;
 use super::host::available_mib;
 use super::meter::{Meter, Outcome, Plan};
@@ -38,7 +39,7 @@ fn resumes(
     ask: impl Fn(&mut dyn Side) -> Result<()>,
 ) -> Result<Outcome> {
     meter.rounds(Plan::Latency, samples, |meter| {
-        if meter.side.as_firecracker().is_some_and(|firecracker| firecracker.saves_only_once()) {
+        if Firecracker::of(&mut *meter.side).is_some_and(|firecracker| firecracker.saves_only_once()) {
             meter.uncounted(|side| side.pause(guest))?;
         } else {
             meter.request("pause", |side| side.pause(guest))?;
@@ -53,7 +54,7 @@ fn resumes(
 
 /// Firecracker's quickest way back: its process stays, and nothing is saved.
 fn pauses_in_place(meter: &mut Meter, samples: usize, guest: &str) -> Result<Outcome> {
-    let set_state = |side: &mut dyn Side, state| match side.as_firecracker() {
+    let set_state = |side: &mut dyn Side, state| match Firecracker::of(side) {
         Some(firecracker) => firecracker.set_state(guest, state),
         None => Ok(()),
     };
@@ -71,7 +72,7 @@ pub fn resume(bench: &Bench) -> Result<Vec<Row>> {
     compare(bench, "linux-resume", &python(WITH_DATAFRAME, false), &[], |meter| {
         let guest = with_dataframe(meter.side)?;
         let mut outcome = resumes(meter, bench.samples(20), &guest, |side| answer(side, &guest, 0))?;
-        if meter.side.as_firecracker().is_some() {
+        if Firecracker::of(&mut *meter.side).is_some() {
             let [median, _] = percentiles(pauses_in_place(meter, bench.samples(20), &guest)?.values);
             outcome.details.insert(meter.time_name("resume_in_place"), median);
         }
@@ -110,7 +111,7 @@ pub fn fork(bench: &Bench) -> Result<Vec<Row>> {
         for number in 1..=bench.history {
             step(side, &parent, number)?;
             // Firecracker's diffs are merged, so its guests' ancestry cannot matter.
-            if side.as_firecracker().is_none() {
+            if Firecracker::of(side).is_none() {
                 let child = side.fork(&parent)?;
                 answer(side, &child, number)?;
                 side.remove(&std::mem::replace(&mut parent, child))?;
@@ -194,7 +195,7 @@ pub fn work(bench: &Bench) -> Result<Vec<Row>> {
         let (checkpoint, parent) = checkpoint_with_dataframe(meter.side)?;
         meter.side.remove(&parent)?;
         meter.rounds(Plan::LongLatency, bench.samples(3), |meter| {
-            meter.uncounted(|side| match side.as_firecracker() {
+            meter.uncounted(|side| match Firecracker::of(side) {
                 Some(firecracker) => firecracker.copy_disk_for_next_guest(),
                 None => Ok(()),
             })?;
@@ -212,7 +213,7 @@ pub fn work(bench: &Bench) -> Result<Vec<Row>> {
 /// A sample is the mean of many syncs in one request.
 pub fn fsync(bench: &Bench) -> Result<Vec<Row>> {
     compare(bench, "linux-fsync", &python("appending 4 KiB at a time", false), &[], |meter| {
-        if let Some(firecracker) = meter.side.as_firecracker() {
+        if let Some(firecracker) = Firecracker::of(&mut *meter.side) {
             firecracker.copy_disk_for_next_guest()?;
         }
         let guest = meter.side.create()?;

@@ -1,18 +1,18 @@
 //! What the Linux rows ask of Forkling and of Firecracker, so that both get the same work.
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
 
-use super::firecracker::Firecracker;
 use crate::subject::Stream;
 
 /// Figures by name.
 pub type Figures = BTreeMap<String, f64>;
 
 /// Guests and checkpoints are named by the strings that these calls return.
-pub trait Side {
+pub trait Side: Any {
     /// Starts a guest from the warmed template.
     fn create(&mut self) -> Result<String>;
     fn remove(&mut self, guest: &str) -> Result<()>;
@@ -48,10 +48,5 @@ pub trait Side {
     /// What its caches hold now.
     fn caches(&self) -> Result<Figures> {
         Ok(Figures::new())
-    }
-
-    /// For the steps that only Firecracker has.
-    fn as_firecracker(&mut self) -> Option<&mut Firecracker> {
-        None
     }
 }
