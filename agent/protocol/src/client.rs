@@ -17,7 +17,9 @@ use crate::tree::{Details, TreeOperation, TreeRequest};
 /// Output as it arrives. The bytes are cut anywhere, even inside a character.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event<'a> {
+    /// Standard output, or all that a terminal shows.
     Stdout(&'a [u8]),
+    /// Standard error.
     Stderr(&'a [u8]),
 }
 
@@ -29,10 +31,12 @@ pub struct Output {
 }
 
 impl Output {
+    /// Keeps the last `limit` bytes of each stream.
     pub fn new(limit: usize) -> Self {
         Self { streams: Default::default(), is_cut: [false; 2], limit }
     }
 
+    /// Appends a piece of output.
     pub fn add(&mut self, event: Event<'_>) {
         let (index, bytes) = match event {
             Event::Stdout(bytes) => (0, bytes),

@@ -6,6 +6,7 @@ use serde::de::DeserializeOwned;
 use crate::error::Error;
 pub use crate::error::MAX_PAYLOAD;
 
+/// The bytes before a frame's payload.
 pub const HEADER_LEN: usize = 5;
 
 /// The limit on a message's values and keys. serde holds a tagged message as a tree first, at up to 144 bytes
@@ -24,6 +25,7 @@ impl Kind {
     pub const MESSAGE: Self = Self(0);
     /// Standard output, or all that a terminal shows.
     pub const STDOUT: Self = Self(1);
+    /// Standard error.
     pub const STDERR: Self = Self(2);
     /// Standard input, or the bytes of a file or an archive.
     pub const DATA: Self = Self(3);
@@ -31,9 +33,12 @@ impl Kind {
     pub const END: Self = Self(4);
 }
 
+/// One unit on the wire.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Frame {
+    /// What it carries.
     pub kind: Kind,
+    /// Its bytes, without the header.
     pub payload: Vec<u8>,
 }
 
@@ -88,6 +93,7 @@ pub fn encode(kind: Kind, payload: &[u8]) -> Result<Vec<u8>, Error> {
     }
 }
 
+/// Returns a whole frame with `message` as JSON.
 pub fn encode_message(message: &impl Serialize) -> Result<Vec<u8>, Error> {
     let json = serde_json::to_vec(message).map_err(|error| Error::Malformed(error.to_string()))?;
     encode(Kind::MESSAGE, &json)

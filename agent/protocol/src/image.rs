@@ -15,11 +15,15 @@ pub enum ImageRequest {
     Place(Placement),
     /// Answered by a selection in `DATA` and `END`. The sources are paths from the root, with
     /// wildcards. As in COPY, a folder stands for its contents, and a link for what it leads to.
-    Gather { sources: Vec<String> },
+    Gather {
+        /// What to take.
+        sources: Vec<String>,
+    },
     /// Makes the working folder if it is missing, for the user. Answered by `Done`.
     SetDefaults(Defaults),
     /// Answered by `Defaults`.
     Defaults,
+    /// One that this version does not know.
     #[serde(other)]
     Unknown,
 }

@@ -16,6 +16,8 @@
 //! # Ok::<(), forkling_protocol::Error>(())
 //! ```
 
+#![warn(missing_docs)]
+
 pub mod archive;
 pub mod client;
 mod context;

@@ -20,7 +20,9 @@ pub const VERSION: u32 = 2;
 /// The first frame of every connection.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Call {
+    /// The host's [`VERSION`].
     pub version: u32,
+    /// What the host wants.
     pub request: Request,
 }
 
@@ -37,9 +39,19 @@ pub enum Request {
     /// Answered by output, then `Evaluated`. It does not start once the host has closed its side.
     Eval(Eval),
     /// Interrupts the evaluation with this id, or without one whichever runs. Answered by `Done`.
-    Interrupt { context: Option<String>, id: Option<u64> },
+    Interrupt {
+        /// By default the one named `default`.
+        context: Option<String>,
+        /// As in [`Eval::id`].
+        id: Option<u64>,
+    },
     /// `env` is the sandbox's environment, for an interpreter that this starts.
-    Context { operation: ContextOperation, env: BTreeMap<String, String> },
+    Context {
+        /// What to do.
+        operation: ContextOperation,
+        /// The sandbox's variables.
+        env: BTreeMap<String, String>,
+    },
     /// See [`TreeRequest`].
     Tree(TreeRequest),
     /// See [`ImageRequest`].
@@ -47,45 +59,78 @@ pub enum Request {
     /// See [`SurveyRequest`].
     Survey(SurveyRequest),
     /// Answered by one `Change` for each since the last poll, then `Done`.
-    PollWatcher { id: String },
+    PollWatcher {
+        /// The watcher's id.
+        id: String,
+    },
     /// Answered by `Done`.
-    RemoveWatcher { id: String },
+    RemoveWatcher {
+        /// The watcher's id.
+        id: String,
+    },
     /// Connects to a TCP port on the guest's loopback address. Answered by `Done`, after which the
     /// connection carries that port's bytes, unframed.
-    Dial { port: u16 },
+    Dial {
+        /// The port in the guest.
+        port: u16,
+    },
     /// Makes the disk whole by itself and holds up writes to it, or lets them go on. Answered by `Done`.
-    Freeze { frozen: bool },
+    Freeze {
+        /// Whether to hold writes up.
+        frozen: bool,
+    },
     /// Answered by `Metrics`.
     Metrics,
+    /// One that this version does not know.
     #[serde(other)]
     Unknown,
 }
 
+/// A message from the agent. Each [`Request`] says which ones answer it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Reply {
+    /// The operation is complete.
     Done,
+    /// The operation failed, and nothing more follows.
     Failed(Failure),
+    /// The guest is ready for requests.
     Started(Started),
+    /// The command has been reached.
     Joined(Joined),
+    /// One entry in the list of commands.
     Job(JobInfo),
+    /// The command has ended.
     Exited(Exit),
+    /// One entry in the list of processes.
     Process(Process),
     /// A notebook's cell has got its turn, and is its interpreter's `count`th.
     Began {
+        /// Counted from 1.
         count: u64,
     },
+    /// The cell has ended.
     Evaluated(Evaluation),
+    /// Describes a context.
     Context(ContextInfo),
+    /// Describes a file.
     Details(Details),
+    /// What the image says about its commands.
     Defaults(Defaults),
+    /// One file of a survey.
     Surveyed(Surveyed),
+    /// One change in a watched folder.
     Change(Change),
+    /// A watcher has been made.
     Watcher {
+        /// Its name in later requests.
         id: String,
     },
+    /// The guest's use of its resources.
     Metrics(Metrics),
+    /// A copy has left out a device, a socket or a pipe.
     Skipped {
+        /// That file's path.
         path: String,
     },
     /// From a newer agent, and to be passed over.
@@ -96,6 +141,7 @@ pub enum Reply {
 /// Sent after boot and after every restore, before any other request.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Start {
+    /// The time to set the clock to.
     pub unix_nanos: u64,
     /// Fresh randomness for the guest kernel's generator.
     pub seed: [u8; 32],
@@ -103,6 +149,7 @@ pub struct Start {
     pub identity: Option<Identity>,
 }
 
+/// What tells one sandbox from another, inside it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     /// The kernel keeps the first 64 bytes.
@@ -111,21 +158,29 @@ pub struct Identity {
     pub machine_id: String,
 }
 
+/// The answer to [`Start`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Started {
     /// The agent's [`VERSION`](crate::VERSION).
     pub version: u32,
 }
 
+/// The guest's use of its resources, as its kernel counts them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Metrics {
     /// The time of all processors since boot, in ticks, and how much of it they were busy.
     pub cpu_ticks: u64,
+    /// The busy part of `cpu_ticks`.
     pub cpu_busy_ticks: u64,
+    /// All of its memory.
     pub memory_bytes: u64,
+    /// The memory that is not available.
     pub memory_used_bytes: u64,
+    /// The memory in its page cache.
     pub memory_cache_bytes: u64,
+    /// The size of its file system.
     pub disk_bytes: u64,
+    /// The space in use there.
     pub disk_used_bytes: u64,
 }

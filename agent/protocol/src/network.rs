@@ -4,7 +4,9 @@
 
 use std::net::Ipv4Addr;
 
+/// The guest's own address.
 pub const GUEST: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 2);
 /// The router and the name server. Its other ports stand for those of the host's loopback address.
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 1);
+/// The length of the network's prefix.
 pub const PREFIX_LEN: u8 = 29;

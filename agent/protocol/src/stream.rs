@@ -8,6 +8,7 @@ use crate::error::Error;
 use crate::frame::{self, CHUNK, Frame, HEADER_LEN, Kind};
 use crate::message::Reply;
 
+/// Waits for the next frame, and reads nothing beyond it.
 pub fn read_frame(stream: &mut impl Read) -> Result<Frame, Error> {
     let mut header = [0; HEADER_LEN];
     stream.read_exact(&mut header)?;
@@ -17,11 +18,13 @@ pub fn read_frame(stream: &mut impl Read) -> Result<Frame, Error> {
     Ok(Frame { kind, payload })
 }
 
+/// Sends one frame in one write.
 pub fn write_frame(stream: &mut impl Write, kind: Kind, payload: &[u8]) -> Result<(), Error> {
     stream.write_all(&frame::encode(kind, payload)?)?;
     Ok(stream.flush()?)
 }
 
+/// Sends one JSON message in one write.
 pub fn write_message(stream: &mut impl Write, message: &impl Serialize) -> Result<(), Error> {
     stream.write_all(&frame::encode_message(message)?)?;
     Ok(stream.flush()?)
@@ -34,10 +37,12 @@ pub struct DataWriter<W> {
 }
 
 impl<W: Write> DataWriter<W> {
+    /// Begins the data on `stream`.
     pub fn new(stream: W) -> Self {
         Self { stream, pending: Vec::new() }
     }
 
+    /// Sends the rest, and `END`.
     pub fn finish(mut self) -> Result<(), Error> {
         self.send()?;
         write_frame(&mut self.stream, Kind::END, &[])

@@ -9,33 +9,47 @@ use tar::{Builder, EntryType, Header};
 
 pub(super) const XATTR_PREFIX: &str = "SCHILY.xattr.";
 
+/// A file, folder, link or device, without its contents.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Item {
     /// From the archive's root, for which it is empty. One that was read has no `.` or `..`.
     pub path: PathBuf,
+    /// Which of those it is.
     pub kind: Kind,
+    /// The permissions, with the set-id and sticky bits.
     pub mode: u32,
     /// User and group.
     pub owner: (u32, u32),
     /// Seconds and nanoseconds.
     pub modified: (i64, u32),
+    /// Extended attributes, by name.
     pub xattrs: BTreeMap<String, Vec<u8>>,
 }
 
+/// The type of an [`Item`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Kind {
+    /// A regular file.
     File {
+        /// Its length.
         bytes: u64,
     },
+    /// A directory.
     Folder,
+    /// A symbolic link to this target.
     Symlink(PathBuf),
     /// Another name for this earlier item.
     HardLink(PathBuf),
+    /// A device node.
     Device {
+        /// Whether it is a block device, as opposed to a character device.
         block: bool,
+        /// The driver's number.
         major: u32,
+        /// The device's number for that driver.
         minor: u32,
     },
+    /// A named pipe.
     Pipe,
 }
 

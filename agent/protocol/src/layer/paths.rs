@@ -12,7 +12,9 @@ const MAX_LINKS: u32 = 40;
 
 /// It is only ever asked about paths whose parents are not links.
 pub trait Tree {
+    /// Whether anything has this path.
     fn has(&self, path: &Path) -> bool;
+    /// Where the path leads, if it is a symbolic link.
     fn link_target(&self, path: &Path) -> Option<PathBuf>;
     /// The names in a folder, in order. Anything else has none.
     fn names(&self, path: &Path) -> io::Result<Vec<OsString>>;

@@ -29,6 +29,7 @@ pub struct Reader<R> {
 }
 
 impl<R: Read> Reader<R> {
+    /// Reads a tar from its start.
     pub fn new(stream: R) -> Self {
         Self::skipping(stream, |stream, bytes| match io::copy(&mut stream.take(bytes), &mut io::sink())? {
             skipped if skipped == bytes => Ok(()),
@@ -46,6 +47,7 @@ impl<R: Read> Reader<R> {
         self.position
     }
 
+    /// The next entry, or `None` at the archive's end.
     pub fn next_item(&mut self) -> io::Result<Option<Item>> {
         let mut extensions = Extensions::new();
         let mut allowance = MAX_EXTENSIONS;

@@ -26,7 +26,9 @@ const RESERVED: &[u8] = b".wh..wh.";
 /// What replaces a selection's own owners and permissions.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Overrides {
+    /// User and group.
     pub owner: Option<(u32, u32)>,
+    /// The permissions.
     pub mode: Option<u32>,
 }
 

@@ -46,6 +46,7 @@ impl Pattern {
         Some(Self(tokens))
     }
 
+    /// Whether all of `text` matches.
     pub fn matches(&self, text: &str) -> bool {
         let text: Vec<char> = text.chars().collect();
         // Whether the tokens so far can end at each place. Unlike backtracking, this is never slow.
