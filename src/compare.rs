@@ -64,9 +64,13 @@ pub struct EachArguments {
 }
 
 pub fn diff(session: &Session, DiffArguments { from, to, paths, patch, json }: DiffArguments) -> Result<u8> {
-    let (client, mut options) = (session.client_for(&from)?, DiffOptions::default());
-    (options.paths, options.patches) = (paths, patch);
-    let diff = (progress::spinner("comparing"), client.diff(&from, &to, &options)?).1;
+    let client = session.client_for(&from)?;
+    let mut options = DiffOptions::default();
+    options.paths = paths;
+    options.patches = patch;
+    let spinner = progress::spinner("comparing");
+    let diff = client.diff(&from, &to, &options)?;
+    drop(spinner);
     if json { print_json(&diff) } else { lines(&diff).into_iter().try_for_each(print).map(|()| 0) }
 }
 

@@ -68,7 +68,9 @@ pub fn serve(session: &Session, arguments: &ServeArguments) -> Result<u8> {
     options.flags.extend(
         log_json.then(|| "--log-json".to_owned()).into_iter().chain([format!("--log-level={log_level}")]),
     );
-    options.flags.extend(eager.then(|| "--eager".to_owned()));
+    if eager {
+        options.flags.push("--eager".to_owned());
+    }
     options.flags.extend(memory_reserve.map(|bytes| format!("--memory-reserve={bytes}B")));
     options.flags.extend(warm_cache.map(|bytes| format!("--warm-cache={bytes}B")));
     options.flags.extend(recovery_delay.map(|ms| match ms {
@@ -119,7 +121,9 @@ pub fn stop(session: &Session) -> Result<u8> {
 
 pub fn drain(session: &Session) -> Result<u8> {
     // The last daemon may have ended before it had uploaded everything.
-    session.home.has_store().then(|| session.client()).transpose()?;
+    if session.home.has_store() {
+        session.client()?;
+    }
     end(session, Client::drain)
 }
 

@@ -29,7 +29,9 @@ pub fn options_of(
     (options.settings.idle_ms, options.cpu_budget_ms) = (idle, cpu_budget);
     let traffic = &mut options.settings.traffic;
     traffic.allow_out = config::destinations(&allow);
-    traffic.deny_out.extend((!allow.is_empty()).then(|| Traffic::EVERYWHERE.to_owned()));
+    if !allow.is_empty() {
+        traffic.deny_out.push(Traffic::EVERYWHERE.to_owned());
+    }
     options = options.validated()?;
     if !is_built_in(&options.template) {
         options.shape = templates::client_for(session, &options.template)?.template(&options.template)?.shape;

@@ -36,7 +36,9 @@ fn rollbacks(bench: &Bench, name: &str, past_one: bool) -> Result<Row> {
     let samples = alternate(subjects.len(), bench.samples(100), |side, step| {
         let (subject, (start, checkpoint)) = (&*subjects[side], &starts[side]);
         dirty(subject, &mut start.clone(), step + 2)?;
-        (past_one && subject.has_ancestry()).then(|| subject.checkpoint(start)).transpose()?;
+        if past_one && subject.has_ancestry() {
+            subject.checkpoint(start)?;
+        }
         rest(subject)?;
         Ok(sample(|| subject.rollback(start, checkpoint).and_then(|()| ping(subject, &mut start.clone())))?.0)
     })?;

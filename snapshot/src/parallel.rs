@@ -22,7 +22,7 @@ pub(crate) fn map<T: Sync, S: Default, R: Send>(
     pages: usize,
     work: impl Fn(&mut S, &T) -> Result<R> + Sync,
 ) -> Result<Vec<R>> {
-    on_threads((pages / PAGES_PER_THREAD).min(*THREADS), items, work)
+    fan_out((pages / PAGES_PER_THREAD).min(*THREADS), items, work)
 }
 
 /// Like [`map`], for work that mostly waits for a bucket.
@@ -30,14 +30,18 @@ pub(crate) fn requests<T: Sync, R: Send>(
     items: &[T],
     work: impl Fn(&T) -> Result<R> + Sync,
 ) -> Result<Vec<R>> {
-    on_threads(items.len().min(MAX_REQUESTS), items, |(): &mut (), item| work(item))
+    fan_out(MAX_REQUESTS, items, |(): &mut (), item| work(item))
 }
 
-fn on_threads<T: Sync, S: Default, R: Send>(
+/// Maps `items` in order, on up to `threads` threads including the caller's. Each thread has one `S` as scratch space.
+/// No further item is begun once one has failed.
+///
+/// A shared work-stealing pool would not do: work that holds a lock could be handed a job that needs it.
+pub fn fan_out<T: Sync, S: Default, R: Send, E: Send>(
     threads: usize,
     items: &[T],
-    work: impl Fn(&mut S, &T) -> Result<R> + Sync,
-) -> Result<Vec<R>> {
+    work: impl Fn(&mut S, &T) -> Result<R, E> + Sync,
+) -> Result<Vec<R>, E> {
     let next = AtomicUsize::new(0);
     let run = || {
         let mut scratch = S::default();
@@ -53,10 +57,11 @@ fn on_threads<T: Sync, S: Default, R: Send>(
             done.push((index, result?));
         }
     };
-    let mut done = thread::scope(|scope| -> Result<_> {
+    let mut done = thread::scope(|scope| -> Result<_, E> {
         // A thread that cannot start only makes the job slower.
-        let helpers: Vec<_> =
-            (1..threads).filter_map(|_| thread::Builder::new().spawn_scoped(scope, run).ok()).collect();
+        let helpers: Vec<_> = (1..threads.min(items.len()))
+            .filter_map(|_| thread::Builder::new().spawn_scoped(scope, run).ok())
+            .collect();
         let mut done = run()?;
         for helper in helpers {
             done.extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);

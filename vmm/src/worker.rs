@@ -227,7 +227,7 @@ impl Worker {
 
     /// Why the guest is waiting for a page from a bucket that fails, if it is.
     pub fn waiting(&self) -> Option<String> {
-        self.shared.memory.patience.cause().or_else(|| self.shared.disk.patience.cause())
+        self.shared.memory.retry.cause().or_else(|| self.shared.disk.retry.cause())
     }
 
     /// A guest that waits for a page cannot be stopped until it has it.

@@ -33,7 +33,7 @@ impl Memory {
                 self.faults.fetch_add(1, Ordering::Relaxed);
                 let number = address.wrapping_sub(self.address) / PAGE_SIZE as u64;
                 let page = Page(number.try_into().unwrap_or(u32::MAX));
-                self.patience.outlast(worker, PollFlags::IN, || self.resolve(uffd, page))?;
+                self.retry.run(worker, PollFlags::IN, || self.resolve(uffd, page))?;
             }
         }
     }

@@ -16,7 +16,7 @@ use crate::error::Result;
 use crate::hints::Hints;
 use crate::image::Image;
 use crate::page::{Mask, PAGE_SIZE, PageSet, Window};
-use crate::patience::Patience;
+use crate::read_retry::ReadRetry;
 use crate::store::Store;
 
 /// The daemon's handle on a running guest's memory. The worker's side is [`GuestRam`](crate::GuestRam).
@@ -37,7 +37,7 @@ pub struct Memory {
     /// As last counted, for while the pager waits with the lock.
     pub(super) stored: AtomicU64,
     /// Retries the pager's reads while the bucket fails, and says why the guest is waiting.
-    pub patience: Patience,
+    pub retry: ReadRetry,
 }
 
 pub(super) struct State {
@@ -142,7 +142,7 @@ impl Memory {
             faults: AtomicU64::new(0),
             fetched: AtomicU64::new(0),
             stored: AtomicU64::new(0),
-            patience: Patience::default(),
+            retry: ReadRetry::default(),
         }
     }
 

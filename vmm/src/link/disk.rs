@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 
 use forkling_devices::MAX_DISK_TRANSFER;
-use forkling_snapshot::{Disk, Image, Patience, Store};
+use forkling_snapshot::{Disk, Image, ReadRetry, Store};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use zerocopy::IntoBytes;
@@ -79,7 +79,7 @@ pub(crate) struct DiskServer {
     owes_flush: AtomicBool,
     /// As last counted, for while the disk is locked.
     written_bytes: AtomicU64,
-    pub patience: Patience,
+    pub retry: ReadRetry,
 }
 
 impl DiskServer {
@@ -91,7 +91,7 @@ impl DiskServer {
             flusher: Mutex::default(),
             owes_flush: false.into(),
             written_bytes: 0.into(),
-            patience: Patience::default(),
+            retry: ReadRetry::default(),
         }
     }
 
@@ -171,7 +171,7 @@ impl DiskServer {
                 (READ, Some(len)) => {
                     data.resize(len, 0);
                     let read = || self.disk.lock().read(offset, &mut data);
-                    self.patience.outlast(socket.as_fd(), PollFlags::RDHUP, read)?;
+                    self.retry.run(socket.as_fd(), PollFlags::RDHUP, read)?;
                     data.as_slice()
                 }
                 (WRITE, Some(len)) => {

@@ -62,7 +62,9 @@ fn add(guest: &Vm, name: &str) -> Result<bool> {
     let shell = if exists(guest, "/bin/bash")? { "/bin/bash" } else { "/bin/sh" };
     // With `*` for a password, the account needs no line in /etc/shadow.
     accounts.push(format!("{name}:*:{id}:{}::/home/{name}:{shell}", group.as_ref().unwrap_or(&id)));
-    groups.extend(group.is_none().then(|| format!("{name}:*:{id}:")));
+    if group.is_none() {
+        groups.push(format!("{name}:*:{id}:"));
+    }
     write(guest, "/etc/passwd", 0o644, &accounts)?;
     write(guest, "/etc/group", 0o644, &groups)?;
     if name == USER {

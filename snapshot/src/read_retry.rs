@@ -12,11 +12,11 @@ const RETRY_INTERVAL: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
 /// Retries reads that fail with [`Error::Unavailable`], and keeps the latest cause for other threads to see.
 #[derive(Default)]
-pub struct Patience(Mutex<Option<String>>);
+pub struct ReadRetry(Mutex<Option<String>>);
 
-impl Patience {
+impl ReadRetry {
     /// Repeats `read` for as long as the bucket fails it, or until `end` shows one of `events`.
-    pub fn outlast(
+    pub fn run(
         &self,
         end: BorrowedFd<'_>,
         events: PollFlags,
