@@ -4,12 +4,13 @@ TOOLS := target/venv/bin
 # Tracked or not, but nothing that Git ignores.
 sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard -- $(1)))
 PYTHON_SOURCES = $(call sources,'*.py' ':!:tests/*' ':!:*/tests/*')
+CRATE_ROOTS = $(call sources,'*src/lib.rs' '*src/main.rs')
 SHELL_SOURCES = $(call sources,'*.sh' .ci/run packaging/postinst packaging/prerm)
 
-.PHONY: help bench deb demo setup test test-long test-lint test-templates lint format deps lint-deps
+.PHONY: help bench deb demo setup test test-quick test-long test-lint test-templates lint format deps lint-deps
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-9s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
 
 demo: deps ## Pause, resume and fork a sandbox that holds a dataframe (FILE=data.csv for your own)
 	cargo build --release --locked
@@ -30,7 +31,12 @@ deb: deps ## Build a Debian package in target/
 test: lint-deps ## Run the linters and the tests in their short forms, Linux guests included
 	cargo test --workspace --locked --no-run
 	$(MAKE) --no-print-directory --jobs=2 test-lint test-templates
+	$(TOOLS)/python -m pytest -q -p no:cacheprovider scripts/tests
 	FORKLING_TEST_SIZE=short scripts/test.sh
+
+test-quick: lint-deps ## Run the unit tests and the import check, with no guest
+	$(TOOLS)/python scripts/check_imports.py $(CRATE_ROOTS)
+	cargo test --workspace --locked --quiet --lib --bins
 
 test-long: lint-deps ## Run every test in its long form (ONLY=text for those with it in their names)
 	cargo test --workspace --locked --no-run
@@ -44,10 +50,12 @@ test-templates:
 test-lint:
 	MAKEFLAGS= nice -n 19 $(MAKE) --no-print-directory lint
 
-lint: lint-deps ## Check formatting, and run clippy, ruff, mypy and shellcheck
+lint: lint-deps ## Check formatting, imports and docs, and run clippy, ruff, mypy and shellcheck
 	cargo fmt --all --check
 	rustfmt --check --edition 2024 guest-kernel/probe/main.rs agent/openssl-provider/lib.rs
 	cargo clippy --workspace --all-targets --locked -- -D warnings
+	$(TOOLS)/python scripts/check_imports.py $(CRATE_ROOTS)
+	RUSTDOCFLAGS=-Dwarnings cargo doc --workspace --lib --no-deps --locked
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo clippy --manifest-path fuzz/Cargo.toml --target-dir target --locked -- -D warnings
 	$(TOOLS)/ruff check

@@ -1,9 +1,9 @@
-"""Fails if the modules of a crate import each other in a circle, or against the order that its overview gives.
+"""Fails if the modules of a crate import each other in a circle, or against the order in its overview.
 
-An import counts against the module that defines the item, not one that re-exports it. At each level of a crate, a
-folder counts as one module, and so does the code in its parent's own file. Test modules are left out.
+An import counts against the module that defines the item, not one that re-exports it. At each level of a
+crate, a folder counts as one module, and so does the code in its parent's own file. Tests are left out.
 
-A crate whose overview has a "# Layout" table must have its modules there, and each may use only those below it.
+If a crate's overview has a "# Layout" table, each module must be there, and may use only those below it.
 """
 
 import graphlib
@@ -12,6 +12,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 
 Name = tuple[str, ...]
@@ -87,7 +88,9 @@ def edges(crate: dict[Name, Module]) -> dict[Name, dict[Name, str]]:
             used = definer(crate, user, path)
             if used is None or used == user:
                 continue
-            shared = next((i for i, pair in enumerate(zip(user, used, strict=False)) if pair[0] != pair[1]), None)
+            shared = next(
+                (i for i, pair in enumerate(zip(user, used, strict=False)) if pair[0] != pair[1]), None
+            )
             depth = (min(len(user), len(used)) if shared is None else shared) + 1
             # The mark tells a parent's own file from its whole folder.
             source, target = (name[:depth] if len(name) >= depth else (*name, "") for name in (user, used))
@@ -112,7 +115,7 @@ def faults(root: Path) -> Iterator[str]:
             graphlib.TopologicalSorter(graph).prepare()
         except graphlib.CycleError as error:
             circle = error.args[1][::-1]
-            steps = [graph[user].pop(used) for user, used in zip(circle, circle[1:], strict=False)]
+            steps = [graph[user].pop(used) for user, used in pairwise(circle)]
             yield "a circle: " + "; ".join(steps)
         else:
             return
