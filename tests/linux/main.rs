@@ -10,6 +10,7 @@ mod hostile;
 mod identity;
 #[path = "../../sources/tests/support/mod.rs"]
 mod images;
+mod manual;
 mod network;
 mod releases;
 mod search;
