@@ -31,7 +31,7 @@ deb: deps ## Build a Debian package in target/
 test: lint-deps ## Run the linters and the tests in their short forms, Linux guests included
 	cargo test --workspace --locked --no-run
 	$(MAKE) --no-print-directory --jobs=2 test-lint test-templates
-	$(TOOLS)/python -m pytest -q -p no:cacheprovider scripts/tests
+	$(TOOLS)/python -m pytest -q -p no:cacheprovider -p no:asyncio scripts/tests
 	FORKLING_TEST_SIZE=short scripts/test.sh
 
 test-quick: lint-deps ## Run the unit tests and the import check, with no guest
