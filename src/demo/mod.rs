@@ -29,8 +29,8 @@ const ROLLBACKS: usize = 5;
 const THINKING: Duration = Duration::from_secs(1);
 const GUEST_PATH: &str = "/root/table.csv";
 const ORIGINAL_NOTE: &str = "written by the parent";
-/// pandas needs several times a file's size, most of all for short strings.
-const MEMORY_PER_BYTE: u64 = 16;
+/// Each cell becomes a Python string, so a table of short cells needs many times its file's size.
+const MEMORY_PER_BYTE: u64 = 40;
 
 /// What `report` in `table.py` prints.
 #[derive(Debug, Deserialize)]

@@ -163,6 +163,14 @@ fn what_vcpus_and_devices_write_during_a_precopy_reaches_the_child() {
     goes_on(&parent);
 }
 
+#[test]
+fn the_demo_reads_a_table_as_it_was_saved_or_says_why_not() {
+    let _share = share();
+    let sandbox = Sandbox::create(&[]);
+    sandbox.eval(include_str!("../../src/demo/table.py"));
+    assert_eq!(sandbox.eval(include_str!("tables.py")), "checked");
+}
+
 mod long {
     use super::*;
 
@@ -179,7 +187,7 @@ mod long {
         let program = install_package(scratch.path());
         let temporary = scratch.path().join("tmp");
         fs::create_dir(&temporary).unwrap();
-        let table = "\u{feff}Rainfall 2024\r\n\r\ncity;mm\r\nKöln;12,5\r\n\"Bonn; Süd\";7,25\r\nUlm;3\r\n";
+        let table = "\u{feff}city;mm\r\nKöln;12,5\r\n\"Bonn; Süd\";7,25\r\nUlm;3\r\n";
         fs::write(scratch.path().join("rain fall.csv"), table).unwrap();
 
         let mut demo = std::process::Command::new(program);
