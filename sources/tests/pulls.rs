@@ -111,14 +111,20 @@ fn a_private_registry_needs_a_trusted_certificate_and_the_saved_login() {
     fs::write(&helper, format!("#!/bin/sh\n[ \"$1 $(cat)\" = 'get {}' ] && echo '{answer}'", registry.host))
         .unwrap();
     fs::set_permissions(helper, fs::Permissions::from_mode(0o755)).unwrap();
+    let stale = json!({"username": USERNAME, "password": "stale"});
     for config in [
         json!({"auths": {format!("https://{}/v2/", registry.host): {"auth": basic()}}}),
         json!({"credsStore": "test"}),
+        json!({"credsStore": "missing", "credHelpers": {&registry.host: "test"}}),
+        json!({"credsStore": "missing", "auths": {&registry.host: {"auth": basic()}}}),
+        json!({"credsStore": "test", "auths": {&registry.host: stale, "127.0.0.1:1": {"auth": ""}}}),
     ] {
         fs::write(folder.join("config.json"), config.to_string()).unwrap();
         let mut again = Command::new(env::current_exe().unwrap());
         again.arg("a_private_registry_needs").env("TEST_REFERENCE", &reference).env("DOCKER_CONFIG", folder);
         again.env("SSL_CERT_FILE", folder.join("cert.pem"));
+        // Nothing listens there, and a registry on loopback is reached without it.
+        again.env("HTTPS_PROXY", "http://127.0.0.1:1").env_remove("NO_PROXY").env_remove("no_proxy");
         again.env("PATH", env::join_paths([folder, Path::new("/usr/bin"), Path::new("/bin")]).unwrap());
         let output = again.output().unwrap();
         assert!(String::from_utf8_lossy(&output.stdout).contains("ok. 1 passed"), "{output:?}");
@@ -152,6 +158,10 @@ fn a_token_is_fetched_and_does_not_follow_a_redirect_to_another_server() {
     let (source, content) = (image("public"), TempDir::new().unwrap());
     let (manifest, digest) = (source.manifest().to_string(), Digest::of(&source.config));
     let storage = serve(move |target, authorization| {
+        // A second redirect, within the other server, must not bring the token back.
+        if !target.starts_with("/stored/") && authorization.is_none() {
+            return (format!("307 Moved\r\nlocation: /stored{target}"), Vec::new());
+        }
         let blob = source
             .blobs
             .iter()
@@ -178,4 +188,24 @@ fn a_token_is_fetched_and_does_not_follow_a_redirect_to_another_server() {
     assert_fails(pull_as(Some("wrong"), &format!("{host}/app"), &content), "denies access");
     assert_fails(pull_as(None, &format!("{host}/app:loop"), &content), "redirects too often");
     assert_fails(pull_as(None, &format!("{host}/app@{}", Digest::of(b"another")), &content), "is damaged");
+}
+
+#[test]
+fn a_failed_pull_says_why_and_shows_no_signed_url() {
+    let content = TempDir::new().unwrap();
+    let host = serve(|target, _| match target.rsplit('/').next().unwrap() {
+        "closed" => ("307 Moved\r\nlocation: http://127.0.0.1:1/blob?signature=secret".into(), Vec::new()),
+        "malformed" => ("307 Moved\r\nlocation: http://[/blob?signature=secret".into(), Vec::new()),
+        "limited" => ("429 No".into(), br#"{"errors": [{"message": "slow down"}]}"#.into()),
+        _ => ("200 OK".into(), vec![b' '; (16 << 20) + 1]),
+    });
+    for (tag, reason) in [
+        ("closed", "cannot reach 127.0.0.1:1: Connection refused"),
+        ("malformed", "is malformed"),
+        ("limited", "rate limit is reached (429 Too Many Requests: slow down)"),
+        ("huge", "over the limit of 16 MiB"),
+    ] {
+        let error = pull_as(None, &format!("{host}/app:{tag}"), &content).unwrap_err().to_string();
+        assert!(error.contains(reason) && !error.contains("secret"), "{error}");
+    }
 }

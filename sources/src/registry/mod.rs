@@ -3,6 +3,7 @@
 mod client;
 mod login;
 mod options;
+mod transport;
 
 use std::io::{self, Read};
 use std::path::Path;
@@ -34,6 +35,8 @@ impl Credentials {
 
 /// Pulls the linux/amd64 image of `[HOST/]NAME[:TAG][@DIGEST]`. A tag is always looked up anew, but
 /// nothing else that `folder` has is fetched again. [`Image::reopen`] finds the result later.
+///
+/// It blocks, so it must not be called from an asynchronous task.
 pub fn pull(reference: &str, options: &Options, folder: &Path, progress: &dyn Fn(Progress)) -> Result<Image> {
     let fetched = fetch(&reference.parse()?, options, Folder(folder), progress);
     fetched.map_err(|error| match error {
@@ -49,7 +52,7 @@ fn fetch(
     folder: Folder,
     progress: &dyn Fn(Progress),
 ) -> Result<Image> {
-    let mut client = Client::new(reference, options);
+    let mut client = Client::new(reference, options)?;
     let document = |client: &mut Client, kind: &str, digest: &Digest| {
         if let Some(bytes) = folder.document(digest) {
             return Ok(bytes);
@@ -98,8 +101,7 @@ struct Download<'a, R> {
 
 impl<R: Read> Read for Download<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let broke_off = |error| io::Error::other(format!("the download broke off: {error}"));
-        let length = self.body.read(buffer).map_err(broke_off)?;
+        let length = self.body.read(buffer)?;
         self.at.bytes += length as u64;
         (self.progress)(self.at);
         Ok(length)

@@ -1,0 +1,119 @@
+//! HTTP for one pull: TLS, proxies, timeouts, redirects, and where plain HTTP is allowed.
+
+use std::io::{self, Read};
+use std::iter::successors;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use reqwest::Url;
+use reqwest::blocking::{Client, Response};
+use reqwest::header::{ACCEPT, AUTHORIZATION, LOCATION};
+use reqwest::redirect::Policy;
+use rustls::{ClientConfig, RootCertStore};
+
+use crate::error::{Error, Result};
+
+const MEDIA_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
+    application/vnd.docker.distribution.manifest.list.v2+json, \
+    application/vnd.docker.distribution.manifest.v2+json, */*";
+/// For a response's head, and then for each read of its body.
+const TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_REDIRECTS: usize = 10;
+
+/// Sends GET requests to a registry, and to the servers that it refers to.
+pub struct Transport {
+    /// For loopback addresses, which no proxy can reach.
+    direct: Client,
+    /// Uses the proxy that the environment names, if any.
+    proxied: Client,
+    registry_is_local: bool,
+    plain_http: bool,
+}
+
+impl Transport {
+    /// Without `plain_http`, plain HTTP is allowed only on loopback, and only if `registry` is there too.
+    pub fn new(registry: &Url, plain_http: bool) -> Result<Self> {
+        // reqwest's own verifier fails on a machine without root certificates, even for plain HTTP.
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        #[allow(deprecated, reason = "the provider that replaces it takes minutes to build")]
+        let tls = ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+        let tls = tls.with_safe_default_protocol_versions().map_err(cannot_start)?;
+        let tls = tls.with_root_certificates(roots).with_no_client_auth();
+        let builder = || {
+            Client::builder()
+                .tls_backend_preconfigured(tls.clone())
+                .user_agent(concat!("forkling/", env!("CARGO_PKG_VERSION")))
+                .redirect(Policy::none())
+                .timeout(TIMEOUT)
+        };
+        Ok(Self {
+            direct: builder().no_proxy().build().map_err(cannot_start)?,
+            proxied: builder().build().map_err(cannot_start)?,
+            registry_is_local: is_loopback(registry),
+            plain_http,
+        })
+    }
+
+    /// Sends one request, and follows no redirect.
+    pub fn send(&self, url: &Url, authorization: Option<&str>) -> Result<Response> {
+        let host = url.authority();
+        let is_local = is_loopback(url);
+        if url.scheme() == "http" && !self.plain_http && !(is_local && self.registry_is_local) {
+            let reason = format!("the registry refers to {host} over plain HTTP, which is not allowed");
+            return Err(Error::Registry(reason));
+        }
+        let client = if is_local { &self.direct } else { &self.proxied };
+        let mut request = client.get(url.clone()).header(ACCEPT, MEDIA_TYPES);
+        if let Some(authorization) = authorization {
+            request = request.header(AUTHORIZATION, authorization);
+        }
+        request
+            .send()
+            .map_err(|error| Error::Registry(format!("cannot reach {host}: {}", root_cause(&error))))
+    }
+
+    /// Follows redirects from `response`. The authorization goes only to the scheme, host and port that sent it.
+    pub fn follow(&self, mut response: Response, authorization: Option<&str>) -> Result<Response> {
+        let origin = response.url().origin();
+        for _ in 0..MAX_REDIRECTS {
+            let location = response.headers().get(LOCATION).and_then(|location| location.to_str().ok());
+            let Some(location) = location.filter(|_| response.status().is_redirection()) else {
+                return Ok(response);
+            };
+            let url = response.url().join(location).map_err(malformed)?;
+            response = self.send(&url, authorization.filter(|_| url.origin() == origin))?;
+        }
+        Err(Error::Registry("the registry redirects too often".into()))
+    }
+}
+
+/// A response's body, whose errors say why the download broke off.
+pub struct Body(pub Response);
+
+impl Read for Body {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let broke_off = |error| io::Error::other(format!("the download broke off: {}", root_cause(&error)));
+        self.0.read(buffer).map_err(broke_off)
+    }
+}
+
+/// The error for a URL that cannot be parsed. It does not show the URL, which may hold a signature.
+pub fn malformed<E>(_: E) -> Error {
+    Error::Registry("the registry's address, or one that it refers to, is malformed".into())
+}
+
+fn cannot_start(error: impl std::error::Error + 'static) -> Error {
+    Error::Registry(format!("cannot start an HTTP client: {}", root_cause(&error)))
+}
+
+/// reqwest's own message has the URL, which may hold a signature, and lacks the reason.
+fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
+}
+
+fn is_loopback(url: &Url) -> bool {
+    let host = url.host_str().unwrap_or_default();
+    host == "localhost"
+        || host.trim_matches(['[', ']']).parse().is_ok_and(|address: IpAddr| address.is_loopback())
+}
