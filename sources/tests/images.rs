@@ -80,6 +80,25 @@ fn an_old_docker_save_may_link_its_layers_and_hold_several_images() {
 }
 
 #[test]
+fn a_configuration_as_docker_writes_it_keeps_its_shell_and_must_be_for_amd64() {
+    let layout = TempDir::new().unwrap();
+    let open_for = |architecture| {
+        let settings = json!({
+            "Shell": ["bash", "-c"], "Env": null, "Labels": null, "Volumes": null, "OnBuild": null,
+            "ExposedPorts": {"80/tcp": {}}, "ArgsEscaped": true,
+        });
+        let rootfs = json!({"type": "layers", "diff_ids": null});
+        let config =
+            json!({"os": "linux", "architecture": architecture, "config": settings, "rootfs": rootfs});
+        TestImage { config: config.to_string().into(), blobs: Vec::new(), docker: true }
+            .write_layout(layout.path());
+        open(layout.path())
+    };
+    assert_eq!(open_for("amd64").unwrap().config.shell, ["bash", "-c"]);
+    assert_fails(open_for("arm64"), "only for linux/arm64");
+}
+
+#[test]
 fn an_index_is_searched_by_name_and_platform() {
     let layout = TempDir::new().unwrap();
     let images: Vec<_> = layers().into_iter().map(|layer| TestImage::new(vec![layer], Value::Null)).collect();

@@ -6,9 +6,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use forkling_protocol::layer::{Item, Kind, Tree, resolve};
+use oci_spec::image::Descriptor;
 use serde::Deserialize;
 
-use super::manifest::{self, Descriptor, Document, Manifest, parse, read_document};
+use super::manifest::{self, Document, Manifest, digest_of, parse, read_document};
 use super::types::{Config, Image, Layer, Location};
 use crate::archive::{Archive, Member};
 use crate::digest::Digest;
@@ -94,20 +95,19 @@ impl Files {
     }
 
     fn layout_image(&self, mut entries: Vec<Descriptor>, name: Option<&str>) -> Result<Image> {
-        let annotation = |entry: &Descriptor, key: &str| entry.annotations.as_ref()?.get(key).cloned();
+        let annotation = |entry: &Descriptor, key: &str| entry.annotations().as_ref()?.get(key).cloned();
         let names = |entry: &Descriptor| {
             let annotated = NAME_ANNOTATIONS.iter().filter_map(|key| annotation(entry, key));
-            annotated.chain([entry.digest.to_string()]).collect()
+            annotated.chain([entry.digest().to_string()]).collect()
         };
         entries.retain(|entry| annotation(entry, SUBJECT_ANNOTATION).is_none());
         keep_named(&mut entries, name, names)?;
-        let entry = only(manifest::runnable(entries)?, |entry| entry.digest.to_string(), names)?;
+        let entry = only(manifest::runnable(entries)?, |entry| entry.digest().to_string(), names)?;
 
         let blob = |digest: &Digest| format!("blobs/sha256/{}", digest.hex());
         let read = |digest: &Digest| self.read(&blob(digest), Some(digest));
-        let Manifest { config, layers } = manifest::resolve(read(&entry.digest)?, read)?;
-        let layer =
-            |entry: &Descriptor| Ok(Layer { digest: Some(entry.digest), ..self.find(&blob(&entry.digest))? });
+        let Manifest { config, layers } = manifest::resolve(read(&digest_of(&entry)?)?, read)?;
+        let layer = |&(digest, _)| Ok(Layer { digest: Some(digest), ..self.find(&blob(&digest))? });
         manifest::assemble(&read(&config)?, layers.iter().map(layer).collect::<Result<_>>()?)
     }
 

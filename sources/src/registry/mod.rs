@@ -74,19 +74,19 @@ fn fetch(
     let Manifest { config, layers } =
         manifest::resolve(top, |digest| document(&mut client, "manifests", digest))?;
     let config = document(&mut client, "blobs", &config)?;
-    let stored = layers.iter().map(|layer| folder.layer(layer.digest, layer.size)).collect();
+    let stored = layers.iter().map(|&(digest, size)| folder.layer(digest, size)).collect();
     let image = manifest::assemble(&config, stored)?;
 
-    let total_bytes = layers.iter().try_fold(0, |sum: u64, layer| sum.checked_add(layer.size));
+    let total_bytes = layers.iter().try_fold(0, |sum: u64, (_, size)| sum.checked_add(*size));
     let Some(total_bytes) = total_bytes else { return invalid("the manifest's sizes are impossible") };
     let mut done = 0;
-    for layer in &layers {
-        if !folder.has(&layer.digest) {
-            let body = client.get(&format!("blobs/{}", layer.digest))?.take(layer.size);
+    for (digest, size) in layers {
+        if !folder.has(&digest) {
+            let body = client.get(&format!("blobs/{digest}"))?.take(size);
             let at = Progress { bytes: done, total_bytes };
-            folder.put(Download { body, at, progress }, Some(&layer.digest))?;
+            folder.put(Download { body, at, progress }, Some(&digest))?;
         }
-        done += layer.size;
+        done += size;
         progress(Progress { bytes: done, total_bytes });
     }
     folder.record(&image).context(format_args!("cannot write in {}", folder.0.display()))?;
