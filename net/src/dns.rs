@@ -2,19 +2,22 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
+use std::ops::RangeInclusive;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use simple_dns::rdata::{OPT, RData};
-use simple_dns::{CLASS, OPCODE, Packet, PacketFlag, QTYPE, Question, RCODE, ResourceRecord, TYPE};
+use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
+use hickory_proto::rr::{RData, Record, RecordType};
 
 use crate::destination::{HOST_NAME, is_name};
 use crate::gate::Gate;
-use crate::resolver::{self, Answer, MAX_DATAGRAM, read_message, write_message};
+use crate::resolver::{self, Answer, MAX_DATAGRAM, edns, parse, read_message, write_message};
 
 pub(crate) const MAX_QUERY: usize = MAX_DATAGRAM as usize;
-/// The most that may be sent over UDP to a client that has not said that it takes more.
-const PLAIN_DATAGRAM: u16 = 512;
+/// The most that is sent over UDP, whatever size the client offers to take.
+const MAX_UDP_REPLY: u16 = 4096;
+/// IXFR, AXFR, MAILB, MAILA and ANY, which ask for a whole zone or for several types at once.
+const BULK_TYPES: RangeInclusive<u16> = 251..=255;
 const TTL: u32 = 60;
 /// A client's connection is closed after this long without a query.
 const IDLE: Duration = Duration::from_secs(30);
@@ -41,63 +44,56 @@ pub(crate) fn serve(gate: &Gate, mut stream: UnixStream) -> io::Result<()> {
 
 /// Blocks for as long as the host's resolver does. What is not a query gets no answer.
 pub(crate) fn answer(gate: &Gate, query: &[u8], transport: Transport) -> Option<Vec<u8>> {
-    let query = Packet::parse(query).ok().filter(|query| !query.has_flags(PacketFlag::RESPONSE))?;
-    let found = match query.questions.as_slice() {
-        _ if query.opcode() != OPCODE::StandardQuery => RCODE::NotImplemented.into(),
+    let query = parse(query).filter(|query| query.message_type == MessageType::Query)?;
+    let found = match query.queries.as_slice() {
+        _ if query.op_code != OpCode::Query => ResponseCode::NotImp.into(),
         [question] => look_up(gate, question),
-        _ => RCODE::FormatError.into(),
+        _ => ResponseCode::FormErr.into(),
     };
     encode(&query, found, transport)
 }
 
 /// A reply that is too long for the client has no records and the TC bit, so the client asks again over TCP.
 fn encode(
-    query: &Packet<'_>,
+    query: &Message,
     Answer { code, records, authority }: Answer,
     transport: Transport,
 ) -> Option<Vec<u8>> {
-    let mut reply = Packet::new_reply(query.id());
-    reply.set_flags(PacketFlag::RECURSION_AVAILABLE);
-    if query.has_flags(PacketFlag::RECURSION_DESIRED) {
-        reply.set_flags(PacketFlag::RECURSION_DESIRED);
-    }
-    *reply.opcode_mut() = query.opcode();
-    *reply.rcode_mut() = code;
-    *reply.opt_mut() =
-        query.opt().map(|_| OPT { opt_codes: Vec::new(), udp_packet_size: MAX_DATAGRAM, version: 0 });
-    reply.questions.extend(query.questions.first().cloned());
+    let mut reply = Message::error_msg(query.id, query.op_code, code);
+    reply.metadata.recursion_desired = query.recursion_desired;
+    reply.metadata.recursion_available = true;
+    reply.edns = query.edns.as_ref().map(|_| edns());
+    reply.queries.extend(query.queries.first().cloned());
     reply.answers = records;
-    reply.name_servers = authority;
+    reply.authorities = authority;
     let limit = match transport {
-        Transport::Udp => query.opt().map_or(0, |opt| opt.udp_packet_size).clamp(PLAIN_DATAGRAM, 4096),
+        Transport::Udp => query.max_payload().min(MAX_UDP_REPLY),
         Transport::Tcp => u16::MAX,
     };
-    let whole = reply.build_bytes_vec_compressed().ok()?;
-    if whole.len() <= limit.into() {
-        return Some(whole);
-    }
-    reply.answers.clear();
-    reply.name_servers.clear();
-    reply.set_flags(PacketFlag::TRUNCATION);
-    reply.build_bytes_vec_compressed().ok()
+    let whole = reply.to_vec().ok()?;
+    if whole.len() <= limit.into() { Some(whole) } else { reply.truncate().to_vec().ok() }
 }
 
 /// A denial reads "no such name", since musl takes "refused" for a lost answer, and waits. It has no SOA
 /// record, so that no cache keeps it once the rules have changed.
-fn look_up(gate: &Gate, question: &Question<'_>) -> Answer {
-    let name = &question.qname.to_string().to_ascii_lowercase();
+fn look_up(gate: &Gate, question: &Query) -> Answer {
+    // The library's own text forms would decode Punycode, or escape a hyphen that starts a label.
+    let labels: Vec<_> = question.name.iter().map(String::from_utf8_lossy).collect();
+    let name = &labels.join(".").to_ascii_lowercase();
     // Reverse look-ups would map the host's private network.
     if !is_name(name) || name.ends_with(".arpa") || gate.may_look_up(name).is_none() {
-        return RCODE::NameError.into();
+        return ResponseCode::NXDomain.into();
     }
-    match question.qtype {
-        QTYPE::TYPE(TYPE::A) => addresses(gate, name, question),
-        QTYPE::TYPE(kind) if kind != TYPE::AAAA && name != HOST_NAME => resolver::records(name, kind),
-        _ => RCODE::NoError.into(),
+    match question.query_type {
+        RecordType::A => addresses(gate, name, question),
+        kind if kind == RecordType::AAAA || BULK_TYPES.contains(&kind.into()) || name == HOST_NAME => {
+            ResponseCode::NoError.into()
+        }
+        kind => resolver::records(name, kind),
     }
 }
 
-fn addresses(gate: &Gate, name: &str, question: &Question<'_>) -> Answer {
+fn addresses(gate: &Gate, name: &str, question: &Query) -> Answer {
     let found =
         if name == HOST_NAME { Ok(vec![Ipv4Addr::LOCALHOST.into()]) } else { resolver::addresses(name) };
     let v4 = |address| if let IpAddr::V4(address) = address { Some(address) } else { None };
@@ -105,36 +101,34 @@ fn addresses(gate: &Gate, name: &str, question: &Question<'_>) -> Answer {
         Ok(found) => found.into_iter().filter_map(v4).collect(),
         Err(negative) => return negative,
     };
-    let record = |address: Ipv4Addr| {
-        ResourceRecord::new(question.qname.clone().into_owned(), CLASS::IN, TTL, RData::A(address.into()))
-    };
+    let record = |address: Ipv4Addr| Record::from_rdata(question.name.clone(), TTL, RData::A(address.into()));
     let records: Vec<_> =
         found.iter().filter_map(|address| gate.resolved(name, *address)).map(record).collect();
     let is_denied = records.is_empty() && !found.is_empty();
-    Answer { code: if is_denied { RCODE::NameError } else { RCODE::NoError }, records, authority: Vec::new() }
+    if is_denied { ResponseCode::NXDomain.into() } else { Answer { records, ..ResponseCode::NoError.into() } }
 }
 
 #[cfg(test)]
 mod tests {
-    use simple_dns::Name;
+    use hickory_proto::rr::Name;
 
     use super::*;
 
     /// Whether the reply is truncated, and its number of records.
     fn reply(addresses: u8, offered: Option<u16>, transport: Transport) -> (bool, usize) {
-        let name = Name::new_unchecked("a.test");
-        let mut query = Packet::new_query(7);
-        query.questions.push(Question::new(name.clone(), TYPE::A.into(), CLASS::IN.into(), false));
-        *query.opt_mut() =
-            offered.map(|udp_packet_size| OPT { opt_codes: Vec::new(), udp_packet_size, version: 0 });
-        let record = |last| {
-            ResourceRecord::new(name.clone(), CLASS::IN, TTL, RData::A(Ipv4Addr::new(10, 0, 0, last).into()))
-        };
-        let found = Answer { records: (0..addresses).map(record).collect(), ..RCODE::NoError.into() };
-        let bytes = encode(&query, found, transport).unwrap();
-        let reply = Packet::parse(&bytes).unwrap();
-        assert_eq!((reply.id(), reply.questions.len(), reply.opt().is_some()), (7, 1, offered.is_some()));
-        (reply.has_flags(PacketFlag::TRUNCATION), reply.answers.len())
+        let name = Name::from_ascii("a.test.").unwrap();
+        let mut query = Message::query();
+        query.add_query(Query::query(name.clone(), RecordType::A));
+        query.edns = offered.map(|size| edns().set_max_payload(size).clone());
+        let record =
+            |last| Record::from_rdata(name.clone(), TTL, RData::A(Ipv4Addr::new(10, 0, 0, last).into()));
+        let found = Answer { records: (0..addresses).map(record).collect(), ..ResponseCode::NoError.into() };
+        let reply = parse(&encode(&query, found, transport).unwrap()).unwrap();
+        assert_eq!(
+            (reply.id, &reply.queries, reply.edns.is_some()),
+            (query.id, &query.queries, offered.is_some())
+        );
+        (reply.truncation, reply.answers.len())
     }
 
     #[test]

@@ -5,8 +5,10 @@ use std::io::{self, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, ToSocketAddrs, UdpSocket};
 use std::time::Duration;
 
-use simple_dns::rdata::OPT;
-use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, RCODE, ResourceRecord, TYPE};
+use hickory_proto::op::{Edns, Header, Message, Query, ResponseCode};
+use hickory_proto::rr::{Name, Record, RecordType};
+use hickory_proto::serialize::binary::BinDecodable;
+use tracing::Dispatch;
 
 pub(crate) const PORT: u16 = 53;
 /// The largest message over UDP that is not fragmented on any usual path.
@@ -15,14 +17,14 @@ const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What is known of a name. `NoError` without records means that it exists, with none of the type asked for.
 pub(crate) struct Answer {
-    pub code: RCODE,
-    pub records: Vec<ResourceRecord<'static>>,
+    pub code: ResponseCode,
+    pub records: Vec<Record>,
     /// The zone's SOA record, which says how long a negative answer may be cached.
-    pub authority: Vec<ResourceRecord<'static>>,
+    pub authority: Vec<Record>,
 }
 
-impl From<RCODE> for Answer {
-    fn from(code: RCODE) -> Self {
+impl From<ResponseCode> for Answer {
+    fn from(code: ResponseCode) -> Self {
         Self { code, records: Vec::new(), authority: Vec::new() }
     }
 }
@@ -37,24 +39,24 @@ pub(crate) fn addresses(name: &str) -> Result<Vec<IpAddr>, Answer> {
     match (format!("{name}."), 0).to_socket_addrs() {
         Ok(found) => Ok(found.map(|address| address.ip()).collect()),
         // The standard library keeps only the text of `EAI_AGAIN`.
-        Err(error) if error.to_string().contains("Temporary") => Err(RCODE::ServerFailure.into()),
+        Err(error) if error.to_string().contains("Temporary") => Err(ResponseCode::ServFail.into()),
         // Only a name server can say whether the name exists without an address.
-        Err(_) => match ask_servers(name, TYPE::A) {
-            Some(answer) if answer.records.iter().any(|record| record.rdata.type_code() == TYPE::A) => {
-                Err(RCODE::ServerFailure.into())
+        Err(_) => match ask_servers(name, RecordType::A) {
+            Some(answer) if answer.records.iter().any(|record| record.record_type() == RecordType::A) => {
+                Err(ResponseCode::ServFail.into())
             }
             Some(answer) => Err(answer),
-            None => Err(RCODE::NameError.into()),
+            None => Err(ResponseCode::NXDomain.into()),
         },
     }
 }
 
 /// Records of any other type.
-pub(crate) fn records(name: &str, kind: TYPE) -> Answer {
+pub(crate) fn records(name: &str, kind: RecordType) -> Answer {
     match ask_servers(name, kind) {
-        Some(answer) if answer.code == RCODE::NoError => answer,
-        _ if !in_hosts_file(name).is_empty() => RCODE::NoError.into(),
-        other => other.unwrap_or_else(|| RCODE::ServerFailure.into()),
+        Some(answer) if answer.code == ResponseCode::NoError => answer,
+        _ if !in_hosts_file(name).is_empty() => ResponseCode::NoError.into(),
+        other => other.unwrap_or_else(|| ResponseCode::ServFail.into()),
     }
 }
 
@@ -73,7 +75,7 @@ fn parse_hosts(hosts: &str, name: &str) -> Vec<IpAddr> {
 }
 
 /// The first answer from the servers in /etc/resolv.conf.
-fn ask_servers(name: &str, kind: TYPE) -> Option<Answer> {
+fn ask_servers(name: &str, kind: RecordType) -> Option<Answer> {
     let listed = fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
     let server = |line: &str| line.strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok();
     let mut servers = listed.lines().filter_map(server).take(3);
@@ -81,25 +83,37 @@ fn ask_servers(name: &str, kind: TYPE) -> Option<Answer> {
 }
 
 /// `None` if this server gave no answer.
-fn ask(server: SocketAddr, name: &str, kind: TYPE) -> Option<Answer> {
-    let mut query = Packet::new_query(u16::from_ne_bytes(crate::wire::random()));
-    query.set_flags(PacketFlag::RECURSION_DESIRED);
-    query.questions.push(Question::new(Name::new_unchecked(name), kind.into(), CLASS::IN.into(), false));
-    *query.opt_mut() = Some(OPT { opt_codes: Vec::new(), udp_packet_size: MAX_DATAGRAM, version: 0 });
-    let message = query.build_bytes_vec().ok()?;
+fn ask(server: SocketAddr, name: &str, kind: RecordType) -> Option<Answer> {
+    let name = Name::from_labels(name.split('.').map(str::as_bytes)).ok()?;
+    let mut query = Message::query();
+    query.metadata.recursion_desired = true;
+    query.add_query(Query::query(name, kind));
+    query.set_edns(edns());
+    let message = query.to_vec().ok()?;
     let mut bytes = over_udp(server, &message).ok()?;
     // Only the header is read here, since a server may have cut the rest anywhere.
-    if simple_dns::header_buffer::has_flags(&bytes, PacketFlag::TRUNCATION).ok()? {
+    if Header::from_bytes(&bytes).ok()?.truncation {
         bytes = over_tcp(server, &message).ok()?;
     }
-    let reply = Packet::parse(&bytes).ok().filter(|reply| reply.id() == query.id())?;
-    let code = Some(reply.rcode()).filter(|code| matches!(code, RCODE::NoError | RCODE::NameError))?;
-    let authority = reply.name_servers.into_iter().filter(|record| record.rdata.type_code() == TYPE::SOA);
-    Some(Answer {
-        code,
-        records: reply.answers.into_iter().map(ResourceRecord::into_owned).collect(),
-        authority: authority.map(ResourceRecord::into_owned).collect(),
-    })
+    let mut reply = parse(&bytes).filter(|reply| reply.id == query.id)?;
+    let code = reply.response_code;
+    if !matches!(code, ResponseCode::NoError | ResponseCode::NXDomain) {
+        return None;
+    }
+    reply.authorities.retain(|record| record.record_type() == RecordType::SOA);
+    Some(Answer { code, records: reply.answers, authority: reply.authorities })
+}
+
+/// Parses a message without logging. The library warns of odd records, with which a guest could flood the log.
+pub(crate) fn parse(bytes: &[u8]) -> Option<Message> {
+    tracing::dispatcher::with_default(&Dispatch::none(), || Message::from_vec(bytes).ok())
+}
+
+/// The EDNS record of every message that has one, which offers to take [`MAX_DATAGRAM`] bytes.
+pub(crate) fn edns() -> Edns {
+    let mut edns = Edns::new();
+    edns.set_max_payload(MAX_DATAGRAM);
+    edns
 }
 
 fn over_udp(server: SocketAddr, query: &[u8]) -> io::Result<Vec<u8>> {
@@ -139,9 +153,11 @@ pub(crate) fn write_message(stream: &mut impl Write, message: &[u8]) -> io::Resu
 #[cfg(test)]
 mod tests {
     use std::net::TcpListener;
+    use std::sync::Arc;
     use std::thread;
 
-    use simple_dns::rdata::{RData, SOA};
+    use hickory_proto::rr::RData;
+    use hickory_proto::rr::rdata::SOA;
 
     use super::*;
 
@@ -156,6 +172,22 @@ mod tests {
     }
 
     #[test]
+    fn an_odd_query_leaves_nothing_in_the_log() {
+        // A header, and an EDNS record whose option ends after its code.
+        let query = [0, 7, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 41, 2, 0, 0, 0, 0, 0, 0, 2, 0, 10];
+        let (mut log, writer) = io::pipe().unwrap();
+        let logger = tracing_subscriber::fmt().with_writer(Arc::new(writer)).finish();
+        tracing::subscriber::with_default(logger, || {
+            Message::from_vec(&query).unwrap();
+            tracing::warn!("quiet from here on");
+            parse(&query).unwrap();
+        });
+        let mut lines = String::new();
+        log.read_to_string(&mut lines).unwrap();
+        assert!(lines.contains("EDNS options") && lines.ends_with("quiet from here on\n"), "{lines}");
+    }
+
+    #[test]
     fn a_truncated_answer_is_asked_for_again_over_tcp_and_keeps_its_soa() {
         let (listener, socket) = loop {
             let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
@@ -167,20 +199,18 @@ mod tests {
         thread::spawn(move || {
             let mut buffer = [0; 512];
             let (len, client) = socket.recv_from(&mut buffer).unwrap();
-            let mut reply = Packet::parse(&buffer[..len]).unwrap().into_reply();
-            reply.set_flags(PacketFlag::TRUNCATION);
-            socket.send_to(&reply.build_bytes_vec().unwrap()[..14], client).unwrap();
+            let mut reply = parse(&buffer[..len]).unwrap().into_response();
+            reply.metadata.truncation = true;
+            socket.send_to(&reply.to_vec().unwrap()[..14], client).unwrap();
 
             let (mut stream, _) = listener.accept().unwrap();
-            let query = read_message(&mut stream).unwrap();
-            let mut reply = Packet::parse(&query).unwrap().into_reply();
-            let zone = Name::new_unchecked("test");
-            let (mname, rname) = (zone.clone(), zone.clone());
-            let soa = SOA { mname, rname, serial: 1, refresh: 1, retry: 1, expire: 1, minimum: 30 };
-            reply.name_servers.push(ResourceRecord::new(zone, CLASS::IN, 30, RData::SOA(soa)));
-            write_message(&mut stream, &reply.build_bytes_vec().unwrap()).unwrap();
+            let mut reply = parse(&read_message(&mut stream).unwrap()).unwrap().into_response();
+            let zone = Name::from_ascii("test.").unwrap();
+            let soa = SOA::new(zone.clone(), zone.clone(), 1, 1, 1, 1, 30);
+            reply.add_authority(Record::from_rdata(zone, 30, RData::SOA(soa)));
+            write_message(&mut stream, &reply.to_vec().unwrap()).unwrap();
         });
-        let Answer { code, records, authority } = ask(server, "a.test", TYPE::TXT).unwrap();
-        assert_eq!((code, records.len(), authority.len()), (RCODE::NoError, 0, 1));
+        let Answer { code, records, authority } = ask(server, "-a._b.test", RecordType::TXT).unwrap();
+        assert_eq!((code, records.len(), authority.len()), (ResponseCode::NoError, 0, 1));
     }
 }

@@ -6,15 +6,17 @@ use std::os::unix::net::UnixDatagram;
 
 use forkling_net::{Egress, HOST_NAME, Narrowing, Network, Route};
 use forkling_protocol::network::GATEWAY;
+use hickory_proto::op::{Message, Query, ResponseCode};
+use hickory_proto::rr::{Name, RData, RecordType};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
-use simple_dns::rdata::RData;
-use simple_dns::{CLASS, Name, Packet, Question, RCODE, TYPE};
 use smoltcp::wire::TcpPacket;
 use support::{ACK, open, segment};
 
 #[test]
 fn one_connection_carries_several_queries_and_the_rules_hold_for_each() {
-    let network = Network::start(Egress::parse(["localhost:7007"]).unwrap(), Route::Direct, None).unwrap();
+    let network =
+        Network::start(Egress::parse(["localhost:7007", "xn--kln-sna.test"]).unwrap(), Route::Direct, None)
+            .unwrap();
     let (guest, wire) =
         socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None).unwrap();
     let guest = UnixDatagram::from(guest);
@@ -24,13 +26,15 @@ fn one_connection_carries_several_queries_and_the_rules_hold_for_each() {
 
     let gateway = RData::A(GATEWAY.into());
     for (name, kind, code, record) in [
-        (HOST_NAME, TYPE::A, RCODE::NoError, Some(&gateway)),
-        (HOST_NAME, TYPE::TXT, RCODE::NoError, None),
-        ("denied.test", TYPE::A, RCODE::NameError, None),
+        (HOST_NAME, RecordType::A, ResponseCode::NoError, Some(&gateway)),
+        (HOST_NAME, RecordType::TXT, ResponseCode::NoError, None),
+        ("Host.Forkling.INTERNAL", RecordType::A, ResponseCode::NoError, Some(&gateway)),
+        ("xn--kln-sna.test", RecordType::ANY, ResponseCode::NoError, None),
+        ("denied.test", RecordType::A, ResponseCode::NXDomain, None),
     ] {
-        let mut query = Packet::new_query(7);
-        query.questions.push(Question::new(Name::new_unchecked(name), kind.into(), CLASS::IN.into(), false));
-        let query = query.build_bytes_vec().unwrap();
+        let mut query = Message::query();
+        query.add_query(Query::query(Name::from_ascii(name).unwrap(), kind));
+        let query = query.to_vec().unwrap();
         let len = u16::try_from(query.len()).unwrap();
         let message = [&len.to_be_bytes(), &query[..]].concat();
         guest.send(&segment([1, 53], [sent, expected], ACK, 1000, &message)).unwrap();
@@ -45,9 +49,9 @@ fn one_connection_carries_several_queries_and_the_rules_hold_for_each() {
             }
         };
         expected = expected.wrapping_add(message.len().try_into().unwrap());
-        let reply = Packet::parse(&message[2..]).unwrap();
+        let reply = Message::from_vec(&message[2..]).unwrap();
         assert_eq!(
-            (reply.rcode(), reply.answers.first().map(|found| &found.rdata)),
+            (reply.response_code, reply.answers.first().map(|found| &found.data)),
             (code, record),
             "{name}"
         );
