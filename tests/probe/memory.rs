@@ -44,8 +44,8 @@ fn siblings_share_clean_pages_and_own_only_what_they_write() {
     }
     assert!(parent.worker(&client).private_pages < 32);
 
-    // From disk: the first sibling fetches the pages, and the others find them there.
-    let client = forkling.restart(&[]);
+    // From disk: the first sibling fetches the pages, and the others find them there. A standby would fetch some too.
+    let client = forkling.restart(&["--warm-cache", "0B"]);
     let fetched = parent
         .fork(&client, 3)
         .iter_mut()
