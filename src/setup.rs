@@ -1,5 +1,7 @@
 //! `setup`: builds and boots all that the default templates need.
 
+use std::thread;
+
 use anyhow::Result;
 use forkling_engine::CreateOptions;
 use forkling_image::Image;
@@ -12,6 +14,11 @@ pub fn setup(session: &Session, options: &SetupOptions) -> Result<u8> {
     let templates = Image::ALL.map(Image::name);
     let source = options.kernel_source.as_deref();
     check_tools(&session.cache, source.is_none(), &templates, !options.cache_only)?;
+    // The disks mostly wait for downloads, so they are built beside the kernel. If one fails, it is tried again below.
+    for template in templates {
+        let cache = session.cache.clone();
+        thread::spawn(move || cache.build_disk(template, &|_| ()));
+    }
     match source {
         Some(_) => build_kernel(&session.cache, source)?,
         None => ensure_kernel(&session.cache)?,

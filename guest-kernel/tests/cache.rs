@@ -11,7 +11,12 @@ fn step() -> Step {
     Step { name: "testing", span: 0.0..0.5, lines: 2 }
 }
 
+/// What is left once the scratch folder has been deleted. The limit only turns a hang into a failure.
 fn files(folder: &Path) -> Vec<String> {
+    let deadline = std::time::Instant::now() + std::time::Duration::from_secs(60);
+    while folder.join("trash").exists() && std::time::Instant::now() < deadline {
+        std::thread::sleep(std::time::Duration::from_millis(5));
+    }
     let mut names: Vec<_> = fs::read_dir(folder)
         .unwrap()
         .map(|entry| entry.unwrap().file_name().into_string().unwrap())

@@ -153,7 +153,15 @@ impl<'a> Job<'a> {
 }
 
 impl Drop for Job<'_> {
+    /// Where a file system discards each block as it is freed, deleting a kernel's tree takes minutes. So a process
+    /// of its own does that, and may outlive this one.
     fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.scratch);
+        let trash = self.scratch.with_file_name("trash");
+        if fs::rename(&self.scratch, &trash).is_err() {
+            let _ = fs::remove_dir_all(&self.scratch);
+        }
+        let mut shell = command("sh");
+        shell.args(["-c", r#"rm -rf "$1" &"#, "sh"]).arg(trash).current_dir("/").process_group(0);
+        let _ = shell.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).status();
     }
 }
