@@ -5,7 +5,8 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
-use forkling_protocol::{Defaults, archive};
+use forkling_archive::copy;
+use forkling_protocol::Defaults;
 use parking_lot::Mutex;
 
 const FOLDER: &str = "/etc/forkling";
@@ -26,7 +27,7 @@ pub fn get() -> Arc<Defaults> {
 pub fn set(defaults: Defaults) -> io::Result<()> {
     let json = serde_json::to_vec(&defaults)?;
     fs::create_dir_all(FOLDER)?;
-    archive::write_file(Path::new(FILE), Some(0o644), |file| file.write_all(&json))?;
+    copy::write_file(Path::new(FILE), Some(0o644), |file| file.write_all(&json))?;
     keep_path_at_login(&defaults)?;
     *CURRENT.lock() = Arc::new(defaults);
     Ok(())

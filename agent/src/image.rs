@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::thread;
 
-use forkling_protocol::layer::{self, Overrides};
+use forkling_archive::layer::{self, Overrides};
 use forkling_protocol::stream::{DataReader, DataWriter};
 use forkling_protocol::{FailureKind, ImageRequest, Placement, Reply};
 use rustix::fs::CWD;

@@ -2,9 +2,9 @@
 #![no_main]
 
 mod edit;
-#[path = "../../agent/protocol/tests/support/heap.rs"]
+#[path = "../../agent/archive/tests/support/heap.rs"]
 mod heap;
-#[path = "../../agent/protocol/tests/support/replies.rs"]
+#[path = "../../agent/archive/tests/support/replies.rs"]
 mod replies;
 
 use edit::edited;

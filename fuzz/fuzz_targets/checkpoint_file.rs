@@ -5,7 +5,7 @@ mod edit;
 #[allow(dead_code)] // Shared with other targets and the tests.
 #[path = "../../snapshot/tests/support/files.rs"]
 mod files;
-#[path = "../../agent/protocol/tests/support/heap.rs"]
+#[path = "../../agent/archive/tests/support/heap.rs"]
 mod heap;
 
 use edit::edited;

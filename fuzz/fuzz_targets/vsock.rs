@@ -4,7 +4,7 @@
 
 #[path = "../../devices/tests/devices/driver.rs"]
 mod driver;
-#[path = "../../agent/protocol/tests/support/heap.rs"]
+#[path = "../../agent/archive/tests/support/heap.rs"]
 mod heap;
 #[path = "../../devices/tests/devices/machine.rs"]
 mod machine;

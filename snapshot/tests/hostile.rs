@@ -2,7 +2,7 @@
 
 #[path = "support/files.rs"]
 mod files;
-#[path = "../../agent/protocol/tests/support/heap.rs"]
+#[path = "../../agent/archive/tests/support/heap.rs"]
 mod heap;
 
 use std::fs::File;

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use forkling_protocol::layer::{Item, Kind, Reader, Tree};
+use forkling_archive::layer::{Item, Kind, Reader, Tree};
 
 use crate::stream::{Stream, bad_data};
 

@@ -6,9 +6,10 @@ use std::path::Path;
 use std::thread;
 
 use anyhow::{Context, Result};
+use forkling_archive::copy;
 use forkling_protocol::client::{self, Event};
 use forkling_protocol::stream::{DataReader, DataWriter};
-use forkling_protocol::{Error, Reply, TreeOperation, archive};
+use forkling_protocol::{Error, Reply, TreeOperation};
 
 use super::{Connect, defused, relay, unexpected};
 use crate::output::printable;
@@ -18,13 +19,13 @@ const MAX_WARNINGS: usize = 20;
 
 pub fn copy_in(connect: &Connect, local: &Path, remote: &str) -> Result<u8> {
     local.metadata().with_context(|| format!("cannot read {}", local.display()))?;
-    let name = archive::name_of(&local.to_string_lossy()).map(str::to_owned);
+    let name = copy::name_of(&local.to_string_lossy()).map(str::to_owned);
     let stream = &open(connect, remote, TreeOperation::Unpack { name })?;
     thread::scope(|scope| {
         let sender = scope.spawn(|| {
             let mut out = DataWriter::new(stream);
             let mut warn = warner();
-            let sent = archive::pack(local, &mut out, |path| warn(&path.to_string_lossy()))
+            let sent = copy::pack(local, &mut out, |path| warn(&path.to_string_lossy()))
                 .and_then(|()| out.finish().map_err(io::Error::other));
             match sent.map_err(io::Error::downcast::<Error>) {
                 Err(Err(local_fault)) => {
@@ -51,7 +52,7 @@ pub fn copy_out(connect: &Connect, remote: &str, local: &Path) -> Result<u8> {
             warn(&path);
         }
     });
-    archive::unpack(data, local, archive::name_of(remote)).map_err(defused)?;
+    copy::unpack(data, local, copy::name_of(remote)).map_err(defused)?;
     Ok(0)
 }
 

@@ -18,14 +18,12 @@
 
 #![warn(missing_docs)]
 
-pub mod archive;
 pub mod client;
 mod context;
 mod error;
 pub mod frame;
 mod image;
 mod job;
-pub mod layer;
 mod message;
 pub mod network;
 pub mod stream;

@@ -4,8 +4,9 @@ use std::fs::File;
 use std::path::Path;
 use std::{io, thread};
 
+use forkling_archive::copy;
+use forkling_protocol::Reply;
 use forkling_protocol::stream::{DataReader, DataWriter};
-use forkling_protocol::{Reply, archive};
 
 use crate::connection::reply;
 use crate::failure::{Context, Result};
@@ -14,7 +15,7 @@ use crate::users::User;
 pub fn replace(connection: &File, path: &str, owner: &User, mode: Option<u32>) -> Result<()> {
     as_user(owner, path, |path| {
         let fill = |file: &mut File| io::copy(&mut DataReader::new(connection, drop), file).map(drop);
-        archive::write_file(path, mode, fill).context(format_args!("cannot write {}", path.display()))?;
+        copy::write_file(path, mode, fill).context(format_args!("cannot write {}", path.display()))?;
         reply(connection, &Reply::Done)
     })
 }
@@ -24,15 +25,14 @@ pub fn pack(connection: &File, path: &str, owner: &User) -> Result<()> {
         let mut out = DataWriter::new(connection);
         let skip =
             |path: &Path| drop(reply(connection, &Reply::Skipped { path: path.display().to_string() }));
-        archive::pack(path, &mut out, skip).context("cannot read in the sandbox")?;
+        copy::pack(path, &mut out, skip).context("cannot read in the sandbox")?;
         out.finish()
     })
 }
 
 pub fn unpack(connection: &File, path: &str, owner: &User, name: Option<&str>) -> Result<()> {
     as_user(owner, path, |path| {
-        archive::unpack(DataReader::new(connection, drop), path, name)
-            .context("cannot write in the sandbox")?;
+        copy::unpack(DataReader::new(connection, drop), path, name).context("cannot write in the sandbox")?;
         reply(connection, &Reply::Done)
     })
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use forkling_protocol::layer::wildcard::Pattern;
+use forkling_archive::layer::wildcard::Pattern;
 
 use crate::error::{Context, Result, invalid};
 

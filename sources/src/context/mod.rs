@@ -8,7 +8,7 @@ use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use forkling_protocol::layer::{Item, Kind, Tree};
+use forkling_archive::layer::{Item, Kind, Tree};
 
 use self::ignore::Ignore;
 use crate::digest::Digest;

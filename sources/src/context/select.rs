@@ -3,7 +3,7 @@
 use std::io::{self, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
-use forkling_protocol::layer::{Item, Kind, Reader, find};
+use forkling_archive::layer::{Item, Kind, Reader, find};
 use sha2::{Digest as _, Sha256};
 
 use crate::archive::{Archive, Cursor, Member};

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use forkling_protocol::layer::{Item, Kind, Tree, resolve};
+use forkling_archive::layer::{Item, Kind, Tree, resolve};
 use oci_spec::image::Descriptor;
 use serde::Deserialize;
 

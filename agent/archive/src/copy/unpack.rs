@@ -151,7 +151,7 @@ impl Folder {
 }
 
 fn fill(file: &mut File, header: &Header, data: impl Read) -> io::Result<()> {
-    let mut data = io::BufReader::with_capacity(crate::frame::CHUNK, data);
+    let mut data = io::BufReader::with_capacity(forkling_protocol::frame::CHUNK, data);
     if io::copy(&mut data, file)? != header.entry_size()? {
         return Err(invalid("the archive ends inside this file"));
     }

@@ -5,9 +5,10 @@ use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use forkling_archive::copy;
+use forkling_protocol::client;
 use forkling_protocol::frame::{MAX_ELEMENTS, MAX_PAYLOAD};
 use forkling_protocol::stream::DataReader;
-use forkling_protocol::{archive, client};
 
 use crate::heap::Heap;
 
@@ -31,8 +32,7 @@ pub fn receive(heap: &Heap, wire: &[u8]) -> usize {
 /// Unpacks into a scratch folder, beside which nothing may appear. Returns whether the archive was accepted.
 pub fn unpack(heap: &Heap, stream: impl Read) -> bool {
     let scratch = tempfile::tempdir().unwrap();
-    let accepted =
-        heap.within(1 << 20, || archive::unpack(stream, &scratch.path().join("out"), None).is_ok());
+    let accepted = heap.within(1 << 20, || copy::unpack(stream, &scratch.path().join("out"), None).is_ok());
     assert!(fs::read_dir(&scratch).unwrap().all(|entry| entry.unwrap().file_name() == "out"));
     make_removable(scratch.path());
     accepted

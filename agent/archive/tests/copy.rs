@@ -7,7 +7,7 @@ use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
-use forkling_protocol::archive::{name_of, pack, unpack};
+use forkling_archive::copy::{name_of, pack, unpack};
 use tar::EntryType::{self, Char, Directory, Fifo, GNULongName, Link, Regular, Symlink};
 use tempfile::tempdir;
 

@@ -14,8 +14,8 @@ use rustix::io::Errno;
 
 use super::paths::resolve;
 use super::{Item, Kind, Reader, Tree, invalid};
-use crate::archive::at;
-use crate::frame::CHUNK;
+use crate::copy::at;
+use forkling_protocol::frame::CHUNK;
 
 const WHITEOUT: &[u8] = b".wh.";
 /// Hides all that lower layers have in its folder.
@@ -42,7 +42,7 @@ pub fn apply(root: &Path, tar: impl Read) -> io::Result<()> {
     unpacker.finish()
 }
 
-/// Puts a selection at its destination, as [`Placement`](crate::Placement) describes it.
+/// Puts a selection at its destination, as [`Placement`](forkling_protocol::Placement) describes it.
 pub fn place(root: &Path, destination: &str, overrides: Overrides, tar: impl Read) -> io::Result<()> {
     let mut unpacker = Unpacker::new(root, overrides);
     let mut tar = Reader::new(tar);

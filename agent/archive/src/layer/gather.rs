@@ -12,12 +12,12 @@ use rustix::fs::{FileType, lgetxattr, llistxattr, major, minor};
 use rustix::io::Errno;
 
 use super::{Item, Kind, Tree, find};
-use crate::archive::at;
+use crate::copy::at;
 
 /// Linux's limit on a value, and on a list of names.
 const MAX_XATTR: usize = 64 << 10;
 
-/// Writes a selection, as [`ImageRequest::Place`](crate::ImageRequest::Place) describes it.
+/// Writes a selection, as [`ImageRequest::Place`](forkling_protocol::ImageRequest::Place) describes it.
 pub fn gather(root: &Path, sources: &[String], out: impl Write) -> io::Result<()> {
     let found = find(root, sources)?;
     let mut packer = Packer { root, tar: tar::Builder::new(out), first_names: HashMap::new() };

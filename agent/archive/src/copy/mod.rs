@@ -30,7 +30,7 @@ fn is_plain_name(name: &[u8]) -> bool {
 
 /// Names the file in an error, unless the fault is the connection's.
 pub(crate) fn at(path: &Path, error: io::Error) -> io::Error {
-    if error.get_ref().is_some_and(|inner| inner.is::<crate::Error>()) {
+    if error.get_ref().is_some_and(|inner| inner.is::<forkling_protocol::Error>()) {
         return error;
     }
     io::Error::new(error.kind(), format!("{}: {error}", path.display()))

@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 use std::process::Command;
 
-use forkling_protocol::layer::{Item, Kind, Overrides, Reader, apply, gather, place};
+use forkling_archive::layer::{Item, Kind, Overrides, Reader, apply, gather, place};
 use rustix::process::{getegid, geteuid};
 use tempfile::TempDir;
 
