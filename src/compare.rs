@@ -114,12 +114,17 @@ pub fn each(session: &Session, arguments: EachArguments) -> Result<u8> {
         no_diff,
         json,
     } = arguments;
-    let (client, mut options, mut diff) =
-        (session.client_for(&source)?, EachOptions::default(), DiffOptions::default());
+    let client = session.client_for(&source)?;
+    let mut options = EachOptions::default();
+    let mut diff = DiffOptions::default();
     diff.paths = paths;
-    (options.commands, options.parallel, options.keep_first) = (commands, parallel, keep_first);
-    (options.timeout_ms, options.user, options.workdir, options.diff) =
-        (timeout, user, workdir, (!no_diff).then_some(diff));
+    options.commands = commands;
+    options.parallel = parallel;
+    options.keep_first = keep_first;
+    options.timeout_ms = timeout;
+    options.user = user;
+    options.workdir = workdir;
+    options.diff = (!no_diff).then_some(diff);
     let trials = (progress::spinner("trying each command"), client.each(&source, &options)?).1;
     let code = u8::from(trials.iter().all(|trial| trial.exit_code != Some(0)));
     if json {

@@ -45,7 +45,8 @@ pub fn serve(session: &Session, arguments: &ServeArguments) -> Result<u8> {
     }
     forkling_server::start_telemetry(log_json, log_level);
     let mut engine = Config::new(session.home.clone(), session.cache.clone());
-    (engine.lazy, engine.cpu_baseline) = (!eager, cpu_baseline);
+    engine.lazy = !eager;
+    engine.cpu_baseline = cpu_baseline;
     engine.memory_reserve_bytes = memory_reserve.unwrap_or(engine.memory_reserve_bytes);
     engine.warm_cache_bytes = warm_cache.unwrap_or(engine.warm_cache_bytes);
     if let Some(ms) = recovery_delay {
@@ -53,7 +54,8 @@ pub fn serve(session: &Session, arguments: &ServeArguments) -> Result<u8> {
     }
     // The daemon outside has read the file, and QEMU is set up for what it found.
     let file = if inside_emulated_host { ConfigFile::default() } else { ConfigFile::read(&session.home)? };
-    (engine.egress, engine.store) = (file.egress(egress)?, file.store(store.as_deref())?);
+    engine.egress = file.egress(egress)?;
+    engine.store = file.store(store.as_deref())?;
     let cache_size = cache_size.or(file.cache_size()?);
     engine.disk_cache_bytes = cache_size.unwrap_or(engine.disk_cache_bytes);
     if inside_emulated_host {
@@ -62,8 +64,11 @@ pub fn serve(session: &Session, arguments: &ServeArguments) -> Result<u8> {
     // The command that starts a daemon has told the user of the host already.
     let host = if detached || inside_emulated_host { Host::choose()? } else { session.host()? };
     let mut options = ServeOptions::new(engine, host);
-    (options.address, options.port, options.inside) = (listen, port, inside_emulated_host);
-    (options.tls, options.domain) = (tls_cert.clone().zip(tls_key.clone()), domain.clone());
+    options.address = listen;
+    options.port = port;
+    options.inside = inside_emulated_host;
+    options.tls = tls_cert.clone().zip(tls_key.clone());
+    options.domain = domain.clone();
     options.behind_tls_proxy = behind_tls_proxy;
     options.flags.extend(
         log_json.then(|| "--log-json".to_owned()).into_iter().chain([format!("--log-level={log_level}")]),
@@ -151,7 +156,8 @@ pub fn status(session: &Session, json: bool) -> Result<u8> {
     let home = session.home.path().display();
     let client = Client::of(&session.home)?
         .with_context(|| format!("no daemon is serving {home}; the next command that needs one starts it"))?;
-    let (status, caches) = (client.status(), client.caches()?);
+    let status = client.status();
+    let caches = client.caches()?;
     if json {
         let mut both = serde_json::to_value(status)?;
         both["caches"] = serde_json::to_value(caches)?;

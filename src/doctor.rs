@@ -76,15 +76,18 @@ fn try_confinement(session: &Session) -> Result<Confinement> {
     if let Some(client) = Client::of(&session.home)? {
         return Ok(client.confinement()?);
     }
-    let (folder, mut scratch) = (tempfile::tempdir()?, Session::from_env()?);
-    (scratch.home, scratch.tied) = (Home::new(folder.path())?, true);
+    let folder = tempfile::tempdir()?;
+    let mut scratch = Session::from_env()?;
+    scratch.home = Home::new(folder.path())?;
+    scratch.tied = true;
     let found = scratch.client()?.confinement();
     daemon::stop(&scratch).and(found.map_err(Into::into))
 }
 
 /// Exits with 125 if sandboxes could not run as things are.
 pub fn doctor(session: &Session) -> Result<u8> {
-    let (mut report, host) = (Report::default(), Host::choose()?);
+    let mut report = Report::default();
+    let host = Host::choose()?;
     let native = host.kind == HostKind::Native;
     match try_kvm() {
         KvmAbility::Linux => report.row("ok", "kvm", "ran kernel code"),

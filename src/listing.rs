@@ -36,7 +36,8 @@ pub fn list(session: &Session, json: bool) -> Result<u8> {
         vec![["ID", "NAME", "STATE", "STORED", "TEMPLATE", "CPUS", "MEMORY", "CREATED"].map(str::to_owned)];
     rows.extend(sandboxes.into_iter().map(
         |SandboxInfo { id, name, state, template, shape, created_at, in_bucket, daemon, .. }| {
-            let (name, memory) = (name.unwrap_or_else(|| "-".into()), format_size(shape.memory_bytes));
+            let name = name.unwrap_or_else(|| "-".into());
+            let memory = format_size(shape.memory_bytes);
             [
                 id.to_string(),
                 name,
@@ -59,8 +60,8 @@ pub fn checkpoints(session: &Session, json: bool) -> Result<u8> {
     }
     let mut rows = vec![["ID", "NAME", "STATE", "STORED", "SANDBOX", "SEALED"].map(str::to_owned)];
     rows.extend(checkpoints.into_iter().map(|info| {
-        let (state, CheckpointInfo { id, name, sandbox, sealed_at, durable, in_bucket, .. }) =
-            (info.state(), info);
+        let state = info.state();
+        let CheckpointInfo { id, name, sandbox, sealed_at, durable, in_bucket, .. } = info;
         let stored = if durable { place(in_bucket) } else { "-".into() };
         [id, name.unwrap_or_else(|| "-".into()), state.into(), stored, sandbox.to_string(), sealed_at]
     }));
@@ -83,7 +84,8 @@ pub fn stats(session: &Session, json: bool) -> Result<u8> {
             .cpu_budget
             .map(|budget| format!("{:.2} of {} s", budget.spent_seconds, budget.limit_seconds));
         let [name, budget] = [stats.name, budget].map(|cell| cell.unwrap_or_else(|| "-".into()));
-        let (state, cpu) = (stats.state.as_str().into(), format!("{:.2} s", stats.cpu_seconds));
+        let state = stats.state.as_str().into();
+        let cpu = format!("{:.2} s", stats.cpu_seconds);
         [stats.id.to_string(), name, state, cpu, resident, private, stored, own, budget]
     }));
     print(table(&rows)).map(|()| 0)

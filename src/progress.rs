@@ -24,7 +24,8 @@ fn bar(template: &str) -> ProgressBar {
 pub struct Spinner(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
 
 pub fn spinner(message: impl Into<String>) -> Spinner {
-    let (message, (done, finished)) = (message.into(), mpsc::channel::<()>());
+    let message = message.into();
+    let (done, finished) = mpsc::channel::<()>();
     let thread = thread::spawn(move || {
         if finished.recv_timeout(QUIET) != Err(RecvTimeoutError::Timeout) {
             return;
@@ -49,7 +50,9 @@ impl Drop for Spinner {
 
 /// Runs a build that reports its progress, and shows that with an estimate of the time left.
 pub fn build<T>(what: &str, work: impl FnOnce(&dyn Fn(Progress)) -> T) -> T {
-    let (started, shown, last_line) = (Instant::now(), OnceCell::new(), Cell::new(None::<Instant>));
+    let started = Instant::now();
+    let shown = OnceCell::new();
+    let last_line = Cell::new(None::<Instant>);
     work(&|Progress { step, fraction }| {
         let elapsed = started.elapsed();
         let mut status = format!("{step}, {:.0}%", fraction * 100.0);

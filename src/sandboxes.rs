@@ -25,8 +25,11 @@ pub fn options_of(
 ) -> Result<CreateOptions> {
     let SandboxOptions { template, cpus, memory, disk, kernel, allow, idle, cpu_budget } = arguments;
     let mut options = CreateOptions::default();
-    (options.template, options.name, options.kernel) = (template, name, kernel);
-    (options.settings.idle_ms, options.cpu_budget_ms) = (idle, cpu_budget);
+    options.template = template;
+    options.name = name;
+    options.kernel = kernel;
+    options.settings.idle_ms = idle;
+    options.cpu_budget_ms = cpu_budget;
     let traffic = &mut options.settings.traffic;
     traffic.allow_out = config::destinations(&allow);
     if !allow.is_empty() {
@@ -153,7 +156,8 @@ pub fn rollback(session: &Session, sandbox: &str, checkpoint: &str) -> Result<u8
 
 pub fn set(session: &Session, sandbox: &str, idle: Option<u64>, cpu_budget: Option<u64>) -> Result<u8> {
     let mut limits = Limits::default();
-    (limits.idle_ms, limits.cpu_budget_ms) = (idle, cpu_budget);
+    limits.idle_ms = idle;
+    limits.cpu_budget_ms = cpu_budget;
     Ok(session.client_for(sandbox)?.set_limits(sandbox, limits).map(|()| 0)?)
 }
 
@@ -170,7 +174,9 @@ pub fn checkpoint(
     expire: Option<u64>,
 ) -> Result<u8> {
     let mut options = CheckpointOptions::default();
-    (options.name, options.wait, options.expire_after_ms) = (name, wait, expire);
+    options.name = name;
+    options.wait = wait;
+    options.expire_after_ms = expire;
     print(session.client_for(sandbox)?.checkpoint(sandbox, &options)?.id).map(|()| 0)
 }
 

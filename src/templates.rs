@@ -147,10 +147,14 @@ fn is_path(image: &str) -> bool {
 fn build(session: &Session, arguments: BuildArguments) -> Result<u8> {
     let BuildArguments { name, context, file, image, from, build_arg, target, .. } = arguments;
     let mut options = BuildOptions::default();
-    (options.name, options.no_cache, options.plain_http) = (name, arguments.no_cache, arguments.plain_http);
-    (options.cpus, options.memory_bytes, options.disk_bytes) =
-        (arguments.cpus, arguments.memory, arguments.disk);
-    (options.start_command, options.start_image_command) = (arguments.start_cmd, arguments.start_image_cmd);
+    options.name = name;
+    options.no_cache = arguments.no_cache;
+    options.plain_http = arguments.plain_http;
+    options.cpus = arguments.cpus;
+    options.memory_bytes = arguments.memory;
+    options.disk_bytes = arguments.disk;
+    options.start_command = arguments.start_cmd;
+    options.start_image_command = arguments.start_image_cmd;
     options.ready_command = arguments.ready_cmd;
     options.ready_timeout_seconds = arguments.ready_timeout.map(|time| time.as_secs().max(1));
 
@@ -190,7 +194,9 @@ fn build(session: &Session, arguments: BuildArguments) -> Result<u8> {
     // On the emulated host, the daemon sees little but the home.
     let incoming = session.home.incoming();
     let cannot_write = || format!("cannot write in {}", incoming.display());
-    let (spinner, mut _folder, mut _tar) = (progress::spinner("handing the files to the daemon"), None, None);
+    let spinner = progress::spinner("handing the files to the daemon");
+    let mut _folder = None;
+    let mut _tar = None;
     fs::create_dir_all(&incoming).with_context(cannot_write)?;
     if let Some(image) = image {
         let folder =
@@ -203,7 +209,8 @@ fn build(session: &Session, arguments: BuildArguments) -> Result<u8> {
         let beside = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
         let file = _tar.insert(tempfile::NamedTempFile::new_in(&incoming).with_context(cannot_write)?);
         *tar = Some(file.path().to_owned());
-        let (folder, mut out) = (context.as_deref().unwrap_or(beside), BufWriter::new(file));
+        let folder = context.as_deref().unwrap_or(beside);
+        let mut out = BufWriter::new(file);
         let holds_home = folder.canonicalize().ok().zip(incoming.canonicalize().ok());
         ensure!(
             holds_home.is_none_or(|(folder, incoming)| !incoming.starts_with(folder)),

@@ -27,12 +27,14 @@ pub fn draw(nodes: &[TreeNode]) -> String {
     let places: HashMap<_, _> =
         nodes.iter().enumerate().map(|(place, node)| (node.id.as_str(), place)).collect();
     let place_of = |id: &Option<String>| places.get(id.as_deref()?).copied();
-    let (mut children, mut order) = (vec![Vec::new(); nodes.len()], Vec::new());
+    let mut children = vec![Vec::new(); nodes.len()];
+    let mut order = Vec::new();
     for (place, node) in nodes.iter().enumerate() {
         place_of(&node.origin).map_or(&mut order, |origin| &mut children[origin]).push(place);
     }
     let mut waiting: Vec<_> = order.iter().rev().map(|root| (*root, String::new(), String::new())).collect();
-    let (mut next, mut sizes) = (0, vec![1; nodes.len()]);
+    let mut next = 0;
+    let mut sizes = vec![1; nodes.len()];
     while let Some(&place) = order.get(next) {
         order.extend(&children[place]);
         next += 1;

@@ -40,7 +40,8 @@ pub fn stored_hostname() -> String {
 
 /// Writes every file that it can. One that the user has removed comes back.
 pub fn write_identity(identity: &Identity, old_hostname: &str) -> io::Result<()> {
-    let (old_line, new_line) = (hosts_line(old_hostname), hosts_line(&identity.hostname));
+    let old_line = hosts_line(old_hostname);
+    let new_line = hosts_line(&identity.hostname);
     let hosts = edit(HOSTS, |old| replace_line(old, &old_line, &new_line));
     let hostname = edit(HOSTNAME, |_| format!("{}\n", identity.hostname).into());
     let machine_id = edit(MACHINE_ID, |_| format!("{}\n", identity.machine_id).into());

@@ -8,7 +8,9 @@ use crate::failure::{Context, Result};
 
 pub fn measure() -> Result<Metrics> {
     let [stat, memory] = ["/proc/stat", "/proc/meminfo"].map(|path| fs::read_to_string(path).context(path));
-    let (stat, memory, disk) = (stat?, memory?, rustix::fs::statvfs("/").context("cannot measure the disk")?);
+    let stat = stat?;
+    let memory = memory?;
+    let disk = rustix::fs::statvfs("/").context("cannot measure the disk")?;
     // User, nice, system, idle, waiting, interrupts, soft interrupts and stolen.
     let ticks: Vec<u64> =
         stat.split_whitespace().skip(1).take(8).filter_map(|count| count.parse().ok()).collect();

@@ -29,8 +29,10 @@ pub fn bring_up() -> io::Result<()> {
 
     // SAFETY: all zeros is a valid `rtentry`.
     let mut route: libc::rtentry = unsafe { std::mem::zeroed() };
-    (route.rt_dst, route.rt_genmask) = (address(Ipv4Addr::UNSPECIFIED), address(Ipv4Addr::UNSPECIFIED));
-    (route.rt_gateway, route.rt_flags) = (address(GATEWAY), libc::RTF_UP | libc::RTF_GATEWAY);
+    route.rt_dst = address(Ipv4Addr::UNSPECIFIED);
+    route.rt_genmask = address(Ipv4Addr::UNSPECIFIED);
+    route.rt_gateway = address(GATEWAY);
+    route.rt_flags = libc::RTF_UP | libc::RTF_GATEWAY;
     // SAFETY: the request reads one `rtentry`, whose pointer to a device name is null.
     check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCADDRT, &raw const route) })
 }

@@ -34,7 +34,8 @@ impl Machine {
 
     /// Returns whether the guest had another identity until now, and so is a copy.
     pub fn start(&self, start: &Start) -> Result<bool> {
-        let (seconds, nanos) = (start.unix_nanos / 1_000_000_000, start.unix_nanos % 1_000_000_000);
+        let seconds = start.unix_nanos / 1_000_000_000;
+        let nanos = start.unix_nanos % 1_000_000_000;
         let now = Timespec { tv_sec: seconds.cast_signed(), tv_nsec: nanos.cast_signed() };
         clock_settime(ClockId::Realtime, now).context("cannot set the clock")?;
         sys::reseed(&self.random, start.seed).context("cannot reseed the kernel")?;

@@ -55,7 +55,8 @@ pub fn sample<T>(work: impl FnOnce() -> Result<T>) -> Result<(Sample, T)> {
     PHASES.lock().clear();
     let start = Instant::now();
     let result = work()?;
-    let (elapsed, mut phases) = (start.elapsed(), std::mem::take(&mut *PHASES.lock()));
+    let elapsed = start.elapsed();
+    let mut phases = std::mem::take(&mut *PHASES.lock());
     Ok((Sample { total: elapsed - phases.remove(UNCOUNTED).unwrap_or_default(), phases }, result))
 }
 

@@ -87,7 +87,8 @@ impl Minio {
 }
 
 fn is_ready(address: SocketAddr) -> std::io::Result<bool> {
-    let (mut stream, mut answer) = (TcpStream::connect(address)?, String::new());
+    let mut stream = TcpStream::connect(address)?;
+    let mut answer = String::new();
     stream.write_all(b"GET /minio/health/cluster HTTP/1.0\r\nhost: localhost\r\n\r\n")?;
     stream.read_to_string(&mut answer).map(|_| answer.starts_with("HTTP/1.0 200"))
 }

@@ -32,7 +32,8 @@ def exchange(port, up, down):
     return (time.perf_counter() - start) * 1000";
 
 fn answer(mut link: TcpStream) -> io::Result<()> {
-    let (mut wanted, block) = ([0], vec![0xff; 1 << 20]);
+    let mut wanted = [0];
+    let block = vec![0xff; 1 << 20];
     link.read_exact(&mut wanted)?;
     let taken = io::copy(&mut io::BufReader::with_capacity(block.len(), &link), &mut io::sink())?;
     (0..wanted[0]).try_for_each(|_| link.write_all(&block))?;
@@ -47,7 +48,8 @@ pub fn network_guest() -> CreateOptions {
 
 pub fn network(bench: &Bench) -> Result<Vec<Row>> {
     let server = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-    let (port, egress) = (server.local_addr()?.port(), Egress::parse([server.local_addr()?.to_string()])?);
+    let port = server.local_addr()?.port();
+    let egress = Egress::parse([server.local_addr()?.to_string()])?;
     thread::spawn(move || server.incoming().try_for_each(|link| answer(link?)));
 
     let guest = blueprint(network_guest(), "a client in Python", false);

@@ -37,7 +37,8 @@ pub fn subjects(bench: &Bench, blueprint: &Blueprint) -> Result<Vec<Box<dyn Subj
 
 fn blueprint(bench: &Bench, memory_bytes: u64, incremental: bool) -> Blueprint {
     let mut options = CreateOptions::default();
-    (options.template, options.shape.memory_bytes) = (PROBE_TEMPLATE.into(), memory_bytes);
+    options.template = PROBE_TEMPLATE.into();
+    options.shape.memory_bytes = memory_bytes;
     Blueprint {
         options,
         label: format!(
@@ -99,7 +100,8 @@ pub(crate) fn rest(subject: &dyn Subject) -> Result<()> {
 fn hot_resumes(bench: &Bench, subjects: &[Box<dyn Subject>], count: usize) -> Result<Vec<Vec<Sample>>> {
     let mut vms = each(subjects, |subject| filled(bench, subject))?;
     let samples = alternate(subjects.len(), count, |side, _| {
-        let (subject, vm) = (&*subjects[side], &mut vms[side]);
+        let subject = &*subjects[side];
+        let vm = &mut vms[side];
         subject.park(vm)?;
         rest(subject)?;
         Ok(sample(|| subject.resume(vm).and_then(|()| ping(subject, vm)))?.0)
@@ -168,7 +170,8 @@ fn forks(bench: &Bench, name: &str, children: usize, at_once: usize, count: usiz
     let subjects = subjects(bench, &guest)?;
     let mut parents = each(&subjects, |subject| clean(bench, subject))?;
     let samples = alternate(subjects.len(), count, |side, step| {
-        let (subject, parent) = (&*subjects[side], &mut parents[side]);
+        let subject = &*subjects[side];
+        let parent = &mut parents[side];
         dirty(subject, parent, step)?;
         rest(subject)?;
         let (sample, mut children) = timed_fork(subject, parent, children, at_once)?;
@@ -210,7 +213,8 @@ pub fn pause_small(bench: &Bench) -> Result<Vec<Row>> {
     let subjects = subjects(bench, &guest)?;
     let mut vms = each(&subjects, |subject| clean(bench, subject))?;
     let samples = alternate(subjects.len(), bench.samples(50), |side, step| {
-        let (subject, vm) = (&*subjects[side], &mut vms[side]);
+        let subject = &*subjects[side];
+        let vm = &mut vms[side];
         dirty(subject, vm, step)?;
         rest(subject)?;
         let (sample, ()) = sample(|| subject.save(vm, false))?;
@@ -340,7 +344,8 @@ pub fn density(bench: &Bench) -> Result<Vec<Row>> {
 
     // Their first recovery points are no idle time.
     sleep(Duration::from_secs(20));
-    let (idle, busy_before) = (Duration::from_secs(5), cpu_time()?);
+    let idle = Duration::from_secs(5);
+    let busy_before = cpu_time()?;
     sleep(idle);
     let busy = cpu_time()?.saturating_sub(busy_before);
     finish(subject, children.remove(CHILDREN - 1))?;

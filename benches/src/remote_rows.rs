@@ -34,7 +34,8 @@ impl Drop for Folder {
 }
 
 fn measure(bench: &Bench, store: &StoreAddress, name: &str, work: Work) -> Result<Row> {
-    let (guest, mut traffic) = (usual(bench, false), Vec::new());
+    let guest = usual(bench, false);
+    let mut traffic = Vec::new();
     let prefix = bench.scratch.file_name().unwrap_or_default().to_string_lossy();
     let samples = alternate(2, bench.samples(5), |side, round| {
         let folder = Folder(Bucket::new(store.clone())?, format!("{prefix}-{name}-{round}-{side}"));

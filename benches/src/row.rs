@@ -126,7 +126,8 @@ impl Row {
         samples: &[Vec<Sample>],
         labels: [&str; 2],
     ) -> Self {
-        let (easy, hard) = (&samples[0], &samples[1]);
+        let easy = &samples[0];
+        let hard = &samples[1];
         let medians = [times(easy)[0], times(hard)[0]];
         let ratios: Vec<_> = hard.iter().map(|sample| millis(sample.total) / medians[0]).collect();
         let details = labels.map(str::to_owned).into_iter().zip(medians).collect();

@@ -12,7 +12,8 @@ pub fn checkpoint(bench: &Bench) -> Result<Vec<Row>> {
     let subjects = subjects(bench, &guest)?;
     let mut vms = each(&subjects, |subject| clean(bench, subject))?;
     let samples = alternate(subjects.len(), bench.samples(100), |side, step| {
-        let (subject, vm) = (&*subjects[side], &mut vms[side]);
+        let subject = &*subjects[side];
+        let vm = &mut vms[side];
         dirty(subject, vm, step)?;
         rest(subject)?;
         Ok(sample(|| subject.checkpoint(vm).and_then(|_| ping(subject, vm)))?.0)
@@ -34,7 +35,8 @@ fn rollbacks(bench: &Bench, name: &str, past_one: bool) -> Result<Row> {
     };
     let starts = (0..subjects.len()).map(prepare).collect::<Result<Vec<_>>>()?;
     let samples = alternate(subjects.len(), bench.samples(100), |side, step| {
-        let (subject, (start, checkpoint)) = (&*subjects[side], &starts[side]);
+        let subject = &*subjects[side];
+        let (start, checkpoint) = &starts[side];
         dirty(subject, &mut start.clone(), step + 2)?;
         if past_one && subject.has_ancestry() {
             subject.checkpoint(start)?;

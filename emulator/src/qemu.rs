@@ -171,7 +171,9 @@ fn tsc_khz() -> u128 {
         let attempt = |_| {
             // SAFETY: every x86-64 processor has the instruction.
             let ticks = || u128::from(unsafe { std::arch::x86_64::_rdtsc() });
-            let (before, time, after) = (ticks(), clock_gettime(ClockId::MonotonicRaw), ticks());
+            let before = ticks();
+            let time = clock_gettime(ClockId::MonotonicRaw);
+            let after = ticks();
             (after.wrapping_sub(before), before, Duration::try_from(time).unwrap_or_default())
         };
         (0..16).map(attempt).min().expect("there were attempts")

@@ -118,7 +118,8 @@ impl Stack {
     /// What makes no sense is dropped.
     fn receive(&mut self, frame: &[u8]) -> Option<()> {
         let frame = EthernetFrame::new_checked(frame).ok()?;
-        let (kind, packet) = (frame.ethertype(), frame.payload());
+        let kind = frame.ethertype();
+        let packet = frame.payload();
         if kind == EthernetProtocol::Arp {
             self.wire.answer_arp(packet);
         }
@@ -158,7 +159,9 @@ impl Stack {
             return;
         }
         let query = query.to_vec();
-        let (gate, answers, waker) = (self.gate.clone(), self.answers.0.clone(), self.waker.clone());
+        let gate = self.gate.clone();
+        let answers = self.answers.0.clone();
+        let waker = self.waker.clone();
         let work = move || {
             if answers.send((port, dns::answer(&gate, &query, dns::Transport::Udp))).is_ok() {
                 let _ = waker.wake();

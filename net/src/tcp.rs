@@ -156,7 +156,8 @@ impl Connections {
         }
         let (ours, theirs) = UnixStream::pair().ok()?;
         ours.set_nonblocking(true).ok()?;
-        let (gate, counted) = (gate.clone(), self.dns_threads.clone());
+        let gate = gate.clone();
+        let counted = self.dns_threads.clone();
         let serve = move || {
             let _counted = counted;
             let _ = dns::serve(&gate, theirs);

@@ -104,7 +104,8 @@ impl<R: Read> Blocks<R> {
 
     /// `None` at the end, once it is known that nothing follows.
     fn next<T: serde::de::DeserializeOwned>(&mut self) -> Result<Option<T>> {
-        let (mut len, mut checksum) = ([0; 4], [0; blake3::OUT_LEN]);
+        let mut len = [0; 4];
+        let mut checksum = [0; blake3::OUT_LEN];
         self.fill(&mut len)?;
         let len = Some(u32::from_le_bytes(len) as usize).filter(|len| *len <= MAX_BLOCK);
         let mut payload = vec![0; len.ok_or_else(|| bad("a block is too large"))?];
@@ -131,7 +132,8 @@ impl<R: Read> Archive<R> {
     /// Reads and checks the head of an export.
     pub fn open(source: R) -> Result<Self> {
         let mut blocks = Blocks { source, chain: [0; _] };
-        let (mut magic, mut version) = ([0; 8], [0; 4]);
+        let mut magic = [0; 8];
+        let mut version = [0; 4];
         match blocks.fill(&mut magic) {
             Ok(()) if magic == MAGIC => blocks.fill(&mut version)?,
             Ok(()) | Err(Error::BadExport(_)) => return Err(bad("it does not start like one")),
@@ -181,7 +183,8 @@ impl<R: Read> Archive<R> {
     pub fn unpack(mut self, store: &Store) -> Result<Arc<Checkpoint>> {
         let mut staged =
             [(store.scratch_file()?, PageSet::default()), (store.scratch_file()?, PageSet::default())];
-        let (mut left, mut last) = (self.head.pages, None);
+        let mut left = self.head.pages;
+        let mut last = None;
         while let Some(Block { is_disk, window, pages, zstd }) = self.blocks.next()? {
             let mask = Mask(pages);
             let is_in_place = last.replace((is_disk, window)) < Some((is_disk, window))

@@ -103,7 +103,8 @@ impl Checkpoint {
             return Err(std::io::Error::other("the machine is too large to load again"))
                 .on_file("write", path);
         }
-        let (memory, disk) = (SavedImage::of(memory, &layers), SavedImage::of(disk, &layers));
+        let memory = SavedImage::of(memory, &layers);
+        let disk = SavedImage::of(disk, &layers);
         let plain = postcard::to_stdvec(&Saved { state: state.clone(), layers, memory, disk })
             .expect("plain data always encodes");
         if plain.len() as u64 > MAX_UNPACKED {

@@ -67,7 +67,8 @@ impl Disk {
     /// The first page and the number of pages of a byte range, if it is whole pages inside the disk.
     fn pages(&self, offset: u64, len: u64) -> Result<(Page, usize)> {
         let page = PAGE_SIZE as u64;
-        let (first, count) = (offset / page, len / page);
+        let first = offset / page;
+        let count = len / page;
         let pages = Window(self.image.windows).page(0).0;
         let fits = (offset | len).is_multiple_of(page) && first + count <= u64::from(pages);
         match (u32::try_from(first), usize::try_from(count)) {
@@ -168,7 +169,8 @@ impl Disk {
     fn clear(&mut self, window: Window, pages: Mask) {
         if let Some(file) = &self.writes {
             for run in (pages & self.written.mask(window)).runs() {
-                let (offset, len) = (window.page(run.start).offset(), (run.len() * PAGE_SIZE) as u64);
+                let offset = window.page(run.start).offset();
+                let len = (run.len() * PAGE_SIZE) as u64;
                 // Where the file system cannot, the space is freed when the file is stored as a layer.
                 let _ = fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, offset, len);
             }

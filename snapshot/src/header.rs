@@ -53,7 +53,8 @@ impl Format {
             return Err(Error::damaged(path, format!("it does not start like a {}", self.name)));
         }
         if header.version.get() != self.version {
-            let (found, known) = (header.version.get(), self.version);
+            let found = header.version.get();
+            let known = self.version;
             return Err(Error::UnknownVersion { path: path.to_owned(), found, known });
         }
         if header.id != id {

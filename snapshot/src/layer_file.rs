@@ -243,7 +243,8 @@ impl LayerFile {
 
     /// Reads adjacent pages, all of which the layer must hold.
     pub fn read(&self, first: Page, bytes: &mut [u8]) -> Result<()> {
-        let (mut page, mut rest) = (first, bytes);
+        let mut page = first;
+        let mut rest = bytes;
         while !rest.is_empty() {
             let (frame, position) = self.locate(page)?;
             let held = self.frame_pages(frame);

@@ -163,7 +163,8 @@ impl LayerRam {
         let map = || Mapping::new(&self.memfd, self.memfd.metadata().ok()?.len(), ProtFlags::READ).ok();
         let view = self.view.get_or_init(map).as_ref()?;
         let piece = |run: std::ops::Range<usize>| {
-            let (address, len) = (view.address(window.page(run.start), run.len()), run.len() * PAGE_SIZE);
+            let address = view.address(window.page(run.start), run.len());
+            let len = run.len() * PAGE_SIZE;
             // SAFETY: the range is inside the mapping, which lives as long as `self`. The memfd is sealed
             // and the pages are filled, so they never change: a thread that is late with filling writes the same.
             (run.start, unsafe { std::slice::from_raw_parts(address.cast_const(), len) })

@@ -68,7 +68,9 @@ pub(crate) type Piece<'a> = (usize, &'a [u8]);
 
 /// Cuts a run of pages at window boundaries.
 pub(crate) fn by_window(first: Page, count: usize) -> impl Iterator<Item = (Window, Range<usize>)> {
-    let (mut window, mut start, mut left) = (first.window(), first.slot(), count);
+    let mut window = first.window();
+    let mut start = first.slot();
+    let mut left = count;
     std::iter::from_fn(move || {
         let taken = left.min(WINDOW_PAGES - start);
         let piece = (window, start..start + taken);
@@ -150,7 +152,8 @@ impl Mask {
 
     /// The runs of adjacent pages, in order.
     pub fn runs(self) -> impl Iterator<Item = Range<usize>> {
-        let (gaps, mut from) = (!self, 0);
+        let gaps = !self;
+        let mut from = 0;
         std::iter::from_fn(move || {
             let start = self.first_from(from)?;
             from = gaps.first_from(start).unwrap_or(WINDOW_PAGES);
@@ -159,7 +162,8 @@ impl Mask {
     }
 
     pub fn slots(self) -> impl Iterator<Item = usize> {
-        let (mut word, mut bits) = (0, self.0[0]);
+        let mut word = 0;
+        let mut bits = self.0[0];
         std::iter::from_fn(move || {
             while bits == 0 {
                 word += 1;

@@ -65,8 +65,10 @@ impl Drop for Scratch {
 
 pub fn demo(mut session: Session, file: Option<&Path>) -> Result<u8> {
     let scratch = Scratch(tempfile::Builder::new().prefix("forkling-demo-").tempdir()?.keep());
-    (session.home, session.tied) = (Home::new(&scratch.0)?, true);
-    let (mut signals, on_signal) = (Signals::new([SIGINT, SIGTERM, SIGHUP])?, scratch.clone());
+    session.home = Home::new(&scratch.0)?;
+    session.tied = true;
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
+    let on_signal = scratch.clone();
     thread::spawn(move || {
         let signal = signals.forever().next().unwrap_or(SIGINT);
         drop(on_signal);
@@ -82,7 +84,8 @@ pub fn demo(mut session: Session, file: Option<&Path>) -> Result<u8> {
     prerequisites::ensure(&session.cache, &options)?;
 
     let client = session.client()?;
-    let (host, shape) = (client.status().host.as_str(), options.shape);
+    let host = client.status().host.as_str();
+    let shape = options.shape;
     print(format!("Host: {host}. Guest: Linux, {}, {shape}.\n", options.template))?;
     {
         let _spinner = prerequisites::starting(&client, &options.template);

@@ -11,7 +11,8 @@ const READINGS: usize = 3;
 
 /// `None` if no process of this machine holds the other end.
 pub fn user_of(connection: &TcpStream) -> io::Result<Option<u32>> {
-    let (theirs, ours) = (connection.peer_addr()?, connection.local_addr()?);
+    let theirs = connection.peer_addr()?;
+    let ours = connection.local_addr()?;
     for path in TABLES.repeat(READINGS) {
         let table = match fs::read_to_string(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,

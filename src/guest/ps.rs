@@ -49,7 +49,8 @@ fn table(processes: &[Process]) -> Result<String> {
         format!("{:>7} {:>7} {:<10} STATE {:>10} {:>9} COMMAND\n", "PID", "PARENT", "USER", "MEMORY", "CPU");
     for Process { pid, parent, user, state, resident_bytes, cpu_ms, command, .. } in processes {
         let [user, state, command] = [user, state, command].map(|text| printable(text));
-        let (mib, seconds) = (*resident_bytes as f64 / f64::from(1 << 20), *cpu_ms as f64 / 1000.0);
+        let mib = *resident_bytes as f64 / f64::from(1 << 20);
+        let seconds = *cpu_ms as f64 / 1000.0;
         writeln!(
             text,
             "{pid:>7} {parent:>7} {user:<10} {state:<5} {mib:>6.1} MiB {seconds:>7.2} s {command}"

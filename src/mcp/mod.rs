@@ -75,7 +75,8 @@ impl Tools {
         let _open = self.open_calls.read().await;
         let cancellation = Arc::<Cancellation>::default();
         let mut task = tokio::task::spawn_blocking({
-            let (scope, cancellation) = (self.scope.clone(), cancellation.clone());
+            let scope = self.scope.clone();
+            let cancellation = cancellation.clone();
             || work(&Call { session: Session::from_env()?, scope, cancellation })
         });
         let outcome = tokio::select! {
@@ -197,7 +198,8 @@ impl Tools {
         Parameters(Rollback { sandbox, checkpoint }): Parameters<Rollback>,
     ) -> CallToolResult {
         self.answer(context, move |call| {
-            let (sandbox_id, checkpoint_id) = (call.find(&sandbox)?, call.find(&checkpoint)?);
+            let sandbox_id = call.find(&sandbox)?;
+            let checkpoint_id = call.find(&checkpoint)?;
             call.session.client()?.rollback(&sandbox_id, &checkpoint_id)?;
             Ok(said(format!("{sandbox} is at {checkpoint}")))
         })
@@ -212,9 +214,11 @@ impl Tools {
         Parameters(Diff { from, to, paths, patches }): Parameters<Diff>,
     ) -> CallToolResult {
         let mut options = DiffOptions::default();
-        (options.paths, options.patches) = (paths, patches);
+        options.paths = paths;
+        options.patches = patches;
         self.answer(context, move |call| {
-            let (from, to) = (call.find(&from)?, call.find(&to)?);
+            let from = call.find(&from)?;
+            let to = call.find(&to)?;
             let lines = compare::lines(&call.session.client()?.diff(&from, &to, &options)?);
             Ok(said(if lines.is_empty() { "no differences".to_owned() } else { lines.join("\n") }))
         })

@@ -56,7 +56,9 @@ impl Frame {
 
 /// Every value or key but the outermost follows one of four marks, outside any string.
 fn count_elements(json: &[u8]) -> usize {
-    let (mut count, mut in_string, mut bytes) = (0, false, json.iter());
+    let mut count = 0;
+    let mut in_string = false;
+    let mut bytes = json.iter();
     while let Some(byte) = bytes.next() {
         match byte {
             b'"' => in_string = !in_string,

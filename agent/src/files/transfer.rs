@@ -58,7 +58,8 @@ pub fn upload(
         if let Some(staged) = &staged {
             reserve(&file, found.len(), staged.metadata().context(&cannot)?.len()).context(&cannot)?;
         }
-        let (uid, gid) = (owner.credentials.uid.as_raw(), owner.credentials.gid.as_raw());
+        let uid = owner.credentials.uid.as_raw();
+        let gid = owner.credentials.gid.as_raw();
         if is_new || is_ordinary(path) && (found.uid(), found.gid()) != (uid, gid) {
             fchown(&file, Some(uid), Some(gid)).context(&cannot)?;
         }

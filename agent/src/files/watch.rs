@@ -158,7 +158,8 @@ impl Watch {
             return Err(failure(FailureKind::Exhausted, message));
         }
         self.cost = 0;
-        let (root, describer) = (self.root.clone(), self.options.with_details.then(Describer::new));
+        let root = self.root.clone();
+        let describer = self.options.with_details.then(Describer::new);
         Ok(take(&mut self.queue).into_iter().map(move |(name, kind)| {
             let is_there = !matches!(kind, ChangeKind::Removed | ChangeKind::MovedAway);
             let describer = describer.as_ref().filter(|_| is_there);

@@ -181,7 +181,8 @@ impl Reader {
             if let Some(chunk) = state.chunks.get(state.chunks.partition_point(|chunk| chunk.end() <= offset))
             {
                 let seen = usize::try_from(offset - chunk.offset).expect("the offset lies inside the chunk");
-                let (next, end) = (Next::Bytes(chunk.kind, chunk.bytes[seen..].to_vec()), chunk.end());
+                let next = Next::Bytes(chunk.kind, chunk.bytes[seen..].to_vec());
+                let end = chunk.end();
                 state.readers.insert(self.id, end);
                 self.output.changed.notify_all();
                 return next;

@@ -142,7 +142,8 @@ impl Firecracker {
         phase("load", || process.call("PUT", "/snapshot/load", &request))?;
         let machine = self.machine(id);
         let mut machine = machine.lock();
-        (machine.process, machine.snapshot) = (Some(process), Some(snapshot));
+        machine.process = Some(process);
+        machine.snapshot = Some(snapshot);
         Ok(())
     }
 
@@ -166,7 +167,8 @@ impl Firecracker {
 
 /// Copies all but the holes, each part to its own offset.
 fn copy_data(from: &File, to: &File) -> Result<()> {
-    let (mut offset, mut buffer) = (0, vec![0; 1 << 20]);
+    let mut offset = 0;
+    let mut buffer = vec![0; 1 << 20];
     while let Ok(start) = seek(from, SeekFrom::Data(offset)) {
         let len = usize::try_from(seek(from, SeekFrom::Hole(start))? - start)?.min(buffer.len());
         from.read_exact_at(&mut buffer[..len], start)?;
@@ -178,7 +180,8 @@ fn copy_data(from: &File, to: &File) -> Result<()> {
 
 impl Subject for Firecracker {
     fn create(&self) -> Result<Vm> {
-        let (id, mut model) = (self.name(), Model::new());
+        let id = self.name();
+        let mut model = Model::new();
         let process = self.boot()?;
         let answer = Probe::new(process.serial.clone()).ping()?;
         ensure!(answer == model.ping(), "the probe's first answer is wrong");

@@ -43,8 +43,10 @@ impl Process {
     /// Returns once the API takes connections. Its sockets and its log start with `stem`, and the
     /// relative paths that it is given are in `folder`.
     pub fn start(program: &Path, folder: &Path, stem: &Path) -> Result<Self> {
-        let (socket, log) = (stem.with_extension("api"), stem.with_extension("log"));
-        let ((stdin, input), (output, stdout)) = (io::pipe()?, io::pipe()?);
+        let socket = stem.with_extension("api");
+        let log = stem.with_extension("log");
+        let (stdin, input) = io::pipe()?;
+        let (output, stdout) = io::pipe()?;
         let serial = Serial(Arc::new((output, input)));
         fs::write(&log, "")?;
         let mut child = Command::new(program)

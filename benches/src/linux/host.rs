@@ -45,7 +45,8 @@ impl HostWatch {
 
     /// The milliseconds for which processors have been busy. Only differences mean anything.
     pub fn busy(&mut self) -> Result<f64> {
-        let (is_precise, started) = (self.is_precise, self.started);
+        let is_precise = self.is_precise;
+        let started = self.started;
         let busy = self.unobserved(|| -> Result<f64> {
             let (processors, idle) = if is_precise {
                 let idle = idle_in_timer_list(&fs::read_to_string("/proc/timer_list")?);
@@ -98,7 +99,8 @@ impl HostWatch {
 fn idle_in_timer_list(text: &str) -> Option<Duration> {
     let nanoseconds = |field: &str| -> Option<u64> {
         let mut values = text.lines().filter_map(|line| line.trim_start().strip_prefix(field));
-        let (first, second) = (values.next()?, values.next());
+        let first = values.next()?;
+        let second = values.next();
         let value = first.trim_start_matches([' ', ':']).strip_suffix(" nsecs")?.parse().ok();
         value.filter(|_| second.is_none())
     };

@@ -42,7 +42,8 @@ impl Device for Balloon {
         deflate.drain(memory, budget, |_, _| Ok(0))?;
         reporting.drain(memory, budget, |chain, budget| {
             for range in chain {
-                let (address, len) = (range.addr(), u64::from(range.len()));
+                let address = range.addr();
+                let len = u64::from(range.len());
                 let in_ram = memory
                     .find_region(address)
                     .is_some_and(|region| len <= region.last_addr().0 - address.0 + 1);

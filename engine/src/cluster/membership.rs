@@ -100,7 +100,8 @@ impl Membership {
         let daemon = format!("{}-{}", if host.is_empty() { "daemon" } else { &host }, random_name());
         let url = bucket.url("").trim_end_matches('/').to_owned();
         let member = Self { version: VERSION, url, bucket: terms.id.clone(), daemon };
-        let (path, unfinished) = (home.membership(), home.membership().with_added_extension("tmp"));
+        let path = home.membership();
+        let unfinished = home.membership().with_added_extension("tmp");
         File::create(&unfinished)
             .and_then(|mut file| file.write_all(encode(&member).as_bytes()).and_then(|()| file.sync_all()))
             .and_then(|()| fs::rename(&unfinished, &path))

@@ -105,7 +105,8 @@ pub(crate) fn compare(old: &View, new: &View, patches: bool) -> Result<Diff> {
 }
 
 fn differs(old: &View, new: &View, path: &str) -> io::Result<bool> {
-    let (a, b) = (&old.files[path], &new.files[path]);
+    let a = &old.files[path];
+    let b = &new.files[path];
     let is_file = kind(a) == FileType::RegularFile;
     if (a.mode, a.owner, &a.target) != (b.mode, b.owner, &b.target) || is_file && a.size != b.size {
         return Ok(true);

@@ -95,7 +95,8 @@ impl WorkerCache {
     }
 
     pub fn keep(&mut self, sandbox: SandboxId, state: Vec<u8>, worker: Worker, bytes: u64) -> Vec<Entry> {
-        let (spec, purpose) = (worker.spec().clone(), Purpose::Kept { sandbox, state });
+        let spec = worker.spec().clone();
+        let purpose = Purpose::Kept { sandbox, state };
         self.entries.push_back(Entry { purpose, spec, worker: Some(worker), bytes, used_at: Instant::now() });
         self.trim()
     }

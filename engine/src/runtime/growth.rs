@@ -57,7 +57,8 @@ impl Growth {
     pub fn watch(&mut self, worker: &Arc<Worker>) -> bool {
         let now = Instant::now();
         if let Some(watch) = self.0.iter_mut().find(|watch| watch.worker.as_ptr() == Arc::as_ptr(worker)) {
-            (watch.since, watch.busy_at) = (now, now);
+            watch.since = now;
+            watch.busy_at = now;
             return false;
         }
         self.0.push(Watch {
@@ -73,7 +74,8 @@ impl Growth {
 
     /// Looks at the guests that are due, and returns those that have grown and when the next will be due.
     pub fn look(&mut self) -> (Vec<Arc<Worker>>, Option<Duration>) {
-        let (now, mut grown) = (Instant::now(), Vec::new());
+        let now = Instant::now();
+        let mut grown = Vec::new();
         self.0.retain_mut(|watch| watch.due > now || watch.look(&mut grown));
         (grown, self.0.iter().map(|watch| watch.due.saturating_duration_since(now)).min())
     }

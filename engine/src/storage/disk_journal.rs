@@ -104,7 +104,8 @@ impl Journals {
     /// The flushed disk of a sandbox that does not run, if it has one.
     pub fn flushed_disk(&self, sandbox: &SandboxId) -> Result<Option<Image>> {
         let Some((base, log_end)) = self.catalog.flushed_disk(sandbox)? else { return Ok(None) };
-        let (base, path) = (self.store.load(base)?, self.path(base));
+        let path = self.path(base);
+        let base = self.store.load(base)?;
         if !path.try_exists().map_err(Error::on_file("find", &path))? {
             tracing::warn!(
                 "{} was deleted, and with it the last writes of sandbox {sandbox}",
@@ -207,7 +208,8 @@ impl DiskJournal {
 
 impl Flusher for DiskJournal {
     fn flush(&self, disk: &mut Disk) -> bool {
-        let (mut state, _phase) = (self.state.lock(), tracing::debug_span!("flush"));
+        let mut state = self.state.lock();
+        let _phase = tracing::debug_span!("flush");
         if state.is_closed {
             return false;
         }

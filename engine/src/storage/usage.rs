@@ -13,7 +13,8 @@ type Held = (Holder, Vec<CheckpointId>, HashSet<LayerId>);
 
 /// Joins the checkpoints of a holder that has several, and keeps the order.
 fn by_holder(holdings: Vec<Holding>) -> Vec<Held> {
-    let (mut all, mut places) = (Vec::<Held>::new(), HashMap::new());
+    let mut all = Vec::<Held>::new();
+    let mut places = HashMap::new();
     for Holding { holder, checkpoint, layers } in holdings {
         let place = *places.entry(holder.clone()).or_insert(all.len());
         if place == all.len() {
@@ -37,7 +38,8 @@ impl Storage {
         }
         let usage_of = |(holder, checkpoints, layers): Held| {
             let files = layers.iter().map(|layer| (sizes.layers.get(layer), layer_users[layer]));
-            let (mut own_bytes, mut total_bytes) = (0, 0);
+            let mut own_bytes = 0;
+            let mut total_bytes = 0;
             for (size, users) in
                 files.chain(checkpoints.iter().map(|id| (sizes.checkpoints.get(id), checkpoint_users[id])))
             {
@@ -64,7 +66,8 @@ impl Storage {
             (checkpoint.sealed_at, holder.kind == HolderKind::Sandbox)
         });
         // For each file, the first to need it, and whether another does.
-        let (mut layers, mut checkpoints) = (HashMap::new(), HashMap::new());
+        let mut layers = HashMap::new();
+        let mut checkpoints = HashMap::new();
         for (index, holding) in holdings.iter().enumerate() {
             let share = |user: &mut (usize, bool)| user.1 = true;
             checkpoints.entry(holding.checkpoint.id).and_modify(share).or_insert((index, false));

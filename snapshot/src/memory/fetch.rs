@@ -31,7 +31,8 @@ impl Memory {
 
     /// Brings `page` into RAM, and more of `owned` behind it if the guest seems to be reading along.
     pub(super) fn fetch_for(&self, layer: &Layer, page: Page, owned: Mask) -> Result<()> {
-        let (window, slot) = (page.window(), page.slot());
+        let window = page.window();
+        let slot = page.slot();
         let filled = layer.filled(window);
         if filled.has(slot) {
             return Ok(());

@@ -51,7 +51,8 @@ impl Memory {
 
     /// Supplies `page`, all of its window that takes no memory of its own, and a little that does.
     fn supply_around(&self, state: &mut State, page: Page) -> Result<()> {
-        let (window, slot) = (page.window(), page.slot());
+        let window = page.window();
+        let slot = page.slot();
         let leaf = state.image.map.leaf(window);
         if let Some(leaf) = leaf
             && let Some(layer) = leaf.owner(slot)

@@ -67,7 +67,8 @@ impl WorkerMemory {
         };
         let remote: Vec<_> = pages.runs().map(vector).collect();
         let moved = self.pid.with(|pid| {
-            let (locals, remotes) = (local.len() as u64, remote.len() as u64);
+            let locals = local.len() as u64;
+            let remotes = remote.len() as u64;
             // SAFETY: the caller vouches for `local`. The other addresses are the worker's.
             unsafe { call(pid.as_raw_pid(), local.as_ptr(), locals, remote.as_ptr(), remotes, 0) }
         });

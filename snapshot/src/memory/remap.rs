@@ -46,7 +46,8 @@ impl Memory {
     ) -> Result<(Mapped, Mask)> {
         let mapped =
             |paging, pending| Mapped { backing: backing.cloned(), paging, pending, patches: Vec::new() };
-        let (mut own, mut held) = (Mask::EMPTY, Mask::EMPTY);
+        let mut own = Mask::EMPTY;
+        let mut held = Mask::EMPTY;
         if let Some(layer) = backing {
             let filled = layer.filled(window);
             // The kernel would show a page that is still being filled.

@@ -237,7 +237,8 @@ fn a_long_history_of_scattered_writes_costs_no_more_mappings() {
         assert_eq!(newest_layer(&image).pages().unwrap().count(), 8, "a layer holds only what changed");
         guest = Guest::start(&store, &image, guest.model.clone(), true);
     }
-    let (fresh, mut mappings) = (Guest::spare(&store, true), 0);
+    let fresh = Guest::spare(&store, true);
+    let mut mappings = 0;
     let count = |plan: &Plan| {
         mappings = plan.ops.len();
         fresh.apply(plan)
@@ -271,7 +272,8 @@ fn zeros_planted_in_a_layers_holes_hide_no_other_layers_pages() {
     let store = Store::open(folder.path(), folder.path()).unwrap();
     let mut parent = Guest::start(&store, &Image::zeros(SIZE), vec![0; PAGES], true);
     parent.write((0..PAGES).step_by(2), 1);
-    let (first, mut standby) = (parent.seal(), Guest::spare(&store, true));
+    let first = parent.seal();
+    let mut standby = Guest::spare(&store, true);
     standby.load(&first, parent.model.clone(), Timing::Ahead);
     // Loading without a pager fills the holes, as any worker could.
     Guest::start(&store, &first, parent.model.clone(), false).check(0..PAGES);

@@ -150,7 +150,8 @@ impl Userfaultfd {
 
     /// Gives absent pages private copies of `bytes`. Returns false if some were there already.
     pub(super) fn copy(&self, dst: u64, bytes: &[u8], marked: bool) -> Result<bool> {
-        let (src, len) = (bytes.as_ptr() as u64, bytes.len() as u64);
+        let src = bytes.as_ptr() as u64;
+        let len = bytes.len() as u64;
         let request = uffdio_copy { dst, src, len, mode: self.mode(marked), copy: 0 };
         // SAFETY: `UFFDIO_COPY` takes a `uffdio_copy`, and only reads `bytes`.
         is_complete(unsafe { self.ioctl(UFFDIO_COPY, request) }).doing("copy pages into a guest")

@@ -192,7 +192,8 @@ impl Reader<'_> {
         if command.is_empty() {
             return Err("RUN needs a command".into());
         }
-        let (start, mut only_body) = (self.end, None);
+        let start = self.end;
+        let mut only_body = None;
         for marker in markers(&command) {
             let (body, length) = match marker.read(&self.text[self.end..]) {
                 Err(_) if marker.is_spaced => continue,

@@ -99,7 +99,8 @@ impl Expander<'_> {
 
 /// Splits at blanks that are neither quoted nor escaped, and leaves each word as it was written.
 pub fn split(text: &str, escape: char) -> Vec<&str> {
-    let (mut quote, mut escaped) = (None, false);
+    let mut quote = None;
+    let mut escaped = false;
     let is_gap = |next: char| {
         match quote {
             _ if escaped => escaped = false,

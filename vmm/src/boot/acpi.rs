@@ -88,7 +88,8 @@ fn dsdt() -> Sdt {
 
     // The generation id, as Microsoft's "Virtual Machine Generation ID" describes it, and the generic event
     // device that announces a new one.
-    let (low, high) = (narrow(GENERATION_ID), 0_u32);
+    let low = narrow(GENERATION_ID);
+    let high = 0_u32;
     let address = Package::new(vec![&low, &high]);
     let objects: [(_, &dyn Aml); _] =
         [("_HID", &"VMGENCTR"), ("_CID", &"VM_Gen_Counter"), ("_DDN", &"VM_Gen_Counter"), ("ADDR", &address)];

@@ -33,7 +33,11 @@ pub fn enter(vcpu: &VcpuFd, memory: &GuestMemory, entry: u64) -> Result<()> {
     let data = kvm_segment { selector: DATA_SELECTOR, type_: 0x3, db: 1, ..flat };
     let mut sregs = vcpu.get_sregs().doing("read the special registers")?;
     sregs.cs = kvm_segment { selector: CODE_SELECTOR, type_: 0xb, l: 1, ..flat };
-    (sregs.ds, sregs.es, sregs.fs, sregs.gs, sregs.ss) = (data, data, data, data, data);
+    sregs.ds = data;
+    sregs.es = data;
+    sregs.fs = data;
+    sregs.gs = data;
+    sregs.ss = data;
     // Intel's VM entry wants a busy 64-bit TSS.
     sregs.tr = kvm_segment { limit: 0x67, type_: 0xb, present: 1, ..Default::default() };
     sregs.gdt = kvm_dtable { base: GDT, limit: 4 * 8 - 1, ..Default::default() };

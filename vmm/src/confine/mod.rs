@@ -31,7 +31,8 @@ pub(crate) fn give_up_privileges() -> Result<bool> {
     // A core dump would be all of the guest's memory.
     setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) }).doing("turn core dumps off")?;
     if getuid().is_root() || geteuid().is_root() {
-        let (user, group) = (Uid::from_raw(NOBODY), Gid::from_raw(NOBODY));
+        let user = Uid::from_raw(NOBODY);
+        let group = Gid::from_raw(NOBODY);
         let changed = set_thread_groups(&[])
             .and_then(|()| set_thread_res_gid(group, group, group))
             .and_then(|()| set_thread_res_uid(user, user, user));

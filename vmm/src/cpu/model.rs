@@ -137,7 +137,8 @@ impl HostCpu {
     pub fn adopt(&self, saved: &CpuModel) -> Result<CpuModel> {
         let host = &self.model;
         if saved.vendor() != host.vendor() {
-            let (saved, host) = (saved.vendor(), host.vendor());
+            let saved = saved.vendor();
+            let host = host.vendor();
             return Err(Error::UnsuitableCpu(format!("it ran on {saved:?}, and this is {host:?}")));
         }
         let missing = saved.features_beyond(host).join(", ");
@@ -219,7 +220,8 @@ impl CpuModel {
 
     /// The CPUID of vCPU `id` in one package of `count` cores, each with one thread.
     pub fn for_vcpu(&self, id: u8, count: u8) -> Result<CpuId> {
-        let (id, count) = (u32::from(id), u32::from(count));
+        let id = u32::from(id);
+        let count = u32::from(count);
         let id_bits = count.next_power_of_two().ilog2();
         let mut leaves = self.leaves.clone();
         for Leaf { function, registers: [eax, ebx, ecx, edx], .. } in &mut leaves {

@@ -30,7 +30,8 @@ pub(crate) fn attach_ram(vm: &VmFd, ram: &GuestRam, size: u64) -> Result<GuestMe
         };
         // SAFETY: the range is inside `ram`, which stays mapped, and no two slots overlap.
         unsafe { vm.set_user_memory_region(slot) }.doing("give KVM the guest's memory")?;
-        let (prot, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE);
+        let prot = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_PRIVATE;
         // SAFETY: as above. The region does not own the range, so it never unmaps it.
         let mapping = unsafe { MmapRegion::build_raw(start, wide(region.len), prot, flags) };
         let mapping = mapping.map_err(other).doing("describe guest memory")?;

@@ -56,7 +56,8 @@ impl Vcpus {
             // leaked below. Nothing in this process touches it except through this atomic.
             let immediate_exit = unsafe { AtomicU8::from_ptr(&raw mut fd.get_kvm_run().immediate_exit) };
             let fd: &Mutex<_> = Box::leak(Box::new(Mutex::new(fd)));
-            let (gate, devices) = (gate.clone(), devices.clone());
+            let gate = gate.clone();
+            let devices = devices.clone();
             let thread =
                 thread::Builder::new().name(format!("vcpu{id}")).stack_size(STACK_SIZE).spawn(move || {
                     loop {

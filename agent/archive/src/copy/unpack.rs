@@ -27,7 +27,8 @@ pub fn unpack(stream: impl Read, destination: &Path, name: Option<&str>) -> io::
     let inside = destination.is_dir().then(|| name.unwrap_or("."));
     let mut tree = Tree { destination, inside, open: Vec::new(), started: false };
     let mut archive = Archive::new(stream);
-    let (mut long_name, mut long_link) = (None, None);
+    let mut long_name = None;
+    let mut long_link = None;
     // Raw, because the library would read a long name of any size into memory.
     for entry in archive.entries()?.raw(true) {
         let mut entry = entry?;
@@ -71,7 +72,8 @@ impl Tree<'_> {
             return self.add_root(path, header, data);
         }
         let cut = path.iter().rposition(|&byte| byte == b'/').ok_or_else(stray)?;
-        let (parent, name) = (&path[..cut], &path[cut + 1..]);
+        let parent = &path[..cut];
+        let name = &path[cut + 1..];
         while let Some(folder) = self.open.pop_if(|folder| folder.path != parent) {
             folder.close()?;
         }

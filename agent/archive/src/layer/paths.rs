@@ -42,7 +42,9 @@ impl Tree for Path {
 
 /// The same place, named without links or dots. It need not exist.
 pub fn resolve(tree: &(impl Tree + ?Sized), path: &Path) -> io::Result<PathBuf> {
-    let (mut resolved, mut rest, mut links) = (PathBuf::new(), path.to_owned(), 0);
+    let mut resolved = PathBuf::new();
+    let mut rest = path.to_owned();
+    let mut links = 0;
     'rest: loop {
         let mut parts = rest.components();
         while let Some(part) = parts.next() {

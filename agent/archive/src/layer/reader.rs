@@ -80,7 +80,8 @@ impl<R: Read> Reader<R> {
         (self.skip)(&mut self.stream, start - self.position)?;
         let mut block = Vec::with_capacity(512);
         self.stream.by_ref().take(BLOCK).read_to_end(&mut block)?;
-        (self.position, self.unread) = (start + block.len() as u64, 0);
+        self.position = start + block.len() as u64;
+        self.unread = 0;
         if block.iter().all(|&byte| byte == 0) {
             return Ok(None);
         }

@@ -52,9 +52,12 @@ impl Pattern {
         // Whether the tokens so far can end at each place. Unlike backtracking, this is never slow.
         let mut ends: Vec<bool> = (0..=text.len()).map(|place| place == 0).collect();
         for token in &self.0 {
-            let (mut began, mut old_before, mut new_before) = (false, false, false);
+            let mut began = false;
+            let mut old_before = false;
+            let mut new_before = false;
             for (place, end) in ends.iter_mut().enumerate() {
-                let (old, last) = (*end, place.checked_sub(1).map(|index| text[index]));
+                let old = *end;
+                let last = place.checked_sub(1).map(|index| text[index]);
                 began |= old;
                 *end = match token {
                     Token::Literal(literal) => old_before && last == Some(*literal),
@@ -66,7 +69,8 @@ impl Pattern {
                     Token::Folders => old || (began && last == Some('/')),
                     Token::Anything => began,
                 };
-                (old_before, new_before) = (old, *end);
+                old_before = old;
+                new_before = *end;
             }
             if !began {
                 return false;

@@ -86,7 +86,8 @@ impl Connections {
         let ether_type = u16::from(EthernetProtocol::Ipv4).to_be_bytes();
         frame.extend([&GUEST_MAC[..], &GATEWAY_MAC, &ether_type].concat());
         frame.resize(ETHERNET_HEADER_LEN + IPV4_HEADER_LEN + TCP_HEADER_LEN, 0);
-        let (src_addr, dst_addr) = (*other.ip(), *guest.ip());
+        let src_addr = *other.ip();
+        let dst_addr = *guest.ip();
         let mut ip = Ipv4Packet::new_unchecked(&mut frame[ETHERNET_HEADER_LEN..]);
         Ipv4Repr {
             src_addr,

@@ -131,7 +131,8 @@ impl Change<'_> {
         CheckpointRecord { checkpoint, name, sandbox, template, shape, settings, expires_ms }: &CheckpointRecord,
     ) -> Result<()> {
         self.touched.push(Key::Checkpoint(checkpoint.id));
-        let (memory, disk) = (shape.memory_bytes.cast_signed(), shape.disk_bytes.cast_signed());
+        let memory = shape.memory_bytes.cast_signed();
+        let disk = shape.disk_bytes.cast_signed();
         let values = params![
             checkpoint.id.to_string(),
             name,

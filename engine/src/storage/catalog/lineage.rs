@@ -65,7 +65,8 @@ impl Lineage {
 
     /// `id` and all that descends from it, each before its descendants.
     pub fn subtree(&self, id: &str) -> Vec<String> {
-        let (mut all, mut next) = (vec![id.to_owned()], 0);
+        let mut all = vec![id.to_owned()];
+        let mut next = 0;
         while let Some(id) = all.get(next).cloned() {
             let dependants = self.nodes.get(&id).into_iter().flat_map(|node| &node.dependants);
             all.extend(
@@ -106,7 +107,8 @@ impl Lineage {
     /// What descended from it moves up to its origin.
     pub fn remove(&mut self, id: &str) {
         let Some(Node { place: Place { origin, .. }, dependants }) = self.nodes.get(id) else { return };
-        let (origin, dependants) = (origin.clone(), dependants.clone());
+        let origin = origin.clone();
+        let dependants = dependants.clone();
         for other in dependants {
             self.edit(&other, |place| {
                 for link in [&mut place.origin, &mut place.head] {
@@ -198,7 +200,9 @@ impl Lineage {
         lineage.budgets =
             connection.prepare("SELECT * FROM budgets")?.query_map([], budget)?.collect::<Result<_>>()?;
         let place = |row: &Row<'_>| {
-            let (origin, head, budget) = (row.get("origin")?, row.get("head")?, row.get("budget")?);
+            let origin = row.get("origin")?;
+            let head = row.get("head")?;
+            let budget = row.get("budget")?;
             Ok((row.get("id")?, Place { origin, head, budget, cpu: duration(row, "cpu")? }))
         };
         let places: Vec<(String, Place)> =

@@ -84,7 +84,8 @@ impl Builder<'_> {
             if add(&guest, name)? {
                 client::make_folder(agent(&guest)?, "/home")?;
                 // A working folder is made for its user.
-                let (user, workdir) = (Some(name.to_owned()), Some(format!("/home/{name}")));
+                let user = Some(name.to_owned());
+                let workdir = Some(format!("/home/{name}"));
                 client::set_defaults(agent(&guest)?, &Defaults { user, workdir, ..Defaults::default() })?;
             }
             client::set_defaults(agent(&guest)?, &after)?;

@@ -61,7 +61,8 @@ impl Builder<'_> {
             self.note(format_args!("using the template {}", image.name()));
             return self.default_disk(Some(image));
         }
-        let (login, plain_http) = (self.options.logins.get(reference).cloned(), self.options.plain_http);
+        let login = self.options.logins.get(reference).cloned();
+        let plain_http = self.options.plain_http;
         let digest =
             self.run_host_task(HostTask::Pull { reference: reference.to_owned(), login, plain_http })?;
         let digest = digest.ok_or_else(|| Error::failed("the pull gave no image"))?;

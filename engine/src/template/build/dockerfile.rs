@@ -45,7 +45,8 @@ impl Builder<'_> {
         if let Some(done) = plan.done.get(&index) {
             return Ok(done.clone());
         }
-        let (file, written) = (plan.file, &plan.file.stages[index]);
+        let file = plan.file;
+        let written = &plan.file.stages[index];
         let title = |number: usize, line: usize, text: &str| {
             let name = written.name.as_ref().map(|name| format!("{name} ")).unwrap_or_default();
             format!("[{name}{number}/{}] line {line}: {text}", written.steps.len() + 1)
@@ -113,12 +114,15 @@ impl Builder<'_> {
                     Instruction::User(user) => config.user = Some(user),
                     Instruction::Shell(shell) => config.shell = shell,
                     Instruction::Cmd(command) => {
-                        (config.cmd, has_cmd, stage.sets_command) = (command.argv(&config.shell), true, true);
+                        config.cmd = command.argv(&config.shell);
+                        has_cmd = true;
+                        stage.sets_command = true;
                     }
                     Instruction::Entrypoint(command) => {
                         // The base's CMD was meant for another program.
                         config.cmd.retain(|_| has_cmd);
-                        (config.entrypoint, stage.sets_command) = (command.argv(&config.shell), true);
+                        config.entrypoint = command.argv(&config.shell);
+                        stage.sets_command = true;
                     }
                     Instruction::NoEffect => {}
                 }

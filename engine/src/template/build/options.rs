@@ -139,7 +139,8 @@ impl BuildOptions {
     /// A random UUID.
     pub fn new_id() -> String {
         let mut bytes = random_bytes::<16>();
-        (bytes[6], bytes[8]) = (bytes[6] & 0x0f | 0x40, bytes[8] & 0x3f | 0x80);
+        bytes[6] = bytes[6] & 0x0f | 0x40;
+        bytes[8] = bytes[8] & 0x3f | 0x80;
         [0..4, 4..6, 6..8, 8..10, 10..16].map(|part| hex::encode(&bytes[part])).join("-")
     }
 

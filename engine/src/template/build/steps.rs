@@ -64,7 +64,8 @@ impl Builder<'_> {
                 Base::Template(_) => this.template_or_checkpoint(name)?,
                 Base::Image(_) => {
                     let mut stage = this.image(name)?;
-                    (stage.config.user, stage.config.workdir) = (None, None);
+                    stage.config.user = None;
+                    stage.config.workdir = None;
                     stage
                 }
             };
