@@ -4,7 +4,6 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::Child;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use forkling_snapshot::ProcessId;
 use parking_lot::Mutex;
@@ -31,8 +30,21 @@ pub(crate) struct Process {
     calling: Mutex<()>,
     /// The first cause to become known.
     pub end: OnceLock<End>,
-    is_halted: AtomicBool,
+    halt: Mutex<Halt>,
     cgroup: Option<Cgroup>,
+}
+
+/// A halted worker runs only while it has a call to answer.
+#[derive(Default)]
+struct Halt {
+    is_wanted: bool,
+    open_calls: usize,
+}
+
+impl Halt {
+    fn is_in_effect(&self) -> bool {
+        self.is_wanted && self.open_calls == 0
+    }
 }
 
 impl Process {
@@ -51,7 +63,7 @@ impl Process {
             channel: Channel::new(control),
             calling: Mutex::default(),
             end: OnceLock::new(),
-            is_halted: false.into(),
+            halt: Mutex::default(),
             cgroup: None,
         };
         process.cgroup = Cgroup::enclose(pid.as_raw_pid(), spec)?;
@@ -65,16 +77,18 @@ impl Process {
         let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
     }
 
-    /// Stops all its threads until [`Self::unhalt`] or the next call.
-    pub fn halt(&self) {
-        // This fails only if the worker is already gone.
-        let _ = pidfd_send_signal(&self.pidfd, Signal::STOP);
-        self.is_halted.store(true, Ordering::SeqCst);
+    /// Stops all its threads, except during calls, or lets them run again.
+    pub fn set_halted(&self, is_halted: bool) {
+        self.change_halt(|halt| halt.is_wanted = is_halted);
     }
 
-    pub fn unhalt(&self) {
-        if self.is_halted.swap(false, Ordering::SeqCst) {
-            let _ = pidfd_send_signal(&self.pidfd, Signal::CONT);
+    fn change_halt(&self, change: impl FnOnce(&mut Halt)) {
+        let mut halt = self.halt.lock();
+        let was_in_effect = halt.is_in_effect();
+        change(&mut halt);
+        if halt.is_in_effect() != was_in_effect {
+            // This fails only if the worker is already gone.
+            let _ = pidfd_send_signal(&self.pidfd, if was_in_effect { Signal::CONT } else { Signal::STOP });
         }
     }
 
@@ -136,7 +150,7 @@ impl Process {
         fds: &[BorrowedFd<'_>],
         meanwhile: impl FnOnce(),
     ) -> Result<(Reply, Vec<OwnedFd>)> {
-        self.unhalt();
+        self.change_halt(|halt| halt.open_calls += 1);
         let calling = self.calling.lock();
         let answer = self.channel.send(request, fds).and_then(|()| {
             meanwhile();
@@ -146,6 +160,7 @@ impl Process {
             self.kill(reason.clone());
         }
         drop(calling);
+        self.change_halt(|halt| halt.open_calls -= 1);
         match answer {
             Ok((Reply::Ended(_), _)) => Err(Error::Ended(self.wait())),
             answer => answer.map_err(|error| self.give_up(&error)),

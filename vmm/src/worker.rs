@@ -105,6 +105,7 @@ impl Worker {
         // First, so that whoever sees a stream close learns that the run is over.
         let used = self.cpu_time();
         self.handed_over.get_or_init(|| used);
+        self.unhalt();
         let next = Self::new(self.spec.clone(), self.shared.clone(), wires, true);
         if let Some(watchers) = &mut *self.shared.watchers.lock() {
             watchers.clear();
@@ -297,6 +298,7 @@ impl Worker {
     ) -> Result<()> {
         let Shared { process, memory: guest, disk: guest_disk, .. } = &*self.shared;
         let _phase = debug_span!("restore");
+        self.unhalt();
         self.cpu_before.get_or_init(|| process.clock.read());
         guest_disk.insert(disk.clone());
         let prefault = if !self.is_parked {
@@ -330,17 +332,17 @@ impl Worker {
         }
     }
 
-    /// Stops all its threads at once, until [`Self::unhalt`] or until it is asked something. That is far less work
-    /// for the host than ending it.
+    /// Stops all its threads at once, until [`Self::unhalt`]. That is far less work for the host than ending it.
+    /// It can still be stopped and sealed, and runs only for as long as it takes to answer.
     pub fn halt(&self) {
         if !self.is_handed_over() {
-            self.shared.process.halt();
+            self.shared.process.set_halted(true);
         }
     }
 
     /// Lets its threads run again after [`Self::halt`].
     pub fn unhalt(&self) {
-        self.shared.process.unhalt();
+        self.shared.process.set_halted(false);
     }
 
     /// Ends the worker without waiting for it to go.

@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -35,8 +35,6 @@ pub(super) struct Pressure {
     sandboxes: Arc<Sandboxes>,
     /// By the worker's process id.
     last_seen: Mutex<HashMap<i32, Seen>>,
-    /// Guests that could be neither paused nor allowed to grow.
-    halted: Mutex<Vec<Weak<Guest>>>,
     task: BackgroundTask,
 }
 
@@ -51,7 +49,6 @@ impl Pressure {
         Arc::new(Self {
             sandboxes: sandboxes.clone(),
             last_seen: Mutex::default(),
-            halted: Mutex::default(),
             task: BackgroundTask::default(),
         })
     }
@@ -104,8 +101,7 @@ impl Pressure {
         if runtime.memory.last_available() < self.floor() && !self.relieve_memory(running) {
             return RETRY;
         }
-        let halted = std::mem::take(&mut *self.halted.lock());
-        halted.iter().filter_map(Weak::upgrade).for_each(|guest| guest.worker().unhalt());
+        running.iter().for_each(|(_, guest)| guest.worker().unhalt());
         if is_short_of_disk && !growing.is_empty() && !self.relieve_disk(&growing, needed) {
             return RETRY;
         }
@@ -146,15 +142,11 @@ impl Pressure {
             }
         }
         victims.sort_by_key(|(size, ..)| std::cmp::Reverse(*size));
-        // A pause takes a while, and the others must not grow meanwhile.
+        // A pause takes a while, and the others must not grow meanwhile, even while they save recovery points.
         victims.iter().for_each(|(_, _, guest)| guest.worker().halt());
-        *self.halted.lock() = victims.iter().map(|(_, _, guest)| Arc::downgrade(guest)).collect();
         let mut all_paused = true;
         for (_, sandbox, guest) in victims {
-            if !self.pause(sandbox, guest, SHORT_OF_MEMORY) {
-                all_paused = false;
-                guest.worker().halt();
-            }
+            all_paused &= self.pause(sandbox, guest, SHORT_OF_MEMORY);
             self.drop_caches_while_short();
             if !self.sandboxes.runtime.memory.is_short() {
                 return true;
@@ -182,10 +174,14 @@ impl Pressure {
 
     /// Returns whether the guest is gone.
     fn pause(&self, sandbox: &Arc<Sandbox>, guest: &Arc<Guest>, reason: &'static str) -> bool {
-        // Whoever holds the lock may be waiting for the worker.
         let locked = sandbox.lock_within(Duration::ZERO).or_else(|| {
-            guest.worker().unhalt();
-            sandbox.lock_within(LOCK_TIMEOUT)
+            // Whoever holds the lock may be waiting for the guest, which may run for that while there is room.
+            if self.sandboxes.runtime.memory.available() > self.floor() / 2 {
+                guest.worker().unhalt();
+            }
+            let locked = sandbox.lock_within(LOCK_TIMEOUT);
+            guest.worker().halt();
+            locked
         });
         let mut guard = match locked {
             Some(Ok(guard)) if sandbox.runs(guest) && !guest.worker().has_exited() => guard,
