@@ -6,14 +6,18 @@ use forkling_emulator::SLOWDOWN;
 use forkling_engine::{Error, ErrorKind, KvmAbility, Result, parse_size, try_kvm};
 use serde::{Deserialize, Serialize};
 
+/// Where a daemon runs its guests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum HostKind {
+    /// On this machine's KVM.
     Native,
+    /// Inside QEMU, on a processor in software.
     Emulated,
 }
 
 impl HostKind {
+    /// Its name in `FORKLING_HOST`.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Native => "native",
@@ -41,9 +45,12 @@ impl HostKind {
     }
 }
 
+/// A choice of host.
 #[derive(Clone, Debug)]
 pub struct Host {
+    /// The host that was chosen.
     pub kind: HostKind,
+    /// Why, in words for a user.
     pub reason: String,
 }
 

@@ -1,27 +1,51 @@
 //! The daemon: the engine behind an HTTP API of its own and E2B's, and a client for the first.
+//!
+//! [`serve`] runs a daemon on a home. A [`Client`] finds that daemon through the home's files, and has the engine's
+//! calls.
+//!
+//! ```no_run
+//! use forkling_engine::{CreateOptions, Home};
+//! use forkling_server::Client;
+//!
+//! let client = Client::of(&Home::from_env()?)?.expect("a daemon runs");
+//! let sandbox = client.create(&CreateOptions::default())?;
+//! client.pause(sandbox.id.as_str())?;
+//! # Ok::<(), forkling_engine::Error>(())
+//! ```
+//!
+//! # Layout
+//!
+//! Each module uses only those below it.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `serve` | the daemon's start and stop, its port, and the router that joins the three sets of routes |
+//! | `native` | Forkling's own routes |
+//! | `e2b` | E2B's control plane |
+//! | `gateway` | requests into a sandbox: E2B's files, processes and code, and the guest's ports |
+//! | `daemon` | what all handlers share, and their way to the engine |
+//! | `telemetry` | the log and the counters |
+//! | `http` | request parsing and error responses |
+//! | `api` | the native API's types, and the [`Client`] |
+//! | `host` | the choice between KVM and the emulated host |
+
+#![warn(missing_docs)]
 
 mod api;
-mod client;
 mod daemon;
-mod discovery;
 mod e2b;
+mod gateway;
 mod host;
-mod host_tasks;
-mod listener;
-mod search;
+mod http;
+mod native;
+mod serve;
 mod telemetry;
-mod templates;
-mod transfer;
-mod tunnel;
 
-pub use client::Client;
-pub use daemon::{ServeOptions, serve};
-pub use discovery::Status;
+pub use api::client::Client;
+pub use api::discovery::Status;
+pub use api::types::Limits;
 pub use host::{Host, HostKind};
-pub use search::Limits;
+pub use serve::options::ServeOptions;
+pub use serve::serve;
 pub use telemetry::start_telemetry;
 pub use tracing::level_filters::LevelFilter;
-
-/// Forkling's own routes, apart from those that other products' clients expect at the root.
-const PREFIX: &str = "/forkling/v1";
-const KEY_HEADER: &str = "x-api-key";

@@ -1,12 +1,14 @@
 //! Sandboxes and snapshots in the SDKs' JSON.
 
-use forkling_engine::{CheckpointInfo, OnTimeout, SandboxInfo, State};
+use forkling_engine::{CheckpointInfo, OnTimeout, SandboxInfo, Settings, State};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::ENVD_VERSION;
-use super::tokens::Token;
-use crate::api::Daemon;
+use crate::daemon::Daemon;
+use crate::gateway::tokens::Token;
+
+/// From this version on, the SDKs use every feature that they have.
+pub(super) const ENVD_VERSION: &str = "0.6.4";
 
 /// 9999-01-01: for a sandbox that never times out, since the SDKs need some time.
 const NEVER_MS: u64 = 253_370_764_800_000;
@@ -41,7 +43,8 @@ pub(super) fn listed(info: &SandboxInfo) -> Value {
 
 /// The same with all that a client needs to use the sandbox.
 pub(super) fn detailed(daemon: &Daemon, info: &SandboxInfo) -> Value {
-    let (lifetime, traffic, mut value) = (&info.settings.lifetime, &info.settings.traffic, listed(info));
+    let Settings { lifetime, traffic, .. } = &*info.settings;
+    let mut value = listed(info);
     value["domain"] = daemon.domain.as_str().into();
     value["envdAccessToken"] = Token::Access.of(daemon, info.id.as_str()).into();
     value["trafficAccessToken"] = Token::Traffic.of(daemon, info.id.as_str()).into();

@@ -1,25 +1,21 @@
 //! Listings of sandboxes and snapshots, with their filters and pages.
 
 use axum::Json;
-use axum::extract::{Query, State};
+use axum::extract::State;
 use axum::http::Uri;
 use axum::response::{IntoResponse, Response};
 use forkling_engine::{CheckpointInfo, SandboxInfo};
 use jiff::Timestamp;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::describe::{self, untagged};
-use super::problem::{Problem, Result};
-use crate::api::Shared;
+use crate::daemon::Shared;
+use crate::http::parse::query;
+use crate::http::problem::{Problem, Result};
 
 const PAGE: usize = 100;
-
-pub(super) fn query<T: DeserializeOwned>(uri: &Uri) -> Result<T> {
-    Query::try_from_uri(uri).map(|Query(query)| query).map_err(|error| Problem::invalid(error.body_text()))
-}
 
 /// `items` are in order, each with a key that sorts the same way. The token is the last key that was
 /// sent, so pages neither skip nor repeat when things come and go between them.

@@ -9,7 +9,7 @@ use forkling_engine::{OnTimeout, Settings, Shape, Traffic};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::problem::{Problem, Result};
+use crate::http::problem::{Problem, Result};
 
 const DEFAULT_TIMEOUT: u64 = 300;
 
@@ -151,11 +151,11 @@ impl Network {
     pub fn apply(self, traffic: &mut Traffic) {
         traffic.private = self.allow_public_traffic.map_or(traffic.private, |public| !public);
         traffic.host_mask = self.mask_request_host.or(traffic.host_mask.take());
-        (traffic.allow_out, traffic.deny_out) =
-            (self.allow_out.unwrap_or_default(), self.deny_out.unwrap_or_default());
-        traffic
-            .deny_out
-            .extend((self.allow_internet_access == Some(false)).then(|| Traffic::EVERYWHERE.to_owned()));
+        traffic.allow_out = self.allow_out.unwrap_or_default();
+        traffic.deny_out = self.deny_out.unwrap_or_default();
+        if self.allow_internet_access == Some(false) {
+            traffic.deny_out.push(Traffic::EVERYWHERE.to_owned());
+        }
     }
 }
 

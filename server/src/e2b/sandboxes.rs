@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Json;
 use axum::body::Bytes;
 use axum::extract::{Path, State};
 use axum::http::{HeaderMap, StatusCode};
+use axum::{Extension, Json};
 use forkling_engine::{Engine, Error, ForkOptions, PauseOptions, SandboxInfo, Settings, State as Stage};
 use forkling_protocol::Request;
 use parking_lot::Mutex;
@@ -15,9 +15,11 @@ use serde_json::{Value, json};
 
 use super::describe::{detailed, untagged};
 use super::options::{self, timeout};
-use super::problem::{Problem, Result};
-use super::target::Target;
-use crate::api::{Daemon, Shared, parse};
+use crate::daemon::{Daemon, Shared};
+use crate::gateway::agent::Conversation;
+use crate::gateway::target::Target;
+use crate::http::parse::parse;
+use crate::http::problem::{Problem, Result};
 
 const REMEMBERED_CREATIONS: usize = 4096;
 const HEALTH_CHECK: Duration = Duration::from_secs(30);
@@ -30,7 +32,8 @@ pub(super) struct Creations(Mutex<VecDeque<(blake3::Hash, Creation)>>);
 
 impl Creations {
     fn entry(&self, key: &[u8]) -> Creation {
-        let (key, mut recent) = (blake3::hash(key), self.0.lock());
+        let key = blake3::hash(key);
+        let mut recent = self.0.lock();
         if let Some((_, known)) = recent.iter().find(|(known, _)| *known == key) {
             return known.clone();
         }
@@ -68,7 +71,9 @@ fn start_clock(engine: &Engine, new: &SandboxInfo, seconds: Option<u64>) -> Resu
 
 fn start(engine: &Engine, request: &options::Create) -> Result<SandboxInfo> {
     let template = untagged(&request.template);
-    (!forkling_engine::is_built_in(template)).then(|| engine.refresh_one(template)).transpose()?;
+    if !forkling_engine::is_built_in(template) {
+        engine.refresh_one(template)?;
+    }
     let new = if let Some(snapshot) = engine.kept_checkpoint(template) {
         if request.shape(snapshot.shape).validated()? != snapshot.shape {
             return Err(Problem::unsupported("giving a sandbox other vCPUs or memory than its snapshot has"));
@@ -87,14 +92,14 @@ fn start(engine: &Engine, request: &options::Create) -> Result<SandboxInfo> {
 
 pub(super) async fn create(
     State(daemon): Shared,
+    Extension(creations): Extension<Arc<Creations>>,
     headers: HeaderMap,
     body: Bytes,
 ) -> Result<(StatusCode, Json<Value>)> {
-    let (request, hash) = (parse::<options::Create>(&body)?, blake3::hash(&body));
-    let creation = headers
-        .get("idempotency-key")
-        .map(|key| daemon.e2b.creations.entry(key.as_bytes()))
-        .unwrap_or_default();
+    let request: options::Create = parse(&body)?;
+    let hash = blake3::hash(&body);
+    let creation =
+        headers.get("idempotency-key").map(|key| creations.entry(key.as_bytes())).unwrap_or_default();
     let once = move |engine: &Engine| {
         let mut made = creation.lock();
         match &*made {
@@ -103,7 +108,11 @@ pub(super) async fn create(
                 "this Idempotency-Key was used for a different request",
             )),
             Some((id, _)) => engine.sandbox(id).ok_or_else(|| Error::no_sandbox(id).into()),
-            None => start(engine, &request).inspect(|info| *made = Some((info.id.to_string(), hash))),
+            None => {
+                let info = start(engine, &request)?;
+                *made = Some((info.id.to_string(), hash));
+                Ok(info)
+            }
         }
     };
     let info = daemon.call(move |engine| Ok(once(engine))).await??;
@@ -175,11 +184,13 @@ pub(super) async fn connect(
 }
 
 pub(super) async fn pause(State(daemon): Shared, Path(id): Path<String>, body: Bytes) -> Result<StatusCode> {
-    let (request, info) = (parse::<options::Pause>(&body)?, find(&daemon, &id).await?);
+    let request: options::Pause = parse(&body)?;
+    let info = find(&daemon, &id).await?;
     if request.require_healthy_guest == Some(true) && info.state == Stage::Running {
         let target = Target { daemon: daemon.clone(), info: info.into() };
-        let answer =
-            tokio::time::timeout(HEALTH_CHECK, async { target.call(Request::Metrics).await?.reply().await });
+        let answer = tokio::time::timeout(HEALTH_CHECK, async {
+            Conversation::open(&target, Request::Metrics).await?.reply().await
+        });
         if !matches!(answer.await, Ok(Ok(_))) {
             return Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, "the guest's agent does not answer"));
         }

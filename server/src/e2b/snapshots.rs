@@ -8,16 +8,18 @@ use forkling_engine::CheckpointOptions;
 use serde_json::Value;
 
 use super::describe::{snapshot, untagged};
-use super::problem::{Problem, Result};
 use super::{options, sandboxes};
-use crate::api::{Shared, parse};
+use crate::daemon::Shared;
+use crate::http::parse::parse;
+use crate::http::problem::{Problem, Result};
 
 pub(super) async fn create(
     State(daemon): Shared,
     Path(id): Path<String>,
     body: Bytes,
 ) -> Result<(StatusCode, Json<Value>)> {
-    let (request, id) = (parse::<options::Snapshot>(&body)?, sandboxes::find(&daemon, &id).await?.id);
+    let request: options::Snapshot = parse(&body)?;
+    let id = sandboxes::find(&daemon, &id).await?.id;
     let mut options = CheckpointOptions::default();
     options.name = request.name.as_deref().map(|name| untagged(name).to_owned());
     // Or it would hide that template from the SDKs.
@@ -26,7 +28,9 @@ pub(super) async fn create(
     {
         return Err(Problem::new(StatusCode::CONFLICT, "that name belongs to a template; choose another"));
     }
-    (options.wait, options.replace, options.files_only) = (true, true, request.memory == Some(false));
+    options.wait = true;
+    options.replace = true;
+    options.files_only = request.memory == Some(false);
     let checkpoint = daemon.call(move |engine| engine.checkpoint(id.as_str(), options)).await?;
     Ok((StatusCode::CREATED, Json(snapshot(&checkpoint))))
 }

@@ -1,11 +1,12 @@
 //! A sandbox's own metrics. It is measured only when someone asks, so that an idle guest stays asleep.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Json;
 use axum::extract::{Path, State};
 use axum::http::{StatusCode, Uri};
+use axum::{Extension, Json};
 use forkling_protocol::{Metrics, Reply, Request};
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -13,16 +14,17 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
-use super::agent::unexpected;
-use super::problem::{Problem, Result};
-use super::target::Target;
-use super::{listing, sandboxes};
-use crate::api::Shared;
+use super::{describe, sandboxes};
+use crate::daemon::Shared;
+use crate::gateway::agent::{Conversation, unexpected};
+use crate::gateway::target::Target;
+use crate::http::parse::query;
+use crate::http::problem::{Problem, Result};
 
 const KEPT: usize = 360;
 /// The time over which the first sample's processor use is taken. Later ones cover the time since the last.
 const FIRST_WINDOW: Duration = Duration::from_millis(100);
-const PATIENCE: Duration = Duration::from_secs(30);
+const AGENT_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy)]
 struct Sample {
@@ -35,25 +37,30 @@ struct Sample {
 pub(super) struct History(Mutex<HashMap<String, VecDeque<Sample>>>);
 
 async fn measure(target: &Target) -> Result<Metrics> {
-    match timeout(PATIENCE, async { target.call(Request::Metrics).await?.reply().await }).await {
+    match timeout(AGENT_TIMEOUT, async { Conversation::open(target, Request::Metrics).await?.reply().await })
+        .await
+    {
         Ok(Ok(Reply::Metrics(metrics))) => Ok(metrics),
         Ok(other) => other.and(Err(unexpected())),
         Err(_) => Err(Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "the guest's agent does not answer")),
     }
 }
 
-async fn take_sample(target: &Target) -> Result<()> {
-    let (history, second) = (&target.daemon.e2b.usage.0, Timestamp::now().as_second());
+async fn take_sample(History(history): &History, target: &Target) -> Result<()> {
+    let second = Timestamp::now().as_second();
     let last = history.lock().get(target.id()).and_then(|samples| samples.back().copied());
     let before = match last {
         Some(last) if last.second == second => return Ok(()),
         Some(last) => last.metrics,
-        None => (measure(target).await?, sleep(FIRST_WINDOW).await).0,
+        None => {
+            let first = measure(target).await?;
+            sleep(FIRST_WINDOW).await;
+            first
+        }
     };
     let metrics = measure(target).await?;
-    let [busy, all] =
-        [(metrics.cpu_busy_ticks, before.cpu_busy_ticks), (metrics.cpu_ticks, before.cpu_ticks)]
-            .map(|(now, then)| now.saturating_sub(then));
+    let busy = metrics.cpu_busy_ticks.saturating_sub(before.cpu_busy_ticks);
+    let all = metrics.cpu_ticks.saturating_sub(before.cpu_ticks);
     let mut history = history.lock();
     if last.is_none() {
         history.retain(|id, _| target.daemon.engine.sandbox(id).is_some());
@@ -78,22 +85,24 @@ struct Range {
 pub(super) async fn metrics(
     State(daemon): Shared,
     Path(id): Path<String>,
+    Extension(history): Extension<Arc<History>>,
     uri: Uri,
 ) -> Result<Json<Vec<Value>>> {
-    let Range { start, end } = listing::query(&uri)?;
+    let Range { start, end } = query(&uri)?;
     let target = Target { info: sandboxes::find(&daemon, &id).await?.into(), daemon };
     if target.info.state == forkling_engine::State::Running {
-        take_sample(&target).await?;
+        take_sample(&history, &target).await?;
     }
     let describe = |Sample { second, metrics, cpu_percent }: &Sample| {
         json!({
-            "timestamp": super::describe::time(second.cast_unsigned() * 1000), "timestampUnix": second,
+            "timestamp": describe::time(second.cast_unsigned() * 1000), "timestampUnix": second,
             "cpuCount": target.info.shape.cpus, "cpuUsedPct": cpu_percent,
             "memUsed": metrics.memory_used_bytes, "memTotal": metrics.memory_bytes, "memCache": metrics.memory_cache_bytes,
             "diskUsed": metrics.disk_used_bytes, "diskTotal": metrics.disk_bytes,
         })
     };
-    let (history, range) = (target.daemon.e2b.usage.0.lock(), start.unwrap_or(0)..=end.unwrap_or(i64::MAX));
+    let range = start.unwrap_or(0)..=end.unwrap_or(i64::MAX);
+    let history = history.0.lock();
     let samples = history.get(target.id()).into_iter().flatten();
     Ok(Json(samples.filter(|sample| range.contains(&sample.second)).map(describe).collect()))
 }

@@ -6,20 +6,20 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use axum::Json;
 use axum::body::Bytes;
 use axum::extract::{Path, State};
 use axum::http::{StatusCode, Uri};
-use forkling_engine::{BuildOptions, Cancel, LogLine};
+use axum::{Extension, Json};
+use forkling_engine::{BuildOptions, Cancel, Home, LogLine};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::request::{Request, Start};
-use crate::api::{Shared, parse};
-use crate::e2b::listing::query;
-use crate::e2b::problem::{Problem, Result};
+use crate::daemon::Shared;
+use crate::http::parse::{parse, query};
+use crate::http::problem::{Problem, Result};
 
 /// Of the builds that have ended or not begun, this many are remembered.
 const REMEMBERED: usize = 64;
@@ -90,6 +90,14 @@ impl Builds {
         self.all.lock().iter().find(|build| build.id == id && build.name == name).cloned()
     }
 
+    fn find_upload(&self, home: &Home, hash: &str) -> Result<PathBuf> {
+        let path = upload_path(home, hash)?;
+        if !self.uploads.lock().contains_key(&path) {
+            return Err(Problem::invalid(format!("the files with the hash {hash} have not been uploaded")));
+        }
+        Ok(path)
+    }
+
     pub(super) fn has_unfinished(&self, name: &str) -> bool {
         self.all.lock().iter().any(|build| build.name == name && build.is_unfinished())
     }
@@ -97,8 +105,11 @@ impl Builds {
     /// Ends the template's builds, and says whether there were any.
     pub(super) fn cancel(&self, name: &str) -> bool {
         let all = self.all.lock();
-        let own = all.iter().filter(|build| build.name == name && build.is_unfinished());
-        own.inspect(|build| build.cancel.cancel()).count() > 0
+        let own = Vec::from_iter(all.iter().filter(|build| build.name == name && build.is_unfinished()));
+        for build in &own {
+            build.cancel.cancel();
+        }
+        !own.is_empty()
     }
 
     /// Every build uploads its own archives, so one that came before all unfinished builds is needed by none.
@@ -119,34 +130,49 @@ impl Builds {
     }
 }
 
+/// Where the archive with this hash is kept.
+pub(super) fn upload_path(home: &Home, hash: &str) -> Result<PathBuf> {
+    if !(1..=128).contains(&hash.len()) || !hash.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+        return Err(Problem::invalid(format!("{hash:?} is not a hash of files")));
+    }
+    Ok(home.incoming().join(format!("{hash}.upload")))
+}
+
 fn no_build(id: &str) -> Problem {
     let message = format!("there is no build {id:?}; one that is under way ends when the daemon stops");
     Problem::new(StatusCode::NOT_FOUND, message)
 }
 
-pub(super) async fn request(State(daemon): Shared, body: Bytes) -> Result<(StatusCode, Json<Value>)> {
+pub(super) async fn request(
+    State(daemon): Shared,
+    Extension(builds): Extension<Arc<Builds>>,
+    body: Bytes,
+) -> Result<(StatusCode, Json<Value>)> {
     let options = parse::<Request>(&body)?.options()?;
-    let ((name, tags), id) = (options.name_and_tags()?, options.id.clone().unwrap_or_default());
+    let (name, tags) = options.name_and_tags()?;
+    let id = options.id.clone().unwrap_or_default();
     if daemon.engine.kept_checkpoint(name).is_some() {
         let message = format!("the name {name} belongs to a snapshot; delete it or choose another name");
         return Err(Problem::new(StatusCode::CONFLICT, message));
     }
     let answer = json!({ "templateID": name, "buildID": id, "public": false, "names": [name], "aliases": [name], "tags": tags });
-    let (name, stage) = (name.to_owned(), Stage::Waiting(options.into()));
+    let name = name.to_owned();
+    let stage = Stage::Waiting(options.into());
     let progress = Progress { stage, log: Vec::new(), log_bytes: 0, step: 0 }.into();
     let build = Build { id, name, requested: Instant::now(), cancel: Cancel::default(), progress };
-    daemon.e2b.builds.all.lock().push(build.into());
-    tokio::task::spawn_blocking(move || daemon.e2b.builds.tidy());
+    builds.all.lock().push(build.into());
+    tokio::task::spawn_blocking(move || builds.tidy());
     Ok((StatusCode::ACCEPTED, Json(answer)))
 }
 
 pub(super) async fn start(
     State(daemon): Shared,
+    Extension(builds): Extension<Arc<Builds>>,
     Path((name, id)): Path<(String, String)>,
     body: Bytes,
 ) -> Result<StatusCode> {
-    let (request, build) =
-        (parse::<Start>(&body)?, daemon.e2b.builds.find(&name, &id).ok_or_else(|| no_build(&id))?);
+    let request: Start = parse(&body)?;
+    let build = builds.find(&name, &id).ok_or_else(|| no_build(&id))?;
     let mut options = {
         let stage = &mut build.progress.lock().stage;
         let Stage::Waiting(options) = stage else {
@@ -156,14 +182,14 @@ pub(super) async fn start(
         *stage = Stage::Building;
         options
     };
-    let applied = request.apply(&mut options, &|hash| super::uploads::find(&daemon, hash));
+    let applied = request.apply(&mut options, &|hash| builds.find_upload(&daemon.home, hash));
     let answer = applied.clone().map(|()| StatusCode::ACCEPTED);
     tokio::task::spawn_blocking(move || {
         let run = |()| Ok(daemon.engine.build_template(&options, &build.cancel, &|line| build.log(line))?);
         let stage =
             applied.and_then(run).map_or_else(|problem| Stage::Failed(problem.message), |_| Stage::Ready);
         build.progress.lock().stage = stage;
-        daemon.e2b.builds.tidy();
+        builds.tidy();
     });
     answer
 }
@@ -177,13 +203,14 @@ struct StatusQuery {
 
 pub(super) async fn status(
     State(daemon): Shared,
+    Extension(builds): Extension<Arc<Builds>>,
     Path((name, id)): Path<(String, String)>,
     uri: Uri,
 ) -> Result<Json<Value>> {
     let StatusQuery { logs_offset, limit } = query(&uri)?;
     let mut answer =
         json!({ "templateID": name, "buildID": id, "status": "ready", "logs": [], "logEntries": [] });
-    let Some(build) = daemon.e2b.builds.find(&name, &id) else {
+    let Some(build) = builds.find(&name, &id) else {
         let reference = format!("{name}:{id}");
         let found = daemon.call(move |engine| engine.template(&reference)).await;
         return found.map(|_| Json(answer)).map_err(|_| no_build(&id));

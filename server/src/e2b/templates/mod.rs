@@ -1,8 +1,8 @@
 //! Templates as the SDKs see them. A template's name serves as its id.
 
-mod builds;
+pub mod builds;
 mod request;
-mod uploads;
+pub mod uploads;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,18 +12,17 @@ use axum::extract::{Path, State};
 use axum::http::{StatusCode, Uri};
 use axum::response::Response;
 use axum::routing::{delete, get, post};
-use axum::{Json, Router};
-pub(super) use builds::Builds;
+use axum::{Extension, Json, Router};
 use forkling_engine::{DEFAULT_TAG, Error, ErrorKind, TemplateInfo, is_built_in, split_template};
 use serde::Deserialize;
 use serde_json::{Value, json};
-pub(crate) use uploads::upload_routes;
 
-use super::ENVD_VERSION;
-use super::describe::untagged;
-use super::listing::{page, query};
-use super::problem::{Problem, Result};
-use crate::api::{Daemon, Shared, parse};
+use self::builds::Builds;
+use super::describe::{ENVD_VERSION, untagged};
+use super::listing::page;
+use crate::daemon::{Daemon, Shared};
+use crate::http::parse::{parse, query};
+use crate::http::problem::{Problem, Result};
 
 pub(super) fn routes() -> Router<Arc<Daemon>> {
     Router::new()
@@ -64,7 +63,8 @@ fn describe_build(info: &TemplateInfo) -> Value {
 
 /// Both forms that the SDKs have of a template. Nothing counts its sandboxes.
 fn describe(builds: &[TemplateInfo]) -> Value {
-    let (first, last) = (&builds[0], &builds[builds.len() - 1]);
+    let first = &builds[0];
+    let last = &builds[builds.len() - 1];
     let default = builds.iter().find(|info| tag_names(info).contains(&DEFAULT_TAG));
     let TemplateInfo { name, build, shape, .. } = default.unwrap_or(last);
     let mut value = json!({
@@ -73,7 +73,9 @@ fn describe(builds: &[TemplateInfo]) -> Value {
         "createdAt": first.built_at, "updatedAt": last.built_at, "createdBy": null, "lastSpawnedAt": null, "spawnCount": 0,
         "cpuCount": shape.cpus, "memoryMB": shape.memory_bytes >> 20, "diskSizeMB": shape.disk_bytes >> 20,
     });
-    default.inspect(|info| value["defaultBuild"] = describe_build(info));
+    if let Some(info) = default {
+        value["defaultBuild"] = describe_build(info);
+    }
     value
 }
 
@@ -87,7 +89,8 @@ struct ListQuery {
 }
 
 async fn list(State(daemon): Shared, uri: Uri) -> Result<Response> {
-    let (ListQuery { limit, next_token, .. }, mut by_name) = (query(&uri)?, BTreeMap::<_, Vec<_>>::new());
+    let ListQuery { limit, next_token, .. } = query(&uri)?;
+    let mut by_name = BTreeMap::<_, Vec<_>>::new();
     for info in daemon.list(|engine| engine.templates()).await? {
         by_name.entry(info.name.clone()).or_default().push(info);
     }
@@ -112,7 +115,8 @@ async fn inspect(State(daemon): Shared, Path(name): Path<String>) -> Result<Json
 }
 
 async fn alias(State(daemon): Shared, Path(alias): Path<String>) -> Result<Json<Value>> {
-    let (name, bare) = (alias.split(':').next().unwrap_or_default(), untagged(&alias));
+    let name = alias.split(':').next().unwrap_or_default();
+    let bare = untagged(&alias);
     if !is_built_in(bare) && daemon.catch_up_on(bare).await?.kept_checkpoint(bare).is_none() {
         let reference = alias.clone();
         match name == alias {
@@ -124,14 +128,18 @@ async fn alias(State(daemon): Shared, Path(alias): Path<String>) -> Result<Json<
 }
 
 /// A snapshot, or else a template with the builds that are under way for it.
-async fn remove(State(daemon): Shared, Path(parts): Path<Vec<String>>) -> Result<StatusCode> {
+async fn remove(
+    State(daemon): Shared,
+    Extension(builds): Extension<Arc<Builds>>,
+    Path(parts): Path<Vec<String>>,
+) -> Result<StatusCode> {
     let id = parts.join("/");
     if let Some(snapshot) = daemon.catch_up_on(untagged(&id)).await?.kept_checkpoint(untagged(&id)) {
         daemon.call(move |engine| engine.remove(&snapshot.id)).await?;
         return Ok(StatusCode::NO_CONTENT);
     }
     split_template(&id).map_err(|_| Error::no_template(&id))?;
-    let was_building = daemon.e2b.builds.cancel(&id);
+    let was_building = builds.cancel(&id);
     match daemon.call(move |engine| engine.remove_template(&id)).await {
         Err(error) if error.kind() != ErrorKind::NotFound || !was_building => Err(error.into()),
         _ => Ok(StatusCode::NO_CONTENT),

@@ -6,7 +6,7 @@ use forkling_engine::{Action, Base, BuildOptions, Login, Shape, Source, Step};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::e2b::problem::{Problem, Result};
+use crate::http::problem::{Problem, Result};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
@@ -29,11 +29,14 @@ pub(super) struct Request {
 
 impl Request {
     pub fn options(self) -> Result<BuildOptions> {
-        let (mut options, bytes) = (BuildOptions::default(), |mib: u64| mib.saturating_mul(1 << 20));
+        let bytes = |mib: u64| mib.saturating_mul(1 << 20);
+        let mut options = BuildOptions::default();
         options.name =
             self.name.or(self.alias).ok_or_else(|| Problem::invalid("the template has no name"))?;
-        (options.tags, options.id) = (self.tags.unwrap_or_default(), Some(BuildOptions::new_id()));
-        (options.cpus, options.memory_bytes) = (self.cpu_count, self.memory_mb.map(bytes));
+        options.tags = self.tags.unwrap_or_default();
+        options.id = Some(BuildOptions::new_id());
+        options.cpus = self.cpu_count;
+        options.memory_bytes = self.memory_mb.map(bytes);
         options.disk_bytes =
             self.min_free_disk_mb.map(|mib| bytes(mib).saturating_add(Shape::default().disk_bytes));
         options.shape(Shape::default())?;
@@ -158,9 +161,10 @@ impl Start {
             (None, _) => {}
         }
         let steps = self.steps.into_iter().map(|step| step.step(upload)).collect::<Result<_>>()?;
-        (options.source, options.no_cache) =
-            (Some(Source::Steps { base, steps }), self.force.unwrap_or_default());
-        (options.start_command, options.ready_command) = (self.start_cmd, self.ready_cmd.map(without_ss));
+        options.source = Some(Source::Steps { base, steps });
+        options.no_cache = self.force.unwrap_or_default();
+        options.start_command = self.start_cmd;
+        options.ready_command = self.ready_cmd.map(without_ss);
         Ok(())
     }
 }

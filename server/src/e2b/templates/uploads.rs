@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::io::{BufWriter, Write};
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -19,28 +18,16 @@ use serde_json::{Value, json};
 use subtle::ConstantTimeEq;
 use tokio::task::block_in_place;
 
-use super::builds::TIME_TO_START;
-use crate::api::{Daemon, Shared};
-use crate::e2b::listing::query;
-use crate::e2b::problem::{Problem, Result};
-use crate::listener::Seat;
+use super::builds::{Builds, TIME_TO_START, upload_path};
+use crate::daemon::{Daemon, Shared};
+use crate::http::connection::ConnectionPermit;
+use crate::http::parse::query;
+use crate::http::problem::{Problem, Result};
 
 const MAX_BYTES: u64 = 10 << 30;
 
-pub(crate) fn upload_routes() -> Router<Arc<Daemon>> {
+pub(crate) fn routes() -> Router<Arc<Daemon>> {
     Router::new().route("/template-files/{hash}", put(upload))
-}
-
-fn path_of(daemon: &Daemon, hash: &str) -> Result<PathBuf> {
-    let is_hash = (1..=128).contains(&hash.len()) && hash.bytes().all(|byte| byte.is_ascii_alphanumeric());
-    let path = is_hash.then(|| daemon.home.incoming().join(format!("{hash}.upload")));
-    path.ok_or_else(|| Problem::invalid(format!("{hash:?} is not a hash of files")))
-}
-
-pub(super) fn find(daemon: &Daemon, hash: &str) -> Result<PathBuf> {
-    let path =
-        Some(path_of(daemon, hash)?).filter(|path| daemon.e2b.builds.uploads.lock().contains_key(path));
-    path.ok_or_else(|| Problem::invalid(format!("the files with the hash {hash} have not been uploaded")))
 }
 
 fn token(daemon: &Daemon, hash: &str, expires: i64) -> String {
@@ -52,11 +39,12 @@ fn token(daemon: &Daemon, hash: &str, expires: i64) -> String {
 pub(super) async fn link(
     State(daemon): Shared,
     Path((name, hash)): Path<(String, String)>,
-    Extension(seat): Extension<Seat>,
+    Extension(builds): Extension<Arc<Builds>>,
+    Extension(permit): Extension<ConnectionPermit>,
     headers: HeaderMap,
 ) -> Result<(StatusCode, Json<Value>)> {
-    path_of(&daemon, &hash)?;
-    if !daemon.e2b.builds.has_unfinished(&name) {
+    upload_path(&daemon.home, &hash)?;
+    if !builds.has_unfinished(&name) {
         return Err(Problem::new(
             StatusCode::NOT_FOUND,
             format!("no build of {name:?} is waiting for files"),
@@ -64,7 +52,7 @@ pub(super) async fn link(
     }
     let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
     let host = text(header::HOST.as_str()).ok_or_else(|| Problem::invalid("the request has no Host"))?;
-    let scheme = if seat.has_tls || text("x-forwarded-proto") == Some("https") { "https" } else { "http" };
+    let scheme = if permit.has_tls || text("x-forwarded-proto") == Some("https") { "https" } else { "http" };
     let expires = Timestamp::now().as_second() + TIME_TO_START.as_secs().cast_signed();
     let url = format!(
         "{scheme}://{host}/template-files/{hash}?expires={expires}&token={}",
@@ -80,19 +68,27 @@ struct Signature {
     token: String,
 }
 
-async fn upload(State(daemon): Shared, Path(hash): Path<String>, uri: Uri, body: Body) -> Result<StatusCode> {
+async fn upload(
+    State(daemon): Shared,
+    Extension(builds): Extension<Arc<Builds>>,
+    Path(hash): Path<String>,
+    uri: Uri,
+    body: Body,
+) -> Result<StatusCode> {
     let Signature { expires, token: offered } = query(&uri)?;
     let is_signed = bool::from(offered.as_bytes().ct_eq(token(&daemon, &hash, expires).as_bytes()));
     if !is_signed || expires < Timestamp::now().as_second() {
         return Err(Problem::new(StatusCode::UNAUTHORIZED, "the upload link is wrong or has expired"));
     }
-    let (path, folder) = (path_of(&daemon, &hash)?, daemon.home.incoming());
+    let path = upload_path(&daemon.home, &hash)?;
+    let folder = daemon.home.incoming();
     let failed = |error| Error::on_file("write in", &folder)(error);
     let file = block_in_place(|| {
         fs::create_dir_all(&folder).and_then(|()| tempfile::NamedTempFile::new_in(&folder))
     });
-    let (mut file, mut chunks, mut size) =
-        (BufWriter::with_capacity(1 << 20, file.map_err(failed)?), body.into_data_stream(), 0);
+    let mut file = BufWriter::with_capacity(1 << 20, file.map_err(failed)?);
+    let mut chunks = body.into_data_stream();
+    let mut size = 0;
     while let Some(chunk) = chunks.next().await {
         let chunk = chunk.map_err(Problem::invalid)?;
         size += chunk.len() as u64;
@@ -103,7 +99,8 @@ async fn upload(State(daemon): Shared, Path(hash): Path<String>, uri: Uri, body:
         block_in_place(|| file.write_all(&chunk)).map_err(failed)?;
     }
     let keep = || {
-        let (file, mut uploads) = (file.into_inner()?, daemon.e2b.builds.uploads.lock());
+        let file = file.into_inner()?;
+        let mut uploads = builds.uploads.lock();
         file.persist(&path)?;
         uploads.insert(path, Instant::now());
         Ok(StatusCode::OK)

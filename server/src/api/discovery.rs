@@ -1,0 +1,131 @@
+//! The files by which a home's owner finds its daemon and proves who they are.
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use forkling_engine::{Config, Error, Home, Result, StoreAddress};
+use rustix::process::{Pid, test_kill_process};
+use rustix::rand::{GetRandomFlags, getrandom};
+use serde::{Deserialize, Serialize};
+
+use crate::host::HostKind;
+
+/// A daemon that is ready.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// The process on this machine that holds it all, the emulated host included.
+    pub pid: u32,
+    /// Where its guests run.
+    pub host: HostKind,
+    /// Plain HTTP, for programs on this machine.
+    pub url: String,
+    /// What follows `PORT-ID.` in the host name of a sandbox's port.
+    pub domain: String,
+    /// The version of Forkling that it runs.
+    pub version: String,
+    /// The destinations that the operator has opened to sandboxes.
+    #[serde(default)]
+    pub egress: Vec<String>,
+    /// The bucket that it shares with other daemons.
+    #[serde(default)]
+    pub store: Option<String>,
+}
+
+fn status_file(home: &Home) -> PathBuf {
+    home.path().join("daemon.json")
+}
+
+/// Writes a file that only its owner can read, and that nobody sees half written.
+fn put(path: &Path, contents: &[u8]) -> Result<()> {
+    let unfinished = path.with_added_extension("tmp");
+    let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&unfinished);
+    file.and_then(|mut file| file.write_all(contents).and_then(|()| file.sync_data()))
+        .and_then(|()| fs::rename(&unfinished, path))
+        .map_err(Error::on_file("write", path))
+}
+
+/// Replaces a file's JSON within the space that it has, and pads it with spaces.
+fn overwrite(path: &Path, contents: &[u8]) -> Result<()> {
+    let written = File::options().write(true).open(path).and_then(|file| {
+        let mut padded = contents.to_vec();
+        padded.resize(contents.len().max(file.metadata()?.len().try_into().unwrap_or(0)), b' ');
+        file.write_all_at(&padded, 0)
+    });
+    written.map_err(Error::on_file("write", path))
+}
+
+impl Status {
+    pub(crate) fn new(host: HostKind, address: SocketAddr, domain: String, engine: &Config) -> Self {
+        let ip = if address.ip().is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { address.ip() };
+        Self {
+            pid: std::process::id(),
+            host,
+            url: format!("http://{}", SocketAddr::new(ip, address.port())),
+            domain,
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            egress: engine.egress.entries(),
+            store: engine.store.as_ref().map(StoreAddress::url),
+        }
+    }
+
+    /// The home's daemon, if one is ready. A dead daemon's port may be another user's by now, and must not
+    /// be sent the key, so the file counts only while the home is locked and the process lives.
+    pub fn of(home: &Home) -> Option<Self> {
+        let status: Self = serde_json::from_slice(&fs::read(status_file(home)).ok()?).ok()?;
+        let pid = Pid::from_raw(status.pid.try_into().ok()?)?;
+        (home.is_locked() && test_kill_process(pid).is_ok()).then_some(status)
+    }
+
+    pub(crate) fn publish(&self, home: &Home) -> Result<()> {
+        let contents = serde_json::to_vec(self).expect("plain data always encodes");
+        // On a full disk the daemon must still start, or nothing could be removed.
+        put(&status_file(home), &contents).or_else(|_| overwrite(&status_file(home), &contents)).or_else(
+            |error| {
+                fs::remove_file(home.reserve()).map_err(|_| error)?;
+                put(&status_file(home), &contents)
+            },
+        )
+    }
+
+    pub(crate) fn withdraw(home: &Home) {
+        // It is blanked and not removed, so that the next daemon has its block even on a full disk. If that fails, it
+        // is ignored once the lock is gone.
+        let _ = overwrite(&status_file(home), &[]);
+    }
+}
+
+/// The port that the home was last served on, so that clients find the next daemon in the same place.
+pub(crate) fn last_port(home: &Home) -> Option<u16> {
+    fs::read_to_string(home.path().join("port")).ok()?.trim().parse().ok()
+}
+
+pub(crate) fn remember_port(home: &Home, port: u16) {
+    if last_port(home) != Some(port) {
+        // Without it, the next daemon takes any port.
+        let _ = put(&home.path().join("port"), format!("{port}\n").as_bytes());
+    }
+}
+
+/// The home's key, made on first use. Only the holder of the home's lock may be the first.
+pub(crate) fn key(home: &Home) -> Result<String> {
+    let path = home.path().join("key");
+    match fs::read_to_string(&path) {
+        Ok(key) if key.trim().len() >= 32 => Ok(key.trim().to_owned()),
+        Ok(_) => Err(Error::failed(format!(
+            "the key in {} is too short; delete the file to get a new one",
+            path.display()
+        ))),
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            let mut secret = [0; 20];
+            getrandom(&mut secret, GetRandomFlags::empty()).map_err(Error::on_file("draw", &path))?;
+            // The E2B SDKs accept only keys of this form.
+            let key = format!("e2b_{}", hex::encode(secret));
+            put(&path, format!("{key}\n").as_bytes()).map(|()| key)
+        }
+        Err(error) => Err(Error::on_file("read", &path)(error)),
+    }
+}

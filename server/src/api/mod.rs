@@ -1,0 +1,11 @@
+//! What the daemon and its clients agree on, and the client.
+
+pub mod client;
+pub mod discovery;
+pub mod types;
+
+/// Where Forkling's own routes are. Other products' clients expect theirs at the root.
+pub(crate) const PREFIX: &str = "/forkling/v1";
+pub(crate) const KEY_HEADER: &str = "x-api-key";
+/// The value of `Upgrade` that turns a connection into a plain byte stream.
+pub(crate) const TUNNEL_PROTOCOL: &str = "forkling";

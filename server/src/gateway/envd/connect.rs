@@ -1,0 +1,168 @@
+//! The Connect protocol with the JSON codec: makes routes of functions that take and give messages.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use axum::Extension;
+use axum::body::Body;
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::IntoResponse;
+use axum::routing::{MethodRouter, post};
+use forkling_protocol::Request;
+use futures_util::StreamExt;
+use futures_util::stream::{self, BoxStream};
+use serde::de::DeserializeOwned;
+use tokio::io::AsyncReadExt;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::envelope::{self, Incoming, MAX_MESSAGE};
+use super::fault::{Fault, Result};
+use super::user;
+use crate::gateway::agent::Conversation;
+use crate::gateway::target::Target;
+use crate::http::problem::Problem;
+
+const UNARY: &str = "application/json";
+const STREAMING: &str = "application/connect+json";
+const DEFAULT_KEEP_ALIVE_SECONDS: u64 = 50;
+
+/// The answer of a call that has nothing to say.
+pub(super) const EMPTY: &str = "{}";
+
+/// The JSON messages of a server's stream.
+pub(super) type Messages = BoxStream<'static, Result<String>>;
+
+#[derive(Clone)]
+pub(super) struct Call {
+    pub target: Target,
+    pub user: Option<String>,
+    pub timeout_ms: Option<u64>,
+    deadline: Option<Instant>,
+    keep_alive: Duration,
+}
+
+impl Call {
+    fn new(target: Target, headers: &HeaderMap, content_type: &str) -> Result<Self> {
+        let text = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
+        let given = text("content-type").and_then(|value| value.split(';').next()).unwrap_or_default();
+        if !given.trim().eq_ignore_ascii_case(content_type) {
+            let message =
+                format!("Forkling speaks only Connect's JSON codec: send {content_type}, not {given:?}");
+            return Err(Problem::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, message).into());
+        }
+        if ["content-encoding", "connect-content-encoding"]
+            .into_iter()
+            .filter_map(text)
+            .any(|to| to != "identity")
+        {
+            return Err(
+                Problem::new(StatusCode::NOT_IMPLEMENTED, "Forkling takes no compressed calls").into()
+            );
+        }
+        // The protocol allows ten digits, which also keeps sums of times in range.
+        let number = |name| {
+            let parse = |text: &str| text.parse::<u64>().ok().filter(|_| text.len() <= 10);
+            let bad = || Fault::invalid(format!("{name} must be a number of at most ten digits"));
+            let number = text(name).map(|text| parse(text).ok_or_else(bad)).transpose();
+            number.map(|number| number.filter(|&number| number > 0))
+        };
+        let timeout_ms = number("connect-timeout-ms")?;
+        Ok(Self {
+            target,
+            user: user::from_headers(headers)?,
+            timeout_ms,
+            deadline: timeout_ms.map(|ms| Instant::now() + Duration::from_millis(ms)),
+            keep_alive: Duration::from_secs(
+                number("keepalive-ping-interval")?.unwrap_or(DEFAULT_KEEP_ALIVE_SECONDS),
+            ),
+        })
+    }
+
+    /// Carries out a request whose only answer is `Done`.
+    pub async fn perform(&self, request: Request) -> Result<String> {
+        Conversation::open(&self.target, request).await?.done().await?;
+        Ok(EMPTY.to_owned())
+    }
+
+    async fn in_time<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        match self.deadline {
+            Some(deadline) if deadline <= Instant::now() => Err(Fault::too_late()),
+            Some(deadline) => timeout_at(deadline, work).await.unwrap_or_else(|_| Err(Fault::too_late())),
+            None => work.await,
+        }
+    }
+
+    /// The SDKs say that a sandbox was killed in mid-call only if the error does not say "was not found".
+    fn explain(&self, fault: Fault) -> Fault {
+        let is_gone = || self.target.daemon.engine.sandbox(self.target.id()).is_none();
+        if fault.status == StatusCode::SERVICE_UNAVAILABLE && is_gone() {
+            return Problem::new(StatusCode::BAD_GATEWAY, "the sandbox has ended").into();
+        }
+        fault
+    }
+}
+
+pub(super) fn unary<T, F>(handler: fn(Call, T) -> F) -> MethodRouter
+where
+    T: DeserializeOwned + Send + 'static,
+    F: Future<Output = Result<String>> + Send + 'static,
+{
+    post(move |Extension(target): Extension<Target>, headers: HeaderMap, body: Body| async move {
+        let call = Call::new(target, &headers, UNARY)?;
+        let answer = call.in_time(async {
+            let mut json = Vec::new();
+            let mut body = envelope::read_body(body).take(MAX_MESSAGE as u64 + 1);
+            if body.read_to_end(&mut json).await.map_err(envelope::broken)? > MAX_MESSAGE {
+                return Err(envelope::too_large());
+            }
+            handler(call.clone(), envelope::parse(&json)?).await
+        });
+        Ok::<_, Fault>(([(header::CONTENT_TYPE, UNARY)], answer.await?))
+    })
+}
+
+pub(super) fn client_stream<F>(handler: fn(Call, Incoming) -> F) -> MethodRouter
+where
+    F: Future<Output = Result<String>> + Send + 'static,
+{
+    post(move |Extension(target): Extension<Target>, headers: HeaderMap, body: Body| async move {
+        let call = Call::new(target, &headers, STREAMING)?;
+        let body = match call.in_time(handler(call.clone(), Incoming(envelope::read_body(body)))).await {
+            Ok(answer) => [envelope::message(&answer), envelope::end(None)].concat().into(),
+            Err(fault) => envelope::end(Some(call.explain(fault))),
+        };
+        Ok::<_, Fault>(([(header::CONTENT_TYPE, STREAMING)], body))
+    })
+}
+
+/// `keep_alive` is the message that fills a silence.
+pub(super) fn server_stream<T, F>(handler: fn(Call, T) -> F, keep_alive: &'static str) -> MethodRouter
+where
+    T: DeserializeOwned + Send + 'static,
+    F: Future<Output = Result<Messages>> + Send + 'static,
+{
+    post(move |Extension(target): Extension<Target>, headers: HeaderMap, body: Body| async move {
+        let call = Call::new(target, &headers, STREAMING)?;
+        let opened = call.in_time(async {
+            let mut incoming = Incoming(envelope::read_body(body));
+            match (incoming.next::<T>().await?, incoming.next::<T>().await?) {
+                (Some(request), None) => handler(call.clone(), request).await,
+                _ => Err(Fault::invalid("this call takes exactly one message")),
+            }
+        });
+        let messages = opened.await.unwrap_or_else(|fault| stream::iter([Err(fault)]).boxed());
+        let envelopes = stream::unfold(Some((call, messages)), move |open| async move {
+            let (call, mut messages) = open?;
+            let next = async {
+                let next = timeout(call.keep_alive, messages.next()).await;
+                next.unwrap_or_else(|_| Some(Ok(keep_alive.to_owned()))).transpose()
+            };
+            Some(match call.in_time(next).await {
+                Ok(Some(json)) => (envelope::message(&json), Some((call, messages))),
+                ended => (envelope::end(ended.err().map(|fault| call.explain(fault))), None),
+            })
+        });
+        let body = Body::from_stream(envelopes.map(Ok::<_, Infallible>));
+        Ok::<_, Fault>(([(header::CONTENT_TYPE, STREAMING)], body).into_response())
+    })
+}

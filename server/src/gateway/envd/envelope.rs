@@ -1,0 +1,76 @@
+//! The framing of Connect's streams: one byte of flags, a 32-bit big-endian length, then JSON.
+
+use std::io;
+
+use axum::body::{Body, Bytes};
+use axum::http::StatusCode;
+use futures_util::stream::BoxStream;
+use futures_util::{StreamExt, TryStreamExt};
+use serde::de::DeserializeOwned;
+use serde_json::json;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt};
+use tokio_util::io::StreamReader;
+
+use super::fault::{Fault, Result};
+use crate::http::problem::Problem;
+
+pub(super) const MAX_MESSAGE: usize = 16 << 20;
+
+const PLAIN: u8 = 0;
+const END_OF_STREAM: u8 = 2;
+
+pub(super) type BodyReader = StreamReader<BoxStream<'static, io::Result<Bytes>>, Bytes>;
+
+pub(super) fn read_body(body: Body) -> BodyReader {
+    StreamReader::new(body.into_data_stream().map_err(io::Error::other).boxed())
+}
+
+pub(super) fn broken(error: io::Error) -> Problem {
+    Problem::invalid(format!("cannot read the request: {error}"))
+}
+
+pub(super) fn too_large() -> Fault {
+    Problem::new(StatusCode::PAYLOAD_TOO_LARGE, format!("a message can have at most {MAX_MESSAGE} bytes"))
+        .into()
+}
+
+pub(super) fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
+    // The parser's error may quote the whole input.
+    serde_json::from_slice(json).map_err(|error| {
+        Fault::invalid(format!("malformed or unsupported request: {:.300}", error.to_string()))
+    })
+}
+
+/// The messages of a request.
+pub(super) struct Incoming(pub BodyReader);
+
+impl Incoming {
+    pub async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
+        if self.0.fill_buf().await.map_err(broken)?.is_empty() {
+            return Ok(None);
+        }
+        if self.0.read_u8().await.map_err(broken)? != PLAIN {
+            return Err(Problem::unsupported("compressed or flagged messages").into());
+        }
+        let length = self.0.read_u32().await.map_err(broken)? as usize;
+        if length > MAX_MESSAGE {
+            return Err(too_large());
+        }
+        let mut json = vec![0; length];
+        self.0.read_exact(&mut json).await.map_err(broken)?;
+        parse(&json).map(Some)
+    }
+}
+
+fn wrap(flags: u8, json: &str) -> Bytes {
+    let length = u32::try_from(json.len()).expect("a message is made from one frame, which is far smaller");
+    [&[flags][..], &length.to_be_bytes(), json.as_bytes()].concat().into()
+}
+
+pub(super) fn message(json: &str) -> Bytes {
+    wrap(PLAIN, json)
+}
+
+pub(super) fn end(fault: Option<Fault>) -> Bytes {
+    wrap(END_OF_STREAM, &fault.map_or_else(|| json!({}), |fault| json!({ "error": fault })).to_string())
+}

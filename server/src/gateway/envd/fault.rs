@@ -1,0 +1,66 @@
+//! Errors in the Connect protocol's terms.
+
+use std::fmt::Display;
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+
+use crate::http::problem::Problem;
+
+pub(super) type Result<T> = std::result::Result<T, Fault>;
+
+#[derive(Debug, Serialize)]
+pub(super) struct Fault {
+    #[serde(skip)]
+    pub status: StatusCode,
+    code: &'static str,
+    message: String,
+}
+
+impl Fault {
+    pub fn invalid(message: impl Display) -> Self {
+        Problem::invalid(message).into()
+    }
+
+    pub fn too_late() -> Self {
+        Problem::new(StatusCode::GATEWAY_TIMEOUT, "the call's time ran out").into()
+    }
+
+    pub fn already_exists(message: String) -> Self {
+        Self { status: StatusCode::CONFLICT, code: "already_exists", message }
+    }
+}
+
+impl From<Problem> for Fault {
+    fn from(Problem { status, message }: Problem) -> Self {
+        let (status, code) = match status.as_u16() {
+            400 => (status, "invalid_argument"),
+            401 => (status, "unauthenticated"),
+            403 => (status, "permission_denied"),
+            404 => (status, "not_found"),
+            // A cut connection is a conflict too, and the SDKs take `already_exists` for a kind of success.
+            409 => (status, "aborted"),
+            // The SDKs report `resource_exhausted` as a rate limit, which waiting would cure.
+            413 | 422 | 507 => (StatusCode::BAD_REQUEST, "out_of_range"),
+            415 | 501 => (status, "unimplemented"),
+            502 | 503 => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
+            504 => (status, "deadline_exceeded"),
+            _ => (StatusCode::INTERNAL_SERVER_ERROR, "internal"),
+        };
+        Self { status, code, message }
+    }
+}
+
+impl From<forkling_protocol::Error> for Fault {
+    fn from(error: forkling_protocol::Error) -> Self {
+        Problem::from(error).into()
+    }
+}
+
+impl IntoResponse for Fault {
+    fn into_response(self) -> Response {
+        (self.status, Json(self)).into_response()
+    }
+}

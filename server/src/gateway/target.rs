@@ -1,0 +1,107 @@
+//! The sandbox that a request is for, and the way to its agent.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::http::StatusCode;
+use forkling_engine::{Error, ErrorKind, SandboxInfo, Settings, State};
+use tokio::net::UnixStream;
+
+use crate::daemon::Daemon;
+use crate::http::connection::into_async;
+use crate::http::problem::{Problem, Result};
+
+/// A sandbox that traffic has woken gets at least this long before it times out again.
+const LEAST_AWAKE: u64 = 300;
+
+/// Handlers of a sandbox's routes get it as an extension, once the request's token has been checked.
+#[derive(Clone)]
+pub(crate) struct Target {
+    pub daemon: Arc<Daemon>,
+    /// As it was when the request came.
+    pub info: Arc<SandboxInfo>,
+}
+
+impl Target {
+    pub fn id(&self) -> &str {
+        self.info.id.as_str()
+    }
+
+    /// Resumes it if it has auto-resume, or was paused only by the daemon's stop and so still has its deadline.
+    pub async fn wake(&self) -> Result<()> {
+        let lifetime = &self.info.settings.lifetime;
+        match self.info.state {
+            State::Running => Ok(()),
+            // Any use wakes one that sleeps when idle, and leaves its time-out as it is.
+            State::Paused if self.info.settings.idle_ms.is_some() && !lifetime.auto_resume => {
+                self.check_has_memory().await
+            }
+            State::Paused if lifetime.auto_resume || lifetime.deadline_ms.is_some() => {
+                self.check_has_memory().await?;
+                let id = self.id().to_owned();
+                let rearm = |Settings { lifetime, .. }: &mut Settings| {
+                    if lifetime.deadline_ms.is_none() {
+                        lifetime.time_out_in(Duration::from_secs(
+                            lifetime.timeout_seconds.unwrap_or(0).max(LEAST_AWAKE),
+                        ));
+                    }
+                };
+                self.daemon
+                    .call(move |engine| engine.wake(&id, rearm))
+                    .await
+                    .map(drop)
+                    .map_err(|error| self.refused(error))
+            }
+            _ => Err(self.stopped(&self.info)),
+        }
+    }
+
+    /// Traffic never boots a sandbox: the processes that it is meant for would be gone.
+    async fn check_has_memory(&self) -> Result<()> {
+        let id = self.id().to_owned();
+        match self.daemon.call(move |engine| engine.is_paused_without_memory(&id)).await {
+            Ok(false) => Ok(()),
+            Ok(true) => {
+                Err(Problem::not_running(self.id(), "it is paused with its files only; connect to boot it"))
+            }
+            Err(error) => Err(self.refused(error)),
+        }
+    }
+
+    /// A stream to the agent of a sandbox that runs.
+    pub async fn connect(&self) -> Result<UnixStream> {
+        let id = self.id().to_owned();
+        let stream = self.daemon.call(move |engine| engine.connect_if_running(&id)).await;
+        Ok(into_async(stream.map_err(|error| self.refused(error))?)?)
+    }
+
+    fn refused(&self, error: Error) -> Problem {
+        match error.kind() {
+            ErrorKind::NotFound | ErrorKind::Conflict => Problem::not_running(self.id(), error),
+            _ => error.into(),
+        }
+    }
+
+    fn stopped(&self, SandboxInfo { state, reason, .. }: &SandboxInfo) -> Problem {
+        let why = reason.as_ref().map_or_else(|| "connect to resume it".to_owned(), Clone::clone);
+        Problem::not_running(self.id(), format_args!("it is {}; {why}", state.as_str()))
+    }
+
+    /// Why a connection to the agent ended early. It waits for a pause that is under way.
+    pub async fn why_cut(&self) -> Problem {
+        let id = self.id().to_owned();
+        match self.daemon.call(move |engine| engine.configure(&id, |_| ())).await {
+            Ok(info) if info.state == State::Running => Problem::new(
+                StatusCode::CONFLICT,
+                "the connection to the sandbox was cut, as by a pause and resume; it is running, so connect again",
+            ),
+            Ok(info) => self.stopped(&info),
+            // The SDKs use these words where a kill breaks their own connection, and programs look for them.
+            Err(error) if error.kind() == ErrorKind::NotFound => Problem::not_running(
+                self.id(),
+                "The sandbox was killed or reached its end of life while the request was in flight",
+            ),
+            Err(error) => self.refused(error),
+        }
+    }
+}

@@ -1,0 +1,21 @@
+//! Reads a request's body and query, with errors that name what is wrong.
+
+use axum::extract::Query;
+use axum::http::Uri;
+use forkling_engine::{Error, ErrorKind, Result};
+use serde::de::DeserializeOwned;
+
+/// An empty body stands for all the defaults.
+pub(crate) fn parse<T: DeserializeOwned + Default>(body: &[u8]) -> Result<T> {
+    if body.is_empty() {
+        return Ok(T::default());
+    }
+    serde_json::from_slice(body)
+        .map_err(|error| Error::new(ErrorKind::Invalid, format!("the request is not valid: {error}")))
+}
+
+pub(crate) fn query<T: DeserializeOwned>(uri: &Uri) -> Result<T> {
+    let Query(query) =
+        Query::try_from_uri(uri).map_err(|error| Error::new(ErrorKind::Invalid, error.body_text()))?;
+    Ok(query)
+}

@@ -1,0 +1,92 @@
+//! The life of a sandbox.
+
+use axum::Json;
+use axum::body::Bytes;
+use axum::extract::{Path, State};
+use forkling_engine::{CreateOptions, Engine, ForkOptions, Result, SandboxInfo};
+use serde_json::Value;
+
+use super::variables::{HideValues, refuse_hidden_values};
+use crate::daemon::Shared;
+use crate::http::parse::parse;
+use crate::http::refusal::Answer;
+
+/// What the body leaves out of the shape is the template's.
+fn create_options(engine: &Engine, body: &[u8]) -> Result<CreateOptions> {
+    let mut options = parse::<CreateOptions>(body)?.validated()?;
+    let given = &parse::<Value>(body)?["shape"];
+    let template = engine.options_for(&options.template)?.shape;
+    if given["cpus"].is_null() {
+        options.shape.cpus = template.cpus;
+    }
+    if given["memory_bytes"].is_null() {
+        options.shape.memory_bytes = template.memory_bytes;
+    }
+    if given["disk_bytes"].is_null() {
+        options.shape.disk_bytes = template.disk_bytes;
+    }
+    Ok(options)
+}
+
+pub(super) async fn list(State(daemon): Shared) -> Answer<Json<Vec<SandboxInfo>>> {
+    Ok(Json(daemon.list(|engine| Ok(engine.list().hide_values())).await?))
+}
+
+pub(super) async fn prepare(State(daemon): Shared, body: Bytes) -> Answer<Json<()>> {
+    Ok(Json(daemon.call(move |engine| engine.prepare(create_options(engine, &body)?)).await?))
+}
+
+pub(super) async fn create(State(daemon): Shared, body: Bytes) -> Answer<Json<SandboxInfo>> {
+    let create = move |engine: &Engine| {
+        let options = create_options(engine, &body)?;
+        refuse_hidden_values(&options.settings)?;
+        engine.create(options)
+    };
+    Ok(Json(daemon.call(create).await?.hide_values()))
+}
+
+pub(super) async fn inspect(State(daemon): Shared, Path(id): Path<String>) -> Answer<Json<SandboxInfo>> {
+    let info = daemon.call(move |engine| engine.inspect(&id)).await?;
+    Ok(Json(info.hide_values()))
+}
+
+pub(super) async fn remove(State(daemon): Shared, Path(id): Path<String>) -> Answer<Json<()>> {
+    Ok(Json(daemon.call(move |engine| engine.remove(&id)).await?))
+}
+
+pub(super) async fn pause(
+    State(daemon): Shared,
+    Path(id): Path<String>,
+    body: Bytes,
+) -> Answer<Json<SandboxInfo>> {
+    let options = parse(&body)?;
+    let info = daemon.call(move |engine| engine.pause_with(&id, options)).await?;
+    Ok(Json(info.hide_values()))
+}
+
+pub(super) async fn resume(
+    State(daemon): Shared,
+    Path(id): Path<String>,
+    body: Bytes,
+) -> Answer<Json<SandboxInfo>> {
+    let options = parse(&body)?;
+    let info = daemon.call(move |engine| engine.resume_with(&id, options)).await?;
+    Ok(Json(info.hide_values()))
+}
+
+pub(super) async fn fork(
+    State(daemon): Shared,
+    Path(id): Path<String>,
+    body: Bytes,
+) -> Answer<Json<Vec<SandboxInfo>>> {
+    let options: ForkOptions = parse(&body)?;
+    if let Some(settings) = &options.settings {
+        refuse_hidden_values(settings)?;
+    }
+    let children = daemon.call(move |engine| engine.fork_with(&id, options)).await?;
+    Ok(Json(children.hide_values()))
+}
+
+pub(super) async fn logs(State(daemon): Shared, Path(id): Path<String>) -> Answer<Vec<u8>> {
+    Ok(daemon.call(move |engine| engine.logs(&id)).await?)
+}

@@ -1,0 +1,105 @@
+//! Searching over machine states: checkpoints, their tree, and trying things from them.
+
+use std::time::Duration;
+
+use axum::Json;
+use axum::body::Bytes;
+use axum::extract::{Path, State};
+use forkling_engine::{Cancel, CheckpointInfo, Diff, Engine, SandboxInfo, Stats, TreeNode, Trial};
+
+use super::templates::CancelOnDrop;
+use super::variables::HideValues;
+use crate::api::types::{Limits, RemoveTree, Rollback};
+use crate::daemon::Shared;
+use crate::http::parse::parse;
+use crate::http::refusal::Answer;
+
+pub(super) async fn checkpoints(State(daemon): Shared) -> Answer<Json<Vec<CheckpointInfo>>> {
+    Ok(Json(daemon.list(|engine| Ok(engine.checkpoints().hide_values())).await?))
+}
+
+pub(super) async fn checkpoint(
+    State(daemon): Shared,
+    Path(id): Path<String>,
+    body: Bytes,
+) -> Answer<Json<CheckpointInfo>> {
+    let options = parse(&body)?;
+    let info = daemon.call(move |engine| engine.checkpoint(&id, options)).await?;
+    Ok(Json(info.hide_values()))
+}
+
+pub(super) async fn rollback(
+    State(daemon): Shared,
+    Path(id): Path<String>,
+    body: Bytes,
+) -> Answer<Json<SandboxInfo>> {
+    let Rollback { checkpoint } = parse(&body)?;
+    let own = daemon.clone();
+    let roll_back = move |engine: &Engine| {
+        let info = engine.rollback(&id, &checkpoint)?;
+        // The sandbox's commands are back at earlier points in their output.
+        own.deliveries.forget_all_of(&info.id);
+        Ok(info)
+    };
+    Ok(Json(daemon.call(roll_back).await?.hide_values()))
+}
+
+pub(super) async fn tree(State(daemon): Shared) -> Answer<Json<Vec<TreeNode>>> {
+    Ok(Json(daemon.list(|engine| engine.tree(None)).await?))
+}
+
+pub(super) async fn subtree(State(daemon): Shared, Path(id): Path<String>) -> Answer<Json<Vec<TreeNode>>> {
+    Ok(Json(daemon.list(move |engine| engine.tree(Some(&id))).await?))
+}
+
+pub(super) async fn remove_tree(
+    State(daemon): Shared,
+    Path(id): Path<String>,
+    body: Bytes,
+) -> Answer<Json<Vec<String>>> {
+    let RemoveTree { keep } = parse(&body)?;
+    Ok(Json(daemon.list(move |engine| engine.remove_tree(&id, keep.as_deref())).await?))
+}
+
+pub(super) async fn diff(
+    State(daemon): Shared,
+    Path((from, to)): Path<(String, String)>,
+    body: Bytes,
+) -> Answer<Json<Diff>> {
+    let options = parse(&body)?;
+    Ok(Json(daemon.call(move |engine| engine.diff(&from, &to, &options)).await?))
+}
+
+pub(super) async fn each(
+    State(daemon): Shared,
+    Path(id): Path<String>,
+    body: Bytes,
+) -> Answer<Json<Vec<Trial>>> {
+    let options = parse(&body)?;
+    let cancel = Cancel::default();
+    let _hanging_up = CancelOnDrop(cancel.clone());
+    Ok(Json(daemon.call(move |engine| engine.each(&id, &options, &cancel)).await?))
+}
+
+pub(super) async fn stats(State(daemon): Shared) -> Answer<Json<Vec<Stats>>> {
+    Ok(Json(daemon.call(Engine::stats).await?))
+}
+
+pub(super) async fn set_limits(
+    State(daemon): Shared,
+    Path(id): Path<String>,
+    body: Bytes,
+) -> Answer<Json<()>> {
+    let Limits { idle_ms, cpu_budget_ms } = parse(&body)?;
+    let unless_lifted = |ms: u64| (ms > 0).then_some(ms);
+    let change = move |engine: &Engine| {
+        if let Some(ms) = idle_ms {
+            engine.configure(&id, |settings| settings.idle_ms = unless_lifted(ms))?;
+        }
+        if let Some(ms) = cpu_budget_ms {
+            engine.set_cpu_budget(&id, unless_lifted(ms).map(Duration::from_millis))?;
+        }
+        Ok(())
+    };
+    Ok(Json(daemon.call(change).await?))
+}

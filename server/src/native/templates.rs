@@ -1,0 +1,83 @@
+//! Templates. A build answers with a stream of JSON lines.
+
+use std::convert::Infallible;
+use std::fs;
+use std::path::Path as FilePath;
+
+use axum::Json;
+use axum::body::{Body, Bytes};
+use axum::extract::{Path, State};
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use forkling_engine::{BuildOptions, Cancel, Engine, Source, TemplateInfo};
+use futures_util::stream;
+use tokio::sync::mpsc;
+
+use crate::api::types::BuildEvent;
+use crate::daemon::Shared;
+use crate::http::parse::parse;
+use crate::http::refusal::Answer;
+
+/// Beyond this many lines, a build waits for its client.
+const UNSENT_LINES: usize = 256;
+
+pub(super) async fn list(State(daemon): Shared) -> Answer<Json<Vec<TemplateInfo>>> {
+    Ok(Json(daemon.list(Engine::templates).await?))
+}
+
+pub(super) async fn inspect(
+    State(daemon): Shared,
+    Path(template): Path<String>,
+) -> Answer<Json<TemplateInfo>> {
+    Ok(Json(daemon.call(move |engine| engine.template(&template)).await?))
+}
+
+pub(super) async fn remove(State(daemon): Shared, Path(template): Path<String>) -> Answer<Json<()>> {
+    Ok(Json(daemon.call(move |engine| engine.remove_template(&template)).await?))
+}
+
+pub(super) async fn tag(
+    State(daemon): Shared,
+    Path(template): Path<String>,
+    body: Bytes,
+) -> Answer<Json<TemplateInfo>> {
+    Ok(Json(daemon.call(move |engine| engine.tag_template(&template, &parse::<Vec<String>>(&body)?)).await?))
+}
+
+/// Lives in what goes when the client does: the handler, or the body of its answer.
+pub(super) struct CancelOnDrop(pub Cancel);
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        self.0.cancel();
+    }
+}
+
+pub(super) async fn build(State(daemon): Shared, body: Bytes) -> Answer<Response> {
+    let options: BuildOptions = parse(&body)?;
+    options.check()?;
+    let cancel = Cancel::default();
+    let (events, unsent) = mpsc::channel(UNSENT_LINES);
+    let lines = stream::unfold((unsent, CancelOnDrop(cancel.clone())), async |(mut unsent, guard)| {
+        let line = serde_json::to_string(&unsent.recv().await?).expect("plain data always encodes") + "\n";
+        Some((Ok::<_, Infallible>(line), (unsent, guard)))
+    });
+    tokio::task::spawn_blocking(move || {
+        let log = |line| _ = events.blocking_send(BuildEvent::Log(line));
+        let result = daemon.engine.build_template(&options, &cancel, &log);
+        remove_handed_over(&daemon.home.incoming(), &options);
+        _ = events.blocking_send(result.map_or_else(BuildEvent::Failed, BuildEvent::Built));
+    });
+    Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)).into_response())
+}
+
+/// A client that was killed cannot do so itself.
+fn remove_handed_over(incoming: &FilePath, options: &BuildOptions) {
+    if let Some(Source::StoredImage { folder: path, .. } | Source::Dockerfile { context: Some(path), .. }) =
+        &options.source
+        && path.parent() == Some(incoming)
+        && path.file_name().is_some()
+    {
+        let _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
+    }
+}

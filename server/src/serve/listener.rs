@@ -1,0 +1,142 @@
+//! The daemon's one port: plain HTTP and TLS side by side, with a limit on connections.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::HttpBody;
+use axum::extract::Request;
+use axum::http::{HeaderValue, header};
+use axum::middleware::Next;
+use axum::response::Response;
+use forkling_engine::{Error, ErrorKind, Result};
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Semaphore, watch};
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::ServerConfig;
+use tokio_rustls::rustls::crypto::ring;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+
+use crate::http::connection::ConnectionPermit;
+
+const MAX_CONNECTIONS: usize = 8192;
+/// For a request's head, and between requests. The SDKs let their idle connections go after five minutes.
+const IDLE: Duration = Duration::from_secs(600);
+/// For a new connection's first byte, and for its handshake.
+const OPENING: Duration = Duration::from_secs(30);
+const TLS_HANDSHAKE: u8 = 0x16;
+
+pub(crate) fn load_tls(certificate: &Path, key: &Path) -> Result<TlsAcceptor> {
+    let invalid = |path: &Path, error: &dyn std::fmt::Display| {
+        Error::new(ErrorKind::Invalid, format!("cannot use {} for TLS: {error}", path.display()))
+    };
+    let chain = CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    let chain = chain.map_err(|error| invalid(certificate, &error))?;
+    let key = PrivateKeyDer::from_pem_file(key).map_err(|error| invalid(key, &error))?;
+    #[allow(
+        deprecated,
+        reason = "the provider that replaces it takes minutes to build, and on some hosts CMake"
+    )]
+    let builder = ServerConfig::builder_with_provider(ring::default_provider().into())
+        .with_safe_default_protocol_versions();
+    let config = builder.and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key));
+    Ok(Arc::new(config.map_err(|error| invalid(certificate, &error))?).into())
+}
+
+/// A refusal may leave the request's body unread, and then the connection cannot go on. The client is told,
+/// or it would send its next request into a connection that is closing.
+pub(crate) async fn close_after_refusal(request: Request, next: Next) -> Response {
+    let has_body = !request.body().is_end_stream();
+    let mut response = next.run(request).await;
+    if has_body && response.status().as_u16() >= 400 {
+        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    }
+    response
+}
+
+#[derive(Clone)]
+pub(crate) struct Service {
+    pub router: Router,
+    pub tls: Option<TlsAcceptor>,
+    /// The address under which the real machine's own programs appear, on the emulated host.
+    pub gateway: Option<IpAddr>,
+    /// Changes when connections are to finish their answers and close.
+    pub closing: watch::Receiver<()>,
+}
+
+impl Service {
+    pub async fn accept(mut self, listener: TcpListener) {
+        let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        loop {
+            let accepted = tokio::select! {
+                accepted = listener.accept() => accepted,
+                _ = self.closing.changed() => return,
+            };
+            match (accepted, permits.clone().try_acquire_owned()) {
+                (Ok((stream, peer)), Ok(permit)) => {
+                    tokio::spawn(self.clone().open(stream, peer, ConnectionPermit::new(permit)));
+                }
+                (Ok((stream, _)), Err(_)) => {
+                    _ = stream.try_write(&refusal(503, "the daemon has too many connections"))
+                }
+                // Out of descriptors, which passes.
+                (Err(_), _) => sleep(Duration::from_millis(50)).await,
+            }
+        }
+    }
+
+    async fn open(self, mut stream: TcpStream, peer: SocketAddr, mut permit: ConnectionPermit) -> Option<()> {
+        stream.set_nodelay(true).ok()?;
+        let mut first = [0];
+        timeout(OPENING, stream.peek(&mut first)).await.ok()?.ok()?;
+        let peer = peer.ip().to_canonical();
+        let is_local = peer.is_loopback()
+            || Some(peer) == self.gateway
+            || peer == stream.local_addr().ok()?.ip().to_canonical();
+        match self.tls.clone() {
+            Some(tls) if first == [TLS_HANDSHAKE] => {
+                permit.has_tls = true;
+                self.talk(timeout(OPENING, tls.accept(stream)).await.ok()?.ok()?, permit).await
+            }
+            Some(_) if !is_local => {
+                stream.write_all(&refusal(400, "this daemon wants HTTPS from other machines")).await.ok()
+            }
+            _ => self.talk(stream, permit).await,
+        }
+    }
+
+    async fn talk(
+        mut self,
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        permit: ConnectionPermit,
+    ) -> Option<()> {
+        let service = tower::ServiceExt::map_request(self.router, move |mut request: hyper::Request<_>| {
+            request.extensions_mut().insert(permit.clone());
+            request
+        });
+        let mut builder = http1::Builder::new();
+        builder.timer(TokioTimer::new()).header_read_timeout(IDLE);
+        let connection =
+            builder.serve_connection(TokioIo::new(stream), TowerToHyperService::new(service)).with_upgrades();
+        tokio::pin!(connection);
+        tokio::select! {
+            ended = &mut connection => return ended.ok(),
+            _ = self.closing.changed() => connection.as_mut().graceful_shutdown(),
+        }
+        connection.await.ok()
+    }
+}
+
+fn refusal(code: u16, message: &str) -> Vec<u8> {
+    let body = serde_json::json!({ "code": code, "message": message }).to_string();
+    let head = "content-type: application/json\r\nconnection: close\r\ncontent-length";
+    format!("HTTP/1.1 {code} Refused\r\n{head}: {}\r\n\r\n{body}", body.len()).into_bytes()
+}

@@ -1,0 +1,129 @@
+//! A daemon's life: take the home, serve it here or inside the emulated host, and stop cleanly.
+
+mod emulated;
+mod listener;
+pub mod options;
+mod router;
+
+use std::io::{self, Write};
+use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fs, thread};
+
+use forkling_engine::{Engine, Error, Home, HomeLock, Result};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use tokio::sync::{Notify, watch};
+use tokio_rustls::TlsAcceptor;
+
+use self::emulated::{READY, supervise};
+use self::listener::{Service, load_tls};
+use self::options::ServeOptions;
+use self::router::router;
+use crate::api::client::Client;
+use crate::api::discovery::{self, Status};
+use crate::daemon::Daemon;
+use crate::daemon::deliveries::Deliveries;
+use crate::daemon::host_tasks::HostTasks;
+use crate::host::HostKind;
+
+/// For the answer to the request that stopped the daemon.
+const LAST_ANSWERS: Duration = Duration::from_secs(2);
+
+/// Serves the home until `stop` or a signal, and pauses every sandbox before it returns.
+///
+/// For the emulated host, this same program is run inside it as `serve --inside-emulated-host`.
+pub fn serve(mut options: ServeOptions) -> Result<()> {
+    options.check_encryption()?;
+    let home = options.engine.home.clone();
+    let tls = options.tls.as_ref().map(|(certificate, key)| load_tls(certificate, key)).transpose()?;
+    let lock = home.lock()?;
+    if options.inside {
+        // The daemon outside holds the real lock: a 9p share grants every one.
+        let listener = listen(forkling_emulator::ADDRESS.into(), options.port.unwrap_or(0))?;
+        return run(options, lock, listener, tls, || {
+            writeln!(io::stdout(), "{READY}").map_err(Error::failed)
+        });
+    }
+    Status::withdraw(&home);
+    // Files that clients were handing over when they died.
+    let _ = fs::remove_dir_all(home.incoming());
+    discovery::key(&home)?;
+    let listener = match options.port {
+        Some(port) => listen(options.address, port)?,
+        None => listen(options.address, discovery::last_port(&home).unwrap_or(0))
+            .or_else(|_| listen(options.address, 0))?,
+    };
+    let address = listener.local_addr().map_err(Error::failed)?;
+    discovery::remember_port(&home, address.port());
+    let domain = options.domain.get_or_insert_with(|| format!("localhost:{}", address.port())).clone();
+    let status = Status::new(options.host.kind, address, domain, &options.engine);
+    match options.host.kind {
+        HostKind::Native => run(options, lock, listener, tls, || announce(&home, status)),
+        HostKind::Emulated => {
+            // QEMU cannot take over a socket, so the port is only found free here.
+            drop(listener);
+            supervise(options, address, &status, || announce(&home, status.clone()))
+        }
+    }
+}
+
+fn listen(address: IpAddr, port: u16) -> Result<TcpListener> {
+    let address = SocketAddr::from((address, port));
+    TcpListener::bind(address).map_err(|error| Error::failed(format!("cannot listen on {address}: {error}")))
+}
+
+/// Lets clients find the daemon, and turns signals into the request that `forkling stop` makes.
+fn announce(home: &Home, status: Status) -> Result<()> {
+    let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP]).map_err(Error::failed)?;
+    let client = Client::new(home, status.clone())?;
+    thread::spawn(move || {
+        for _ in &mut signals {
+            tracing::info!("pausing every sandbox");
+            if let Err(error) = client.shut_down() {
+                tracing::error!("not stopping, so as to lose nothing: {error}");
+            }
+        }
+    });
+    status.publish(home)?;
+    tracing::info!("serving {} on {}", home.path().display(), status.url);
+    Ok(())
+}
+
+fn run(
+    mut options: ServeOptions,
+    lock: HomeLock,
+    listener: TcpListener,
+    tls: Option<TlsAcceptor>,
+    ready: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let home = options.engine.home.clone();
+    let host_tasks = Arc::<HostTasks>::default();
+    options.engine.host_task_runner = options.inside.then(|| host_tasks.clone().runner());
+    options.engine.control_port = Some(listener.local_addr().map_err(Error::failed)?.port());
+    let daemon = Arc::new(Daemon {
+        home: home.clone(),
+        host_tasks,
+        has_store: options.engine.store.is_some(),
+        key: discovery::key(&home)?,
+        engine: Engine::open_locked(options.engine, lock)?,
+        stopped: Notify::new(),
+        deliveries: Deliveries::default(),
+        domain: options.domain.unwrap_or_default(),
+    });
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build().map_err(Error::failed)?;
+    runtime.block_on(async {
+        listener.set_nonblocking(true).map_err(Error::failed)?;
+        let listener = tokio::net::TcpListener::from_std(listener).map_err(Error::failed)?;
+        let (close, closing) = watch::channel(());
+        let gateway = options.inside.then_some(forkling_emulator::GATEWAY.into());
+        tokio::spawn(Service { router: router(daemon.clone()), tls, gateway, closing }.accept(listener));
+        ready()?;
+        daemon.stopped.notified().await;
+        Status::withdraw(&home);
+        close.send_replace(());
+        let _ = tokio::time::timeout(LAST_ANSWERS, close.closed()).await;
+        Ok(())
+    })
+}
