@@ -21,6 +21,7 @@ mod limits;
 mod memory;
 mod model;
 mod pressure;
+mod queues;
 mod races;
 mod recovery;
 mod store;

@@ -2,15 +2,19 @@
 
 pub mod deliveries;
 pub mod host_tasks;
+pub mod queue;
 
 use std::sync::Arc;
 
 use axum::extract::State;
-use forkling_engine::{Engine, Error, Home};
+use axum::http::StatusCode;
+use forkling_engine::{Engine, Error, ErrorKind, Home};
 use tokio::sync::Notify;
 
 use self::deliveries::Deliveries;
 use self::host_tasks::HostTasks;
+use self::queue::{Lane, MAX_QUEUED, Queues};
+use crate::http::refusal::{Answer, Refusal};
 
 pub(crate) type Shared = State<Arc<Daemon>>;
 
@@ -22,13 +26,15 @@ pub(crate) struct Daemon {
     pub key: String,
     /// Told once every sandbox is paused.
     pub stopped: Notify,
+    pub queues: Arc<Queues>,
     pub deliveries: Deliveries,
     /// What follows `PORT-ID.` in the host name of a sandbox's port.
     pub domain: String,
 }
 
 impl Daemon {
-    /// Runs an engine call to its end, even if the client hangs up.
+    /// Runs an engine call to its end, even if the client hangs up. A call that may wait for a sandbox goes
+    /// through [`Self::in_turn`] instead, or after [`Self::wait_until_free`].
     pub async fn call<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&Engine) -> Result<T, Error> + Send + 'static,
@@ -49,11 +55,56 @@ impl Daemon {
         .await
     }
 
+    /// The same as [`Self::call`], once the request heads its lane of the sandbox's queue. Until then it holds no
+    /// thread, and a client that hangs up leaves the queue. `work` is given `sandbox`.
+    pub async fn in_turn<T: Send + 'static>(
+        self: &Arc<Self>,
+        sandbox: &str,
+        lane: Lane,
+        work: impl FnOnce(&Engine, &str) -> Result<T, Error> + Send + 'static,
+    ) -> Answer<T> {
+        // A sandbox's id and name share a queue. Any other reference, such as the start of an id, has its own.
+        let id = self.engine.sandbox(sandbox).map(|info| info.id);
+        let Some(place) = self.queues.join(id.as_ref().map_or(sandbox, |id| id.as_str()), lane) else {
+            let message = format!("{MAX_QUEUED} requests are waiting for sandbox {sandbox}; try again later");
+            return Err(Refusal(StatusCode::TOO_MANY_REQUESTS, Error::new(ErrorKind::Exhausted, message)));
+        };
+        let turn = place.wait().await;
+        // Its name may belong to another sandbox by now.
+        if id.is_some_and(|id| self.engine.sandbox(id.as_str()).is_none()) {
+            return Err(Error::new(ErrorKind::NotFound, format!("sandbox {sandbox} was removed")).into());
+        }
+        let sandbox = sandbox.to_owned();
+        let work = move |engine: &Engine| {
+            // Held here, since the call goes on if the client hangs up.
+            let _turn = turn;
+            work(engine, &sandbox)
+        };
+        Ok(self.call(work).await?)
+    }
+
+    /// Waits in the queue until no operation has the sandbox's lock. This comes before a call that needs the lock
+    /// only at its start, such as a fork or an export, so that many of those can run side by side.
+    pub async fn wait_until_free(self: &Arc<Self>, source: &str) -> Answer<()> {
+        if self.engine.kept_checkpoint(source).is_some() {
+            return Ok(());
+        }
+        let wait = |engine: &Engine, source: &str| {
+            // An empty change takes the lock and nothing else. For a sandbox that does not run it would also ask the
+            // bucket, and what keeps such a one busy is a resume, which was ahead in this lane.
+            if engine.sandbox(source).is_none_or(|info| info.state == forkling_engine::State::Running) {
+                // The call that follows reports what is wrong.
+                let _ = engine.configure(source, |_| ());
+            }
+            Ok(())
+        };
+        self.in_turn(source, Lane::Change, wait).await
+    }
+
     /// The engine, once it knows what the store has under this id or name.
-    pub async fn catch_up_on(self: &Arc<Self>, reference: &str) -> Result<&Engine, Error> {
+    pub async fn catch_up_on(self: &Arc<Self>, reference: &str) -> Answer<&Engine> {
         if self.has_store {
-            let reference = reference.to_owned();
-            self.call(move |engine| engine.refresh_one(&reference)).await?;
+            self.in_turn(reference, Lane::Inspect, Engine::refresh_one).await?;
         }
         Ok(&self.engine)
     }

@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 
 use super::describe::{detailed, untagged};
 use super::options::{self, timeout};
+use crate::daemon::queue::Lane;
 use crate::daemon::{Daemon, Shared};
 use crate::gateway::agent::Conversation;
 use crate::gateway::target::Target;
@@ -25,7 +26,7 @@ const REMEMBERED_CREATIONS: usize = 4096;
 const HEALTH_CHECK: Duration = Duration::from_secs(30);
 
 /// The sandbox that each recent idempotency key made, with the request's hash. It is locked while it is made.
-type Creation = Arc<Mutex<Option<(String, blake3::Hash)>>>;
+type Creation = Arc<tokio::sync::Mutex<Option<(String, blake3::Hash)>>>;
 
 #[derive(Default)]
 pub(super) struct Creations(Mutex<VecDeque<(blake3::Hash, Creation)>>);
@@ -48,14 +49,16 @@ pub(super) async fn find(daemon: &Arc<Daemon>, id: &str) -> Result<SandboxInfo> 
     daemon.catch_up_on(id).await?.sandbox(id).ok_or_else(|| Error::no_sandbox(id).into())
 }
 
-/// Runs engine calls on a sandbox to their end, even if the client hangs up.
+/// Runs engine calls on a sandbox in its turn. `work` is also given the sandbox as it was when the request came.
 async fn with_sandbox<T: Send + 'static>(
     daemon: &Arc<Daemon>,
     id: &str,
+    lane: Lane,
     work: impl FnOnce(&Engine, &str, &SandboxInfo) -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let info = find(daemon, id).await?;
-    daemon.call(move |engine| Ok(work(engine, info.id.as_str(), &info))).await?
+    let id = info.id.clone();
+    daemon.in_turn(id.as_str(), lane, move |engine, id| Ok(work(engine, id, &info))).await?
 }
 
 /// Until the deadline is set, counting from when the guest is ready, a distant one stands in. A crash in
@@ -100,19 +103,16 @@ pub(super) async fn create(
     let hash = blake3::hash(&body);
     let creation =
         headers.get("idempotency-key").map(|key| creations.entry(key.as_bytes())).unwrap_or_default();
-    let once = move |engine: &Engine| {
-        let mut made = creation.lock();
-        match &*made {
-            Some((_, earlier)) if *earlier != hash => Err(Problem::new(
-                StatusCode::CONFLICT,
-                "this Idempotency-Key was used for a different request",
-            )),
-            Some((id, _)) => engine.sandbox(id).ok_or_else(|| Error::no_sandbox(id).into()),
-            None => {
-                let info = start(engine, &request)?;
-                *made = Some((info.id.to_string(), hash));
-                Ok(info)
-            }
+    let mut made = creation.lock_owned().await;
+    let mut once = move |engine: &Engine| match &*made {
+        Some((_, earlier)) if *earlier != hash => {
+            Err(Problem::new(StatusCode::CONFLICT, "this Idempotency-Key was used for a different request"))
+        }
+        Some((id, _)) => engine.sandbox(id).ok_or_else(|| Error::no_sandbox(id).into()),
+        None => {
+            let info = start(engine, &request)?;
+            *made = Some((info.id.to_string(), hash));
+            Ok(info)
         }
     };
     let info = daemon.call(move |engine| Ok(once(engine))).await??;
@@ -124,7 +124,9 @@ pub(super) async fn inspect(State(daemon): Shared, Path(id): Path<String>) -> Re
 }
 
 pub(super) async fn kill(State(daemon): Shared, Path(id): Path<String>) -> Result<StatusCode> {
-    with_sandbox(&daemon, &id, |engine, id, _| Ok(engine.remove(id)?)).await.map(|()| StatusCode::NO_CONTENT)
+    with_sandbox(&daemon, &id, Lane::Remove, |engine, id, _| Ok(engine.remove(id)?))
+        .await
+        .map(|()| StatusCode::NO_CONTENT)
 }
 
 fn pause_options(memory: Option<bool>) -> PauseOptions {
@@ -151,7 +153,7 @@ pub(super) async fn connect(
     body: Bytes,
 ) -> Result<(StatusCode, Json<Value>)> {
     let request: options::Connect = parse(&body)?;
-    let (status, info) = with_sandbox(&daemon, &id, move |engine, id, before| {
+    let (status, info) = with_sandbox(&daemon, &id, Lane::Change, move |engine, id, before| {
         request.check(before.shape)?;
         // The time-out only ever grows, and one that runs without any is given none.
         let is_endless = before.state == Stage::Running && before.settings.lifetime.deadline_ms.is_none();
@@ -191,11 +193,18 @@ pub(super) async fn pause(State(daemon): Shared, Path(id): Path<String>, body: B
         let answer = tokio::time::timeout(HEALTH_CHECK, async {
             Conversation::open(&target, Request::Metrics).await?.reply().await
         });
-        if !matches!(answer.await, Ok(Ok(_))) {
-            return Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, "the guest's agent does not answer"));
+        match answer.await {
+            Ok(Ok(_)) => {}
+            Ok(Err(problem)) if problem.status == StatusCode::TOO_MANY_REQUESTS => return Err(problem),
+            _ => {
+                return Err(Problem::new(
+                    StatusCode::SERVICE_UNAVAILABLE,
+                    "the guest's agent does not answer",
+                ));
+            }
         }
     }
-    with_sandbox(&daemon, &id, move |engine, id, before| {
+    with_sandbox(&daemon, &id, Lane::Pause, move |engine, id, before| {
         // The SDKs take 409 to mean that it is paused already, so no failure may have that status.
         engine.pause_with(id, pause_options(request.memory)).map_err(Problem::from).map_err(|problem| {
             match problem.status {
@@ -216,7 +225,7 @@ async fn configure(
     id: &str,
     change: impl FnOnce(&mut Settings) + Send + 'static,
 ) -> Result<StatusCode> {
-    with_sandbox(daemon, id, |engine, id, _| Ok(engine.configure(id, change)?))
+    with_sandbox(daemon, id, Lane::Change, |engine, id, _| Ok(engine.configure(id, change)?))
         .await
         .map(|_| StatusCode::NO_CONTENT)
 }
@@ -264,12 +273,17 @@ pub(super) async fn fork(
     body: Bytes,
 ) -> Result<(StatusCode, Json<Vec<Value>>)> {
     let options::Fork { timeout: seconds, count } = parse(&body)?;
-    let children = with_sandbox(&daemon, &id, move |engine, id, parent| {
+    let parent = find(&daemon, &id).await?;
+    daemon.wait_until_free(parent.id.as_str()).await?;
+    let children = daemon.call(move |engine| {
         let mut options = ForkOptions::default();
         options.count = count.unwrap_or(1);
         options.settings = Some(provisional(Settings::clone(&parent.settings), seconds));
         Ok(Vec::from_iter(
-            engine.fork_with(id, options)?.iter().map(|child| start_clock(engine, child, seconds)),
+            engine
+                .fork_with(parent.id.as_str(), options)?
+                .iter()
+                .map(|child| start_clock(engine, child, seconds)),
         ))
     });
     let result = |child: Result<SandboxInfo, Error>| match child.map_err(Problem::from) {

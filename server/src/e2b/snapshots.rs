@@ -31,6 +31,7 @@ pub(super) async fn create(
     options.wait = true;
     options.replace = true;
     options.files_only = request.memory == Some(false);
+    daemon.wait_until_free(id.as_str()).await?;
     let checkpoint = daemon.call(move |engine| engine.checkpoint(id.as_str(), options)).await?;
     Ok((StatusCode::CREATED, Json(snapshot(&checkpoint))))
 }

@@ -4,12 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::StatusCode;
-use forkling_engine::{Error, ErrorKind, SandboxInfo, Settings, State};
+use forkling_engine::{Engine, Error, ErrorKind, SandboxInfo, Settings, State};
 use tokio::net::UnixStream;
 
 use crate::daemon::Daemon;
+use crate::daemon::queue::Lane;
 use crate::http::connection::into_async;
 use crate::http::problem::{Problem, Result};
+use crate::http::refusal::{Answer, Refusal};
 
 /// A sandbox that traffic has woken gets at least this long before it times out again.
 const LEAST_AWAKE: u64 = 300;
@@ -38,7 +40,6 @@ impl Target {
             }
             State::Paused if lifetime.auto_resume || lifetime.deadline_ms.is_some() => {
                 self.check_has_memory().await?;
-                let id = self.id().to_owned();
                 let rearm = |Settings { lifetime, .. }: &mut Settings| {
                     if lifetime.deadline_ms.is_none() {
                         lifetime.time_out_in(Duration::from_secs(
@@ -46,11 +47,8 @@ impl Target {
                         ));
                     }
                 };
-                self.daemon
-                    .call(move |engine| engine.wake(&id, rearm))
-                    .await
-                    .map(drop)
-                    .map_err(|error| self.refused(error))
+                let woken = self.in_turn(Lane::Change, move |engine, id| engine.wake(id, rearm)).await;
+                woken.map(drop).map_err(|error| self.refused(error))
             }
             _ => Err(self.stopped(&self.info)),
         }
@@ -58,8 +56,7 @@ impl Target {
 
     /// Traffic never boots a sandbox: the processes that it is meant for would be gone.
     async fn check_has_memory(&self) -> Result<()> {
-        let id = self.id().to_owned();
-        match self.daemon.call(move |engine| engine.is_paused_without_memory(&id)).await {
+        match self.in_turn(Lane::Change, Engine::is_paused_without_memory).await {
             Ok(false) => Ok(()),
             Ok(true) => {
                 Err(Problem::not_running(self.id(), "it is paused with its files only; connect to boot it"))
@@ -70,15 +67,22 @@ impl Target {
 
     /// A stream to the agent of a sandbox that runs.
     pub async fn connect(&self) -> Result<UnixStream> {
-        let id = self.id().to_owned();
-        let stream = self.daemon.call(move |engine| engine.connect_if_running(&id)).await;
+        let stream = self.in_turn(Lane::Change, Engine::connect_if_running).await;
         Ok(into_async(stream.map_err(|error| self.refused(error))?)?)
     }
 
-    fn refused(&self, error: Error) -> Problem {
+    async fn in_turn<T: Send + 'static>(
+        &self,
+        lane: Lane,
+        work: impl FnOnce(&Engine, &str) -> Result<T, Error> + Send + 'static,
+    ) -> Answer<T> {
+        self.daemon.in_turn(self.id(), lane, work).await
+    }
+
+    fn refused(&self, Refusal(status, error): Refusal) -> Problem {
         match error.kind() {
             ErrorKind::NotFound | ErrorKind::Conflict => Problem::not_running(self.id(), error),
-            _ => error.into(),
+            _ => Problem::new(status, error),
         }
     }
 
@@ -89,15 +93,14 @@ impl Target {
 
     /// Why a connection to the agent ended early. It waits for a pause that is under way.
     pub async fn why_cut(&self) -> Problem {
-        let id = self.id().to_owned();
-        match self.daemon.call(move |engine| engine.configure(&id, |_| ())).await {
+        match self.in_turn(Lane::Diagnose, |engine, id| engine.configure(id, |_| ())).await {
             Ok(info) if info.state == State::Running => Problem::new(
                 StatusCode::CONFLICT,
                 "the connection to the sandbox was cut, as by a pause and resume; it is running, so connect again",
             ),
             Ok(info) => self.stopped(&info),
             // The SDKs use these words where a kill breaks their own connection, and programs look for them.
-            Err(error) if error.kind() == ErrorKind::NotFound => Problem::not_running(
+            Err(Refusal(_, error)) if error.kind() == ErrorKind::NotFound => Problem::not_running(
                 self.id(),
                 "The sandbox was killed or reached its end of life while the request was in flight",
             ),

@@ -2,12 +2,11 @@
 
 use std::fmt::Display;
 
-use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use forkling_protocol::FailureKind;
 
-use super::refusal::Refusal;
+use super::refusal::{Refusal, error_response};
 use crate::api::types::ErrorBody;
 
 pub(crate) type Result<T, E = Problem> = std::result::Result<T, E>;
@@ -39,7 +38,12 @@ impl Problem {
 
 impl From<forkling_engine::Error> for Problem {
     fn from(error: forkling_engine::Error) -> Self {
-        let Refusal(status, error) = error.into();
+        Refusal::from(error).into()
+    }
+}
+
+impl From<Refusal> for Problem {
+    fn from(Refusal(status, error): Refusal) -> Self {
         Self::new(status, error)
     }
 }
@@ -72,6 +76,6 @@ impl From<forkling_protocol::Error> for Problem {
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
         let Self { status, message } = self;
-        (status, Json(ErrorBody { code: status.as_u16(), kind: None, message })).into_response()
+        error_response(status, ErrorBody { code: status.as_u16(), kind: None, message })
     }
 }

@@ -4,6 +4,7 @@ use axum::Json;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use forkling_engine::{Error, ErrorKind};
+use serde::Serialize;
 
 use crate::api::types::ErrorBody;
 
@@ -28,8 +29,14 @@ impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
         let Self(status, error) = self;
         let body = ErrorBody { code: status.as_u16(), kind: Some(error.kind()), message: error.to_string() };
-        (status, Json(body)).into_response()
+        error_response(status, body)
     }
+}
+
+/// Every API's errors are sent through this, whatever their bodies.
+pub(crate) fn error_response(status: StatusCode, body: impl Serialize) -> Response {
+    let retry_after = (status == StatusCode::TOO_MANY_REQUESTS).then_some([(header::RETRY_AFTER, "1")]);
+    (status, retry_after, Json(body)).into_response()
 }
 
 /// The framework refuses a body that is too large, or a path that it cannot decode, in plain text.

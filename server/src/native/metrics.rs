@@ -41,6 +41,8 @@ pub(super) async fn metrics(State(daemon): Shared) -> Answer<Response> {
     ] {
         registry.register(name, help, ConstGauge::new(bytes.cast_signed()));
     }
+    let queued = ConstGauge::new(daemon.queues.total() as u64);
+    registry.register("queued_requests", "Requests in the queues of sandboxes", queued);
     let traffic = Family::<Label<&'static str>, Counter>::default();
     for (direction, bytes) in ["read", "written"].into_iter().zip(daemon.engine.store_traffic()) {
         traffic.get_or_create(&[("direction", direction)]).inc_by(bytes);

@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::variables::{HideValues, refuse_hidden_values};
 use crate::daemon::Shared;
+use crate::daemon::queue::Lane;
 use crate::http::parse::parse;
 use crate::http::refusal::Answer;
 
@@ -46,12 +47,12 @@ pub(super) async fn create(State(daemon): Shared, body: Bytes) -> Answer<Json<Sa
 }
 
 pub(super) async fn inspect(State(daemon): Shared, Path(id): Path<String>) -> Answer<Json<SandboxInfo>> {
-    let info = daemon.call(move |engine| engine.inspect(&id)).await?;
+    let info = daemon.in_turn(&id, Lane::Inspect, Engine::inspect).await?;
     Ok(Json(info.hide_values()))
 }
 
 pub(super) async fn remove(State(daemon): Shared, Path(id): Path<String>) -> Answer<Json<()>> {
-    Ok(Json(daemon.call(move |engine| engine.remove(&id)).await?))
+    Ok(Json(daemon.in_turn(&id, Lane::Remove, Engine::remove).await?))
 }
 
 pub(super) async fn pause(
@@ -60,7 +61,7 @@ pub(super) async fn pause(
     body: Bytes,
 ) -> Answer<Json<SandboxInfo>> {
     let options = parse(&body)?;
-    let info = daemon.call(move |engine| engine.pause_with(&id, options)).await?;
+    let info = daemon.in_turn(&id, Lane::Pause, move |engine, id| engine.pause_with(id, options)).await?;
     Ok(Json(info.hide_values()))
 }
 
@@ -70,7 +71,7 @@ pub(super) async fn resume(
     body: Bytes,
 ) -> Answer<Json<SandboxInfo>> {
     let options = parse(&body)?;
-    let info = daemon.call(move |engine| engine.resume_with(&id, options)).await?;
+    let info = daemon.in_turn(&id, Lane::Change, move |engine, id| engine.resume_with(id, options)).await?;
     Ok(Json(info.hide_values()))
 }
 
@@ -83,10 +84,11 @@ pub(super) async fn fork(
     if let Some(settings) = &options.settings {
         refuse_hidden_values(settings)?;
     }
+    daemon.wait_until_free(&id).await?;
     let children = daemon.call(move |engine| engine.fork_with(&id, options)).await?;
     Ok(Json(children.hide_values()))
 }
 
 pub(super) async fn logs(State(daemon): Shared, Path(id): Path<String>) -> Answer<Vec<u8>> {
-    Ok(daemon.call(move |engine| engine.logs(&id)).await?)
+    daemon.in_turn(&id, Lane::Inspect, Engine::logs).await
 }

@@ -11,6 +11,7 @@ use super::templates::CancelOnDrop;
 use super::variables::HideValues;
 use crate::api::types::{Limits, RemoveTree, Rollback};
 use crate::daemon::Shared;
+use crate::daemon::queue::Lane;
 use crate::http::parse::parse;
 use crate::http::refusal::Answer;
 
@@ -24,6 +25,7 @@ pub(super) async fn checkpoint(
     body: Bytes,
 ) -> Answer<Json<CheckpointInfo>> {
     let options = parse(&body)?;
+    daemon.wait_until_free(&id).await?;
     let info = daemon.call(move |engine| engine.checkpoint(&id, options)).await?;
     Ok(Json(info.hide_values()))
 }
@@ -35,13 +37,13 @@ pub(super) async fn rollback(
 ) -> Answer<Json<SandboxInfo>> {
     let Rollback { checkpoint } = parse(&body)?;
     let own = daemon.clone();
-    let roll_back = move |engine: &Engine| {
-        let info = engine.rollback(&id, &checkpoint)?;
+    let roll_back = move |engine: &Engine, id: &str| {
+        let info = engine.rollback(id, &checkpoint)?;
         // The sandbox's commands are back at earlier points in their output.
         own.deliveries.forget_all_of(&info.id);
         Ok(info)
     };
-    Ok(Json(daemon.call(roll_back).await?.hide_values()))
+    Ok(Json(daemon.in_turn(&id, Lane::Change, roll_back).await?.hide_values()))
 }
 
 pub(super) async fn tree(State(daemon): Shared) -> Answer<Json<Vec<TreeNode>>> {
@@ -58,7 +60,9 @@ pub(super) async fn remove_tree(
     body: Bytes,
 ) -> Answer<Json<Vec<String>>> {
     let RemoveTree { keep } = parse(&body)?;
-    Ok(Json(daemon.list(move |engine| engine.remove_tree(&id, keep.as_deref())).await?))
+    Ok(Json(
+        daemon.in_turn(&id, Lane::Remove, move |engine, id| engine.remove_tree(id, keep.as_deref())).await?,
+    ))
 }
 
 pub(super) async fn diff(
@@ -67,6 +71,8 @@ pub(super) async fn diff(
     body: Bytes,
 ) -> Answer<Json<Diff>> {
     let options = parse(&body)?;
+    daemon.wait_until_free(&from).await?;
+    daemon.wait_until_free(&to).await?;
     Ok(Json(daemon.call(move |engine| engine.diff(&from, &to, &options)).await?))
 }
 
@@ -76,6 +82,7 @@ pub(super) async fn each(
     body: Bytes,
 ) -> Answer<Json<Vec<Trial>>> {
     let options = parse(&body)?;
+    daemon.wait_until_free(&id).await?;
     let cancel = Cancel::default();
     let _hanging_up = CancelOnDrop(cancel.clone());
     Ok(Json(daemon.call(move |engine| engine.each(&id, &options, &cancel)).await?))
@@ -92,14 +99,14 @@ pub(super) async fn set_limits(
 ) -> Answer<Json<()>> {
     let Limits { idle_ms, cpu_budget_ms } = parse(&body)?;
     let unless_lifted = |ms: u64| (ms > 0).then_some(ms);
-    let change = move |engine: &Engine| {
+    let change = move |engine: &Engine, id: &str| {
         if let Some(ms) = idle_ms {
-            engine.configure(&id, |settings| settings.idle_ms = unless_lifted(ms))?;
+            engine.configure(id, |settings| settings.idle_ms = unless_lifted(ms))?;
         }
         if let Some(ms) = cpu_budget_ms {
-            engine.set_cpu_budget(&id, unless_lifted(ms).map(Duration::from_millis))?;
+            engine.set_cpu_budget(id, unless_lifted(ms).map(Duration::from_millis))?;
         }
         Ok(())
     };
-    Ok(Json(daemon.call(change).await?))
+    Ok(Json(daemon.in_turn(&id, Lane::Change, change).await?))
 }

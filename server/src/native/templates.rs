@@ -56,6 +56,9 @@ impl Drop for CancelOnDrop {
 pub(super) async fn build(State(daemon): Shared, body: Bytes) -> Answer<Response> {
     let options: BuildOptions = parse(&body)?;
     options.check()?;
+    if let Some(Source::Sandbox(sandbox)) = &options.source {
+        daemon.wait_until_free(sandbox).await?;
+    }
     let cancel = Cancel::default();
     let (events, unsent) = mpsc::channel(UNSENT_LINES);
     let lines = stream::unfold((unsent, CancelOnDrop(cancel.clone())), async |(mut unsent, guard)| {

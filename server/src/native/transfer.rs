@@ -36,6 +36,7 @@ impl Write for Outgoing {
 
 /// A failure after the first byte cuts the answer short, which no reader of the format can miss.
 pub(super) async fn export(State(daemon): Shared, Path(source): Path<String>) -> Answer<Response> {
+    daemon.wait_until_free(&source).await?;
     let (blocks, mut unsent) = mpsc::channel(UNSENT_BLOCKS);
     tokio::task::spawn_blocking(move || {
         if let Err(error) = daemon.engine.export(&source, Outgoing(blocks.clone())) {

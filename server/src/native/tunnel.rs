@@ -3,13 +3,14 @@
 use axum::extract::{Path, Request, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use forkling_engine::{Error, ErrorKind};
+use forkling_engine::{Engine, Error, ErrorKind};
 use hyper::upgrade::{OnUpgrade, Upgraded};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncWriteExt, copy, copy_bidirectional_with_sizes, sink, split};
 
 use crate::api::TUNNEL_PROTOCOL;
 use crate::daemon::Shared;
+use crate::daemon::queue::Lane;
 use crate::http::connection::{ConnectionPermit, into_async};
 use crate::http::refusal::Answer;
 
@@ -42,7 +43,7 @@ pub(super) async fn agent(
     request: Request,
 ) -> Answer<Response> {
     let upgrade = upgrade_of(request)?;
-    let guest = into_async(daemon.call(move |engine| engine.connect(&sandbox)).await?)?;
+    let guest = into_async(daemon.in_turn(&sandbox, Lane::Change, Engine::connect).await?)?;
     Ok(switch(upgrade, async move |client| {
         let mut guest = guest;
         copy_bidirectional_with_sizes(&mut client?, &mut guest, BUFFER, BUFFER).await.ok()
@@ -56,7 +57,7 @@ pub(super) async fn console(
     request: Request,
 ) -> Answer<Response> {
     let upgrade = upgrade_of(request)?;
-    let console = daemon.call(move |engine| engine.console(&sandbox)).await?;
+    let console = daemon.in_turn(&sandbox, Lane::Console, Engine::console).await?;
     let mut port = into_async(console.socket().try_clone().map_err(Error::failed)?)?;
     Ok(switch(upgrade, async move |client| {
         let (mut from_client, mut to_client) = split(client?);
@@ -78,12 +79,12 @@ pub(super) async fn lease(
     request: Request,
 ) -> Answer<Response> {
     let upgrade = upgrade_of(request)?;
-    let id = daemon.call(move |engine| engine.inspect(&sandbox)).await?.id;
+    let id = daemon.in_turn(&sandbox, Lane::Inspect, Engine::inspect).await?.id;
     Ok(switch(upgrade, async move |client| {
         if let Some(mut client) = client {
             let _ = copy(&mut client, &mut sink()).await;
         }
         // Usually the client has removed it already.
-        daemon.call(move |engine| engine.remove(id.as_str())).await
+        daemon.in_turn(id.as_str(), Lane::Remove, Engine::remove).await
     }))
 }

@@ -109,6 +109,7 @@ fn run(
         key: discovery::key(&home)?,
         engine: Engine::open_locked(options.engine, lock)?,
         stopped: Notify::new(),
+        queues: Arc::default(),
         deliveries: Deliveries::default(),
         domain: options.domain.unwrap_or_default(),
     });

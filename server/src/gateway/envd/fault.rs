@@ -2,12 +2,12 @@
 
 use std::fmt::Display;
 
-use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 
 use crate::http::problem::Problem;
+use crate::http::refusal::error_response;
 
 pub(super) type Result<T> = std::result::Result<T, Fault>;
 
@@ -45,6 +45,7 @@ impl From<Problem> for Fault {
             // The SDKs report `resource_exhausted` as a rate limit, which waiting would cure.
             413 | 422 | 507 => (StatusCode::BAD_REQUEST, "out_of_range"),
             415 | 501 => (status, "unimplemented"),
+            429 => (status, "resource_exhausted"),
             502 | 503 => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
             504 => (status, "deadline_exceeded"),
             _ => (StatusCode::INTERNAL_SERVER_ERROR, "internal"),
@@ -61,6 +62,6 @@ impl From<forkling_protocol::Error> for Fault {
 
 impl IntoResponse for Fault {
     fn into_response(self) -> Response {
-        (self.status, Json(self)).into_response()
+        error_response(self.status, self)
     }
 }
