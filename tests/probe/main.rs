@@ -20,6 +20,7 @@ mod lifecycle;
 mod limits;
 mod memory;
 mod model;
+mod openapi;
 mod pressure;
 mod queues;
 mod races;

@@ -7,6 +7,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use forkling_protocol::{Process, Surveyed};
 use rustix::fs::FileType;
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use super::view::View;
 use crate::{Error, Result};
@@ -18,7 +19,7 @@ const PATCH_TIME: Duration = Duration::from_secs(2);
 /// A file's times are coarse, so one that changed this close before a seal may have changed again unseen.
 const CLOCK_GRAIN: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct DiffOptions {
@@ -27,7 +28,7 @@ pub struct DiffOptions {
     pub patches: bool,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Diff {
     /// In the order of their paths.
@@ -36,7 +37,7 @@ pub struct Diff {
     pub ended: Vec<ProcessInfo>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct FileChange {
     /// `\` and each byte that is not UTF-8 are written as `\xNN`.
@@ -48,7 +49,7 @@ pub struct FileChange {
     pub patch: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ChangeKind {
@@ -58,7 +59,7 @@ pub enum ChangeKind {
     Removed,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct ProcessInfo {
     pub pid: u32,

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use forkling_protocol::{Command, client};
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use super::wiring::Engine;
 use crate::compare::{View, compare};
@@ -21,13 +22,14 @@ const MAX_OUTPUT: usize = 64 << 10;
 /// How soon a command that is no longer wanted ends.
 const POLL: Duration = Duration::from_millis(100);
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct EachOptions {
     /// For `sh -c`.
     pub commands: Vec<String>,
     /// How many run at a time. By default one for each of the host's processors.
+    #[schema(value_type = Option<usize>, minimum = 1)]
     pub parallel: Option<NonZero<usize>>,
     /// Keeps the fork of the first command, in the order given, that exits with 0, and gives up on those after it.
     pub keep_first: bool,
@@ -53,7 +55,7 @@ impl Default for EachOptions {
 }
 
 /// What came of one command. With neither an exit code nor an error, it was given up because an earlier one succeeded.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Trial {
     pub command: String,

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::{SandboxId, Settings, Shape};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum State {
@@ -31,7 +32,7 @@ impl State {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct SandboxInfo {
     pub id: SandboxId,
@@ -64,7 +65,7 @@ pub struct SandboxInfo {
     pub other_side: Option<Box<CheckpointInfo>>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct DurablePoint {
     pub id: String,
@@ -72,7 +73,7 @@ pub struct DurablePoint {
     pub sealed_at: String,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct CheckpointInfo {
     pub id: String,
@@ -101,7 +102,7 @@ impl CheckpointInfo {
 }
 
 /// Counts are of 4 KiB pages of memory, since the sandbox last started.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct WorkerInfo {
     /// On the emulated host, a process inside it.
@@ -122,7 +123,7 @@ pub struct WorkerInfo {
 }
 
 /// One build of a template.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct TemplateInfo {
     pub name: String,
@@ -138,7 +139,7 @@ pub struct TemplateInfo {
     pub ready_command: Vec<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct TagInfo {
     pub name: String,

@@ -4,6 +4,7 @@ use std::fmt;
 
 use forkling_image::Image as DefaultDisk;
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::util::random_bytes;
 use crate::{Error, Result};
@@ -18,7 +19,7 @@ pub const DEFAULT_TAG: &str = "default";
 const MAX_NAME: usize = 63;
 
 /// Twenty lower-case letters and digits, so that it can be part of a host name.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(transparent)]
 pub struct SandboxId(pub(crate) String);
 

@@ -5,11 +5,12 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use super::names::check_name;
 use crate::{DEFAULT_TAG, DEFAULT_TEMPLATE, Error, Result, Settings, Shape, split_template};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct CreateOptions {
@@ -18,6 +19,7 @@ pub struct CreateOptions {
     pub name: Option<String>,
     pub shape: Shape,
     /// A vmlinux or bzImage to boot instead of Forkling's kernel.
+    #[schema(value_type = Option<String>)]
     pub kernel: Option<PathBuf>,
     pub settings: Settings,
     /// The processor time that it and all its forks may use before they pause.
@@ -65,7 +67,7 @@ pub fn check_kernel(path: &Path) -> Result<()> {
         .map_err(|error| refuse(&error))
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct CheckpointOptions {
@@ -80,7 +82,7 @@ pub struct CheckpointOptions {
     pub expire_after_ms: Option<u64>,
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct PauseOptions {
@@ -88,7 +90,7 @@ pub struct PauseOptions {
     pub files_only: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ResumeOptions {
@@ -96,7 +98,7 @@ pub struct ResumeOptions {
     pub reboot: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ForkOptions {

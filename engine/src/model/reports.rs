@@ -1,11 +1,12 @@
 //! What `df`, `gc`, `verify`, `stats`, `status` and `tree` report.
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::{SandboxId, State};
 
 /// Something that keeps a checkpoint in the store.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Holder {
     pub kind: HolderKind,
@@ -14,7 +15,7 @@ pub struct Holder {
     pub name: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum HolderKind {
@@ -42,7 +43,7 @@ impl HolderKind {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Usage {
     /// All files in the store.
@@ -56,7 +57,7 @@ pub struct Usage {
     pub holders: Vec<HolderUsage>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct HolderUsage {
     #[serde(flatten)]
@@ -67,7 +68,7 @@ pub struct HolderUsage {
     pub total_bytes: u64,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Collection {
     pub freed_bytes: u64,
@@ -76,7 +77,7 @@ pub struct Collection {
     pub freed_in_bucket_bytes: u64,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Verification {
     pub checkpoints: usize,
@@ -84,7 +85,7 @@ pub struct Verification {
     pub damaged: Vec<Damage>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Damage {
     #[serde(flatten)]
@@ -93,7 +94,7 @@ pub struct Damage {
     pub problems: Vec<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Stats {
     pub id: SandboxId,
@@ -111,7 +112,7 @@ pub struct Stats {
 }
 
 /// Shared by a sandbox and all that descends from it.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct CpuBudget {
     pub limit_seconds: f64,
@@ -119,7 +120,7 @@ pub struct CpuBudget {
 }
 
 /// The memory that is held only to make starts quick.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Caches {
     /// Paused sandboxes whose stopped workers are kept.
@@ -134,7 +135,7 @@ pub struct Caches {
 }
 
 /// A sandbox or a checkpoint. A sandbox stays where it was made, and its checkpoints and forks descend from its head.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct TreeNode {
     pub id: String,

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use forkling_net::Narrowing;
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::util::now_ms;
 use crate::{Error, Result};
@@ -12,7 +13,7 @@ use crate::{Error, Result};
 pub(crate) const LEAST_IDLE_TIME: Duration = Duration::from_secs(1);
 const MAX_BYTES: usize = 512 << 10;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Settings {
@@ -26,7 +27,7 @@ pub struct Settings {
     pub idle_ms: Option<u64>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Lifetime {
@@ -44,7 +45,7 @@ pub struct Lifetime {
     pub retention_from_ms: Option<u64>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum OnTimeout {
@@ -55,7 +56,7 @@ pub enum OnTimeout {
     PauseFiles,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Traffic {

@@ -5,6 +5,7 @@ use std::fmt;
 use forkling_snapshot::WINDOW_SIZE;
 use forkling_vmm::MachineSpec;
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::{Error, Result};
 
@@ -12,7 +13,7 @@ const MIN_DISK: u64 = 1 << 30;
 const MAX_DISK: u64 = 1 << 40;
 const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Shape {

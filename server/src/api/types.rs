@@ -3,9 +3,10 @@
 use forkling_engine::sources::Digest;
 use forkling_engine::{Error, ErrorKind, LogLine, Result, TemplateInfo};
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 /// A change of limits. What is left out stays as it is, and 0 lifts a limit.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Limits {
@@ -15,13 +16,13 @@ pub struct Limits {
     pub cpu_budget_ms: Option<u64>,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Rollback {
     pub checkpoint: String,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct RemoveTree {
     /// A descendant that stays, with its ancestors.
@@ -29,7 +30,7 @@ pub(crate) struct RemoveTree {
 }
 
 /// One line of a build's answer. The last one is `built` or `failed`.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum BuildEvent {
     Log(LogLine),
@@ -45,7 +46,7 @@ pub(crate) enum HostTaskReport {
 }
 
 /// The body of every error.
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 pub(crate) struct ErrorBody {
     /// The HTTP status.
     pub code: u16,

@@ -1,8 +1,12 @@
 //! Sandboxes and snapshots in the SDKs' JSON.
 
-use forkling_engine::{CheckpointInfo, OnTimeout, SandboxInfo, Settings, State};
+use std::collections::BTreeMap;
+
+use forkling_engine::{CheckpointInfo, OnTimeout, SandboxInfo, Settings, State, Traffic};
 use jiff::Timestamp;
+use serde::Serialize;
 use serde_json::{Value, json};
+use utoipa::ToSchema;
 
 use crate::daemon::Daemon;
 use crate::gateway::tokens::Token;
@@ -25,38 +29,96 @@ pub(super) fn state(info: &SandboxInfo) -> &'static str {
     if info.state == State::Running { "running" } else { "paused" }
 }
 
-/// What a listing has. It holds no token.
-pub(super) fn listed(info: &SandboxInfo) -> Value {
+/// What a listing has of a sandbox. It holds no token. Times are RFC 3339.
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct ListedSandbox {
+    #[serde(rename = "sandboxID")]
+    sandbox_id: String,
+    #[serde(rename = "templateID")]
+    template_id: String,
+    alias: String,
+    #[serde(rename = "clientID")]
+    client_id: &'static str,
+    envd_version: &'static str,
+    /// `running` or `paused`.
+    state: &'static str,
+    started_at: String,
+    end_at: String,
+    metadata: BTreeMap<String, String>,
+    cpu_count: u32,
+    #[serde(rename = "memoryMB")]
+    memory_mb: u64,
+    #[serde(rename = "diskSizeMB")]
+    disk_size_mb: u64,
+    paused_retention_seconds: Option<u64>,
+    expires_at: Option<String>,
+}
+
+/// A sandbox, with all that a client needs to use it.
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct DetailedSandbox {
+    #[serde(flatten)]
+    listed: ListedSandbox,
+    domain: String,
+    envd_access_token: String,
+    traffic_access_token: String,
+    allow_internet_access: bool,
+    /// Has `autoResume`, and `onTimeout`, which is `kill` or `pause`.
+    lifecycle: Value,
+    /// Has `allowPublicTraffic`, `allowOut`, `denyOut`, and `maskRequestHost` if that is set.
+    network: Value,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct ListedSnapshot {
+    #[serde(rename = "snapshotID")]
+    id: String,
+    names: Vec<String>,
+}
+
+pub(super) fn listed(info: &SandboxInfo) -> ListedSandbox {
     let SandboxInfo { id, template, shape, created_at, checkpoint, settings, expires_ms, .. } = info;
     let end_at = match (settings.lifetime.deadline_ms, info.state) {
         (Some(deadline), _) => time(deadline),
         (None, State::Running) => time(NEVER_MS),
         (None, _) => checkpoint.sealed_at.clone(),
     };
-    json!({
-        "sandboxID": id, "templateID": template, "alias": template, "clientID": "forkling", "envdVersion": ENVD_VERSION,
-        "state": state(info), "startedAt": created_at, "endAt": end_at, "metadata": settings.metadata,
-        "cpuCount": shape.cpus, "memoryMB": shape.memory_bytes >> 20, "diskSizeMB": shape.disk_bytes >> 20,
-        "pausedRetentionSeconds": settings.lifetime.retention_seconds, "expiresAt": expires_ms.map(time),
-    })
+    ListedSandbox {
+        sandbox_id: id.to_string(),
+        template_id: template.clone(),
+        alias: template.clone(),
+        client_id: "forkling",
+        envd_version: ENVD_VERSION,
+        state: state(info),
+        started_at: created_at.clone(),
+        end_at,
+        metadata: settings.metadata.clone(),
+        cpu_count: shape.cpus,
+        memory_mb: shape.memory_bytes >> 20,
+        disk_size_mb: shape.disk_bytes >> 20,
+        paused_retention_seconds: settings.lifetime.retention_seconds,
+        expires_at: expires_ms.map(time),
+    }
 }
 
-/// The same with all that a client needs to use the sandbox.
-pub(super) fn detailed(daemon: &Daemon, info: &SandboxInfo) -> Value {
+pub(super) fn detailed(daemon: &Daemon, info: &SandboxInfo) -> DetailedSandbox {
     let Settings { lifetime, traffic, .. } = &*info.settings;
-    let mut value = listed(info);
-    value["domain"] = daemon.domain.as_str().into();
-    value["envdAccessToken"] = Token::Access.of(daemon, info.id.as_str()).into();
-    value["trafficAccessToken"] = Token::Traffic.of(daemon, info.id.as_str()).into();
-    value["allowInternetAccess"] =
-        (!traffic.deny_out.iter().any(|denied| denied == forkling_engine::Traffic::EVERYWHERE)).into();
     let on_timeout = if lifetime.on_timeout == OnTimeout::Remove { "kill" } else { "pause" };
-    value["lifecycle"] = json!({ "autoResume": lifetime.auto_resume, "onTimeout": on_timeout });
-    value["network"] = json!({ "allowPublicTraffic": !traffic.private, "allowOut": traffic.allow_out, "denyOut": traffic.deny_out });
+    let mut network = json!({ "allowPublicTraffic": !traffic.private, "allowOut": traffic.allow_out, "denyOut": traffic.deny_out });
     if let Some(mask) = &traffic.host_mask {
-        value["network"]["maskRequestHost"] = mask.as_str().into();
+        network["maskRequestHost"] = mask.as_str().into();
     }
-    value
+    DetailedSandbox {
+        listed: listed(info),
+        domain: daemon.domain.clone(),
+        envd_access_token: Token::Access.of(daemon, info.id.as_str()),
+        traffic_access_token: Token::Traffic.of(daemon, info.id.as_str()),
+        allow_internet_access: !traffic.deny_out.iter().any(|denied| denied == Traffic::EVERYWHERE),
+        lifecycle: json!({ "autoResume": lifetime.auto_resume, "onTimeout": on_timeout }),
+        network,
+    }
 }
 
 const DEFAULT_TAG: &str = ":default";
@@ -66,11 +128,14 @@ pub(super) fn untagged(snapshot: &str) -> &str {
     snapshot.strip_suffix(DEFAULT_TAG).unwrap_or(snapshot)
 }
 
-pub(super) fn snapshot(CheckpointInfo { id, name, .. }: &CheckpointInfo) -> Value {
+pub(super) fn snapshot(CheckpointInfo { id, name, .. }: &CheckpointInfo) -> ListedSnapshot {
     // The command line can give a name that ends in the default tag, and `untagged` must leave that whole.
     let tagged = |name: &String| {
         let has_own_tag = name.contains(':') && !name.ends_with(DEFAULT_TAG);
         if has_own_tag { name.clone() } else { format!("{name}{DEFAULT_TAG}") }
     };
-    json!({ "snapshotID": tagged(name.as_ref().unwrap_or(id)), "names": Vec::from_iter(name.as_ref().map(tagged)) })
+    ListedSnapshot {
+        id: tagged(name.as_ref().unwrap_or(id)),
+        names: Vec::from_iter(name.as_ref().map(tagged)),
+    }
 }

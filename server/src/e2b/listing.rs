@@ -7,10 +7,10 @@ use axum::response::{IntoResponse, Response};
 use forkling_engine::{CheckpointInfo, SandboxInfo};
 use jiff::Timestamp;
 use percent_encoding::percent_decode_str;
-use serde::Deserialize;
-use serde_json::Value;
+use serde::{Deserialize, Serialize};
+use utoipa::IntoParams;
 
-use super::describe::{self, untagged};
+use super::describe::{self, ListedSandbox, ListedSnapshot, untagged};
 use crate::daemon::Shared;
 use crate::http::parse::query;
 use crate::http::problem::{Problem, Result};
@@ -20,7 +20,7 @@ const PAGE: usize = 100;
 /// `items` are in order, each with a key that sorts the same way. The token is the last key that was
 /// sent, so pages neither skip nor repeat when things come and go between them.
 pub(super) fn page(
-    mut items: Vec<(String, Value)>,
+    mut items: Vec<(String, impl Serialize)>,
     ascending: bool,
     limit: Option<usize>,
     after: Option<&str>,
@@ -39,8 +39,9 @@ pub(super) fn page(
     Ok((next, Json(Vec::from_iter(items.into_iter().take(limit).map(|(_, item)| item)))).into_response())
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, IntoParams)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+#[into_params(parameter_in = Query)]
 struct SandboxQuery {
     metadata: String,
     state: Option<String>,
@@ -82,19 +83,31 @@ fn select(all: &[SandboxInfo], query: &SandboxQuery) -> Result<Response> {
     page(items.collect(), ascending, query.limit, query.next_token.as_deref())
 }
 
+/// Lists sandboxes. `X-Next-Token` names the next page.
+#[utoipa::path(
+    get, path = "/v2/sandboxes",
+    params(SandboxQuery),
+    responses((status = 200, body = [ListedSandbox])),
+)]
 pub(super) async fn sandboxes(State(daemon): Shared, uri: Uri) -> Result<Response> {
     let query = query(&uri)?;
     daemon.list(move |engine| Ok(select(&engine.list(), &query))).await?
 }
 
-/// The older route, which has only running sandboxes and no pages.
+/// The older listing, which has only running sandboxes and no pages.
+#[utoipa::path(
+    get, path = "/sandboxes",
+    params(SandboxQuery),
+    responses((status = 200, body = [ListedSandbox])),
+)]
 pub(super) async fn running(State(daemon): Shared, uri: Uri) -> Result<Response> {
     let query = SandboxQuery { state: Some("running".into()), limit: Some(usize::MAX), ..query(&uri)? };
     daemon.list(move |engine| Ok(select(&engine.list(), &query))).await?
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, IntoParams)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+#[into_params(parameter_in = Query)]
 struct SnapshotQuery {
     #[serde(rename = "sandboxID")]
     sandbox: Option<String>,
@@ -103,6 +116,12 @@ struct SnapshotQuery {
     next_token: Option<String>,
 }
 
+/// Lists snapshots.
+#[utoipa::path(
+    get, path = "/snapshots",
+    params(SnapshotQuery),
+    responses((status = 200, body = [ListedSnapshot])),
+)]
 pub(super) async fn snapshots(State(daemon): Shared, uri: Uri) -> Result<Response> {
     let SnapshotQuery { sandbox, name, limit, next_token } = query(&uri)?;
     let is_named = |info: &CheckpointInfo, wanted: &str| {

@@ -10,29 +10,32 @@ mod usage;
 
 use std::sync::Arc;
 
-use axum::routing::{get, post, put};
 use axum::{Extension, Router};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
 use self::templates::builds::Builds;
 use crate::daemon::Daemon;
 
 /// The routes that need the key, and those that take a signed link instead.
-pub(crate) fn routes() -> (Router<Arc<Daemon>>, Router<Arc<Daemon>>) {
+pub(crate) fn routes() -> (OpenApiRouter<Arc<Daemon>>, Router<Arc<Daemon>>) {
     let builds = Extension(Arc::<Builds>::default());
-    let control = Router::new()
-        .route("/sandboxes", get(listing::running).post(sandboxes::create))
-        .route("/v2/sandboxes", get(listing::sandboxes).post(sandboxes::create))
-        .route("/sandboxes/{id}", get(sandboxes::inspect).delete(sandboxes::kill))
-        .route("/sandboxes/{id}/connect", post(sandboxes::connect))
-        .route("/v2/sandboxes/{id}/connect", post(sandboxes::connect))
-        .route("/sandboxes/{id}/pause", post(sandboxes::pause))
-        .route("/sandboxes/{id}/timeout", post(sandboxes::set_timeout))
-        .route("/sandboxes/{id}/paused-retention", put(sandboxes::set_retention))
-        .route("/sandboxes/{id}/network", put(sandboxes::set_network))
-        .route("/sandboxes/{id}/fork", post(sandboxes::fork))
-        .route("/sandboxes/{id}/metrics", get(usage::metrics))
-        .route("/sandboxes/{id}/snapshots", post(snapshots::create))
-        .route("/snapshots", get(listing::snapshots))
+    let in_both_versions =
+        OpenApiRouter::new().routes(routes!(sandboxes::create)).routes(routes!(sandboxes::connect));
+    let control = in_both_versions
+        .clone()
+        .nest("/v2", in_both_versions)
+        .routes(routes!(listing::running))
+        .routes(routes!(listing::sandboxes))
+        .routes(routes!(sandboxes::inspect, sandboxes::kill))
+        .routes(routes!(sandboxes::pause))
+        .routes(routes!(sandboxes::set_timeout))
+        .routes(routes!(sandboxes::set_retention))
+        .routes(routes!(sandboxes::set_network))
+        .routes(routes!(sandboxes::fork))
+        .routes(routes!(usage::metrics))
+        .routes(routes!(snapshots::create))
+        .routes(routes!(listing::snapshots))
         .merge(templates::routes().layer(builds.clone()))
         .layer(Extension(Arc::<sandboxes::Creations>::default()))
         .layer(Extension(Arc::<usage::History>::default()));

@@ -13,7 +13,7 @@ use forkling_protocol::Request;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use super::describe::{detailed, untagged};
+use super::describe::{DetailedSandbox, detailed, untagged};
 use super::options::{self, timeout};
 use crate::daemon::queue::Lane;
 use crate::daemon::{Daemon, Shared};
@@ -93,12 +93,18 @@ fn start(engine: &Engine, request: &options::Create) -> Result<SandboxInfo> {
     Ok(start_clock(engine, &new, request.timeout)?)
 }
 
+/// Creates a sandbox from a template or a snapshot. It honours `Idempotency-Key`.
+#[utoipa::path(
+    post, path = "/sandboxes",
+    request_body = options::Create,
+    responses((status = 201, body = DetailedSandbox)),
+)]
 pub(super) async fn create(
     State(daemon): Shared,
     Extension(creations): Extension<Arc<Creations>>,
     headers: HeaderMap,
     body: Bytes,
-) -> Result<(StatusCode, Json<Value>)> {
+) -> Result<(StatusCode, Json<DetailedSandbox>)> {
     let request: options::Create = parse(&body)?;
     let hash = blake3::hash(&body);
     let creation =
@@ -119,10 +125,14 @@ pub(super) async fn create(
     Ok((StatusCode::CREATED, Json(detailed(&daemon, &info))))
 }
 
-pub(super) async fn inspect(State(daemon): Shared, Path(id): Path<String>) -> Result<Json<Value>> {
+/// Describes a sandbox.
+#[utoipa::path(get, path = "/sandboxes/{id}", responses((status = 200, body = DetailedSandbox)))]
+pub(super) async fn inspect(State(daemon): Shared, Path(id): Path<String>) -> Result<Json<DetailedSandbox>> {
     Ok(Json(detailed(&daemon, &find(&daemon, &id).await?)))
 }
 
+/// Removes a sandbox.
+#[utoipa::path(delete, path = "/sandboxes/{id}", responses((status = 204)))]
 pub(super) async fn kill(State(daemon): Shared, Path(id): Path<String>) -> Result<StatusCode> {
     with_sandbox(&daemon, &id, Lane::Remove, |engine, id, _| Ok(engine.remove(id)?))
         .await
@@ -147,11 +157,17 @@ fn needs_recovery(SandboxInfo { id, state, reason, checkpoint, .. }: &SandboxInf
     Problem::new(StatusCode::CONFLICT, message)
 }
 
+/// Sees to it that a sandbox runs. Gives 201 if that resumed it.
+#[utoipa::path(
+    post, path = "/sandboxes/{id}/connect",
+    request_body = options::Connect,
+    responses((status = 200, body = DetailedSandbox), (status = 201, body = DetailedSandbox)),
+)]
 pub(super) async fn connect(
     State(daemon): Shared,
     Path(id): Path<String>,
     body: Bytes,
-) -> Result<(StatusCode, Json<Value>)> {
+) -> Result<(StatusCode, Json<DetailedSandbox>)> {
     let request: options::Connect = parse(&body)?;
     let (status, info) = with_sandbox(&daemon, &id, Lane::Change, move |engine, id, before| {
         request.check(before.shape)?;
@@ -185,6 +201,12 @@ pub(super) async fn connect(
     Ok((status, Json(detailed(&daemon, &info))))
 }
 
+/// Pauses a sandbox. Gives 409 if it was paused already.
+#[utoipa::path(
+    post, path = "/sandboxes/{id}/pause",
+    request_body = options::Pause,
+    responses((status = 204)),
+)]
 pub(super) async fn pause(State(daemon): Shared, Path(id): Path<String>, body: Bytes) -> Result<StatusCode> {
     let request: options::Pause = parse(&body)?;
     let info = find(&daemon, &id).await?;
@@ -230,6 +252,12 @@ async fn configure(
         .map(|_| StatusCode::NO_CONTENT)
 }
 
+/// Sets the time-out.
+#[utoipa::path(
+    post, path = "/sandboxes/{id}/timeout",
+    request_body = options::Timeout,
+    responses((status = 204)),
+)]
 pub(super) async fn set_timeout(
     State(daemon): Shared,
     Path(id): Path<String>,
@@ -248,6 +276,12 @@ pub(super) async fn set_timeout(
     configure(&daemon, &id, move |settings| settings.lifetime.time_out_in(Duration::from_secs(seconds))).await
 }
 
+/// Sets how long it is kept while paused.
+#[utoipa::path(
+    put, path = "/sandboxes/{id}/paused-retention",
+    request_body = options::Retention,
+    responses((status = 204)),
+)]
 pub(super) async fn set_retention(
     State(daemon): Shared,
     Path(id): Path<String>,
@@ -257,6 +291,12 @@ pub(super) async fn set_retention(
     configure(&daemon, &id, move |settings| settings.lifetime.retain_for(seconds)).await
 }
 
+/// Replaces the lists of destinations.
+#[utoipa::path(
+    put, path = "/sandboxes/{id}/network",
+    request_body = options::Network,
+    responses((status = 204)),
+)]
 pub(super) async fn set_network(
     State(daemon): Shared,
     Path(id): Path<String>,
@@ -267,6 +307,12 @@ pub(super) async fn set_network(
     configure(&daemon, &id, |settings| network.apply(&mut settings.traffic)).await
 }
 
+/// Forks a sandbox. Each result has `sandbox` or `error`.
+#[utoipa::path(
+    post, path = "/sandboxes/{id}/fork",
+    request_body = options::Fork,
+    responses((status = 201, body = [Object])),
+)]
 pub(super) async fn fork(
     State(daemon): Shared,
     Path(id): Path<String>,

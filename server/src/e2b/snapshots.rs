@@ -5,19 +5,24 @@ use axum::body::Bytes;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use forkling_engine::CheckpointOptions;
-use serde_json::Value;
 
-use super::describe::{snapshot, untagged};
+use super::describe::{ListedSnapshot, snapshot, untagged};
 use super::{options, sandboxes};
 use crate::daemon::Shared;
 use crate::http::parse::parse;
 use crate::http::problem::{Problem, Result};
 
+/// Takes a snapshot.
+#[utoipa::path(
+    post, path = "/sandboxes/{id}/snapshots",
+    request_body = options::Snapshot,
+    responses((status = 201, body = ListedSnapshot)),
+)]
 pub(super) async fn create(
     State(daemon): Shared,
     Path(id): Path<String>,
     body: Bytes,
-) -> Result<(StatusCode, Json<Value>)> {
+) -> Result<(StatusCode, Json<ListedSnapshot>)> {
     let request: options::Snapshot = parse(&body)?;
     let id = sandboxes::find(&daemon, &id).await?.id;
     let mut options = CheckpointOptions::default();

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
+use utoipa::IntoParams;
 
 use super::{describe, sandboxes};
 use crate::daemon::Shared;
@@ -75,13 +76,20 @@ async fn take_sample(History(history): &History, target: &Target) -> Result<()> 
     Ok(())
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
 struct Range {
     start: Option<i64>,
     end: Option<i64>,
 }
 
+/// The guest's own metrics.
+#[utoipa::path(
+    get, path = "/sandboxes/{id}/metrics",
+    params(Range),
+    responses((status = 200, body = [Object])),
+)]
 pub(super) async fn metrics(
     State(daemon): Shared,
     Path(id): Path<String>,

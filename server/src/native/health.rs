@@ -2,25 +2,30 @@
 
 use std::sync::Arc;
 
+use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use axum::routing::get;
-use axum::{Json, Router};
 use forkling_engine::{Confinement, Engine, Error, ErrorKind};
 use serde_json::{Value, json};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
 use crate::daemon::{Daemon, Shared};
 use crate::http::refusal::{Answer, Refusal};
 
 /// The routes that need no key.
-pub(crate) fn routes() -> Router<Arc<Daemon>> {
-    Router::new().route("/health", get(health)).route("/ready", get(ready))
+pub(crate) fn routes() -> OpenApiRouter<Arc<Daemon>> {
+    OpenApiRouter::new().routes(routes!(health)).routes(routes!(ready))
 }
 
+/// Whether the daemon answers.
+#[utoipa::path(get, path = "/health", security(), responses((status = 200, body = Object)))]
 async fn health() -> Json<Value> {
     Json(json!({ "status": "alive" }))
 }
 
+/// Gives 503 while the daemon stops or its store fails.
+#[utoipa::path(get, path = "/ready", security(), responses((status = 200, body = Object)))]
 async fn ready(State(daemon): Shared) -> Answer<Json<Value>> {
     let error = match daemon.engine.check_ready() {
         Ok(()) => return Ok(Json(json!({ "status": "ready" }))),
@@ -31,14 +36,20 @@ async fn ready(State(daemon): Shared) -> Answer<Json<Value>> {
     Err(Refusal(StatusCode::SERVICE_UNAVAILABLE, error))
 }
 
+/// Has a worker try to get out. Anything in `escapes` is a defect.
+#[utoipa::path(get, path = "/confinement", responses((status = 200, body = Object)))]
 pub(super) async fn confinement(State(daemon): Shared) -> Answer<Json<Confinement>> {
     Ok(Json(daemon.call(Engine::confinement).await?))
 }
 
+/// Pauses every sandbox and exits.
+#[utoipa::path(post, path = "/shutdown", responses((status = 200)))]
 pub(super) async fn shut_down(State(daemon): Shared) -> Answer<Json<()>> {
     stop(&daemon, Engine::shut_down).await
 }
 
+/// Pauses every sandbox, uploads all to the store and exits.
+#[utoipa::path(post, path = "/drain", responses((status = 200)))]
 pub(super) async fn drain(State(daemon): Shared) -> Answer<Json<()>> {
     stop(&daemon, Engine::drain).await
 }

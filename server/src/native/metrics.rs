@@ -14,6 +14,11 @@ use crate::daemon::Shared;
 use crate::http::refusal::Answer;
 use crate::telemetry::{Label, PHASES, REQUESTS};
 
+/// Prometheus metrics.
+#[utoipa::path(
+    get, path = "/metrics",
+    responses((status = 200, content_type = "application/openmetrics-text")),
+)]
 pub(super) async fn metrics(State(daemon): Shared) -> Answer<Response> {
     let (usage, mut sandboxes) = daemon.call(|engine| Ok((engine.usage()?, engine.list()))).await?;
     // What another daemon runs is counted there.

@@ -1,4 +1,7 @@
 //! Forkling's own routes. Each handler parses its request, and makes one call of the engine.
+//!
+//! To add a route, write its handler with a doc comment and `#[utoipa::path]`, list it in [`routes()`], and give the
+//! client a method for it. A handler's path is relative to where it is nested.
 
 pub mod health;
 mod host_tasks;
@@ -13,53 +16,54 @@ mod variables;
 
 use std::sync::Arc;
 
-use axum::Router;
-use axum::routing::{delete, get, post};
+use axum::routing::get;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
 use crate::api::PREFIX;
 use crate::daemon::Daemon;
 
 /// The routes that need the key.
-pub(crate) fn routes() -> Router<Arc<Daemon>> {
-    let sandbox_or_checkpoint = Router::new()
-        .route("/", delete(sandboxes::remove))
-        .route("/fork", post(sandboxes::fork))
-        .route("/tree", get(search::subtree).delete(search::remove_tree))
-        .route("/diff/{other}", post(search::diff))
-        .route("/each", post(search::each))
-        .route("/limits", post(search::set_limits))
-        .route("/export", get(transfer::export));
+pub(crate) fn routes() -> OpenApiRouter<Arc<Daemon>> {
+    let sandbox_or_checkpoint = OpenApiRouter::new()
+        .routes(routes!(sandboxes::remove))
+        .routes(routes!(sandboxes::fork))
+        .routes(routes!(search::subtree, search::remove_tree))
+        .routes(routes!(search::diff))
+        .routes(routes!(search::each))
+        .routes(routes!(search::set_limits))
+        .routes(routes!(transfer::export));
     let sandbox = sandbox_or_checkpoint
         .clone()
-        .route("/", get(sandboxes::inspect))
-        .route("/pause", post(sandboxes::pause))
-        .route("/resume", post(sandboxes::resume))
-        .route("/logs", get(sandboxes::logs))
-        .route("/checkpoint", post(search::checkpoint))
-        .route("/rollback", post(search::rollback))
-        .route("/agent", get(tunnel::agent))
-        .route("/console", get(tunnel::console))
-        .route("/lease", get(tunnel::lease));
-    let all = Router::new()
+        .routes(routes!(sandboxes::inspect))
+        .routes(routes!(sandboxes::pause))
+        .routes(routes!(sandboxes::resume))
+        .routes(routes!(sandboxes::logs))
+        .routes(routes!(search::checkpoint))
+        .routes(routes!(search::rollback))
+        .routes(routes!(tunnel::agent))
+        .routes(routes!(tunnel::console))
+        .routes(routes!(tunnel::lease));
+    let all = OpenApiRouter::new()
         .nest("/sandboxes/{id}", sandbox)
         .nest("/checkpoints/{id}", sandbox_or_checkpoint)
-        .route("/sandboxes", get(sandboxes::list).post(sandboxes::create))
-        .route("/prepare", post(sandboxes::prepare))
-        .route("/checkpoints", get(search::checkpoints))
-        .route("/tree", get(search::tree))
-        .route("/stats", get(search::stats))
-        .route("/imports", post(transfer::import))
-        .route("/builds", post(templates::build))
-        .route("/templates", get(templates::list))
-        .route("/templates/{id}", get(templates::inspect).delete(templates::remove))
-        .route("/templates/{id}/tags", post(templates::tag))
-        .route("/store", get(store::usage))
-        .route("/store/collect", post(store::collect))
-        .route("/store/verify", post(store::verify))
-        .route("/caches", get(store::caches))
-        .route("/confinement", get(health::confinement))
-        .route("/shutdown", post(health::shut_down))
-        .route("/drain", post(health::drain))
+        .routes(routes!(sandboxes::list, sandboxes::create))
+        .routes(routes!(sandboxes::prepare))
+        .routes(routes!(search::checkpoints))
+        .routes(routes!(search::tree))
+        .routes(routes!(search::stats))
+        .routes(routes!(transfer::import))
+        .routes(routes!(templates::build))
+        .routes(routes!(templates::list))
+        .routes(routes!(templates::inspect, templates::remove))
+        .routes(routes!(templates::tag))
+        .routes(routes!(store::usage))
+        .routes(routes!(store::collect))
+        .routes(routes!(store::verify))
+        .routes(routes!(store::caches))
+        .routes(routes!(health::confinement))
+        .routes(routes!(health::shut_down))
+        .routes(routes!(health::drain))
         .route("/host_tasks/{number}", get(host_tasks::take).post(host_tasks::report));
-    Router::new().nest(PREFIX, all).route("/metrics", get(metrics::metrics))
+    OpenApiRouter::new().nest(PREFIX, all).routes(routes!(metrics::metrics))
 }

@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::body::Bytes;
 use axum::extract::{Path, State};
-use forkling_engine::{CreateOptions, Engine, ForkOptions, Result, SandboxInfo};
+use forkling_engine::{CreateOptions, Engine, ForkOptions, PauseOptions, Result, ResumeOptions, SandboxInfo};
 use serde_json::Value;
 
 use super::variables::{HideValues, refuse_hidden_values};
@@ -29,14 +29,24 @@ fn create_options(engine: &Engine, body: &[u8]) -> Result<CreateOptions> {
     Ok(options)
 }
 
+/// Lists sandboxes, oldest first.
+#[utoipa::path(get, path = "/sandboxes", responses((status = 200, body = [SandboxInfo])))]
 pub(super) async fn list(State(daemon): Shared) -> Answer<Json<Vec<SandboxInfo>>> {
     Ok(Json(daemon.list(|engine| Ok(engine.list().hide_values())).await?))
 }
 
+/// Boots the template for these options.
+#[utoipa::path(post, path = "/prepare", request_body = CreateOptions, responses((status = 200)))]
 pub(super) async fn prepare(State(daemon): Shared, body: Bytes) -> Answer<Json<()>> {
     Ok(Json(daemon.call(move |engine| engine.prepare(create_options(engine, &body)?)).await?))
 }
 
+/// Creates a sandbox.
+#[utoipa::path(
+    post, path = "/sandboxes",
+    request_body = CreateOptions,
+    responses((status = 200, body = SandboxInfo)),
+)]
 pub(super) async fn create(State(daemon): Shared, body: Bytes) -> Answer<Json<SandboxInfo>> {
     let create = move |engine: &Engine| {
         let options = create_options(engine, &body)?;
@@ -46,15 +56,25 @@ pub(super) async fn create(State(daemon): Shared, body: Bytes) -> Answer<Json<Sa
     Ok(Json(daemon.call(create).await?.hide_values()))
 }
 
+/// Inspects a sandbox.
+#[utoipa::path(get, path = "/", responses((status = 200, body = SandboxInfo)))]
 pub(super) async fn inspect(State(daemon): Shared, Path(id): Path<String>) -> Answer<Json<SandboxInfo>> {
     let info = daemon.in_turn(&id, Lane::Inspect, Engine::inspect).await?;
     Ok(Json(info.hide_values()))
 }
 
+/// Removes it. What was made from it stays.
+#[utoipa::path(delete, path = "/", responses((status = 200)))]
 pub(super) async fn remove(State(daemon): Shared, Path(id): Path<String>) -> Answer<Json<()>> {
     Ok(Json(daemon.in_turn(&id, Lane::Remove, Engine::remove).await?))
 }
 
+/// Pauses a sandbox, and answers once its state is durable.
+#[utoipa::path(
+    post, path = "/pause",
+    request_body = PauseOptions,
+    responses((status = 200, body = SandboxInfo)),
+)]
 pub(super) async fn pause(
     State(daemon): Shared,
     Path(id): Path<String>,
@@ -65,6 +85,12 @@ pub(super) async fn pause(
     Ok(Json(info.hide_values()))
 }
 
+/// Resumes a sandbox, takes it back to its last recovery point, or boots its newest disk.
+#[utoipa::path(
+    post, path = "/resume",
+    request_body = ResumeOptions,
+    responses((status = 200, body = SandboxInfo)),
+)]
 pub(super) async fn resume(
     State(daemon): Shared,
     Path(id): Path<String>,
@@ -75,6 +101,12 @@ pub(super) async fn resume(
     Ok(Json(info.hide_values()))
 }
 
+/// Starts copies of it. All start or none does.
+#[utoipa::path(
+    post, path = "/fork",
+    request_body = ForkOptions,
+    responses((status = 200, body = [SandboxInfo])),
+)]
 pub(super) async fn fork(
     State(daemon): Shared,
     Path(id): Path<String>,
@@ -89,6 +121,8 @@ pub(super) async fn fork(
     Ok(Json(children.hide_values()))
 }
 
+/// The end of the guest's console.
+#[utoipa::path(get, path = "/logs", responses((status = 200, content_type = "application/octet-stream")))]
 pub(super) async fn logs(State(daemon): Shared, Path(id): Path<String>) -> Answer<Vec<u8>> {
     daemon.in_turn(&id, Lane::Inspect, Engine::logs).await
 }

@@ -5,7 +5,10 @@ use std::time::Duration;
 use axum::Json;
 use axum::body::Bytes;
 use axum::extract::{Path, State};
-use forkling_engine::{Cancel, CheckpointInfo, Diff, Engine, SandboxInfo, Stats, TreeNode, Trial};
+use forkling_engine::{
+    Cancel, CheckpointInfo, CheckpointOptions, Diff, DiffOptions, EachOptions, Engine, SandboxInfo, Stats,
+    TreeNode, Trial,
+};
 
 use super::templates::CancelOnDrop;
 use super::variables::HideValues;
@@ -15,10 +18,18 @@ use crate::daemon::queue::Lane;
 use crate::http::parse::parse;
 use crate::http::refusal::Answer;
 
+/// Lists checkpoints, oldest first.
+#[utoipa::path(get, path = "/checkpoints", responses((status = 200, body = [CheckpointInfo])))]
 pub(super) async fn checkpoints(State(daemon): Shared) -> Answer<Json<Vec<CheckpointInfo>>> {
     Ok(Json(daemon.list(|engine| Ok(engine.checkpoints().hide_values())).await?))
 }
 
+/// Takes a checkpoint.
+#[utoipa::path(
+    post, path = "/checkpoint",
+    request_body = CheckpointOptions,
+    responses((status = 200, body = CheckpointInfo)),
+)]
 pub(super) async fn checkpoint(
     State(daemon): Shared,
     Path(id): Path<String>,
@@ -30,6 +41,12 @@ pub(super) async fn checkpoint(
     Ok(Json(info.hide_values()))
 }
 
+/// Takes a sandbox to a checkpoint.
+#[utoipa::path(
+    post, path = "/rollback",
+    request_body = Rollback,
+    responses((status = 200, body = SandboxInfo)),
+)]
 pub(super) async fn rollback(
     State(daemon): Shared,
     Path(id): Path<String>,
@@ -46,14 +63,20 @@ pub(super) async fn rollback(
     Ok(Json(daemon.in_turn(&id, Lane::Change, roll_back).await?.hide_values()))
 }
 
+/// Every sandbox and checkpoint with its origin, oldest first.
+#[utoipa::path(get, path = "/tree", responses((status = 200, body = [TreeNode])))]
 pub(super) async fn tree(State(daemon): Shared) -> Answer<Json<Vec<TreeNode>>> {
     Ok(Json(daemon.list(|engine| engine.tree(None)).await?))
 }
 
+/// It and its descendants.
+#[utoipa::path(get, path = "/tree", responses((status = 200, body = [TreeNode])))]
 pub(super) async fn subtree(State(daemon): Shared, Path(id): Path<String>) -> Answer<Json<Vec<TreeNode>>> {
     Ok(Json(daemon.list(move |engine| engine.tree(Some(&id))).await?))
 }
 
+/// Removes it and its descendants, and gives their ids.
+#[utoipa::path(delete, path = "/tree", request_body = RemoveTree, responses((status = 200, body = [String])))]
 pub(super) async fn remove_tree(
     State(daemon): Shared,
     Path(id): Path<String>,
@@ -65,6 +88,12 @@ pub(super) async fn remove_tree(
     ))
 }
 
+/// What it takes to get to another sandbox or checkpoint.
+#[utoipa::path(
+    post, path = "/diff/{other}",
+    request_body = DiffOptions,
+    responses((status = 200, body = Diff)),
+)]
 pub(super) async fn diff(
     State(daemon): Shared,
     Path((from, to)): Path<(String, String)>,
@@ -76,6 +105,8 @@ pub(super) async fn diff(
     Ok(Json(daemon.call(move |engine| engine.diff(&from, &to, &options)).await?))
 }
 
+/// Tries commands, each in its own fork. Hanging up cancels them.
+#[utoipa::path(post, path = "/each", request_body = EachOptions, responses((status = 200, body = [Trial])))]
 pub(super) async fn each(
     State(daemon): Shared,
     Path(id): Path<String>,
@@ -88,10 +119,14 @@ pub(super) async fn each(
     Ok(Json(daemon.call(move |engine| engine.each(&id, &options, &cancel)).await?))
 }
 
+/// What each sandbox uses.
+#[utoipa::path(get, path = "/stats", responses((status = 200, body = [Stats])))]
 pub(super) async fn stats(State(daemon): Shared) -> Answer<Json<Vec<Stats>>> {
     Ok(Json(daemon.call(Engine::stats).await?))
 }
 
+/// Changes the idle time or the CPU budget.
+#[utoipa::path(post, path = "/limits", request_body = Limits, responses((status = 200)))]
 pub(super) async fn set_limits(
     State(daemon): Shared,
     Path(id): Path<String>,

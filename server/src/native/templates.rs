@@ -21,10 +21,14 @@ use crate::http::refusal::Answer;
 /// Beyond this many lines, a build waits for its client.
 const UNSENT_LINES: usize = 256;
 
+/// Lists the builds of users' templates.
+#[utoipa::path(get, path = "/templates", responses((status = 200, body = [TemplateInfo])))]
 pub(super) async fn list(State(daemon): Shared) -> Answer<Json<Vec<TemplateInfo>>> {
     Ok(Json(daemon.list(Engine::templates).await?))
 }
 
+/// The build that `NAME[:TAG]` stands for.
+#[utoipa::path(get, path = "/templates/{id}", responses((status = 200, body = TemplateInfo)))]
 pub(super) async fn inspect(
     State(daemon): Shared,
     Path(template): Path<String>,
@@ -32,10 +36,18 @@ pub(super) async fn inspect(
     Ok(Json(daemon.call(move |engine| engine.template(&template)).await?))
 }
 
+/// Removes a template, or one tag.
+#[utoipa::path(delete, path = "/templates/{id}", responses((status = 200)))]
 pub(super) async fn remove(State(daemon): Shared, Path(template): Path<String>) -> Answer<Json<()>> {
     Ok(Json(daemon.call(move |engine| engine.remove_template(&template)).await?))
 }
 
+/// Gives a build more tags.
+#[utoipa::path(
+    post, path = "/templates/{id}/tags",
+    request_body = [String],
+    responses((status = 200, body = TemplateInfo)),
+)]
 pub(super) async fn tag(
     State(daemon): Shared,
     Path(template): Path<String>,
@@ -53,6 +65,14 @@ impl Drop for CancelOnDrop {
     }
 }
 
+/// Builds a template, and answers with one event a line. Hanging up cancels the build.
+///
+/// The paths in its source are on the daemon's machine.
+#[utoipa::path(
+    post, path = "/builds",
+    request_body = BuildOptions,
+    responses((status = 200, body = BuildEvent, content_type = "application/x-ndjson")),
+)]
 pub(super) async fn build(State(daemon): Shared, body: Bytes) -> Answer<Response> {
     let options: BuildOptions = parse(&body)?;
     options.check()?;

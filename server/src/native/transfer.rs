@@ -12,6 +12,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 use tokio::sync::mpsc;
 use tokio_util::io::{StreamReader, SyncIoBridge};
+use utoipa::IntoParams;
 
 use crate::daemon::Shared;
 use crate::http::parse::query;
@@ -34,7 +35,10 @@ impl Write for Outgoing {
     }
 }
 
+/// One file with all that it needs.
+///
 /// A failure after the first byte cuts the answer short, which no reader of the format can miss.
+#[utoipa::path(get, path = "/export", responses((status = 200, content_type = "application/octet-stream")))]
 pub(super) async fn export(State(daemon): Shared, Path(source): Path<String>) -> Answer<Response> {
     daemon.wait_until_free(&source).await?;
     let (blocks, mut unsent) = mpsc::channel(UNSENT_BLOCKS);
@@ -49,12 +53,20 @@ pub(super) async fn export(State(daemon): Shared, Path(source): Path<String>) ->
     Ok(([(header::CONTENT_TYPE, "application/octet-stream")], Body::from_stream(all)).into_response())
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
 struct Import {
     name: Option<String>,
 }
 
+/// Takes in an export under a new id.
+#[utoipa::path(
+    post, path = "/imports",
+    params(Import),
+    request_body(content_type = "application/octet-stream"),
+    responses((status = 200, body = Holder)),
+)]
 pub(super) async fn import(State(daemon): Shared, uri: Uri, body: Body) -> Answer<Json<Holder>> {
     let Import { name } = query(&uri)?;
     let source = SyncIoBridge::new(StreamReader::new(body.into_data_stream().map_err(io::Error::other)));

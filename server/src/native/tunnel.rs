@@ -36,7 +36,8 @@ fn switch<F: Future + Send>(
         .into_response()
 }
 
-/// One operation of the agent's protocol.
+/// With `Upgrade: forkling`, a stream for one operation of the agent's protocol.
+#[utoipa::path(get, path = "/agent", responses((status = 101)))]
 pub(super) async fn agent(
     State(daemon): Shared,
     Path(sandbox): Path<String>,
@@ -50,7 +51,8 @@ pub(super) async fn agent(
     }))
 }
 
-/// The guest's serial port, until either side hangs up.
+/// With `Upgrade: forkling`, the guest's serial port, until either side hangs up.
+#[utoipa::path(get, path = "/console", responses((status = 101)))]
 pub(super) async fn console(
     State(daemon): Shared,
     Path(sandbox): Path<String>,
@@ -72,7 +74,10 @@ pub(super) async fn console(
     }))
 }
 
-/// Carries nothing. When it closes the sandbox is removed, so a client that is killed leaves none behind.
+/// With `Upgrade: forkling`, a stream that carries nothing.
+///
+/// When it closes the sandbox is removed, so a client that is killed leaves none behind.
+#[utoipa::path(get, path = "/lease", responses((status = 101)))]
 pub(super) async fn lease(
     State(daemon): Shared,
     Path(sandbox): Path<String>,

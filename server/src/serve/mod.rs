@@ -2,6 +2,7 @@
 
 mod emulated;
 mod listener;
+mod openapi;
 pub mod options;
 mod router;
 

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::{DefaultBodyLimit, Request, State};
-use axum::http::{StatusCode, header};
+use axum::http::StatusCode;
 use axum::middleware::{Next, from_fn, from_fn_with_state, map_response};
 use axum::response::{IntoResponse, Response};
-use axum::routing::get;
 use forkling_engine::{Error, ErrorKind};
 use subtle::ConstantTimeEq;
 
 use super::listener::close_after_refusal;
+use super::openapi;
 use crate::api::{KEY_HEADER, PREFIX};
 use crate::daemon::{Daemon, Shared};
 use crate::gateway::routing::{Gateway, divert_to_sandbox};
@@ -23,18 +23,16 @@ const MAX_BODY: usize = 1 << 20;
 
 pub(super) fn router(daemon: Arc<Daemon>) -> Router {
     let (e2b_control, e2b_uploads) = e2b::routes();
-    let description =
-        async || ([(header::CONTENT_TYPE, "application/json")], include_str!("../../../docs/openapi.json"));
-    let own = Router::new()
-        .merge(native::routes())
-        .merge(e2b_control)
-        .route(&format!("{PREFIX}/openapi.json"), get(description))
+    let (with_key, api) = native::routes().merge(e2b_control).split_for_parts();
+    let (without_key, health_api) = native::health::routes().split_for_parts();
+    let own = with_key
+        .route(&format!("{PREFIX}/openapi.json"), openapi::description(api.merge_from(health_api)))
         .fallback(no_route)
         .method_not_allowed_fallback(no_route)
         .layer(DefaultBodyLimit::max(MAX_BODY))
         .layer(from_fn_with_state(daemon.clone(), require_key))
         .merge(e2b_uploads)
-        .merge(native::health::routes())
+        .merge(without_key)
         .layer(map_response(refuse_in_json))
         .with_state(daemon.clone());
     // Before any routing and outside the key's layer: a request to a sandbox has that sandbox's token instead.

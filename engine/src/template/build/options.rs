@@ -8,6 +8,7 @@ use forkling_sources::Digest;
 use forkling_sources::dockerfile::{Dockerfile, Instruction};
 use forkling_sources::registry::Credentials;
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::model::check_name;
 use crate::util::random_bytes;
@@ -16,7 +17,7 @@ use crate::{DEFAULT_TAG, Error, Result, Shape, is_built_in, split_template};
 /// Stages are built by recursion.
 const MAX_STAGES: usize = 100;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct BuildOptions {
@@ -48,19 +49,26 @@ pub struct BuildOptions {
     pub id: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 #[non_exhaustive]
 pub enum Source {
     /// A reference to an image in a registry.
     Image(String),
     /// An OCI layout, a `docker save` archive or a tar of a root file system.
+    #[schema(value_type = String)]
     ImageFile(PathBuf),
     /// An image that `forkling_sources::Image::store` has put into a folder.
-    StoredImage { folder: PathBuf, digest: Digest },
+    StoredImage {
+        #[schema(value_type = String)]
+        folder: PathBuf,
+        #[schema(value_type = String)]
+        digest: Digest,
+    },
     Dockerfile {
         text: String,
         /// A tar of the files that COPY and ADD may take.
+        #[schema(value_type = Option<String>)]
         context: Option<PathBuf>,
         #[serde(default)]
         args: BTreeMap<String, String>,
@@ -73,7 +81,7 @@ pub enum Source {
     Steps { base: Base, steps: Vec<Step> },
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Base {
     Image(String),
@@ -81,7 +89,7 @@ pub enum Base {
     Template(String),
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Step {
     pub action: Action,
     /// Run it although it is cached.
@@ -89,7 +97,7 @@ pub struct Step {
     pub force: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Action {
@@ -99,6 +107,7 @@ pub enum Action {
     },
     /// `source` is a path with wildcards in the tar `archive`. `mode` is octal digits.
     Copy {
+        #[schema(value_type = String)]
         archive: PathBuf,
         source: String,
         destination: String,
@@ -112,7 +121,7 @@ pub enum Action {
     User(String),
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
 pub struct Login {
     pub username: String,
     pub password: String,
@@ -125,7 +134,7 @@ impl fmt::Debug for Login {
 }
 
 /// A line of a build's log. It may quote a guest or a registry: escape it before showing it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct LogLine {
     /// Counts the steps as they begin, from 0.

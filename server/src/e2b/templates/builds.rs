@@ -15,8 +15,9 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use utoipa::IntoParams;
 
-use super::request::{Request, Start};
+use super::request::{BuildRequest, BuildStart};
 use crate::daemon::Shared;
 use crate::http::parse::{parse, query};
 use crate::http::problem::{Problem, Result};
@@ -143,12 +144,18 @@ fn no_build(id: &str) -> Problem {
     Problem::new(StatusCode::NOT_FOUND, message)
 }
 
+/// Requests a build.
+#[utoipa::path(
+    post, path = "/v3/templates",
+    request_body = BuildRequest,
+    responses((status = 202, body = Object)),
+)]
 pub(super) async fn request(
     State(daemon): Shared,
     Extension(builds): Extension<Arc<Builds>>,
     body: Bytes,
 ) -> Result<(StatusCode, Json<Value>)> {
-    let options = parse::<Request>(&body)?.options()?;
+    let options = parse::<BuildRequest>(&body)?.options()?;
     let (name, tags) = options.name_and_tags()?;
     let id = options.id.clone().unwrap_or_default();
     if daemon.engine.kept_checkpoint(name).is_some() {
@@ -165,13 +172,19 @@ pub(super) async fn request(
     Ok((StatusCode::ACCEPTED, Json(answer)))
 }
 
+/// Starts a build.
+#[utoipa::path(
+    post, path = "/v2/templates/{id}/builds/{build}",
+    request_body = BuildStart,
+    responses((status = 202)),
+)]
 pub(super) async fn start(
     State(daemon): Shared,
     Extension(builds): Extension<Arc<Builds>>,
     Path((name, id)): Path<(String, String)>,
     body: Bytes,
 ) -> Result<StatusCode> {
-    let request: Start = parse(&body)?;
+    let request: BuildStart = parse(&body)?;
     let build = builds.find(&name, &id).ok_or_else(|| no_build(&id))?;
     let mut options = {
         let stage = &mut build.progress.lock().stage;
@@ -194,13 +207,20 @@ pub(super) async fn start(
     answer
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, IntoParams)]
 #[serde(default, rename_all = "camelCase")]
+#[into_params(parameter_in = Query)]
 struct StatusQuery {
     logs_offset: usize,
     limit: Option<usize>,
 }
 
+/// A build's status and log.
+#[utoipa::path(
+    get, path = "/templates/{id}/builds/{build}/status",
+    params(StatusQuery),
+    responses((status = 200, body = Object)),
+)]
 pub(super) async fn status(
     State(daemon): Shared,
     Extension(builds): Extension<Arc<Builds>>,

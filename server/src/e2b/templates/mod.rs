@@ -11,11 +11,14 @@ use axum::body::Bytes;
 use axum::extract::{Path, State};
 use axum::http::{StatusCode, Uri};
 use axum::response::Response;
-use axum::routing::{delete, get, post};
-use axum::{Extension, Json, Router};
+use axum::routing::delete;
+use axum::{Extension, Json};
 use forkling_engine::{DEFAULT_TAG, Error, ErrorKind, TemplateInfo, is_built_in, split_template};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
 use self::builds::Builds;
 use super::describe::{ENVD_VERSION, untagged};
@@ -24,21 +27,21 @@ use crate::daemon::{Daemon, Shared};
 use crate::http::parse::{parse, query};
 use crate::http::problem::{Problem, Result};
 
-pub(super) fn routes() -> Router<Arc<Daemon>> {
-    Router::new()
-        .route("/v3/templates", post(builds::request))
-        .route("/v2/templates", get(list))
-        .route("/v2/templates/{id}", get(inspect))
-        .route("/v2/templates/{id}/builds/{build}", post(builds::start))
-        .route("/templates/tags", post(assign_tags).delete(remove_tags))
-        .route("/templates/aliases/{alias}", get(alias))
-        .route("/templates/{id}", delete(remove))
+pub(super) fn routes() -> OpenApiRouter<Arc<Daemon>> {
+    OpenApiRouter::new()
+        .routes(routes!(builds::request))
+        .routes(routes!(list))
+        .routes(routes!(inspect))
+        .routes(routes!(builds::start))
+        .routes(routes!(assign_tags, remove_tags))
+        .routes(routes!(alias))
+        .routes(routes!(remove))
         // Some SDKs leave the slash in a name as it is.
         .route("/templates/{id}/{name}", delete(remove))
-        .route("/templates/{id}/tags", get(tags))
-        .route("/templates/{id}/files/{hash}", get(uploads::link))
-        .route("/templates/{id}/builds", get(list_builds))
-        .route("/templates/{id}/builds/{build}/status", get(builds::status))
+        .routes(routes!(tags))
+        .routes(routes!(uploads::link))
+        .routes(routes!(list_builds))
+        .routes(routes!(builds::status))
 }
 
 /// Oldest first, and at least one.
@@ -79,8 +82,9 @@ fn describe(builds: &[TemplateInfo]) -> Value {
     value
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, IntoParams)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+#[into_params(parameter_in = Query)]
 struct ListQuery {
     limit: Option<usize>,
     next_token: Option<String>,
@@ -88,6 +92,8 @@ struct ListQuery {
     tags: Option<String>,
 }
 
+/// Lists templates.
+#[utoipa::path(get, path = "/v2/templates", params(ListQuery), responses((status = 200, body = [Object])))]
 async fn list(State(daemon): Shared, uri: Uri) -> Result<Response> {
     let ListQuery { limit, next_token, .. } = query(&uri)?;
     let mut by_name = BTreeMap::<_, Vec<_>>::new();
@@ -99,6 +105,12 @@ async fn list(State(daemon): Shared, uri: Uri) -> Result<Response> {
     page(items.collect(), false, limit, next_token.as_deref())
 }
 
+/// Lists a template's builds.
+#[utoipa::path(
+    get, path = "/templates/{id}/builds",
+    params(ListQuery),
+    responses((status = 200, body = [Object])),
+)]
 async fn list_builds(State(daemon): Shared, Path(name): Path<String>, uri: Uri) -> Result<Response> {
     let ListQuery { limit, next_token, statuses, tags } = query(&uri)?;
     let allows = |filter: &Option<String>, values: &[&str]| {
@@ -110,10 +122,14 @@ async fn list_builds(State(daemon): Shared, Path(name): Path<String>, uri: Uri) 
     page(items.collect(), false, limit, next_token.as_deref())
 }
 
+/// Describes a template.
+#[utoipa::path(get, path = "/v2/templates/{id}", responses((status = 200, body = Object)))]
 async fn inspect(State(daemon): Shared, Path(name): Path<String>) -> Result<Json<Value>> {
     Ok(Json(describe(&builds_of(&daemon, &name).await?)))
 }
 
+/// Whether a template or a snapshot exists.
+#[utoipa::path(get, path = "/templates/aliases/{id}", responses((status = 200, body = Object)))]
 async fn alias(State(daemon): Shared, Path(alias): Path<String>) -> Result<Json<Value>> {
     let name = alias.split(':').next().unwrap_or_default();
     let bare = untagged(&alias);
@@ -127,7 +143,8 @@ async fn alias(State(daemon): Shared, Path(alias): Path<String>) -> Result<Json<
     Ok(Json(json!({ "templateID": name, "public": is_built_in(name) })))
 }
 
-/// A snapshot, or else a template with the builds that are under way for it.
+/// Removes a snapshot, or else a template with the builds that are under way for it.
+#[utoipa::path(delete, path = "/templates/{id}", responses((status = 204)))]
 async fn remove(
     State(daemon): Shared,
     Extension(builds): Extension<Arc<Builds>>,
@@ -146,6 +163,8 @@ async fn remove(
     }
 }
 
+/// Lists a template's tags.
+#[utoipa::path(get, path = "/templates/{id}/tags", responses((status = 200, body = [Object])))]
 async fn tags(State(daemon): Shared, Path(name): Path<String>) -> Result<Json<Vec<Value>>> {
     let builds = builds_of(&daemon, &name).await?;
     let tags = builds.iter().flat_map(|info| {
@@ -156,15 +175,16 @@ async fn tags(State(daemon): Shared, Path(name): Path<String>) -> Result<Json<Ve
     Ok(Json(tags.collect()))
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-struct Tags {
+struct TagsRequest {
+    /// `target` is another name for it.
     #[serde(alias = "target")]
     name: String,
     tags: Vec<String>,
 }
 
-impl Tags {
+impl TagsRequest {
     fn of(body: &[u8]) -> Result<Self> {
         Some(parse::<Self>(body)?)
             .filter(|request| !request.tags.is_empty())
@@ -172,15 +192,19 @@ impl Tags {
     }
 }
 
+/// Gives a build more tags.
+#[utoipa::path(post, path = "/templates/tags", request_body = TagsRequest, responses((status = 201, body = Object)))]
 async fn assign_tags(State(daemon): Shared, body: Bytes) -> Result<(StatusCode, Json<Value>)> {
-    let Tags { name, tags } = Tags::of(&body)?;
+    let TagsRequest { name, tags } = TagsRequest::of(&body)?;
     let assigned = tags.clone();
     let info = daemon.call(move |engine| engine.tag_template(&name, &assigned)).await?;
     Ok((StatusCode::CREATED, Json(json!({ "tags": tags, "buildID": info.build }))))
 }
 
+/// Removes tags.
+#[utoipa::path(delete, path = "/templates/tags", request_body = TagsRequest, responses((status = 204)))]
 async fn remove_tags(State(daemon): Shared, body: Bytes) -> Result<StatusCode> {
-    let Tags { name, tags } = Tags::of(&body)?;
+    let TagsRequest { name, tags } = TagsRequest::of(&body)?;
     builds_of(&daemon, &name).await?;
     for tag in tags {
         let reference = format!("{name}:{tag}");

@@ -3,14 +3,15 @@
 use std::path::PathBuf;
 
 use forkling_engine::{Action, Base, BuildOptions, Login, Shape, Source, Step};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use utoipa::ToSchema;
 
 use crate::http::problem::{Problem, Result};
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-pub(super) struct Request {
+pub(super) struct BuildRequest {
     name: Option<String>,
     alias: Option<String>,
     tags: Option<Vec<String>>,
@@ -27,7 +28,7 @@ pub(super) struct Request {
     _team: Value,
 }
 
-impl Request {
+impl BuildRequest {
     pub fn options(self) -> Result<BuildOptions> {
         let bytes = |mib: u64| mib.saturating_mul(1 << 20);
         let mut options = BuildOptions::default();
@@ -44,9 +45,9 @@ impl Request {
     }
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-pub(super) struct Start {
+pub(super) struct BuildStart {
     from_image: Option<String>,
     from_template: Option<String>,
     from_image_registry: Option<Registry>,
@@ -56,7 +57,7 @@ pub(super) struct Start {
     ready_cmd: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Serialize, ToSchema)]
 struct Registry {
     r#type: String,
     username: Option<String>,
@@ -64,7 +65,7 @@ struct Registry {
 }
 
 /// The SDKs also send what they needed for the upload.
-#[derive(Deserialize)]
+#[derive(Deserialize, Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 struct WrittenStep {
     r#type: String,
@@ -134,7 +135,7 @@ fn without_ss(check: String) -> String {
     }
 }
 
-impl Start {
+impl BuildStart {
     /// `upload` finds the archive with a hash.
     pub fn apply(self, options: &mut BuildOptions, upload: &dyn Fn(&str) -> Result<PathBuf>) -> Result<()> {
         let base = match (self.from_image, self.from_template) {

@@ -35,7 +35,10 @@ fn token(daemon: &Daemon, hash: &str, expires: i64) -> String {
     blake3::keyed_hash(&key, format!("{hash}:{expires}").as_bytes()).to_string()
 }
 
+/// A signed link to PUT a COPY step's archive to, without the key.
+///
 /// An archive is kept only for its build, so none is ever present.
+#[utoipa::path(get, path = "/templates/{id}/files/{hash}", responses((status = 201, body = Object)))]
 pub(super) async fn link(
     State(daemon): Shared,
     Path((name, hash)): Path<(String, String)>,

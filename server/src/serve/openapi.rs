@@ -1,0 +1,68 @@
+//! The OpenAPI description. Each handler describes itself, and this adds what holds for all of them.
+
+use axum::http::header;
+use axum::routing::{MethodRouter, get};
+use utoipa::openapi::path::{Parameter, ParameterIn};
+use utoipa::openapi::security::{ApiKey, ApiKeyValue, Http, HttpAuthScheme, SecurityScheme};
+use utoipa::openapi::{Content, OpenApi, Ref, RefOr, Required, Response};
+use utoipa::{PartialSchema, ToSchema};
+
+use crate::api::KEY_HEADER;
+use crate::api::types::ErrorBody;
+
+#[derive(utoipa::OpenApi)]
+#[openapi(
+    info(
+        title = "Forkling",
+        description = "Forkling's own routes are under /forkling/v1, and E2B's control plane is at the root. \
+            An empty request body stands for all the defaults. Answers show each variable's value as `<hidden>`."
+    ),
+    security(("key" = []), ("bearer" = [])),
+    components(schemas(ErrorBody)),
+    paths(description),
+)]
+struct Common;
+
+/// This description.
+#[utoipa::path(get, path = "/forkling/v1/openapi.json", responses((status = 200, body = Object)))]
+pub(super) fn description<S: Clone + Send + Sync + 'static>(routes: OpenApi) -> MethodRouter<S> {
+    let json = complete(routes).to_json().expect("plain data always encodes");
+    get(([(header::CONTENT_TYPE, "application/json")], json))
+}
+
+fn complete(routes: OpenApi) -> OpenApi {
+    let mut api = <Common as utoipa::OpenApi>::openapi().merge_from(routes);
+    let components = api.components.get_or_insert_default();
+    components
+        .add_security_scheme("key", SecurityScheme::ApiKey(ApiKey::Header(ApiKeyValue::new(KEY_HEADER))));
+    components.add_security_scheme("bearer", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
+    let error = Content::new(Some(Ref::from_schema_name(ErrorBody::name())));
+    let error =
+        Response::builder().description("Refused or failed").content("application/json", error).build();
+    for (path, item) in &mut api.paths.paths {
+        let names = path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}'));
+        item.parameters = Some(names.map(|name| path_parameter(name).into()).collect());
+        for operation in
+            [&mut item.get, &mut item.post, &mut item.put, &mut item.delete].into_iter().flatten()
+        {
+            // These are the handlers' names, which are not unique.
+            operation.operation_id = None;
+            for response in operation.responses.responses.values_mut() {
+                if let RefOr::T(response) = response {
+                    response.description = "Done".to_owned();
+                }
+            }
+            operation.responses.responses.insert("default".to_owned(), error.clone().into());
+            // An empty body stands for all the defaults.
+            if let Some(RefOr::T(body)) = &mut operation.request_body {
+                body.required = None;
+            }
+        }
+    }
+    api
+}
+
+fn path_parameter(name: &str) -> Parameter {
+    let parameter = Parameter::builder().name(name).parameter_in(ParameterIn::Path);
+    parameter.required(Required::True).schema(Some(String::schema())).build()
+}
