@@ -1,25 +1,27 @@
-//! A blocking client for the control API. It speaks just the HTTP/1.1 that this daemon does, because it
-//! must hand upgraded connections back as plain sockets.
+//! The client of the native API.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read};
 use std::net::TcpStream;
 
+use axum::body::Body;
 use forkling_engine::{
     BuildOptions, Caches, CheckpointInfo, CheckpointOptions, Collection, Confinement, CreateOptions, Diff,
     DiffOptions, EachOptions, Error, Holder, Home, HostTask, LogLine, PauseOptions, Result, ResumeOptions,
     SandboxInfo, Stats, TemplateInfo, TreeNode, Trial, Usage, Verification,
 };
+use hyper::Request;
+use hyper::header::{self, HeaderValue};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::discovery::{self, Status};
+use super::transport::{Connection, Download, lost};
 use super::types::{BuildEvent, HostTaskReport, Limits, RemoveTree, Rollback};
 use super::{KEY_HEADER, PREFIX, TUNNEL_PROTOCOL};
 
-const MAX_HEAD: usize = 8192;
-const CHUNK: usize = 1 << 20;
-
 /// A blocking client of one daemon. [`Engine`](forkling_engine::Engine) says more of each call with the same name.
+///
+/// In async code, make its calls on a blocking thread: they panic on a thread that runs tasks.
 #[derive(Clone)]
 pub struct Client {
     status: Status,
@@ -48,92 +50,92 @@ impl Client {
 
     /// Pauses every sandbox and ends the daemon.
     pub fn shut_down(&self) -> Result<()> {
-        self.call("POST", "/shutdown", None::<&()>)
+        self.call("POST", "/shutdown")
     }
 
     /// The same as [`Self::shut_down`], but succeeds only once the store has everything.
     pub fn drain(&self) -> Result<()> {
-        self.call("POST", "/drain", None::<&()>)
+        self.call("POST", "/drain")
     }
 
     /// Boots the template for these options, so that sandboxes start from it at once.
     pub fn prepare(&self, options: &CreateOptions) -> Result<()> {
-        self.call("POST", "/prepare", Some(options))
+        self.call_with("POST", "/prepare", options)
     }
 
     /// Every sandbox, oldest first.
     pub fn list(&self) -> Result<Vec<SandboxInfo>> {
-        self.call("GET", "/sandboxes", None::<&()>)
+        self.call("GET", "/sandboxes")
     }
 
     /// Starts a sandbox from a template.
     pub fn create(&self, options: &CreateOptions) -> Result<SandboxInfo> {
-        self.call("POST", "/sandboxes", Some(options))
+        self.call_with("POST", "/sandboxes", options)
     }
 
     /// All that is known of a sandbox.
     pub fn inspect(&self, sandbox: &str) -> Result<SandboxInfo> {
-        self.call("GET", &path(sandbox, "")?, None::<&()>)
+        self.call("GET", &path(sandbox, "")?)
     }
 
     /// Ends and forgets a sandbox or a checkpoint.
     pub fn remove(&self, sandbox: &str) -> Result<()> {
-        self.call("DELETE", &path(sandbox, "")?, None::<&()>)
+        self.call("DELETE", &path(sandbox, "")?)
     }
 
     /// Returns once the sandbox's state is durable.
     pub fn pause(&self, sandbox: &str) -> Result<SandboxInfo> {
-        self.call("POST", &path(sandbox, "/pause")?, None::<&()>)
+        self.call("POST", &path(sandbox, "/pause")?)
     }
 
     /// [`Self::pause`], with options.
     pub fn pause_with(&self, sandbox: &str, options: PauseOptions) -> Result<SandboxInfo> {
-        self.call("POST", &path(sandbox, "/pause")?, Some(&options))
+        self.call_with("POST", &path(sandbox, "/pause")?, &options)
     }
 
     /// Continues a paused sandbox, or recovers one that has ended.
     pub fn resume(&self, sandbox: &str) -> Result<SandboxInfo> {
-        self.call("POST", &path(sandbox, "/resume")?, None::<&()>)
+        self.call("POST", &path(sandbox, "/resume")?)
     }
 
     /// [`Self::resume`], with options.
     pub fn resume_with(&self, sandbox: &str, options: ResumeOptions) -> Result<SandboxInfo> {
-        self.call("POST", &path(sandbox, "/resume")?, Some(&options))
+        self.call_with("POST", &path(sandbox, "/resume")?, &options)
     }
 
     /// Starts `count` copies of a sandbox or a checkpoint.
     pub fn fork(&self, sandbox: &str, count: usize) -> Result<Vec<SandboxInfo>> {
-        self.call("POST", &path(sandbox, "/fork")?, Some(&serde_json::json!({ "count": count })))
+        self.call_with("POST", &path(sandbox, "/fork")?, &serde_json::json!({ "count": count }))
     }
 
     /// Keeps a sandbox's present state.
     pub fn checkpoint(&self, sandbox: &str, options: &CheckpointOptions) -> Result<CheckpointInfo> {
-        self.call("POST", &path(sandbox, "/checkpoint")?, Some(options))
+        self.call_with("POST", &path(sandbox, "/checkpoint")?, options)
     }
 
     /// Every checkpoint, oldest first.
     pub fn checkpoints(&self) -> Result<Vec<CheckpointInfo>> {
-        self.call("GET", "/checkpoints", None::<&()>)
+        self.call("GET", "/checkpoints")
     }
 
     /// Every build of the users' templates.
     pub fn templates(&self) -> Result<Vec<TemplateInfo>> {
-        self.call("GET", "/templates", None::<&()>)
+        self.call("GET", "/templates")
     }
 
     /// The build that `NAME[:TAG]` stands for.
     pub fn template(&self, reference: &str) -> Result<TemplateInfo> {
-        self.call("GET", &template_path(reference, "")?, None::<&()>)
+        self.call("GET", &template_path(reference, "")?)
     }
 
     /// Gives a build more tags.
     pub fn tag_template(&self, reference: &str, tags: &[String]) -> Result<TemplateInfo> {
-        self.call("POST", &template_path(reference, "/tags")?, Some(&tags))
+        self.call_with("POST", &template_path(reference, "/tags")?, &tags)
     }
 
     /// Removes a template, or one of its tags.
     pub fn remove_template(&self, reference: &str) -> Result<()> {
-        self.call("DELETE", &template_path(reference, "")?, None::<&()>)
+        self.call("DELETE", &template_path(reference, "")?)
     }
 
     /// Builds a template, and gives `log` each line on the way. The build is cancelled if this process dies.
@@ -142,9 +144,7 @@ impl Client {
         options: &BuildOptions,
         mut log: impl FnMut(LogLine),
     ) -> Result<TemplateInfo> {
-        let body = serde_json::to_vec(options).map_err(Error::failed)?;
-        // In HTTP/1.0 a stream comes without chunks.
-        let (stream, _) = self.request_in("1.0", "POST", "/builds", "", &body)?;
+        let stream = self.send("POST", "/builds", json(options)?)?;
         for line in BufReader::new(stream).lines().map_while(io::Result::ok) {
             match serde_json::from_str(&line) {
                 Ok(BuildEvent::Log(line)) => log(line),
@@ -158,32 +158,32 @@ impl Client {
 
     /// What the store takes up.
     pub fn usage(&self) -> Result<Usage> {
-        self.call("GET", "/store", None::<&()>)
+        self.call("GET", "/store")
     }
 
     /// What is held in RAM only to make starts quick.
     pub fn caches(&self) -> Result<Caches> {
-        self.call("GET", "/caches", None::<&()>)
+        self.call("GET", "/caches")
     }
 
     /// Frees now what nothing needs.
     pub fn collect(&self) -> Result<Collection> {
-        self.call("POST", "/store/collect", None::<&()>)
+        self.call("POST", "/store/collect")
     }
 
     /// Reads all that is stored, and names what is damaged.
     pub fn verify(&self) -> Result<Verification> {
-        self.call("POST", "/store/verify", None::<&()>)
+        self.call("POST", "/store/verify")
     }
 
     /// Has a worker try to get out of its confinement.
     pub fn confinement(&self) -> Result<Confinement> {
-        self.call("GET", "/confinement", None::<&()>)
+        self.call("GET", "/confinement")
     }
 
     /// The end of the guest's console.
     pub fn logs(&self, sandbox: &str) -> Result<Vec<u8>> {
-        Ok(self.request("GET", &path(sandbox, "/logs")?, "", &[])?.1)
+        self.read_all(self.send("GET", &path(sandbox, "/logs")?, Body::empty())?)
     }
 
     /// A stream to the guest's agent, good for one operation of its protocol.
@@ -203,146 +203,102 @@ impl Client {
 
     /// Replaces a sandbox's state with a checkpoint's.
     pub fn rollback(&self, sandbox: &str, checkpoint: &str) -> Result<SandboxInfo> {
-        self.call("POST", &path(sandbox, "/rollback")?, Some(&Rollback { checkpoint: checkpoint.to_owned() }))
+        self.call_with("POST", &path(sandbox, "/rollback")?, &Rollback { checkpoint: checkpoint.to_owned() })
     }
 
     /// All that descends from `root`, or everything.
     pub fn tree(&self, root: Option<&str>) -> Result<Vec<TreeNode>> {
-        self.call("GET", &root.map_or(Ok("/tree".into()), |root| path(root, "/tree"))?, None::<&()>)
+        self.call("GET", &root.map_or(Ok("/tree".into()), |root| path(root, "/tree"))?)
     }
 
     /// Removes `root` and its descendants, except `keep` and its ancestors. Returns their ids.
     pub fn remove_tree(&self, root: &str, keep: Option<&str>) -> Result<Vec<String>> {
-        self.call("DELETE", &path(root, "/tree")?, Some(&RemoveTree { keep: keep.map(str::to_owned) }))
+        self.call_with("DELETE", &path(root, "/tree")?, &RemoveTree { keep: keep.map(str::to_owned) })
     }
 
     /// What it takes to get from one sandbox or checkpoint to another.
     pub fn diff(&self, from: &str, to: &str, options: &DiffOptions) -> Result<Diff> {
-        self.call("POST", &path(from, &path(to, "")?.replacen("sandboxes", "diff", 1))?, Some(options))
+        self.call_with("POST", &path(from, &path(to, "")?.replacen("sandboxes", "diff", 1))?, options)
     }
 
     /// Runs each command in its own fork. It is cancelled if this process dies.
     pub fn each(&self, source: &str, options: &EachOptions) -> Result<Vec<Trial>> {
-        self.call("POST", &path(source, "/each")?, Some(options))
+        self.call_with("POST", &path(source, "/each")?, options)
     }
 
     /// What each sandbox uses.
     pub fn stats(&self) -> Result<Vec<Stats>> {
-        self.call("GET", "/stats", None::<&()>)
+        self.call("GET", "/stats")
     }
 
     /// Changes the idle time or the CPU budget.
     pub fn set_limits(&self, reference: &str, limits: Limits) -> Result<()> {
-        self.call("POST", &path(reference, "/limits")?, Some(&limits))
+        self.call_with("POST", &path(reference, "/limits")?, &limits)
     }
 
     /// All that a sandbox or checkpoint needs, as one stream. It may end early; [`check_export`](forkling_engine::check_export) tells.
     pub fn export(&self, source: &str) -> Result<impl Read + use<>> {
-        // In HTTP/1.0 a stream comes without chunks.
-        Ok(self.request_in("1.0", "GET", &path(source, "/export")?, "", &[])?.0)
+        self.send("GET", &path(source, "/export")?, Body::empty())
     }
 
     /// Takes in an export under a new id.
-    pub fn import(&self, mut source: impl Read, name: Option<&str>) -> Result<Holder> {
+    pub fn import(&self, source: impl Read, name: Option<&str>) -> Result<Holder> {
         let query = form_urlencoded::Serializer::new(String::new())
             .extend_pairs(name.map(|name| ("name", name)))
             .finish();
-        let mut unreadable = None;
-        let send = |stream: &mut dyn Write, head: &[u8]| {
-            stream.write_all(head)?;
-            loop {
-                let mut chunk = Vec::with_capacity(CHUNK);
-                if let Err(error) = source.by_ref().take(CHUNK as u64).read_to_end(&mut chunk) {
-                    unreadable = Some(Error::failed(format!("cannot read the export: {error}")));
-                    return Err(error);
-                }
-                stream.write_all(&[format!("{:x}\r\n", chunk.len()).as_bytes(), &chunk, b"\r\n"].concat())?;
-                if chunk.is_empty() {
-                    return Ok(());
-                }
-            }
-        };
-        let answer = self.exchange(
-            "1.1",
-            "POST",
-            &format!("/imports?{query}"),
-            "transfer-encoding: chunked\r\n",
-            send,
-        );
-        decode(&unreadable.map_or(answer, Err)?.1)
+        let request = self.request("POST", &format!("/imports?{query}"), Body::empty())?;
+        decode(&self.read_all(Connection::to(self.address())?.upload(request, source)?)?)
     }
 
     pub(crate) fn take_host_task(&self, number: u64) -> Result<HostTask> {
-        self.call("GET", &format!("/host_tasks/{number}"), None::<&()>)
+        self.call("GET", &format!("/host_tasks/{number}"))
     }
 
     pub(crate) fn report_host_task(&self, number: u64, report: &HostTaskReport) -> Result<()> {
-        self.call("POST", &format!("/host_tasks/{number}"), Some(report))
+        self.call_with("POST", &format!("/host_tasks/{number}"), report)
+    }
+
+    fn address(&self) -> &str {
+        self.status.url.trim_start_matches("http://")
+    }
+
+    fn request(&self, method: &str, path: &str, body: Body) -> Result<Request<Body>> {
+        let request = Request::builder().method(method).uri(format!("{PREFIX}{path}"));
+        request
+            .header(header::HOST, self.address())
+            .header(KEY_HEADER, &self.key)
+            .body(body)
+            .map_err(Error::failed)
+    }
+
+    fn send(&self, method: &str, path: &str, body: Body) -> Result<Download> {
+        Connection::to(self.address())?.send(self.request(method, path, body)?)
+    }
+
+    fn read_all(&self, mut answer: Download) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        answer.read_to_end(&mut bytes).map_err(|error| lost(self.address(), error))?;
+        Ok(bytes)
+    }
+
+    fn call<T: DeserializeOwned>(&self, method: &str, path: &str) -> Result<T> {
+        decode(&self.read_all(self.send(method, path, Body::empty())?)?)
+    }
+
+    fn call_with<T: DeserializeOwned>(&self, method: &str, path: &str, body: &impl Serialize) -> Result<T> {
+        decode(&self.read_all(self.send(method, path, json(body)?)?)?)
     }
 
     fn upgrade(&self, path: &str) -> Result<TcpStream> {
-        let headers = format!("connection: upgrade\r\nupgrade: {}\r\n", TUNNEL_PROTOCOL);
-        Ok(self.request("GET", path, &headers, &[])?.0)
+        let mut request = self.request("GET", path, Body::empty())?;
+        request.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
+        request.headers_mut().insert(header::UPGRADE, HeaderValue::from_static(TUNNEL_PROTOCOL));
+        Connection::to(self.address())?.upgrade(request)
     }
+}
 
-    fn call<T: DeserializeOwned>(
-        &self,
-        method: &str,
-        path: &str,
-        body: Option<&impl Serialize>,
-    ) -> Result<T> {
-        let body = body.map(serde_json::to_vec).transpose().map_err(Error::failed)?.unwrap_or_default();
-        let (_, answer) = self.request(method, path, "content-type: application/json\r\n", &body)?;
-        decode(&answer)
-    }
-
-    fn request(&self, method: &str, path: &str, headers: &str, body: &[u8]) -> Result<(TcpStream, Vec<u8>)> {
-        self.request_in("1.1", method, path, headers, body)
-    }
-
-    fn request_in(
-        &self,
-        version: &str,
-        method: &str,
-        path: &str,
-        headers: &str,
-        body: &[u8],
-    ) -> Result<(TcpStream, Vec<u8>)> {
-        let headers = format!("{headers}content-length: {}\r\n", body.len());
-        self.exchange(version, method, path, &headers, |stream, head| {
-            stream.write_all(&[head, body].concat())
-        })
-    }
-
-    /// `send` is given the request's head, and writes it and the body.
-    fn exchange(
-        &self,
-        version: &str,
-        method: &str,
-        path: &str,
-        headers: &str,
-        send: impl FnOnce(&mut dyn Write, &[u8]) -> io::Result<()>,
-    ) -> Result<(TcpStream, Vec<u8>)> {
-        let address = self.status.url.trim_start_matches("http://");
-        let head = format!(
-            "{method} {PREFIX}{path} HTTP/{version}\r\nhost: {address}\r\n{KEY_HEADER}: {}\r\n{headers}\r\n",
-            self.key
-        );
-        let exchange = || {
-            let mut stream = TcpStream::connect(address)?;
-            stream.set_nodelay(true)?;
-            send(&mut stream, head.as_bytes())?;
-            let (code, len) = read_head(&mut stream)?;
-            let mut answer = vec![0; len];
-            stream.read_exact(&mut answer).map(|()| (code, stream, answer))
-        };
-        match exchange().map_err(|error| Error::failed(format!("lost the daemon at {address}: {error}")))? {
-            (..300, stream, answer) => Ok((stream, answer)),
-            (code, _, answer) => Err(serde_json::from_slice(&answer).unwrap_or_else(|_| {
-                Error::failed(format!("the daemon answered {code}: {}", String::from_utf8_lossy(&answer)))
-            })),
-        }
-    }
+fn json(body: &impl Serialize) -> Result<Body> {
+    serde_json::to_vec(body).map(Body::from).map_err(Error::failed)
 }
 
 fn decode<T: DeserializeOwned>(answer: &[u8]) -> Result<T> {
@@ -364,30 +320,4 @@ fn path(sandbox: &str, rest: &str) -> Result<String> {
 fn template_path(reference: &str, rest: &str) -> Result<String> {
     forkling_engine::split_template(reference)?;
     Ok(format!("/templates/{}{rest}", reference.replace('/', "%2F")))
-}
-
-/// Returns the status code and the body's length, and reads nothing beyond the head.
-fn read_head(stream: &mut TcpStream) -> io::Result<(u16, usize)> {
-    let (mut head, mut waiting) = (Vec::new(), [0; MAX_HEAD]);
-    while head.len() < MAX_HEAD {
-        let known = head.len();
-        let len = match stream.peek(&mut waiting) {
-            Ok(0) => return Err(io::Error::other("it closed the connection")),
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-            other => other?,
-        };
-        head.extend(&waiting[..len]);
-        let mut headers = [httparse::EMPTY_HEADER; 32];
-        let mut response = httparse::Response::new(&mut headers);
-        let httparse::Status::Complete(end) = response.parse(&head).map_err(io::Error::other)? else {
-            stream.read_exact(&mut waiting[..len])?;
-            continue;
-        };
-        stream.read_exact(&mut waiting[..end - known])?;
-        let length =
-            response.headers.iter().find(|header| header.name.eq_ignore_ascii_case("content-length"));
-        let length = length.map_or(Ok(0), |header| String::from_utf8_lossy(header.value).parse());
-        return Ok((response.code.unwrap_or_default(), length.map_err(io::Error::other)?));
-    }
-    Err(io::Error::other("its answer has no end"))
 }

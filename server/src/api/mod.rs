@@ -2,6 +2,7 @@
 
 pub mod client;
 pub mod discovery;
+mod transport;
 pub mod types;
 
 /// Where Forkling's own routes are. Other products' clients expect theirs at the root.

@@ -1,0 +1,206 @@
+//! Blocking HTTP to the daemon, over hyper.
+//!
+//! Each request has a connection and a runtime of its own, on the caller's thread. So a command starts no thread,
+//! loads no TLS roots, and never uses a proxy.
+
+use std::future::pending;
+use std::io::{self, Read};
+use std::net::TcpStream;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use axum::body::{Body, Bytes};
+use forkling_engine::{Error, Result};
+use futures_util::{TryStreamExt, stream};
+use hyper::body::Incoming;
+use hyper::client::conn::http1;
+use hyper::{Request, Response};
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, Join, ReadBuf, join};
+use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::runtime::{Builder, Runtime};
+use tokio::sync::mpsc;
+use tokio_util::io::StreamReader;
+
+const CHUNK: u64 = 1 << 20;
+
+/// A connection for one request.
+pub(super) struct Connection<'a> {
+    address: &'a str,
+    runtime: Runtime,
+}
+
+/// The body of an answer, as it arrives.
+pub(super) struct Download {
+    body: Pin<Box<dyn AsyncRead + Send>>,
+    runtime: Runtime,
+}
+
+impl Read for Download {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.runtime.block_on(self.body.read(buffer))
+    }
+}
+
+/// The error for a daemon that cannot be reached or has hung up.
+pub(super) fn lost(address: &str, error: impl std::error::Error) -> Error {
+    let cause = error.source().map(|cause| format!(": {cause}")).unwrap_or_default();
+    Error::failed(format!("lost the daemon at {address}: {error}{cause}"))
+}
+
+impl<'a> Connection<'a> {
+    pub fn to(address: &'a str) -> Result<Self> {
+        let runtime = Builder::new_current_thread().enable_io().build();
+        Ok(Self { address, runtime: runtime.map_err(|error| lost(address, error))? })
+    }
+
+    pub fn send(self, request: Request<Body>) -> Result<Download> {
+        let response = self.runtime.block_on(async { self.exchange(self.connect()?, request).await })?;
+        Ok(self.download(response))
+    }
+
+    /// Sends all of `source` as the request's body.
+    pub fn upload(self, request: Request<Body>, mut source: impl Read) -> Result<Download> {
+        let (chunks, mut unsent) = mpsc::channel::<io::Result<Bytes>>(1);
+        let request =
+            request.map(|_| Body::from_stream(stream::poll_fn(move |context| unsent.poll_recv(context))));
+        // It ends only if `source` fails. Its reads may block, since the runtime has no other work.
+        let feed = async move {
+            loop {
+                let mut chunk = Vec::new();
+                let len = source.by_ref().take(CHUNK).read_to_end(&mut chunk)?;
+                if len == 0 || chunks.send(Ok(chunk.into())).await.is_err() {
+                    drop(chunks);
+                    return pending::<io::Result<_>>().await;
+                }
+            }
+        };
+        let response = self.runtime.block_on(async {
+            tokio::select! {
+                response = self.exchange(self.connect()?, request) => response,
+                failed = feed => failed.map_err(|error| Error::failed(format!("cannot read the export: {error}"))),
+            }
+        })?;
+        Ok(self.download(response))
+    }
+
+    /// Returns the socket itself, with nothing read beyond the answer's head.
+    pub fn upgrade(self, request: Request<Body>) -> Result<TcpStream> {
+        self.runtime.block_on(async {
+            let (reader, writer) = self.connect()?.into_split();
+            let response = self.exchange(join(ByLine(reader), writer), request).await?;
+            let upgraded = hyper::upgrade::on(response).await.map_err(|error| lost(self.address, error))?;
+            let parts = upgraded.downcast::<TokioIo<Join<ByLine, OwnedWriteHalf>>>();
+            let (ByLine(reader), writer) =
+                parts.expect("it was given that type").io.into_inner().into_inner();
+            let stream = reader.reunite(writer).expect("they are halves of one socket");
+            let stream = stream.into_std().map_err(|error| lost(self.address, error))?;
+            stream.set_nonblocking(false).map_err(|error| lost(self.address, error))?;
+            Ok(stream)
+        })
+    }
+
+    fn connect(&self) -> Result<tokio::net::TcpStream> {
+        let connect = || {
+            let stream = TcpStream::connect(self.address)?;
+            stream.set_nodelay(true)?;
+            stream.set_nonblocking(true)?;
+            tokio::net::TcpStream::from_std(stream)
+        };
+        connect().map_err(|error| lost(self.address, error))
+    }
+
+    /// An answer that is an error becomes the error that it describes.
+    async fn exchange(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        request: Request<Body>,
+    ) -> Result<Response<Incoming>> {
+        let (mut sender, connection) =
+            http1::handshake(TokioIo::new(stream)).await.map_err(|error| lost(self.address, error))?;
+        tokio::spawn(connection.with_upgrades());
+        let response = sender.send_request(request).await.map_err(|error| lost(self.address, error))?;
+        let code = response.status().as_u16();
+        if code < 300 {
+            return Ok(response);
+        }
+        let body = axum::body::to_bytes(Body::new(response.into_body()), usize::MAX).await;
+        let body = body.map_err(|error| lost(self.address, error))?;
+        Err(serde_json::from_slice(&body).unwrap_or_else(|_| {
+            Error::failed(format!("the daemon answered {code}: {}", String::from_utf8_lossy(&body)))
+        }))
+    }
+
+    fn download(self, response: Response<Incoming>) -> Download {
+        let chunks = Body::new(response.into_body()).into_data_stream().map_err(io::Error::other);
+        Download { body: Box::pin(StreamReader::new(chunks)), runtime: self.runtime }
+    }
+}
+
+/// Reads no further than the end of a line. A guest's first bytes can arrive together with the head of an upgrade,
+/// and hyper would take them off the socket.
+struct ByLine(OwnedReadHalf);
+
+impl AsyncRead for ByLine {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let space = buffer.initialize_unfilled();
+        let arrived = ready!(self.0.poll_peek(context, &mut ReadBuf::new(space)))?;
+        let len = space[..arrived].iter().position(|byte| *byte == b'\n').map_or(arrived, |end| end + 1);
+        let read = if len == 0 { 0 } else { self.0.try_read(&mut space[..len])? };
+        buffer.advance(read);
+        Poll::Ready(Ok(()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader, Write};
+    use std::net::TcpListener;
+    use std::thread;
+
+    use forkling_engine::ErrorKind;
+
+    use super::*;
+
+    /// The address of a server that answers one request with these bytes, in one write, and hangs up.
+    fn server(answer: impl Into<String>) -> String {
+        let answer = answer.into();
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap().to_string();
+        thread::spawn(move || {
+            let (stream, _) = listener.accept().unwrap();
+            BufReader::new(&stream).lines().find(|line| line.as_ref().unwrap().is_empty());
+            (&stream).write_all(answer.as_bytes()).unwrap();
+        });
+        address
+    }
+
+    #[test]
+    fn bytes_that_come_with_an_upgrade_stay_on_the_socket() {
+        let address = server("HTTP/1.1 101 Switching Protocols\r\nupgrade: forkling\r\n\r\nearly\nbytes");
+        let stream = Connection::to(&address).unwrap().upgrade(Request::default()).unwrap();
+        assert_eq!(io::read_to_string(stream).unwrap(), "early\nbytes");
+    }
+
+    #[test]
+    fn a_refused_upgrade_gives_the_daemons_error() {
+        let body = r#"{"code":404,"kind":"not_found","message":"gone"}"#;
+        let address =
+            server(format!("HTTP/1.1 404 Not Found\r\ncontent-length: {}\r\n\r\n{body}", body.len()));
+        let error = Connection::to(&address).unwrap().upgrade(Request::default()).unwrap_err();
+        assert_eq!((error.kind(), error.to_string().as_str()), (ErrorKind::NotFound, "gone"));
+    }
+
+    #[test]
+    fn an_answer_that_is_cut_short_is_an_error() {
+        let address = server("HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n4\r\nhalf\r\n");
+        let download = Connection::to(&address).unwrap().send(Request::default()).unwrap();
+        assert!(io::read_to_string(download).is_err());
+        let error = Connection::to(&server("")).unwrap().send(Request::default()).err().unwrap();
+        assert!(error.to_string().starts_with("lost the daemon"), "{error}");
+    }
+}
