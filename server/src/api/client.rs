@@ -236,7 +236,8 @@ impl Client {
         self.call_with("POST", &path(reference, "/limits")?, &limits)
     }
 
-    /// All that a sandbox or checkpoint needs, as one stream. It may end early; [`check_export`](forkling_engine::check_export) tells.
+    /// All that a sandbox or checkpoint needs, as one stream. It may end early;
+    /// [`check_export`](forkling_engine::check_export) tells.
     pub fn export(&self, source: &str) -> Result<impl Read + use<>> {
         self.send("GET", &path(source, "/export")?, Body::empty())
     }

@@ -65,11 +65,11 @@ impl Daemon {
     ) -> Answer<T> {
         // A sandbox's id and name share a queue. Any other reference, such as the start of an id, has its own.
         let id = self.engine.sandbox(sandbox).map(|info| info.id);
-        let Some(place) = self.queues.join(id.as_ref().map_or(sandbox, |id| id.as_str()), lane) else {
+        let Some(waiter) = self.queues.join(id.as_ref().map_or(sandbox, |id| id.as_str()), lane) else {
             let message = format!("{MAX_QUEUED} requests are waiting for sandbox {sandbox}; try again later");
             return Err(Refusal(StatusCode::TOO_MANY_REQUESTS, Error::new(ErrorKind::Exhausted, message)));
         };
-        let turn = place.wait().await;
+        let turn = waiter.wait().await;
         // Its name may belong to another sandbox by now.
         if id.is_some_and(|id| self.engine.sandbox(id.as_str()).is_none()) {
             return Err(Error::new(ErrorKind::NotFound, format!("sandbox {sandbox} was removed")).into());

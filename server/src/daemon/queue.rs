@@ -48,21 +48,21 @@ struct Queue {
 pub(crate) struct Queues(Mutex<HashMap<String, Queue>>);
 
 /// A request in a queue. Dropping it leaves the queue.
-pub(crate) struct Place {
+pub(crate) struct Waiter {
     queues: Arc<Queues>,
     sandbox: String,
     lane: Arc<AsyncMutex<()>>,
 }
 
 /// The head of a lane. Dropping it lets the next request go.
-pub(crate) struct Turn {
+pub(crate) struct LaneGuard {
     _head: OwnedMutexGuard<()>,
-    _place: Place,
+    _waiter: Waiter,
 }
 
 impl Queues {
     /// Gives nothing if the sandbox's queue is full.
-    pub fn join(self: &Arc<Self>, sandbox: &str, lane: Lane) -> Option<Place> {
+    pub fn join(self: &Arc<Self>, sandbox: &str, lane: Lane) -> Option<Waiter> {
         let mut queues = self.0.lock();
         let queue = queues.entry(sandbox.to_owned()).or_default();
         if lane.is_limited() && queue.len >= MAX_QUEUED {
@@ -70,7 +70,7 @@ impl Queues {
         }
         queue.len += 1;
         let lane = queue.lanes.entry(lane).or_default().clone();
-        Some(Place { queues: self.clone(), sandbox: sandbox.to_owned(), lane })
+        Some(Waiter { queues: self.clone(), sandbox: sandbox.to_owned(), lane })
     }
 
     /// The requests in all queues.
@@ -79,16 +79,16 @@ impl Queues {
     }
 }
 
-impl Place {
-    pub async fn wait(self) -> Turn {
-        Turn { _head: self.lane.clone().lock_owned().await, _place: self }
+impl Waiter {
+    pub async fn wait(self) -> LaneGuard {
+        LaneGuard { _head: self.lane.clone().lock_owned().await, _waiter: self }
     }
 }
 
-impl Drop for Place {
+impl Drop for Waiter {
     fn drop(&mut self) {
         let mut queues = self.queues.0.lock();
-        let queue = queues.get_mut(&self.sandbox).expect("a queue lives as long as its places");
+        let queue = queues.get_mut(&self.sandbox).expect("a queue lives as long as its waiters");
         queue.len -= 1;
         if queue.len == 0 {
             queues.remove(&self.sandbox);
@@ -103,11 +103,11 @@ mod tests {
 
     use super::*;
 
-    fn join(queues: &Arc<Queues>, sandbox: &str, lane: Lane) -> BoxFuture<'static, Turn> {
+    fn join(queues: &Arc<Queues>, sandbox: &str, lane: Lane) -> BoxFuture<'static, LaneGuard> {
         queues.join(sandbox, lane).unwrap().wait().boxed()
     }
 
-    fn poll(request: &mut BoxFuture<'static, Turn>) -> Option<Turn> {
+    fn poll(request: &mut BoxFuture<'static, LaneGuard>) -> Option<LaneGuard> {
         request.now_or_never()
     }
 
@@ -148,12 +148,12 @@ mod tests {
     #[test]
     fn a_full_queue_refuses_changes_but_not_a_removal() {
         let queues = Arc::<Queues>::default();
-        let mut places = Vec::from_iter((0..MAX_QUEUED).map(|_| queues.join("a", Lane::Change).unwrap()));
+        let mut waiters = Vec::from_iter((0..MAX_QUEUED).map(|_| queues.join("a", Lane::Change).unwrap()));
         assert!(queues.join("a", Lane::Change).is_none());
         assert!(queues.join("a", Lane::Pause).is_none());
         assert!(queues.join("a", Lane::Remove).is_some());
         assert!(queues.join("b", Lane::Change).is_some());
-        places.pop();
+        waiters.pop();
         assert!(queues.join("a", Lane::Change).is_some());
     }
 }

@@ -106,7 +106,9 @@ pub(super) fn listed(info: &SandboxInfo) -> ListedSandbox {
 pub(super) fn detailed(daemon: &Daemon, info: &SandboxInfo) -> DetailedSandbox {
     let Settings { lifetime, traffic, .. } = &*info.settings;
     let on_timeout = if lifetime.on_timeout == OnTimeout::Remove { "kill" } else { "pause" };
-    let mut network = json!({ "allowPublicTraffic": !traffic.private, "allowOut": traffic.allow_out, "denyOut": traffic.deny_out });
+    let mut network = json!({
+        "allowPublicTraffic": !traffic.private, "allowOut": traffic.allow_out, "denyOut": traffic.deny_out,
+    });
     if let Some(mask) = &traffic.host_mask {
         network["maskRequestHost"] = mask.as_str().into();
     }
