@@ -126,6 +126,7 @@ fn every_described_route_exists_and_any_other_is_refused() {
     let create =
         |body: &[u8]| curl(&forkling, &["--data-binary", "@-", &format!("{url}/v2/sandboxes")], body);
     assert!(create(br#"{"templateID":"probe","gpu":true}"#).1.contains("unknown field `gpu`"));
+    assert!(create(br#"["probe"]"#).1.contains("must be an object"));
     assert_eq!(create(&vec![b' '; 2 << 20]).0, "413");
 }
 

@@ -41,6 +41,12 @@ mod long {
         let client = forkling.client();
         let mut command = Command::new(SCHEMATHESIS);
         command.args(["run", &format!("{}/forkling/v1/openapi.json", client.status().url)]).args(arguments);
+        if forkling.host != "native" {
+            // The emulated host shares the cache, so these would boot Linux again and again.
+            command.args(
+                ["/sandboxes", "/prepare"].map(|path| format!("--exclude-name=POST /forkling/v1{path}")),
+            );
+        }
         command.current_dir(scratch.path()).env("KEY", client.key()).env("NO_PROXY", "*");
         let outcome = Outcome::of(&mut command, &[]);
         assert_eq!(outcome.code, 0, "{}\n{}", outcome.stdout, outcome.stderr);
@@ -50,7 +56,7 @@ mod long {
     #[test]
     fn random_requests_get_the_answers_that_are_described() {
         let mut forkling = Forkling::for_probes("schemathesis");
-        // Without the default templates' disks, no request boots Linux. The emulated host needs the cache's kernel.
+        // Without the default templates' disks, no request boots Linux.
         let cache = tempfile::tempdir().unwrap();
         if forkling.host == "native" {
             forkling.environment.push(("FORKLING_CACHE", cache.path().display().to_string()));
@@ -66,6 +72,7 @@ mod long {
         let without =
             ["--exclude-method=DELETE", "--exclude-path-regex=/(fork|each|diff/.*|\\{id\\}/metrics)$"];
         fuzz(&forkling, &parameters, &without);
+        assert!(!forkling.logged().contains("panicked"));
         assert!(client.verify().unwrap().damaged.is_empty());
     }
 }

@@ -5,8 +5,20 @@ use axum::http::Uri;
 use forkling_engine::{Error, ErrorKind, Result};
 use serde::de::DeserializeOwned;
 
-/// An empty body stands for all the defaults.
+/// Reads a JSON object. An empty body stands for all the defaults.
 pub(crate) fn parse<T: DeserializeOwned + Default>(body: &[u8]) -> Result<T> {
+    // serde would take a list's items for the fields, in their order.
+    if body.trim_ascii_start().starts_with(b"[") {
+        return Err(Error::new(
+            ErrorKind::Invalid,
+            "the request is not valid: it must be an object, not a list",
+        ));
+    }
+    parse_any(body)
+}
+
+/// The same for any JSON value.
+pub(crate) fn parse_any<T: DeserializeOwned + Default>(body: &[u8]) -> Result<T> {
     if body.is_empty() {
         return Ok(T::default());
     }

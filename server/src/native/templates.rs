@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 
 use crate::api::types::BuildEvent;
 use crate::daemon::Shared;
-use crate::http::parse::parse;
+use crate::http::parse::{parse, parse_any};
 use crate::http::refusal::Answer;
 
 /// Beyond this many lines, a build waits for its client.
@@ -53,7 +53,9 @@ pub(super) async fn tag(
     Path(template): Path<String>,
     body: Bytes,
 ) -> Answer<Json<TemplateInfo>> {
-    Ok(Json(daemon.call(move |engine| engine.tag_template(&template, &parse::<Vec<String>>(&body)?)).await?))
+    Ok(Json(
+        daemon.call(move |engine| engine.tag_template(&template, &parse_any::<Vec<String>>(&body)?)).await?,
+    ))
 }
 
 /// Lives in what goes when the client does: the handler, or the body of its answer.

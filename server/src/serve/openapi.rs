@@ -33,8 +33,10 @@ pub(super) fn description<S: Clone + Send + Sync + 'static>(routes: OpenApi) -> 
 fn complete(routes: OpenApi) -> OpenApi {
     let mut api = <Common as utoipa::OpenApi>::openapi().merge_from(routes);
     let components = api.components.get_or_insert_default();
-    components
-        .add_security_scheme("key", SecurityScheme::ApiKey(ApiKey::Header(ApiKeyValue::new(KEY_HEADER))));
+    components.add_security_scheme(
+        "key",
+        SecurityScheme::ApiKey(ApiKey::Header(ApiKeyValue::new(KEY_HEADER.to_uppercase()))),
+    );
     components.add_security_scheme("bearer", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
     let error = Content::new(Some(Ref::from_schema_name(ErrorBody::name())));
     let error =
