@@ -4,33 +4,37 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Json;
 use axum::body::Bytes;
 use axum::extract::{Path, State};
 use axum::http::{HeaderMap, StatusCode};
+use axum::{Extension, Json};
 use forkling_engine::{Engine, Error, ForkOptions, PauseOptions, SandboxInfo, Settings, State as Stage};
 use forkling_protocol::Request;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use super::describe::{detailed, untagged};
+use super::describe::{DetailedSandbox, detailed, untagged};
 use super::options::{self, timeout};
-use super::problem::{Problem, Result};
-use super::target::Target;
-use crate::api::{Daemon, Shared, parse};
+use crate::daemon::queue::Lane;
+use crate::daemon::{Daemon, Shared};
+use crate::gateway::agent::Conversation;
+use crate::gateway::target::Target;
+use crate::http::parse::parse;
+use crate::http::problem::{Problem, Result};
 
 const REMEMBERED_CREATIONS: usize = 4096;
 const HEALTH_CHECK: Duration = Duration::from_secs(30);
 
 /// The sandbox that each recent idempotency key made, with the request's hash. It is locked while it is made.
-type Creation = Arc<Mutex<Option<(String, blake3::Hash)>>>;
+type Creation = Arc<tokio::sync::Mutex<Option<(String, blake3::Hash)>>>;
 
 #[derive(Default)]
 pub(super) struct Creations(Mutex<VecDeque<(blake3::Hash, Creation)>>);
 
 impl Creations {
     fn entry(&self, key: &[u8]) -> Creation {
-        let (key, mut recent) = (blake3::hash(key), self.0.lock());
+        let key = blake3::hash(key);
+        let mut recent = self.0.lock();
         if let Some((_, known)) = recent.iter().find(|(known, _)| *known == key) {
             return known.clone();
         }
@@ -45,14 +49,16 @@ pub(super) async fn find(daemon: &Arc<Daemon>, id: &str) -> Result<SandboxInfo> 
     daemon.catch_up_on(id).await?.sandbox(id).ok_or_else(|| Error::no_sandbox(id).into())
 }
 
-/// Runs engine calls on a sandbox to their end, even if the client hangs up.
+/// Runs engine calls on a sandbox in its turn. `work` is also given the sandbox as it was when the request came.
 async fn with_sandbox<T: Send + 'static>(
     daemon: &Arc<Daemon>,
     id: &str,
+    lane: Lane,
     work: impl FnOnce(&Engine, &str, &SandboxInfo) -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let info = find(daemon, id).await?;
-    daemon.call(move |engine| Ok(work(engine, info.id.as_str(), &info))).await?
+    let id = info.id.clone();
+    daemon.in_turn(id.as_str(), lane, move |engine, id| Ok(work(engine, id, &info))).await?
 }
 
 /// Until the deadline is set, counting from when the guest is ready, a distant one stands in. A crash in
@@ -68,7 +74,9 @@ fn start_clock(engine: &Engine, new: &SandboxInfo, seconds: Option<u64>) -> Resu
 
 fn start(engine: &Engine, request: &options::Create) -> Result<SandboxInfo> {
     let template = untagged(&request.template);
-    (!forkling_engine::is_built_in(template)).then(|| engine.refresh_one(template)).transpose()?;
+    if !forkling_engine::is_built_in(template) {
+        engine.refresh_one(template)?;
+    }
     let new = if let Some(snapshot) = engine.kept_checkpoint(template) {
         if request.shape(snapshot.shape).validated()? != snapshot.shape {
             return Err(Problem::unsupported("giving a sandbox other vCPUs or memory than its snapshot has"));
@@ -85,37 +93,50 @@ fn start(engine: &Engine, request: &options::Create) -> Result<SandboxInfo> {
     Ok(start_clock(engine, &new, request.timeout)?)
 }
 
+/// Creates a sandbox from a template or a snapshot. It honours `Idempotency-Key`.
+#[utoipa::path(
+    post, path = "/sandboxes",
+    request_body = options::Create,
+    responses((status = 201, body = DetailedSandbox)),
+)]
 pub(super) async fn create(
     State(daemon): Shared,
+    Extension(creations): Extension<Arc<Creations>>,
     headers: HeaderMap,
     body: Bytes,
-) -> Result<(StatusCode, Json<Value>)> {
-    let (request, hash) = (parse::<options::Create>(&body)?, blake3::hash(&body));
-    let creation = headers
-        .get("idempotency-key")
-        .map(|key| daemon.e2b.creations.entry(key.as_bytes()))
-        .unwrap_or_default();
-    let once = move |engine: &Engine| {
-        let mut made = creation.lock();
-        match &*made {
-            Some((_, earlier)) if *earlier != hash => Err(Problem::new(
-                StatusCode::CONFLICT,
-                "this Idempotency-Key was used for a different request",
-            )),
-            Some((id, _)) => engine.sandbox(id).ok_or_else(|| Error::no_sandbox(id).into()),
-            None => start(engine, &request).inspect(|info| *made = Some((info.id.to_string(), hash))),
+) -> Result<(StatusCode, Json<DetailedSandbox>)> {
+    let request: options::Create = parse(&body)?;
+    let hash = blake3::hash(&body);
+    let creation =
+        headers.get("idempotency-key").map(|key| creations.entry(key.as_bytes())).unwrap_or_default();
+    let mut made = creation.lock_owned().await;
+    let mut once = move |engine: &Engine| match &*made {
+        Some((_, earlier)) if *earlier != hash => {
+            Err(Problem::new(StatusCode::CONFLICT, "this Idempotency-Key was used for a different request"))
+        }
+        Some((id, _)) => engine.sandbox(id).ok_or_else(|| Error::no_sandbox(id).into()),
+        None => {
+            let info = start(engine, &request)?;
+            *made = Some((info.id.to_string(), hash));
+            Ok(info)
         }
     };
     let info = daemon.call(move |engine| Ok(once(engine))).await??;
     Ok((StatusCode::CREATED, Json(detailed(&daemon, &info))))
 }
 
-pub(super) async fn inspect(State(daemon): Shared, Path(id): Path<String>) -> Result<Json<Value>> {
+/// Describes a sandbox.
+#[utoipa::path(get, path = "/sandboxes/{id}", responses((status = 200, body = DetailedSandbox)))]
+pub(super) async fn inspect(State(daemon): Shared, Path(id): Path<String>) -> Result<Json<DetailedSandbox>> {
     Ok(Json(detailed(&daemon, &find(&daemon, &id).await?)))
 }
 
+/// Removes a sandbox.
+#[utoipa::path(delete, path = "/sandboxes/{id}", responses((status = 204)))]
 pub(super) async fn kill(State(daemon): Shared, Path(id): Path<String>) -> Result<StatusCode> {
-    with_sandbox(&daemon, &id, |engine, id, _| Ok(engine.remove(id)?)).await.map(|()| StatusCode::NO_CONTENT)
+    with_sandbox(&daemon, &id, Lane::Remove, |engine, id, _| Ok(engine.remove(id)?))
+        .await
+        .map(|()| StatusCode::NO_CONTENT)
 }
 
 fn pause_options(memory: Option<bool>) -> PauseOptions {
@@ -136,13 +157,19 @@ fn needs_recovery(SandboxInfo { id, state, reason, checkpoint, .. }: &SandboxInf
     Problem::new(StatusCode::CONFLICT, message)
 }
 
+/// Sees to it that a sandbox runs. Gives 201 if that resumed it.
+#[utoipa::path(
+    post, path = "/sandboxes/{id}/connect",
+    request_body = options::Connect,
+    responses((status = 200, body = DetailedSandbox), (status = 201, body = DetailedSandbox)),
+)]
 pub(super) async fn connect(
     State(daemon): Shared,
     Path(id): Path<String>,
     body: Bytes,
-) -> Result<(StatusCode, Json<Value>)> {
+) -> Result<(StatusCode, Json<DetailedSandbox>)> {
     let request: options::Connect = parse(&body)?;
-    let (status, info) = with_sandbox(&daemon, &id, move |engine, id, before| {
+    let (status, info) = with_sandbox(&daemon, &id, Lane::Change, move |engine, id, before| {
         request.check(before.shape)?;
         // The time-out only ever grows, and one that runs without any is given none.
         let is_endless = before.state == Stage::Running && before.settings.lifetime.deadline_ms.is_none();
@@ -174,17 +201,32 @@ pub(super) async fn connect(
     Ok((status, Json(detailed(&daemon, &info))))
 }
 
+/// Pauses a sandbox. Gives 409 if it was paused already.
+#[utoipa::path(
+    post, path = "/sandboxes/{id}/pause",
+    request_body = options::Pause,
+    responses((status = 204)),
+)]
 pub(super) async fn pause(State(daemon): Shared, Path(id): Path<String>, body: Bytes) -> Result<StatusCode> {
-    let (request, info) = (parse::<options::Pause>(&body)?, find(&daemon, &id).await?);
+    let request: options::Pause = parse(&body)?;
+    let info = find(&daemon, &id).await?;
     if request.require_healthy_guest == Some(true) && info.state == Stage::Running {
         let target = Target { daemon: daemon.clone(), info: info.into() };
-        let answer =
-            tokio::time::timeout(HEALTH_CHECK, async { target.call(Request::Metrics).await?.reply().await });
-        if !matches!(answer.await, Ok(Ok(_))) {
-            return Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, "the guest's agent does not answer"));
+        let answer = tokio::time::timeout(HEALTH_CHECK, async {
+            Conversation::open(&target, Request::Metrics).await?.reply().await
+        });
+        match answer.await {
+            Ok(Ok(_)) => {}
+            Ok(Err(problem)) if problem.status == StatusCode::TOO_MANY_REQUESTS => return Err(problem),
+            _ => {
+                return Err(Problem::new(
+                    StatusCode::SERVICE_UNAVAILABLE,
+                    "the guest's agent does not answer",
+                ));
+            }
         }
     }
-    with_sandbox(&daemon, &id, move |engine, id, before| {
+    with_sandbox(&daemon, &id, Lane::Pause, move |engine, id, before| {
         // The SDKs take 409 to mean that it is paused already, so no failure may have that status.
         engine.pause_with(id, pause_options(request.memory)).map_err(Problem::from).map_err(|problem| {
             match problem.status {
@@ -205,11 +247,17 @@ async fn configure(
     id: &str,
     change: impl FnOnce(&mut Settings) + Send + 'static,
 ) -> Result<StatusCode> {
-    with_sandbox(daemon, id, |engine, id, _| Ok(engine.configure(id, change)?))
+    with_sandbox(daemon, id, Lane::Change, |engine, id, _| Ok(engine.configure(id, change)?))
         .await
         .map(|_| StatusCode::NO_CONTENT)
 }
 
+/// Sets the time-out.
+#[utoipa::path(
+    post, path = "/sandboxes/{id}/timeout",
+    request_body = options::Timeout,
+    responses((status = 204)),
+)]
 pub(super) async fn set_timeout(
     State(daemon): Shared,
     Path(id): Path<String>,
@@ -228,6 +276,12 @@ pub(super) async fn set_timeout(
     configure(&daemon, &id, move |settings| settings.lifetime.time_out_in(Duration::from_secs(seconds))).await
 }
 
+/// Sets how long it is kept while paused.
+#[utoipa::path(
+    put, path = "/sandboxes/{id}/paused-retention",
+    request_body = options::Retention,
+    responses((status = 204)),
+)]
 pub(super) async fn set_retention(
     State(daemon): Shared,
     Path(id): Path<String>,
@@ -237,6 +291,12 @@ pub(super) async fn set_retention(
     configure(&daemon, &id, move |settings| settings.lifetime.retain_for(seconds)).await
 }
 
+/// Replaces the lists of destinations.
+#[utoipa::path(
+    put, path = "/sandboxes/{id}/network",
+    request_body = options::Network,
+    responses((status = 204)),
+)]
 pub(super) async fn set_network(
     State(daemon): Shared,
     Path(id): Path<String>,
@@ -247,18 +307,29 @@ pub(super) async fn set_network(
     configure(&daemon, &id, |settings| network.apply(&mut settings.traffic)).await
 }
 
+/// Forks a sandbox. Each result has `sandbox` or `error`.
+#[utoipa::path(
+    post, path = "/sandboxes/{id}/fork",
+    request_body = options::Fork,
+    responses((status = 201, body = [Object])),
+)]
 pub(super) async fn fork(
     State(daemon): Shared,
     Path(id): Path<String>,
     body: Bytes,
 ) -> Result<(StatusCode, Json<Vec<Value>>)> {
     let options::Fork { timeout: seconds, count } = parse(&body)?;
-    let children = with_sandbox(&daemon, &id, move |engine, id, parent| {
+    let parent = find(&daemon, &id).await?;
+    daemon.wait_until_free(parent.id.as_str()).await?;
+    let children = daemon.call(move |engine| {
         let mut options = ForkOptions::default();
         options.count = count.unwrap_or(1);
         options.settings = Some(provisional(Settings::clone(&parent.settings), seconds));
         Ok(Vec::from_iter(
-            engine.fork_with(id, options)?.iter().map(|child| start_clock(engine, child, seconds)),
+            engine
+                .fork_with(parent.id.as_str(), options)?
+                .iter()
+                .map(|child| start_clock(engine, child, seconds)),
         ))
     });
     let result = |child: Result<SandboxInfo, Error>| match child.map_err(Problem::from) {

@@ -1,8 +1,8 @@
 //! Templates as the SDKs see them. A template's name serves as its id.
 
-mod builds;
+pub mod builds;
 mod request;
-mod uploads;
+pub mod uploads;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,35 +11,37 @@ use axum::body::Bytes;
 use axum::extract::{Path, State};
 use axum::http::{StatusCode, Uri};
 use axum::response::Response;
-use axum::routing::{delete, get, post};
-use axum::{Json, Router};
-pub(super) use builds::Builds;
+use axum::routing::delete;
+use axum::{Extension, Json};
 use forkling_engine::{DEFAULT_TAG, Error, ErrorKind, TemplateInfo, is_built_in, split_template};
 use serde::Deserialize;
 use serde_json::{Value, json};
-pub(crate) use uploads::upload_routes;
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
-use super::ENVD_VERSION;
-use super::describe::untagged;
-use super::listing::{page, query};
-use super::problem::{Problem, Result};
-use crate::api::{Daemon, Shared, parse};
+use self::builds::Builds;
+use super::describe::{ENVD_VERSION, untagged};
+use super::listing::page;
+use crate::daemon::{Daemon, Shared};
+use crate::http::parse::{parse, query};
+use crate::http::problem::{Problem, Result};
 
-pub(super) fn routes() -> Router<Arc<Daemon>> {
-    Router::new()
-        .route("/v3/templates", post(builds::request))
-        .route("/v2/templates", get(list))
-        .route("/v2/templates/{id}", get(inspect))
-        .route("/v2/templates/{id}/builds/{build}", post(builds::start))
-        .route("/templates/tags", post(assign_tags).delete(remove_tags))
-        .route("/templates/aliases/{alias}", get(alias))
-        .route("/templates/{id}", delete(remove))
+pub(super) fn routes() -> OpenApiRouter<Arc<Daemon>> {
+    OpenApiRouter::new()
+        .routes(routes!(builds::request))
+        .routes(routes!(list))
+        .routes(routes!(inspect))
+        .routes(routes!(builds::start))
+        .routes(routes!(assign_tags, remove_tags))
+        .routes(routes!(alias))
+        .routes(routes!(remove))
         // Some SDKs leave the slash in a name as it is.
         .route("/templates/{id}/{name}", delete(remove))
-        .route("/templates/{id}/tags", get(tags))
-        .route("/templates/{id}/files/{hash}", get(uploads::link))
-        .route("/templates/{id}/builds", get(list_builds))
-        .route("/templates/{id}/builds/{build}/status", get(builds::status))
+        .routes(routes!(tags))
+        .routes(routes!(uploads::link))
+        .routes(routes!(list_builds))
+        .routes(routes!(builds::status))
 }
 
 /// Oldest first, and at least one.
@@ -64,7 +66,8 @@ fn describe_build(info: &TemplateInfo) -> Value {
 
 /// Both forms that the SDKs have of a template. Nothing counts its sandboxes.
 fn describe(builds: &[TemplateInfo]) -> Value {
-    let (first, last) = (&builds[0], &builds[builds.len() - 1]);
+    let first = &builds[0];
+    let last = &builds[builds.len() - 1];
     let default = builds.iter().find(|info| tag_names(info).contains(&DEFAULT_TAG));
     let TemplateInfo { name, build, shape, .. } = default.unwrap_or(last);
     let mut value = json!({
@@ -73,12 +76,15 @@ fn describe(builds: &[TemplateInfo]) -> Value {
         "createdAt": first.built_at, "updatedAt": last.built_at, "createdBy": null, "lastSpawnedAt": null, "spawnCount": 0,
         "cpuCount": shape.cpus, "memoryMB": shape.memory_bytes >> 20, "diskSizeMB": shape.disk_bytes >> 20,
     });
-    default.inspect(|info| value["defaultBuild"] = describe_build(info));
+    if let Some(info) = default {
+        value["defaultBuild"] = describe_build(info);
+    }
     value
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, IntoParams)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+#[into_params(parameter_in = Query)]
 struct ListQuery {
     limit: Option<usize>,
     next_token: Option<String>,
@@ -86,8 +92,11 @@ struct ListQuery {
     tags: Option<String>,
 }
 
+/// Lists templates.
+#[utoipa::path(get, path = "/v2/templates", params(ListQuery), responses((status = 200, body = [Object])))]
 async fn list(State(daemon): Shared, uri: Uri) -> Result<Response> {
-    let (ListQuery { limit, next_token, .. }, mut by_name) = (query(&uri)?, BTreeMap::<_, Vec<_>>::new());
+    let ListQuery { limit, next_token, .. } = query(&uri)?;
+    let mut by_name = BTreeMap::<_, Vec<_>>::new();
     for info in daemon.list(|engine| engine.templates()).await? {
         by_name.entry(info.name.clone()).or_default().push(info);
     }
@@ -96,6 +105,12 @@ async fn list(State(daemon): Shared, uri: Uri) -> Result<Response> {
     page(items.collect(), false, limit, next_token.as_deref())
 }
 
+/// Lists a template's builds.
+#[utoipa::path(
+    get, path = "/templates/{id}/builds",
+    params(ListQuery),
+    responses((status = 200, body = [Object])),
+)]
 async fn list_builds(State(daemon): Shared, Path(name): Path<String>, uri: Uri) -> Result<Response> {
     let ListQuery { limit, next_token, statuses, tags } = query(&uri)?;
     let allows = |filter: &Option<String>, values: &[&str]| {
@@ -107,12 +122,17 @@ async fn list_builds(State(daemon): Shared, Path(name): Path<String>, uri: Uri) 
     page(items.collect(), false, limit, next_token.as_deref())
 }
 
+/// Describes a template.
+#[utoipa::path(get, path = "/v2/templates/{id}", responses((status = 200, body = Object)))]
 async fn inspect(State(daemon): Shared, Path(name): Path<String>) -> Result<Json<Value>> {
     Ok(Json(describe(&builds_of(&daemon, &name).await?)))
 }
 
+/// Whether a template or a snapshot exists.
+#[utoipa::path(get, path = "/templates/aliases/{id}", responses((status = 200, body = Object)))]
 async fn alias(State(daemon): Shared, Path(alias): Path<String>) -> Result<Json<Value>> {
-    let (name, bare) = (alias.split(':').next().unwrap_or_default(), untagged(&alias));
+    let name = alias.split(':').next().unwrap_or_default();
+    let bare = untagged(&alias);
     if !is_built_in(bare) && daemon.catch_up_on(bare).await?.kept_checkpoint(bare).is_none() {
         let reference = alias.clone();
         match name == alias {
@@ -123,21 +143,28 @@ async fn alias(State(daemon): Shared, Path(alias): Path<String>) -> Result<Json<
     Ok(Json(json!({ "templateID": name, "public": is_built_in(name) })))
 }
 
-/// A snapshot, or else a template with the builds that are under way for it.
-async fn remove(State(daemon): Shared, Path(parts): Path<Vec<String>>) -> Result<StatusCode> {
+/// Removes a snapshot, or else a template with the builds that are under way for it.
+#[utoipa::path(delete, path = "/templates/{id}", responses((status = 204)))]
+async fn remove(
+    State(daemon): Shared,
+    Extension(builds): Extension<Arc<Builds>>,
+    Path(parts): Path<Vec<String>>,
+) -> Result<StatusCode> {
     let id = parts.join("/");
     if let Some(snapshot) = daemon.catch_up_on(untagged(&id)).await?.kept_checkpoint(untagged(&id)) {
         daemon.call(move |engine| engine.remove(&snapshot.id)).await?;
         return Ok(StatusCode::NO_CONTENT);
     }
     split_template(&id).map_err(|_| Error::no_template(&id))?;
-    let was_building = daemon.e2b.builds.cancel(&id);
+    let was_building = builds.cancel(&id);
     match daemon.call(move |engine| engine.remove_template(&id)).await {
         Err(error) if error.kind() != ErrorKind::NotFound || !was_building => Err(error.into()),
         _ => Ok(StatusCode::NO_CONTENT),
     }
 }
 
+/// Lists a template's tags.
+#[utoipa::path(get, path = "/templates/{id}/tags", responses((status = 200, body = [Object])))]
 async fn tags(State(daemon): Shared, Path(name): Path<String>) -> Result<Json<Vec<Value>>> {
     let builds = builds_of(&daemon, &name).await?;
     let tags = builds.iter().flat_map(|info| {
@@ -148,15 +175,16 @@ async fn tags(State(daemon): Shared, Path(name): Path<String>) -> Result<Json<Ve
     Ok(Json(tags.collect()))
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-struct Tags {
+struct TagsRequest {
+    /// `target` is another name for it.
     #[serde(alias = "target")]
     name: String,
     tags: Vec<String>,
 }
 
-impl Tags {
+impl TagsRequest {
     fn of(body: &[u8]) -> Result<Self> {
         Some(parse::<Self>(body)?)
             .filter(|request| !request.tags.is_empty())
@@ -164,15 +192,19 @@ impl Tags {
     }
 }
 
+/// Gives a build more tags.
+#[utoipa::path(post, path = "/templates/tags", request_body = TagsRequest, responses((status = 201, body = Object)))]
 async fn assign_tags(State(daemon): Shared, body: Bytes) -> Result<(StatusCode, Json<Value>)> {
-    let Tags { name, tags } = Tags::of(&body)?;
+    let TagsRequest { name, tags } = TagsRequest::of(&body)?;
     let assigned = tags.clone();
     let info = daemon.call(move |engine| engine.tag_template(&name, &assigned)).await?;
     Ok((StatusCode::CREATED, Json(json!({ "tags": tags, "buildID": info.build }))))
 }
 
+/// Removes tags.
+#[utoipa::path(delete, path = "/templates/tags", request_body = TagsRequest, responses((status = 204)))]
 async fn remove_tags(State(daemon): Shared, body: Bytes) -> Result<StatusCode> {
-    let Tags { name, tags } = Tags::of(&body)?;
+    let TagsRequest { name, tags } = TagsRequest::of(&body)?;
     builds_of(&daemon, &name).await?;
     for tag in tags {
         let reference = format!("{name}:{tag}");

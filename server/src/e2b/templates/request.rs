@@ -3,14 +3,15 @@
 use std::path::PathBuf;
 
 use forkling_engine::{Action, Base, BuildOptions, Login, Shape, Source, Step};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use utoipa::ToSchema;
 
-use crate::e2b::problem::{Problem, Result};
+use crate::http::problem::{Problem, Result};
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-pub(super) struct Request {
+pub(super) struct BuildRequest {
     name: Option<String>,
     alias: Option<String>,
     tags: Option<Vec<String>>,
@@ -27,13 +28,16 @@ pub(super) struct Request {
     _team: Value,
 }
 
-impl Request {
+impl BuildRequest {
     pub fn options(self) -> Result<BuildOptions> {
-        let (mut options, bytes) = (BuildOptions::default(), |mib: u64| mib.saturating_mul(1 << 20));
+        let bytes = |mib: u64| mib.saturating_mul(1 << 20);
+        let mut options = BuildOptions::default();
         options.name =
             self.name.or(self.alias).ok_or_else(|| Problem::invalid("the template has no name"))?;
-        (options.tags, options.id) = (self.tags.unwrap_or_default(), Some(BuildOptions::new_id()));
-        (options.cpus, options.memory_bytes) = (self.cpu_count, self.memory_mb.map(bytes));
+        options.tags = self.tags.unwrap_or_default();
+        options.id = Some(BuildOptions::new_id());
+        options.cpus = self.cpu_count;
+        options.memory_bytes = self.memory_mb.map(bytes);
         options.disk_bytes =
             self.min_free_disk_mb.map(|mib| bytes(mib).saturating_add(Shape::default().disk_bytes));
         options.shape(Shape::default())?;
@@ -41,9 +45,9 @@ impl Request {
     }
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-pub(super) struct Start {
+pub(super) struct BuildStart {
     from_image: Option<String>,
     from_template: Option<String>,
     from_image_registry: Option<Registry>,
@@ -53,7 +57,7 @@ pub(super) struct Start {
     ready_cmd: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Serialize, ToSchema)]
 struct Registry {
     r#type: String,
     username: Option<String>,
@@ -61,7 +65,7 @@ struct Registry {
 }
 
 /// The SDKs also send what they needed for the upload.
-#[derive(Deserialize)]
+#[derive(Deserialize, Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 struct WrittenStep {
     r#type: String,
@@ -131,7 +135,7 @@ fn without_ss(check: String) -> String {
     }
 }
 
-impl Start {
+impl BuildStart {
     /// `upload` finds the archive with a hash.
     pub fn apply(self, options: &mut BuildOptions, upload: &dyn Fn(&str) -> Result<PathBuf>) -> Result<()> {
         let base = match (self.from_image, self.from_template) {
@@ -158,9 +162,10 @@ impl Start {
             (None, _) => {}
         }
         let steps = self.steps.into_iter().map(|step| step.step(upload)).collect::<Result<_>>()?;
-        (options.source, options.no_cache) =
-            (Some(Source::Steps { base, steps }), self.force.unwrap_or_default());
-        (options.start_command, options.ready_command) = (self.start_cmd, self.ready_cmd.map(without_ss));
+        options.source = Some(Source::Steps { base, steps });
+        options.no_cache = self.force.unwrap_or_default();
+        options.start_command = self.start_cmd;
+        options.ready_command = self.ready_cmd.map(without_ss);
         Ok(())
     }
 }

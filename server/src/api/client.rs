@@ -1,0 +1,324 @@
+//! The client of the native API.
+
+use std::io::{self, BufRead, BufReader, Read};
+use std::net::TcpStream;
+
+use axum::body::Body;
+use forkling_engine::{
+    BuildOptions, Caches, CheckpointInfo, CheckpointOptions, Collection, Confinement, CreateOptions, Diff,
+    DiffOptions, EachOptions, Error, Holder, Home, HostTask, LogLine, PauseOptions, Result, ResumeOptions,
+    SandboxInfo, Stats, TemplateInfo, TreeNode, Trial, Usage, Verification,
+};
+use hyper::Request;
+use hyper::header::{self, HeaderValue};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::discovery::{self, Status};
+use super::transport::{Connection, Download, lost};
+use super::types::{BuildEvent, HostTaskReport, Limits, RemoveTree, Rollback};
+use super::{KEY_HEADER, PREFIX, TUNNEL_PROTOCOL};
+
+/// A blocking client of one daemon. [`Engine`](forkling_engine::Engine) says more of each call with the same name.
+///
+/// In async code, make its calls on a blocking thread: they panic on a thread that runs tasks.
+#[derive(Clone)]
+pub struct Client {
+    status: Status,
+    key: String,
+}
+
+impl Client {
+    /// A client for the home's daemon, if one is ready.
+    pub fn of(home: &Home) -> Result<Option<Self>> {
+        Status::of(home).map(|status| Self::new(home, status)).transpose()
+    }
+
+    pub(crate) fn new(home: &Home, status: Status) -> Result<Self> {
+        Ok(Self { status, key: discovery::key(home)? })
+    }
+
+    /// What the daemon published when it got ready.
+    pub fn status(&self) -> &Status {
+        &self.status
+    }
+
+    /// The home's API key.
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+
+    /// Pauses every sandbox and ends the daemon.
+    pub fn shut_down(&self) -> Result<()> {
+        self.call("POST", "/shutdown")
+    }
+
+    /// The same as [`Self::shut_down`], but succeeds only once the store has everything.
+    pub fn drain(&self) -> Result<()> {
+        self.call("POST", "/drain")
+    }
+
+    /// Boots the template for these options, so that sandboxes start from it at once.
+    pub fn prepare(&self, options: &CreateOptions) -> Result<()> {
+        self.call_with("POST", "/prepare", options)
+    }
+
+    /// Every sandbox, oldest first.
+    pub fn list(&self) -> Result<Vec<SandboxInfo>> {
+        self.call("GET", "/sandboxes")
+    }
+
+    /// Starts a sandbox from a template.
+    pub fn create(&self, options: &CreateOptions) -> Result<SandboxInfo> {
+        self.call_with("POST", "/sandboxes", options)
+    }
+
+    /// All that is known of a sandbox.
+    pub fn inspect(&self, sandbox: &str) -> Result<SandboxInfo> {
+        self.call("GET", &path(sandbox, "")?)
+    }
+
+    /// Ends and forgets a sandbox or a checkpoint.
+    pub fn remove(&self, sandbox: &str) -> Result<()> {
+        self.call("DELETE", &path(sandbox, "")?)
+    }
+
+    /// Returns once the sandbox's state is durable.
+    pub fn pause(&self, sandbox: &str) -> Result<SandboxInfo> {
+        self.call("POST", &path(sandbox, "/pause")?)
+    }
+
+    /// [`Self::pause`], with options.
+    pub fn pause_with(&self, sandbox: &str, options: PauseOptions) -> Result<SandboxInfo> {
+        self.call_with("POST", &path(sandbox, "/pause")?, &options)
+    }
+
+    /// Continues a paused sandbox, or recovers one that has ended.
+    pub fn resume(&self, sandbox: &str) -> Result<SandboxInfo> {
+        self.call("POST", &path(sandbox, "/resume")?)
+    }
+
+    /// [`Self::resume`], with options.
+    pub fn resume_with(&self, sandbox: &str, options: ResumeOptions) -> Result<SandboxInfo> {
+        self.call_with("POST", &path(sandbox, "/resume")?, &options)
+    }
+
+    /// Starts `count` copies of a sandbox or a checkpoint.
+    pub fn fork(&self, sandbox: &str, count: usize) -> Result<Vec<SandboxInfo>> {
+        self.call_with("POST", &path(sandbox, "/fork")?, &serde_json::json!({ "count": count }))
+    }
+
+    /// Keeps a sandbox's present state.
+    pub fn checkpoint(&self, sandbox: &str, options: &CheckpointOptions) -> Result<CheckpointInfo> {
+        self.call_with("POST", &path(sandbox, "/checkpoint")?, options)
+    }
+
+    /// Every checkpoint, oldest first.
+    pub fn checkpoints(&self) -> Result<Vec<CheckpointInfo>> {
+        self.call("GET", "/checkpoints")
+    }
+
+    /// Every build of the users' templates.
+    pub fn templates(&self) -> Result<Vec<TemplateInfo>> {
+        self.call("GET", "/templates")
+    }
+
+    /// The build that `NAME[:TAG]` stands for.
+    pub fn template(&self, reference: &str) -> Result<TemplateInfo> {
+        self.call("GET", &template_path(reference, "")?)
+    }
+
+    /// Gives a build more tags.
+    pub fn tag_template(&self, reference: &str, tags: &[String]) -> Result<TemplateInfo> {
+        self.call_with("POST", &template_path(reference, "/tags")?, &tags)
+    }
+
+    /// Removes a template, or one of its tags.
+    pub fn remove_template(&self, reference: &str) -> Result<()> {
+        self.call("DELETE", &template_path(reference, "")?)
+    }
+
+    /// Builds a template, and gives `log` each line on the way. The build is cancelled if this process dies.
+    pub fn build_template(
+        &self,
+        options: &BuildOptions,
+        mut log: impl FnMut(LogLine),
+    ) -> Result<TemplateInfo> {
+        let stream = self.send("POST", "/builds", json(options)?)?;
+        for line in BufReader::new(stream).lines().map_while(io::Result::ok) {
+            match serde_json::from_str(&line) {
+                Ok(BuildEvent::Log(line)) => log(line),
+                Ok(BuildEvent::Built(info)) => return Ok(info),
+                Ok(BuildEvent::Failed(error)) => return Err(error),
+                Err(_) => {}
+            }
+        }
+        Err(Error::failed(format!("lost the daemon during the build of {}", options.name)))
+    }
+
+    /// What the store takes up.
+    pub fn usage(&self) -> Result<Usage> {
+        self.call("GET", "/store")
+    }
+
+    /// What is held in RAM only to make starts quick.
+    pub fn caches(&self) -> Result<Caches> {
+        self.call("GET", "/caches")
+    }
+
+    /// Frees now what nothing needs.
+    pub fn collect(&self) -> Result<Collection> {
+        self.call("POST", "/store/collect")
+    }
+
+    /// Reads all that is stored, and names what is damaged.
+    pub fn verify(&self) -> Result<Verification> {
+        self.call("POST", "/store/verify")
+    }
+
+    /// Has a worker try to get out of its confinement.
+    pub fn confinement(&self) -> Result<Confinement> {
+        self.call("GET", "/confinement")
+    }
+
+    /// The end of the guest's console.
+    pub fn logs(&self, sandbox: &str) -> Result<Vec<u8>> {
+        self.read_all(self.send("GET", &path(sandbox, "/logs")?, Body::empty())?)
+    }
+
+    /// A stream to the guest's agent, good for one operation of its protocol.
+    pub fn connect(&self, sandbox: &str) -> Result<TcpStream> {
+        self.upgrade(&path(sandbox, "/agent")?)
+    }
+
+    /// Takes over the guest's serial port.
+    pub fn console(&self, sandbox: &str) -> Result<TcpStream> {
+        self.upgrade(&path(sandbox, "/console")?)
+    }
+
+    /// The daemon removes the sandbox when the returned stream closes.
+    pub fn lease(&self, sandbox: &str) -> Result<TcpStream> {
+        self.upgrade(&path(sandbox, "/lease")?)
+    }
+
+    /// Replaces a sandbox's state with a checkpoint's.
+    pub fn rollback(&self, sandbox: &str, checkpoint: &str) -> Result<SandboxInfo> {
+        self.call_with("POST", &path(sandbox, "/rollback")?, &Rollback { checkpoint: checkpoint.to_owned() })
+    }
+
+    /// All that descends from `root`, or everything.
+    pub fn tree(&self, root: Option<&str>) -> Result<Vec<TreeNode>> {
+        self.call("GET", &root.map_or(Ok("/tree".into()), |root| path(root, "/tree"))?)
+    }
+
+    /// Removes `root` and its descendants, except `keep` and its ancestors. Returns their ids.
+    pub fn remove_tree(&self, root: &str, keep: Option<&str>) -> Result<Vec<String>> {
+        self.call_with("DELETE", &path(root, "/tree")?, &RemoveTree { keep: keep.map(str::to_owned) })
+    }
+
+    /// What it takes to get from one sandbox or checkpoint to another.
+    pub fn diff(&self, from: &str, to: &str, options: &DiffOptions) -> Result<Diff> {
+        self.call_with("POST", &path(from, &path(to, "")?.replacen("sandboxes", "diff", 1))?, options)
+    }
+
+    /// Runs each command in its own fork. It is cancelled if this process dies.
+    pub fn each(&self, source: &str, options: &EachOptions) -> Result<Vec<Trial>> {
+        self.call_with("POST", &path(source, "/each")?, options)
+    }
+
+    /// What each sandbox uses.
+    pub fn stats(&self) -> Result<Vec<Stats>> {
+        self.call("GET", "/stats")
+    }
+
+    /// Changes the idle time or the CPU budget.
+    pub fn set_limits(&self, reference: &str, limits: Limits) -> Result<()> {
+        self.call_with("POST", &path(reference, "/limits")?, &limits)
+    }
+
+    /// All that a sandbox or checkpoint needs, as one stream. It may end early;
+    /// [`check_export`](forkling_engine::check_export) tells.
+    pub fn export(&self, source: &str) -> Result<impl Read + use<>> {
+        self.send("GET", &path(source, "/export")?, Body::empty())
+    }
+
+    /// Takes in an export under a new id.
+    pub fn import(&self, source: impl Read, name: Option<&str>) -> Result<Holder> {
+        let query = form_urlencoded::Serializer::new(String::new())
+            .extend_pairs(name.map(|name| ("name", name)))
+            .finish();
+        let request = self.request("POST", &format!("/imports?{query}"), Body::empty())?;
+        decode(&self.read_all(Connection::to(self.address())?.upload(request, source)?)?)
+    }
+
+    pub(crate) fn take_host_task(&self, number: u64) -> Result<HostTask> {
+        self.call("GET", &format!("/host_tasks/{number}"))
+    }
+
+    pub(crate) fn report_host_task(&self, number: u64, report: &HostTaskReport) -> Result<()> {
+        self.call_with("POST", &format!("/host_tasks/{number}"), report)
+    }
+
+    fn address(&self) -> &str {
+        self.status.url.trim_start_matches("http://")
+    }
+
+    fn request(&self, method: &str, path: &str, body: Body) -> Result<Request<Body>> {
+        let request = Request::builder().method(method).uri(format!("{PREFIX}{path}"));
+        request
+            .header(header::HOST, self.address())
+            .header(KEY_HEADER, &self.key)
+            .body(body)
+            .map_err(Error::failed)
+    }
+
+    fn send(&self, method: &str, path: &str, body: Body) -> Result<Download> {
+        Connection::to(self.address())?.send(self.request(method, path, body)?)
+    }
+
+    fn read_all(&self, mut answer: Download) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        answer.read_to_end(&mut bytes).map_err(|error| lost(self.address(), error))?;
+        Ok(bytes)
+    }
+
+    fn call<T: DeserializeOwned>(&self, method: &str, path: &str) -> Result<T> {
+        decode(&self.read_all(self.send(method, path, Body::empty())?)?)
+    }
+
+    fn call_with<T: DeserializeOwned>(&self, method: &str, path: &str, body: &impl Serialize) -> Result<T> {
+        decode(&self.read_all(self.send(method, path, json(body)?)?)?)
+    }
+
+    fn upgrade(&self, path: &str) -> Result<TcpStream> {
+        let mut request = self.request("GET", path, Body::empty())?;
+        request.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
+        request.headers_mut().insert(header::UPGRADE, HeaderValue::from_static(TUNNEL_PROTOCOL));
+        Connection::to(self.address())?.upgrade(request)
+    }
+}
+
+fn json(body: &impl Serialize) -> Result<Body> {
+    serde_json::to_vec(body).map(Body::from).map_err(Error::failed)
+}
+
+fn decode<T: DeserializeOwned>(answer: &[u8]) -> Result<T> {
+    serde_json::from_slice(answer)
+        .map_err(|error| Error::failed(format!("the daemon's answer makes no sense: {error}")))
+}
+
+/// Only the slash in a checkpoint's name needs escaping.
+fn path(sandbox: &str, rest: &str) -> Result<String> {
+    let possible = sandbox.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && sandbox.chars().all(|c| c.is_ascii_alphanumeric() || "._-/:".contains(c));
+    if possible {
+        Ok(format!("/sandboxes/{}{rest}", sandbox.replace('/', "%2F")))
+    } else {
+        Err(Error::no_sandbox(sandbox))
+    }
+}
+
+fn template_path(reference: &str, rest: &str) -> Result<String> {
+    forkling_engine::split_template(reference)?;
+    Ok(format!("/templates/{}{rest}", reference.replace('/', "%2F")))
+}
