@@ -36,6 +36,8 @@
 //! | `model` | | plain data and the error type |
 //! | `util` | | threads, locks, time and randomness |
 
+#![warn(missing_docs)]
+
 mod cluster;
 mod compare;
 mod engine;

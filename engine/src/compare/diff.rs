@@ -19,29 +19,36 @@ const PATCH_TIME: Duration = Duration::from_secs(2);
 /// A file's times are coarse, so one that changed this close before a seal may have changed again unseen.
 const CLOCK_GRAIN: Duration = Duration::from_secs(1);
 
+/// What to compare.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct DiffOptions {
     /// Absolute paths. By default the whole disk.
     pub paths: Vec<String>,
+    /// Whether changed text files come with unified diffs.
     pub patches: bool,
 }
 
+/// What differs between two states.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Diff {
     /// In the order of their paths.
     pub files: Vec<FileChange>,
+    /// The processes that only the second has.
     pub started: Vec<ProcessInfo>,
+    /// The processes that only the first has.
     pub ended: Vec<ProcessInfo>,
 }
 
+/// One file or folder that differs.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct FileChange {
     /// `\` and each byte that is not UTF-8 are written as `\xNN`.
     pub path: String,
+    /// How it differs.
     pub change: ChangeKind,
     /// Whether it is a folder, on the second side if it is there.
     pub folder: bool,
@@ -49,21 +56,28 @@ pub struct FileChange {
     pub patch: Option<String>,
 }
 
+/// The ways in which a file can differ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ChangeKind {
+    /// Only the second state has it.
     Added,
     /// Its contents, type, permissions or owner. Times do not count.
     Changed,
+    /// Only the first state has it.
     Removed,
 }
 
+/// A process in a guest.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct ProcessInfo {
+    /// Its id.
     pub pid: u32,
+    /// Its user's name or number.
     pub user: String,
+    /// Its command line.
     pub command: String,
 }
 

@@ -6,10 +6,13 @@ use std::time::Duration;
 use crate::host::memory;
 use crate::{Baseline, Cache, Egress, Home, HostTaskRunner, Route, StoreAddress};
 
+/// What an engine is opened with.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
+    /// Where its sandboxes are kept.
     pub home: Home,
+    /// Where the kernel and the default disks are.
     pub cache: Cache,
     /// Whether to page guests in on demand where the host allows it. On by default.
     pub lazy: bool,
@@ -44,6 +47,7 @@ pub struct Config {
 }
 
 impl Config {
+    /// The default settings for that home and cache.
     pub fn new(home: Home, cache: Cache) -> Self {
         let memory = memory::total();
         Self {

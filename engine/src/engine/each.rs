@@ -22,6 +22,7 @@ const MAX_OUTPUT: usize = 64 << 10;
 /// How soon a command that is no longer wanted ends.
 const POLL: Duration = Duration::from_millis(100);
 
+/// The commands to try, each in a fork of its own.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
@@ -33,8 +34,11 @@ pub struct EachOptions {
     pub parallel: Option<NonZero<usize>>,
     /// Keeps the fork of the first command, in the order given, that exits with 0, and gives up on those after it.
     pub keep_first: bool,
+    /// After this long, a command is killed.
     pub timeout_ms: Option<u64>,
+    /// Who runs them; by default root.
     pub user: Option<String>,
+    /// Where they run.
     pub workdir: Option<String>,
     /// Where to look for changed files, if at all.
     pub diff: Option<DiffOptions>,
@@ -58,6 +62,7 @@ impl Default for EachOptions {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Trial {
+    /// The command.
     pub command: String,
     /// 128+N for a signal, and 124 for the time-out.
     pub exit_code: Option<u8>,
@@ -65,8 +70,11 @@ pub struct Trial {
     pub error: Option<String>,
     /// The last 64 KiB of each.
     pub stdout: String,
+    /// The end of its standard error.
     pub stderr: String,
+    /// How long it ran.
     pub seconds: f64,
+    /// The files that it changed, if a diff was asked for.
     pub files: Option<Vec<FileChange>>,
     /// Its fork, if that was kept.
     pub kept: Option<SandboxId>,

@@ -11,6 +11,7 @@ use super::home::folder_from_env;
 use crate::model::image_of;
 use crate::{Error, Result, format_size};
 
+/// The folder with the kernel and the default disks, which can be rebuilt. Homes may share it.
 #[derive(Clone, Debug)]
 pub struct Cache(PathBuf);
 
@@ -40,6 +41,7 @@ impl PackedDisk {
 }
 
 impl Cache {
+    /// The cache in that folder, which need not exist yet.
     pub fn new(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         std::path::absolute(path).map(Self).map_err(Error::on_file("find", path))
@@ -50,6 +52,7 @@ impl Cache {
         Self::new(folder_from_env("FORKLING_CACHE", "XDG_CACHE_HOME", ".cache")?)
     }
 
+    /// Its absolute path.
     pub fn path(&self) -> &Path {
         &self.0
     }

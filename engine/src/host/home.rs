@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use crate::{Error, Result};
 
+/// The folder with one engine's catalog and store.
 #[derive(Clone, Debug)]
 pub struct Home(PathBuf);
 
@@ -27,6 +28,7 @@ pub(crate) fn folder_from_env(variable: &str, xdg: &str, fallback: &str) -> Resu
 }
 
 impl Home {
+    /// The home in that folder, which need not exist yet.
     pub fn new(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         std::path::absolute(path).map(Self).map_err(Error::on_file("find", path))
@@ -37,6 +39,7 @@ impl Home {
         Self::new(folder_from_env("FORKLING_HOME", "XDG_DATA_HOME", ".local/share")?)
     }
 
+    /// Its absolute path.
     pub fn path(&self) -> &Path {
         &self.0
     }
@@ -116,6 +119,7 @@ impl Home {
             .map_err(Error::on_file("create", &self.0))
     }
 
+    /// Takes the home for this process. Fails if another has it.
     pub fn lock(&self) -> Result<HomeLock> {
         self.create()?;
         let path = self.0.join("lock");
@@ -134,6 +138,7 @@ impl Home {
         )))
     }
 
+    /// Whether a process has it.
     pub fn is_locked(&self) -> bool {
         File::open(self.0.join("lock"))
             .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))

@@ -20,6 +20,7 @@ const AGENT: &[u8] = include_bytes!(env!("FORKLING_AGENT"));
 static PROGRAMS: LazyLock<String> =
     LazyLock::new(|| blake3::Hasher::new().update(AGENT).update(PROBE).finalize().to_string());
 
+/// The files that a default template boots from.
 pub struct Recipe {
     /// `None` for the probe guest that is built in.
     pub kernel: Option<PathBuf>,
@@ -39,6 +40,7 @@ impl Recipe {
     pub const COMMAND_LINE: &str =
         "console=ttyS0 quiet panic=-1 reboot=k pci=off swiotlb=noforce tsc=nowatchdog";
 
+    /// Finds them in the cache.
     pub fn of(cache: &Cache, options: &CreateOptions) -> Result<Self> {
         let CreateOptions { template, kernel, .. } = options;
         let Some(image) = image_of(template)? else {
@@ -80,6 +82,7 @@ impl Recipe {
         File::open(&path).map_err(Error::on_file("open", &path))
     }
 
+    /// An initramfs that holds the agent.
     pub fn initrd() -> Vec<u8> {
         let mut archive = Initramfs::default();
         archive.add("init", AGENT);

@@ -6,6 +6,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+/// The result of a call to the engine.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// The message names the cause and, where there is something to do, what.
@@ -16,6 +17,7 @@ pub struct Error {
     message: String,
 }
 
+/// The causes that a caller may want to tell apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -36,14 +38,17 @@ pub enum ErrorKind {
 }
 
 impl Error {
+    /// An error of that kind.
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {
         Self { kind, message: message.to_string() }
     }
 
+    /// Its cause, for programs.
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
 
+    /// An error that is not the caller's fault.
     pub fn failed(message: impl Display) -> Self {
         Self::new(ErrorKind::Failed, message)
     }
@@ -53,10 +58,12 @@ impl Error {
         move |cause| Self::failed(format!("cannot {action} {}: {cause}", path.display()))
     }
 
+    /// No sandbox has that id or name.
     pub fn no_sandbox(reference: &str) -> Self {
         Self::new(ErrorKind::NotFound, format!("there is no sandbox {reference:?}; `forkling ls` lists them"))
     }
 
+    /// No template has that name.
     pub fn no_template(reference: &str) -> Self {
         let message = format!("there is no template {reference:?}; `forkling template ls` lists them");
         Self::new(ErrorKind::NotFound, message)

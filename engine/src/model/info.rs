@@ -7,11 +7,14 @@ use utoipa::ToSchema;
 
 use crate::{SandboxId, Settings, Shape};
 
+/// Where a sandbox is in its life.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum State {
+    /// It has a worker process.
     Running,
+    /// It is whole on disk.
     Paused,
     /// The guest powered off or panicked.
     Exited,
@@ -22,6 +25,7 @@ pub enum State {
 impl State {
     pub(crate) const ALL: [Self; 4] = [Self::Running, Self::Paused, Self::Exited, Self::Interrupted];
 
+    /// Its name in listings and in JSON.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Running => "running",
@@ -32,15 +36,21 @@ impl State {
     }
 }
 
+/// Describes a sandbox.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct SandboxInfo {
+    /// Its id.
     pub id: SandboxId,
+    /// The name that it was given.
     pub name: Option<String>,
+    /// Where it is in its life.
     pub state: State,
     /// Why it exited, was interrupted, or paused by itself. This may quote the guest.
     pub reason: Option<String>,
+    /// The template that it comes from.
     pub template: String,
+    /// Its processors, memory and disk.
     pub shape: Shape,
     /// The sandbox it was forked from, which may be gone.
     pub parent: Option<SandboxId>,
@@ -54,6 +64,7 @@ pub struct SandboxInfo {
     /// The other daemon on the bucket that is running it.
     #[serde(default)]
     pub daemon: Option<String>,
+    /// What its user has set.
     pub settings: Arc<Settings>,
     /// When its retention ends, in milliseconds since 1970.
     pub expires_ms: Option<u64>,
@@ -65,22 +76,29 @@ pub struct SandboxInfo {
     pub other_side: Option<Box<CheckpointInfo>>,
 }
 
+/// A state that is on disk.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct DurablePoint {
+    /// The checkpoint's id.
     pub id: String,
     /// RFC 3339, in UTC.
     pub sealed_at: String,
 }
 
+/// Describes a checkpoint.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct CheckpointInfo {
+    /// Its id.
     pub id: String,
+    /// The name that it was given.
     pub name: Option<String>,
     /// The sandbox it was taken of, which may be gone.
     pub sandbox: SandboxId,
+    /// The template that it comes from.
     pub template: String,
+    /// Its processors, memory and disk.
     pub shape: Shape,
     /// RFC 3339, in UTC.
     pub sealed_at: String,
@@ -96,6 +114,7 @@ pub struct CheckpointInfo {
 }
 
 impl CheckpointInfo {
+    /// `durable` or `sealed`.
     pub fn state(&self) -> &'static str {
         if self.durable { "durable" } else { "sealed" }
     }
@@ -126,9 +145,11 @@ pub struct WorkerInfo {
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct TemplateInfo {
+    /// The template's name.
     pub name: String,
     /// A UUID, which also serves as a tag.
     pub build: String,
+    /// The tags that lead to this build.
     pub tags: Vec<TagInfo>,
     /// The shape that starts at once.
     pub shape: Shape,
@@ -136,12 +157,15 @@ pub struct TemplateInfo {
     pub built_at: String,
     /// A program and its arguments, or empty.
     pub start_command: Vec<String>,
+    /// The command that had to succeed before it was sealed.
     pub ready_command: Vec<String>,
 }
 
+/// A tag of a template.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct TagInfo {
+    /// The part after the colon.
     pub name: String,
     /// RFC 3339, in UTC.
     pub assigned_at: String,

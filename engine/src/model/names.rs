@@ -33,6 +33,7 @@ impl SandboxId {
         text.len() == 20 && text.bytes().all(|byte| byte.is_ascii_alphanumeric())
     }
 
+    /// The id as text.
     pub fn as_str(&self) -> &str {
         &self.0
     }

@@ -10,17 +10,21 @@ use utoipa::ToSchema;
 use super::names::check_name;
 use crate::{DEFAULT_TAG, DEFAULT_TEMPLATE, Error, Result, Settings, Shape, split_template};
 
+/// The sandbox to make.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct CreateOptions {
     /// `NAME[:TAG]`.
     pub template: String,
+    /// A name to use in place of its id.
     pub name: Option<String>,
+    /// Its processors, memory and disk.
     pub shape: Shape,
     /// A vmlinux or bzImage to boot instead of Forkling's kernel.
     #[schema(value_type = Option<String>)]
     pub kernel: Option<PathBuf>,
+    /// Its labels, variables, time-out and network rules.
     pub settings: Settings,
     /// The processor time that it and all its forks may use before they pause.
     pub cpu_budget_ms: Option<u64>,
@@ -67,10 +71,12 @@ pub fn check_kernel(path: &Path) -> Result<()> {
         .map_err(|error| refuse(&error))
 }
 
+/// How to take a checkpoint.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct CheckpointOptions {
+    /// A name to use in place of its id.
     pub name: Option<String>,
     /// Return only once the checkpoint is durable.
     pub wait: bool,
@@ -82,6 +88,7 @@ pub struct CheckpointOptions {
     pub expire_after_ms: Option<u64>,
 }
 
+/// How to pause.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
@@ -90,6 +97,7 @@ pub struct PauseOptions {
     pub files_only: bool,
 }
 
+/// How to resume.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
@@ -98,10 +106,12 @@ pub struct ResumeOptions {
     pub reboot: bool,
 }
 
+/// How to fork.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ForkOptions {
+    /// How many children to make.
     pub count: usize,
     /// For each child, instead of those that it would inherit.
     pub settings: Option<Settings>,

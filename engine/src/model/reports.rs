@@ -9,22 +9,28 @@ use crate::{SandboxId, State};
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Holder {
+    /// What it is.
     pub kind: HolderKind,
     /// For a template, its name and shape.
     pub id: String,
+    /// The name that it was given.
     pub name: Option<String>,
 }
 
+/// The types of [`Holder`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum HolderKind {
+    /// A sandbox.
     Sandbox,
+    /// A checkpoint that a user took.
     Checkpoint,
     /// One shape of a template, which can be booted again.
     Template,
     /// One build of a user's template.
     BuiltTemplate,
+    /// The steps of earlier builds.
     BuildCache,
 }
 
@@ -32,6 +38,7 @@ impl HolderKind {
     pub(crate) const ALL: [Self; 5] =
         [Self::Sandbox, Self::Checkpoint, Self::Template, Self::BuiltTemplate, Self::BuildCache];
 
+    /// Its name in listings and in JSON.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Sandbox => "sandbox",
@@ -43,6 +50,7 @@ impl HolderKind {
     }
 }
 
+/// The disk and the memory that a home uses.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Usage {
@@ -54,12 +62,15 @@ pub struct Usage {
     pub resident_bytes: u64,
     /// The memory that the host has left.
     pub available_memory_bytes: u64,
+    /// The share of each sandbox, checkpoint and template.
     pub holders: Vec<HolderUsage>,
 }
 
+/// One holder's share of the store.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct HolderUsage {
+    /// Whose it is.
     #[serde(flatten)]
     pub holder: Holder,
     /// The stored bytes that nothing else needs.
@@ -68,46 +79,63 @@ pub struct HolderUsage {
     pub total_bytes: u64,
 }
 
+/// What a garbage collection achieved.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Collection {
+    /// The bytes deleted from the store.
     pub freed_bytes: u64,
+    /// The bytes left there.
     pub stored_bytes: u64,
+    /// The bytes deleted from the bucket.
     #[serde(default)]
     pub freed_in_bucket_bytes: u64,
 }
 
+/// The outcome of reading all that is stored.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Verification {
+    /// How many checkpoints were read.
     pub checkpoints: usize,
+    /// How many layers were read.
     pub layers: usize,
+    /// Empty if all is sound.
     pub damaged: Vec<Damage>,
 }
 
+/// Something that needs a damaged file.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Damage {
+    /// What is affected.
     #[serde(flatten)]
     pub holder: Holder,
     /// Each names a file and what is wrong with it.
     pub problems: Vec<String>,
 }
 
+/// What one sandbox uses.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Stats {
+    /// Its id.
     pub id: SandboxId,
+    /// The name that it was given.
     pub name: Option<String>,
+    /// Where it is in its life.
     pub state: State,
     /// The host's processor time that its guest and devices have used since it was made.
     pub cpu_seconds: f64,
     /// The RAM that it has mapped, shared pages included, and the part that is its alone.
     pub resident_bytes: u64,
+    /// The part of `resident_bytes` that is its alone.
     pub private_bytes: u64,
     /// The stored bytes that it needs, and the part that nothing else does.
     pub stored_bytes: u64,
+    /// The part of `stored_bytes` that nothing else needs.
     pub own_stored_bytes: u64,
+    /// Its budget, if it has one.
     pub cpu_budget: Option<CpuBudget>,
 }
 
@@ -115,7 +143,9 @@ pub struct Stats {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct CpuBudget {
+    /// The processor time allowed.
     pub limit_seconds: f64,
+    /// The processor time used.
     pub spent_seconds: f64,
 }
 
@@ -129,6 +159,7 @@ pub struct Caches {
     pub standbys: usize,
     /// About what those two take up, and the most that they may.
     pub warm_bytes: u64,
+    /// The limit on `warm_bytes`.
     pub warm_limit_bytes: u64,
     /// Layers in RAM. Those that running sandboxes map are among them.
     pub layer_bytes: u64,
@@ -138,8 +169,11 @@ pub struct Caches {
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct TreeNode {
+    /// Its id.
     pub id: String,
+    /// Whether it is a sandbox or a checkpoint.
     pub kind: HolderKind,
+    /// The name that it was given.
     pub name: Option<String>,
     /// A sandbox's state, or `sealed` or `durable`.
     pub state: String,

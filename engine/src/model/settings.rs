@@ -13,6 +13,7 @@ use crate::{Error, Result};
 pub(crate) const LEAST_IDLE_TIME: Duration = Duration::from_secs(1);
 const MAX_BYTES: usize = 512 << 10;
 
+/// What a user can set on a sandbox, and its forks inherit.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
@@ -21,12 +22,15 @@ pub struct Settings {
     pub metadata: BTreeMap<String, String>,
     /// Variables for the commands and the code that are run through the E2B API.
     pub env: BTreeMap<String, String>,
+    /// When it ends by itself.
     pub lifetime: Lifetime,
+    /// What it may reach, and who may reach it.
     pub traffic: Traffic,
     /// After this long without a request or work it pauses, and its next request wakes it. At least 1,000.
     pub idle_ms: Option<u64>,
 }
 
+/// A sandbox's time-out and retention.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
@@ -35,6 +39,7 @@ pub struct Lifetime {
     pub deadline_ms: Option<u64>,
     /// The time-out that the deadline was last set from.
     pub timeout_seconds: Option<u64>,
+    /// What happens at its deadline.
     pub on_timeout: OnTimeout,
     /// Whether a request through the E2B API or to one of its ports resumes it.
     pub auto_resume: bool,
@@ -45,17 +50,21 @@ pub struct Lifetime {
     pub retention_from_ms: Option<u64>,
 }
 
+/// The ways in which a time-out ends a sandbox.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum OnTimeout {
+    /// It is removed.
     #[default]
     Remove,
+    /// It is paused.
     Pause,
     /// Pause, and keep only the disk.
     PauseFiles,
 }
 
+/// A sandbox's network rules.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
@@ -66,6 +75,7 @@ pub struct Traffic {
     pub host_mask: Option<String>,
     /// Destinations that it may reach although they are denied. Neither list opens what the daemon keeps closed.
     pub allow_out: Vec<String>,
+    /// The destinations that it may not reach.
     pub deny_out: Vec<String>,
 }
 

@@ -13,12 +13,16 @@ const MIN_DISK: u64 = 1 << 30;
 const MAX_DISK: u64 = 1 << 40;
 const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
 
+/// A machine's size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Shape {
+    /// The number of vCPUs.
     pub cpus: u32,
+    /// The size of its memory.
     pub memory_bytes: u64,
+    /// The size of its disk.
     pub disk_bytes: u64,
 }
 

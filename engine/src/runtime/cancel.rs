@@ -18,6 +18,7 @@ struct State {
 }
 
 impl Cancel {
+    /// Ends the work that was given this.
     pub fn cancel(&self) {
         self.because("it was cancelled");
     }

@@ -16,10 +16,18 @@ use crate::{Cache, Cancel, Error, Home, Progress, Result, format_size};
 
 const BETWEEN_LINES: Duration = Duration::from_secs(3);
 
+/// Work for which a build needs the machine's network or tools.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum HostTask {
     /// Into the home's downloads. The result is the image's digest.
-    Pull { reference: String, login: Option<Login>, plain_http: bool },
+    Pull {
+        /// The image's reference.
+        reference: String,
+        /// The registry's login.
+        login: Option<Login>,
+        /// Whether a registry without TLS is allowed.
+        plain_http: bool,
+    },
     /// The disk of this default template, or else the empty one.
     BuildDisk(Option<String>),
 }

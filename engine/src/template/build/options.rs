@@ -17,6 +17,7 @@ use crate::{DEFAULT_TAG, Error, Result, Shape, is_built_in, split_template};
 /// Stages are built by recursion.
 const MAX_STAGES: usize = 100;
 
+/// The template to build.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
@@ -25,10 +26,13 @@ pub struct BuildOptions {
     pub name: String,
     /// More tags. A build that is given none at all gets `default`.
     pub tags: Vec<String>,
+    /// What to build it from.
     pub source: Option<Source>,
     /// What is left out of the shape is the default, or the sandbox's.
     pub cpus: Option<u32>,
+    /// The size of its memory.
     pub memory_bytes: Option<u64>,
+    /// The size of its disk.
     pub disk_bytes: Option<u64>,
     /// A shell command that runs before the template is sealed. An empty one stands for none.
     pub start_command: Option<String>,
@@ -49,6 +53,7 @@ pub struct BuildOptions {
     pub id: Option<String>,
 }
 
+/// What a template can be built from.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 #[non_exhaustive]
@@ -60,16 +65,21 @@ pub enum Source {
     ImageFile(PathBuf),
     /// An image that `forkling_sources::Image::store` has put into a folder.
     StoredImage {
+        /// That folder.
         #[schema(value_type = String)]
         folder: PathBuf,
+        /// The image's digest.
         #[schema(value_type = String)]
         digest: Digest,
     },
+    /// A Dockerfile.
     Dockerfile {
+        /// Its contents.
         text: String,
         /// A tar of the files that COPY and ADD may take.
         #[schema(value_type = Option<String>)]
         context: Option<PathBuf>,
+        /// The values of its ARGs.
         #[serde(default)]
         args: BTreeMap<String, String>,
         /// The stage to build; by default the last.
@@ -78,52 +88,75 @@ pub enum Source {
     /// A running or paused sandbox, with its memory. It stays as it is.
     Sandbox(String),
     /// Steps as E2B's SDKs give them. They begin as the account `user`, which is made if it is missing.
-    Steps { base: Base, steps: Vec<Step> },
+    Steps {
+        /// What the first step starts from.
+        base: Base,
+        /// The steps, in order.
+        steps: Vec<Step>,
+    },
 }
 
+/// What a list of steps starts from.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Base {
+    /// A reference to an image in a registry.
     Image(String),
     /// A template or a checkpoint.
     Template(String),
 }
 
+/// One step of a build.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Step {
+    /// What it does.
     pub action: Action,
     /// Run it although it is cached.
     #[serde(default)]
     pub force: bool,
 }
 
+/// The types of [`Step`].
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Action {
+    /// Runs a shell command.
     Run {
+        /// The command.
         command: String,
+        /// Who runs it; by default the current user.
         user: Option<String>,
     },
     /// `source` is a path with wildcards in the tar `archive`. `mode` is octal digits.
     Copy {
+        /// The tar.
         #[schema(value_type = String)]
         archive: PathBuf,
+        /// What to take from it.
         source: String,
+        /// Where that goes.
         destination: String,
+        /// `USER` or `USER:GROUP`.
         owner: Option<String>,
+        /// The permissions.
         mode: Option<String>,
     },
     /// `$NAME` in a value stands for that variable.
     /// For later steps, the start command and the ready check. Sandboxes' commands do not get these.
     Env(Vec<(String, String)>),
+    /// Sets the working folder.
     Workdir(String),
+    /// Sets the current user.
     User(String),
 }
 
+/// Credentials for a registry.
 #[derive(Clone, Serialize, Deserialize, ToSchema)]
 pub struct Login {
+    /// The account's name.
     pub username: String,
+    /// Its password or token.
     pub password: String,
 }
 
@@ -141,6 +174,7 @@ pub struct LogLine {
     pub step: usize,
     /// Whether a command in the guest wrote it.
     pub is_output: bool,
+    /// The line, without its end.
     pub text: String,
 }
 
@@ -166,6 +200,7 @@ impl BuildOptions {
         tags.iter().try_for_each(|tag| check_name(tag)).map(|()| (name, tags))
     }
 
+    /// The shape asked for, with the rest from `default`.
     pub fn shape(&self, default: Shape) -> Result<Shape> {
         let shape = Shape {
             cpus: self.cpus.unwrap_or(default.cpus),

@@ -1,7 +1,6 @@
 //! `GET /files`: streams a file out of the guest.
 
 use std::io;
-use std::ops::Range;
 
 use async_compression::Level;
 use async_compression::tokio::bufread::GzipEncoder;
@@ -62,7 +61,10 @@ pub(super) async fn download(
     let gzip = gzip && content_range.is_none();
 
     // A failure after the first piece can only cut the body short, which HTTP's chunks make plain.
-    let (first, reader) = Reader::open(&target, request, range).await?;
+    let download = request(TreeOperation::DownloadFrom { offset: range.start });
+    let conversation = Conversation::open(&target, download).await?;
+    let mut reader = Reader { conversation, to_pass: range.end - range.start };
+    let first = reader.next().await?;
     let rest = stream::try_unfold(first.is_some().then_some(reader), |reader| async move {
         let Some(mut reader) = reader else { return Ok(None) };
         let next = reader.next().await.map_err(|problem| io::Error::other(problem.message))?;
@@ -86,50 +88,21 @@ pub(super) async fn download(
     Ok((status, fixed, encoding, content_range, [(header::CONTENT_DISPOSITION, name)], body).into_response())
 }
 
-/// Cuts a range out of the bytes that the agent sends.
+/// Passes on the first so many of the bytes that the agent sends.
 struct Reader {
     conversation: Conversation,
-    to_skip: u64,
     to_pass: u64,
 }
 
 impl Reader {
-    /// Also gives the first piece, so that a file that cannot be read is an HTTP error.
-    async fn open(
-        target: &Target,
-        request: impl Fn(TreeOperation) -> Request,
-        range: Range<u64>,
-    ) -> Result<(Option<Bytes>, Self)> {
-        let to_pass = range.end - range.start;
-        if range.start > 0 {
-            let conversation =
-                Conversation::open(target, request(TreeOperation::DownloadFrom { offset: range.start }))
-                    .await?;
-            let mut reader = Self { conversation, to_skip: 0, to_pass };
-            match reader.next().await {
-                // An older agent sends only whole files.
-                Err(problem) if problem.status == StatusCode::NOT_IMPLEMENTED => {}
-                first => return Ok((first?, reader)),
-            }
-        }
-        let conversation = Conversation::open(target, request(TreeOperation::Download)).await?;
-        let mut reader = Self { conversation, to_skip: range.start, to_pass };
-        Ok((reader.next().await?, reader))
-    }
-
     async fn next(&mut self) -> Result<Option<Bytes>> {
-        let at_most =
-            |count: u64, bytes: &Bytes| usize::try_from(count).unwrap_or(usize::MAX).min(bytes.len());
-        while self.to_pass > 0 {
-            let Some(mut bytes) = piece(&mut self.conversation).await? else { break };
-            self.to_skip -= bytes.split_to(at_most(self.to_skip, &bytes)).len() as u64;
-            bytes.truncate(at_most(self.to_pass, &bytes));
-            self.to_pass -= bytes.len() as u64;
-            if !bytes.is_empty() {
-                return Ok(Some(bytes));
-            }
+        if self.to_pass == 0 {
+            return Ok(None);
         }
-        Ok(None)
+        let Some(mut bytes) = piece(&mut self.conversation).await? else { return Ok(None) };
+        bytes.truncate(usize::try_from(self.to_pass).unwrap_or(usize::MAX));
+        self.to_pass -= bytes.len() as u64;
+        Ok(Some(bytes))
     }
 }
 
