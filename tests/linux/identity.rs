@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use crate::common::eventually;
 use crate::shared::{FORKLING, Sandbox, share};
 
 #[track_caller]
@@ -95,48 +96,18 @@ fn the_files_in_etc_are_ordinary_and_a_fork_changes_only_its_own_lines() {
     assert_eq!(child.sh(&look), expected);
 }
 
-mod long {
-    use std::io::{BufRead, BufReader};
-    use std::process::Stdio;
-
-    use super::*;
-
-    /// Draws at the highest priority until its host name changes, and notes how often it has lost the processor.
-    const DRAWS: &str = "
-import collections, os, resource
-name, draws = os.uname().nodename, collections.deque(maxlen=20_000)
-os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(99))
-print('drawing', flush=True)
-while os.uname().nodename == name:
-    draws.append((os.urandom(8).hex(), resource.getrusage(resource.RUSAGE_THREAD).ru_nivcsw))
-    sum(range(50_000))
-open('/tmp/part', 'w').writelines(f'{value} {switches}\\n' for value, switches in draws)
-os.rename('/tmp/part', '/tmp/draws')
-";
-
-    #[test]
-    fn the_kernel_is_reseeded_before_any_process_runs() {
-        let _share = share();
-        let parent = Sandbox::create(&["-t", "base", "--cpus", "1"]);
-        let mut command = FORKLING.command(&["exec", &parent.0, "--", "python3", "-c", DRAWS]);
-        let mut drawer = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
-        let mut lines = BufReader::new(drawer.stdout.take().unwrap()).lines();
-        assert_eq!(lines.next().unwrap().unwrap(), "drawing");
-
-        let forks_part_with_no_switch = || {
-            let draws =
-                |child: &Sandbox| child.sh("until [ -e /tmp/draws ]; do sleep 0.1; done; cat /tmp/draws");
-            let texts: Vec<_> = parent.fork(2).iter().map(draws).collect();
-            let [first, second] = [&texts[0], &texts[1]]
-                .map(|text| Vec::from_iter(text.lines().map(|line| line.split_once(' ').unwrap())));
-            let others: HashSet<_> = second.iter().map(|(value, _)| value).collect();
-            let last_shared = first.iter().rposition(|(value, _)| others.contains(value)).unwrap();
-            first.get(last_shared + 1).is_some_and(|(_, switches)| *switches == first[last_shared - 1].1)
-        };
-        // A reseed by the agent or by a work queue always takes a switch. The kernel gives other tasks a twentieth of
-        // the time, and a fork that falls into that shows nothing.
-        assert!((0..8).any(|_| forks_part_with_no_switch()));
-        drop(parent);
-        drawer.wait().unwrap();
-    }
+/// A processor takes a pending interrupt before its next instruction in user mode, so no process draws before this.
+#[test]
+fn the_kernel_reseeds_from_an_interrupt_that_a_fork_starts_with() {
+    let _share = share();
+    let parent = Sandbox::base();
+    let count = |sandbox: &Sandbox, script| sandbox.sh(script).parse::<u32>().unwrap();
+    let interrupts = "awk '/PLT:/ { print $2 }' /proc/interrupts";
+    let reseeds = "dmesg | grep -c 'reseeded due to virtual machine fork'";
+    // Each start reseeds twice: from the interrupt, and later from the stock driver's work queue.
+    let is_reseeded = |sandbox: &Sandbox| count(sandbox, reseeds) == 2 * count(sandbox, interrupts);
+    eventually("the parent was reseeded", || is_reseeded(&parent));
+    let child = parent.fork(1).remove(0);
+    assert_eq!(count(&child, interrupts), count(&parent, interrupts) + 1);
+    eventually("the fork was reseeded", || is_reseeded(&child));
 }
