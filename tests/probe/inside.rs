@@ -77,7 +77,7 @@ pub fn load_libraries_of_forkling() {
 
 /// Nobody can look into the emulated host from outside, so this says where every thread waits.
 fn end_a_hang() {
-    std::thread::sleep(std::time::Duration::from_secs(900));
+    std::thread::sleep(std::time::Duration::from_secs(sized(3600, 900)));
     let processes = fs::read_dir("/proc").unwrap().flatten();
     for thread in processes.flat_map(|process| fs::read_dir(process.path().join("task"))).flatten().flatten()
     {
