@@ -87,6 +87,7 @@ def test_math_random_is_uniform(run):
 
 
 def test_a_reseed_drops_the_numbers_that_were_drawn_ahead(run):
-    run("var fs = require('fs'), reads = 0, read = fs.readSync; fs.readSync = (...all) => (reads++, read(...all))")
+    run("var fs = require('fs'), reads = 0, read = fs.readSync")
+    run("fs.readSync = (...all) => (reads++, read(...all))")
     draw = "Math.random(); reads"
     assert [run(draw, reseed=reseed)["text"] for reseed in (False, False, True)] == ["1", "1", "2"]

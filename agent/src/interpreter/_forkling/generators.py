@@ -71,7 +71,8 @@ class RandomObjects:
 class NumpyObjects:
     """The generators that `default_rng()` made without a seed.
 
-    They allow no weak reference. Each is held with its stream's increment, which changes only if its state is set.
+    They allow no weak reference. Each is held with its stream's increment, which changes only if its state
+    is set.
     """
 
     def __init__(self) -> None:
