@@ -26,7 +26,7 @@ pub(crate) const EXIT_MARKER: &str = "forkling-emulated-exit ";
 /// What to run inside.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Job {
-    /// A program that calls [`run_init_if_asked`], to be the first process. By default this one.
+    /// A program that calls `run_init_if_asked`, to be the first process. By default this one.
     pub init: Option<PathBuf>,
     /// The program that gets the arguments, in one of the shares. By default the same as `init`.
     pub program: Option<PathBuf>,
