@@ -112,8 +112,7 @@ fn blocks_that_a_guest_frees_leave_the_store() {
     };
     // Direct writes leave no copy in the guest's memory.
     sandbox.sh("dd if=/dev/urandom of=/large bs=1M count=48 oflag=direct conv=fsync 2>/dev/null");
-    // Until then, some of it may be in the disk log, which is not counted.
-    eventually("a recovery point had all of it", || own_mib() >= 48);
+    assert!(own_mib() >= 48);
     sandbox.sh("truncate -s 1M /large && sync");
     eventually("they were freed, with no pause", || own_mib() < 24);
 }

@@ -111,3 +111,52 @@ fn the_kernel_reseeds_from_an_interrupt_that_a_fork_starts_with() {
     assert_eq!(count(&child, interrupts), count(&parent, interrupts) + 1);
     eventually("the fork was reseeded", || is_reseeded(&child));
 }
+
+mod long {
+    use std::io::{BufRead, BufReader};
+    use std::process::Stdio;
+
+    use super::*;
+
+    /// Reads the clock and then draws, until its host name changes. Half of the time it lets nothing else run.
+    const DRAWS: &str = "
+import os, time
+name, draws = os.uname().nodename, []
+os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(99))
+print('drawing', flush=True)
+while os.uname().nodename == name:
+    began = time.monotonic()
+    while time.monotonic() < began + 0.1:
+        draws.append(f'{time.monotonic_ns()} {os.urandom(8).hex()}')
+        sum(range(20_000))
+    time.sleep(0.1)
+open('/tmp/part', 'w').write('\\n'.join(draws))
+os.rename('/tmp/part', '/tmp/draws')
+";
+
+    /// Two forks have the same clock readings up to the fork, so a draw that follows different readings was made after it.
+    #[test]
+    fn no_process_draws_before_the_kernel_is_reseeded() {
+        let _share = share();
+        let parent = Sandbox::create(&["-t", "base", "--cpus", "1"]);
+        let mut command = FORKLING.command(&["exec", &parent.0, "--", "python3", "-c", DRAWS]);
+        let mut drawer = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        let mut lines = BufReader::new(drawer.stdout.take().unwrap()).lines();
+        assert_eq!(lines.next().unwrap().unwrap(), "drawing");
+
+        let draws = |child: &Sandbox| child.sh("until [ -e /tmp/draws ]; do sleep 0.1; done; cat /tmp/draws");
+        let mut compared = 0;
+        while compared < 4 {
+            let texts: Vec<_> = parent.fork(2).iter().map(draws).collect();
+            let [first, second] =
+                [&texts[0], &texts[1]].map(|text| text.lines().map(|line| line.split_once(' ').unwrap()));
+            // Forks that get their names before they draw again show nothing.
+            if let Some((first, second)) = first.zip(second).find(|(first, second)| first.0 != second.0) {
+                assert_ne!(first.1, second.1);
+                compared += 1;
+            }
+        }
+        drop(parent);
+        drawer.wait().unwrap();
+    }
+}

@@ -57,6 +57,23 @@ fn by_default_a_quiet_guest_saves_itself_and_so_does_its_fork() {
 }
 
 #[test]
+fn what_a_guest_has_synced_is_counted_as_stored_at_once() {
+    let forkling = Forkling::for_probes("counted");
+    let client = forkling.serve(&[]);
+    let mut twin = Twin::create(&client, 128 * MIB);
+    twin.write(&client, 0, 1000, 1);
+    // The first flush stores a base, and the second goes to its log.
+    twin.save(&client, 0, 1, 0);
+    twin.save(&client, 0, 1000, 1);
+    let usage = client.usage().unwrap();
+    let counted = usage.holders.iter().find(|usage| usage.holder.id == twin.id).unwrap();
+    let log = fs::read_dir(forkling.home.path().join("disks")).unwrap().next().unwrap().unwrap();
+    let log_bytes = log.metadata().unwrap().len();
+    assert!(log_bytes >= 1000 * 4096);
+    assert!(counted.own_bytes >= log_bytes && usage.stored_bytes >= log_bytes, "{usage:?}");
+}
+
+#[test]
 fn after_a_crash_either_side_can_be_chosen_and_the_other_is_kept() {
     let forkling = Forkling::for_probes("two-sides");
     let client = forkling.serve(&[]);

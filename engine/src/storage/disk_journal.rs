@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
-use forkling_snapshot::{Checkpoint, CheckpointId, Disk, DiskLog, Image, Store};
+use forkling_snapshot::{Checkpoint, CheckpointId, Disk, DiskLog, Image, Sizes, Store};
 use forkling_vmm::Flusher;
 use parking_lot::Mutex;
 
@@ -131,12 +131,25 @@ impl Journals {
         Ok(DiskLog::create(&self.path(base), base)?)
     }
 
+    /// The bases that have a log.
+    fn bases(&self) -> impl Iterator<Item = CheckpointId> {
+        let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().to_str()?.strip_suffix(".log")?.parse().ok())
+    }
+
+    /// Counts each log as a part of its base's file.
+    pub fn add_to(&self, sizes: &mut Sizes) {
+        for base in self.bases() {
+            // A log may be collected meanwhile.
+            let len = fs::metadata(self.path(base)).map_or(0, |found| found.len());
+            sizes.total += len;
+            *sizes.checkpoints.entry(base).or_default() += len;
+        }
+    }
+
     /// Removes the logs whose bases are gone.
     pub fn collect(&self) -> Result<()> {
-        let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
-        let bases: Vec<CheckpointId> = entries
-            .filter_map(|entry| entry.file_name().to_str()?.strip_suffix(".log")?.parse().ok())
-            .collect();
+        let bases: Vec<_> = self.bases().collect();
         if bases.is_empty() {
             return Ok(());
         }

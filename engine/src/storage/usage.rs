@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use forkling_snapshot::{CheckpointId, LayerId, Verifier};
+use forkling_snapshot::{CheckpointId, LayerId, Sizes, Verifier};
 
 use super::catalog::Holding;
 use super::owner::Storage;
@@ -27,9 +27,15 @@ fn by_holder(holdings: Vec<Holding>) -> Vec<Held> {
 }
 
 impl Storage {
+    fn sizes(&self) -> Result<Sizes> {
+        let mut sizes = self.store.sizes()?;
+        self.journals.add_to(&mut sizes);
+        Ok(sizes)
+    }
+
     pub fn usage(&self) -> Result<Usage> {
         let holdings = by_holder(self.catalog.holdings()?);
-        let sizes = self.store.sizes()?;
+        let sizes = self.sizes()?;
         let mut layer_users = HashMap::<_, usize>::new();
         let mut checkpoint_users = HashMap::<_, usize>::new();
         for (_, checkpoints, layers) in &holdings {
@@ -60,7 +66,7 @@ impl Storage {
     /// Each holder's added and own bytes.
     pub fn bytes_by_holder(&self) -> Result<HashMap<String, [u64; 2]>> {
         let mut holdings = self.catalog.holdings()?;
-        let sizes = self.store.sizes()?;
+        let sizes = self.sizes()?;
         // A running sandbox only falls back to its template or checkpoint, so those come before it.
         holdings.sort_by_key(|Holding { holder, checkpoint, .. }| {
             (checkpoint.sealed_at, holder.kind == HolderKind::Sandbox)
