@@ -15,7 +15,7 @@ pub fn setup(session: &Session, options: &SetupOptions) -> Result<u8> {
     let source = options.kernel_source.as_deref();
     check_tools(&session.cache, source.is_none(), &templates, !options.cache_only)?;
     // The disks mostly wait for downloads, so they are built beside the kernel. If one fails, it is tried again below.
-    for template in templates {
+    for template in templates.into_iter().filter(|template| !session.cache.has_disk(template)) {
         let cache = session.cache.clone();
         thread::spawn(move || cache.build_disk(template, &|_| ()));
     }

@@ -1,7 +1,18 @@
 //! The benchmark. Every time runs from a request to the guest's answer, and every answer is checked.
 //! `docs/performance.md` describes each row.
+//!
+//! ```no_run
+//! # fn example(bench: &forkling_bench::Bench) -> anyhow::Result<()> {
+//! for row in forkling_bench::measure(bench, "resume-hot")? {
+//!     println!("{}: {} {}", row.name, row.p50, row.unit);
+//! }
+//! # Ok(())
+//! # }
+//! ```
+#![warn(missing_docs)]
 
 mod clock;
+mod files;
 mod firecracker;
 mod linux;
 mod minio;
@@ -23,6 +34,7 @@ pub use plot::plot;
 pub use row::Row;
 pub use settings::Bench;
 
+/// What a row runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Guest {
     /// Runs on any KVM.

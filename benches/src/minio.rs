@@ -19,6 +19,7 @@ const START_TIME: Duration = Duration::from_secs(120);
 
 /// Dropping it ends the server and deletes its data.
 pub struct Minio {
+    /// Where it listens.
     pub address: SocketAddr,
     program: PathBuf,
     data: TempDir,
@@ -27,6 +28,7 @@ pub struct Minio {
 }
 
 impl Minio {
+    /// Runs `program` with its data under `scratch`, and returns once it answers.
     pub fn start(program: &Path, scratch: &Path) -> Result<Self> {
         let data = tempfile::tempdir_in(scratch)?;
         fs::create_dir_all(data.path().join("drive").join(BUCKET))?;
@@ -64,8 +66,11 @@ impl Minio {
         Ok(())
     }
 
+    /// Ends it at once, and keeps its data.
     pub fn kill(&mut self) {
-        self.process.take().map(|mut process| process.kill().and_then(|()| process.wait()));
+        if let Some(mut process) = self.process.take() {
+            let _ = process.kill().and_then(|()| process.wait());
+        }
     }
 
     /// What a client needs to reach it at `endpoint`, which is its address or leads there.
@@ -78,6 +83,7 @@ impl Minio {
         ]
     }
 
+    /// Its one bucket, with the credentials.
     pub fn store(&self) -> StoreAddress {
         let mut store: StoreAddress = format!("s3://{BUCKET}").parse().expect("it is a bucket's name");
         store.variables =

@@ -40,6 +40,7 @@ fn answer(mut link: TcpStream) -> io::Result<()> {
     link.write_all(&[u8::try_from(taken >> 20).map_err(io::Error::other)?])
 }
 
+/// The guest of the `network` row.
 pub fn network_guest() -> CreateOptions {
     let mut options = CreateOptions::default();
     options.template = "base".into();

@@ -10,7 +10,8 @@ use tempfile::TempDir;
 
 use crate::Bench;
 use crate::clock::Sample;
-use crate::subject::{Blueprint, Stream, Subject, Vm, bytes_in, drop_page_cache};
+use crate::files::{bytes_in, drop_page_cache};
+use crate::subject::{Blueprint, Stream, Subject, Vm};
 
 pub struct Ours {
     /// `None` only while one engine is being replaced by the next.

@@ -1,5 +1,7 @@
 //! The rows that use the probe guest: 512 MiB with 256 MiB filled, unless said.
 
+use std::collections::BTreeMap;
+use std::fs;
 use std::thread::{self, available_parallelism, sleep};
 use std::time::{Duration, Instant};
 
@@ -9,13 +11,12 @@ use forkling_guest_kernel::probe::{Probe, Touch};
 
 use crate::clock::{Sample, phase, sample};
 use crate::firecracker::Firecracker;
-use crate::linux::host::available_mib;
+use crate::linux::host::{available_mib, stat_field};
 use crate::ours::Ours;
-use crate::row::percentiles;
-use crate::subject::{Blueprint, Subject, Vm, alternate, each};
+use crate::row::{MIB, percentiles};
+use crate::subject::{Blueprint, Subject, Vm, alternate};
 use crate::{Bench, Row};
 
-const MIB: f64 = (1 << 20) as f64;
 pub(crate) const DIRTY: u64 = 256;
 pub(crate) const COLD_READS: u64 = 2048;
 const DEPTH: u64 = 200;
@@ -39,15 +40,12 @@ fn blueprint(bench: &Bench, memory_bytes: u64, incremental: bool) -> Blueprint {
     let mut options = CreateOptions::default();
     options.template = PROBE_TEMPLATE.into();
     options.shape.memory_bytes = memory_bytes;
-    Blueprint {
-        options,
-        label: format!(
-            "probe, {} with {} filled",
-            format_size(memory_bytes),
-            format_size(bench.filled_pages * 4096)
-        ),
-        incremental,
-    }
+    let label = format!(
+        "probe, {} with {} filled",
+        format_size(memory_bytes),
+        format_size(bench.filled_pages * 4096)
+    );
+    Blueprint { options, label, incremental }
 }
 
 pub(crate) fn usual(bench: &Bench, incremental: bool) -> Blueprint {
@@ -97,42 +95,80 @@ pub(crate) fn rest(subject: &dyn Subject) -> Result<()> {
     subject.rest().map(|()| sleep(BREATHER))
 }
 
+/// Gives each subject one guest for all its samples, and checks that guest at the end.
+fn with_one_guest(
+    subjects: &[Box<dyn Subject>],
+    count: usize,
+    prepare: impl Fn(&dyn Subject) -> Result<Vm>,
+    measure: impl Fn(&dyn Subject, &mut Vm, u64) -> Result<Sample>,
+) -> Result<Vec<Vec<Sample>>> {
+    let mut vms = subjects.iter().map(|subject| prepare(&**subject)).collect::<Result<Vec<_>>>()?;
+    let samples =
+        alternate(subjects.len(), count, |side, step| measure(&*subjects[side], &mut vms[side], step))?;
+    subjects.iter().zip(vms).try_for_each(|(subject, vm)| finish(&**subject, vm))?;
+    Ok(samples)
+}
+
+/// A row whose every sample begins with 256 pages dirtied since the last.
+pub(crate) fn after_small_changes(
+    bench: &Bench,
+    name: &str,
+    count: usize,
+    measure: impl Fn(&dyn Subject, &mut Vm, u64) -> Result<Sample>,
+) -> Result<Vec<Row>> {
+    let guest = usual(bench, true);
+    let prepare = |subject: &dyn Subject| clean(bench, subject);
+    let samples =
+        with_one_guest(&subjects(bench, &guest)?, bench.samples(count), prepare, |subject, vm, step| {
+            dirty(subject, vm, step)?;
+            rest(subject)?;
+            measure(subject, vm, step)
+        })?;
+    Ok(vec![Row::against_peer(bench, name, &guest, &samples)])
+}
+
+/// A row whose every sample has a newly filled guest. `measure` is told the subject's place, and must remove the guest.
+fn with_new_guests(
+    bench: &Bench,
+    name: &str,
+    count: usize,
+    mut measure: impl FnMut(&dyn Subject, Vm, usize) -> Result<Sample>,
+) -> Result<Vec<Row>> {
+    let guest = usual(bench, false);
+    let subjects = subjects(bench, &guest)?;
+    let measure = |side: usize, _| measure(&*subjects[side], filled(bench, &*subjects[side])?, side);
+    Ok(vec![Row::against_peer(
+        bench,
+        name,
+        &guest,
+        &alternate(subjects.len(), bench.samples(count), measure)?,
+    )])
+}
+
 fn hot_resumes(bench: &Bench, subjects: &[Box<dyn Subject>], count: usize) -> Result<Vec<Vec<Sample>>> {
-    let mut vms = each(subjects, |subject| filled(bench, subject))?;
-    let samples = alternate(subjects.len(), count, |side, _| {
-        let subject = &*subjects[side];
-        let vm = &mut vms[side];
+    let prepare = |subject: &dyn Subject| filled(bench, subject);
+    with_one_guest(subjects, bench.samples(count), prepare, |subject, vm, _| {
         subject.park(vm)?;
         rest(subject)?;
         Ok(sample(|| subject.resume(vm).and_then(|()| ping(subject, vm)))?.0)
-    })?;
-    subjects.iter().zip(vms).try_for_each(|(subject, vm)| finish(&**subject, vm)).map(|()| samples)
+    })
 }
 
 pub fn resume_hot(bench: &Bench) -> Result<Vec<Row>> {
     let guest = usual(bench, false);
-    Ok(vec![Row::against_peer(
-        bench,
-        "resume-hot",
-        &guest,
-        &hot_resumes(bench, &subjects(bench, &guest)?, bench.samples(100))?,
-    )])
+    let samples = hot_resumes(bench, &subjects(bench, &guest)?, 100)?;
+    Ok(vec![Row::against_peer(bench, "resume-hot", &guest, &samples)])
 }
 
 pub fn resume_size(bench: &Bench) -> Result<Vec<Row>> {
     let large = blueprint(bench, 5 << 30, false);
-    let samples =
-        hot_resumes(bench, &[ours(bench, &usual(bench, false))?, ours(bench, &large)?], bench.samples(50))?;
+    let samples = hot_resumes(bench, &[ours(bench, &usual(bench, false))?, ours(bench, &large)?], 50)?;
     Ok(vec![Row::of_ratio(bench, "resume-size", &large, &samples, ["512_mib_ms", "5_gib_ms"])])
 }
 
 /// Each sample has a guest of its own, which has been through `earlier` cold resumes.
 fn cold_resumes(bench: &Bench, name: &str, earlier: u64) -> Result<Vec<Row>> {
-    let guest = usual(bench, false);
-    let subjects = subjects(bench, &guest)?;
-    let samples = alternate(subjects.len(), bench.samples(9), |side, _| {
-        let subject = &*subjects[side];
-        let mut vm = filled(bench, subject)?;
+    with_new_guests(bench, name, 9, |subject, mut vm, _| {
         let mut cold_resume = |number: u64| {
             subject.park(&mut vm)?;
             subject.forget()?;
@@ -145,8 +181,7 @@ fn cold_resumes(bench: &Bench, name: &str, earlier: u64) -> Result<Vec<Row>> {
         }
         let (last, ()) = cold_resume(earlier)?;
         finish(subject, vm).map(|()| last)
-    })?;
-    Ok(vec![Row::against_peer(bench, name, &guest, &samples)])
+    })
 }
 
 pub fn resume_cold(bench: &Bench) -> Result<Vec<Row>> {
@@ -165,15 +200,8 @@ fn timed_fork(subject: &dyn Subject, parent: &Vm, count: usize, at_once: usize) 
     })
 }
 
-fn forks(bench: &Bench, name: &str, children: usize, at_once: usize, count: usize) -> Result<Row> {
-    let guest = usual(bench, true);
-    let subjects = subjects(bench, &guest)?;
-    let mut parents = each(&subjects, |subject| clean(bench, subject))?;
-    let samples = alternate(subjects.len(), count, |side, step| {
-        let subject = &*subjects[side];
-        let parent = &mut parents[side];
-        dirty(subject, parent, step)?;
-        rest(subject)?;
+fn forks(bench: &Bench, name: &str, children: usize, at_once: usize, count: usize) -> Result<Vec<Row>> {
+    after_small_changes(bench, name, count, |subject, parent, step| {
         let (sample, mut children) = timed_fork(subject, parent, children, at_once)?;
         // The child must have the pages that were dirty.
         touch(subject, &mut children[0], step * DIRTY, DIRTY, 0)?;
@@ -184,81 +212,51 @@ fn forks(bench: &Bench, name: &str, children: usize, at_once: usize, count: usiz
             removals.into_iter().try_for_each(|removal| removal.join().expect("removing does not panic"))
         })?;
         Ok(sample)
-    })?;
-    subjects.iter().zip(parents).try_for_each(|(subject, vm)| finish(&**subject, vm))?;
-    Ok(Row::against_peer(bench, name, &guest, &samples))
+    })
 }
 
 pub fn fork(bench: &Bench) -> Result<Vec<Row>> {
-    Ok(vec![forks(bench, "fork", 1, 1, bench.samples(100))?])
+    forks(bench, "fork", 1, 1, 100)
 }
 
 /// Forkling starts children side by side. The second row lets Firecracker do so too.
 pub fn fork_100(bench: &Bench) -> Result<Vec<Row>> {
-    let mut rows = vec![forks(bench, "fork-100", 100, 1, bench.samples(5))?];
+    let mut rows = forks(bench, "fork-100", 100, 1, 5)?;
     if bench.firecracker.is_some() {
-        rows.push(forks(
-            bench,
-            "fork-100-parallel",
-            100,
-            4 * available_parallelism()?.get(),
-            bench.samples(5),
-        )?);
+        rows.extend(forks(bench, "fork-100-parallel", 100, 4 * available_parallelism()?.get(), 5)?);
     }
     Ok(rows)
 }
 
 pub fn pause_small(bench: &Bench) -> Result<Vec<Row>> {
-    let guest = usual(bench, true);
-    let subjects = subjects(bench, &guest)?;
-    let mut vms = each(&subjects, |subject| clean(bench, subject))?;
-    let samples = alternate(subjects.len(), bench.samples(50), |side, step| {
-        let subject = &*subjects[side];
-        let vm = &mut vms[side];
-        dirty(subject, vm, step)?;
-        rest(subject)?;
+    after_small_changes(bench, "pause-small", 50, |subject, vm, _| {
         let (sample, ()) = sample(|| subject.save(vm, false))?;
         subject.resume(vm).map(|()| sample)
-    })?;
-    subjects.iter().zip(vms).try_for_each(|(subject, vm)| finish(&**subject, vm))?;
-    Ok(vec![Row::against_peer(bench, "pause-small", &guest, &samples)])
+    })
 }
 
 pub fn pause_full(bench: &Bench) -> Result<Vec<Row>> {
-    let guest = usual(bench, false);
-    let subjects = subjects(bench, &guest)?;
-    let mut bytes = vec![0; subjects.len()];
-    let samples = alternate(subjects.len(), bench.samples(7), |side, _| {
-        let subject = &*subjects[side];
-        let vm = filled(bench, subject)?;
+    let mut sizes = BTreeMap::new();
+    let mut rows = with_new_guests(bench, "pause-full", 7, |subject, vm, side| {
         rest(subject)?;
         let (sample, ()) = sample(|| subject.save(&vm, true))?;
-        bytes[side] = subject.stored_bytes()?;
-        subject.resume(&vm).and_then(|()| finish(subject, vm)).map(|()| sample)
+        sizes
+            .insert(["stored_mib", "peer_stored_mib"][side].to_owned(), subject.stored_bytes()? as f64 / MIB);
+        subject.resume(&vm)?;
+        finish(subject, vm).map(|()| sample)
     })?;
-    let mut row = Row::against_peer(bench, "pause-full", &guest, &samples);
-    row.details.extend(
-        ["stored_mib", "peer_stored_mib"]
-            .map(str::to_owned)
-            .into_iter()
-            .zip(bytes.into_iter().map(|bytes| bytes as f64 / MIB)),
-    );
-    Ok(vec![row])
+    rows[0].details = sizes;
+    Ok(rows)
 }
 
 pub fn fork_stop(bench: &Bench) -> Result<Vec<Row>> {
-    let guest = usual(bench, false);
-    let subjects = subjects(bench, &guest)?;
-    let samples = alternate(subjects.len(), bench.samples(7), |side, _| {
-        let subject = &*subjects[side];
-        let parent = filled(bench, subject)?;
+    with_new_guests(bench, "fork-stop", 7, |subject, parent, _| {
         rest(subject)?;
         let (mut sample, children) = timed_fork(subject, &parent, 1, 1)?;
         sample.phases.insert("(the whole fork)", sample.total);
         sample.total = subject.standstill(&sample).context("the parent's stop was not measured")?;
         children.into_iter().chain([parent]).try_for_each(|vm| finish(subject, vm)).map(|()| sample)
-    })?;
-    Ok(vec![Row::against_peer(bench, "fork-stop", &guest, &samples)])
+    })
 }
 
 /// Forks a chain whose every link stays alive, and then times the last step again and again, in turn with
@@ -306,29 +304,15 @@ fn available_memory() -> Result<f64> {
 
 /// The processor time that the engine's threads and its workers have used.
 fn cpu_time() -> Result<Duration> {
-    let mut processes = vec!["self".to_owned()];
-    for task in std::fs::read_dir("/proc/self/task")? {
-        let children = std::fs::read_to_string(task?.path().join("children")).unwrap_or_default();
-        processes.extend(children.split_whitespace().map(str::to_owned));
+    let mut processes = String::from("self ");
+    for task in fs::read_dir("/proc/self/task")? {
+        processes += &fs::read_to_string(task?.path().join("children")).unwrap_or_default();
     }
-    let tasks = processes
-        .iter()
-        .flat_map(|process| std::fs::read_dir(format!("/proc/{process}/task")))
-        .flatten()
-        .flatten();
-    let this_thread = rustix::thread::gettid().as_raw_pid().to_string();
-    let tasks = tasks.filter(|task| task.file_name() != *this_thread);
-    let ticks = |task: std::fs::DirEntry| {
-        let stat = std::fs::read_to_string(task.path().join("stat")).ok()?;
-        stat.rsplit(')')
-            .next()?
-            .split_whitespace()
-            .skip(11)
-            .take(2)
-            .map(|ticks| ticks.parse::<u64>().ok())
-            .sum::<Option<u64>>()
-    };
-    Ok(Duration::from_millis(10 * tasks.filter_map(ticks).sum::<u64>()))
+    // The time in user mode, and that in the kernel.
+    let ticks = |pid| Some(stat_field(pid, 14)? + stat_field(pid, 15)?);
+    let all: u64 = processes.split_whitespace().filter_map(ticks).sum();
+    let this_thread = ticks("thread-self").context("cannot read this thread's time")?;
+    Ok(Duration::from_millis(10 * all.saturating_sub(this_thread)))
 }
 
 pub fn density(bench: &Bench) -> Result<Vec<Row>> {

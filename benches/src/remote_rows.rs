@@ -9,13 +9,12 @@ use forkling_engine::{Config, StoreAddress};
 use crate::clock::sample;
 use crate::ours::Ours;
 use crate::probe_rows::{COLD_READS, DIRTY, filled, finish, ping, touch, usual};
-use crate::row::{percentiles, phases, times};
+use crate::row::{MIB, percentiles, phases, times};
 use crate::subject::{Subject, Vm, alternate};
 use crate::{Bench, Row};
 
 const BASELINE: &str = "Forkling downloading everything first";
 const DELAY: Duration = Duration::from_millis(20);
-const MIB: f64 = (1 << 20) as f64;
 
 /// The answer that stops the clock, given how often the guest has been resumed before.
 type Work = fn(&dyn Subject, &mut Vm, u64) -> Result<()>;

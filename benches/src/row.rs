@@ -9,21 +9,29 @@ use crate::Bench;
 use crate::clock::Sample;
 use crate::subject::Blueprint;
 
+pub(crate) const MIB: f64 = (1 << 20) as f64;
 pub(crate) const FIRECRACKER: &str = "Firecracker";
 
 /// The result of one measurement.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Row {
+    /// As in `docs/performance.md`.
     pub name: String,
+    /// The machine, its KVM and its clock.
     pub host: String,
+    /// The guest, its size and what it holds.
     pub guest: String,
     /// `ms`, `ms/MiB`, `MiB` or `ratio`. Under the counted clock, `Minstr` stands in place of `ms`.
     pub unit: String,
+    /// The median.
     pub p50: f64,
+    /// With under 100 samples, the largest.
     pub p99: f64,
+    /// How many were kept.
     pub samples: usize,
     /// Each phase's median in the clock's unit. Phases nest and overlap, so they do not add up.
     pub phases: BTreeMap<String, f64>,
+    /// What the row is compared with, if anything.
     #[serde(flatten)]
     pub peer: Option<Peer>,
     /// Further figures, each with its unit in its name. The peer's start with `peer_`.

@@ -3,23 +3,14 @@
 use anyhow::Result;
 
 use crate::clock::sample;
-use crate::probe_rows::{clean, dirty, finish, ping, rest, subjects, usual};
-use crate::subject::{Vm, alternate, each};
+use crate::probe_rows::{after_small_changes, clean, dirty, finish, ping, rest, subjects, usual};
+use crate::subject::{Vm, alternate};
 use crate::{Bench, Row};
 
 pub fn checkpoint(bench: &Bench) -> Result<Vec<Row>> {
-    let guest = usual(bench, true);
-    let subjects = subjects(bench, &guest)?;
-    let mut vms = each(&subjects, |subject| clean(bench, subject))?;
-    let samples = alternate(subjects.len(), bench.samples(100), |side, step| {
-        let subject = &*subjects[side];
-        let vm = &mut vms[side];
-        dirty(subject, vm, step)?;
-        rest(subject)?;
+    after_small_changes(bench, "checkpoint", 100, |subject, vm, _| {
         Ok(sample(|| subject.checkpoint(vm).and_then(|_| ping(subject, vm)))?.0)
-    })?;
-    subjects.iter().zip(vms).try_for_each(|(subject, vm)| finish(&**subject, vm))?;
-    Ok(vec![Row::against_peer(bench, "checkpoint", &guest, &samples)])
+    })
 }
 
 /// With `past_one`, Forkling's guest has taken a later checkpoint, so what it falls back to changes, durably.

@@ -11,6 +11,7 @@ use crate::clock::Clock;
 /// The settings of a run. Its folders must exist, and whoever made them removes them.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Bench {
+    /// Where the kernel and the default disks are.
     pub cache: PathBuf,
     /// Where Forkling's homes go.
     pub scratch: PathBuf,
@@ -34,8 +35,9 @@ pub struct Bench {
     pub filled_pages: u64,
     /// A bucket's URL, and the variables by which to reach it.
     pub store: Option<(String, BTreeMap<String, String>)>,
-    /// For the `command-` rows.
+    /// The guest of the `command-` rows.
     pub custom: CreateOptions,
+    /// What those rows run in it.
     pub command: Vec<String>,
 }
 

@@ -1,15 +1,11 @@
 //! What the probe rows ask of whatever they measure, so that both sides get the same work.
 
-use std::fs::{self, File};
 use std::io::{Read, Write};
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
 use forkling_engine::CreateOptions;
 use forkling_guest_kernel::probe::Model;
-use rustix::fs::{Advice, fadvise};
 
 use crate::clock::Sample;
 
@@ -76,40 +72,10 @@ pub fn alternate(
     for round in 0..=count as u64 {
         for (side, samples) in samples.iter_mut().enumerate() {
             let sample = measure(side, round)?;
-            samples.extend((round > 0).then_some(sample));
+            if round > 0 {
+                samples.push(sample);
+            }
         }
     }
     Ok(samples)
-}
-
-/// Makes one thing for each subject.
-pub fn each<T>(subjects: &[Box<dyn Subject>], make: impl Fn(&dyn Subject) -> Result<T>) -> Result<Vec<T>> {
-    subjects.iter().map(|subject| make(&**subject)).collect()
-}
-
-/// Calls `visit` on every plain file under `folder`.
-fn walk(folder: &Path, visit: &mut dyn FnMut(File) -> Result<()>) -> Result<()> {
-    for entry in fs::read_dir(folder)? {
-        let entry = entry?;
-        match entry.file_type()? {
-            kind if kind.is_dir() => walk(&entry.path(), visit)?,
-            kind if kind.is_file() => visit(File::open(entry.path())?)?,
-            _ => {}
-        }
-    }
-    Ok(())
-}
-
-/// Unlike `drop_caches`, this needs no privilege and leaves the rest of the machine alone.
-pub fn drop_page_cache(folder: &Path) -> Result<()> {
-    walk(folder, &mut |file| {
-        file.sync_all()?;
-        Ok(fadvise(&file, 0, None, Advice::DontNeed)?)
-    })
-}
-
-pub fn bytes_in(folder: &Path) -> Result<u64> {
-    let mut bytes = 0;
-    walk(folder, &mut |file| Ok(file.metadata().map(|found| bytes += found.blocks() * 512)?))?;
-    Ok(bytes)
 }

@@ -3,7 +3,7 @@
 //! A guest can stay silent or talk for ever, so time-outs belong on the stream.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::io::{ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 
 use crate::context::{Eval, Evaluation};
 use crate::error::{Error, FailureKind};
@@ -11,8 +11,8 @@ use crate::frame::{CHUNK, Frame, Kind, encode_message};
 use crate::image::{Defaults, ImageRequest, Placement};
 use crate::job::{Command, Exit, JobRequest, Joined, Receipt, Selector};
 use crate::message::{Call, Reply, Request, Start, Started, VERSION};
-use crate::stream::{read_frame, write_frame, write_message};
-use crate::tree::{Details, TreeOperation, TreeRequest};
+use crate::stream::{DataReader, DataWriter, read_frame, write_frame, write_message};
+use crate::tree::{Details, ROOT, TreeOperation, TreeRequest};
 
 /// Output as it arrives. The bytes are cut anywhere, even inside a character.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,7 +85,7 @@ impl<S: Read + Write> Job<S> {
 
 /// Starts a command, by default as root.
 pub fn spawn<S: Read + Write>(mut stream: S, mut command: Command) -> Result<Job<S>, Error> {
-    command.user.get_or_insert_with(|| "0".to_owned());
+    command.user.get_or_insert_with(|| ROOT.to_owned());
     let request = Request::Job(JobRequest::Start { command, base_env: BTreeMap::new(), tag: None });
     let mut opening = encode_message(&Call { version: VERSION, request })?;
     // Sent with the request, so that the command never waits for this client to come back.
@@ -192,19 +192,7 @@ pub fn place(stream: impl Read + Write, placement: &Placement, tar: impl Read) -
 /// Writes a selection of the guest's files, for [`place`]. Only `tar` bounds its size.
 pub fn gather(mut stream: impl Read + Write, sources: &[String], mut tar: impl Write) -> Result<(), Error> {
     send(&mut stream, Request::Image(ImageRequest::Gather { sources: sources.to_vec() }))?;
-    loop {
-        let frame = read_frame(&mut stream)?;
-        match frame.kind {
-            Kind::DATA => tar.write_all(&frame.payload).map_err(Error::Local)?,
-            Kind::END => return tar.flush().map_err(Error::Local),
-            Kind::MESSAGE => {
-                if let Reply::Failed(failure) = frame.message()? {
-                    return Err(failure.into());
-                }
-            }
-            _ => {}
-        }
-    }
+    io::copy(&mut DataReader::new(stream, drop), &mut tar).and_then(|_| tar.flush()).map_err(blame)
 }
 
 /// Replaces what commands start with.
@@ -224,13 +212,15 @@ pub fn defaults(mut stream: impl Read + Write) -> Result<Defaults, Error> {
 /// Reads `tar` to its very end, where a reader that checks a digest reports a mismatch.
 fn upload(mut stream: impl Read + Write, request: ImageRequest, mut tar: impl Read) -> Result<(), Error> {
     send(&mut stream, Request::Image(request))?;
-    let mut chunk = Vec::with_capacity(CHUNK);
-    while tar.by_ref().take(CHUNK as u64).read_to_end(&mut chunk).map_err(Error::Local)? > 0 {
-        write_frame(&mut stream, Kind::DATA, &chunk)?;
-        chunk.clear();
-    }
-    write_frame(&mut stream, Kind::END, &[])?;
+    let mut data = DataWriter::new(&mut stream);
+    io::copy(&mut tar, &mut data).map_err(blame)?;
+    data.finish()?;
     done(&mut stream)
+}
+
+/// Tells the stream's failure in a copy from that of the host's own file.
+fn blame(error: io::Error) -> Error {
+    error.downcast().unwrap_or_else(Error::Local)
 }
 
 fn done(stream: &mut impl Read) -> Result<(), Error> {

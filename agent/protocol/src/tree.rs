@@ -4,6 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+/// Root, by number, since an image may have no accounts.
+pub(crate) const ROOT: &str = "0";
+
 /// An operation with root's rights. What it makes belongs to `owner`, whose home is where paths start.
 ///
 /// `Replace`, `Pack` and `Unpack` have only the owner's rights.
@@ -20,7 +23,7 @@ pub struct TreeRequest {
 impl TreeRequest {
     /// An operation on root's behalf.
     pub fn as_root(path: &str, operation: TreeOperation) -> Self {
-        Self { path: path.to_owned(), owner: Some("0".to_owned()), operation }
+        Self { path: path.to_owned(), owner: Some(ROOT.to_owned()), operation }
     }
 }
 

@@ -13,33 +13,26 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use forkling_engine::Recipe;
 use forkling_guest_kernel::probe::{Model, Probe};
 use parking_lot::Mutex;
-use process::Process;
-use rustix::fs::{SeekFrom, seek};
-use serde_json::json;
-use tempfile::{TempDir, TempPath};
+use process::{MEMORY, Process, STATE};
+use tempfile::TempDir;
 
 use crate::Bench;
 use crate::clock::{Sample, UNCOUNTED, phase};
-use crate::subject::{Blueprint, Stream, Subject, Vm, bytes_in, drop_page_cache};
-
-/// A snapshot's two files. Diffs are merged into them in place, which only guests that are gone or that
-/// have their own copy of those pages could notice.
-struct Snapshot {
-    state: TempPath,
-    memory: TempPath,
-}
+use crate::files::{bytes_in, drop_page_cache, for_each_extent};
+use crate::subject::{Blueprint, Stream, Subject, Vm};
 
 #[derive(Default)]
 struct Machine {
     process: Option<Process>,
-    snapshot: Option<Arc<Snapshot>>,
+    /// Diffs are merged into it in place, which only guests that are gone or that have their own copy of those pages
+    /// could notice.
+    snapshot: Option<Arc<TempDir>>,
     /// The probe's state in `snapshot`, once parked.
     parked: Option<Model>,
     /// A diff that has yet to be merged.
-    unmerged: Option<Snapshot>,
+    unmerged: Option<TempDir>,
 }
 
 pub struct Firecracker {
@@ -88,25 +81,16 @@ impl Firecracker {
         spare.map_or_else(start, Ok)
     }
 
-    fn set_state(&self, vm: &Vm, state: &str) -> Result<()> {
-        self.with_process(vm, |process| process.call("PATCH", "/vm", &json!({ "state": state })))
+    fn run_on(&self, vm: &Vm) -> Result<()> {
+        self.with_process(vm, |process| process.set_state("Resumed"))
     }
 
     /// Pauses the guest and snapshots it. A guest with no earlier snapshot has nothing to differ from.
     fn snapshot(&self, vm: &Vm, full: bool) -> Result<()> {
         let machine = self.machine(&vm.id);
         let full = full || machine.lock().snapshot.is_none();
-        let file = || TempPath::try_from_path(self.folder.path().join(self.name()));
-        let files = Snapshot { state: file()?, memory: file()? };
-        let request = json!({
-            "snapshot_type": if full { "Full" } else { "Diff" },
-            "snapshot_path": &*files.state,
-            "mem_file_path": &*files.memory,
-        });
-        phase("snapshot", || {
-            self.set_state(vm, "Paused")?;
-            self.with_process(vm, |process| process.call("PUT", "/snapshot/create", &request))
-        })?;
+        let files = tempfile::tempdir_in(&self.folder)?;
+        self.with_process(vm, |process| process.snapshot(if full { "Full" } else { "Diff" }, files.path()))?;
         if full {
             machine.lock().snapshot = Some(files.into())
         } else {
@@ -115,74 +99,43 @@ impl Firecracker {
         Ok(())
     }
 
-    fn merge(&self, vm: &Vm) -> Result<Arc<Snapshot>> {
+    fn merge(&self, vm: &Vm) -> Result<Arc<TempDir>> {
         let machine = self.machine(&vm.id);
         let mut machine = machine.lock();
         let base = machine.snapshot.clone().context("the machine has no snapshot")?;
         if let Some(diff) = machine.unmerged.take() {
-            let merged = File::options().write(true).open(&base.memory)?;
-            copy_data(&File::open(&diff.memory)?, &merged)?;
-            fs::write(&base.state, fs::read(&diff.state)?)?;
+            let merged = File::options().write(true).open(base.path().join(MEMORY))?;
+            for_each_extent(&File::open(diff.path().join(MEMORY))?, |at, bytes| {
+                merged.write_all_at(bytes, at)
+            })?;
+            fs::copy(diff.path().join(STATE), base.path().join(STATE))?;
             // Or its next snapshot would wait for these writes.
             merged.sync_all()?;
-            File::open(&base.state)?.sync_all()?;
+            File::open(base.path().join(STATE))?.sync_all()?;
         }
         Ok(base)
     }
 
     /// Starts `snapshot` as the machine `id`.
-    fn load(&self, id: &str, snapshot: Arc<Snapshot>) -> Result<()> {
+    fn load(&self, id: &str, snapshot: Arc<TempDir>) -> Result<()> {
         let mut process = self.process()?;
-        let request = json!({
-            "snapshot_path": &*snapshot.state,
-            "mem_backend": { "backend_type": "File", "backend_path": &*snapshot.memory },
-            "track_dirty_pages": self.blueprint.incremental,
-            "resume_vm": true,
-        });
-        phase("load", || process.call("PUT", "/snapshot/load", &request))?;
+        process.load(snapshot.path(), self.blueprint.incremental, false)?;
         let machine = self.machine(id);
         let mut machine = machine.lock();
         machine.process = Some(process);
         machine.snapshot = Some(snapshot);
         Ok(())
     }
-
-    fn boot(&self) -> Result<Process> {
-        let shape = self.blueprint.options.shape;
-        let kernel = self.folder.path().join("probe");
-        fs::write(&kernel, forkling_guest_kernel::PROBE)?;
-        let source = json!({ "kernel_image_path": kernel, "boot_args": Recipe::COMMAND_LINE });
-        let mut process = self.process()?;
-        let machine = json!({
-            "vcpu_count": shape.cpus,
-            "mem_size_mib": shape.memory_bytes >> 20,
-            "track_dirty_pages": self.blueprint.incremental,
-        });
-        process.call("PUT", "/machine-config", &machine)?;
-        process.call("PUT", "/boot-source", &source)?;
-        process.call("PUT", "/actions", &json!({ "action_type": "InstanceStart" }))?;
-        Ok(process)
-    }
-}
-
-/// Copies all but the holes, each part to its own offset.
-fn copy_data(from: &File, to: &File) -> Result<()> {
-    let mut offset = 0;
-    let mut buffer = vec![0; 1 << 20];
-    while let Ok(start) = seek(from, SeekFrom::Data(offset)) {
-        let len = usize::try_from(seek(from, SeekFrom::Hole(start))? - start)?.min(buffer.len());
-        from.read_exact_at(&mut buffer[..len], start)?;
-        to.write_all_at(&buffer[..len], start)?;
-        offset = start + len as u64;
-    }
-    Ok(())
 }
 
 impl Subject for Firecracker {
     fn create(&self) -> Result<Vm> {
         let id = self.name();
         let mut model = Model::new();
-        let process = self.boot()?;
+        let kernel = self.folder.path().join("probe");
+        fs::write(&kernel, forkling_guest_kernel::PROBE)?;
+        let mut process = self.process()?;
+        process.boot(self.blueprint.options.shape, &kernel, None, self.blueprint.incremental)?;
         let answer = Probe::new(process.serial.clone()).ping()?;
         ensure!(answer == model.ping(), "the probe's first answer is wrong");
         self.machine(&id).lock().process = Some(process);
@@ -217,14 +170,14 @@ impl Subject for Firecracker {
     fn resume(&self, vm: &Vm) -> Result<()> {
         let snapshot = self.merge(vm)?;
         if self.machine(&vm.id).lock().process.is_some() {
-            return self.set_state(vm, "Resumed");
+            return self.run_on(vm);
         }
         self.load(&vm.id, snapshot)
     }
 
     fn fork(&self, vm: &Vm, count: usize, at_once: usize) -> Result<Vec<Vm>> {
         self.snapshot(vm, false)?;
-        self.set_state(vm, "Resumed")?;
+        self.run_on(vm)?;
         let snapshot = phase(UNCOUNTED, || self.merge(vm))?;
         let children: Vec<_> = (0..count).map(|_| Vm { id: self.name(), ..vm.clone() }).collect();
         let load = |share: &[Vm]| share.iter().try_for_each(|child| self.load(&child.id, snapshot.clone()));
@@ -240,7 +193,7 @@ impl Subject for Firecracker {
 
     fn checkpoint(&self, vm: &Vm) -> Result<String> {
         self.snapshot(vm, false)?;
-        self.set_state(vm, "Resumed")?;
+        self.run_on(vm)?;
         phase(UNCOUNTED, || self.merge(vm)).map(|_| String::new())
     }
 

@@ -9,7 +9,14 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
-use serde_json::Value;
+use forkling_engine::{Recipe, Shape};
+use serde_json::{Value, json};
+
+use crate::clock::phase;
+
+// A snapshot is a folder with these two files.
+pub const STATE: &str = "state";
+pub const MEMORY: &str = "memory";
 
 pub struct Process {
     child: Child,
@@ -63,12 +70,8 @@ impl Process {
         let deadline = Instant::now() + Duration::from_secs(30);
         loop {
             if let Ok(api) = UnixStream::connect(&socket) {
-                return Ok(Self {
-                    child,
-                    api: BufReader::new(api),
-                    serial,
-                    vsock: stem.with_extension("vsock"),
-                });
+                let vsock = stem.with_extension("vsock");
+                return Ok(Self { child, api: BufReader::new(api), serial, vsock });
             }
             if child.try_wait()?.is_some() || Instant::now() > deadline {
                 let _ = child.kill().and_then(|()| child.wait());
@@ -91,6 +94,50 @@ impl Process {
         (&mut self.api).take(length.unwrap_or(0)).read_to_string(&mut answer)?;
         ensure!(head.starts_with("HTTP/1.1 2"), "Firecracker refused {method} {path}: {answer}");
         Ok(())
+    }
+
+    /// Starts the guest, with the devices that it has been given.
+    pub fn boot(&mut self, shape: Shape, kernel: &Path, initrd: Option<&Path>, track: bool) -> Result<()> {
+        let memory_mib = shape.memory_bytes >> 20;
+        let machine =
+            json!({ "vcpu_count": shape.cpus, "mem_size_mib": memory_mib, "track_dirty_pages": track });
+        let source =
+            json!({ "kernel_image_path": kernel, "initrd_path": initrd, "boot_args": Recipe::COMMAND_LINE });
+        self.call("PUT", "/machine-config", &machine)?;
+        self.call("PUT", "/boot-source", &source)?;
+        self.call("PUT", "/actions", &json!({ "action_type": "InstanceStart" }))
+    }
+
+    /// `state` is `Paused` or `Resumed`.
+    pub fn set_state(&mut self, state: &str) -> Result<()> {
+        self.call("PATCH", "/vm", &json!({ "state": state }))
+    }
+
+    /// Pauses the guest and saves it in `folder`. `kind` is `Full` or `Diff`.
+    pub fn snapshot(&mut self, kind: &str, folder: &Path) -> Result<()> {
+        let request = json!({
+            "snapshot_type": kind,
+            "snapshot_path": folder.join(STATE),
+            "mem_file_path": folder.join(MEMORY),
+        });
+        phase("snapshot", || {
+            self.set_state("Paused")?;
+            self.call("PUT", "/snapshot/create", &request)
+        })
+    }
+
+    /// Runs the snapshot in `folder`.
+    pub fn load(&mut self, folder: &Path, track: bool, has_vsock: bool) -> Result<()> {
+        let mut request = json!({
+            "snapshot_path": folder.join(STATE),
+            "mem_backend": { "backend_type": "File", "backend_path": folder.join(MEMORY) },
+            "track_dirty_pages": track,
+            "resume_vm": true,
+        });
+        if has_vsock {
+            request["vsock_override"] = json!({ "uds_path": self.vsock });
+        }
+        phase("load", || self.call("PUT", "/snapshot/load", &request))
     }
 
     /// A stream to a vsock port of the guest.

@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::fs;
 use std::path::Path;
 
+use super::host::stat_field;
+
 /// Has a folder named `PID-FD` for each VM. Usually only root may read it.
 pub const FOLDER: &str = "/sys/kernel/debug/kvm";
 
@@ -43,12 +45,9 @@ fn counts_in(folder: &Path) -> Option<[u64; 2]> {
     Some([count("exits")?, count("pf_taken")?])
 }
 
-fn is_descendant(pid: u32) -> bool {
-    let parent_of = |pid: &u32| {
-        let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-        stat.rsplit(')').next()?.split_whitespace().nth(1)?.parse().ok()
-    };
-    std::iter::successors(Some(pid), parent_of).any(|ancestor| ancestor == std::process::id())
+fn is_descendant(pid: u64) -> bool {
+    let mut ancestors = std::iter::successors(Some(pid), |pid| stat_field(pid, 4));
+    ancestors.any(|ancestor| ancestor == u64::from(std::process::id()))
 }
 
 #[cfg(test)]

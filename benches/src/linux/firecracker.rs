@@ -14,18 +14,15 @@ use forkling_protocol::{Identity, PORT, Start, client};
 use serde_json::json;
 use tempfile::TempDir;
 
-use super::archive::copy_sparse;
 use super::kept::KeptTemplate;
 use super::python::{eval, run};
 use super::side::{Figures, Side};
 use crate::Bench;
 use crate::clock::phase;
-use crate::firecracker::process::Process;
-use crate::subject::{Blueprint, Stream, bytes_in};
+use crate::files::{bytes_in, copy_sparse};
+use crate::firecracker::process::{MEMORY, Process};
+use crate::subject::{Blueprint, Stream};
 
-// A snapshot is a folder with these two files.
-const STATE: &str = "state";
-const MEMORY: &str = "memory";
 /// Snapshots name the disk by this relative path, so a process uses the one in the folder that it runs in.
 const DISK: &str = "disk";
 const BOOT_TIME: Duration = Duration::from_secs(300);
@@ -94,19 +91,14 @@ impl Firecracker {
 
         let mut process = self.take_process()?;
         let drive = json!({ "drive_id": "d", "path_on_host": DISK, "is_root_device": false, "cache_type": "Writeback" });
-        let machine = json!({ "vcpu_count": shape.cpus, "mem_size_mib": shape.memory_bytes >> 20 });
-        let source =
-            json!({ "kernel_image_path": kernel, "initrd_path": initrd, "boot_args": Recipe::COMMAND_LINE });
         process.call("PUT", "/drives/d", &drive)?;
         process.call("PUT", "/vsock", &json!({ "guest_cid": 3, "uds_path": process.vsock }))?;
-        process.call("PUT", "/machine-config", &machine)?;
-        process.call("PUT", "/boot-source", &source)?;
-        process.call("PUT", "/actions", &json!({ "action_type": "InstanceStart" }))?;
+        process.boot(shape, &kernel.context("the template has no kernel")?, Some(&initrd), false)?;
         greet(&process, Some("0"))?;
         eval(process.connect(PORT)?, linux.warm_up)?;
         // The guests that share the disk then have nothing of the boot to write back.
         run(process.connect(PORT)?, &["sync"])?;
-        snapshot(&mut process, "Full", &self.template)
+        process.snapshot("Full", &self.template)
     }
 
     fn new_name(&mut self) -> String {
@@ -137,7 +129,7 @@ impl Firecracker {
         self.machines.entry(guest.to_owned()).or_default()
     }
 
-    fn process(&mut self, guest: &str) -> Result<&mut Process> {
+    pub fn process(&mut self, guest: &str) -> Result<&mut Process> {
         self.machine(guest).process.as_mut().context("the machine has no process")
     }
 
@@ -149,14 +141,7 @@ impl Firecracker {
     /// Runs `snapshot` as the machine `guest`.
     fn load(&mut self, guest: &str, snapshot: &Path, new_identity: bool) -> Result<()> {
         let mut process = self.take_process()?;
-        let request = json!({
-            "snapshot_path": snapshot.join(STATE),
-            "mem_backend": { "backend_type": "File", "backend_path": snapshot.join(MEMORY) },
-            "track_dirty_pages": self.tracks_dirty_pages,
-            "vsock_override": { "uds_path": process.vsock },
-            "resume_vm": true,
-        });
-        phase("load", || process.call("PUT", "/snapshot/load", &request))?;
+        process.load(snapshot, self.tracks_dirty_pages, true)?;
         phase("greet", || greet(&process, new_identity.then_some(guest)))?;
         self.machine(guest).process = Some(process);
         Ok(())
@@ -174,7 +159,7 @@ impl Firecracker {
             Some(base) if self.tracks_dirty_pages => ("Diff", base),
             _ => ("Full", self.new_folder()?),
         };
-        snapshot(self.process(guest)?, kind, &folder)?;
+        self.process(guest)?.snapshot(kind, &folder)?;
         Ok(folder)
     }
 
@@ -188,11 +173,6 @@ impl Firecracker {
         (side as &mut dyn Any).downcast_mut()
     }
 
-    /// Pauses or resumes a guest in its process. `state` is `Paused` or `Resumed`.
-    pub fn set_state(&mut self, guest: &str, state: &str) -> Result<()> {
-        self.process(guest)?.call("PATCH", "/vm", &json!({ "state": state }))
-    }
-
     /// Gives the next guest that starts a disk of its own, as it needs if it writes files.
     pub fn copy_disk_for_next_guest(&mut self) -> Result<()> {
         let folder = self.files.path().join("own");
@@ -204,18 +184,6 @@ impl Firecracker {
         self.spare = Some(self.start_process(&folder)?);
         Ok(())
     }
-}
-
-fn snapshot(process: &mut Process, kind: &str, folder: &Path) -> Result<()> {
-    let request = json!({
-        "snapshot_type": kind,
-        "snapshot_path": folder.join(STATE),
-        "mem_file_path": folder.join(MEMORY),
-    });
-    phase("snapshot", || {
-        process.call("PATCH", "/vm", &json!({ "state": "Paused" }))?;
-        process.call("PUT", "/snapshot/create", &request)
-    })
 }
 
 /// What Forkling has the agent do after every start. It is tried until the agent listens.
@@ -250,7 +218,7 @@ impl Side for Firecracker {
 
     fn pause(&mut self, guest: &str) -> Result<()> {
         if self.saves_only_once() && self.machine(guest).snapshot.is_some() {
-            self.set_state(guest, "Paused")?;
+            self.process(guest)?.set_state("Paused")?;
         } else {
             let snapshot = self.save(guest)?;
             self.machine(guest).snapshot = Some(snapshot);
@@ -266,7 +234,7 @@ impl Side for Firecracker {
 
     fn fork(&mut self, guest: &str) -> Result<String> {
         let snapshot = self.save(guest)?;
-        self.set_state(guest, "Resumed")?;
+        self.process(guest)?.set_state("Resumed")?;
         let child = self.load_new(&snapshot)?;
         self.machine(&child).snapshot = Some(snapshot);
         Ok(child)
@@ -274,7 +242,7 @@ impl Side for Firecracker {
 
     fn checkpoint(&mut self, guest: &str) -> Result<String> {
         let snapshot = self.save(guest)?;
-        self.set_state(guest, "Resumed")?;
+        self.process(guest)?.set_state("Resumed")?;
         Ok(snapshot.to_string_lossy().into_owned())
     }
 

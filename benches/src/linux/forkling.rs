@@ -16,12 +16,12 @@ use super::kept::KeptTemplate;
 use super::side::{Figures, Side};
 use crate::Bench;
 use crate::clock::phase;
+use crate::row::MIB;
 use crate::subject::Stream;
 
 /// The figure for the memory that kept workers and standbys hold.
 pub const WARM_CACHE_MIB: &str = "warm_cache_mib";
 
-const MIB: f64 = (1 << 20) as f64;
 /// The daemon compresses new layers after two seconds.
 const LONGEST_DELAY: Duration = Duration::from_millis(2200);
 

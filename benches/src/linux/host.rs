@@ -1,5 +1,6 @@
 //! Watches the whole host: how long its processors are busy, when it is quiet, and how much memory it has left.
 
+use std::fmt::Display;
 use std::fs;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -115,6 +116,12 @@ fn idle_in_stat(text: &str) -> Option<(u32, Duration)> {
     let ticks: Vec<u64> = lines.next()?.split_whitespace().filter_map(|word| word.parse().ok()).collect();
     let idle = ticks.get(3)? + ticks.get(4)? + ticks.get(7)?;
     Some((lines.count().try_into().ok()?, Duration::from_millis(idle * 10)))
+}
+
+/// A number from a process's `stat` file, counted as in proc_pid_stat(5).
+pub fn stat_field(process: impl Display, number: usize) -> Option<u64> {
+    let stat = fs::read_to_string(format!("/proc/{process}/stat")).ok()?;
+    stat.rsplit(')').next()?.split_whitespace().nth(number - 3)?.parse().ok()
 }
 
 /// The host's available memory in MiB.

@@ -8,10 +8,9 @@ use forkling_engine::{Cache, CreateOptions, Recipe};
 use forkling_guest_kernel::cache::{file_key, key};
 use tempfile::NamedTempFile;
 
-use super::archive;
-use crate::Bench;
+use crate::{Bench, files};
 
-/// The file `SIDE-SETTING-CONTENTS` in the folder of kept templates, which may not exist yet.
+/// The file `SIDE-SETTING-CONTENTS.tar` in the folder of kept templates, which may not exist yet.
 pub struct KeptTemplate {
     folder: PathBuf,
     /// Stands for the side, the host, its clock and the guest's shape. Only the newest of a setting is kept.
@@ -44,7 +43,7 @@ impl KeptTemplate {
     }
 
     fn path(&self) -> PathBuf {
-        self.folder.join(self.name())
+        self.folder.join(self.name() + ".tar")
     }
 
     /// What to tell the user if the template does not start.
@@ -58,20 +57,19 @@ impl KeptTemplate {
         if !path.exists() {
             return Ok(false);
         }
-        archive::unpack(&path, folder).with_context(|| format!("cannot unpack {}", path.display()))?;
+        files::unpack(&path, folder).with_context(|| format!("cannot unpack {}", path.display()))?;
         Ok(true)
     }
 
     /// Keeps the files in `folder` as the template, in place of any other of the same setting.
     pub fn save(&self, folder: &Path) -> Result<()> {
         let unfinished = NamedTempFile::new_in(&self.folder)?;
-        archive::pack(folder, unfinished.as_file())
+        files::pack(folder, unfinished.as_file())
             .with_context(|| format!("cannot keep a template in {}", self.folder.display()))?;
         unfinished.persist(self.path())?;
         for entry in fs::read_dir(&self.folder)? {
             let entry = entry?;
-            let name = entry.file_name().to_string_lossy().into_owned();
-            if name.starts_with(&self.setting) && name != self.name() {
+            if entry.file_name().to_string_lossy().starts_with(&self.setting) && entry.path() != self.path() {
                 fs::remove_file(entry.path())?;
             }
         }

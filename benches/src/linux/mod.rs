@@ -3,7 +3,6 @@
 //! A row is a script that runs once for each [`Side`](side::Side), under a [`Meter`]. Only one side has processes
 //! at a time, so all that the host does meanwhile is that side's.
 
-mod archive;
 mod counters;
 mod daemon;
 mod firecracker;

@@ -55,7 +55,7 @@ fn resumes(
 /// Firecracker's quickest way back: its process stays, and nothing is saved.
 fn pauses_in_place(meter: &mut Meter, samples: usize, guest: &str) -> Result<Outcome> {
     let set_state = |side: &mut dyn Side, state| match Firecracker::of(side) {
-        Some(firecracker) => firecracker.set_state(guest, state),
+        Some(firecracker) => firecracker.process(guest)?.set_state(state),
         None => Ok(()),
     };
     meter.rounds(Plan::Latency, samples, |meter| {

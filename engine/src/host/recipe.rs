@@ -15,7 +15,7 @@ use super::cache::PackedDisk;
 use crate::model::image_of;
 use crate::{Baseline, Cache, CreateOptions, Error, ErrorKind, Result};
 
-const AGENT: &[u8] = include_bytes!(env!("FORKLING_AGENT"));
+const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/forkling-agent"));
 
 static PROGRAMS: LazyLock<String> =
     LazyLock::new(|| blake3::Hasher::new().update(AGENT).update(PROBE).finalize().to_string());
