@@ -28,7 +28,7 @@
 //! | `compare` | `View` | looks into hidden copies, for `diff` |
 //! | `template` | `Templates`, `Builder` | boots and builds templates |
 //! | `replication` | `Replicator` | keeps the catalog and a bucket in step |
-//! | `sandbox` | `Sandboxes`, `Checkpoints`, `Registry` | the only writer of a sandbox's state |
+//! | `sandbox` | `Sandboxes`, `Registry` | the only writer of a sandbox's state |
 //! | `cluster` | `Ownership` | which daemon may run a sandbox |
 //! | `storage` | `Storage`, `Catalog` | the only SQL; collection and compaction |
 //! | `runtime` | `Runtime`, `Vm`, `MemoryBudget` | virtual machines; never touches the catalog |

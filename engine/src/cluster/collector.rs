@@ -5,16 +5,15 @@
 //! whoever had read that record lists the manifest among its holds long before the release runs out.
 
 use std::collections::{BTreeMap, HashSet};
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use forkling_bucket::Listed;
-use parking_lot::Mutex;
 use serde::Deserialize;
 
 use super::entry::{self, MAX_ENTRY, decode};
 use super::holds::{COLLECTING, HOLDS, HoldList};
 use super::objects::{LAYERS, MANIFESTS, WORKING_SETS, layers_of};
+use super::ownership::Cluster;
 use super::records::RELEASED;
 use super::session::{REQUESTS, Session};
 use crate::storage::Key;
@@ -31,26 +30,17 @@ struct Roots {
     manifests: BTreeMap<String, String>,
 }
 
-pub(crate) struct Collector {
-    session: Arc<Session>,
-    /// Locked during a collection.
-    collected_at: Mutex<Option<Duration>>,
-}
-
-impl Collector {
-    pub(super) fn new(session: &Arc<Session>) -> Self {
-        Self { session: session.clone(), collected_at: None.into() }
-    }
-
+impl Cluster {
     /// Whether the grace time has passed since the last collection, or since this was first asked.
-    pub fn is_due(&self) -> bool {
+    pub fn is_collection_due(&self) -> bool {
         let Some(mut last) = self.collected_at.try_lock() else { return false };
         let last = *last.get_or_insert_with(uptime);
         uptime() - last > self.session.grace
     }
 
-    /// Collects for as long as the lease's `term` lasts. Returns the bytes freed.
-    pub(super) fn collect(&self, term: u64) -> Result<u64> {
+    /// Frees what no daemon needs, for as long as the lease's present term lasts. Returns the bytes freed.
+    pub fn collect(&self) -> Result<u64> {
+        let term = self.admit()?;
         let mut collected_at = self.collected_at.lock();
         *collected_at = Some(uptime());
         let mark = self.session.own_key(COLLECTING);

@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
-use std::time::Duration;
 
 use forkling_bucket::Bucket;
 use serde::{Deserialize, Serialize};
@@ -18,19 +17,11 @@ const TERMS: &str = "forkling.json";
 pub(super) struct Terms {
     version: u32,
     id: String,
-    lease_seconds: u32,
-    grace_seconds: u32,
+    pub lease_seconds: u32,
+    pub grace_seconds: u32,
 }
 
 impl Terms {
-    pub fn lease(&self) -> Duration {
-        Duration::from_secs(self.lease_seconds.into())
-    }
-
-    pub fn grace(&self) -> Duration {
-        Duration::from_secs(self.grace_seconds.into())
-    }
-
     fn of(bucket: &Bucket) -> Result<Option<Self>> {
         let Some((bytes, _)) = bucket.get(TERMS, 1 << 20)? else { return Ok(None) };
         let terms: Self = decode(&bytes, &bucket.url(TERMS))?;

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use forkling_bucket::Address;
+use parking_lot::Mutex;
 
-use super::collector::Collector;
 use super::entry::Body;
 use super::holds::Holds;
 use super::membership::Membership;
@@ -16,10 +17,9 @@ use crate::storage::{Key, SandboxRecord, Storage};
 use crate::util::KeyGuard;
 use crate::{CheckpointInfo, Error, Home, Result, SandboxId, SandboxInfo, State};
 
-pub(crate) enum Ownership {
-    /// No other daemon knows these sandboxes.
-    Local,
-    Bucket(Arc<Cluster>),
+pub(crate) struct Ownership {
+    /// Without one, no other daemon knows these sandboxes.
+    pub cluster: Option<Arc<Cluster>>,
 }
 
 /// This daemon's side of a bucket that several share.
@@ -28,7 +28,8 @@ pub(crate) struct Cluster {
     pub records: Arc<Records>,
     pub uploads: Arc<Uploads>,
     pub holds: Holds,
-    pub collector: Collector,
+    /// Locked during a collection.
+    pub(super) collected_at: Mutex<Option<Duration>>,
 }
 
 /// Keeps a record as it is until the catalog has caught up with it, or the attempt has failed.
@@ -44,7 +45,7 @@ impl Drop for OwnershipGuard<'_> {
 
 impl Cluster {
     /// Sees to the lease and the holds, and returns the lease's term.
-    fn admit(&self) -> Result<u64> {
+    pub(super) fn admit(&self) -> Result<u64> {
         let lease = &self.session.lease;
         if lease.term().is_none() {
             lease.renew()?;
@@ -52,55 +53,40 @@ impl Cluster {
         self.holds.ensure()?;
         lease.term().ok_or_else(|| Error::failed("the store is too slow to hold a lease on"))
     }
-
-    /// Frees what no daemon needs from the bucket. Returns the bytes freed.
-    pub fn collect(&self) -> Result<u64> {
-        self.collector.collect(self.admit()?)
-    }
 }
 
 impl Ownership {
     pub fn open(home: &Home, address: Option<Address>, storage: &Arc<Storage>) -> Result<Self> {
         let Some(address) = address else {
             Membership::check_none(home)?;
-            return Ok(Self::Local);
+            return Ok(Self { cluster: None });
         };
         let session = Session::open(home, address, storage)?;
         let uploads = Uploads::new(&session);
-        Ok(Self::Bucket(Arc::new(Cluster {
-            records: Records::open(&session)?,
-            holds: Holds::new(&session, &uploads),
-            collector: Collector::new(&session),
-            uploads,
-            session,
-        })))
-    }
-
-    pub fn cluster(&self) -> Option<&Arc<Cluster>> {
-        match self {
-            Self::Local => None,
-            Self::Bucket(cluster) => Some(cluster),
-        }
+        let records = Records::open(&session)?;
+        let holds = Holds::new(&session, &uploads);
+        let cluster = Cluster { session, records, uploads, holds, collected_at: Mutex::default() };
+        Ok(Self { cluster: Some(cluster.into()) })
     }
 
     pub fn is_local(&self) -> bool {
-        self.cluster().is_none()
+        self.cluster.is_none()
     }
 
     /// Fails if there is a bucket, and it did not answer when it was last asked.
     pub fn check_in_touch(&self) -> Result<()> {
-        self.cluster().and_then(|cluster| cluster.session.lease.trouble()).map_or(Ok(()), Err)
+        self.cluster.as_ref().and_then(|cluster| cluster.session.lease.trouble()).map_or(Ok(()), Err)
     }
 
     /// Comes before any guest starts.
     pub fn admit(&self) -> Result<()> {
-        self.cluster().map_or(Ok(()), |cluster| cluster.admit().map(drop))
+        self.cluster.as_ref().map_or(Ok(()), |cluster| cluster.admit().map(drop))
     }
 
     /// Writes a sandbox's next state, or with `None` its removal, to the bucket before it is carried out here. Of two
     /// daemons, only one succeeds. The caller holds the sandbox's lock.
     pub fn acquire(&self, id: &SandboxId, next: Option<&SandboxRecord>) -> Result<OwnershipGuard<'_>> {
-        let Some(cluster) = self.cluster() else { return Ok(OwnershipGuard(None)) };
+        let Some(cluster) = &self.cluster else { return Ok(OwnershipGuard(None)) };
         let is_to_run = next.is_some_and(|next| next.state == State::Running);
         if is_to_run {
             cluster.admit()?;
@@ -137,7 +123,7 @@ impl Ownership {
 
     /// The other daemon that runs the sandbox, as far as this one knows.
     fn running_on(&self, id: &SandboxId) -> Option<String> {
-        let Cluster { records, session, .. } = &**self.cluster()?;
+        let Cluster { records, session, .. } = self.cluster.as_deref()?;
         let owner = records.other_owner(&records.known(&Key::Sandbox(id.to_string()))?.entry)?;
         session.lease.is_alive(&owner).then_some(owner)
     }
@@ -152,7 +138,7 @@ impl Ownership {
 
     /// Adds what the bucket knows.
     pub fn annotate(&self, mut info: SandboxInfo) -> SandboxInfo {
-        let Some(cluster) = self.cluster() else { return info };
+        let Some(cluster) = &self.cluster else { return info };
         let known = cluster.records.known(&Key::Sandbox(info.id.to_string()));
         info.in_bucket = known.is_some_and(|Known { entry, .. }| {
             matches!(&entry.body, Body::Sandbox(record) if record.checkpoint.id.to_string() == info.checkpoint.id)
@@ -164,7 +150,7 @@ impl Ownership {
     }
 
     pub fn annotate_checkpoint(&self, info: CheckpointInfo) -> CheckpointInfo {
-        let known = || self.cluster()?.records.known(&Key::Checkpoint(info.id.parse().ok()?));
+        let known = || self.cluster.as_ref()?.records.known(&Key::Checkpoint(info.id.parse().ok()?));
         CheckpointInfo { in_bucket: known().is_some(), ..info }
     }
 }

@@ -30,11 +30,13 @@ impl Session {
     pub fn open(home: &Home, address: Address, storage: &Arc<Storage>) -> Result<Arc<Self>> {
         let bucket = Arc::new(Bucket::new(address)?);
         let (daemon, terms) = Membership::join(home, &bucket)?;
-        let lease = Arc::new(Lease::new(bucket.clone(), daemon.clone(), terms.lease()));
+        let lease_length = Duration::from_secs(terms.lease_seconds.into());
+        let grace = Duration::from_secs(terms.grace_seconds.into());
+        let lease = Arc::new(Lease::new(bucket.clone(), daemon.clone(), lease_length));
         lease.renew()?;
         let objects = Arc::new(Objects::new(bucket.clone(), storage.catalog.objects()?));
         storage.store.set_remote(objects.clone());
-        Ok(Arc::new(Self { bucket, daemon, grace: terms.grace(), lease, objects, storage: storage.clone() }))
+        Ok(Arc::new(Self { bucket, daemon, grace, lease, objects, storage: storage.clone() }))
     }
 
     /// With each object's whole key as its name.

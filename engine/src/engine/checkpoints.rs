@@ -11,7 +11,7 @@ impl Engine {
         if let Some(name) = &options.name {
             self.replicator.pull(name)?;
         }
-        let info = self.checkpoints.create(&sandbox, &options)?;
+        let info = self.sandboxes.checkpoint(&sandbox, &options)?;
         if options.wait || options.replace {
             let is_wanted =
                 |key: &Key| key.is_of(&info.id) || options.replace && matches!(key, Key::Checkpoint(_));

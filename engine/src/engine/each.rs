@@ -136,7 +136,7 @@ impl Engine {
         let trials = match &found {
             Named::Checkpoint(checkpoint) => self.try_all(&checkpoint.id(), options, roots, cancel),
             Named::Sandbox(sandbox) => {
-                let checkpoint = self.checkpoints.create(sandbox, &CheckpointOptions::default())?.id;
+                let checkpoint = self.sandboxes.checkpoint(sandbox, &CheckpointOptions::default())?.id;
                 let trials = self.try_all(&checkpoint, options, roots, cancel);
                 // One that cannot be removed is listed, and is no reason to withhold the results.
                 let _ = self.remove(&checkpoint);

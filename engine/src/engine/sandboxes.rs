@@ -33,7 +33,7 @@ impl Engine {
     pub fn pause_with(&self, sandbox: &str, options: PauseOptions) -> Result<SandboxInfo> {
         let found = self.lookup.sandbox(sandbox)?;
         let mut guard = self.sandboxes.lock(&found)?;
-        let info = self.sandboxes.pause(&mut guard, options, PauseCause::Asked)?;
+        let info = self.sandboxes.pause(&mut guard, PauseCause::Asked(options))?;
         let record = guard.record();
         drop(guard);
         self.replicator
@@ -99,7 +99,7 @@ impl Engine {
         match self.lookup.either(reference)? {
             Named::Sandbox(sandbox) => self.sandboxes.remove(&sandbox),
             Named::Checkpoint(checkpoint) => {
-                self.checkpoints.remove(&checkpoint)?;
+                self.sandboxes.remove_checkpoint(&checkpoint)?;
                 let own = Key::Checkpoint(checkpoint.record.checkpoint.id);
                 self.replicator.push(format_args!("checkpoint {reference} is removed"), |key| *key == own)
             }

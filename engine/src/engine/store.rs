@@ -37,7 +37,7 @@ impl Engine {
         merges.into_iter().collect::<Result<()>>()?;
 
         let freed_in_bucket_bytes =
-            self.sandboxes.ownership.cluster().map_or(Ok(0), |cluster| cluster.collect())?;
+            self.sandboxes.ownership.cluster.as_ref().map_or(Ok(0), |cluster| cluster.collect())?;
         let stored_bytes = storage.store.sizes()?.total;
         Ok(Collection {
             freed_bytes: before.saturating_sub(stored_bytes),
@@ -69,6 +69,6 @@ impl Engine {
 
     /// The bytes that this engine has read from its store and written to it.
     pub fn store_traffic(&self) -> [u64; 2] {
-        self.sandboxes.ownership.cluster().map_or([0; 2], |cluster| cluster.session.bucket.traffic())
+        self.sandboxes.ownership.cluster.as_ref().map_or([0; 2], |cluster| cluster.session.bucket.traffic())
     }
 }

@@ -1,7 +1,6 @@
 //! The calls on templates.
 
 use super::wiring::Engine;
-use crate::template::Library;
 use crate::{BuildOptions, Cancel, CreateOptions, LogLine, Result, Shape, TemplateInfo, is_built_in};
 
 impl Engine {
@@ -20,19 +19,19 @@ impl Engine {
         log: &(dyn Fn(LogLine) + Sync),
     ) -> Result<TemplateInfo> {
         options.check()?;
-        let built = self.templates.builds.build(options, cancel, log);
+        let built = self.templates.build(options, cancel, log);
         self.storage.gc.request();
         built.map_err(|error| error.during(format_args!("cannot build {}", options.name)))
     }
 
     /// Every build of the templates that users made, oldest first.
     pub fn templates(&self) -> Result<Vec<TemplateInfo>> {
-        self.storage.catalog.builds(None)?.iter().map(|build| self.library().describe(build)).collect()
+        self.storage.catalog.builds(None)?.iter().map(|build| self.templates.describe(build)).collect()
     }
 
     /// The build that `NAME[:TAG]` stands for.
     pub fn template(&self, reference: &str) -> Result<TemplateInfo> {
-        self.library().describe(&self.library().find(reference)?)
+        self.templates.describe(&self.templates.find(reference)?)
     }
 
     /// The options for a sandbox in the template's own shape.
@@ -40,22 +39,18 @@ impl Engine {
         let shape = if is_built_in(template) {
             Shape::default()
         } else {
-            self.library().find(template)?.blueprint.shape
+            self.templates.find(template)?.blueprint.shape
         };
         Ok(CreateOptions { template: template.to_owned(), shape, ..CreateOptions::default() })
     }
 
     /// Gives the build more tags, and takes them from the builds that had them. A build goes with its last tag.
     pub fn tag_template(&self, reference: &str, tags: &[String]) -> Result<TemplateInfo> {
-        self.library().tag(reference, tags)
+        self.templates.tag(reference, tags)
     }
 
     /// Removes the tag in `NAME:TAG`, or all of `NAME`. Sandboxes that were made from it are not affected.
     pub fn remove_template(&self, reference: &str) -> Result<()> {
-        self.library().remove(reference)
-    }
-
-    fn library(&self) -> &Library {
-        &self.templates.builds.library
+        self.templates.remove(reference)
     }
 }

@@ -81,11 +81,8 @@ impl Engine {
         let needed = archive.unpacked_bytes().saturating_mul(2);
         let available = self.storage.budget.available()?;
         if needed > available {
-            let message = format!(
-                "it needs {} of disk, and {} is available",
-                format_size(needed),
-                format_size(available)
-            );
+            let [needed, available] = [needed, available].map(format_size);
+            let message = format!("it needs {needed} of disk, and {available} is available");
             return Err(Error::new(ErrorKind::Exhausted, message));
         }
         let checkpoint = archive.unpack(&self.storage.store)?;
@@ -108,7 +105,7 @@ impl Engine {
             name: name.clone(),
             ..state::created(&template, shape, durable, settings.into())
         };
-        let sandbox = state::after(&created, Event::Paused(durable, PauseCause::Asked))?;
+        let sandbox = state::after(&created, Event::Paused(durable, PauseCause::Asked(Default::default())))?;
         let as_checkpoint = (kind == HolderKind::Checkpoint).then(|| CheckpointRecord {
             name: name.clone(),
             ..CheckpointRecord::of_sandbox(&sandbox, durable)

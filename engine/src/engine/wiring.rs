@@ -12,9 +12,10 @@ use crate::cluster::Ownership;
 use crate::policy::{Scheduler, downtime};
 use crate::replication::{Lookup, Replicator};
 use crate::runtime::{Consoles, Jobs, MemoryBudget, Pool, Runtime, Workers};
-use crate::sandbox::{Checkpoints, Sandboxes};
+use crate::sandbox::Sandboxes;
 use crate::storage::{Catalog, Storage, Survives};
-use crate::template::{BuildContext, Library, Templates};
+use crate::template::Templates;
+use crate::util::KeyedLocks;
 use crate::{Confinement, Error, Home, HomeLock, KvmAbility, Result, host, try_kvm};
 
 /// Owns a home and runs its sandboxes. A sandbox or checkpoint is named by its id, its name or the start of its id.
@@ -25,7 +26,6 @@ pub struct Engine {
     pub(super) runtime: Arc<Runtime>,
     pub(super) storage: Arc<Storage>,
     pub(super) sandboxes: Arc<Sandboxes>,
-    pub(super) checkpoints: Arc<Checkpoints>,
     pub(super) replicator: Replicator,
     pub(super) lookup: Lookup,
     pub(super) templates: Templates,
@@ -41,13 +41,9 @@ fn open_runtime(config: &Config, store: &Store, ability: KvmAbility) -> Result<A
     let launcher =
         Launcher::new(store, config.worker_program.clone(), arguments, paging, config.cpu_baseline)?;
     let memory = MemoryBudget::new(config.memory_reserve_bytes);
+    let pool = Pool::new(launcher, config.spare_workers);
     Ok(Arc::new(Runtime {
-        workers: Workers::new(
-            Pool::new(launcher, config.spare_workers),
-            store,
-            config.warm_cache_bytes,
-            &memory,
-        ),
+        workers: Workers::new(pool, store, config.warm_cache_bytes, &memory),
         memory,
         consoles: Consoles::start(&config.home)?,
         network: Network::start(config.egress.clone(), config.route.clone(), config.control_port)
@@ -86,24 +82,22 @@ impl Engine {
             Storage::open(&home, store, catalog, &runtime, config.layer_cache_bytes, disk_cache_bytes)?;
         let ownership = Ownership::open(&home, config.store, &storage)?;
         let sandboxes = Sandboxes::open(runtime.clone(), storage.clone(), ownership)?;
-        let checkpoints = Checkpoints::new(&sandboxes);
-        let replicator = Replicator::new(&sandboxes, &checkpoints);
-        let lookup = Lookup::new(&sandboxes, &replicator);
-        let builds = BuildContext {
-            home: home.clone(),
-            sandboxes: sandboxes.clone(),
-            lookup: lookup.clone(),
-            library: Library { storage: storage.clone(), replicator: replicator.clone() },
-            host_task_runner: config.host_task_runner,
-        };
+        let replicator = Replicator::new(&sandboxes);
+        let lookup = Lookup { sandboxes: sandboxes.clone(), replicator: replicator.clone() };
         let engine = Self {
-            templates: Templates::new(builds, config.cpu_baseline),
-            scheduler: Scheduler::new(&home, &sandboxes, &checkpoints, &lookup, config.recovery_delay)?,
+            templates: Templates {
+                home: home.clone(),
+                sandboxes: sandboxes.clone(),
+                lookup: lookup.clone(),
+                host_task_runner: config.host_task_runner,
+                cpu_baseline: config.cpu_baseline,
+                boots: KeyedLocks::default(),
+            },
+            scheduler: Scheduler::new(&home, &lookup, config.recovery_delay)?,
             home,
             runtime,
             storage,
             sandboxes,
-            checkpoints,
             replicator,
             lookup,
             closing: Mutex::default(),
@@ -113,7 +107,7 @@ impl Engine {
         engine.runtime.workers.start()?;
         let sandboxes = engine.sandboxes.clone();
         engine.storage.start(move || sandboxes.write_due_merges())?;
-        engine.checkpoints.start()?;
+        engine.sandboxes.start_saver()?;
         engine.replicator.start()?;
         engine.scheduler.start()?;
         Ok(engine)
@@ -137,7 +131,7 @@ impl Engine {
 
     /// Does now what would soon be done in the background: saving, merging, collection, compression and workers.
     pub fn catch_up(&self) -> Result<()> {
-        self.checkpoints.save_all()?;
+        self.sandboxes.save_checkpoints()?;
         self.storage.compactor.catch_up();
         self.sandboxes.write_due_merges();
         self.storage.collect()?;
@@ -177,7 +171,7 @@ impl Engine {
             self.sandboxes.pause_all()?;
             let _no_starts = gate.await_starts();
             self.runtime.jobs.stop();
-            self.checkpoints.save_all()?;
+            self.sandboxes.save_checkpoints()?;
             self.sandboxes.pause_all()
         };
         save_all().inspect_err(|_| gate.reopen())
@@ -209,7 +203,7 @@ impl Drop for Engine {
         self.sandboxes.gate.close();
         self.scheduler.stop();
         self.replicator.stop();
-        self.checkpoints.stop();
+        self.sandboxes.saver.stop();
         self.storage.stop();
         self.runtime.workers.stop();
         self.sandboxes.abandon_all();

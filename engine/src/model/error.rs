@@ -60,12 +60,15 @@ impl Error {
 
     /// No sandbox has that id or name.
     pub fn no_sandbox(reference: &str) -> Self {
-        Self::new(ErrorKind::NotFound, format!("there is no sandbox {reference:?}; `forkling ls` lists them"))
+        Self::not_found(format!("there is no sandbox {reference:?}; `forkling ls` lists them"))
     }
 
     /// No template has that name.
     pub fn no_template(reference: &str) -> Self {
-        let message = format!("there is no template {reference:?}; `forkling template ls` lists them");
+        Self::not_found(format!("there is no template {reference:?}; `forkling template ls` lists them"))
+    }
+
+    pub(crate) fn not_found(message: impl Display) -> Self {
         Self::new(ErrorKind::NotFound, message)
     }
 

@@ -35,9 +35,6 @@ pub enum HolderKind {
 }
 
 impl HolderKind {
-    pub(crate) const ALL: [Self; 5] =
-        [Self::Sandbox, Self::Checkpoint, Self::Template, Self::BuiltTemplate, Self::BuildCache];
-
     /// Its name in listings and in JSON.
     pub fn as_str(self) -> &'static str {
         match self {

@@ -12,7 +12,7 @@ use crate::model::LEAST_IDLE_TIME;
 use crate::sandbox::{PauseCause, Sandbox, Sandboxes, Status};
 use crate::storage::Survives;
 use crate::util::BackgroundTask;
-use crate::{PauseOptions, Result, SandboxId};
+use crate::{Result, SandboxId};
 
 /// A budget is overdrawn by up to this for each vCPU that is busy.
 const TICK: Duration = Duration::from_millis(100);
@@ -25,7 +25,7 @@ pub(super) struct Monitor {
     pool: Arc<ThreadPool>,
     watched: Mutex<HashMap<SandboxId, Watched>>,
     saved_at: Mutex<Option<Instant>>,
-    task: BackgroundTask,
+    pub task: BackgroundTask,
 }
 
 struct Watched {
@@ -48,10 +48,6 @@ impl Monitor {
     pub fn start(self: &Arc<Self>) -> io::Result<()> {
         let monitor = self.clone();
         self.task.start("monitor", TICK, move || monitor.look())
-    }
-
-    pub fn stop(&self) {
-        self.task.stop();
     }
 
     /// Looks after the sandbox for as long as it runs with an idle time or a budget.
@@ -128,9 +124,9 @@ impl Monitor {
         // One that is busy is tried again at the next look.
         let Some(Ok(mut guard)) = sandboxes.lock_within(sandbox, TICK) else { return Ok(()) };
         match sandboxes.check_budget(id.as_str()) {
-            Err(spent) if sandbox.is_running() => sandboxes
-                .pause(&mut guard, PauseOptions::default(), PauseCause::Budget(spent.to_string()))
-                .map(drop),
+            Err(spent) if sandbox.is_running() => {
+                sandboxes.pause(&mut guard, PauseCause::Budget(spent.to_string())).map(drop)
+            }
             _ => sandboxes.pause_if_idle(&mut guard, sandboxes.runtime.memory.is_short()).map(drop),
         }
     }

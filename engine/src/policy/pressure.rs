@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::PauseOptions;
 use crate::sandbox::{Guest, PauseCause, Sandbox, Sandboxes};
 use crate::util::BackgroundTask;
 
@@ -35,7 +34,7 @@ pub(super) struct Pressure {
     sandboxes: Arc<Sandboxes>,
     /// By the worker's process id.
     last_seen: Mutex<HashMap<i32, Seen>>,
-    task: BackgroundTask,
+    pub task: BackgroundTask,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -62,10 +61,6 @@ impl Pressure {
                 pressure.task.request_in(next);
             }
         })
-    }
-
-    pub fn stop(&self) {
-        self.task.stop();
     }
 
     /// Looks from now on, for as long as any guest runs.
@@ -188,7 +183,7 @@ impl Pressure {
             Some(_) => return true,
             None => return false,
         };
-        match self.sandboxes.pause(&mut guard, PauseOptions::default(), PauseCause::Pressure(reason)) {
+        match self.sandboxes.pause(&mut guard, PauseCause::Pressure(reason)) {
             Ok(paused) => {
                 tracing::warn!("sandbox {} is paused, because {reason}", paused.id);
                 guest.worker().wait();

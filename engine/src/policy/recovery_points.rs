@@ -23,7 +23,8 @@ pub(super) struct RecoveryPoints {
     delay: Duration,
     /// The latest is last.
     in_ram: Mutex<VecDeque<LayerId>>,
-    task: BackgroundTask,
+    /// Once requested, it looks for as long as any guest runs.
+    pub task: BackgroundTask,
 }
 
 impl RecoveryPoints {
@@ -43,19 +44,10 @@ impl RecoveryPoints {
         self.task.start("recovery points", between_looks, move || points.look())
     }
 
-    pub fn stop(&self) {
-        self.task.stop();
-    }
-
-    /// Looks from now on, for as long as any guest runs.
-    pub fn wake(&self) {
-        self.task.request();
-    }
-
     fn look(&self) {
         let mut running = self.sandboxes.registry.running();
         if !running.is_empty() {
-            self.wake();
+            self.task.request();
         }
         running.retain(|(_, guest)| {
             guest.progress.lock().look(Instant::now(), guest.worker().cpu_time(), guest.journal.flushes());
@@ -86,10 +78,8 @@ impl RecoveryPoints {
             Err(error) => {
                 guest.progress.lock().note_failure(Instant::now());
                 if !guest.worker().has_exited() {
-                    tracing::warn!(
-                        "cannot save a recovery point of sandbox {}: {error}",
-                        sandbox.record().id
-                    );
+                    let id = sandbox.record().id;
+                    tracing::warn!("cannot save a recovery point of sandbox {id}: {error}");
                 }
             }
         }

@@ -10,7 +10,7 @@ use super::pressure::Pressure;
 use super::recovery_points::RecoveryPoints;
 use super::timeouts::Timeouts;
 use crate::replication::Lookup;
-use crate::sandbox::{Checkpoints, Sandboxes};
+use crate::sandbox::Sandboxes;
 use crate::{Error, Home, Result};
 
 /// So many pauses and removals for time-outs, idleness and budgets are under way at a time.
@@ -26,13 +26,8 @@ pub(crate) struct Scheduler {
 
 impl Scheduler {
     /// Without `recovery_delay`, no recovery points are saved.
-    pub fn new(
-        home: &Home,
-        sandboxes: &Arc<Sandboxes>,
-        checkpoints: &Arc<Checkpoints>,
-        lookup: &Lookup,
-        recovery_delay: Option<Duration>,
-    ) -> Result<Arc<Self>> {
+    pub fn new(home: &Home, lookup: &Lookup, recovery_delay: Option<Duration>) -> Result<Arc<Self>> {
+        let sandboxes = &lookup.sandboxes;
         let pool = ThreadPoolBuilder::new()
             .num_threads(THREADS)
             .thread_name(|_| "scheduler".to_owned())
@@ -46,7 +41,6 @@ impl Scheduler {
             timeouts: Arc::new(Timeouts {
                 home: home.clone(),
                 sandboxes: sandboxes.clone(),
-                checkpoints: checkpoints.clone(),
                 lookup: lookup.clone(),
                 pool: pool.clone(),
             }),
@@ -63,7 +57,7 @@ impl Scheduler {
             scheduler.monitor.watch(sandbox);
             scheduler.pressure.wake();
             if let Some(points) = &scheduler.recovery_points {
-                points.wake();
+                points.task.request();
             }
         });
         self.monitor.start().map_err(Error::failed)?;
@@ -77,9 +71,9 @@ impl Scheduler {
     pub fn stop(&self) {
         self.sandboxes.registry.deadlines.close();
         if let Some(points) = &self.recovery_points {
-            points.stop();
+            points.task.stop();
         }
-        self.pressure.stop();
-        self.monitor.stop();
+        self.pressure.task.stop();
+        self.monitor.task.stop();
     }
 }

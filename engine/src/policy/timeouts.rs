@@ -8,7 +8,7 @@ use rayon_core::ThreadPool;
 
 use super::downtime;
 use crate::replication::Lookup;
-use crate::sandbox::{Checkpoints, Named, PauseCause, Sandbox, Sandboxes, UserCheckpoint};
+use crate::sandbox::{Named, PauseCause, Sandbox, Sandboxes, UserCheckpoint};
 use crate::storage::SandboxRecord;
 use crate::util::{now_ms, unix_ms};
 use crate::{ErrorKind, Home, OnTimeout, PauseOptions, Result, State};
@@ -23,7 +23,6 @@ const LOCK_TIMEOUT: Duration = Duration::from_millis(100);
 pub(super) struct Timeouts {
     pub home: Home,
     pub sandboxes: Arc<Sandboxes>,
-    pub checkpoints: Arc<Checkpoints>,
     pub lookup: Lookup,
     pub pool: Arc<ThreadPool>,
 }
@@ -94,7 +93,7 @@ impl Timeouts {
 
     fn expire(&self, checkpoint: &UserCheckpoint, due_ms: u64) -> Result<()> {
         if !is_too_late(due_ms, now_ms()) {
-            return self.checkpoints.remove(checkpoint);
+            return self.sandboxes.remove_checkpoint(checkpoint);
         }
         let life = due_ms.saturating_sub(unix_ms(checkpoint.record.checkpoint.sealed_at));
         self.sandboxes.registry.deadlines.set(&checkpoint.id(), Some(now_ms().saturating_add(life)));
@@ -123,7 +122,7 @@ impl Timeouts {
             }
             Action::Remove => sandboxes.remove_locked(&mut guard)?,
             Action::Pause { files_only } => {
-                _ = sandboxes.pause(&mut guard, PauseOptions { files_only }, PauseCause::Asked)?
+                _ = sandboxes.pause(&mut guard, PauseCause::Asked(PauseOptions { files_only }))?
             }
             Action::LiftDeadline => {
                 _ = sandboxes.configure(&guard, |settings| settings.lifetime.deadline_ms = None)?

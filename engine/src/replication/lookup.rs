@@ -8,15 +8,11 @@ use crate::sandbox::{Named, Sandbox, Sandboxes, UserCheckpoint, untagged};
 
 #[derive(Clone)]
 pub(crate) struct Lookup {
-    sandboxes: Arc<Sandboxes>,
-    replicator: Replicator,
+    pub sandboxes: Arc<Sandboxes>,
+    pub replicator: Replicator,
 }
 
 impl Lookup {
-    pub fn new(sandboxes: &Arc<Sandboxes>, replicator: &Replicator) -> Self {
-        Self { sandboxes: sandboxes.clone(), replicator: replicator.clone() }
-    }
-
     /// Refuses a sandbox that another daemon is running.
     pub fn sandbox(&self, reference: &str) -> Result<Arc<Sandbox>> {
         self.replicator.pull(reference)?;

@@ -7,15 +7,14 @@ use forkling_snapshot::Checkpoint;
 
 use crate::cluster::{Body, Cluster, Entry, Known, REQUESTS};
 use crate::sandbox::state::{self, Event};
-use crate::sandbox::{Checkpoints, Named, PauseCause, SandboxGuard, Sandboxes};
+use crate::sandbox::{Named, PauseCause, SandboxGuard, Sandboxes};
 use crate::storage::{Change, CheckpointRecord, Key, SandboxRecord, Survives};
 use crate::util::{KeyGuard, on_threads};
-use crate::{Error, PauseOptions, Result, SandboxId, State};
+use crate::{Error, Result, SandboxId, State};
 
 pub(super) struct Puller {
     pub cluster: Arc<Cluster>,
     pub sandboxes: Arc<Sandboxes>,
-    pub checkpoints: Arc<Checkpoints>,
 }
 
 /// A record that another process wrote.
@@ -166,7 +165,7 @@ impl Puller {
             }
             (Key::Checkpoint(id), Body::Removed) => {
                 if let Some(checkpoint) = registry.checkpoint_by_id(&id.to_string()) {
-                    self.checkpoints.remove(&checkpoint)?;
+                    self.sandboxes.remove_checkpoint(&checkpoint)?;
                 }
             }
             (Key::Tag(_, tag), Body::Tag { build, assigned_at }) => self.write(update, |change| {
@@ -181,11 +180,7 @@ impl Puller {
     }
 
     /// Makes `edit` in the catalog, together with the update's checkpoints.
-    fn write(
-        &self,
-        update: &Update,
-        edit: impl FnOnce(&mut Change<'_>) -> rusqlite::Result<()>,
-    ) -> Result<()> {
+    fn write(&self, update: &Update, edit: impl FnOnce(&mut Change<'_>) -> Result<()>) -> Result<()> {
         let storage = &self.sandboxes.storage;
         storage.gc.request();
         storage.catalog.write(Survives::PowerCut, |change| {
@@ -197,12 +192,7 @@ impl Puller {
     }
 
     /// The same for a sandbox or checkpoint that is new here.
-    fn add(
-        &self,
-        update: &Update,
-        id: &str,
-        edit: impl FnOnce(&mut Change<'_>) -> rusqlite::Result<()>,
-    ) -> Result<()> {
+    fn add(&self, update: &Update, id: &str, edit: impl FnOnce(&mut Change<'_>) -> Result<()>) -> Result<()> {
         self.write(update, edit)?;
         let origin = update.entry().and_then(|entry| entry.origin.as_deref());
         self.sandboxes.storage.catalog.lineage().add_under(id, origin);
@@ -220,7 +210,7 @@ impl Puller {
     fn overrule(&self, guard: &mut SandboxGuard<'_>, update: &Update) -> Result<()> {
         let sandboxes = &self.sandboxes;
         if guard.sandbox.is_running() {
-            sandboxes.pause(guard, PauseOptions::default(), PauseCause::Replaced)?;
+            sandboxes.pause(guard, PauseCause::Replaced)?;
         }
         let ours = guard.record();
         let id = ours.checkpoint.id;
@@ -270,7 +260,7 @@ impl Puller {
             if let Key::Checkpoint(id) = &key
                 && let Some(checkpoint) = registry.checkpoint_by_id(&id.to_string())
             {
-                self.checkpoints.name(&checkpoint, &name)?;
+                self.sandboxes.name_checkpoint(&checkpoint, &name)?;
             } else if let Key::Sandbox(id) = &key
                 && let Some(sandbox) = registry.sandbox_by_id(id)
                 && let Ok(guard) = self.sandboxes.lock(&sandbox)
@@ -287,10 +277,8 @@ fn as_seen_here(theirs: &SandboxRecord) -> Result<SandboxRecord> {
     if theirs.state != State::Running {
         return Ok(theirs.clone());
     }
-    state::after(
-        theirs,
-        Event::Interrupted("the daemon that ran it died, or lost touch with the bucket".into()),
-    )
+    let reason = "the daemon that ran it died, or lost touch with the bucket";
+    state::after(theirs, Event::Interrupted(reason.into()))
 }
 
 /// Names the checkpoint that keeps what a sandbox did here after another daemon had taken it.

@@ -52,7 +52,7 @@ fn push(puller: &Puller, key: &Key) -> Result<()> {
     Err(Error::conflict(format!("the record {key} keeps changing")))
 }
 
-fn upload_checkpoints(Puller { cluster, sandboxes, .. }: &Puller, body: &Body) -> Result<()> {
+fn upload_checkpoints(Puller { cluster, sandboxes }: &Puller, body: &Body) -> Result<()> {
     let storage = &sandboxes.storage;
     let mut checkpoints = Vec::new();
     for durable in body.checkpoints() {

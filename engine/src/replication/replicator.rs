@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::pull::Puller;
 use super::push::push_changes;
 use crate::cluster::Cluster;
-use crate::sandbox::{Checkpoints, Sandboxes};
+use crate::sandbox::Sandboxes;
 use crate::storage::{Key, SandboxRecord};
 use crate::util::BackgroundTask;
 use crate::{Error, Result};
@@ -28,14 +28,10 @@ struct Active {
 }
 
 impl Replicator {
-    pub fn new(sandboxes: &Arc<Sandboxes>, checkpoints: &Arc<Checkpoints>) -> Self {
-        Self(sandboxes.ownership.cluster().map(|cluster| {
+    pub fn new(sandboxes: &Arc<Sandboxes>) -> Self {
+        Self(sandboxes.ownership.cluster.clone().map(|cluster| {
             Arc::new(Active {
-                puller: Puller {
-                    cluster: cluster.clone(),
-                    sandboxes: sandboxes.clone(),
-                    checkpoints: checkpoints.clone(),
-                },
+                puller: Puller { cluster, sandboxes: sandboxes.clone() },
                 lease_renewal: BackgroundTask::default(),
                 lapse_check: BackgroundTask::default(),
                 regular_round: BackgroundTask::default(),
@@ -147,13 +143,13 @@ impl Active {
     }
 
     fn do_round(self: &Arc<Self>) {
-        let Puller { cluster, sandboxes, .. } = &self.puller;
+        let Puller { cluster, sandboxes } = &self.puller;
         let round = || -> Result<()> {
             sandboxes.storage.evict()?;
             if cluster.session.lease.is_in_touch() {
                 cluster.holds.renew()?;
                 self.puller.pull_all()?;
-                if cluster.collector.is_due() {
+                if cluster.is_collection_due() {
                     cluster.collect()?;
                 }
             }

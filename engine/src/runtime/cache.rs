@@ -42,16 +42,12 @@ pub(super) struct Entry {
     purpose: Purpose,
     spec: MachineSpec,
     /// `None` for a standby that has yet to be made.
-    worker: Option<Worker>,
+    pub worker: Option<Worker>,
     bytes: u64,
     used_at: Instant,
 }
 
 impl Entry {
-    pub fn worker(&self) -> Option<&Worker> {
-        self.worker.as_ref()
-    }
-
     fn is_kept(&self) -> bool {
         matches!(self.purpose, Purpose::Kept { .. })
     }

@@ -42,36 +42,28 @@ impl Cancel {
     }
 }
 
-/// The jobs that are under way.
+/// The jobs that are under way, and some that have ended.
 #[derive(Default)]
-pub(crate) struct Jobs(Mutex<Vec<Cancel>>);
-
-/// Its job counts as under way until this is dropped.
-pub(crate) struct JobGuard<'a>(&'a Jobs, Cancel);
-
-impl Drop for JobGuard<'_> {
-    fn drop(&mut self) {
-        let mut all = self.0.0.lock();
-        if let Some(index) = all.iter().position(|other| Arc::ptr_eq(&other.0, &self.1.0)) {
-            all.remove(index);
-        }
-    }
-}
+pub(crate) struct Jobs(Mutex<Vec<Weak<Cancel>>>);
 
 impl Jobs {
-    pub fn enter(&self, cancel: &Cancel) -> JobGuard<'_> {
-        self.0.lock().push(cancel.clone());
-        JobGuard(self, cancel.clone())
+    /// The job counts as under way until the result is dropped.
+    pub fn enter(&self, cancel: &Cancel) -> Arc<Cancel> {
+        let job = Arc::new(cancel.clone());
+        let mut all = self.0.lock();
+        all.retain(|other| other.strong_count() > 0);
+        all.push(Arc::downgrade(&job));
+        job
     }
 
     pub fn stop(&self) {
-        self.0.lock().iter().for_each(|cancel| cancel.because("the daemon is stopping"));
+        self.0.lock().iter().filter_map(Weak::upgrade).for_each(|job| job.because("the daemon is stopping"));
     }
 
     /// Runs `work` unless a job is under way, and lets none begin meanwhile.
     pub fn if_idle(&self, work: impl FnOnce()) {
         let all = self.0.lock();
-        if all.is_empty() {
+        if all.iter().all(|job| job.strong_count() == 0) {
             work();
         }
     }

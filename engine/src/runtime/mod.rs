@@ -17,12 +17,12 @@ mod workers;
 
 pub(crate) use cache::Source;
 pub use cancel::Cancel;
-pub(crate) use cancel::{JobGuard, Jobs};
+pub(crate) use cancel::Jobs;
 pub use console::Console;
 pub(crate) use console::{Consoles, join_tails};
 pub(crate) use follow_up::Task;
 pub(crate) use memory_budget::{MemoryBudget, Reservation};
-pub(crate) use pool::Pool;
+pub(crate) use pool::{Pool, end_all};
 pub(crate) use saved::{Saved, files_only};
 pub(crate) use seal_target::SealTarget;
 pub(crate) use start::{Runtime, VmOptions};

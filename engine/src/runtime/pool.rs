@@ -10,6 +10,12 @@ use crate::{Result, Shape};
 /// Spares are kept for this many of the most recently used kinds of machine.
 const KINDS: usize = 4;
 
+/// Ends the workers all at once, and waits until they are gone.
+pub(crate) fn end_all<'a>(workers: impl Iterator<Item = &'a Worker> + Clone) {
+    workers.clone().for_each(Worker::kill);
+    workers.for_each(|worker| drop(worker.wait()));
+}
+
 pub(crate) struct Pool {
     pub launcher: Launcher,
     spares_per_kind: usize,
@@ -72,7 +78,6 @@ impl Pool {
     /// Ends every spare, and waits until they are gone.
     pub fn clear(&self) {
         let spares: Vec<_> = self.kinds.lock().drain(..).flat_map(|(_, spares)| spares).collect();
-        spares.iter().for_each(Worker::kill);
-        spares.iter().for_each(|worker| drop(worker.wait()));
+        end_all(spares.iter());
     }
 }

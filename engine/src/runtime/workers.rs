@@ -13,7 +13,7 @@ use super::cache::{Source, WorkerCache};
 use super::follow_up::{FollowUps, PATIENCE, TICK, Task};
 use super::growth::{FIRST_LOOK, Growth};
 use super::memory_budget::MemoryBudget;
-use super::pool::Pool;
+use super::pool::{Pool, end_all};
 use crate::util::BackgroundTask;
 use crate::{Caches, Error, Result, SandboxId};
 
@@ -189,7 +189,7 @@ impl Workers {
     /// Ends the cached worker that was used longest ago, and waits until it is gone. Returns false if there was none.
     pub fn drop_oldest(&self) -> bool {
         let Some(oldest) = self.cache.lock().take_oldest() else { return false };
-        if let Some(worker) = oldest.worker() {
+        if let Some(worker) = &oldest.worker {
             worker.kill_unless_ended();
         }
         true
@@ -199,18 +199,15 @@ impl Workers {
     pub fn clear_cache(&self) {
         let _working = self.working.lock();
         let all = Vec::from_iter(std::iter::from_fn(|| self.cache.lock().take_oldest()));
-        let workers = || all.iter().filter_map(|entry| entry.worker());
-        workers().for_each(Worker::kill);
-        workers().for_each(|worker| drop(worker.wait()));
+        end_all(all.iter().filter_map(|entry| entry.worker.as_ref()));
     }
 
     /// Ends the standbys that nothing can start from any more. `stored` is what the catalog has.
     pub fn drop_unneeded(&self, stored: &Pins) {
         let unneeded = self.cache.lock().take_unneeded(stored);
-        unneeded
-            .iter()
-            .filter_map(|entry| entry.worker())
-            .for_each(|worker| drop(worker.kill_unless_ended()));
+        for worker in unneeded.iter().filter_map(|entry| entry.worker.as_ref()) {
+            worker.kill_unless_ended();
+        }
     }
 
     pub fn caches(&self) -> Caches {

@@ -1,10 +1,7 @@
 //! Checkpoints that users ask for. Each is sealed at once, and made durable in the background.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
-
-use parking_lot::Mutex;
 
 use super::guest::Sealed;
 use super::handle::Sandbox;
@@ -12,7 +9,7 @@ use super::manager::Sandboxes;
 use super::user_checkpoint::{PendingSeal, Stage, UserCheckpoint};
 use crate::model::check_name;
 use crate::storage::{CheckpointRecord, Durable, Survives};
-use crate::util::{BackgroundTask, unix_ms};
+use crate::util::unix_ms;
 use crate::{CheckpointInfo, CheckpointOptions, Error, ErrorKind, Result};
 
 /// Beyond this many in RAM alone, whoever asks for another waits for the disk.
@@ -22,51 +19,33 @@ const MAX_CHECKPOINTS: usize = 1_000_000;
 const SAVE_DELAY: Duration = Duration::from_millis(5);
 const SAVE_RETRY: Duration = Duration::from_secs(1);
 
-pub(crate) struct Checkpoints {
-    sandboxes: Arc<Sandboxes>,
-    /// Those that are not durable yet, oldest first.
-    unsaved: Mutex<VecDeque<Arc<UserCheckpoint>>>,
-    saver: BackgroundTask,
-}
-
-impl Checkpoints {
-    pub fn new(sandboxes: &Arc<Sandboxes>) -> Arc<Self> {
-        Arc::new(Self {
-            sandboxes: sandboxes.clone(),
-            unsaved: Mutex::default(),
-            saver: BackgroundTask::default(),
-        })
-    }
-
-    /// Starts the background thread.
-    pub fn start(self: &Arc<Self>) -> Result<()> {
-        let checkpoints = self.clone();
+impl Sandboxes {
+    /// Starts the thread that makes checkpoints durable.
+    pub fn start_saver(self: &Arc<Self>) -> Result<()> {
+        let sandboxes = self.clone();
         let save = move || {
-            if let Err(error) = checkpoints.save_all() {
+            if let Err(error) = sandboxes.save_checkpoints() {
                 tracing::warn!("{error}");
                 std::thread::sleep(SAVE_RETRY);
-                checkpoints.saver.request();
+                sandboxes.saver.request();
             }
         };
         self.saver.start("saver", SAVE_DELAY, save).map_err(Error::failed)
     }
 
-    pub fn stop(&self) {
-        self.saver.stop();
-    }
-
     /// Keeps the present state of a running or paused sandbox.
-    pub fn create(&self, sandbox: &Arc<Sandbox>, options: &CheckpointOptions) -> Result<CheckpointInfo> {
-        let _open = self.sandboxes.gate.enter()?;
+    pub fn checkpoint(&self, sandbox: &Arc<Sandbox>, options: &CheckpointOptions) -> Result<CheckpointInfo> {
+        let _open = self.gate.enter()?;
         let _operation = tracing::debug_span!("checkpoint");
-        let created = self.seal(sandbox, options).and_then(|checkpoint| self.save(&checkpoint, options));
+        let created = self.seal_as(sandbox, options).and_then(|checkpoint| self.save(&checkpoint, options));
         created.map_err(|error| {
             error.during(format_args!("cannot checkpoint sandbox {}", sandbox.record().label()))
         })
     }
 
-    fn seal(&self, sandbox: &Arc<Sandbox>, options: &CheckpointOptions) -> Result<Arc<UserCheckpoint>> {
-        let Sandboxes { registry, storage, .. } = &*self.sandboxes;
+    /// Seals the sandbox, and lists the checkpoint that `options` ask for.
+    fn seal_as(&self, sandbox: &Arc<Sandbox>, options: &CheckpointOptions) -> Result<Arc<UserCheckpoint>> {
+        let Self { registry, storage, .. } = self;
         if let Some(name) = &options.name {
             // Other products' snapshot names have a namespace and a tag.
             name.splitn(3, ['/', ':']).try_for_each(check_name)?;
@@ -76,7 +55,7 @@ impl Checkpoints {
             return Err(Error::invalid(message));
         }
         if self.unsaved.lock().len() >= MAX_UNSAVED {
-            self.save_all()?;
+            self.save_checkpoints()?;
         }
         // One that replaces another gets the name only once it is durable.
         let name = options.name.clone().filter(|_| !options.replace);
@@ -85,14 +64,14 @@ impl Checkpoints {
             registry.check_name_is_free(name)?;
         }
 
-        let mut guard = self.sandboxes.lock(sandbox)?;
+        let mut guard = self.lock(sandbox)?;
         let of = guard.record();
         let (sealed, number) = if options.files_only {
             let guest = sandbox.guest().ok_or_else(|| of.refusal())?;
             // A sandbox never falls back to a checkpoint that lacks its memory.
             (Sealed { checkpoint: guest.vm.seal_files(&storage.store)?, mark: None }, 0)
         } else {
-            (self.sandboxes.seal(&guard, Some(&of.id))?, guard.count_seal())
+            (self.seal(&guard, Some(&of.id))?, guard.count_seal())
         };
         let durable = Durable::now(&sealed.checkpoint);
         let expires_ms = options.expire_after_ms.map(|ms| ms.saturating_add(unix_ms(durable.sealed_at)));
@@ -115,23 +94,23 @@ impl Checkpoints {
             self.saver.request();
             return Ok(checkpoint.info());
         }
-        let saved = self.sandboxes.while_durable(checkpoint, || Ok(())).and_then(|()| match &options.name {
+        let saved = self.while_durable(checkpoint, || Ok(())).and_then(|()| match &options.name {
             Some(name) if options.replace => {
-                let _naming = self.sandboxes.registry.lock_names();
-                self.name(checkpoint, name)
+                let _naming = self.registry.lock_names();
+                self.name_checkpoint(checkpoint, name)
             }
             _ => Ok(checkpoint.info()),
         });
         if saved.is_err() {
-            self.remove(checkpoint)?;
+            self.remove_checkpoint(checkpoint)?;
         }
         saved
     }
 
     /// Makes every checkpoint durable, oldest first.
-    pub fn save_all(&self) -> Result<()> {
+    pub fn save_checkpoints(&self) -> Result<()> {
         while let Some(oldest) = { self.unsaved.lock().front().cloned() } {
-            match self.sandboxes.while_durable(&oldest, || Ok(())) {
+            match self.while_durable(&oldest, || Ok(())) {
                 Err(error) if error.kind() != ErrorKind::NotFound => {
                     return Err(error.during(format_args!("cannot save checkpoint {}", oldest.label())));
                 }
@@ -143,8 +122,8 @@ impl Checkpoints {
 
     /// Gives a durable checkpoint that has no name this one, and removes the checkpoint that had it. The caller
     /// holds the naming lock.
-    pub fn name(&self, checkpoint: &UserCheckpoint, name: &str) -> Result<CheckpointInfo> {
-        let Sandboxes { registry, storage, .. } = &*self.sandboxes;
+    pub fn name_checkpoint(&self, checkpoint: &UserCheckpoint, name: &str) -> Result<CheckpointInfo> {
+        let Self { registry, storage, .. } = self;
         let old = registry.exact_checkpoint(name);
         if old.is_none() {
             registry.check_name_is_free(name)?;
@@ -170,8 +149,8 @@ impl Checkpoints {
         Ok(named.info())
     }
 
-    pub fn remove(&self, checkpoint: &UserCheckpoint) -> Result<()> {
-        let Sandboxes { registry, storage, .. } = &*self.sandboxes;
+    pub fn remove_checkpoint(&self, checkpoint: &UserCheckpoint) -> Result<()> {
+        let Self { registry, storage, .. } = self;
         let mut stage = checkpoint.stage.lock();
         match *stage {
             Stage::Removed => return Ok(()),

@@ -1,17 +1,16 @@
 //! New sandboxes, from a template, a checkpoint or another sandbox.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use forkling_snapshot::Checkpoint;
-use parking_lot::Mutex;
 
 use super::guest::{Guest, Sealed};
 use super::handle::{Sandbox, Status};
 use super::manager::Sandboxes;
 use super::state;
 use super::user_checkpoint::UserCheckpoint;
-use crate::runtime::{Reservation, SealTarget, Source, Vm};
+use crate::runtime::{Reservation, SealTarget, Source, Vm, end_all};
 use crate::storage::{CheckpointRecord, Durable, FlushedDisk, SandboxRecord, Survives};
 use crate::util::in_parallel;
 use crate::{CreateOptions, Error, ForkOptions, Result, SandboxInfo, State};
@@ -240,11 +239,8 @@ impl Sandboxes {
             let mut guard = sandbox.lock()?;
             // First, or a deadline that passed at once would not find it.
             self.registry.add_sandbox(&sandbox);
-            self.install(
-                &mut guard,
-                record.clone(),
-                Guest::new(&self.storage, record, vm, checkpoint, flushed.clone()),
-            );
+            let guest = Guest::new(&self.storage, record, vm, checkpoint, flushed.clone());
+            self.install(&mut guard, record.clone(), guest);
             infos.push(guard.record().info());
         }
         Ok(infos)
@@ -252,25 +248,16 @@ impl Sandboxes {
 
     /// After a failure, no further guest is started, and those that were are gone.
     fn start_vms(&self, checkpoint: &Checkpoint, records: &[SandboxRecord]) -> Result<Vec<Arc<Vm>>> {
-        let failure = Mutex::new(None);
+        let failure = OnceLock::new();
         let start = |record: &SandboxRecord| {
-            if failure.lock().is_some() {
+            if failure.get().is_some() {
                 return None;
             }
-            match self.start_vm(record, checkpoint, |_| Ok(())) {
-                Ok(vm) => Some(vm),
-                Err(error) => {
-                    failure.lock().get_or_insert(error);
-                    None
-                }
-            }
+            self.start_vm(record, checkpoint, |_| Ok(())).map_err(|error| failure.set(error)).ok()
         };
         let vms: Vec<_> = in_parallel(records, start).into_iter().flatten().collect();
         let Some(error) = failure.into_inner() else { return Ok(vms) };
-        vms.iter().for_each(|vm| vm.worker.kill());
-        for vm in vms {
-            vm.worker.wait();
-        }
+        end_all(vms.iter().map(|vm| &*vm.worker));
         Err(error)
     }
 }

@@ -9,7 +9,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::guest::Guest;
 use crate::runtime::Vm;
 use crate::storage::SandboxRecord;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 pub(crate) struct Sandbox {
     /// Held for a whole operation, so that operations never interleave.
@@ -98,10 +98,7 @@ impl Sandbox {
 
     fn guard<'a>(self: &'a Arc<Self>, guarded: MutexGuard<'a, Guarded>) -> Result<SandboxGuard<'a>> {
         if guarded.is_removed {
-            return Err(Error::new(
-                ErrorKind::NotFound,
-                format!("sandbox {} was removed", self.record().label()),
-            ));
+            return Err(Error::not_found(format!("sandbox {} was removed", self.record().label())));
         }
         Ok(SandboxGuard { sandbox: self, guarded })
     }

@@ -1,15 +1,20 @@
-//! The owner of all sandboxes, and the steps that their operations share.
+//! The owner of all sandboxes and checkpoints, and the steps that their operations share.
 
+use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
+
+use parking_lot::Mutex;
 
 use super::gate::Gate;
 use super::guest::Guest;
 use super::handle::{Sandbox, SandboxGuard, Status};
 use super::registry::Registry;
+use super::user_checkpoint::UserCheckpoint;
 use crate::cluster::Ownership;
 use crate::runtime::Runtime;
 use crate::storage::{SandboxRecord, Storage, Survives};
+use crate::util::BackgroundTask;
 use crate::{Result, SandboxInfo, Settings};
 
 type Observer = Box<dyn Fn(&Arc<Sandbox>) + Send + Sync>;
@@ -20,6 +25,9 @@ pub(crate) struct Sandboxes {
     pub runtime: Arc<Runtime>,
     pub storage: Arc<Storage>,
     pub ownership: Ownership,
+    /// The checkpoints that are not durable yet, oldest first.
+    pub(super) unsaved: Mutex<VecDeque<Arc<UserCheckpoint>>>,
+    pub saver: BackgroundTask,
     on_change: OnceLock<Observer>,
     this: Weak<Self>,
 }
@@ -40,6 +48,8 @@ impl Sandboxes {
             runtime,
             storage,
             ownership,
+            unsaved: Mutex::default(),
+            saver: BackgroundTask::default(),
             on_change: OnceLock::new(),
             this: this.clone(),
         }))

@@ -1,8 +1,8 @@
 //! Sandboxes and their checkpoints. Nothing outside this folder changes a sandbox's state.
 //!
 //! [`state`] has the states and the events that lead between them. [`Sandboxes`] carries those out, with one file for
-//! each operation, and [`Checkpoints`] does the same for the checkpoints that users ask for. Each operation holds its
-//! sandbox's lock, a [`SandboxGuard`], from start to end.
+//! each operation, and does the same for the checkpoints that users ask for. Each operation holds its sandbox's lock,
+//! a [`SandboxGuard`], from start to end.
 
 mod activity;
 mod admission;
@@ -28,7 +28,6 @@ mod saving;
 pub(crate) mod state;
 mod user_checkpoint;
 
-pub(crate) use checkpoints::Checkpoints;
 pub(crate) use guest::Guest;
 pub(crate) use handle::{Sandbox, SandboxGuard, Status};
 pub(crate) use manager::Sandboxes;

@@ -8,16 +8,11 @@ use crate::model::LEAST_IDLE_TIME;
 use crate::runtime::{SealTarget, files_only};
 use crate::storage::{Durable, SandboxRecord, Survives};
 use crate::util::in_parallel;
-use crate::{PauseOptions, Result, SandboxInfo, State};
+use crate::{Result, SandboxInfo, State};
 
 impl Sandboxes {
     /// Returns once the state would survive a power cut. If it fails, the guest runs on.
-    pub fn pause(
-        &self,
-        guard: &mut SandboxGuard<'_>,
-        options: PauseOptions,
-        cause: PauseCause,
-    ) -> Result<SandboxInfo> {
+    pub fn pause(&self, guard: &mut SandboxGuard<'_>, cause: PauseCause) -> Result<SandboxInfo> {
         let _operation = tracing::debug_span!("pause");
         let Status { record, guest } = guard.status();
         let Some(guest) = guest else {
@@ -30,8 +25,9 @@ impl Sandboxes {
                 }
             });
         };
-        let save = || self.stop_and_save(guard, &guest, options, cause);
-        let saved = if options.files_only { guest.vm.while_frozen(save) } else { save() };
+        let is_files_only = cause.is_files_only();
+        let save = || self.stop_and_save(guard, &guest, cause);
+        let saved = if is_files_only { guest.vm.while_frozen(save) } else { save() };
         self.storage.gc.request();
         let paused =
             saved.map_err(|error| error.during(format_args!("cannot pause sandbox {}", record.label())))?;
@@ -46,25 +42,20 @@ impl Sandboxes {
         &self,
         guard: &SandboxGuard<'_>,
         guest: &Guest,
-        options: PauseOptions,
         cause: PauseCause,
     ) -> Result<SandboxRecord> {
         let Self { runtime, storage, .. } = self;
         let before = guard.record();
         let worker = guest.worker();
-        let is_worth_keeping = cause.may_resume_soon() && !options.files_only;
+        let is_worth_keeping = cause.may_resume_soon() && !cause.is_files_only();
 
         let mut stopped = worker.stop()?;
         let _loan = storage.budget.lend(|| worker.unsealed_bytes() + storage.store.unsaved_bytes());
-        let sealed = if options.files_only {
+        let sealed = if cause.is_files_only() {
             files_only(&storage.store, stopped.seal_disk(), guest.vm.has_agent)
         } else {
-            guest.seal(
-                storage,
-                &mut stopped,
-                &SealTarget::anywhere(worker, &runtime.memory),
-                Some(&before.id),
-            )?
+            let target = SealTarget::anywhere(worker, &runtime.memory);
+            guest.seal(storage, &mut stopped, &target, Some(&before.id))?
         };
         let checkpoint = self.merge_for_pause(guard.sandbox, sealed, matches!(cause, PauseCause::Shutdown));
         let paused = state::after(&before, Event::Paused(Durable::now(&checkpoint), cause))?;
@@ -101,7 +92,7 @@ impl Sandboxes {
         if !guest.has_been_idle_for(time)? {
             return Ok(false);
         }
-        self.pause(guard, PauseOptions::default(), PauseCause::Idle(reason))?;
+        self.pause(guard, PauseCause::Idle(reason))?;
         guest.worker().wait();
         Ok(true)
     }
@@ -110,7 +101,7 @@ impl Sandboxes {
     pub fn pause_all(&self) -> Result<()> {
         let running = self.registry.running();
         let outcomes = in_parallel(&running, |(sandbox, _)| {
-            let pause = |mut guard| self.pause(&mut guard, PauseOptions::default(), PauseCause::Shutdown);
+            let pause = |mut guard| self.pause(&mut guard, PauseCause::Shutdown);
             match self.lock(sandbox).and_then(pause) {
                 // Only a sandbox that still runs has state to lose.
                 Err(error) if self.lock(sandbox).is_ok() && sandbox.is_running() => Err(error),

@@ -34,7 +34,7 @@ impl OtherSide {
         Self { checkpoint, record: CheckpointRecord { name, ..CheckpointRecord::of_sandbox(of, durable) } }
     }
 
-    fn add_to(&self, change: &mut Change<'_>) -> rusqlite::Result<()> {
+    fn add_to(&self, change: &mut Change<'_>) -> Result<()> {
         change.add_checkpoint(&self.checkpoint, self.record.checkpoint.sealed_at)?;
         change.add_kept(&self.record)
     }

@@ -11,7 +11,7 @@ use super::guest::Guest;
 use super::handle::{Sandbox, Status};
 use super::user_checkpoint::{Stage, UserCheckpoint};
 use crate::storage::{Catalog, CheckpointRecord, SandboxRecord};
-use crate::{CheckpointInfo, DEFAULT_TAG, Error, ErrorKind, Result, SandboxId};
+use crate::{CheckpointInfo, DEFAULT_TAG, Error, Result, SandboxId};
 
 #[derive(Default)]
 pub(crate) struct Registry {
@@ -175,10 +175,7 @@ impl Registry {
             return Ok(found);
         }
         self.checkpoints.read().find(reference)?.ok_or_else(|| {
-            Error::new(
-                ErrorKind::NotFound,
-                format!("there is no checkpoint {reference:?}; `forkling tree` lists them"),
-            )
+            Error::not_found(format!("there is no checkpoint {reference:?}; `forkling tree` lists them"))
         })
     }
 

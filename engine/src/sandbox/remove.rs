@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::handle::{Sandbox, SandboxGuard, Status};
 use super::manager::Sandboxes;
 use crate::Result;
+use crate::runtime::end_all;
 
 /// How long a removal lets the operations ahead of it run.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
@@ -51,9 +52,6 @@ impl Sandboxes {
         for mut guard in sandboxes.iter().filter_map(|sandbox| sandbox.lock().ok()) {
             guard.mark_removed();
         }
-        guests.iter().for_each(|guest| guest.worker().kill());
-        for guest in guests {
-            guest.worker().wait();
-        }
+        end_all(guests.iter().map(|guest| &*guest.vm.worker));
     }
 }

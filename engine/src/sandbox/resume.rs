@@ -10,7 +10,7 @@ use super::manager::Sandboxes;
 use super::state::{self, Event, PauseCause, ResumePlan, Resumption};
 use crate::runtime::{Vm, VmOptions};
 use crate::storage::SandboxRecord;
-use crate::{Error, PauseOptions, Result, SandboxInfo, Settings, State};
+use crate::{Error, Result, SandboxInfo, Settings, State};
 
 fn cannot_resume(record: &SandboxRecord) -> impl FnOnce(Error) -> Error {
     |error| error.during(format_args!("cannot resume sandbox {}", record.label()))
@@ -43,7 +43,7 @@ impl Sandboxes {
             ResumePlan::Reboot => true,
         };
         if guest.is_some() {
-            self.pause(&mut guard, PauseOptions::default(), PauseCause::Replaced)?;
+            self.pause(&mut guard, PauseCause::Replaced)?;
         }
         let other_side = self.recover(&mut guard, reboot, change).map_err(cannot_resume(&record))?;
         Ok(SandboxInfo { other_side: other_side.map(Box::new), ..guard.record().info() })

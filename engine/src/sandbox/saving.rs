@@ -14,7 +14,7 @@ use super::state::{self, Event};
 use super::user_checkpoint::{PendingSeal, Stage, UserCheckpoint};
 use crate::runtime::SealTarget;
 use crate::storage::{CheckpointRecord, Durable, Survives};
-use crate::{Error, ErrorKind, Result, SandboxId, State};
+use crate::{Error, Result, SandboxId, State};
 
 impl Sandboxes {
     /// The present state of a running or paused sandbox, as a checkpoint with a new id. A running one stands still only
@@ -64,10 +64,7 @@ impl Sandboxes {
         let mut stage = checkpoint.stage.lock();
         match &*stage {
             Stage::Removed => {
-                return Err(Error::new(
-                    ErrorKind::NotFound,
-                    format!("checkpoint {} was removed", checkpoint.label()),
-                ));
+                return Err(Error::not_found(format!("checkpoint {} was removed", checkpoint.label())));
             }
             Stage::Durable => {}
             Stage::Sealed(pending) => {

@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use crate::storage::{Durable, SandboxRecord};
-use crate::{Result, SandboxId, Settings, Shape, State};
+use crate::{PauseOptions, Result, SandboxId, Settings, Shape, State};
 
 /// What can happen to a sandbox.
 pub(crate) enum Event {
@@ -35,7 +35,7 @@ pub(crate) enum Event {
 
 /// Why a sandbox is paused.
 pub(crate) enum PauseCause {
-    Asked,
+    Asked(PauseOptions),
     Shutdown,
     Idle(String),
     /// The host is short of memory or disk.
@@ -48,17 +48,22 @@ pub(crate) enum PauseCause {
 impl PauseCause {
     /// A pause lifts the time-out, unless the sandbox's user still takes it to be running.
     pub fn lifts_deadline(&self) -> bool {
-        matches!(self, Self::Asked | Self::Budget(_))
+        matches!(self, Self::Asked(_) | Self::Budget(_))
     }
 
     /// Whether its worker is worth keeping.
     pub fn may_resume_soon(&self) -> bool {
-        matches!(self, Self::Asked | Self::Idle(_))
+        matches!(self, Self::Asked(_) | Self::Idle(_))
+    }
+
+    /// Whether only its disk is kept.
+    pub fn is_files_only(&self) -> bool {
+        matches!(self, Self::Asked(PauseOptions { files_only: true }))
     }
 
     fn into_reason(self) -> Option<String> {
         match self {
-            Self::Asked | Self::Shutdown | Self::Replaced => None,
+            Self::Asked(_) | Self::Shutdown | Self::Replaced => None,
             Self::Idle(reason) | Self::Budget(reason) => Some(reason),
             Self::Pressure(reason) => Some(reason.to_owned()),
         }
@@ -172,7 +177,7 @@ pub(crate) mod tests {
     fn only_a_running_sandbox_can_pause_or_end() {
         for state in State::ALL {
             let events = [
-                (Event::Paused(checkpoint('2'), PauseCause::Asked), State::Paused),
+                (Event::Paused(checkpoint('2'), PauseCause::Asked(PauseOptions::default())), State::Paused),
                 (Event::Exited("off".into()), State::Exited),
                 (Event::Interrupted("killed".into()), State::Interrupted),
             ];
@@ -214,7 +219,7 @@ pub(crate) mod tests {
             let record = after(&running, Event::Paused(checkpoint('2'), cause)).unwrap();
             (record.settings.lifetime.deadline_ms, record.reason)
         };
-        assert_eq!(paused(PauseCause::Asked), (None, None));
+        assert_eq!(paused(PauseCause::Asked(PauseOptions::default())), (None, None));
         assert_eq!(paused(PauseCause::Budget("spent".into())), (None, Some("spent".into())));
         assert_eq!(paused(PauseCause::Shutdown), (Some(5), None));
         assert_eq!(paused(PauseCause::Idle("idle".into())), (Some(5), Some("idle".into())));

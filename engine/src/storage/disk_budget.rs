@@ -97,15 +97,12 @@ impl DiskBudget {
         } else if state.held < needed.min(wanted) && self.can_hold && state.borrowers == 0 {
             state.file = state.file.take().or_else(|| self.store.scratch_file().ok());
             let held = state.held;
-            match state
-                .file
-                .as_ref()
-                .map(|file| (file, fallocate(file, FallocateFlags::empty(), held, wanted - held)))
-            {
-                Some((_, Ok(()))) => state.held = wanted,
-                // It may have got some of the space.
-                Some((file, Err(_))) => drop(file.set_len(held)),
-                None => {}
+            if let Some(file) = &state.file {
+                match fallocate(file, FallocateFlags::empty(), held, wanted - held) {
+                    Ok(()) => state.held = wanted,
+                    // It may have got some of the space.
+                    Err(_) => drop(file.set_len(held)),
+                }
             }
         }
         state.last_headroom

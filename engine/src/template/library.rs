@@ -1,38 +1,45 @@
-//! The templates that users built, by name and tag.
+//! The owner of all templates. It finds those that users built by name and tag.
 
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use super::host_task::HostTaskRunner;
 use crate::model::{Blueprint, check_name};
-use crate::replication::Replicator;
-use crate::storage::{BuildRecord, Storage, Survives};
-use crate::util::rfc3339;
-use crate::{DEFAULT_TAG, Error, ErrorKind, Result, TagInfo, TemplateInfo, is_built_in, split_template};
+use crate::replication::Lookup;
+use crate::sandbox::Sandboxes;
+use crate::storage::{BuildRecord, Survives};
+use crate::util::{KeyedLocks, rfc3339};
+use crate::{Baseline, DEFAULT_TAG, Error, Home, Result, TagInfo, TemplateInfo, is_built_in, split_template};
 
-pub(crate) struct Library {
-    pub storage: Arc<Storage>,
-    pub replicator: Replicator,
+pub(crate) struct Templates {
+    pub home: Home,
+    pub sandboxes: Arc<Sandboxes>,
+    pub lookup: Lookup,
+    /// Without one, this process pulls images and builds disks itself.
+    pub host_task_runner: Option<HostTaskRunner>,
+    pub cpu_baseline: Option<Baseline>,
+    /// One for each template and shape, held while it boots.
+    pub boots: KeyedLocks<String>,
 }
 
-impl Library {
+impl Templates {
     /// The build that `NAME[:TAG]` stands for.
     pub fn find(&self, reference: &str) -> Result<BuildRecord> {
-        let catalog = &self.storage.catalog;
+        let catalog = &self.sandboxes.storage.catalog;
         let (name, tag) = split_template(reference).map_err(|_| Error::no_template(reference))?;
         let tag = tag.unwrap_or(DEFAULT_TAG);
-        self.replicator.pull_template(name, tag)?;
+        self.lookup.replicator.pull_template(name, tag)?;
         match catalog.build(name, tag)? {
             Some(build) => Ok(build),
             None if catalog.builds(Some(name))?.is_empty() => Err(Error::no_template(reference)),
-            None => Err(Error::new(
-                ErrorKind::NotFound,
-                format!("the template {name} has no tag {tag:?}; `forkling template ls` lists its tags"),
-            )),
+            None => Err(Error::not_found(format!(
+                "the template {name} has no tag {tag:?}; `forkling template ls` lists its tags"
+            ))),
         }
     }
 
     pub fn describe(&self, build: &BuildRecord) -> Result<TemplateInfo> {
-        let tags = self.storage.catalog.tags(build)?.into_iter();
+        let tags = self.sandboxes.storage.catalog.tags(build)?.into_iter();
         let BuildRecord { id, name, blueprint: Blueprint { shape, launch, .. }, warm, .. } = build.clone();
         Ok(TemplateInfo {
             name,
@@ -48,21 +55,20 @@ impl Library {
     pub fn tag(&self, reference: &str, tags: &[String]) -> Result<TemplateInfo> {
         tags.iter().try_for_each(|tag| check_name(tag))?;
         let build = self.find(reference)?;
-        self.storage
-            .catalog
-            .write(Survives::PowerCut, |change| change.tag(&build, tags, SystemTime::now()))?;
-        self.storage.gc.request();
-        self.replicator.push("it is tagged", |key| key.is_of(&build.name))?;
+        let storage = &self.sandboxes.storage;
+        storage.catalog.write(Survives::PowerCut, |change| change.tag(&build, tags, SystemTime::now()))?;
+        storage.gc.request();
+        self.lookup.replicator.push("it is tagged", |key| key.is_of(&build.name))?;
         self.describe(&build)
     }
 
     pub fn remove(&self, reference: &str) -> Result<()> {
-        let catalog = &self.storage.catalog;
+        let catalog = &self.sandboxes.storage.catalog;
         let (name, tag) = split_template(reference)?;
         if is_built_in(name) {
             return Err(Error::invalid(format!("the template {name} is built in, and cannot be removed")));
         }
-        self.replicator.pull_all()?;
+        self.lookup.replicator.pull_all()?;
         let tags = match tag {
             Some(tag) => {
                 let build = self.find(reference)?;
@@ -73,7 +79,7 @@ impl Library {
             None => vec![None],
         };
         catalog.write_freeing(|change| tags.iter().try_for_each(|tag| change.untag(name, tag.as_deref())))?;
-        self.storage.gc.request();
-        self.replicator.push(format_args!("{reference} is removed"), |key| key.is_of(name))
+        self.sandboxes.storage.gc.request();
+        self.lookup.replicator.push(format_args!("{reference} is removed"), |key| key.is_of(name))
     }
 }

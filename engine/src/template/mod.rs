@@ -1,10 +1,11 @@
 //! Templates: checkpoints of a booted, warmed guest, which new sandboxes start from.
 
 mod build;
+mod host_task;
 mod library;
+mod options;
 mod shapes;
 
-pub(crate) use build::BuildContext;
-pub use build::{Action, Base, BuildOptions, HostTask, HostTaskRunner, LogLine, Login, Source, Step};
-pub(crate) use library::Library;
-pub(crate) use shapes::Templates;
+pub use host_task::{HostTask, HostTaskRunner};
+pub(crate) use library::Templates;
+pub use options::{Action, Base, BuildOptions, LogLine, Login, Source, Step};

@@ -7,24 +7,17 @@ use forkling_guest_kernel::cache::file_key;
 use forkling_guest_kernel::probe::Probe;
 use forkling_snapshot::{Checkpoint, Image};
 
-use super::build::BuildContext;
+use super::build::Builder;
+use super::library::Templates;
 use crate::host::probe_file;
 use crate::model::image_of;
 use crate::runtime::{BOOT_MEMORY, BOOT_TIME, Vm};
 use crate::sandbox::Sandboxes;
 use crate::storage::{BuildRecord, Durable, Survives};
-use crate::util::KeyedLocks;
-use crate::{Baseline, Cancel, CreateOptions, Error, Recipe, Result, Shape, Traffic, is_built_in};
+use crate::{Cancel, CreateOptions, Error, Recipe, Result, Shape, Traffic, is_built_in};
 
 /// A template's checkpoint, stored and loaded.
 type Booted = (Durable, Arc<Checkpoint>);
-
-pub(crate) struct Templates {
-    pub builds: BuildContext,
-    cpu_baseline: Option<Baseline>,
-    /// One for each template and shape, held while it boots.
-    boots: KeyedLocks<String>,
-}
 
 fn key_of(template: &str, Shape { cpus, memory_bytes, disk_bytes }: Shape) -> String {
     format!("{template},cpus={cpus},memory={}M,disk={}M", memory_bytes >> 20, disk_bytes >> 20)
@@ -35,14 +28,6 @@ fn cannot_boot(CreateOptions { template, shape, .. }: &CreateOptions, error: Err
 }
 
 impl Templates {
-    pub fn new(builds: BuildContext, cpu_baseline: Option<Baseline>) -> Self {
-        Self { builds, cpu_baseline, boots: KeyedLocks::default() }
-    }
-
-    fn sandboxes(&self) -> &Sandboxes {
-        &self.builds.sandboxes
-    }
-
     /// The checkpoint that sandboxes with these options start from. Boots it if need be.
     pub fn checkpoint_for(&self, options: &CreateOptions) -> Result<Booted> {
         if is_built_in(&options.template) { self.built_in(options) } else { self.built_by_a_user(options) }
@@ -50,8 +35,8 @@ impl Templates {
 
     /// Fails if this host cannot start it.
     fn load(&self, durable: Durable) -> Result<Booted> {
-        let checkpoint = self.sandboxes().storage.store.load(durable.id)?;
-        self.sandboxes().runtime.check_startable(&checkpoint)?;
+        let checkpoint = self.sandboxes.storage.store.load(durable.id)?;
+        self.sandboxes.runtime.check_startable(&checkpoint)?;
         Ok((durable, checkpoint))
     }
 
@@ -63,7 +48,7 @@ impl Templates {
         checkpoint: Arc<Checkpoint>,
         build: Option<&BuildRecord>,
     ) -> Result<Booted> {
-        let storage = &self.sandboxes().storage;
+        let storage = &self.sandboxes.storage;
         let durable = Durable::now(&checkpoint);
         storage.persist(&checkpoint)?;
         storage.catalog.write(Survives::PowerCut, |change| {
@@ -78,7 +63,7 @@ impl Templates {
     }
 
     fn built_in(&self, options: &CreateOptions) -> Result<Booted> {
-        let Sandboxes { runtime, storage, .. } = self.sandboxes();
+        let Sandboxes { runtime, storage, .. } = &*self.sandboxes;
         let CreateOptions { template, shape, kernel, name: _, settings: _, cpu_budget_ms: _ } = options;
         let mut key = key_of(template, *shape);
         if let Some(kernel) = kernel {
@@ -104,7 +89,7 @@ impl Templates {
         let recipe = recipe?;
         tracing::info!("booting the template {template} with {shape}");
         let boot = || {
-            let _reservation = self.sandboxes().reserve_memory(shape.memory_bytes.min(BOOT_MEMORY))?;
+            let _reservation = self.sandboxes.reserve_memory(shape.memory_bytes.min(BOOT_MEMORY))?;
             self.save(&key, &fingerprint(&recipe), self.boot(*shape, &recipe)?, None)
         };
         boot().map_err(|error| {
@@ -114,7 +99,7 @@ impl Templates {
     }
 
     fn boot(&self, shape: Shape, Recipe { kernel, linux }: &Recipe) -> Result<Arc<Checkpoint>> {
-        let Sandboxes { runtime, storage, gate, .. } = self.sandboxes();
+        let Sandboxes { runtime, storage, gate, .. } = &*self.sandboxes;
         let kernel = match kernel {
             Some(path) => File::open(path).map_err(Error::on_file("open", path))?,
             None => probe_file()?,
@@ -141,9 +126,9 @@ impl Templates {
     }
 
     fn built_by_a_user(&self, options: &CreateOptions) -> Result<Booted> {
-        let Sandboxes { runtime, storage, .. } = self.sandboxes();
+        let Sandboxes { runtime, storage, .. } = &*self.sandboxes;
         let CreateOptions { template, shape, kernel, .. } = options;
-        let build = self.builds.library.find(template)?;
+        let build = self.find(template)?;
         if kernel.is_some() {
             return Err(Error::invalid(format!(
                 "{template} was built with Forkling's kernel, and takes no other"
@@ -171,8 +156,10 @@ impl Templates {
             return Ok(booted);
         }
         let boot = || {
-            let checkpoint =
-                self.builds.reshape(&*storage.store.load(files.id)?, &build.blueprint, *shape)?;
+            let checkpoint = {
+                let files = storage.store.load(files.id)?;
+                Builder::new(self, *shape, &Cancel::default(), &|_| ()).reshape(&files, &build.blueprint)?
+            };
             self.save(&key, &fingerprint, checkpoint, Some(&build))
         };
         boot().map_err(|error| cannot_boot(options, error))

@@ -1,10 +1,10 @@
 //! The catalog's notes of what a bucket holds.
 
-use forkling_snapshot::{CheckpointId, Object};
+use forkling_snapshot::Object;
 use rusqlite::params;
 
-use super::rows::number;
-use super::{Catalog, Change, CheckpointRecord, Key, SandboxRecord};
+use super::rows::{checkpoint, number};
+use super::{Catalog, Change, Key};
 use crate::Result;
 
 impl Catalog {
@@ -25,26 +25,14 @@ impl Catalog {
         let mut keys =
             self.select("SELECT name, tag FROM tags", [], |row| Ok(Key::Tag(row.get(0)?, row.get(1)?)))?;
         keys.extend(self.select("SELECT id FROM sandboxes", [], |row| row.get(0).map(Key::Sandbox))?);
-        keys.extend(self.select("SELECT checkpoint FROM kept", [], |row| {
-            super::rows::checkpoint(row).map(Key::Checkpoint)
-        })?);
+        let kept = self.select("SELECT checkpoint FROM kept", [], checkpoint)?;
+        keys.extend(kept.into_iter().map(Key::Checkpoint));
         Ok(keys)
-    }
-
-    pub fn sandbox(&self, id: &str) -> Result<Option<SandboxRecord>> {
-        let query =
-            "SELECT s.*, sealed_at FROM sandboxes s JOIN checkpoints c ON c.id = checkpoint WHERE s.id = ?";
-        Ok(self.select(query, [id], SandboxRecord::of)?.pop())
-    }
-
-    pub fn one_kept(&self, id: CheckpointId) -> Result<Option<CheckpointRecord>> {
-        let query = "SELECT kept.*, sealed_at FROM kept JOIN checkpoints ON id = checkpoint WHERE id = ?";
-        Ok(self.select(query, [id.to_string()], CheckpointRecord::of)?.pop())
     }
 }
 
 impl Change<'_> {
-    pub fn put_record(&self, key: &Key, found: Option<(&str, String)>) -> rusqlite::Result<()> {
+    pub fn put_record(&self, key: &Key, found: Option<(&str, String)>) -> Result<()> {
         match found {
             Some((etag, json)) => {
                 self.execute("REPLACE INTO records VALUES (?, ?, ?)", params![key.to_string(), etag, json])
@@ -53,14 +41,12 @@ impl Change<'_> {
         }
     }
 
-    pub fn put_object(&self, key: &str, Object { len, head, .. }: Object) -> rusqlite::Result<()> {
-        self.execute(
-            "REPLACE INTO objects VALUES (?, ?, ?)",
-            params![key, len.cast_signed(), head.cast_signed()],
-        )
+    pub fn put_object(&self, key: &str, Object { len, head, .. }: Object) -> Result<()> {
+        let values = params![key, len.cast_signed(), head.cast_signed()];
+        self.execute("REPLACE INTO objects VALUES (?, ?, ?)", values)
     }
 
-    pub fn remove_object(&self, key: &str) -> rusqlite::Result<()> {
+    pub fn remove_object(&self, key: &str) -> Result<()> {
         self.execute("DELETE FROM objects WHERE key = ?", [key])
     }
 }

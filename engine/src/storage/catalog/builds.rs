@@ -38,30 +38,16 @@ impl Catalog {
 }
 
 impl Change<'_> {
-    /// Runs a `DELETE` that returns the `checkpoint` of each row, and lets go of those.
-    fn delete_holders(&mut self, statement: &str, values: impl rusqlite::Params) -> rusqlite::Result<()> {
-        let held: rusqlite::Result<Vec<_>> =
-            self.transaction.prepare_cached(statement)?.query_map(values, rows::checkpoint)?.collect();
-        held?.into_iter().try_for_each(|id| self.release(Some(id)))
-    }
-
     /// The same change must tag it.
-    pub fn add_build(
-        &self,
-        BuildRecord { id, name, blueprint, warm, files }: &BuildRecord,
-    ) -> rusqlite::Result<()> {
+    pub fn add_build(&self, BuildRecord { id, name, blueprint, warm, files }: &BuildRecord) -> Result<()> {
         let blueprint = serde_json::to_string(blueprint).expect("plain data always encodes");
         let values =
             params![id, name, blueprint, warm.id.to_string(), files.map(|files| files.id.to_string())];
         self.execute("INSERT OR IGNORE INTO builds VALUES (?, ?, ?, ?, ?)", values)
     }
 
-    pub fn tag(
-        &mut self,
-        BuildRecord { name, id, .. }: &BuildRecord,
-        tags: &[String],
-        time: SystemTime,
-    ) -> rusqlite::Result<()> {
+    pub fn tag(&mut self, build: &BuildRecord, tags: &[String], time: SystemTime) -> Result<()> {
+        let BuildRecord { name, id, .. } = build;
         for tag in tags {
             let values = params![name, tag, id, micros(time)];
             self.touched.push(Key::Tag(name.clone(), tag.clone()));
@@ -71,51 +57,46 @@ impl Change<'_> {
     }
 
     /// Without a tag, removes them all.
-    pub fn untag(&mut self, name: &str, tag: Option<&str>) -> rusqlite::Result<()> {
+    pub fn untag(&mut self, name: &str, tag: Option<&str>) -> Result<()> {
         let statement = "DELETE FROM tags WHERE name = ?1 AND (?2 IS NULL OR tag = ?2) RETURNING tag";
         let key = |row: &Row<'_>| Ok(Key::Tag(name.to_owned(), row.get(0)?));
-        let removed: rusqlite::Result<Vec<_>> =
-            self.transaction.prepare_cached(statement)?.query_map(params![name, tag], key)?.collect();
-        self.touched.extend(removed?);
+        self.touched.extend(self.query(statement, params![name, tag], key)?);
         self.remove_untagged(name)
     }
 
-    fn remove_untagged(&mut self, name: &str) -> rusqlite::Result<()> {
+    fn remove_untagged(&mut self, name: &str) -> Result<()> {
         let statement = "DELETE FROM builds WHERE name = ?1 AND id NOT IN (SELECT build FROM tags WHERE name = ?1) \
              RETURNING id, checkpoint, files";
         let parse = |row: &Row<'_>| {
             let files = row.get::<_, Option<String>>("files")?.and_then(|id| id.parse().ok());
             Ok((row.get::<_, String>("id")?, rows::checkpoint(row)?, files))
         };
-        let removed: rusqlite::Result<Vec<_>> =
-            self.transaction.prepare_cached(statement)?.query_map([name], parse)?.collect();
-        for (id, warm, files) in removed? {
-            self.release(Some(warm))?;
-            self.release(files)?;
+        for (id, warm, files) in self.query(statement, [name], parse)? {
+            [warm].into_iter().chain(files).try_for_each(|held| self.release(held))?;
             let shapes = "DELETE FROM templates WHERE instr(key, ?) = 1 RETURNING checkpoint";
             self.delete_holders(shapes, [format!("{name}@{id},")])?;
         }
         Ok(())
     }
 
-    /// Fails with `QueryReturnedNoRows` if the build has been removed.
-    pub fn check_build(&self, id: &str) -> rusqlite::Result<()> {
-        self.transaction.query_row("SELECT 1 FROM builds WHERE id = ?", [id], |_| Ok(()))
+    /// Fails if the build has been removed.
+    pub fn check_build(&self, id: &str) -> Result<()> {
+        Ok(self.transaction.query_row("SELECT 1 FROM builds WHERE id = ?", [id], |_| Ok(()))?)
     }
 
-    pub fn put_step(&mut self, key: &str, checkpoint: CheckpointId) -> rusqlite::Result<()> {
+    pub fn put_step(&mut self, key: &str, checkpoint: CheckpointId) -> Result<()> {
         self.delete_holders("DELETE FROM steps WHERE key = ? RETURNING checkpoint", [key])?;
         let values = params![key, checkpoint.to_string(), micros(SystemTime::now())];
         self.execute("INSERT INTO steps VALUES (?, ?, ?)", values)?;
         self.keep_steps(MAX_STEPS)
     }
 
-    pub fn touch_step(&self, key: &str) -> rusqlite::Result<()> {
+    pub fn touch_step(&self, key: &str) -> Result<()> {
         self.execute("UPDATE steps SET used_at = ? WHERE key = ?", params![micros(SystemTime::now()), key])
     }
 
     /// Empties the build cache but for the `count` steps that were used last.
-    pub fn keep_steps(&mut self, count: u32) -> rusqlite::Result<()> {
+    pub fn keep_steps(&mut self, count: u32) -> Result<()> {
         let statement = "DELETE FROM steps WHERE key NOT IN (SELECT key FROM steps ORDER BY used_at DESC LIMIT ?) \
              RETURNING checkpoint";
         self.delete_holders(statement, [count])

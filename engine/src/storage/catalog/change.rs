@@ -3,13 +3,13 @@
 use std::time::{Duration, SystemTime};
 
 use forkling_snapshot::{Checkpoint, CheckpointId, Layer, LayerId};
-use rusqlite::{OptionalExtension, Params, Result, Transaction, params};
+use rusqlite::{OptionalExtension, Params, Row, Transaction, params};
 
 use super::key::Key;
 use super::records::{CheckpointRecord, SandboxRecord, micros};
 use super::rows;
-use crate::SandboxId;
 use crate::runtime::join_tails;
+use crate::{Result, SandboxId};
 
 pub(crate) struct Change<'a> {
     pub(super) transaction: Transaction<'a>,
@@ -20,16 +20,25 @@ pub(crate) struct Change<'a> {
 
 impl Change<'_> {
     pub(super) fn execute(&self, statement: &str, values: impl Params) -> Result<()> {
-        self.transaction.prepare_cached(statement)?.execute(values).map(drop)
+        Ok(self.transaction.prepare_cached(statement)?.execute(values).map(drop)?)
     }
 
-    /// Runs a statement that yields the `checkpoint` of at most one row.
-    pub(super) fn checkpoint_from(&self, statement: &str, key: &str) -> Result<Option<CheckpointId>> {
-        self.transaction.prepare_cached(statement)?.query_row([key], rows::checkpoint).optional()
+    /// Runs a statement that yields rows.
+    pub(super) fn query<T>(
+        &self,
+        statement: &str,
+        values: impl Params,
+        parse: impl Fn(&Row<'_>) -> rusqlite::Result<T>,
+    ) -> Result<Vec<T>> {
+        Ok(self.transaction.prepare_cached(statement)?.query_map(values, parse)?.collect::<Result<_, _>>()?)
     }
 
-    pub(super) fn release(&mut self, id: Option<CheckpointId>) -> Result<()> {
-        let Some(id) = id else { return Ok(()) };
+    /// Runs a `DELETE` that returns the `checkpoint` of each row, and lets go of those.
+    pub(super) fn delete_holders(&mut self, statement: &str, values: impl Params) -> Result<()> {
+        self.query(statement, values, rows::checkpoint)?.into_iter().try_for_each(|id| self.release(id))
+    }
+
+    pub(super) fn release(&mut self, id: CheckpointId) -> Result<()> {
         let mut delete = self.transaction.prepare_cached(
             "DELETE FROM checkpoints WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE checkpoint = ?1) \
              AND NOT EXISTS (SELECT 1 FROM kept WHERE checkpoint = ?1) \
@@ -39,21 +48,6 @@ impl Change<'_> {
         )?;
         let layers = delete.query_row([id.to_string()], rows::layers).optional()?;
         self.released.extend(layers.map(|layers| (id, layers)));
-        Ok(())
-    }
-
-    pub(super) fn interrupt_running(&self) -> Result<()> {
-        self.execute(
-            "UPDATE sandboxes SET state = 'interrupted', reason = 'the daemon died' WHERE state = 'running'",
-            [],
-        )
-    }
-
-    pub(super) fn count_all(&mut self) -> Result<()> {
-        let mut select = self.transaction.prepare("SELECT id checkpoint, layers FROM checkpoints")?;
-        self.added = select
-            .query_map([], |row| Ok((rows::checkpoint(row)?, rows::layers(row)?)))?
-            .collect::<Result<_>>()?;
         Ok(())
     }
 
@@ -106,12 +100,13 @@ impl Change<'_> {
             select.query_row([id.as_str()], |row| row.get(0)).map(|earlier| join_tails(earlier, later))
         };
         let console = console.filter(|later| !later.is_empty()).map(extend).transpose()?;
-        let before = self.checkpoint_from("SELECT checkpoint FROM sandboxes WHERE id = ?", id.as_str())?;
+        let select = "SELECT checkpoint FROM sandboxes WHERE id = ?";
+        let before = self.query(select, [id.as_str()], rows::checkpoint)?.pop();
         self.execute(
             "UPDATE sandboxes SET state = ?, reason = ?, checkpoint = ?, console = coalesce(?, console), settings = ? WHERE id = ?",
             params![state.as_str(), reason, checkpoint.id.to_string(), console, settings.json(), id.as_str()],
         )?;
-        self.release(before.filter(|before| *before != checkpoint.id))
+        before.filter(|before| *before != checkpoint.id).map_or(Ok(()), |before| self.release(before))
     }
 
     pub fn name_sandbox(&self, SandboxRecord { id, name, .. }: &SandboxRecord) -> Result<()> {
@@ -121,26 +116,20 @@ impl Change<'_> {
     pub fn remove_sandbox(&mut self, id: &SandboxId) -> Result<()> {
         self.touched.push(Key::Sandbox(id.to_string()));
         self.remove_flushed_disk(id)?;
-        self.release(
-            self.checkpoint_from("DELETE FROM sandboxes WHERE id = ? RETURNING checkpoint", id.as_str())?,
-        )
+        self.delete_holders("DELETE FROM sandboxes WHERE id = ? RETURNING checkpoint", [id.as_str()])
     }
 
-    pub fn add_kept(
-        &mut self,
-        CheckpointRecord { checkpoint, name, sandbox, template, shape, settings, expires_ms }: &CheckpointRecord,
-    ) -> Result<()> {
+    pub fn add_kept(&mut self, record: &CheckpointRecord) -> Result<()> {
+        let CheckpointRecord { checkpoint, name, sandbox, template, shape, settings, expires_ms } = record;
         self.touched.push(Key::Checkpoint(checkpoint.id));
-        let memory = shape.memory_bytes.cast_signed();
-        let disk = shape.disk_bytes.cast_signed();
         let values = params![
             checkpoint.id.to_string(),
             name,
             sandbox.as_str(),
             template,
             shape.cpus,
-            memory,
-            disk,
+            shape.memory_bytes.cast_signed(),
+            shape.disk_bytes.cast_signed(),
             settings.json(),
             expires_ms.map(|ms| i64::try_from(ms.saturating_mul(1000)).unwrap_or(i64::MAX)),
         ];
@@ -161,12 +150,7 @@ impl Change<'_> {
 
     pub fn remove_kept(&mut self, id: CheckpointId) -> Result<()> {
         self.touched.push(Key::Checkpoint(id));
-        self.release(
-            self.checkpoint_from(
-                "DELETE FROM kept WHERE checkpoint = ? RETURNING checkpoint",
-                &id.to_string(),
-            )?,
-        )
+        self.delete_holders("DELETE FROM kept WHERE checkpoint = ? RETURNING checkpoint", [id.to_string()])
     }
 
     pub fn put_template(&mut self, key: &str, recipe: &str, checkpoint: CheckpointId) -> Result<()> {
@@ -175,6 +159,6 @@ impl Change<'_> {
     }
 
     pub fn remove_template(&mut self, key: &str) -> Result<()> {
-        self.release(self.checkpoint_from("DELETE FROM templates WHERE key = ? RETURNING checkpoint", key)?)
+        self.delete_holders("DELETE FROM templates WHERE key = ? RETURNING checkpoint", [key])
     }
 }

@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 
 use forkling_snapshot::{CheckpointId, LayerId, Pins, failpoint};
 use parking_lot::{Mutex, MutexGuard};
-use rusqlite::{Connection, OptionalExtension};
+use rusqlite::{Connection, OptionalExtension, Row};
 
 use super::change::Change;
 use super::key::Key;
@@ -21,6 +21,11 @@ use crate::{Error, Result, SandboxId};
 /// What each version of the schema adds to the one before.
 const MIGRATIONS: [&str; VERSION as usize] = [include_str!("schema-1.sql"), include_str!("schema-2.sql")];
 const VERSION: u32 = 2;
+
+const SANDBOXES: &str = "SELECT s.*, sealed_at FROM sandboxes s JOIN checkpoints c ON c.id = checkpoint";
+const KEPT: &str = "SELECT kept.*, sealed_at FROM kept JOIN checkpoints ON id = checkpoint";
+const INTERRUPT_RUNNING: &str =
+    "UPDATE sandboxes SET state = 'interrupted', reason = 'the daemon died' WHERE state = 'running'";
 
 /// Set aside, so that on a full disk a removal can still be recorded.
 const RESERVE: usize = 1 << 20;
@@ -78,8 +83,10 @@ impl Catalog {
                 change.transaction.execute_batch(migration)?;
             }
             change.transaction.pragma_update(None, "user_version", VERSION)?;
-            change.interrupt_running()?;
-            change.count_all()
+            change.execute(INTERRUPT_RUNNING, [])?;
+            let with_layers = |row: &Row<'_>| Ok((rows::checkpoint(row)?, rows::layers(row)?));
+            change.added = change.query("SELECT id checkpoint, layers FROM checkpoints", [], with_layers)?;
+            Ok(())
         })?;
         *catalog.lineage() = Lineage::load(&catalog.inner.lock().connection)?;
         Ok(catalog)
@@ -95,11 +102,7 @@ impl Catalog {
         self.lineage.lock()
     }
 
-    pub fn write(
-        &self,
-        survives: Survives,
-        edit: impl FnOnce(&mut Change<'_>) -> rusqlite::Result<()>,
-    ) -> Result<()> {
+    pub fn write(&self, survives: Survives, edit: impl FnOnce(&mut Change<'_>) -> Result<()>) -> Result<()> {
         let _phase = tracing::debug_span!("catalog");
         let Inner { connection, checkpoints, layers } = &mut *self.inner.lock();
         connection.execute_batch(match survives {
@@ -159,7 +162,7 @@ impl Catalog {
     }
 
     /// For a change that is on the way to freeing space, and so must work on a full disk.
-    pub fn write_freeing(&self, edit: impl Fn(&mut Change<'_>) -> rusqlite::Result<()>) -> Result<()> {
+    pub fn write_freeing(&self, edit: impl Fn(&mut Change<'_>) -> Result<()>) -> Result<()> {
         self.write(Survives::PowerCut, &edit).or_else(|error| {
             let has_freed = fs::remove_file(&self.reserve).is_ok();
             // Later writes then reuse the log's blocks from its start, even if the reserve cannot be restocked.
@@ -182,7 +185,7 @@ impl Catalog {
         &self,
         query: &str,
         values: impl rusqlite::Params,
-        parse: impl Fn(&rusqlite::Row<'_>) -> rusqlite::Result<T>,
+        parse: impl Fn(&Row<'_>) -> rusqlite::Result<T>,
     ) -> Result<Vec<T>> {
         let inner = self.inner.lock();
         let mut select = inner.connection.prepare_cached(query)?;
@@ -190,19 +193,19 @@ impl Catalog {
     }
 
     pub fn sandboxes(&self) -> Result<Vec<SandboxRecord>> {
-        self.select(
-            "SELECT s.*, sealed_at FROM sandboxes s JOIN checkpoints c ON c.id = checkpoint",
-            [],
-            SandboxRecord::of,
-        )
+        self.select(SANDBOXES, [], SandboxRecord::of)
+    }
+
+    pub fn sandbox(&self, id: &str) -> Result<Option<SandboxRecord>> {
+        Ok(self.select(&format!("{SANDBOXES} WHERE s.id = ?"), [id], SandboxRecord::of)?.pop())
     }
 
     pub fn kept(&self) -> Result<Vec<CheckpointRecord>> {
-        self.select(
-            "SELECT kept.*, sealed_at FROM kept JOIN checkpoints ON id = checkpoint",
-            [],
-            CheckpointRecord::of,
-        )
+        self.select(KEPT, [], CheckpointRecord::of)
+    }
+
+    pub fn one_kept(&self, id: CheckpointId) -> Result<Option<CheckpointRecord>> {
+        Ok(self.select(&format!("{KEPT} WHERE id = ?"), [id.to_string()], CheckpointRecord::of)?.pop())
     }
 
     /// Everything that rests on a checkpoint.

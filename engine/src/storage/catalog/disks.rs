@@ -22,18 +22,13 @@ impl Change<'_> {
         sandbox: &SandboxId,
         base: CheckpointId,
         log_end: Option<u64>,
-    ) -> rusqlite::Result<()> {
+    ) -> Result<()> {
         self.remove_flushed_disk(sandbox)?;
         let values = params![sandbox.as_str(), base.to_string(), log_end.map(u64::cast_signed)];
         self.execute("INSERT INTO disks VALUES (?, ?, ?)", values)
     }
 
-    pub fn remove_flushed_disk(&mut self, sandbox: &SandboxId) -> rusqlite::Result<()> {
-        self.release(
-            self.checkpoint_from(
-                "DELETE FROM disks WHERE sandbox = ? RETURNING checkpoint",
-                sandbox.as_str(),
-            )?,
-        )
+    pub fn remove_flushed_disk(&mut self, sandbox: &SandboxId) -> Result<()> {
+        self.delete_holders("DELETE FROM disks WHERE sandbox = ? RETURNING checkpoint", [sandbox.as_str()])
     }
 }

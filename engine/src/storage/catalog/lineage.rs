@@ -8,6 +8,8 @@ use std::time::Duration;
 
 use rusqlite::{Connection, Result, Row, params};
 
+use super::rows::duration;
+
 #[derive(Default)]
 pub(crate) struct Lineage {
     nodes: HashMap<String, Node>,
@@ -48,10 +50,6 @@ impl Budget {
 
 fn micros(time: Duration) -> i64 {
     time.as_micros().try_into().unwrap_or(i64::MAX)
-}
-
-fn duration(row: &Row<'_>, column: &str) -> Result<Duration> {
-    row.get(column).map(i64::cast_unsigned).map(Duration::from_micros)
 }
 
 impl Lineage {
@@ -184,9 +182,12 @@ impl Lineage {
             self.budgets.entry(budget.clone()).or_default().members += 1;
         }
         if let Some(id) = &old.budget
-            && self.budgets.get_mut(id).is_some_and(|budget| (budget.members -= 1, budget.members).1 == 0)
+            && let Some(budget) = self.budgets.get_mut(id)
         {
-            self.budgets.remove(id);
+            budget.members -= 1;
+            if budget.members == 0 {
+                self.budgets.remove(id);
+            }
         }
     }
 

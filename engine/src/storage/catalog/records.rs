@@ -143,22 +143,18 @@ impl SandboxRecord {
     }
 
     pub fn info(&self) -> SandboxInfo {
-        let Self { id, name, template, shape, parent, created_at, state, reason, checkpoint, settings } =
-            self.clone();
-        let checkpoint =
-            DurablePoint { id: checkpoint.id.to_string(), sealed_at: rfc3339(checkpoint.sealed_at) };
-        let created_at = rfc3339(created_at);
+        let Durable { id, sealed_at } = self.checkpoint;
         SandboxInfo {
-            id,
-            name,
-            state,
-            reason,
-            template,
-            shape,
-            parent,
-            created_at,
-            checkpoint,
-            settings,
+            id: self.id.clone(),
+            name: self.name.clone(),
+            state: self.state,
+            reason: self.reason.clone(),
+            template: self.template.clone(),
+            shape: self.shape,
+            parent: self.parent.clone(),
+            created_at: rfc3339(self.created_at),
+            checkpoint: DurablePoint { id: id.to_string(), sealed_at: rfc3339(sealed_at) },
+            settings: self.settings.clone(),
             expires_ms: self.expires_ms(),
             in_bucket: false,
             daemon: None,
@@ -180,14 +176,13 @@ impl SandboxRecord {
             let why = self.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
             return Error::conflict(format!("sandbox {} is paused{why}", self.label()));
         }
-        let SandboxInfo { state, reason, checkpoint, .. } = self.info();
         Error::conflict(format!(
             "sandbox {label} is {state}: {reason}; `forkling resume {label}` takes it back to its state of \
              {time}, and `forkling resume --reboot {label}` boots its newest disk",
             label = self.label(),
-            state = state.as_str(),
-            reason = reason.unwrap_or_default(),
-            time = checkpoint.sealed_at,
+            state = self.state.as_str(),
+            reason = self.reason.as_deref().unwrap_or_default(),
+            time = rfc3339(self.checkpoint.sealed_at),
         ))
     }
 }

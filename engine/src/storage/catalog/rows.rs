@@ -8,14 +8,18 @@ use rusqlite::types::Type;
 use rusqlite::{Error, Result, Row};
 
 use super::records::{BuildRecord, CheckpointRecord, Durable, Holding, SandboxRecord};
-use crate::{Holder, HolderKind, SandboxId, Settings, Shape, State};
+use crate::{Holder, SandboxId, Settings, Shape, State};
 
 pub(super) fn number(row: &Row<'_>, column: &str) -> Result<u64> {
     row.get(column).map(i64::cast_unsigned)
 }
 
+pub(super) fn duration(row: &Row<'_>, column: &str) -> Result<Duration> {
+    number(row, column).map(Duration::from_micros)
+}
+
 pub(super) fn time(row: &Row<'_>, column: &str) -> Result<SystemTime> {
-    Ok(SystemTime::UNIX_EPOCH + Duration::from_micros(number(row, column)?))
+    Ok(SystemTime::UNIX_EPOCH + duration(row, column)?)
 }
 
 pub(super) fn parsed<T>(row: &Row<'_>, column: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<T> {
@@ -85,8 +89,7 @@ impl CheckpointRecord {
 
 impl Holding {
     pub(super) fn of(row: &Row<'_>) -> Result<Self> {
-        let kind =
-            parsed(row, "kind", |text| HolderKind::ALL.into_iter().find(|kind| kind.as_str() == text))?;
+        let kind = parsed(row, "kind", |text| serde_json::from_value(text.into()).ok())?;
         let holder = Holder { kind, id: row.get("holder")?, name: row.get("name")? };
         Ok(Self { holder, checkpoint: Durable::of(row)?, layers: layers(row)? })
     }

@@ -1,15 +1,19 @@
 //! What a build starts from: nothing, an image, a template, a checkpoint or a sandbox.
 
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
 use forkling_image::Image as DefaultDisk;
 use forkling_protocol::{Defaults, client};
-use forkling_sources::{Config, Image};
+use forkling_sources::{Config, Digest, Image};
 
 use super::builder::{Builder, agent};
-use super::host_task::HostTask;
 use super::launch::Product;
 use super::stage::{Stage, defaults};
 use crate::model::{Blueprint, Launch, image_of};
 use crate::runtime::{Vm, files_only};
+use crate::template::host_task::{HostTask, HostTaskRunner};
 use crate::{Error, Result, format_size};
 
 /// The default template that stands in for one of E2B's own images.
@@ -42,6 +46,33 @@ impl Builder<'_> {
         }
     }
 
+    /// Has the runner do it, or else this process. It cannot be interrupted, so it gets a thread, which a cancelled
+    /// build leaves to finish alone.
+    fn run_host_task(&self, task: HostTask) -> Result<Option<Digest>> {
+        let home = self.templates.home.clone();
+        let cache = self.runtime.cache.clone();
+        let runner = self.templates.host_task_runner.clone();
+        let (lines, said) = mpsc::channel();
+        let thread = thread::Builder::new().name("host task".into()).spawn(move || {
+            let say = |line| _ = lines.send(line);
+            match runner {
+                Some(HostTaskRunner(run)) => run(task, &say),
+                None => task.run(&home, &cache, &say),
+            }
+        });
+        let thread = thread.map_err(|error| Error::failed(format!("cannot start a thread: {error}")))?;
+        loop {
+            self.cancel.check()?;
+            match said.recv_timeout(Duration::from_millis(100)) {
+                Ok(line) => self.note(line),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => {
+                    return thread.join().unwrap_or_else(|_| Err(Error::failed("the host task panicked")));
+                }
+            }
+        }
+    }
+
     /// A default template's disk, or else the empty one.
     pub(super) fn default_disk(&mut self, image: Option<DefaultDisk>) -> Result<Stage> {
         let cache = &self.runtime.cache;
@@ -66,7 +97,7 @@ impl Builder<'_> {
         let digest =
             self.run_host_task(HostTask::Pull { reference: reference.to_owned(), login, plain_http })?;
         let digest = digest.ok_or_else(|| Error::failed("the pull gave no image"))?;
-        self.unpack(&Image::reopen(&self.context.home.downloads(), &digest)?)
+        self.unpack(&Image::reopen(&self.templates.home.downloads(), &digest)?)
     }
 
     pub(super) fn unpack(&mut self, image: &Image) -> Result<Stage> {
@@ -93,14 +124,14 @@ impl Builder<'_> {
         if let Ok(image) = image_of(reference) {
             return self.default_disk(Some(image.ok_or_else(no_files)?));
         }
-        let built = self.context.library.find(reference)?;
+        let built = self.templates.find(reference)?;
         let files = self.storage.store.load(built.files.ok_or_else(no_files)?.id)?;
         self.note(format_args!("using the template {}, build {}", built.name, built.id));
         Ok(self.stage_on(&files.disk, &built.id, built.blueprint.config, built.blueprint.launch))
     }
 
     pub(super) fn template_or_checkpoint(&mut self, reference: &str) -> Result<Stage> {
-        let sandboxes = &self.context.sandboxes;
+        let sandboxes = &self.templates.sandboxes;
         let Some(found) = sandboxes.registry.exact_checkpoint(reference) else {
             return self.template(reference);
         };
@@ -113,8 +144,8 @@ impl Builder<'_> {
     }
 
     pub(super) fn copy_sandbox(&mut self, reference: &str) -> Result<Product> {
-        let sandboxes = &self.context.sandboxes;
-        let sandbox = self.context.lookup.sandbox(reference)?;
+        let sandboxes = &self.templates.sandboxes;
+        let sandbox = self.templates.lookup.sandbox(reference)?;
         let guard = sandboxes.lock(&sandbox)?;
         let record = guard.record();
         if self.options.shape(record.shape)? != record.shape {

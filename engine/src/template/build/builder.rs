@@ -5,24 +5,23 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use forkling_snapshot::{Checkpoint, CheckpointId};
-use forkling_sources::Digest;
 use serde::Serialize;
 
-use super::context::BuildContext;
-use super::host_task::HostTask;
-use super::options::{BuildOptions, LogLine};
 use super::stage::Stage;
-use crate::runtime::{BOOT_MEMORY, BOOT_TIME, JobGuard, Runtime, Vm, VmOptions};
+use crate::runtime::{BOOT_MEMORY, BOOT_TIME, Runtime, Vm, VmOptions};
 use crate::storage::{Storage, Survives};
+use crate::template::library::Templates;
+use crate::template::options::{BuildOptions, LogLine};
 use crate::{Cancel, Result, SandboxId, Shape, Traffic};
 
-pub(super) struct Builder<'a> {
-    pub(super) context: &'a BuildContext,
+pub(crate) struct Builder<'a> {
+    pub(super) templates: &'a Templates,
     pub(super) runtime: &'a Runtime,
     pub(super) storage: &'a Storage,
     pub(super) shape: Shape,
     pub(super) options: BuildOptions,
-    pub(super) cancel: Cancel,
+    /// The build counts as a job for as long as this lives.
+    pub(super) cancel: Arc<Cancel>,
     log: &'a (dyn Fn(LogLine) + Sync),
     steps_begun: usize,
     /// Whether the present step runs although it is cached.
@@ -31,31 +30,29 @@ pub(super) struct Builder<'a> {
     guest: Option<Arc<Vm>>,
     /// The checkpoint that the guest's disk equals, if another step may use that guest.
     guest_is_at: Option<CheckpointId>,
-    _job: JobGuard<'a>,
 }
 
 impl<'a> Builder<'a> {
     /// The caller keeps the engine open meanwhile, so that a shutdown finds this build.
     pub fn new(
-        context: &'a BuildContext,
+        templates: &'a Templates,
         shape: Shape,
         cancel: &Cancel,
         log: &'a (dyn Fn(LogLine) + Sync),
     ) -> Self {
-        let runtime = &*context.sandboxes.runtime;
+        let runtime = &*templates.sandboxes.runtime;
         Self {
-            context,
+            templates,
             runtime,
-            storage: &context.sandboxes.storage,
+            storage: &templates.sandboxes.storage,
             shape,
             options: BuildOptions::default(),
-            cancel: cancel.clone(),
+            cancel: runtime.jobs.enter(cancel),
             log,
             steps_begun: 0,
             force: false,
             guest: None,
             guest_is_at: None,
-            _job: runtime.jobs.enter(cancel),
         }
     }
 
@@ -87,14 +84,6 @@ impl<'a> Builder<'a> {
         own.rev().take(3).for_each(|(_, text)| self.note(text));
     }
 
-    pub(super) fn run_host_task(&self, task: HostTask) -> Result<Option<Digest>> {
-        let BuildContext { home, host_task_runner, .. } = self.context;
-        let cache = self.runtime.cache.clone();
-        task.run_until_cancelled(home.clone(), cache, host_task_runner.clone(), &self.cancel, |line| {
-            self.note(line)
-        })
-    }
-
     /// Starts a guest as any sandbox's is started, but tells neither the catalog nor the listings.
     pub(super) fn start(&mut self, checkpoint: &Checkpoint, traffic: &Traffic) -> Result<Arc<Vm>> {
         self.start_as(checkpoint, VmOptions { id: Some(&SandboxId::random()), shape: self.shape, traffic })
@@ -107,7 +96,8 @@ impl<'a> Builder<'a> {
 
     fn start_as(&mut self, checkpoint: &Checkpoint, options: VmOptions<'_>) -> Result<Arc<Vm>> {
         self.end_guest();
-        let _reservation = self.context.sandboxes.reserve_memory(self.shape.memory_bytes.min(BOOT_MEMORY))?;
+        let _reservation =
+            self.templates.sandboxes.reserve_memory(self.shape.memory_bytes.min(BOOT_MEMORY))?;
         let guest = self.runtime.start(checkpoint, options, |guest| self.cancel.watch(guest))?;
         Ok(self.guest.insert(guest).clone())
     }

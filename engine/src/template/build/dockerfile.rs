@@ -7,8 +7,8 @@ use forkling_protocol::Command;
 use forkling_sources::dockerfile::{Dockerfile, Instruction, Step, Variables};
 
 use super::builder::Builder;
-use super::options::parse_dockerfile;
 use super::stage::Stage;
+use crate::template::options::parse_dockerfile;
 use crate::{Error, Result, is_built_in, split_template};
 
 struct Plan<'a> {
@@ -142,9 +142,7 @@ impl Builder<'_> {
         });
         match name {
             "scratch" => self.default_disk(None),
-            _ if is_built_in(name) || !is_own && self.context.library.find(name).is_ok() => {
-                self.template(name)
-            }
+            _ if is_built_in(name) || !is_own && self.templates.find(name).is_ok() => self.template(name),
             _ => self.image(name),
         }
     }

@@ -82,7 +82,7 @@ impl Builder<'_> {
     /// What `fill` writes, in a file that has no name.
     fn spool(&self, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<BufReader<File>> {
         const BUFFER: usize = 1 << 20;
-        let folder = self.context.home.scratch();
+        let folder = self.templates.home.scratch();
         let mut file = tempfile::tempfile_in(&folder).map_err(Error::on_file("write in", &folder))?;
         let mut out = Bounded(BufWriter::with_capacity(BUFFER, &file), self.shape.disk_bytes);
         fill(&mut out)?;

@@ -12,10 +12,10 @@ use forkling_sources::{Config, dockerfile};
 
 use super::builder::{Builder, agent};
 use super::command::{Ending, connect};
-use super::options::BuildOptions;
 use super::stage::{Stage, defaults};
 use crate::model::{Blueprint, Launch};
 use crate::runtime::{Vm, files_only};
+use crate::template::options::BuildOptions;
 use crate::{Error, Recipe, Result, Traffic, format_size};
 
 const READY_SECONDS: u64 = 300;
@@ -73,7 +73,7 @@ impl Builder<'_> {
         Ok(Product { blueprint: Blueprint { shape: self.shape, config, launch }, warm, files })
     }
 
-    /// The warm checkpoint of a template in this builder's shape.
+    /// Boots a built template's `files` in this builder's shape, and returns the checkpoint that sandboxes start from.
     pub fn reshape(&mut self, files: &Checkpoint, blueprint: &Blueprint) -> Result<Arc<Checkpoint>> {
         if self.shape.disk_bytes < files.disk.size() {
             return Err(Error::invalid(format!(

@@ -1,21 +1,18 @@
 //! A whole build, from its source to a tagged template.
 
-use std::sync::Arc;
 use std::time::SystemTime;
 
-use forkling_snapshot::Checkpoint;
 use forkling_sources::Image;
 
 use super::builder::Builder;
-use super::context::BuildContext;
 use super::launch::Product;
-use super::options::{BuildOptions, LogLine, Source};
-use crate::model::Blueprint;
 use crate::sandbox::Sandboxes;
 use crate::storage::{BuildRecord, Durable, Survives};
+use crate::template::library::Templates;
+use crate::template::options::{BuildOptions, LogLine, Source};
 use crate::{Cancel, Result, Shape, TemplateInfo};
 
-impl BuildContext {
+impl Templates {
     /// Returns once the template is durable. `options` have been checked.
     pub fn build(
         &self,
@@ -51,18 +48,8 @@ impl BuildContext {
             change.tag(&build, &tags, sealed_at)
         })?;
         storage.hot.used(&warm);
-        self.library.replicator.push("it is built", |key| key.is_of(name))?;
-        self.library.describe(&build)
-    }
-
-    /// Boots a built template's `files` in another shape, and returns the checkpoint that sandboxes start from.
-    pub fn reshape(
-        &self,
-        files: &Checkpoint,
-        blueprint: &Blueprint,
-        shape: Shape,
-    ) -> Result<Arc<Checkpoint>> {
-        Builder::new(self, shape, &Cancel::default(), &|_| ()).reshape(files, blueprint)
+        self.lookup.replicator.push("it is built", |key| key.is_of(name))?;
+        self.describe(&build)
     }
 }
 

@@ -5,8 +5,8 @@ use forkling_sources::dockerfile::{self, Copy, Dockerfile, Instruction, Variable
 
 use super::account;
 use super::builder::Builder;
-use super::options::{Action, Base, Step};
 use super::stage::Stage;
+use crate::template::options::{Action, Base, Step};
 use crate::{Error, Result};
 
 /// The image's variables, and over them those that steps have set.

@@ -3,8 +3,6 @@
 use std::cell::Cell;
 use std::fmt;
 use std::sync::Arc;
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use forkling_sources::Digest;
@@ -12,7 +10,7 @@ use forkling_sources::registry::{self, Credentials};
 use serde::{Deserialize, Serialize};
 
 use super::options::Login;
-use crate::{Cache, Cancel, Error, Home, Progress, Result, format_size};
+use crate::{Cache, Home, Progress, Result, format_size};
 
 const BETWEEN_LINES: Duration = Duration::from_secs(3);
 
@@ -45,37 +43,6 @@ impl fmt::Debug for HostTaskRunner {
 }
 
 impl HostTask {
-    /// Has `runner` do it, or else this process. It cannot be interrupted, so it gets a thread, which a cancelled build
-    /// leaves to finish alone.
-    pub(super) fn run_until_cancelled(
-        self,
-        home: Home,
-        cache: Cache,
-        runner: Option<HostTaskRunner>,
-        cancel: &Cancel,
-        note: impl Fn(String),
-    ) -> Result<Option<Digest>> {
-        let (lines, said) = mpsc::channel();
-        let thread = thread::Builder::new().name("host task".into()).spawn(move || {
-            let say = |line| _ = lines.send(line);
-            match runner {
-                Some(HostTaskRunner(run)) => run(self, &say),
-                None => self.run(&home, &cache, &say),
-            }
-        });
-        let thread = thread.map_err(|error| Error::failed(format!("cannot start a thread: {error}")))?;
-        loop {
-            cancel.check()?;
-            match said.recv_timeout(Duration::from_millis(100)) {
-                Ok(line) => note(line),
-                Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => {
-                    return thread.join().unwrap_or_else(|_| Err(Error::failed("the host task panicked")));
-                }
-            }
-        }
-    }
-
     /// Does it in this process. `say` gets a line of progress every few seconds.
     pub fn run(self, home: &Home, cache: &Cache, say: &dyn Fn(String)) -> Result<Option<Digest>> {
         let last = Cell::new(Instant::now());
