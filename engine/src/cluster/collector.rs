@@ -122,9 +122,8 @@ impl Cluster {
         // A manifest that is newer than the listing rests on what its daemon holds.
         if layers.iter().any(is_in_doubt) {
             let keys = |found: &Listed| -> Result<_> {
-                Ok(Vec::from_iter(
-                    layers_of(&objects.manifest(&found.name)?.2).map(|(id, object)| id.key(object)),
-                ))
+                let (_, _, manifest) = objects.manifest(&found.name)?;
+                Ok(Vec::from_iter(layers_of(&manifest).map(|(id, object)| id.key(object))))
             };
             live.extend(try_on_threads(REQUESTS, &kept, keys)?.into_iter().flatten());
         }

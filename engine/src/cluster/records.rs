@@ -69,10 +69,8 @@ impl Records {
     /// Every sandbox and checkpoint that has a name in the bucket.
     pub fn names(&self) -> Vec<(Key, String)> {
         let known = self.known.lock();
-        known
-            .iter()
-            .filter_map(|(key, known)| Some((key.clone(), known.entry.body.name()?.clone())))
-            .collect()
+        let named = |(key, known): (&Key, &Known)| Some((key.clone(), known.entry.body.name()?.clone()));
+        known.iter().filter_map(named).collect()
     }
 
     pub fn is_own_write(&self, entry: &Entry) -> bool {

@@ -109,12 +109,8 @@ pub(crate) fn compare(old: &View, new: &View, patches: bool) -> Result<Diff> {
         };
         let patch = if room > 0 { patch(old, new, path).map_err(failed)? } else { None };
         room = room.saturating_sub(patch.as_ref().map_or(0, String::len));
-        files.push(FileChange {
-            path: path.clone(),
-            change,
-            folder: kind(file) == FileType::Directory,
-            patch,
-        });
+        let folder = kind(file) == FileType::Directory;
+        files.push(FileChange { path: path.clone(), change, folder, patch });
     }
     Ok(Diff { files, started: only_in(new, old), ended: only_in(old, new) })
 }

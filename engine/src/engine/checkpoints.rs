@@ -27,12 +27,11 @@ impl Engine {
         let checkpoint = self.lookup.checkpoint(checkpoint)?;
         let _open = self.sandboxes.gate.enter()?;
         let _operation = tracing::debug_span!("rollback");
-        match self.sandboxes.while_durable(&checkpoint, || self.sandboxes.roll_back(&sandbox, &checkpoint)) {
-            Ok(info) => Ok(self.annotate(info)),
-            Err(error) => {
-                Err(error.during(format_args!("cannot roll sandbox {} back", sandbox.record().label())))
-            }
-        }
+        let roll_back = || self.sandboxes.roll_back(&sandbox, &checkpoint);
+        let info = self.sandboxes.while_durable(&checkpoint, roll_back).map_err(|error| {
+            error.during(format_args!("cannot roll sandbox {} back", sandbox.record().label()))
+        })?;
+        Ok(self.annotate(info))
     }
 
     /// Every checkpoint that was asked for, oldest first.

@@ -39,11 +39,8 @@ impl Engine {
         let freed_in_bucket_bytes =
             self.sandboxes.ownership.cluster.as_ref().map_or(Ok(0), |cluster| cluster.collect())?;
         let stored_bytes = storage.store.sizes()?.total;
-        Ok(Collection {
-            freed_bytes: before.saturating_sub(stored_bytes),
-            stored_bytes,
-            freed_in_bucket_bytes,
-        })
+        let freed_bytes = before.saturating_sub(stored_bytes);
+        Ok(Collection { freed_bytes, stored_bytes, freed_in_bucket_bytes })
     }
 
     /// Reads everything that is stored, and names what is damaged. What can be made again is then dropped.

@@ -34,12 +34,8 @@ impl Engine {
         let kind =
             if matches!(found, Named::Sandbox(_)) { HolderKind::Sandbox } else { HolderKind::Checkpoint };
         let exported = self.sandboxes.present_state(&found).and_then(|(checkpoint, record)| {
-            let about = About {
-                kind,
-                template: record.template,
-                shape: record.shape,
-                settings: record.settings.inherited(),
-            };
+            let CheckpointRecord { template, shape, settings, .. } = record;
+            let about = About { kind, template, shape, settings: settings.inherited() };
             Ok(checkpoint.export(serde_json::to_vec(&about).expect("plain data always encodes"), &mut out)?)
         });
         exported.map_err(|error| error.during(format_args!("cannot export {source}")))
@@ -48,9 +44,8 @@ impl Engine {
     /// Takes in an export under a new id: a sandbox's as a paused sandbox, and a checkpoint's as a checkpoint.
     /// Nothing in it is trusted, and if any of it is wrong, nothing is kept.
     pub fn import(&self, source: impl Read, name: Option<&str>) -> Result<Holder> {
-        let imported = self
-            .unpack(source, name)
-            .and_then(|(about, checkpoint)| self.list_import(about, &checkpoint, name));
+        let unpacked = self.unpack(source, name);
+        let imported = unpacked.and_then(|(about, checkpoint)| self.list_import(about, &checkpoint, name));
         self.storage.gc.request();
         let holder = imported.map_err(|error| error.during("cannot import"))?;
         self.replicator.push(format_args!("{} is imported", holder.id), |key| key.is_of(&holder.id))?;

@@ -37,10 +37,8 @@ impl Shape {
     pub fn validated(self) -> Result<Self> {
         let Self { cpus, memory_bytes, disk_bytes } = self;
         if !(1..=MachineSpec::MAX_VCPUS.into()).contains(&cpus) {
-            return Err(Error::invalid(format!(
-                "a sandbox has 1 to {} vCPUs, not {cpus}",
-                MachineSpec::MAX_VCPUS
-            )));
+            let most = MachineSpec::MAX_VCPUS;
+            return Err(Error::invalid(format!("a sandbox has 1 to {most} vCPUs, not {cpus}")));
         }
         let within = |what: &str, size: u64, least: u64, most: u64| {
             if (least..=most).contains(&size) {

@@ -38,12 +38,7 @@ impl Scheduler {
         let pool = Arc::new(pool);
         Ok(Arc::new(Self {
             sandboxes: sandboxes.clone(),
-            timeouts: Arc::new(Timeouts {
-                home: home.clone(),
-                sandboxes: sandboxes.clone(),
-                lookup: lookup.clone(),
-                pool: pool.clone(),
-            }),
+            timeouts: Arc::new(Timeouts { home: home.clone(), lookup: lookup.clone(), pool: pool.clone() }),
             monitor: Monitor::new(sandboxes, pool),
             pressure: Pressure::new(sandboxes),
             recovery_points: recovery_delay.map(|delay| RecoveryPoints::new(sandboxes, delay)),

@@ -154,13 +154,15 @@ impl Puller {
         match (&update.key, update.body()) {
             (Key::Sandbox(_), Body::Sandbox(theirs)) => {
                 let record = SandboxRecord { name: if_free(&theirs.name), ..as_seen_here(theirs)? };
-                self.add(update, record.id.as_str(), |change| change.add_sandbox(&record))?;
+                self.write(update, |change| change.add_sandbox(&record))?;
+                self.add_to_lineage(record.id.as_str(), update);
                 registry.add_stopped(record);
             }
             _ if is_overtaken => {}
             (_, Body::Checkpoint(theirs)) if local.is_removed() => {
                 let record = CheckpointRecord { name: if_free(&theirs.name), ..theirs.clone() };
-                self.add(update, &record.checkpoint.id.to_string(), |change| change.add_kept(&record))?;
+                self.write(update, |change| change.add_kept(&record))?;
+                self.add_to_lineage(&record.checkpoint.id.to_string(), update);
                 registry.add_durable_checkpoint(record);
             }
             (Key::Checkpoint(id), Body::Removed) => {
@@ -191,13 +193,11 @@ impl Puller {
         })
     }
 
-    /// The same for a sandbox or checkpoint that is new here.
-    fn add(&self, update: &Update, id: &str, edit: impl FnOnce(&mut Change<'_>) -> Result<()>) -> Result<()> {
-        self.write(update, edit)?;
+    /// Gives a sandbox or checkpoint that is new here its place in the tree.
+    fn add_to_lineage(&self, id: &str, update: &Update) {
         let origin = update.entry().and_then(|entry| entry.origin.as_deref());
         self.sandboxes.storage.catalog.lineage().add_under(id, origin);
         self.follow_head(id, update);
-        Ok(())
     }
 
     fn follow_head(&self, id: &str, update: &Update) {

@@ -29,14 +29,13 @@ struct Active {
 
 impl Replicator {
     pub fn new(sandboxes: &Arc<Sandboxes>) -> Self {
-        Self(sandboxes.ownership.cluster.clone().map(|cluster| {
-            Arc::new(Active {
-                puller: Puller { cluster, sandboxes: sandboxes.clone() },
-                lease_renewal: BackgroundTask::default(),
-                lapse_check: BackgroundTask::default(),
-                regular_round: BackgroundTask::default(),
-            })
-        }))
+        let Some(cluster) = sandboxes.ownership.cluster.clone() else { return Self(None) };
+        Self(Some(Arc::new(Active {
+            puller: Puller { cluster, sandboxes: sandboxes.clone() },
+            lease_renewal: BackgroundTask::default(),
+            lapse_check: BackgroundTask::default(),
+            regular_round: BackgroundTask::default(),
+        })))
     }
 
     /// Starts the background threads.

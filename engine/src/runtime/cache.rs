@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use forkling_snapshot::{Checkpoint, Pins};
 use forkling_vmm::{MachineSpec, Worker};
 
-use crate::SandboxId;
+use crate::{Caches, SandboxId};
 
 /// Each is a process with threads and descriptors, however little memory it holds.
 const MOST_KEPT: usize = 256;
@@ -80,14 +80,15 @@ impl WorkerCache {
         self.entries.is_empty()
     }
 
-    pub fn bytes(&self) -> u64 {
+    fn bytes(&self) -> u64 {
         self.entries.iter().map(|entry| entry.bytes).sum()
     }
 
-    /// The kept workers, and the standbys.
-    pub fn counts(&self) -> (usize, usize) {
-        let kept = self.entries.iter().filter(|entry| entry.is_kept()).count();
-        (kept, self.entries.iter().filter(|entry| entry.worker.is_some()).count() - kept)
+    /// `layer_bytes` is what layers take up in RAM.
+    pub fn report(&self, layer_bytes: u64) -> Caches {
+        let kept_workers = self.entries.iter().filter(|entry| entry.is_kept()).count();
+        let standbys = self.entries.iter().filter(|entry| entry.worker.is_some()).count() - kept_workers;
+        Caches { kept_workers, standbys, warm_bytes: self.bytes(), warm_limit_bytes: self.limit, layer_bytes }
     }
 
     pub fn keep(&mut self, sandbox: SandboxId, state: Vec<u8>, worker: Worker, bytes: u64) -> Vec<Entry> {

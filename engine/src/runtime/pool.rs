@@ -35,12 +35,9 @@ impl Pool {
     pub fn take(&self, spec: &MachineSpec) -> Result<Worker> {
         let _phase = tracing::debug_span!("take worker");
         loop {
-            let spare = self
-                .kinds
-                .lock()
-                .iter_mut()
-                .find(|(kind, _)| kind == spec)
-                .and_then(|(_, spares)| spares.pop());
+            let mut kinds = self.kinds.lock();
+            let spare = kinds.iter_mut().find(|(kind, _)| kind == spec).and_then(|(_, spares)| spares.pop());
+            drop(kinds);
             match spare {
                 Some(worker) if worker.has_exited() => {}
                 Some(worker) => return Ok(worker),

@@ -211,15 +211,7 @@ impl Workers {
     }
 
     pub fn caches(&self) -> Caches {
-        let cache = self.cache.lock();
-        let (kept_workers, standbys) = cache.counts();
-        Caches {
-            kept_workers,
-            standbys,
-            warm_bytes: cache.bytes(),
-            warm_limit_bytes: cache.limit,
-            layer_bytes: self.store.resident_bytes(),
-        }
+        self.cache.lock().report(self.store.resident_bytes())
     }
 
     /// Does now all that is waiting for guests to be quiet.

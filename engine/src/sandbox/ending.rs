@@ -15,7 +15,7 @@ use super::manager::Sandboxes;
 use super::state::{self, Event};
 use crate::Result;
 use crate::runtime::files_only;
-use crate::storage::{Durable, Survives};
+use crate::storage::Durable;
 
 impl Sandboxes {
     /// Does nothing for a sandbox whose guest runs, or that has none.
@@ -66,11 +66,7 @@ impl Sandboxes {
         let record = state::after(&guard.record(), Event::Saved(Durable::now(&checkpoint)))?;
         storage.gc.request();
         storage.persist(&checkpoint)?;
-        storage.catalog.write(Survives::PowerCut, |change| {
-            change.add_checkpoint(&checkpoint, record.checkpoint.sealed_at)?;
-            change.remove_flushed_disk(&record.id)?;
-            change.update_sandbox(&record, Some(&guest.vm.console.tail()))
-        })?;
+        storage.catalog.save_last_state(&record, &checkpoint, &guest.vm.console.tail())?;
         guard.pass_all_seals();
         guard.set(record, guard.sandbox.guest());
         Ok(())

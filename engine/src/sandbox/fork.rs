@@ -19,16 +19,13 @@ const MAX_FORKS: usize = 4096;
 const MAX_SANDBOXES: usize = 100_000;
 
 /// The records of the children of `source`.
-fn children_of(
-    source: &CheckpointRecord,
-    ForkOptions { count, settings }: ForkOptions,
-) -> Vec<SandboxRecord> {
-    let settings = settings.map_or_else(|| source.settings.clone(), Arc::new);
+fn children_of(source: &CheckpointRecord, options: ForkOptions) -> Vec<SandboxRecord> {
+    let settings = options.settings.map_or_else(|| source.settings.clone(), Arc::new);
     let child = || SandboxRecord {
         parent: Some(source.sandbox.clone()),
         ..state::created(&source.template, source.shape, source.checkpoint, settings.clone())
     };
-    std::iter::repeat_with(child).take(count).collect()
+    std::iter::repeat_with(child).take(options.count).collect()
 }
 
 impl Sandboxes {
@@ -196,9 +193,8 @@ impl Sandboxes {
             let Some(FlushedDisk { base, log_end }) = flushed else { return Ok(()) };
             // The parent may have moved on to another base.
             change.add_checkpoint(base, SystemTime::now())?;
-            records
-                .iter()
-                .try_for_each(|record| change.put_flushed_disk(&record.id, base.id(), Some(*log_end)))
+            let mut ids = records.iter().map(|record| &record.id);
+            ids.try_for_each(|id| change.put_flushed_disk(id, base.id(), Some(*log_end)))
         });
         added.inspect_err(|_| self.remove_from_lineage(records))
     }

@@ -6,7 +6,7 @@ use super::manager::Sandboxes;
 use super::state::{self, Event, PauseCause};
 use crate::model::LEAST_IDLE_TIME;
 use crate::runtime::{SealTarget, files_only};
-use crate::storage::{Durable, SandboxRecord, Survives};
+use crate::storage::{Durable, SandboxRecord};
 use crate::util::in_parallel;
 use crate::{Result, SandboxInfo, State};
 
@@ -62,13 +62,7 @@ impl Sandboxes {
         self.charge(&before.id, guest);
 
         storage.persist(&checkpoint)?;
-        let commit = |_| {
-            storage.catalog.write(Survives::PowerCut, |change| {
-                change.add_checkpoint(&checkpoint, paused.checkpoint.sealed_at)?;
-                change.remove_flushed_disk(&before.id)?;
-                change.update_sandbox(&paused, Some(&guest.vm.console.tail()))
-            })
-        };
+        let commit = |_| storage.catalog.save_last_state(&paused, &checkpoint, &guest.vm.console.tail());
         guest.journal.mark().supersede(commit).inspect_err(|_| storage.catalog.undo(&before))?;
 
         if !is_worth_keeping || !runtime.workers.has_room_to_keep(worker) {

@@ -150,21 +150,20 @@ impl Sandboxes {
     /// For a sandbox that passes to another daemon. Keeps its flushed disk, which only this home has, as a checkpoint.
     pub fn keep_flushed_disk(&self, guard: &SandboxGuard<'_>) -> Result<()> {
         let storage = &self.storage;
+        let catalog = &storage.catalog;
         let record = guard.record();
-        if storage.catalog.flushed_disk(&record.id)?.is_none() {
+        if catalog.flushed_disk(&record.id)?.is_none() {
             return Ok(());
         }
         let saved = storage.store.load(record.checkpoint.id)?;
         let Some(disk) = self.newer_disk(&record, &saved)? else {
-            return storage
-                .catalog
-                .write(Survives::PowerCut, |change| change.remove_flushed_disk(&record.id));
+            return catalog.write(Survives::PowerCut, |change| change.remove_flushed_disk(&record.id));
         };
         let (Saved { has_agent, .. }, _) = Saved::decode(&saved.state)?;
         let side =
             OtherSide::new(&record, "disk", files_only(&storage.store, disk, has_agent), SystemTime::now());
         storage.persist(&side.checkpoint)?;
-        storage.catalog.write(Survives::PowerCut, |change| {
+        catalog.write(Survives::PowerCut, |change| {
             side.add_to(change)?;
             change.remove_flushed_disk(&record.id)
         })?;

@@ -235,12 +235,11 @@ impl BuildOptions {
                 let globals = file.global_args(args)?;
                 for stage in &file.stages {
                     references.extend(file.base(stage, &globals));
-                    references.extend(stage.steps.iter().filter_map(
-                        |step| match file.expand(step, &globals) {
-                            Ok(Instruction::Copy(copy)) => copy.from,
-                            _ => None,
-                        },
-                    ));
+                    for step in &stage.steps {
+                        if let Ok(Instruction::Copy(copy)) = file.expand(step, &globals) {
+                            references.extend(copy.from);
+                        }
+                    }
                 }
                 references.retain(|name| {
                     !is_built_in(name) && name != "scratch" && file.stage(name, file.stages.len()).is_none()

@@ -100,8 +100,8 @@ impl Change<'_> {
             select.query_row([id.as_str()], |row| row.get(0)).map(|earlier| join_tails(earlier, later))
         };
         let console = console.filter(|later| !later.is_empty()).map(extend).transpose()?;
-        let select = "SELECT checkpoint FROM sandboxes WHERE id = ?";
-        let before = self.query(select, [id.as_str()], rows::checkpoint)?.pop();
+        let select = self.transaction.prepare_cached("SELECT checkpoint FROM sandboxes WHERE id = ?");
+        let before = select?.query_row([id.as_str()], rows::checkpoint).optional()?;
         self.execute(
             "UPDATE sandboxes SET state = ?, reason = ?, checkpoint = ?, console = coalesce(?, console), settings = ? WHERE id = ?",
             params![state.as_str(), reason, checkpoint.id.to_string(), console, settings.json(), id.as_str()],

@@ -7,7 +7,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use forkling_snapshot::{CheckpointId, LayerId, Pins, failpoint};
+use forkling_snapshot::{Checkpoint, CheckpointId, LayerId, Pins, failpoint};
 use parking_lot::{Mutex, MutexGuard};
 use rusqlite::{Connection, OptionalExtension, Row};
 
@@ -153,6 +153,15 @@ impl Catalog {
     /// Stores a sandbox's record durably, and adds to its console.
     pub fn save_sandbox(&self, record: &SandboxRecord, console: Option<&[u8]>) -> Result<()> {
         self.write(Survives::PowerCut, |change| change.update_sandbox(record, console))
+    }
+
+    /// The same for a guest that has stopped for good at `last`, which has all that it flushed.
+    pub fn save_last_state(&self, record: &SandboxRecord, last: &Checkpoint, console: &[u8]) -> Result<()> {
+        self.write(Survives::PowerCut, |change| {
+            change.add_checkpoint(last, record.checkpoint.sealed_at)?;
+            change.remove_flushed_disk(&record.id)?;
+            change.update_sandbox(record, Some(console))
+        })
     }
 
     /// Puts `before` back after a failed commit, which may still be in the log, where a crash would bring it out.

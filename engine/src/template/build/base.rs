@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use forkling_image::Image as DefaultDisk;
 use forkling_protocol::{Defaults, client};
+use forkling_snapshot::Image as Disk;
 use forkling_sources::{Config, Digest, Image};
 
 use super::builder::{Builder, agent};
@@ -28,22 +29,11 @@ fn stand_in(reference: &str) -> Option<DefaultDisk> {
 
 impl Builder<'_> {
     /// The disk is grown to the template's size, but never shrunk.
-    fn stage_on(
-        &self,
-        disk: &forkling_snapshot::Image,
-        origin: &str,
-        config: Config,
-        launch: Launch,
-    ) -> Stage {
+    fn stage_on(&self, disk: &Disk, origin: &str, config: Config, launch: Launch) -> Stage {
         let disk = disk.grown(self.shape.disk_bytes);
         let origin = format!("{origin},{}", disk.size());
-        Stage {
-            files: files_only(&self.storage.store, disk, true),
-            origin,
-            config,
-            launch,
-            sets_command: false,
-        }
+        let files = files_only(&self.storage.store, disk, true);
+        Stage { files, origin, config, launch, sets_command: false }
     }
 
     /// Has the runner do it, or else this process. It cannot be interrupted, so it gets a thread, which a cancelled

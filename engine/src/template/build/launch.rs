@@ -58,10 +58,8 @@ impl Launch {
 }
 
 impl Builder<'_> {
-    pub(super) fn finish(
-        &mut self,
-        Stage { files, config, launch, sets_command, .. }: Stage,
-    ) -> Result<Product> {
+    pub(super) fn finish(&mut self, stage: Stage) -> Result<Product> {
+        let Stage { files, config, launch, sets_command, .. } = stage;
         let launch = launch.overridden(&self.options, &config, sets_command)?;
         self.shape.disk_bytes = files.disk.size();
         // A guest of its own, so that nothing of the steps stays in the template's memory.
@@ -76,10 +74,8 @@ impl Builder<'_> {
     /// Boots a built template's `files` in this builder's shape, and returns the checkpoint that sandboxes start from.
     pub fn reshape(&mut self, files: &Checkpoint, blueprint: &Blueprint) -> Result<Arc<Checkpoint>> {
         if self.shape.disk_bytes < files.disk.size() {
-            return Err(Error::invalid(format!(
-                "its disk needs at least {}",
-                format_size(files.disk.size())
-            )));
+            let least = format_size(files.disk.size());
+            return Err(Error::invalid(format!("its disk needs at least {least}")));
         }
         self.runtime.check_linux()?;
         let files = files_only(&self.storage.store, files.disk.grown(self.shape.disk_bytes), true);
@@ -103,10 +99,8 @@ impl Builder<'_> {
         let mut stream = None;
         if let Some(last) = launch.start.last() {
             let is_script = !config.shell.is_empty() && launch.start.starts_with(&config.shell);
-            self.note(format_args!(
-                "start: {}",
-                if is_script { last.clone() } else { launch.start.join(" ") }
-            ));
+            let shown = if is_script { last.clone() } else { launch.start.join(" ") };
+            self.note(format_args!("start: {shown}"));
             stream = Some(connect(guest, &command(&launch.start))?);
         }
         let job = stream.as_ref().map(|stream| client::spawn(stream, command(&launch.start))).transpose();
@@ -119,11 +113,8 @@ impl Builder<'_> {
                 thread::Builder::new().spawn_scoped(scope, follow).map_err(Error::failed)?;
             }
             // A command that ends well may have left a server behind, or be a shell with no input.
-            let wait = |time| {
-                endings
-                    .recv_timeout(time)
-                    .map_or(Ok(()), |end: Result<Ending>| end?.check("the start command"))
-            };
+            let check = |end: Result<Ending>| end?.check("the start command");
+            let wait = |time| endings.recv_timeout(time).map_or(Ok(()), check);
             let ready = if !launch.ready.is_empty() {
                 self.await_ready(guest, command(&launch.ready), launch.ready_seconds, &wait)
             } else if stream.is_some() {

@@ -32,11 +32,8 @@ fn home(stage: &Stage) -> String {
 /// Replaces variables, and leaves quotes and backslashes as they are.
 fn expand(value: &str, variables: &Variables) -> String {
     let quoted = format!("\"{}\"", value.replace('\\', r"\\").replace('"', "\\\""));
-    let step = dockerfile::Step {
-        line: 0,
-        text: String::new(),
-        instruction: Instruction::Env(vec![("V".into(), quoted)]),
-    };
+    let instruction = Instruction::Env(vec![("V".into(), quoted)]);
+    let step = dockerfile::Step { line: 0, text: String::new(), instruction };
     match (Dockerfile { escape: '\\', args: Vec::new(), stages: Vec::new() }).expand(&step, variables) {
         Ok(Instruction::Env(mut pairs)) if pairs.len() == 1 => pairs.remove(0).1,
         _ => value.to_owned(),
@@ -108,10 +105,8 @@ impl Builder<'_> {
             Action::Env(pairs) => {
                 let mut variables = stage.variables(&[("HOME".to_owned(), home(stage))].into());
                 variables.extend(stage.launch.env.clone());
-                stage
-                    .launch
-                    .env
-                    .extend(pairs.into_iter().map(|(name, value)| (name, expand(&value, &variables))));
+                let expanded = pairs.into_iter().map(|(name, value)| (name, expand(&value, &variables)));
+                stage.launch.env.extend(expanded);
                 Ok(())
             }
             Action::Workdir(folder) => self.set_workdir(stage, &stage.locate(&folder, &home(stage))),
