@@ -11,7 +11,7 @@ impl Engine {
         if let Some(name) = &options.name {
             self.replicator.pull(name)?;
         }
-        let info = self.checkpoints.create(&sandbox, &options)?;
+        let info = self.sandboxes.checkpoint(&sandbox, &options)?;
         if options.wait || options.replace {
             let is_wanted =
                 |key: &Key| key.is_of(&info.id) || options.replace && matches!(key, Key::Checkpoint(_));
@@ -27,12 +27,11 @@ impl Engine {
         let checkpoint = self.lookup.checkpoint(checkpoint)?;
         let _open = self.sandboxes.gate.enter()?;
         let _operation = tracing::debug_span!("rollback");
-        match self.sandboxes.while_durable(&checkpoint, || self.sandboxes.roll_back(&sandbox, &checkpoint)) {
-            Ok(info) => Ok(self.annotate(info)),
-            Err(error) => {
-                Err(error.during(format_args!("cannot roll sandbox {} back", sandbox.record().label())))
-            }
-        }
+        let roll_back = || self.sandboxes.roll_back(&sandbox, &checkpoint);
+        let info = self.sandboxes.while_durable(&checkpoint, roll_back).map_err(|error| {
+            error.during(format_args!("cannot roll sandbox {} back", sandbox.record().label()))
+        })?;
+        Ok(self.annotate(info))
     }
 
     /// Every checkpoint that was asked for, oldest first.

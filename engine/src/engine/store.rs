@@ -37,13 +37,10 @@ impl Engine {
         merges.into_iter().collect::<Result<()>>()?;
 
         let freed_in_bucket_bytes =
-            self.sandboxes.ownership.cluster().map_or(Ok(0), |cluster| cluster.collect())?;
+            self.sandboxes.ownership.cluster.as_ref().map_or(Ok(0), |cluster| cluster.collect())?;
         let stored_bytes = storage.store.sizes()?.total;
-        Ok(Collection {
-            freed_bytes: before.saturating_sub(stored_bytes),
-            stored_bytes,
-            freed_in_bucket_bytes,
-        })
+        let freed_bytes = before.saturating_sub(stored_bytes);
+        Ok(Collection { freed_bytes, stored_bytes, freed_in_bucket_bytes })
     }
 
     /// Reads everything that is stored, and names what is damaged. What can be made again is then dropped.
@@ -69,6 +66,6 @@ impl Engine {
 
     /// The bytes that this engine has read from its store and written to it.
     pub fn store_traffic(&self) -> [u64; 2] {
-        self.sandboxes.ownership.cluster().map_or([0; 2], |cluster| cluster.session.bucket.traffic())
+        self.sandboxes.ownership.cluster.as_ref().map_or([0; 2], |cluster| cluster.session.bucket.traffic())
     }
 }

@@ -34,12 +34,8 @@ impl Engine {
         let kind =
             if matches!(found, Named::Sandbox(_)) { HolderKind::Sandbox } else { HolderKind::Checkpoint };
         let exported = self.sandboxes.present_state(&found).and_then(|(checkpoint, record)| {
-            let about = About {
-                kind,
-                template: record.template,
-                shape: record.shape,
-                settings: record.settings.inherited(),
-            };
+            let CheckpointRecord { template, shape, settings, .. } = record;
+            let about = About { kind, template, shape, settings: settings.inherited() };
             Ok(checkpoint.export(serde_json::to_vec(&about).expect("plain data always encodes"), &mut out)?)
         });
         exported.map_err(|error| error.during(format_args!("cannot export {source}")))
@@ -48,9 +44,8 @@ impl Engine {
     /// Takes in an export under a new id: a sandbox's as a paused sandbox, and a checkpoint's as a checkpoint.
     /// Nothing in it is trusted, and if any of it is wrong, nothing is kept.
     pub fn import(&self, source: impl Read, name: Option<&str>) -> Result<Holder> {
-        let imported = self
-            .unpack(source, name)
-            .and_then(|(about, checkpoint)| self.list_import(about, &checkpoint, name));
+        let unpacked = self.unpack(source, name);
+        let imported = unpacked.and_then(|(about, checkpoint)| self.list_import(about, &checkpoint, name));
         self.storage.gc.request();
         let holder = imported.map_err(|error| error.during("cannot import"))?;
         self.replicator.push(format_args!("{} is imported", holder.id), |key| key.is_of(&holder.id))?;
@@ -81,11 +76,8 @@ impl Engine {
         let needed = archive.unpacked_bytes().saturating_mul(2);
         let available = self.storage.budget.available()?;
         if needed > available {
-            let message = format!(
-                "it needs {} of disk, and {} is available",
-                format_size(needed),
-                format_size(available)
-            );
+            let [needed, available] = [needed, available].map(format_size);
+            let message = format!("it needs {needed} of disk, and {available} is available");
             return Err(Error::new(ErrorKind::Exhausted, message));
         }
         let checkpoint = archive.unpack(&self.storage.store)?;
@@ -108,7 +100,7 @@ impl Engine {
             name: name.clone(),
             ..state::created(&template, shape, durable, settings.into())
         };
-        let sandbox = state::after(&created, Event::Paused(durable, PauseCause::Asked))?;
+        let sandbox = state::after(&created, Event::Paused(durable, PauseCause::Asked(Default::default())))?;
         let as_checkpoint = (kind == HolderKind::Checkpoint).then(|| CheckpointRecord {
             name: name.clone(),
             ..CheckpointRecord::of_sandbox(&sandbox, durable)

@@ -10,6 +10,12 @@ use crate::{Result, Shape};
 /// Spares are kept for this many of the most recently used kinds of machine.
 const KINDS: usize = 4;
 
+/// Ends the workers all at once, and waits until they are gone.
+pub(crate) fn end_all<'a>(workers: impl Iterator<Item = &'a Worker> + Clone) {
+    workers.clone().for_each(Worker::kill);
+    workers.for_each(|worker| drop(worker.wait()));
+}
+
 pub(crate) struct Pool {
     pub launcher: Launcher,
     spares_per_kind: usize,
@@ -29,12 +35,9 @@ impl Pool {
     pub fn take(&self, spec: &MachineSpec) -> Result<Worker> {
         let _phase = tracing::debug_span!("take worker");
         loop {
-            let spare = self
-                .kinds
-                .lock()
-                .iter_mut()
-                .find(|(kind, _)| kind == spec)
-                .and_then(|(_, spares)| spares.pop());
+            let mut kinds = self.kinds.lock();
+            let spare = kinds.iter_mut().find(|(kind, _)| kind == spec).and_then(|(_, spares)| spares.pop());
+            drop(kinds);
             match spare {
                 Some(worker) if worker.has_exited() => {}
                 Some(worker) => return Ok(worker),
@@ -72,7 +75,6 @@ impl Pool {
     /// Ends every spare, and waits until they are gone.
     pub fn clear(&self) {
         let spares: Vec<_> = self.kinds.lock().drain(..).flat_map(|(_, spares)| spares).collect();
-        spares.iter().for_each(Worker::kill);
-        spares.iter().for_each(|worker| drop(worker.wait()));
+        end_all(spares.iter());
     }
 }

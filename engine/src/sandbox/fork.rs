@@ -1,17 +1,16 @@
 //! New sandboxes, from a template, a checkpoint or another sandbox.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use forkling_snapshot::Checkpoint;
-use parking_lot::Mutex;
 
 use super::guest::{Guest, Sealed};
 use super::handle::{Sandbox, Status};
 use super::manager::Sandboxes;
 use super::state;
 use super::user_checkpoint::UserCheckpoint;
-use crate::runtime::{Reservation, SealTarget, Source, Vm};
+use crate::runtime::{Reservation, SealTarget, Source, Vm, end_all};
 use crate::storage::{CheckpointRecord, Durable, FlushedDisk, SandboxRecord, Survives};
 use crate::util::in_parallel;
 use crate::{CreateOptions, Error, ForkOptions, Result, SandboxInfo, State};
@@ -20,16 +19,13 @@ const MAX_FORKS: usize = 4096;
 const MAX_SANDBOXES: usize = 100_000;
 
 /// The records of the children of `source`.
-fn children_of(
-    source: &CheckpointRecord,
-    ForkOptions { count, settings }: ForkOptions,
-) -> Vec<SandboxRecord> {
-    let settings = settings.map_or_else(|| source.settings.clone(), Arc::new);
+fn children_of(source: &CheckpointRecord, options: ForkOptions) -> Vec<SandboxRecord> {
+    let settings = options.settings.map_or_else(|| source.settings.clone(), Arc::new);
     let child = || SandboxRecord {
         parent: Some(source.sandbox.clone()),
         ..state::created(&source.template, source.shape, source.checkpoint, settings.clone())
     };
-    std::iter::repeat_with(child).take(count).collect()
+    std::iter::repeat_with(child).take(options.count).collect()
 }
 
 impl Sandboxes {
@@ -197,9 +193,8 @@ impl Sandboxes {
             let Some(FlushedDisk { base, log_end }) = flushed else { return Ok(()) };
             // The parent may have moved on to another base.
             change.add_checkpoint(base, SystemTime::now())?;
-            records
-                .iter()
-                .try_for_each(|record| change.put_flushed_disk(&record.id, base.id(), Some(*log_end)))
+            let mut ids = records.iter().map(|record| &record.id);
+            ids.try_for_each(|id| change.put_flushed_disk(id, base.id(), Some(*log_end)))
         });
         added.inspect_err(|_| self.remove_from_lineage(records))
     }
@@ -240,11 +235,8 @@ impl Sandboxes {
             let mut guard = sandbox.lock()?;
             // First, or a deadline that passed at once would not find it.
             self.registry.add_sandbox(&sandbox);
-            self.install(
-                &mut guard,
-                record.clone(),
-                Guest::new(&self.storage, record, vm, checkpoint, flushed.clone()),
-            );
+            let guest = Guest::new(&self.storage, record, vm, checkpoint, flushed.clone());
+            self.install(&mut guard, record.clone(), guest);
             infos.push(guard.record().info());
         }
         Ok(infos)
@@ -252,25 +244,16 @@ impl Sandboxes {
 
     /// After a failure, no further guest is started, and those that were are gone.
     fn start_vms(&self, checkpoint: &Checkpoint, records: &[SandboxRecord]) -> Result<Vec<Arc<Vm>>> {
-        let failure = Mutex::new(None);
+        let failure = OnceLock::new();
         let start = |record: &SandboxRecord| {
-            if failure.lock().is_some() {
+            if failure.get().is_some() {
                 return None;
             }
-            match self.start_vm(record, checkpoint, |_| Ok(())) {
-                Ok(vm) => Some(vm),
-                Err(error) => {
-                    failure.lock().get_or_insert(error);
-                    None
-                }
-            }
+            self.start_vm(record, checkpoint, |_| Ok(())).map_err(|error| failure.set(error)).ok()
         };
         let vms: Vec<_> = in_parallel(records, start).into_iter().flatten().collect();
         let Some(error) = failure.into_inner() else { return Ok(vms) };
-        vms.iter().for_each(|vm| vm.worker.kill());
-        for vm in vms {
-            vm.worker.wait();
-        }
+        end_all(vms.iter().map(|vm| &*vm.worker));
         Err(error)
     }
 }
