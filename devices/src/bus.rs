@@ -61,7 +61,7 @@ impl Devices {
             block: Mmio::new(Block::new(disk), block, &memory, &interrupts)?,
             vsock: Mmio::new(streams, vsock, &memory, &interrupts)?,
             rng: Mmio::new(Rng, rng, &memory, &interrupts)?,
-            balloon: Mmio::new(Balloon::new(free_pages), balloon, &memory, &interrupts)?,
+            balloon: Mmio::new(Balloon { free_pages }, balloon, &memory, &interrupts)?,
             net: Mmio::new(Net::new(network), net, &memory, &interrupts)?,
             poller,
         };

@@ -13,18 +13,12 @@ pub enum Error {
         /// The operating system's error.
         source: io::Error,
     },
-    /// A component found no saved state for itself.
-    #[error("the saved state has no section `{name}`")]
-    MissingSection {
-        /// The section that it asked for.
-        name: String,
-    },
-    /// A section was left over after every component had taken its own.
-    #[error("the saved state has an unknown or repeated section `{name}`")]
-    UnexpectedSection {
-        /// The first such section.
-        name: String,
-    },
+    /// A component found no saved state for itself. Holds the section that it asked for.
+    #[error("the saved state has no section `{0}`")]
+    MissingSection(String),
+    /// A section was left over after every component had taken its own. Holds the first such section.
+    #[error("the saved state has an unknown or repeated section `{0}`")]
+    UnexpectedSection(String),
     /// A section was saved in a version that this build cannot read.
     #[error("saved section `{name}` has version {found}, and this build reads version {supported}")]
     SectionVersion {

@@ -41,13 +41,10 @@ impl Sections {
     /// Removes and decodes the section `name`, which must have exactly this version.
     pub fn take<T: DeserializeOwned>(&mut self, name: &str, version: u32) -> Result<T, Error> {
         let index = self.0.iter().position(|section| section.name == name);
-        let section = self.0.remove(index.ok_or_else(|| Error::MissingSection { name: name.to_owned() })?);
+        let section = self.0.remove(index.ok_or_else(|| Error::MissingSection(name.to_owned()))?);
         if section.version != version {
-            return Err(Error::SectionVersion {
-                name: section.name,
-                found: section.version,
-                supported: version,
-            });
+            let found = section.version;
+            return Err(Error::SectionVersion { name: section.name, found, supported: version });
         }
         match postcard::take_from_bytes(&section.data) {
             Ok((state, [])) => Ok(state),
@@ -64,7 +61,7 @@ impl Sections {
     /// Fails if a section is unclaimed, since ignoring it would silently lose state.
     pub fn finish(self) -> Result<(), Error> {
         match self.0.into_iter().next() {
-            Some(section) => Err(Error::UnexpectedSection { name: section.name }),
+            Some(section) => Err(Error::UnexpectedSection(section.name)),
             None => Ok(()),
         }
     }

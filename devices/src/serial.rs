@@ -71,8 +71,14 @@ enum Input {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Saved {
-    divisor: [u8; 2],
+struct Saved(#[serde(with = "SavedFields")] SerialState);
+
+/// The fields of [`SerialState`], in the order in which they are stored.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "SerialState")]
+struct SavedFields {
+    baud_divisor_low: u8,
+    baud_divisor_high: u8,
     interrupt_enable: u8,
     interrupt_identification: u8,
     line_control: u8,
@@ -80,7 +86,7 @@ struct Saved {
     modem_control: u8,
     modem_status: u8,
     scratch: u8,
-    fifo: Vec<u8>,
+    in_buffer: Vec<u8>,
 }
 
 impl Serial {
@@ -181,56 +187,11 @@ impl Serial {
         // Output belongs to this console, and must not be repeated by every restored copy.
         self.flush();
         let Self { uart, host: _ } = self;
-        let SerialState {
-            baud_divisor_low,
-            baud_divisor_high,
-            interrupt_enable,
-            interrupt_identification,
-            line_control,
-            line_status,
-            modem_control,
-            modem_status,
-            scratch,
-            in_buffer,
-        } = uart.state();
-        let saved = Saved {
-            divisor: [baud_divisor_low, baud_divisor_high],
-            interrupt_enable,
-            interrupt_identification,
-            line_control,
-            line_status,
-            modem_control,
-            modem_status,
-            scratch,
-            fifo: in_buffer,
-        };
-        Section::encode(SECTION, VERSION, &saved)
+        Section::encode(SECTION, VERSION, &Saved(uart.state()))
     }
 
     pub fn restore(&mut self, sections: &mut Sections) -> Result<(), Error> {
-        let Saved {
-            divisor: [baud_divisor_low, baud_divisor_high],
-            interrupt_enable,
-            interrupt_identification,
-            line_control,
-            line_status,
-            modem_control,
-            modem_status,
-            scratch,
-            fifo,
-        } = sections.take(SECTION, VERSION)?;
-        let state = SerialState {
-            baud_divisor_low,
-            baud_divisor_high,
-            interrupt_enable,
-            interrupt_identification,
-            line_control,
-            line_status,
-            modem_control,
-            modem_status,
-            scratch,
-            in_buffer: fifo,
-        };
+        let Saved(state) = sections.take(SECTION, VERSION)?;
         self.uart = Uart::from_state(&state, Line::default(), NoEvents, Vec::new())
             .map_err(|error| Error::invalid(SECTION, error))?;
         self.uart.interrupt_evt().0.set(false);

@@ -12,13 +12,7 @@ use crate::wiring::{FreePages, GuestMemory};
 const F_REPORTING: u64 = 1 << 5;
 
 pub(crate) struct Balloon {
-    free_pages: Box<dyn FreePages>,
-}
-
-impl Balloon {
-    pub fn new(free_pages: Box<dyn FreePages>) -> Self {
-        Self { free_pages }
-    }
+    pub free_pages: Box<dyn FreePages>,
 }
 
 impl Device for Balloon {
@@ -38,8 +32,8 @@ impl Device for Balloon {
 
     fn process(&mut self, memory: &GuestMemory, rings: &mut [Ring], budget: &mut Budget) -> QueueResult {
         let [inflate, deflate, reporting] = rings else { return Err(Broken) };
-        inflate.drain(memory, budget, |_, _| Ok(0))?;
-        deflate.drain(memory, budget, |_, _| Ok(0))?;
+        inflate.drain(memory, budget, |_, _| Ok(Some(0)))?;
+        deflate.drain(memory, budget, |_, _| Ok(Some(0)))?;
         reporting.drain(memory, budget, |chain, budget| {
             for range in chain {
                 let address = range.addr();
@@ -53,7 +47,7 @@ impl Device for Balloon {
                 // Releasing a page is far cheaper than copying it.
                 budget.charge(len / 64);
             }
-            Ok(0)
+            Ok(Some(0))
         })
     }
 

@@ -212,21 +212,7 @@ impl Device for Block {
     }
 
     fn process(&mut self, memory: &GuestMemory, rings: &mut [Ring], budget: &mut Budget) -> QueueResult {
-        let ring = &mut rings[0];
-        while !budget.is_spent()
-            && let Some(chain) = ring.pop(memory)?
-        {
-            let head = chain.head_index();
-            budget.charge(0);
-            match self.serve(memory, chain, budget)? {
-                Some(written) => ring.complete(memory, head, written)?,
-                None => {
-                    ring.unpop();
-                    budget.spend_all();
-                }
-            }
-        }
-        Ok(())
+        rings[0].drain(memory, budget, |chain, budget| self.serve(memory, chain, budget))
     }
 
     fn reset(&mut self) {}

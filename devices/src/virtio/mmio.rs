@@ -12,8 +12,8 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use super::budget::Budget;
 use super::device::Device;
-use super::registers::{Registers, SavedRegisters};
-use super::ring::Broken;
+use super::registers::Registers;
+use super::ring::{Broken, Ring, SavedRing};
 use crate::error::Error;
 use crate::layout::VirtioSlot;
 use crate::section::{Section, Sections};
@@ -39,7 +39,12 @@ pub(crate) struct Mmio<D> {
 
 struct State<D> {
     registers: Registers,
+    rings: Vec<Ring>,
     device: D,
+}
+
+fn new_rings<D: Device>() -> Vec<Ring> {
+    (0..D::QUEUES).map(|_| Ring::new(D::QUEUE_SIZE)).collect()
 }
 
 impl<D: Device> Mmio<D> {
@@ -54,7 +59,7 @@ impl<D: Device> Mmio<D> {
             memory: memory.clone(),
             interrupts: interrupts.clone(),
             doorbell: EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC).map_err(Error::system("create a doorbell"))?,
-            state: Mutex::new(State { registers: Registers::new::<D>(), device }),
+            state: Mutex::new(State { registers: Registers::default(), rings: new_rings::<D>(), device }),
         })
     }
 
@@ -72,12 +77,12 @@ impl<D: Device> Mmio<D> {
 impl<D: Device> State<D> {
     /// Serves the queues and returns the causes of an interrupt.
     fn run_round(&mut self, memory: &GuestMemory, budget: &mut Budget) -> u32 {
-        let Self { registers, device } = self;
-        device.use_features(registers.accepted_features());
-        let in_ram = registers.rings.iter().all(|ring| !ring.queue.ready() || ring.queue.is_valid(memory));
-        let result = if in_ram { device.process(memory, &mut registers.rings, budget) } else { Err(Broken) };
+        let Self { registers, rings, device } = self;
+        device.use_features(registers.accepted_features);
+        let in_ram = rings.iter().all(|ring| !ring.queue.ready() || ring.queue.is_valid(memory));
+        let result = if in_ram { device.process(memory, rings, budget) } else { Err(Broken) };
         let mut causes = 0;
-        for ring in &mut registers.rings {
+        for ring in rings {
             if ring.finish_round(memory) {
                 causes |= VIRTIO_MMIO_INT_VRING;
             }
@@ -89,6 +94,19 @@ impl<D: Device> State<D> {
         }
         registers.interrupt_status |= causes;
         causes
+    }
+
+    /// The error says what is wrong with `saved`.
+    fn restore(&mut self, saved: (Registers, Vec<SavedRing>, D::Saved)) -> Result<(), String> {
+        let (registers, rings, device) = saved;
+        registers.check_features::<D>()?;
+        if rings.len() != D::QUEUES {
+            return Err(format!("it has {} queues instead of {}", rings.len(), D::QUEUES));
+        }
+        let restore = |ring| Ring::restore(ring, D::QUEUE_SIZE).map_err(|error| error.to_string());
+        self.rings = rings.into_iter().map(restore).collect::<Result<_, _>>()?;
+        self.registers = registers;
+        self.device.restore(device)
     }
 }
 
@@ -105,7 +123,7 @@ impl<D: Device> Transport for Mmio<D> {
                 *byte = value;
             }
         } else if let Ok(word) = <&mut [u8; 4]>::try_from(data) {
-            *word = state.registers.read(offset).to_le_bytes();
+            *word = state.registers.read::<D>(&state.rings, offset).to_le_bytes();
         }
     }
 
@@ -114,12 +132,13 @@ impl<D: Device> Transport for Mmio<D> {
             return self.kick();
         }
         let Ok(value) = data.try_into().map(u32::from_le_bytes) else { return };
-        let State { registers, device } = &mut *self.state.lock();
+        let State { registers, rings, device } = &mut *self.state.lock();
         let was_live = registers.is_live();
         if (offset, value) == (VIRTIO_MMIO_STATUS, 0) {
-            *registers = Registers::new::<D>();
+            *registers = Registers::default();
+            *rings = new_rings::<D>();
         } else {
-            registers.write(offset, value);
+            registers.write::<D>(rings, offset, value);
         }
         match (was_live, registers.is_live()) {
             // Drivers fill queues before they declare themselves ready.
@@ -146,16 +165,15 @@ impl<D: Device> Transport for Mmio<D> {
     }
 
     fn save(&self) -> Section {
-        let State { registers, device } = &*self.state.lock();
-        Section::encode(D::NAME, D::VERSION, &(registers.save(), device.save()))
+        let State { registers, rings, device } = &*self.state.lock();
+        let rings: Vec<_> = rings.iter().map(Ring::save).collect();
+        Section::encode(D::NAME, D::VERSION, &(registers, rings, device.save()))
     }
 
     fn restore(&self, sections: &mut Sections) -> Result<(), Error> {
-        let (registers, device): (SavedRegisters, D::Saved) = sections.take(D::NAME, D::VERSION)?;
-        let invalid = |reason| Error::invalid(D::NAME, reason);
+        let saved = sections.take(D::NAME, D::VERSION)?;
         let mut state = self.state.lock();
-        state.registers = Registers::restore::<D>(registers).map_err(invalid)?;
-        state.device.restore(device).map_err(invalid)?;
+        state.restore(saved).map_err(|reason| Error::invalid(D::NAME, reason))?;
         if state.registers.is_live() {
             self.kick();
         }

@@ -10,51 +10,30 @@ use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRE
 use virtio_queue::QueueT;
 
 use super::device::Device;
-use super::ring::{Ring, SavedRing};
+use super::ring::Ring;
 
 const MAGIC: u32 = u32::from_le_bytes(*b"virt");
 const VENDOR: u32 = u32::from_le_bytes(*b"FORK");
 const TRANSPORT_FEATURES: u64 =
     1 << VIRTIO_F_VERSION_1 | 1 << VIRTIO_RING_F_EVENT_IDX | 1 << VIRTIO_RING_F_INDIRECT_DESC;
 
-pub(super) struct Registers {
-    id: u32,
-    offered_features: u64,
-    status: u32,
-    offered_half: u32,
-    accepted_half: u32,
-    accepted_features: u64,
-    selected_queue: u32,
-    pub interrupt_status: u32,
-    pub rings: Vec<Ring>,
+fn offered_features<D: Device>() -> u64 {
+    D::FEATURES | TRANSPORT_FEATURES
 }
 
-#[derive(Serialize, Deserialize)]
-pub(super) struct SavedRegisters {
+/// The registers that belong to no queue. They are saved as they are, so a change here needs a new version of
+/// every device's section.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Registers {
     status: u32,
     offered_half: u32,
     accepted_half: u32,
-    accepted_features: u64,
+    pub accepted_features: u64,
     selected_queue: u32,
-    interrupt_status: u32,
-    rings: Vec<SavedRing>,
+    pub interrupt_status: u32,
 }
 
 impl Registers {
-    pub fn new<D: Device>() -> Self {
-        Self {
-            id: D::ID,
-            offered_features: D::FEATURES | TRANSPORT_FEATURES,
-            status: 0,
-            offered_half: 0,
-            accepted_half: 0,
-            accepted_features: 0,
-            selected_queue: 0,
-            interrupt_status: 0,
-            rings: (0..D::QUEUES).map(|_| Ring::new(D::QUEUE_SIZE)).collect(),
-        }
-    }
-
     /// Whether the device may use its queues.
     pub fn is_live(&self) -> bool {
         const UP: u32 = VIRTIO_CONFIG_S_FEATURES_OK | VIRTIO_CONFIG_S_DRIVER_OK;
@@ -65,16 +44,16 @@ impl Registers {
         self.status |= VIRTIO_CONFIG_S_NEEDS_RESET;
     }
 
-    pub fn read(&self, offset: u32) -> u32 {
-        let ring = self.rings.get(self.selected_queue as usize);
+    pub fn read<D: Device>(&self, rings: &[Ring], offset: u32) -> u32 {
+        let ring = rings.get(self.selected_queue as usize);
         match offset {
             VIRTIO_MMIO_MAGIC_VALUE => MAGIC,
             VIRTIO_MMIO_VERSION => 2,
-            VIRTIO_MMIO_DEVICE_ID => self.id,
+            VIRTIO_MMIO_DEVICE_ID => D::ID,
             VIRTIO_MMIO_VENDOR_ID => VENDOR,
             VIRTIO_MMIO_DEVICE_FEATURES => match self.offered_half {
-                0 => (self.offered_features & 0xffff_ffff) as u32,
-                1 => (self.offered_features >> 32) as u32,
+                0 => (offered_features::<D>() & 0xffff_ffff) as u32,
+                1 => (offered_features::<D>() >> 32) as u32,
                 _ => 0,
             },
             VIRTIO_MMIO_QUEUE_NUM_MAX => ring.map_or(0, |ring| ring.queue.max_size().into()),
@@ -88,20 +67,16 @@ impl Registers {
     }
 
     /// Handles every write but a doorbell and a reset, which concern more than the registers.
-    pub fn write(&mut self, offset: u32, value: u32) {
+    pub fn write<D: Device>(&mut self, rings: &mut [Ring], offset: u32, value: u32) {
         match offset {
             VIRTIO_MMIO_DEVICE_FEATURES_SEL => self.offered_half = value,
             VIRTIO_MMIO_DRIVER_FEATURES_SEL => self.accepted_half = value,
             VIRTIO_MMIO_DRIVER_FEATURES => self.accept_features(value),
             VIRTIO_MMIO_QUEUE_SEL => self.selected_queue = value,
             VIRTIO_MMIO_INTERRUPT_ACK => self.interrupt_status &= !value,
-            VIRTIO_MMIO_STATUS => self.add_status(value),
-            _ => self.write_queue(offset, value),
+            VIRTIO_MMIO_STATUS => self.add_status::<D>(rings, value),
+            _ => self.write_queue(rings, offset, value),
         }
-    }
-
-    pub fn accepted_features(&self) -> u64 {
-        self.accepted_features
     }
 
     fn accept_features(&mut self, value: u32) {
@@ -113,20 +88,20 @@ impl Registers {
     }
 
     /// Only a reset clears status bits.
-    fn add_status(&mut self, mut value: u32) {
-        if self.accepted_features & !self.offered_features != 0
+    fn add_status<D: Device>(&mut self, rings: &mut [Ring], mut value: u32) {
+        if self.accepted_features & !offered_features::<D>() != 0
             || self.accepted_features & 1 << VIRTIO_F_VERSION_1 == 0
         {
             value &= !VIRTIO_CONFIG_S_FEATURES_OK;
         }
         self.status |= value & 0xff;
-        for ring in &mut self.rings {
+        for ring in rings {
             ring.queue.set_event_idx(self.accepted_features & 1 << VIRTIO_RING_F_EVENT_IDX != 0);
         }
     }
 
-    fn write_queue(&mut self, offset: u32, value: u32) {
-        let Some(ring) = self.rings.get_mut(self.selected_queue as usize) else { return };
+    fn write_queue(&mut self, rings: &mut [Ring], offset: u32, value: u32) {
+        let Some(ring) = rings.get_mut(self.selected_queue as usize) else { return };
         let queue = &mut ring.queue;
         // The queue's own setters log bad values, and a guest must not be able to write to our log.
         let low = |old: u64| vm_memory::GuestAddress(old & !0xffff_ffff | u64::from(value));
@@ -148,60 +123,12 @@ impl Registers {
         }
     }
 
-    pub fn save(&self) -> SavedRegisters {
-        let Self {
-            id: _,
-            offered_features: _,
-            status,
-            offered_half,
-            accepted_half,
-            accepted_features,
-            selected_queue,
-            interrupt_status,
-            ref rings,
-        } = *self;
-        let rings = rings.iter().map(Ring::save).collect();
-        SavedRegisters {
-            status,
-            offered_half,
-            accepted_half,
-            accepted_features,
-            selected_queue,
-            interrupt_status,
-            rings,
-        }
-    }
-
-    pub fn restore<D: Device>(saved: SavedRegisters) -> Result<Self, String> {
-        let SavedRegisters {
-            status,
-            offered_half,
-            accepted_half,
-            accepted_features,
-            selected_queue,
-            interrupt_status,
-            rings,
-        } = saved;
-        let offered_features = D::FEATURES | TRANSPORT_FEATURES;
-        let unknown = accepted_features & !offered_features;
-        if status & VIRTIO_CONFIG_S_FEATURES_OK != 0 && unknown != 0 {
+    /// Refuses saved registers whose driver relies on more than the device offers.
+    pub fn check_features<D: Device>(&self) -> Result<(), String> {
+        let unknown = self.accepted_features & !offered_features::<D>();
+        if self.status & VIRTIO_CONFIG_S_FEATURES_OK != 0 && unknown != 0 {
             return Err(format!("the driver uses features {unknown:#x}, which the device lacks"));
         }
-        if rings.len() != D::QUEUES {
-            return Err(format!("it has {} queues instead of {}", rings.len(), D::QUEUES));
-        }
-        let restore = |ring| Ring::restore(ring, D::QUEUE_SIZE).map_err(|error| error.to_string());
-        let rings = rings.into_iter().map(restore).collect::<Result<_, _>>()?;
-        Ok(Self {
-            id: D::ID,
-            offered_features,
-            status,
-            offered_half,
-            accepted_half,
-            accepted_features,
-            selected_queue,
-            interrupt_status,
-            rings,
-        })
+        Ok(())
     }
 }

@@ -90,19 +90,24 @@ impl Ring {
         Ok(())
     }
 
-    /// Answers requests with `serve`, which returns how many bytes it wrote and charges for its work.
+    /// Answers requests with `serve`, which returns how many bytes it wrote and charges for its work. If it
+    /// returns nothing, the round ends and the request is tried again in the next.
     pub(super) fn drain(
         &mut self,
         memory: &GuestMemory,
         budget: &mut Budget,
-        mut serve: impl FnMut(Chain, &mut Budget) -> QueueResult<usize>,
+        mut serve: impl FnMut(Chain, &mut Budget) -> QueueResult<Option<usize>>,
     ) -> QueueResult {
         while !budget.is_spent()
             && let Some(chain) = self.pop(memory)?
         {
             let head = chain.head_index();
             budget.charge(0);
-            let written = serve(chain, budget)?;
+            let Some(written) = serve(chain, budget)? else {
+                self.unpop();
+                budget.spend_all();
+                break;
+            };
             self.complete(memory, head, written)?;
         }
         Ok(())
@@ -116,54 +121,33 @@ impl Ring {
     pub(super) fn save(&self) -> SavedRing {
         // `used` is false between rounds.
         let Self { queue, armed, used: _ } = self;
-        let QueueState {
-            max_size: _,
-            next_avail,
-            next_used,
-            event_idx_enabled,
-            size,
-            ready,
-            desc_table,
-            avail_ring,
-            used_ring,
-        } = queue.state();
+        let state = queue.state();
         SavedRing {
-            size,
-            ready,
-            event_index: event_idx_enabled,
+            size: state.size,
+            ready: state.ready,
+            event_index: state.event_idx_enabled,
             armed: *armed,
-            descriptor_table: desc_table,
-            available_ring: avail_ring,
-            used_ring,
-            next_available: next_avail,
-            next_used,
+            descriptor_table: state.desc_table,
+            available_ring: state.avail_ring,
+            used_ring: state.used_ring,
+            next_available: state.next_avail,
+            next_used: state.next_used,
         }
     }
 
     /// Addresses are checked when they are used, as a running guest's are.
     pub(super) fn restore(saved: SavedRing, max_size: u16) -> Result<Self, virtio_queue::Error> {
-        let SavedRing {
-            size,
-            ready,
-            event_index,
-            armed,
-            descriptor_table,
-            available_ring,
-            used_ring,
-            next_available,
-            next_used,
-        } = saved;
         let queue = Queue::try_from(QueueState {
             max_size,
-            next_avail: next_available,
-            next_used,
-            event_idx_enabled: event_index,
-            size,
-            ready,
-            desc_table: descriptor_table,
-            avail_ring: available_ring,
-            used_ring,
+            next_avail: saved.next_available,
+            next_used: saved.next_used,
+            event_idx_enabled: saved.event_index,
+            size: saved.size,
+            ready: saved.ready,
+            desc_table: saved.descriptor_table,
+            avail_ring: saved.available_ring,
+            used_ring: saved.used_ring,
         })?;
-        Ok(Self { queue, armed, used: false })
+        Ok(Self { queue, armed: saved.armed, used: false })
     }
 }

@@ -35,7 +35,7 @@ impl Device for Rng {
             let wanted = writer.available_bytes().min(MAX_REQUEST);
             let len = getrandom(&mut bytes[..wanted], GetRandomFlags::empty()).unwrap_or(0);
             writer.write_all(&bytes[..len])?;
-            Ok(len)
+            Ok(Some(len))
         })
     }
 
