@@ -69,7 +69,7 @@ impl Disk {
         let page = PAGE_SIZE as u64;
         let first = offset / page;
         let count = len / page;
-        let pages = Window(self.image.windows).page(0).0;
+        let pages = self.image.pages();
         let fits = (offset | len).is_multiple_of(page) && first + count <= u64::from(pages);
         match (u32::try_from(first), usize::try_from(count)) {
             (Ok(first), Ok(count)) if fits => Ok((Page(first), count)),

@@ -15,7 +15,7 @@ use crate::disk::Disk;
 use crate::durable;
 use crate::error::{Doing, Error, Result};
 use crate::failpoint::failpoint;
-use crate::header::{Format, read_at};
+use crate::header::{Format, checksum_at, read_at};
 use crate::id::CheckpointId;
 use crate::image::Image;
 use crate::page::{PAGE_SIZE, Page, PageSet};
@@ -67,14 +67,6 @@ fn runs_of(pages: &PageSet) -> Vec<Run> {
 
 fn to_u32_field(number: usize) -> U32 {
     u32::try_from(number).expect("a record is small").into()
-}
-
-/// The key ties a record to its log and its place.
-fn checksum(base: CheckpointId, offset: u64, record: &[u8]) -> blake3::Hash {
-    let mut key = [0; blake3::KEY_LEN];
-    key[..16].copy_from_slice(&base.0);
-    key[16..24].copy_from_slice(&offset.to_le_bytes());
-    blake3::keyed_hash(&key, &record[blake3::OUT_LEN..])
 }
 
 /// A log that is being written. After a failure it must not be written again, since the kernel may have dropped
@@ -129,7 +121,7 @@ impl DiskLog {
         for run in &data_runs {
             disk.read(run.offset(), pages.split_off_mut(..run.len()).expect("the runs add up"))?;
         }
-        let checksum = checksum(self.base, self.len, &record);
+        let checksum = checksum_at(self.base.0, self.len, &record[blake3::OUT_LEN..]);
         record[..blake3::OUT_LEN].copy_from_slice(checksum.as_bytes());
         if end > self.allocated {
             self.allocated = end.next_multiple_of(STEP);
@@ -153,7 +145,8 @@ impl DiskLog {
             let (header, _) = RecordHeader::ref_from_prefix(log.get(offset..)?).ok()?;
             let len = Some(header.len.get() as usize).filter(|len| (PAGE_SIZE..=MAX_RECORD).contains(len))?;
             let record = log[offset..].get(..len)?;
-            (checksum(base.id, offset as u64, record) == header.checksum).then_some(record)
+            let checksum = checksum_at(base.id.0, offset as u64, &record[blake3::OUT_LEN..]);
+            (checksum == header.checksum).then_some(record)
         };
 
         let mut disk = Disk::new(store, base.disk.clone());

@@ -35,6 +35,7 @@ impl Stored {
     }
 }
 
+#[derive(Default)]
 pub(crate) struct Folder {
     root: PathBuf,
     pub remote: OnceLock<Arc<dyn Remote>>,
@@ -53,6 +54,11 @@ impl Folder {
 
     pub fn remote(&self) -> Option<&Arc<dyn Remote>> {
         self.remote.get()
+    }
+
+    /// The bucket, if it has the layer.
+    pub fn remote_with(&self, id: LayerId) -> Option<&Arc<dyn Remote>> {
+        self.remote().filter(|remote| remote.object(id).is_some())
     }
 
     /// The layer's file in the folder, or else in the bucket.

@@ -91,6 +91,15 @@ impl Format {
     }
 }
 
+/// The checksum of one part of the file `id`. Its key ties the part to its `place`, so that a whole part in the
+/// wrong file or the wrong place is caught too.
+pub(crate) fn checksum_at(id: [u8; 16], place: u64, bytes: &[u8]) -> blake3::Hash {
+    let mut key = [0; blake3::KEY_LEN];
+    key[..16].copy_from_slice(&id);
+    key[16..24].copy_from_slice(&place.to_le_bytes());
+    blake3::keyed_hash(&key, bytes)
+}
+
 pub(crate) fn read_at(file: &File, path: &Path, bytes: &mut [u8], offset: u64) -> Result<()> {
     match file.read_exact_at(bytes, offset) {
         Err(error) if error.kind() == ErrorKind::UnexpectedEof => {

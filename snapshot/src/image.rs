@@ -11,7 +11,7 @@ use crate::map::ExtentMap;
 use crate::page::{Mask, PAGE_SIZE, Page, Piece, WINDOW_SIZE, Window, ZEROS, by_window, bytes_of};
 
 /// The contents of a guest's memory or disk at one instant. A clone shares all pages.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Image {
     pub(crate) windows: u32,
     pub(crate) map: ExtentMap<Layer>,
@@ -26,7 +26,7 @@ impl Image {
     pub fn zeros(size: u64) -> Self {
         let windows =
             u32::try_from(size.div_ceil(WINDOW_SIZE as u64)).map_or(Window::LIMIT, |n| n.min(Window::LIMIT));
-        Self { windows, map: ExtentMap::default(), newest: None, hints: Arc::default() }
+        Self { windows, ..Self::default() }
     }
 
     /// A copy of this image, with zeros added if it has less than `size` bytes.
@@ -37,6 +37,11 @@ impl Image {
     /// The size in bytes that the guest sees.
     pub fn size(&self) -> u64 {
         Window(self.windows).offset()
+    }
+
+    /// The size in pages.
+    pub(crate) fn pages(&self) -> u32 {
+        Window(self.windows).page(0).0
     }
 
     /// The pages that layers hold, which is all but the zero pages.

@@ -25,6 +25,7 @@ use crate::registry::Registry;
 const COMPRESS_AT_ONCE: usize = 32;
 
 /// What the layers of one store share.
+#[derive(Default)]
 pub(crate) struct LayerTable {
     pub folder: Folder,
     /// The layers that are in use.
@@ -37,16 +38,11 @@ pub(crate) struct LayerTable {
 
 impl LayerTable {
     pub fn new(folder: Folder) -> Self {
-        Self {
-            folder,
-            live: Mutex::default(),
-            resident_pages: Arc::default(),
-            uncompressed: Mutex::default(),
-        }
+        Self { folder, ..Self::default() }
     }
 
-    fn get_or(&self, id: LayerId, make: impl FnOnce() -> Layer) -> Layer {
-        Layer(self.live.lock().get_or(id, || make().0))
+    fn register(&self, layer: Inner) -> Layer {
+        Layer(self.live.lock().get_or(layer.id, || Arc::new(layer)))
     }
 
     pub fn compress_later(&self, id: LayerId) {
@@ -97,43 +93,40 @@ pub(crate) struct WorkingSetPages {
     pub faulted_count: usize,
 }
 
-impl Layer {
-    fn new(
-        table: &Arc<LayerTable>,
-        id: LayerId,
-        pages: OnceLock<PageSet>,
-        ram: OnceLock<LayerRam>,
-        location: Location,
-    ) -> Self {
-        Self(Arc::new(Inner {
+impl Inner {
+    fn new(table: &Arc<LayerTable>, id: LayerId, location: Location) -> Self {
+        Self {
             id,
             table: table.clone(),
-            pages,
-            ram,
+            pages: OnceLock::new(),
+            ram: OnceLock::new(),
             heap: RwLock::default(),
             location: location.into(),
             writing: Mutex::default(),
             compressing: Mutex::default(),
             working_set: WorkingSet::default(),
-        }))
+        }
     }
 
+    /// A layer that is not in the store yet.
+    fn unsaved(table: &Arc<LayerTable>, pages: PageSet, location: Location) -> Self {
+        Self { pages: pages.into(), ..Self::new(table, LayerId::new(), location) }
+    }
+}
+
+impl Layer {
     pub(crate) fn from_memfd(table: &Arc<LayerTable>, memfd: File, pages: PageSet) -> Result<Self> {
         let ram = LayerRam::complete(memfd, pages.count(), table.resident_pages.clone())?;
-        let id = LayerId::new();
-        Ok(table.get_or(id, || Self::new(table, id, pages.into(), ram.into(), Location::Nowhere)))
+        Ok(table.register(Inner { ram: ram.into(), ..Inner::unsaved(table, pages, Location::Nowhere) }))
     }
 
     pub(crate) fn from_heap(table: &Arc<LayerTable>, heap: LayerHeap, pages: PageSet) -> Self {
-        let id = LayerId::new();
-        let layer = Self::new(table, id, pages.into(), OnceLock::new(), Location::Nowhere);
-        *layer.0.heap.write() = Some(heap.into());
-        table.get_or(id, || layer)
+        let heap = RwLock::new(Some(heap.into()));
+        table.register(Inner { heap, ..Inner::unsaved(table, pages, Location::Nowhere) })
     }
 
     pub(crate) fn from_disk_writes(table: &Arc<LayerTable>, file: File, pages: PageSet) -> Self {
-        let id = LayerId::new();
-        table.get_or(id, || Self::new(table, id, pages.into(), OnceLock::new(), Location::Plain(file.into())))
+        table.register(Inner::unsaved(table, pages, Location::Plain(file.into())))
     }
 
     /// Writes a new layer straight to the store, with the contents that `read` supplies.
@@ -149,7 +142,7 @@ impl Layer {
     }
 
     pub(crate) fn stored(table: &Arc<LayerTable>, id: LayerId) -> Self {
-        table.get_or(id, || Self::new(table, id, OnceLock::new(), OnceLock::new(), Location::Stored(None)))
+        Self(table.live.lock().get_or(id, || Arc::new(Inner::new(table, id, Location::Stored(None)))))
     }
 
     /// The layer's name, which is the same in every store that has it.

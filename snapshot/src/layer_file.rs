@@ -14,7 +14,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use zstd::bulk::{Compressor, Decompressor};
 
 use crate::error::{Doing, Error, Result};
-use crate::header::{Format, HEADER_LEN, read_at};
+use crate::header::{Format, HEADER_LEN, checksum_at, read_at};
 use crate::id::LayerId;
 use crate::page::{Mask, PAGE_SIZE, Page, PageSet, Window, adjacent, bytes_of};
 use crate::read_ahead_policy::ReadAhead;
@@ -61,20 +61,12 @@ pub(crate) struct LayerFile {
     path: PathBuf,
     source: Source,
     pub len: u64,
-    head_len: u64,
+    pub head_len: u64,
     /// Each window, with the number of pages that come before it.
     windows: Vec<(Window, Mask, usize)>,
     page_count: usize,
     frames: Vec<FrameEntry>,
     pub ahead: ReadAhead,
-}
-
-/// The key ties a frame to its place, so that a whole frame in the wrong place is caught too.
-fn checksum(id: LayerId, frame: usize, payload: &[u8]) -> blake3::Hash {
-    let mut key = [0; blake3::KEY_LEN];
-    key[..16].copy_from_slice(&id.0);
-    key[16..24].copy_from_slice(&(frame as u64).to_le_bytes());
-    blake3::keyed_hash(&key, payload)
 }
 
 impl LayerFile {
@@ -127,10 +119,6 @@ impl LayerFile {
 
     pub fn is_remote(&self) -> bool {
         matches!(self.source, Source::Remote(_))
-    }
-
-    pub fn head_len(&self) -> u64 {
-        self.head_len
     }
 
     /// Whether the file was written without compression. This checks nothing: it only saves opening it.
@@ -209,7 +197,7 @@ impl LayerFile {
             let entry = self.frames[frame];
             let check = |stored: &[u8]| {
                 let (expected, payload) = stored.split_at(CHECKSUM_LEN);
-                if checksum(self.id, frame, payload) != *expected {
+                if checksum_at(self.id.0, frame as u64, payload) != *expected {
                     let reason = format!("frame {frame} does not match its checksum");
                     return Err(Error::damaged(&self.path, reason));
                 }
@@ -326,7 +314,7 @@ impl Packer {
             let payload = packed.and_then(Result::ok).map_or(plain, |len| &self.packed[..len]);
             let len = u32::try_from(CHECKSUM_LEN + payload.len()).expect("a frame is small");
             frames.push(FrameEntry { offset: U64::new(self.stored.len() as u64), len: len.into() });
-            self.stored.extend(checksum(id, frame, payload).as_bytes());
+            self.stored.extend(checksum_at(id.0, frame as u64, payload).as_bytes());
             self.stored.extend(payload);
         }
         frames

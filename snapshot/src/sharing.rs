@@ -55,7 +55,7 @@ impl Layer {
             for frame in 0..file.frame_count() {
                 file.read_frame(frame, |_| ())?;
             }
-            Ok(file.head_len())
+            Ok(file.head_len)
         };
         let head = check().or_else(|_: Error| self.rewrite().and_then(|()| check()))?;
         let file = File::open(&path).on_file("open", &path)?;
@@ -66,9 +66,7 @@ impl Layer {
     /// Offers the layer's stored working set to the bucket. Call it once the layer is there.
     pub fn offer_working_set(&self) {
         let path = self.folder().working_set_path(self.id());
-        if let Some(remote) =
-            self.folder().remote().filter(|remote| remote.object(self.id()).is_some() && path.exists())
-        {
+        if let Some(remote) = self.folder().remote_with(self.id()).filter(|_| path.exists()) {
             remote.offer_working_set(self.id(), &path);
         }
     }
@@ -83,13 +81,12 @@ impl Store {
 
     /// Whether the folder or the bucket has the layer's file.
     pub fn has_layer(&self, id: LayerId) -> bool {
-        self.folder().remote().is_some_and(|remote| remote.object(id).is_some())
-            || self.folder().layer_path(id).exists()
+        self.folder().remote_with(id).is_some() || self.folder().layer_path(id).exists()
     }
 
     /// Removes the layer's file if the bucket has it too, and returns whether it did.
     pub(crate) fn drop_copy(&self, id: LayerId) -> bool {
-        let is_copy = self.folder().remote().is_some_and(|remote| remote.object(id).is_some());
+        let is_copy = self.folder().remote_with(id).is_some();
         let is_removed = is_copy && fs::remove_file(self.folder().layer_path(id)).is_ok();
         if is_removed {
             Layer::stored(self.layers(), id).reopen();

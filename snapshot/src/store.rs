@@ -28,6 +28,7 @@ use crate::remote::Remote;
 #[derive(Clone)]
 pub struct Store(pub(crate) Arc<Inner>);
 
+#[derive(Default)]
 pub(crate) struct Inner {
     scratch: PathBuf,
     layers: Arc<LayerTable>,
@@ -69,16 +70,8 @@ impl Store {
         folder::prepare(folder)?;
         folder::prepare(scratch)?;
         durable::sync_folder(folder.parent().unwrap_or(folder))?;
-        Ok(Self(Arc::new(Inner {
-            scratch: scratch.to_owned(),
-            layers: Arc::new(LayerTable::new(Folder::new(folder))),
-            checkpoints: Mutex::default(),
-            spare_pages: Arc::default(),
-            collecting: Mutex::default(),
-            compressing: Mutex::default(),
-            closing: AtomicBool::new(false),
-            damaged: Mutex::default(),
-        })))
+        let layers = Arc::new(LayerTable::new(Folder::new(folder)));
+        Ok(Self(Arc::new(Inner { scratch: scratch.to_owned(), layers, ..Inner::default() })))
     }
 
     /// Makes the folder a cache of `remote`. Only the first call counts.

@@ -74,10 +74,10 @@ fn examine(store: &Store, id: LayerId) -> Verdict {
             Err(error) => _ = verdict.damage.get_or_insert_with(|| error.to_string()),
         }
     }
-    if verdict.damage.is_some() && store.drop_copy(id) {
-        return examine(store, id);
-    }
     if verdict.damage.is_some() {
+        if store.drop_copy(id) {
+            return examine(store, id);
+        }
         store.note_damage(id);
     }
     verdict

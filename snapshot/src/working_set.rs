@@ -18,16 +18,12 @@ const MAX_PAGES: usize = 16_384;
 const FEW: usize = 16;
 
 impl Layer {
-    fn working_set_limit(&self) -> Result<usize> {
-        Ok((self.pages()?.count() / SHARE).clamp(MIN_PAGES, MAX_PAGES))
-    }
-
     /// Brings in the stored working set, unless that has been done. Returns how many pages came in.
     pub(crate) fn fetch_working_set(&self) -> usize {
         let mut added = 0;
         self.0.working_set.loaded.get_or_init(|| {
             let path = self.folder().working_set_path(self.id());
-            if let Some(remote) = self.folder().remote().filter(|remote| remote.object(self.id()).is_some())
+            if let Some(remote) = self.folder().remote_with(self.id())
                 && !path.exists()
                 && let Some(bytes) = remote.working_set(self.id())
             {
@@ -90,7 +86,7 @@ impl Layer {
     }
 
     pub(crate) fn store_working_set(&self, check_cancelled: impl Fn() -> Result<()> + Sync) -> Result<()> {
-        let limit = self.working_set_limit()?;
+        let limit = (self.pages()?.count() / SHARE).clamp(MIN_PAGES, MAX_PAGES);
         let mut record = self.0.working_set.pages.lock();
         let faulted = std::mem::take(&mut record.faulted);
         // When they do not all fit, the pages waited for most recently come first.

@@ -56,13 +56,8 @@ impl Memory {
 
         let state = &mut *self.state.lock();
         if image.windows != state.image.windows {
-            let pages = |image: &Image| Window(image.windows).page(0).0;
-            return Err(Error::OutOfRange {
-                first: 0,
-                count: pages(image).into(),
-                pages: pages(&state.image),
-            }
-            .into());
+            let count = image.pages().into();
+            return Err(Error::OutOfRange { first: 0, count, pages: state.image.pages() }.into());
         }
         let is_first = state.watch.is_none();
         let mut planner = Planner::new(&expected, is_first);

@@ -30,9 +30,9 @@ const PARTS: u32 = 16;
 const SCANS_PER_COPY: usize = 64;
 
 pub(super) struct Pagemap {
-    file: File,
-    address: u64,
-    windows: u32,
+    pub file: File,
+    pub address: u64,
+    pub windows: u32,
 }
 
 /// What a worker has mapped.
@@ -72,10 +72,6 @@ impl ScanResult {
 }
 
 impl Pagemap {
-    pub fn new(file: File, address: u64, windows: u32) -> Self {
-        Self { file, address, windows }
-    }
-
     /// Looks in the windows that are `wanted`. `resident`, a guess at how many pages are mapped there, decides
     /// how many threads look.
     pub fn find(

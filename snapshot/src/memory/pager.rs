@@ -31,7 +31,7 @@ impl Memory {
             }
             if let Some(address) = uffd.next_fault()? {
                 self.faults.fetch_add(1, Ordering::Relaxed);
-                let number = address.wrapping_sub(self.address) / PAGE_SIZE as u64;
+                let number = address.wrapping_sub(self.worker.address) / PAGE_SIZE as u64;
                 let page = Page(number.try_into().unwrap_or(u32::MAX));
                 self.retry.run(worker, PollFlags::IN, || self.resolve(uffd, page))?;
             }
@@ -46,7 +46,7 @@ impl Memory {
         if matches!(mapped.doing("serve a fault outside guest memory")?.paging, Paging::Holes | Paging::All) {
             self.supply_around(state, page)?;
         }
-        uffd.wake(self.address_of(page.window(), 0), WINDOW_SIZE)
+        uffd.wake(self.worker.address_of(page.window(), 0), WINDOW_SIZE)
     }
 
     /// Supplies `page`, all of its window that takes no memory of its own, and a little that does.

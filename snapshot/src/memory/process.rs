@@ -33,10 +33,10 @@ impl ProcessId {
 }
 
 pub(super) struct WorkerMemory {
-    pid: ProcessId,
+    pub pid: ProcessId,
     /// Hosts that restrict tracing refuse the calls that take a process id. This is slower, but always works.
-    mem: File,
-    address: u64,
+    pub mem: File,
+    pub address: u64,
 }
 
 pub(super) struct Resident {
@@ -47,11 +47,7 @@ pub(super) struct Resident {
 type Transfer = unsafe extern "C" fn(i32, *const libc::iovec, u64, *const libc::iovec, u64, u64) -> isize;
 
 impl WorkerMemory {
-    pub fn new(pid: ProcessId, mem: File, address: u64) -> Self {
-        Self { pid, mem, address }
-    }
-
-    fn address_of(&self, window: Window, slot: usize) -> u64 {
+    pub fn address_of(&self, window: Window, slot: usize) -> u64 {
         self.address + window.page(slot).offset()
     }
 

@@ -154,10 +154,8 @@ impl Memory {
                 write_pieces(&memfd, window, &pieces)?;
                 Ok((window, changes))
             })?;
-            return Ok(Captured {
-                layer: Layer::from_memfd(self.store.layers(), memfd, held(&changes))?,
-                changes,
-            });
+            let layer = Layer::from_memfd(self.store.layers(), memfd, held(&changes))?;
+            return Ok(Captured { layer, changes });
         }
         let mut heap =
             LayerHeap::new(self.store.layers().resident_pages.clone(), self.store.spare_pages().clone());

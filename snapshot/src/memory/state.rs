@@ -1,6 +1,5 @@
 //! What the daemon knows about one guest's memory. The other modules here add the operations on it.
 
-use std::fs::File;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -25,7 +24,6 @@ use crate::store::Store;
 /// [`Self::seal`] and then [`Self::settle`] at each stop.
 pub struct Memory {
     pub(super) store: Store,
-    pub(super) address: u64,
     pub(super) worker: WorkerMemory,
     pub(super) pagemap: Pagemap,
     pub(super) uffd: Option<Userfaultfd>,
@@ -40,6 +38,7 @@ pub struct Memory {
     pub retry: ReadRetry,
 }
 
+#[derive(Default)]
 pub(super) struct State {
     pub(super) image: Image,
     /// How the worker has each window mapped.
@@ -118,26 +117,13 @@ impl Memory {
     pub fn new(store: &Store, pid: ProcessId, size: u64, handles: Handles) -> Self {
         let Handles { address, pagemap, mem, userfaultfd } = handles;
         let image = Image::zeros(size);
+        let mapped = vec![Mapped::default(); image.windows as usize];
         Self {
             store: store.clone(),
-            address,
-            worker: WorkerMemory::new(pid, File::from(mem), address),
-            pagemap: Pagemap::new(File::from(pagemap), address, image.windows),
+            worker: WorkerMemory { pid, mem: mem.into(), address },
+            pagemap: Pagemap { file: pagemap.into(), address, windows: image.windows },
             uffd: userfaultfd,
-            state: Mutex::new(State {
-                mapped: vec![Mapped::default(); image.windows as usize],
-                image,
-                unmarked: PageSet::default(),
-                private: PageSet::default(),
-                has_adopted: false,
-                unsure: PageSet::default(),
-                duplicates: PageSet::default(),
-                supplied: PageSet::default(),
-                prefaulted: PageSet::default(),
-                faulted: PageSet::default(),
-                watch: None,
-                first_image: Arc::default(),
-            }),
+            state: Mutex::new(State { image, mapped, ..State::default() }),
             tracking: Mutex::default(),
             faults: AtomicU64::new(0),
             fetched: AtomicU64::new(0),
@@ -187,10 +173,6 @@ impl Memory {
 
     pub(super) fn tracks_writes(&self) -> bool {
         self.uffd.as_ref().is_some_and(|uffd| uffd.tracks_writes)
-    }
-
-    pub(super) fn address_of(&self, window: Window, slot: usize) -> u64 {
-        self.address + window.page(slot).offset()
     }
 
     pub(super) fn count_fetched(&self, pages: usize) {

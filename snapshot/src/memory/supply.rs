@@ -22,7 +22,8 @@ impl Memory {
             let mut present = if uffd.is_some() { pages & state.supplied.mask(window) } else { pages };
             if let Some(uffd) = uffd {
                 // Unlike a write, this need not first bring in the page that it replaces.
-                let copy = |(slot, bytes): Piece<'_>| uffd.copy(self.address_of(window, slot), bytes, marked);
+                let copy =
+                    |(slot, bytes): Piece<'_>| uffd.copy(self.worker.address_of(window, slot), bytes, marked);
                 let absent = pages & !present;
                 state.image.with_pages(window, absent, |pieces| {
                     for &(first, bytes) in pieces {
@@ -58,7 +59,7 @@ impl Memory {
             (Some(leaf), Some(layer)) => pages & leaf.pages_of(Some(layer)),
             _ => Mask::EMPTY,
         };
-        let at = |slot| self.address_of(window, slot);
+        let at = |slot| self.worker.address_of(window, slot);
         for run in shared.runs() {
             fill_run(run, |run| uffd.share(at(run.start), run.len() * PAGE_SIZE))?;
         }

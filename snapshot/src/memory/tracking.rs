@@ -79,7 +79,7 @@ impl Memory {
                 state.unmarked.remove(window, pages);
                 state.unsure.add(window, pages);
                 for run in pages.runs() {
-                    uffd.mark(self.address_of(window, run.start), run.len() * PAGE_SIZE)?;
+                    uffd.mark(self.worker.address_of(window, run.start), run.len() * PAGE_SIZE)?;
                 }
                 let changes = self.compare(&state.image, window, pages, &mut buffers)?;
                 state.unsure.remove(window, pages & !(changes.data | changes.zeros));
@@ -128,7 +128,7 @@ impl Memory {
     fn register_for_marks(&self, uffd: &Userfaultfd, state: &mut State, window: Window) -> Result<()> {
         let paging = &mut state.mapped[window.0 as usize].paging;
         if *paging == Paging::Unregistered {
-            uffd.register(self.address_of(window, 0), WINDOW_SIZE, Paging::Kernel.faults())?;
+            uffd.register(self.worker.address_of(window, 0), WINDOW_SIZE, Paging::Kernel.faults())?;
             *paging = Paging::Kernel;
         }
         Ok(())

@@ -77,7 +77,7 @@ fn remote_layer() -> (TempDir, Arc<Bucket>, Layer) {
     LayerFile::write(&path, id, &pages, false, number).unwrap();
     let file = LayerFile::open(&path, id).unwrap();
     let bucket = Arc::new(Bucket {
-        object: Object { upload: 1, len: file.len, head: file.head_len() },
+        object: Object { upload: 1, len: file.len, head: file.head_len },
         bytes: fs::read(&path).unwrap(),
         frame_requests: 0.into(),
         piece_requests: 0.into(),
