@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use serde::Serialize;
 
 use crate::confine::Cgroup;
 use crate::cpu_clock::CpuClock;
@@ -135,18 +136,14 @@ impl Process {
         self.channel.send(request, fds).map_err(|error| self.give_up(&error))
     }
 
-    pub fn call(
-        &self,
-        request: &impl serde::Serialize,
-        fds: &[BorrowedFd<'_>],
-    ) -> Result<(Reply, Vec<OwnedFd>)> {
+    pub fn call(&self, request: &impl Serialize, fds: &[BorrowedFd<'_>]) -> Result<(Reply, Vec<OwnedFd>)> {
         self.call_with(request, fds, || ())
     }
 
     /// `meanwhile` runs while the worker is at it, and must not wait for the worker.
     pub fn call_with(
         &self,
-        request: &impl serde::Serialize,
+        request: &impl Serialize,
         fds: &[BorrowedFd<'_>],
         meanwhile: impl FnOnce(),
     ) -> Result<(Reply, Vec<OwnedFd>)> {

@@ -21,12 +21,10 @@ impl Worker {
     /// Stops the guest. It runs again when the result is dropped.
     pub fn stop(&self) -> Result<Stopped<'_>> {
         self.check_not_waiting()?;
-        let Shared { process, memory, disk, .. } = &*self.shared;
+        let Shared { process, memory, .. } = &*self.shared;
         let _stopped_span = debug_span!("stopped");
         let _phase = debug_span!("stop");
-        let (Reply::Stopped { sections, released }, _) =
-            disk.unblocked(|| process.call(&Request::Stop, &[]))?
-        else {
+        let Reply::Stopped { sections, released } = self.shared.ask(&Request::Stop)? else {
             return Err(process.unexpected_reply());
         };
         memory.released(&released);
@@ -38,10 +36,9 @@ impl Worker {
     /// stop.
     pub fn stop_briefly(&self, destination: Destination) -> Result<Stopped<'_>> {
         self.check_not_waiting()?;
-        let Shared { process, memory, disk, .. } = &*self.shared;
+        let Shared { process, memory, .. } = &*self.shared;
         if memory.is_worth_precopying() {
-            let (Reply::Released(released), _) = disk.unblocked(|| process.call(&Request::Released, &[]))?
-            else {
+            let Reply::Released(released) = self.shared.ask(&Request::Released)? else {
                 return Err(process.unexpected_reply());
             };
             memory.released(&released);
@@ -89,16 +86,12 @@ impl Stopped<'_> {
         parked
     }
 
-    fn settle(&self) -> Result<()> {
-        let shared = &self.worker.shared;
-        shared.memory.settle(|plan| shared.map(plan))
-    }
-
     fn run_on(&self) -> Result<()> {
+        let shared = &self.worker.shared;
         if self.is_sealed {
-            self.settle()?;
+            shared.memory.settle(|plan| shared.map(plan))?;
         }
-        self.worker.shared.process.post(&Request::Start, &[])
+        shared.process.post(&Request::Start, &[])
     }
 }
 

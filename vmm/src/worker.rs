@@ -55,6 +55,12 @@ fn stopped() -> End {
 }
 
 impl Shared {
+    /// Calls a worker whose guest may be running, and so may be waiting for its disk.
+    pub fn ask(&self, request: &Request) -> Result<Reply> {
+        let (reply, _) = self.disk.unblocked(|| self.process.call(request, &[]))?;
+        Ok(reply)
+    }
+
     pub fn map(&self, plan: &Plan) -> Result<()> {
         let memfds: Vec<_> = plan.layers.iter().map(Layer::memfd).collect::<Result<_, _>>()?;
         self.process.call_expecting_done(&Request::Map(plan.ops.clone()), &memfds)
@@ -81,12 +87,8 @@ impl Worker {
         let userfaultfd = userfaultfd.map(|fd| Userfaultfd { fd, tracks_writes });
         let handles = Handles { address, pagemap, mem, userfaultfd };
         let memory = Memory::new(store, process.id.clone(), prepare.spec.memory, handles);
-        let shared = Arc::new(Shared {
-            process,
-            memory,
-            disk: DiskServer::new(store),
-            watchers: Some(Vec::new()).into(),
-        });
+        let watchers = Mutex::new(Some(Vec::new()));
+        let shared = Arc::new(Shared { process, memory, disk: DiskServer::new(store), watchers });
         let worker = Self::new(prepare.spec, shared, wires, false);
         if prepare.lazy {
             worker.serve("pager", |shared| Ok(shared.memory.serve(shared.process.pidfd.as_fd())?))?;
@@ -253,10 +255,9 @@ impl Worker {
 
     /// How long the guest has had no stream from the host and no TCP connection to the outside.
     pub fn time_without_connections(&self) -> Result<Duration> {
-        let Shared { process, disk, .. } = &*self.shared;
-        match disk.unblocked(|| process.call(&Request::IdleTime, &[]))? {
-            (Reply::IdleTime(time), _) => Ok(time),
-            _ => Err(process.unexpected_reply()),
+        match self.shared.ask(&Request::IdleTime)? {
+            Reply::IdleTime(time) => Ok(time),
+            _ => Err(self.shared.process.unexpected_reply()),
         }
     }
 

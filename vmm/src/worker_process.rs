@@ -92,21 +92,19 @@ fn serve(machine: &Machine, confinement: &Confinement) -> Result<std::convert::I
             machine.devices.process()?;
         }
         if !sources[0].revents().is_empty() {
-            let (request, fds) = DAEMON.receive().doing("read the daemon's request")?;
-            handle_request(machine, confinement, connected_at, &mut running, request, fds)?;
+            handle_request(machine, confinement, connected_at, &mut running)?;
         }
     }
 }
 
-/// Carries out one request, and updates `running` if that starts or stops the machine.
+/// Reads and carries out one request, and updates `running` if that starts or stops the machine.
 fn handle_request(
     machine: &Machine,
     confinement: &Confinement,
     connected_at: Option<Instant>,
     running: &mut bool,
-    request: Request,
-    fds: Vec<OwnedFd>,
 ) -> Result<()> {
+    let (request, fds) = DAEMON.receive().doing("read the daemon's request")?;
     let mut start = || {
         machine.start();
         *running = true;

@@ -25,7 +25,7 @@ use crate::boot::{self, Boot, long_mode};
 use crate::cpu::msrs;
 use crate::error::{Doing, Result};
 use crate::layout;
-use crate::link::{end, fail};
+use crate::link::fail;
 use crate::spec::MachineSpec;
 
 /// What a PC's firmware leaves behind: write-back as the default memory type, and fast string copies.
@@ -83,7 +83,7 @@ impl Machine {
             memory: memory.clone(),
             interrupts: Arc::new(Lines(vm.clone())),
             disk,
-            free_pages: Box::new(ram::Balloon { ram: ram.clone(), on_error: fail }),
+            free_pages: Box::new(ram::Balloon(ram.clone())),
             console,
             network,
         })?);
@@ -104,7 +104,7 @@ impl Machine {
             fds.push(vcpu);
         }
         let state = StateAccess::new(&vm, &fds, msr_indices)?;
-        let vcpus = Vcpus::spawn(fds, &devices, end)?;
+        let vcpus = Vcpus::spawn(fds, &devices)?;
         Ok(Self { spec, vm, memory, vcpus, state, has_run: Cell::new(false), ram, devices })
     }
 

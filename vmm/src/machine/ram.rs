@@ -12,8 +12,9 @@ use kvm_ioctls::{VcpuFd, VmFd};
 use rustix::rand::{GetRandomFlags, getrandom};
 use vm_memory::{GuestAddress, GuestRegionMmap, MmapRegion};
 
-use crate::error::{Doing, Error, Result, other};
+use crate::error::{Doing, Result, other};
 use crate::layout;
+use crate::link::fail;
 
 /// `ram`, which is `size` bytes long, must outlive every use of `vm` and of the result.
 pub(crate) fn attach_ram(vm: &VmFd, ram: &GuestRam, size: u64) -> Result<GuestMemory> {
@@ -74,16 +75,13 @@ pub(super) fn prefault(vcpu: &VcpuFd, runs: impl Iterator<Item = Range<u32>>) {
     }
 }
 
-pub(super) struct Balloon {
-    pub ram: Arc<GuestRam>,
-    pub on_error: fn(Error) -> !,
-}
+pub(super) struct Balloon(pub Arc<GuestRam>);
 
 impl FreePages for Balloon {
     fn release(&mut self, address: GuestAddress, len: u64) {
         // A failed fixed mapping may have removed the old one, so the guest cannot go on.
-        if let Err(error) = self.ram.release(layout::ram_offset(address), len) {
-            (self.on_error)(error.into());
+        if let Err(error) = self.0.release(layout::ram_offset(address), len) {
+            fail(error.into());
         }
     }
 }

@@ -13,6 +13,7 @@ use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
 
 use crate::end::End;
 use crate::error::{Doing, Result};
+use crate::link::end;
 
 /// The threads only move bytes between KVM and the devices.
 const STACK_SIZE: usize = 256 * 1024;
@@ -47,7 +48,7 @@ extern "C" fn on_kick(_: c_int, _: *mut libc::siginfo_t, _: *mut c_void) {}
 
 impl Vcpus {
     /// The vCPUs start out stopped, and last as long as the process. A thread whose guest ends calls `end`.
-    pub fn spawn(fds: Vec<VcpuFd>, devices: &Arc<Devices>, end: fn(End) -> !) -> Result<Self> {
+    pub fn spawn(fds: Vec<VcpuFd>, devices: &Arc<Devices>) -> Result<Self> {
         register_signal_handler(SIGRTMIN(), on_kick).doing("install the vCPU signal")?;
         let gate = Arc::new(Gate::default());
         let mut vcpus = Vec::new();
