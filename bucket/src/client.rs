@@ -53,13 +53,8 @@ impl Bucket {
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         let runtime = runtime.worker_threads(2).thread_name("bucket").enable_all().build();
         let runtime = runtime.map_err(|error| Error::Invalid(format!("cannot start a thread: {error}")))?;
-        Ok(Self {
-            store: address.connect()?.into(),
-            address,
-            runtime: Some(runtime),
-            read_bytes: 0.into(),
-            written_bytes: 0.into(),
-        })
+        let store = address.connect()?.into();
+        Ok(Self { address, store, runtime: Some(runtime), read_bytes: 0.into(), written_bytes: 0.into() })
     }
 
     /// The `s3://` URL of an object, for messages.

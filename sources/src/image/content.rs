@@ -34,6 +34,36 @@ struct LayerRecord {
     bytes: u64,
 }
 
+impl Image {
+    /// Copies the image, still packed, into a content folder. What is there already is kept.
+    pub fn store(&self, folder: &Path) -> Result<()> {
+        let content = Folder(folder);
+        let mut image = self.clone();
+        for layer in &mut image.layers {
+            // A layer without a digest of its own is as a rule not compressed.
+            let digest = match layer.digest.or(layer.diff_id).filter(|digest| content.has(digest)) {
+                Some(digest) => digest,
+                None => content.put(layer.stored().context(layer.location.path().display())?, None)?,
+            };
+            let path = content.blob_path(&digest);
+            layer.digest = Some(digest);
+            layer.bytes = fs::metadata(&path).context(path.display())?.len();
+        }
+        content.record(&image).context(format_args!("cannot write in {}", folder.display()))
+    }
+
+    /// Opens an image that was stored or pulled into a content folder. This only reads.
+    pub fn reopen(folder: &Path, digest: &Digest) -> Result<Self> {
+        let content = Folder(folder);
+        let bytes = fs::read(content.record_path(digest));
+        let bytes = bytes.context(format_args!("cannot find the image {digest} in {}", folder.display()))?;
+        let Record { config, layers } = parse(&bytes, &format!("the record of the image {digest}"))?;
+        let layer =
+            |LayerRecord { digest, diff_id, bytes }| Layer { diff_id, ..content.layer(digest, bytes) };
+        Ok(Self { digest: *digest, config, layers: layers.into_iter().map(layer).collect() })
+    }
+}
+
 impl Folder<'_> {
     fn blob_path(self, digest: &Digest) -> PathBuf {
         self.0.join("blobs/sha256").join(digest.hex())
@@ -70,21 +100,6 @@ impl Folder<'_> {
         put.context(format_args!("cannot save a blob in {}", self.0.display()))
     }
 
-    pub fn store(self, image: &Image) -> Result<()> {
-        let mut image = image.clone();
-        for layer in &mut image.layers {
-            // A layer without a digest of its own is as a rule not compressed.
-            let digest = match layer.digest.or(layer.diff_id).filter(|digest| self.has(digest)) {
-                Some(digest) => digest,
-                None => self.put(layer.stored().context(layer.location.path().display())?, None)?,
-            };
-            let path = self.blob_path(&digest);
-            layer.digest = Some(digest);
-            layer.bytes = fs::metadata(&path).context(path.display())?.len();
-        }
-        self.record(&image).context(format_args!("cannot write in {}", self.0.display()))
-    }
-
     /// The image's layers must be in the folder.
     pub fn record(self, image: &Image) -> io::Result<()> {
         let layer =
@@ -93,14 +108,6 @@ impl Folder<'_> {
         let mut file = self.partial()?;
         file.write_all(&serde_json::to_vec(&Record { config: image.config.clone(), layers })?)?;
         install(file, &self.record_path(&image.digest))
-    }
-
-    pub fn image(self, digest: &Digest) -> Result<Image> {
-        let bytes = fs::read(self.record_path(digest));
-        let bytes = bytes.context(format_args!("cannot find the image {digest} in {}", self.0.display()))?;
-        let Record { config, layers } = parse(&bytes, &format!("the record of the image {digest}"))?;
-        let layer = |LayerRecord { digest, diff_id, bytes }| Layer { diff_id, ..self.layer(digest, bytes) };
-        Ok(Image { digest: *digest, config, layers: layers.into_iter().map(layer).collect() })
     }
 
     fn partial(self) -> io::Result<NamedTempFile> {

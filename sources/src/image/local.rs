@@ -22,38 +22,44 @@ const NAME_ANNOTATIONS: [&str; 2] = ["io.containerd.image.name", "org.opencontai
 /// Marks an entry of an index that is about another, such as an attestation.
 const SUBJECT_ANNOTATION: &str = "io.containerd.manifest.subject";
 
-pub fn open(path: &Path, name: Option<&str>, limit: u64) -> Result<Image> {
-    let in_path = |error| match error {
-        Error::Invalid(reason) => Error::Invalid(format!("{}: {reason}", path.display())),
-        other => other,
-    };
-    let cannot = format!("cannot read {}", path.display());
-    let metadata = fs::metadata(path).context(&cannot)?;
-    if metadata.is_dir() {
-        return Files::Folder(path.to_owned()).image(name).map_err(in_path);
+impl Image {
+    /// Opens an OCI layout (a folder or a tar), a `docker save` archive or a tar of a root file system.
+    /// A tar may be compressed, and may unpack to `limit` bytes. `name` chooses among several images.
+    pub fn open(path: &Path, name: Option<&str>, limit: u64) -> Result<Self> {
+        let in_path = |error| match error {
+            Error::Invalid(reason) => Error::Invalid(format!("{}: {reason}", path.display())),
+            other => other,
+        };
+        let cannot = format!("cannot read {}", path.display());
+        let metadata = fs::metadata(path).context(&cannot)?;
+        if metadata.is_dir() {
+            return Files::Folder(path.to_owned()).image(name).map_err(in_path);
+        }
+        if !metadata.is_file() {
+            return invalid(format!(
+                "{cannot}: it is neither a file nor a folder; save the archive to a file"
+            ));
+        }
+        let is_system = |item: &Item| SYSTEM_FOLDERS.iter().any(|folder| item.path.starts_with(folder));
+        let archive = Archive::open(path, limit, is_system).context(&cannot)?;
+        let has = |name: &str| archive.has(Path::new(name));
+        if !has("") {
+            return invalid(format!("{cannot}: the archive is empty"));
+        }
+        if !SYSTEM_FOLDERS.into_iter().any(has)
+            && ["oci-layout", "manifest.json", "repositories"].into_iter().any(has)
+        {
+            return Files::Archive(archive).image(name).map_err(in_path);
+        }
+        if let Some(name) = name {
+            return invalid(format!("{} is a root file system, so it has no image {name}", path.display()));
+        }
+        let (digest, bytes) =
+            File::open(path).and_then(|file| Digest::copy(file, io::sink())).context(&cannot)?;
+        let layer =
+            Layer { bytes, location: Location::File(path.to_owned()), digest: Some(digest), diff_id: None };
+        Ok(Self { digest, config: Config::default(), layers: vec![layer] })
     }
-    if !metadata.is_file() {
-        return invalid(format!("{cannot}: it is neither a file nor a folder; save the archive to a file"));
-    }
-    let is_system = |item: &Item| SYSTEM_FOLDERS.iter().any(|folder| item.path.starts_with(folder));
-    let archive = Archive::open(path, limit, is_system).context(&cannot)?;
-    let has = |name: &str| archive.has(Path::new(name));
-    if !has("") {
-        return invalid(format!("{cannot}: the archive is empty"));
-    }
-    if !SYSTEM_FOLDERS.into_iter().any(has)
-        && ["oci-layout", "manifest.json", "repositories"].into_iter().any(has)
-    {
-        return Files::Archive(archive).image(name).map_err(in_path);
-    }
-    if let Some(name) = name {
-        return invalid(format!("{} is a root file system, so it has no image {name}", path.display()));
-    }
-    let (digest, bytes) =
-        File::open(path).and_then(|file| Digest::copy(file, io::sink())).context(&cannot)?;
-    let layer =
-        Layer { bytes, location: Location::File(path.to_owned()), digest: Some(digest), diff_id: None };
-    Ok(Image { digest, config: Config::default(), layers: vec![layer] })
 }
 
 /// An entry of `docker save`'s manifest.json.
