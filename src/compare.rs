@@ -6,9 +6,8 @@ use anyhow::Result;
 use forkling_engine::{ChangeKind, Diff, DiffOptions, EachOptions, FileChange, Trial};
 
 use crate::duration::parse_ms;
-use crate::listing::table;
-use crate::output::printable;
-use crate::output::{print, print_json};
+use crate::listing::{or_dash, table};
+use crate::output::{print, print_json, printable};
 use crate::progress;
 use crate::session::Session;
 
@@ -68,9 +67,7 @@ pub fn diff(session: &Session, DiffArguments { from, to, paths, patch, json }: D
     let mut options = DiffOptions::default();
     options.paths = paths;
     options.patches = patch;
-    let spinner = progress::spinner("comparing");
-    let diff = client.diff(&from, &to, &options)?;
-    drop(spinner);
+    let diff = progress::during("comparing", || client.diff(&from, &to, &options))?;
     if json { print_json(&diff) } else { lines(&diff).into_iter().try_for_each(print).map(|()| 0) }
 }
 
@@ -95,39 +92,26 @@ pub fn lines(Diff { files, started, ended, .. }: &Diff) -> Vec<String> {
         let (text, end) = line.strip_suffix('\r').map_or((line, ""), |text| (text, "\r"));
         Vec::from_iter(text.split('\t').map(printable)).join("\t") + end
     };
-    lines.extend(
-        files.iter().flat_map(|file| &file.patch).flat_map(|patch| patch.split_terminator('\n')).map(shown),
-    );
+    let patches = files.iter().flat_map(|file| &file.patch);
+    lines.extend(patches.flat_map(|patch| patch.split_terminator('\n')).map(shown));
     lines
 }
 
 pub fn each(session: &Session, arguments: EachArguments) -> Result<u8> {
-    let EachArguments {
-        source,
-        commands,
-        parallel,
-        keep_first,
-        timeout,
-        user,
-        workdir,
-        paths,
-        no_diff,
-        json,
-    } = arguments;
-    let client = session.client_for(&source)?;
-    let mut options = EachOptions::default();
+    let client = session.client_for(&arguments.source)?;
     let mut diff = DiffOptions::default();
-    diff.paths = paths;
-    options.commands = commands;
-    options.parallel = parallel;
-    options.keep_first = keep_first;
-    options.timeout_ms = timeout;
-    options.user = user;
-    options.workdir = workdir;
-    options.diff = (!no_diff).then_some(diff);
-    let trials = (progress::spinner("trying each command"), client.each(&source, &options)?).1;
+    diff.paths = arguments.paths;
+    let mut options = EachOptions::default();
+    options.commands = arguments.commands;
+    options.parallel = arguments.parallel;
+    options.keep_first = arguments.keep_first;
+    options.timeout_ms = arguments.timeout;
+    options.user = arguments.user;
+    options.workdir = arguments.workdir;
+    options.diff = (!arguments.no_diff).then_some(diff);
+    let trials = progress::during("trying each command", || client.each(&arguments.source, &options))?;
     let code = u8::from(trials.iter().all(|trial| trial.exit_code != Some(0)));
-    if json {
+    if arguments.json {
         return print_json(&trials).map(|_| code);
     }
     let mut rows = vec![["COMMAND", "EXIT", "TIME", "LAST OUTPUT", "FILES", "KEPT"].map(str::to_owned)];
@@ -153,7 +137,6 @@ fn row(Trial { command, exit_code, error, stdout, stderr, seconds, files, kept, 
         [only] => Some(cell(&summary(only))),
         [first, more @ ..] => Some(format!("{} and {} more", cell(&summary(first)), more.len())),
     };
-    let [last, files, kept] =
-        [last, files, kept.as_ref().map(ToString::to_string)].map(|cell| cell.unwrap_or_else(|| "-".into()));
+    let [last, files, kept] = [last, files, kept.as_ref().map(ToString::to_string)].map(or_dash);
     [cell(command), exit, format!("{seconds:.2} s"), last, files, kept]
 }

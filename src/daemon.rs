@@ -4,86 +4,61 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use forkling_engine::{Config, Route, format_size};
+use forkling_engine::{Caches, Config, Route, format_size};
 use forkling_server::{Client, Host, ServeOptions, Status};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
 
 use crate::arguments::{ServeArguments, SetupOptions};
 use crate::config::{ConfigFile, egress_is_closed};
-use crate::output::print;
+use crate::output::{print, print_json};
 use crate::session::{POLL, Session};
 use crate::{progress, setup};
 
-pub fn serve(session: &Session, arguments: &ServeArguments) -> Result<u8> {
-    let &ServeArguments {
-        listen,
-        port,
-        ref tls_cert,
-        ref tls_key,
-        behind_tls_proxy,
-        ref domain,
-        log_json,
-        log_level,
-        eager,
-        memory_reserve,
-        warm_cache,
-        recovery_delay,
-        cpu_baseline,
-        ref egress,
-        ref store,
-        cache_size,
-        ref own_address,
-        detached,
-        tied,
-        inside_emulated_host,
-    } = arguments;
-    if tied {
+pub fn serve(session: &Session, arguments: ServeArguments) -> Result<u8> {
+    if arguments.tied {
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
     }
-    if detached {
+    if arguments.detached {
         detach()?;
     }
-    forkling_server::start_telemetry(log_json, log_level);
+    forkling_server::start_telemetry(arguments.log_json, arguments.log_level);
+    let inside = arguments.inside_emulated_host;
     let mut engine = Config::new(session.home.clone(), session.cache.clone());
-    engine.lazy = !eager;
-    engine.cpu_baseline = cpu_baseline;
-    engine.memory_reserve_bytes = memory_reserve.unwrap_or(engine.memory_reserve_bytes);
-    engine.warm_cache_bytes = warm_cache.unwrap_or(engine.warm_cache_bytes);
-    if let Some(ms) = recovery_delay {
+    // The same settings as flags, for the daemon inside the emulated host.
+    let mut flags = vec![format!("--log-level={}", arguments.log_level)];
+    flags.extend(arguments.log_json.then(|| "--log-json".to_owned()));
+    engine.lazy = !arguments.eager;
+    flags.extend(arguments.eager.then(|| "--eager".to_owned()));
+    engine.cpu_baseline = arguments.cpu_baseline;
+    flags.extend(arguments.cpu_baseline.map(|level| format!("--cpu-baseline={level:?}")));
+    if let Some(ms) = arguments.recovery_delay {
         engine.recovery_delay = (ms > 0).then(|| Duration::from_millis(ms));
+        flags.push(if ms > 0 {
+            format!("--recovery-delay={ms}ms")
+        } else {
+            "--recovery-delay=off".to_owned()
+        });
     }
     // The daemon outside has read the file, and QEMU is set up for what it found.
-    let file = if inside_emulated_host { ConfigFile::default() } else { ConfigFile::read(&session.home)? };
-    engine.egress = file.egress(egress)?;
-    engine.store = file.store(store.as_deref())?;
-    let cache_size = cache_size.or(file.cache_size()?);
-    engine.disk_cache_bytes = cache_size.unwrap_or(engine.disk_cache_bytes);
-    if inside_emulated_host {
-        engine.route = Route::Nested { gateway: forkling_emulator::GATEWAY, own: own_address.clone() };
+    let file = if inside { ConfigFile::default() } else { ConfigFile::read(&session.home)? };
+    engine.egress = file.egress(&arguments.egress)?;
+    engine.store = file.store(arguments.store.as_deref())?;
+    for (flag, given, setting) in [
+        ("memory-reserve", arguments.memory_reserve, &mut engine.memory_reserve_bytes),
+        ("warm-cache", arguments.warm_cache, &mut engine.warm_cache_bytes),
+        ("cache-size", arguments.cache_size.or(file.cache_size()?), &mut engine.disk_cache_bytes),
+    ] {
+        *setting = given.unwrap_or(*setting);
+        flags.extend(given.map(|bytes| format!("--{flag}={bytes}B")));
+    }
+    if inside {
+        engine.route = Route::Nested { gateway: forkling_emulator::GATEWAY, own: arguments.own_address };
     }
     // The command that starts a daemon has told the user of the host already.
-    let host = if detached || inside_emulated_host { Host::choose()? } else { session.host()? };
-    let mut options = ServeOptions::new(engine, host);
-    options.address = listen;
-    options.port = port;
-    options.inside = inside_emulated_host;
-    options.tls = tls_cert.clone().zip(tls_key.clone());
-    options.domain = domain.clone();
-    options.behind_tls_proxy = behind_tls_proxy;
-    options.flags.extend(
-        log_json.then(|| "--log-json".to_owned()).into_iter().chain([format!("--log-level={log_level}")]),
-    );
-    if eager {
-        options.flags.push("--eager".to_owned());
-    }
-    options.flags.extend(memory_reserve.map(|bytes| format!("--memory-reserve={bytes}B")));
-    options.flags.extend(warm_cache.map(|bytes| format!("--warm-cache={bytes}B")));
-    options.flags.extend(recovery_delay.map(|ms| match ms {
-        0 => "--recovery-delay=off".to_owned(),
-        _ => format!("--recovery-delay={ms}ms"),
-    }));
-    options.flags.extend(cpu_baseline.map(|level| format!("--cpu-baseline={level:?}")));
-    options.flags.extend(cache_size.map(|bytes| format!("--cache-size={bytes}B")));
+    let host = if arguments.detached || inside { Host::choose()? } else { session.host()? };
+    let ServeArguments { listen: address, port, behind_tls_proxy, domain, .. } = arguments;
+    let tls = arguments.tls_cert.zip(arguments.tls_key);
+    let options = ServeOptions { engine, host, address, port, tls, behind_tls_proxy, domain, inside, flags };
     forkling_server::serve(options)?;
     Ok(0)
 }
@@ -161,24 +136,19 @@ pub fn status(session: &Session, json: bool) -> Result<u8> {
     if json {
         let mut both = serde_json::to_value(status)?;
         both["caches"] = serde_json::to_value(caches)?;
-        print(serde_json::to_string_pretty(&both)?)?;
-    } else {
-        print(format!(
-            "pid     {}\nhost    {}\nurl     {}\nhome    {home}\negress  {}",
-            status.pid,
-            status.host.as_str(),
-            status.url,
-            if status.egress.is_empty() { "closed".to_owned() } else { status.egress.join(", ") }
-        ))?;
-        if let Some(store) = &status.store {
-            print(format!("store   {store}"))?;
-        }
-        let [warm, limit, layers] =
-            [caches.warm_bytes, caches.warm_limit_bytes, caches.layer_bytes].map(format_size);
-        print(format!(
-            "warm    {warm} of {limit} (kept workers: {}, standbys: {})\nlayers  {layers} in RAM",
-            caches.kept_workers, caches.standbys
-        ))?;
+        return print_json(&both);
     }
-    Ok(0)
+    let Status { pid, host, url, egress, store, .. } = status;
+    let egress = if egress.is_empty() { "closed".to_owned() } else { egress.join(", ") };
+    print(format!(
+        "pid     {pid}\nhost    {}\nurl     {url}\nhome    {home}\negress  {egress}",
+        host.as_str()
+    ))?;
+    if let Some(store) = store {
+        print(format!("store   {store}"))?;
+    }
+    let Caches { warm_bytes, warm_limit_bytes, layer_bytes, kept_workers, standbys, .. } = caches;
+    let [warm, limit, layers] = [warm_bytes, warm_limit_bytes, layer_bytes].map(format_size);
+    print(format!("warm    {warm} of {limit} (kept workers: {kept_workers}, standbys: {standbys})"))?;
+    print(format!("layers  {layers} in RAM")).map(|()| 0)
 }

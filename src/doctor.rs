@@ -30,8 +30,10 @@ impl Report {
         self.rows.push([verdict.to_owned(), subject.to_owned(), text.into()]);
     }
 
-    fn fix(&mut self, text: &str) {
-        self.row("", "", format!("fix: {text}"));
+    /// A row, and below it what to do.
+    fn fixable(&mut self, verdict: &str, subject: &str, text: impl Into<String>, fix: &str) {
+        self.row(verdict, subject, text);
+        self.row("", "", format!("fix: {fix}"));
     }
 
     fn confinement(&mut self, Confinement { uid, landlock, cgroup, refused, escapes, .. }: &Confinement) {
@@ -43,22 +45,15 @@ impl Report {
         if *landlock {
             self.row("ok", "landlock", "denies workers the file system");
         } else {
-            self.row(
-                "warn",
-                "landlock",
-                "this kernel does not enforce it, so seccomp alone denies workers the file system",
-            );
-            self.fix("add landlock to the kernel's lsm= list (Linux 5.13 or later)");
+            let text = "this kernel does not enforce it, so seccomp alone denies workers the file system";
+            let fix = "add landlock to the kernel's lsm= list (Linux 5.13 or later)";
+            self.fixable("warn", "landlock", text, fix);
         }
         if *cgroup {
             self.row("ok", "cgroup", "limits each worker's memory and threads");
         } else {
-            self.row(
-                "warn",
-                "cgroup",
-                "none is delegated to the daemon, so only a guest's shape limits its worker",
-            );
-            self.fix("systemd-run --user --property Delegate=yes forkling serve");
+            let text = "none is delegated to the daemon, so only a guest's shape limits its worker";
+            self.fixable("warn", "cgroup", text, "systemd-run --user --property Delegate=yes forkling serve");
         }
     }
 
@@ -89,28 +84,26 @@ pub fn doctor(session: &Session) -> Result<u8> {
     let mut report = Report::default();
     let host = Host::choose()?;
     let native = host.kind == HostKind::Native;
-    match try_kvm() {
-        KvmAbility::Linux => report.row("ok", "kvm", "ran kernel code"),
-        KvmAbility::UserModeOnly(reason) => {
-            report.row(if native { "FAIL" } else { "warn" }, "kvm", reason);
-            report
-                .fix("for full speed, use a machine with VT-x or AMD-V, or a VM with nested virtualisation");
+    let ability = try_kvm();
+    let fix = match ability {
+        KvmAbility::UserModeOnly(_) => {
+            "for full speed, use a machine with VT-x or AMD-V, or a VM with nested virtualisation"
         }
-        KvmAbility::Unusable(reason) => {
-            report.row(if native { "FAIL" } else { "warn" }, "kvm", reason);
-            report.fix(if fs::exists("/dev/kvm").unwrap_or(false) {
-                "sudo usermod -aG kvm $USER, then log in again"
-            } else {
-                "turn on VT-x or AMD-V in the firmware, then sudo modprobe kvm_intel (or kvm_amd)"
-            });
+        _ if fs::exists("/dev/kvm").unwrap_or(false) => "sudo usermod -aG kvm $USER, then log in again",
+        _ => "turn on VT-x or AMD-V in the firmware, then sudo modprobe kvm_intel (or kvm_amd)",
+    };
+    match ability {
+        KvmAbility::Linux => report.row("ok", "kvm", "ran kernel code"),
+        KvmAbility::UserModeOnly(reason) | KvmAbility::Unusable(reason) => {
+            report.fixable(if native { "FAIL" } else { "warn" }, "kvm", reason, fix)
         }
     }
     match check_lazy_paging() {
         Ok(()) => report.row("ok", "userfaultfd", "guests are paged in lazily"),
         Err(_) if !native => report.row("ok", "userfaultfd", "the emulated host has its own"),
         Err(error) => {
-            report.row("warn", "userfaultfd", format!("{error}, so memory is loaded before a guest starts"));
-            report.fix(UDEV_FIX);
+            let text = format!("{error}, so memory is loaded before a guest starts");
+            report.fixable("warn", "userfaultfd", text, UDEV_FIX);
         }
     }
     if !native {

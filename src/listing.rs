@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 use forkling_engine::{CheckpointInfo, SandboxInfo, format_size};
+use forkling_server::Client;
+use serde::Serialize;
 
-use crate::output::printable;
-use crate::output::{print, print_json};
+use crate::output::{print, print_json, printable};
 use crate::session::Session;
 
 pub const PAGE_SIZE: u64 = 4096;
@@ -22,73 +23,73 @@ pub fn table<const N: usize>(rows: &[[String; N]]) -> String {
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
+/// A cell that may have nothing to show.
+pub fn or_dash(cell: Option<String>) -> String {
+    cell.unwrap_or_else(|| "-".into())
+}
+
+/// Prints a list as JSON, or as a table with a row for each item.
+fn show<T: Serialize, const N: usize>(
+    items: Vec<T>,
+    json: bool,
+    header: [&str; N],
+    row: impl Fn(T) -> [String; N],
+) -> Result<u8> {
+    if json {
+        return print_json(&items);
+    }
+    let mut rows = vec![header.map(str::to_owned)];
+    rows.extend(items.into_iter().map(row));
+    print(table(&rows)).map(|()| 0)
+}
+
 /// Where a durable state is kept.
 fn place(in_bucket: bool) -> String {
     if in_bucket { "bucket" } else { "here" }.into()
 }
 
 pub fn list(session: &Session, json: bool) -> Result<u8> {
-    let sandboxes = if session.is_in_use() { session.client()?.list()? } else { Vec::new() };
-    if json {
-        return print_json(&sandboxes);
-    }
-    let mut rows =
-        vec![["ID", "NAME", "STATE", "STORED", "TEMPLATE", "CPUS", "MEMORY", "CREATED"].map(str::to_owned)];
-    rows.extend(sandboxes.into_iter().map(
-        |SandboxInfo { id, name, state, template, shape, created_at, in_bucket, daemon, .. }| {
-            let name = name.unwrap_or_else(|| "-".into());
-            let memory = format_size(shape.memory_bytes);
-            [
-                id.to_string(),
-                name,
-                if daemon.is_some() { "elsewhere" } else { state.as_str() }.into(),
-                place(in_bucket),
-                template,
-                shape.cpus.to_string(),
-                memory,
-                created_at,
-            ]
-        },
-    ));
-    print(table(&rows)).map(|()| 0)
+    let header = ["ID", "NAME", "STATE", "STORED", "TEMPLATE", "CPUS", "MEMORY", "CREATED"];
+    show(session.list(Client::list)?, json, header, |info| {
+        let SandboxInfo { id, name, state, template, shape, created_at, in_bucket, daemon, .. } = info;
+        let state = if daemon.is_some() { "elsewhere" } else { state.as_str() }.into();
+        let cpus = shape.cpus.to_string();
+        let memory = format_size(shape.memory_bytes);
+        [id.to_string(), or_dash(name), state, place(in_bucket), template, cpus, memory, created_at]
+    })
 }
 
 pub fn checkpoints(session: &Session, json: bool) -> Result<u8> {
-    let checkpoints = if session.is_in_use() { session.client()?.checkpoints()? } else { Vec::new() };
-    if json {
-        return print_json(&checkpoints);
-    }
-    let mut rows = vec![["ID", "NAME", "STATE", "STORED", "SANDBOX", "SEALED"].map(str::to_owned)];
-    rows.extend(checkpoints.into_iter().map(|info| {
+    let header = ["ID", "NAME", "STATE", "STORED", "SANDBOX", "SEALED"];
+    show(session.list(Client::checkpoints)?, json, header, |info| {
         let state = info.state();
         let CheckpointInfo { id, name, sandbox, sealed_at, durable, in_bucket, .. } = info;
-        let stored = if durable { place(in_bucket) } else { "-".into() };
-        [id, name.unwrap_or_else(|| "-".into()), state.into(), stored, sandbox.to_string(), sealed_at]
-    }));
-    print(table(&rows)).map(|()| 0)
+        let stored = or_dash(durable.then(|| place(in_bucket)));
+        [id, or_dash(name), state.into(), stored, sandbox.to_string(), sealed_at]
+    })
 }
 
 pub fn stats(session: &Session, json: bool) -> Result<u8> {
-    let all = if session.is_in_use() { session.client()?.stats()? } else { Vec::new() };
-    if json {
-        return print_json(&all);
-    }
-    let mut rows = vec![
-        ["ID", "NAME", "STATE", "CPU", "RESIDENT", "PRIVATE", "STORED", "OWN", "BUDGET"].map(str::to_owned),
-    ];
-    rows.extend(all.into_iter().map(|stats| {
-        let [resident, private, stored, own] =
-            [stats.resident_bytes, stats.private_bytes, stats.stored_bytes, stats.own_stored_bytes]
-                .map(format_size);
-        let budget = stats
-            .cpu_budget
-            .map(|budget| format!("{:.2} of {} s", budget.spent_seconds, budget.limit_seconds));
-        let [name, budget] = [stats.name, budget].map(|cell| cell.unwrap_or_else(|| "-".into()));
+    let header = ["ID", "NAME", "STATE", "CPU", "RESIDENT", "PRIVATE", "STORED", "OWN", "BUDGET"];
+    show(session.list(Client::stats)?, json, header, |stats| {
+        let sizes = [stats.resident_bytes, stats.private_bytes, stats.stored_bytes, stats.own_stored_bytes];
+        let [resident, private, stored, own] = sizes.map(format_size);
+        let budget =
+            stats.cpu_budget.map(|cpu| format!("{:.2} of {} s", cpu.spent_seconds, cpu.limit_seconds));
         let state = stats.state.as_str().into();
         let cpu = format!("{:.2} s", stats.cpu_seconds);
-        [stats.id.to_string(), name, state, cpu, resident, private, stored, own, budget]
-    }));
-    print(table(&rows)).map(|()| 0)
+        [
+            stats.id.to_string(),
+            or_dash(stats.name),
+            state,
+            cpu,
+            resident,
+            private,
+            stored,
+            own,
+            or_dash(budget),
+        ]
+    })
 }
 
 pub fn inspect(session: &Session, sandbox: &str, json: bool) -> Result<u8> {
@@ -96,50 +97,29 @@ pub fn inspect(session: &Session, sandbox: &str, json: bool) -> Result<u8> {
     if json {
         return print_json(&info);
     }
-    let SandboxInfo {
-        id,
-        name,
-        state,
-        reason,
-        template,
-        shape,
-        parent,
-        created_at,
-        checkpoint,
-        worker,
-        settings,
-        in_bucket,
-        daemon,
-        ..
-    } = info;
-    let worker = worker.as_ref();
+    let worker = info.worker.as_ref();
+    let idle = info.settings.idle_ms.map(Duration::from_millis);
+    let pages = worker.map(|worker| (worker.fetched_pages, worker.stored_pages));
     let fields = [
-        ("id", Some(id.to_string())),
-        ("name", name),
-        ("state", Some(state.as_str().into())),
-        ("daemon", daemon.as_deref().map(printable)),
-        ("reason", reason.as_deref().map(printable)),
-        ("template", Some(template)),
-        ("shape", Some(shape.to_string())),
-        ("parent", parent.map(|parent| parent.to_string())),
-        ("created", Some(created_at)),
-        ("checkpoint", Some(format!("{} of {}", checkpoint.id, checkpoint.sealed_at))),
-        ("stored", Some(place(in_bucket))),
+        ("id", Some(info.id.to_string())),
+        ("name", info.name),
+        ("state", Some(info.state.as_str().into())),
+        ("daemon", info.daemon.as_deref().map(printable)),
+        ("reason", info.reason.as_deref().map(printable)),
+        ("template", Some(info.template)),
+        ("shape", Some(info.shape.to_string())),
+        ("parent", info.parent.map(|parent| parent.to_string())),
+        ("created", Some(info.created_at)),
+        ("checkpoint", Some(format!("{} of {}", info.checkpoint.id, info.checkpoint.sealed_at))),
+        ("stored", Some(place(info.in_bucket))),
         ("waiting", worker.and_then(|worker| worker.waiting.as_deref()).map(printable)),
-        (
-            "idle time",
-            settings.idle_ms.map(|ms| humantime::format_duration(Duration::from_millis(ms)).to_string()),
-        ),
+        ("idle time", idle.map(|time| humantime::format_duration(time).to_string())),
         ("paging", worker.map(|worker| if worker.lazy { "lazy" } else { "eager" }.into())),
-        (
-            "fetched",
-            worker.map(|worker| format!("{} of {} stored pages", worker.fetched_pages, worker.stored_pages)),
-        ),
+        ("fetched", pages.map(|(fetched, stored)| format!("{fetched} of {stored} stored pages"))),
         ("private", worker.map(|worker| format_size(worker.private_pages * PAGE_SIZE))),
     ];
-    let rows: Vec<_> =
-        fields.into_iter().filter_map(|(label, value)| Some([label.to_owned(), value?])).collect();
-    print(table(&rows)).map(|()| 0)
+    let rows = fields.into_iter().filter_map(|(label, value)| Some([label.to_owned(), value?]));
+    print(table(&Vec::from_iter(rows))).map(|()| 0)
 }
 
 pub fn logs(session: &Session, sandbox: &str) -> Result<u8> {

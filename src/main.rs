@@ -61,7 +61,7 @@ fn run(command: Command) -> Result<u8> {
         Command::Setup(options) => setup::setup(&session, &options),
         Command::Demo { file } => demo::demo(session, file.as_deref()),
         Command::Bench(options) => bench::bench(&session, options),
-        Command::Serve(options) => daemon::serve(&session, &options),
+        Command::Serve(options) => daemon::serve(&session, options),
         Command::Env => daemon::environment(&session),
         Command::Stop => daemon::stop(&session),
         Command::Drain => daemon::drain(&session),

@@ -13,8 +13,8 @@ use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 const QUIET: Duration = Duration::from_secs(2);
 const BETWEEN_LINES: Duration = Duration::from_secs(30);
 
-fn bar(template: &str) -> ProgressBar {
-    let style = ProgressStyle::with_template(template).expect("the template is valid");
+fn bar() -> ProgressBar {
+    let style = ProgressStyle::with_template("{spinner} {msg} ({elapsed})").expect("the template is valid");
     let bar = ProgressBar::new(1000).with_style(style).with_finish(ProgressFinish::AndClear);
     bar.enable_steady_tick(Duration::from_millis(120));
     bar
@@ -33,10 +33,16 @@ pub fn spinner(message: impl Into<String>) -> Spinner {
         if !stderr().is_terminal() {
             return eprintln!("forkling: {message}");
         }
-        let _bar = bar("{spinner} {msg} ({elapsed})").with_elapsed(QUIET).with_message(message);
+        let _bar = bar().with_elapsed(QUIET).with_message(message);
         let _ = finished.recv();
     });
     Spinner(Some((done, thread)))
+}
+
+/// Shows the message while `work` runs.
+pub fn during<T>(message: &str, work: impl FnOnce() -> T) -> T {
+    let _spinner = spinner(message);
+    work()
 }
 
 impl Drop for Spinner {
@@ -57,14 +63,12 @@ pub fn build<T>(what: &str, work: impl FnOnce(&dyn Fn(Progress)) -> T) -> T {
         let elapsed = started.elapsed();
         let mut status = format!("{step}, {:.0}%", fraction * 100.0);
         if fraction > 0.08 && elapsed > QUIET {
-            status += &format!(
-                ", about {} left",
-                HumanDuration(elapsed.mul_f64((1.0 - fraction).max(0.0) / fraction))
-            );
+            let left = elapsed.mul_f64((1.0 - fraction).max(0.0) / fraction);
+            status += &format!(", about {} left", HumanDuration(left));
         }
         let bar = shown.get_or_init(|| {
             eprintln!("forkling: building {what}");
-            bar("{spinner} {msg} ({elapsed})")
+            bar()
         });
         if stderr().is_terminal() {
             bar.set_message(status);

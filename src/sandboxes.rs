@@ -117,26 +117,22 @@ pub fn resume(session: &Session, sandboxes: &[String], reboot: bool) -> Result<u
     for_each(session, sandboxes, |client, sandbox| {
         let before = client.inspect(sandbox)?;
         let after = client.resume_with(sandbox, options)?;
-        let state = before.state.as_str();
         if matches!(before.state, State::Interrupted | State::Exited) {
-            match after.checkpoint.id == before.checkpoint.id {
-                true => eprintln!(
-                    "forkling: sandbox {sandbox} was {state}, and went back to its state of {}",
-                    after.checkpoint.sealed_at
-                ),
-                false => eprintln!("forkling: sandbox {sandbox} was {state}, and booted its newest disk"),
-            }
+            let outcome = match after.checkpoint.id == before.checkpoint.id {
+                true => format!("went back to its state of {}", after.checkpoint.sealed_at),
+                false => "booted its newest disk".to_owned(),
+            };
+            eprintln!("forkling: sandbox {sandbox} was {}, and {outcome}", before.state.as_str());
         }
         if let Some(kept) = after.other_side {
-            let name = kept.name.unwrap_or(kept.id);
+            let command = format!("`forkling rollback {sandbox} {}`", kept.name.unwrap_or(kept.id));
             match reboot {
-                true => eprintln!(
-                    "forkling: its memory of {} is kept; `forkling rollback {sandbox} {name}` returns to it",
-                    kept.sealed_at
-                ),
-                false => eprintln!(
-                    "forkling: its disk had newer writes, which are kept; `forkling rollback {sandbox} {name}` boots them"
-                ),
+                true => {
+                    eprintln!("forkling: its memory of {} is kept; {command} returns to it", kept.sealed_at)
+                }
+                false => {
+                    eprintln!("forkling: its disk had newer writes, which are kept; {command} boots them")
+                }
             }
         }
         Ok(())

@@ -7,7 +7,7 @@ use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use forkling_engine::{Cache, Error, Home, SandboxInfo, State};
 use forkling_server::{Client, Host, HostKind};
 
@@ -75,11 +75,14 @@ impl Session {
         self.home.is_in_use() || !matches!(store(), Ok(None))
     }
 
+    /// Asks the daemon for a listing, which in a home never used needs no daemon to be empty.
+    pub fn list<T>(&self, ask: impl FnOnce(&Client) -> Result<Vec<T>, Error>) -> Result<Vec<T>> {
+        Ok(if self.is_in_use() { ask(&self.client()?)? } else { Vec::new() })
+    }
+
     /// The client for a command on `sandbox`, which in a home never used needs no daemon to fail.
     pub fn client_for(&self, sandbox: &str) -> Result<Client> {
-        if !self.is_in_use() {
-            return Err(Error::no_sandbox(sandbox).into());
-        }
+        ensure!(self.is_in_use(), Error::no_sandbox(sandbox));
         self.client()
     }
 
@@ -150,11 +153,8 @@ impl Session {
         if self.tied {
             daemon.env_remove(STORE_VARIABLE);
         }
-        daemon
-            .env("FORKLING_HOST", host.kind.as_str())
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
-            .stderr(log);
+        daemon.env("FORKLING_HOST", host.kind.as_str());
+        daemon.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
         Ok((daemon.spawn().context("cannot start the daemon")?, start))
     }
 }

@@ -1,9 +1,9 @@
 //! `df`, `gc` and `verify`.
 
 use anyhow::Result;
-use forkling_engine::{Damage, HolderKind, HolderUsage, format_size};
+use forkling_engine::{Collection, Damage, HolderKind, HolderUsage, format_size};
 
-use crate::listing::table;
+use crate::listing::{or_dash, table};
 use crate::output::{FAILURE, print, print_json};
 use crate::progress;
 use crate::session::Session;
@@ -15,7 +15,7 @@ pub fn usage(session: &Session, json: bool) -> Result<u8> {
     }
     let mut rows = vec![["KIND", "ID", "NAME", "OWN", "TOTAL"].map(str::to_owned)];
     rows.extend(usage.holders.into_iter().map(|HolderUsage { holder, own_bytes, total_bytes, .. }| {
-        let name = holder.name.unwrap_or_else(|| "-".into());
+        let name = or_dash(holder.name);
         [holder.kind.as_str().into(), holder.id, name, format_size(own_bytes), format_size(total_bytes)]
     }));
     let [stored, available, resident] =
@@ -29,19 +29,15 @@ pub fn collect(session: &Session, json: bool) -> Result<u8> {
     if json {
         return print_json(&collection);
     }
-    let [freed, stored] = [collection.freed_bytes, collection.stored_bytes].map(format_size);
-    let in_bucket = session
-        .home
-        .has_store()
-        .then(|| format!(", {} freed in the bucket", format_size(collection.freed_in_bucket_bytes)));
+    let Collection { freed_bytes, stored_bytes, freed_in_bucket_bytes, .. } = collection;
+    let [freed, stored, in_bucket] = [freed_bytes, stored_bytes, freed_in_bucket_bytes].map(format_size);
+    let in_bucket = session.home.has_store().then(|| format!(", {in_bucket} freed in the bucket"));
     print(format!("{freed} freed, {stored} stored{}", in_bucket.unwrap_or_default())).map(|()| 0)
 }
 
 pub fn verify(session: &Session, json: bool) -> Result<u8> {
     let client = session.client()?;
-    let spinner = progress::spinner("reading everything that is stored");
-    let found = client.verify()?;
-    drop(spinner);
+    let found = progress::during("reading everything that is stored", || client.verify())?;
     let code = if found.damaged.is_empty() { 0 } else { FAILURE };
     if json {
         return print_json(&found).map(|_| code);

@@ -14,8 +14,7 @@ use forkling_engine::{
 use forkling_server::Client;
 
 use crate::listing::table;
-use crate::output::printable;
-use crate::output::{FAILURE, print, print_json, report};
+use crate::output::{FAILURE, print, print_json, printable, report};
 use crate::session::Session;
 use crate::{prerequisites, progress};
 
@@ -120,7 +119,7 @@ pub fn client_for(session: &Session, template: &str) -> Result<Client> {
 }
 
 fn list(session: &Session, json: bool) -> Result<u8> {
-    let built = if session.is_in_use() { session.client()?.templates()? } else { Vec::new() };
+    let built = session.list(Client::templates)?;
     if json {
         return print_json(&built);
     }
@@ -178,14 +177,11 @@ fn build(session: &Session, arguments: BuildArguments) -> Result<u8> {
     options
         .add_docker_logins()
         .unwrap_or_else(|error| report(&anyhow!(error).context("using no saved login")));
-    let image = match &options.source {
-        Some(Source::ImageFile(path)) => Some(Image::open(
-            path,
-            arguments.image_name.as_deref(),
-            options.shape(Shape::default())?.disk_bytes,
-        )?),
-        _ => None,
-    };
+    let mut image = None;
+    if let Some(Source::ImageFile(path)) = &options.source {
+        let disk_bytes = options.shape(Shape::default())?.disk_bytes;
+        image = Some(Image::open(path, arguments.image_name.as_deref(), disk_bytes)?);
+    }
     let client = match &from {
         Some(sandbox) => session.client_for(sandbox)?,
         None => prerequisites::ensure_kernel(&session.cache).and_then(|()| session.client())?,

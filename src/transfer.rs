@@ -24,10 +24,8 @@ struct Tee<R, W> {
 impl<R: Read, W: Write> Read for Tee<R, W> {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         let len = self.source.read(bytes)?;
-        self.copy
-            .write_all(&bytes[..len])
-            .map(|()| len)
-            .map_err(|error| self.failure.insert(error).kind().into())
+        let written = self.copy.write_all(&bytes[..len]);
+        written.map(|()| len).map_err(|error| self.failure.insert(error).kind().into())
     }
 }
 
@@ -73,8 +71,6 @@ pub fn import(session: &Session, path: &Path, name: Option<&str>) -> Result<u8> 
         false => Box::new(File::open(path).with_context(|| format!("cannot read {}", path.display()))?),
     };
     let client = session.client()?;
-    let spinner = progress::spinner("importing");
-    let holder = client.import(source, name)?;
-    drop(spinner);
+    let holder = progress::during("importing", || client.import(source, name))?;
     print(holder.id).map(|()| 0)
 }

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 use forkling_engine::{HolderKind, TreeNode, format_size};
 
-use crate::listing::table;
+use crate::listing::{or_dash, table};
 use crate::output::{print, print_json};
 use crate::session::Session;
 
@@ -16,8 +16,7 @@ const MAX_INDENT: usize = 16;
 pub fn tree(session: &Session, root: Option<&str>, json: bool) -> Result<u8> {
     let nodes = match root {
         Some(root) => session.client_for(root)?.tree(Some(root))?,
-        None if session.is_in_use() => session.client()?.tree(None)?,
-        None => Vec::new(),
+        None => session.list(|client| client.tree(None))?,
     };
     if json { print_json(&nodes) } else { print(draw(&nodes)).map(|()| 0) }
 }
@@ -53,17 +52,10 @@ pub fn draw(nodes: &[TreeNode]) -> String {
         let head = node.head.as_ref().map(|id| {
             place_of(&node.head).and_then(|head| nodes[head].name.clone()).unwrap_or_else(|| short(id))
         });
-        let [name, head] = [node.name.clone(), head].map(|cell| cell.unwrap_or_else(|| "-".into()));
+        let [name, head] = [node.name.clone(), head].map(or_dash);
         let [added, own] = [node.added_bytes, node.own_bytes].map(format_size);
-        rows.push([
-            format!("{lead}{mark} {}", short(&node.id)),
-            name,
-            node.state.clone(),
-            age(&node.created_at),
-            added,
-            own,
-            head,
-        ]);
+        let label = format!("{lead}{mark} {}", short(&node.id));
+        rows.push([label, name, node.state.clone(), age(&node.created_at), added, own, head]);
 
         let trunk = children[place].iter().copied().max_by_key(|child| sizes[*child]);
         let branches_off = children[place].len() > 1 && indent.chars().count() < MAX_INDENT;

@@ -27,13 +27,8 @@ impl HostKind {
 
     /// What `FORKLING_HOST` insists on, if anything.
     pub fn from_env() -> Result<Option<Self>> {
-        match env::var_os("FORKLING_HOST")
-            .unwrap_or_default()
-            .to_string_lossy()
-            .trim()
-            .to_lowercase()
-            .as_str()
-        {
+        let name = env::var_os("FORKLING_HOST").unwrap_or_default();
+        match name.to_string_lossy().trim().to_lowercase().as_str() {
             "" | "auto" => Ok(None),
             "native" => Ok(Some(Self::Native)),
             "emulated" => Ok(Some(Self::Emulated)),

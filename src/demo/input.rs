@@ -24,11 +24,8 @@ impl Input {
             })?;
             let table = packages_as_csv(&list);
             fs::write(&copy, &table)?;
-            return Ok(Self {
-                path: copy,
-                label: "this machine's installed packages".into(),
-                len: table.len() as u64,
-            });
+            let label = "this machine's installed packages".into();
+            return Ok(Self { path: copy, label, len: table.len() as u64 });
         };
         let read = || -> std::io::Result<_> {
             let mut opened = File::open(file)?;

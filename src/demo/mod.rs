@@ -19,7 +19,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use crate::guest;
-use crate::listing::{PAGE_SIZE, table};
+use crate::listing::{PAGE_SIZE, or_dash, table};
 use crate::output::{print, printable};
 use crate::session::{POLL, Session};
 use crate::{daemon, prerequisites, progress};
@@ -257,7 +257,7 @@ fn fork(client: &Client, parent: &str, before: &State) -> Result<()> {
             && digests.insert(state.digest.clone());
         ensure!(its_own, "sandbox {id} does not have exactly its own changes: {state:?}");
         let private = format_size(worker(client, id)?.private_pages * PAGE_SIZE);
-        rows.push([format!("   {id}"), added.unwrap_or_else(|| "-".into()), note, private]);
+        rows.push([format!("   {id}"), or_dash(added), note, private]);
     }
     drop(spinner);
     print(format!("\n{}\n\nNo sandbox saw another's changes.", table(&rows)))

@@ -1,7 +1,7 @@
 //! `cp`: files and folders into and out of the guest.
 
 use std::io;
-use std::net::{Shutdown, TcpStream};
+use std::net::Shutdown;
 use std::path::Path;
 use std::thread;
 
@@ -20,7 +20,7 @@ const MAX_WARNINGS: usize = 20;
 pub fn copy_in(connect: &Connect, local: &Path, remote: &str) -> Result<u8> {
     local.metadata().with_context(|| format!("cannot read {}", local.display()))?;
     let name = copy::name_of(&local.to_string_lossy()).map(str::to_owned);
-    let stream = &open(connect, remote, TreeOperation::Unpack { name })?;
+    let stream = &client::open(connect()?, remote, TreeOperation::Unpack { name })?;
     thread::scope(|scope| {
         let sender = scope.spawn(|| {
             let mut out = DataWriter::new(stream);
@@ -45,7 +45,7 @@ pub fn copy_in(connect: &Connect, local: &Path, remote: &str) -> Result<u8> {
 }
 
 pub fn copy_out(connect: &Connect, remote: &str, local: &Path) -> Result<u8> {
-    let stream = open(connect, remote, TreeOperation::Pack)?;
+    let stream = client::open(connect()?, remote, TreeOperation::Pack)?;
     let mut warn = warner();
     let data = DataReader::new(stream, |reply| {
         if let Reply::Skipped { path } = reply {
@@ -54,11 +54,6 @@ pub fn copy_out(connect: &Connect, remote: &str, local: &Path) -> Result<u8> {
     });
     copy::unpack(data, local, copy::name_of(remote)).map_err(defused)?;
     Ok(0)
-}
-
-/// `SB:` with nothing after it is the home folder, as with scp.
-fn open(connect: &Connect, remote: &str, operation: TreeOperation) -> Result<TcpStream> {
-    Ok(client::open(connect()?, if remote.is_empty() { "." } else { remote }, operation)?)
 }
 
 fn warner() -> impl FnMut(&str) {

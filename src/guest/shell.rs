@@ -24,16 +24,12 @@ pub fn shell(connect: &Connect, user: Option<&str>) -> Result<u8> {
         Ok(stream)
     };
     let command = Command { terminal: Some(size()), ..command };
-    exec::run(
-        &connect_raw,
-        command,
-        &[SIGWINCH, SIGHUP, SIGINT, SIGQUIT, SIGTERM],
-        |pid, signal| match signal {
-            SIGWINCH => Request::Job(JobRequest::Resize { job: Selector::Pid(pid), size: size() }),
-            // An interactive shell ignores the others.
-            _ => client::signal(pid, SIGHUP),
-        },
-    )
+    let on_signal = |pid, signal| match signal {
+        SIGWINCH => Request::Job(JobRequest::Resize { job: Selector::Pid(pid), size: size() }),
+        // An interactive shell ignores the others.
+        _ => client::signal(pid, SIGHUP),
+    };
+    exec::run(&connect_raw, command, &[SIGWINCH, SIGHUP, SIGINT, SIGQUIT, SIGTERM], on_signal)
 }
 
 fn size() -> TerminalSize {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use forkling_protocol::client::{self, Event, Output};
+use forkling_protocol::client::{self, Output};
 use forkling_protocol::frame::Kind;
 use forkling_protocol::stream::{DataReader, DataWriter, read_frame};
 use forkling_protocol::{Command, Error, Eval, MAX_RESULT, Notebook, Reply, Request, TreeOperation};
@@ -66,17 +66,14 @@ pub fn evaluate(
     Evaluate { sandbox, code, timeout_seconds }: Evaluate,
 ) -> Result<CallToolResult> {
     let id = Some(RandomState::new().hash_one(&code));
-    let limit = timeout_seconds.unwrap_or(TIMEOUT_SECONDS);
+    let limit = Duration::from_secs(timeout_seconds.unwrap_or(TIMEOUT_SECONDS).into());
     call.session.with_agent(&call.find(&sandbox)?, |connect| {
         let mut stream = connect()?;
         call.cancellation.check()?;
-        client::send(
-            &mut stream,
-            Request::Eval(Eval { code, id, context: None, notebook: Some(Notebook::default()) }),
-        )?;
+        let eval = Eval { code, id, context: None, notebook: Some(Notebook::default()) };
+        client::send(&mut stream, Request::Eval(eval))?;
         let interrupt = || notify(connect, Request::Interrupt { context: None, id });
-        call.cancellation
-            .supervise(&stream, Duration::from_secs(limit.into()), interrupt, || follow_cell(&stream))
+        call.cancellation.supervise(&stream, limit, interrupt, || follow_cell(&stream))
     })
 }
 
@@ -85,11 +82,9 @@ fn follow_cell(mut stream: &TcpStream) -> Result<CallToolResult> {
     let mut results = Vec::new();
     let mut pending = Vec::new();
     let mut left_out = 0;
-    loop {
+    let error = loop {
         let frame = read_frame(&mut stream)?;
         match frame.kind {
-            Kind::STDOUT => output.add(Event::Stdout(&frame.payload)),
-            Kind::STDERR => output.add(Event::Stderr(&frame.payload)),
             Kind::DATA if pending.len() + frame.payload.len() > MAX_RESULT => bail!("a result is too large"),
             Kind::DATA => pending.extend(frame.payload),
             Kind::END => match serde_json::from_slice(&std::mem::take(&mut pending))? {
@@ -98,20 +93,19 @@ fn follow_cell(mut stream: &TcpStream) -> Result<CallToolResult> {
                 Shown { jpeg: Some(image), .. } => results.push(ContentBlock::image(image, "image/jpeg")),
                 Shown { text: words, .. } => results.extend(words.map(text)),
             },
-            Kind::MESSAGE => match frame.message()? {
-                Reply::Failed(failure) => return Err(failure.into()),
-                Reply::Evaluated(evaluation) => {
-                    let has_failed = evaluation.error.is_some();
-                    results
-                        .extend((left_out > 0).then(|| text(format!("[{left_out} more results left out]"))));
-                    results.extend(evaluation.error.map(|error| text(error.traceback)));
-                    return Ok(outcome(output, results, has_failed));
+            _ => {
+                if let Some(Reply::Evaluated(evaluation)) =
+                    client::understand(&frame, &mut |event| output.add(event))?
+                {
+                    break evaluation.error;
                 }
-                _ => {}
-            },
-            _ => {}
+            }
         }
-    }
+    };
+    let has_failed = error.is_some();
+    results.extend((left_out > 0).then(|| text(format!("[{left_out} more results left out]"))));
+    results.extend(error.map(|error| text(error.traceback)));
+    Ok(outcome(output, results, has_failed))
 }
 
 /// A path in a sandbox that is in the model's reach.
@@ -152,11 +146,10 @@ impl Place {
 
 pub fn read_file(call: &Call, file: File) -> Result<CallToolResult> {
     let mut bytes = Vec::new();
-    DataReader::new(Place::find(call, file)?.open(TreeOperation::Download)?, drop)
-        .take(MAX_IMAGE + 1)
-        .read_to_end(&mut bytes)?;
+    let stream = Place::find(call, file)?.open(TreeOperation::Download)?;
+    let len = DataReader::new(stream, drop).take(MAX_IMAGE + 1).read_to_end(&mut bytes)?;
     ensure!(
-        bytes.len() as u64 <= MAX_IMAGE,
+        len as u64 <= MAX_IMAGE,
         "the file has over {} MiB; read a part of it with `run`",
         MAX_IMAGE >> 20
     );

@@ -103,15 +103,11 @@ impl ServerHandler for Tools {}
 impl Tools {
     /// Start a Linux sandbox, and return its id. The same name again returns the existing sandbox.
     #[tool(annotations(destructive_hint = false))]
-    async fn create(
-        &self,
-        context: Context,
-        Parameters(Create { name, template }): Parameters<Create>,
-    ) -> CallToolResult {
-        let template = template.unwrap_or_else(|| DEFAULT_TEMPLATE.to_owned());
+    async fn create(&self, context: Context, Parameters(given): Parameters<Create>) -> CallToolResult {
+        let template = given.template.unwrap_or_else(|| DEFAULT_TEMPLATE.to_owned());
         self.answer(context, |call| {
             let options = SandboxOptions { template, ..Default::default() };
-            let options = sandboxes::options_of(&call.session, options, name)?;
+            let options = sandboxes::options_of(&call.session, options, given.name)?;
             // A retry finds a sandbox that has a name, and may be using it already.
             let has_name = options.name.is_some();
             let id = call.scope.create(&call.session, options)?;
@@ -158,12 +154,12 @@ impl Tools {
     async fn checkpoint(
         &self,
         context: Context,
-        Parameters(Checkpoint { sandbox, name }): Parameters<Checkpoint>,
+        Parameters(given): Parameters<Checkpoint>,
     ) -> CallToolResult {
         let mut options = CheckpointOptions::default();
-        options.name = name;
+        options.name = given.name;
         self.answer(context, move |call| {
-            let sandbox = call.find(&sandbox)?;
+            let sandbox = call.find(&given.sandbox)?;
             let id = call.session.client()?.checkpoint(&sandbox, &options)?.id;
             call.scope.add(&id)?;
             call.undo_if_cancelled(&[&id])?;
@@ -174,14 +170,10 @@ impl Tools {
 
     /// Start independent copies of a sandbox or a checkpoint, and return their ids, one a line.
     #[tool(annotations(destructive_hint = false))]
-    async fn fork(
-        &self,
-        context: Context,
-        Parameters(Fork { source, count }): Parameters<Fork>,
-    ) -> CallToolResult {
+    async fn fork(&self, context: Context, Parameters(given): Parameters<Fork>) -> CallToolResult {
         self.answer(context, move |call| {
-            let source = call.find(&source)?;
-            let children = call.session.client()?.fork(&source, count.unwrap_or(1))?;
+            let source = call.find(&given.source)?;
+            let children = call.session.client()?.fork(&source, given.count.unwrap_or(1))?;
             let ids = Vec::from_iter(children.iter().map(|child| child.id.as_str()));
             ids.iter().try_for_each(|id| call.scope.add(id))?;
             call.undo_if_cancelled(&ids)?;
@@ -192,33 +184,25 @@ impl Tools {
 
     /// Take a sandbox to a checkpoint. It keeps its id, and loses whatever no checkpoint has kept.
     #[tool(annotations(idempotent_hint = true))]
-    async fn rollback(
-        &self,
-        context: Context,
-        Parameters(Rollback { sandbox, checkpoint }): Parameters<Rollback>,
-    ) -> CallToolResult {
+    async fn rollback(&self, context: Context, Parameters(given): Parameters<Rollback>) -> CallToolResult {
         self.answer(context, move |call| {
-            let sandbox_id = call.find(&sandbox)?;
-            let checkpoint_id = call.find(&checkpoint)?;
+            let sandbox_id = call.find(&given.sandbox)?;
+            let checkpoint_id = call.find(&given.checkpoint)?;
             call.session.client()?.rollback(&sandbox_id, &checkpoint_id)?;
-            Ok(said(format!("{sandbox} is at {checkpoint}")))
+            Ok(said(format!("{} is at {}", given.sandbox, given.checkpoint)))
         })
         .await
     }
 
     /// List the files (A added, M changed, D removed) and processes that differ between two sandboxes or checkpoints.
     #[tool(annotations(read_only_hint = true))]
-    async fn diff(
-        &self,
-        context: Context,
-        Parameters(Diff { from, to, paths, patches }): Parameters<Diff>,
-    ) -> CallToolResult {
+    async fn diff(&self, context: Context, Parameters(given): Parameters<Diff>) -> CallToolResult {
         let mut options = DiffOptions::default();
-        options.paths = paths;
-        options.patches = patches;
+        options.paths = given.paths;
+        options.patches = given.patches;
         self.answer(context, move |call| {
-            let from = call.find(&from)?;
-            let to = call.find(&to)?;
+            let from = call.find(&given.from)?;
+            let to = call.find(&given.to)?;
             let lines = compare::lines(&call.session.client()?.diff(&from, &to, &options)?);
             Ok(said(if lines.is_empty() { "no differences".to_owned() } else { lines.join("\n") }))
         })
@@ -233,13 +217,9 @@ impl Tools {
 
     /// Delete a sandbox or a checkpoint for good. What was made from it stays.
     #[tool]
-    async fn remove(
-        &self,
-        context: Context,
-        Parameters(Remove { target }): Parameters<Remove>,
-    ) -> CallToolResult {
+    async fn remove(&self, context: Context, Parameters(given): Parameters<Remove>) -> CallToolResult {
         self.answer(context, move |call| {
-            call.scope.remove(&call.session, &call.find(&target)?)?;
+            call.scope.remove(&call.session, &call.find(&given.target)?)?;
             Ok(said("removed"))
         })
         .await

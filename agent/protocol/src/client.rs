@@ -254,7 +254,8 @@ pub fn receive(stream: &mut impl Read, mut on_event: impl FnMut(Event<'_>)) -> R
     }
 }
 
-fn understand(frame: &Frame, on_event: &mut impl FnMut(Event<'_>)) -> Result<Option<Reply>, Error> {
+/// The known reply in a frame, if any. Output goes to `on_event`, and `Failed` becomes an error.
+pub fn understand(frame: &Frame, on_event: &mut impl FnMut(Event<'_>)) -> Result<Option<Reply>, Error> {
     match frame.kind {
         Kind::STDOUT => on_event(Event::Stdout(&frame.payload)),
         Kind::STDERR => on_event(Event::Stderr(&frame.payload)),

@@ -4,11 +4,14 @@ pub mod deliveries;
 pub mod host_tasks;
 pub mod queue;
 
+use std::convert::Infallible;
+use std::ops::Deref;
 use std::sync::Arc;
 
-use axum::extract::State;
+use axum::extract::FromRequestParts;
 use axum::http::StatusCode;
-use forkling_engine::{Engine, Error, ErrorKind, Home};
+use axum::http::request::Parts;
+use forkling_engine::{Engine, Error, ErrorKind, Home, State};
 use tokio::sync::Notify;
 
 use self::deliveries::Deliveries;
@@ -16,9 +19,11 @@ use self::host_tasks::HostTasks;
 use self::queue::{Lane, MAX_QUEUED, Queues};
 use crate::http::refusal::{Answer, Refusal};
 
-pub(crate) type Shared = State<Arc<Daemon>>;
+/// A handle that is cheap to clone. A handler gets it by taking it as an argument.
+#[derive(Clone)]
+pub(crate) struct Daemon(pub Arc<Shared>);
 
-pub(crate) struct Daemon {
+pub(crate) struct Shared {
     pub engine: Engine,
     pub home: Home,
     pub has_store: bool,
@@ -32,11 +37,27 @@ pub(crate) struct Daemon {
     pub domain: String,
 }
 
+impl Deref for Daemon {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.0
+    }
+}
+
+impl FromRequestParts<Self> for Daemon {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(_: &mut Parts, daemon: &Self) -> Result<Self, Infallible> {
+        Ok(daemon.clone())
+    }
+}
+
 impl Daemon {
     /// Runs an engine call to its end, even if the client hangs up. A call that may wait for a sandbox goes
     /// through [`Self::in_turn`] instead, or after [`Self::wait_until_free`].
     pub async fn call<T: Send + 'static>(
-        self: &Arc<Self>,
+        &self,
         work: impl FnOnce(&Engine) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         let daemon = self.clone();
@@ -45,7 +66,7 @@ impl Daemon {
 
     /// The same as [`Self::call`], after a look at what other daemons have written to the store.
     pub async fn list<T: Send + 'static>(
-        self: &Arc<Self>,
+        &self,
         work: impl FnOnce(&Engine) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         self.call(|engine| {
@@ -58,7 +79,7 @@ impl Daemon {
     /// The same as [`Self::call`], once the request heads its lane of the sandbox's queue. Until then it holds no
     /// thread, and a client that hangs up leaves the queue. `work` is given `sandbox`.
     pub async fn in_turn<T: Send + 'static>(
-        self: &Arc<Self>,
+        &self,
         sandbox: &str,
         lane: Lane,
         work: impl FnOnce(&Engine, &str) -> Result<T, Error> + Send + 'static,
@@ -85,14 +106,14 @@ impl Daemon {
 
     /// Waits in the queue until no operation has the sandbox's lock. This comes before a call that needs the lock
     /// only at its start, such as a fork or an export, so that many of those can run side by side.
-    pub async fn wait_until_free(self: &Arc<Self>, source: &str) -> Answer<()> {
+    pub async fn wait_until_free(&self, source: &str) -> Answer<()> {
         if self.engine.kept_checkpoint(source).is_some() {
             return Ok(());
         }
         let wait = |engine: &Engine, source: &str| {
             // An empty change takes the lock and nothing else. For a sandbox that does not run it would also ask the
             // bucket, and what keeps such a one busy is a resume, which was ahead in this lane.
-            if engine.sandbox(source).is_none_or(|info| info.state == forkling_engine::State::Running) {
+            if engine.sandbox(source).is_none_or(|info| info.state == State::Running) {
                 // The call that follows reports what is wrong.
                 let _ = engine.configure(source, |_| ());
             }
@@ -102,7 +123,7 @@ impl Daemon {
     }
 
     /// The engine, once it knows what the store has under this id or name.
-    pub async fn catch_up_on(self: &Arc<Self>, reference: &str) -> Answer<&Engine> {
+    pub async fn catch_up_on(&self, reference: &str) -> Answer<&Engine> {
         if self.has_store {
             self.in_turn(reference, Lane::Inspect, Engine::refresh_one).await?;
         }

@@ -18,10 +18,8 @@ pub(super) const ENVD_VERSION: &str = "0.6.4";
 const NEVER_MS: u64 = 253_370_764_800_000;
 
 pub(super) fn time(unix_ms: u64) -> String {
-    format!(
-        "{:.3}",
-        Timestamp::from_millisecond(unix_ms.min(NEVER_MS).cast_signed()).expect("the year is in range")
-    )
+    let time = Timestamp::from_millisecond(unix_ms.min(NEVER_MS).cast_signed());
+    format!("{:.3}", time.expect("the year is in range"))
 }
 
 /// The SDKs know no other states. One that has lost its state passes for paused, and `connect` refuses it.

@@ -1,7 +1,6 @@
 //! Listings of sandboxes and snapshots, with their filters and pages.
 
 use axum::Json;
-use axum::extract::State;
 use axum::http::Uri;
 use axum::response::{IntoResponse, Response};
 use forkling_engine::{CheckpointInfo, SandboxInfo};
@@ -11,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::IntoParams;
 
 use super::describe::{self, ListedSandbox, ListedSnapshot, untagged};
-use crate::daemon::Shared;
+use crate::daemon::Daemon;
 use crate::http::parse::query;
 use crate::http::problem::{Problem, Result};
 
@@ -76,11 +75,8 @@ fn select(all: &[SandboxInfo], query: &SandboxQuery) -> Result<Response> {
                 .is_none_or(|since| info.created_at.parse().is_ok_and(|created: Timestamp| created >= since))
             && metadata.iter().all(|(name, value)| info.settings.metadata.get(name) == Some(value))
     };
-    let items = all
-        .iter()
-        .filter(matches)
-        .map(|info| (format!("{}_{}", info.created_at, info.id), describe::listed(info)));
-    page(items.collect(), ascending, query.limit, query.next_token.as_deref())
+    let keyed = |info: &SandboxInfo| (format!("{}_{}", info.created_at, info.id), describe::listed(info));
+    page(all.iter().filter(matches).map(keyed).collect(), ascending, query.limit, query.next_token.as_deref())
 }
 
 /// Lists sandboxes. `X-Next-Token` names the next page.
@@ -89,7 +85,7 @@ fn select(all: &[SandboxInfo], query: &SandboxQuery) -> Result<Response> {
     params(SandboxQuery),
     responses((status = 200, body = [ListedSandbox])),
 )]
-pub(super) async fn sandboxes(State(daemon): Shared, uri: Uri) -> Result<Response> {
+pub async fn sandboxes(daemon: Daemon, uri: Uri) -> Result<Response> {
     let query = query(&uri)?;
     daemon.list(move |engine| Ok(select(&engine.list(), &query))).await?
 }
@@ -100,7 +96,7 @@ pub(super) async fn sandboxes(State(daemon): Shared, uri: Uri) -> Result<Respons
     params(SandboxQuery),
     responses((status = 200, body = [ListedSandbox])),
 )]
-pub(super) async fn running(State(daemon): Shared, uri: Uri) -> Result<Response> {
+pub async fn running(daemon: Daemon, uri: Uri) -> Result<Response> {
     let query = SandboxQuery { state: Some("running".into()), limit: Some(usize::MAX), ..query(&uri)? };
     daemon.list(move |engine| Ok(select(&engine.list(), &query))).await?
 }
@@ -122,7 +118,7 @@ struct SnapshotQuery {
     params(SnapshotQuery),
     responses((status = 200, body = [ListedSnapshot])),
 )]
-pub(super) async fn snapshots(State(daemon): Shared, uri: Uri) -> Result<Response> {
+pub async fn snapshots(daemon: Daemon, uri: Uri) -> Result<Response> {
     let SnapshotQuery { sandbox, name, limit, next_token } = query(&uri)?;
     let is_named = |info: &CheckpointInfo, wanted: &str| {
         let without_tag = info.name.as_deref().and_then(|name| name.split(':').next());

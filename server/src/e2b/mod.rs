@@ -18,7 +18,7 @@ use self::templates::builds::Builds;
 use crate::daemon::Daemon;
 
 /// The routes that need the key, and those that take a signed link instead.
-pub(crate) fn routes() -> (OpenApiRouter<Arc<Daemon>>, Router<Arc<Daemon>>) {
+pub(crate) fn routes() -> (OpenApiRouter<Daemon>, Router<Daemon>) {
     let builds = Extension(Arc::<Builds>::default());
     let in_both_versions =
         OpenApiRouter::new().routes(routes!(sandboxes::create)).routes(routes!(sandboxes::connect));

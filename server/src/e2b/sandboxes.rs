@@ -5,18 +5,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Bytes;
-use axum::extract::{Path, State};
+use axum::extract::Path;
 use axum::http::{HeaderMap, StatusCode};
+use axum::response::IntoResponse;
 use axum::{Extension, Json};
 use forkling_engine::{Engine, Error, ForkOptions, PauseOptions, SandboxInfo, Settings, State as Stage};
 use forkling_protocol::Request;
 use parking_lot::Mutex;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::describe::{DetailedSandbox, detailed, untagged};
 use super::options::{self, timeout};
+use crate::daemon::Daemon;
 use crate::daemon::queue::Lane;
-use crate::daemon::{Daemon, Shared};
 use crate::gateway::agent::Conversation;
 use crate::gateway::target::Target;
 use crate::http::parse::parse;
@@ -45,13 +46,13 @@ impl Creations {
 }
 
 /// By its whole id or name, never by the start of an id.
-pub(super) async fn find(daemon: &Arc<Daemon>, id: &str) -> Result<SandboxInfo> {
+pub(super) async fn find(daemon: &Daemon, id: &str) -> Result<SandboxInfo> {
     daemon.catch_up_on(id).await?.sandbox(id).ok_or_else(|| Error::no_sandbox(id).into())
 }
 
 /// Runs engine calls on a sandbox in its turn. `work` is also given the sandbox as it was when the request came.
 async fn with_sandbox<T: Send + 'static>(
-    daemon: &Arc<Daemon>,
+    daemon: &Daemon,
     id: &str,
     lane: Lane,
     work: impl FnOnce(&Engine, &str, &SandboxInfo) -> Result<T> + Send + 'static,
@@ -99,12 +100,12 @@ fn start(engine: &Engine, request: &options::Create) -> Result<SandboxInfo> {
     request_body = options::Create,
     responses((status = 201, body = DetailedSandbox)),
 )]
-pub(super) async fn create(
-    State(daemon): Shared,
+pub async fn create(
+    daemon: Daemon,
     Extension(creations): Extension<Arc<Creations>>,
     headers: HeaderMap,
     body: Bytes,
-) -> Result<(StatusCode, Json<DetailedSandbox>)> {
+) -> Result<impl IntoResponse> {
     let request: options::Create = parse(&body)?;
     let hash = blake3::hash(&body);
     let creation =
@@ -112,7 +113,7 @@ pub(super) async fn create(
     let mut made = creation.lock_owned().await;
     let mut once = move |engine: &Engine| match &*made {
         Some((_, earlier)) if *earlier != hash => {
-            Err(Problem::new(StatusCode::CONFLICT, "this Idempotency-Key was used for a different request"))
+            Err(Problem::conflict("this Idempotency-Key was used for a different request"))
         }
         Some((id, _)) => engine.sandbox(id).ok_or_else(|| Error::no_sandbox(id).into()),
         None => {
@@ -127,22 +128,15 @@ pub(super) async fn create(
 
 /// Describes a sandbox.
 #[utoipa::path(get, path = "/sandboxes/{id}", responses((status = 200, body = DetailedSandbox)))]
-pub(super) async fn inspect(State(daemon): Shared, Path(id): Path<String>) -> Result<Json<DetailedSandbox>> {
+pub async fn inspect(daemon: Daemon, Path(id): Path<String>) -> Result<Json<DetailedSandbox>> {
     Ok(Json(detailed(&daemon, &find(&daemon, &id).await?)))
 }
 
 /// Removes a sandbox.
 #[utoipa::path(delete, path = "/sandboxes/{id}", responses((status = 204)))]
-pub(super) async fn kill(State(daemon): Shared, Path(id): Path<String>) -> Result<StatusCode> {
-    with_sandbox(&daemon, &id, Lane::Remove, |engine, id, _| Ok(engine.remove(id)?))
-        .await
-        .map(|()| StatusCode::NO_CONTENT)
-}
-
-fn pause_options(memory: Option<bool>) -> PauseOptions {
-    let mut options = PauseOptions::default();
-    options.files_only = memory == Some(false);
-    options
+pub async fn kill(daemon: Daemon, Path(id): Path<String>) -> Result<StatusCode> {
+    with_sandbox(&daemon, &id, Lane::Remove, |engine, id, _| Ok(engine.remove(id)?)).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 /// An SDK's caller cannot be told that a sandbox went back in time, so it has to ask for what loses no file.
@@ -154,7 +148,7 @@ fn needs_recovery(SandboxInfo { id, state, reason, checkpoint, .. }: &SandboxInf
         reason.as_deref().unwrap_or_default(),
         checkpoint.sealed_at
     );
-    Problem::new(StatusCode::CONFLICT, message)
+    Problem::conflict(message)
 }
 
 /// Sees to it that a sandbox runs. Gives 201 if that resumed it.
@@ -163,32 +157,25 @@ fn needs_recovery(SandboxInfo { id, state, reason, checkpoint, .. }: &SandboxInf
     request_body = options::Connect,
     responses((status = 200, body = DetailedSandbox), (status = 201, body = DetailedSandbox)),
 )]
-pub(super) async fn connect(
-    State(daemon): Shared,
-    Path(id): Path<String>,
-    body: Bytes,
-) -> Result<(StatusCode, Json<DetailedSandbox>)> {
+pub async fn connect(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Result<impl IntoResponse> {
     let request: options::Connect = parse(&body)?;
     let (status, info) = with_sandbox(&daemon, &id, Lane::Change, move |engine, id, before| {
         request.check(before.shape)?;
         // The time-out only ever grows, and one that runs without any is given none.
         let is_endless = before.state == Stage::Running && before.settings.lifetime.deadline_ms.is_none();
-        let extend = |settings: &mut Settings| {
-            let mut wanted = settings.lifetime.clone();
+        let change = |Settings { lifetime, .. }: &mut Settings| {
+            if is_endless {
+                return;
+            }
+            // A sandbox that the SDKs did not make is paused at its time-out, never removed.
+            if lifetime.timeout_seconds.is_none() {
+                lifetime.on_timeout = forkling_engine::OnTimeout::Pause;
+            }
+            let mut wanted = lifetime.clone();
             wanted.time_out_in(timeout(request.timeout));
-            if !is_endless && wanted.deadline_ms > settings.lifetime.deadline_ms {
-                settings.lifetime = wanted;
+            if wanted.deadline_ms > lifetime.deadline_ms {
+                *lifetime = wanted;
             }
-        };
-        // A sandbox that the SDKs did not make is paused at its time-out, never removed.
-        let spare = |settings: &mut Settings| {
-            if settings.lifetime.timeout_seconds.is_none() && !is_endless {
-                settings.lifetime.on_timeout = forkling_engine::OnTimeout::Pause;
-            }
-        };
-        let change = |settings: &mut Settings| {
-            spare(settings);
-            extend(settings);
         };
         let info = match before.state {
             _ if request.memory == Some(false) => engine.wake_by_reboot(id, change)?,
@@ -201,41 +188,36 @@ pub(super) async fn connect(
     Ok((status, Json(detailed(&daemon, &info))))
 }
 
+async fn check_health(target: &Target) -> Result<()> {
+    match tokio::time::timeout(HEALTH_CHECK, Conversation::ask(target, Request::Metrics)).await {
+        Ok(Ok(_)) => Ok(()),
+        Ok(Err(problem)) if problem.status == StatusCode::TOO_MANY_REQUESTS => Err(problem),
+        _ => Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, "the guest's agent does not answer")),
+    }
+}
+
 /// Pauses a sandbox. Gives 409 if it was paused already.
 #[utoipa::path(
     post, path = "/sandboxes/{id}/pause",
     request_body = options::Pause,
     responses((status = 204)),
 )]
-pub(super) async fn pause(State(daemon): Shared, Path(id): Path<String>, body: Bytes) -> Result<StatusCode> {
+pub async fn pause(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Result<StatusCode> {
     let request: options::Pause = parse(&body)?;
     let info = find(&daemon, &id).await?;
     if request.require_healthy_guest == Some(true) && info.state == Stage::Running {
-        let target = Target { daemon: daemon.clone(), info: info.into() };
-        let answer = tokio::time::timeout(HEALTH_CHECK, async {
-            Conversation::open(&target, Request::Metrics).await?.reply().await
-        });
-        match answer.await {
-            Ok(Ok(_)) => {}
-            Ok(Err(problem)) if problem.status == StatusCode::TOO_MANY_REQUESTS => return Err(problem),
-            _ => {
-                return Err(Problem::new(
-                    StatusCode::SERVICE_UNAVAILABLE,
-                    "the guest's agent does not answer",
-                ));
-            }
-        }
+        check_health(&Target { daemon: daemon.clone(), info: info.into() }).await?;
     }
+    let mut options = PauseOptions::default();
+    options.files_only = request.memory == Some(false);
     with_sandbox(&daemon, &id, Lane::Pause, move |engine, id, before| {
         // The SDKs take 409 to mean that it is paused already, so no failure may have that status.
-        engine.pause_with(id, pause_options(request.memory)).map_err(Problem::from).map_err(|problem| {
-            match problem.status {
-                StatusCode::CONFLICT => Problem::invalid(problem.message),
-                _ => problem,
-            }
+        engine.pause_with(id, options).map_err(Problem::from).map_err(|problem| match problem.status {
+            StatusCode::CONFLICT => Problem::invalid(problem.message),
+            _ => problem,
         })?;
         if before.state == Stage::Paused {
-            return Err(Problem::new(StatusCode::CONFLICT, format!("sandbox {id} is already paused")));
+            return Err(Problem::conflict(format!("sandbox {id} is already paused")));
         }
         Ok(StatusCode::NO_CONTENT)
     })
@@ -243,13 +225,12 @@ pub(super) async fn pause(State(daemon): Shared, Path(id): Path<String>, body: B
 }
 
 async fn configure(
-    daemon: &Arc<Daemon>,
+    daemon: &Daemon,
     id: &str,
     change: impl FnOnce(&mut Settings) + Send + 'static,
 ) -> Result<StatusCode> {
-    with_sandbox(daemon, id, Lane::Change, |engine, id, _| Ok(engine.configure(id, change)?))
-        .await
-        .map(|_| StatusCode::NO_CONTENT)
+    with_sandbox(daemon, id, Lane::Change, |engine, id, _| Ok(engine.configure(id, change)?)).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 /// Sets the time-out.
@@ -258,20 +239,12 @@ async fn configure(
     request_body = options::Timeout,
     responses((status = 204)),
 )]
-pub(super) async fn set_timeout(
-    State(daemon): Shared,
-    Path(id): Path<String>,
-    body: Bytes,
-) -> Result<StatusCode> {
-    let seconds = parse::<options::Timeout>(&body)?
-        .timeout
-        .ok_or_else(|| Problem::invalid("the request has no timeout"))?;
+pub async fn set_timeout(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Result<StatusCode> {
+    let request: options::Timeout = parse(&body)?;
+    let seconds = request.timeout.ok_or_else(|| Problem::invalid("the request has no timeout"))?;
     let info = find(&daemon, &id).await?;
     if info.state != Stage::Running && info.settings.lifetime.deadline_ms.is_none() {
-        return Err(Problem::new(
-            StatusCode::NOT_FOUND,
-            format!("sandbox {id} is not running; connect to resume it"),
-        ));
+        return Err(Problem::not_found(format!("sandbox {id} is not running; connect to resume it")));
     }
     configure(&daemon, &id, move |settings| settings.lifetime.time_out_in(Duration::from_secs(seconds))).await
 }
@@ -282,11 +255,7 @@ pub(super) async fn set_timeout(
     request_body = options::Retention,
     responses((status = 204)),
 )]
-pub(super) async fn set_retention(
-    State(daemon): Shared,
-    Path(id): Path<String>,
-    body: Bytes,
-) -> Result<StatusCode> {
+pub async fn set_retention(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Result<StatusCode> {
     let seconds = options::retention(parse::<options::Retention>(&body)?.paused_retention_seconds)?;
     configure(&daemon, &id, move |settings| settings.lifetime.retain_for(seconds)).await
 }
@@ -297,11 +266,7 @@ pub(super) async fn set_retention(
     request_body = options::Network,
     responses((status = 204)),
 )]
-pub(super) async fn set_network(
-    State(daemon): Shared,
-    Path(id): Path<String>,
-    body: Bytes,
-) -> Result<StatusCode> {
+pub async fn set_network(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Result<StatusCode> {
     let network: options::Network = parse(&body)?;
     network.check()?;
     configure(&daemon, &id, |settings| network.apply(&mut settings.traffic)).await
@@ -313,11 +278,7 @@ pub(super) async fn set_network(
     request_body = options::Fork,
     responses((status = 201, body = [Object])),
 )]
-pub(super) async fn fork(
-    State(daemon): Shared,
-    Path(id): Path<String>,
-    body: Bytes,
-) -> Result<(StatusCode, Json<Vec<Value>>)> {
+pub async fn fork(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Result<impl IntoResponse> {
     let options::Fork { timeout: seconds, count } = parse(&body)?;
     let parent = find(&daemon, &id).await?;
     daemon.wait_until_free(parent.id.as_str()).await?;
@@ -325,12 +286,8 @@ pub(super) async fn fork(
         let mut options = ForkOptions::default();
         options.count = count.unwrap_or(1);
         options.settings = Some(provisional(Settings::clone(&parent.settings), seconds));
-        Ok(Vec::from_iter(
-            engine
-                .fork_with(parent.id.as_str(), options)?
-                .iter()
-                .map(|child| start_clock(engine, child, seconds)),
-        ))
+        let children = engine.fork_with(parent.id.as_str(), options)?;
+        Ok(Vec::from_iter(children.iter().map(|child| start_clock(engine, child, seconds))))
     });
     let result = |child: Result<SandboxInfo, Error>| match child.map_err(Problem::from) {
         Ok(info) => json!({ "sandbox": detailed(&daemon, &info) }),
@@ -338,5 +295,5 @@ pub(super) async fn fork(
             json!({ "error": { "code": status.as_u16(), "message": message } })
         }
     };
-    Ok((StatusCode::CREATED, Json(children.await?.into_iter().map(result).collect())))
+    Ok((StatusCode::CREATED, Json(Vec::from_iter(children.await?.into_iter().map(result)))))
 }

@@ -2,13 +2,14 @@
 
 use axum::Json;
 use axum::body::Bytes;
-use axum::extract::{Path, State};
+use axum::extract::Path;
 use axum::http::StatusCode;
+use axum::response::IntoResponse;
 use forkling_engine::CheckpointOptions;
 
 use super::describe::{ListedSnapshot, snapshot, untagged};
 use super::{options, sandboxes};
-use crate::daemon::Shared;
+use crate::daemon::Daemon;
 use crate::http::parse::parse;
 use crate::http::problem::{Problem, Result};
 
@@ -18,11 +19,7 @@ use crate::http::problem::{Problem, Result};
     request_body = options::Snapshot,
     responses((status = 201, body = ListedSnapshot)),
 )]
-pub(super) async fn create(
-    State(daemon): Shared,
-    Path(id): Path<String>,
-    body: Bytes,
-) -> Result<(StatusCode, Json<ListedSnapshot>)> {
+pub async fn create(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Result<impl IntoResponse> {
     let request: options::Snapshot = parse(&body)?;
     let id = sandboxes::find(&daemon, &id).await?.id;
     let mut options = CheckpointOptions::default();
@@ -31,7 +28,7 @@ pub(super) async fn create(
     if let Some(name) = options.name.clone()
         && daemon.call(move |engine| engine.options_for(&name)).await.is_ok()
     {
-        return Err(Problem::new(StatusCode::CONFLICT, "that name belongs to a template; choose another"));
+        return Err(Problem::conflict("that name belongs to a template; choose another"));
     }
     options.wait = true;
     options.replace = true;

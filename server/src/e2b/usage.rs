@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::{Path, State};
+use axum::extract::Path;
 use axum::http::{StatusCode, Uri};
 use axum::{Extension, Json};
 use forkling_protocol::{Metrics, Reply, Request};
@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 use utoipa::IntoParams;
 
 use super::{describe, sandboxes};
-use crate::daemon::Shared;
+use crate::daemon::Daemon;
 use crate::gateway::agent::{Conversation, unexpected};
 use crate::gateway::target::Target;
 use crate::http::parse::query;
@@ -38,9 +38,7 @@ struct Sample {
 pub(super) struct History(Mutex<HashMap<String, VecDeque<Sample>>>);
 
 async fn measure(target: &Target) -> Result<Metrics> {
-    match timeout(AGENT_TIMEOUT, async { Conversation::open(target, Request::Metrics).await?.reply().await })
-        .await
-    {
+    match timeout(AGENT_TIMEOUT, Conversation::ask(target, Request::Metrics)).await {
         Ok(Ok(Reply::Metrics(metrics))) => Ok(metrics),
         Ok(other) => other.and(Err(unexpected())),
         Err(_) => Err(Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "the guest's agent does not answer")),
@@ -68,11 +66,8 @@ async fn take_sample(History(history): &History, target: &Target) -> Result<()> 
     }
     let samples = history.entry(target.id().to_owned()).or_default();
     samples.drain(..samples.len().saturating_sub(KEPT - 1));
-    samples.push_back(Sample {
-        second,
-        metrics,
-        cpu_percent: 100.0 * busy.min(all) as f64 / all.max(1) as f64,
-    });
+    let cpu_percent = 100.0 * busy.min(all) as f64 / all.max(1) as f64;
+    samples.push_back(Sample { second, metrics, cpu_percent });
     Ok(())
 }
 
@@ -90,8 +85,8 @@ struct Range {
     params(Range),
     responses((status = 200, body = [Object])),
 )]
-pub(super) async fn metrics(
-    State(daemon): Shared,
+pub async fn metrics(
+    daemon: Daemon,
     Path(id): Path<String>,
     Extension(history): Extension<Arc<History>>,
     uri: Uri,

@@ -1,5 +1,6 @@
 //! One operation of the agent's protocol, without blocking.
 
+use forkling_protocol::client::understand;
 use forkling_protocol::frame::{self, Frame, HEADER_LEN, Kind};
 use forkling_protocol::{Call, Error, Reply, Request, VERSION};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -9,7 +10,7 @@ use super::target::Target;
 use crate::http::problem::{Problem, Result};
 
 pub(crate) struct Conversation {
-    target: Target,
+    pub target: Target,
     stream: UnixStream,
     /// What has arrived of the next frame.
     received: Vec<u8>,
@@ -26,6 +27,11 @@ impl Conversation {
         Ok(conversation)
     }
 
+    /// Sends a request, and gives its first reply.
+    pub async fn ask(target: &Target, request: Request) -> Result<Reply> {
+        Self::open(target, request).await?.reply().await
+    }
+
     /// Nothing is lost if the future is dropped, and nothing is read beyond the frame.
     pub async fn frame(&mut self) -> Result<Frame> {
         loop {
@@ -33,18 +39,12 @@ impl Conversation {
                 self.received.clear();
                 return Ok(frame);
             }
-            let payload = self
-                .received
-                .first_chunk()
-                .map_or(Ok(0), |header| frame::decode_header(*header).map(|(_, len)| len))?;
+            let header = self.received.first_chunk().copied();
+            let payload = header.map(frame::decode_header).transpose()?.map_or(0, |(_, len)| len);
             let missing = HEADER_LEN + payload - self.received.len();
             self.received.reserve(missing);
-            if !(&mut self.stream)
-                .take(missing as u64)
-                .read_buf(&mut self.received)
-                .await
-                .is_ok_and(|len| len > 0)
-            {
+            let read = (&mut self.stream).take(missing as u64).read_buf(&mut self.received).await;
+            if !read.is_ok_and(|len| len > 0) {
                 return Err(self.target.why_cut().await);
             }
         }
@@ -53,14 +53,8 @@ impl Conversation {
     /// The next known reply, passing over any output. `Failed` becomes an error.
     pub async fn reply(&mut self) -> Result<Reply> {
         loop {
-            let frame = self.frame().await?;
-            if frame.kind != Kind::MESSAGE {
-                continue;
-            }
-            match frame.message()? {
-                Reply::Unknown => {}
-                Reply::Failed(failure) => return Err(Error::from(failure).into()),
-                reply => return Ok(reply),
+            if let Some(reply) = reply_in(&self.frame().await?)? {
+                return Ok(reply);
             }
         }
     }
@@ -86,6 +80,11 @@ impl Conversation {
     pub fn into_stream(self) -> UnixStream {
         self.stream
     }
+}
+
+/// The known reply that a frame holds, if any. `Failed` becomes an error.
+pub(crate) fn reply_in(frame: &Frame) -> Result<Option<Reply>> {
+    Ok(understand(frame, &mut |_| {})?)
 }
 
 pub(crate) fn unexpected() -> Problem {

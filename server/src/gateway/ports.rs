@@ -9,6 +9,7 @@ use axum::response::Response;
 use forkling_engine::State;
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
+use subtle::ConstantTimeEq;
 use tokio::io::copy_bidirectional;
 use tokio::time::sleep;
 
@@ -49,17 +50,14 @@ pub(super) async fn forward(target: &Target, port: u16, mut request: Request) ->
     // The guest is not to learn what opens it, or the daemon.
     let headers = request.headers_mut();
     let key = format!("Bearer {}", target.daemon.key);
+    let is_ours = |value: &HeaderValue| {
+        let [access, traffic] =
+            [Token::Access, Token::Traffic].map(|token| token.of(&target.daemon, target.id()));
+        let secrets = [&access, &traffic, &key, &target.daemon.key];
+        secrets.iter().any(|secret| value.as_bytes().ct_eq(secret.as_bytes()).into())
+    };
     for name in [Token::Access.header(), Token::Traffic.header(), KEY_HEADER, header::AUTHORIZATION.as_str()]
     {
-        let is_ours = |value: &HeaderValue| {
-            let same =
-                |secret: &str| bool::from(subtle::ConstantTimeEq::ct_eq(value.as_bytes(), secret.as_bytes()));
-            [Token::Access, Token::Traffic]
-                .map(|token| token.of(&target.daemon, target.id()))
-                .iter()
-                .chain([&key, &target.daemon.key])
-                .any(|secret| same(secret))
-        };
         if headers.get_all(name).iter().any(is_ours) {
             headers.remove(name);
         }

@@ -1,9 +1,9 @@
 //! Tells requests to a sandbox from those to the daemon, and checks the sandbox's token.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
 use axum::Router;
-use axum::extract::{Query, Request, State};
+use axum::extract::Request;
 use axum::http::{Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
@@ -15,6 +15,7 @@ use super::target::Target;
 use super::tokens::{Signed, Token};
 use super::{envd, interpreter, ports};
 use crate::daemon::Daemon;
+use crate::http::parse::query;
 use crate::http::problem::{Problem, Result};
 
 const ENVD_PORT: u16 = 49_983;
@@ -23,19 +24,8 @@ const ID_LEN: usize = 20;
 
 static ENVD: LazyLock<Router> = LazyLock::new(|| envd::routes().fallback(no_route));
 static INTERPRETER: LazyLock<Router> = LazyLock::new(|| interpreter::routes().fallback(no_route));
-
-/// The state of [`divert_to_sandbox`].
-#[derive(Clone)]
-pub(crate) struct Gateway {
-    daemon: Arc<Daemon>,
-    signer_search: Arc<Mutex<()>>,
-}
-
-impl Gateway {
-    pub fn new(daemon: Arc<Daemon>) -> Self {
-        Self { daemon, signer_search: Arc::default() }
-    }
-}
+/// Held by the search of [`find_signer`] that has its turn.
+static SIGNER_SEARCH: Mutex<()> = Mutex::const_new(());
 
 async fn no_route(request: Request) -> Problem {
     let message =
@@ -48,10 +38,8 @@ fn addressee(request: &Request) -> Result<Option<(String, u16)>> {
     let text = |name| request.headers().get(name).and_then(|value| value.to_str().ok());
     if let Some(id) = text("e2b-sandbox-id") {
         let port = text("e2b-sandbox-port").map_or(Ok(ENVD_PORT), str::parse);
-        return Ok(Some((
-            id.to_owned(),
-            port.map_err(|_| Problem::invalid("E2b-Sandbox-Port is not a port"))?,
-        )));
+        let port = port.map_err(|_| Problem::invalid("E2b-Sandbox-Port is not a port"))?;
+        return Ok(Some((id.to_owned(), port)));
     }
     let by_host = || {
         let (port, id) = text(header::HOST.as_str())?.split_once('.')?.0.split_once('-')?;
@@ -63,82 +51,63 @@ fn addressee(request: &Request) -> Result<Option<(String, u16)>> {
 
 fn signature_of(request: &Request) -> Option<(Signed, &'static str)> {
     let operation = if [Method::GET, Method::HEAD].contains(request.method()) { "read" } else { "write" };
-    (request.uri().path() == "/files")
-        .then(|| Query::try_from_uri(request.uri()).ok())
-        .flatten()
-        .map(|Query(signed)| (signed, operation))
+    let uri = Some(request.uri()).filter(|uri| uri.path() == "/files")?;
+    Some((query(uri).ok()?, operation))
 }
 
-pub(crate) async fn divert_to_sandbox(
-    State(gateway): State<Gateway>,
-    request: Request,
-    next: Next,
-) -> Result<Response> {
+pub(crate) async fn divert_to_sandbox(daemon: Daemon, request: Request, next: Next) -> Result<Response> {
     let (id, port) = match (addressee(&request)?, signature_of(&request)) {
         (Some(addressee), _) => addressee,
-        (None, Some((signed, operation))) => (find_signer(&gateway, signed, operation).await?, ENVD_PORT),
+        (None, Some((signed, operation))) => (find_signer(&daemon, signed, operation).await?, ENVD_PORT),
         (None, None) if request.uri().path() == "/files" => {
-            return Err(unauthorized("missing signature query parameter"));
+            return Err(Problem::unauthorized("missing signature query parameter"));
         }
         (None, None) => return Ok(next.run(request).await),
     };
-    serve(gateway.daemon, &id, port, request).await
+    serve(daemon, &id, port, request).await
 }
 
 /// With one URL for all sandboxes, only the signature says which is meant, and it can only be tried against each
 /// token. Anyone can ask for that, so searches take turns: a flood of them holds one thread.
-async fn find_signer(gateway: &Gateway, signed: Signed, operation: &'static str) -> Result<String> {
+async fn find_signer(daemon: &Daemon, signed: Signed, operation: &'static str) -> Result<String> {
     if !signed.is_well_formed() {
-        return Err(unauthorized("invalid signature: it must be `v1_` and a SHA-256 digest in base64"));
+        return Err(Problem::unauthorized(
+            "invalid signature: it must be `v1_` and a SHA-256 digest in base64",
+        ));
     }
-    if signed.is_expired() {
-        return Err(unauthorized("signature is already expired"));
-    }
-    let turn = gateway.signer_search.clone().lock_owned().await;
-    let own = gateway.daemon.clone();
+    signed.check_expiry()?;
+    let turn = SIGNER_SEARCH.lock().await;
+    let own = daemon.clone();
     let search = move |engine: &Engine| {
         // Held here, since the search goes on if the client hangs up.
         let _turn = turn;
         let mut ids = engine.list().into_iter().map(|info| info.id);
         Ok(ids.find(|id| signed.is_by(&own, id.as_str(), operation)))
     };
-    gateway
-        .daemon
-        .call(search)
-        .await?
-        .map(|id| id.to_string())
-        .ok_or_else(|| unauthorized("invalid signature"))
+    let signer = daemon.call(search).await?;
+    signer.map(|id| id.to_string()).ok_or_else(|| Problem::unauthorized("invalid signature"))
 }
 
-fn unauthorized(message: &str) -> Problem {
-    Problem::new(StatusCode::UNAUTHORIZED, message)
-}
-
-fn check_signature(daemon: &Daemon, id: &str, signed: &Signed, operation: &str) -> Result<()> {
-    if !signed.is_by(daemon, id, operation) {
-        return Err(unauthorized("invalid signature"));
-    }
-    if signed.is_expired() { Err(unauthorized("signature is already expired")) } else { Ok(()) }
-}
-
-async fn serve(daemon: Arc<Daemon>, id: &str, port: u16, mut request: Request) -> Result<Response> {
+async fn serve(daemon: Daemon, id: &str, port: u16, mut request: Request) -> Result<Response> {
     // By its id alone: a name could be guessed, and the id is all that a public port asks for.
     let info = daemon.engine.sandbox(id).filter(|info| info.id.as_str() == id);
     let info = info.ok_or_else(|| Problem::not_running(id, "it does not exist, or was killed"))?;
     let has_access = Token::Access.is_in(request.headers(), &daemon, id);
     let has_traffic = Token::Traffic.is_in(request.headers(), &daemon, id);
-    let needs_token = || unauthorized("send the sandbox's access token as X-Access-Token");
     match (port, signature_of(&request)) {
         _ if has_access => {}
-        (ENVD_PORT, Some((signed, operation))) => check_signature(&daemon, id, &signed, operation)?,
+        (ENVD_PORT, Some((signed, operation))) if signed.is_by(&daemon, id, operation) => {
+            signed.check_expiry()?
+        }
+        (ENVD_PORT, Some(_)) => return Err(Problem::unauthorized("invalid signature")),
         // The Python SDK sends no other token with these.
         (INTERPRETER_PORT, _) if request.uri().path().starts_with("/contexts") && has_traffic => {}
-        (ENVD_PORT | INTERPRETER_PORT, _) => return Err(needs_token()),
+        (ENVD_PORT | INTERPRETER_PORT, _) => {
+            return Err(Problem::unauthorized("send the sandbox's access token as X-Access-Token"));
+        }
         _ if info.settings.traffic.private && !has_traffic => {
-            return Err(Problem::new(
-                StatusCode::FORBIDDEN,
-                "send the sandbox's traffic token as E2B-Traffic-Access-Token",
-            ));
+            let message = "send the sandbox's traffic token as E2B-Traffic-Access-Token";
+            return Err(Problem::new(StatusCode::FORBIDDEN, message));
         }
         _ => {}
     }

@@ -3,15 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::http::StatusCode;
-use forkling_engine::{Engine, Error, ErrorKind, SandboxInfo, Settings, State};
+use forkling_engine::{Engine, ErrorKind, SandboxInfo, Settings, State};
 use tokio::net::UnixStream;
 
 use crate::daemon::Daemon;
 use crate::daemon::queue::Lane;
 use crate::http::connection::into_async;
 use crate::http::problem::{Problem, Result};
-use crate::http::refusal::{Answer, Refusal};
+use crate::http::refusal::Refusal;
 
 /// A sandbox that traffic has woken gets at least this long before it times out again.
 const LEAST_AWAKE: u64 = 300;
@@ -19,7 +18,7 @@ const LEAST_AWAKE: u64 = 300;
 /// Handlers of a sandbox's routes get it as an extension, once the request's token has been checked.
 #[derive(Clone)]
 pub(crate) struct Target {
-    pub daemon: Arc<Daemon>,
+    pub daemon: Daemon,
     /// As it was when the request came.
     pub info: Arc<SandboxInfo>,
 }
@@ -42,12 +41,14 @@ impl Target {
                 self.check_has_memory().await?;
                 let rearm = |Settings { lifetime, .. }: &mut Settings| {
                     if lifetime.deadline_ms.is_none() {
-                        lifetime.time_out_in(Duration::from_secs(
-                            lifetime.timeout_seconds.unwrap_or(0).max(LEAST_AWAKE),
-                        ));
+                        let seconds = lifetime.timeout_seconds.unwrap_or(0).max(LEAST_AWAKE);
+                        lifetime.time_out_in(Duration::from_secs(seconds));
                     }
                 };
-                let woken = self.in_turn(Lane::Change, move |engine, id| engine.wake(id, rearm)).await;
+                let woken = self
+                    .daemon
+                    .in_turn(self.id(), Lane::Change, move |engine, id| engine.wake(id, rearm))
+                    .await;
                 woken.map(drop).map_err(|error| self.refused(error))
             }
             _ => Err(self.stopped(&self.info)),
@@ -56,7 +57,7 @@ impl Target {
 
     /// Traffic never boots a sandbox: the processes that it is meant for would be gone.
     async fn check_has_memory(&self) -> Result<()> {
-        match self.in_turn(Lane::Change, Engine::is_paused_without_memory).await {
+        match self.daemon.in_turn(self.id(), Lane::Change, Engine::is_paused_without_memory).await {
             Ok(false) => Ok(()),
             Ok(true) => {
                 Err(Problem::not_running(self.id(), "it is paused with its files only; connect to boot it"))
@@ -67,16 +68,8 @@ impl Target {
 
     /// A stream to the agent of a sandbox that runs.
     pub async fn connect(&self) -> Result<UnixStream> {
-        let stream = self.in_turn(Lane::Change, Engine::connect_if_running).await;
+        let stream = self.daemon.in_turn(self.id(), Lane::Change, Engine::connect_if_running).await;
         Ok(into_async(stream.map_err(|error| self.refused(error))?)?)
-    }
-
-    async fn in_turn<T: Send + 'static>(
-        &self,
-        lane: Lane,
-        work: impl FnOnce(&Engine, &str) -> Result<T, Error> + Send + 'static,
-    ) -> Answer<T> {
-        self.daemon.in_turn(self.id(), lane, work).await
     }
 
     fn refused(&self, Refusal(status, error): Refusal) -> Problem {
@@ -87,15 +80,15 @@ impl Target {
     }
 
     fn stopped(&self, SandboxInfo { state, reason, .. }: &SandboxInfo) -> Problem {
-        let why = reason.as_ref().map_or_else(|| "connect to resume it".to_owned(), Clone::clone);
+        let why = reason.as_deref().unwrap_or("connect to resume it");
         Problem::not_running(self.id(), format_args!("it is {}; {why}", state.as_str()))
     }
 
     /// Why a connection to the agent ended early. It waits for a pause that is under way.
     pub async fn why_cut(&self) -> Problem {
-        match self.in_turn(Lane::Diagnose, |engine, id| engine.configure(id, |_| ())).await {
-            Ok(info) if info.state == State::Running => Problem::new(
-                StatusCode::CONFLICT,
+        match self.daemon.in_turn(self.id(), Lane::Diagnose, |engine, id| engine.configure(id, |_| ())).await
+        {
+            Ok(info) if info.state == State::Running => Problem::conflict(
                 "the connection to the sandbox was cut, as by a pause and resume; it is running, so connect again",
             ),
             Ok(info) => self.stopped(&info),

@@ -9,6 +9,7 @@ use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
 use crate::daemon::Daemon;
+use crate::http::problem::{Problem, Result};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Token {
@@ -60,8 +61,10 @@ impl Signed {
         STANDARD_NO_PAD.decode(digest).is_ok_and(|digest| digest.len() == Sha256::output_size())
     }
 
-    pub fn is_expired(&self) -> bool {
-        self.signature_expiration.is_some_and(|time| time < jiff::Timestamp::now().as_second())
+    pub fn check_expiry(&self) -> Result<()> {
+        let is_expired =
+            self.signature_expiration.is_some_and(|time| time < jiff::Timestamp::now().as_second());
+        if is_expired { Err(Problem::unauthorized("signature is already expired")) } else { Ok(()) }
     }
 
     /// `operation` is `read` or `write`.

@@ -9,14 +9,8 @@ use tokio::sync::OwnedSemaphorePermit;
 /// Counts a connection for as long as any clone lives, which an upgraded connection must see to.
 #[derive(Clone)]
 pub(crate) struct ConnectionPermit {
-    _permit: Arc<OwnedSemaphorePermit>,
+    pub _permit: Arc<OwnedSemaphorePermit>,
     pub has_tls: bool,
-}
-
-impl ConnectionPermit {
-    pub fn new(permit: OwnedSemaphorePermit) -> Self {
-        Self { _permit: permit.into(), has_tls: false }
-    }
 }
 
 /// Hands a socket to a guest over to the runtime.

@@ -9,10 +9,7 @@ use serde::de::DeserializeOwned;
 pub(crate) fn parse<T: DeserializeOwned + Default>(body: &[u8]) -> Result<T> {
     // serde would take a list's items for the fields, in their order.
     if body.trim_ascii_start().starts_with(b"[") {
-        return Err(Error::new(
-            ErrorKind::Invalid,
-            "the request is not valid: it must be an object, not a list",
-        ));
+        return Err(malformed("it must be an object, not a list"));
     }
     parse_any(body)
 }
@@ -22,8 +19,11 @@ pub(crate) fn parse_any<T: DeserializeOwned + Default>(body: &[u8]) -> Result<T>
     if body.is_empty() {
         return Ok(T::default());
     }
-    serde_json::from_slice(body)
-        .map_err(|error| Error::new(ErrorKind::Invalid, format!("the request is not valid: {error}")))
+    serde_json::from_slice(body).map_err(malformed)
+}
+
+fn malformed(why: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Invalid, format!("the request is not valid: {why}"))
 }
 
 pub(crate) fn query<T: DeserializeOwned>(uri: &Uri) -> Result<T> {

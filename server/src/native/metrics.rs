@@ -1,6 +1,5 @@
 //! The daemon's Prometheus metrics.
 
-use axum::extract::State;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use forkling_engine::{Error, State as SandboxState};
@@ -10,7 +9,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 
-use crate::daemon::Shared;
+use crate::daemon::Daemon;
 use crate::http::refusal::Answer;
 use crate::telemetry::{Label, PHASES, REQUESTS};
 
@@ -19,7 +18,7 @@ use crate::telemetry::{Label, PHASES, REQUESTS};
     get, path = "/metrics",
     responses((status = 200, content_type = "application/openmetrics-text")),
 )]
-pub(super) async fn metrics(State(daemon): Shared) -> Answer<Response> {
+pub async fn metrics(daemon: Daemon) -> Answer<Response> {
     let (usage, mut sandboxes) = daemon.call(|engine| Ok((engine.usage()?, engine.list()))).await?;
     // What another daemon runs is counted there.
     sandboxes.retain(|sandbox| sandbox.daemon.is_none());
@@ -33,15 +32,12 @@ pub(super) async fn metrics(State(daemon): Shared) -> Answer<Response> {
     }
     registry.register("sandboxes", "Sandboxes, by state", by_state);
     let guests = sandboxes.iter().filter(|sandbox| sandbox.state == SandboxState::Running);
+    let guest_bytes = guests.map(|guest| guest.shape.memory_bytes).sum();
     for (name, help, bytes) in [
         ("store_bytes", "Files in the store", usage.stored_bytes),
         ("store_available_bytes", "What the store's file system has left", usage.available_bytes),
         ("layer_memory_bytes", "Layers in RAM", usage.resident_bytes),
-        (
-            "guest_memory_bytes",
-            "The memory that running guests may grow to",
-            guests.map(|guest| guest.shape.memory_bytes).sum(),
-        ),
+        ("guest_memory_bytes", "The memory that running guests may grow to", guest_bytes),
         ("host_available_memory_bytes", "The memory that is left for them", usage.available_memory_bytes),
     ] {
         registry.register(name, help, ConstGauge::new(bytes.cast_signed()));

@@ -14,8 +14,6 @@ mod transfer;
 mod tunnel;
 mod variables;
 
-use std::sync::Arc;
-
 use axum::routing::get;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
@@ -24,7 +22,7 @@ use crate::api::PREFIX;
 use crate::daemon::Daemon;
 
 /// The routes that need the key.
-pub(crate) fn routes() -> OpenApiRouter<Arc<Daemon>> {
+pub(crate) fn routes() -> OpenApiRouter<Daemon> {
     let sandbox_or_checkpoint = OpenApiRouter::new()
         .routes(routes!(sandboxes::remove))
         .routes(routes!(sandboxes::fork))

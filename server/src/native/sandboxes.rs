@@ -2,12 +2,12 @@
 
 use axum::Json;
 use axum::body::Bytes;
-use axum::extract::{Path, State};
+use axum::extract::Path;
 use forkling_engine::{CreateOptions, Engine, ForkOptions, PauseOptions, Result, ResumeOptions, SandboxInfo};
 use serde_json::Value;
 
 use super::variables::{HideValues, refuse_hidden_values};
-use crate::daemon::Shared;
+use crate::daemon::Daemon;
 use crate::daemon::queue::Lane;
 use crate::http::parse::parse;
 use crate::http::refusal::Answer;
@@ -31,13 +31,13 @@ fn create_options(engine: &Engine, body: &[u8]) -> Result<CreateOptions> {
 
 /// Lists sandboxes, oldest first.
 #[utoipa::path(get, path = "/sandboxes", responses((status = 200, body = [SandboxInfo])))]
-pub(super) async fn list(State(daemon): Shared) -> Answer<Json<Vec<SandboxInfo>>> {
+pub async fn list(daemon: Daemon) -> Answer<Json<Vec<SandboxInfo>>> {
     Ok(Json(daemon.list(|engine| Ok(engine.list().hide_values())).await?))
 }
 
 /// Boots the template for these options.
 #[utoipa::path(post, path = "/prepare", request_body = CreateOptions, responses((status = 200)))]
-pub(super) async fn prepare(State(daemon): Shared, body: Bytes) -> Answer<Json<()>> {
+pub async fn prepare(daemon: Daemon, body: Bytes) -> Answer<Json<()>> {
     Ok(Json(daemon.call(move |engine| engine.prepare(create_options(engine, &body)?)).await?))
 }
 
@@ -47,7 +47,7 @@ pub(super) async fn prepare(State(daemon): Shared, body: Bytes) -> Answer<Json<(
     request_body = CreateOptions,
     responses((status = 200, body = SandboxInfo)),
 )]
-pub(super) async fn create(State(daemon): Shared, body: Bytes) -> Answer<Json<SandboxInfo>> {
+pub async fn create(daemon: Daemon, body: Bytes) -> Answer<Json<SandboxInfo>> {
     let create = move |engine: &Engine| {
         let options = create_options(engine, &body)?;
         refuse_hidden_values(&options.settings)?;
@@ -58,14 +58,14 @@ pub(super) async fn create(State(daemon): Shared, body: Bytes) -> Answer<Json<Sa
 
 /// Inspects a sandbox.
 #[utoipa::path(get, path = "/", responses((status = 200, body = SandboxInfo)))]
-pub(super) async fn inspect(State(daemon): Shared, Path(id): Path<String>) -> Answer<Json<SandboxInfo>> {
+pub async fn inspect(daemon: Daemon, Path(id): Path<String>) -> Answer<Json<SandboxInfo>> {
     let info = daemon.in_turn(&id, Lane::Inspect, Engine::inspect).await?;
     Ok(Json(info.hide_values()))
 }
 
 /// Removes it. What was made from it stays.
 #[utoipa::path(delete, path = "/", responses((status = 200)))]
-pub(super) async fn remove(State(daemon): Shared, Path(id): Path<String>) -> Answer<Json<()>> {
+pub async fn remove(daemon: Daemon, Path(id): Path<String>) -> Answer<Json<()>> {
     Ok(Json(daemon.in_turn(&id, Lane::Remove, Engine::remove).await?))
 }
 
@@ -75,11 +75,7 @@ pub(super) async fn remove(State(daemon): Shared, Path(id): Path<String>) -> Ans
     request_body = PauseOptions,
     responses((status = 200, body = SandboxInfo)),
 )]
-pub(super) async fn pause(
-    State(daemon): Shared,
-    Path(id): Path<String>,
-    body: Bytes,
-) -> Answer<Json<SandboxInfo>> {
+pub async fn pause(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Answer<Json<SandboxInfo>> {
     let options = parse(&body)?;
     let info = daemon.in_turn(&id, Lane::Pause, move |engine, id| engine.pause_with(id, options)).await?;
     Ok(Json(info.hide_values()))
@@ -91,11 +87,7 @@ pub(super) async fn pause(
     request_body = ResumeOptions,
     responses((status = 200, body = SandboxInfo)),
 )]
-pub(super) async fn resume(
-    State(daemon): Shared,
-    Path(id): Path<String>,
-    body: Bytes,
-) -> Answer<Json<SandboxInfo>> {
+pub async fn resume(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Answer<Json<SandboxInfo>> {
     let options = parse(&body)?;
     let info = daemon.in_turn(&id, Lane::Change, move |engine, id| engine.resume_with(id, options)).await?;
     Ok(Json(info.hide_values()))
@@ -107,11 +99,7 @@ pub(super) async fn resume(
     request_body = ForkOptions,
     responses((status = 200, body = [SandboxInfo])),
 )]
-pub(super) async fn fork(
-    State(daemon): Shared,
-    Path(id): Path<String>,
-    body: Bytes,
-) -> Answer<Json<Vec<SandboxInfo>>> {
+pub async fn fork(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Answer<Json<Vec<SandboxInfo>>> {
     let options: ForkOptions = parse(&body)?;
     if let Some(settings) = &options.settings {
         refuse_hidden_values(settings)?;
@@ -123,6 +111,6 @@ pub(super) async fn fork(
 
 /// The end of the guest's console.
 #[utoipa::path(get, path = "/logs", responses((status = 200, content_type = "application/octet-stream")))]
-pub(super) async fn logs(State(daemon): Shared, Path(id): Path<String>) -> Answer<Vec<u8>> {
+pub async fn logs(daemon: Daemon, Path(id): Path<String>) -> Answer<Vec<u8>> {
     daemon.in_turn(&id, Lane::Inspect, Engine::logs).await
 }

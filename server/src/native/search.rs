@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::body::Bytes;
-use axum::extract::{Path, State};
+use axum::extract::Path;
 use forkling_engine::{
     Cancel, CheckpointInfo, CheckpointOptions, Diff, DiffOptions, EachOptions, Engine, SandboxInfo, Stats,
     TreeNode, Trial,
@@ -13,14 +13,14 @@ use forkling_engine::{
 use super::templates::CancelOnDrop;
 use super::variables::HideValues;
 use crate::api::types::{Limits, RemoveTree, Rollback};
-use crate::daemon::Shared;
+use crate::daemon::Daemon;
 use crate::daemon::queue::Lane;
 use crate::http::parse::parse;
 use crate::http::refusal::Answer;
 
 /// Lists checkpoints, oldest first.
 #[utoipa::path(get, path = "/checkpoints", responses((status = 200, body = [CheckpointInfo])))]
-pub(super) async fn checkpoints(State(daemon): Shared) -> Answer<Json<Vec<CheckpointInfo>>> {
+pub async fn checkpoints(daemon: Daemon) -> Answer<Json<Vec<CheckpointInfo>>> {
     Ok(Json(daemon.list(|engine| Ok(engine.checkpoints().hide_values())).await?))
 }
 
@@ -30,11 +30,7 @@ pub(super) async fn checkpoints(State(daemon): Shared) -> Answer<Json<Vec<Checkp
     request_body = CheckpointOptions,
     responses((status = 200, body = CheckpointInfo)),
 )]
-pub(super) async fn checkpoint(
-    State(daemon): Shared,
-    Path(id): Path<String>,
-    body: Bytes,
-) -> Answer<Json<CheckpointInfo>> {
+pub async fn checkpoint(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Answer<Json<CheckpointInfo>> {
     let options = parse(&body)?;
     daemon.wait_until_free(&id).await?;
     let info = daemon.call(move |engine| engine.checkpoint(&id, options)).await?;
@@ -47,11 +43,7 @@ pub(super) async fn checkpoint(
     request_body = Rollback,
     responses((status = 200, body = SandboxInfo)),
 )]
-pub(super) async fn rollback(
-    State(daemon): Shared,
-    Path(id): Path<String>,
-    body: Bytes,
-) -> Answer<Json<SandboxInfo>> {
+pub async fn rollback(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Answer<Json<SandboxInfo>> {
     let Rollback { checkpoint } = parse(&body)?;
     let own = daemon.clone();
     let roll_back = move |engine: &Engine, id: &str| {
@@ -65,27 +57,22 @@ pub(super) async fn rollback(
 
 /// Every sandbox and checkpoint with its origin, oldest first.
 #[utoipa::path(get, path = "/tree", responses((status = 200, body = [TreeNode])))]
-pub(super) async fn tree(State(daemon): Shared) -> Answer<Json<Vec<TreeNode>>> {
+pub async fn tree(daemon: Daemon) -> Answer<Json<Vec<TreeNode>>> {
     Ok(Json(daemon.list(|engine| engine.tree(None)).await?))
 }
 
 /// It and its descendants.
 #[utoipa::path(get, path = "/tree", responses((status = 200, body = [TreeNode])))]
-pub(super) async fn subtree(State(daemon): Shared, Path(id): Path<String>) -> Answer<Json<Vec<TreeNode>>> {
+pub async fn subtree(daemon: Daemon, Path(id): Path<String>) -> Answer<Json<Vec<TreeNode>>> {
     Ok(Json(daemon.list(move |engine| engine.tree(Some(&id))).await?))
 }
 
 /// Removes it and its descendants, and gives their ids.
 #[utoipa::path(delete, path = "/tree", request_body = RemoveTree, responses((status = 200, body = [String])))]
-pub(super) async fn remove_tree(
-    State(daemon): Shared,
-    Path(id): Path<String>,
-    body: Bytes,
-) -> Answer<Json<Vec<String>>> {
+pub async fn remove_tree(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Answer<Json<Vec<String>>> {
     let RemoveTree { keep } = parse(&body)?;
-    Ok(Json(
-        daemon.in_turn(&id, Lane::Remove, move |engine, id| engine.remove_tree(id, keep.as_deref())).await?,
-    ))
+    let remove = move |engine: &Engine, id: &str| engine.remove_tree(id, keep.as_deref());
+    Ok(Json(daemon.in_turn(&id, Lane::Remove, remove).await?))
 }
 
 /// What it takes to get to another sandbox or checkpoint.
@@ -94,8 +81,8 @@ pub(super) async fn remove_tree(
     request_body = DiffOptions,
     responses((status = 200, body = Diff)),
 )]
-pub(super) async fn diff(
-    State(daemon): Shared,
+pub async fn diff(
+    daemon: Daemon,
     Path((from, to)): Path<(String, String)>,
     body: Bytes,
 ) -> Answer<Json<Diff>> {
@@ -107,11 +94,7 @@ pub(super) async fn diff(
 
 /// Tries commands, each in its own fork. Hanging up cancels them.
 #[utoipa::path(post, path = "/each", request_body = EachOptions, responses((status = 200, body = [Trial])))]
-pub(super) async fn each(
-    State(daemon): Shared,
-    Path(id): Path<String>,
-    body: Bytes,
-) -> Answer<Json<Vec<Trial>>> {
+pub async fn each(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Answer<Json<Vec<Trial>>> {
     let options = parse(&body)?;
     daemon.wait_until_free(&id).await?;
     let cancel = Cancel::default();
@@ -121,17 +104,13 @@ pub(super) async fn each(
 
 /// What each sandbox uses.
 #[utoipa::path(get, path = "/stats", responses((status = 200, body = [Stats])))]
-pub(super) async fn stats(State(daemon): Shared) -> Answer<Json<Vec<Stats>>> {
+pub async fn stats(daemon: Daemon) -> Answer<Json<Vec<Stats>>> {
     Ok(Json(daemon.call(Engine::stats).await?))
 }
 
 /// Changes the idle time or the CPU budget.
 #[utoipa::path(post, path = "/limits", request_body = Limits, responses((status = 200)))]
-pub(super) async fn set_limits(
-    State(daemon): Shared,
-    Path(id): Path<String>,
-    body: Bytes,
-) -> Answer<Json<()>> {
+pub async fn set_limits(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Answer<Json<()>> {
     let Limits { idle_ms, cpu_budget_ms } = parse(&body)?;
     let unless_lifted = |ms: u64| (ms > 0).then_some(ms);
     let change = move |engine: &Engine, id: &str| {

@@ -6,7 +6,7 @@ use std::path::Path as FilePath;
 
 use axum::Json;
 use axum::body::{Body, Bytes};
-use axum::extract::{Path, State};
+use axum::extract::Path;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use forkling_engine::{BuildOptions, Cancel, Engine, Source, TemplateInfo};
@@ -14,7 +14,7 @@ use futures_util::stream;
 use tokio::sync::mpsc;
 
 use crate::api::types::BuildEvent;
-use crate::daemon::Shared;
+use crate::daemon::Daemon;
 use crate::http::parse::{parse, parse_any};
 use crate::http::refusal::Answer;
 
@@ -23,23 +23,20 @@ const UNSENT_LINES: usize = 256;
 
 /// Lists the builds of users' templates.
 #[utoipa::path(get, path = "/templates", responses((status = 200, body = [TemplateInfo])))]
-pub(super) async fn list(State(daemon): Shared) -> Answer<Json<Vec<TemplateInfo>>> {
+pub async fn list(daemon: Daemon) -> Answer<Json<Vec<TemplateInfo>>> {
     Ok(Json(daemon.list(Engine::templates).await?))
 }
 
 /// The build that `NAME[:TAG]` stands for.
 #[utoipa::path(get, path = "/templates/{id}", responses((status = 200, body = TemplateInfo)))]
-pub(super) async fn inspect(
-    State(daemon): Shared,
-    Path(template): Path<String>,
-) -> Answer<Json<TemplateInfo>> {
-    Ok(Json(daemon.call(move |engine| engine.template(&template)).await?))
+pub async fn inspect(daemon: Daemon, Path(name): Path<String>) -> Answer<Json<TemplateInfo>> {
+    Ok(Json(daemon.call(move |engine| engine.template(&name)).await?))
 }
 
 /// Removes a template, or one tag.
 #[utoipa::path(delete, path = "/templates/{id}", responses((status = 200)))]
-pub(super) async fn remove(State(daemon): Shared, Path(template): Path<String>) -> Answer<Json<()>> {
-    Ok(Json(daemon.call(move |engine| engine.remove_template(&template)).await?))
+pub async fn remove(daemon: Daemon, Path(name): Path<String>) -> Answer<Json<()>> {
+    Ok(Json(daemon.call(move |engine| engine.remove_template(&name)).await?))
 }
 
 /// Gives a build more tags.
@@ -48,14 +45,9 @@ pub(super) async fn remove(State(daemon): Shared, Path(template): Path<String>) 
     request_body = [String],
     responses((status = 200, body = TemplateInfo)),
 )]
-pub(super) async fn tag(
-    State(daemon): Shared,
-    Path(template): Path<String>,
-    body: Bytes,
-) -> Answer<Json<TemplateInfo>> {
-    Ok(Json(
-        daemon.call(move |engine| engine.tag_template(&template, &parse_any::<Vec<String>>(&body)?)).await?,
-    ))
+pub async fn tag(daemon: Daemon, Path(name): Path<String>, body: Bytes) -> Answer<Json<TemplateInfo>> {
+    let tags: Vec<String> = parse_any(&body)?;
+    Ok(Json(daemon.call(move |engine| engine.tag_template(&name, &tags)).await?))
 }
 
 /// Lives in what goes when the client does: the handler, or the body of its answer.
@@ -75,7 +67,7 @@ impl Drop for CancelOnDrop {
     request_body = BuildOptions,
     responses((status = 200, body = BuildEvent, content_type = "application/x-ndjson")),
 )]
-pub(super) async fn build(State(daemon): Shared, body: Bytes) -> Answer<Response> {
+pub async fn build(daemon: Daemon, body: Bytes) -> Answer<Response> {
     let options: BuildOptions = parse(&body)?;
     options.check()?;
     if let Some(Source::Sandbox(sandbox)) = &options.source {

@@ -4,7 +4,7 @@ use std::io::{self, BufReader, Write};
 
 use axum::Json;
 use axum::body::{Body, Bytes};
-use axum::extract::{Path, State};
+use axum::extract::Path;
 use axum::http::{Uri, header};
 use axum::response::{IntoResponse, Response};
 use forkling_engine::{Engine, Error, Holder, Result};
@@ -14,7 +14,7 @@ use tokio::sync::mpsc;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 use utoipa::IntoParams;
 
-use crate::daemon::Shared;
+use crate::daemon::Daemon;
 use crate::http::parse::query;
 use crate::http::refusal::Answer;
 
@@ -39,7 +39,7 @@ impl Write for Outgoing {
 ///
 /// A failure after the first byte cuts the answer short, which no reader of the format can miss.
 #[utoipa::path(get, path = "/export", responses((status = 200, content_type = "application/octet-stream")))]
-pub(super) async fn export(State(daemon): Shared, Path(source): Path<String>) -> Answer<Response> {
+pub async fn export(daemon: Daemon, Path(source): Path<String>) -> Answer<Response> {
     daemon.wait_until_free(&source).await?;
     let (blocks, mut unsent) = mpsc::channel(UNSENT_BLOCKS);
     tokio::task::spawn_blocking(move || {
@@ -67,7 +67,7 @@ struct Import {
     request_body(content_type = "application/octet-stream"),
     responses((status = 200, body = Holder)),
 )]
-pub(super) async fn import(State(daemon): Shared, uri: Uri, body: Body) -> Answer<Json<Holder>> {
+pub async fn import(daemon: Daemon, uri: Uri, body: Body) -> Answer<Json<Holder>> {
     let Import { name } = query(&uri)?;
     let source = SyncIoBridge::new(StreamReader::new(body.into_data_stream().map_err(io::Error::other)));
     let import = move |engine: &Engine| {

@@ -1,6 +1,6 @@
 //! Routes that turn their HTTP connection into a plain byte stream.
 
-use axum::extract::{Path, Request, State};
+use axum::extract::{Path, Request};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use forkling_engine::{Engine, Error, ErrorKind};
@@ -9,7 +9,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncWriteExt, copy, copy_bidirectional_with_sizes, sink, split};
 
 use crate::api::TUNNEL_PROTOCOL;
-use crate::daemon::Shared;
+use crate::daemon::Daemon;
 use crate::daemon::queue::Lane;
 use crate::http::connection::{ConnectionPermit, into_async};
 use crate::http::refusal::Answer;
@@ -38,26 +38,17 @@ fn switch<F: Future + Send>(
 
 /// With `Upgrade: forkling`, a stream for one operation of the agent's protocol.
 #[utoipa::path(get, path = "/agent", responses((status = 101)))]
-pub(super) async fn agent(
-    State(daemon): Shared,
-    Path(sandbox): Path<String>,
-    request: Request,
-) -> Answer<Response> {
+pub async fn agent(daemon: Daemon, Path(sandbox): Path<String>, request: Request) -> Answer<Response> {
     let upgrade = upgrade_of(request)?;
-    let guest = into_async(daemon.in_turn(&sandbox, Lane::Change, Engine::connect).await?)?;
+    let mut guest = into_async(daemon.in_turn(&sandbox, Lane::Change, Engine::connect).await?)?;
     Ok(switch(upgrade, async move |client| {
-        let mut guest = guest;
         copy_bidirectional_with_sizes(&mut client?, &mut guest, BUFFER, BUFFER).await.ok()
     }))
 }
 
 /// With `Upgrade: forkling`, the guest's serial port, until either side hangs up.
 #[utoipa::path(get, path = "/console", responses((status = 101)))]
-pub(super) async fn console(
-    State(daemon): Shared,
-    Path(sandbox): Path<String>,
-    request: Request,
-) -> Answer<Response> {
+pub async fn console(daemon: Daemon, Path(sandbox): Path<String>, request: Request) -> Answer<Response> {
     let upgrade = upgrade_of(request)?;
     let console = daemon.in_turn(&sandbox, Lane::Console, Engine::console).await?;
     let mut port = into_async(console.socket().try_clone().map_err(Error::failed)?)?;
@@ -78,11 +69,7 @@ pub(super) async fn console(
 ///
 /// When it closes the sandbox is removed, so a client that is killed leaves none behind.
 #[utoipa::path(get, path = "/lease", responses((status = 101)))]
-pub(super) async fn lease(
-    State(daemon): Shared,
-    Path(sandbox): Path<String>,
-    request: Request,
-) -> Answer<Response> {
+pub async fn lease(daemon: Daemon, Path(sandbox): Path<String>, request: Request) -> Answer<Response> {
     let upgrade = upgrade_of(request)?;
     let id = daemon.in_turn(&sandbox, Lane::Inspect, Engine::inspect).await?.id;
     Ok(switch(upgrade, async move |client| {

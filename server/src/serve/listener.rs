@@ -82,7 +82,8 @@ impl Service {
             };
             match (accepted, permits.clone().try_acquire_owned()) {
                 (Ok((stream, peer)), Ok(permit)) => {
-                    tokio::spawn(self.clone().open(stream, peer, ConnectionPermit::new(permit)));
+                    let permit = ConnectionPermit { _permit: permit.into(), has_tls: false };
+                    tokio::spawn(self.clone().open(stream, peer, permit));
                 }
                 (Ok((stream, _)), Err(_)) => {
                     _ = stream.try_write(&refusal(503, "the daemon has too many connections"))

@@ -24,9 +24,9 @@ use self::options::ServeOptions;
 use self::router::router;
 use crate::api::client::Client;
 use crate::api::discovery::{self, Status};
-use crate::daemon::Daemon;
 use crate::daemon::deliveries::Deliveries;
 use crate::daemon::host_tasks::HostTasks;
+use crate::daemon::{Daemon, Shared};
 use crate::host::HostKind;
 
 /// For the answer to the request that stopped the daemon.
@@ -43,9 +43,8 @@ pub fn serve(mut options: ServeOptions) -> Result<()> {
     if options.inside {
         // The daemon outside holds the real lock: a 9p share grants every one.
         let listener = listen(forkling_emulator::ADDRESS.into(), options.port.unwrap_or(0))?;
-        return run(options, lock, listener, tls, || {
-            writeln!(io::stdout(), "{READY}").map_err(Error::failed)
-        });
+        let ready = || writeln!(io::stdout(), "{READY}").map_err(Error::failed);
+        return run(options, lock, listener, tls, ready);
     }
     Status::withdraw(&home);
     // Files that clients were handing over when they died.
@@ -103,7 +102,7 @@ fn run(
     let host_tasks = Arc::<HostTasks>::default();
     options.engine.host_task_runner = options.inside.then(|| host_tasks.clone().runner());
     options.engine.control_port = Some(listener.local_addr().map_err(Error::failed)?.port());
-    let daemon = Arc::new(Daemon {
+    let daemon = Daemon(Arc::new(Shared {
         home: home.clone(),
         host_tasks,
         has_store: options.engine.store.is_some(),
@@ -113,7 +112,7 @@ fn run(
         queues: Arc::default(),
         deliveries: Deliveries::default(),
         domain: options.domain.unwrap_or_default(),
-    });
+    }));
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build().map_err(Error::failed)?;
     runtime.block_on(async {
         listener.set_nonblocking(true).map_err(Error::failed)?;

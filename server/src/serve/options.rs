@@ -1,6 +1,6 @@
 //! How a daemon is to run.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use forkling_engine::{Config, Error, ErrorKind, Result};
@@ -9,13 +9,12 @@ use crate::host::Host;
 
 /// The arguments of [`serve`](crate::serve()).
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct ServeOptions {
     /// The home, and how its engine is set up.
     pub engine: Config,
     /// Where guests run.
     pub host: Host,
-    /// By default the loopback address.
+    /// Where it listens.
     pub address: IpAddr,
     /// By default the port that the home was last served on, or else any free one.
     pub port: Option<u16>,
@@ -32,21 +31,6 @@ pub struct ServeOptions {
 }
 
 impl ServeOptions {
-    /// Options for plain HTTP on loopback.
-    pub fn new(engine: Config, host: Host) -> Self {
-        Self {
-            engine,
-            host,
-            address: Ipv4Addr::LOCALHOST.into(),
-            port: None,
-            tls: None,
-            behind_tls_proxy: false,
-            domain: None,
-            inside: false,
-            flags: Vec::new(),
-        }
-    }
-
     /// The daemon inside the emulated host ignores `address`: QEMU listens for it, where the one outside says.
     pub(super) fn check_encryption(&self) -> Result<()> {
         if self.address.to_canonical().is_loopback() || self.tls.is_some() || self.behind_tls_proxy {

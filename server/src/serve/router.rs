@@ -1,9 +1,7 @@
 //! Joins the three sets of routes, and puts the key in front of those that need it.
 
-use std::sync::Arc;
-
 use axum::Router;
-use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::extract::{DefaultBodyLimit, Request};
 use axum::http::StatusCode;
 use axum::middleware::{Next, from_fn, from_fn_with_state, map_response};
 use axum::response::{IntoResponse, Response};
@@ -13,15 +11,15 @@ use subtle::ConstantTimeEq;
 use super::listener::close_after_refusal;
 use super::openapi;
 use crate::api::{KEY_HEADER, PREFIX};
-use crate::daemon::{Daemon, Shared};
-use crate::gateway::routing::{Gateway, divert_to_sandbox};
+use crate::daemon::Daemon;
+use crate::gateway::routing::divert_to_sandbox;
 use crate::http::refusal::{Refusal, refuse_in_json};
 use crate::telemetry::log_request;
 use crate::{e2b, native};
 
 const MAX_BODY: usize = 1 << 20;
 
-pub(super) fn router(daemon: Arc<Daemon>) -> Router {
+pub(super) fn router(daemon: Daemon) -> Router {
     let (e2b_control, e2b_uploads) = e2b::routes();
     let (with_key, api) = native::routes().merge(e2b_control).split_for_parts();
     let (without_key, health_api) = native::health::routes().split_for_parts();
@@ -38,7 +36,7 @@ pub(super) fn router(daemon: Arc<Daemon>) -> Router {
     // Before any routing and outside the key's layer: a request to a sandbox has that sandbox's token instead.
     Router::new()
         .fallback_service(own)
-        .layer(from_fn_with_state(Gateway::new(daemon), divert_to_sandbox))
+        .layer(from_fn_with_state(daemon, divert_to_sandbox))
         .layer(from_fn(close_after_refusal))
         .layer(from_fn(log_request))
 }
@@ -50,7 +48,7 @@ async fn no_route(request: Request) -> Refusal {
 }
 
 /// Any local user can reach a loopback port.
-async fn require_key(State(daemon): Shared, request: Request, next: Next) -> Response {
+async fn require_key(daemon: Daemon, request: Request, next: Next) -> Response {
     let headers = request.headers();
     let header = |name| headers.get(name).map(|value| value.as_bytes());
     // Prometheus can send only the second.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::body::Bytes;
-use axum::extract::{Path, State};
+use axum::extract::Path;
 use axum::http::{StatusCode, Uri};
 use axum::{Extension, Json};
 use forkling_engine::{BuildOptions, Cancel, Home, LogLine};
@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use utoipa::IntoParams;
 
 use super::request::{BuildRequest, BuildStart};
-use crate::daemon::Shared;
+use crate::daemon::Daemon;
 use crate::http::parse::{parse, query};
 use crate::http::problem::{Problem, Result};
 
@@ -77,6 +77,8 @@ impl Build {
         }
     }
 }
+
+pub(super) type SharedBuilds = Extension<Arc<Builds>>;
 
 #[derive(Default)]
 pub(crate) struct Builds {
@@ -140,8 +142,7 @@ pub(super) fn upload_path(home: &Home, hash: &str) -> Result<PathBuf> {
 }
 
 fn no_build(id: &str) -> Problem {
-    let message = format!("there is no build {id:?}; one that is under way ends when the daemon stops");
-    Problem::new(StatusCode::NOT_FOUND, message)
+    Problem::not_found(format!("there is no build {id:?}; one that is under way ends when the daemon stops"))
 }
 
 /// Requests a build.
@@ -150,17 +151,13 @@ fn no_build(id: &str) -> Problem {
     request_body = BuildRequest,
     responses((status = 202, body = Object)),
 )]
-pub(super) async fn request(
-    State(daemon): Shared,
-    Extension(builds): Extension<Arc<Builds>>,
-    body: Bytes,
-) -> Result<(StatusCode, Json<Value>)> {
+pub async fn request(daemon: Daemon, builds: SharedBuilds, body: Bytes) -> Result<(StatusCode, Json<Value>)> {
     let options = parse::<BuildRequest>(&body)?.options()?;
     let (name, tags) = options.name_and_tags()?;
     let id = options.id.clone().unwrap_or_default();
     if daemon.engine.kept_checkpoint(name).is_some() {
         let message = format!("the name {name} belongs to a snapshot; delete it or choose another name");
-        return Err(Problem::new(StatusCode::CONFLICT, message));
+        return Err(Problem::conflict(message));
     }
     let answer = json!({ "templateID": name, "buildID": id, "public": false, "names": [name], "aliases": [name], "tags": tags });
     let name = name.to_owned();
@@ -178,9 +175,9 @@ pub(super) async fn request(
     request_body = BuildStart,
     responses((status = 202)),
 )]
-pub(super) async fn start(
-    State(daemon): Shared,
-    Extension(builds): Extension<Arc<Builds>>,
+pub async fn start(
+    daemon: Daemon,
+    builds: SharedBuilds,
     Path((name, id)): Path<(String, String)>,
     body: Bytes,
 ) -> Result<StatusCode> {
@@ -221,9 +218,9 @@ struct StatusQuery {
     params(StatusQuery),
     responses((status = 200, body = Object)),
 )]
-pub(super) async fn status(
-    State(daemon): Shared,
-    Extension(builds): Extension<Arc<Builds>>,
+pub async fn status(
+    daemon: Daemon,
+    builds: SharedBuilds,
     Path((name, id)): Path<(String, String)>,
     uri: Uri,
 ) -> Result<Json<Value>> {

@@ -5,14 +5,13 @@ mod request;
 pub mod uploads;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
+use axum::Json;
 use axum::body::Bytes;
-use axum::extract::{Path, State};
+use axum::extract::Path;
 use axum::http::{StatusCode, Uri};
 use axum::response::Response;
 use axum::routing::delete;
-use axum::{Extension, Json};
 use forkling_engine::{DEFAULT_TAG, Error, ErrorKind, TemplateInfo, is_built_in, split_template};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -20,14 +19,14 @@ use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use self::builds::Builds;
+use self::builds::SharedBuilds;
 use super::describe::{ENVD_VERSION, untagged};
 use super::listing::page;
-use crate::daemon::{Daemon, Shared};
+use crate::daemon::Daemon;
 use crate::http::parse::{parse, query};
 use crate::http::problem::{Problem, Result};
 
-pub(super) fn routes() -> OpenApiRouter<Arc<Daemon>> {
+pub(super) fn routes() -> OpenApiRouter<Daemon> {
     OpenApiRouter::new()
         .routes(routes!(builds::request))
         .routes(routes!(list))
@@ -45,7 +44,7 @@ pub(super) fn routes() -> OpenApiRouter<Arc<Daemon>> {
 }
 
 /// Oldest first, and at least one.
-async fn builds_of(daemon: &Arc<Daemon>, name: &str) -> Result<Vec<TemplateInfo>> {
+async fn builds_of(daemon: &Daemon, name: &str) -> Result<Vec<TemplateInfo>> {
     let mut all = daemon.list(|engine| engine.templates()).await?;
     all.retain(|info| info.name == name);
     if all.is_empty() { Err(Error::no_template(name).into()) } else { Ok(all) }
@@ -94,7 +93,7 @@ struct ListQuery {
 
 /// Lists templates.
 #[utoipa::path(get, path = "/v2/templates", params(ListQuery), responses((status = 200, body = [Object])))]
-async fn list(State(daemon): Shared, uri: Uri) -> Result<Response> {
+async fn list(daemon: Daemon, uri: Uri) -> Result<Response> {
     let ListQuery { limit, next_token, .. } = query(&uri)?;
     let mut by_name = BTreeMap::<_, Vec<_>>::new();
     for info in daemon.list(|engine| engine.templates()).await? {
@@ -111,7 +110,7 @@ async fn list(State(daemon): Shared, uri: Uri) -> Result<Response> {
     params(ListQuery),
     responses((status = 200, body = [Object])),
 )]
-async fn list_builds(State(daemon): Shared, Path(name): Path<String>, uri: Uri) -> Result<Response> {
+async fn list_builds(daemon: Daemon, Path(name): Path<String>, uri: Uri) -> Result<Response> {
     let ListQuery { limit, next_token, statuses, tags } = query(&uri)?;
     let allows = |filter: &Option<String>, values: &[&str]| {
         filter.as_ref().is_none_or(|filter| filter.split(',').any(|wanted| values.contains(&wanted)))
@@ -124,13 +123,13 @@ async fn list_builds(State(daemon): Shared, Path(name): Path<String>, uri: Uri) 
 
 /// Describes a template.
 #[utoipa::path(get, path = "/v2/templates/{id}", responses((status = 200, body = Object)))]
-async fn inspect(State(daemon): Shared, Path(name): Path<String>) -> Result<Json<Value>> {
+async fn inspect(daemon: Daemon, Path(name): Path<String>) -> Result<Json<Value>> {
     Ok(Json(describe(&builds_of(&daemon, &name).await?)))
 }
 
 /// Whether a template or a snapshot exists.
 #[utoipa::path(get, path = "/templates/aliases/{id}", responses((status = 200, body = Object)))]
-async fn alias(State(daemon): Shared, Path(alias): Path<String>) -> Result<Json<Value>> {
+async fn alias(daemon: Daemon, Path(alias): Path<String>) -> Result<Json<Value>> {
     let name = alias.split(':').next().unwrap_or_default();
     let bare = untagged(&alias);
     if !is_built_in(bare) && daemon.catch_up_on(bare).await?.kept_checkpoint(bare).is_none() {
@@ -145,11 +144,7 @@ async fn alias(State(daemon): Shared, Path(alias): Path<String>) -> Result<Json<
 
 /// Removes a snapshot, or else a template with the builds that are under way for it.
 #[utoipa::path(delete, path = "/templates/{id}", responses((status = 204)))]
-async fn remove(
-    State(daemon): Shared,
-    Extension(builds): Extension<Arc<Builds>>,
-    Path(parts): Path<Vec<String>>,
-) -> Result<StatusCode> {
+async fn remove(daemon: Daemon, builds: SharedBuilds, Path(parts): Path<Vec<String>>) -> Result<StatusCode> {
     let id = parts.join("/");
     if let Some(snapshot) = daemon.catch_up_on(untagged(&id)).await?.kept_checkpoint(untagged(&id)) {
         daemon.call(move |engine| engine.remove(&snapshot.id)).await?;
@@ -165,7 +160,7 @@ async fn remove(
 
 /// Lists a template's tags.
 #[utoipa::path(get, path = "/templates/{id}/tags", responses((status = 200, body = [Object])))]
-async fn tags(State(daemon): Shared, Path(name): Path<String>) -> Result<Json<Vec<Value>>> {
+async fn tags(daemon: Daemon, Path(name): Path<String>) -> Result<Json<Vec<Value>>> {
     let builds = builds_of(&daemon, &name).await?;
     let tags = builds.iter().flat_map(|info| {
         info.tags
@@ -194,7 +189,7 @@ impl TagsRequest {
 
 /// Gives a build more tags.
 #[utoipa::path(post, path = "/templates/tags", request_body = TagsRequest, responses((status = 201, body = Object)))]
-async fn assign_tags(State(daemon): Shared, body: Bytes) -> Result<(StatusCode, Json<Value>)> {
+async fn assign_tags(daemon: Daemon, body: Bytes) -> Result<(StatusCode, Json<Value>)> {
     let TagsRequest { name, tags } = TagsRequest::of(&body)?;
     let assigned = tags.clone();
     let info = daemon.call(move |engine| engine.tag_template(&name, &assigned)).await?;
@@ -203,7 +198,7 @@ async fn assign_tags(State(daemon): Shared, body: Bytes) -> Result<(StatusCode, 
 
 /// Removes tags.
 #[utoipa::path(delete, path = "/templates/tags", request_body = TagsRequest, responses((status = 204)))]
-async fn remove_tags(State(daemon): Shared, body: Bytes) -> Result<StatusCode> {
+async fn remove_tags(daemon: Daemon, body: Bytes) -> Result<StatusCode> {
     let TagsRequest { name, tags } = TagsRequest::of(&body)?;
     builds_of(&daemon, &name).await?;
     for tag in tags {

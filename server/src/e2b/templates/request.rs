@@ -143,23 +143,17 @@ impl BuildStart {
             (None, Some(template)) => Base::Template(crate::e2b::describe::untagged(&template).to_owned()),
             _ => return Err(Problem::invalid("a build needs either fromImage or fromTemplate")),
         };
-        match (self.from_image_registry, &base) {
-            (Some(Registry { r#type: kind, .. }), _) if kind != "registry" => {
+        if let Some(Registry { r#type: kind, username, password }) = self.from_image_registry {
+            if kind != "registry" {
                 let what = format!(
                     "{kind:?} credentials; give the registry a user name and a token as its password"
                 );
                 return Err(Problem::unsupported(&what));
             }
-            (
-                Some(Registry { username: Some(username), password: Some(password), .. }),
-                Base::Image(image),
-            ) => {
-                options.logins.insert(image.clone(), Login { username, password });
-            }
-            (Some(_), _) => {
+            let (Base::Image(image), Some(username), Some(password)) = (&base, username, password) else {
                 return Err(Problem::invalid("a registry needs fromImage, a user name and a password"));
-            }
-            (None, _) => {}
+            };
+            options.logins.insert(image.clone(), Login { username, password });
         }
         let steps = self.steps.into_iter().map(|step| step.step(upload)).collect::<Result<_>>()?;
         options.source = Some(Source::Steps { base, steps });

@@ -2,11 +2,10 @@
 
 use std::fs;
 use std::io::{BufWriter, Write};
-use std::sync::Arc;
 use std::time::Instant;
 
 use axum::body::Body;
-use axum::extract::{Path, State};
+use axum::extract::Path;
 use axum::http::{HeaderMap, StatusCode, Uri, header};
 use axum::routing::put;
 use axum::{Extension, Json, Router};
@@ -18,15 +17,15 @@ use serde_json::{Value, json};
 use subtle::ConstantTimeEq;
 use tokio::task::block_in_place;
 
-use super::builds::{Builds, TIME_TO_START, upload_path};
-use crate::daemon::{Daemon, Shared};
+use super::builds::{SharedBuilds, TIME_TO_START, upload_path};
+use crate::daemon::Daemon;
 use crate::http::connection::ConnectionPermit;
 use crate::http::parse::query;
 use crate::http::problem::{Problem, Result};
 
 const MAX_BYTES: u64 = 10 << 30;
 
-pub(crate) fn routes() -> Router<Arc<Daemon>> {
+pub(crate) fn routes() -> Router<Daemon> {
     Router::new().route("/template-files/{hash}", put(upload))
 }
 
@@ -39,19 +38,16 @@ fn token(daemon: &Daemon, hash: &str, expires: i64) -> String {
 ///
 /// An archive is kept only for its build, so none is ever present.
 #[utoipa::path(get, path = "/templates/{id}/files/{hash}", responses((status = 201, body = Object)))]
-pub(super) async fn link(
-    State(daemon): Shared,
+pub async fn link(
+    daemon: Daemon,
     Path((name, hash)): Path<(String, String)>,
-    Extension(builds): Extension<Arc<Builds>>,
+    builds: SharedBuilds,
     Extension(permit): Extension<ConnectionPermit>,
     headers: HeaderMap,
 ) -> Result<(StatusCode, Json<Value>)> {
     upload_path(&daemon.home, &hash)?;
     if !builds.has_unfinished(&name) {
-        return Err(Problem::new(
-            StatusCode::NOT_FOUND,
-            format!("no build of {name:?} is waiting for files"),
-        ));
+        return Err(Problem::not_found(format!("no build of {name:?} is waiting for files")));
     }
     let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
     let host = text(header::HOST.as_str()).ok_or_else(|| Problem::invalid("the request has no Host"))?;
@@ -72,8 +68,8 @@ struct Signature {
 }
 
 async fn upload(
-    State(daemon): Shared,
-    Extension(builds): Extension<Arc<Builds>>,
+    daemon: Daemon,
+    builds: SharedBuilds,
     Path(hash): Path<String>,
     uri: Uri,
     body: Body,
@@ -81,7 +77,7 @@ async fn upload(
     let Signature { expires, token: offered } = query(&uri)?;
     let is_signed = bool::from(offered.as_bytes().ct_eq(token(&daemon, &hash, expires).as_bytes()));
     if !is_signed || expires < Timestamp::now().as_second() {
-        return Err(Problem::new(StatusCode::UNAUTHORIZED, "the upload link is wrong or has expired"));
+        return Err(Problem::unauthorized("the upload link is wrong or has expired"));
     }
     let path = upload_path(&daemon.home, &hash)?;
     let folder = daemon.home.incoming();

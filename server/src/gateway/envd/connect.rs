@@ -6,9 +6,8 @@ use std::time::Duration;
 use axum::Extension;
 use axum::body::Body;
 use axum::http::{HeaderMap, StatusCode, header};
-use axum::response::IntoResponse;
 use axum::routing::{MethodRouter, post};
-use forkling_protocol::Request;
+use forkling_protocol::{Request, TreeOperation, TreeRequest};
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 use serde::de::DeserializeOwned;
@@ -16,11 +15,11 @@ use tokio::io::AsyncReadExt;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::envelope::{self, Incoming, MAX_MESSAGE};
-use super::fault::{Fault, Result};
+use super::fault::Fault;
 use super::user;
 use crate::gateway::agent::Conversation;
 use crate::gateway::target::Target;
-use crate::http::problem::Problem;
+use crate::http::problem::{Problem, Result};
 
 const UNARY: &str = "application/json";
 const STREAMING: &str = "application/connect+json";
@@ -48,21 +47,16 @@ impl Call {
         if !given.trim().eq_ignore_ascii_case(content_type) {
             let message =
                 format!("Forkling speaks only Connect's JSON codec: send {content_type}, not {given:?}");
-            return Err(Problem::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, message).into());
+            return Err(Problem::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, message));
         }
-        if ["content-encoding", "connect-content-encoding"]
-            .into_iter()
-            .filter_map(text)
-            .any(|to| to != "identity")
-        {
-            return Err(
-                Problem::new(StatusCode::NOT_IMPLEMENTED, "Forkling takes no compressed calls").into()
-            );
+        let encodings = ["content-encoding", "connect-content-encoding"].map(text);
+        if encodings.into_iter().flatten().any(|encoding| encoding != "identity") {
+            return Err(Problem::new(StatusCode::NOT_IMPLEMENTED, "Forkling takes no compressed calls"));
         }
         // The protocol allows ten digits, which also keeps sums of times in range.
         let number = |name| {
             let parse = |text: &str| text.parse::<u64>().ok().filter(|_| text.len() <= 10);
-            let bad = || Fault::invalid(format!("{name} must be a number of at most ten digits"));
+            let bad = || Problem::invalid(format!("{name} must be a number of at most ten digits"));
             let number = text(name).map(|text| parse(text).ok_or_else(bad)).transpose();
             number.map(|number| number.filter(|&number| number > 0))
         };
@@ -78,22 +72,32 @@ impl Call {
         })
     }
 
+    pub async fn open(&self, request: Request) -> Result<Conversation> {
+        Conversation::open(&self.target, request).await
+    }
+
+    /// A request about a path, on behalf of the call's user.
+    pub fn on_path(&self, path: String, operation: TreeOperation) -> Request {
+        Request::Tree(TreeRequest { path, owner: self.user.clone(), operation })
+    }
+
     /// Carries out a request whose only answer is `Done`.
     pub async fn perform(&self, request: Request) -> Result<String> {
-        Conversation::open(&self.target, request).await?.done().await?;
+        self.open(request).await?.done().await?;
         Ok(EMPTY.to_owned())
     }
 
-    async fn in_time<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+    async fn in_time<T, E: From<Problem>>(&self, work: impl Future<Output = Result<T, E>>) -> Result<T, E> {
         match self.deadline {
-            Some(deadline) if deadline <= Instant::now() => Err(Fault::too_late()),
-            Some(deadline) => timeout_at(deadline, work).await.unwrap_or_else(|_| Err(Fault::too_late())),
+            Some(deadline) if deadline <= Instant::now() => Err(too_late().into()),
+            Some(deadline) => timeout_at(deadline, work).await.map_err(|_| too_late())?,
             None => work.await,
         }
     }
 
     /// The SDKs say that a sandbox was killed in mid-call only if the error does not say "was not found".
-    fn explain(&self, fault: Fault) -> Fault {
+    fn explain(&self, problem: Problem) -> Fault {
+        let fault = Fault::from(problem);
         let is_gone = || self.target.daemon.engine.sandbox(self.target.id()).is_none();
         if fault.status == StatusCode::SERVICE_UNAVAILABLE && is_gone() {
             return Problem::new(StatusCode::BAD_GATEWAY, "the sandbox has ended").into();
@@ -102,10 +106,15 @@ impl Call {
     }
 }
 
-pub(super) fn unary<T, F>(handler: fn(Call, T) -> F) -> MethodRouter
+pub(super) fn too_late() -> Problem {
+    Problem::new(StatusCode::GATEWAY_TIMEOUT, "the call's time ran out")
+}
+
+pub(super) fn unary<T, E, F>(handler: fn(Call, T) -> F) -> MethodRouter
 where
     T: DeserializeOwned + Send + 'static,
-    F: Future<Output = Result<String>> + Send + 'static,
+    E: Into<Fault> + 'static,
+    F: Future<Output = Result<String, E>> + Send + 'static,
 {
     post(move |Extension(target): Extension<Target>, headers: HeaderMap, body: Body| async move {
         let call = Call::new(target, &headers, UNARY)?;
@@ -113,9 +122,9 @@ where
             let mut json = Vec::new();
             let mut body = envelope::read_body(body).take(MAX_MESSAGE as u64 + 1);
             if body.read_to_end(&mut json).await.map_err(envelope::broken)? > MAX_MESSAGE {
-                return Err(envelope::too_large());
+                return Err(Fault::from(envelope::too_large()));
             }
-            handler(call.clone(), envelope::parse(&json)?).await
+            handler(call.clone(), envelope::parse(&json)?).await.map_err(Into::into)
         });
         Ok::<_, Fault>(([(header::CONTENT_TYPE, UNARY)], answer.await?))
     })
@@ -129,7 +138,7 @@ where
         let call = Call::new(target, &headers, STREAMING)?;
         let body = match call.in_time(handler(call.clone(), Incoming(envelope::read_body(body)))).await {
             Ok(answer) => [envelope::message(&answer), envelope::end(None)].concat().into(),
-            Err(fault) => envelope::end(Some(call.explain(fault))),
+            Err(problem) => envelope::end(Some(call.explain(problem))),
         };
         Ok::<_, Fault>(([(header::CONTENT_TYPE, STREAMING)], body))
     })
@@ -147,10 +156,10 @@ where
             let mut incoming = Incoming(envelope::read_body(body));
             match (incoming.next::<T>().await?, incoming.next::<T>().await?) {
                 (Some(request), None) => handler(call.clone(), request).await,
-                _ => Err(Fault::invalid("this call takes exactly one message")),
+                _ => Err(Problem::invalid("this call takes exactly one message")),
             }
         });
-        let messages = opened.await.unwrap_or_else(|fault| stream::iter([Err(fault)]).boxed());
+        let messages = opened.await.unwrap_or_else(|problem| stream::iter([Err(problem)]).boxed());
         let envelopes = stream::unfold(Some((call, messages)), move |open| async move {
             let (call, mut messages) = open?;
             let next = async {
@@ -159,10 +168,10 @@ where
             };
             Some(match call.in_time(next).await {
                 Ok(Some(json)) => (envelope::message(&json), Some((call, messages))),
-                ended => (envelope::end(ended.err().map(|fault| call.explain(fault))), None),
+                ended => (envelope::end(ended.err().map(|problem| call.explain(problem))), None),
             })
         });
         let body = Body::from_stream(envelopes.map(Ok::<_, Infallible>));
-        Ok::<_, Fault>(([(header::CONTENT_TYPE, STREAMING)], body).into_response())
+        Ok::<_, Fault>(([(header::CONTENT_TYPE, STREAMING)], body))
     })
 }

@@ -9,7 +9,7 @@ use axum::body::{Body, Bytes};
 use axum::http::{HeaderMap, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use forkling_protocol::frame::{CHUNK, Kind};
-use forkling_protocol::{Details, Error, Reply, Request, TreeOperation, TreeRequest};
+use forkling_protocol::{Details, Reply, Request, TreeOperation, TreeRequest};
 use futures_util::{StreamExt, stream};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use rustix::fs::FileType;
@@ -17,7 +17,7 @@ use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::user::FileQuery;
 use super::{entry, range};
-use crate::gateway::agent::{Conversation, unexpected};
+use crate::gateway::agent::{Conversation, reply_in, unexpected};
 use crate::gateway::target::Target;
 use crate::http::problem::{Problem, Result};
 
@@ -39,7 +39,7 @@ pub(super) async fn download(
     let wanted = headers.get(header::RANGE).filter(|_| !headers.contains_key(header::IF_RANGE));
     let mut part = None;
     if let Some(wanted) = wanted.and_then(|value| value.to_str().ok()) {
-        let reply = Conversation::open(&target, request(TreeOperation::Describe)).await?.reply().await?;
+        let reply = Conversation::ask(&target, request(TreeOperation::Describe)).await?;
         let Reply::Details(Details { size, mode, .. }) = reply else { return Err(unexpected()) };
         // The kernel's files have contents, but the size 0.
         if size > 0 && FileType::from_raw_mode(mode) == FileType::RegularFile {
@@ -96,29 +96,20 @@ struct Reader {
 
 impl Reader {
     async fn next(&mut self) -> Result<Option<Bytes>> {
-        if self.to_pass == 0 {
-            return Ok(None);
-        }
-        let Some(mut bytes) = piece(&mut self.conversation).await? else { return Ok(None) };
-        bytes.truncate(usize::try_from(self.to_pass).unwrap_or(usize::MAX));
-        self.to_pass -= bytes.len() as u64;
-        Ok(Some(bytes))
-    }
-}
-
-async fn piece(conversation: &mut Conversation) -> Result<Option<Bytes>> {
-    loop {
-        let frame = conversation.frame().await?;
-        match frame.kind {
-            Kind::DATA => return Ok(Some(frame.payload.into())),
-            Kind::END => return Ok(None),
-            Kind::MESSAGE => {
-                if let Reply::Failed(failure) = frame.message()? {
-                    return Err(Error::from(failure).into());
+        while self.to_pass > 0 {
+            let mut frame = self.conversation.frame().await?;
+            match frame.kind {
+                Kind::DATA => {
+                    frame.payload.truncate(usize::try_from(self.to_pass).unwrap_or(usize::MAX));
+                    self.to_pass -= frame.payload.len() as u64;
+                    return Ok(Some(frame.payload.into()));
                 }
+                Kind::END => break,
+                // Of the replies, only a failure matters.
+                _ => drop(reply_in(&frame)?),
             }
-            _ => {}
         }
+        Ok(None)
     }
 }
 

@@ -11,8 +11,8 @@ use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt};
 use tokio_util::io::StreamReader;
 
-use super::fault::{Fault, Result};
-use crate::http::problem::Problem;
+use super::fault::Fault;
+use crate::http::problem::{Problem, Result};
 
 pub(super) const MAX_MESSAGE: usize = 16 << 20;
 
@@ -25,20 +25,18 @@ pub(super) fn read_body(body: Body) -> BodyReader {
     StreamReader::new(body.into_data_stream().map_err(io::Error::other).boxed())
 }
 
-pub(super) fn broken(error: io::Error) -> Problem {
+pub(super) fn broken(error: impl std::fmt::Display) -> Problem {
     Problem::invalid(format!("cannot read the request: {error}"))
 }
 
-pub(super) fn too_large() -> Fault {
+pub(super) fn too_large() -> Problem {
     Problem::new(StatusCode::PAYLOAD_TOO_LARGE, format!("a message can have at most {MAX_MESSAGE} bytes"))
-        .into()
 }
 
 pub(super) fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
     // The parser's error may quote the whole input.
-    serde_json::from_slice(json).map_err(|error| {
-        Fault::invalid(format!("malformed or unsupported request: {:.300}", error.to_string()))
-    })
+    let parsed = serde_json::from_slice(json).map_err(|error| error.to_string());
+    parsed.map_err(|error| Problem::invalid(format!("malformed or unsupported request: {error:.300}")))
 }
 
 /// The messages of a request.
@@ -50,7 +48,7 @@ impl Incoming {
             return Ok(None);
         }
         if self.0.read_u8().await.map_err(broken)? != PLAIN {
-            return Err(Problem::unsupported("compressed or flagged messages").into());
+            return Err(Problem::unsupported("compressed or flagged messages"));
         }
         let length = self.0.read_u32().await.map_err(broken)? as usize;
         if length > MAX_MESSAGE {

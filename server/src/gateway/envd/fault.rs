@@ -1,6 +1,4 @@
-//! Errors in the Connect protocol's terms.
-
-use std::fmt::Display;
+//! Errors in the Connect protocol's terms. A handler's problem becomes a fault when it is sent.
 
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
@@ -8,8 +6,6 @@ use serde::Serialize;
 
 use crate::http::problem::Problem;
 use crate::http::refusal::error_response;
-
-pub(super) type Result<T> = std::result::Result<T, Fault>;
 
 #[derive(Debug, Serialize)]
 pub(super) struct Fault {
@@ -20,14 +16,6 @@ pub(super) struct Fault {
 }
 
 impl Fault {
-    pub fn invalid(message: impl Display) -> Self {
-        Problem::invalid(message).into()
-    }
-
-    pub fn too_late() -> Self {
-        Problem::new(StatusCode::GATEWAY_TIMEOUT, "the call's time ran out").into()
-    }
-
     pub fn already_exists(message: String) -> Self {
         Self { status: StatusCode::CONFLICT, code: "already_exists", message }
     }
@@ -51,12 +39,6 @@ impl From<Problem> for Fault {
             _ => (StatusCode::INTERNAL_SERVER_ERROR, "internal"),
         };
         Self { status, code, message }
-    }
-}
-
-impl From<forkling_protocol::Error> for Fault {
-    fn from(error: forkling_protocol::Error) -> Self {
-        Problem::from(error).into()
     }
 }
 

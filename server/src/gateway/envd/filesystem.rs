@@ -1,28 +1,23 @@
 //! Describes, lists, makes, moves and removes files and folders.
 
-use forkling_protocol::{Reply, Request, TreeOperation, TreeRequest};
+use forkling_protocol::{Reply, TreeOperation};
 use serde::Deserialize;
 use serde_json::json;
 
 use super::connect::Call;
 use super::entry::entry;
-use super::fault::{Fault, Result};
+use super::fault::Fault;
 use super::list::gather;
 use crate::gateway::agent::{Conversation, unexpected};
-
-pub(super) fn request(call: &Call, path: String, operation: TreeOperation) -> Request {
-    Request::Tree(TreeRequest { path, owner: call.user.clone(), operation })
-}
+use crate::http::problem::Result;
 
 async fn ask(call: &Call, path: String, operation: TreeOperation) -> Result<Reply> {
-    Ok(Conversation::open(&call.target, request(call, path, operation)).await?.reply().await?)
+    Conversation::ask(&call.target, call.on_path(path, operation)).await
 }
 
 fn answer(reply: Reply) -> Result<String> {
-    match reply {
-        Reply::Details(details) => Ok(json!({ "entry": entry(&details) }).to_string()),
-        _ => Err(unexpected().into()),
-    }
+    let Reply::Details(details) = reply else { return Err(unexpected()) };
+    Ok(json!({ "entry": entry(&details) }).to_string())
 }
 
 #[derive(Default, Deserialize)]
@@ -35,15 +30,15 @@ pub(super) async fn stat(call: Call, At { path }: At) -> Result<String> {
     answer(ask(&call, path, TreeOperation::Describe).await?)
 }
 
-pub(super) async fn make_dir(call: Call, At { path }: At) -> Result<String> {
+pub(super) async fn make_dir(call: Call, At { path }: At) -> Result<String, Fault> {
     match ask(&call, path.clone(), TreeOperation::MakeDir).await? {
         Reply::Done => Err(Fault::already_exists(format!("the directory {path} already exists"))),
-        reply => answer(reply),
+        reply => Ok(answer(reply)?),
     }
 }
 
 pub(super) async fn remove(call: Call, At { path }: At) -> Result<String> {
-    call.perform(request(&call, path, TreeOperation::Remove)).await
+    call.perform(call.on_path(path, TreeOperation::Remove)).await
 }
 
 #[derive(Deserialize)]
@@ -65,9 +60,7 @@ pub(super) struct ListDir {
 }
 
 pub(super) async fn list(call: Call, ListDir { path, depth }: ListDir) -> Result<String> {
-    let conversation =
-        Conversation::open(&call.target, request(&call, path, TreeOperation::Walk { depth: depth.max(1) }))
-            .await?;
+    let conversation = call.open(call.on_path(path, TreeOperation::Walk { depth: depth.max(1) })).await?;
     let convert = |reply| if let Reply::Details(details) = reply { Some(entry(&details)) } else { None };
-    Ok(gather(conversation, "entries", convert).await?)
+    gather(conversation, "entries", convert).await
 }

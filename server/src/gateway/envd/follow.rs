@@ -8,20 +8,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use forkling_protocol::frame::Kind;
-use forkling_protocol::{Error, Exit, JobRequest, Joined, Receipt, Reply, Request};
+use forkling_protocol::{Exit, JobRequest, Joined, Receipt, Reply, Request};
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 
-use super::connect::Messages;
-use super::fault::{Fault, Result};
+use super::connect::{Messages, too_late};
 use crate::daemon::deliveries::Count;
-use crate::gateway::agent::{Conversation, unexpected};
+use crate::gateway::agent::{Conversation, reply_in, unexpected};
 use crate::gateway::target::Target;
+use crate::http::problem::Result;
 
 pub(super) const KEEP_ALIVE: &str = r#"{"event":{"keepalive":{}}}"#;
 
 struct Follower {
-    target: Target,
     conversation: Conversation,
     terminal: bool,
     /// Whether this call started the command, and so set its time limit.
@@ -39,20 +38,12 @@ pub(super) async fn follow(target: Target, request: JobRequest) -> Result<Messag
     let is_starter = matches!(request, JobRequest::Start { .. });
     let mut conversation = Conversation::open(&target, Request::Job(request)).await?;
     let Reply::Joined(Joined { pid, key, terminal, offset }) = conversation.reply().await? else {
-        return Err(unexpected().into());
+        return Err(unexpected());
     };
     let sent = target.daemon.deliveries.count(&target.info.id, key);
     let fresh_from = if is_starter { 0 } else { sent.load(Relaxed) };
-    let follower = Follower {
-        target,
-        conversation,
-        terminal,
-        is_starter,
-        offset,
-        fresh_from,
-        receipted: Some(offset),
-        sent,
-    };
+    let follower =
+        Follower { conversation, terminal, is_starter, offset, fresh_from, receipted: Some(offset), sent };
     let rest = stream::try_unfold(Some(follower), |follower| async move {
         let Some(mut follower) = follower else { return Ok(None) };
         let (message, is_last) = follower.next().await?;
@@ -76,13 +67,11 @@ impl Follower {
                 Kind::STDOUT if self.terminal => "pty",
                 Kind::STDOUT => "stdout",
                 Kind::STDERR => "stderr",
-                Kind::MESSAGE => match frame.message()? {
-                    Reply::Exited(exit) => return self.end(exit).map(|message| (message, true)),
-                    Reply::Failed(failure) => return Err(Error::from(failure).into()),
-                    Reply::Unknown => continue,
-                    _ => return Err(unexpected().into()),
+                _ => match reply_in(&frame)? {
+                    Some(Reply::Exited(exit)) => return self.end(exit).map(|message| (message, true)),
+                    Some(_) => return Err(unexpected()),
+                    None => continue,
                 },
-                _ => continue,
             };
             let old = usize::try_from(self.fresh_from.saturating_sub(self.offset)).unwrap_or(usize::MAX);
             self.offset = self.offset.saturating_add(frame.payload.len() as u64);
@@ -94,21 +83,20 @@ impl Follower {
     }
 
     fn end(&self, Exit { code, signal, timed_out }: Exit) -> Result<String> {
-        self.target.daemon.deliveries.forget(&self.sent);
+        self.conversation.target.daemon.deliveries.forget(&self.sent);
         let status = match (code, signal) {
-            _ if timed_out && self.is_starter => return Err(Fault::too_late()),
+            _ if timed_out && self.is_starter => return Err(too_late()),
             (Some(code), _) => format!("exit status {code}"),
             (None, Some(9)) => "signal: killed".to_owned(),
             (None, Some(15)) => "signal: terminated".to_owned(),
             (None, Some(signal)) => format!("signal: {signal}"),
-            (None, None) => return Err(unexpected().into()),
+            (None, None) => return Err(unexpected()),
         };
         let exit_code = code.map_or(-1, i32::from);
         let error = (code != Some(0)).then_some(&status);
-        Ok(event(
-            "end",
-            json!({ "exitCode": exit_code, "exited": code.is_some(), "status": status, "error": error }),
-        ))
+        let end =
+            json!({ "exitCode": exit_code, "exited": code.is_some(), "status": status, "error": error });
+        Ok(event("end", end))
     }
 
     fn receipt(&self, last: bool) -> Vec<u8> {

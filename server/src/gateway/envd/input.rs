@@ -9,9 +9,9 @@ use serde::Deserialize;
 
 use super::connect::{Call, EMPTY};
 use super::envelope::Incoming;
-use super::fault::{Fault, Result};
 use super::process::{Chosen, Nothing};
 use crate::gateway::agent::{Conversation, unexpected};
+use crate::http::problem::{Problem, Result};
 
 /// Each piece costs a round trip to the agent.
 const PIECE: usize = 256 << 10;
@@ -30,25 +30,18 @@ struct Feed {
 
 impl Feed {
     async fn open(call: &Call, job: Selector) -> Result<Self> {
-        let mut conversation =
-            Conversation::open(&call.target, Request::Job(JobRequest::Input { job })).await?;
-        match conversation.reply().await? {
-            Reply::Joined(joined) => Ok(Self { conversation, terminal: joined.terminal }),
-            _ => Err(unexpected().into()),
-        }
+        let mut conversation = call.open(Request::Job(JobRequest::Input { job })).await?;
+        let Reply::Joined(joined) = conversation.reply().await? else { return Err(unexpected()) };
+        Ok(Self { conversation, terminal: joined.terminal })
     }
 
     async fn write(&mut self, input: Input) -> Result<()> {
         let text = match (input, self.terminal) {
-            (Input::Stdin(text), false) | (Input::Pty(text), true) => text,
-            (_, true) => {
-                return Err(Fault::invalid("the command has a terminal, so its input goes to `pty`"));
-            }
-            (_, false) => {
-                return Err(Fault::invalid("the command has no terminal, so its input goes to `stdin`"));
-            }
+            (Input::Stdin(text), false) | (Input::Pty(text), true) => Ok(text),
+            (_, true) => Err("the command has a terminal, so its input goes to `pty`"),
+            (_, false) => Err("the command has no terminal, so its input goes to `stdin`"),
         };
-        for piece in decode(&text)?.chunks(PIECE) {
+        for piece in decode(&text.map_err(Problem::invalid)?)?.chunks(PIECE) {
             self.conversation.send(Kind::DATA, piece).await?;
             self.conversation.done().await?;
         }
@@ -62,7 +55,7 @@ fn decode(text: &str) -> Result<Vec<u8>> {
     let alphabet = if text.contains('-') || text.contains('_') { &URL_SAFE } else { &STANDARD };
     GeneralPurpose::new(alphabet, config)
         .decode(text)
-        .map_err(|error| Fault::invalid(format!("the input is not base64: {error}")))
+        .map_err(|error| Problem::invalid(format!("the input is not base64: {error}")))
 }
 
 #[derive(Deserialize)]
@@ -90,7 +83,7 @@ pub(super) async fn stream(call: Call, mut incoming: Incoming) -> Result<String>
         match (event, &mut feed) {
             (Event::Start(Chosen { process }), _) => feed = Some(Feed::open(&call, process).await?),
             (Event::Data { input }, Some(feed)) => feed.write(input).await?,
-            (Event::Data { .. }, None) => return Err(Fault::invalid("input came before the start event")),
+            (Event::Data { .. }, None) => return Err(Problem::invalid("input came before the start event")),
             (Event::KeepAlive(Nothing {}), _) => {}
         }
     }

@@ -15,6 +15,7 @@ use futures_util::stream::{self, BoxStream};
 use multer::{Field, Multipart};
 use parking_lot::Mutex;
 
+use super::envelope::broken;
 use crate::http::problem::{Problem, Result};
 
 /// How much the parser may take without giving anything back.
@@ -86,9 +87,7 @@ async fn step<T>(valve: &Mutex<Valve>, parse: impl Future<Output = multer::Resul
 
 fn malformed(error: multer::Error) -> Problem {
     match error {
-        multer::Error::StreamReadFailed(cause) => {
-            Problem::invalid(format!("cannot read the request: {cause}"))
-        }
+        multer::Error::StreamReadFailed(cause) => broken(cause),
         _ => Problem::invalid(format!("malformed multipart body: {error}")),
     }
 }

@@ -7,10 +7,9 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::connect::{Call, Messages};
-use super::fault::{Fault, Result};
 use super::follow::follow;
 use super::list::gather;
-use crate::gateway::agent::Conversation;
+use crate::http::problem::{Problem, Result};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -51,7 +50,7 @@ impl From<Pty> for TerminalSize {
 
 pub(super) async fn start(call: Call, Start { process, pty, tag, stdin }: Start) -> Result<Messages> {
     if process.cmd.is_empty() {
-        return Err(Fault::invalid("the command is empty"));
+        return Err(Problem::invalid("the command is empty"));
     }
     let info = &call.target.info;
     let own =
@@ -92,8 +91,7 @@ pub(super) async fn list(call: Call, _: Nothing) -> Result<String> {
         let config = json!({ "cmd": argv.first(), "args": argv.get(1..), "envs": env, "cwd": cwd });
         Some(json!({ "pid": pid, "tag": tag, "config": config }))
     };
-    Ok(gather(Conversation::open(&call.target, Request::Job(JobRequest::List)).await?, "processes", convert)
-        .await?)
+    gather(call.open(Request::Job(JobRequest::List)).await?, "processes", convert).await
 }
 
 #[derive(Deserialize)]
@@ -126,7 +124,7 @@ pub(super) async fn send_signal(call: Call, SendSignal { process, signal }: Send
         Signal::Name(name) if name == "SIGNAL_SIGKILL" => 9,
         Signal::Name(name) if name == "SIGNAL_SIGTERM" => 15,
         Signal::Number(number @ (9 | 15)) => number,
-        _ => return Err(Fault::invalid("the signal must be SIGNAL_SIGTERM or SIGNAL_SIGKILL")),
+        _ => return Err(Problem::invalid("the signal must be SIGNAL_SIGTERM or SIGNAL_SIGKILL")),
     };
     call.perform(Request::Job(JobRequest::Signal { job: process, signal })).await
 }

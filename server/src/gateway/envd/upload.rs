@@ -86,8 +86,8 @@ fn unsupported(message: &str) -> Problem {
 
 /// The body's plain bytes, in small pieces however well they were compressed.
 fn decode(headers: &HeaderMap, body: Body) -> Result<BoxStream<'static, io::Result<Bytes>>> {
-    match headers.get(header::CONTENT_ENCODING).map(|value| value.as_bytes().to_ascii_lowercase()).as_deref()
-    {
+    let encoding = headers.get(header::CONTENT_ENCODING).map(|value| value.as_bytes().to_ascii_lowercase());
+    match encoding.as_deref() {
         None | Some(b"identity") => Ok(ReaderStream::with_capacity(read_body(body), CHUNK).boxed()),
         Some(b"gzip") => {
             let mut decoder = GzipDecoder::new(read_body(body));

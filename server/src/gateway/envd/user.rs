@@ -1,11 +1,11 @@
 //! Which of the guest's users a request names, and for `/files` which path.
 
-use axum::extract::Query;
-use axum::http::{HeaderMap, StatusCode, Uri, header};
+use axum::http::{HeaderMap, Uri, header};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::Deserialize;
 
+use crate::http::parse::query;
 use crate::http::problem::{Problem, Result};
 
 /// The name in `Authorization: Basic`. The sandbox's token is the proof, so there is no password.
@@ -19,7 +19,7 @@ pub(super) fn from_headers(headers: &HeaderMap) -> Result<Option<String>> {
     let text = BASE64_STANDARD.decode(encoded).ok().and_then(|bytes| String::from_utf8(bytes).ok());
     match text.as_ref().and_then(|text| text.split_once(':')) {
         Some((name, _)) => Ok((!name.is_empty()).then(|| name.to_owned())),
-        None => Err(Problem::new(StatusCode::UNAUTHORIZED, "Authorization must hold `NAME:` in base64")),
+        None => Err(Problem::unauthorized("Authorization must hold `NAME:` in base64")),
     }
 }
 
@@ -32,8 +32,7 @@ pub(super) struct FileQuery {
 
 impl FileQuery {
     pub fn of(uri: &Uri, headers: &HeaderMap) -> Result<Self> {
-        let Query(Self { path, username, signature }) =
-            Query::try_from_uri(uri).map_err(|error| Problem::invalid(error.body_text()))?;
+        let Self { path, username, signature } = query(uri)?;
         let username = match username.filter(|name| !name.is_empty()) {
             // A signature covers the query alone, so a header must not add a user to it.
             None if signature.is_none() => from_headers(headers)?,

@@ -7,10 +7,9 @@ use serde_json::{Value, json};
 
 use super::connect::{Call, Messages};
 use super::entry::entry;
-use super::fault::Result;
-use super::filesystem::request;
 use super::list::gather;
 use crate::gateway::agent::{Conversation, unexpected};
+use crate::http::problem::Result;
 
 pub(super) const KEEP_ALIVE: &str = r#"{"keepalive":{}}"#;
 
@@ -29,7 +28,7 @@ pub(super) struct Watch {
 impl Watch {
     async fn begin(self, call: &Call, operation: fn(WatchOptions) -> TreeOperation) -> Result<Conversation> {
         let options = WatchOptions { recursive: self.recursive, with_details: self.include_entry };
-        Ok(Conversation::open(&call.target, request(call, self.path, operation(options))).await?)
+        call.open(call.on_path(self.path, operation(options))).await
     }
 }
 
@@ -59,7 +58,7 @@ pub(super) async fn stream(call: Call, watch: Watch) -> Result<Messages> {
 pub(super) async fn create(call: Call, watch: Watch) -> Result<String> {
     match watch.begin(&call, TreeOperation::CreateWatcher).await?.reply().await? {
         Reply::Watcher { id } => Ok(json!({ "watcherId": id }).to_string()),
-        _ => Err(unexpected().into()),
+        _ => Err(unexpected()),
     }
 }
 
@@ -71,7 +70,7 @@ pub(super) struct Watcher {
 }
 
 pub(super) async fn poll(call: Call, Watcher { id }: Watcher) -> Result<String> {
-    Ok(gather(Conversation::open(&call.target, Request::PollWatcher { id }).await?, "events", event).await?)
+    gather(call.open(Request::PollWatcher { id }).await?, "events", event).await
 }
 
 pub(super) async fn remove(call: Call, Watcher { id }: Watcher) -> Result<String> {

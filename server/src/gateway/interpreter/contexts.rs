@@ -26,10 +26,8 @@ async fn ask(target: &Target, operation: ContextOperation) -> Result<Conversatio
 }
 
 async fn start(target: &Target, operation: ContextOperation) -> Result<Json<ContextInfo>> {
-    match ask(target, operation).await?.reply().await? {
-        Reply::Context(info) => Ok(Json(info)),
-        _ => Err(unexpected()),
-    }
+    let Reply::Context(info) = ask(target, operation).await?.reply().await? else { return Err(unexpected()) };
+    Ok(Json(info))
 }
 
 pub(super) async fn create(Extension(target): Extension<Target>, body: Bytes) -> Result<Json<ContextInfo>> {

@@ -82,9 +82,7 @@ async fn begin(target: &Target, eval: Eval) -> Result<(Conversation, u64)> {
     let mut conversation = Conversation::open(target, Request::Eval(eval)).await?;
     match conversation.reply().await? {
         Reply::Began { count } => Ok((conversation, count)),
-        Reply::Evaluated(_) => {
-            Err(Problem::new(StatusCode::CONFLICT, "the code was interrupted before it started"))
-        }
+        Reply::Evaluated(_) => Err(Problem::conflict("the code was interrupted before it started")),
         _ => Err(unexpected()),
     }
 }
@@ -105,7 +103,7 @@ impl Execution {
             // A pause cuts the connection, and the cell is to carry on after it.
             let frame = frame.inspect_err(|_| self.interrupter.disarm());
             match frame.and_then(|frame| self.transcript.take(&frame)) {
-                Ok(lines) if self.transcript.has_ended() => {
+                Ok(lines) if self.transcript.has_ended => {
                     self.interrupter.disarm();
                     return (Ok(lines), None);
                 }

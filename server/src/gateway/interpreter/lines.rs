@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::text::Decoder;
-use crate::gateway::agent::unexpected;
+use crate::gateway::agent::{reply_in, unexpected};
 use crate::http::problem::{Problem, Result};
 
 #[derive(Serialize)]
@@ -67,14 +67,10 @@ pub(super) struct Transcript {
     stderr: Decoder,
     /// What has arrived of the next result.
     result: Vec<u8>,
-    ended: bool,
+    pub has_ended: bool,
 }
 
 impl Transcript {
-    pub fn has_ended(&self) -> bool {
-        self.ended
-    }
-
     /// The lines that this frame completes, if any.
     pub fn take(&mut self, frame: &Frame) -> Result<String> {
         match frame.kind {
@@ -94,18 +90,16 @@ impl Transcript {
                     .map_err(|error| Error::Malformed(format!("{:.200}", error.to_string())))?;
                 Ok(Line::Result(&formats).encode())
             }
-            Kind::MESSAGE => match frame.message()? {
-                Reply::Evaluated(evaluation) => Ok(self.end(evaluation.error)),
-                Reply::Failed(failure) => Err(Error::from(failure).into()),
-                Reply::Unknown => Ok(String::new()),
-                _ => Err(unexpected()),
+            _ => match reply_in(frame)? {
+                Some(Reply::Evaluated(evaluation)) => Ok(self.end(evaluation.error)),
+                Some(_) => Err(unexpected()),
+                None => Ok(String::new()),
             },
-            _ => Ok(String::new()),
         }
     }
 
     fn end(&mut self, error: Option<Exception>) -> String {
-        self.ended = true;
+        self.has_ended = true;
         let mut lines =
             output(Kind::STDOUT, &self.stdout.finish()) + &output(Kind::STDERR, &self.stderr.finish());
         if let Some(Exception { name, value, traceback }) = &error {
