@@ -32,6 +32,8 @@ class Service:
             self.run = ipython_runner()
         except ImportError:
             self.run = plain_runner()
+        # The first reseed also sets OpenSSL up, which each sandbox of a template would otherwise repeat.
+        self.generators.reseed()
         # Only now, so that no file in the working folder can shadow a module needed above.
         sys.path[0] = ""
         signal.signal(signal.SIGINT, channel.interrupt)
