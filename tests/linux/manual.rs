@@ -47,8 +47,8 @@ mod long {
         let printed = run("tutorial", &commands);
         assert!(commands.len() > 10 && printed.len() == commands.len(), "{printed:#?}");
         for ((command, shown), printed) in commands.iter().zip(shown).zip(printed) {
-            if shown == "…\n" {
-                assert_eq!(printed.lines().count(), 1, "{command}");
+            if shown.starts_with('…') {
+                assert_eq!(printed.lines().count(), shown.lines().count(), "{command}");
             } else {
                 assert_eq!(printed, shown, "{command}");
             }
