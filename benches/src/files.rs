@@ -6,10 +6,13 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use rustix::fs::{Advice, SeekFrom, fadvise, seek};
+use rustix::fs::{Advice, FsWord, SeekFrom, fadvise, seek, statfs};
 use rustix::io::Errno;
 
+use crate::row::MIB;
+
 const MAX_EXTENT: usize = 1 << 20;
+const TMPFS_MAGIC: FsWord = 0x0102_1994;
 
 /// Every plain file under `folder`.
 fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
@@ -37,6 +40,13 @@ pub fn drop_page_cache(folder: &Path) -> Result<()> {
 
 pub fn bytes_in(folder: &Path) -> Result<u64> {
     files_in(folder)?.iter().map(|path| Ok(path.metadata()?.blocks() * 512)).sum()
+}
+
+/// All that the file system of `folder` holds, nameless files included, if it is in RAM.
+pub fn mib_in_ram(folder: &Path) -> Result<f64> {
+    let found = statfs(folder)?;
+    let used_blocks = if found.f_type == TMPFS_MAGIC { found.f_blocks - found.f_bfree } else { 0 };
+    Ok(used_blocks as f64 * found.f_bsize as f64 / MIB)
 }
 
 /// Calls `visit` with the offset and bytes of each part of the file that is not a hole.

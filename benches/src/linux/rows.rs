@@ -11,6 +11,7 @@ use super::python::{answer, first_answer, heavy_work, run, step, synced_appends,
 use super::side::Side;
 use super::{blueprint, compare};
 use crate::clock::phase;
+use crate::files::mib_in_ram;
 use crate::row::percentiles;
 use crate::subject::Blueprint;
 use crate::{Bench, Row};
@@ -235,9 +236,13 @@ pub fn density(bench: &Bench) -> Result<Vec<Row>> {
         // Workers that are cached already are charged to the children too.
         let cached = meter.side.caches()?.get(WARM_CACHE_MIB).copied().unwrap_or_default();
         let before = available_mib()? + cached;
+        let files_before = mib_in_ram(&bench.scratch)?;
         let mut outcome =
             meter.rounds(Plan::SamplesOnly, children, |meter| timed_child(meter, &checkpoint).map(drop))?;
-        outcome.values = vec![(before - available_mib()?) / children as f64];
+        // Where the benchmark has put the home in RAM, it stands for a disk.
+        let files = (mib_in_ram(&bench.scratch)? - files_before) / children as f64;
+        outcome.values = vec![(before - available_mib()?) / children as f64 - files];
+        outcome.details.insert("files_mib".into(), files);
         outcome.unit = "MiB";
         outcome.phases.clear();
         Ok(outcome)
