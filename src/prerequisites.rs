@@ -51,7 +51,7 @@ pub fn ensure_kernel(cache: &Cache) -> Result<()> {
 }
 
 pub fn build_kernel(cache: &Cache, source: Option<&Path>) -> Result<()> {
-    let what = "the kernel, once; this takes about 7 minutes on 2 cores";
+    let what = "the kernel, once; this takes about 10 minutes on 2 cores";
     progress::build(what, |progress| cache.build_kernel(source, progress))?;
     Ok(())
 }
