@@ -36,6 +36,7 @@ status=0
 run --test sdk || status=$?
 # shellcheck disable=SC2086 # one word for each test program
 run --lib --bins $others || status=$?
+run --doc || status=$?
 wait "$linux" || status=$?
 cat "$log"
 if [ -n "$skip" ]; then
