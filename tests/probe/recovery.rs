@@ -71,6 +71,7 @@ fn what_a_guest_has_synced_is_counted_as_stored_at_once() {
     let log_bytes = log.metadata().unwrap().len();
     assert!(log_bytes >= 1000 * 4096);
     assert!(counted.own_bytes >= log_bytes && usage.stored_bytes >= log_bytes, "{usage:?}");
+    assert!(client.collect().unwrap().stored_bytes >= log_bytes);
 }
 
 #[test]

@@ -18,7 +18,7 @@ impl Engine {
     /// kept workers and standbys.
     pub fn collect(&self) -> Result<Collection> {
         let storage = &self.storage;
-        let before = storage.store.sizes()?.total;
+        let before = storage.sizes()?.total;
         storage.catalog.write_freeing(|change| change.keep_steps(0))?;
         // They may map layers that nothing else needs.
         self.runtime.workers.clear_cache();
@@ -38,7 +38,7 @@ impl Engine {
 
         let freed_in_bucket_bytes =
             self.sandboxes.ownership.cluster.as_ref().map_or(Ok(0), |cluster| cluster.collect())?;
-        let stored_bytes = storage.store.sizes()?.total;
+        let stored_bytes = storage.sizes()?.total;
         let freed_bytes = before.saturating_sub(stored_bytes);
         Ok(Collection { freed_bytes, stored_bytes, freed_in_bucket_bytes })
     }

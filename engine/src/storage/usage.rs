@@ -27,7 +27,8 @@ fn by_holder(holdings: Vec<Holding>) -> Vec<Held> {
 }
 
 impl Storage {
-    fn sizes(&self) -> Result<Sizes> {
+    /// The store's files, and the disk logs beside it.
+    pub fn sizes(&self) -> Result<Sizes> {
         let mut sizes = self.store.sizes()?;
         self.journals.add_to(&mut sizes);
         Ok(sizes)
