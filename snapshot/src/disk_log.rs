@@ -8,27 +8,31 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use zerocopy::little_endian::U32;
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use crate::checkpoint::Checkpoint;
 use crate::disk::Disk;
 use crate::durable;
 use crate::error::{Doing, Error, Result};
 use crate::failpoint::failpoint;
-use crate::header::{Format, checksum_at, read_at};
+use crate::header::{Format, read_at};
 use crate::id::CheckpointId;
 use crate::image::Image;
 use crate::page::{PAGE_SIZE, Page, PageSet};
 use crate::store::Store;
 
-const FORMAT: Format = Format { name: "disk log", magic: *b"FORKDLOG", version: 1 };
+const FORMAT: Format = Format { name: "disk log", magic: *b"FORKDLOG", version: 2 };
 
 /// The header has a block to itself, and so has each record's start, so that no append rewrites synced bytes.
 const FIRST_RECORD: u64 = PAGE_SIZE as u64;
 /// A larger flush is stored as a layer, which spares writing it twice.
 const MAX_RECORD: usize = 4 << 20;
-/// Bounds the space that overwritten pages take, and the time to replay.
-const MAX_LOG: u64 = 32 << 20;
+/// Bounds the time to replay.
+const MAX_LOG: u64 = 256 << 20;
+/// Bounds the space that overwritten pages take. Until then a new base would only write the log's pages again.
+const MAX_STALE: u64 = 32 << 20;
+/// A record's pages pass through a buffer of this size, which stays in the processor's cache.
+const BUFFER: usize = 64 << 10;
 /// The file grows by zeros in steps of this size. A sync within them has no metadata to commit.
 const STEP: u64 = 256 << 10;
 
@@ -37,7 +41,7 @@ const STEP: u64 = 256 << 10;
 #[repr(C)]
 struct RecordHeader {
     /// Of the rest of the record.
-    checksum: [u8; blake3::OUT_LEN],
+    checksum: U32,
     /// The whole record's.
     len: U32,
     data_runs: U32,
@@ -65,6 +69,14 @@ fn runs_of(pages: &PageSet) -> Vec<Run> {
     pages.runs().map(|run| Run { first: run.start.into(), count: (run.end - run.start).into() }).collect()
 }
 
+/// Starts a record's checksum, so that a whole record in the wrong file or the wrong place fails it.
+fn checksum_at(base: CheckpointId, offset: u64) -> crc32fast::Hasher {
+    let mut checksum = crc32fast::Hasher::new();
+    checksum.update(&base.0);
+    checksum.update(&offset.to_le_bytes());
+    checksum
+}
+
 fn to_u32_field(number: usize) -> U32 {
     u32::try_from(number).expect("a record is small").into()
 }
@@ -77,6 +89,8 @@ pub struct DiskLog {
     base: CheckpointId,
     len: u64,
     allocated: u64,
+    /// The pages whose latest contents are in the log.
+    live: PageSet,
 }
 
 impl DiskLog {
@@ -88,7 +102,8 @@ impl DiskLog {
         FORMAT.write(&file, path, base.0, &[])?;
         failpoint("sync a file").and_then(|()| file.sync_data()).on_file("sync", path)?;
         durable::sync_folder(path.parent().unwrap_or(path))?;
-        Ok(Self { file, path: path.to_owned(), base, len: FIRST_RECORD, allocated: FIRST_RECORD })
+        let live = PageSet::default();
+        Ok(Self { file, path: path.to_owned(), base, len: FIRST_RECORD, allocated: FIRST_RECORD, live })
     }
 
     /// Where the last record ends.
@@ -96,7 +111,8 @@ impl DiskLog {
         self.len
     }
 
-    /// Makes what `disk` has not flushed durable. Returns false, with nothing written, if that is too much for the log.
+    /// Makes what `disk` has not flushed durable. Returns false, with nothing written, if that is too much for the
+    /// log, which then must not be written again.
     pub fn append(&mut self, disk: &Disk) -> Result<bool> {
         let (data, zeros) = disk.unflushed();
         let data_runs = runs_of(&data);
@@ -105,66 +121,90 @@ impl DiskLog {
         let pages_start = (size_of::<RecordHeader>() + runs.len()).next_multiple_of(PAGE_SIZE);
         let len = pages_start + data.count() * PAGE_SIZE;
         let end = self.len + len as u64;
-        if len > MAX_RECORD || end > MAX_LOG {
+        self.live.extend(&data);
+        zeros.windows().for_each(|(window, pages)| self.live.remove(window, pages));
+        let stale = end - (self.live.count() * PAGE_SIZE) as u64;
+        if len > MAX_RECORD || end > MAX_LOG || stale > MAX_STALE {
             return Ok(false);
         }
 
         let header = RecordHeader {
-            checksum: Default::default(),
+            checksum: 0.into(),
             len: to_u32_field(len),
             data_runs: to_u32_field(data_runs.len()),
             zero_runs: to_u32_field(zero_runs.len()),
         };
-        let mut record = [header.as_bytes(), &runs].concat();
-        record.resize(len, 0);
-        let mut pages = &mut record[pages_start..];
+        let mut start = [header.as_bytes(), &runs].concat();
+        start.resize(pages_start, 0);
+        let mut checksum = checksum_at(self.base, self.len);
+        checksum.update(&start[size_of::<U32>()..]);
+        failpoint("write a file").on_file("write", &self.path)?;
+        let mut buffer = vec![0; BUFFER.min(len)];
+        let mut place = self.len + pages_start as u64;
         for run in &data_runs {
-            disk.read(run.offset(), pages.split_off_mut(..run.len()).expect("the runs add up"))?;
+            for done in (0..run.len()).step_by(BUFFER) {
+                let piece = &mut buffer[..BUFFER.min(run.len() - done)];
+                disk.read(run.offset() + done as u64, piece)?;
+                checksum.update(piece);
+                self.write(piece, place)?;
+                place += piece.len() as u64;
+            }
         }
-        let checksum = checksum_at(self.base.0, self.len, &record[blake3::OUT_LEN..]);
-        record[..blake3::OUT_LEN].copy_from_slice(checksum.as_bytes());
+        start[..size_of::<U32>()].copy_from_slice(&checksum.finalize().to_le_bytes());
+        self.write(&start, self.len)?;
         if end > self.allocated {
             self.allocated = end.next_multiple_of(STEP);
-            record.resize(usize::try_from(self.allocated - self.len).expect("a record is small"), 0);
+            self.write(&vec![0; usize::try_from(self.allocated - end).expect("a step is small")], end)?;
         }
-
-        let written = failpoint("write a file").and_then(|()| self.file.write_all_at(&record, self.len));
-        written.on_file("write", &self.path)?;
         failpoint("sync a file").and_then(|()| self.file.sync_data()).on_file("sync", &self.path)?;
         self.len = end;
         Ok(true)
+    }
+
+    fn write(&self, bytes: &[u8], offset: u64) -> Result<()> {
+        self.file.write_all_at(bytes, offset).on_file("write", &self.path)
     }
 
     /// The disk of `base` with the log's writes, or with those before `end` alone.
     pub fn replay(store: &Store, path: &Path, base: &Checkpoint, end: Option<u64>) -> Result<Image> {
         let file = File::open(path).on_file("open", path)?;
         FORMAT.decode(&FORMAT.read(&file, path, base.id.0)?, path, base.id.0)?;
-        let mut log = vec![0; file.metadata().on_file("read", path)?.len().min(MAX_LOG) as usize];
-        read_at(&file, path, &mut log, 0)?;
-        let record_at = |offset: usize| {
-            let (header, _) = RecordHeader::ref_from_prefix(log.get(offset..)?).ok()?;
-            let len = Some(header.len.get() as usize).filter(|len| (PAGE_SIZE..=MAX_RECORD).contains(len))?;
-            let record = log[offset..].get(..len)?;
-            let checksum = checksum_at(base.id.0, offset as u64, &record[blake3::OUT_LEN..]);
-            (checksum == header.checksum).then_some(record)
+        let log_len = file.metadata().on_file("read", path)?.len().min(MAX_LOG);
+        let record_at = |offset: u64| -> Result<Option<Vec<u8>>> {
+            let mut header = RecordHeader::new_zeroed();
+            if offset + PAGE_SIZE as u64 <= log_len {
+                read_at(&file, path, header.as_mut_bytes(), offset)?;
+            }
+            let len = header.len.get() as usize;
+            if !(PAGE_SIZE..=MAX_RECORD).contains(&len)
+                || !len.is_multiple_of(PAGE_SIZE)
+                || offset + len as u64 > log_len
+            {
+                return Ok(None);
+            }
+            let mut record = vec![0; len];
+            read_at(&file, path, &mut record, offset)?;
+            let mut checksum = checksum_at(base.id, offset);
+            checksum.update(&record[size_of::<U32>()..]);
+            Ok((checksum.finalize() == header.checksum.get()).then_some(record))
         };
 
         let mut disk = Disk::new(store, base.disk.clone());
-        let mut offset = PAGE_SIZE;
-        while end.is_none_or(|end| (offset as u64) < end) {
-            let Some(record) = record_at(offset) else {
+        let mut offset = FIRST_RECORD;
+        while end.is_none_or(|end| offset < end) {
+            let Some(record) = record_at(offset)? else {
                 // Only the last record can be torn.
-                let is_followed =
-                    (offset..log.len()).step_by(PAGE_SIZE).any(|later| record_at(later).is_some());
+                let mut later = (offset..log_len).step_by(PAGE_SIZE);
+                let is_followed = later.find_map(|later| record_at(later).transpose()).transpose()?.is_some();
                 if is_followed || end.is_some() {
                     let reason = format!("its record at {offset} does not match its checksum");
                     return Err(Error::damaged(path, reason));
                 }
                 break;
             };
-            apply(record, &mut disk)
+            apply(&record, &mut disk)
                 .unwrap_or_else(|| Err(Error::damaged(path, "a record makes no sense")))?;
-            offset += record.len();
+            offset += record.len() as u64;
         }
         Ok(disk.seal())
     }
@@ -199,6 +239,25 @@ mod tests {
         let mut bytes = vec![0; PAGES * PAGE_SIZE];
         Disk::new(store, image).read(0, &mut bytes).unwrap();
         bytes.into_iter().step_by(PAGE_SIZE).collect()
+    }
+
+    #[test]
+    fn a_log_is_full_sooner_when_its_pages_are_overwritten() {
+        const MIB: u64 = 1 << 20;
+        let accepted = |stride: u64| {
+            let folder = tempfile::tempdir().unwrap();
+            let store = Store::open(folder.path(), folder.path()).unwrap();
+            let mut disk = Disk::new(&store, Image::zeros(64 * MIB));
+            let base = store.checkpoint(Image::zeros(0), disk.seal(), Vec::new());
+            let mut log = DiskLog::create(&folder.path().join("log"), base.id()).unwrap();
+            let flush = |number: &u64| {
+                disk.mark_flushed();
+                disk.write(number * stride, &vec![1; 1 << 20]).unwrap();
+                log.append(&disk).unwrap()
+            };
+            (0..40).take_while(flush).count()
+        };
+        assert_eq!((accepted(0), accepted(MIB)), (32, 40));
     }
 
     proptest! {
