@@ -13,5 +13,10 @@
 
 #![warn(missing_docs)]
 
+#[macro_use]
+mod error;
+
 pub mod copy;
 pub mod layer;
+
+pub use error::invalid;

@@ -6,10 +6,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind, Read, Write};
 
 use crate::context::{Eval, Evaluation};
-use crate::error::{Error, FailureKind};
+use crate::error::{Error, FailureKind, Result};
 use crate::frame::{CHUNK, Frame, Kind, encode_message};
 use crate::image::{Defaults, ImageRequest, Placement};
-use crate::job::{Command, Exit, JobRequest, Joined, Receipt, Selector};
+use crate::job::{Command, Exit, JobRequest, Receipt, Selector};
 use crate::message::{Call, Reply, Request, Start, Started, VERSION};
 use crate::stream::{DataReader, DataWriter, read_frame, write_frame, write_message};
 use crate::tree::{Details, ROOT, TreeOperation, TreeRequest};
@@ -65,7 +65,7 @@ pub struct Job<S> {
 
 impl<S: Read + Write> Job<S> {
     /// Hands over the command's output until it ends.
-    pub fn wait(mut self, mut on_event: impl FnMut(Event<'_>)) -> Result<Exit, Error> {
+    pub fn wait(mut self, mut on_event: impl FnMut(Event<'_>)) -> Result<Exit> {
         let mut offset = 0;
         loop {
             let frame = read_frame(&mut self.stream)?;
@@ -84,7 +84,7 @@ impl<S: Read + Write> Job<S> {
 }
 
 /// Starts a command, by default as root.
-pub fn spawn<S: Read + Write>(mut stream: S, mut command: Command) -> Result<Job<S>, Error> {
+pub fn spawn<S: Read + Write>(mut stream: S, mut command: Command) -> Result<Job<S>> {
     command.user.get_or_insert_with(|| ROOT.to_owned());
     let request = Request::Job(JobRequest::Start { command, base_env: BTreeMap::new(), tag: None });
     let mut opening = encode_message(&Call { version: VERSION, request })?;
@@ -92,25 +92,18 @@ pub fn spawn<S: Read + Write>(mut stream: S, mut command: Command) -> Result<Job
     opening.extend(encode_message(&Receipt { offset: 0, last: true })?);
     stream.write_all(&opening)?;
     stream.flush()?;
-    match receive(&mut stream, |_| {})? {
-        Reply::Joined(Joined { pid, .. }) => Ok(Job { stream, pid }),
-        _ => Err(Error::Unexpected),
-    }
+    let Reply::Joined(joined) = receive(&mut stream, |_| {})? else { return Err(Error::Unexpected) };
+    Ok(Job { stream, pid: joined.pid })
 }
 
 /// Runs a command that takes no input to its end, by default as root.
-pub fn run(
-    stream: impl Read + Write,
-    command: Command,
-    on_event: impl FnMut(Event<'_>),
-) -> Result<Exit, Error> {
+pub fn run(stream: impl Read + Write, command: Command, on_event: impl FnMut(Event<'_>)) -> Result<Exit> {
     spawn(stream, command)?.wait(on_event)
 }
 
 /// Gives a command all of `input`, and leaves its input open.
-pub fn feed(mut stream: impl Read + Write, pid: u32, mut input: impl Read) -> Result<(), Error> {
-    send(&mut stream, Request::Job(JobRequest::Input { job: Selector::Pid(pid) }))?;
-    receive(&mut stream, |_| {})?;
+pub fn feed(mut stream: impl Read + Write, pid: u32, mut input: impl Read) -> Result<()> {
+    ask(&mut stream, Request::Job(JobRequest::Input { job: Selector::Pid(pid) }))?;
     let mut buffer = vec![0; CHUNK];
     loop {
         match input.read(&mut buffer) {
@@ -131,13 +124,13 @@ pub fn signal(pid: u32, signal: i32) -> Request {
 }
 
 /// Begins a file operation on root's behalf, and returns the stream for the rest.
-pub fn open<S: Write>(mut stream: S, path: &str, operation: TreeOperation) -> Result<S, Error> {
+pub fn open<S: Write>(mut stream: S, path: &str, operation: TreeOperation) -> Result<S> {
     send(&mut stream, Request::Tree(TreeRequest::as_root(path, operation)))?;
     Ok(stream)
 }
 
 /// Describes a file, or gives `None` if there is none.
-pub fn describe(stream: impl Read + Write, path: &str) -> Result<Option<Details>, Error> {
+pub fn describe(stream: impl Read + Write, path: &str) -> Result<Option<Details>> {
     match receive(&mut open(stream, path, TreeOperation::Describe)?, |_| {}) {
         Ok(Reply::Details(details)) => Ok(Some(details)),
         Ok(_) => Err(Error::Unexpected),
@@ -147,70 +140,58 @@ pub fn describe(stream: impl Read + Write, path: &str) -> Result<Option<Details>
 }
 
 /// Makes a folder and its parents for root, unless they are there.
-pub fn make_folder(stream: impl Read + Write, path: &str) -> Result<(), Error> {
+pub fn make_folder(stream: impl Read + Write, path: &str) -> Result<()> {
     receive(&mut open(stream, path, TreeOperation::MakeDir)?, |_| {}).map(drop)
 }
 
 /// Sets the guest's clock, reseeds its kernel and, if given one, changes its identity.
-pub fn start(mut stream: impl Read + Write, start: &Start) -> Result<Started, Error> {
-    send(&mut stream, Request::Start(start.clone()))?;
-    match receive(&mut stream, |_| {})? {
-        Reply::Started(started) => Ok(started),
-        _ => Err(Error::Unexpected),
-    }
+pub fn start(stream: impl Read + Write, start: &Start) -> Result<Started> {
+    let reply = ask(stream, Request::Start(start.clone()))?;
+    if let Reply::Started(started) = reply { Ok(started) } else { Err(Error::Unexpected) }
 }
 
 /// Runs Python in the default context. An exception is part of the result, not an error.
-pub fn eval(
-    mut stream: impl Read + Write,
-    code: &str,
-    on_event: impl FnMut(Event<'_>),
-) -> Result<Evaluation, Error> {
+pub fn eval(mut stream: impl Read + Write, code: &str, on_event: impl FnMut(Event)) -> Result<Evaluation> {
     send(&mut stream, Request::Eval(Eval { code: code.to_owned(), ..Eval::default() }))?;
-    match receive(&mut stream, on_event)? {
-        Reply::Evaluated(evaluation) => Ok(evaluation),
-        _ => Err(Error::Unexpected),
-    }
+    let reply = receive(&mut stream, on_event)?;
+    if let Reply::Evaluated(evaluation) = reply { Ok(evaluation) } else { Err(Error::Unexpected) }
 }
 
 /// Carries out a request whose only answer is `Done`.
-pub fn perform(mut stream: impl Read + Write, request: Request) -> Result<(), Error> {
+pub fn perform(mut stream: impl Read + Write, request: Request) -> Result<()> {
     send(&mut stream, request)?;
     done(&mut stream)
 }
 
 /// Applies an image's layer, a plain tar, to the guest's disk.
-pub fn apply_layer(stream: impl Read + Write, tar: impl Read) -> Result<(), Error> {
+pub fn apply_layer(stream: impl Read + Write, tar: impl Read) -> Result<()> {
     upload(stream, ImageRequest::Layer, tar)
 }
 
 /// Puts files on the guest's disk, as COPY does. The tar is a selection: see [`ImageRequest::Place`].
-pub fn place(stream: impl Read + Write, placement: &Placement, tar: impl Read) -> Result<(), Error> {
+pub fn place(stream: impl Read + Write, placement: &Placement, tar: impl Read) -> Result<()> {
     upload(stream, ImageRequest::Place(placement.clone()), tar)
 }
 
 /// Writes a selection of the guest's files, for [`place`]. Only `tar` bounds its size.
-pub fn gather(mut stream: impl Read + Write, sources: &[String], mut tar: impl Write) -> Result<(), Error> {
+pub fn gather(mut stream: impl Read + Write, sources: &[String], mut tar: impl Write) -> Result<()> {
     send(&mut stream, Request::Image(ImageRequest::Gather { sources: sources.to_vec() }))?;
     io::copy(&mut DataReader::new(stream, drop), &mut tar).and_then(|_| tar.flush()).map_err(blame)
 }
 
 /// Replaces what commands start with.
-pub fn set_defaults(stream: impl Read + Write, defaults: &Defaults) -> Result<(), Error> {
+pub fn set_defaults(stream: impl Read + Write, defaults: &Defaults) -> Result<()> {
     perform(stream, Request::Image(ImageRequest::SetDefaults(defaults.clone())))
 }
 
 /// What commands start with.
-pub fn defaults(mut stream: impl Read + Write) -> Result<Defaults, Error> {
-    send(&mut stream, Request::Image(ImageRequest::Defaults))?;
-    match receive(&mut stream, |_| {})? {
-        Reply::Defaults(defaults) => Ok(defaults),
-        _ => Err(Error::Unexpected),
-    }
+pub fn defaults(stream: impl Read + Write) -> Result<Defaults> {
+    let reply = ask(stream, Request::Image(ImageRequest::Defaults))?;
+    if let Reply::Defaults(defaults) = reply { Ok(defaults) } else { Err(Error::Unexpected) }
 }
 
 /// Reads `tar` to its very end, where a reader that checks a digest reports a mismatch.
-fn upload(mut stream: impl Read + Write, request: ImageRequest, mut tar: impl Read) -> Result<(), Error> {
+fn upload(mut stream: impl Read + Write, request: ImageRequest, mut tar: impl Read) -> Result<()> {
     send(&mut stream, Request::Image(request))?;
     let mut data = DataWriter::new(&mut stream);
     io::copy(&mut tar, &mut data).map_err(blame)?;
@@ -223,20 +204,23 @@ fn blame(error: io::Error) -> Error {
     error.downcast().unwrap_or_else(Error::Local)
 }
 
-fn done(stream: &mut impl Read) -> Result<(), Error> {
-    match receive(stream, |_| {})? {
-        Reply::Done => Ok(()),
-        _ => Err(Error::Unexpected),
-    }
+fn done(stream: &mut impl Read) -> Result<()> {
+    if receive(stream, |_| {})? == Reply::Done { Ok(()) } else { Err(Error::Unexpected) }
+}
+
+/// Sends a request, and gives its first reply.
+fn ask(mut stream: impl Read + Write, request: Request) -> Result<Reply> {
+    send(&mut stream, request)?;
+    receive(&mut stream, |_| {})
 }
 
 /// Opens the conversation.
-pub fn send(stream: &mut impl Write, request: Request) -> Result<(), Error> {
+pub fn send(stream: &mut impl Write, request: Request) -> Result<()> {
     write_message(stream, &Call { version: VERSION, request })
 }
 
 /// Returns the next known reply, handing over the output before it. `Failed` becomes an error.
-pub fn receive(stream: &mut impl Read, mut on_event: impl FnMut(Event<'_>)) -> Result<Reply, Error> {
+pub fn receive(stream: &mut impl Read, mut on_event: impl FnMut(Event<'_>)) -> Result<Reply> {
     loop {
         if let Some(reply) = understand(&read_frame(stream)?, &mut on_event)? {
             return Ok(reply);
@@ -245,7 +229,7 @@ pub fn receive(stream: &mut impl Read, mut on_event: impl FnMut(Event<'_>)) -> R
 }
 
 /// The known reply in a frame, if any. Output goes to `on_event`, and `Failed` becomes an error.
-pub fn understand(frame: &Frame, on_event: &mut impl FnMut(Event<'_>)) -> Result<Option<Reply>, Error> {
+pub fn understand(frame: &Frame, on_event: &mut impl FnMut(Event<'_>)) -> Result<Option<Reply>> {
     match frame.kind {
         Kind::STDOUT => on_event(Event::Stdout(&frame.payload)),
         Kind::STDERR => on_event(Event::Stderr(&frame.payload)),

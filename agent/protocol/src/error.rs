@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 /// The hard limit on a frame's payload, checked before anything is allocated for it.
 pub const MAX_PAYLOAD: usize = 4 << 20;
 
+pub(crate) type Result<T> = std::result::Result<T, Error>;
+
 /// Why an operation did not finish. The text may quote the guest: escape it before showing it.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -36,12 +38,8 @@ pub enum Error {
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, NotConnected, UnexpectedEof};
-        match error.kind() {
-            BrokenPipe | ConnectionAborted | ConnectionReset | NotConnected | UnexpectedEof => {
-                Self::Disconnected
-            }
-            _ => Self::Io(error),
-        }
+        let ends = [BrokenPipe, ConnectionAborted, ConnectionReset, NotConnected, UnexpectedEof];
+        if ends.contains(&error.kind()) { Self::Disconnected } else { Self::Io(error) }
     }
 }
 

@@ -87,12 +87,9 @@ pub fn decode(buffer: &[u8]) -> Result<Option<(Frame, usize)>, Error> {
 
 /// Returns a whole frame, so that it can leave in one write and one packet.
 pub fn encode(kind: Kind, payload: &[u8]) -> Result<Vec<u8>, Error> {
-    match u32::try_from(payload.len()) {
-        Ok(length) if payload.len() <= MAX_PAYLOAD => {
-            Ok([&[kind.0][..], &length.to_le_bytes(), payload].concat())
-        }
-        _ => Err(Error::TooLarge(payload.len())),
-    }
+    let length = u32::try_from(payload.len()).ok().filter(|_| payload.len() <= MAX_PAYLOAD);
+    let length = length.ok_or(Error::TooLarge(payload.len()))?;
+    Ok([&[kind.0][..], &length.to_le_bytes(), payload].concat())
 }
 
 /// Returns a whole frame with `message` as JSON.

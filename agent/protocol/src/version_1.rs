@@ -26,12 +26,7 @@ pub fn begin(
     let Ok(Call { mut request, .. }) = frame.message() else { return pass(agent, &frame) };
     let mut to_skip = 0;
     match &mut request {
-        Request::Tree(TreeRequest {
-            path,
-            owner: Some(user),
-            operation:
-                operation @ (TreeOperation::Replace { .. } | TreeOperation::Pack | TreeOperation::Unpack { .. }),
-        }) => {
+        Request::Tree(TreeRequest { path, owner: Some(user), operation }) if is_copy(operation) => {
             let operation = match operation {
                 TreeOperation::Replace { mode } => json!({ "type": "write", "mode": mode }),
                 same => json!(same),
@@ -57,6 +52,10 @@ pub fn begin(
     }
     write_message(agent, &Call { version: 1, request })?;
     skip_data(client, agent, to_skip)
+}
+
+fn is_copy(operation: &TreeOperation) -> bool {
+    matches!(operation, TreeOperation::Replace { .. } | TreeOperation::Pack | TreeOperation::Unpack { .. })
 }
 
 fn pass(to: &mut impl Write, frame: &Frame) -> Result<(), Error> {

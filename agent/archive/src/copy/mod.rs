@@ -7,9 +7,6 @@ mod pack;
 mod replace;
 mod unpack;
 
-use std::io;
-use std::path::Path;
-
 pub use pack::pack;
 pub use replace::write_file;
 pub use unpack::unpack;
@@ -26,12 +23,4 @@ pub fn name_of(source: &str) -> Option<&str> {
 
 fn is_plain_name(name: &[u8]) -> bool {
     !matches!(name, b"" | b"." | b"..") && !name.contains(&b'/')
-}
-
-/// Names the file in an error, unless the fault is the connection's.
-pub(crate) fn at(path: &Path, error: io::Error) -> io::Error {
-    if error.get_ref().is_some_and(|inner| inner.is::<forkling_protocol::Error>()) {
-        return error;
-    }
-    io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }

@@ -8,7 +8,8 @@ use std::path::Path;
 
 use tar::{EntryType, Header};
 
-use super::{KEPT_MODE, ROOT, at};
+use super::{KEPT_MODE, ROOT};
+use crate::error::at;
 
 const BLOCK: usize = 512;
 

@@ -15,15 +15,16 @@ use rustix::io::Errno;
 use tar::{Archive, EntryType, Header};
 
 use super::replace::{open_folder, replace_file, replace_link, split, write_file};
-use super::{KEPT_MODE, ROOT, at, is_plain_name};
+use super::{KEPT_MODE, ROOT, is_plain_name};
+use crate::error::{at, invalid};
 
 const MAX_PATH: u64 = 4096;
+const STRAY: &str = "the archive holds an entry outside the folder being copied";
 
 /// Copies to `destination`, or if that is a folder, into it under `name`. Reads `stream` to its end.
 pub fn unpack(stream: impl Read, destination: &Path, name: Option<&str>) -> io::Result<()> {
-    if name.is_some_and(|name| !is_plain_name(name.as_bytes())) {
-        return Err(invalid("the name of the copy is not a plain file name"));
-    }
+    let is_plain = name.is_none_or(|name| is_plain_name(name.as_bytes()));
+    ensure!(is_plain, "the name of the copy is not a plain file name");
     let inside = destination.is_dir().then(|| name.unwrap_or("."));
     let mut tree = Tree { destination, inside, open: Vec::new(), started: false };
     let mut archive = Archive::new(stream);
@@ -39,14 +40,13 @@ pub fn unpack(stream: impl Read, destination: &Path, name: Option<&str>) -> io::
             _ => {
                 let path = long_name.take().unwrap_or_else(|| header.path_bytes().into_owned());
                 let link = long_link.take().or_else(|| header.link_name_bytes().map(Into::into));
-                tree.add(&path, link, &header, &mut entry).map_err(|error| at(&tree.shown(&path), error))?;
+                let added = tree.add(&path, &link.unwrap_or_default(), &header, &mut entry);
+                added.map_err(|error| at(&tree.shown(&path), error))?;
             }
         }
     }
     io::copy(&mut archive.into_inner(), &mut io::sink())?;
-    if !tree.started {
-        return Err(invalid("the archive is empty"));
-    }
+    ensure!(tree.started, "the archive is empty");
     tree.open.into_iter().rev().try_for_each(Folder::close)
 }
 
@@ -60,30 +60,25 @@ struct Tree<'a> {
 }
 
 impl Tree<'_> {
-    fn add(
-        &mut self,
-        path: &[u8],
-        link: Option<Vec<u8>>,
-        header: &Header,
-        data: impl Read,
-    ) -> io::Result<()> {
+    fn add(&mut self, path: &[u8], link: &[u8], header: &Header, data: impl Read) -> io::Result<()> {
         let path = path.strip_suffix(b"/").unwrap_or(path);
         if !std::mem::replace(&mut self.started, true) {
             return self.add_root(path, header, data);
         }
-        let cut = path.iter().rposition(|&byte| byte == b'/').ok_or_else(stray)?;
+        let cut = path.iter().rposition(|&byte| byte == b'/').ok_or_else(|| invalid(STRAY))?;
         let parent = &path[..cut];
         let name = &path[cut + 1..];
         while let Some(folder) = self.open.pop_if(|folder| folder.path != parent) {
             folder.close()?;
         }
-        let folder = self.open.last().filter(|_| is_plain_name(name)).ok_or_else(stray)?.fd.as_fd();
+        let folder =
+            self.open.last().filter(|_| is_plain_name(name)).ok_or_else(|| invalid(STRAY))?.fd.as_fd();
         let name = OsStr::from_bytes(name);
         match header.entry_type() {
             EntryType::Regular => replace_file(folder, name, header.mode()?, |file| fill(file, header, data)),
             EntryType::Directory => Folder::enter(folder, name, path, header).map(|new| self.open.push(new)),
             EntryType::Symlink => {
-                replace_link(folder, name, &link.unwrap_or_default())?;
+                replace_link(folder, name, link)?;
                 Ok(utimensat(folder, name, &times(header)?, AtFlags::SYMLINK_NOFOLLOW)?)
             }
             _ => Err(invalid("the archive holds something other than a file, a folder or a symbolic link")),
@@ -91,9 +86,7 @@ impl Tree<'_> {
     }
 
     fn add_root(&mut self, path: &[u8], header: &Header, data: impl Read) -> io::Result<()> {
-        if path != ROOT.as_bytes() {
-            return Err(stray());
-        }
+        ensure!(path == ROOT.as_bytes(), "{STRAY}");
         let place = || match self.inside {
             Some(name) => Ok((open_folder(self.destination)?, name.into())),
             None => split(self.destination),
@@ -154,9 +147,7 @@ impl Folder {
 
 fn fill(file: &mut File, header: &Header, data: impl Read) -> io::Result<()> {
     let mut data = io::BufReader::with_capacity(forkling_protocol::frame::CHUNK, data);
-    if io::copy(&mut data, file)? != header.entry_size()? {
-        return Err(invalid("the archive ends inside this file"));
-    }
+    ensure!(io::copy(&mut data, file)? == header.entry_size()?, "the archive ends inside this file");
     if file.metadata()?.is_file() {
         futimens(file, &times(header)?)?;
     }
@@ -170,17 +161,8 @@ fn times(header: &Header) -> io::Result<Timestamps> {
 
 fn read_text(entry: impl Read) -> io::Result<Vec<u8>> {
     let mut text = Vec::new();
-    if entry.take(MAX_PATH + 1).read_to_end(&mut text)? as u64 > MAX_PATH {
-        return Err(invalid("a name in the archive is too long"));
-    }
+    entry.take(MAX_PATH + 1).read_to_end(&mut text)?;
+    ensure!(text.len() as u64 <= MAX_PATH, "a name in the archive is too long");
     text.pop_if(|last| *last == 0);
     Ok(text)
-}
-
-fn stray() -> io::Error {
-    invalid("the archive holds an entry outside the folder being copied")
-}
-
-fn invalid(message: &str) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, message)
 }

@@ -12,7 +12,7 @@ use rustix::fs::{FileType, lgetxattr, llistxattr, major, minor};
 use rustix::io::Errno;
 
 use super::{Item, Kind, Tree, find};
-use crate::copy::at;
+use crate::error::at;
 
 /// Linux's limit on a value, and on a list of names.
 const MAX_XATTR: usize = 64 << 10;

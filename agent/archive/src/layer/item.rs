@@ -96,15 +96,13 @@ impl Item {
         header.set_mtime(seconds.try_into().unwrap_or(0));
         header.set_cksum();
         extensions.extend((nanos > 0).then(|| ("mtime".to_owned(), format!("{seconds}.{nanos:09}").into())));
-        extensions
-            .extend(self.xattrs.iter().map(|(name, value)| (format!("{XATTR_PREFIX}{name}"), value.clone())));
+        let xattrs = self.xattrs.iter().map(|(name, value)| (format!("{XATTR_PREFIX}{name}"), value.clone()));
+        extensions.extend(xattrs);
         tar.append_pax_extensions(extensions.iter().map(|(key, value)| (key.as_str(), value.as_slice())))?;
 
         let mut contents = contents.take(size);
         tar.append(&header, &mut contents)?;
-        match contents.limit() {
-            0 => Ok(()),
-            _ => Err(super::invalid(format!("{} shrank while it was read", path.display()))),
-        }
+        ensure!(contents.limit() == 0, "{} shrank while it was read", path.display());
+        Ok(())
     }
 }

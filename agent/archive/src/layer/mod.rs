@@ -10,14 +10,8 @@ mod reader;
 mod unpack;
 pub mod wildcard;
 
-use std::io;
-
 pub use gather::gather;
 pub use item::{Item, Kind};
 pub use paths::{Found, Tree, find, resolve};
 pub use reader::Reader;
 pub use unpack::{Overrides, apply, make_folder, place};
-
-fn invalid(message: impl Into<String>) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, message.into())
-}

@@ -4,7 +4,6 @@ use std::ffi::OsString;
 use std::path::{Component, Path, PathBuf};
 use std::{fs, io};
 
-use super::invalid;
 use super::wildcard::Pattern;
 
 /// As many as Linux follows.
@@ -56,9 +55,7 @@ pub fn resolve(tree: &(impl Tree + ?Sized), path: &Path) -> io::Result<PathBuf> 
                     resolved.push(name);
                     let Some(target) = tree.link_target(&resolved) else { continue };
                     links += 1;
-                    if links > MAX_LINKS {
-                        return Err(invalid(format!("the links in {} form a loop", path.display())));
-                    }
+                    ensure!(links <= MAX_LINKS, "the links in {} form a loop", path.display());
                     resolved.pop();
                     rest = target.join(parts.as_path());
                     continue 'rest;

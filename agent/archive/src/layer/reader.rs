@@ -11,12 +11,15 @@ use std::str::FromStr;
 use tar::{EntryType, Header};
 
 use super::item::XATTR_PREFIX;
-use super::{Item, Kind, invalid};
+use super::{Item, Kind};
+use crate::error::invalid;
 
 const BLOCK: u64 = 512;
 /// For all the long names and attributes of one item.
 const MAX_EXTENSIONS: u64 = 1 << 20;
 const MAX_PATH: usize = 4096;
+const DAMAGED: &str = "this is not a tar archive, or it is damaged";
+const CUT_SHORT: &str = "the tar archive is cut short";
 
 type Extensions = BTreeMap<String, Vec<u8>>;
 
@@ -33,7 +36,7 @@ impl<R: Read> Reader<R> {
     pub fn new(stream: R) -> Self {
         Self::skipping(stream, |stream, bytes| match io::copy(&mut stream.take(bytes), &mut io::sink())? {
             skipped if skipped == bytes => Ok(()),
-            _ => Err(cut_short()),
+            _ => Err(invalid(CUT_SHORT)),
         })
     }
 
@@ -85,9 +88,7 @@ impl<R: Read> Reader<R> {
         if block.iter().all(|&byte| byte == 0) {
             return Ok(None);
         }
-        if !Self::is_header(&block) {
-            return Err(damaged());
-        }
+        ensure!(Self::is_header(&block), "{DAMAGED}");
         Ok(Some(Header::from_byte_slice(&block).clone()))
     }
 
@@ -105,9 +106,8 @@ impl<R: Read> Reader<R> {
 impl<R: Read> Read for Reader<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.stream.by_ref().take(self.unread).read(buffer)?;
-        if length == 0 && self.unread > 0 && !buffer.is_empty() {
-            return Err(cut_short());
-        }
+        let is_cut = length == 0 && self.unread > 0 && !buffer.is_empty();
+        ensure!(!is_cut, "{CUT_SHORT}");
         self.position += length as u64;
         self.unread -= length as u64;
         Ok(length)
@@ -132,12 +132,11 @@ fn describe(header: &Header, mut extensions: Extensions) -> io::Result<Item> {
         let id = u32::try_from(number(key, field.or(Ok(0)))?).ok().filter(|&id| id != u32::MAX);
         id.ok_or_else(|| unsupported("owned by an id beyond 32 bits"))
     };
+    let size = || number("size", header.entry_size());
     let kind = match header.entry_type() {
         EntryType::Directory => Kind::Folder,
         EntryType::Regular if name.ends_with(b"/") => Kind::Folder,
-        EntryType::Regular | EntryType::Continuous => {
-            Kind::File { bytes: number("size", header.entry_size())? }
-        }
+        EntryType::Regular | EntryType::Continuous => Kind::File { bytes: size()? },
         EntryType::Symlink if target.len() < MAX_PATH => Kind::Symlink(OsStr::from_bytes(&target).into()),
         EntryType::Link => Kind::HardLink(tidy(&target)?),
         EntryType::Fifo => Kind::Pipe,
@@ -157,13 +156,10 @@ fn describe(header: &Header, mut extensions: Extensions) -> io::Result<Item> {
 }
 
 fn tidy(name: &[u8]) -> io::Result<PathBuf> {
-    if name.len() >= MAX_PATH {
-        return Err(invalid(format!("a name in the tar is over {MAX_PATH} bytes long")));
-    }
+    ensure!(name.len() < MAX_PATH, "a name in the tar is over {MAX_PATH} bytes long");
     let name = Path::new(OsStr::from_bytes(name));
-    if name.components().any(|part| part == Component::ParentDir) {
-        return Err(invalid(format!("{name:?} in the tar climbs out of its folder with `..`")));
-    }
+    let climbs = name.components().any(|part| part == Component::ParentDir);
+    ensure!(!climbs, "{name:?} in the tar climbs out of its folder with `..`");
     Ok(name.components().filter(|part| matches!(part, Component::Normal(_))).collect())
 }
 
@@ -191,9 +187,5 @@ fn parse<T: FromStr>(digits: &[u8]) -> Option<T> {
 }
 
 fn damaged() -> io::Error {
-    invalid("this is not a tar archive, or it is damaged")
-}
-
-fn cut_short() -> io::Error {
-    invalid("the tar archive is cut short")
+    invalid(DAMAGED)
 }

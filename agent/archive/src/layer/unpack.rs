@@ -3,19 +3,21 @@
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
-use std::io::{self, BufWriter, ErrorKind, Read, Write};
+use std::io::ErrorKind::{AlreadyExists, DirectoryNotEmpty, NotADirectory, NotFound, ResourceBusy};
+use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags};
-use rustix::fs::{lsetxattr, makedev, mknodat, utimensat};
+use forkling_protocol::frame::CHUNK;
+use rustix::fs::{
+    AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags, lsetxattr, makedev, mknodat, utimensat,
+};
 use rustix::io::Errno;
 
 use super::paths::resolve;
-use super::{Item, Kind, Reader, Tree, invalid};
-use crate::copy::at;
-use forkling_protocol::frame::CHUNK;
+use super::{Item, Kind, Reader, Tree};
+use crate::error::{at, invalid};
 
 const WHITEOUT: &[u8] = b".wh.";
 /// Hides all that lower layers have in its folder.
@@ -52,9 +54,8 @@ pub fn place(root: &Path, destination: &str, overrides: Overrides, tar: impl Rea
     while let Some(item) = tar.next_item()? {
         let is_destination = item.path.as_os_str().is_empty() || (first && !into_folder);
         let path = if is_destination { base.clone() } else { base.join(&item.path) };
-        unpacker
-            .place(&base, &path, &item, &mut tar)
-            .map_err(|error| at(&Path::new("/").join(&path), error))?;
+        let placed = unpacker.place(&base, &path, &item, &mut tar);
+        placed.map_err(|error| at(&Path::new("/").join(&path), error))?;
         first = false;
     }
     unpacker.finish()
@@ -121,12 +122,11 @@ impl<'a> Unpacker<'a> {
             if self.is_folder(&followed) && (path == base || followed != path) {
                 return Ok(());
             }
-            if self.root.has(&followed) && !self.is_folder(&followed) {
-                return Err(invalid("a folder cannot be copied over this file"));
-            }
+            let is_free = !self.root.has(&followed) || self.is_folder(&followed);
+            ensure!(is_free, "a folder cannot be copied over this file");
             path = self.prepare(&followed)?;
-        } else if self.is_folder(&path) {
-            return Err(invalid("a file cannot be copied over this folder"));
+        } else {
+            ensure!(!self.is_folder(&path), "a file cannot be copied over this folder");
         }
         self.create(base, &path, item, contents)
     }
@@ -142,10 +142,8 @@ impl<'a> Unpacker<'a> {
 
     /// Makes the parents, and returns the path with their links followed.
     fn prepare(&mut self, path: &Path) -> io::Result<PathBuf> {
-        match path.parent().zip(path.file_name()) {
-            Some((parent, name)) => Ok(self.folder(parent)?.join(name)),
-            None => Ok(PathBuf::new()),
-        }
+        let Some((parent, name)) = path.parent().zip(path.file_name()) else { return Ok(PathBuf::new()) };
+        Ok(self.folder(parent)?.join(name))
     }
 
     fn folder(&mut self, path: &Path) -> io::Result<PathBuf> {
@@ -156,7 +154,7 @@ impl<'a> Unpacker<'a> {
         let missing: Vec<_> = found.ancestors().take_while(|folder| !self.is_folder(folder)).collect();
         for folder in missing.iter().rev().map(|folder| self.root.join(folder)) {
             fs::create_dir(&folder).map_err(|error| match error.kind() {
-                ErrorKind::AlreadyExists => invalid("a file is where a folder is needed"),
+                AlreadyExists => invalid("a file is where a folder is needed"),
                 _ => error,
             })?;
             self.overrides.owner.map_or(Ok(()), |(uid, gid)| lchown(&folder, Some(uid), Some(gid)))?;
@@ -170,9 +168,7 @@ impl<'a> Unpacker<'a> {
     fn remove(&mut self, path: &Path) -> io::Result<bool> {
         let full = self.root.join(path);
         let removed = match fs::symlink_metadata(&full) {
-            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
-                return Ok(true);
-            }
+            Err(error) if matches!(error.kind(), NotFound | NotADirectory) => return Ok(true),
             Ok(metadata) if metadata.is_dir() => {
                 for child in self.inside(path)? {
                     self.remove(&child)?;
@@ -183,9 +179,7 @@ impl<'a> Unpacker<'a> {
         };
         self.latest = None;
         match removed {
-            Err(error) if matches!(error.kind(), ErrorKind::ResourceBusy | ErrorKind::DirectoryNotEmpty) => {
-                Ok(false)
-            }
+            Err(error) if matches!(error.kind(), ResourceBusy | DirectoryNotEmpty) => Ok(false),
             removed => removed.map(|()| true),
         }
     }
@@ -193,9 +187,7 @@ impl<'a> Unpacker<'a> {
     /// Hard links name their targets from `base`.
     fn create(&mut self, base: &Path, path: &Path, item: &Item, mut contents: impl Read) -> io::Result<()> {
         let full = self.root.join(path);
-        if path.as_os_str().is_empty() && item.kind != Kind::Folder {
-            return Err(invalid("the root must be a folder"));
-        }
+        ensure!(!path.as_os_str().is_empty() || item.kind == Kind::Folder, "the root must be a folder");
         let original = match &item.kind {
             Kind::HardLink(target) => Some(self.prepare(&base.join(target))?),
             _ => None,
@@ -227,10 +219,8 @@ impl<'a> Unpacker<'a> {
             }
             Kind::Pipe => node(FileType::Fifo, 0)?,
             &Kind::Device { block, major, minor } => {
-                node(
-                    if block { FileType::BlockDevice } else { FileType::CharacterDevice },
-                    makedev(major, minor),
-                )?;
+                let kind = if block { FileType::BlockDevice } else { FileType::CharacterDevice };
+                node(kind, makedev(major, minor))?;
             }
         }
         self.describe(path, item)
