@@ -15,13 +15,8 @@ fn main() {
     let status = Command::new(&words[0])
         .args(&words[1..])
         .args(["openssl-provider/lib.rs", "--crate-name=provider", "--crate-type=cdylib", "--edition=2024"])
-        .args([
-            "--target=x86_64-unknown-linux-gnu",
-            "-Copt-level=2",
-            "-Clto",
-            "-Cpanic=abort",
-            "-Cstrip=symbols",
-        ])
+        .arg("--target=x86_64-unknown-linux-gnu")
+        .args(["-Copt-level=2", "-Clto", "-Cpanic=abort", "-Cstrip=symbols"])
         // Linked to no C library, it loads with any.
         .args(["-Clink-args=-nostdlib -Wl,--build-id=none", "-o"])
         .arg(PathBuf::from(variable("OUT_DIR")).join("provider.so"))

@@ -9,7 +9,7 @@ use rustix::fs::Mode;
 use rustix::mount::{MountFlags, mount_move};
 use rustix::process::{Resource, Rlimit, setrlimit, umask};
 
-use crate::failure::{Context, Result};
+use crate::answer::{Context, Result};
 use crate::{network, sys};
 
 const DISK: &str = "/dev/vda";

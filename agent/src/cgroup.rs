@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::failure::{Context, Result};
+use crate::answer::{Context, Result};
 
 const GROUP: &str = "/sys/fs/cgroup/user";
 
@@ -124,6 +124,7 @@ fn limit(name: &str, value: Option<u64>) {
     }
 }
 
+/// The number that follows `label` in one of the kernel's files.
 fn number(path: &str, label: &str) -> Option<u64> {
     fs::read_to_string(path).ok()?.split_once(label)?.1.split_whitespace().next()?.parse().ok()
 }

@@ -14,15 +14,15 @@ use parking_lot::{Condvar, Mutex};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::process::{WaitId, WaitIdOptions, WaitOptions, wait, waitid};
 
+use crate::answer::{Context, Result, failure};
 use crate::cgroup::{Lane, Lanes};
-use crate::failure::{Context, Result, failure};
 use crate::users::User;
 use crate::{defaults, sys};
 
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// For interpreters, and for commands on the default disks: text is UTF-8, and plots need no display.
-const PRESETS: &[(&str, &str)] = &[("LANG", "C.UTF-8"), ("MPLBACKEND", "Agg")];
+pub const PRESETS: Presets = &[("LANG", "C.UTF-8"), ("MPLBACKEND", "Agg")];
 
 /// The leader of a session and process group of its own.
 pub struct Child {
@@ -51,6 +51,14 @@ impl Child {
     }
 }
 
+/// Variables that a process has unless the image or the command says otherwise.
+type Presets = &'static [(&'static str, &'static str)];
+
+/// The presets of a user's command. As in Docker, an image decides its own locale and its programs' settings.
+pub fn command_presets() -> Presets {
+    if defaults::is_custom_disk() { &[] } else { PRESETS }
+}
+
 pub struct Children {
     cgroup: Lanes,
     /// Held while spawning and while reaping, so that no exit comes before its entry, and so that
@@ -64,23 +72,8 @@ impl Children {
         Self { cgroup, living: Mutex::default(), spawned: Condvar::new() }
     }
 
-    /// Starts one of the agent's own programs, such as an interpreter.
-    pub fn spawn(&self, spec: &Command, user: &User, stdio: [Stdio; 3]) -> Result<Arc<Child>> {
-        self.start(spec, user, stdio, PRESETS)
-    }
-
-    /// Starts a user's command. As in Docker, an image decides its own locale and its programs' settings.
-    pub fn spawn_command(&self, spec: &Command, user: &User, stdio: [Stdio; 3]) -> Result<Arc<Child>> {
-        self.start(spec, user, stdio, if defaults::is_custom_disk() { &[] } else { PRESETS })
-    }
-
-    fn start(
-        &self,
-        spec: &Command,
-        user: &User,
-        stdio: [Stdio; 3],
-        presets: &[(&str, &str)],
-    ) -> Result<Arc<Child>> {
+    /// Starts a user's command, or one of the agent's own programs, such as an interpreter.
+    pub fn spawn(&self, spec: &Command, user: &User, stdio: [Stdio; 3], env: Presets) -> Result<Arc<Child>> {
         let program = or_plain_shell(spec.argv.first().unwrap_or(&user.shell), spec.argv.is_empty());
         let mut command = process::Command::new(program);
         match spec.argv.split_first() {
@@ -88,13 +81,9 @@ impl Children {
             // The dash makes it a login shell.
             None => command.arg0(format!("-{}", program.rsplit('/').next().unwrap_or(program))),
         };
-        command.env_clear().env("PATH", PATH).envs(presets.iter().copied());
-        command.envs([
-            ("HOME", &user.home),
-            ("USER", &user.name),
-            ("LOGNAME", &user.name),
-            ("SHELL", &user.shell),
-        ]);
+        command.env_clear().env("PATH", PATH).envs(env.iter().copied());
+        command.env("HOME", &user.home).env("SHELL", &user.shell);
+        command.env("USER", &user.name).env("LOGNAME", &user.name);
         command.envs(&defaults::get().env);
         command.envs(spec.terminal.map(|_| ("TERM", "xterm-256color"))).envs(&spec.env);
         let [stdin, stdout, stderr] = stdio;
@@ -104,13 +93,8 @@ impl Children {
         let mut cwd = PathBuf::from(defaults::workdir().unwrap_or_else(home));
         cwd.extend(&spec.cwd);
         let lane = self.cgroup.take()?;
-        let preparation = sys::Preparation {
-            cgroup: lane.clone(),
-            terminal: spec.terminal.is_some(),
-            credentials: user.credentials.clone(),
-            cwd: CString::new(cwd.as_os_str().as_encoded_bytes()).context("bad working folder")?,
-        };
-        sys::prepare(&mut command, preparation);
+        let folder = CString::new(cwd.as_os_str().as_encoded_bytes()).context("bad working folder")?;
+        sys::prepare(&mut command, lane.clone(), user, folder, spec.terminal.is_some());
 
         let exited = eventfd(0, EventfdFlags::CLOEXEC).context("cannot create an event")?;
         let mut living = self.living.lock();
@@ -148,33 +132,26 @@ impl Children {
 
 /// E2B's SDKs run every command with /bin/bash, which small images lack.
 fn or_plain_shell(program: &str, is_login_shell: bool) -> &str {
-    if (is_login_shell || program == "/bin/bash") && !Path::new(program).exists() {
-        "/bin/sh"
-    } else {
-        program
-    }
+    let is_shell = is_login_shell || program == "/bin/bash";
+    if is_shell && !Path::new(program).exists() { "/bin/sh" } else { program }
 }
 
 fn explain(error: &io::Error, program: &str, cwd: &Path, user: &User) -> Error {
-    let kind = match error.raw_os_error() {
-        Some(sys::BAD_CWD) => {
-            let reason =
-                if cwd.is_dir() { &format!("{} may not enter it", user.name) } else { "no such folder" };
-            return failure(FailureKind::Invalid, format!("cannot work in {}: {reason}", cwd.display()));
+    use FailureKind::{Invalid, NotExecutable, Other, ProgramNotFound};
+    let cannot_run = format!("cannot run {program}: {error}");
+    let cannot_work = |reason: &str| failure(Invalid, format!("cannot work in {}: {reason}", cwd.display()));
+    match error.raw_os_error().unwrap_or(0) {
+        sys::BAD_CWD if cwd.is_dir() => cannot_work(&format!("{} may not enter it", user.name)),
+        sys::BAD_CWD => cannot_work("no such folder"),
+        libc::ENOENT if program.contains('/') && cwd.join(program).exists() => {
+            failure(NotExecutable, format!("{program}: its interpreter is missing"))
         }
-        Some(libc::ENOENT) if program.contains('/') && cwd.join(program).exists() => {
-            return failure(FailureKind::NotExecutable, format!("{program}: its interpreter is missing"));
+        libc::ENOENT | libc::ENOTDIR => {
+            failure(ProgramNotFound, format!("{program}: command not found in the sandbox"))
         }
-        Some(libc::ENOENT | libc::ENOTDIR) => {
-            return failure(
-                FailureKind::ProgramNotFound,
-                format!("{program}: command not found in the sandbox"),
-            );
+        libc::EACCES | libc::ENOEXEC | libc::EISDIR | libc::ETXTBSY | libc::E2BIG => {
+            failure(NotExecutable, cannot_run)
         }
-        Some(libc::EACCES | libc::ENOEXEC | libc::EISDIR | libc::ETXTBSY | libc::E2BIG) => {
-            FailureKind::NotExecutable
-        }
-        _ => FailureKind::Other,
-    };
-    failure(kind, format!("cannot run {program}: {error}"))
+        _ => failure(Other, cannot_run),
+    }
 }

@@ -6,8 +6,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
 use forkling_protocol::{FailureKind, Reply};
 use rustix::net::{Shutdown, shutdown};
 
-use crate::connection::{Connection, reply};
-use crate::failure::{Context, Result, failure};
+use crate::answer::{Connection, Context, Result, failure, reply};
 use crate::pool;
 
 pub fn dial(connection: &Connection, port: u16) -> Result<()> {

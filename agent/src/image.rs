@@ -12,8 +12,7 @@ use forkling_protocol::{FailureKind, ImageRequest, Placement, Reply};
 use rustix::fs::CWD;
 use rustix::mount::{OpenTreeFlags, open_tree};
 
-use crate::connection::{reply, unsupported};
-use crate::failure::{Context, Result, failure};
+use crate::answer::{Context, Result, failure, reply, unsupported};
 use crate::start::Machine;
 use crate::{defaults, users};
 
@@ -34,9 +33,8 @@ pub fn handle(machine: &Machine, connection: &File, request: ImageRequest) -> Re
             if is_custom {
                 defaults::mark_custom_disk().context("cannot copy")?;
             }
-            if layer::resolve(Path::new("/"), Path::new(&destination))
-                .is_ok_and(|path| path.starts_with("run"))
-            {
+            let resolved = layer::resolve(Path::new("/"), Path::new(&destination));
+            if resolved.is_ok_and(|path| path.starts_with("run")) {
                 fill_run();
             }
         }
@@ -88,10 +86,8 @@ fn receive(
     let mut tar = DataReader::new(connection, drop);
     match unpack(&Disk::open()?.path(), &mut tar) {
         Err(error) if error.kind() == ErrorKind::StorageFull => {
-            return Err(failure(
-                FailureKind::DiskFull,
-                format!("{what}, as the sandbox's disk is full: {error}"),
-            ));
+            let message = format!("{what}, as the sandbox's disk is full: {error}");
+            return Err(failure(FailureKind::DiskFull, message));
         }
         unpacked => unpacked.context(what)?,
     }

@@ -3,16 +3,16 @@
 //! `server` accepts connections and routes each one's request: to `files`, to `process`, to `interpreter`, or to one of
 //! the small modules beside them. The messages are in `forkling-protocol`.
 
+#[macro_use]
+mod answer;
+
 mod boot;
 mod cgroup;
 mod child;
-mod connection;
 mod defaults;
 mod dial;
 mod etc;
-mod failure;
 mod files;
-mod hooks;
 mod image;
 mod interpreter;
 mod metrics;
@@ -32,7 +32,7 @@ use std::process::ExitCode;
 
 use rustix::system::{RebootCommand, reboot};
 
-use crate::failure::{Context, Result};
+use crate::answer::{Context, Result};
 
 fn main() -> ExitCode {
     if std::process::id() != 1 {

@@ -4,12 +4,11 @@ use std::fs;
 
 use forkling_protocol::Metrics;
 
-use crate::failure::{Context, Result};
+use crate::answer::{Context, Result};
 
 pub fn measure() -> Result<Metrics> {
-    let [stat, memory] = ["/proc/stat", "/proc/meminfo"].map(|path| fs::read_to_string(path).context(path));
-    let stat = stat?;
-    let memory = memory?;
+    let stat = fs::read_to_string("/proc/stat").context("/proc/stat")?;
+    let memory = fs::read_to_string("/proc/meminfo").context("/proc/meminfo")?;
     let disk = rustix::fs::statvfs("/").context("cannot measure the disk")?;
     // User, nice, system, idle, waiting, interrupts, soft interrupts and stolen.
     let ticks: Vec<u64> =

@@ -2,8 +2,8 @@
 
 use std::fs;
 
+use crate::answer::{Context, Result};
 use crate::boot::RUN;
-use crate::failure::{Context, Result};
 
 const PROVIDER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/provider.so"));
 

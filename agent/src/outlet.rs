@@ -10,7 +10,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, ioctl_fionbio, read};
 use rustix::pipe::fcntl_getpipe_size;
 
-use crate::failure::{Context, Result};
+use crate::answer::{Context, Result};
 use crate::users::User;
 
 /// More than the kernel holds for a terminal.

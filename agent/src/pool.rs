@@ -5,7 +5,7 @@ use std::thread;
 
 use parking_lot::Mutex;
 
-use crate::failure::{Context, Result};
+use crate::answer::{Context, Result};
 
 type Job = Box<dyn FnOnce() + Send>;
 

@@ -7,21 +7,19 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use forkling_protocol::frame::{self, Frame};
 use forkling_protocol::stream::read_frame;
-use forkling_protocol::{Call, Reply, Request, Started, SurveyRequest, VERSION};
+use forkling_protocol::{Call, Reply, Request, Started, SurveyRequest, VERSION, frame};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SocketFlags, accept_with, recv};
 
+use crate::answer::{Connection, Context, Result, reply, report, unsupported};
 use crate::child::Children;
-use crate::connection::{Connection, reply, report, unsupported};
-use crate::failure::{Context, Result};
 use crate::files::Watchers;
 use crate::interpreter::Contexts;
 use crate::process::Jobs;
-use crate::start::Machine;
-use crate::{dial, etc, files, hooks, image, metrics, pool, process, survey, sys};
+use crate::start::{Machine, run_after_fork};
+use crate::{dial, etc, files, image, metrics, pool, process, survey, sys};
 
 pub struct Agent {
     pub children: &'static Children,
@@ -83,8 +81,7 @@ fn admit(agent: &'static Agent, connection: &Connection) -> bool {
 }
 
 fn receive(connection: &File) -> Result<Request> {
-    let frame: Frame = read_frame(&mut &*connection)?;
-    Ok(frame.message::<Call>()?.request)
+    Ok(read_frame(&mut &*connection)?.message::<Call>()?.request)
 }
 
 fn handle(agent: &'static Agent, connection: &Connection, request: Request) -> Result<()> {
@@ -93,7 +90,7 @@ fn handle(agent: &'static Agent, connection: &Connection, request: Request) -> R
         Request::Start(start) => {
             if agent.machine.start(&start)? {
                 agent.contexts.reseed();
-                hooks::run_after_fork(agent.children);
+                run_after_fork(agent.children);
             }
             reply(connection, &Reply::Started(Started { version: VERSION }))
         }

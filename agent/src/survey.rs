@@ -12,8 +12,7 @@ use forkling_protocol::frame::encode_message;
 use forkling_protocol::stream::DataWriter;
 use forkling_protocol::{Identity, Reply, SurveyRequest, Surveyed};
 
-use crate::connection::{reply, unsupported};
-use crate::failure::{Context, Result};
+use crate::answer::{Context, Result, reply, unsupported};
 use crate::start::Machine;
 use crate::{cgroup, etc};
 
@@ -97,10 +96,8 @@ fn unescape(text: &str) -> PathBuf {
     let mut pieces = text.split(r"\x");
     let mut bytes = Vec::from(pieces.next().unwrap_or_default());
     for piece in pieces {
-        match piece
-            .split_at_checked(2)
-            .and_then(|(hex, rest)| Some((u8::from_str_radix(hex, 16).ok()?, rest)))
-        {
+        let parts = piece.split_at_checked(2);
+        match parts.and_then(|(hex, rest)| Some((u8::from_str_radix(hex, 16).ok()?, rest))) {
             Some((byte, rest)) => bytes.extend([byte].into_iter().chain(rest.bytes())),
             None => bytes.extend(r"\x".bytes().chain(piece.bytes())),
         }

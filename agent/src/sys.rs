@@ -1,6 +1,7 @@
 //! The few system calls that have no safe wrapper.
 #![allow(unsafe_code, reason = "raw ioctls, vsock addresses and code that runs between fork and exec")]
 
+use std::ffi::CString;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -9,6 +10,8 @@ use std::process::Command;
 use std::sync::Arc;
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+
+use crate::users::User;
 
 const EXT4_IOC_RESIZE_FS: libc::Ioctl = 0x4008_6610;
 const FIFREEZE: libc::Ioctl = 0xc004_5877;
@@ -91,21 +94,15 @@ pub fn kill(pid: i32, signal: i32) -> io::Result<()> {
     check(unsafe { libc::kill(pid, signal) })
 }
 
-/// What a new process does to itself before it runs its program.
-pub struct Preparation {
-    /// The `cgroup.procs` file of the group to join.
-    pub cgroup: Arc<dyn AsFd + Send + Sync>,
-    /// Whether standard input is to become the controlling terminal.
-    pub terminal: bool,
-    pub credentials: crate::users::Credentials,
-    pub cwd: std::ffi::CString,
-}
+type CgroupFile = Arc<dyn AsFd + Send + Sync>;
 
 /// Reported by a process that cannot enter its folder. No exec fails with it.
 pub const BAD_CWD: i32 = libc::ECHRNG;
 
-pub fn prepare(command: &mut Command, preparation: Preparation) {
-    let Preparation { cgroup, terminal, credentials, cwd } = preparation;
+/// Has a new process join the group whose `cgroup.procs` is given, become `user` and enter `cwd`. With `terminal`,
+/// its standard input becomes its controlling terminal.
+pub fn prepare(command: &mut Command, cgroup: CgroupFile, user: &User, cwd: CString, terminal: bool) {
+    let credentials = user.credentials.clone();
     let run = move || {
         rustix::io::write(&*cgroup, b"0")?;
         rustix::process::setsid()?;

@@ -7,7 +7,7 @@ use forkling_protocol::FailureKind;
 use rustix::process::{Gid, Uid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
-use crate::failure::{Result, failure};
+use crate::answer::{Result, failure};
 
 #[derive(Debug, PartialEq)]
 pub struct User {
@@ -18,6 +18,10 @@ pub struct User {
 }
 
 impl User {
+    /// Its uid and its first group's id.
+    pub fn ids(&self) -> (u32, u32) {
+        (self.credentials.uid.as_raw(), self.credentials.gid.as_raw())
+    }
     /// The absolute path, without dots, for one that may start at the home folder or with `~`.
     pub fn locate(&self, path: &str) -> PathBuf {
         let path = Path::new(path);
@@ -64,10 +68,7 @@ pub fn find_owner(spec: &str) -> Result<(u32, u32)> {
 fn resolve_owner(spec: &str, passwd: &str, group: &str) -> Result<(u32, u32)> {
     match id(spec) {
         Some(uid) if !records::<7>(passwd).any(|(other, _)| other == uid) => Ok((uid, uid)),
-        _ => {
-            let Credentials { uid, gid, .. } = resolve(spec, passwd, group)?.credentials;
-            Ok((uid.as_raw(), gid.as_raw()))
-        }
+        _ => Ok(resolve(spec, passwd, group)?.ids()),
     }
 }
 
@@ -79,12 +80,22 @@ pub fn find_or_default(user: Option<&str>) -> Result<User> {
     }
 }
 
-pub fn group_names() -> Vec<(u32, String)> {
-    records(&read("/etc/group")).map(|(gid, [name, ..]): (_, [_; 4])| (gid, name.to_owned())).collect()
-}
+/// The names of all users or of all groups, read once for any number of ids.
+pub struct Names(Vec<(u32, String)>);
 
-pub fn names() -> Vec<(u32, String)> {
-    records(&read("/etc/passwd")).map(|(uid, [name, ..]): (_, [_; 7])| (uid, name.to_owned())).collect()
+impl Names {
+    pub fn of_users() -> Self {
+        Self(records::<7>(&read("/etc/passwd")).map(|(uid, [name, ..])| (uid, name.to_owned())).collect())
+    }
+
+    pub fn of_groups() -> Self {
+        Self(records::<4>(&read("/etc/group")).map(|(gid, [name, ..])| (gid, name.to_owned())).collect())
+    }
+
+    /// The number stands in for a name that is missing.
+    pub fn get(&self, id: u32) -> String {
+        self.0.iter().find(|(other, _)| *other == id).map_or_else(|| id.to_string(), |(_, name)| name.clone())
+    }
 }
 
 fn read(path: &str) -> String {
@@ -117,13 +128,11 @@ fn resolve(spec: &str, passwd: &str, group: &str) -> Result<User> {
         (None, Some(uid)) => (user, uid, 0, "", ""),
         (None, None) => return Err(missing("user", user)),
     };
-    let gid = match chosen_group {
-        None => gid,
-        Some(chosen) => records(group)
-            .find_map(|(gid, [name, _, _, _])| (name == chosen).then_some(gid))
-            .or(id(chosen))
-            .ok_or_else(|| missing("group", chosen))?,
+    let find_group = |chosen| {
+        let named = records(group).find_map(|(gid, [name, _, _, _])| (name == chosen).then_some(gid));
+        named.or(id(chosen)).ok_or_else(|| missing("group", chosen))
     };
+    let gid = chosen_group.map_or(Ok(gid), find_group)?;
     let others = records(group).filter_map(|(other, [_, _, _, members])| {
         (chosen_group.is_none() && other != gid && members.split(',').any(|member| member == name))
             .then_some(other)

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use forkling_protocol::FailureKind;
 
-use crate::failure::{Result, failure};
+use crate::answer::{Result, failure};
 use crate::users::User;
 
 pub fn is_missing(error: &io::Error) -> bool {
@@ -20,10 +20,9 @@ pub fn not_found(error: io::Error, path: &Path) -> forkling_protocol::Error {
 }
 
 pub fn require_folder(path: &Path) -> Result<()> {
-    if fs::metadata(path).map_err(|error| not_found(error, path))?.is_dir() {
-        return Ok(());
-    }
-    Err(failure(FailureKind::Invalid, format!("{} is not a directory", path.display())))
+    let found = fs::metadata(path).map_err(|error| not_found(error, path))?;
+    ensure!(found.is_dir(), Invalid, "{} is not a directory", path.display());
+    Ok(())
 }
 
 pub fn make_parents(path: &Path, owner: &User) -> io::Result<()> {
@@ -32,11 +31,10 @@ pub fn make_parents(path: &Path, owner: &User) -> io::Result<()> {
 
 pub fn make_folders(path: &Path, owner: &User) -> io::Result<()> {
     let missing: Vec<_> = path.ancestors().take_while(|folder| !folder.is_dir()).collect();
+    let (uid, gid) = owner.ids();
     for folder in missing.into_iter().rev() {
         match fs::create_dir(folder) {
-            Ok(()) => {
-                chown(folder, Some(owner.credentials.uid.as_raw()), Some(owner.credentials.gid.as_raw()))?
-            }
+            Ok(()) => chown(folder, Some(uid), Some(gid))?,
             // Another request was quicker.
             Err(_) if folder.is_dir() => {}
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {

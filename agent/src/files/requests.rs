@@ -2,23 +2,20 @@
 
 use std::fs::{self, File};
 
-use forkling_protocol::{FailureKind, Reply, TreeOperation, TreeRequest};
+use forkling_protocol::{Reply, TreeOperation, TreeRequest};
 
-use super::details::Describer;
+use super::details::{Describer, walk};
 use super::paths::{make_folders, make_parents, not_found, remove};
-use super::walk::walk;
-use super::watchers::{self, Watchers};
-use super::{copy, transfer};
-use crate::connection::{reply, unsupported};
-use crate::failure::{Context, Result, failure};
+use super::transfer;
+use super::watch::{self, Watchers};
+use crate::answer::{Context, Result, reply, unsupported};
 use crate::users;
 
 pub fn handle(watchers: &Watchers, connection: &File, request: TreeRequest) -> Result<()> {
     let TreeRequest { path: given, owner, operation } = request;
     // An empty path stands for the home folder, which a forgotten argument must not cost.
-    if given.is_empty() && matches!(operation, TreeOperation::Remove | TreeOperation::Move { .. }) {
-        return Err(failure(FailureKind::Invalid, "the path is empty"));
-    }
+    let is_destructive = matches!(operation, TreeOperation::Remove | TreeOperation::Move { .. });
+    ensure!(!(is_destructive && given.is_empty()), Invalid, "the path is empty");
     let owner = users::find_or_default(owner.as_deref())?;
     let mut path = owner.locate(&given);
     let cannot = |verb| format!("cannot {verb} {}", path.display());
@@ -28,9 +25,11 @@ pub fn handle(watchers: &Watchers, connection: &File, request: TreeRequest) -> R
         TreeOperation::Download => return transfer::download(connection, &path, 0),
         TreeOperation::DownloadFrom { offset } => return transfer::download(connection, &path, offset),
         TreeOperation::Upload { metadata } => transfer::upload(connection, &path, &owner, &metadata)?,
-        TreeOperation::Replace { mode } => return copy::replace(connection, &given, &owner, mode),
-        TreeOperation::Pack => return copy::pack(connection, &given, &owner),
-        TreeOperation::Unpack { name } => return copy::unpack(connection, &given, &owner, name.as_deref()),
+        TreeOperation::Replace { mode } => return transfer::replace(connection, &given, &owner, mode),
+        TreeOperation::Pack => return transfer::pack(connection, &given, &owner),
+        TreeOperation::Unpack { name } => {
+            return transfer::unpack(connection, &given, &owner, name.as_deref());
+        }
         TreeOperation::MakeDir if path.is_dir() => return reply(connection, &Reply::Done),
         TreeOperation::MakeDir => make_folders(&path, &owner).context(cannot("create"))?,
         TreeOperation::Move { to } => {
@@ -45,7 +44,7 @@ pub fn handle(watchers: &Watchers, connection: &File, request: TreeRequest) -> R
             remove(&path).context(cannot("remove"))?;
             return reply(connection, &Reply::Done);
         }
-        TreeOperation::Watch(options) => return watchers::stream(connection, path, options),
+        TreeOperation::Watch(options) => return watch::stream(connection, path, options),
         TreeOperation::CreateWatcher(options) => {
             return reply(connection, &Reply::Watcher { id: watchers.create(path, options)? });
         }

@@ -1,20 +1,26 @@
-//! Moves one file's bytes to or from the host, a frame at a time.
+//! Moves files to or from the host, a frame at a time. `replace`, `pack` and `unpack` work as `cp` does: with their
+//! owner's rights, and with paths as the kernel reads them.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
 use std::path::Path;
+use std::thread;
 
+use forkling_archive::copy;
+use forkling_protocol::Reply;
 use forkling_protocol::frame::{CHUNK, Kind};
-use forkling_protocol::stream::{read_frame, write_frame};
+use forkling_protocol::stream::{DataReader, DataWriter, read_frame, write_frame};
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use rustix::io::Errno;
 
 use super::details::replace_metadata;
 use super::paths::{is_missing, make_parents, not_found};
-use crate::failure::{Context, Result};
+use crate::answer::{Context, Result, reply};
 use crate::users::User;
+
+type Metadata = BTreeMap<String, String>;
 
 /// Without the first, a named pipe would hold the thread for ever.
 const FLAGS: i32 = libc::O_NONBLOCK | libc::O_NOCTTY;
@@ -40,12 +46,7 @@ pub fn download(mut connection: &File, path: &Path, offset: u64) -> Result<()> {
 
 /// Writes in place, so that watchers see a write to this name, and the file keeps its mode and its hard links.
 /// An old file is not touched until all of the new one has arrived and has room.
-pub fn upload(
-    connection: &File,
-    path: &Path,
-    owner: &User,
-    metadata: &BTreeMap<String, String>,
-) -> Result<()> {
+pub fn upload(connection: &File, path: &Path, owner: &User, metadata: &Metadata) -> Result<()> {
     let cannot = format!("cannot write {}", path.display());
     make_parents(path, owner).context(&cannot)?;
     let staged = if is_ordinary(path) { Some(stage(connection, &cannot)?) } else { None };
@@ -58,18 +59,13 @@ pub fn upload(
         if let Some(staged) = &staged {
             reserve(&file, found.len(), staged.metadata().context(&cannot)?.len()).context(&cannot)?;
         }
-        let uid = owner.credentials.uid.as_raw();
-        let gid = owner.credentials.gid.as_raw();
+        let (uid, gid) = owner.ids();
         if is_new || is_ordinary(path) && (found.uid(), found.gid()) != (uid, gid) {
             fchown(&file, Some(uid), Some(gid)).context(&cannot)?;
         }
         replace_metadata(path, metadata).context(format_args!("{cannot} with its metadata"))?;
-        match staged {
-            Some(mut staged) => {
-                io::copy(&mut staged, &mut file).and_then(|length| file.set_len(length)).context(&cannot)
-            }
-            None => receive(connection, &mut file, &cannot),
-        }
+        let Some(mut staged) = staged else { return receive(connection, &mut file, &cannot) };
+        io::copy(&mut staged, &mut file).and_then(|length| file.set_len(length)).context(&cannot)
     };
     fill().inspect_err(|_| {
         if is_new {
@@ -117,4 +113,42 @@ fn reserve(file: &File, old_length: u64, new_length: u64) -> io::Result<()> {
             Err(error.into())
         }
     }
+}
+
+pub fn replace(connection: &File, path: &str, owner: &User, mode: Option<u32>) -> Result<()> {
+    as_user(owner, path, |path| {
+        let fill = |file: &mut File| io::copy(&mut DataReader::new(connection, drop), file).map(drop);
+        copy::write_file(path, mode, fill).context(format_args!("cannot write {}", path.display()))?;
+        reply(connection, &Reply::Done)
+    })
+}
+
+pub fn pack(connection: &File, path: &str, owner: &User) -> Result<()> {
+    as_user(owner, path, |path| {
+        let mut out = DataWriter::new(connection);
+        let skip =
+            |path: &Path| drop(reply(connection, &Reply::Skipped { path: path.display().to_string() }));
+        copy::pack(path, &mut out, skip).context("cannot read in the sandbox")?;
+        out.finish()
+    })
+}
+
+pub fn unpack(connection: &File, path: &str, owner: &User, name: Option<&str>) -> Result<()> {
+    as_user(owner, path, |path| {
+        copy::unpack(DataReader::new(connection, drop), path, name).context("cannot write in the sandbox")?;
+        reply(connection, &Reply::Done)
+    })
+}
+
+/// Rights cannot be taken back, so they go to a thread that ends with the operation.
+fn as_user(user: &User, path: &str, work: impl FnOnce(&Path) -> Result<()> + Send) -> Result<()> {
+    let path = Path::new(&user.home).join(path.strip_prefix("~/").unwrap_or(path));
+    let run = || {
+        user.credentials.assume().context("cannot change user")?;
+        work(&path)
+    };
+    thread::scope(|scope| {
+        let thread = thread::Builder::new().spawn_scoped(scope, run).context("cannot start a thread")?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
 }

@@ -1,20 +1,25 @@
-//! Turns inotify's events for one folder, or for a whole tree, into a bounded queue of changes.
+//! Reports a folder's changes: down a connection as they come, or kept until the host asks.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
+use std::fs;
+use std::fs::File;
+use std::io::{self, BufWriter, PipeWriter, Write};
 use std::mem::{MaybeUninit, take};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::{fs, io};
 
-use forkling_protocol::{Change, ChangeKind, FailureKind, WatchOptions};
+use forkling_protocol::{Change, ChangeKind, Error, FailureKind, Reply, WatchOptions, frame};
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 
 use super::details::Describer;
 use super::paths::{is_missing, require_folder};
-use crate::failure::{Context, Result, failure};
+use crate::answer::{Context, Result, failure, reply};
+use crate::pool;
 
 /// The bytes of changes that may wait to be fetched.
 const CAPACITY: usize = 512 << 10;
@@ -31,8 +36,9 @@ const KINDS: [(ReadFlags, ChangeKind); 6] = [
     (ReadFlags::ATTRIB, ChangeKind::Attributes),
 ];
 
-pub struct Watch {
-    pub inotify: Arc<OwnedFd>,
+/// Turns inotify's events for one folder, or for a whole tree, into a bounded queue of changes.
+struct Watch {
+    inotify: Arc<OwnedFd>,
     root: PathBuf,
     options: WatchOptions,
     /// Each watched folder's path from the root.
@@ -105,11 +111,8 @@ impl Watch {
         let mut reader = inotify::Reader::new(self.inotify.clone(), &mut buffer);
         for count in 1.. {
             let Ok(event) = reader.next() else { return };
-            self.note(
-                event.wd(),
-                event.events(),
-                event.file_name().map(|name| OsStr::from_bytes(name.to_bytes())),
-            );
+            let name = event.file_name().map(|name| OsStr::from_bytes(name.to_bytes()));
+            self.note(event.wd(), event.events(), name);
             if count >= MAX_AT_ONCE && reader.is_buffer_empty() {
                 return;
             }
@@ -146,10 +149,6 @@ impl Watch {
         }
     }
 
-    pub fn has_gap(&self) -> bool {
-        self.gap.is_some()
-    }
-
     /// Empties the queue. A gap is reported once, after the changes before it, and then the watch goes on.
     pub fn fetch(&mut self) -> Result<impl Iterator<Item = Change> + use<>> {
         self.gather();
@@ -167,4 +166,75 @@ impl Watch {
             Change { name: name.display().to_string(), kind, details }
         }))
     }
+}
+
+const MAX_WATCHERS: usize = 64;
+
+#[derive(Default)]
+pub struct Watchers(Mutex<BTreeMap<String, Watcher>>);
+
+struct Watcher {
+    watch: Arc<Mutex<Watch>>,
+    /// Closing it ends the watcher's thread.
+    _alive: PipeWriter,
+}
+
+impl Watchers {
+    pub fn create(&self, root: PathBuf, options: WatchOptions) -> Result<String> {
+        let watch = Watch::new(root, options)?;
+        let inotify = watch.inotify.clone();
+        let watch = Arc::new(Mutex::new(watch));
+        let (removed, alive) = io::pipe().context("cannot create a pipe")?;
+        let mut watchers = self.0.lock();
+        let has_room = watchers.len() < MAX_WATCHERS;
+        ensure!(has_room, Exhausted, "the sandbox already has {MAX_WATCHERS} watchers; stop one first");
+        // New folders need their watches at once, not when the host next asks.
+        let gathered = watch.clone();
+        pool::run(move || {
+            while wait(&inotify, &removed) {
+                gathered.lock().gather();
+            }
+        })?;
+        let id = format!("{:016x}", crate::sys::random().context("cannot name a watcher")?);
+        watchers.insert(id.clone(), Watcher { watch, _alive: alive });
+        Ok(id)
+    }
+
+    pub fn poll(&self, connection: &File, id: &str) -> Result<()> {
+        let watch = self.0.lock().get(id).ok_or_else(|| missing(id))?.watch.clone();
+        let changes = watch.lock().fetch()?;
+        send(connection, changes)
+    }
+
+    pub fn remove(&self, id: &str) -> Result<()> {
+        self.0.lock().remove(id).map(drop).ok_or_else(|| missing(id))
+    }
+}
+
+fn missing(id: &str) -> Error {
+    failure(FailureKind::NotFound, format!("no watcher has the id {id:?}"))
+}
+
+pub fn stream(connection: &File, root: PathBuf, options: WatchOptions) -> Result<()> {
+    let mut watch = Watch::new(root, options)?;
+    reply(connection, &Reply::Done)?;
+    while watch.gap.is_some() || wait(&watch.inotify, connection) {
+        send(connection, watch.fetch()?)?;
+    }
+    Ok(())
+}
+
+fn send(connection: &File, changes: impl Iterator<Item = Change>) -> Result<()> {
+    let mut out = BufWriter::new(connection);
+    for change in changes {
+        out.write_all(&frame::encode_message(&Reply::Change(change))?)?;
+    }
+    Ok(out.flush()?)
+}
+
+/// Waits for events. Returns false once `peer` has been closed at its other end.
+fn wait(inotify: &OwnedFd, peer: &impl AsFd) -> bool {
+    let mut fds = [PollFd::new(inotify, PollFlags::IN), PollFd::new(peer, PollFlags::IN)];
+    let _ = poll(&mut fds, None);
+    fds[1].revents().is_empty()
 }

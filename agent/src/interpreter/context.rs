@@ -12,9 +12,8 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
 use super::process::Interpreter;
 use super::runner::{self, Env};
+use crate::answer::{Connection, Context as _, Result, failure, has_hung_up, reply, report};
 use crate::child::{Child, Children};
-use crate::connection::{Connection, has_hung_up, reply, report};
-use crate::failure::{Context as _, Result, failure};
 use crate::pool;
 
 /// Asks for a reseed. Unless handled it is ignored, so it cannot kill. `generators.py` and `interpreter.js` agree.

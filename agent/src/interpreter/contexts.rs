@@ -5,14 +5,13 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use forkling_protocol::{ContextInfo, ContextOperation, Eval, FailureKind, Language, MAX_CONTEXTS, Reply};
+use forkling_protocol::{ContextInfo, ContextOperation, Eval, Language, MAX_CONTEXTS, Reply};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::context::{self, Context, Job};
 use super::runner::{self, Env};
+use crate::answer::{Connection, Result, reply, unsupported};
 use crate::child::Children;
-use crate::connection::{Connection, reply, unsupported};
-use crate::failure::{Result, failure};
 
 /// Where contexts work unless told otherwise: the first of these that the guest has.
 const FOLDERS: [&str; 2] = ["/home/user", "/root"];
@@ -52,11 +51,8 @@ impl Contexts {
     pub fn manage(&self, connection: &Connection, operation: ContextOperation, env: Env) -> Result<()> {
         match operation {
             ContextOperation::Create { language, cwd } => {
-                let folder = default_folder();
-                let cwd = cwd.map_or_else(
-                    || folder.to_owned(),
-                    |cwd| Path::new(folder).join(cwd).display().to_string(),
-                );
+                let folder = Path::new(default_folder());
+                let cwd = cwd.map_or(folder.to_owned(), |cwd| folder.join(cwd)).display().to_string();
                 let id = format!("context-{}", self.created.fetch_add(1, Ordering::Relaxed) + 1);
                 let context = self.add(&mut self.open(), ContextInfo { id, language, cwd })?;
                 context.queue(connection.clone(), Job::Start { env, is_first: true })
@@ -70,10 +66,9 @@ impl Contexts {
                 context.stop_interpreter();
                 context.queue(connection.clone(), Job::Start { env, is_first: false })
             }
-            ContextOperation::Remove { id } if default_language(&id).is_some() => {
-                Err(failure(FailureKind::Invalid, "a default context cannot be removed; restart it instead"))
-            }
             ContextOperation::Remove { id } => {
+                let is_default = default_language(&id).is_some();
+                ensure!(!is_default, Invalid, "a default context cannot be removed; restart it instead");
                 self.find(&id, None)?.close();
                 reply(connection, &Reply::Done)
             }
@@ -112,14 +107,12 @@ impl Contexts {
             return Ok(context.clone());
         }
         let language = default_language(id).or(fallback).ok_or_else(|| context::missing(id))?;
-        self.add(&mut all, ContextInfo { id: id.to_owned(), language, cwd: default_folder().to_owned() })
+        self.add(&mut all, in_default_folder(id, language))
     }
 
     fn add(&self, all: &mut Vec<Arc<Context>>, info: ContextInfo) -> Result<Arc<Context>> {
-        if default_language(&info.id).is_none() && created(all).count() >= MAX_CONTEXTS {
-            let message = format!("a sandbox may have {MAX_CONTEXTS} contexts; remove one first");
-            return Err(failure(FailureKind::Invalid, message));
-        }
+        let has_room = default_language(&info.id).is_some() || created(all).count() < MAX_CONTEXTS;
+        ensure!(has_room, Invalid, "a sandbox may have {MAX_CONTEXTS} contexts; remove one first");
         let context = Context::open(self.children, info)?;
         all.push(context.clone());
         Ok(context)
@@ -127,16 +120,15 @@ impl Contexts {
 
     fn list(&self, env: &Env) -> Vec<ContextInfo> {
         let installed = Language::ALL.into_iter().filter(|language| runner::find(*language, env).is_ok());
-        let mut infos: Vec<_> = installed
-            .map(|language| ContextInfo {
-                id: language.default_context().to_owned(),
-                language,
-                cwd: default_folder().to_owned(),
-            })
-            .collect();
+        let defaults = installed.map(|language| in_default_folder(language.default_context(), language));
+        let mut infos = Vec::from_iter(defaults);
         infos.extend(created(&self.open()).cloned());
         infos
     }
+}
+
+fn in_default_folder(id: &str, language: Language) -> ContextInfo {
+    ContextInfo { id: id.to_owned(), language, cwd: default_folder().to_owned() }
 }
 
 fn default_language(id: &str) -> Option<Language> {

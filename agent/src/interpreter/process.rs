@@ -14,8 +14,8 @@ use rustix::net::{RecvFlags, recv};
 use serde::Deserialize;
 
 use super::runner::{self, Cell, Env};
-use crate::child::{Child, Children};
-use crate::failure::{Context, Result, failure};
+use crate::answer::{Context, Result, failure};
+use crate::child::{Child, Children, PRESETS};
 use crate::outlet::Outlets;
 use crate::{pool, users};
 
@@ -50,13 +50,10 @@ impl Interpreter {
         let root = users::find(None)?;
         let mut outlets = Outlets::default();
         let (control, theirs) = UnixStream::pair().context("cannot create a socket")?;
-        let stdio = [
-            OwnedFd::from(theirs).into(),
-            outlets.pipe(Kind::STDOUT, &root)?,
-            outlets.pipe(Kind::STDERR, &root)?,
-        ];
+        let stdout = outlets.pipe(Kind::STDOUT, &root)?;
+        let stdio = [OwnedFd::from(theirs).into(), stdout, outlets.pipe(Kind::STDERR, &root)?];
         let command = Command { argv, env: env.clone(), cwd: Some(info.cwd.clone()), ..Command::default() };
-        let child = children.spawn(&command, &root, stdio)?;
+        let child = children.spawn(&command, &root, stdio, PRESETS)?;
 
         let mut interpreter =
             Self { child, count: 0, language, is_seeded: false, env, control, received: Vec::new(), outlets };

@@ -9,9 +9,9 @@ use forkling_protocol::{FailureKind, Language};
 use parking_lot::Mutex;
 use serde::Serialize;
 
+use crate::answer::{Context, Result, failure};
 use crate::boot::RUN;
 use crate::child::PATH;
-use crate::failure::{Context, Result, failure};
 
 /// Environment variables.
 pub type Env = BTreeMap<String, String>;
@@ -74,20 +74,11 @@ pub fn name(language: Language) -> &'static str {
 pub fn find(language: Language, env: &Env) -> Result<String> {
     let Runner { name, program, .. } = runner(language);
     let image = crate::defaults::get();
-    let folders = env
-        .get("PATH")
-        .or(image.env.get("PATH"))
-        .map(String::as_str)
-        .into_iter()
-        .chain([PATH])
-        .flat_map(|path| path.split(':'));
-    folders.map(|folder| format!("{folder}/{program}")).find(|path| Path::new(path).is_file()).ok_or_else(
-        || {
-            let message =
-                format!("{name} needs `{program}`, which this sandbox lacks; use a template that has it");
-            failure(FailureKind::ProgramNotFound, message)
-        },
-    )
+    let own = env.get("PATH").or(image.env.get("PATH")).map(String::as_str);
+    let folders = own.into_iter().chain([PATH]).flat_map(|path| path.split(':'));
+    let found = folders.map(|folder| format!("{folder}/{program}")).find(|path| Path::new(path).is_file());
+    let lack = || format!("{name} needs `{program}`, which this sandbox lacks; use a template that has it");
+    found.ok_or_else(|| failure(FailureKind::ProgramNotFound, lack()))
 }
 
 /// Puts the runner's files in place, and returns its command line.
@@ -146,18 +137,13 @@ pub fn seeds_bash(code: &str) -> bool {
 /// Refuses what cannot be put to the language's runner.
 pub fn check(language: Language, code: &str, env: &Env) -> Result<()> {
     let is_bash = language == Language::Bash;
-    let is_bad = |(name, value): &(&String, &String)| {
-        name.is_empty()
-            || name.contains(['=', '\0'])
-            || value.contains('\0')
-            || is_bash && !is_identifier(name)
-    };
-    let message = match env.iter().find(is_bad) {
-        Some((name, _)) => format!("{name:?} cannot be an environment variable, or has a NUL in its value"),
-        None if is_bash && code.contains('\0') => "Bash code cannot hold a NUL".to_owned(),
-        None => return Ok(()),
-    };
-    Err(failure(FailureKind::Invalid, message))
+    for (name, value) in env {
+        let is_name = !name.is_empty() && !name.contains(['=', '\0']) && (!is_bash || is_identifier(name));
+        let is_fit = is_name && !value.contains('\0');
+        ensure!(is_fit, Invalid, "{name:?} cannot be an environment variable, or has a NUL in its value");
+    }
+    ensure!(!(is_bash && code.contains('\0')), Invalid, "Bash code cannot hold a NUL");
+    Ok(())
 }
 
 fn is_identifier(name: &str) -> bool {

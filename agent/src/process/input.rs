@@ -14,19 +14,13 @@ use rustix::termios::{InputModes, OptionalActions, Winsize, tcgetattr, tcsetattr
 use crate::child::Child;
 use crate::users::User;
 
-pub struct Input {
-    /// Does not block. Gone once closed.
-    fd: Mutex<Option<Arc<OwnedFd>>>,
-}
+/// The descriptor does not block, and is gone once closed.
+pub struct Input(pub Mutex<Option<Arc<OwnedFd>>>);
 
 impl Input {
-    pub fn new(fd: Option<OwnedFd>) -> Self {
-        Self { fd: Mutex::new(fd.map(Arc::new)) }
-    }
-
     /// Waits for the command to take the bytes. Returns false, and drops them, if it never can.
     pub fn write(&self, mut bytes: &[u8], child: &Child) -> bool {
-        let Some(fd) = self.fd.lock().clone() else { return false };
+        let Some(fd) = self.0.lock().clone() else { return false };
         while !bytes.is_empty() && child.exit().is_none() {
             match rustix::io::write(&fd, bytes) {
                 Ok(written) => bytes = &bytes[written..],
@@ -45,11 +39,11 @@ impl Input {
     }
 
     pub fn close(&self) {
-        *self.fd.lock() = None;
+        *self.0.lock() = None;
     }
 
     pub fn resize(&self, size: TerminalSize) -> io::Result<()> {
-        resize(self.fd.lock().as_ref().ok_or(Errno::NOTTY)?, size)
+        resize(self.0.lock().as_ref().ok_or(Errno::NOTTY)?, size)
     }
 }
 

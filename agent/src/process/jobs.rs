@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 
 use super::input::{Input, open_terminal};
 use super::output::{Claim, Output, Reader};
-use crate::child::{Child, Children};
-use crate::failure::{Context, Result, failure};
+use crate::answer::{Context, Result, failure};
+use crate::child::{Child, Children, command_presets};
 use crate::outlet::{self, Outlets};
 use crate::users::{self, User};
 use crate::{pool, sys};
@@ -66,13 +66,13 @@ impl Jobs {
         let key = sys::random().context("cannot name a command")?;
         let mut outlets = Outlets::default();
         let (input, stdio) = plumb(&command, &user, &mut outlets)?;
-        let child = self.children.spawn_command(&command, &user, stdio)?;
+        let child = self.children.spawn(&command, &user, stdio, command_presets())?;
         let deadline =
             command.timeout_ms.and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms)));
         let info = JobInfo { pid: child.pid, tag, argv: asked.argv, env: asked.env, cwd: asked.cwd };
         let terminal = command.terminal.is_some();
-        let job =
-            Arc::new(Job { child, input: Input::new(input), output: Arc::default(), key, terminal, info });
+        let input = Input(Mutex::new(input.map(Arc::new)));
+        let job = Arc::new(Job { child, input, output: Arc::default(), key, terminal, info });
 
         let claimed = job.output.claim();
         self.jobs.lock().push(job.clone());

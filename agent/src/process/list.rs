@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 use forkling_protocol::frame::encode_message;
 use forkling_protocol::{Process, Reply};
 
-use crate::failure::{Context, Result};
-use crate::{pool, users};
+use crate::answer::{Context, Result};
+use crate::pool;
+use crate::users::Names;
 
 const PF_KTHREAD: u64 = 0x0020_0000;
 const MAX_COMMAND: u64 = 4096;
@@ -23,7 +24,7 @@ const MS_PER_TICK: u64 = 10;
 const READ_TIME: Duration = Duration::from_secs(2);
 
 pub fn list(connection: &File) -> Result<()> {
-    let names = users::names();
+    let names = Names::of_users();
     let entries = fs::read_dir("/proc").context("cannot list /proc")?.flatten();
     let processes: Vec<_> =
         entries.filter_map(|entry| describe(entry.file_name().to_str()?.parse().ok()?, &names)).collect();
@@ -53,11 +54,10 @@ fn read(pid: u32, name: &str) -> Option<String> {
 }
 
 /// Gives nothing for a kernel thread or a process that has just gone.
-fn describe(pid: u32, names: &[(u32, String)]) -> Option<Process> {
+fn describe(pid: u32, names: &Names) -> Option<Process> {
     let mut process = parse_stat(pid, &read(pid, "stat")?)?;
     let uid: u32 = read(pid, "status")?.split_once("\nUid:")?.1.split_whitespace().nth(1)?.parse().ok()?;
-    process.user =
-        names.iter().find(|(id, _)| *id == uid).map_or_else(|| uid.to_string(), |(_, name)| name.clone());
+    process.user = names.get(uid);
     Some(process)
 }
 

@@ -11,8 +11,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 
 use super::jobs::{Job, Jobs, missing};
 use super::output::{Claim, Next, Reader};
-use crate::connection::{Connection, reply, unsupported};
-use crate::failure::{Context, Result, failure};
+use crate::answer::{Connection, Context, Result, failure, reply, unsupported};
 use crate::pool;
 
 /// So that a command is gone by the time its kill is answered, unless the kernel is holding it.
@@ -29,16 +28,12 @@ pub fn handle(jobs: &'static Jobs, connection: &Connection, request: JobRequest)
             return follow(connection, &job, job.output.claim());
         }
         JobRequest::List => {
-            for info in jobs.list() {
-                reply(connection, &Reply::Job(info))?;
-            }
+            jobs.list().into_iter().try_for_each(|info| reply(connection, &Reply::Job(info)))?
         }
         JobRequest::Input { job } => return feed(connection, &*jobs.running(&job)?),
         JobRequest::CloseInput { job } => {
             let job = jobs.running(&job)?;
-            if job.terminal {
-                return Err(failure(FailureKind::Invalid, "a terminal's input stays open; send it Ctrl+D"));
-            }
+            ensure!(!job.terminal, Invalid, "a terminal's input stays open; send it Ctrl+D");
             job.input.close();
         }
         JobRequest::Signal { job, signal } => {
@@ -54,9 +49,7 @@ pub fn handle(jobs: &'static Jobs, connection: &Connection, request: JobRequest)
         }
         JobRequest::Resize { job, size } => {
             let job = jobs.running(&job)?;
-            if !job.terminal {
-                return Err(failure(FailureKind::Invalid, "the command has no terminal"));
-            }
+            ensure!(job.terminal, Invalid, "the command has no terminal");
             job.input.resize(size).context("cannot resize the terminal")?;
         }
         JobRequest::Unknown => return Err(unsupported()),
@@ -65,10 +58,8 @@ pub fn handle(jobs: &'static Jobs, connection: &Connection, request: JobRequest)
 }
 
 fn join(connection: &File, job: &Job, offset: u64) -> Result<()> {
-    reply(
-        connection,
-        &Reply::Joined(Joined { pid: job.child.pid, key: job.key, terminal: job.terminal, offset }),
-    )
+    let joined = Joined { pid: job.child.pid, key: job.key, terminal: job.terminal, offset };
+    reply(connection, &Reply::Joined(joined))
 }
 
 fn follow(connection: &Connection, job: &Job, (reader, mut claim): (Reader, Claim)) -> Result<()> {
@@ -102,14 +93,12 @@ fn send_output(mut connection: &File, reader: &Reader) -> Result<()> {
 fn feed(connection: &File, job: &Job) -> Result<()> {
     join(connection, job, 0)?;
     while let Ok(frame) = read_frame(&mut &*connection) {
-        if frame.kind != Kind::DATA {
-            continue;
+        if frame.kind == Kind::DATA {
+            let reasons = "it was started without stdin, closed it, or has ended";
+            let is_taken = job.input.write(&frame.payload, &job.child);
+            ensure!(is_taken, Invalid, "the command takes no input: {reasons}");
+            reply(connection, &Reply::Done)?;
         }
-        if !job.input.write(&frame.payload, &job.child) {
-            let message = "the command takes no input: it was started without stdin, closed it, or has ended";
-            return Err(failure(FailureKind::Invalid, message));
-        }
-        reply(connection, &Reply::Done)?;
     }
     Ok(())
 }

@@ -125,7 +125,7 @@ def ipython_runner() -> Callable[[str], str | None]:
     )
     shell.loop_runner = run_coroutine
     results.connect(shell)
-    # IPython builds its formatters at their first use. Now that falls to the template, not to each sandbox.
+    # IPython builds its formatters at their first use. Using them here builds them once, in the template.
     shell.display_formatter.format(0)
     warnings.filterwarnings("ignore", "To exit: use")
 
