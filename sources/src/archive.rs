@@ -5,9 +5,10 @@ use std::ffi::OsString;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use forkling_archive::invalid;
 use forkling_archive::layer::{Item, Kind, Reader, Tree};
 
-use crate::stream::{Stream, bad_data};
+use crate::stream::Stream;
 
 /// Roughly the memory that a table may take: enough for over a million members.
 const MAX_TABLE_BYTES: usize = 512 << 20;
@@ -49,7 +50,7 @@ impl Archive {
                 archive.members.insert(member.item.path.clone(), member);
             }
             if footprint > MAX_TABLE_BYTES {
-                return Err(bad_data("the archive has too many entries"));
+                return Err(invalid("the archive has too many entries"));
             }
             if last {
                 break;

@@ -4,11 +4,12 @@ use std::fmt;
 use std::io::{self, BufReader, Read, Write};
 use std::str::FromStr;
 
+use forkling_archive::invalid;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
-use crate::error::{Error, Result, invalid};
-use crate::stream::{BUFFER, bad_data};
+use crate::error::{Error, Result};
+use crate::stream::{BUFFER, Watched};
 
 /// Shown, parsed and serialized as `sha256:` and 64 hexadecimal digits, so it is safe in a file's name.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -27,9 +28,9 @@ impl Digest {
 
     /// Copies a stream, and returns the digest and the number of its bytes.
     pub(crate) fn copy(from: impl Read, mut to: impl Write) -> io::Result<(Self, u64)> {
-        let mut from = BufReader::with_capacity(BUFFER, Hashed::new(from));
-        let bytes = io::copy(&mut from, &mut to)?;
-        Ok((from.get_ref().digest(), bytes))
+        let mut hasher = Sha256::new();
+        let bytes = io::copy(&mut BufReader::with_capacity(BUFFER, hashed(from, &mut hasher)), &mut to)?;
+        Ok((Self::finish(hasher), bytes))
     }
 
     /// The digits alone.
@@ -43,10 +44,10 @@ impl FromStr for Digest {
 
     fn from_str(text: &str) -> Result<Self> {
         let mut bytes = [0; 32];
-        match text.strip_prefix("sha256:").map(|digits| hex::decode_to_slice(digits, &mut bytes)) {
-            Some(Ok(())) => Ok(Self(bytes)),
-            _ => invalid(format!("{text:?} is not a digest: expected sha256: and 64 hexadecimal digits")),
-        }
+        let decoded = text.strip_prefix("sha256:").map(|digits| hex::decode_to_slice(digits, &mut bytes));
+        let expected = "sha256: and 64 hexadecimal digits";
+        ensure!(decoded == Some(Ok(())), "{text:?} is not a digest: expected {expected}");
+        Ok(Self(bytes))
     }
 }
 
@@ -76,53 +77,23 @@ impl fmt::Debug for Digest {
     }
 }
 
-pub struct Hashed<R> {
-    stream: R,
-    hasher: Sha256,
-}
-
-impl<R> Hashed<R> {
-    pub fn new(stream: R) -> Self {
-        Self { stream, hasher: Sha256::new() }
-    }
-
-    /// Of what has been read.
-    pub fn digest(&self) -> Digest {
-        Digest::finish(self.hasher.clone())
-    }
-}
-
-impl<R: Read> Read for Hashed<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.stream.read(buffer)?;
-        self.hasher.update(&buffer[..length]);
-        Ok(length)
-    }
+/// Gives `hasher` all that is read.
+pub fn hashed(stream: impl Read, hasher: &mut Sha256) -> impl Read {
+    Watched(stream, |bytes| hasher.write_all(bytes))
 }
 
 /// Fails, rather than ends, if the digest is not the expected one.
-pub struct Checked<R> {
-    stream: Hashed<R>,
-    expected: Digest,
-    what: String,
-}
-
-impl<R> Checked<R> {
-    pub fn new(stream: R, expected: Digest, what: String) -> Self {
-        Self { stream: Hashed::new(stream), expected, what }
-    }
-}
-
-impl<R: Read> Read for Checked<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.stream.read(buffer)?;
-        if length == 0 && !buffer.is_empty() && self.stream.digest() != self.expected {
-            return Err(mismatch(&self.what, &self.stream.digest(), &self.expected));
+pub fn checked(stream: impl Read, expected: Digest, what: String) -> impl Read {
+    let mut hasher = Sha256::new();
+    Watched(stream, move |bytes| {
+        if !bytes.is_empty() {
+            return hasher.write_all(bytes);
         }
-        Ok(length)
-    }
+        let found = Digest::finish(hasher.clone());
+        if found == expected { Ok(()) } else { Err(mismatch(&what, &found, &expected)) }
+    })
 }
 
 pub fn mismatch(what: &str, found: &Digest, expected: &Digest) -> io::Error {
-    bad_data(format!("{what} is damaged: its digest is {found}, and should be {expected}"))
+    invalid(format!("{what} is damaged: its digest is {found}, and should be {expected}"))
 }

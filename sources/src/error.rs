@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io;
+use std::io::ErrorKind::{InvalidData, InvalidInput, UnexpectedEof};
 
 /// A result whose error is this crate's by default.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -33,8 +34,18 @@ pub enum Error {
     },
 }
 
-pub(crate) fn invalid<T>(message: impl Into<String>) -> Result<T> {
-    Err(Error::Invalid(message.into()))
+/// Returns early with an [`Error::Invalid`] of that format.
+macro_rules! bail {
+    ($($message:tt)+) => { return Err(crate::error::Error::Invalid(format!($($message)+))) };
+}
+
+/// The same, unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)+) => {
+        if !$condition {
+            bail!($($message)+);
+        }
+    };
 }
 
 pub(crate) trait Context<T> {
@@ -45,12 +56,9 @@ impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
     fn context(self, what: impl Display) -> Result<T> {
         self.map_err(|error| {
             let cause = error.into();
-            match cause.kind() {
-                io::ErrorKind::InvalidData | io::ErrorKind::InvalidInput | io::ErrorKind::UnexpectedEof => {
-                    Error::Invalid(format!("{what}: {cause}"))
-                }
-                _ => Error::Io { what: what.to_string(), cause },
-            }
+            let is_bad_input = matches!(cause.kind(), InvalidData | InvalidInput | UnexpectedEof);
+            let what = what.to_string();
+            if is_bad_input { Error::Invalid(format!("{what}: {cause}")) } else { Error::Io { what, cause } }
         })
     }
 }

@@ -22,11 +22,13 @@
 //! ```
 #![warn(missing_docs)]
 
+#[macro_use]
+mod error;
+
 mod archive;
 pub mod context;
 mod digest;
 pub mod dockerfile;
-mod error;
 mod image;
 mod reference;
 pub mod registry;

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use crate::digest::Digest;
-use crate::error::{Error, Result, invalid};
+use crate::error::{Error, Result};
 
 pub const DOCKER_HUB: &str = "registry-1.docker.io";
 
@@ -35,22 +35,18 @@ impl FromStr for Reference {
         };
         let (name, tag) =
             name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((name, "latest"));
-        let (host, repository) = match name.split_once('/') {
-            Some((host, rest)) if host.contains(['.', ':']) || host == "localhost" => {
-                (canonical_host(host), rest)
-            }
-            _ => (DOCKER_HUB.to_owned(), name),
-        };
+        let is_host = |host: &str| host.contains(['.', ':']) || host == "localhost";
+        let (host, repository) =
+            name.split_once('/').filter(|(host, _)| is_host(host)).unwrap_or((DOCKER_HUB, name));
+        let host = canonical_host(host);
         let is_word = |word: &str, signs: &str| {
             !word.is_empty() && word.chars().all(|next| next.is_ascii_alphanumeric() || signs.contains(next))
         };
         let is_name = |part: &str| is_word(part, "._-") && !part.starts_with(['.', '-']);
-        if !is_word(&host, ".:-[]") || !is_name(tag) || !repository.split('/').all(is_name) {
-            return invalid(format!("{text:?} is not an image's name: expected [HOST/]NAME[:TAG][@DIGEST]"));
-        }
-        if repository.contains(|next: char| next.is_ascii_uppercase()) {
-            return invalid(format!("{text:?} is not an image's name: only its tag may have capitals"));
-        }
+        let is_whole = is_word(&host, ".:-[]") && is_name(tag) && repository.split('/').all(is_name);
+        ensure!(is_whole, "{text:?} is not an image's name: expected [HOST/]NAME[:TAG][@DIGEST]");
+        let has_capitals = repository.contains(|next: char| next.is_ascii_uppercase());
+        ensure!(!has_capitals, "{text:?} is not an image's name: only its tag may have capitals");
         let prefix = if host == DOCKER_HUB && !repository.contains('/') { "library/" } else { "" };
         Ok(Self { repository: format!("{prefix}{repository}"), host, tag: tag.to_owned(), digest })
     }

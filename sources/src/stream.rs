@@ -1,8 +1,10 @@
-//! Readers that decompress, and that limit how much is read.
+//! Readers that decompress, and that watch or limit what is read.
 
 use std::fs::File;
 use std::io::{self, BufReader, Cursor, Read, Seek};
 use std::path::Path;
+
+use forkling_archive::invalid;
 
 pub const BUFFER: usize = 64 << 10;
 
@@ -44,19 +46,15 @@ pub fn decompress<'a>(mut stream: impl Read + Send + 'a) -> io::Result<Box<dyn R
         Compression::Gzip => Ok(Box::new(flate2::bufread::MultiGzDecoder::new(stream))),
         Compression::Zstd => Ok(Box::new(zstd::Decoder::with_buffer(stream)?)),
         Compression::Unsupported(name) => {
-            Err(bad_data(format!("{name} compression is not supported; use gzip or zstd")))
+            Err(invalid(format!("{name} compression is not supported; use gzip or zstd")))
         }
     }
-}
-
-pub fn bad_data(message: impl Into<String>) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, message.into())
 }
 
 /// A file's bytes, decompressed if need be.
 pub enum Stream {
     Plain { file: BufReader<File>, length: u64 },
-    Packed(Limited<Box<dyn Read + Send>>),
+    Packed(Box<dyn Read + Send>),
 }
 
 impl Stream {
@@ -67,7 +65,7 @@ impl Stream {
         file.rewind()?;
         Ok(match compression {
             Compression::None => Self::Plain { length: file.metadata()?.len(), file: BufReader::new(file) },
-            _ => Self::Packed(Limited::new(decompress(file)?, limit, "the archive")),
+            _ => Self::Packed(Box::new(limited(decompress(file)?, limit, "the archive"))),
         })
     }
 
@@ -81,7 +79,7 @@ impl Stream {
             }
             Self::Packed(stream) => io::copy(&mut stream.take(bytes), &mut io::sink())? == bytes,
         };
-        if complete { Ok(()) } else { Err(bad_data("the tar archive is cut short")) }
+        if complete { Ok(()) } else { Err(invalid("the tar archive is cut short")) }
     }
 }
 
@@ -94,29 +92,26 @@ impl Read for Stream {
     }
 }
 
-/// Fails, rather than ends, beyond a limit.
-pub struct Limited<R> {
-    stream: io::Take<R>,
-    limit: u64,
-    what: &'static str,
-}
+/// Shows a function all that is read from a stream, and no bytes at its end. The function can make the read fail.
+pub struct Watched<R, F: FnMut(&[u8]) -> io::Result<()>>(pub R, pub F);
 
-impl<R: Read> Limited<R> {
-    pub fn new(stream: R, limit: u64, what: &'static str) -> Self {
-        Self { stream: stream.take(limit.saturating_add(1)), limit, what }
-    }
-}
-
-impl<R: Read> Read for Limited<R> {
+impl<R: Read, F: FnMut(&[u8]) -> io::Result<()>> Read for Watched<R, F> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.stream.read(buffer)?;
-        match self.stream.limit() {
-            0 => Err(too_large(self.what, self.limit)),
-            _ => Ok(length),
-        }
+        let Self(stream, watch) = self;
+        let length = stream.read(buffer)?;
+        if buffer.is_empty() { Ok(0) } else { watch(&buffer[..length]).map(|()| length) }
     }
+}
+
+/// Fails, rather than ends, beyond a limit.
+pub fn limited(stream: impl Read, limit: u64, what: &'static str) -> impl Read {
+    let mut total = 0;
+    Watched(stream.take(limit.saturating_add(1)), move |bytes| {
+        total += bytes.len() as u64;
+        if total > limit { Err(too_large(what, limit)) } else { Ok(()) }
+    })
 }
 
 pub fn too_large(what: &str, limit: u64) -> io::Error {
-    bad_data(format!("{what} unpacks to more than the limit of {limit} bytes"))
+    invalid(format!("{what} unpacks to more than the limit of {limit} bytes"))
 }

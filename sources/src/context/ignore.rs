@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use forkling_archive::layer::wildcard::Pattern;
 
-use crate::error::{Context, Result, invalid};
+use crate::error::{Context, Result};
 
 #[derive(Default)]
 pub struct Ignore(Vec<Rule>);
@@ -26,8 +26,7 @@ impl Ignore {
             match fs::read(&path) {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 bytes => {
-                    let bytes = bytes.context(format_args!("cannot read {}", path.display()))?;
-                    return Self::parse(&bytes, &path);
+                    return Self::parse(&bytes.context(format!("cannot read {}", path.display()))?, &path);
                 }
             }
         }
@@ -36,14 +35,11 @@ impl Ignore {
 
     fn parse(bytes: &[u8], path: &Path) -> Result<Self> {
         // Guessing wrong would put the very files into the template that were to be kept out.
-        if bytes.contains(&0) {
-            return invalid(format!("{} is not UTF-8 text; save it as that", path.display()));
-        }
+        ensure!(!bytes.contains(&0), "{} is not UTF-8 text; save it as that", path.display());
         let text = String::from_utf8_lossy(bytes);
         let mut rules = Vec::new();
-        for (line, number) in
-            text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r')).zip(1..)
-        {
+        let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
+        for (line, number) in lines.zip(1..) {
             if line.starts_with('#') || line.trim().is_empty() {
                 continue;
             }
@@ -58,7 +54,7 @@ impl Ignore {
             }
             let clean = parts.join("/");
             let Some(pattern) = Pattern::new(&clean) else {
-                return invalid(format!("{}, line {number}: {line:?} is not a pattern", path.display()));
+                bail!("{}, line {number}: {line:?} is not a pattern", path.display());
             };
             let prefix = clean.split(['*', '?', '[', '\\']).next().unwrap_or_default().to_owned();
             rules.push(Rule { pattern, prefix, keeps: exception.is_some() });
@@ -79,8 +75,7 @@ impl Ignore {
     /// Whether an excluded folder is worth reading.
     pub fn may_keep_inside(&self, folder: &Path) -> bool {
         let folder = format!("{}/", folder.display());
-        self.0
-            .iter()
-            .any(|rule| rule.keeps && (rule.prefix.starts_with(&folder) || folder.starts_with(&rule.prefix)))
+        let overlaps = |prefix: &str| prefix.starts_with(&folder) || folder.starts_with(prefix);
+        self.0.iter().any(|rule| rule.keeps && overlaps(&rule.prefix))
     }
 }

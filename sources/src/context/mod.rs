@@ -13,15 +13,13 @@ use forkling_archive::layer::{Item, Kind, Tree};
 use self::ignore::Ignore;
 use crate::digest::Digest;
 use crate::dockerfile::Copy;
-use crate::error::{Context, Result, invalid};
+use crate::error::{Context, Result};
 use crate::stream::BUFFER;
 
 /// Writes the folder as a plain tar, in a fixed order and owned by root. Links stay links. It leaves
 /// out what `DOCKERFILE.dockerignore` names, or without that file, the folder's `.dockerignore`.
 pub fn pack(folder: &Path, dockerfile: Option<&Path>, out: impl Write) -> Result<()> {
-    if !folder.is_dir() {
-        return invalid(format!("the build context {} is not a folder", folder.display()));
-    }
+    ensure!(folder.is_dir(), "the build context {} is not a folder", folder.display());
     let ignore = Ignore::read(folder, dockerfile)?;
     let mut tar = tar::Builder::new(BufWriter::with_capacity(BUFFER, out));
     // Ignored folders on the way to the present path, written only if something in them is kept.

@@ -7,9 +7,9 @@ use forkling_archive::layer::{Item, Kind, Reader, find};
 use sha2::{Digest as _, Sha256};
 
 use crate::archive::{Archive, Cursor, Member};
-use crate::digest::{Digest, Hashed};
+use crate::digest::{Digest, hashed};
 use crate::dockerfile::Copy;
-use crate::stream::{BUFFER, Compression, Limited, decompress, head, too_large};
+use crate::stream::{BUFFER, Compression, decompress, head, limited, too_large};
 
 pub fn select(context: &Path, copy: &Copy, limit: u64, out: impl Write) -> io::Result<Digest> {
     let archive = Archive::open(context, limit, |_| false)?;
@@ -31,9 +31,8 @@ pub fn select(context: &Path, copy: &Copy, limit: u64, out: impl Write) -> io::R
         if copy.unpack && is_tar(&mut cursor, top)? {
             selection.add(folder.clone(), io::empty())?;
             let added = selection.add_tar(cursor.contents(top)?);
-            added.map_err(|error| {
-                io::Error::new(error.kind(), format!("{}: {error}", source.path.display()))
-            })?;
+            let path = source.path.display();
+            added.map_err(|error| io::Error::new(error.kind(), format!("{path}: {error}")))?;
         } else if top.item.kind == Kind::Folder {
             selection.add(folder.clone(), io::empty())?;
             let mut members: Vec<_> = archive.under(&source.path).skip(1).collect();
@@ -85,10 +84,10 @@ impl<W: Write> Selection<W> {
         if self.bytes > self.limit {
             return Err(too_large("what is copied", self.limit));
         }
-        let mut contents = Hashed::new(contents);
-        item.write(&mut self.tar, &mut contents)?;
+        let mut hasher = Sha256::new();
+        item.write(&mut self.tar, hashed(contents, &mut hasher))?;
         // The digest takes each item as a file that has no time and holds the digest of its contents.
-        let hex = contents.digest().hex();
+        let hex = Digest::finish(hasher).hex();
         let kind = if size > 0 { Kind::File { bytes: hex.len() as u64 } } else { item.kind };
         Item { kind, modified: (0, 0), ..item }
             .write(&mut tar::Builder::new(&mut self.hasher), hex.as_bytes())
@@ -96,7 +95,7 @@ impl<W: Write> Selection<W> {
 
     /// Unlike the context's own files, these keep their owners and attributes.
     fn add_tar(&mut self, packed: impl Read + Send) -> io::Result<()> {
-        let mut tar = Reader::new(Limited::new(decompress(packed)?, self.limit, "the archive"));
+        let mut tar = Reader::new(limited(decompress(packed)?, self.limit, "the archive"));
         while let Some(item) = tar.next_item()? {
             self.add(item, &mut tar)?;
         }

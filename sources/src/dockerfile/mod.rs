@@ -3,7 +3,6 @@
 //! Parsing leaves words as they were written, with quotes and variables, since their values depend on
 //! the base image. [`Dockerfile::expand`] gives a step's final form when its turn comes.
 
-mod lines;
 mod parse;
 mod types;
 mod words;
@@ -19,11 +18,6 @@ const PLATFORM: [(&str, &str); 4] =
     [("PLATFORM", "linux/amd64"), ("OS", "linux"), ("ARCH", "amd64"), ("VARIANT", "")];
 
 impl Dockerfile {
-    /// Parses UTF-8 text of at most 1 MiB, and refuses instructions and flags that cannot be built.
-    pub fn parse(bytes: &[u8]) -> Result<Self> {
-        parse::parse(bytes)
-    }
-
     /// The values of the ARGs before the first FROM, and of Docker's own, such as `TARGETARCH`.
     /// `given` overrides their defaults.
     pub fn global_args(&self, given: &Variables) -> Result<Variables> {

@@ -2,10 +2,13 @@
 
 use parse_dockerfile::{self as syntax, Flag, Instruction as Parsed, Source, UnescapedString};
 
-use super::lines::{logical_line, markers};
 use super::types::{Command, Copy, Dockerfile, InlineFile, Instruction, Stage, Step, at};
 use super::words;
-use crate::error::{Error, Result, invalid};
+use super::words::{logical_line, markers};
+use crate::error::{Error, Result};
+
+/// The result for one instruction. Its error has yet to be given the line.
+type InLine<T> = Result<T, String>;
 
 const MAX_BYTES: usize = 1 << 20;
 
@@ -13,51 +16,49 @@ const MAX_BYTES: usize = 1 << 20;
 const RUN_SCRIPT: &str =
     r#"f=/dev/shm/here-document.$$; printf %s "$1" >$f && chmod +x $f && $f; s=$?; rm -f $f; exit $s"#;
 
-pub fn parse(bytes: &[u8]) -> Result<Dockerfile> {
-    if bytes.len() > MAX_BYTES {
-        return invalid("the Dockerfile is over the limit of 1 MiB");
-    }
-    let text = match str::from_utf8(bytes) {
-        Ok(text) if !text.contains('\0') => text,
-        _ => return invalid("the Dockerfile is not UTF-8 text; save it as that"),
-    };
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
-    let mut file = Dockerfile { escape: escape(&text), args: Vec::new(), stages: Vec::new() };
+impl Dockerfile {
+    /// Parses UTF-8 text of at most 1 MiB, and refuses instructions and flags that cannot be built.
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        ensure!(bytes.len() <= MAX_BYTES, "the Dockerfile is over the limit of 1 MiB");
+        let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+        let Some(text) = text else { bail!("the Dockerfile is not UTF-8 text; save it as that") };
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        let mut file = Self { escape: escape(&text), args: Vec::new(), stages: Vec::new() };
 
-    // The crate takes the here-document of `RUN cat <<EOF` for instructions. So each RUN that has one
-    // is read here, and the crate starts over on a copy in which that RUN is a run of empty comments.
-    let mut rest = text.clone();
-    let mut read_up_to = 0;
-    'anew: loop {
-        let copy = std::mem::take(&mut rest);
-        for parsed in syntax::parse_iter(&copy).map_err(|error| explain(&error, &text))? {
-            let parsed = parsed.map_err(|error| explain(&error, &text))?;
-            let Some(start) = start(&parsed) else {
-                return invalid("the Dockerfile has an unknown instruction");
-            };
-            if start < read_up_to {
-                continue;
+        // The crate takes the here-document of `RUN cat <<EOF` for instructions. So each RUN that has one
+        // is read here, and the crate starts over on a copy in which that RUN is a run of empty comments.
+        let mut rest = text.clone();
+        let mut read_up_to = 0;
+        'anew: loop {
+            let copy = std::mem::take(&mut rest);
+            for parsed in syntax::parse_iter(&copy).map_err(|error| explain(&error, &text))? {
+                let parsed = parsed.map_err(|error| explain(&error, &text))?;
+                let Some(start) = start(&parsed) else { bail!("the Dockerfile has an unknown instruction") };
+                if start < read_up_to {
+                    continue;
+                }
+                let line = text[..start].matches('\n').count() + 1;
+                let (joined, line_end) = logical_line(&text, start, file.escape);
+                let mut reader = Reader { text: &text, escape: file.escape, end: line_end };
+                if let Parsed::From(from) = &parsed {
+                    file.stages.push(stage(from, line, &file.stages).map_err(at(line))?);
+                } else {
+                    let instruction = reader.instruction(&parsed).map_err(at(line))?;
+                    let steps = file.stages.last_mut().map_or(&mut file.args, |stage| &mut stage.steps);
+                    let text = joined.split_whitespace().collect::<Vec<_>>().join(" ");
+                    steps.push(Step { line, text, instruction });
+                }
+                read_up_to = start + 1;
+                if reader.end > line_end {
+                    let blank = |byte| if byte == b'\n' { '\n' } else { '#' };
+                    let blanks: String = text[start..reader.end].bytes().map(blank).collect();
+                    rest = [&copy[..start], &blanks, &copy[reader.end..]].concat();
+                    continue 'anew;
+                }
             }
-            let line = text[..start].matches('\n').count() + 1;
-            let (joined, line_end) = logical_line(&text, start, file.escape);
-            let mut reader = Reader { text: &text, escape: file.escape, end: line_end };
-            if let Parsed::From(from) = &parsed {
-                file.stages.push(stage(from, line, &file.stages).map_err(at(line))?);
-            } else {
-                let instruction = reader.instruction(&parsed).map_err(at(line))?;
-                let steps = file.stages.last_mut().map_or(&mut file.args, |stage| &mut stage.steps);
-                let text = joined.split_whitespace().collect::<Vec<_>>().join(" ");
-                steps.push(Step { line, text, instruction });
-            }
-            read_up_to = start + 1;
-            if reader.end > line_end {
-                let blank = |byte| if byte == b'\n' { '\n' } else { '#' };
-                let blanks: String = text[start..reader.end].bytes().map(blank).collect();
-                rest = [&copy[..start], &blanks, &copy[reader.end..]].concat();
-                continue 'anew;
-            }
+            ensure!(!file.stages.is_empty(), "the Dockerfile has no FROM");
+            return Ok(file);
         }
-        return if file.stages.is_empty() { invalid("the Dockerfile has no FROM") } else { Ok(file) };
     }
 }
 
@@ -102,7 +103,7 @@ fn start(parsed: &Parsed) -> Option<usize> {
     Some(keyword.span.start)
 }
 
-fn stage(from: &syntax::FromInstruction, line: usize, earlier: &[Stage]) -> Result<Stage, String> {
+fn stage(from: &syntax::FromInstruction, line: usize, earlier: &[Stage]) -> InLine<Stage> {
     let [platform] = flags("FROM", &from.options, ["platform"])?;
     let name = from.as_.as_ref().map(|(_, name)| name.value.to_lowercase());
     if let Some(twin) = earlier.iter().find(|stage| name.is_some() && stage.name == name) {
@@ -112,11 +113,7 @@ fn stage(from: &syntax::FromInstruction, line: usize, earlier: &[Stage]) -> Resu
 }
 
 /// The values of the flags that are `known`. Any other is refused.
-fn flags<const N: usize>(
-    keyword: &str,
-    given: &[Flag],
-    known: [&str; N],
-) -> Result<[Option<String>; N], String> {
+fn flags<const N: usize>(keyword: &str, given: &[Flag], known: [&str; N]) -> InLine<[Option<String>; N]> {
     let mut values = [const { None }; N];
     for Flag { name, value, .. } in given {
         let name = &name.value;
@@ -143,7 +140,7 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    fn instruction(&mut self, parsed: &Parsed) -> Result<Instruction, String> {
+    fn instruction(&mut self, parsed: &Parsed) -> InLine<Instruction> {
         Ok(match parsed {
             Parsed::Run(run) => Instruction::Run(self.run(run)?),
             Parsed::Cmd(cmd) => Instruction::Cmd(self.command(&cmd.arguments)),
@@ -183,7 +180,7 @@ impl Reader<'_> {
         }
     }
 
-    fn run(&mut self, run: &syntax::RunInstruction) -> Result<Command, String> {
+    fn run(&mut self, run: &syntax::RunInstruction) -> InLine<Command> {
         let [] = flags("RUN", &run.options, [])?;
         if let syntax::Command::Exec(_) = run.arguments {
             return Ok(self.command(&run.arguments));
@@ -213,12 +210,7 @@ impl Reader<'_> {
         })
     }
 
-    fn copy(
-        &self,
-        mut copy: Copy,
-        sources: &[Source],
-        destination: &UnescapedString,
-    ) -> Result<Instruction, String> {
+    fn copy(&self, mut copy: Copy, sources: &[Source], destination: &UnescapedString) -> InLine<Instruction> {
         copy.destination = owned(destination);
         for source in sources {
             match source {
@@ -237,7 +229,7 @@ impl Reader<'_> {
     }
 
     /// `NAME=VALUE…`, or the older `NAME the rest of the line`.
-    fn pairs(&self, text: &str) -> Result<Vec<(String, String)>, String> {
+    fn pairs(&self, text: &str) -> InLine<Vec<(String, String)>> {
         let words = words::split(text, self.escape);
         let pair = |(name, value): (&str, &str)| (name.to_owned(), value.trim_start().to_owned());
         if words.first().is_some_and(|first| !first.contains('=')) {

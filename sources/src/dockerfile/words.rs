@@ -1,4 +1,4 @@
-//! Docker's expansion of words: quotes, escapes and variables, but no splitting and no commands.
+//! What the parser crate leaves undone: joining a command's lines, here-documents within a command, and words.
 
 use std::collections::BTreeMap;
 use std::iter::Peekable;
@@ -12,7 +12,10 @@ const MAX_BYTES: usize = 1 << 20;
 const MAX_DEPTH: usize = 32;
 
 type Rest<'a> = Peekable<Chars<'a>>;
+/// The text, or what is wrong with it.
+type Expanded = Result<String, String>;
 
+/// Docker's expansion of words: quotes, escapes and variables, but no splitting and no commands.
 pub struct Expander<'a> {
     pub escape: char,
     pub variables: &'a Variables,
@@ -27,22 +30,16 @@ enum Within {
 }
 
 impl Expander<'_> {
-    pub fn word(&self, word: &str) -> Result<String, String> {
+    pub fn word(&self, word: &str) -> Expanded {
         self.until(&mut word.chars().peekable(), None, Within::Word, 0)
             .map_err(|error| format!("{error} in {word}"))
     }
 
-    pub fn here_document(&self, text: &str) -> Result<String, String> {
+    pub fn here_document(&self, text: &str) -> Expanded {
         Self { escape: '\\', ..*self }.until(&mut text.chars().peekable(), None, Within::HereDocument, 0)
     }
 
-    fn until(
-        &self,
-        rest: &mut Rest,
-        end: Option<char>,
-        within: Within,
-        depth: usize,
-    ) -> Result<String, String> {
+    fn until(&self, rest: &mut Rest, end: Option<char>, within: Within, depth: usize) -> Expanded {
         let mut out = String::new();
         loop {
             if depth > MAX_DEPTH || out.len() > MAX_BYTES {
@@ -54,9 +51,7 @@ impl Expander<'_> {
             }
             match (next.ok_or_else(|| format!("a closing {} is missing", end.unwrap_or_default()))?, within) {
                 ('$', _) => out += &self.variable(rest, depth)?,
-                ('"', Within::Word) => {
-                    out += &self.until(rest, Some('"'), Within::DoubleQuotes, depth + 1)?
-                }
+                ('"', Within::Word) => out += &self.until(rest, next, Within::DoubleQuotes, depth + 1)?,
                 ('\'', Within::Word) => {
                     out.extend(std::iter::from_fn(|| rest.next_if(|&next| next != '\'')));
                     rest.next().ok_or("a closing ' is missing")?;
@@ -72,7 +67,7 @@ impl Expander<'_> {
     }
 
     /// Reads what follows a `$`.
-    fn variable(&self, rest: &mut Rest, depth: usize) -> Result<String, String> {
+    fn variable(&self, rest: &mut Rest, depth: usize) -> Expanded {
         let braced = rest.next_if_eq(&'{').is_some();
         let name: String =
             std::iter::from_fn(|| rest.next_if(|&next| next.is_alphanumeric() || next == '_')).collect();
@@ -114,4 +109,63 @@ pub fn split(text: &str, escape: char) -> Vec<&str> {
         false
     };
     text.split(is_gap).filter(|word| !word.is_empty()).collect()
+}
+
+/// The line that starts at `start`, joined with its continuations, and the offset of the next.
+pub fn logical_line(text: &str, start: usize, escape: char) -> (String, usize) {
+    let mut joined = String::new();
+    let mut end = start;
+    for line in text[start..].split_inclusive('\n') {
+        let is_first = end == start;
+        end += line.len();
+        if !is_first && (line.trim().is_empty() || line.trim_start().starts_with('#')) {
+            continue;
+        }
+        let continued = line.trim_end().strip_suffix(escape).filter(|head| !head.ends_with(escape));
+        joined += continued.unwrap_or(line);
+        if continued.is_none() {
+            break;
+        }
+    }
+    (joined.trim().to_owned(), end)
+}
+
+/// A word such as `<<EOF`, `<<-"EOF"` or `3<<EOF`.
+pub struct Marker {
+    name: String,
+    strips_tabs: bool,
+    /// As in `<< EOF`, which may also be a shift in a sum.
+    pub is_spaced: bool,
+}
+
+pub fn markers(command: &str) -> Vec<Marker> {
+    let mut words = split(command, '\\').into_iter();
+    let mut markers = Vec::new();
+    while let Some(word) = words.next() {
+        let after_digits = word.trim_start_matches(|next: char| next.is_ascii_digit());
+        let Some(rest) = after_digits.strip_prefix("<<") else { continue };
+        let attached = Some(rest.strip_prefix('-').unwrap_or(rest)).filter(|name| !name.is_empty());
+        let name = attached.or_else(|| words.next()).unwrap_or_default().replace(['"', '\'', '\\'], "");
+        if !name.is_empty() && !name.contains('<') {
+            markers.push(Marker { name, strips_tabs: rest.starts_with('-'), is_spaced: attached.is_none() });
+        }
+    }
+    markers
+}
+
+impl Marker {
+    /// The here-document at the start of `text`, and its length there with the closing line.
+    pub fn read(&self, text: &str) -> Result<(String, usize), String> {
+        let mut body = String::new();
+        let mut length = 0;
+        for line in text.split_inclusive('\n') {
+            length += line.len();
+            let line = if self.strips_tabs { line.trim_start_matches('\t') } else { line };
+            if line.trim_end_matches('\n') == self.name {
+                return Ok((body, length));
+            }
+            body += line;
+        }
+        Err(format!("no line {} ends the here-document", self.name))
+    }
 }

@@ -13,7 +13,7 @@ use super::manifest::{self, Document, Manifest, digest_of, parse, read_document}
 use super::types::{Config, Image, Layer, Location};
 use crate::archive::{Archive, Member};
 use crate::digest::Digest;
-use crate::error::{Context, Error, Result, invalid};
+use crate::error::{Context, Error, Result};
 use crate::reference::Reference;
 
 /// A tar with any of these at its top is a root file system, and need not be read further to tell.
@@ -35,24 +35,18 @@ impl Image {
         if metadata.is_dir() {
             return Files::Folder(path.to_owned()).image(name).map_err(in_path);
         }
-        if !metadata.is_file() {
-            return invalid(format!(
-                "{cannot}: it is neither a file nor a folder; save the archive to a file"
-            ));
-        }
+        let is_file = metadata.is_file();
+        ensure!(is_file, "{cannot}: it is neither a file nor a folder; save the archive to a file");
         let is_system = |item: &Item| SYSTEM_FOLDERS.iter().any(|folder| item.path.starts_with(folder));
         let archive = Archive::open(path, limit, is_system).context(&cannot)?;
         let has = |name: &str| archive.has(Path::new(name));
-        if !has("") {
-            return invalid(format!("{cannot}: the archive is empty"));
-        }
-        if !SYSTEM_FOLDERS.into_iter().any(has)
-            && ["oci-layout", "manifest.json", "repositories"].into_iter().any(has)
-        {
+        ensure!(has(""), "{cannot}: the archive is empty");
+        let has_index = ["oci-layout", "manifest.json", "repositories"].into_iter().any(has);
+        if has_index && !SYSTEM_FOLDERS.into_iter().any(has) {
             return Files::Archive(archive).image(name).map_err(in_path);
         }
         if let Some(name) = name {
-            return invalid(format!("{} is a root file system, so it has no image {name}", path.display()));
+            bail!("{} is a root file system, so it has no image {name}", path.display());
         }
         let (digest, bytes) =
             File::open(path).and_then(|file| Digest::copy(file, io::sink())).context(&cannot)?;
@@ -85,9 +79,7 @@ impl Files {
                 return self.layout_image(entries, name);
             }
         }
-        if self.find("manifest.json").is_err() {
-            return invalid("neither index.json nor manifest.json lists an image");
-        }
+        ensure!(self.find("manifest.json").is_ok(), "neither index.json nor manifest.json lists an image");
         let mut saved: Vec<Saved> = parse(&self.read("manifest.json", None)?, "manifest.json")?;
         let names =
             |saved: &Saved| saved.repo_tags.iter().flatten().chain([&saved.config]).cloned().collect();
@@ -130,15 +122,16 @@ impl Files {
                 let metadata = fs::metadata(&path).ok().filter(fs::Metadata::is_file);
                 metadata.map(|metadata| (metadata.len(), Location::File(path)))
             }
-            Self::Archive(archive) => match archive.get(&resolve(archive, Path::new(name)).context(name)?) {
-                Some(&Member { item: Item { kind: Kind::File { bytes }, .. }, offset }) => Some((
-                    bytes,
-                    Location::Member { archive: archive.path.clone(), offset, limit: archive.limit },
-                )),
-                _ => None,
-            },
+            Self::Archive(archive @ Archive { path, limit, .. }) => {
+                match archive.get(&resolve(archive, Path::new(name)).context(name)?) {
+                    Some(&Member { item: Item { kind: Kind::File { bytes }, .. }, offset }) => {
+                        Some((bytes, Location::Member { archive: path.clone(), offset, limit: *limit }))
+                    }
+                    _ => None,
+                }
+            }
         };
-        let Some((bytes, location)) = found else { return invalid(format!("the file {name:?} is missing")) };
+        let Some((bytes, location)) = found else { bail!("the file {name:?} is missing") };
         Ok(Layer { bytes, location, digest: None, diff_id: None })
     }
 }
@@ -149,16 +142,16 @@ fn keep_named<T>(images: &mut Vec<T>, wanted: Option<&str>, names: impl Fn(&T) -
     let reference = wanted.parse::<Reference>().ok();
     let is_wanted = |name: &String| name == wanted || (reference.is_some() && name.parse().ok() == reference);
     images.retain(|image| names(image).iter().any(is_wanted));
-    if images.is_empty() { invalid(format!("there is no image {wanted}, only {all}")) } else { Ok(()) }
+    ensure!(!images.is_empty(), "there is no image {wanted}, only {all}");
+    Ok(())
 }
 
 /// One image may be listed under several names.
 fn only<T>(mut images: Vec<T>, id: impl Fn(&T) -> String, names: impl Fn(&T) -> Vec<String>) -> Result<T> {
-    match images.iter().map(id).collect::<HashSet<_>>().len() {
-        0 => invalid("there is no image"),
-        1 => Ok(images.swap_remove(0)),
-        _ => invalid(format!("there are several images; choose one of {}", list(&images, names))),
-    }
+    let count = images.iter().map(id).collect::<HashSet<_>>().len();
+    ensure!(count > 0, "there is no image");
+    ensure!(count == 1, "there are several images; choose one of {}", list(&images, names));
+    Ok(images.swap_remove(0))
 }
 
 fn list<T>(images: &[T], names: impl Fn(&T) -> Vec<String>) -> String {

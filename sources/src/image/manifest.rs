@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use super::types::{Config, Image, Layer};
 use crate::digest::{Digest, mismatch};
-use crate::error::{Context, Error, Result, invalid};
+use crate::error::{Context, Error, Result};
 
 const MAX_DOCUMENT: u64 = 16 << 20;
 const MAX_NESTING: usize = 4;
@@ -36,13 +36,9 @@ pub struct Manifest {
 pub fn read_document(stream: impl Read, expected: Option<&Digest>, what: &str) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     stream.take(MAX_DOCUMENT + 1).read_to_end(&mut bytes).context(format_args!("cannot read {what}"))?;
-    if bytes.len() as u64 > MAX_DOCUMENT {
-        return invalid(format!("{what} is over the limit of 16 MiB"));
-    }
+    ensure!(bytes.len() as u64 <= MAX_DOCUMENT, "{what} is over the limit of 16 MiB");
     match expected.map(|expected| (Digest::of(&bytes), expected)) {
-        Some((found, expected)) if found != *expected => {
-            invalid(mismatch(what, &found, expected).to_string())
-        }
+        Some((found, expected)) if found != *expected => bail!("{}", mismatch(what, &found, expected)),
         _ => Ok(bytes),
     }
 }
@@ -82,12 +78,8 @@ pub fn runnable(entries: Vec<Descriptor>) -> Result<Vec<Descriptor>> {
 }
 
 fn wrong_platform<T>(platforms: &[String]) -> Result<T> {
-    match platforms {
-        [] => invalid("the index lists no image"),
-        _ => {
-            invalid(format!("sandboxes are linux/amd64, and the image is only for {}", platforms.join(", ")))
-        }
-    }
+    ensure!(!platforms.is_empty(), "the index lists no image");
+    bail!("sandboxes are linux/amd64, and the image is only for {}", platforms.join(", "))
 }
 
 /// Goes from an index or a manifest to the manifest for linux/amd64.
@@ -97,21 +89,18 @@ pub fn resolve(mut bytes: Vec<u8>, mut fetch: impl FnMut(&Digest) -> Result<Vec<
             Document { manifests: Some(entries), .. } => bytes = fetch(&digest_of(&runnable(entries)?[0])?)?,
             Document { config: Some(config), layers, .. } => {
                 let media_type = config.media_type().as_ref();
-                if !media_type.is_empty() && !media_type.contains(".image.") {
-                    return invalid(format!("this is not a container image, but {media_type}"));
-                }
+                let is_image = media_type.is_empty() || media_type.contains(".image.");
+                ensure!(is_image, "this is not a container image, but {media_type}");
                 let layers = layers.iter().flatten().map(|layer| Ok((digest_of(layer)?, layer.size())));
                 return Ok(Manifest { config: digest_of(&config)?, layers: layers.collect::<Result<_>>()? });
             }
             Document { schema_version: Some(1), .. } => {
-                return invalid(
-                    "the manifest is of Docker's schema 1, which is not supported; push the image anew",
-                );
+                bail!("the manifest is of Docker's schema 1, which is not supported; push the image anew");
             }
-            _ => return invalid("the manifest lists neither images nor layers"),
+            _ => bail!("the manifest lists neither images nor layers"),
         }
     }
-    invalid("the image's indexes are nested too deeply")
+    bail!("the image's indexes are nested too deeply")
 }
 
 /// Docker's form of an image's configuration, which adds `Shell` to OCI's and may have `null` for its layers.
@@ -143,13 +132,8 @@ pub fn assemble(config: &[u8], mut layers: Vec<Layer>) -> Result<Image> {
         return wrong_platform(&[name_of(&platform)]);
     }
     let diff_ids = file.rootfs.diff_ids.unwrap_or_default();
-    if diff_ids.len() != layers.len() {
-        let listed = diff_ids.len();
-        return invalid(format!(
-            "the image has {} layers, but its configuration lists {listed}",
-            layers.len()
-        ));
-    }
+    let [found, listed] = [layers.len(), diff_ids.len()];
+    ensure!(found == listed, "the image has {found} layers, but its configuration lists {listed}");
     for (layer, diff_id) in layers.iter_mut().zip(diff_ids) {
         layer.diff_id = Some(diff_id);
     }

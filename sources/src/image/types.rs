@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::digest::{Checked, Digest};
+use crate::digest::{Digest, checked};
 use crate::error::{Context, Result};
-use crate::stream::{Limited, Stream, decompress};
+use crate::stream::{Stream, decompress, limited};
 
 /// A container image for linux/amd64. Its layers stay where they are stored until they are opened.
 #[derive(Clone, Debug)]
@@ -86,7 +86,7 @@ impl Layer {
     pub fn open(&self, limit: u64) -> Result<Box<dyn Read + Send>> {
         let tar = self.stored().and_then(decompress);
         let tar = tar.context(format_args!("cannot read a layer in {}", self.location.path().display()))?;
-        Ok(self.checked(Box::new(Limited::new(tar, limit, "the image")), self.diff_id))
+        Ok(self.checked(Box::new(limited(tar, limit, "the image")), self.diff_id))
     }
 
     pub(super) fn stored(&self) -> io::Result<Box<dyn Read + Send>> {
@@ -95,6 +95,6 @@ impl Layer {
 
     fn checked(&self, stream: Box<dyn Read + Send>, digest: Option<Digest>) -> Box<dyn Read + Send> {
         let Some(digest) = digest else { return stream };
-        Box::new(Checked::new(stream, digest, format!("a layer in {}", self.location.path().display())))
+        Box::new(checked(stream, digest, format!("a layer in {}", self.location.path().display())))
     }
 }

@@ -12,7 +12,6 @@ use reqwest::header::WWW_AUTHENTICATE;
 use reqwest::{StatusCode, Url};
 use serde_json::Value;
 
-use super::options::{Credentials, Options};
 use super::transport::{Body, Transport, malformed};
 use crate::error::{Error, Result};
 use crate::reference::Reference;
@@ -88,9 +87,8 @@ impl<'a> Client<'a> {
             let (_, value) = challenge.params.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted))?;
             Some(value.to_unescaped())
         };
-        let Some(realm) = parameter("realm") else {
-            return Err(Error::Registry("the registry names no token service".into()));
-        };
+        let lacks = |what: &str| Error::Registry(what.to_owned());
+        let realm = parameter("realm").ok_or_else(|| lacks("the registry names no token service"))?;
         let mut url = Url::parse(&realm).map_err(malformed)?;
         url.query_pairs_mut()
             .extend_pairs(parameter("service").map(|service| ("service", service)))
@@ -98,10 +96,8 @@ impl<'a> Client<'a> {
         let response = self.transport.send(&url, basic)?;
         let answer = json(self.accept(self.transport.follow(response, basic)?)?);
         let token_under = |key| answer[key].as_str().filter(|token| !token.is_empty());
-        match token_under("token").or(token_under("access_token")) {
-            Some(token) => Ok(token.to_owned()),
-            None => Err(Error::Registry("the registry's token service gave no token".into())),
-        }
+        let token = token_under("token").or(token_under("access_token"));
+        token.map(str::to_owned).ok_or_else(|| lacks("the registry's token service gave no token"))
     }
 
     fn accept(&self, response: Response) -> Result<Body> {
@@ -109,9 +105,7 @@ impl<'a> Client<'a> {
         let reason = match (status.as_u16(), self.credentials) {
             (200, _) => return Ok(Body(response)),
             (401 | 403, None) => "the image does not exist, or it needs credentials".to_owned(),
-            (401 | 403, Some(Credentials { username, .. })) => {
-                format!("the registry denies access to {username}")
-            }
+            (401 | 403, Some(login)) => format!("the registry denies access to {}", login.username),
             (404, _) => "the registry has no such image".to_owned(),
             (429, _) => "the registry's rate limit is reached".to_owned(),
             _ => "the registry failed".to_owned(),
@@ -128,4 +122,22 @@ fn url_of(scheme: &str, Reference { host, repository, .. }: &Reference, path: &s
 /// Anything that is not JSON of a sane size counts as `null`.
 fn json(body: impl Read) -> Value {
     serde_json::from_reader(BufReader::new(body.take(1 << 20))).unwrap_or_default()
+}
+
+/// A login for a registry. It has no `Debug`, so that it stays out of logs.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Credentials {
+    /// The account's name.
+    pub username: String,
+    /// Its password or access token.
+    pub password: String,
+}
+
+/// The settings of one [`pull`](super::pull).
+#[derive(Clone, Default)]
+pub struct Options {
+    /// Without these the pull is anonymous. See [`Credentials::from_docker_config`].
+    pub credentials: Option<Credentials>,
+    /// Allows plain HTTP to a registry that is not on loopback.
+    pub plain_http: bool,
 }

@@ -11,8 +11,8 @@ use docker_credential::DockerCredential::{IdentityToken, UsernamePassword};
 use docker_credential::get_credential_from_reader;
 use serde_json::{Map, Value, json};
 
-use super::options::Credentials;
-use crate::error::{Context, Result, invalid};
+use super::client::Credentials;
+use crate::error::{Context, Result};
 use crate::image::manifest::parse;
 use crate::reference::DOCKER_HUB;
 
@@ -39,10 +39,7 @@ pub fn saved(host: &str) -> Result<Option<Credentials>> {
                 Ok(UsernamePassword(username, password)) => (username, password),
                 Ok(IdentityToken(token)) => ("<token>".to_owned(), token),
                 Err(error @ (ConfigReadError | CredentialDecodingError | CredentialMismatchError)) => {
-                    return invalid(format!(
-                        "{}: the login for {host} is malformed: {error}",
-                        path.display()
-                    ));
+                    bail!("{}: the login for {host} is malformed: {error}", path.display());
                 }
                 // A helper that is missing, or knows no such host, must not keep a public image from being pulled.
                 Err(_) => continue,

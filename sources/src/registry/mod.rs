@@ -2,20 +2,20 @@
 
 mod client;
 mod login;
-mod options;
 mod transport;
 
-use std::io::{self, Read};
+use std::io::Read;
 use std::path::Path;
 
 use self::client::Client;
-pub use self::options::{Credentials, Options};
+pub use self::client::{Credentials, Options};
 use crate::digest::Digest;
-use crate::error::{Context, Error, Result, invalid};
+use crate::error::{Context, Error, Result};
 use crate::image::Image;
 use crate::image::content::Folder;
 use crate::image::manifest::{self, Manifest, read_document};
 use crate::reference::Reference;
+use crate::stream::Watched;
 
 /// How much of the layers' stored bytes is in the content folder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,13 +46,8 @@ pub fn pull(reference: &str, options: &Options, folder: &Path, progress: &dyn Fn
     })
 }
 
-fn fetch(
-    reference: &Reference,
-    options: &Options,
-    folder: Folder,
-    progress: &dyn Fn(Progress),
-) -> Result<Image> {
-    let mut client = Client::new(reference, options)?;
+fn fetch(name: &Reference, options: &Options, folder: Folder, progress: &dyn Fn(Progress)) -> Result<Image> {
+    let mut client = Client::new(name, options)?;
     let document = |client: &mut Client, kind: &str, digest: &Digest| {
         if let Some(bytes) = folder.document(digest) {
             return Ok(bytes);
@@ -62,11 +57,10 @@ fn fetch(
         folder.put(&bytes[..], Some(digest))?;
         Ok(bytes)
     };
-    let top = match &reference.digest {
+    let top = match &name.digest {
         Some(digest) => document(&mut client, "manifests", digest)?,
         None => {
-            let bytes =
-                read_document(client.get(&format!("manifests/{}", reference.tag))?, None, "the manifest")?;
+            let bytes = read_document(client.get(&format!("manifests/{}", name.tag))?, None, "the manifest")?;
             folder.put(&bytes[..], None)?;
             bytes
         }
@@ -78,32 +72,22 @@ fn fetch(
     let image = manifest::assemble(&config, stored)?;
 
     let total_bytes = layers.iter().try_fold(0, |sum: u64, (_, size)| sum.checked_add(*size));
-    let Some(total_bytes) = total_bytes else { return invalid("the manifest's sizes are impossible") };
+    let Some(total_bytes) = total_bytes else { bail!("the manifest's sizes are impossible") };
     let mut done = 0;
     for (digest, size) in layers {
         if !folder.has(&digest) {
             let body = client.get(&format!("blobs/{digest}"))?.take(size);
-            let at = Progress { bytes: done, total_bytes };
-            folder.put(Download { body, at, progress }, Some(&digest))?;
+            let mut bytes = done;
+            let watched = Watched(body, |piece| {
+                bytes += piece.len() as u64;
+                progress(Progress { bytes, total_bytes });
+                Ok(())
+            });
+            folder.put(watched, Some(&digest))?;
         }
         done += size;
         progress(Progress { bytes: done, total_bytes });
     }
     folder.record(&image).context(format_args!("cannot write in {}", folder.0.display()))?;
     Ok(image)
-}
-
-struct Download<'a, R> {
-    body: R,
-    at: Progress,
-    progress: &'a dyn Fn(Progress),
-}
-
-impl<R: Read> Read for Download<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.body.read(buffer)?;
-        self.at.bytes += length as u64;
-        (self.progress)(self.at);
-        Ok(length)
-    }
 }

@@ -68,9 +68,8 @@ impl Transport {
         if let Some(authorization) = authorization {
             request = request.header(AUTHORIZATION, authorization);
         }
-        request
-            .send()
-            .map_err(|error| Error::Registry(format!("cannot reach {host}: {}", root_cause(&error))))
+        let unreachable = |error| Error::Registry(format!("cannot reach {host}: {}", root_cause(&error)));
+        request.send().map_err(unreachable)
     }
 
     /// Follows redirects from `response`. The authorization goes only to the scheme, host and port that sent it.
