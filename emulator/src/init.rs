@@ -25,8 +25,8 @@ fn share_options(access: Access) -> &'static CStr {
 
 /// If this process was started as the emulated host's first, does that job and never returns.
 pub fn run_init_if_asked() {
-    if std::env::args_os().nth(1).is_none_or(|argument| argument != INIT_ARGUMENT) || std::process::id() != 1
-    {
+    let is_asked = std::env::args_os().nth(1).is_some_and(|argument| argument == INIT_ARGUMENT);
+    if !is_asked || std::process::id() != 1 {
         return;
     }
     let code = run().unwrap_or_else(|error| {
@@ -59,28 +59,16 @@ fn set_clock_through(share: &Path) -> io::Result<()> {
 }
 
 fn run() -> io::Result<i32> {
-    for (target, kind) in [
-        ("/dev", "devtmpfs"),
-        ("/proc", "proc"),
-        ("/sys", "sysfs"),
-        ("/tmp", "tmpfs"),
-        ("/sys/fs/cgroup", "cgroup2"),
-    ] {
-        mount_at(kind, Path::new(target), kind, None)?;
-    }
-    let Job {
-        init: _,
-        xsave: _,
-        egress: _,
-        counted_clock: _,
-        debugfs,
-        program,
-        arguments,
-        environment,
-        shares,
-    } = serde_json::from_slice(&fs::read(JOB)?)?;
+    let mount_own = |kind, target| mount_at(kind, Path::new(target), kind, None);
+    mount_own("devtmpfs", "/dev")?;
+    mount_own("proc", "/proc")?;
+    mount_own("sysfs", "/sys")?;
+    mount_own("tmpfs", "/tmp")?;
+    mount_own("cgroup2", "/sys/fs/cgroup")?;
+    let Job { debugfs, program, arguments, environment, shares, .. } =
+        serde_json::from_slice(&fs::read(JOB)?)?;
     if debugfs {
-        mount_at("debugfs", Path::new("/sys/kernel/debug"), "debugfs", None)?;
+        mount_own("debugfs", "/sys/kernel/debug")?;
     }
     // A share inside another goes on top of it.
     let mut shares: Vec<_> = shares.iter().enumerate().collect();

@@ -1,7 +1,6 @@
 //! Starts QEMU and follows its console.
 #![allow(unsafe_code)] // Runs code between fork and exec, and reads the time stamp counter.
 
-use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::SocketAddr;
@@ -21,6 +20,8 @@ use crate::root;
 
 /// The name of QEMU's program, which must be on the `PATH`.
 pub const QEMU: &str = "qemu-system-x86_64";
+
+const KERNEL_OPTIONS: &str = "console=ttyS0 quiet panic=-1 reboot=t tsc=reliable";
 
 /// QEMU 7 does not let KVM see a guest's `xsetbv`, so with XSAVE on, guests find it broken and warn.
 const NO_XSAVE: &str = ",xsave=off,avx=off,avx2=off,fma=off,f16c=off,vaes=off,mpx=off,pku=off";
@@ -54,9 +55,7 @@ impl EmulatedHost {
         // The counter inside is this machine's. Measured in there, its rate comes out differently at each
         // boot, and guests that were paused at another rate would be refused.
         let khz = if job.counted_clock { COUNTED_KHZ } else { tsc_khz() };
-        let mut command_line = format!(
-            "console=ttyS0 quiet panic=-1 reboot=t tsc=reliable tsc_early_khz={khz} rdinit={PROGRAM}"
-        );
+        let mut command_line = format!("{KERNEL_OPTIONS} tsc_early_khz={khz} rdinit={PROGRAM}");
         if job.counted_clock {
             // KVM would print a line, on the clock, whenever Firecracker restores a register that it ignores.
             command_line += " kvm.report_ignored_msrs=0";
@@ -64,10 +63,7 @@ impl EmulatedHost {
         if job.debugfs {
             command_line += " debugfs=on";
         }
-        let mut cpu = String::from("max,la57=off");
-        if !job.xsave {
-            cpu += NO_XSAVE;
-        }
+        let mut cpu = format!("max,la57=off{}", if job.xsave { "" } else { NO_XSAVE });
         let mut qemu = Command::new(QEMU);
         if job.counted_clock {
             cpu += NO_BYTE_COPIES;
@@ -83,11 +79,10 @@ impl EmulatedHost {
             .args(["-initrd", &format!("/proc/{}/fd/{}", std::process::id(), root.as_raw_fd())]);
         for (number, share) in job.shares.iter().enumerate() {
             let access = if matches!(share.access, Access::Read | Access::Frozen) { "on" } else { "off" };
-            let mut options = OsString::from(format!(
-                "local,mount_tag=share{number},security_model=none,multidevs=remap,readonly={access},path="
-            ));
-            options.push(share.path.to_string_lossy().replace(',', ",,"));
-            qemu.arg("-virtfs").arg(options);
+            let options =
+                format!("mount_tag=share{number},security_model=none,multidevs=remap,readonly={access}");
+            let path = share.path.to_string_lossy().replace(',', ",,");
+            qemu.args(["-virtfs", &format!("local,{options},path={path}")]);
         }
         let mut network = format!("user,id=net,ipv6=off,restrict={}", if job.egress { "off" } else { "on" });
         if let Some(outside) = forward {
@@ -110,10 +105,9 @@ impl EmulatedHost {
             })
         };
 
+        let missing = format!("{QEMU} is missing; install it with `sudo apt-get install qemu-system-x86`");
         let mut qemu = qemu.spawn().map_err(|error| match error.kind() {
-            io::ErrorKind::NotFound => io::Error::other(format!(
-                "{QEMU} is missing; install it with `sudo apt-get install qemu-system-x86`"
-            )),
+            io::ErrorKind::NotFound => io::Error::other(missing),
             _ => io::Error::other(format!("cannot run {QEMU}: {error}")),
         })?;
         let console = BufReader::new(qemu.stdout.take().expect("it was piped"));

@@ -54,14 +54,6 @@ impl Image {
         }
     }
 
-    /// About how many lines mmdebstrap prints for it.
-    fn log_lines(self) -> u32 {
-        match self {
-            Self::Base => 1200,
-            Self::CodeInterpreter => 1900,
-        }
-    }
-
     fn shelf(self, cache: &Path) -> Shelf {
         Shelf::new(&cache.join("images"), self.name(), &[&self.packages(), DPKG_OPTIONS, CUSTOMIZE, PACK])
     }
@@ -122,8 +114,9 @@ pub fn build(cache: &Path, image: Image, progress: &dyn Fn(Progress)) -> Result<
     .map(str::to_owned)
     .to_vec();
     bootstrap.extend(archive.sources);
-    let step = Step { name: "installing Debian packages", span: 0.0..0.85, lines: image.log_lines() };
-    job.run(step, &bootstrap)?;
+    // About how many mmdebstrap prints.
+    let lines = if image == Image::Base { 1200 } else { 1900 };
+    job.run(Step { name: "installing Debian packages", span: 0.0..0.85, lines }, &bootstrap)?;
 
     let step = Step { name: "making the file system", span: 0.85..0.97, lines: 50 };
     job.run(step, &["fakeroot", "sh", "-c", PACK])?;
