@@ -28,15 +28,11 @@ impl HostKind {
     /// What `FORKLING_HOST` insists on, if anything.
     pub fn from_env() -> Result<Option<Self>> {
         let name = env::var_os("FORKLING_HOST").unwrap_or_default();
-        match name.to_string_lossy().trim().to_lowercase().as_str() {
-            "" | "auto" => Ok(None),
-            "native" => Ok(Some(Self::Native)),
-            "emulated" => Ok(Some(Self::Emulated)),
-            other => Err(Error::new(
-                ErrorKind::Invalid,
-                format!("FORKLING_HOST is {other:?}; use auto, native or emulated"),
-            )),
-        }
+        let name = name.to_string_lossy().trim().to_lowercase();
+        let kind = [Self::Native, Self::Emulated].into_iter().find(|kind| kind.as_str() == name);
+        let unknown = format!("FORKLING_HOST is {name:?}; use auto, native or emulated");
+        ensure!(kind.is_some() || matches!(&*name, "" | "auto"), Error::new(ErrorKind::Invalid, unknown));
+        Ok(kind)
     }
 }
 
@@ -56,9 +52,7 @@ impl Host {
             Some(kind) => (kind, format!("FORKLING_HOST is {}", kind.as_str())),
             None => match try_kvm() {
                 KvmAbility::Linux => (HostKind::Native, "/dev/kvm runs kernel code".to_owned()),
-                KvmAbility::UserModeOnly(reason) | KvmAbility::Unusable(reason) => {
-                    (HostKind::Emulated, reason)
-                }
+                KvmAbility::UserModeOnly(why) | KvmAbility::Unusable(why) => (HostKind::Emulated, why),
             },
         };
         Ok(Self { kind, reason })

@@ -31,19 +31,19 @@
 
 #![warn(missing_docs)]
 
+#[macro_use]
+mod http;
+
 mod api;
 mod daemon;
 mod e2b;
 mod gateway;
 mod host;
-mod http;
 mod native;
 mod serve;
 mod telemetry;
 
-pub use api::client::Client;
-pub use api::discovery::Status;
-pub use api::types::Limits;
+pub use api::{Client, Limits, Status};
 pub use host::{Host, HostKind};
 pub use serve::options::ServeOptions;
 pub use serve::serve;

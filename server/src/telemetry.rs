@@ -28,10 +28,9 @@ pub(crate) static REQUESTS: LazyLock<Family<Label<u16>, Counter>> = LazyLock::ne
 /// Sends the log to standard error, as text or as one JSON object a line, and starts timing the engine's phases.
 pub fn start_telemetry(json: bool, level: LevelFilter) {
     let log = fmt::layer().with_writer(std::io::stderr).with_target(false);
-    let log = if json {
-        log.json().flatten_event(true).with_current_span(false).with_span_list(false).boxed()
-    } else {
-        log.boxed()
+    let log = match json {
+        true => log.json().flatten_event(true).with_current_span(false).with_span_list(false).boxed(),
+        false => log.boxed(),
     };
     // The S3 client tells of every retry, and the HTTP clients under it of every frame.
     let others = level.min(LevelFilter::WARN);

@@ -14,10 +14,9 @@ use hyper::header::{self, HeaderValue};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::discovery::{self, Status};
 use super::transport::{Connection, Download, lost};
 use super::types::{BuildEvent, HostTaskReport, Limits, RemoveTree, Rollback};
-use super::{KEY_HEADER, PREFIX, TUNNEL_PROTOCOL};
+use super::{KEY_HEADER, PREFIX, Status, TUNNEL_PROTOCOL, discovery};
 
 /// A blocking client of one daemon. [`Engine`](forkling_engine::Engine) says more of each call with the same name.
 ///
@@ -244,9 +243,8 @@ impl Client {
 
     /// Takes in an export under a new id.
     pub fn import(&self, source: impl Read, name: Option<&str>) -> Result<Holder> {
-        let query = form_urlencoded::Serializer::new(String::new())
-            .extend_pairs(name.map(|name| ("name", name)))
-            .finish();
+        let mut query = form_urlencoded::Serializer::new(String::new());
+        let query = query.extend_pairs(name.map(|name| ("name", name))).finish();
         let request = self.request("POST", &format!("/imports?{query}"), Body::empty())?;
         decode(&self.read_all(Connection::to(self.address())?.upload(request, source)?)?)
     }
@@ -265,11 +263,8 @@ impl Client {
 
     fn request(&self, method: &str, path: &str, body: Body) -> Result<Request<Body>> {
         let request = Request::builder().method(method).uri(format!("{PREFIX}{path}"));
-        request
-            .header(header::HOST, self.address())
-            .header(KEY_HEADER, &self.key)
-            .body(body)
-            .map_err(Error::failed)
+        let request = request.header(header::HOST, self.address()).header(KEY_HEADER, &self.key);
+        request.body(body).map_err(Error::failed)
     }
 
     fn send(&self, method: &str, path: &str, body: Body) -> Result<Download> {
@@ -311,11 +306,8 @@ fn decode<T: DeserializeOwned>(answer: &[u8]) -> Result<T> {
 fn path(sandbox: &str, rest: &str) -> Result<String> {
     let possible = sandbox.starts_with(|c: char| c.is_ascii_alphanumeric())
         && sandbox.chars().all(|c| c.is_ascii_alphanumeric() || "._-/:".contains(c));
-    if possible {
-        Ok(format!("/sandboxes/{}{rest}", sandbox.replace('/', "%2F")))
-    } else {
-        Err(Error::no_sandbox(sandbox))
-    }
+    ensure!(possible, Error::no_sandbox(sandbox));
+    Ok(format!("/sandboxes/{}{rest}", sandbox.replace('/', "%2F")))
 }
 
 fn template_path(reference: &str, rest: &str) -> Result<String> {

@@ -83,12 +83,11 @@ impl Status {
     pub(crate) fn publish(&self, home: &Home) -> Result<()> {
         let contents = serde_json::to_vec(self).expect("plain data always encodes");
         // On a full disk the daemon must still start, or nothing could be removed.
-        put(&status_file(home), &contents).or_else(|_| overwrite(&status_file(home), &contents)).or_else(
-            |error| {
-                fs::remove_file(home.reserve()).map_err(|_| error)?;
-                put(&status_file(home), &contents)
-            },
-        )
+        let path = status_file(home);
+        put(&path, &contents).or_else(|_| overwrite(&path, &contents)).or_else(|error| {
+            fs::remove_file(home.reserve()).map_err(|_| error)?;
+            put(&path, &contents)
+        })
     }
 
     pub(crate) fn withdraw(home: &Home) {

@@ -1,9 +1,15 @@
 //! What the daemon and its clients agree on, and the client.
 
-pub mod client;
+mod client;
 pub mod discovery;
 mod transport;
-pub mod types;
+mod types;
+
+pub use client::Client;
+pub use discovery::Status;
+pub(crate) use transport::Socket;
+pub use types::Limits;
+pub(crate) use types::{BuildEvent, ErrorBody, HostTaskReport, RemoveTree, Rollback};
 
 /// Where Forkling's own routes are. Other products' clients expect theirs at the root.
 pub(crate) const PREFIX: &str = "/forkling/v1";

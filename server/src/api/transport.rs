@@ -24,6 +24,10 @@ use tokio_util::io::StreamReader;
 
 const CHUNK: u64 = 1 << 20;
 
+/// What hyper needs of a connection.
+pub(crate) trait Socket: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Socket for T {}
+
 /// A connection for one request.
 pub(super) struct Connection<'a> {
     address: &'a str,
@@ -94,9 +98,8 @@ impl<'a> Connection<'a> {
             let (ByLine(reader), writer) =
                 parts.expect("it was given that type").io.into_inner().into_inner();
             let stream = reader.reunite(writer).expect("they are halves of one socket");
-            let stream = stream.into_std().map_err(|error| lost(self.address, error))?;
-            stream.set_nonblocking(false).map_err(|error| lost(self.address, error))?;
-            Ok(stream)
+            let stream = stream.into_std().and_then(|stream| stream.set_nonblocking(false).map(|()| stream));
+            stream.map_err(|error| lost(self.address, error))
         })
     }
 
@@ -111,11 +114,7 @@ impl<'a> Connection<'a> {
     }
 
     /// An answer that is an error becomes the error that it describes.
-    async fn exchange(
-        &self,
-        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-        request: Request<Body>,
-    ) -> Result<Response<Incoming>> {
+    async fn exchange(&self, stream: impl Socket, request: Request<Body>) -> Result<Response<Incoming>> {
         let (mut sender, connection) =
             http1::handshake(TokioIo::new(stream)).await.map_err(|error| lost(self.address, error))?;
         tokio::spawn(connection.with_upgrades());
@@ -126,9 +125,9 @@ impl<'a> Connection<'a> {
         }
         let body = axum::body::to_bytes(Body::new(response.into_body()), usize::MAX).await;
         let body = body.map_err(|error| lost(self.address, error))?;
-        Err(serde_json::from_slice(&body).unwrap_or_else(|_| {
-            Error::failed(format!("the daemon answered {code}: {}", String::from_utf8_lossy(&body)))
-        }))
+        let as_text =
+            |_| Error::failed(format!("the daemon answered {code}: {}", String::from_utf8_lossy(&body)));
+        Err(serde_json::from_slice(&body).unwrap_or_else(as_text))
     }
 
     fn download(self, response: Response<Incoming>) -> Download {

@@ -13,7 +13,7 @@ use std::time::Duration;
 use forkling_engine::{Error, ErrorKind, HostTask, HostTaskRunner, Result};
 use parking_lot::Mutex;
 
-use crate::api::types::HostTaskReport;
+use crate::api::HostTaskReport;
 
 /// Comes before a task's number on the console.
 pub(crate) const MARK: &str = "forkling-emulated-task ";

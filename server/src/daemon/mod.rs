@@ -1,8 +1,9 @@
 //! What all handlers share, and their way to the engine, whose calls block.
 
+pub mod builds;
 pub mod deliveries;
 pub mod host_tasks;
-pub mod queue;
+mod queue;
 
 use std::convert::Infallible;
 use std::ops::Deref;
@@ -14,10 +15,12 @@ use axum::http::request::Parts;
 use forkling_engine::{Engine, Error, ErrorKind, Home, State};
 use tokio::sync::Notify;
 
+use self::builds::Builds;
 use self::deliveries::Deliveries;
 use self::host_tasks::HostTasks;
-use self::queue::{Lane, MAX_QUEUED, Queues};
-use crate::http::refusal::{Answer, Refusal};
+pub(crate) use self::queue::Lane;
+use self::queue::{MAX_QUEUED, Queues};
+use crate::http::{Answer, Refusal};
 
 /// A handle that is cheap to clone. A handler gets it by taking it as an argument.
 #[derive(Clone)]
@@ -33,6 +36,7 @@ pub(crate) struct Shared {
     pub stopped: Notify,
     pub queues: Arc<Queues>,
     pub deliveries: Deliveries,
+    pub builds: Builds,
     /// What follows `PORT-ID.` in the host name of a sandbox's port.
     pub domain: String,
 }
@@ -92,9 +96,8 @@ impl Daemon {
         };
         let turn = waiter.wait().await;
         // Its name may belong to another sandbox by now.
-        if id.is_some_and(|id| self.engine.sandbox(id.as_str()).is_none()) {
-            return Err(Error::new(ErrorKind::NotFound, format!("sandbox {sandbox} was removed")).into());
-        }
+        let was_removed = id.is_some_and(|id| self.engine.sandbox(id.as_str()).is_none());
+        ensure!(!was_removed, Error::new(ErrorKind::NotFound, format!("sandbox {sandbox} was removed")));
         let sandbox = sandbox.to_owned();
         let work = move |engine: &Engine| {
             // Held here, since the call goes on if the client hangs up.

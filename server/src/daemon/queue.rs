@@ -30,13 +30,6 @@ pub(crate) enum Lane {
     Diagnose,
 }
 
-impl Lane {
-    /// A sandbox whose queue is full can still be looked at and removed, and what it has begun is finished.
-    fn is_limited(self) -> bool {
-        matches!(self, Self::Change | Self::Pause | Self::Console)
-    }
-}
-
 #[derive(Default)]
 struct Queue {
     len: usize,
@@ -65,7 +58,9 @@ impl Queues {
     pub fn join(self: &Arc<Self>, sandbox: &str, lane: Lane) -> Option<Waiter> {
         let mut queues = self.0.lock();
         let queue = queues.entry(sandbox.to_owned()).or_default();
-        if lane.is_limited() && queue.len >= MAX_QUEUED {
+        // A sandbox whose queue is full can still be looked at and removed, and what it has begun is finished.
+        let is_limited = matches!(lane, Lane::Change | Lane::Pause | Lane::Console);
+        if is_limited && queue.len >= MAX_QUEUED {
             return None;
         }
         queue.len += 1;

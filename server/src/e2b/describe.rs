@@ -134,8 +134,6 @@ pub(super) fn snapshot(CheckpointInfo { id, name, .. }: &CheckpointInfo) -> List
         let has_own_tag = name.contains(':') && !name.ends_with(DEFAULT_TAG);
         if has_own_tag { name.clone() } else { format!("{name}{DEFAULT_TAG}") }
     };
-    ListedSnapshot {
-        id: tagged(name.as_ref().unwrap_or(id)),
-        names: Vec::from_iter(name.as_ref().map(tagged)),
-    }
+    let names = Vec::from_iter(name.as_ref().map(tagged));
+    ListedSnapshot { id: tagged(name.as_ref().unwrap_or(id)), names }
 }

@@ -11,8 +11,7 @@ use utoipa::IntoParams;
 
 use super::describe::{self, ListedSandbox, ListedSnapshot, untagged};
 use crate::daemon::Daemon;
-use crate::http::parse::query;
-use crate::http::problem::{Problem, Result};
+use crate::http::{Problem, Result, query};
 
 const PAGE: usize = 100;
 
@@ -24,13 +23,11 @@ pub(super) fn page(
     limit: Option<usize>,
     after: Option<&str>,
 ) -> Result<Response> {
-    let limit = Some(limit.unwrap_or(PAGE))
-        .filter(|limit| *limit > 0)
-        .ok_or_else(|| Problem::invalid("limit must be at least 1"))?;
+    let limit = limit.unwrap_or(PAGE);
+    ensure!(limit > 0, Problem::invalid("limit must be at least 1"));
     if let Some(after) = after {
-        if after.split_once('_').is_none_or(|(time, _)| time.parse::<Timestamp>().is_err()) {
-            return Err(Problem::invalid("nextToken is not one that this daemon gave out"));
-        }
+        let is_ours = after.split_once('_').is_some_and(|(time, _)| time.parse::<Timestamp>().is_ok());
+        ensure!(is_ours, Problem::invalid("nextToken is not one that this daemon gave out"));
         items.retain(|(key, _)| if ascending { key.as_str() > after } else { key.as_str() < after });
     }
     items.sort_by(|a, b| if ascending { a.0.cmp(&b.0) } else { b.0.cmp(&a.0) });

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use crate::http::problem::{Problem, Result};
+use crate::http::{Problem, Result};
 
 const DEFAULT_TIMEOUT: u64 = 300;
 
@@ -20,12 +20,10 @@ pub(super) fn timeout(seconds: Option<u64>) -> Duration {
 
 /// The range is the SDKs': from an hour to 100 years.
 pub(super) fn retention(seconds: Option<u64>) -> Result<Option<u64>> {
-    match seconds {
-        None | Some(3600..=3_153_600_000) => Ok(seconds),
-        Some(other) => Err(Problem::invalid(format!(
-            "pausedRetentionSeconds must be from 3600 to 3153600000, not {other}"
-        ))),
-    }
+    let Some(wrong) = seconds.filter(|seconds| !(3600..=3_153_600_000).contains(seconds)) else {
+        return Ok(seconds);
+    };
+    Err(Problem::invalid(format!("pausedRetentionSeconds must be from 3600 to 3153600000, not {wrong}")))
 }
 
 /// Refuses an option unless it is absent or empty.
@@ -103,14 +101,11 @@ impl Network {
         refuse("the network option egressProxy", &self.egress_proxy)?;
         refuse("the network option httpsPorts", &self.https_ports)?;
         refuse("the network option rules", &self.rules)?;
-        if self.expose_localhost_ports == Some(false) {
-            return Err(Problem::unsupported(
-                "hiding ports that listen on localhost; use allowPublicTraffic: false",
-            ));
-        }
-        if self.mask_request_host.as_deref().is_some_and(|mask| HeaderValue::from_str(mask).is_err()) {
-            return Err(Problem::invalid("maskRequestHost is not a host name"));
-        }
+        let hiding = "hiding ports that listen on localhost; use allowPublicTraffic: false";
+        ensure!(self.expose_localhost_ports != Some(false), Problem::unsupported(hiding));
+        let is_host =
+            self.mask_request_host.as_deref().is_none_or(|mask| HeaderValue::from_str(mask).is_ok());
+        ensure!(is_host, Problem::invalid("maskRequestHost is not a host name"));
         self.check_domains()
     }
 
@@ -118,25 +113,19 @@ impl Network {
     fn check_domains(&self) -> Result<()> {
         let denied = self.deny_out.as_deref().unwrap_or_default();
         if let Some(domain) = denied.iter().find(|entry| is_domain(entry)) {
-            return Err(Problem::invalid(format!(
-                "invalid denied CIDR {domain}: denyOut takes addresses and ranges, not domains"
-            )));
+            let hint = "denyOut takes addresses and ranges, not domains";
+            return Err(Problem::invalid(format!("invalid denied CIDR {domain}: {hint}")));
         }
         let Some(domain) = self.allow_out.iter().flatten().find(|entry| is_domain(entry)) else {
             return Ok(());
         };
         let denies_all = self.allow_internet_access == Some(false)
             || denied.iter().any(|entry| entry == Traffic::EVERYWHERE);
-        if !denies_all {
-            return Err(Problem::invalid(format!(
-                "allowing the domain {domain} restricts nothing unless denyOut has ALL_TRAFFIC ({})",
-                Traffic::EVERYWHERE
-            )));
-        }
+        let needed = format!("denyOut has ALL_TRAFFIC ({})", Traffic::EVERYWHERE);
+        let useless = format!("allowing the domain {domain} restricts nothing unless {needed}");
+        ensure!(denies_all, Problem::invalid(useless));
         // An empty list asks that no name be resolved, and Forkling resolves the allowed ones.
-        if self.dns_servers.is_array() {
-            return Err(Problem::unsupported("the network option dnsServers"));
-        }
+        ensure!(!self.dns_servers.is_array(), Problem::unsupported("the network option dnsServers"));
         Ok(())
     }
 
@@ -167,9 +156,8 @@ impl Create {
 
     /// All but the deadline, which counts from when the sandbox is ready. `inherited` are a snapshot's.
     pub fn settings(&self, inherited: &Settings) -> Result<Settings> {
-        refuse("E2B's MCP gateway", &self.mcp).map_err(|problem| {
-            Problem::invalid(format!("Failed to start MCP gateway: {}", problem.message))
-        })?;
+        let no_gateway = |problem: Problem| format!("Failed to start MCP gateway: {}", problem.message);
+        refuse("E2B's MCP gateway", &self.mcp).map_err(no_gateway).map_err(Problem::invalid)?;
         refuse("workload identity (iam)", &self.iam)?;
         refuse("volumes", &self.volume_mounts)?;
         let mut network = self.network.clone().unwrap_or_default();
@@ -187,13 +175,12 @@ impl Create {
         lifetime.retention_seconds = retention(self.paused_retention_seconds)?;
         lifetime.auto_resume = self.auto_resume.as_ref().is_some_and(|auto| auto.enabled);
         lifetime.on_timeout = match (self.auto_pause, self.auto_pause_memory) {
-            (Some(true), Some(false)) if lifetime.auto_resume => {
-                return Err(Problem::invalid("autoResume needs a pause that keeps memory"));
-            }
             (Some(true), Some(false)) => OnTimeout::PauseFiles,
             (Some(true), _) => OnTimeout::Pause,
             _ => OnTimeout::Remove,
         };
+        let cannot_resume = lifetime.auto_resume && lifetime.on_timeout == OnTimeout::PauseFiles;
+        ensure!(!cannot_resume, Problem::invalid("autoResume needs a pause that keeps memory"));
         Ok(settings)
     }
 }

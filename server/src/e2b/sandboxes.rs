@@ -1,4 +1,5 @@
-//! The life of a sandbox, on the SDKs' control plane.
+//! The life of a sandbox, on the SDKs' control plane. Paths that do not start with `/sandboxes` are below
+//! `/sandboxes/{id}`.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -7,21 +8,20 @@ use std::time::Duration;
 use axum::body::Bytes;
 use axum::extract::Path;
 use axum::http::{HeaderMap, StatusCode};
-use axum::response::IntoResponse;
+use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use forkling_engine::{Engine, Error, ForkOptions, PauseOptions, SandboxInfo, Settings, State as Stage};
+use forkling_engine::{
+    CheckpointOptions, Engine, Error, ForkOptions, PauseOptions, SandboxInfo, Settings, State as Stage,
+};
 use forkling_protocol::Request;
 use parking_lot::Mutex;
 use serde_json::json;
 
-use super::describe::{DetailedSandbox, detailed, untagged};
-use super::options::{self, timeout};
-use crate::daemon::Daemon;
-use crate::daemon::queue::Lane;
-use crate::gateway::agent::Conversation;
-use crate::gateway::target::Target;
-use crate::http::parse::parse;
-use crate::http::problem::{Problem, Result};
+use super::describe::{self, DetailedSandbox, ListedSnapshot, detailed, untagged};
+use super::options::{self, Snapshot, timeout};
+use crate::daemon::{Daemon, Lane};
+use crate::gateway::{Conversation, Target};
+use crate::http::{Problem, Result, parse};
 
 const REMEMBERED_CREATIONS: usize = 4096;
 const HEALTH_CHECK: Duration = Duration::from_secs(30);
@@ -29,20 +29,18 @@ const HEALTH_CHECK: Duration = Duration::from_secs(30);
 /// The sandbox that each recent idempotency key made, with the request's hash. It is locked while it is made.
 type Creation = Arc<tokio::sync::Mutex<Option<(String, blake3::Hash)>>>;
 
-#[derive(Default)]
-pub(super) struct Creations(Mutex<VecDeque<(blake3::Hash, Creation)>>);
+/// By the hashes of their keys, newest first.
+pub(super) type Creations = Extension<Arc<Mutex<VecDeque<(blake3::Hash, Creation)>>>>;
 
-impl Creations {
-    fn entry(&self, key: &[u8]) -> Creation {
-        let key = blake3::hash(key);
-        let mut recent = self.0.lock();
-        if let Some((_, known)) = recent.iter().find(|(known, _)| *known == key) {
-            return known.clone();
-        }
-        recent.truncate(REMEMBERED_CREATIONS - 1);
-        recent.push_front((key, Creation::default()));
-        recent[0].1.clone()
+fn creation_for(recent: &Creations, key: &[u8]) -> Creation {
+    let key = blake3::hash(key);
+    let mut recent = recent.lock();
+    if let Some((_, known)) = recent.iter().find(|(known, _)| *known == key) {
+        return known.clone();
     }
+    recent.truncate(REMEMBERED_CREATIONS - 1);
+    recent.push_front((key, Creation::default()));
+    recent[0].1.clone()
 }
 
 /// By its whole id or name, never by the start of an id.
@@ -79,9 +77,9 @@ fn start(engine: &Engine, request: &options::Create) -> Result<SandboxInfo> {
         engine.refresh_one(template)?;
     }
     let new = if let Some(snapshot) = engine.kept_checkpoint(template) {
-        if request.shape(snapshot.shape).validated()? != snapshot.shape {
-            return Err(Problem::unsupported("giving a sandbox other vCPUs or memory than its snapshot has"));
-        }
+        let is_same = request.shape(snapshot.shape).validated()? == snapshot.shape;
+        let resizing = "giving a sandbox other vCPUs or memory than its snapshot has";
+        ensure!(is_same, Problem::unsupported(resizing));
         let mut options = ForkOptions::default();
         options.settings = Some(provisional(request.settings(&snapshot.settings)?, request.timeout));
         engine.fork_with(&snapshot.id, options)?.remove(0)
@@ -100,40 +98,32 @@ fn start(engine: &Engine, request: &options::Create) -> Result<SandboxInfo> {
     request_body = options::Create,
     responses((status = 201, body = DetailedSandbox)),
 )]
-pub async fn create(
-    daemon: Daemon,
-    Extension(creations): Extension<Arc<Creations>>,
-    headers: HeaderMap,
-    body: Bytes,
-) -> Result<impl IntoResponse> {
+pub async fn create(daemon: Daemon, recent: Creations, headers: HeaderMap, body: Bytes) -> Result<Response> {
     let request: options::Create = parse(&body)?;
     let hash = blake3::hash(&body);
-    let creation =
-        headers.get("idempotency-key").map(|key| creations.entry(key.as_bytes())).unwrap_or_default();
-    let mut made = creation.lock_owned().await;
-    let mut once = move |engine: &Engine| match &*made {
-        Some((_, earlier)) if *earlier != hash => {
-            Err(Problem::conflict("this Idempotency-Key was used for a different request"))
-        }
-        Some((id, _)) => engine.sandbox(id).ok_or_else(|| Error::no_sandbox(id).into()),
-        None => {
+    let creation = headers.get("idempotency-key").map(|key| creation_for(&recent, key.as_bytes()));
+    let mut made = creation.unwrap_or_default().lock_owned().await;
+    let mut once = move |engine: &Engine| -> Result<SandboxInfo> {
+        let Some((id, earlier)) = &*made else {
             let info = start(engine, &request)?;
             *made = Some((info.id.to_string(), hash));
-            Ok(info)
-        }
+            return Ok(info);
+        };
+        ensure!(*earlier == hash, Problem::conflict("this Idempotency-Key was used for a different request"));
+        Ok(engine.sandbox(id).ok_or_else(|| Error::no_sandbox(id))?)
     };
     let info = daemon.call(move |engine| Ok(once(engine))).await??;
-    Ok((StatusCode::CREATED, Json(detailed(&daemon, &info))))
+    Ok((StatusCode::CREATED, Json(detailed(&daemon, &info))).into_response())
 }
 
 /// Describes a sandbox.
-#[utoipa::path(get, path = "/sandboxes/{id}", responses((status = 200, body = DetailedSandbox)))]
+#[utoipa::path(get, path = "/", responses((status = 200, body = DetailedSandbox)))]
 pub async fn inspect(daemon: Daemon, Path(id): Path<String>) -> Result<Json<DetailedSandbox>> {
     Ok(Json(detailed(&daemon, &find(&daemon, &id).await?)))
 }
 
 /// Removes a sandbox.
-#[utoipa::path(delete, path = "/sandboxes/{id}", responses((status = 204)))]
+#[utoipa::path(delete, path = "/", responses((status = 204)))]
 pub async fn kill(daemon: Daemon, Path(id): Path<String>) -> Result<StatusCode> {
     with_sandbox(&daemon, &id, Lane::Remove, |engine, id, _| Ok(engine.remove(id)?)).await?;
     Ok(StatusCode::NO_CONTENT)
@@ -141,14 +131,12 @@ pub async fn kill(daemon: Daemon, Path(id): Path<String>) -> Result<StatusCode> 
 
 /// An SDK's caller cannot be told that a sandbox went back in time, so it has to ask for what loses no file.
 fn needs_recovery(SandboxInfo { id, state, reason, checkpoint, .. }: &SandboxInfo) -> Problem {
-    let message = format!(
-        "sandbox {id} is {}: {}; connect with on_resume=\"reboot\" to boot its newest disk, or run `forkling resume \
-         {id}` to take it back to its state of {}",
-        state.as_str(),
-        reason.as_deref().unwrap_or_default(),
+    let why = format!("{}: {}", state.as_str(), reason.as_deref().unwrap_or_default());
+    Problem::conflict(format!(
+        "sandbox {id} is {why}; connect with on_resume=\"reboot\" to boot its newest disk, or run `forkling resume \
+     {id}` to take it back to its state of {}",
         checkpoint.sealed_at
-    );
-    Problem::conflict(message)
+    ))
 }
 
 /// Sees to it that a sandbox runs. Gives 201 if that resumed it.
@@ -197,11 +185,7 @@ async fn check_health(target: &Target) -> Result<()> {
 }
 
 /// Pauses a sandbox. Gives 409 if it was paused already.
-#[utoipa::path(
-    post, path = "/sandboxes/{id}/pause",
-    request_body = options::Pause,
-    responses((status = 204)),
-)]
+#[utoipa::path(post, path = "/pause", request_body = options::Pause, responses((status = 204)))]
 pub async fn pause(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Result<StatusCode> {
     let request: options::Pause = parse(&body)?;
     let info = find(&daemon, &id).await?;
@@ -210,18 +194,16 @@ pub async fn pause(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Resul
     }
     let mut options = PauseOptions::default();
     options.files_only = request.memory == Some(false);
-    with_sandbox(&daemon, &id, Lane::Pause, move |engine, id, before| {
+    let pause = move |engine: &Engine, id: &str, before: &SandboxInfo| {
         // The SDKs take 409 to mean that it is paused already, so no failure may have that status.
         engine.pause_with(id, options).map_err(Problem::from).map_err(|problem| match problem.status {
             StatusCode::CONFLICT => Problem::invalid(problem.message),
             _ => problem,
         })?;
-        if before.state == Stage::Paused {
-            return Err(Problem::conflict(format!("sandbox {id} is already paused")));
-        }
+        ensure!(before.state != Stage::Paused, Problem::conflict(format!("sandbox {id} is already paused")));
         Ok(StatusCode::NO_CONTENT)
-    })
-    .await
+    };
+    with_sandbox(&daemon, &id, Lane::Pause, pause).await
 }
 
 async fn configure(
@@ -234,38 +216,25 @@ async fn configure(
 }
 
 /// Sets the time-out.
-#[utoipa::path(
-    post, path = "/sandboxes/{id}/timeout",
-    request_body = options::Timeout,
-    responses((status = 204)),
-)]
+#[utoipa::path(post, path = "/timeout", request_body = options::Timeout, responses((status = 204)))]
 pub async fn set_timeout(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Result<StatusCode> {
     let request: options::Timeout = parse(&body)?;
     let seconds = request.timeout.ok_or_else(|| Problem::invalid("the request has no timeout"))?;
     let info = find(&daemon, &id).await?;
-    if info.state != Stage::Running && info.settings.lifetime.deadline_ms.is_none() {
-        return Err(Problem::not_found(format!("sandbox {id} is not running; connect to resume it")));
-    }
+    let has_clock = info.state == Stage::Running || info.settings.lifetime.deadline_ms.is_some();
+    ensure!(has_clock, Problem::not_found(format!("sandbox {id} is not running; connect to resume it")));
     configure(&daemon, &id, move |settings| settings.lifetime.time_out_in(Duration::from_secs(seconds))).await
 }
 
 /// Sets how long it is kept while paused.
-#[utoipa::path(
-    put, path = "/sandboxes/{id}/paused-retention",
-    request_body = options::Retention,
-    responses((status = 204)),
-)]
+#[utoipa::path(put, path = "/paused-retention", request_body = options::Retention, responses((status = 204)))]
 pub async fn set_retention(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Result<StatusCode> {
     let seconds = options::retention(parse::<options::Retention>(&body)?.paused_retention_seconds)?;
     configure(&daemon, &id, move |settings| settings.lifetime.retain_for(seconds)).await
 }
 
 /// Replaces the lists of destinations.
-#[utoipa::path(
-    put, path = "/sandboxes/{id}/network",
-    request_body = options::Network,
-    responses((status = 204)),
-)]
+#[utoipa::path(put, path = "/network", request_body = options::Network, responses((status = 204)))]
 pub async fn set_network(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Result<StatusCode> {
     let network: options::Network = parse(&body)?;
     network.check()?;
@@ -273,11 +242,7 @@ pub async fn set_network(daemon: Daemon, Path(id): Path<String>, body: Bytes) ->
 }
 
 /// Forks a sandbox. Each result has `sandbox` or `error`.
-#[utoipa::path(
-    post, path = "/sandboxes/{id}/fork",
-    request_body = options::Fork,
-    responses((status = 201, body = [Object])),
-)]
+#[utoipa::path(post, path = "/fork", request_body = options::Fork, responses((status = 201, body = [Object])))]
 pub async fn fork(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Result<impl IntoResponse> {
     let options::Fork { timeout: seconds, count } = parse(&body)?;
     let parent = find(&daemon, &id).await?;
@@ -291,9 +256,27 @@ pub async fn fork(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Result
     });
     let result = |child: Result<SandboxInfo, Error>| match child.map_err(Problem::from) {
         Ok(info) => json!({ "sandbox": detailed(&daemon, &info) }),
-        Err(Problem { status, message }) => {
-            json!({ "error": { "code": status.as_u16(), "message": message } })
-        }
+        Err(problem) => json!({ "error": { "code": problem.status.as_u16(), "message": problem.message } }),
     };
     Ok((StatusCode::CREATED, Json(Vec::from_iter(children.await?.into_iter().map(result)))))
+}
+
+/// Takes a snapshot.
+#[utoipa::path(post, path = "/snapshots", request_body = Snapshot, responses((status = 201, body = ListedSnapshot)))]
+pub async fn snapshot(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Result<impl IntoResponse> {
+    let request: Snapshot = parse(&body)?;
+    let id = find(&daemon, &id).await?.id;
+    let mut options = CheckpointOptions::default();
+    options.name = request.name.as_deref().map(|name| untagged(name).to_owned());
+    // Or it would hide that template from the SDKs.
+    if let Some(name) = options.name.clone() {
+        let is_free = daemon.call(move |engine| engine.options_for(&name)).await.is_err();
+        ensure!(is_free, Problem::conflict("that name belongs to a template; choose another"));
+    }
+    options.wait = true;
+    options.replace = true;
+    options.files_only = request.memory == Some(false);
+    daemon.wait_until_free(id.as_str()).await?;
+    let checkpoint = daemon.call(move |engine| engine.checkpoint(id.as_str(), options)).await?;
+    Ok((StatusCode::CREATED, Json(describe::snapshot(&checkpoint))))
 }

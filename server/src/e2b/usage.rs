@@ -17,10 +17,8 @@ use utoipa::IntoParams;
 
 use super::{describe, sandboxes};
 use crate::daemon::Daemon;
-use crate::gateway::agent::{Conversation, unexpected};
-use crate::gateway::target::Target;
-use crate::http::parse::query;
-use crate::http::problem::{Problem, Result};
+use crate::gateway::{Conversation, Target, unexpected};
+use crate::http::{Problem, Result, query};
 
 const KEPT: usize = 360;
 /// The time over which the first sample's processor use is taken. Later ones cover the time since the last.
@@ -28,14 +26,14 @@ const FIRST_WINDOW: Duration = Duration::from_millis(100);
 const AGENT_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy)]
-struct Sample {
+pub(super) struct Sample {
     second: i64,
     metrics: Metrics,
     cpu_percent: f64,
 }
 
-#[derive(Default)]
-pub(super) struct History(Mutex<HashMap<String, VecDeque<Sample>>>);
+/// Each sandbox's samples, oldest first.
+pub(super) type History = Extension<Arc<Mutex<HashMap<String, VecDeque<Sample>>>>>;
 
 async fn measure(target: &Target) -> Result<Metrics> {
     match timeout(AGENT_TIMEOUT, Conversation::ask(target, Request::Metrics)).await {
@@ -45,7 +43,7 @@ async fn measure(target: &Target) -> Result<Metrics> {
     }
 }
 
-async fn take_sample(History(history): &History, target: &Target) -> Result<()> {
+async fn take_sample(history: &History, target: &Target) -> Result<()> {
     let second = Timestamp::now().as_second();
     let last = history.lock().get(target.id()).and_then(|samples| samples.back().copied());
     let before = match last {
@@ -80,21 +78,12 @@ struct Range {
 }
 
 /// The guest's own metrics.
-#[utoipa::path(
-    get, path = "/sandboxes/{id}/metrics",
-    params(Range),
-    responses((status = 200, body = [Object])),
-)]
-pub async fn metrics(
-    daemon: Daemon,
-    Path(id): Path<String>,
-    Extension(history): Extension<Arc<History>>,
-    uri: Uri,
-) -> Result<Json<Vec<Value>>> {
+#[utoipa::path(get, path = "/metrics", params(Range), responses((status = 200, body = [Object])))]
+pub async fn metrics(daemon: Daemon, kept: History, Path(id): Path<String>, uri: Uri) -> Result<Json<Value>> {
     let Range { start, end } = query(&uri)?;
     let target = Target { info: sandboxes::find(&daemon, &id).await?.into(), daemon };
     if target.info.state == forkling_engine::State::Running {
-        take_sample(&history, &target).await?;
+        take_sample(&kept, &target).await?;
     }
     let describe = |Sample { second, metrics, cpu_percent }: &Sample| {
         json!({
@@ -105,7 +94,7 @@ pub async fn metrics(
         })
     };
     let range = start.unwrap_or(0)..=end.unwrap_or(i64::MAX);
-    let history = history.0.lock();
+    let history = kept.lock();
     let samples = history.get(target.id()).into_iter().flatten();
     Ok(Json(samples.filter(|sample| range.contains(&sample.second)).map(describe).collect()))
 }

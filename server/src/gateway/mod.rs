@@ -3,10 +3,11 @@
 //! What E2B's SDKs take for servers inside each sandbox is served here, and carried out through the guest's agent.
 //! A request for any other port is passed on to the guest.
 
-pub mod agent;
+mod agent;
 mod envd;
 mod interpreter;
 mod ports;
 pub mod routing;
-pub mod target;
 pub mod tokens;
+
+pub(crate) use agent::{Conversation, Target, unexpected};

@@ -13,12 +13,10 @@ use subtle::ConstantTimeEq;
 use tokio::io::copy_bidirectional;
 use tokio::time::sleep;
 
-use super::agent::Conversation;
-use super::target::Target;
+use super::agent::{Conversation, Target};
 use super::tokens::Token;
 use crate::api::KEY_HEADER;
-use crate::http::connection::ConnectionPermit;
-use crate::http::problem::{Problem, Result};
+use crate::http::{ConnectionPermit, Problem, Result};
 
 /// How long a server that is just starting gets to open its port, and how long in a sandbox that the request woke.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(3);
@@ -32,19 +30,17 @@ async fn dial(target: &Target, port: u16) -> Result<Option<Conversation>> {
     loop {
         let mut conversation = Conversation::open(target, forkling_protocol::Request::Dial { port }).await?;
         match conversation.done().await {
-            Err(problem) if problem.status == StatusCode::NOT_FOUND && Instant::now() < deadline => {
-                sleep(RETRY).await
-            }
-            Err(problem) if problem.status == StatusCode::NOT_FOUND => return Ok(None),
-            other => return other.map(|()| Some(conversation)),
+            Err(problem) if problem.status != StatusCode::NOT_FOUND => return Err(problem),
+            Err(_) if Instant::now() < deadline => sleep(RETRY).await,
+            Err(_) => return Ok(None),
+            Ok(()) => return Ok(Some(conversation)),
         }
     }
 }
 
 pub(super) async fn forward(target: &Target, port: u16, mut request: Request) -> Result<Response> {
-    let failed = |what: &str| {
-        Problem::new(StatusCode::BAD_GATEWAY, format!("The sandbox is running but {what}: {port}"))
-    };
+    let running_but = |what: &str| format!("The sandbox is running but {what}: {port}");
+    let failed = |what: &str| Problem::new(StatusCode::BAD_GATEWAY, running_but(what));
     let conversation = dial(target, port).await?.ok_or_else(|| failed("port is not open"))?;
 
     // The guest is not to learn what opens it, or the daemon.
@@ -56,8 +52,7 @@ pub(super) async fn forward(target: &Target, port: u16, mut request: Request) ->
         let secrets = [&access, &traffic, &key, &target.daemon.key];
         secrets.iter().any(|secret| value.as_bytes().ct_eq(secret.as_bytes()).into())
     };
-    for name in [Token::Access.header(), Token::Traffic.header(), KEY_HEADER, header::AUTHORIZATION.as_str()]
-    {
+    for name in [Token::Access.header(), Token::Traffic.header(), KEY_HEADER, "authorization"] {
         if headers.get_all(name).iter().any(is_ours) {
             headers.remove(name);
         }
@@ -73,10 +68,9 @@ pub(super) async fn forward(target: &Target, port: u16, mut request: Request) ->
     let from_client = hyper::upgrade::on(&mut request);
     let permit = request.extensions_mut().remove::<ConnectionPermit>();
     let exchange = async {
-        let (mut sender, connection) = http1::Builder::new()
-            .title_case_headers(true)
-            .handshake(TokioIo::new(conversation.into_stream()))
-            .await?;
+        let stream = TokioIo::new(conversation.stream);
+        let (mut sender, connection) =
+            http1::Builder::new().title_case_headers(true).handshake(stream).await?;
         tokio::spawn(connection.with_upgrades());
         sender.send_request(request).await
     };

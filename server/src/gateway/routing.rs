@@ -11,12 +11,11 @@ use forkling_engine::Engine;
 use tokio::sync::Mutex;
 use tower::ServiceExt;
 
-use super::target::Target;
+use super::agent::Target;
 use super::tokens::{Signed, Token};
 use super::{envd, interpreter, ports};
 use crate::daemon::Daemon;
-use crate::http::parse::query;
-use crate::http::problem::{Problem, Result};
+use crate::http::{Problem, Result, header_text, query};
 
 const ENVD_PORT: u16 = 49_983;
 const INTERPRETER_PORT: u16 = 49_999;
@@ -35,7 +34,7 @@ async fn no_route(request: Request) -> Problem {
 
 /// The sandbox and port that the headers name, or else a host name of the form `PORT-ID.DOMAIN`.
 fn addressee(request: &Request) -> Result<Option<(String, u16)>> {
-    let text = |name| request.headers().get(name).and_then(|value| value.to_str().ok());
+    let text = |name| header_text(request.headers(), name);
     if let Some(id) = text("e2b-sandbox-id") {
         let port = text("e2b-sandbox-port").map_or(Ok(ENVD_PORT), str::parse);
         let port = port.map_err(|_| Problem::invalid("E2b-Sandbox-Port is not a port"))?;
@@ -59,10 +58,8 @@ pub(crate) async fn divert_to_sandbox(daemon: Daemon, request: Request, next: Ne
     let (id, port) = match (addressee(&request)?, signature_of(&request)) {
         (Some(addressee), _) => addressee,
         (None, Some((signed, operation))) => (find_signer(&daemon, signed, operation).await?, ENVD_PORT),
-        (None, None) if request.uri().path() == "/files" => {
-            return Err(Problem::unauthorized("missing signature query parameter"));
-        }
-        (None, None) => return Ok(next.run(request).await),
+        (None, None) if request.uri().path() != "/files" => return Ok(next.run(request).await),
+        (None, None) => return Err(Problem::unauthorized("missing signature query parameter")),
     };
     serve(daemon, &id, port, request).await
 }
@@ -70,11 +67,8 @@ pub(crate) async fn divert_to_sandbox(daemon: Daemon, request: Request, next: Ne
 /// With one URL for all sandboxes, only the signature says which is meant, and it can only be tried against each
 /// token. Anyone can ask for that, so searches take turns: a flood of them holds one thread.
 async fn find_signer(daemon: &Daemon, signed: Signed, operation: &'static str) -> Result<String> {
-    if !signed.is_well_formed() {
-        return Err(Problem::unauthorized(
-            "invalid signature: it must be `v1_` and a SHA-256 digest in base64",
-        ));
-    }
+    let malformed = "invalid signature: it must be `v1_` and a SHA-256 digest in base64";
+    ensure!(signed.is_well_formed(), Problem::unauthorized(malformed));
     signed.check_expiry()?;
     let turn = SIGNER_SEARCH.lock().await;
     let own = daemon.clone();
@@ -96,10 +90,10 @@ async fn serve(daemon: Daemon, id: &str, port: u16, mut request: Request) -> Res
     let has_traffic = Token::Traffic.is_in(request.headers(), &daemon, id);
     match (port, signature_of(&request)) {
         _ if has_access => {}
-        (ENVD_PORT, Some((signed, operation))) if signed.is_by(&daemon, id, operation) => {
-            signed.check_expiry()?
+        (ENVD_PORT, Some((signed, operation))) => {
+            ensure!(signed.is_by(&daemon, id, operation), Problem::unauthorized("invalid signature"));
+            signed.check_expiry()?;
         }
-        (ENVD_PORT, Some(_)) => return Err(Problem::unauthorized("invalid signature")),
         // The Python SDK sends no other token with these.
         (INTERPRETER_PORT, _) if request.uri().path().starts_with("/contexts") && has_traffic => {}
         (ENVD_PORT | INTERPRETER_PORT, _) => {

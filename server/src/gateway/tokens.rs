@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
 use crate::daemon::Daemon;
-use crate::http::problem::{Problem, Result};
+use crate::http::{Problem, Result};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Token {
@@ -37,9 +37,8 @@ impl Token {
     }
 
     pub fn is_in(self, headers: &axum::http::HeaderMap, daemon: &Daemon, sandbox: &str) -> bool {
-        headers
-            .get(self.header())
-            .is_some_and(|offered| offered.as_bytes().ct_eq(self.of(daemon, sandbox).as_bytes()).into())
+        let offered = headers.get(self.header());
+        offered.is_some_and(|offered| offered.as_bytes().ct_eq(self.of(daemon, sandbox).as_bytes()).into())
     }
 }
 

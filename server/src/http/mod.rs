@@ -1,6 +1,10 @@
 //! What all routes share of HTTP: parsing requests, and answering with errors.
 
-pub mod connection;
-pub mod parse;
-pub mod problem;
-pub mod refusal;
+#[macro_use]
+mod errors;
+mod connection;
+mod request;
+
+pub(crate) use connection::{ConnectionPermit, into_async};
+pub(crate) use errors::{Answer, Problem, Refusal, Result, error_response, refuse_in_json};
+pub(crate) use request::{header_text, parse, parse_any, query};

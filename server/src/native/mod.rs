@@ -3,15 +3,11 @@
 //! To add a route, write its handler with a doc comment and `#[utoipa::path]`, list it in [`routes()`], and give the
 //! client a method for it. A handler's path is relative to where it is nested.
 
-pub mod health;
-mod host_tasks;
-mod metrics;
+pub mod admin;
 mod sandboxes;
 mod search;
-mod store;
 mod templates;
 mod transfer;
-mod tunnel;
 mod variables;
 
 use axum::routing::get;
@@ -39,9 +35,9 @@ pub(crate) fn routes() -> OpenApiRouter<Daemon> {
         .routes(routes!(sandboxes::logs))
         .routes(routes!(search::checkpoint))
         .routes(routes!(search::rollback))
-        .routes(routes!(tunnel::agent))
-        .routes(routes!(tunnel::console))
-        .routes(routes!(tunnel::lease));
+        .routes(routes!(transfer::agent))
+        .routes(routes!(transfer::console))
+        .routes(routes!(transfer::lease));
     let all = OpenApiRouter::new()
         .nest("/sandboxes/{id}", sandbox)
         .nest("/checkpoints/{id}", sandbox_or_checkpoint)
@@ -55,13 +51,13 @@ pub(crate) fn routes() -> OpenApiRouter<Daemon> {
         .routes(routes!(templates::list))
         .routes(routes!(templates::inspect, templates::remove))
         .routes(routes!(templates::tag))
-        .routes(routes!(store::usage))
-        .routes(routes!(store::collect))
-        .routes(routes!(store::verify))
-        .routes(routes!(store::caches))
-        .routes(routes!(health::confinement))
-        .routes(routes!(health::shut_down))
-        .routes(routes!(health::drain))
-        .route("/host_tasks/{number}", get(host_tasks::take).post(host_tasks::report));
-    OpenApiRouter::new().nest(PREFIX, all).routes(routes!(metrics::metrics))
+        .routes(routes!(admin::usage))
+        .routes(routes!(admin::collect))
+        .routes(routes!(admin::verify))
+        .routes(routes!(admin::caches))
+        .routes(routes!(admin::confinement))
+        .routes(routes!(admin::shut_down))
+        .routes(routes!(admin::drain))
+        .route("/host_tasks/{number}", get(admin::take_task).post(admin::report_task));
+    OpenApiRouter::new().nest(PREFIX, all).routes(routes!(admin::metrics))
 }

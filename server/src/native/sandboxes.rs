@@ -7,25 +7,19 @@ use forkling_engine::{CreateOptions, Engine, ForkOptions, PauseOptions, Result, 
 use serde_json::Value;
 
 use super::variables::{HideValues, refuse_hidden_values};
-use crate::daemon::Daemon;
-use crate::daemon::queue::Lane;
-use crate::http::parse::parse;
-use crate::http::refusal::Answer;
+use crate::daemon::{Daemon, Lane};
+use crate::http::{Answer, parse};
 
 /// What the body leaves out of the shape is the template's.
 fn create_options(engine: &Engine, body: &[u8]) -> Result<CreateOptions> {
     let mut options = parse::<CreateOptions>(body)?.validated()?;
     let given = &parse::<Value>(body)?["shape"];
     let template = engine.options_for(&options.template)?.shape;
-    if given["cpus"].is_null() {
-        options.shape.cpus = template.cpus;
-    }
-    if given["memory_bytes"].is_null() {
-        options.shape.memory_bytes = template.memory_bytes;
-    }
-    if given["disk_bytes"].is_null() {
-        options.shape.disk_bytes = template.disk_bytes;
-    }
+    let shape = &mut options.shape;
+    let is_given = |field: &str| !given[field].is_null();
+    shape.cpus = if is_given("cpus") { shape.cpus } else { template.cpus };
+    shape.memory_bytes = if is_given("memory_bytes") { shape.memory_bytes } else { template.memory_bytes };
+    shape.disk_bytes = if is_given("disk_bytes") { shape.disk_bytes } else { template.disk_bytes };
     Ok(options)
 }
 
@@ -59,8 +53,7 @@ pub async fn create(daemon: Daemon, body: Bytes) -> Answer<Json<SandboxInfo>> {
 /// Inspects a sandbox.
 #[utoipa::path(get, path = "/", responses((status = 200, body = SandboxInfo)))]
 pub async fn inspect(daemon: Daemon, Path(id): Path<String>) -> Answer<Json<SandboxInfo>> {
-    let info = daemon.in_turn(&id, Lane::Inspect, Engine::inspect).await?;
-    Ok(Json(info.hide_values()))
+    Ok(Json(daemon.in_turn(&id, Lane::Inspect, Engine::inspect).await?.hide_values()))
 }
 
 /// Removes it. What was made from it stays.
@@ -105,8 +98,7 @@ pub async fn fork(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Answer
         refuse_hidden_values(settings)?;
     }
     daemon.wait_until_free(&id).await?;
-    let children = daemon.call(move |engine| engine.fork_with(&id, options)).await?;
-    Ok(Json(children.hide_values()))
+    Ok(Json(daemon.call(move |engine| engine.fork_with(&id, options)).await?.hide_values()))
 }
 
 /// The end of the guest's console.

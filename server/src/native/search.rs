@@ -12,11 +12,9 @@ use forkling_engine::{
 
 use super::templates::CancelOnDrop;
 use super::variables::HideValues;
-use crate::api::types::{Limits, RemoveTree, Rollback};
-use crate::daemon::Daemon;
-use crate::daemon::queue::Lane;
-use crate::http::parse::parse;
-use crate::http::refusal::Answer;
+use crate::api::{Limits, RemoveTree, Rollback};
+use crate::daemon::{Daemon, Lane};
+use crate::http::{Answer, parse};
 
 /// Lists checkpoints, oldest first.
 #[utoipa::path(get, path = "/checkpoints", responses((status = 200, body = [CheckpointInfo])))]
@@ -33,8 +31,7 @@ pub async fn checkpoints(daemon: Daemon) -> Answer<Json<Vec<CheckpointInfo>>> {
 pub async fn checkpoint(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Answer<Json<CheckpointInfo>> {
     let options = parse(&body)?;
     daemon.wait_until_free(&id).await?;
-    let info = daemon.call(move |engine| engine.checkpoint(&id, options)).await?;
-    Ok(Json(info.hide_values()))
+    Ok(Json(daemon.call(move |engine| engine.checkpoint(&id, options)).await?.hide_values()))
 }
 
 /// Takes a sandbox to a checkpoint.
@@ -81,11 +78,8 @@ pub async fn remove_tree(daemon: Daemon, Path(id): Path<String>, body: Bytes) ->
     request_body = DiffOptions,
     responses((status = 200, body = Diff)),
 )]
-pub async fn diff(
-    daemon: Daemon,
-    Path((from, to)): Path<(String, String)>,
-    body: Bytes,
-) -> Answer<Json<Diff>> {
+pub async fn diff(daemon: Daemon, Path(ends): Path<(String, String)>, body: Bytes) -> Answer<Json<Diff>> {
+    let (from, to) = ends;
     let options = parse(&body)?;
     daemon.wait_until_free(&from).await?;
     daemon.wait_until_free(&to).await?;

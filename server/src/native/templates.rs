@@ -13,10 +13,9 @@ use forkling_engine::{BuildOptions, Cancel, Engine, Source, TemplateInfo};
 use futures_util::stream;
 use tokio::sync::mpsc;
 
-use crate::api::types::BuildEvent;
+use crate::api::BuildEvent;
 use crate::daemon::Daemon;
-use crate::http::parse::{parse, parse_any};
-use crate::http::refusal::Answer;
+use crate::http::{Answer, parse, parse_any};
 
 /// Beyond this many lines, a build waits for its client.
 const UNSENT_LINES: usize = 256;

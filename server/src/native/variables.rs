@@ -11,25 +11,22 @@ pub(super) trait HideValues {
     fn hide_values(self) -> Self;
 }
 
-impl HideValues for Arc<Settings> {
-    fn hide_values(mut self) -> Self {
-        if !self.env.is_empty() {
-            Arc::make_mut(&mut self).env.values_mut().for_each(|value| HIDDEN.clone_into(value));
-        }
-        self
+fn hide(settings: &mut Arc<Settings>) {
+    if !settings.env.is_empty() {
+        Arc::make_mut(settings).env.values_mut().for_each(|value| HIDDEN.clone_into(value));
     }
 }
 
 impl HideValues for CheckpointInfo {
     fn hide_values(mut self) -> Self {
-        self.settings = self.settings.hide_values();
+        hide(&mut self.settings);
         self
     }
 }
 
 impl HideValues for SandboxInfo {
     fn hide_values(mut self) -> Self {
-        self.settings = self.settings.hide_values();
+        hide(&mut self.settings);
         self.other_side = self.other_side.map(|checkpoint| Box::new((*checkpoint).hide_values()));
         self
     }
@@ -43,11 +40,7 @@ impl<T: HideValues> HideValues for Vec<T> {
 
 /// Settings that were copied from an answer would store the placeholder as the value.
 pub(super) fn refuse_hidden_values(settings: &Settings) -> Result<(), Error> {
-    match settings.env.iter().find(|(_, value)| *value == HIDDEN) {
-        Some((name, _)) => Err(Error::new(
-            ErrorKind::Invalid,
-            format!("the variable {name} is {HIDDEN:?}, as answers show it; send its real value"),
-        )),
-        None => Ok(()),
-    }
+    let Some((name, _)) = settings.env.iter().find(|(_, value)| *value == HIDDEN) else { return Ok(()) };
+    let message = format!("the variable {name} is {HIDDEN:?}, as answers show it; send its real value");
+    Err(Error::new(ErrorKind::Invalid, message))
 }

@@ -7,9 +7,7 @@ use forkling_emulator::{Access, EmulatedHost, Job, Share};
 use forkling_engine::{Config, Error, ErrorKind, FAILPOINT_VARIABLE, Result, Route};
 
 use super::options::ServeOptions;
-use crate::api::client::Client;
-use crate::api::discovery::Status;
-use crate::api::types::HostTaskReport;
+use crate::api::{Client, HostTaskReport, Status};
 use crate::daemon::host_tasks::MARK;
 use crate::host::Host;
 
@@ -34,13 +32,11 @@ pub(super) fn supervise(
         .map_err(|error| Error::failed(format!("cannot list this machine's addresses: {error}")))?;
     arguments.extend(own.iter().map(|address| format!("--own-address={address}")));
     arguments.extend(egress.entries().iter().map(|entry| format!("--egress={entry}")));
-    for (flag, file) in
-        options.tls.iter().flat_map(|(certificate, key)| [("tls-cert", certificate), ("tls-key", key)])
-    {
+    let tls_files = options.tls.iter().flat_map(|(chain, key)| [("tls-cert", chain), ("tls-key", key)]);
+    for (flag, file) in tls_files {
         let copy = home.incoming().join(flag);
-        fs::create_dir_all(home.incoming())
-            .and_then(|()| fs::copy(file, &copy))
-            .map_err(Error::on_file("copy", file))?;
+        let copied = fs::create_dir_all(home.incoming()).and_then(|()| fs::copy(file, &copy));
+        copied.map_err(Error::on_file("copy", file))?;
         arguments.push(format!("--{flag}={}", copy.display()));
     }
     let home_path = home.path().to_owned();
@@ -76,10 +72,9 @@ pub(super) fn supervise(
         }
     }
     Status::withdraw(home);
-    match host.wait().map_err(Error::failed)? {
-        0 => Ok(()),
-        code => Err(Error::failed(format!("the daemon inside the emulated host failed with code {code}"))),
-    }
+    let code = host.wait().map_err(Error::failed)?;
+    ensure!(code == 0, Error::failed(format!("the daemon inside the emulated host failed with code {code}")));
+    Ok(())
 }
 
 /// Fetches a task from the daemon inside, runs it on a thread of its own, and reports what comes of it.

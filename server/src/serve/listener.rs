@@ -15,7 +15,7 @@ use forkling_engine::{Error, ErrorKind, Result};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
@@ -25,7 +25,8 @@ use tokio_rustls::rustls::crypto::ring;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use crate::http::connection::ConnectionPermit;
+use crate::api::Socket;
+use crate::http::ConnectionPermit;
 
 const MAX_CONNECTIONS: usize = 8192;
 /// For a request's head, and between requests. The SDKs let their idle connections go after five minutes.
@@ -33,6 +34,8 @@ const IDLE: Duration = Duration::from_secs(600);
 /// For a new connection's first byte, and for its handshake.
 const OPENING: Duration = Duration::from_secs(30);
 const TLS_HANDSHAKE: u8 = 0x16;
+const TOO_MANY: &str = "the daemon has too many connections";
+const WANTS_TLS: &str = "this daemon wants HTTPS from other machines";
 
 pub(crate) fn load_tls(certificate: &Path, key: &Path) -> Result<TlsAcceptor> {
     let invalid = |path: &Path, error: &dyn std::fmt::Display| {
@@ -41,10 +44,7 @@ pub(crate) fn load_tls(certificate: &Path, key: &Path) -> Result<TlsAcceptor> {
     let chain = CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect::<Result<Vec<_>, _>>);
     let chain = chain.map_err(|error| invalid(certificate, &error))?;
     let key = PrivateKeyDer::from_pem_file(key).map_err(|error| invalid(key, &error))?;
-    #[allow(
-        deprecated,
-        reason = "the provider that replaces it takes minutes to build, and on some hosts CMake"
-    )]
+    #[allow(deprecated, reason = "its successor takes minutes to build, and on some hosts CMake")]
     let builder = ServerConfig::builder_with_provider(ring::default_provider().into())
         .with_safe_default_protocol_versions();
     let config = builder.and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key));
@@ -85,9 +85,7 @@ impl Service {
                     let permit = ConnectionPermit { _permit: permit.into(), has_tls: false };
                     tokio::spawn(self.clone().open(stream, peer, permit));
                 }
-                (Ok((stream, _)), Err(_)) => {
-                    _ = stream.try_write(&refusal(503, "the daemon has too many connections"))
-                }
+                (Ok((stream, _)), Err(_)) => _ = stream.try_write(&refusal(503, TOO_MANY)),
                 // Out of descriptors, which passes.
                 (Err(_), _) => sleep(Duration::from_millis(50)).await,
             }
@@ -107,18 +105,12 @@ impl Service {
                 permit.has_tls = true;
                 self.talk(timeout(OPENING, tls.accept(stream)).await.ok()?.ok()?, permit).await
             }
-            Some(_) if !is_local => {
-                stream.write_all(&refusal(400, "this daemon wants HTTPS from other machines")).await.ok()
-            }
+            Some(_) if !is_local => stream.write_all(&refusal(400, WANTS_TLS)).await.ok(),
             _ => self.talk(stream, permit).await,
         }
     }
 
-    async fn talk(
-        mut self,
-        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-        permit: ConnectionPermit,
-    ) -> Option<()> {
+    async fn talk(mut self, stream: impl Socket, permit: ConnectionPermit) -> Option<()> {
         let service = tower::ServiceExt::map_request(self.router, move |mut request: hyper::Request<_>| {
             request.extensions_mut().insert(permit.clone());
             request

@@ -22,9 +22,7 @@ use self::emulated::{READY, supervise};
 use self::listener::{Service, load_tls};
 use self::options::ServeOptions;
 use self::router::router;
-use crate::api::client::Client;
-use crate::api::discovery::{self, Status};
-use crate::daemon::deliveries::Deliveries;
+use crate::api::{Client, Status, discovery};
 use crate::daemon::host_tasks::HostTasks;
 use crate::daemon::{Daemon, Shared};
 use crate::host::HostKind;
@@ -110,7 +108,8 @@ fn run(
         engine: Engine::open_locked(options.engine, lock)?,
         stopped: Notify::new(),
         queues: Arc::default(),
-        deliveries: Deliveries::default(),
+        deliveries: Default::default(),
+        builds: Default::default(),
         domain: options.domain.unwrap_or_default(),
     }));
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build().map_err(Error::failed)?;

@@ -7,8 +7,7 @@ use utoipa::openapi::security::{ApiKey, ApiKeyValue, Http, HttpAuthScheme, Secur
 use utoipa::openapi::{Content, OpenApi, Ref, RefOr, Required, Response};
 use utoipa::{PartialSchema, ToSchema};
 
-use crate::api::KEY_HEADER;
-use crate::api::types::ErrorBody;
+use crate::api::{ErrorBody, KEY_HEADER};
 
 #[derive(utoipa::OpenApi)]
 #[openapi(
@@ -33,10 +32,8 @@ pub(super) fn description<S: Clone + Send + Sync + 'static>(routes: OpenApi) -> 
 fn complete(routes: OpenApi) -> OpenApi {
     let mut api = <Common as utoipa::OpenApi>::openapi().merge_from(routes);
     let components = api.components.get_or_insert_default();
-    components.add_security_scheme(
-        "key",
-        SecurityScheme::ApiKey(ApiKey::Header(ApiKeyValue::new(KEY_HEADER.to_uppercase()))),
-    );
+    let key = ApiKey::Header(ApiKeyValue::new(KEY_HEADER.to_uppercase()));
+    components.add_security_scheme("key", SecurityScheme::ApiKey(key));
     components.add_security_scheme("bearer", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
     let error = Content::new(Some(Ref::from_schema_name(ErrorBody::name())));
     let error =
@@ -44,9 +41,8 @@ fn complete(routes: OpenApi) -> OpenApi {
     for (path, item) in &mut api.paths.paths {
         let names = path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}'));
         item.parameters = Some(names.map(|name| path_parameter(name).into()).collect());
-        for operation in
-            [&mut item.get, &mut item.post, &mut item.put, &mut item.delete].into_iter().flatten()
-        {
+        let operations = [&mut item.get, &mut item.post, &mut item.put, &mut item.delete];
+        for operation in operations.into_iter().flatten() {
             // These are the handlers' names, which are not unique.
             operation.operation_id = None;
             for response in operation.responses.responses.values_mut() {

@@ -13,7 +13,7 @@ use super::openapi;
 use crate::api::{KEY_HEADER, PREFIX};
 use crate::daemon::Daemon;
 use crate::gateway::routing::divert_to_sandbox;
-use crate::http::refusal::{Refusal, refuse_in_json};
+use crate::http::{Refusal, refuse_in_json};
 use crate::telemetry::log_request;
 use crate::{e2b, native};
 
@@ -22,7 +22,7 @@ const MAX_BODY: usize = 1 << 20;
 pub(super) fn router(daemon: Daemon) -> Router {
     let (e2b_control, e2b_uploads) = e2b::routes();
     let (with_key, api) = native::routes().merge(e2b_control).split_for_parts();
-    let (without_key, health_api) = native::health::routes().split_for_parts();
+    let (without_key, health_api) = native::admin::routes().split_for_parts();
     let own = with_key
         .route(&format!("{PREFIX}/openapi.json"), openapi::description(api.merge_from(health_api)))
         .fallback(no_route)

@@ -1,145 +1,29 @@
-//! Builds, which the SDKs request, start, and then poll for their logs.
+//! Builds, which the SDKs request, upload the archives of COPY steps for, start, and then poll for their logs.
 
-use std::collections::HashMap;
 use std::fs;
-use std::path::PathBuf;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::io::{BufWriter, Write};
+use std::time::Instant;
 
-use axum::body::Bytes;
+use axum::body::{Body, Bytes};
 use axum::extract::Path;
-use axum::http::{StatusCode, Uri};
+use axum::http::{HeaderMap, StatusCode, Uri, header};
 use axum::{Extension, Json};
-use forkling_engine::{BuildOptions, Cancel, Home, LogLine};
+use forkling_engine::{Error, LogLine, format_size};
+use futures_util::TryStreamExt;
 use jiff::Timestamp;
-use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use subtle::ConstantTimeEq;
+use tempfile::NamedTempFile;
+use tokio::task::block_in_place;
 use utoipa::IntoParams;
 
 use super::request::{BuildRequest, BuildStart};
 use crate::daemon::Daemon;
-use crate::http::parse::{parse, query};
-use crate::http::problem::{Problem, Result};
+use crate::daemon::builds::{Progress, Stage, TIME_TO_START, upload_path};
+use crate::http::{ConnectionPermit, Problem, Result, header_text, parse, query};
 
-/// Of the builds that have ended or not begun, this many are remembered.
-const REMEMBERED: usize = 64;
-/// For the uploads between a build's request and its start.
-pub(super) const TIME_TO_START: Duration = Duration::from_secs(2 * 3600);
-/// Later lines are dropped. A failure quotes the last ones all the same.
-const MAX_LOG: usize = 4 << 20;
 const PAGE: usize = 100;
-
-enum Stage {
-    Waiting(Box<BuildOptions>),
-    Building,
-    Ready,
-    Failed(String),
-}
-
-struct Build {
-    id: String,
-    name: String,
-    requested: Instant,
-    cancel: Cancel,
-    progress: Mutex<Progress>,
-}
-
-struct Progress {
-    stage: Stage,
-    log: Vec<(Timestamp, LogLine)>,
-    log_bytes: usize,
-    step: usize,
-}
-
-impl Build {
-    fn is_building(&self) -> bool {
-        matches!(self.progress.lock().stage, Stage::Building)
-    }
-
-    fn is_unfinished(&self) -> bool {
-        match self.progress.lock().stage {
-            Stage::Waiting(_) => self.requested.elapsed() < TIME_TO_START,
-            Stage::Building => true,
-            Stage::Ready | Stage::Failed(_) => false,
-        }
-    }
-
-    fn log(&self, mut line: LogLine) {
-        let progress = &mut *self.progress.lock();
-        progress.step = line.step;
-        if progress.log_bytes < MAX_LOG {
-            progress.log_bytes += line.text.len() + size_of::<(Timestamp, LogLine)>();
-            if progress.log_bytes >= MAX_LOG {
-                line.text = "the log is full; the rest is left out".to_owned();
-            }
-            progress.log.push((Timestamp::now(), line));
-        }
-    }
-}
-
-pub(super) type SharedBuilds = Extension<Arc<Builds>>;
-
-#[derive(Default)]
-pub(crate) struct Builds {
-    /// Oldest first.
-    all: Mutex<Vec<Arc<Build>>>,
-    /// Each archive, and when it came.
-    pub(super) uploads: Mutex<HashMap<PathBuf, Instant>>,
-}
-
-impl Builds {
-    fn find(&self, name: &str, id: &str) -> Option<Arc<Build>> {
-        self.all.lock().iter().find(|build| build.id == id && build.name == name).cloned()
-    }
-
-    fn find_upload(&self, home: &Home, hash: &str) -> Result<PathBuf> {
-        let path = upload_path(home, hash)?;
-        if !self.uploads.lock().contains_key(&path) {
-            return Err(Problem::invalid(format!("the files with the hash {hash} have not been uploaded")));
-        }
-        Ok(path)
-    }
-
-    pub(super) fn has_unfinished(&self, name: &str) -> bool {
-        self.all.lock().iter().any(|build| build.name == name && build.is_unfinished())
-    }
-
-    /// Ends the template's builds, and says whether there were any.
-    pub(super) fn cancel(&self, name: &str) -> bool {
-        let all = self.all.lock();
-        let own = Vec::from_iter(all.iter().filter(|build| build.name == name && build.is_unfinished()));
-        for build in &own {
-            build.cancel.cancel();
-        }
-        !own.is_empty()
-    }
-
-    /// Every build uploads its own archives, so one that came before all unfinished builds is needed by none.
-    fn tidy(&self) {
-        let mut all = self.all.lock();
-        let mut excess = all.iter().filter(|build| !build.is_building()).count().saturating_sub(REMEMBERED);
-        for spare_waiting in [true, false] {
-            all.retain(|build| {
-                let goes = excess > 0 && !build.is_building() && !(spare_waiting && build.is_unfinished());
-                excess -= usize::from(goes);
-                !goes
-            });
-        }
-        let oldest = all.iter().find(|build| build.is_unfinished()).map(|build| build.requested);
-        self.uploads.lock().retain(|path, came| {
-            oldest.is_some_and(|oldest| *came >= oldest) || fs::remove_file(path).is_err() && path.exists()
-        });
-    }
-}
-
-/// Where the archive with this hash is kept.
-pub(super) fn upload_path(home: &Home, hash: &str) -> Result<PathBuf> {
-    if !(1..=128).contains(&hash.len()) || !hash.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
-        return Err(Problem::invalid(format!("{hash:?} is not a hash of files")));
-    }
-    Ok(home.incoming().join(format!("{hash}.upload")))
-}
 
 fn no_build(id: &str) -> Problem {
     Problem::not_found(format!("there is no build {id:?}; one that is under way ends when the daemon stops"))
@@ -151,21 +35,15 @@ fn no_build(id: &str) -> Problem {
     request_body = BuildRequest,
     responses((status = 202, body = Object)),
 )]
-pub async fn request(daemon: Daemon, builds: SharedBuilds, body: Bytes) -> Result<(StatusCode, Json<Value>)> {
+pub async fn request(daemon: Daemon, body: Bytes) -> Result<(StatusCode, Json<Value>)> {
     let options = parse::<BuildRequest>(&body)?.options()?;
     let (name, tags) = options.name_and_tags()?;
     let id = options.id.clone().unwrap_or_default();
-    if daemon.engine.kept_checkpoint(name).is_some() {
-        let message = format!("the name {name} belongs to a snapshot; delete it or choose another name");
-        return Err(Problem::conflict(message));
-    }
+    let taken = format!("the name {name} belongs to a snapshot; delete it or choose another name");
+    ensure!(daemon.engine.kept_checkpoint(name).is_none(), Problem::conflict(taken));
     let answer = json!({ "templateID": name, "buildID": id, "public": false, "names": [name], "aliases": [name], "tags": tags });
-    let name = name.to_owned();
-    let stage = Stage::Waiting(options.into());
-    let progress = Progress { stage, log: Vec::new(), log_bytes: 0, step: 0 }.into();
-    let build = Build { id, name, requested: Instant::now(), cancel: Cancel::default(), progress };
-    builds.all.lock().push(build.into());
-    tokio::task::spawn_blocking(move || builds.tidy());
+    daemon.builds.add(id, name.to_owned(), options);
+    tokio::task::spawn_blocking(move || daemon.builds.tidy());
     Ok((StatusCode::ACCEPTED, Json(answer)))
 }
 
@@ -175,14 +53,9 @@ pub async fn request(daemon: Daemon, builds: SharedBuilds, body: Bytes) -> Resul
     request_body = BuildStart,
     responses((status = 202)),
 )]
-pub async fn start(
-    daemon: Daemon,
-    builds: SharedBuilds,
-    Path((name, id)): Path<(String, String)>,
-    body: Bytes,
-) -> Result<StatusCode> {
+pub async fn start(daemon: Daemon, Path([name, id]): Path<[String; 2]>, body: Bytes) -> Result<StatusCode> {
     let request: BuildStart = parse(&body)?;
-    let build = builds.find(&name, &id).ok_or_else(|| no_build(&id))?;
+    let build = daemon.builds.find(&name, &id).ok_or_else(|| no_build(&id))?;
     let mut options = {
         let stage = &mut build.progress.lock().stage;
         let Stage::Waiting(options) = stage else {
@@ -192,14 +65,14 @@ pub async fn start(
         *stage = Stage::Building;
         options
     };
-    let applied = request.apply(&mut options, &|hash| builds.find_upload(&daemon.home, hash));
+    let applied = request.apply(&mut options, &|hash| daemon.builds.find_upload(&daemon.home, hash));
     let answer = applied.clone().map(|()| StatusCode::ACCEPTED);
     tokio::task::spawn_blocking(move || {
         let run = |()| Ok(daemon.engine.build_template(&options, &build.cancel, &|line| build.log(line))?);
         let stage =
             applied.and_then(run).map_or_else(|problem| Stage::Failed(problem.message), |_| Stage::Ready);
         build.progress.lock().stage = stage;
-        builds.tidy();
+        daemon.builds.tidy();
     });
     answer
 }
@@ -218,16 +91,11 @@ struct StatusQuery {
     params(StatusQuery),
     responses((status = 200, body = Object)),
 )]
-pub async fn status(
-    daemon: Daemon,
-    builds: SharedBuilds,
-    Path((name, id)): Path<(String, String)>,
-    uri: Uri,
-) -> Result<Json<Value>> {
+pub async fn status(daemon: Daemon, Path([name, id]): Path<[String; 2]>, uri: Uri) -> Result<Json<Value>> {
     let StatusQuery { logs_offset, limit } = query(&uri)?;
     let mut answer =
         json!({ "templateID": name, "buildID": id, "status": "ready", "logs": [], "logEntries": [] });
-    let Some(build) = builds.find(&name, &id) else {
+    let Some(build) = daemon.builds.find(&name, &id) else {
         let reference = format!("{name}:{id}");
         let found = daemon.call(move |engine| engine.template(&reference)).await;
         return found.map(|_| Json(answer)).map_err(|_| no_build(&id));
@@ -239,7 +107,7 @@ pub async fn status(
     answer["logs"] = lines.clone().map(|(_, line)| line.text.as_str()).collect();
     let entry = |(time, line): &(Timestamp, LogLine)| json!({ "timestamp": format!("{time:.3}"), "level": "info", "message": line.text, "step": label(line.step) });
     answer["logEntries"] = lines.map(entry).collect();
-    answer["status"] = match stage {
+    let status = match stage {
         Stage::Waiting(_) => "waiting",
         Stage::Building => "building",
         Stage::Ready => "ready",
@@ -247,7 +115,72 @@ pub async fn status(
             answer["reason"] = json!({ "message": message, "step": label(*step) });
             "error"
         }
-    }
-    .into();
+    };
+    answer["status"] = status.into();
     Ok(Json(answer))
+}
+
+const MAX_UPLOAD: u64 = 10 << 30;
+
+fn token(daemon: &Daemon, hash: &str, expires: i64) -> String {
+    let key = blake3::derive_key("forkling 2026 template upload link", daemon.key.as_bytes());
+    blake3::keyed_hash(&key, format!("{hash}:{expires}").as_bytes()).to_string()
+}
+
+/// A signed link to PUT a COPY step's archive to, without the key.
+///
+/// An archive is kept only for its build, so none is ever present.
+#[utoipa::path(get, path = "/templates/{id}/files/{hash}", responses((status = 201, body = Object)))]
+pub async fn link(
+    daemon: Daemon,
+    Path((name, hash)): Path<(String, String)>,
+    Extension(permit): Extension<ConnectionPermit>,
+    headers: HeaderMap,
+) -> Result<(StatusCode, Json<Value>)> {
+    upload_path(&daemon.home, &hash)?;
+    let is_waiting = daemon.builds.has_unfinished(&name);
+    ensure!(is_waiting, Problem::not_found(format!("no build of {name:?} is waiting for files")));
+    let text = |name| header_text(&headers, name);
+    let host = text(header::HOST.as_str()).ok_or_else(|| Problem::invalid("the request has no Host"))?;
+    let scheme = if permit.has_tls || text("x-forwarded-proto") == Some("https") { "https" } else { "http" };
+    let expires = Timestamp::now().as_second() + TIME_TO_START.as_secs().cast_signed();
+    let token = token(&daemon, &hash, expires);
+    let url = format!("{scheme}://{host}/template-files/{hash}?expires={expires}&token={token}");
+    Ok((StatusCode::CREATED, Json(json!({ "present": false, "url": url }))))
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Signature {
+    expires: i64,
+    token: String,
+}
+
+/// The SDKs put each archive to a signed link, without the key.
+pub async fn upload(daemon: Daemon, Path(hash): Path<String>, uri: Uri, body: Body) -> Result<StatusCode> {
+    let Signature { expires, token: offered } = query(&uri)?;
+    let is_signed = bool::from(offered.as_bytes().ct_eq(token(&daemon, &hash, expires).as_bytes()));
+    let is_fresh = expires >= Timestamp::now().as_second();
+    ensure!(is_signed && is_fresh, Problem::unauthorized("the upload link is wrong or has expired"));
+    let path = upload_path(&daemon.home, &hash)?;
+    let folder = daemon.home.incoming();
+    let failed = |error| Error::on_file("write in", &folder)(error);
+    let file = block_in_place(|| fs::create_dir_all(&folder).and_then(|()| NamedTempFile::new_in(&folder)));
+    let mut file = BufWriter::with_capacity(1 << 20, file.map_err(failed)?);
+    let mut chunks = body.into_data_stream();
+    let too_large = || Problem::too_large(format!("an upload may take {}", format_size(MAX_UPLOAD)));
+    let mut size = 0;
+    while let Some(chunk) = chunks.try_next().await.map_err(Problem::invalid)? {
+        size += chunk.len() as u64;
+        ensure!(size <= MAX_UPLOAD, too_large());
+        block_in_place(|| file.write_all(&chunk)).map_err(failed)?;
+    }
+    let keep = || {
+        let file = file.into_inner()?;
+        let mut uploads = daemon.builds.uploads.lock();
+        file.persist(&path)?;
+        uploads.insert(path, Instant::now());
+        Ok(StatusCode::OK)
+    };
+    Ok(block_in_place(keep).map_err(failed)?)
 }

@@ -2,7 +2,6 @@
 
 pub mod builds;
 mod request;
-pub mod uploads;
 
 use std::collections::BTreeMap;
 
@@ -19,12 +18,10 @@ use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use self::builds::SharedBuilds;
 use super::describe::{ENVD_VERSION, untagged};
 use super::listing::page;
 use crate::daemon::Daemon;
-use crate::http::parse::{parse, query};
-use crate::http::problem::{Problem, Result};
+use crate::http::{Problem, Result, parse, query};
 
 pub(super) fn routes() -> OpenApiRouter<Daemon> {
     OpenApiRouter::new()
@@ -38,7 +35,7 @@ pub(super) fn routes() -> OpenApiRouter<Daemon> {
         // Some SDKs leave the slash in a name as it is.
         .route("/templates/{id}/{name}", delete(remove))
         .routes(routes!(tags))
-        .routes(routes!(uploads::link))
+        .routes(routes!(builds::link))
         .routes(routes!(list_builds))
         .routes(routes!(builds::status))
 }
@@ -144,14 +141,14 @@ async fn alias(daemon: Daemon, Path(alias): Path<String>) -> Result<Json<Value>>
 
 /// Removes a snapshot, or else a template with the builds that are under way for it.
 #[utoipa::path(delete, path = "/templates/{id}", responses((status = 204)))]
-async fn remove(daemon: Daemon, builds: SharedBuilds, Path(parts): Path<Vec<String>>) -> Result<StatusCode> {
+async fn remove(daemon: Daemon, Path(parts): Path<Vec<String>>) -> Result<StatusCode> {
     let id = parts.join("/");
     if let Some(snapshot) = daemon.catch_up_on(untagged(&id)).await?.kept_checkpoint(untagged(&id)) {
         daemon.call(move |engine| engine.remove(&snapshot.id)).await?;
         return Ok(StatusCode::NO_CONTENT);
     }
     split_template(&id).map_err(|_| Error::no_template(&id))?;
-    let was_building = builds.cancel(&id);
+    let was_building = daemon.builds.cancel(&id);
     match daemon.call(move |engine| engine.remove_template(&id)).await {
         Err(error) if error.kind() != ErrorKind::NotFound || !was_building => Err(error.into()),
         _ => Ok(StatusCode::NO_CONTENT),
@@ -162,12 +159,10 @@ async fn remove(daemon: Daemon, builds: SharedBuilds, Path(parts): Path<Vec<Stri
 #[utoipa::path(get, path = "/templates/{id}/tags", responses((status = 200, body = [Object])))]
 async fn tags(daemon: Daemon, Path(name): Path<String>) -> Result<Json<Vec<Value>>> {
     let builds = builds_of(&daemon, &name).await?;
-    let tags = builds.iter().flat_map(|info| {
-        info.tags
-            .iter()
-            .map(|tag| json!({ "tag": tag.name, "buildID": info.build, "createdAt": tag.assigned_at }))
-    });
-    Ok(Json(tags.collect()))
+    let tags = builds.iter().flat_map(|info| info.tags.iter().map(|tag| (&info.build, tag)));
+    let described =
+        tags.map(|(build, tag)| json!({ "tag": tag.name, "buildID": build, "createdAt": tag.assigned_at }));
+    Ok(Json(described.collect()))
 }
 
 #[derive(Default, Deserialize, ToSchema)]
@@ -179,18 +174,15 @@ struct TagsRequest {
     tags: Vec<String>,
 }
 
-impl TagsRequest {
-    fn of(body: &[u8]) -> Result<Self> {
-        Some(parse::<Self>(body)?)
-            .filter(|request| !request.tags.is_empty())
-            .ok_or_else(|| Problem::invalid("no tag is given"))
-    }
+fn parse_tags(body: &[u8]) -> Result<TagsRequest> {
+    let request: TagsRequest = parse(body)?;
+    if request.tags.is_empty() { Err(Problem::invalid("no tag is given")) } else { Ok(request) }
 }
 
 /// Gives a build more tags.
 #[utoipa::path(post, path = "/templates/tags", request_body = TagsRequest, responses((status = 201, body = Object)))]
 async fn assign_tags(daemon: Daemon, body: Bytes) -> Result<(StatusCode, Json<Value>)> {
-    let TagsRequest { name, tags } = TagsRequest::of(&body)?;
+    let TagsRequest { name, tags } = parse_tags(&body)?;
     let assigned = tags.clone();
     let info = daemon.call(move |engine| engine.tag_template(&name, &assigned)).await?;
     Ok((StatusCode::CREATED, Json(json!({ "tags": tags, "buildID": info.build }))))
@@ -199,7 +191,7 @@ async fn assign_tags(daemon: Daemon, body: Bytes) -> Result<(StatusCode, Json<Va
 /// Removes tags.
 #[utoipa::path(delete, path = "/templates/tags", request_body = TagsRequest, responses((status = 204)))]
 async fn remove_tags(daemon: Daemon, body: Bytes) -> Result<StatusCode> {
-    let TagsRequest { name, tags } = TagsRequest::of(&body)?;
+    let TagsRequest { name, tags } = parse_tags(&body)?;
     builds_of(&daemon, &name).await?;
     for tag in tags {
         let reference = format!("{name}:{tag}");

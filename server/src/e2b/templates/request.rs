@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use crate::http::problem::{Problem, Result};
+use crate::http::{Problem, Result};
 
 #[derive(Default, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
@@ -93,7 +93,7 @@ impl WrittenStep {
             }
             ("WORKDIR", [folder]) => Action::Workdir(folder.clone()),
             ("USER", [user]) => Action::User(user.clone()),
-            _ => return Err(Problem::unsupported(&format!("a step {kind:?} with {} arguments", args.len()))),
+            _ => return Err(Problem::unsupported(format!("a step {kind:?} with {} arguments", args.len()))),
         };
         Ok(Step { action, force: force.unwrap_or_default() })
     }
@@ -144,12 +144,9 @@ impl BuildStart {
             _ => return Err(Problem::invalid("a build needs either fromImage or fromTemplate")),
         };
         if let Some(Registry { r#type: kind, username, password }) = self.from_image_registry {
-            if kind != "registry" {
-                let what = format!(
-                    "{kind:?} credentials; give the registry a user name and a token as its password"
-                );
-                return Err(Problem::unsupported(&what));
-            }
+            let other =
+                format!("{kind:?} credentials; give the registry a user name and a token as its password");
+            ensure!(kind == "registry", Problem::unsupported(other));
             let (Base::Image(image), Some(username), Some(password)) = (&base, username, password) else {
                 return Err(Problem::invalid("a registry needs fromImage, a user name and a password"));
             };

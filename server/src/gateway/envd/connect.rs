@@ -3,7 +3,6 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use axum::Extension;
 use axum::body::Body;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::routing::{MethodRouter, post};
@@ -14,16 +13,14 @@ use serde::de::DeserializeOwned;
 use tokio::io::AsyncReadExt;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::envelope::{self, Incoming, MAX_MESSAGE};
-use super::fault::Fault;
+use super::envelope::{self, Fault, Incoming, MAX_MESSAGE};
 use super::user;
-use crate::gateway::agent::Conversation;
-use crate::gateway::target::Target;
-use crate::http::problem::{Problem, Result};
+use crate::gateway::agent::{Conversation, Target};
+use crate::http::{Problem, Result};
 
 const UNARY: &str = "application/json";
 const STREAMING: &str = "application/connect+json";
-const DEFAULT_KEEP_ALIVE_SECONDS: u64 = 50;
+const DEFAULT_KEEP_ALIVE: Duration = Duration::from_secs(50);
 
 /// The answer of a call that has nothing to say.
 pub(super) const EMPTY: &str = "{}";
@@ -50,9 +47,8 @@ impl Call {
             return Err(Problem::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, message));
         }
         let encodings = ["content-encoding", "connect-content-encoding"].map(text);
-        if encodings.into_iter().flatten().any(|encoding| encoding != "identity") {
-            return Err(Problem::new(StatusCode::NOT_IMPLEMENTED, "Forkling takes no compressed calls"));
-        }
+        let is_plain = encodings.into_iter().flatten().all(|encoding| encoding == "identity");
+        ensure!(is_plain, Problem::new(StatusCode::NOT_IMPLEMENTED, "Forkling takes no compressed calls"));
         // The protocol allows ten digits, which also keeps sums of times in range.
         let number = |name| {
             let parse = |text: &str| text.parse::<u64>().ok().filter(|_| text.len() <= 10);
@@ -61,15 +57,10 @@ impl Call {
             number.map(|number| number.filter(|&number| number > 0))
         };
         let timeout_ms = number("connect-timeout-ms")?;
-        Ok(Self {
-            target,
-            user: user::from_headers(headers)?,
-            timeout_ms,
-            deadline: timeout_ms.map(|ms| Instant::now() + Duration::from_millis(ms)),
-            keep_alive: Duration::from_secs(
-                number("keepalive-ping-interval")?.unwrap_or(DEFAULT_KEEP_ALIVE_SECONDS),
-            ),
-        })
+        let user = user::from_headers(headers)?;
+        let deadline = timeout_ms.map(|ms| Instant::now() + Duration::from_millis(ms));
+        let keep_alive = number("keepalive-ping-interval")?.map_or(DEFAULT_KEEP_ALIVE, Duration::from_secs);
+        Ok(Self { target, user, timeout_ms, deadline, keep_alive })
     }
 
     pub async fn open(&self, request: Request) -> Result<Conversation> {
@@ -116,15 +107,14 @@ where
     E: Into<Fault> + 'static,
     F: Future<Output = Result<String, E>> + Send + 'static,
 {
-    post(move |Extension(target): Extension<Target>, headers: HeaderMap, body: Body| async move {
+    post(move |target: Target, headers: HeaderMap, body: Body| async move {
         let call = Call::new(target, &headers, UNARY)?;
         let answer = call.in_time(async {
             let mut json = Vec::new();
             let mut body = envelope::read_body(body).take(MAX_MESSAGE as u64 + 1);
-            if body.read_to_end(&mut json).await.map_err(envelope::broken)? > MAX_MESSAGE {
-                return Err(Fault::from(envelope::too_large()));
-            }
-            handler(call.clone(), envelope::parse(&json)?).await.map_err(Into::into)
+            body.read_to_end(&mut json).await.map_err(envelope::broken)?;
+            ensure!(json.len() <= MAX_MESSAGE, envelope::too_large());
+            handler(call.clone(), envelope::parse(&json)?).await.map_err(Into::<Fault>::into)
         });
         Ok::<_, Fault>(([(header::CONTENT_TYPE, UNARY)], answer.await?))
     })
@@ -134,7 +124,7 @@ pub(super) fn client_stream<F>(handler: fn(Call, Incoming) -> F) -> MethodRouter
 where
     F: Future<Output = Result<String>> + Send + 'static,
 {
-    post(move |Extension(target): Extension<Target>, headers: HeaderMap, body: Body| async move {
+    post(move |target: Target, headers: HeaderMap, body: Body| async move {
         let call = Call::new(target, &headers, STREAMING)?;
         let body = match call.in_time(handler(call.clone(), Incoming(envelope::read_body(body)))).await {
             Ok(answer) => [envelope::message(&answer), envelope::end(None)].concat().into(),
@@ -150,7 +140,7 @@ where
     T: DeserializeOwned + Send + 'static,
     F: Future<Output = Result<Messages>> + Send + 'static,
 {
-    post(move |Extension(target): Extension<Target>, headers: HeaderMap, body: Body| async move {
+    post(move |target: Target, headers: HeaderMap, body: Body| async move {
         let call = Call::new(target, &headers, STREAMING)?;
         let opened = call.in_time(async {
             let mut incoming = Incoming(envelope::read_body(body));

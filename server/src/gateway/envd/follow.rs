@@ -14,9 +14,8 @@ use serde_json::{Value, json};
 
 use super::connect::{Messages, too_late};
 use crate::daemon::deliveries::Count;
-use crate::gateway::agent::{Conversation, reply_in, unexpected};
-use crate::gateway::target::Target;
-use crate::http::problem::Result;
+use crate::gateway::agent::{Conversation, Target, reply_in, unexpected};
+use crate::http::Result;
 
 pub(super) const KEEP_ALIVE: &str = r#"{"event":{"keepalive":{}}}"#;
 

@@ -5,7 +5,7 @@ use forkling_protocol::Reply;
 use serde_json::Value;
 
 use crate::gateway::agent::{Conversation, unexpected};
-use crate::http::problem::{Problem, Result};
+use crate::http::{Problem, Result};
 
 const MAX_BYTES: usize = 32 << 20;
 
@@ -29,12 +29,11 @@ impl List {
     }
 }
 
-/// A message whose one field holds the replies before `Done`. `convert` refuses those that do not fit.
-pub(super) async fn gather(
-    mut conversation: Conversation,
-    field: &str,
-    convert: fn(Reply) -> Option<Value>,
-) -> Result<String> {
+/// Gives a reply's item, or nothing for a reply that does not fit.
+type Convert = fn(Reply) -> Option<Value>;
+
+/// A message whose one field holds the replies before `Done`.
+pub(super) async fn gather(mut conversation: Conversation, field: &str, convert: Convert) -> Result<String> {
     let mut list = List::default();
     loop {
         match conversation.reply().await? {

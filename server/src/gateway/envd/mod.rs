@@ -2,27 +2,22 @@
 
 mod connect;
 mod download;
-mod entry;
 mod envelope;
-mod fault;
 mod file_name;
 mod filesystem;
 mod follow;
-mod input;
 mod list;
 mod parts;
 mod process;
-mod range;
 mod upload;
 mod user;
-mod watch;
 
 use axum::Router;
 use axum::http::StatusCode;
 use axum::routing::get;
 
 use self::connect::{client_stream, server_stream, unary};
-use crate::http::problem::Problem;
+use crate::http::Problem;
 
 pub(super) fn routes() -> Router {
     Router::new()
@@ -34,18 +29,18 @@ pub(super) fn routes() -> Router {
         .route("/process.Process/List", unary(process::list))
         .route("/process.Process/Update", unary(process::update))
         .route("/process.Process/SendSignal", unary(process::send_signal))
-        .route("/process.Process/SendInput", unary(input::send))
-        .route("/process.Process/StreamInput", client_stream(input::stream))
-        .route("/process.Process/CloseStdin", unary(input::close))
+        .route("/process.Process/SendInput", unary(process::send_input))
+        .route("/process.Process/StreamInput", client_stream(process::stream_input))
+        .route("/process.Process/CloseStdin", unary(process::close_input))
         .route("/filesystem.Filesystem/Stat", unary(filesystem::stat))
         .route("/filesystem.Filesystem/MakeDir", unary(filesystem::make_dir))
         .route("/filesystem.Filesystem/Move", unary(filesystem::rename))
         .route("/filesystem.Filesystem/ListDir", unary(filesystem::list))
         .route("/filesystem.Filesystem/Remove", unary(filesystem::remove))
-        .route("/filesystem.Filesystem/WatchDir", server_stream(watch::stream, watch::KEEP_ALIVE))
-        .route("/filesystem.Filesystem/CreateWatcher", unary(watch::create))
-        .route("/filesystem.Filesystem/GetWatcherEvents", unary(watch::poll))
-        .route("/filesystem.Filesystem/RemoveWatcher", unary(watch::remove))
+        .route("/filesystem.Filesystem/WatchDir", server_stream(filesystem::watch, filesystem::KEEP_ALIVE))
+        .route("/filesystem.Filesystem/CreateWatcher", unary(filesystem::create_watcher))
+        .route("/filesystem.Filesystem/GetWatcherEvents", unary(filesystem::poll_watcher))
+        .route("/filesystem.Filesystem/RemoveWatcher", unary(filesystem::remove_watcher))
         .method_not_allowed_fallback(async || {
             Problem::new(StatusCode::METHOD_NOT_ALLOWED, "this route does not take that method")
         })

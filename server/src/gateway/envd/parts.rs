@@ -16,7 +16,7 @@ use multer::{Field, Multipart};
 use parking_lot::Mutex;
 
 use super::envelope::broken;
-use crate::http::problem::{Problem, Result};
+use crate::http::{Problem, Result};
 
 /// How much the parser may take without giving anything back.
 const MAX_PER_STEP: usize = 1 << 20;

@@ -4,51 +4,42 @@ use std::collections::BTreeMap;
 use std::io;
 
 use async_compression::tokio::bufread::GzipDecoder;
-use axum::Extension;
 use axum::body::{Body, Bytes};
 use axum::http::{HeaderMap, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use forkling_protocol::frame::{CHUNK, Kind};
-use forkling_protocol::{Reply, Request, TreeOperation, TreeRequest};
+use forkling_protocol::{Reply, TreeOperation};
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 use serde_json::{Value, json};
 use tokio_util::io::ReaderStream;
 
-use super::entry;
 use super::envelope::{broken, read_body};
 use super::file_name::file_name;
+use super::filesystem::base_name;
 use super::list::List;
 use super::parts::Parts;
 use super::user::FileQuery;
-use crate::gateway::agent::{Conversation, unexpected};
-use crate::gateway::target::Target;
-use crate::http::problem::{Problem, Result};
+use crate::gateway::agent::{Conversation, Target, unexpected};
+use crate::http::{Problem, Result, header_text};
 
 /// Metadata is kept in extended attributes, whose names have a prefix of this length and at most 255 bytes.
 const KEY_PREFIX: usize = "user.e2b.".len();
 const MAX_KEY: usize = 255 - KEY_PREFIX;
 const MAX_METADATA: usize = 4096;
 
-pub(super) async fn upload(
-    Extension(target): Extension<Target>,
-    uri: Uri,
-    headers: HeaderMap,
-    body: Body,
-) -> Result<Response> {
-    let FileQuery { path, username, .. } = FileQuery::of(&uri, &headers)?;
+pub(super) async fn upload(target: Target, uri: Uri, headers: HeaderMap, body: Body) -> Result<Response> {
+    let query = FileQuery::of(&uri, &headers)?;
     let metadata = metadata(&headers)?;
-    let open = |path| {
-        let operation = TreeOperation::Upload { metadata: metadata.clone() };
-        Conversation::open(&target, Request::Tree(TreeRequest { path, owner: username.clone(), operation }))
+    let open = |path: &str| {
+        Conversation::open(&target, query.request(path, TreeOperation::Upload { metadata: metadata.clone() }))
     };
     let mut body = decode(&headers, body)?;
     let mut written = List::default();
-    let content_type =
-        headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();
+    let content_type = header_text(&headers, header::CONTENT_TYPE).unwrap_or_default();
     match content_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase().as_str() {
         "application/octet-stream" => {
-            let mut file = open(path.ok_or_else(|| Problem::invalid("the query has no path"))?).await?;
+            let mut file = open(query.required_path()?).await?;
             while let Some(piece) = body.try_next().await.map_err(broken)? {
                 file.send(Kind::DATA, &piece).await?;
             }
@@ -60,14 +51,14 @@ pub(super) async fn upload(
             while let Some(mut part) = parts.next().await? {
                 let disposition = part.field.headers().get(header::CONTENT_DISPOSITION);
                 let name = disposition.and_then(|value| file_name(value.as_bytes()));
-                let path = match (&path, name.as_deref()) {
+                let path = match (&query.path, name.as_deref()) {
                     _ if part.field.name() != Some("file") => Err("every part must be named `file`"),
                     (Some(path), _) if is_first => Ok(path.as_str()),
                     (Some(_), _) => Err("with a path in the query, the form can hold only one file"),
                     (None, Some(name)) if !name.is_empty() => Ok(name),
                     (None, _) => Err("a file needs a path in the query, or a file name"),
                 };
-                let mut file = open(path.map_err(Problem::invalid)?.to_owned()).await?;
+                let mut file = open(path.map_err(Problem::invalid)?).await?;
                 while let Some(piece) = part.piece().await? {
                     file.send(Kind::DATA, &piece).await?;
                 }
@@ -101,8 +92,7 @@ fn decode(headers: &HeaderMap, body: Body) -> Result<BoxStream<'static, io::Resu
 async fn finish(mut file: Conversation) -> Result<Value> {
     file.send(Kind::END, &[]).await?;
     let Reply::Details(details) = file.reply().await? else { return Err(unexpected()) };
-    let name = entry::name(&details.path);
-    let mut written = json!({ "name": name, "type": "file", "path": details.path });
+    let mut written = json!({ "name": base_name(&details.path), "type": "file", "path": details.path });
     if !details.metadata.is_empty() {
         written["metadata"] = json!(details.metadata);
     }
@@ -121,9 +111,8 @@ fn metadata(headers: &HeaderMap) -> Result<BTreeMap<String, String>> {
         };
         metadata.entry(key.to_owned()).or_insert_with(|| value.to_owned());
     }
-    if metadata.iter().map(|(key, value)| KEY_PREFIX + key.len() + value.len()).sum::<usize>() > MAX_METADATA
-    {
-        return Err(Problem::invalid(format!("a file's metadata can take at most {MAX_METADATA} bytes")));
-    }
+    let size: usize = metadata.iter().map(|(key, value)| KEY_PREFIX + key.len() + value.len()).sum();
+    let too_large = || Problem::invalid(format!("a file's metadata can take at most {MAX_METADATA} bytes"));
+    ensure!(size <= MAX_METADATA, too_large());
     Ok(metadata)
 }

@@ -3,10 +3,10 @@
 use axum::http::{HeaderMap, Uri, header};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use forkling_protocol::{Request, TreeOperation, TreeRequest};
 use serde::Deserialize;
 
-use crate::http::parse::query;
-use crate::http::problem::{Problem, Result};
+use crate::http::{Problem, Result, query};
 
 /// The name in `Authorization: Basic`. The sandbox's token is the proof, so there is no password.
 pub(super) fn from_headers(headers: &HeaderMap) -> Result<Option<String>> {
@@ -26,7 +26,7 @@ pub(super) fn from_headers(headers: &HeaderMap) -> Result<Option<String>> {
 #[derive(Deserialize)]
 pub(super) struct FileQuery {
     pub path: Option<String>,
-    pub username: Option<String>,
+    username: Option<String>,
     signature: Option<String>,
 }
 
@@ -39,5 +39,14 @@ impl FileQuery {
             name => name,
         };
         Ok(Self { path: path.filter(|path| !path.is_empty()), username, signature })
+    }
+
+    pub fn required_path(&self) -> Result<&str> {
+        self.path.as_deref().ok_or_else(|| Problem::invalid("the query has no path"))
+    }
+
+    /// A request about a path, on behalf of the query's user.
+    pub fn request(&self, path: &str, operation: TreeOperation) -> Request {
+        Request::Tree(TreeRequest { path: path.to_owned(), owner: self.username.clone(), operation })
     }
 }

@@ -5,20 +5,19 @@ use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::time::Duration;
 
-use axum::Extension;
 use axum::body::{Body, Bytes};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use forkling_protocol::{Eval, Notebook, Reply, Request};
 use futures_util::{StreamExt, stream};
 use serde::Deserialize;
+use tokio::runtime::Handle;
 use tokio::time::timeout;
 
+use super::contexts::{language_named, parse};
 use super::lines::{Line, Transcript};
-use super::request;
-use crate::gateway::agent::{Conversation, unexpected};
-use crate::gateway::target::Target;
-use crate::http::problem::{Problem, Result};
+use crate::gateway::agent::{Conversation, Target, unexpected};
+use crate::http::{Problem, Result};
 
 /// A write is the only way to notice a client that vanished without closing its connection.
 const KEEP_ALIVE: Duration = Duration::from_secs(5);
@@ -47,20 +46,19 @@ impl Interrupter {
 
 impl Drop for Interrupter {
     fn drop(&mut self) {
-        if let (Some((target, request)), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current())
-        {
+        if let Some(((target, request), runtime)) = self.0.take().zip(Handle::try_current().ok()) {
             let interrupt = async move { Conversation::open(&target, request).await?.done().await };
             runtime.spawn(async move { timeout(INTERRUPT_TIME, interrupt).await });
         }
     }
 }
 
-pub(super) async fn execute(Extension(target): Extension<Target>, body: Bytes) -> Result<Response> {
-    let Cell { code, context_id, language, env_vars } = request::parse(&body)?;
+pub(super) async fn execute(target: Target, body: Bytes) -> Result<Response> {
+    let Cell { code, context_id, language, env_vars } = parse(&body)?;
     let context = Some(match (context_id, language) {
         (Some(_), Some(_)) => return Err(Problem::invalid("give a context_id or a language, not both")),
         (Some(id), None) => id,
-        (None, language) => request::language(language.as_deref())?.default_context().to_owned(),
+        (None, language) => language_named(language.as_deref())?.default_context().to_owned(),
     });
     let id = Some(RandomState::new().hash_one(target.id()));
     let notebook =

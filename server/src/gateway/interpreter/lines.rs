@@ -1,6 +1,5 @@
 //! Turns the agent's frames, which are not trusted, into the lines of JSON that the SDKs read.
 
-use axum::http::StatusCode;
 use forkling_protocol::frame::{Frame, Kind};
 use forkling_protocol::{Error, Exception, MAX_RESULT, Reply};
 use serde::{Deserialize, Serialize};
@@ -8,7 +7,7 @@ use serde_json::value::RawValue;
 
 use super::text::Decoder;
 use crate::gateway::agent::{reply_in, unexpected};
-use crate::http::problem::{Problem, Result};
+use crate::http::{Problem, Result};
 
 #[derive(Serialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -76,11 +75,9 @@ impl Transcript {
         match frame.kind {
             Kind::STDOUT => Ok(output(Kind::STDOUT, &self.stdout.push(&frame.payload))),
             Kind::STDERR => Ok(output(Kind::STDERR, &self.stderr.push(&frame.payload))),
-            Kind::DATA if self.result.len() + frame.payload.len() > MAX_RESULT => Err(Problem::new(
-                StatusCode::PAYLOAD_TOO_LARGE,
-                format!("a result may take {} MiB", MAX_RESULT >> 20),
-            )),
             Kind::DATA => {
+                let fits = self.result.len() + frame.payload.len() <= MAX_RESULT;
+                ensure!(fits, Problem::too_large(format!("a result may take {} MiB", MAX_RESULT >> 20)));
                 self.result.extend_from_slice(&frame.payload);
                 Ok(String::new())
             }

@@ -3,7 +3,6 @@
 mod contexts;
 mod execute;
 mod lines;
-mod request;
 mod text;
 
 use axum::Router;
@@ -11,7 +10,7 @@ use axum::extract::DefaultBodyLimit;
 use axum::routing::{delete, get, post};
 use forkling_protocol::frame::MAX_PAYLOAD;
 
-use crate::http::refusal::refuse_in_json;
+use crate::http::refuse_in_json;
 
 pub(super) fn routes() -> Router {
     Router::new()

@@ -1,16 +1,15 @@
-//! Reads a request's body and query, with errors that name what is wrong.
+//! Reads a request's body, query and headers, with errors that name what is wrong.
 
 use axum::extract::Query;
-use axum::http::Uri;
+use axum::http::header::AsHeaderName;
+use axum::http::{HeaderMap, Uri};
 use forkling_engine::{Error, ErrorKind, Result};
 use serde::de::DeserializeOwned;
 
 /// Reads a JSON object. An empty body stands for all the defaults.
 pub(crate) fn parse<T: DeserializeOwned + Default>(body: &[u8]) -> Result<T> {
     // serde would take a list's items for the fields, in their order.
-    if body.trim_ascii_start().starts_with(b"[") {
-        return Err(malformed("it must be an object, not a list"));
-    }
+    ensure!(!body.trim_ascii_start().starts_with(b"["), malformed("it must be an object, not a list"));
     parse_any(body)
 }
 
@@ -27,7 +26,11 @@ fn malformed(why: impl std::fmt::Display) -> Error {
 }
 
 pub(crate) fn query<T: DeserializeOwned>(uri: &Uri) -> Result<T> {
-    let Query(query) =
-        Query::try_from_uri(uri).map_err(|error| Error::new(ErrorKind::Invalid, error.body_text()))?;
-    Ok(query)
+    let query = Query::try_from_uri(uri).map_err(|error| Error::new(ErrorKind::Invalid, error.body_text()));
+    Ok(query?.0)
+}
+
+/// A header's value, if it is there and is text.
+pub(crate) fn header_text(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
+    headers.get(name)?.to_str().ok()
 }
