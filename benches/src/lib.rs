@@ -19,10 +19,10 @@ mod minio;
 mod network_rows;
 mod ours;
 mod plot;
+mod probe_firecracker;
 mod probe_rows;
 mod remote_rows;
 mod row;
-mod search_rows;
 mod settings;
 mod subject;
 
@@ -60,8 +60,8 @@ const ROWS: [(&str, Guest, Measure); 27] = [
     (REMOTE_ROW, Guest::Probe, remote_rows::resume_remote),
     ("fork", Guest::Probe, probe_rows::fork),
     ("fork-100", Guest::Probe, probe_rows::fork_100),
-    ("checkpoint", Guest::Probe, search_rows::checkpoint),
-    ("rollback", Guest::Probe, search_rows::rollback),
+    ("checkpoint", Guest::Probe, probe_rows::checkpoint),
+    ("rollback", Guest::Probe, probe_rows::rollback),
     ("pause-small", Guest::Probe, probe_rows::pause_small),
     ("pause-full", Guest::Probe, probe_rows::pause_full),
     ("fork-stop", Guest::Probe, probe_rows::fork_stop),
@@ -91,7 +91,7 @@ pub fn rows() -> impl Iterator<Item = (&'static str, Guest)> {
 /// Measures the row `name`, which may come with variants.
 pub fn measure(bench: &Bench, name: &str) -> Result<Vec<Row>> {
     clock::listen_for_phases();
-    let (.., measure) =
-        ROWS.iter().find(|row| row.0 == name).with_context(|| format!("there is no row {name}"))?;
-    measure(bench)
+    let row = ROWS.iter().find(|row| row.0 == name);
+    let (.., measure) = row.with_context(|| format!("there is no row {name}"))?;
+    measure(bench).with_context(|| format!("the row {name} failed"))
 }

@@ -63,10 +63,10 @@ pub fn network(bench: &Bench) -> Result<Vec<Row>> {
         (0..=count).map(time).collect::<Result<Vec<_>>>().map(|mut all| all.split_off(1))
     };
     let unit = bench.clock.unit();
-    let mut rows = vec![Row::of_values(bench, "network", &guest, unit, &times(bench.samples(100), 0, 0)?)];
+    let mut rows = vec![bench.row("network", &guest, unit, &times(bench.samples(100), 0, 0)?)];
     for (name, up, down) in [("network-download", 0, MIB), ("network-upload", MIB, 0)] {
         let per_mib = Vec::from_iter(times(bench.samples(10), up, down)?.iter().map(|ms| ms / MIB as f64));
-        let mut row = Row::of_values(bench, name, &guest, &format!("{unit}/MiB"), &per_mib);
+        let mut row = bench.row(name, &guest, &format!("{unit}/MiB"), &per_mib);
         if bench.clock == Clock::Wall {
             row.details.insert("MiB_per_second".into(), 1000.0 / row.p50);
         }

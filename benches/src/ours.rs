@@ -1,7 +1,5 @@
 //! Forkling, through the same engine and workers that the daemon uses, with its default settings.
 
-use std::time::Duration;
-
 use anyhow::Result;
 use forkling_engine::{Cache, CheckpointOptions, Config, CreateOptions, Engine, Home};
 use forkling_guest_kernel::probe::Model;
@@ -9,7 +7,6 @@ use parking_lot::{MappedRwLockReadGuard, RwLock, RwLockReadGuard};
 use tempfile::TempDir;
 
 use crate::Bench;
-use crate::clock::Sample;
 use crate::files::{bytes_in, drop_page_cache};
 use crate::subject::{Blueprint, Stream, Subject, Vm};
 
@@ -94,13 +91,5 @@ impl Subject for Ours {
     fn stored_bytes(&self) -> Result<u64> {
         self.rest()?;
         bytes_in(self.home.path())
-    }
-
-    fn standstill(&self, fork: &Sample) -> Option<Duration> {
-        fork.phases.get("stopped").copied()
-    }
-
-    fn has_ancestry(&self) -> bool {
-        true
     }
 }

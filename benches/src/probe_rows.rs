@@ -1,6 +1,5 @@
 //! The rows that use the probe guest: 512 MiB with 256 MiB filled, unless said.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::thread::{self, available_parallelism, sleep};
 use std::time::{Duration, Instant};
@@ -10,10 +9,10 @@ use forkling_engine::{CreateOptions, PROBE_TEMPLATE, format_size};
 use forkling_guest_kernel::probe::{Probe, Touch};
 
 use crate::clock::{Sample, phase, sample};
-use crate::firecracker::Firecracker;
 use crate::linux::host::{available_mib, stat_field};
 use crate::ours::Ours;
-use crate::row::{MIB, percentiles};
+use crate::probe_firecracker::Firecracker;
+use crate::row::{Figures, MIB, percentiles};
 use crate::subject::{Blueprint, Subject, Vm, alternate};
 use crate::{Bench, Row};
 
@@ -28,7 +27,7 @@ fn ours(bench: &Bench, blueprint: &Blueprint) -> Result<Box<dyn Subject>> {
 }
 
 /// Forkling, then Firecracker if there is one.
-pub fn subjects(bench: &Bench, blueprint: &Blueprint) -> Result<Vec<Box<dyn Subject>>> {
+fn subjects(bench: &Bench, blueprint: &Blueprint) -> Result<Vec<Box<dyn Subject>>> {
     let mut subjects = vec![ours(bench, blueprint)?];
     if let Some(program) = &bench.firecracker {
         subjects.push(Box::new(Firecracker::new(bench, program, blueprint)?));
@@ -40,11 +39,8 @@ fn blueprint(bench: &Bench, memory_bytes: u64, incremental: bool) -> Blueprint {
     let mut options = CreateOptions::default();
     options.template = PROBE_TEMPLATE.into();
     options.shape.memory_bytes = memory_bytes;
-    let label = format!(
-        "probe, {} with {} filled",
-        format_size(memory_bytes),
-        format_size(bench.filled_pages * 4096)
-    );
+    let [memory, filled] = [memory_bytes, bench.filled_pages * 4096].map(format_size);
+    let label = format!("probe, {memory} with {filled} filled");
     Blueprint { options, label, incremental }
 }
 
@@ -66,7 +62,7 @@ pub(crate) fn touch(subject: &dyn Subject, vm: &mut Vm, start: u64, reads: u64, 
 }
 
 /// Changes 256 scattered pages, other ones at each step.
-pub(crate) fn dirty(subject: &dyn Subject, vm: &mut Vm, step: u64) -> Result<()> {
+fn dirty(subject: &dyn Subject, vm: &mut Vm, step: u64) -> Result<()> {
     touch(subject, vm, step * DIRTY, 0, DIRTY)
 }
 
@@ -85,46 +81,45 @@ pub(crate) fn filled(bench: &Bench, subject: &dyn Subject) -> Result<Vm> {
 }
 
 /// A running guest whose fill has been saved, so that only later writes are dirty.
-pub(crate) fn clean(bench: &Bench, subject: &dyn Subject) -> Result<Vm> {
+fn clean(bench: &Bench, subject: &dyn Subject) -> Result<Vm> {
     let mut vm = filled(bench, subject)?;
     subject.park(&mut vm)?;
     subject.resume(&vm).map(|()| vm)
 }
 
-pub(crate) fn rest(subject: &dyn Subject) -> Result<()> {
+fn rest(subject: &dyn Subject) -> Result<()> {
     subject.rest().map(|()| sleep(BREATHER))
 }
 
 /// Gives each subject one guest for all its samples, and checks that guest at the end.
 fn with_one_guest(
+    bench: &Bench,
     subjects: &[Box<dyn Subject>],
     count: usize,
-    prepare: impl Fn(&dyn Subject) -> Result<Vm>,
+    prepare: fn(&Bench, &dyn Subject) -> Result<Vm>,
     measure: impl Fn(&dyn Subject, &mut Vm, u64) -> Result<Sample>,
 ) -> Result<Vec<Vec<Sample>>> {
-    let mut vms = subjects.iter().map(|subject| prepare(&**subject)).collect::<Result<Vec<_>>>()?;
-    let samples =
-        alternate(subjects.len(), count, |side, step| measure(&*subjects[side], &mut vms[side], step))?;
+    let mut vms = subjects.iter().map(|subject| prepare(bench, &**subject)).collect::<Result<Vec<_>>>()?;
+    let measure = |side: usize, step| measure(&*subjects[side], &mut vms[side], step);
+    let samples = alternate(subjects.len(), bench.samples(count), measure)?;
     subjects.iter().zip(vms).try_for_each(|(subject, vm)| finish(&**subject, vm))?;
     Ok(samples)
 }
 
 /// A row whose every sample begins with 256 pages dirtied since the last.
-pub(crate) fn after_small_changes(
+fn after_small_changes(
     bench: &Bench,
     name: &str,
     count: usize,
     measure: impl Fn(&dyn Subject, &mut Vm, u64) -> Result<Sample>,
 ) -> Result<Vec<Row>> {
     let guest = usual(bench, true);
-    let prepare = |subject: &dyn Subject| clean(bench, subject);
-    let samples =
-        with_one_guest(&subjects(bench, &guest)?, bench.samples(count), prepare, |subject, vm, step| {
-            dirty(subject, vm, step)?;
-            rest(subject)?;
-            measure(subject, vm, step)
-        })?;
-    Ok(vec![Row::against_peer(bench, name, &guest, &samples)])
+    let samples = with_one_guest(bench, &subjects(bench, &guest)?, count, clean, |subject, vm, step| {
+        dirty(subject, vm, step)?;
+        rest(subject)?;
+        measure(subject, vm, step)
+    })?;
+    Ok(vec![bench.timed_row(name, &guest, &samples)])
 }
 
 /// A row whose every sample has a newly filled guest. `measure` is told the subject's place, and must remove the guest.
@@ -137,17 +132,12 @@ fn with_new_guests(
     let guest = usual(bench, false);
     let subjects = subjects(bench, &guest)?;
     let measure = |side: usize, _| measure(&*subjects[side], filled(bench, &*subjects[side])?, side);
-    Ok(vec![Row::against_peer(
-        bench,
-        name,
-        &guest,
-        &alternate(subjects.len(), bench.samples(count), measure)?,
-    )])
+    let samples = alternate(subjects.len(), bench.samples(count), measure)?;
+    Ok(vec![bench.timed_row(name, &guest, &samples)])
 }
 
 fn hot_resumes(bench: &Bench, subjects: &[Box<dyn Subject>], count: usize) -> Result<Vec<Vec<Sample>>> {
-    let prepare = |subject: &dyn Subject| filled(bench, subject);
-    with_one_guest(subjects, bench.samples(count), prepare, |subject, vm, _| {
+    with_one_guest(bench, subjects, count, filled, |subject, vm, _| {
         subject.park(vm)?;
         rest(subject)?;
         Ok(sample(|| subject.resume(vm).and_then(|()| ping(subject, vm)))?.0)
@@ -157,13 +147,13 @@ fn hot_resumes(bench: &Bench, subjects: &[Box<dyn Subject>], count: usize) -> Re
 pub fn resume_hot(bench: &Bench) -> Result<Vec<Row>> {
     let guest = usual(bench, false);
     let samples = hot_resumes(bench, &subjects(bench, &guest)?, 100)?;
-    Ok(vec![Row::against_peer(bench, "resume-hot", &guest, &samples)])
+    Ok(vec![bench.timed_row("resume-hot", &guest, &samples)])
 }
 
 pub fn resume_size(bench: &Bench) -> Result<Vec<Row>> {
     let large = blueprint(bench, 5 << 30, false);
     let samples = hot_resumes(bench, &[ours(bench, &usual(bench, false))?, ours(bench, &large)?], 50)?;
-    Ok(vec![Row::of_ratio(bench, "resume-size", &large, &samples, ["512_mib_ms", "5_gib_ms"])])
+    Ok(vec![bench.ratio_row("resume-size", &large, [("512_mib_ms", &samples[0]), ("5_gib_ms", &samples[1])])])
 }
 
 /// Each sample has a guest of its own, which has been through `earlier` cold resumes.
@@ -236,7 +226,7 @@ pub fn pause_small(bench: &Bench) -> Result<Vec<Row>> {
 }
 
 pub fn pause_full(bench: &Bench) -> Result<Vec<Row>> {
-    let mut sizes = BTreeMap::new();
+    let mut sizes = Figures::new();
     let mut rows = with_new_guests(bench, "pause-full", 7, |subject, vm, side| {
         rest(subject)?;
         let (sample, ()) = sample(|| subject.save(&vm, true))?;
@@ -250,11 +240,13 @@ pub fn pause_full(bench: &Bench) -> Result<Vec<Row>> {
 }
 
 pub fn fork_stop(bench: &Bench) -> Result<Vec<Row>> {
-    with_new_guests(bench, "fork-stop", 7, |subject, parent, _| {
+    with_new_guests(bench, "fork-stop", 7, |subject, parent, side| {
         rest(subject)?;
         let (mut sample, children) = timed_fork(subject, &parent, 1, 1)?;
         sample.phases.insert("(the whole fork)", sample.total);
-        sample.total = subject.standstill(&sample).context("the parent's stop was not measured")?;
+        // Each side has its own name for the phase in which the parent stands still.
+        let standstill = ["stopped", "snapshot"][side];
+        sample.total = *sample.phases.get(standstill).context("the parent's stop was not measured")?;
         children.into_iter().chain([parent]).try_for_each(|vm| finish(subject, vm)).map(|()| sample)
     })
 }
@@ -283,7 +275,7 @@ fn depth(bench: &Bench, name: &str, pace: Duration) -> Result<Row> {
         Ok(sample)
     })?;
     spent.into_iter().rev().take(2).try_for_each(|vm| finish(subject, vm))?;
-    Ok(Row::of_ratio(bench, name, &guest, &samples, ["depth_1_ms", "depth_200_ms"]))
+    Ok(bench.ratio_row(name, &guest, [("depth_1_ms", &samples[0]), ("depth_200_ms", &samples[1])]))
 }
 
 pub fn fork_depth(bench: &Bench) -> Result<Vec<Row>> {
@@ -333,7 +325,44 @@ pub fn density(bench: &Bench) -> Result<Vec<Row>> {
     sleep(idle);
     let busy = cpu_time()?.saturating_sub(busy_before);
     finish(subject, children.remove(CHILDREN - 1))?;
-    let mut row = Row::of_values(bench, "density", &guest, "MiB", &[each]);
+    let mut row = bench.row("density", &guest, "MiB", &[each]);
     row.details.insert("idle_cpu_percent_for_all".into(), 100.0 * busy.div_duration_f64(idle));
     Ok(vec![row])
+}
+
+pub fn checkpoint(bench: &Bench) -> Result<Vec<Row>> {
+    after_small_changes(bench, "checkpoint", 100, |subject, vm, _| {
+        Ok(sample(|| subject.checkpoint(vm).and_then(|_| ping(subject, vm)))?.0)
+    })
+}
+
+/// With `past_one`, Forkling's guest has taken a later checkpoint, so what it falls back to changes, durably.
+fn rollbacks(bench: &Bench, name: &str, past_one: bool) -> Result<Row> {
+    let guest = usual(bench, true);
+    let subjects = subjects(bench, &guest)?;
+    let prepare = |side: usize| -> Result<(Vm, String)> {
+        let mut vm = clean(bench, &*subjects[side])?;
+        // The second step of a search. After the first, Forkling expects the same pages to be written again.
+        let mut step =
+            |number| dirty(&*subjects[side], &mut vm, number).and_then(|()| subjects[side].checkpoint(&vm));
+        step(0).and_then(|_| step(1)).map(|checkpoint| (vm, checkpoint))
+    };
+    let starts = (0..subjects.len()).map(prepare).collect::<Result<Vec<_>>>()?;
+    let samples = alternate(subjects.len(), bench.samples(100), |side, step| {
+        let subject = &*subjects[side];
+        let (start, checkpoint) = &starts[side];
+        dirty(subject, &mut start.clone(), step + 2)?;
+        // Firecracker's diffs are merged, so its guests' ancestry cannot matter.
+        if past_one && side == 0 {
+            subject.checkpoint(start)?;
+        }
+        rest(subject)?;
+        Ok(sample(|| subject.rollback(start, checkpoint).and_then(|()| ping(subject, &mut start.clone())))?.0)
+    })?;
+    subjects.iter().zip(starts).try_for_each(|(subject, (vm, _))| finish(&**subject, vm))?;
+    Ok(bench.timed_row(name, &guest, &samples))
+}
+
+pub fn rollback(bench: &Bench) -> Result<Vec<Row>> {
+    Ok(vec![rollbacks(bench, "rollback", false)?, rollbacks(bench, "rollback-further", true)?])
 }

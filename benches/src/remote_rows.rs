@@ -64,7 +64,7 @@ fn measure(bench: &Bench, store: &StoreAddress, name: &str, work: Work) -> Resul
         third.resume(&vm).and_then(|()| finish(&third, vm)).map(|()| taken)
     })?;
     // Firecracker has no store, so the peer is always the one that downloads everything first.
-    let mut row = Row::against_peer(bench, name, &guest, &samples[..1]);
+    let mut row = bench.timed_row(name, &guest, &samples[..1]);
     row.compare_with(BASELINE, times(&samples[1]), phases(&samples[1]));
     let [fetched, stored] = [0, 1].map(|column| percentiles(traffic.iter().map(|bytes| bytes[column]))[0]);
     let [_, most] = percentiles(traffic.iter().map(|[fetched, stored]| 100.0 * fetched / stored));

@@ -1,6 +1,6 @@
 //! One line of results. People script against its JSON.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -12,8 +12,11 @@ use crate::subject::Blueprint;
 pub(crate) const MIB: f64 = (1 << 20) as f64;
 pub(crate) const FIRECRACKER: &str = "Firecracker";
 
+/// Figures by name.
+pub(crate) type Figures = BTreeMap<String, f64>;
+
 /// The result of one measurement.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Row {
     /// As in `docs/performance.md`.
     pub name: String,
@@ -71,44 +74,21 @@ pub(crate) fn phases(samples: &[Sample]) -> BTreeMap<String, f64> {
     let median = |name| {
         percentiles(samples.iter().map(|sample| sample.phases.get(name).copied().map_or(0.0, millis)))[0]
     };
-    let names: std::collections::BTreeSet<_> =
-        samples.iter().flat_map(|sample| sample.phases.keys()).collect();
+    let names = BTreeSet::from_iter(samples.iter().flat_map(|sample| sample.phases.keys()));
     names.into_iter().map(|name| ((*name).to_owned(), median(name))).filter(|(_, time)| *time > 0.0).collect()
 }
 
-impl Row {
-    pub(crate) fn of_values(
-        bench: &Bench,
-        name: &str,
-        guest: &Blueprint,
-        unit: &str,
-        values: &[f64],
-    ) -> Self {
+impl Bench {
+    pub(crate) fn row(&self, name: &str, guest: &Blueprint, unit: &str, values: &[f64]) -> Row {
         let [p50, p99] = percentiles(values.iter().copied());
-        Self {
-            name: name.to_owned(),
-            host: bench.host.clone(),
-            guest: guest.label.clone(),
-            unit: unit.to_owned(),
-            p50,
-            p99,
-            samples: values.len(),
-            phases: BTreeMap::new(),
-            peer: None,
-            details: BTreeMap::new(),
-            notes: Vec::new(),
-        }
+        let [name, host, guest, unit] = [name, &self.host, &guest.label, unit].map(str::to_owned);
+        Row { name, host, guest, unit, p50, p99, samples: values.len(), ..Row::default() }
     }
 
     /// `samples` holds Forkling's, and then Firecracker's if it took part.
-    pub(crate) fn against_peer(
-        bench: &Bench,
-        name: &str,
-        guest: &Blueprint,
-        samples: &[Vec<Sample>],
-    ) -> Self {
+    pub(crate) fn timed_row(&self, name: &str, guest: &Blueprint, samples: &[Vec<Sample>]) -> Row {
         let values: Vec<_> = samples[0].iter().map(|sample| millis(sample.total)).collect();
-        let mut row = Self::of_values(bench, name, guest, bench.clock.unit(), &values);
+        let mut row = self.row(name, guest, self.clock.unit(), &values);
         row.phases = phases(&samples[0]);
         if let Some(peer) = samples.get(1) {
             row.compare_with(FIRECRACKER, times(peer), phases(peer));
@@ -116,30 +96,20 @@ impl Row {
         row
     }
 
-    pub(crate) fn compare_with(
-        &mut self,
-        peer: &str,
-        [peer_p50, peer_p99]: [f64; 2],
-        peer_phases: BTreeMap<String, f64>,
-    ) {
+    /// The second, hard case's times over the first, easy case's median. Each case has a label for its median.
+    pub(crate) fn ratio_row(&self, name: &str, guest: &Blueprint, cases: [(&str, &[Sample]); 2]) -> Row {
+        let [(_, easy), (_, hard)] = cases;
+        let [easy_median, _] = times(easy);
+        let ratios: Vec<_> = hard.iter().map(|sample| millis(sample.total) / easy_median).collect();
+        let details = cases.map(|(label, samples)| (label.to_owned(), times(samples)[0])).into();
+        Row { phases: phases(hard), details, ..self.row(name, guest, "ratio", &ratios) }
+    }
+}
+
+impl Row {
+    pub(crate) fn compare_with(&mut self, peer: &str, [peer_p50, peer_p99]: [f64; 2], peer_phases: Figures) {
         let ratio = peer_p50 / self.p50;
         self.peer = Some(Peer { peer: peer.to_owned(), peer_p50, peer_p99, peer_phases, ratio });
-    }
-
-    /// The second, hard case's times over the first, easy case's median. The labels name the two medians.
-    pub(crate) fn of_ratio(
-        bench: &Bench,
-        name: &str,
-        guest: &Blueprint,
-        samples: &[Vec<Sample>],
-        labels: [&str; 2],
-    ) -> Self {
-        let easy = &samples[0];
-        let hard = &samples[1];
-        let medians = [times(easy)[0], times(hard)[0]];
-        let ratios: Vec<_> = hard.iter().map(|sample| millis(sample.total) / medians[0]).collect();
-        let details = labels.map(str::to_owned).into_iter().zip(medians).collect();
-        Self { phases: phases(hard), details, ..Self::of_values(bench, name, guest, "ratio", &ratios) }
     }
 }
 

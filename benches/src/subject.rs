@@ -1,7 +1,6 @@
 //! What the probe rows ask of whatever they measure, so that both sides get the same work.
 
 use std::io::{Read, Write};
-use std::time::Duration;
 
 use anyhow::Result;
 use forkling_engine::CreateOptions;
@@ -55,11 +54,6 @@ pub trait Subject: Sync {
     /// Drops all that is in RAM of parked guests, and then rests.
     fn forget(&self) -> Result<()>;
     fn stored_bytes(&self) -> Result<u64>;
-
-    /// How long the parent stands still in a fork, if that is measured inside.
-    fn standstill(&self, fork: &Sample) -> Option<Duration>;
-    /// Whether a guest's ancestry can matter. If not, a history need only be worked through, not forked.
-    fn has_ancestry(&self) -> bool;
 }
 
 /// Takes `count` samples of each of the `sides` in turn, after one of each that is thrown away.

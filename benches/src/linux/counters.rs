@@ -19,12 +19,9 @@ impl Counters {
         for entry in fs::read_dir(FOLDER).ok()?.flatten() {
             let name = entry.file_name().to_string_lossy().into_owned();
             let creator = name.split_once('-').and_then(|(pid, _)| pid.parse().ok());
-            if !creator.is_some_and(is_descendant) {
-                continue;
-            }
-            // A VM may go at any time.
-            if let Some(counts) = counts_in(&entry.path()) {
-                machines.insert(name, counts);
+            if creator.is_some_and(is_descendant) {
+                // A VM may go at any time.
+                machines.extend(counts_in(&entry.path()).map(|counts| (name, counts)));
             }
         }
         Some(Self(machines))

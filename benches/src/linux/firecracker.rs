@@ -1,5 +1,5 @@
-//! Firecracker with Linux guests, and every benefit of the doubt: its process is started ahead and ended later, it
-//! runs without seccomp or logs, its diffs go straight onto their base file, and its guests share one disk file.
+//! Firecracker with Linux guests. Its processes are ended off the clock, its diffs go straight onto their base file,
+//! and its guests share one disk file.
 
 use std::any::Any;
 use std::collections::HashMap;
@@ -12,63 +12,47 @@ use anyhow::{Context, Result, ensure};
 use forkling_engine::{Cache, CreateOptions, Recipe};
 use forkling_protocol::{Identity, PORT, Start, client};
 use serde_json::json;
-use tempfile::TempDir;
 
 use super::kept::KeptTemplate;
 use super::python::{eval, run};
-use super::side::{Figures, Side};
+use super::side::Side;
 use crate::Bench;
 use crate::clock::phase;
 use crate::files::{bytes_in, copy_sparse};
+use crate::firecracker::Machines;
 use crate::firecracker::process::{MEMORY, Process};
+use crate::row::Figures;
 use crate::subject::{Blueprint, Stream};
 
 /// Snapshots name the disk by this relative path, so a process uses the one in the folder that it runs in.
 const DISK: &str = "disk";
 const BOOT_TIME: Duration = Duration::from_secs(300);
 
-#[derive(Default)]
-struct Machine {
-    process: Option<Process>,
-    /// The snapshot that only this machine writes to.
-    snapshot: Option<PathBuf>,
-}
-
 /// The guests of one row.
 pub struct Firecracker {
-    machines: HashMap<String, Machine>,
-    spare: Option<Process>,
     /// Processes that are no longer needed, and are ended off the clock.
     retired: Vec<Process>,
-    names: u64,
-    tracks_dirty_pages: bool,
-    program: PathBuf,
+    pub machines: Machines,
+    /// For each guest that has one, the snapshot that only it writes to.
+    snapshots: HashMap<String, PathBuf>,
+    /// If not, a guest is saved only once, and goes back to where it was first paused.
+    pub tracks_dirty_pages: bool,
     /// The snapshot of the warmed template, with its disk. It serves every row.
     template: PathBuf,
-    files: TempDir,
-    sockets: TempDir,
 }
 
 impl Firecracker {
     pub fn start(bench: &Bench, program: &Path, guest: &Blueprint) -> Result<Self> {
         let version = forkling_guest_kernel::cache::file_key(program)?;
         let kept = KeptTemplate::new(bench, &guest.options, "firecracker", &version)?;
-        let mut this = Self {
-            machines: HashMap::new(),
-            spare: None,
-            retired: Vec::new(),
-            names: 0,
-            tracks_dirty_pages: guest.incremental,
-            program: program.to_owned(),
-            template: bench.peer_scratch.join(kept.name()),
-            files: tempfile::tempdir_in(&bench.peer_scratch)?,
-            sockets: tempfile::tempdir_in(&bench.sockets)?,
-        };
+        let template = bench.peer_scratch.join(kept.name());
+        let machines = Machines::new(bench, program, &template)?;
+        let tracks_dirty_pages = guest.incremental;
+        let this =
+            Self { retired: Vec::new(), machines, snapshots: HashMap::new(), tracks_dirty_pages, template };
         // A disk that an earlier row's guests wrote to no longer matches the template's memory.
         let disk = this.template.join(DISK);
-        let is_untouched =
-            disk.metadata().and_then(|about| about.modified()).is_ok_and(|at| at == UNIX_EPOCH);
-        if !is_untouched {
+        if !disk.metadata().and_then(|about| about.modified()).is_ok_and(|at| at == UNIX_EPOCH) {
             if !kept.restore(&this.template)? {
                 eprintln!("forkling: booting Firecracker's template");
                 this.boot(&Cache::new(&bench.cache)?, &guest.options)?;
@@ -80,16 +64,16 @@ impl Firecracker {
     }
 
     /// Boots and warms the template as Forkling does its own, and snapshots it.
-    fn boot(&mut self, cache: &Cache, options: &CreateOptions) -> Result<()> {
+    fn boot(&self, cache: &Cache, options: &CreateOptions) -> Result<()> {
         let Recipe { kernel, linux } = Recipe::of(cache, options)?;
         let linux = linux.context("the template has no Linux")?;
         let shape = options.shape;
-        let initrd = self.files.path().join("initrd");
+        let initrd = self.machines.files.path().join("initrd");
         fs::write(&initrd, Recipe::initrd())?;
         fs::create_dir_all(&self.template)?;
         copy_sparse(&linux.disk.raw, &self.template.join(DISK))?.set_len(shape.disk_bytes)?;
 
-        let mut process = self.take_process()?;
+        let mut process = self.machines.take_spare()?;
         let drive = json!({ "drive_id": "d", "path_on_host": DISK, "is_root_device": false, "cache_type": "Writeback" });
         process.call("PUT", "/drives/d", &drive)?;
         process.call("PUT", "/vsock", &json!({ "guest_cid": 3, "uds_path": process.vsock }))?;
@@ -101,71 +85,29 @@ impl Firecracker {
         process.snapshot("Full", &self.template)
     }
 
-    fn new_name(&mut self) -> String {
-        self.names += 1;
-        self.names.to_string()
-    }
-
-    fn new_folder(&mut self) -> Result<PathBuf> {
-        let name = self.new_name();
-        let folder = self.files.path().join(name);
-        fs::create_dir(&folder)?;
-        Ok(folder)
-    }
-
-    fn start_process(&mut self, folder: &Path) -> Result<Process> {
-        let name = self.new_name();
-        Process::start(&self.program, folder, &self.sockets.path().join(name))
-    }
-
-    fn take_process(&mut self) -> Result<Process> {
-        match self.spare.take() {
-            Some(process) => Ok(process),
-            None => phase("start process", || self.start_process(&self.template.clone())),
-        }
-    }
-
-    fn machine(&mut self, guest: &str) -> &mut Machine {
-        self.machines.entry(guest.to_owned()).or_default()
-    }
-
-    pub fn process(&mut self, guest: &str) -> Result<&mut Process> {
-        self.machine(guest).process.as_mut().context("the machine has no process")
-    }
-
-    fn retire(&mut self, guest: &str) {
-        let process = self.machine(guest).process.take();
-        self.retired.extend(process);
-    }
-
     /// Runs `snapshot` as the machine `guest`.
-    fn load(&mut self, guest: &str, snapshot: &Path, new_identity: bool) -> Result<()> {
-        let mut process = self.take_process()?;
+    fn load(&self, guest: &str, snapshot: &Path, new_identity: bool) -> Result<()> {
+        let mut process = self.machines.take_spare()?;
         process.load(snapshot, self.tracks_dirty_pages, true)?;
         phase("greet", || greet(&process, new_identity.then_some(guest)))?;
-        self.machine(guest).process = Some(process);
+        self.machines.insert(guest, process);
         Ok(())
     }
 
-    fn load_new(&mut self, snapshot: &Path) -> Result<String> {
-        let guest = self.new_name();
+    fn load_new(&self, snapshot: &Path) -> Result<String> {
+        let guest = self.machines.new_name();
         self.load(&guest, snapshot, true)?;
         Ok(guest)
     }
 
     /// Pauses the guest and brings its own snapshot up to date. The machine gives that snapshot up.
     fn save(&mut self, guest: &str) -> Result<PathBuf> {
-        let (kind, folder) = match self.machine(guest).snapshot.take() {
+        let (kind, folder) = match self.snapshots.remove(guest) {
             Some(base) if self.tracks_dirty_pages => ("Diff", base),
-            _ => ("Full", self.new_folder()?),
+            _ => ("Full", tempfile::tempdir_in(&self.machines.files)?.keep()),
         };
-        self.process(guest)?.snapshot(kind, &folder)?;
+        self.machines.get(guest)?.snapshot(kind, &folder)?;
         Ok(folder)
-    }
-
-    /// Whether a guest goes back to where it was first paused. That spares its loads the tracking of dirty pages.
-    pub fn saves_only_once(&self) -> bool {
-        !self.tracks_dirty_pages
     }
 
     /// The side, if it is Firecracker, for the steps that only that has.
@@ -173,16 +115,16 @@ impl Firecracker {
         (side as &mut dyn Any).downcast_mut()
     }
 
-    /// Gives the next guest that starts a disk of its own, as it needs if it writes files.
-    pub fn copy_disk_for_next_guest(&mut self) -> Result<()> {
-        let folder = self.files.path().join("own");
+    /// Gives the side's next guest a disk of its own, as it needs on Firecracker if it writes files.
+    pub fn copy_disk_for_next_guest(side: &mut dyn Side) -> Result<()> {
+        let Some(Self { machines, template, .. }) = Self::of(side) else { return Ok(()) };
+        let folder = machines.files.path().join("own");
         if folder.exists() {
             fs::remove_dir_all(&folder)?;
         }
         fs::create_dir(&folder)?;
-        copy_sparse(&self.template.join(DISK), &folder.join(DISK))?;
-        self.spare = Some(self.start_process(&folder)?);
-        Ok(())
+        copy_sparse(&template.join(DISK), &folder.join(DISK))?;
+        machines.start_ahead(Some(&folder))
     }
 }
 
@@ -204,45 +146,45 @@ fn greet(process: &Process, new_name: Option<&str>) -> Result<()> {
 
 impl Side for Firecracker {
     fn create(&mut self) -> Result<String> {
-        self.load_new(&self.template.clone())
+        self.load_new(&self.template)
     }
 
     fn remove(&mut self, guest: &str) -> Result<()> {
         self.machines.remove(guest);
+        self.snapshots.remove(guest);
         Ok(())
     }
 
     fn agent(&mut self, guest: &str) -> Result<Box<dyn Stream>> {
-        Ok(Box::new(self.process(guest)?.connect(PORT)?))
+        Ok(Box::new(self.machines.get(guest)?.connect(PORT)?))
     }
 
     fn pause(&mut self, guest: &str) -> Result<()> {
-        if self.saves_only_once() && self.machine(guest).snapshot.is_some() {
-            self.process(guest)?.set_state("Paused")?;
+        if !self.tracks_dirty_pages && self.snapshots.contains_key(guest) {
+            self.machines.get(guest)?.set_state("Paused")?;
         } else {
             let snapshot = self.save(guest)?;
-            self.machine(guest).snapshot = Some(snapshot);
+            self.snapshots.insert(guest.to_owned(), snapshot);
         }
-        self.retire(guest);
+        self.retired.extend(self.machines.remove(guest));
         Ok(())
     }
 
     fn resume(&mut self, guest: &str) -> Result<()> {
-        let snapshot = self.machine(guest).snapshot.clone().context("the machine has no snapshot")?;
+        let snapshot = self.snapshots.get(guest).cloned().context("the machine has no snapshot")?;
         self.load(guest, &snapshot, false)
     }
 
     fn fork(&mut self, guest: &str) -> Result<String> {
-        let snapshot = self.save(guest)?;
-        self.process(guest)?.set_state("Resumed")?;
-        let child = self.load_new(&snapshot)?;
-        self.machine(&child).snapshot = Some(snapshot);
+        let snapshot = self.checkpoint(guest)?;
+        let child = self.fork_checkpoint(&snapshot)?;
+        self.snapshots.insert(child.clone(), snapshot.into());
         Ok(child)
     }
 
     fn checkpoint(&mut self, guest: &str) -> Result<String> {
         let snapshot = self.save(guest)?;
-        self.process(guest)?.set_state("Resumed")?;
+        self.machines.get(guest)?.set_state("Resumed")?;
         Ok(snapshot.to_string_lossy().into_owned())
     }
 
@@ -251,19 +193,18 @@ impl Side for Firecracker {
     }
 
     fn rollback(&mut self, guest: &str, checkpoint: &str) -> Result<()> {
-        self.retire(guest);
+        self.retired.extend(self.machines.remove(guest));
         self.load(guest, checkpoint.as_ref(), false)
     }
 
     fn tidy(&mut self) -> Result<()> {
         self.retired.clear();
-        self.spare = Some(self.take_process()?);
-        Ok(())
+        self.machines.start_ahead(None)
     }
 
     fn caches(&self) -> Result<Figures> {
         let template = self.template.join(MEMORY).metadata()?.len();
-        let bytes = template + bytes_in(self.files.path())?;
+        let bytes = template + bytes_in(self.machines.files.path())?;
         Ok(Figures::from([("snapshots_mib".into(), bytes as f64 / f64::from(1 << 20))]))
     }
 }

@@ -2,22 +2,27 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::fs;
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::os::unix::fs::symlink;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::process::{Child, Command, Stdio};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use forkling_engine::{Cache, CheckpointOptions, CreateOptions, Home, Recipe};
+use forkling_server::Client;
 
-use super::daemon::Daemon;
 use super::host::HostWatch;
 use super::kept::KeptTemplate;
-use super::side::{Figures, Side};
+use super::side::Side;
 use crate::Bench;
 use crate::clock::phase;
-use crate::row::MIB;
-use crate::subject::Stream;
+use crate::row::{Figures, MIB};
+use crate::subject::{Blueprint, Stream};
 
 /// The figure for the memory that kept workers and standbys hold.
 pub const WARM_CACHE_MIB: &str = "warm_cache_mib";
@@ -32,12 +37,8 @@ pub struct Forkling {
 }
 
 impl Forkling {
-    pub fn start(
-        bench: &Bench,
-        options: &CreateOptions,
-        flags: &[&str],
-        watch: &mut HostWatch,
-    ) -> Result<Self> {
+    pub fn start(bench: &Bench, guest: &Blueprint, flags: &[&str], watch: &mut HostWatch) -> Result<Self> {
+        let options = &guest.options;
         let kept = KeptTemplate::new(bench, options, "forkling", env!("CARGO_PKG_VERSION"))?;
         let home = bench.scratch.join(kept.name());
         let cache = home.with_extension("cache");
@@ -120,13 +121,11 @@ impl Side for Forkling {
     }
 
     fn pause(&mut self, guest: &str) -> Result<()> {
-        self.daemon.client.pause(guest)?;
-        Ok(())
+        Ok(self.daemon.client.pause(guest).map(drop)?)
     }
 
     fn resume(&mut self, guest: &str) -> Result<()> {
-        phase("request", || self.daemon.client.resume(guest))?;
-        Ok(())
+        Ok(phase("request", || self.daemon.client.resume(guest)).map(drop)?)
     }
 
     fn fork(&mut self, guest: &str) -> Result<String> {
@@ -143,8 +142,7 @@ impl Side for Forkling {
     }
 
     fn rollback(&mut self, guest: &str, checkpoint: &str) -> Result<()> {
-        phase("request", || self.daemon.client.rollback(guest, checkpoint))?;
-        Ok(())
+        Ok(phase("request", || self.daemon.client.rollback(guest, checkpoint)).map(drop)?)
     }
 
     fn longest_delay(&self) -> Duration {
@@ -163,5 +161,97 @@ impl Side for Forkling {
             ("kept_workers".into(), caches.kept_workers as f64),
             ("standbys".into(), caches.standbys as f64),
         ]))
+    }
+}
+
+const START_TIME: Duration = Duration::from_secs(60);
+
+/// Dropping it kills the process, and passes on the warnings in its log.
+struct Process {
+    child: Child,
+    log: PathBuf,
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+        let log = fs::read_to_string(&self.log).unwrap_or_default();
+        for line in log.lines().filter(|line| !line.contains(" INFO ")) {
+            eprintln!("forkling: the daemon said: {line}");
+        }
+    }
+}
+
+/// A `forkling serve` that is ready.
+struct Daemon {
+    client: Client,
+    process: Process,
+}
+
+impl Daemon {
+    /// Runs this same program as the daemon of `home`. Its settings are the defaults, but for `flags`.
+    pub fn start(home: &Path, cache: &Path, flags: &[&str]) -> Result<Self> {
+        let log = home.with_extension("log");
+        let child = Command::new(std::env::current_exe()?)
+            .args(["serve", "--tied"])
+            .args(flags)
+            .env_clear()
+            .envs([("FORKLING_HOME", home), ("FORKLING_CACHE", cache)])
+            .env("FORKLING_HOST", "native")
+            .stdin(Stdio::null())
+            .stderr(File::create(&log)?)
+            // A Ctrl-C would have it pause every guest first.
+            .process_group(0)
+            .spawn()
+            .context("cannot start a daemon")?;
+        let mut process = Process { child, log };
+        let home = Home::new(home)?;
+        let deadline = Instant::now() + START_TIME;
+        loop {
+            if let Some(client) = Client::of(&home)? {
+                return Ok(Self { client, process });
+            }
+            ensure!(process.child.try_wait()?.is_none(), "the daemon ended at its start");
+            ensure!(Instant::now() < deadline, "the daemon did not get ready");
+            sleep(Duration::from_millis(10));
+        }
+    }
+
+    /// Stops it as `forkling stop` does.
+    pub fn stop(mut self) -> Result<()> {
+        self.client.shut_down()?;
+        let status = self.process.child.wait()?;
+        ensure!(status.success(), "the daemon ended with {status}");
+        Ok(())
+    }
+
+    /// The milliseconds that it has spent in each phase, from its metrics.
+    pub fn phase_totals(&self) -> Result<Figures> {
+        let address = self.client.status().url.trim_start_matches("http://");
+        let key = self.client.key();
+        let mut stream = TcpStream::connect(address)?;
+        let request = format!("GET /metrics HTTP/1.0\r\nhost: {address}\r\nx-api-key: {key}\r\n\r\n");
+        stream.write_all(request.as_bytes())?;
+        let mut metrics = String::new();
+        stream.read_to_string(&mut metrics)?;
+        ensure!(metrics.starts_with("HTTP/1.0 200"), "the daemon refused its metrics: {metrics}");
+        Ok(metrics.lines().filter_map(phase_total).collect())
+    }
+}
+
+fn phase_total(line: &str) -> Option<(String, f64)> {
+    let (name, seconds) = line.strip_prefix("forkling_phase_seconds_sum{phase=\"")?.split_once("\"} ")?;
+    Some((name.to_owned(), seconds.parse::<f64>().ok()? * 1000.0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::phase_total;
+
+    #[test]
+    fn a_phase_is_read_from_its_histogram_sum() {
+        let sum = "forkling_phase_seconds_sum{phase=\"take worker\"} 0.25";
+        assert_eq!(phase_total(sum), Some(("take worker".into(), 250.0)));
+        assert_eq!(phase_total("forkling_phase_seconds_count{phase=\"seal\"} 3"), None);
     }
 }

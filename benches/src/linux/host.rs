@@ -25,7 +25,8 @@ pub struct HostWatch {
     overhead: Duration,
     /// The busy time in a slice up to which the host is quiet.
     threshold: Duration,
-    gave_up: bool,
+    /// Whether a wait ended without the host being quiet.
+    pub gave_up: bool,
 }
 
 impl HostWatch {
@@ -46,8 +47,7 @@ impl HostWatch {
 
     /// The milliseconds for which processors have been busy. Only differences mean anything.
     pub fn busy(&mut self) -> Result<f64> {
-        let is_precise = self.is_precise;
-        let started = self.started;
+        let Self { is_precise, started, .. } = *self;
         let busy = self.unobserved(|| -> Result<f64> {
             let (processors, idle) = if is_precise {
                 let idle = idle_in_timer_list(&fs::read_to_string("/proc/timer_list")?);
@@ -88,11 +88,6 @@ impl HostWatch {
         }
         Ok(())
     }
-
-    /// Whether a wait ended without the host being quiet.
-    pub fn gave_up(&self) -> bool {
-        self.gave_up
-    }
 }
 
 /// The idle time of a host with one processor. A processor's figure lags for as long as it sleeps, so only that
@@ -128,9 +123,8 @@ pub fn stat_field(process: impl Display, number: usize) -> Option<u64> {
 pub fn available_mib() -> Result<f64> {
     let info = fs::read_to_string("/proc/meminfo")?;
     let line = info.lines().find_map(|line| line.strip_prefix("MemAvailable:"));
-    let kib: f64 =
-        line.context("/proc/meminfo has no MemAvailable")?.trim_end_matches("kB").trim().parse()?;
-    Ok(kib / 1024.0)
+    let kib = line.context("/proc/meminfo has no MemAvailable")?.trim_end_matches("kB").trim();
+    Ok(kib.parse::<f64>()? / 1024.0)
 }
 
 #[cfg(test)]

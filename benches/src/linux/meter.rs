@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::counters::{self, Counters};
+use super::counters::{Counters, FOLDER};
 use super::host::HostWatch;
-use super::side::{Figures, Side};
+use super::side::Side;
 use crate::Clock;
 use crate::clock::{Sample, sample};
-use crate::row::{millis, percentiles, phases};
+use crate::row::{Figures, millis, percentiles, phases};
 
 /// Outlasts the delay of background work that starts when guests go quiet.
 const QUIET_SPAN: Duration = Duration::from_millis(200);
@@ -199,12 +199,9 @@ impl<'a> Meter<'a> {
         let details: Figures = figures.into_iter().map(|(name, all)| (name, percentiles(all)[0])).collect();
         let mut notes = Vec::new();
         if !details.contains_key("exits") {
-            notes.push(format!(
-                "exits and page faults are missing, since {} cannot be read",
-                counters::FOLDER
-            ));
+            notes.push(format!("exits and page faults are missing, since {FOLDER} cannot be read"));
         }
-        if self.watch.gave_up() {
+        if self.watch.gave_up {
             notes.push("the host never went quiet, so these figures include other work".to_owned());
         }
         Outcome { unit: self.clock.unit(), values, phases: phases(&spans), details, notes }

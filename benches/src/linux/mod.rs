@@ -4,7 +4,6 @@
 //! at a time, so all that the host does meanwhile is that side's.
 
 mod counters;
-mod daemon;
 mod firecracker;
 mod forkling;
 pub mod host;
@@ -40,10 +39,10 @@ fn compare(
     script: impl Fn(&mut Meter) -> Result<Outcome>,
 ) -> Result<Vec<Row>> {
     let mut watch = HostWatch::new()?;
-    let mut forkling = Forkling::start(bench, &guest.options, flags, &mut watch)?;
+    let mut forkling = Forkling::start(bench, guest, flags, &mut watch)?;
     let ours = script(&mut Meter::new(&mut forkling, &mut watch, bench.clock))?;
     forkling.stop()?;
-    let mut row = Row::of_values(bench, name, guest, ours.unit, &ours.values);
+    let mut row = bench.row(name, guest, ours.unit, &ours.values);
     row.phases = ours.phases;
     row.details = ours.details;
     row.notes = ours.notes;

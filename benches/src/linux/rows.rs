@@ -40,7 +40,7 @@ fn resumes(
     ask: impl Fn(&mut dyn Side) -> Result<()>,
 ) -> Result<Outcome> {
     meter.rounds(Plan::Latency, samples, |meter| {
-        if Firecracker::of(&mut *meter.side).is_some_and(|firecracker| firecracker.saves_only_once()) {
+        if Firecracker::of(&mut *meter.side).is_some_and(|firecracker| !firecracker.tracks_dirty_pages) {
             meter.uncounted(|side| side.pause(guest))?;
         } else {
             meter.request("pause", |side| side.pause(guest))?;
@@ -56,7 +56,7 @@ fn resumes(
 /// Firecracker's quickest way back: its process stays, and nothing is saved.
 fn pauses_in_place(meter: &mut Meter, samples: usize, guest: &str) -> Result<Outcome> {
     let set_state = |side: &mut dyn Side, state| match Firecracker::of(side) {
-        Some(firecracker) => firecracker.process(guest)?.set_state(state),
+        Some(firecracker) => firecracker.machines.get(guest)?.set_state(state),
         None => Ok(()),
     };
     meter.rounds(Plan::Latency, samples, |meter| {
@@ -93,11 +93,7 @@ pub fn create(bench: &Bench) -> Result<Vec<Row>> {
         // This one keeps the template in use.
         with_dataframe(meter.side)?;
         meter.rounds(Plan::Latency, bench.samples(20), |meter| {
-            let guest = meter.timed(|side| {
-                let guest = side.create()?;
-                first_answer(side, &guest)?;
-                Ok(guest)
-            })?;
+            let guest = timed_start(meter, |side| side.create(), first_answer)?;
             meter.side.remove(&guest)
         })
     })
@@ -122,23 +118,24 @@ pub fn fork(bench: &Bench) -> Result<Vec<Row>> {
         meter.rounds(Plan::Latency, bench.samples(15), |meter| {
             steps += 1;
             meter.request("step", |side| step(side, &parent, steps))?;
-            let child = meter.timed(|side| {
-                let child = side.fork(&parent)?;
-                answer(side, &child, steps)?;
-                Ok(child)
-            })?;
+            let child = timed_start(meter, |side| side.fork(&parent), |side, id| answer(side, id, steps))?;
             meter.request("parent_answer", |side| answer(side, &parent, steps))?;
             meter.side.remove(&std::mem::replace(&mut parent, child))
         })
     })
 }
 
+/// Times a new guest from its `start` until it has done what `ask` asks, and returns it.
+fn timed_start(
+    meter: &mut Meter,
+    start: impl FnOnce(&mut dyn Side) -> Result<String>,
+    ask: impl FnOnce(&mut dyn Side, &str) -> Result<()>,
+) -> Result<String> {
+    meter.timed(|side| start(side).and_then(|guest| ask(side, &guest).map(|()| guest)))
+}
+
 fn timed_child(meter: &mut Meter, checkpoint: &str) -> Result<String> {
-    meter.timed(|side| {
-        let child = side.fork_checkpoint(checkpoint)?;
-        answer(side, &child, 0)?;
-        Ok(child)
-    })
+    timed_start(meter, |side| side.fork_checkpoint(checkpoint), |side, id| answer(side, id, 0))
 }
 
 pub fn fork_checkpoint(bench: &Bench) -> Result<Vec<Row>> {
@@ -196,15 +193,8 @@ pub fn work(bench: &Bench) -> Result<Vec<Row>> {
         let (checkpoint, parent) = checkpoint_with_dataframe(meter.side)?;
         meter.side.remove(&parent)?;
         meter.rounds(Plan::LongLatency, bench.samples(3), |meter| {
-            meter.uncounted(|side| match Firecracker::of(side) {
-                Some(firecracker) => firecracker.copy_disk_for_next_guest(),
-                None => Ok(()),
-            })?;
-            let child = meter.timed(|side| {
-                let child = side.fork_checkpoint(&checkpoint)?;
-                heavy_work(side, &child)?;
-                Ok(child)
-            })?;
+            meter.uncounted(Firecracker::copy_disk_for_next_guest)?;
+            let child = timed_start(meter, |side| side.fork_checkpoint(&checkpoint), heavy_work)?;
             meter.uncounted(|side| answer(side, &child, 0))?;
             meter.side.remove(&child)
         })
@@ -214,9 +204,7 @@ pub fn work(bench: &Bench) -> Result<Vec<Row>> {
 /// A sample is the mean of many syncs in one request.
 pub fn fsync(bench: &Bench) -> Result<Vec<Row>> {
     compare(bench, "linux-fsync", &python("appending 4 KiB at a time", false), &[], |meter| {
-        if let Some(firecracker) = Firecracker::of(&mut *meter.side) {
-            firecracker.copy_disk_for_next_guest()?;
-        }
+        Firecracker::copy_disk_for_next_guest(meter.side)?;
         let guest = meter.side.create()?;
         let mut outcome = meter.rounds(Plan::Latency, bench.samples(10), |meter| {
             meter.timed(|side| synced_appends(side, &guest, SYNCS))
@@ -271,11 +259,8 @@ pub fn command_fork(bench: &Bench) -> Result<Vec<Row>> {
         let mut parent = meter.side.create()?;
         meter.rounds(Plan::Latency, bench.samples(15), |meter| {
             meter.request("step", |side| run_command(bench, side, &parent))?;
-            let child = meter.timed(|side| {
-                let child = side.fork(&parent)?;
-                run_command(bench, side, &child)?;
-                Ok(child)
-            })?;
+            let child =
+                timed_start(meter, |side| side.fork(&parent), |side, id| run_command(bench, side, id))?;
             meter.side.remove(&std::mem::replace(&mut parent, child))
         })
     })

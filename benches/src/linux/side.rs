@@ -1,15 +1,12 @@
 //! What the Linux rows ask of Forkling and of Firecracker, so that both get the same work.
 
 use std::any::Any;
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
 
+use crate::row::Figures;
 use crate::subject::Stream;
-
-/// Figures by name.
-pub type Figures = BTreeMap<String, f64>;
 
 /// Guests and checkpoints are named by the strings that these calls return.
 pub trait Side: Any {
@@ -46,7 +43,5 @@ pub trait Side: Any {
     }
 
     /// What its caches hold now.
-    fn caches(&self) -> Result<Figures> {
-        Ok(Figures::new())
-    }
+    fn caches(&self) -> Result<Figures>;
 }
