@@ -4,9 +4,8 @@ use std::ffi::OsString;
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser};
 use forkling_engine::{Baseline, DEFAULT_TEMPLATE, parse_size};
-
 use forkling_server::LevelFilter;
 
 use crate::compare::{DiffArguments, EachArguments};
@@ -20,12 +19,6 @@ use crate::templates::TemplateCommand;
 /// SB is a sandbox's name, its id, or the start of its id, and CP a checkpoint's. Forkling's own failures exit with 125.
 #[derive(Parser)]
 #[command(version)]
-pub struct Arguments {
-    #[command(subcommand)]
-    pub command: Command,
-}
-
-#[derive(Subcommand)]
 pub enum Command {
     /// Try KVM, userfaultfd and the needed tools, and say what to fix
     Doctor,
@@ -94,12 +87,7 @@ pub enum Command {
         listen: Option<IpAddr>,
     },
     /// List a sandbox's processes
-    Ps {
-        #[arg(value_name = "SB")]
-        sandbox: String,
-        #[arg(long)]
-        json: bool,
-    },
+    Ps(Query),
     /// Print the end of a sandbox's console, and the connections that it was denied
     Logs {
         #[arg(value_name = "SB")]
@@ -119,18 +107,7 @@ pub enum Command {
         reboot: bool,
     },
     /// Keep a sandbox's present state, and print the checkpoint's id
-    Checkpoint {
-        #[arg(value_name = "SB")]
-        sandbox: String,
-        #[arg(long)]
-        name: Option<String>,
-        /// Return once the checkpoint is durable, rather than once it is sealed
-        #[arg(long)]
-        wait: bool,
-        /// Remove it after this long
-        #[arg(long, value_name = "DURATION", value_parser = parse_ms)]
-        expire: Option<u64>,
-    },
+    Checkpoint(CheckpointArguments),
     /// Take a sandbox to a checkpoint; it keeps its id, tokens and ports, and all checkpoints stay
     Rollback {
         #[arg(value_name = "SB")]
@@ -162,10 +139,7 @@ pub enum Command {
         cpu_budget: Option<u64>,
     },
     /// Show each sandbox's processor time, memory, stored bytes and budget
-    Stats {
-        #[arg(long)]
-        json: bool,
-    },
+    Stats(Format),
     /// Serve the Model Context Protocol on standard input and output
     Mcp(McpArguments),
     /// Start copies of a sandbox or a checkpoint and print their ids, one a line
@@ -185,12 +159,7 @@ pub enum Command {
         json: bool,
     },
     /// Show all that is known of a sandbox
-    Inspect {
-        #[arg(value_name = "SB")]
-        sandbox: String,
-        #[arg(long)]
-        json: bool,
-    },
+    Inspect(Query),
     /// End and delete sandboxes or checkpoints; without --tree, their forks are not affected
     Rm {
         #[arg(required = true, value_name = "SB|CP")]
@@ -220,20 +189,11 @@ pub enum Command {
     #[command(subcommand)]
     Template(TemplateCommand),
     /// Show what the store takes up, in all and for each thing in it
-    Df {
-        #[arg(long)]
-        json: bool,
-    },
+    Df(Format),
     /// Free now what nothing needs, and the build cache
-    Gc {
-        #[arg(long)]
-        json: bool,
-    },
+    Gc(Format),
     /// Check everything that is stored against its checksums; exits with 125 on damage
-    Verify {
-        #[arg(long)]
-        json: bool,
-    },
+    Verify(Format),
     /// Time resume, fork and pause, from the request to the guest's answer
     Bench(BenchArguments),
     /// Run the daemon in the foreground
@@ -247,10 +207,35 @@ pub enum Command {
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
     /// Show the daemon's pid, host and address
-    Status {
-        #[arg(long)]
-        json: bool,
-    },
+    Status(Format),
+}
+
+#[derive(Args)]
+pub struct Format {
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Query {
+    #[arg(value_name = "SB")]
+    pub sandbox: String,
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct CheckpointArguments {
+    #[arg(value_name = "SB")]
+    pub sandbox: String,
+    #[arg(long)]
+    pub name: Option<String>,
+    /// Return once the checkpoint is durable, rather than once it is sealed
+    #[arg(long)]
+    pub wait: bool,
+    /// Remove it after this long
+    #[arg(long, value_name = "DURATION", value_parser = parse_ms)]
+    pub expire: Option<u64>,
 }
 
 #[derive(Args, Default)]
@@ -298,7 +283,7 @@ pub struct McpArguments {
     pub all: bool,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct SetupOptions {
     /// Build the kernel from this tarball instead of the distribution's source package
     #[arg(long, value_name = "TARBALL")]

@@ -3,11 +3,10 @@
 use std::num::NonZero;
 
 use anyhow::Result;
-use forkling_engine::{ChangeKind, Diff, DiffOptions, EachOptions, FileChange, Trial};
+use forkling_engine::{ChangeKind, Diff, DiffOptions, EachOptions, FileChange, ProcessInfo, Trial};
 
 use crate::duration::parse_ms;
-use crate::listing::{or_dash, table};
-use crate::output::{print, print_json, printable};
+use crate::output::{or_dash, print, print_json, printable, table_with};
 use crate::progress;
 use crate::session::Session;
 
@@ -83,9 +82,8 @@ fn summary(FileChange { path, change, folder, .. }: &FileChange) -> String {
 pub fn lines(Diff { files, started, ended, .. }: &Diff) -> Vec<String> {
     let mut lines: Vec<_> = files.iter().map(summary).collect();
     for (verb, processes) in [("started", started), ("ended", ended)] {
-        lines.extend(
-            processes.iter().map(|process| format!("{verb} {} {}", process.pid, printable(&process.command))),
-        );
+        let line = |process: &ProcessInfo| format!("{verb} {} {}", process.pid, printable(&process.command));
+        lines.extend(processes.iter().map(line));
     }
     // Tabs and the ends of lines stay, so that the patch still applies.
     let shown = |line: &str| {
@@ -114,12 +112,11 @@ pub fn each(session: &Session, arguments: EachArguments) -> Result<u8> {
     if arguments.json {
         return print_json(&trials).map(|_| code);
     }
-    let mut rows = vec![["COMMAND", "EXIT", "TIME", "LAST OUTPUT", "FILES", "KEPT"].map(str::to_owned)];
-    rows.extend(trials.iter().map(row));
     for Trial { command, error, .. } in &trials {
         error.as_ref().inspect(|error| eprintln!("forkling: {}: {}", cell(command), printable(error)));
     }
-    print(table(&rows)).map(|()| code)
+    let header = ["COMMAND", "EXIT", "TIME", "LAST OUTPUT", "FILES", "KEPT"];
+    print(table_with(header, trials.iter().map(row))).map(|()| code)
 }
 
 fn cell(text: &str) -> String {

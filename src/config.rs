@@ -4,7 +4,7 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use forkling_engine::{Egress, Home, StoreAddress, parse_size};
 use serde::Deserialize;
 
@@ -35,23 +35,20 @@ pub fn path(home: &Home) -> PathBuf {
 /// The entries of a list as people type it, perhaps with spaces or a last comma.
 pub fn destinations(list: &[String]) -> Vec<String> {
     let entries = list.iter().flat_map(|entry| entry.split(',')).map(str::trim);
-    entries
-        .filter(|entry| !entry.is_empty() && !entry.eq_ignore_ascii_case(NONE))
-        .map(str::to_owned)
-        .collect()
+    let entries = entries.filter(|entry| !entry.is_empty() && !entry.eq_ignore_ascii_case(NONE));
+    entries.map(str::to_owned).collect()
 }
 
 impl ConfigFile {
     pub fn read(home: &Home) -> Result<Self> {
-        let parsed = match fs::read_to_string(path(home)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Self::default()),
-            Err(error) => Err(anyhow!(error)),
-            Ok(text) => toml::from_str(&text).map_err(|error| anyhow!(error)),
-        };
-        let checked = parsed.and_then(|file: Self| {
+        let read = || -> Result<Self> {
+            let file: Self = match fs::read_to_string(path(home)) {
+                Err(error) if error.kind() == ErrorKind::NotFound => Self::default(),
+                text => toml::from_str(&text?)?,
+            };
             file.egress(&[]).and(file.store(None)).and(file.cache_size()).map(|_| file)
-        });
-        checked.with_context(|| format!("cannot read {}", path(home).display()))
+        };
+        read().with_context(|| format!("cannot read {}", path(home).display()))
     }
 
     pub fn egress(&self, flags: &[String]) -> Result<Egress> {

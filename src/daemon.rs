@@ -1,18 +1,20 @@
-//! `serve`, `env`, `stop`, `drain` and `status`.
+//! `serve`, `setup`, `env`, `stop`, `drain` and `status`.
 
-use std::thread::sleep;
+use std::thread::{self, sleep};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use forkling_engine::{Caches, Config, Route, format_size};
+use forkling_engine::{Caches, Config, CreateOptions, Route, format_size};
+use forkling_image::Image;
 use forkling_server::{Client, Host, ServeOptions, Status};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
 
 use crate::arguments::{ServeArguments, SetupOptions};
 use crate::config::{ConfigFile, egress_is_closed};
 use crate::output::{print, print_json};
+use crate::prerequisites::{boot, build_kernel, check_tools, ensure_disk, ensure_kernel};
+use crate::progress;
 use crate::session::{POLL, Session};
-use crate::{progress, setup};
 
 pub fn serve(session: &Session, arguments: ServeArguments) -> Result<u8> {
     if arguments.tied {
@@ -33,11 +35,8 @@ pub fn serve(session: &Session, arguments: ServeArguments) -> Result<u8> {
     flags.extend(arguments.cpu_baseline.map(|level| format!("--cpu-baseline={level:?}")));
     if let Some(ms) = arguments.recovery_delay {
         engine.recovery_delay = (ms > 0).then(|| Duration::from_millis(ms));
-        flags.push(if ms > 0 {
-            format!("--recovery-delay={ms}ms")
-        } else {
-            "--recovery-delay=off".to_owned()
-        });
+        let delay = if ms > 0 { format!("{ms}ms") } else { "off".to_owned() };
+        flags.push(format!("--recovery-delay={delay}"));
     }
     // The daemon outside has read the file, and QEMU is set up for what it found.
     let file = if inside { ConfigFile::default() } else { ConfigFile::read(&session.home)? };
@@ -74,18 +73,12 @@ fn detach() -> Result<()> {
 
 /// The SDKs give up on a request after a minute, so what takes longer is done here first.
 pub fn environment(session: &Session) -> Result<u8> {
-    setup::setup(session, &SetupOptions { kernel_source: None, cache_only: false })?;
+    setup(session, &SetupOptions::default())?;
     let client = session.client()?;
     let Status { url, domain, egress, .. } = client.status();
     // With any of these missing, some calls would go to E2B's own hosts.
-    let variables = [
-        ("API_URL", url.as_str()),
-        ("SANDBOX_URL", url),
-        ("VOLUME_API_URL", url),
-        ("API_KEY", client.key()),
-        ("DOMAIN", domain),
-    ];
-    for (name, value) in variables {
+    let urls = ["API_URL", "SANDBOX_URL", "VOLUME_API_URL"].map(|name| (name, url.as_str()));
+    for (name, value) in urls.into_iter().chain([("API_KEY", client.key()), ("DOMAIN", domain)]) {
         print(format!("export E2B_{name}='{}'", value.replace('\'', r"'\''")))?;
     }
     print("unset E2B_DEBUG")?;
@@ -140,10 +133,8 @@ pub fn status(session: &Session, json: bool) -> Result<u8> {
     }
     let Status { pid, host, url, egress, store, .. } = status;
     let egress = if egress.is_empty() { "closed".to_owned() } else { egress.join(", ") };
-    print(format!(
-        "pid     {pid}\nhost    {}\nurl     {url}\nhome    {home}\negress  {egress}",
-        host.as_str()
-    ))?;
+    let host = host.as_str();
+    print(format!("pid     {pid}\nhost    {host}\nurl     {url}\nhome    {home}\negress  {egress}"))?;
     if let Some(store) = store {
         print(format!("store   {store}"))?;
     }
@@ -151,4 +142,30 @@ pub fn status(session: &Session, json: bool) -> Result<u8> {
     let [warm, limit, layers] = [warm_bytes, warm_limit_bytes, layer_bytes].map(format_size);
     print(format!("warm    {warm} of {limit} (kept workers: {kept_workers}, standbys: {standbys})"))?;
     print(format!("layers  {layers} in RAM")).map(|()| 0)
+}
+
+/// Builds and boots all that the default templates need.
+pub fn setup(session: &Session, options: &SetupOptions) -> Result<u8> {
+    let templates = Image::ALL.map(Image::name);
+    let source = options.kernel_source.as_deref();
+    check_tools(&session.cache, source.is_none(), &templates, !options.cache_only)?;
+    // The disks mostly wait for downloads, so they are built beside the kernel. If one fails, it is tried again below.
+    for template in templates.into_iter().filter(|template| !session.cache.has_disk(template)) {
+        let cache = session.cache.clone();
+        thread::spawn(move || cache.build_disk(template, &|_| ()));
+    }
+    match source {
+        Some(_) => build_kernel(&session.cache, source)?,
+        None => ensure_kernel(&session.cache)?,
+    }
+    templates.iter().try_for_each(|template| ensure_disk(&session.cache, template))?;
+    if !options.cache_only {
+        let client = session.client()?;
+        for template in templates {
+            let mut options = CreateOptions::default();
+            options.template = template.to_owned();
+            boot(&client, &options)?;
+        }
+    }
+    Ok(0)
 }

@@ -4,14 +4,13 @@ use std::fs;
 
 use anyhow::Result;
 use forkling_emulator::{QEMU, SLOWDOWN};
-use forkling_engine::{Confinement, Home, KvmAbility, check_lazy_paging, try_kvm};
+use forkling_engine::{Confinement, KvmAbility, check_lazy_paging, try_kvm};
 use forkling_guest_kernel::MissingTool;
 use forkling_guest_kernel::cache::{command, require};
 use forkling_image::Image;
 use forkling_server::{Client, Host, HostKind, Status};
 
-use crate::listing::table;
-use crate::output::{FAILURE, print};
+use crate::output::{FAILURE, print, table};
 use crate::session::Session;
 use crate::{daemon, prerequisites};
 
@@ -25,13 +24,13 @@ struct Report {
 }
 
 impl Report {
-    fn row(&mut self, verdict: &str, subject: &str, text: impl Into<String>) {
+    fn row(&mut self, verdict: &str, subject: &str, text: impl ToString) {
         self.broken |= verdict == "FAIL";
-        self.rows.push([verdict.to_owned(), subject.to_owned(), text.into()]);
+        self.rows.push([verdict.to_owned(), subject.to_owned(), text.to_string()]);
     }
 
     /// A row, and below it what to do.
-    fn fixable(&mut self, verdict: &str, subject: &str, text: impl Into<String>, fix: &str) {
+    fn fixable(&mut self, verdict: &str, subject: &str, text: impl ToString, fix: &str) {
         self.row(verdict, subject, text);
         self.row("", "", format!("fix: {fix}"));
     }
@@ -61,7 +60,7 @@ impl Report {
         match (built, require(missing)) {
             (true, _) => self.row("ok", subject, "built"),
             (false, Ok(())) => self.row("ok", subject, "will be built on first use, or by `forkling setup`"),
-            (false, Err(error)) => self.row("FAIL", subject, error.to_string()),
+            (false, Err(error)) => self.row("FAIL", subject, error),
         }
     }
 }
@@ -72,9 +71,7 @@ fn try_confinement(session: &Session) -> Result<Confinement> {
         return Ok(client.confinement()?);
     }
     let folder = tempfile::tempdir()?;
-    let mut scratch = Session::from_env()?;
-    scratch.home = Home::new(folder.path())?;
-    scratch.tied = true;
+    let scratch = Session::scratch(folder.path())?;
     let found = scratch.client()?.confinement();
     daemon::stop(&scratch).and(found.map_err(Into::into))
 }
@@ -108,12 +105,11 @@ pub fn doctor(session: &Session) -> Result<u8> {
     }
     if !native {
         let version = command(QEMU).arg("--version").output().ok().filter(|output| output.status.success());
+        let version = version.map(|output| String::from_utf8_lossy(&output.stdout).into_owned());
         match (version, prerequisites::require_qemu()) {
-            (Some(output), _) => {
-                report.row("ok", "qemu", String::from_utf8_lossy(&output.stdout).lines().next().unwrap_or(""))
-            }
-            (None, Err(error)) => report.row("FAIL", "qemu", error.to_string()),
-            (None, Ok(())) => {
+            (Some(version), _) => report.row("ok", "qemu", version.lines().next().unwrap_or("")),
+            (None, Err(error)) => report.row("FAIL", "qemu", error),
+            (None, _) => {
                 report.row("FAIL", "qemu", format!("`{QEMU} --version` fails; reinstall qemu-system-x86"))
             }
         }
@@ -130,8 +126,8 @@ pub fn doctor(session: &Session) -> Result<u8> {
     }
     let cost = if native { String::new() } else { format!("; guests run {SLOWDOWN}") };
     report.row("", "host", format!("{}: {}{cost}", host.kind.as_str(), host.reason));
-    report.row("", "home", session.home.path().display().to_string());
-    report.row("", "cache", session.cache.path().display().to_string());
+    report.row("", "home", session.home.path().display());
+    report.row("", "cache", session.cache.path().display());
     print(table(&report.rows))?;
     Ok(if report.broken { FAILURE } else { 0 })
 }

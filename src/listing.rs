@@ -7,26 +7,10 @@ use forkling_engine::{CheckpointInfo, SandboxInfo, format_size};
 use forkling_server::Client;
 use serde::Serialize;
 
-use crate::output::{print, print_json, printable};
+use crate::output::{or_dash, print, print_json, printable, table, table_with};
 use crate::session::Session;
 
 pub const PAGE_SIZE: u64 = 4096;
-
-/// Lines up columns. The last is not padded.
-pub fn table<const N: usize>(rows: &[[String; N]]) -> String {
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let widths: [usize; N] = std::array::from_fn(width);
-    let line = |row: &[String; N]| {
-        let cells: Vec<_> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
-        cells.join("  ").trim_end().to_owned()
-    };
-    rows.iter().map(line).collect::<Vec<_>>().join("\n")
-}
-
-/// A cell that may have nothing to show.
-pub fn or_dash(cell: Option<String>) -> String {
-    cell.unwrap_or_else(|| "-".into())
-}
 
 /// Prints a list as JSON, or as a table with a row for each item.
 fn show<T: Serialize, const N: usize>(
@@ -35,12 +19,7 @@ fn show<T: Serialize, const N: usize>(
     header: [&str; N],
     row: impl Fn(T) -> [String; N],
 ) -> Result<u8> {
-    if json {
-        return print_json(&items);
-    }
-    let mut rows = vec![header.map(str::to_owned)];
-    rows.extend(items.into_iter().map(row));
-    print(table(&rows)).map(|()| 0)
+    if json { print_json(&items) } else { print(table_with(header, items.into_iter().map(row))).map(|()| 0) }
 }
 
 /// Where a durable state is kept.
@@ -76,19 +55,9 @@ pub fn stats(session: &Session, json: bool) -> Result<u8> {
         let [resident, private, stored, own] = sizes.map(format_size);
         let budget =
             stats.cpu_budget.map(|cpu| format!("{:.2} of {} s", cpu.spent_seconds, cpu.limit_seconds));
-        let state = stats.state.as_str().into();
+        let [name, budget] = [stats.name, budget].map(or_dash);
         let cpu = format!("{:.2} s", stats.cpu_seconds);
-        [
-            stats.id.to_string(),
-            or_dash(stats.name),
-            state,
-            cpu,
-            resident,
-            private,
-            stored,
-            own,
-            or_dash(budget),
-        ]
+        [stats.id.to_string(), name, stats.state.as_str().into(), cpu, resident, private, stored, own, budget]
     })
 }
 

@@ -19,7 +19,6 @@ mod prerequisites;
 mod progress;
 mod sandboxes;
 mod session;
-mod setup;
 mod store;
 mod templates;
 mod transfer;
@@ -28,7 +27,7 @@ mod tree;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use arguments::{Arguments, Command};
+use arguments::{Command, Format, Query};
 use clap::{CommandFactory, Parser};
 use output::{FAILURE, print, report};
 use session::Session;
@@ -36,8 +35,8 @@ use session::Session;
 fn main() -> ExitCode {
     forkling_engine::run_worker_if_asked();
     forkling_emulator::run_init_if_asked();
-    ExitCode::from(match Arguments::try_parse() {
-        Ok(arguments) => run(arguments.command).unwrap_or_else(|error| {
+    ExitCode::from(match Command::try_parse() {
+        Ok(command) => run(command).unwrap_or_else(|error| {
             report(&error);
             FAILURE
         }),
@@ -50,53 +49,49 @@ fn main() -> ExitCode {
 
 fn completions(shell: clap_complete::Shell) -> Result<u8> {
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Arguments::command(), "forkling", &mut script);
+    clap_complete::generate(shell, &mut Command::command(), "forkling", &mut script);
     print(String::from_utf8(script)?.trim_end()).map(|()| 0)
 }
 
 fn run(command: Command) -> Result<u8> {
-    let session = Session::from_env()?;
+    let session = &Session::from_env()?;
     match command {
-        Command::Doctor => doctor::doctor(&session),
-        Command::Setup(options) => setup::setup(&session, &options),
-        Command::Demo { file } => demo::demo(session, file.as_deref()),
-        Command::Bench(options) => bench::bench(&session, options),
-        Command::Serve(options) => daemon::serve(&session, options),
-        Command::Env => daemon::environment(&session),
-        Command::Stop => daemon::stop(&session),
-        Command::Drain => daemon::drain(&session),
+        Command::Doctor => doctor::doctor(session),
+        Command::Setup(options) => daemon::setup(session, &options),
+        Command::Demo { file } => demo::demo(file.as_deref()),
+        Command::Bench(options) => bench::bench(session, options),
+        Command::Serve(options) => daemon::serve(session, options),
+        Command::Env => daemon::environment(session),
+        Command::Stop => daemon::stop(session),
+        Command::Drain => daemon::drain(session),
         Command::Completions { shell } => completions(shell),
-        Command::Status { json } => daemon::status(&session, json),
+        Command::Status(Format { json }) => daemon::status(session, json),
 
-        Command::Create { options, name } => sandboxes::create(&session, options, name),
-        Command::Run { options, exec, command } => sandboxes::run(&session, options, &exec, &command),
-        Command::Pause { sandboxes } => sandboxes::pause(&session, &sandboxes),
-        Command::Resume { sandboxes, reboot } => sandboxes::resume(&session, &sandboxes, reboot),
-        Command::Fork { sandbox, count } => sandboxes::fork(&session, &sandbox, count),
-        Command::Rm { sandboxes, tree, keep } => {
-            sandboxes::remove(&session, &sandboxes, tree, keep.as_deref())
-        }
-        Command::Rollback { sandbox, checkpoint } => sandboxes::rollback(&session, &sandbox, &checkpoint),
-        Command::Set { sandbox, idle, cpu_budget } => sandboxes::set(&session, &sandbox, idle, cpu_budget),
-        Command::Tree { root, json } => tree::tree(&session, root.as_deref(), json),
-        Command::Stats { json } => listing::stats(&session, json),
-        Command::Diff(arguments) => compare::diff(&session, arguments),
-        Command::Each(arguments) => compare::each(&session, arguments),
-        Command::Mcp(arguments) => mcp::serve(&session, arguments),
-        Command::Cp { source, destination } => sandboxes::copy(&session, &source, &destination),
-        Command::Checkpoint { sandbox, name, wait, expire } => {
-            sandboxes::checkpoint(&session, &sandbox, name, wait, expire)
-        }
-        Command::Export { source, file } => transfer::export(&session, &source, &file),
-        Command::Import { file, name } => transfer::import(&session, &file, name.as_deref()),
-        Command::Template(command) => templates::template(&session, command),
-        Command::Df { json } => store::usage(&session, json),
-        Command::Gc { json } => store::collect(&session, json),
-        Command::Verify { json } => store::verify(&session, json),
-        Command::Ls { checkpoints: true, json } => listing::checkpoints(&session, json),
-        Command::Ls { checkpoints: false, json } => listing::list(&session, json),
-        Command::Inspect { sandbox, json } => listing::inspect(&session, &sandbox, json),
-        Command::Logs { sandbox } => listing::logs(&session, &sandbox),
+        Command::Create { options, name } => sandboxes::create(session, options, name),
+        Command::Run { options, exec, command } => sandboxes::run(session, options, &exec, &command),
+        Command::Pause { sandboxes } => sandboxes::pause(session, &sandboxes),
+        Command::Resume { sandboxes, reboot } => sandboxes::resume(session, &sandboxes, reboot),
+        Command::Fork { sandbox, count } => sandboxes::fork(session, &sandbox, count),
+        Command::Rm { sandboxes, tree, keep } => sandboxes::remove(session, &sandboxes, tree, keep),
+        Command::Rollback { sandbox, checkpoint } => sandboxes::rollback(session, &sandbox, &checkpoint),
+        Command::Set { sandbox, idle, cpu_budget } => sandboxes::set(session, &sandbox, idle, cpu_budget),
+        Command::Tree { root, json } => tree::tree(session, root.as_deref(), json),
+        Command::Stats(Format { json }) => listing::stats(session, json),
+        Command::Diff(arguments) => compare::diff(session, arguments),
+        Command::Each(arguments) => compare::each(session, arguments),
+        Command::Mcp(arguments) => mcp::serve(session, arguments),
+        Command::Cp { source, destination } => sandboxes::copy(session, &source, &destination),
+        Command::Checkpoint(arguments) => sandboxes::checkpoint(session, arguments),
+        Command::Export { source, file } => transfer::export(session, &source, &file),
+        Command::Import { file, name } => transfer::import(session, &file, name.as_deref()),
+        Command::Template(command) => templates::template(session, command),
+        Command::Df(Format { json }) => store::usage(session, json),
+        Command::Gc(Format { json }) => store::collect(session, json),
+        Command::Verify(Format { json }) => store::verify(session, json),
+        Command::Ls { checkpoints: true, json } => listing::checkpoints(session, json),
+        Command::Ls { checkpoints: false, json } => listing::list(session, json),
+        Command::Inspect(Query { sandbox, json }) => listing::inspect(session, &sandbox, json),
+        Command::Logs { sandbox } => listing::logs(session, &sandbox),
 
         Command::Exec { options, sandbox, command } => {
             session.with_agent(&sandbox, |connect| guest::exec(connect, &options, &command))
@@ -108,7 +103,9 @@ fn run(command: Command) -> Result<u8> {
         Command::Shell { sandbox, user } => {
             session.with_agent(&sandbox, |connect| guest::shell(connect, user.as_deref()))
         }
-        Command::Forward { sandbox, ports, listen } => sandboxes::forward(&session, &sandbox, listen, ports),
-        Command::Ps { sandbox, json } => session.with_agent(&sandbox, |connect| guest::ps(connect, json)),
+        Command::Forward { sandbox, ports, listen } => sandboxes::forward(session, &sandbox, listen, ports),
+        Command::Ps(Query { sandbox, json }) => {
+            session.with_agent(&sandbox, |connect| guest::ps(connect, json))
+        }
     }
 }

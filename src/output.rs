@@ -13,6 +13,11 @@ pub fn report(error: &anyhow::Error) {
     eprintln!("forkling: {}", lines.join("\n"));
 }
 
+/// Reports each error as it comes, and gives the exit code.
+pub fn report_all(errors: impl Iterator<Item = anyhow::Error>) -> u8 {
+    if errors.inspect(report).count() == 0 { 0 } else { FAILURE }
+}
+
 /// Prints a result. A reader that has seen enough, such as `head`, is no error.
 pub fn print(text: impl std::fmt::Display) -> Result<()> {
     match writeln!(std::io::stdout(), "{text}") {
@@ -36,6 +41,27 @@ pub fn printable(text: &str) -> String {
         }
     }
     shown
+}
+
+/// Lines up columns. The last is not padded.
+pub fn table<const N: usize>(rows: &[[String; N]]) -> String {
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: [usize; N] = std::array::from_fn(width);
+    let line = |row: &[String; N]| {
+        let cells: Vec<_> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        cells.join("  ").trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+/// The same below a line of headings.
+pub fn table_with<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    table(&Vec::from_iter([header.map(str::to_owned)].into_iter().chain(rows)))
+}
+
+/// A cell that may have nothing to show.
+pub fn or_dash(cell: Option<String>) -> String {
+    cell.unwrap_or_else(|| "-".into())
 }
 
 #[cfg(test)]

@@ -52,8 +52,7 @@ pub fn ensure_kernel(cache: &Cache) -> Result<()> {
 
 pub fn build_kernel(cache: &Cache, source: Option<&Path>) -> Result<()> {
     let what = "the kernel, once; this takes about 10 minutes on 2 cores";
-    progress::build(what, |progress| cache.build_kernel(source, progress))?;
-    Ok(())
+    Ok(progress::build(what, |progress| cache.build_kernel(source, progress)).map(drop)?)
 }
 
 pub fn ensure_disk(cache: &Cache, template: &str) -> Result<()> {
@@ -64,20 +63,20 @@ pub fn ensure_disk(cache: &Cache, template: &str) -> Result<()> {
     Ok(())
 }
 
+/// Has the daemon boot the template for these options, unless it has.
+pub fn boot(client: &Client, options: &CreateOptions) -> Result<()> {
+    let _spinner = starting(client, &options.template);
+    Ok(client.prepare(options)?)
+}
+
 /// For a request that boots a template if it is the first for that shape, which only the daemon knows.
 pub fn starting(client: &Client, template: &str) -> progress::Spinner {
     progress::spinner(starting_message(client.status().host, template))
 }
 
 fn starting_message(host: HostKind, template: &str) -> String {
-    match host {
-        HostKind::Native => format!("starting {template}"),
-        HostKind::Emulated => {
-            format!(
-                "starting {template}; on the emulated host, the first start of a shape takes 1 to 3 minutes"
-            )
-        }
-    }
+    let slow = "; on the emulated host, the first start of a shape takes 1 to 3 minutes";
+    format!("starting {template}{}", if host == HostKind::Emulated { slow } else { "" })
 }
 
 #[cfg(test)]

@@ -2,8 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs;
-use std::net::{IpAddr, Ipv4Addr, TcpListener};
-use std::path::Path;
+use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail, ensure};
 use forkling_engine::{
@@ -11,19 +10,15 @@ use forkling_engine::{
 };
 use forkling_server::{Client, Limits};
 
-use crate::arguments::SandboxOptions;
-use crate::guest::{self, Audience, ExecOptions};
-use crate::output::{FAILURE, print, report};
+use crate::arguments::{CheckpointArguments, SandboxOptions};
+use crate::guest::{self, ExecOptions};
+use crate::output::{print, report_all};
 use crate::session::Session;
 use crate::{config, prerequisites, templates};
 
 /// What the flags leave out of the shape is the template's.
-pub fn options_of(
-    session: &Session,
-    arguments: SandboxOptions,
-    name: Option<String>,
-) -> Result<CreateOptions> {
-    let SandboxOptions { template, cpus, memory, disk, kernel, allow, idle, cpu_budget } = arguments;
+pub fn options_of(session: &Session, flags: SandboxOptions, name: Option<String>) -> Result<CreateOptions> {
+    let SandboxOptions { template, cpus, memory, disk, kernel, allow, idle, cpu_budget } = flags;
     let mut options = CreateOptions::default();
     options.template = template;
     options.name = name;
@@ -97,14 +92,9 @@ pub fn run(session: &Session, options: SandboxOptions, exec: &ExecOptions, comma
 }
 
 /// Goes on after a failure, as `rm` does.
-fn for_each(
-    session: &Session,
-    sandboxes: &[String],
-    act: impl Fn(&Client, &str) -> Result<()>,
-) -> Result<u8> {
-    let client = session.client_for(&sandboxes[0])?;
-    let failures = sandboxes.iter().filter_map(|sandbox| act(&client, sandbox).err()).inspect(report).count();
-    Ok(if failures == 0 { 0 } else { FAILURE })
+fn for_each(session: &Session, names: &[String], act: impl Fn(&Client, &str) -> Result<()>) -> Result<u8> {
+    let client = session.client_for(&names[0])?;
+    Ok(report_all(names.iter().filter_map(|name| act(&client, name).err())))
 }
 
 pub fn pause(session: &Session, sandboxes: &[String]) -> Result<u8> {
@@ -126,22 +116,19 @@ pub fn resume(session: &Session, sandboxes: &[String], reboot: bool) -> Result<u
         }
         if let Some(kept) = after.other_side {
             let command = format!("`forkling rollback {sandbox} {}`", kept.name.unwrap_or(kept.id));
-            match reboot {
-                true => {
-                    eprintln!("forkling: its memory of {} is kept; {command} returns to it", kept.sealed_at)
-                }
-                false => {
-                    eprintln!("forkling: its disk had newer writes, which are kept; {command} boots them")
-                }
-            }
+            let (what, effect) = match reboot {
+                true => (format!("its memory of {} is kept", kept.sealed_at), "returns to it"),
+                false => ("its disk had newer writes, which are kept".to_owned(), "boots them"),
+            };
+            eprintln!("forkling: {what}; {command} {effect}");
         }
         Ok(())
     })
 }
 
-pub fn remove(session: &Session, sandboxes: &[String], tree: bool, keep: Option<&str>) -> Result<u8> {
+pub fn remove(session: &Session, sandboxes: &[String], tree: bool, keep: Option<String>) -> Result<u8> {
     for_each(session, sandboxes, |client, sandbox| match tree {
-        true => client.remove_tree(sandbox, keep)?.iter().try_for_each(print),
+        true => client.remove_tree(sandbox, keep.as_deref())?.iter().try_for_each(print),
         false => Ok(client.remove(sandbox)?),
     })
 }
@@ -162,36 +149,17 @@ pub fn fork(session: &Session, sandbox: &str, count: usize) -> Result<u8> {
     children.iter().try_for_each(|child| print(&child.id)).map(|()| 0)
 }
 
-pub fn checkpoint(
-    session: &Session,
-    sandbox: &str,
-    name: Option<String>,
-    wait: bool,
-    expire: Option<u64>,
-) -> Result<u8> {
+pub fn checkpoint(session: &Session, arguments: CheckpointArguments) -> Result<u8> {
     let mut options = CheckpointOptions::default();
-    options.name = name;
-    options.wait = wait;
-    options.expire_after_ms = expire;
-    print(session.client_for(sandbox)?.checkpoint(sandbox, &options)?.id).map(|()| 0)
+    options.name = arguments.name;
+    options.wait = arguments.wait;
+    options.expire_after_ms = arguments.expire;
+    print(session.client_for(&arguments.sandbox)?.checkpoint(&arguments.sandbox, &options)?.id).map(|()| 0)
 }
 
-pub fn forward(
-    session: &Session,
-    sandbox: &str,
-    listen: Option<IpAddr>,
-    [local, port]: [u16; 2],
-) -> Result<u8> {
-    let (address, audience) = match listen {
-        Some(address) => (address, Audience::Anyone),
-        None => (Ipv4Addr::LOCALHOST.into(), Audience::Owner),
-    };
+pub fn forward(session: &Session, sandbox: &str, listen: Option<IpAddr>, ports: [u16; 2]) -> Result<u8> {
     let id = session.client_for(sandbox)?.inspect(sandbox)?.id;
-    let listener = TcpListener::bind((address, local)).with_context(|| {
-        format!("cannot listen on port {local} of {address}; choose another with LOCAL:{port}")
-    })?;
-    print(listener.local_addr()?)?;
-    session.with_agent(id.as_str(), |connect| guest::forward(connect, &listener, audience, port))
+    session.with_agent(id.as_str(), |connect| guest::forward(connect, listen, ports))
 }
 
 /// `SB:PATH`, unless a slash before the colon shows a local path, as in `./a:b`. No path means the home.
@@ -203,11 +171,9 @@ fn remote(argument: &OsStr) -> Option<(&str, &str)> {
 
 pub fn copy(session: &Session, source: &OsStr, destination: &OsStr) -> Result<u8> {
     match (remote(source), remote(destination)) {
-        (None, Some((sandbox, path))) => {
-            session.with_agent(sandbox, |connect| guest::copy_in(connect, Path::new(source), path))
-        }
-        (Some((sandbox, path)), None) => {
-            session.with_agent(sandbox, |connect| guest::copy_out(connect, path, Path::new(destination)))
+        (None, Some((id, path))) => session.with_agent(id, |to| guest::copy_in(to, source.as_ref(), path)),
+        (Some((id, path)), None) => {
+            session.with_agent(id, |from| guest::copy_out(from, path, destination.as_ref()))
         }
         _ => bail!(
             "write exactly one of the two paths as SB:PATH, and a local path that has a colon as ./PATH"

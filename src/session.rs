@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -25,19 +26,19 @@ pub struct Session {
     pub home: Home,
     pub cache: Cache,
     /// Whether a daemon started from here ends with this process. Such a one has no store.
-    pub tied: bool,
+    tied: bool,
     noticed: Cell<bool>,
 }
 
 impl Session {
     pub fn from_env() -> Result<Self> {
         HostKind::from_env()?;
-        Ok(Self {
-            home: Home::from_env()?,
-            cache: Cache::from_env()?,
-            tied: false,
-            noticed: Cell::new(false),
-        })
+        Ok(Self { home: Home::from_env()?, cache: Cache::from_env()?, tied: false, noticed: false.into() })
+    }
+
+    /// One for a scratch home, whose daemon ends with this process.
+    pub fn scratch(home: &Path) -> Result<Self> {
+        Ok(Self { home: Home::new(home)?, tied: true, ..Self::from_env()? })
     }
 
     /// Chooses the host, says so if it is the emulated one, and builds what that needs.
@@ -55,18 +56,14 @@ impl Session {
 
     /// The daemon's client. Starts the daemon if none runs.
     pub fn client(&self) -> Result<Client> {
-        let client = match Client::of(&self.home)? {
-            Some(client) => client,
-            None => self.start_daemon()?,
-        };
-        match (HostKind::from_env()?, client.status().host) {
-            (Some(wanted), running) if wanted != running => bail!(
-                "FORKLING_HOST is {}, but this home's daemon runs on the {} host; run `forkling stop` first",
-                wanted.as_str(),
-                running.as_str()
-            ),
-            _ => Ok(client),
-        }
+        let client = Client::of(&self.home)?.map_or_else(|| self.start_daemon(), Ok)?;
+        let running = client.status().host.as_str();
+        let wanted = HostKind::from_env()?.map_or(running, HostKind::as_str);
+        ensure!(
+            wanted == running,
+            "FORKLING_HOST is {wanted}, but this home's daemon runs on the {running} host; run `forkling stop` first"
+        );
+        Ok(client)
     }
 
     /// Whether a daemon could have anything to show. With a store, even a new home's does.
@@ -133,7 +130,7 @@ impl Session {
         bail!("the daemon did not get ready in time; see {}", self.log_path().display())
     }
 
-    fn log_path(&self) -> std::path::PathBuf {
+    fn log_path(&self) -> PathBuf {
         self.home.path().join("daemon.log")
     }
 

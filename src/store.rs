@@ -3,8 +3,7 @@
 use anyhow::Result;
 use forkling_engine::{Collection, Damage, HolderKind, HolderUsage, format_size};
 
-use crate::listing::{or_dash, table};
-use crate::output::{FAILURE, print, print_json};
+use crate::output::{FAILURE, or_dash, print, print_json, table_with};
 use crate::progress;
 use crate::session::Session;
 
@@ -13,15 +12,14 @@ pub fn usage(session: &Session, json: bool) -> Result<u8> {
     if json {
         return print_json(&usage);
     }
-    let mut rows = vec![["KIND", "ID", "NAME", "OWN", "TOTAL"].map(str::to_owned)];
-    rows.extend(usage.holders.into_iter().map(|HolderUsage { holder, own_bytes, total_bytes, .. }| {
+    let rows = usage.holders.into_iter().map(|HolderUsage { holder, own_bytes, total_bytes, .. }| {
         let name = or_dash(holder.name);
         [holder.kind.as_str().into(), holder.id, name, format_size(own_bytes), format_size(total_bytes)]
-    }));
+    });
+    print(table_with(["KIND", "ID", "NAME", "OWN", "TOTAL"], rows))?;
     let [stored, available, resident] =
         [usage.stored_bytes, usage.available_bytes, usage.resident_bytes].map(format_size);
-    print(format!("{}\n\n{stored} stored, {available} available, {resident} of layers in RAM", table(&rows)))
-        .map(|()| 0)
+    print(format!("\n{stored} stored, {available} available, {resident} of layers in RAM")).map(|()| 0)
 }
 
 pub fn collect(session: &Session, json: bool) -> Result<u8> {
@@ -51,8 +49,8 @@ pub fn verify(session: &Session, json: bool) -> Result<u8> {
         let label = holder.name.as_ref().unwrap_or(&holder.id);
         print(format!("{} {label}{fate}: {}", holder.kind.as_str(), problems.join("; ")))?;
     }
-    let verdict =
-        if code == 0 { "all is sound".into() } else { format!("{} affected by damage", found.damaged.len()) };
-    print(format!("{} checkpoints and {} layers read: {verdict}", found.checkpoints, found.layers))
-        .map(|()| code)
+    let affected = format!("{} affected by damage", found.damaged.len());
+    let verdict = if code == 0 { "all is sound" } else { &affected };
+    print(format!("{} checkpoints and {} layers read: {verdict}", found.checkpoints, found.layers))?;
+    Ok(code)
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, Args, Subcommand};
 use forkling_engine::sources::{Image, context};
 use forkling_engine::{
@@ -13,8 +13,7 @@ use forkling_engine::{
 };
 use forkling_server::Client;
 
-use crate::listing::table;
-use crate::output::{FAILURE, print, print_json, printable, report};
+use crate::output::{print, print_json, printable, report, report_all, table};
 use crate::session::Session;
 use crate::{prerequisites, progress};
 
@@ -107,7 +106,7 @@ pub fn template(session: &Session, command: TemplateCommand) -> Result<u8> {
         TemplateCommand::Rm { templates } => {
             let client = client_for(session, &templates[0])?;
             let failures = templates.iter().filter_map(|template| client.remove_template(template).err());
-            Ok(if failures.map(anyhow::Error::from).inspect(report).count() == 0 { 0 } else { FAILURE })
+            Ok(report_all(failures.map(anyhow::Error::from)))
         }
     }
 }
@@ -174,9 +173,8 @@ fn build(session: &Session, arguments: BuildArguments) -> Result<u8> {
         _ => None,
     };
     options.check()?;
-    options
-        .add_docker_logins()
-        .unwrap_or_else(|error| report(&anyhow!(error).context("using no saved login")));
+    let logins = options.add_docker_logins().context("using no saved login");
+    logins.unwrap_or_else(|error| report(&error));
     let mut image = None;
     if let Some(Source::ImageFile(path)) = &options.source {
         let disk_bytes = options.shape(Shape::default())?.disk_bytes;
@@ -195,25 +193,23 @@ fn build(session: &Session, arguments: BuildArguments) -> Result<u8> {
     let mut _tar = None;
     fs::create_dir_all(&incoming).with_context(cannot_write)?;
     if let Some(image) = image {
-        let folder =
-            _folder.insert(tempfile::tempdir_in(&incoming).with_context(cannot_write)?).path().to_owned();
+        let made = _folder.insert(tempfile::tempdir_in(&incoming).with_context(cannot_write)?);
+        let folder = made.path().to_owned();
         image.store(&folder)?;
         options.source = Some(Source::StoredImage { folder, digest: image.digest });
-    } else if let (Some(Source::Dockerfile { context: tar, .. }), Some(path)) =
-        (&mut options.source, &dockerfile)
+    } else if let Some((Source::Dockerfile { context: tar, .. }, path)) =
+        options.source.as_mut().zip(dockerfile)
     {
         let beside = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
         let file = _tar.insert(tempfile::NamedTempFile::new_in(&incoming).with_context(cannot_write)?);
         *tar = Some(file.path().to_owned());
         let folder = context.as_deref().unwrap_or(beside);
         let mut out = BufWriter::new(file);
-        let holds_home = folder.canonicalize().ok().zip(incoming.canonicalize().ok());
-        ensure!(
-            holds_home.is_none_or(|(folder, incoming)| !incoming.starts_with(folder)),
-            "the context {} holds Forkling's home; put the Dockerfile and its files in a folder of their own",
-            folder.display()
-        );
-        context::pack(folder, Some(path), &mut out)?;
+        let both = folder.canonicalize().ok().zip(incoming.canonicalize().ok());
+        let holds_home = both.is_some_and(|(folder, incoming)| incoming.starts_with(folder));
+        let advice = "put the Dockerfile and its files in a folder of their own";
+        ensure!(!holds_home, "the context {} holds Forkling's home; {advice}", folder.display());
+        context::pack(folder, Some(&path), &mut out)?;
         out.flush().with_context(cannot_write)?;
     }
     drop(spinner);

@@ -34,9 +34,8 @@ fn download(session: &Session, source: &str, copy: impl Write, path: &Path) -> R
     let _spinner = progress::spinner("exporting");
     let mut tee = Tee { source: BufReader::new(stream), copy, failure: None };
     let checked = check_export(&mut tee);
-    tee.failure
-        .map_or_else(|| tee.copy.flush(), Err)
-        .with_context(|| format!("cannot write {}", path.display()))?;
+    let written = tee.failure.map_or_else(|| tee.copy.flush(), Err);
+    written.with_context(|| format!("cannot write {}", path.display()))?;
     checked.with_context(|| format!("the daemon could not export {source}, and its log says why"))
 }
 
@@ -57,12 +56,9 @@ pub fn export(session: &Session, source: &str, path: &Path) -> Result<u8> {
     let unfinished =
         tempfile::Builder::new().prefix(".forkling-export").tempfile_in(folder).with_context(cannot_write)?;
     download(session, source, unfinished.as_file(), path)?;
-    let finish = || {
-        unfinished.as_file().sync_all()?;
-        unfinished.persist(&target)?;
-        File::open(folder)?.sync_all()
-    };
-    finish().with_context(cannot_write).map(|()| 0)
+    unfinished.as_file().sync_all().with_context(cannot_write)?;
+    unfinished.persist(&target).map_err(io::Error::from).with_context(cannot_write)?;
+    File::open(folder).and_then(|folder| folder.sync_all()).with_context(cannot_write).map(|()| 0)
 }
 
 pub fn import(session: &Session, path: &Path, name: Option<&str>) -> Result<u8> {

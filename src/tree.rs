@@ -6,8 +6,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 use forkling_engine::{HolderKind, TreeNode, format_size};
 
-use crate::listing::{or_dash, table};
-use crate::output::{print, print_json};
+use crate::output::{or_dash, print, print_json, table};
 use crate::session::Session;
 
 /// Beyond this indent the last sibling goes straight below its parent too, so that a long search stays narrow.

@@ -86,8 +86,7 @@ pub fn run_inside(exchange: &Path) -> Result<()> {
         *program = copy;
     }
     for name in names {
-        let rows =
-            forkling_bench::measure(&bench, &name).with_context(|| format!("the row {name} failed"))?;
+        let rows = forkling_bench::measure(&bench, &name)?;
         let file = results_file(exchange, &name);
         fs::write(&file, serde_json::to_vec(&rows)?)?;
         File::open(file)?.sync_all()?;

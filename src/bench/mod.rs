@@ -20,32 +20,14 @@ use crate::{prerequisites, progress, sandboxes};
 
 /// Where Firecracker's Linux guests have their files on a native host.
 const SHARED_MEMORY: &str = "/dev/shm";
+const FILLED: std::ops::RangeInclusive<u64> = 2 << 20..=448 << 20;
 
 pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
-    let BenchArguments {
-        json,
-        only,
-        firecracker,
-        samples,
-        filled,
-        plot: plot_file,
-        keep,
-        wall_clock,
-        history,
-        scratch,
-        store,
-        sandbox,
-        command,
-        inside,
-    } = arguments;
-    if let Some(folder) = inside {
+    let BenchArguments { json, only, filled, keep, scratch, store, sandbox, command, .. } = arguments;
+    if let Some(folder) = arguments.inside {
         return emulated::run_inside(&folder).map(|()| 0);
     }
-    ensure!(
-        (2 << 20..=448 << 20).contains(&filled),
-        "--filled takes 2 MiB to 448 MiB, not {}",
-        format_size(filled)
-    );
+    ensure!(FILLED.contains(&filled), "--filled takes 2 MiB to 448 MiB, not {}", format_size(filled));
     let known = rows().map(|(name, _)| name).collect::<Vec<_>>();
     if let Some(unknown) = only.iter().find(|name| !known.contains(&name.as_str())) {
         bail!("there is no row {unknown:?}; the rows are {}", known.join(", "));
@@ -66,18 +48,14 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
         chosen.retain(|row| !is_remote(row));
     }
     let needs = |kind| chosen.iter().any(|(_, guest)| *guest == kind);
-    ensure!(
-        !needs(Guest::Custom) || !command.is_empty(),
-        "the command- rows need a command: forkling bench -- CMD"
-    );
-    ensure!(
-        forkling_engine::is_built_in(&sandbox.template),
-        "the benchmark runs in a home of its own, which has only the built-in templates"
-    );
+    let lacks_command = needs(Guest::Custom) && command.is_empty();
+    ensure!(!lacks_command, "the command- rows need a command: forkling bench -- CMD");
+    let is_built_in = forkling_engine::is_built_in(&sandbox.template);
+    ensure!(is_built_in, "the benchmark runs in a home of its own, which has only the built-in templates");
     let custom = sandboxes::options_of(session, sandbox, None)?.validated()?;
     let find =
         |path: PathBuf| fs::canonicalize(&path).with_context(|| format!("cannot find {}", path.display()));
-    let firecracker = firecracker.map(find).transpose()?;
+    let firecracker = arguments.firecracker.map(find).transpose()?;
     for (kind, options) in [(Guest::Linux, &CreateOptions::default()), (Guest::Custom, &custom)] {
         if needs(kind) {
             prerequisites::ensure(&session.cache, options)?;
@@ -112,8 +90,8 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
         firecracker,
         host: format!("native {kind}, {}", processors()),
         clock: Clock::Wall,
-        history,
-        samples: samples.map(Into::into),
+        history: arguments.history,
+        samples: arguments.samples.map(Into::into),
         filled_pages: filled / 4096,
         store: None,
         custom,
@@ -145,7 +123,7 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
 
         if is_emulated {
             session.host()?;
-            let is_counted = is_linux && !wall_clock;
+            let is_counted = is_linux && !arguments.wall_clock;
             bench.clock = if is_counted { Clock::Counted } else { Clock::Wall };
             let clock = if is_counted { "counted clock" } else { "wall clock" };
             bench.host = format!("emulated host with 1 processor and the {clock}, on {}", processors());
@@ -158,15 +136,13 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
             bench.peer_scratch = ram.path().to_owned();
         }
         for (name, _) in batch {
-            let spinner = progress::spinner(format!("measuring {name}"));
-            let rows =
-                forkling_bench::measure(&bench, name).with_context(|| format!("the row {name} failed"))?;
-            drop(spinner);
-            report(rows)?;
+            report(progress::during(&format!("measuring {name}"), || {
+                forkling_bench::measure(&bench, name)
+            })?)?;
         }
     }
     print(if json { serde_json::to_string_pretty(&results)? } else { report::summarise(&results) })?;
-    if let Some(path) = plot_file {
+    if let Some(path) = arguments.plot {
         fs::write(&path, plot(&results)).with_context(|| format!("cannot write {}", path.display()))?;
     }
     Ok(0)
@@ -174,9 +150,7 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
 
 fn processors() -> String {
     let info = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let model = info
-        .lines()
-        .find_map(|line| line.strip_prefix("model name")?.split_once(':'))
-        .map_or("", |(_, name)| name);
-    format!("{} × {}", std::thread::available_parallelism().map_or(1, usize::from), model.trim())
+    let line = info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
+    let model = line.map_or("", |(_, name)| name.trim());
+    format!("{} × {model}", std::thread::available_parallelism().map_or(1, usize::from))
 }

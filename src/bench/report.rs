@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use forkling_bench::Row;
 
-use crate::listing::table;
+use crate::output::{or_dash, table_with};
 
 fn figure(value: f64, unit: &str) -> String {
     format!("{value:.2} {}", unit.replace("ratio", "×"))
@@ -53,14 +53,11 @@ pub fn describe(row: &Row) -> String {
 
 /// A table with a line for each row.
 pub fn summarise(rows: &[Row]) -> String {
-    let mut lines = vec![["ROW", "P50", "P99", "PEER P50", "RATIO", "SAMPLES"].map(str::to_owned)];
-    for row in rows {
-        let (peer, ratio) = match &row.peer {
-            Some(peer) => (figure(peer.peer_p50, &row.unit), figure(peer.ratio, "ratio")),
-            None => ("-".into(), "-".into()),
-        };
+    let line = |row: &Row| {
+        let peer = or_dash(row.peer.as_ref().map(|peer| figure(peer.peer_p50, &row.unit)));
+        let ratio = or_dash(row.peer.as_ref().map(|peer| figure(peer.ratio, "ratio")));
         let [p50, p99] = [row.p50, row.p99].map(|value| figure(value, &row.unit));
-        lines.push([row.name.clone(), p50, p99, peer, ratio, row.samples.to_string()]);
-    }
-    table(&lines)
+        [row.name.clone(), p50, p99, peer, ratio, row.samples.to_string()]
+    };
+    table_with(["ROW", "P50", "P99", "PEER P50", "RATIO", "SAMPLES"], rows.iter().map(line))
 }

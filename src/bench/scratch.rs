@@ -21,12 +21,9 @@ const CLEANER: &str = r#"exec 3<&0
 
 /// Makes a folder in `parent` that only its owner can enter.
 pub fn folder_in(parent: &Path) -> Result<TempDir> {
-    let folder = fs::create_dir_all(parent).and_then(|()| {
-        tempfile::Builder::new()
-            .prefix("bench-")
-            .permissions(PermissionsExt::from_mode(0o700))
-            .tempdir_in(parent)
-    });
+    let mut private = tempfile::Builder::new();
+    private.prefix("bench-").permissions(PermissionsExt::from_mode(0o700));
+    let folder = fs::create_dir_all(parent).and_then(|()| private.tempdir_in(parent));
     folder.with_context(|| format!("cannot make a scratch folder in {}", parent.display()))
 }
 

@@ -18,11 +18,8 @@ impl Input {
     pub fn new(file: Option<&Path>, scratch: &Path) -> Result<Self> {
         let copy = scratch.join("table.csv");
         let Some(file) = file else {
-            let list = fs::read_to_string(PACKAGE_LIST);
-            let list = list.with_context(|| {
-                format!("cannot read {PACKAGE_LIST}; name a file: forkling demo FILE.csv")
-            })?;
-            let table = packages_as_csv(&list);
+            let advice = format!("cannot read {PACKAGE_LIST}; name a file: forkling demo FILE.csv");
+            let table = packages_as_csv(&fs::read_to_string(PACKAGE_LIST).context(advice)?);
             fs::write(&copy, &table)?;
             let label = "this machine's installed packages".into();
             return Ok(Self { path: copy, label, len: table.len() as u64 });

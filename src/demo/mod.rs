@@ -18,11 +18,10 @@ use serde::Deserialize;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use crate::guest;
-use crate::listing::{PAGE_SIZE, or_dash, table};
-use crate::output::{print, printable};
+use crate::listing::PAGE_SIZE;
+use crate::output::{or_dash, print, printable, table};
 use crate::session::{POLL, Session};
-use crate::{daemon, prerequisites, progress};
+use crate::{daemon, guest, prerequisites, progress};
 
 const CHILDREN: usize = 8;
 const ROLLBACKS: usize = 5;
@@ -63,10 +62,9 @@ impl Drop for Scratch {
     }
 }
 
-pub fn demo(mut session: Session, file: Option<&Path>) -> Result<u8> {
+pub fn demo(file: Option<&Path>) -> Result<u8> {
     let scratch = Scratch(tempfile::Builder::new().prefix("forkling-demo-").tempdir()?.keep());
-    session.home = Home::new(&scratch.0)?;
-    session.tied = true;
+    let session = Session::scratch(&scratch.0)?;
     let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
     let on_signal = scratch.clone();
     thread::spawn(move || {
@@ -87,16 +85,13 @@ pub fn demo(mut session: Session, file: Option<&Path>) -> Result<u8> {
     let host = client.status().host.as_str();
     let shape = options.shape;
     print(format!("Host: {host}. Guest: Linux, {}, {shape}.\n", options.template))?;
-    {
-        let _spinner = prerequisites::starting(&client, &options.template);
-        client.prepare(&options)?;
-    }
+    prerequisites::boot(&client, &options)?;
     let (parent, time) = timed(|| Ok(client.create(&options)?.id.to_string()))?;
     print(format!("1. Created sandbox {parent} in {time}."))?;
     let before = load(&client, &parent, &input)?;
     pause_and_resume(&client, &parent, &before)?;
     roll_back(&client, &parent, &before)?;
-    let (client, resumed) = restart_and_resume(&session, &client, &parent, &before)?;
+    let (client, resumed) = restart_and_resume(&session, &parent, &before)?;
     fork(&client, &parent, &resumed)?;
     Ok(0)
 }
@@ -145,11 +140,8 @@ fn load(client: &Client, sandbox: &str, input: &Input) -> Result<State> {
     let State { rows, columns, pid, count, .. } = &state;
     let more = if columns.len() > 6 { ", ..." } else { "" };
     let names = printable(&columns[..columns.len().min(6)].join(", "));
-    print(format!(
-        "2. Loaded {} into pandas: {rows} rows, {} columns ({names}{more}).",
-        input.label,
-        columns.len()
-    ))?;
+    let size = format!("{rows} rows, {} columns", columns.len());
+    print(format!("2. Loaded {} into pandas: {size} ({names}{more}).", input.label))?;
     print(format!("   A background counter runs as pid {pid} and has reached {count}."))?;
     Ok(state)
 }
@@ -164,10 +156,7 @@ fn answer(client: &Client, sandbox: &str, before: &State) -> Result<()> {
 fn pause_and_resume(client: &Client, sandbox: &str, before: &State) -> Result<()> {
     let (_, pause_time) = timed(|| Ok(client.pause(sandbox)?))?;
     let how = if client.caches()?.kept_workers > 0 { "in its kept worker" } else { "in a new worker" };
-    let ((), time) = timed(|| {
-        client.resume(sandbox)?;
-        answer(client, sandbox, before)
-    })?;
+    let ((), time) = timed(|| answer(client, client.resume(sandbox)?.id.as_str(), before))?;
     print(format!("3. Paused it to disk in {pause_time}. Resumed {how}, it gave Python's answer in {time}."))
 }
 
@@ -177,63 +166,44 @@ fn roll_back(client: &Client, sandbox: &str, before: &State) -> Result<()> {
     for _ in 0..ROLLBACKS {
         eval(client, sandbox, "del df")?;
         thread::sleep(THINKING);
-        let ((), time) = timed(|| {
-            client.rollback(sandbox, &checkpoint)?;
-            answer(client, sandbox, before)
-        })?;
+        let (_, time) = timed(|| answer(client, client.rollback(sandbox, &checkpoint)?.id.as_str(), before))?;
         times.push(time);
     }
-    print(format!(
-        "4. Took a checkpoint in {time}, then deleted the dataframe and rolled back, {ROLLBACKS} times."
-    ))?;
-    print(format!(
-        "   To Python's answer, as the daemon learnt which pages to have ready: {}.",
-        times.join(", ")
-    ))
+    let steps = format!("deleted the dataframe and rolled back, {ROLLBACKS} times");
+    print(format!("4. Took a checkpoint in {time}, then {steps}."))?;
+    let times = times.join(", ");
+    print(format!("   To Python's answer, as the daemon learnt which pages to have ready: {times}."))
 }
 
-fn restart_and_resume(
-    session: &Session,
-    client: &Client,
-    sandbox: &str,
-    before: &State,
-) -> Result<(Client, State)> {
-    let old = client.status().pid;
+fn restart_and_resume(session: &Session, sandbox: &str, before: &State) -> Result<(Client, State)> {
+    let old = session.client()?.status().pid;
     daemon::stop(session)?;
     let client = session.client()?;
-    print(format!(
-        "5. Stopped the daemon (pid {old}), which paused it, and started a new one (pid {}).",
-        client.status().pid
-    ))?;
+    let new = client.status().pid;
+    print(format!("5. Stopped the daemon (pid {old}), which paused it, and started a new one (pid {new})."))?;
 
     let (_, resume_time) = timed(|| Ok(client.resume(sandbox)?))?;
     let ((), answer_time) = timed(|| answer(&client, sandbox, before))?;
-    let WorkerInfo { lazy, fetched_pages, stored_pages, .. } = worker(&client, sandbox)?;
+    let WorkerInfo { lazy, fetched_pages: fetched, stored_pages: stored, .. } = worker(&client, sandbox)?;
     let after = state(&client, sandbox, before.count + 2)?;
     ensure!(after.digest == before.digest, "the dataframe changed: {after:?}");
-    ensure!(
-        after.pid == before.pid && after.count > before.count + 2,
-        "the counter did not go on: {after:?}"
-    );
+    let State { pid, count, .. } = after;
+    ensure!(pid == before.pid && count > before.count + 2, "the counter did not go on: {after:?}");
 
     let how = if lazy { "lazily" } else { "eagerly (`forkling doctor` says how to allow lazy paging)" };
-    let share = 100.0 * fetched_pages as f64 / stored_pages as f64;
+    let share = 100.0 * fetched as f64 / stored as f64;
     print(format!("6. Resumed from disk {how} in {resume_time}, and Python answered {answer_time} later."))?;
+    print(format!("   By then it had fetched {fetched} of {stored} stored pages ({share:.1}%)."))?;
     print(format!(
-        "   By then it had fetched {fetched_pages} of {stored_pages} stored pages ({share:.1}%)."
-    ))?;
-    print(format!(
-        "   The same pid {} has counted on to {}, and the dataframe is there, unchanged.",
-        after.pid, after.count
+        "   The same pid {pid} has counted on to {count}, and the dataframe is there, unchanged."
     ))?;
     Ok((client, after))
 }
 
 fn fork(client: &Client, parent: &str, before: &State) -> Result<()> {
     let (children, time) = timed(|| Ok(client.fork(parent, CHILDREN)?))?;
-    print(format!(
-        "7. Forked {CHILDREN} children in {time}. Each adds a column of its own and rewrites a file."
-    ))?;
+    let plan = "Each adds a column of its own and rewrites a file.";
+    print(format!("7. Forked {CHILDREN} children in {time}. {plan}"))?;
     let spinner = progress::spinner("changing and checking every sandbox");
     for (number, child) in (1..).zip(&children) {
         let code =
@@ -244,8 +214,8 @@ fn fork(client: &Client, parent: &str, before: &State) -> Result<()> {
     // Only now is anyone asked, so that each has had the chance to see all the others' changes.
     let mut rows = vec![["   sandbox", "new columns", "file", "private memory"].map(str::to_owned)];
     let mut digests = HashSet::new();
-    for (number, id) in (0..).zip([parent].into_iter().chain(children.iter().map(|child| child.id.as_str())))
-    {
+    let ids = [parent].into_iter().chain(children.iter().map(|child| child.id.as_str()));
+    for (number, id) in ids.enumerate() {
         let state = state(client, id, before.count)?;
         let (added, note) = match number {
             0 => (None, ORIGINAL_NOTE.to_owned()),

@@ -1,9 +1,8 @@
 //! `cp`: files and folders into and out of the guest.
 
-use std::io;
 use std::net::Shutdown;
 use std::path::Path;
-use std::thread;
+use std::{io, thread};
 
 use anyhow::{Context, Result};
 use forkling_archive::copy;
@@ -60,13 +59,11 @@ fn warner() -> impl FnMut(&str) {
     let mut count = 0usize;
     move |path| {
         count = count.saturating_add(1);
-        let warning = match count {
-            ..MAX_WARNINGS => {
-                format!("forkling: skipped {:.4096}: a device, socket or pipe\n", printable(path))
-            }
-            MAX_WARNINGS => "forkling: skipped more devices, sockets or pipes\n".to_owned(),
+        let skipped = match count {
+            ..MAX_WARNINGS => format!("{:.4096}: a device, socket or pipe", printable(path)),
+            MAX_WARNINGS => "more devices, sockets or pipes".to_owned(),
             _ => return,
         };
-        let _ = relay::print(Event::Stderr(warning.as_bytes()));
+        let _ = relay::print(Event::Stderr(format!("forkling: skipped {skipped}\n").as_bytes()));
     }
 }

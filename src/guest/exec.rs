@@ -1,11 +1,16 @@
-//! `exec`: one command in the guest, as if it ran here.
+//! `exec`, `shell` and `eval`: a command, a login shell or Python code in the guest, as if it ran here.
 
+use std::hash::{BuildHasher, RandomState};
+use std::io::{IsTerminal, stdin};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use forkling_protocol::client::{self, Event};
-use forkling_protocol::{Command, Error, FailureKind, Request};
-use signal_hook::consts::{SIGINT, SIGPIPE, SIGTERM};
+use forkling_protocol::{
+    Command, Error, Eval, FailureKind, JobRequest, Reply, Request, Selector, TerminalSize,
+};
+use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGWINCH};
 use signal_hook::iterator::Signals;
 
 use super::{Connect, defused, relay, unexpected};
@@ -55,7 +60,7 @@ pub fn exec(connect: &Connect, options: &ExecOptions, command: &[String]) -> Res
 }
 
 /// Runs `command`, turning each of `signals` that this process gets into a request about its pid.
-pub(super) fn run(
+fn run(
     connect: &Connect,
     command: Command,
     signals: &[i32],
@@ -74,13 +79,11 @@ pub(super) fn run(
         relay::forward_stdin(connect, pid)?;
     }
     let on_signal = move |signal| on_signal(pid, signal);
-    match relay::print_output(connect, &stream, signals, on_signal, |print| job.wait(print))? {
-        Some(exit) => exit.shell_code().ok_or_else(unexpected),
-        None => {
-            relay::notify(connect, client::signal(pid, SIGPIPE));
-            Ok(relay::BROKEN_PIPE)
-        }
-    }
+    let Some(exit) = relay::print_output(connect, &stream, signals, on_signal, |print| job.wait(print))?
+    else {
+        return relay::give_up(connect, client::signal(pid, SIGPIPE));
+    };
+    exit.shell_code().ok_or_else(unexpected)
 }
 
 /// A program that cannot run is the command's failure, not Forkling's, and has a shell's code.
@@ -98,6 +101,68 @@ fn parse_variable(text: &str) -> Result<(String, String), &'static str> {
     let (name, value) =
         text.split_once('=').filter(|(name, _)| !name.is_empty()).ok_or("expected NAME=VALUE")?;
     Ok((name.into(), value.into()))
+}
+
+/// The user's login shell, on a terminal if we have one.
+pub fn shell(connect: &Connect, user: Option<&str>) -> Result<u8> {
+    let command = Command { user: user.map(str::to_owned), stdin: true, ..Command::default() };
+    if !stdin().is_terminal() {
+        return run(connect, command, &[SIGINT, SIGTERM], client::signal);
+    }
+    let saved = Saved(tcgetattr(stdin()).context("cannot read the terminal's settings")?);
+    // Raw only once connected, so that Ctrl-C and progress messages work while the sandbox resumes.
+    let connect_raw = || {
+        let stream = connect()?;
+        let mut raw = saved.0.clone();
+        raw.make_raw();
+        tcsetattr(stdin(), OptionalActions::Now, &raw).context("cannot set the terminal up")?;
+        Ok(stream)
+    };
+    let command = Command { terminal: Some(size()), ..command };
+    let on_signal = |pid, signal| match signal {
+        SIGWINCH => Request::Job(JobRequest::Resize { job: Selector::Pid(pid), size: size() }),
+        // An interactive shell ignores the others.
+        _ => client::signal(pid, SIGHUP),
+    };
+    run(&connect_raw, command, &[SIGWINCH, SIGHUP, SIGINT, SIGQUIT, SIGTERM], on_signal)
+}
+
+fn size() -> TerminalSize {
+    let known = tcgetwinsize(stdin()).ok().filter(|size| size.ws_row > 0 && size.ws_col > 0);
+    let (rows, columns) = known.map_or((24, 80), |size| (size.ws_row, size.ws_col));
+    TerminalSize { rows, columns }
+}
+
+/// The terminal's settings, put back on drop.
+struct Saved(Termios);
+
+impl Drop for Saved {
+    fn drop(&mut self) {
+        let _ = tcsetattr(stdin(), OptionalActions::Now, &self.0);
+    }
+}
+
+/// Runs Python in the guest's lasting interpreter.
+pub fn eval(connect: &Connect, code: &str) -> Result<u8> {
+    // With an id, Ctrl-C cannot hit someone else's code that ours is queued behind.
+    let id = Some(RandomState::new().hash_one(code));
+    let interrupt = move || Request::Interrupt { context: None, id };
+    let mut stream = connect()?;
+    let signals = Signals::new([SIGINT, SIGTERM])?;
+    client::send(&mut stream, Request::Eval(Eval { code: code.to_owned(), id, ..Eval::default() }))?;
+    let follow = |print: &mut dyn FnMut(Event<'_>)| client::receive(&mut &stream, print);
+    let evaluation = match relay::print_output(connect, &stream, signals, move |_| interrupt(), follow)? {
+        Some(Reply::Evaluated(evaluation)) => evaluation,
+        Some(_) => return Err(unexpected()),
+        None => return relay::give_up(connect, interrupt()),
+    };
+    if let Some(value) = evaluation.value {
+        relay::print(Event::Stdout((value + "\n").as_bytes()))?;
+    }
+    if let Some(error) = &evaluation.error {
+        relay::print(Event::Stderr(error.traceback.as_bytes()))?;
+    }
+    Ok(evaluation.error.is_some().into())
 }
 
 #[cfg(test)]

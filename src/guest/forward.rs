@@ -1,33 +1,23 @@
 //! `forward`: a port of this machine that leads to one of a guest.
 
-use std::io;
-use std::net::{Shutdown, TcpListener, TcpStream};
-use std::thread;
+use std::net::{IpAddr, Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::time::Duration;
+use std::{io, thread};
 
 use anyhow::{Context, Result, bail};
 use forkling_protocol::{Request, client};
 
 use super::{Connect, defused, peer};
+use crate::output::print;
 
-/// Whose connections are carried.
-#[derive(Clone, Copy)]
-pub enum Audience {
-    /// The user that runs this process.
-    Owner,
-    Anyone,
-}
-
-impl Audience {
-    fn admit(self, connection: &TcpStream) -> Result<()> {
-        let Self::Owner = self else { return Ok(()) };
-        let who = match peer::user_of(connection).context("cannot tell who has connected")? {
-            Some(uid) if uid == rustix::process::geteuid().as_raw() => return Ok(()),
-            Some(uid) => format!("user {uid}"),
-            None => "an unknown user".to_owned(),
-        };
-        bail!("refused a connection from {who}; `--listen 127.0.0.1` admits every user of this machine")
-    }
+/// Admits only the user that runs this process.
+fn admit_owner(connection: &TcpStream) -> Result<()> {
+    let who = match peer::user_of(connection).context("cannot tell who has connected")? {
+        Some(uid) if uid == rustix::process::geteuid().as_raw() => return Ok(()),
+        Some(uid) => format!("user {uid}"),
+        None => "an unknown user".to_owned(),
+    };
+    bail!("refused a connection from {who}; `--listen 127.0.0.1` admits every user of this machine")
 }
 
 /// Reads `PORT` or `LOCAL:PORT`.
@@ -37,13 +27,19 @@ pub fn parse_ports(text: &str) -> Result<[u16; 2], &'static str> {
     ports.map(Into::into).ok_or("write PORT or LOCAL:PORT, with numbers up to 65535")
 }
 
-/// A connection that fails is reported, and the others go on.
-pub fn forward(connect: &Connect, listener: &TcpListener, audience: Audience, port: u16) -> ! {
+/// Without an address to `listen` on, only this user's connections are carried.
+pub fn forward(connect: &Connect, listen: Option<IpAddr>, [local, port]: [u16; 2]) -> Result<u8> {
+    let address = listen.unwrap_or(Ipv4Addr::LOCALHOST.into());
+    let advice = || format!("cannot listen on port {local} of {address}; choose another with LOCAL:{port}");
+    let listener = TcpListener::bind((address, local)).with_context(advice)?;
+    print(listener.local_addr()?)?;
+    let admit = |connection: &TcpStream| if listen.is_none() { admit_owner(connection) } else { Ok(()) };
+    // A connection that fails is reported, and the others go on.
     thread::scope(|scope| {
         loop {
             let served = listener.accept().and_then(|(local, _)| {
                 let work = move || {
-                    let relayed = audience.admit(&local).and_then(|()| relay(connect, &local, port));
+                    let relayed = admit(&local).and_then(|()| relay(connect, &local, port));
                     relayed.unwrap_or_else(|error| crate::report(&error));
                 };
                 thread::Builder::new().spawn_scoped(scope, work)
@@ -58,16 +54,16 @@ pub fn forward(connect: &Connect, listener: &TcpListener, audience: Audience, po
 
 fn relay(connect: &Connect, local: &TcpStream, port: u16) -> Result<()> {
     let guest = connect()?;
-    client::perform(&guest, Request::Dial { port })
-        .map_err(defused)
-        .context("cannot forward a connection")?;
+    let dialed = client::perform(&guest, Request::Dial { port });
+    dialed.map_err(defused).context("cannot forward a connection")?;
     local.set_nodelay(true)?;
     let carry = |mut from: &TcpStream, mut to: &TcpStream| {
         let how = if io::copy(&mut from, &mut to).is_ok() { Shutdown::Write } else { Shutdown::Both };
         let _ = to.shutdown(how);
     };
     thread::scope(|scope| {
-        thread::Builder::new().spawn_scoped(scope, || carry(local, &guest)).map(|_| carry(&guest, local))
-    })?;
-    Ok(())
+        thread::Builder::new().spawn_scoped(scope, || carry(local, &guest))?;
+        carry(&guest, local);
+        Ok(())
+    })
 }

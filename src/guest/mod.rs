@@ -1,13 +1,11 @@
 //! The commands that talk to a guest's agent. Each blocks, and returns the exit code.
 
 mod copy;
-mod eval;
 mod exec;
 mod forward;
 mod peer;
 mod ps;
 mod relay;
-mod shell;
 
 use std::net::TcpStream;
 
@@ -15,12 +13,10 @@ use anyhow::anyhow;
 use forkling_protocol::Error;
 
 pub use copy::{copy_in, copy_out};
-pub use eval::eval;
-pub use exec::{ExecOptions, exec};
-pub use forward::{Audience, forward, parse_ports};
+pub use exec::{ExecOptions, eval, exec, shell};
+pub use forward::{forward, parse_ports};
 pub use ps::ps;
 pub use relay::notify;
-pub use shell::shell;
 
 use crate::output::printable;
 

@@ -51,10 +51,8 @@ fn table(processes: &[Process]) -> Result<String> {
         let [user, state, command] = [user, state, command].map(|text| printable(text));
         let mib = *resident_bytes as f64 / f64::from(1 << 20);
         let seconds = *cpu_ms as f64 / 1000.0;
-        writeln!(
-            text,
-            "{pid:>7} {parent:>7} {user:<10} {state:<5} {mib:>6.1} MiB {seconds:>7.2} s {command}"
-        )?;
+        let usage = format!("{mib:>6.1} MiB {seconds:>7.2} s");
+        writeln!(text, "{pid:>7} {parent:>7} {user:<10} {state:<5} {usage} {command}")?;
     }
     Ok(text)
 }

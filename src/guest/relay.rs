@@ -11,9 +11,6 @@ use signal_hook::iterator::Signals;
 
 use super::{Connect, defused};
 
-/// What a shell reports for a program whose reader went away.
-pub const BROKEN_PIPE: u8 = 128 + 13;
-
 /// Prints the output that `follow` reads from `stream`, or gives `None` once nobody reads ours. Meanwhile each
 /// signal becomes a request on a connection of its own, where no backlog of data can delay it.
 pub fn print_output<T>(
@@ -46,6 +43,12 @@ pub fn notify(connect: &Connect, request: Request) {
     if let Ok(stream) = connect() {
         let _ = client::perform(stream, request);
     }
+}
+
+/// Stops what runs in the guest, and gives the code that a shell reports for a program whose reader went away.
+pub fn give_up(connect: &Connect, stop: Request) -> Result<u8> {
+    notify(connect, stop);
+    Ok(128 + 13)
 }
 
 /// Returns false if nobody reads that stream any more.

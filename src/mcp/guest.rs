@@ -61,10 +61,8 @@ pub fn run(call: &Call, Run { sandbox, command, workdir, timeout_seconds }: Run)
     Ok(outcome(output, vec![text(ending)], code != 0))
 }
 
-pub fn evaluate(
-    call: &Call,
-    Evaluate { sandbox, code, timeout_seconds }: Evaluate,
-) -> Result<CallToolResult> {
+pub fn evaluate(call: &Call, cell: Evaluate) -> Result<CallToolResult> {
+    let Evaluate { sandbox, code, timeout_seconds } = cell;
     let id = Some(RandomState::new().hash_one(&code));
     let limit = Duration::from_secs(timeout_seconds.unwrap_or(TIMEOUT_SECONDS).into());
     call.session.with_agent(&call.find(&sandbox)?, |connect| {
@@ -93,13 +91,10 @@ fn follow_cell(mut stream: &TcpStream) -> Result<CallToolResult> {
                 Shown { jpeg: Some(image), .. } => results.push(ContentBlock::image(image, "image/jpeg")),
                 Shown { text: words, .. } => results.extend(words.map(text)),
             },
-            _ => {
-                if let Some(Reply::Evaluated(evaluation)) =
-                    client::understand(&frame, &mut |event| output.add(event))?
-                {
-                    break evaluation.error;
-                }
-            }
+            _ => match client::understand(&frame, &mut |event| output.add(event))? {
+                Some(Reply::Evaluated(evaluation)) => break evaluation.error,
+                _ => continue,
+            },
         }
     };
     let has_failed = error.is_some();
@@ -148,18 +143,13 @@ pub fn read_file(call: &Call, file: File) -> Result<CallToolResult> {
     let mut bytes = Vec::new();
     let stream = Place::find(call, file)?.open(TreeOperation::Download)?;
     let len = DataReader::new(stream, drop).take(MAX_IMAGE + 1).read_to_end(&mut bytes)?;
-    ensure!(
-        len as u64 <= MAX_IMAGE,
-        "the file has over {} MiB; read a part of it with `run`",
-        MAX_IMAGE >> 20
-    );
+    let most_mib = MAX_IMAGE >> 20;
+    ensure!(len as u64 <= MAX_IMAGE, "the file has over {most_mib} MiB; read a part of it with `run`");
+    let unfit = "the file is neither UTF-8 text nor an image; look at it with `run`";
     let content = match &bytes[..] {
         [0x89, b'P', b'N', b'G', ..] => ContentBlock::image(BASE64_STANDARD.encode(bytes), "image/png"),
         [0xff, 0xd8, 0xff, ..] => ContentBlock::image(BASE64_STANDARD.encode(bytes), "image/jpeg"),
-        _ => text(
-            String::from_utf8(bytes)
-                .context("the file is neither UTF-8 text nor an image; look at it with `run`")?,
-        ),
+        _ => text(String::from_utf8(bytes).context(unfit)?),
     };
     Ok(CallToolResult::success(vec![content]))
 }

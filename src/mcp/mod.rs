@@ -2,7 +2,6 @@
 
 mod arguments;
 mod call;
-mod cancellation;
 mod guest;
 mod scope;
 
@@ -11,8 +10,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use arguments::{Checkpoint, Create, Diff, Evaluate, File, Fork, Remove, Rollback, Run, WriteFile};
-use call::{Call, said, text};
-use cancellation::Cancellation;
+use call::{Call, Cancellation, said, text};
 use forkling_engine::{CheckpointOptions, DEFAULT_TEMPLATE, DiffOptions};
 use rmcp::handler::server::wrapper::Parameters;
 use rmcp::model::CallToolResult;
@@ -151,15 +149,11 @@ impl Tools {
 
     /// Keep a sandbox's whole state (memory, processes and files) to fork or roll back to, and return the checkpoint's id.
     #[tool(annotations(destructive_hint = false))]
-    async fn checkpoint(
-        &self,
-        context: Context,
-        Parameters(given): Parameters<Checkpoint>,
-    ) -> CallToolResult {
+    async fn checkpoint(&self, context: Context, Parameters(new): Parameters<Checkpoint>) -> CallToolResult {
         let mut options = CheckpointOptions::default();
-        options.name = given.name;
+        options.name = new.name;
         self.answer(context, move |call| {
-            let sandbox = call.find(&given.sandbox)?;
+            let sandbox = call.find(&new.sandbox)?;
             let id = call.session.client()?.checkpoint(&sandbox, &options)?.id;
             call.scope.add(&id)?;
             call.undo_if_cancelled(&[&id])?;

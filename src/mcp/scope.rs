@@ -7,7 +7,7 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use forkling_engine::{CreateOptions, TreeNode};
 
 use crate::arguments::McpArguments;
@@ -30,18 +30,14 @@ type Entry = (String, Option<String>);
 impl Scope {
     pub fn open(session: &Session, McpArguments { scope, grant, all }: McpArguments) -> Result<Self> {
         let is_plain = scope.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
-        ensure!(
-            is_plain && (1..64).contains(&scope.len()),
-            "{scope:?} cannot be a scope: use up to 63 letters, digits, '_' and '-'"
-        );
+        let fits = (1..64).contains(&scope.len());
+        ensure!(is_plain && fits, "{scope:?} cannot be a scope: use up to 63 letters, digits, '_' and '-'");
         let entries = if grant.is_empty() { Vec::new() } else { list(session)? };
-        let mut granted = HashSet::new();
-        for reference in &grant {
+        let find = |reference: &String| {
             let id = select(&entries, reference)?;
-            granted.insert(
-                id.with_context(|| format!("there is no sandbox or checkpoint {reference:?} to grant"))?,
-            );
-        }
+            id.with_context(|| format!("there is no sandbox or checkpoint {reference:?} to grant"))
+        };
+        let granted = grant.iter().map(find).collect::<Result<_>>()?;
         let folder = session.home.path().join("mcp").join(&scope);
         Ok(Self { name: scope, folder, granted, reaches_all: all })
     }
@@ -55,9 +51,9 @@ impl Scope {
     pub fn find(&self, session: &Session, reference: &str) -> Result<String> {
         let mut entries = list(session)?;
         entries.retain(|(id, _)| self.contains(id));
-        select(&entries, reference)?.with_context(|| {
-            format!("there is no sandbox or checkpoint {reference:?} among yours; `tree` lists them")
-        })
+        let missing =
+            || format!("there is no sandbox or checkpoint {reference:?} among yours; `tree` lists them");
+        select(&entries, reference)?.with_context(missing)
     }
 
     /// Starts a sandbox, or finds the one in reach that has its name. Returns its id.
@@ -79,11 +75,10 @@ impl Scope {
     /// Deletes the sandbox or checkpoint, and the note of it.
     pub fn remove(&self, session: &Session, id: &str) -> Result<()> {
         session.client()?.remove(id)?;
+        let failure = || format!("{id} is removed, but its note in {} is not", self.folder.display());
         match fs::remove_file(self.folder.join(id)) {
-            Err(error) if error.kind() != ErrorKind::NotFound => Err(error).with_context(|| {
-                format!("{id} is removed, but its note in {} is not", self.folder.display())
-            }),
-            _ => Ok(()),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            removed => removed.with_context(failure),
         }
     }
 
@@ -115,10 +110,9 @@ fn select(entries: &[Entry], reference: &str) -> Result<Option<String>> {
         return Ok(Some(id.clone()));
     }
     let mut started = entries.iter().filter(|(id, _)| !reference.is_empty() && id.starts_with(reference));
-    match (started.next(), started.next()) {
-        (Some(_), Some(_)) => bail!("{reference:?} starts several ids; give more of it"),
-        (found, _) => Ok(found.map(|(id, _)| id.clone())),
-    }
+    let found = started.next().map(|(id, _)| id.clone());
+    ensure!(started.next().is_none(), "{reference:?} starts several ids; give more of it");
+    Ok(found)
 }
 
 #[cfg(test)]
