@@ -12,6 +12,11 @@ const CONFIG: &str = include_str!("../kernel.config");
 
 const FORK_RESEED: &str = include_str!("../fork_reseed.c");
 
+/// Leaves out half of the files, which no virtual machine's kernel needs. Every `Kconfig` must stay.
+const UNPACK: &str = "tar --extract --strip-components=1 --no-same-owner --checkpoint=1000 \
+    --exclude=Documentation/devicetree --exclude=*.rst --exclude=boot/dts/* --exclude=tools/testing --exclude=tools/perf \
+    --exclude=drivers/gpu/*.[ch] --exclude=drivers/media/*.[ch] --exclude=drivers/net/*/*/*.[ch] --file";
+
 const CONFIGURE: &str = "echo 'obj-y += fork_reseed.o' >>drivers/virt/Makefile \
     && make tinyconfig && scripts/kconfig/merge_config.sh -m .config forkling.config && make olddefconfig";
 
@@ -70,9 +75,8 @@ pub fn build(cache: &Path, source: Option<&Path>, progress: &dyn Fn(Progress)) -
     }
     let unsuitable = |reason| Error::UnsuitableKernelSource { path: tarball.clone(), reason };
 
-    let unpack =
-        ["tar", "--extract", "--strip-components=1", "--no-same-owner", "--checkpoint=1000", "--file"];
-    let unpack: Vec<&OsStr> = unpack.iter().map(OsStr::new).chain([tarball.as_os_str()]).collect();
+    let unpack: Vec<&OsStr> =
+        UNPACK.split_whitespace().map(OsStr::new).chain([tarball.as_os_str()]).collect();
     job.run(Step { name: "unpacking the kernel source", span: 0.0..0.05, lines: 150 }, &unpack)?;
     match source::tree_version(job.scratch()) {
         Some(version) if version >= source::OLDEST_VERSION => {}
@@ -98,7 +102,7 @@ pub fn build(cache: &Path, source: Option<&Path>, progress: &dyn Fn(Progress)) -
     let jobs = format!("-j{}", std::thread::available_parallelism().map_or(1, NonZero::get));
     // Guests can read these, and should not learn the builder's names.
     let make = ["make", &jobs, "KBUILD_BUILD_USER=forkling", "KBUILD_BUILD_HOST=forkling", "vmlinux"];
-    job.run(Step { name: "compiling the kernel", span: 0.07..0.99, lines: 1900 }, &make)?;
+    job.run(Step { name: "compiling the kernel", span: 0.07..0.99, lines: 1700 }, &make)?;
     job.publish("vmlinux", &name)
 }
 
