@@ -7,7 +7,7 @@ use crate::{CheckpointInfo, CheckpointOptions, Result, SandboxInfo};
 impl Engine {
     /// Keeps the present state of a running or paused sandbox. Returns once it is sealed, unless asked to wait.
     pub fn checkpoint(&self, sandbox: &str, options: CheckpointOptions) -> Result<CheckpointInfo> {
-        let sandbox = self.lookup.sandbox(sandbox)?;
+        let sandbox = self.replicator.find_sandbox(sandbox)?;
         if let Some(name) = &options.name {
             self.replicator.pull(name)?;
         }
@@ -23,8 +23,8 @@ impl Engine {
     /// Replaces a sandbox's state, whatever it is, with that of any checkpoint of the same template and shape, and
     /// runs it. It keeps its id, name and settings, and every checkpoint stays. If this fails, nothing has changed.
     pub fn rollback(&self, sandbox: &str, checkpoint: &str) -> Result<SandboxInfo> {
-        let sandbox = self.lookup.sandbox(sandbox)?;
-        let checkpoint = self.lookup.checkpoint(checkpoint)?;
+        let sandbox = self.replicator.find_sandbox(sandbox)?;
+        let checkpoint = self.replicator.find_checkpoint(checkpoint)?;
         let _open = self.sandboxes.gate.enter()?;
         let _operation = tracing::debug_span!("rollback");
         let roll_back = || self.sandboxes.roll_back(&sandbox, &checkpoint);

@@ -130,7 +130,7 @@ impl Engine {
             return Err(Error::invalid(format!("give 1 to {MAX_COMMANDS} commands, not {count}")));
         }
         let roots = options.diff.as_ref().map(DiffOptions::roots).transpose()?;
-        let found = self.lookup.either(source)?;
+        let found = self.replicator.find(source)?;
         self.sandboxes.check_budget(&found.id())?;
         let _job = self.runtime.jobs.enter(cancel);
         let trials = match &found {
@@ -173,7 +173,7 @@ impl Engine {
     }
 
     fn view(&self, reference: &str, roots: &[String]) -> Result<View> {
-        View::of(&self.sandboxes, &self.lookup.either(reference)?, roots)
+        View::of(&self.sandboxes, &self.replicator.find(reference)?, roots)
     }
 }
 

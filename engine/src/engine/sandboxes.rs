@@ -31,7 +31,7 @@ impl Engine {
 
     /// [`Self::pause`], with options.
     pub fn pause_with(&self, sandbox: &str, options: PauseOptions) -> Result<SandboxInfo> {
-        let found = self.lookup.sandbox(sandbox)?;
+        let found = self.replicator.find_sandbox(sandbox)?;
         let mut guard = self.sandboxes.lock(&found)?;
         let info = self.sandboxes.pause(&mut guard, PauseCause::Asked(options))?;
         let record = guard.record();
@@ -70,12 +70,12 @@ impl Engine {
         asked: Resumption,
         change: impl FnOnce(&mut Settings),
     ) -> Result<SandboxInfo> {
-        Ok(self.annotate(self.sandboxes.resume(&self.lookup.sandbox(sandbox)?, asked, change)?))
+        Ok(self.annotate(self.sandboxes.resume(&self.replicator.find_sandbox(sandbox)?, asked, change)?))
     }
 
     /// Changes a sandbox's settings, durably.
     pub fn configure(&self, sandbox: &str, change: impl FnOnce(&mut Settings)) -> Result<SandboxInfo> {
-        let sandbox = self.lookup.sandbox(sandbox)?;
+        let sandbox = self.replicator.find_sandbox(sandbox)?;
         let info = self.sandboxes.configure(&self.sandboxes.lock(&sandbox)?, change)?;
         Ok(self.annotate(info))
     }
@@ -88,7 +88,7 @@ impl Engine {
 
     /// [`Self::fork`], with options.
     pub fn fork_with(&self, source: &str, options: ForkOptions) -> Result<Vec<SandboxInfo>> {
-        match self.lookup.either(source)? {
+        match self.replicator.find(source)? {
             Named::Sandbox(sandbox) => self.sandboxes.fork(&sandbox, options),
             Named::Checkpoint(checkpoint) => self.sandboxes.fork_checkpoint(&checkpoint, options),
         }
@@ -96,7 +96,7 @@ impl Engine {
 
     /// Ends and forgets a sandbox or a checkpoint. What was made from it is not affected.
     pub fn remove(&self, reference: &str) -> Result<()> {
-        match self.lookup.either(reference)? {
+        match self.replicator.find(reference)? {
             Named::Sandbox(sandbox) => self.sandboxes.remove(&sandbox),
             Named::Checkpoint(checkpoint) => {
                 self.sandboxes.remove_checkpoint(&checkpoint)?;
@@ -118,7 +118,7 @@ impl Engine {
 
     /// All that is known of a sandbox, with its worker's figures while it runs.
     pub fn inspect(&self, sandbox: &str) -> Result<SandboxInfo> {
-        let sandbox = self.lookup.sandbox_to_show(sandbox)?;
+        let sandbox = self.replicator.find_to_show(sandbox)?;
         if sandbox.guest().is_some_and(|guest| guest.worker().has_exited()) {
             // Taking the lock notes the guest's end.
             drop(self.sandboxes.lock(&sandbox)?);
@@ -144,13 +144,13 @@ impl Engine {
 
     /// Whether the sandbox is paused without its memory, so that a resume would boot it.
     pub fn is_paused_without_memory(&self, sandbox: &str) -> Result<bool> {
-        let record = self.lookup.sandbox(sandbox)?.record();
+        let record = self.replicator.find_sandbox(sandbox)?.record();
         Ok(record.state == State::Paused && self.storage.store.load(record.checkpoint.id)?.memory.size() == 0)
     }
 
     /// The last 64 KiB that the guest wrote to its console.
     pub fn logs(&self, sandbox: &str) -> Result<Vec<u8>> {
-        let status = self.lookup.sandbox_to_show(sandbox)?.status();
+        let status = self.replicator.find_to_show(sandbox)?.status();
         let later = status.guest.map(|guest| guest.vm.console.tail()).unwrap_or_default();
         Ok(join_tails(self.storage.catalog.console(&status.record.id)?, &later))
     }
@@ -166,7 +166,7 @@ impl Engine {
     }
 
     fn agent(&self, sandbox: &str, wake: bool) -> Result<UnixStream> {
-        self.sandboxes.with_vm(&self.lookup.sandbox(sandbox)?, wake, |vm| {
+        self.sandboxes.with_vm(&self.replicator.find_sandbox(sandbox)?, wake, |vm| {
             if !vm.has_agent {
                 return Err(Error::conflict(format!(
                     "sandbox {sandbox} is a probe guest, which runs no commands"
@@ -178,7 +178,9 @@ impl Engine {
 
     /// Takes over the guest's serial port. Resumes a paused sandbox.
     pub fn console(&self, sandbox: &str) -> Result<Console> {
-        self.sandboxes.with_vm(&self.lookup.sandbox(sandbox)?, true, |vm| Ok(vm.console.clone()))?.take_over()
+        self.sandboxes
+            .with_vm(&self.replicator.find_sandbox(sandbox)?, true, |vm| Ok(vm.console.clone()))?
+            .take_over()
     }
 
     /// What each sandbox uses, oldest first.
@@ -189,7 +191,7 @@ impl Engine {
     /// Changes or lifts the budget that covers a sandbox or checkpoint. Where none does, this gives it one
     /// that counts from now on and covers all its descendants too. When that is spent, they pause.
     pub fn set_cpu_budget(&self, reference: &str, limit: Option<Duration>) -> Result<()> {
-        self.sandboxes.set_cpu_budget(&self.lookup.either(reference)?.id(), reference, limit)
+        self.sandboxes.set_cpu_budget(&self.replicator.find(reference)?.id(), reference, limit)
     }
 
     pub(super) fn annotate(&self, info: SandboxInfo) -> SandboxInfo {

@@ -30,7 +30,7 @@ pub fn check_export(source: impl Read) -> Result<()> {
 impl Engine {
     /// Writes all that a checkpoint needs, or the present state of a running or paused sandbox, which keeps it.
     pub fn export(&self, source: &str, mut out: impl Write) -> Result<()> {
-        let found = self.lookup.either(source)?;
+        let found = self.replicator.find(source)?;
         let kind =
             if matches!(found, Named::Sandbox(_)) { HolderKind::Sandbox } else { HolderKind::Checkpoint };
         let exported = self.sandboxes.present_state(&found).and_then(|(checkpoint, record)| {

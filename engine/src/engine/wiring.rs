@@ -10,12 +10,12 @@ use parking_lot::Mutex;
 use super::config::Config;
 use crate::cluster::Ownership;
 use crate::policy::{Scheduler, downtime};
-use crate::replication::{Lookup, Replicator};
+use crate::replication::Replicator;
 use crate::runtime::{Consoles, Jobs, MemoryBudget, Pool, Runtime, Workers};
 use crate::sandbox::Sandboxes;
 use crate::storage::{Catalog, Storage, Survives};
 use crate::template::Templates;
-use crate::util::KeyedLocks;
+use crate::util::{KeyedLocks, calling};
 use crate::{Confinement, Error, Home, HomeLock, KvmAbility, Result, host, try_kvm};
 
 /// Owns a home and runs its sandboxes. A sandbox or checkpoint is named by its id, its name or the start of its id.
@@ -27,7 +27,6 @@ pub struct Engine {
     pub(super) storage: Arc<Storage>,
     pub(super) sandboxes: Arc<Sandboxes>,
     pub(super) replicator: Replicator,
-    pub(super) lookup: Lookup,
     pub(super) templates: Templates,
     scheduler: Arc<Scheduler>,
     /// Held by a shutdown.
@@ -83,33 +82,30 @@ impl Engine {
         let ownership = Ownership::open(&home, config.store, &storage)?;
         let sandboxes = Sandboxes::open(runtime.clone(), storage.clone(), ownership)?;
         let replicator = Replicator::new(&sandboxes);
-        let lookup = Lookup { sandboxes: sandboxes.clone(), replicator: replicator.clone() };
         let engine = Self {
             templates: Templates {
                 home: home.clone(),
                 sandboxes: sandboxes.clone(),
-                lookup: lookup.clone(),
+                replicator: replicator.clone(),
                 host_task_runner: config.host_task_runner,
                 cpu_baseline: config.cpu_baseline,
                 boots: KeyedLocks::default(),
             },
-            scheduler: Scheduler::new(&home, &lookup, config.recovery_delay)?,
+            scheduler: Scheduler::new(&home, &sandboxes, &replicator, config.recovery_delay)?,
             home,
             runtime,
             storage,
             sandboxes,
             replicator,
-            lookup,
             closing: Mutex::default(),
             _lock: lock,
         };
         // If one fails to start, dropping the engine stops the others.
         engine.runtime.workers.start()?;
-        let sandboxes = engine.sandboxes.clone();
-        engine.storage.start(move || sandboxes.write_due_merges())?;
+        engine.storage.start(calling(&engine.sandboxes, Sandboxes::write_due_merges))?;
         engine.sandboxes.start_saver()?;
         engine.replicator.start()?;
-        engine.scheduler.start()?;
+        engine.scheduler.start().map_err(Error::failed)?;
         Ok(engine)
     }
 
@@ -203,7 +199,7 @@ impl Drop for Engine {
         self.sandboxes.gate.close();
         self.scheduler.stop();
         self.replicator.stop();
-        self.sandboxes.saver.stop();
+        self.sandboxes.stop_saver();
         self.storage.stop();
         self.runtime.workers.stop();
         self.sandboxes.abandon_all();

@@ -1,7 +1,6 @@
 //! Pauses sandboxes that are idle or have spent their budget. It looks only at those that can be, and else sleeps.
 
 use std::collections::HashMap;
-use std::io;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -11,11 +10,10 @@ use rayon_core::ThreadPool;
 use crate::model::LEAST_IDLE_TIME;
 use crate::sandbox::{PauseCause, Sandbox, Sandboxes, Status};
 use crate::storage::Survives;
-use crate::util::BackgroundTask;
 use crate::{Result, SandboxId};
 
 /// A budget is overdrawn by up to this for each vCPU that is busy.
-const TICK: Duration = Duration::from_millis(100);
+pub(super) const TICK: Duration = Duration::from_millis(100);
 const RETRY: Duration = Duration::from_secs(5);
 /// A crash forgets up to this much of the meters.
 const SAVE_EVERY: Duration = Duration::from_secs(5);
@@ -25,7 +23,6 @@ pub(super) struct Monitor {
     pool: Arc<ThreadPool>,
     watched: Mutex<HashMap<SandboxId, Watched>>,
     saved_at: Mutex<Option<Instant>>,
-    pub task: BackgroundTask,
 }
 
 struct Watched {
@@ -35,29 +32,19 @@ struct Watched {
 }
 
 impl Monitor {
-    pub fn new(sandboxes: &Arc<Sandboxes>, pool: Arc<ThreadPool>) -> Arc<Self> {
-        Arc::new(Self {
-            sandboxes: sandboxes.clone(),
-            pool,
-            watched: Mutex::default(),
-            saved_at: Mutex::default(),
-            task: BackgroundTask::default(),
-        })
+    pub fn new(sandboxes: Arc<Sandboxes>, pool: Arc<ThreadPool>) -> Self {
+        Self { sandboxes, pool, watched: Mutex::default(), saved_at: Mutex::default() }
     }
 
-    pub fn start(self: &Arc<Self>) -> io::Result<()> {
-        let monitor = self.clone();
-        self.task.start("monitor", TICK, move || monitor.look())
-    }
-
-    /// Looks after the sandbox for as long as it runs with an idle time or a budget.
-    pub fn watch(&self, sandbox: &Arc<Sandbox>) {
+    /// Looks after the sandbox for as long as it runs with an idle time or a budget. Returns whether it does now.
+    pub fn watch(&self, sandbox: &Arc<Sandbox>) -> bool {
         let status = sandbox.status();
-        if self.needs_watching(&status) {
+        let is_watched = self.needs_watching(&status);
+        if is_watched {
             let new = Watched { sandbox: Arc::downgrade(sandbox), next_try: Some(Instant::now()) };
             self.watched.lock().entry(status.record.id).or_insert(new);
-            self.task.request();
         }
+        is_watched
     }
 
     fn needs_watching(&self, Status { record, guest }: &Status) -> bool {
@@ -65,7 +52,8 @@ impl Monitor {
         guest.is_some() && (record.settings.idle_ms.is_some() || has_budget())
     }
 
-    fn look(self: &Arc<Self>) {
+    /// Returns whether any sandbox is left to look after.
+    pub fn look(self: &Arc<Self>) -> bool {
         let Sandboxes { runtime, storage, .. } = &*self.sandboxes;
         let mut running = Vec::new();
         self.watched.lock().retain(|_, watched| {
@@ -95,9 +83,7 @@ impl Monitor {
             // What is not written now is tried again with the next write.
             let _ = storage.catalog.save_lineage(Survives::Crash);
         }
-        if !running.is_empty() {
-            self.task.request();
-        }
+        !running.is_empty()
     }
 
     /// A pause takes a while, and the other sandboxes must not wait for it.

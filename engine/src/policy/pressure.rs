@@ -3,14 +3,12 @@
 //! Caches go first. The less room there is, the more often it looks.
 
 use std::collections::HashMap;
-use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::sandbox::{Guest, PauseCause, Sandbox, Sandboxes};
-use crate::util::BackgroundTask;
+use crate::sandbox::{Guest, PauseCause, Running, Sandbox, Sandboxes};
 
 /// How fast one processor can fill memory, in bytes a second.
 const GROWTH: u64 = 2 << 30;
@@ -27,14 +25,10 @@ const LEAST_RESIDENT: u64 = 32 << 20;
 const SHORT_OF_MEMORY: &str = "the host was short of memory";
 const SHORT_OF_DISK: &str = "the host was short of disk";
 
-/// A sandbox, and the guest that it had when it was listed.
-type Running = (Arc<Sandbox>, Arc<Guest>);
-
 pub(super) struct Pressure {
     sandboxes: Arc<Sandboxes>,
     /// By the worker's process id.
     last_seen: Mutex<HashMap<i32, Seen>>,
-    pub task: BackgroundTask,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -44,28 +38,8 @@ struct Seen {
 }
 
 impl Pressure {
-    pub fn new(sandboxes: &Arc<Sandboxes>) -> Arc<Self> {
-        Arc::new(Self {
-            sandboxes: sandboxes.clone(),
-            last_seen: Mutex::default(),
-            task: BackgroundTask::default(),
-        })
-    }
-
-    pub fn start(self: &Arc<Self>) -> io::Result<()> {
-        let pressure = self.clone();
-        self.task.start("pressure", Duration::ZERO, move || {
-            let running = pressure.sandboxes.registry.running();
-            let next = pressure.look(&running);
-            if !running.is_empty() {
-                pressure.task.request_in(next);
-            }
-        })
-    }
-
-    /// Looks from now on, for as long as any guest runs.
-    pub fn wake(&self) {
-        self.task.request_in(self.safe_interval());
+    pub fn new(sandboxes: Arc<Sandboxes>) -> Self {
+        Self { sandboxes, last_seen: Mutex::default() }
     }
 
     /// The memory below which guests are paused.
@@ -74,7 +48,7 @@ impl Pressure {
     }
 
     /// How long guests need at least to use up the room that was last seen.
-    fn safe_interval(&self) -> Duration {
+    pub fn safe_interval(&self) -> Duration {
         let Sandboxes { runtime, storage, .. } = &*self.sandboxes;
         let memory = runtime.memory.last_available().saturating_sub(self.floor());
         let room = memory.min(storage.budget.last_headroom());
@@ -82,7 +56,7 @@ impl Pressure {
     }
 
     /// Returns when to look again.
-    fn look(&self, running: &[Running]) -> Duration {
+    pub fn look(&self, running: &[Running]) -> Duration {
         let Sandboxes { runtime, storage, .. } = &*self.sandboxes;
         let began = Instant::now();
         let (growing, unsealed) = self.measure(running);

@@ -3,15 +3,14 @@
 //! A recovery point is the sandbox's durable checkpoint. It has no place in the tree, and the next one replaces it.
 
 use std::collections::VecDeque;
-use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use forkling_snapshot::LayerId;
 use parking_lot::Mutex;
 
-use crate::sandbox::{Guest, Sandbox, Sandboxes, WHILE_BUSY};
-use crate::util::{BackgroundTask, on_threads};
+use crate::sandbox::{Guest, Running, Sandbox, Sandboxes, WHILE_BUSY};
+use crate::util::on_threads;
 
 const AT_ONCE: usize = 4;
 /// So many of the latest keep their new layer in RAM, for a fork that may follow. Their guests have the same pages.
@@ -23,32 +22,20 @@ pub(super) struct RecoveryPoints {
     delay: Duration,
     /// The latest is last.
     in_ram: Mutex<VecDeque<LayerId>>,
-    /// Once requested, it looks for as long as any guest runs.
-    pub task: BackgroundTask,
 }
 
 impl RecoveryPoints {
-    pub fn new(sandboxes: &Arc<Sandboxes>, delay: Duration) -> Arc<Self> {
-        Arc::new(Self {
-            sandboxes: sandboxes.clone(),
-            delay,
-            in_ram: Mutex::default(),
-            task: BackgroundTask::default(),
-        })
+    pub fn new(sandboxes: Arc<Sandboxes>, delay: Duration) -> Self {
+        Self { sandboxes, delay, in_ram: Mutex::default() }
     }
 
-    pub fn start(self: &Arc<Self>) -> io::Result<()> {
-        // So a guest is saved at most twice the delay after its last work.
-        let between_looks = self.delay.min(WHILE_BUSY) / 2;
-        let points = self.clone();
-        self.task.start("recovery points", between_looks, move || points.look())
+    /// The time between two looks, by which a guest is saved at most twice the delay after its last work.
+    pub fn interval(&self) -> Duration {
+        self.delay.min(WHILE_BUSY) / 2
     }
 
-    fn look(&self) {
-        let mut running = self.sandboxes.registry.running();
-        if !running.is_empty() {
-            self.task.request();
-        }
+    /// Saves those that are due.
+    pub fn look(&self, mut running: Vec<Running>) {
         running.retain(|(_, guest)| {
             guest.progress.lock().look(Instant::now(), guest.worker().cpu_time(), guest.journal.flushes());
             self.is_due(guest)

@@ -1,16 +1,18 @@
-//! Starts and stops the policies, and tells them of sandboxes that change.
+//! Runs the policies: it wakes each when a sandbox changes, and again for as long as there is something to look at.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rayon_core::ThreadPoolBuilder;
 
-use super::monitor::Monitor;
+use super::monitor::{self, Monitor};
 use super::pressure::Pressure;
 use super::recovery_points::RecoveryPoints;
 use super::timeouts::Timeouts;
-use crate::replication::Lookup;
+use crate::replication::Replicator;
 use crate::sandbox::Sandboxes;
+use crate::util::{BackgroundTask, calling};
 use crate::{Error, Home, Result};
 
 /// So many pauses and removals for time-outs, idleness and budgets are under way at a time.
@@ -20,14 +22,21 @@ pub(crate) struct Scheduler {
     sandboxes: Arc<Sandboxes>,
     timeouts: Arc<Timeouts>,
     monitor: Arc<Monitor>,
-    pressure: Arc<Pressure>,
-    recovery_points: Option<Arc<RecoveryPoints>>,
+    pressure: Pressure,
+    recovery_points: Option<RecoveryPoints>,
+    monitor_task: BackgroundTask,
+    pressure_task: BackgroundTask,
+    recovery_task: BackgroundTask,
 }
 
 impl Scheduler {
     /// Without `recovery_delay`, no recovery points are saved.
-    pub fn new(home: &Home, lookup: &Lookup, recovery_delay: Option<Duration>) -> Result<Arc<Self>> {
-        let sandboxes = &lookup.sandboxes;
+    pub fn new(
+        home: &Home,
+        sandboxes: &Arc<Sandboxes>,
+        replicator: &Replicator,
+        recovery_delay: Option<Duration>,
+    ) -> Result<Arc<Self>> {
         let pool = ThreadPoolBuilder::new()
             .num_threads(THREADS)
             .thread_name(|_| "scheduler".to_owned())
@@ -38,37 +47,64 @@ impl Scheduler {
         let pool = Arc::new(pool);
         Ok(Arc::new(Self {
             sandboxes: sandboxes.clone(),
-            timeouts: Arc::new(Timeouts { home: home.clone(), lookup: lookup.clone(), pool: pool.clone() }),
-            monitor: Monitor::new(sandboxes, pool),
-            pressure: Pressure::new(sandboxes),
-            recovery_points: recovery_delay.map(|delay| RecoveryPoints::new(sandboxes, delay)),
+            timeouts: Timeouts::new(home.clone(), sandboxes.clone(), replicator.clone(), pool.clone()).into(),
+            monitor: Monitor::new(sandboxes.clone(), pool).into(),
+            pressure: Pressure::new(sandboxes.clone()),
+            recovery_points: recovery_delay.map(|delay| RecoveryPoints::new(sandboxes.clone(), delay)),
+            monitor_task: BackgroundTask::default(),
+            pressure_task: BackgroundTask::default(),
+            recovery_task: BackgroundTask::default(),
         }))
     }
 
-    pub fn start(self: &Arc<Self>) -> Result<()> {
+    pub fn start(self: &Arc<Self>) -> io::Result<()> {
         let scheduler = Arc::downgrade(self);
         self.sandboxes.on_change(move |sandbox| {
             let Some(scheduler) = scheduler.upgrade().filter(|_| sandbox.is_running()) else { return };
-            scheduler.monitor.watch(sandbox);
-            scheduler.pressure.wake();
-            if let Some(points) = &scheduler.recovery_points {
-                points.task.request();
+            if scheduler.monitor.watch(sandbox) {
+                scheduler.monitor_task.request();
             }
+            scheduler.pressure_task.request_in(scheduler.pressure.safe_interval());
+            scheduler.recovery_task.request();
         });
-        self.monitor.start().map_err(Error::failed)?;
-        self.pressure.start().map_err(Error::failed)?;
+        self.monitor_task.start("monitor", monitor::TICK, calling(self, Self::run_monitor))?;
+        self.pressure_task.start("pressure", Duration::ZERO, calling(self, Self::run_pressure))?;
         if let Some(points) = &self.recovery_points {
-            points.start().map_err(Error::failed)?;
+            self.recovery_task.start(
+                "recovery points",
+                points.interval(),
+                calling(self, Self::run_recovery),
+            )?;
         }
-        self.timeouts.start().map_err(Error::failed)
+        self.timeouts.start()
+    }
+
+    fn run_monitor(&self) {
+        if self.monitor.look() {
+            self.monitor_task.request();
+        }
+    }
+
+    fn run_pressure(&self) {
+        let running = self.sandboxes.registry.running();
+        let next = self.pressure.look(&running);
+        if !running.is_empty() {
+            self.pressure_task.request_in(next);
+        }
+    }
+
+    fn run_recovery(&self) {
+        let running = self.sandboxes.registry.running();
+        if let Some(points) = self.recovery_points.as_ref().filter(|_| !running.is_empty()) {
+            self.recovery_task.request();
+            points.look(running);
+        }
     }
 
     pub fn stop(&self) {
         self.sandboxes.registry.deadlines.close();
-        if let Some(points) = &self.recovery_points {
-            points.task.stop();
-        }
-        self.pressure.task.stop();
-        self.monitor.task.stop();
+        self.recovery_task.stop();
+        self.pressure_task.stop();
+        self.monitor_task.stop();
     }
 }

@@ -7,8 +7,8 @@ use std::{io, thread};
 use rayon_core::ThreadPool;
 
 use super::downtime;
-use crate::replication::Lookup;
-use crate::sandbox::{Named, PauseCause, Sandbox, UserCheckpoint};
+use crate::replication::Replicator;
+use crate::sandbox::{Named, PauseCause, Sandbox, Sandboxes, UserCheckpoint};
 use crate::storage::SandboxRecord;
 use crate::util::{now_ms, unix_ms};
 use crate::{ErrorKind, Home, OnTimeout, PauseOptions, Result, State};
@@ -21,9 +21,10 @@ const BETWEEN_HEARTBEATS: Duration = Duration::from_secs(1);
 const LOCK_TIMEOUT: Duration = Duration::from_millis(100);
 
 pub(super) struct Timeouts {
-    pub home: Home,
-    pub lookup: Lookup,
-    pub pool: Arc<ThreadPool>,
+    home: Home,
+    sandboxes: Arc<Sandboxes>,
+    replicator: Replicator,
+    pool: Arc<ThreadPool>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -55,6 +56,10 @@ fn decide(record: &SandboxRecord, now_ms: u64) -> Action {
 }
 
 impl Timeouts {
+    pub fn new(home: Home, sandboxes: Arc<Sandboxes>, replicator: Replicator, pool: Arc<ThreadPool>) -> Self {
+        Self { home, sandboxes, replicator, pool }
+    }
+
     /// Starts a thread that runs until the registry's deadlines are closed.
     pub fn start(self: &Arc<Self>) -> io::Result<()> {
         let timeouts = self.clone();
@@ -69,20 +74,20 @@ impl Timeouts {
                 downtime::note_alive(&self.home);
             }
         };
-        while let Some((due_ms, id)) = self.lookup.sandboxes.registry.deadlines.next(&mut heartbeat) {
+        while let Some((due_ms, id)) = self.sandboxes.registry.deadlines.next(&mut heartbeat) {
             let timeouts = self.clone();
             self.pool.spawn(move || {
                 if let Err(error) = timeouts.time_out(&id, due_ms) {
                     tracing::warn!("{id} has timed out, and stays as it is for now: {error}");
-                    timeouts.lookup.sandboxes.registry.deadlines.set(&id, Some(now_ms() + RETRY_MS));
+                    timeouts.sandboxes.registry.deadlines.set(&id, Some(now_ms() + RETRY_MS));
                 }
             });
         }
     }
 
     fn time_out(&self, id: &str, due_ms: u64) -> Result<()> {
-        let _open = self.lookup.sandboxes.gate.enter()?;
-        match self.lookup.either_anywhere(id) {
+        let _open = self.sandboxes.gate.enter()?;
+        match self.replicator.find_anywhere(id) {
             Ok(Named::Sandbox(sandbox)) => self.time_out_sandbox(&sandbox, id),
             Ok(Named::Checkpoint(checkpoint)) => self.expire(&checkpoint, due_ms),
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
@@ -92,15 +97,15 @@ impl Timeouts {
 
     fn expire(&self, checkpoint: &UserCheckpoint, due_ms: u64) -> Result<()> {
         if !is_too_late(due_ms, now_ms()) {
-            return self.lookup.sandboxes.remove_checkpoint(checkpoint);
+            return self.sandboxes.remove_checkpoint(checkpoint);
         }
         let life = due_ms.saturating_sub(unix_ms(checkpoint.record.checkpoint.sealed_at));
-        self.lookup.sandboxes.registry.deadlines.set(&checkpoint.id(), Some(now_ms().saturating_add(life)));
+        self.sandboxes.registry.deadlines.set(&checkpoint.id(), Some(now_ms().saturating_add(life)));
         Ok(())
     }
 
     fn time_out_sandbox(&self, sandbox: &Arc<Sandbox>, id: &str) -> Result<()> {
-        let sandboxes = &self.lookup.sandboxes;
+        let sandboxes = &self.sandboxes;
         let mut guard = match sandboxes.lock_within(sandbox, LOCK_TIMEOUT) {
             Some(Ok(guard)) => guard,
             Some(Err(_)) => return Ok(()),

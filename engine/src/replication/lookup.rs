@@ -4,38 +4,32 @@ use std::sync::Arc;
 
 use super::replicator::Replicator;
 use crate::Result;
-use crate::sandbox::{Named, Sandbox, Sandboxes, UserCheckpoint, untagged};
+use crate::sandbox::{Named, Sandbox, UserCheckpoint, untagged};
 
-#[derive(Clone)]
-pub(crate) struct Lookup {
-    pub sandboxes: Arc<Sandboxes>,
-    pub replicator: Replicator,
-}
-
-impl Lookup {
+impl Replicator {
     /// Refuses a sandbox that another daemon is running.
-    pub fn sandbox(&self, reference: &str) -> Result<Arc<Sandbox>> {
-        self.replicator.pull(reference)?;
+    pub fn find_sandbox(&self, reference: &str) -> Result<Arc<Sandbox>> {
+        self.pull(reference)?;
         let sandbox = self.sandboxes.registry.find_sandbox(reference)?;
         self.sandboxes.ownership.check_not_elsewhere(&sandbox.record())?;
         Ok(sandbox)
     }
 
     /// While the store fails, this gives what was last known.
-    pub fn sandbox_to_show(&self, reference: &str) -> Result<Arc<Sandbox>> {
+    pub fn find_to_show(&self, reference: &str) -> Result<Arc<Sandbox>> {
         let is_in_touch = self.sandboxes.ownership.check_in_touch().is_ok();
-        let pulled = if is_in_touch { self.replicator.pull(reference) } else { Ok(()) };
+        let pulled = if is_in_touch { self.pull(reference) } else { Ok(()) };
         self.sandboxes.registry.find_sandbox(reference).or_else(|error| pulled.and(Err(error)))
     }
 
-    pub fn checkpoint(&self, reference: &str) -> Result<Arc<UserCheckpoint>> {
-        self.replicator.pull(untagged(reference))?;
+    pub fn find_checkpoint(&self, reference: &str) -> Result<Arc<UserCheckpoint>> {
+        self.pull(untagged(reference))?;
         self.sandboxes.registry.find_checkpoint(reference)
     }
 
     /// A sandbox or a checkpoint. Refuses a sandbox that another daemon is running.
-    pub fn either(&self, reference: &str) -> Result<Named> {
-        let found = self.either_anywhere(reference)?;
+    pub fn find(&self, reference: &str) -> Result<Named> {
+        let found = self.find_anywhere(reference)?;
         if let Named::Sandbox(sandbox) = &found {
             self.sandboxes.ownership.check_not_elsewhere(&sandbox.record())?;
         }
@@ -43,8 +37,8 @@ impl Lookup {
     }
 
     /// The same, wherever it runs.
-    pub fn either_anywhere(&self, reference: &str) -> Result<Named> {
-        self.replicator.pull(untagged(reference))?;
+    pub fn find_anywhere(&self, reference: &str) -> Result<Named> {
+        self.pull(untagged(reference))?;
         self.sandboxes.registry.find(reference)
     }
 }

@@ -1,4 +1,4 @@
-//! Keeps the catalog and a shared bucket in step. Without a bucket, every call here does nothing.
+//! Keeps the catalog and a shared bucket in step. Without a bucket, it only looks up what the registry has.
 //!
 //! The catalog stays the daemon's working copy. Its changes are pushed to the bucket, each on the condition that nobody
 //! else wrote first, and what others wrote is pulled into it.
@@ -8,5 +8,4 @@ mod pull;
 mod push;
 mod replicator;
 
-pub(crate) use lookup::Lookup;
 pub(crate) use replicator::Replicator;

@@ -16,9 +16,12 @@ use crate::{Error, Result};
 const PUBLISH_DELAY: Duration = Duration::from_millis(20);
 const LONGEST_ROUND: Duration = Duration::from_secs(60);
 
-/// Empty without a bucket.
 #[derive(Clone)]
-pub(crate) struct Replicator(Option<Arc<Active>>);
+pub(crate) struct Replicator {
+    pub(super) sandboxes: Arc<Sandboxes>,
+    /// `None` without a bucket.
+    active: Option<Arc<Active>>,
+}
 
 struct Active {
     puller: Puller,
@@ -29,18 +32,18 @@ struct Active {
 
 impl Replicator {
     pub fn new(sandboxes: &Arc<Sandboxes>) -> Self {
-        let Some(cluster) = sandboxes.ownership.cluster.clone() else { return Self(None) };
-        Self(Some(Arc::new(Active {
+        let active = sandboxes.ownership.cluster.clone().map(|cluster| Active {
             puller: Puller { cluster, sandboxes: sandboxes.clone() },
             lease_renewal: BackgroundTask::default(),
             lapse_check: BackgroundTask::default(),
             regular_round: BackgroundTask::default(),
-        })))
+        });
+        Self { sandboxes: sandboxes.clone(), active: active.map(Arc::new) }
     }
 
     /// Starts the background threads.
     pub fn start(&self) -> Result<()> {
-        let Some(active) = &self.0 else { return Ok(()) };
+        let Some(active) = &self.active else { return Ok(()) };
         let Cluster { session, records, .. } = &*active.puller.cluster;
         let start = |task: &BackgroundTask, name, delay, job: fn(&Arc<Active>)| {
             let active = active.clone();
@@ -57,7 +60,7 @@ impl Replicator {
     }
 
     pub fn stop(&self) {
-        let Some(active) = &self.0 else { return };
+        let Some(active) = &self.active else { return };
         let publisher = &active.puller.cluster.records.publisher;
         for task in [&active.regular_round, publisher, &active.lapse_check, &active.lease_renewal] {
             task.stop();
@@ -67,14 +70,14 @@ impl Replicator {
     /// Ends this daemon's part in the bucket, once all is pushed.
     pub fn leave(&self) {
         self.stop();
-        let Some(active) = &self.0 else { return };
+        let Some(active) = &self.active else { return };
         let Cluster { session, holds, .. } = &*active.puller.cluster;
         // Both run out by themselves too.
         let _ = holds.release().and_then(|()| session.lease.give_up());
     }
 
     fn with_bucket(&self, work: impl FnOnce(&Puller) -> Result<()>) -> Result<()> {
-        self.0.as_ref().map_or(Ok(()), |active| work(&active.puller))
+        self.active.as_ref().map_or(Ok(()), |active| work(&active.puller))
     }
 
     /// Brings the sandbox or checkpoint that `reference` stands for up to date.

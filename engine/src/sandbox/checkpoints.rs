@@ -33,6 +33,10 @@ impl Sandboxes {
         self.saver.start("saver", SAVE_DELAY, save).map_err(Error::failed)
     }
 
+    pub fn stop_saver(&self) {
+        self.saver.stop();
+    }
+
     /// Keeps the present state of a running or paused sandbox.
     pub fn checkpoint(&self, sandbox: &Arc<Sandbox>, options: &CheckpointOptions) -> Result<CheckpointInfo> {
         let _open = self.gate.enter()?;

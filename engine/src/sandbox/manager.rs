@@ -27,7 +27,7 @@ pub(crate) struct Sandboxes {
     pub ownership: Ownership,
     /// The checkpoints that are not durable yet, oldest first.
     pub(super) unsaved: Mutex<VecDeque<Arc<UserCheckpoint>>>,
-    pub saver: BackgroundTask,
+    pub(super) saver: BackgroundTask,
     on_change: OnceLock<Observer>,
     this: Weak<Self>,
 }

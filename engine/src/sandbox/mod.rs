@@ -32,6 +32,6 @@ pub(crate) use guest::Guest;
 pub(crate) use handle::{Sandbox, SandboxGuard, Status};
 pub(crate) use manager::Sandboxes;
 pub(crate) use progress::WHILE_BUSY;
-pub(crate) use registry::{Named, untagged};
+pub(crate) use registry::{Named, Running, untagged};
 pub(crate) use state::{PauseCause, Resumption};
 pub(crate) use user_checkpoint::UserCheckpoint;

@@ -23,6 +23,9 @@ pub(crate) struct Registry {
     pub deadlines: Deadlines,
 }
 
+/// A sandbox that runs, and the guest that it had when it was listed.
+pub(crate) type Running = (Arc<Sandbox>, Arc<Guest>);
+
 /// What a reference from a user stands for.
 pub(crate) enum Named {
     Sandbox(Arc<Sandbox>),
@@ -119,8 +122,7 @@ impl Registry {
         statuses
     }
 
-    /// The sandboxes that run, each with the guest that it has now.
-    pub fn running(&self) -> Vec<(Arc<Sandbox>, Arc<Guest>)> {
+    pub fn running(&self) -> Vec<Running> {
         let mut running = Vec::new();
         self.started.lock().retain(|_, sandbox| {
             let Some(sandbox) = sandbox.upgrade() else { return false };

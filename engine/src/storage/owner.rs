@@ -11,7 +11,7 @@ use super::disk_budget::DiskBudget;
 use super::disk_journal::Journals;
 use super::hot::HotCheckpoints;
 use crate::runtime::{Runtime, Workers};
-use crate::util::BackgroundTask;
+use crate::util::{BackgroundTask, calling};
 use crate::{Error, Home, Result};
 
 const GC_DELAY: Duration = Duration::from_millis(200);
@@ -75,10 +75,8 @@ impl Storage {
             storage.collect_or_warn();
         };
         self.gc.start("collector", GC_DELAY, collect).map_err(Error::failed)?;
-        let storage = self.clone();
-        self.compression
-            .start("compressor", COMPRESS_DELAY, move || storage.compress())
-            .map_err(Error::failed)?;
+        let compress = calling(self, Self::compress);
+        self.compression.start("compressor", COMPRESS_DELAY, compress).map_err(Error::failed)?;
         layers_changed();
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use super::host_task::HostTaskRunner;
 use crate::model::{Blueprint, check_name};
-use crate::replication::Lookup;
+use crate::replication::Replicator;
 use crate::sandbox::Sandboxes;
 use crate::storage::{BuildRecord, Survives};
 use crate::util::{KeyedLocks, rfc3339};
@@ -14,7 +14,7 @@ use crate::{Baseline, DEFAULT_TAG, Error, Home, Result, TagInfo, TemplateInfo, i
 pub(crate) struct Templates {
     pub home: Home,
     pub sandboxes: Arc<Sandboxes>,
-    pub lookup: Lookup,
+    pub replicator: Replicator,
     /// Without one, this process pulls images and builds disks itself.
     pub host_task_runner: Option<HostTaskRunner>,
     pub cpu_baseline: Option<Baseline>,
@@ -28,7 +28,7 @@ impl Templates {
         let catalog = &self.sandboxes.storage.catalog;
         let (name, tag) = split_template(reference).map_err(|_| Error::no_template(reference))?;
         let tag = tag.unwrap_or(DEFAULT_TAG);
-        self.lookup.replicator.pull_template(name, tag)?;
+        self.replicator.pull_template(name, tag)?;
         match catalog.build(name, tag)? {
             Some(build) => Ok(build),
             None if catalog.builds(Some(name))?.is_empty() => Err(Error::no_template(reference)),
@@ -58,7 +58,7 @@ impl Templates {
         let storage = &self.sandboxes.storage;
         storage.catalog.write(Survives::PowerCut, |change| change.tag(&build, tags, SystemTime::now()))?;
         storage.gc.request();
-        self.lookup.replicator.push("it is tagged", |key| key.is_of(&build.name))?;
+        self.replicator.push("it is tagged", |key| key.is_of(&build.name))?;
         self.describe(&build)
     }
 
@@ -68,7 +68,7 @@ impl Templates {
         if is_built_in(name) {
             return Err(Error::invalid(format!("the template {name} is built in, and cannot be removed")));
         }
-        self.lookup.replicator.pull_all()?;
+        self.replicator.pull_all()?;
         let tags = match tag {
             Some(tag) => {
                 let build = self.find(reference)?;
@@ -80,6 +80,6 @@ impl Templates {
         };
         catalog.write_freeing(|change| tags.iter().try_for_each(|tag| change.untag(name, tag.as_deref())))?;
         self.sandboxes.storage.gc.request();
-        self.lookup.replicator.push(format_args!("{reference} is removed"), |key| key.is_of(name))
+        self.replicator.push(format_args!("{reference} is removed"), |key| key.is_of(name))
     }
 }

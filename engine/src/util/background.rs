@@ -22,6 +22,12 @@ struct Schedule {
     is_stopped: bool,
 }
 
+/// A job that keeps `owner` alive, and calls one of its methods.
+pub(crate) fn calling<T>(owner: &Arc<T>, method: fn(&T)) -> impl Fn() + use<T> {
+    let owner = owner.clone();
+    move || method(&owner)
+}
+
 impl BackgroundTask {
     /// Starts the thread. `delay` is the time from a request to its run.
     pub fn start(&self, name: &str, delay: Duration, job: impl Fn() + Send + 'static) -> io::Result<()> {

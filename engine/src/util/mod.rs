@@ -6,7 +6,7 @@ mod parallel;
 mod random;
 mod time;
 
-pub(crate) use background::BackgroundTask;
+pub(crate) use background::{BackgroundTask, calling};
 pub(crate) use keyed_locks::{KeyGuard, KeyedLocks};
 pub(crate) use parallel::{in_parallel, on_threads, try_on_threads};
 pub(crate) use random::{random_bytes, random_name};

@@ -135,7 +135,7 @@ impl Builder<'_> {
 
     pub(super) fn copy_sandbox(&mut self, reference: &str) -> Result<Product> {
         let sandboxes = &self.templates.sandboxes;
-        let sandbox = self.templates.lookup.sandbox(reference)?;
+        let sandbox = self.templates.replicator.find_sandbox(reference)?;
         let guard = sandboxes.lock(&sandbox)?;
         let record = guard.record();
         if self.options.shape(record.shape)? != record.shape {

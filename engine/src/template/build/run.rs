@@ -48,7 +48,7 @@ impl Templates {
             change.tag(&build, &tags, sealed_at)
         })?;
         storage.hot.used(&warm);
-        self.lookup.replicator.push("it is built", |key| key.is_of(name))?;
+        self.replicator.push("it is built", |key| key.is_of(name))?;
         self.describe(&build)
     }
 }
