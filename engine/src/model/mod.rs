@@ -1,6 +1,5 @@
 //! The plain data that callers pass in and get back. It is also the JSON of the API and of `--json`.
 
-mod blueprint;
 mod error;
 mod info;
 mod names;
@@ -9,7 +8,6 @@ mod reports;
 mod settings;
 mod shape;
 
-pub(crate) use blueprint::{Blueprint, Launch};
 pub use error::{Error, ErrorKind, Result};
 pub use info::{CheckpointInfo, DurablePoint, SandboxInfo, State, TagInfo, TemplateInfo, WorkerInfo};
 pub use names::{DEFAULT_TAG, DEFAULT_TEMPLATE, PROBE_TEMPLATE, SandboxId, is_built_in, split_template};

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::host_task::HostTaskRunner;
-use crate::model::{Blueprint, check_name};
+use crate::model::check_name;
 use crate::replication::Replicator;
 use crate::sandbox::Sandboxes;
-use crate::storage::{BuildRecord, Survives};
+use crate::storage::{Blueprint, BuildRecord, Survives};
 use crate::util::{KeyedLocks, rfc3339};
 use crate::{Baseline, DEFAULT_TAG, Error, Home, Result, TagInfo, TemplateInfo, is_built_in, split_template};
 

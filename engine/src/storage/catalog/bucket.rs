@@ -3,7 +3,7 @@
 use forkling_snapshot::Object;
 use rusqlite::params;
 
-use super::rows::{checkpoint, number};
+use super::rows::{checkpoint, number, tag};
 use super::{Catalog, Change, Key};
 use crate::Result;
 
@@ -22,8 +22,7 @@ impl Catalog {
 
     /// All that should have a record.
     pub fn keys(&self) -> Result<Vec<Key>> {
-        let mut keys =
-            self.select("SELECT name, tag FROM tags", [], |row| Ok(Key::Tag(row.get(0)?, row.get(1)?)))?;
+        let mut keys = self.select("SELECT name, tag FROM tags", [], tag)?;
         keys.extend(self.select("SELECT id FROM sandboxes", [], |row| row.get(0).map(Key::Sandbox))?);
         let kept = self.select("SELECT checkpoint FROM kept", [], checkpoint)?;
         keys.extend(kept.into_iter().map(Key::Checkpoint));

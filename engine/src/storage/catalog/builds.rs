@@ -58,9 +58,8 @@ impl Change<'_> {
 
     /// Without a tag, removes them all.
     pub fn untag(&mut self, name: &str, tag: Option<&str>) -> Result<()> {
-        let statement = "DELETE FROM tags WHERE name = ?1 AND (?2 IS NULL OR tag = ?2) RETURNING tag";
-        let key = |row: &Row<'_>| Ok(Key::Tag(name.to_owned(), row.get(0)?));
-        self.touched.extend(self.query(statement, params![name, tag], key)?);
+        let statement = "DELETE FROM tags WHERE name = ?1 AND (?2 IS NULL OR tag = ?2) RETURNING name, tag";
+        self.touched.extend(self.query(statement, params![name, tag], rows::tag)?);
         self.remove_untagged(name)
     }
 

@@ -3,11 +3,11 @@
 use std::time::{Duration, SystemTime};
 
 use forkling_snapshot::{Checkpoint, CheckpointId, Layer, LayerId};
-use rusqlite::{OptionalExtension, Params, Row, Transaction, params};
+use rusqlite::{Params, Transaction, params};
 
 use super::key::Key;
 use super::records::{CheckpointRecord, SandboxRecord, micros};
-use super::rows;
+use super::rows::{self, Parse};
 use crate::runtime::join_tails;
 use crate::{Result, SandboxId};
 
@@ -24,13 +24,8 @@ impl Change<'_> {
     }
 
     /// Runs a statement that yields rows.
-    pub(super) fn query<T>(
-        &self,
-        statement: &str,
-        values: impl Params,
-        parse: impl Fn(&Row<'_>) -> rusqlite::Result<T>,
-    ) -> Result<Vec<T>> {
-        Ok(self.transaction.prepare_cached(statement)?.query_map(values, parse)?.collect::<Result<_, _>>()?)
+    pub(super) fn query<T>(&self, statement: &str, values: impl Params, parse: Parse<T>) -> Result<Vec<T>> {
+        Ok(rows::query(&self.transaction, statement, values, parse)?)
     }
 
     /// Runs a `DELETE` that returns the `checkpoint` of each row, and lets go of those.
@@ -39,14 +34,12 @@ impl Change<'_> {
     }
 
     pub(super) fn release(&mut self, id: CheckpointId) -> Result<()> {
-        let mut delete = self.transaction.prepare_cached(
-            "DELETE FROM checkpoints WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE checkpoint = ?1) \
+        let delete = "DELETE FROM checkpoints WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE checkpoint = ?1) \
              AND NOT EXISTS (SELECT 1 FROM kept WHERE checkpoint = ?1) \
              AND NOT EXISTS (SELECT 1 FROM disks WHERE checkpoint = ?1) \
              AND NOT EXISTS (SELECT 1 FROM builds WHERE checkpoint = ?1 OR files = ?1) \
-             AND NOT EXISTS (SELECT 1 FROM templates WHERE checkpoint = ?1) RETURNING layers",
-        )?;
-        let layers = delete.query_row([id.to_string()], rows::layers).optional()?;
+             AND NOT EXISTS (SELECT 1 FROM templates WHERE checkpoint = ?1) RETURNING layers";
+        let layers = self.query(delete, [id.to_string()], rows::layers)?.pop();
         self.released.extend(layers.map(|layers| (id, layers)));
         Ok(())
     }
@@ -100,8 +93,8 @@ impl Change<'_> {
             select.query_row([id.as_str()], |row| row.get(0)).map(|earlier| join_tails(earlier, later))
         };
         let console = console.filter(|later| !later.is_empty()).map(extend).transpose()?;
-        let select = self.transaction.prepare_cached("SELECT checkpoint FROM sandboxes WHERE id = ?");
-        let before = select?.query_row([id.as_str()], rows::checkpoint).optional()?;
+        let select = "SELECT checkpoint FROM sandboxes WHERE id = ?";
+        let before = self.query(select, [id.as_str()], rows::checkpoint)?.pop();
         self.execute(
             "UPDATE sandboxes SET state = ?, reason = ?, checkpoint = ?, console = coalesce(?, console), settings = ? WHERE id = ?",
             params![state.as_str(), reason, checkpoint.id.to_string(), console, settings.json(), id.as_str()],
@@ -117,6 +110,21 @@ impl Change<'_> {
         self.touched.push(Key::Sandbox(id.to_string()));
         self.remove_flushed_disk(id)?;
         self.delete_holders("DELETE FROM sandboxes WHERE id = ? RETURNING checkpoint", [id.as_str()])
+    }
+
+    pub fn put_flushed_disk(
+        &mut self,
+        sandbox: &SandboxId,
+        base: CheckpointId,
+        log_end: Option<u64>,
+    ) -> Result<()> {
+        self.remove_flushed_disk(sandbox)?;
+        let values = params![sandbox.as_str(), base.to_string(), log_end.map(u64::cast_signed)];
+        self.execute("INSERT INTO disks VALUES (?, ?, ?)", values)
+    }
+
+    pub fn remove_flushed_disk(&mut self, sandbox: &SandboxId) -> Result<()> {
+        self.delete_holders("DELETE FROM disks WHERE sandbox = ? RETURNING checkpoint", [sandbox.as_str()])
     }
 
     pub fn add_kept(&mut self, record: &CheckpointRecord) -> Result<()> {

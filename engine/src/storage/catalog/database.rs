@@ -9,13 +9,13 @@ use std::sync::OnceLock;
 
 use forkling_snapshot::{Checkpoint, CheckpointId, LayerId, Pins, failpoint};
 use parking_lot::{Mutex, MutexGuard};
-use rusqlite::{Connection, OptionalExtension, Row};
+use rusqlite::{Connection, Params, Row};
 
 use super::change::Change;
 use super::key::Key;
 use super::lineage::Lineage;
 use super::records::{CheckpointRecord, Durable, Holding, SandboxRecord};
-use super::rows;
+use super::rows::{self, Parse};
 use crate::{Error, Result, SandboxId};
 
 /// What each version of the schema adds to the one before.
@@ -56,12 +56,8 @@ impl Catalog {
     /// Opens or creates the catalog. Whatever it lists as running died with the last daemon.
     pub fn open(path: &Path, reserve: PathBuf) -> Result<Self> {
         // SQLite gives its log the database's permissions.
-        File::options()
-            .append(true)
-            .create(true)
-            .mode(0o600)
-            .open(path)
-            .map_err(Error::on_file("open", path))?;
+        let created = File::options().append(true).create(true).mode(0o600).open(path);
+        created.map_err(Error::on_file("open", path))?;
         let connection = Connection::open(path).map_err(Error::on_file("open", path))?;
         // An exclusive lock lets the write-ahead log do without shared memory, which 9p lacks.
         let setup = "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON";
@@ -109,12 +105,8 @@ impl Catalog {
             Survives::Crash => "PRAGMA synchronous = NORMAL",
             Survives::PowerCut => "PRAGMA synchronous = FULL",
         })?;
-        let mut change = Change {
-            transaction: connection.transaction()?,
-            added: Vec::new(),
-            released: Vec::new(),
-            touched: Vec::new(),
-        };
+        let transaction = connection.transaction()?;
+        let mut change = Change { transaction, added: Vec::new(), released: Vec::new(), touched: Vec::new() };
         edit(&mut change)?;
         let failed = |error| Error::failed(format!("the catalog failed: {error}"));
         failpoint("commit").map_err(failed)?;
@@ -190,15 +182,8 @@ impl Catalog {
         }
     }
 
-    pub(super) fn select<T>(
-        &self,
-        query: &str,
-        values: impl rusqlite::Params,
-        parse: impl Fn(&Row<'_>) -> rusqlite::Result<T>,
-    ) -> Result<Vec<T>> {
-        let inner = self.inner.lock();
-        let mut select = inner.connection.prepare_cached(query)?;
-        Ok(select.query_map(values, parse)?.collect::<Result<_, _>>()?)
+    pub(super) fn select<T>(&self, query: &str, values: impl Params, parse: Parse<T>) -> Result<Vec<T>> {
+        Ok(rows::query(&self.inner.lock().connection, query, values, parse)?)
     }
 
     pub fn sandboxes(&self) -> Result<Vec<SandboxRecord>> {
@@ -215,6 +200,14 @@ impl Catalog {
 
     pub fn one_kept(&self, id: CheckpointId) -> Result<Option<CheckpointRecord>> {
         Ok(self.select(&format!("{KEPT} WHERE id = ?"), [id.to_string()], CheckpointRecord::of)?.pop())
+    }
+
+    /// The sandbox's base, and where its part of the log ends if that is not at the log's end.
+    pub fn flushed_disk(&self, sandbox: &SandboxId) -> Result<Option<(CheckpointId, Option<u64>)>> {
+        let parse = |row: &Row<'_>| {
+            Ok((rows::checkpoint(row)?, row.get::<_, Option<i64>>("log_end")?.map(i64::cast_unsigned)))
+        };
+        Ok(self.select("SELECT * FROM disks WHERE sandbox = ?", [sandbox.as_str()], parse)?.pop())
     }
 
     /// Everything that rests on a checkpoint.
@@ -256,14 +249,12 @@ impl Catalog {
     /// The layers that would be freed if the one thing that rests on this checkpoint let go of it.
     pub fn unshared_layers(&self, id: CheckpointId) -> Result<HashSet<LayerId>> {
         let inner = self.inner.lock();
-        let mut select = inner.connection.prepare_cached(
-            "SELECT layers FROM checkpoints WHERE id = ?1 AND 1 = (SELECT count(*) FROM (\
+        let query = "SELECT layers FROM checkpoints WHERE id = ?1 AND 1 = (SELECT count(*) FROM (\
              SELECT 1 FROM sandboxes WHERE checkpoint = ?1 UNION ALL SELECT 1 FROM kept WHERE checkpoint = ?1 \
              UNION ALL SELECT 1 FROM builds WHERE checkpoint = ?1 \
-             UNION ALL SELECT 1 FROM templates WHERE checkpoint = ?1 LIMIT 2))",
-        )?;
-        let named = select.query_row([id.to_string()], rows::layers).optional()?.unwrap_or_default();
-        Ok(named.into_iter().filter(|layer| inner.layers.get(layer) == Some(&1)).collect())
+             UNION ALL SELECT 1 FROM templates WHERE checkpoint = ?1 LIMIT 2))";
+        let named = rows::query(&inner.connection, query, [id.to_string()], rows::layers)?;
+        Ok(named.into_iter().flatten().filter(|layer| inner.layers.get(layer) == Some(&1)).collect())
     }
 
     /// What the catalog needs, added to `in_use`, which is called while the catalog cannot change.

@@ -6,9 +6,9 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use rusqlite::{Connection, Result, Row, params};
+use rusqlite::{Connection, Result, params};
 
-use super::rows::duration;
+use super::rows::{duration, query};
 
 #[derive(Default)]
 pub(crate) struct Lineage {
@@ -67,9 +67,8 @@ impl Lineage {
         let mut next = 0;
         while let Some(id) = all.get(next).cloned() {
             let dependants = self.nodes.get(&id).into_iter().flat_map(|node| &node.dependants);
-            all.extend(
-                dependants.filter(|other| self.nodes[*other].place.origin.as_ref() == Some(&id)).cloned(),
-            );
+            let is_child = |other: &&String| self.nodes[*other].place.origin.as_ref() == Some(&id);
+            all.extend(dependants.filter(is_child).cloned());
             next += 1;
         }
         all
@@ -192,30 +191,24 @@ impl Lineage {
     }
 
     pub(super) fn load(connection: &Connection) -> Result<Self> {
-        let mut lineage = Self::default();
-        let budget = |row: &Row<'_>| {
-            let budget =
-                Budget { limit: duration(row, "cpu_limit")?, spent: duration(row, "cpu_spent")?, members: 0 };
-            Ok((row.get("id")?, budget))
-        };
-        lineage.budgets =
-            connection.prepare("SELECT * FROM budgets")?.query_map([], budget)?.collect::<Result<_>>()?;
-        let place = |row: &Row<'_>| {
+        let budgets = query(connection, "SELECT * FROM budgets", [], |row| {
+            let limit = duration(row, "cpu_limit")?;
+            Ok((row.get("id")?, Budget { limit, spent: duration(row, "cpu_spent")?, members: 0 }))
+        })?;
+        let places: Vec<(String, Place)> = query(connection, "SELECT * FROM lineage", [], |row| {
             let origin = row.get("origin")?;
             let head = row.get("head")?;
             let budget = row.get("budget")?;
             Ok((row.get("id")?, Place { origin, head, budget, cpu: duration(row, "cpu")? }))
-        };
-        let places: Vec<(String, Place)> =
-            connection.prepare("SELECT * FROM lineage")?.query_map([], place)?.collect::<Result<_>>()?;
-        let node =
-            |(id, place): &(String, Place)| (id.clone(), Node { place: place.clone(), ..Node::default() });
-        lineage.nodes = places.iter().map(node).collect();
+        })?;
+        let mut lineage = Self { budgets: budgets.into_iter().collect(), ..Self::default() };
+        for (id, place) in &places {
+            lineage.nodes.insert(id.clone(), Node { place: place.clone(), ..Node::default() });
+        }
         places.iter().for_each(|(id, place)| lineage.link(id, &Place::default(), place));
 
-        let mut owners =
-            connection.prepare("SELECT id FROM sandboxes UNION ALL SELECT checkpoint FROM kept")?;
-        let owners: HashSet<String> = owners.query_map([], |row| row.get(0))?.collect::<Result<_>>()?;
+        let statement = "SELECT id FROM sandboxes UNION ALL SELECT checkpoint FROM kept";
+        let owners = HashSet::<String>::from_iter(query(connection, statement, [], |row| row.get(0))?);
         places.iter().filter(|(id, _)| !owners.contains(id)).for_each(|(id, _)| lineage.remove(id));
         Ok(lineage)
     }

@@ -6,7 +6,6 @@ mod bucket;
 mod builds;
 mod change;
 mod database;
-mod disks;
 mod key;
 mod lineage;
 mod records;
@@ -15,4 +14,6 @@ mod rows;
 pub(crate) use change::Change;
 pub(crate) use database::{Catalog, Survives};
 pub(crate) use key::Key;
-pub(crate) use records::{BuildRecord, CheckpointRecord, Durable, Holding, SandboxRecord, as_micros};
+pub(crate) use records::{
+    Blueprint, BuildRecord, CheckpointRecord, Durable, Holding, Launch, SandboxRecord, as_micros,
+};

@@ -1,12 +1,13 @@
 //! What the catalog knows of each sandbox, checkpoint and build. Their JSON is part of the bucket's format.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use forkling_snapshot::{Checkpoint, CheckpointId, LayerId};
+use forkling_sources::Config;
 use serde::{Deserialize, Serialize};
 
-use crate::model::Blueprint;
 use crate::util::{rfc3339, unix_ms};
 use crate::{DurablePoint, Error, Holder, Result, SandboxId, SandboxInfo, Settings, Shape, State};
 
@@ -55,6 +56,29 @@ pub(crate) struct BuildRecord {
     pub blueprint: Blueprint,
     pub warm: Durable,
     pub files: Option<Durable>,
+}
+
+/// All that a build keeps besides its checkpoints.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Blueprint {
+    pub shape: Shape,
+    /// What a template that is built on this one inherits.
+    pub config: Config,
+    pub launch: Launch,
+}
+
+/// What happens between a template's boot and its seal.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Launch {
+    /// The default template whose Python is loaded first.
+    pub warm_up: Option<String>,
+    /// A program and its arguments, or empty.
+    pub start: Vec<String>,
+    pub ready: Vec<String>,
+    pub ready_seconds: Option<u64>,
+    /// The variables that steps have set. Later steps and these two commands get them; the disk does not.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub env: BTreeMap<String, String>,
 }
 
 /// One checkpoint that a holder keeps in the store.

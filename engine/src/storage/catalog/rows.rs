@@ -5,10 +5,19 @@ use std::time::{Duration, SystemTime};
 
 use forkling_snapshot::{CheckpointId, LayerId};
 use rusqlite::types::Type;
-use rusqlite::{Error, Result, Row};
+use rusqlite::{Connection, Error, Params, Result, Row};
 
+use super::key::Key;
 use super::records::{BuildRecord, CheckpointRecord, Durable, Holding, SandboxRecord};
 use crate::{Holder, SandboxId, Settings, Shape, State};
+
+/// Reads one row.
+pub(super) type Parse<T> = fn(&Row<'_>) -> Result<T>;
+
+/// Runs a statement that yields rows.
+pub(super) fn query<T>(db: &Connection, sql: &str, values: impl Params, parse: Parse<T>) -> Result<Vec<T>> {
+    db.prepare_cached(sql)?.query_map(values, parse)?.collect()
+}
 
 pub(super) fn number(row: &Row<'_>, column: &str) -> Result<u64> {
     row.get(column).map(i64::cast_unsigned)
@@ -36,6 +45,10 @@ pub(super) fn checkpoint(row: &Row<'_>) -> Result<CheckpointId> {
 pub(super) fn layers(row: &Row<'_>) -> Result<Vec<LayerId>> {
     LayerId::unpack(&row.get::<_, Vec<u8>>("layers")?)
         .map_err(|error| Error::FromSqlConversionFailure(0, Type::Blob, error.into()))
+}
+
+pub(super) fn tag(row: &Row<'_>) -> Result<Key> {
+    Ok(Key::Tag(row.get("name")?, row.get("tag")?))
 }
 
 fn settings(row: &Row<'_>) -> Result<Arc<Settings>> {

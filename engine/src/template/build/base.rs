@@ -12,8 +12,9 @@ use forkling_sources::{Config, Digest, Image};
 use super::builder::{Builder, agent};
 use super::launch::Product;
 use super::stage::{Stage, defaults};
-use crate::model::{Blueprint, Launch, image_of};
+use crate::model::image_of;
 use crate::runtime::{Vm, files_only};
+use crate::storage::{Blueprint, Launch};
 use crate::template::host_task::{HostTask, HostTaskRunner};
 use crate::{Error, Result, format_size};
 

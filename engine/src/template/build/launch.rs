@@ -13,8 +13,8 @@ use forkling_sources::{Config, dockerfile};
 use super::builder::{Builder, agent};
 use super::command::{Ending, connect};
 use super::stage::{Stage, defaults};
-use crate::model::{Blueprint, Launch};
 use crate::runtime::{Vm, files_only};
+use crate::storage::{Blueprint, Launch};
 use crate::template::options::BuildOptions;
 use crate::{Error, Recipe, Result, Traffic, format_size};
 

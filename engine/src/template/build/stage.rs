@@ -8,7 +8,7 @@ use forkling_snapshot::Checkpoint;
 use forkling_sources::Config;
 use forkling_sources::dockerfile::Variables;
 
-use crate::model::Launch;
+use crate::storage::Launch;
 
 /// What the agent gives a command where the image sets none.
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
