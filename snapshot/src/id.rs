@@ -9,8 +9,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 
-fn random() -> [u8; 16] {
-    let mut bytes = [0; 16];
+/// Up to 256 random bytes from the kernel.
+pub fn random_bytes<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
     // Requests of up to 256 bytes are never cut short or interrupted.
     getrandom(&mut bytes, GetRandomFlags::empty()).expect("the kernel has getrandom");
     bytes
@@ -49,14 +50,14 @@ id!(CheckpointId, "The unique name of a checkpoint. As text it is 32 hexadecimal
 
 impl CheckpointId {
     pub(crate) fn new() -> Self {
-        Self(random())
+        Self(random_bytes())
     }
 }
 
 impl LayerId {
     /// A process counts up from a random number, so that a list of its layers compresses well.
     pub(crate) fn new() -> Self {
-        static FIRST: LazyLock<u128> = LazyLock::new(|| u128::from_be_bytes(random()));
+        static FIRST: LazyLock<u128> = LazyLock::new(|| u128::from_be_bytes(random_bytes()));
         static MADE: AtomicU64 = AtomicU64::new(0);
         Self(FIRST.wrapping_add(MADE.fetch_add(1, Ordering::Relaxed).into()).to_be_bytes())
     }

@@ -74,7 +74,7 @@ pub use disk::Disk;
 pub use disk_log::DiskLog;
 pub use error::{Error, Result};
 pub use failpoint::{FAILPOINT_VARIABLE, failpoint};
-pub use id::{CheckpointId, LayerId};
+pub use id::{CheckpointId, LayerId, random_bytes};
 pub use image::Image;
 pub use layer::Layer;
 pub use memory::{
@@ -83,7 +83,7 @@ pub use memory::{
 };
 pub use merge::{Merge, MergeNeed};
 pub use page::{PAGE_SIZE, Page, WINDOW_SIZE, Window};
-pub use parallel::fan_out;
+pub use parallel::try_on_threads;
 pub use read_retry::ReadRetry;
 pub use remote::{Object, Remote};
 pub use sharing::Manifest;

@@ -11,7 +11,8 @@ use crate::error::Result;
 const PAGES_PER_THREAD: usize = 128;
 /// Memory bandwidth runs out before processors do.
 const MAX_THREADS: usize = 8;
-const MAX_REQUESTS: usize = 16;
+/// The threads for work that mostly waits for a bucket.
+pub(crate) const MAX_REQUESTS: usize = 16;
 
 static THREADS: LazyLock<usize> =
     LazyLock::new(|| thread::available_parallelism().map_or(1, NonZero::get).min(MAX_THREADS));
@@ -25,19 +26,19 @@ pub(crate) fn map<T: Sync, S: Default, R: Send>(
     fan_out((pages / PAGES_PER_THREAD).min(*THREADS), items, work)
 }
 
-/// Like [`map`], for work that mostly waits for a bucket.
-pub(crate) fn requests<T: Sync, R: Send>(
+/// Maps `items` in order, on up to `threads` threads including the caller's. No further item is begun once one has failed.
+pub fn try_on_threads<T: Sync, R: Send, E: Send>(
+    threads: usize,
     items: &[T],
-    work: impl Fn(&T) -> Result<R> + Sync,
-) -> Result<Vec<R>> {
-    fan_out(MAX_REQUESTS, items, |(): &mut (), item| work(item))
+    work: impl Fn(&T) -> Result<R, E> + Sync,
+) -> Result<Vec<R>, E> {
+    fan_out(threads, items, |(): &mut (), item| work(item))
 }
 
-/// Maps `items` in order, on up to `threads` threads including the caller's. Each thread has one `S` as scratch space.
-/// No further item is begun once one has failed.
+/// The same, and each thread has one `S` as scratch space.
 ///
 /// A shared work-stealing pool would not do: work that holds a lock could be handed a job that needs it.
-pub fn fan_out<T: Sync, S: Default, R: Send, E: Send>(
+fn fan_out<T: Sync, S: Default, R: Send, E: Send>(
     threads: usize,
     items: &[T],
     work: impl Fn(&mut S, &T) -> Result<R, E> + Sync,

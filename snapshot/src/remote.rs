@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Doing, Error, Result};
 use crate::id::LayerId;
-use crate::parallel;
+use crate::parallel::{MAX_REQUESTS, try_on_threads};
 
 /// After this many misses in one region, all of it is fetched. It takes little longer than one frame.
 const DENSE: u8 = 4;
@@ -139,6 +139,7 @@ impl RemoteFile {
         }
         let len = self.object.len;
         let pieces = Vec::from_iter((0..len.div_ceil(PIECE)).map(|piece| piece * PIECE));
-        parallel::requests(&pieces, |&start| self.fetch(start..len.min(start + PIECE)).map(drop)).map(drop)
+        let fetch = |&start: &u64| self.fetch(start..len.min(start + PIECE)).map(drop);
+        try_on_threads(MAX_REQUESTS, &pieces, fetch).map(drop)
     }
 }

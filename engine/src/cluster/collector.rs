@@ -4,13 +4,13 @@
 //! holds leads to it. Those overlap in time: whoever drops a manifest from a record first writes a release, and
 //! whoever had read that record lists the manifest among its holds long before the release runs out.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::time::{Duration, SystemTime};
 
 use forkling_bucket::Listed;
 use serde::Deserialize;
 
-use super::entry::{self, MAX_ENTRY, decode};
+use super::entry::{self, MAX_ENTRY, Manifests, decode};
 use super::holds::{COLLECTING, HOLDS, HoldList};
 use super::objects::{LAYERS, MANIFESTS, WORKING_SETS, layers_of};
 use super::ownership::Cluster;
@@ -27,7 +27,7 @@ const MAX_HOLDS: u64 = 1 << 30;
 /// All that a collection needs of a record.
 #[derive(Deserialize)]
 struct Roots {
-    manifests: BTreeMap<String, String>,
+    manifests: Manifests,
 }
 
 impl Cluster {

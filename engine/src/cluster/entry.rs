@@ -14,6 +14,9 @@ pub(super) const VERSION: u32 = 1;
 pub(super) const FOLDER: &str = "records";
 pub(super) const MAX_ENTRY: u64 = 4 << 20;
 
+/// The name of each checkpoint's manifest, by the checkpoint's id.
+pub(crate) type Manifests = BTreeMap<String, String>;
+
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Body {
@@ -30,10 +33,8 @@ pub(crate) enum Body {
 impl Body {
     pub fn checkpoints(&self) -> Vec<Durable> {
         match self {
-            Self::Sandbox(SandboxRecord { checkpoint, .. })
-            | Self::Checkpoint(CheckpointRecord { checkpoint, .. }) => {
-                vec![*checkpoint]
-            }
+            Self::Sandbox(record) => vec![record.checkpoint],
+            Self::Checkpoint(kept) => vec![kept.checkpoint],
             Self::Tag { build, .. } => build.files.into_iter().chain([build.warm]).collect(),
             Self::Removed => Vec::new(),
         }
@@ -41,9 +42,8 @@ impl Body {
 
     pub fn name(&self) -> Option<&String> {
         match self {
-            Self::Sandbox(SandboxRecord { name, .. }) | Self::Checkpoint(CheckpointRecord { name, .. }) => {
-                name.as_ref()
-            }
+            Self::Sandbox(record) => record.name.as_ref(),
+            Self::Checkpoint(kept) => kept.name.as_ref(),
             _ => None,
         }
     }
@@ -85,8 +85,7 @@ pub(crate) struct Entry {
     /// Its place in the tree.
     pub origin: Option<String>,
     pub head: Option<String>,
-    /// The name of each checkpoint's manifest.
-    pub manifests: BTreeMap<String, String>,
+    pub manifests: Manifests,
     pub body: Body,
 }
 

@@ -39,13 +39,8 @@ pub(crate) struct Holds {
 }
 
 impl Holds {
-    pub(super) fn new(session: &Arc<Session>, uploads: &Arc<Uploads>) -> Self {
-        Self {
-            session: session.clone(),
-            uploads: uploads.clone(),
-            written_at: None.into(),
-            writing: ().into(),
-        }
+    pub(super) fn new(session: Arc<Session>, uploads: Arc<Uploads>) -> Self {
+        Self { session, uploads, written_at: Mutex::default(), writing: Mutex::default() }
     }
 
     /// Sees to it that the objects which this daemon knows of exist, and will for some time.

@@ -1,13 +1,12 @@
 //! The right to run, change or remove a sandbox. With a bucket, a conditional write of its record gives it.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use forkling_bucket::Address;
 use parking_lot::Mutex;
 
-use super::entry::Body;
+use super::entry::{Body, Manifests};
 use super::holds::Holds;
 use super::membership::Membership;
 use super::records::{Known, Records};
@@ -64,7 +63,7 @@ impl Ownership {
         let session = Session::open(home, address, storage)?;
         let uploads = Uploads::new(&session);
         let records = Records::open(&session)?;
-        let holds = Holds::new(&session, &uploads);
+        let holds = Holds::new(session.clone(), uploads.clone());
         let cluster = Cluster { session, records, uploads, holds, collected_at: Mutex::default() };
         Ok(Self { cluster: Some(cluster.into()) })
     }
@@ -113,7 +112,7 @@ impl Ownership {
                 }
                 records.write(lock, Body::Sandbox(record), entry.manifests.clone())?
             }
-            None => records.write(lock, Body::Removed, BTreeMap::new())?,
+            None => records.write(lock, Body::Removed, Manifests::new())?,
         };
         if !is_written {
             return Err(Error::conflict(format!("another daemon has just taken sandbox {}", last.label())));

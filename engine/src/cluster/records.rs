@@ -1,13 +1,13 @@
 //! The bucket's records, as this daemon last saw them. None is written but in place of the one last seen.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use forkling_bucket::Error::{Changed, Missing};
 use forkling_bucket::Version;
 use parking_lot::Mutex;
 
-use super::entry::{Body, Entry, FOLDER, MAX_ENTRY, VERSION, encode};
+use super::entry::{Body, Entry, FOLDER, MAX_ENTRY, Manifests, VERSION, encode};
 use super::session::Session;
 use crate::storage::{Key, Survives};
 use crate::util::{BackgroundTask, KeyGuard, KeyedLocks, random_name};
@@ -163,11 +163,8 @@ impl Records {
     pub fn remember(&self, key: &Key, found: Option<Known>) {
         let row = found.as_ref().map(|known| (known.version.as_str(), encode(&*known.entry)));
         // Without the row, the next daemon takes the record for another's, and goes by it.
-        if let Err(error) =
-            self.session.storage.catalog.write(Survives::Crash, |change| change.put_record(key, row))
-        {
-            tracing::warn!("cannot note the record {key}: {error}");
-        }
+        let noted = self.session.storage.catalog.write(Survives::Crash, |change| change.put_record(key, row));
+        noted.unwrap_or_else(|error| tracing::warn!("cannot note the record {key}: {error}"));
         match found {
             Some(found) => self.known.lock().insert(key.clone(), found),
             None => self.known.lock().remove(key),
@@ -175,12 +172,7 @@ impl Records {
     }
 
     /// Replaces the known record. Returns false if another daemon wrote first.
-    pub fn write(
-        &self,
-        lock: &KeyGuard<'_, Key>,
-        body: Body,
-        manifests: BTreeMap<String, String>,
-    ) -> Result<bool> {
+    pub fn write(&self, lock: &KeyGuard<'_, Key>, body: Body, manifests: Manifests) -> Result<bool> {
         let Session { bucket, daemon, storage, .. } = &*self.session;
         let key = &lock.key;
         let before = self.known(key);

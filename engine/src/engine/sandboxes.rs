@@ -50,27 +50,19 @@ impl Engine {
 
     /// [`Self::resume`], with options.
     pub fn resume_with(&self, sandbox: &str, options: ResumeOptions) -> Result<SandboxInfo> {
-        self.resume_as(sandbox, if options.reboot { Resumption::Reboot } else { Resumption::Recover }, |_| ())
+        let asked = if options.reboot { Resumption::Reboot } else { Resumption::Recover };
+        self.sandboxes.resume(&self.replicator.find_sandbox(sandbox)?, asked, |_| ())
     }
 
     /// Changes the settings of a running or paused sandbox, and sees to it that it runs. Unlike
     /// [`Self::resume`], this refuses one that has exited or was interrupted.
     pub fn wake(&self, sandbox: &str, change: impl FnOnce(&mut Settings)) -> Result<SandboxInfo> {
-        self.resume_as(sandbox, Resumption::Wake, change)
+        self.sandboxes.resume(&self.replicator.find_sandbox(sandbox)?, Resumption::Wake, change)
     }
 
     /// The same, but any sandbox that does not run boots its newest disk. Its memory is kept as a checkpoint.
     pub fn wake_by_reboot(&self, sandbox: &str, change: impl FnOnce(&mut Settings)) -> Result<SandboxInfo> {
-        self.resume_as(sandbox, Resumption::RebootIfStopped, change)
-    }
-
-    fn resume_as(
-        &self,
-        sandbox: &str,
-        asked: Resumption,
-        change: impl FnOnce(&mut Settings),
-    ) -> Result<SandboxInfo> {
-        Ok(self.annotate(self.sandboxes.resume(&self.replicator.find_sandbox(sandbox)?, asked, change)?))
+        self.sandboxes.resume(&self.replicator.find_sandbox(sandbox)?, Resumption::RebootIfStopped, change)
     }
 
     /// Changes a sandbox's settings, durably.

@@ -3,43 +3,34 @@
 use std::collections::HashSet;
 
 use super::wiring::Engine;
+use crate::storage::Place;
 use crate::{Error, ErrorKind, HolderKind, Result, TreeNode};
 
 impl Engine {
     /// All that descends from `root`, or everything, oldest first.
     pub fn tree(&self, root: Option<&str>) -> Result<Vec<TreeNode>> {
         let root = root.map(|root| self.replicator.find_anywhere(root)).transpose()?;
-        let node = |id, kind, name, state: &str, created_at| TreeNode {
-            id,
-            kind,
-            name,
-            state: state.to_owned(),
-            origin: None,
-            head: None,
-            created_at,
-            added_bytes: 0,
-            own_bytes: 0,
+        let sandboxes = self.list();
+        let checkpoints = self.checkpoints();
+        let bytes = self.storage.bytes_by_holder()?;
+        let lineage = self.storage.catalog.lineage();
+        let node = |id: String, kind, name, state: &str, created_at| {
+            let Place { origin, head, .. } = lineage.place(&id);
+            let [added_bytes, own_bytes] = bytes.get(&id).copied().unwrap_or_default();
+            TreeNode { id, kind, name, state: state.into(), origin, head, created_at, added_bytes, own_bytes }
         };
-        let sandboxes = self.list().into_iter().map(|info| {
+        let sandboxes = sandboxes.into_iter().map(|info| {
             node(info.id.to_string(), HolderKind::Sandbox, info.name, info.state.as_str(), info.created_at)
         });
-        let checkpoints = self.checkpoints().into_iter().map(|info| {
+        let checkpoints = checkpoints.into_iter().map(|info| {
             let state = info.state();
             node(info.id, HolderKind::Checkpoint, info.name, state, info.sealed_at)
         });
         let mut nodes: Vec<_> = sandboxes.chain(checkpoints).collect();
         nodes.sort_by(|a, b| a.created_at.cmp(&b.created_at));
-        let bytes = self.storage.bytes_by_holder()?;
-        let lineage = self.storage.catalog.lineage();
         if let Some(root) = root {
             let family: HashSet<_> = lineage.subtree(&root.id()).into_iter().collect();
             nodes.retain(|node| family.contains(&node.id));
-        }
-        for node in &mut nodes {
-            let place = lineage.place(&node.id);
-            node.origin = place.origin;
-            node.head = place.head;
-            [node.added_bytes, node.own_bytes] = bytes.get(&node.id).copied().unwrap_or_default();
         }
         Ok(nodes)
     }

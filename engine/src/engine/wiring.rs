@@ -140,10 +140,8 @@ impl Engine {
     /// What a store does not take now is uploaded when the home is next opened.
     pub fn shut_down(&self) -> Result<()> {
         self.close()?;
-        if self.sandboxes.ownership.check_in_touch().is_ok()
-            && let Err(error) = self.leave()
-        {
-            tracing::warn!("not all is in the bucket: {error}");
+        if self.sandboxes.ownership.check_in_touch().is_ok() {
+            self.leave().unwrap_or_else(|error| tracing::warn!("not all is in the bucket: {error}"));
         }
         Ok(())
     }

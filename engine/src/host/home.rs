@@ -106,17 +106,10 @@ impl Home {
         if self.0.is_dir() {
             return Ok(());
         }
-        fs::DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(&self.0)
-            .and_then(|()| {
-                self.0
-                    .parent()
-                    .and_then(|parent| File::open(parent).ok())
-                    .map_or(Ok(()), |parent| parent.sync_all())
-            })
-            .map_err(Error::on_file("create", &self.0))
+        let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.0);
+        let parent = self.0.parent().and_then(|parent| File::open(parent).ok());
+        let synced = made.and_then(|()| parent.map_or(Ok(()), |parent| parent.sync_all()));
+        synced.map_err(Error::on_file("create", &self.0))
     }
 
     /// Takes the home for this process. Fails if another has it.

@@ -157,9 +157,7 @@ impl Active {
             }
             Ok(())
         };
-        if let Err(error) = round() {
-            tracing::warn!("cannot look after the bucket: {error}");
-        }
+        round().unwrap_or_else(|error| tracing::warn!("cannot look after the bucket: {error}"));
         self.regular_round.request();
     }
 }

@@ -3,7 +3,6 @@
 //! A *kept worker* is the stopped worker of a paused sandbox. A *standby* has never run. It is mapped for a
 //! checkpoint that guests have lately started from, and also serves that checkpoint's near descendants.
 
-use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -25,6 +24,9 @@ pub(crate) enum Source {
     /// A fork of a running sandbox. Any of these guests may be forked next, for as long as it runs.
     Running(Vec<Weak<Worker>>),
 }
+
+/// A worker that has been made for a checkpoint, and the bytes that it takes up.
+pub(super) type Standby = (Worker, u64);
 
 enum Purpose {
     Kept {
@@ -67,13 +69,13 @@ impl Entry {
 /// Methods that take entries out return them, to be dropped once the cache is unlocked.
 pub(super) struct WorkerCache {
     /// The most recently used is last.
-    entries: VecDeque<Entry>,
+    entries: Vec<Entry>,
     pub limit: u64,
 }
 
 impl WorkerCache {
     pub fn new(limit: u64) -> Self {
-        Self { entries: VecDeque::new(), limit }
+        Self { entries: Vec::new(), limit }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -94,14 +96,14 @@ impl WorkerCache {
     pub fn keep(&mut self, sandbox: SandboxId, state: Vec<u8>, worker: Worker, bytes: u64) -> Vec<Entry> {
         let spec = worker.spec().clone();
         let purpose = Purpose::Kept { sandbox, state };
-        self.entries.push_back(Entry { purpose, spec, worker: Some(worker), bytes, used_at: Instant::now() });
+        self.entries.push(Entry { purpose, spec, worker: Some(worker), bytes, used_at: Instant::now() });
         self.trim()
     }
 
     /// Takes out the sandbox's kept worker, with the state that it stopped in.
     pub fn take_kept(&mut self, id: &SandboxId) -> Option<(Worker, Vec<u8>)> {
         let place = self.entries.iter().position(|entry| entry.is_kept_for(id))?;
-        match self.entries.remove(place)? {
+        match self.entries.remove(place) {
             Entry { purpose: Purpose::Kept { state, .. }, worker, .. } => worker.zip(Some(state)),
             _ => None,
         }
@@ -128,7 +130,7 @@ impl WorkerCache {
         source: Source,
     ) -> Vec<Entry> {
         let is_same = |entry: &Entry| entry.checkpoint().is_some_and(|other| other.id() == checkpoint.id());
-        let known = self.entries.iter().position(is_same).and_then(|place| self.entries.remove(place));
+        let known = self.entries.iter().position(is_same).map(|place| self.entries.remove(place));
         let mut removed = self.take_out(|entry| match &entry.purpose {
             Purpose::Standby { checkpoint: earlier, source: Source::Running(_) } => {
                 matches!(source, Source::Running(_))
@@ -138,7 +140,7 @@ impl WorkerCache {
         });
         let (worker, bytes) = known.map_or((None, 0), |entry| (entry.worker, entry.bytes));
         let purpose = Purpose::Standby { checkpoint: checkpoint.clone(), source };
-        self.entries.push_back(Entry { purpose, spec: spec.clone(), worker, bytes, used_at: Instant::now() });
+        self.entries.push(Entry { purpose, spec: spec.clone(), worker, bytes, used_at: Instant::now() });
         removed.extend(self.trim());
         removed
     }
@@ -150,11 +152,7 @@ impl WorkerCache {
     }
 
     /// Puts in a standby if it is still wanted. With `None`, for one that could not be made, it is wanted no more.
-    pub fn supply_standby(
-        &mut self,
-        checkpoint: &Arc<Checkpoint>,
-        made: Option<(Worker, u64)>,
-    ) -> Vec<Entry> {
+    pub fn supply_standby(&mut self, checkpoint: &Arc<Checkpoint>, made: Option<Standby>) -> Vec<Entry> {
         let is_waiting = |entry: &Entry| {
             entry.worker.is_none() && entry.checkpoint().is_some_and(|other| Arc::ptr_eq(other, checkpoint))
         };
@@ -177,7 +175,7 @@ impl WorkerCache {
 
     /// When the oldest entry will expire.
     pub fn next_expiry(&self) -> Option<Duration> {
-        self.entries.front().map(|entry| LIFETIME.saturating_sub(entry.used_at.elapsed()))
+        self.entries.first().map(|entry| LIFETIME.saturating_sub(entry.used_at.elapsed()))
     }
 
     /// Takes out the standbys that nothing can start from any more, given what the catalog has.
@@ -193,20 +191,11 @@ impl WorkerCache {
     }
 
     pub fn take_oldest(&mut self) -> Option<Entry> {
-        self.entries.pop_front()
+        (!self.is_empty()).then(|| self.entries.remove(0))
     }
 
     fn take_out(&mut self, is_to_go: impl Fn(&Entry) -> bool) -> Vec<Entry> {
-        let mut removed = Vec::new();
-        let mut place = 0;
-        while place < self.entries.len() {
-            if is_to_go(&self.entries[place]) {
-                removed.extend(self.entries.remove(place));
-            } else {
-                place += 1;
-            }
-        }
-        removed
+        self.entries.extract_if(.., |entry| is_to_go(entry)).collect()
     }
 
     fn trim(&mut self) -> Vec<Entry> {
@@ -215,11 +204,11 @@ impl WorkerCache {
             let is_of_kind = |entry: &Entry| entry.is_kept() == is_kept;
             if self.entries.iter().filter(|entry| is_of_kind(entry)).count() > most {
                 let oldest = self.entries.iter().position(is_of_kind);
-                removed.extend(oldest.and_then(|place| self.entries.remove(place)));
+                removed.extend(oldest.map(|place| self.entries.remove(place)));
             }
         }
         while self.bytes() > self.limit {
-            removed.extend(self.entries.pop_front());
+            removed.extend(self.take_oldest());
         }
         removed
     }

@@ -10,8 +10,8 @@ use super::cancel::Jobs;
 use super::console::Consoles;
 use super::follow_up::Task;
 use super::memory_budget::MemoryBudget;
+use super::memory_budget::SealTarget;
 use super::saved::Saved;
-use super::seal_target::SealTarget;
 use super::vm::Vm;
 use super::workers::Workers;
 use crate::host::probe_file;
@@ -132,14 +132,9 @@ impl Runtime {
     /// The same for a state from outside, which must also be the machine that its sizes and its shape claim.
     pub fn check_foreign(&self, state: &[u8], [memory, disk]: [u64; 2], shape: Shape) -> Result<()> {
         let (_, machine) = self.decode(state).map_err(Error::invalid)?;
-        let is_alike = match machine {
-            Some(MachineState { spec, .. }) => {
-                u32::from(spec.vcpus()) == shape.cpus
-                    && spec.memory() == memory
-                    && memory == shape.memory_bytes
-            }
-            None => memory == 0,
-        };
+        let is_alike = machine.map_or(memory == 0, |MachineState { spec, .. }| {
+            u32::from(spec.vcpus()) == shape.cpus && spec.memory() == memory && memory == shape.memory_bytes
+        });
         if !is_alike || disk != shape.disk_bytes {
             return Err(Error::invalid(format!(
                 "its machine does not have {shape}, as its description says"

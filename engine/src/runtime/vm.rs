@@ -12,9 +12,9 @@ use forkling_snapshot::{Checkpoint, Image, Store};
 use forkling_vmm::{Boot, End, MachineState, Stopped, Worker};
 
 use super::console::ConsoleLog;
+use super::memory_budget::SealTarget;
 use super::old_agent;
 use super::saved::{Saved, files_only};
-use super::seal_target::SealTarget;
 use crate::util::random_bytes;
 use crate::{Error, Recipe, Result, SandboxId};
 
@@ -184,13 +184,11 @@ impl Vm {
     pub fn last_words(&self) -> Option<String> {
         let tail = self.console.tail();
         let tail = String::from_utf8_lossy(&tail);
-        let last = |marker: &str| {
+        let last = |marker: &str, lead: &str| {
             let line = tail.rsplit_once(marker)?.1.lines().next()?;
-            Some(line.trim().chars().take(300).collect::<String>())
+            Some(format!("{lead}: {:.300}", line.trim()))
         };
-        let panic =
-            last("Kernel panic - not syncing:").map(|panic| format!("the guest's kernel panicked: {panic}"));
-        panic
-            .or_else(|| last("forkling-agent:").map(|failure| format!("the guest's agent failed: {failure}")))
+        last("Kernel panic - not syncing:", "the guest's kernel panicked")
+            .or_else(|| last("forkling-agent:", "the guest's agent failed"))
     }
 }

@@ -9,7 +9,7 @@ use forkling_snapshot::{Checkpoint, Pins, Store};
 use forkling_vmm::{MachineSpec, Worker};
 use parking_lot::Mutex;
 
-use super::cache::{Source, WorkerCache};
+use super::cache::{Source, Standby, WorkerCache};
 use super::follow_up::{FollowUps, PATIENCE, TICK, Task};
 use super::growth::{FIRST_LOOK, Growth};
 use super::memory_budget::MemoryBudget;
@@ -263,26 +263,22 @@ impl Workers {
         for (spec, checkpoint) in missing {
             let made = self.make_standby(&spec, &checkpoint);
             let made = made.inspect_err(|error| tracing::debug!("cannot make a standby: {error}"));
-            let removed = self.cache.lock().supply_standby(&checkpoint, made.ok().flatten());
+            let removed = self.cache.lock().supply_standby(&checkpoint, made.ok());
             drop(removed);
         }
         self.store.restock();
         self.pool.refill()
     }
 
-    /// Gives nothing while memory is short.
-    fn make_standby(
-        self: &Arc<Self>,
-        spec: &MachineSpec,
-        checkpoint: &Checkpoint,
-    ) -> Result<Option<(Worker, u64)>> {
-        let Ok(_reservation) = self.memory.reserve(STANDBY_ROOM) else { return Ok(None) };
+    /// Fails while memory is short.
+    fn make_standby(self: &Arc<Self>, spec: &MachineSpec, checkpoint: &Checkpoint) -> Result<Standby> {
+        let _reservation = self.memory.reserve(STANDBY_ROOM)?;
         let _phase = tracing::debug_span!("standby");
         let worker = self.pool.launcher.launch(spec)?;
         self.make_expendable(&worker);
         worker.stand_by(&checkpoint.memory)?;
         let bytes = worker.own_bytes();
-        Ok(Some((worker, bytes)))
+        Ok((worker, bytes))
     }
 
     /// Lets the kernel kill the worker first, and sees to it that its entry then goes.

@@ -215,19 +215,15 @@ impl Sandboxes {
         flushed: Option<FlushedDisk>,
     ) -> Result<Vec<SandboxInfo>> {
         let vms = self.start_vms(checkpoint, records).or_else(|error| {
-            let catalog = &self.storage.catalog;
-            catalog.write_freeing(|change| {
-                records.iter().try_for_each(|record| change.remove_sandbox(&record.id))
-            })?;
+            let ids = || records.iter().map(|record| &record.id);
+            self.storage
+                .catalog
+                .write_freeing(|change| ids().try_for_each(|id| change.remove_sandbox(id)))?;
             self.remove_from_lineage(records);
             Err(error)
         })?;
-        let source = match parent {
-            Some(parent) => {
-                Source::Running(vms.iter().chain([parent]).map(|vm| Arc::downgrade(&vm.worker)).collect())
-            }
-            None => Source::Stored,
-        };
+        let family = |parent| vms.iter().chain([parent]).map(|vm| Arc::downgrade(&vm.worker)).collect();
+        let source = parent.map(family).map_or(Source::Stored, Source::Running);
         self.runtime.workers.want_standby(vms[0].worker.spec(), checkpoint, source);
         let mut infos = Vec::new();
         for (record, vm) in records.iter().zip(vms) {
@@ -249,7 +245,8 @@ impl Sandboxes {
             if failure.get().is_some() {
                 return None;
             }
-            self.start_vm(record, checkpoint, |_| Ok(())).map_err(|error| failure.set(error)).ok()
+            let started = self.runtime.start(checkpoint, record.vm_options(), |_| Ok(()));
+            started.map_err(|error| failure.set(error)).ok()
         };
         let vms: Vec<_> = in_parallel(records, start).into_iter().flatten().collect();
         let Some(error) = failure.into_inner() else { return Ok(vms) };

@@ -78,9 +78,7 @@ impl Sandboxes {
         };
         let sandboxes = self.registry.sandboxes();
         for sandbox in sandboxes.iter().filter(|sandbox| due_in(sandbox) == Some(Duration::ZERO)) {
-            if let Err(error) = self.write_merge_for(sandbox) {
-                warn(sandbox, &error);
-            }
+            self.write_merge_for(sandbox).unwrap_or_else(|error| warn(sandbox, &error));
         }
         if let Some(delay) = sandboxes.iter().filter_map(|sandbox| due_in(sandbox)).min() {
             self.storage.gc.request_in(delay);
@@ -115,10 +113,8 @@ impl Sandboxes {
         };
         *sandbox.merge.lock() = NextMerge::Unneeded;
         let before = guard.record().checkpoint;
-        match self.write_merge(&*self.storage.store.load(before.id)?, before)? {
-            Some(merge) => self.apply_merge(&guard, &merge),
-            None => Ok(()),
-        }
+        let merge = self.write_merge(&*self.storage.store.load(before.id)?, before)?;
+        merge.map_or(Ok(()), |merge| self.apply_merge(&guard, &merge))
     }
 
     /// With a bucket, a paused sandbox is every daemon's, and its layers are merged only by a pause.

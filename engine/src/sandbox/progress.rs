@@ -68,13 +68,10 @@ impl Progress {
     }
 
     pub fn note_save(&mut self, now: Instant, cpu_time: Duration) {
-        *self = Self {
-            saved: (now, cpu_time),
-            looked: (now, cpu_time),
-            active_at: None,
-            retry_at: None,
-            ..*self
-        };
+        self.saved = (now, cpu_time);
+        self.looked = self.saved;
+        self.active_at = None;
+        self.retry_at = None;
     }
 }
 

@@ -86,7 +86,7 @@ impl Sandboxes {
             record = state::after(&record, Event::Saved(Durable::now(&chosen)))?;
         }
 
-        let vm = self.start_vm(&record, &chosen, |vm| {
+        let vm = self.runtime.start(&chosen, record.vm_options(), |vm| {
             guard.note_vm(vm);
             Ok(())
         })?;

@@ -2,13 +2,11 @@
 
 use std::sync::Arc;
 
-use forkling_snapshot::Checkpoint;
-
 use super::guest::Guest;
 use super::handle::{Sandbox, SandboxGuard, Status};
 use super::manager::Sandboxes;
 use super::state::{self, Event, PauseCause, ResumePlan, Resumption};
-use crate::runtime::{Vm, VmOptions};
+use crate::runtime::Vm;
 use crate::storage::SandboxRecord;
 use crate::{Error, Result, SandboxInfo, Settings, State};
 
@@ -27,26 +25,25 @@ impl Sandboxes {
         let _open = self.gate.enter()?;
         let mut guard = self.lock(sandbox)?;
         let Status { record, guest } = guard.status();
-        let reboot = match state::plan_resume(record.state, asked) {
+        let mut other_side = None;
+        match state::plan_resume(record.state, asked) {
             ResumePlan::Refuse => return Err(record.refusal()),
             ResumePlan::LeaveRunning => {
                 if let Some(guest) = guest {
                     guest.note_activity();
                 }
-                return self.configure(&guard, change);
+                self.configure(&guard, change)?;
             }
-            ResumePlan::Continue => {
-                self.restart(&mut guard, change)?;
-                return Ok(guard.record().info());
+            ResumePlan::Continue => self.restart(&mut guard, change)?,
+            plan @ (ResumePlan::Recover | ResumePlan::Reboot) => {
+                if guest.is_some() {
+                    self.pause(&mut guard, PauseCause::Replaced)?;
+                }
+                let recovered = self.recover(&mut guard, plan == ResumePlan::Reboot, change);
+                other_side = recovered.map_err(cannot_resume(&record))?.map(Box::new);
             }
-            ResumePlan::Recover => false,
-            ResumePlan::Reboot => true,
-        };
-        if guest.is_some() {
-            self.pause(&mut guard, PauseCause::Replaced)?;
         }
-        let other_side = self.recover(&mut guard, reboot, change).map_err(cannot_resume(&record))?;
-        Ok(SandboxInfo { other_side: other_side.map(Box::new), ..guard.record().info() })
+        Ok(self.ownership.annotate(SandboxInfo { other_side, ..guard.record().info() }))
     }
 
     /// Runs `work` on the sandbox's guest. A paused sandbox is resumed if `wake` is set or it has an idle time.
@@ -91,7 +88,7 @@ impl Sandboxes {
         // Nobody hears from the guest until the catalog says that it runs. Otherwise a power cut would
         // leave it paused, and silently take back what the caller had seen it do.
         let mut may_be_recorded = false;
-        let vm = self.start_vm(record, &checkpoint, |vm| {
+        let vm = self.runtime.start(&checkpoint, record.vm_options(), |vm| {
             guard.note_vm(vm);
             may_be_recorded = true;
             storage.catalog.save_sandbox(record, None)
@@ -101,17 +98,5 @@ impl Sandboxes {
             storage.catalog.undo(&guard.record());
         }
         Ok(Guest::new(storage, record, vm?, &checkpoint, None))
-    }
-
-    /// Runs `checkpoint` as the sandbox of `record`. `meanwhile` is called while it starts.
-    pub(super) fn start_vm(
-        &self,
-        record: &SandboxRecord,
-        checkpoint: &Checkpoint,
-        meanwhile: impl FnMut(&Arc<Vm>) -> Result<()>,
-    ) -> Result<Arc<Vm>> {
-        let options =
-            VmOptions { id: Some(&record.id), shape: record.shape, traffic: &record.settings.traffic };
-        self.runtime.start(checkpoint, options, meanwhile)
     }
 }

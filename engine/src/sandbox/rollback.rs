@@ -33,7 +33,7 @@ impl Sandboxes {
         let _owned =
             if old.is_none() { Some(self.ownership.acquire(&record.id, Some(&record))?) } else { None };
         let checkpoint = storage.store.load(record.checkpoint.id)?;
-        let vm = self.start_vm(&record, &checkpoint, |vm| {
+        let vm = runtime.start(&checkpoint, record.vm_options(), |vm| {
             guard.note_vm(vm);
             Ok(())
         })?;

@@ -9,8 +9,8 @@ mod owner;
 mod usage;
 
 pub(crate) use catalog::{
-    Blueprint, BuildRecord, Catalog, Change, CheckpointRecord, Durable, Holding, Key, Launch, SandboxRecord,
-    Survives, as_micros,
+    Blueprint, BuildRecord, Catalog, Change, CheckpointRecord, Durable, Holding, Key, Launch, Place,
+    SandboxRecord, Survives, as_micros,
 };
 pub(crate) use compactor::Compaction;
 pub(crate) use disk_journal::{DiskJournal, FlushedDisk, JournalMark};

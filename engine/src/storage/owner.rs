@@ -128,17 +128,12 @@ impl Storage {
     }
 
     pub fn collect_or_warn(&self) {
-        if let Err(error) = self.collect() {
-            tracing::warn!("cannot collect unused layers: {error}");
-        }
+        self.collect().unwrap_or_else(|error| tracing::warn!("cannot collect unused layers: {error}"));
     }
 
     /// Keeps the copies of a bucket's layers to their limit.
     pub fn evict(&self) -> Result<()> {
-        match self.disk_cache_bytes {
-            Some(limit) => Ok(self.store.evict(limit)?),
-            None => Ok(()),
-        }
+        self.disk_cache_bytes.map_or(Ok(()), |limit| Ok(self.store.evict(limit)?))
     }
 
     /// Frees some memory that only saves time. Returns false if there was none.

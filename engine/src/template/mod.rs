@@ -8,4 +8,5 @@ mod shapes;
 
 pub use host_task::{HostTask, HostTaskRunner};
 pub(crate) use library::Templates;
+pub(crate) use options::Log;
 pub use options::{Action, Base, BuildOptions, LogLine, Login, Source, Step};

@@ -178,6 +178,9 @@ pub struct LogLine {
     pub text: String,
 }
 
+/// Where a build's log goes.
+pub(crate) type Log<'a> = &'a (dyn Fn(LogLine) + Sync);
+
 impl BuildOptions {
     /// A random UUID.
     pub fn new_id() -> String {

@@ -5,7 +5,7 @@ use std::num::NonZero;
 use std::sync::LazyLock;
 use std::thread;
 
-use forkling_snapshot::fan_out;
+pub(crate) use forkling_snapshot::try_on_threads;
 
 /// Twice the processors, since starting or pausing a guest is partly waiting.
 static THREADS: LazyLock<usize> =
@@ -24,13 +24,4 @@ pub(crate) fn on_threads<T: Sync, R: Send>(
 ) -> Vec<R> {
     let Ok(results) = try_on_threads(threads, items, |item| Ok::<_, Infallible>(work(item)));
     results
-}
-
-/// The same, but no further item is begun once one has failed.
-pub(crate) fn try_on_threads<T: Sync, R: Send, E: Send>(
-    threads: usize,
-    items: &[T],
-    work: impl Fn(&T) -> Result<R, E> + Sync,
-) -> Result<Vec<R>, E> {
-    fan_out(threads, items, |(): &mut (), item| work(item))
 }

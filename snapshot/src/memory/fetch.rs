@@ -5,7 +5,7 @@ use crate::error::Result;
 use crate::image::{Image, distinct};
 use crate::layer::Layer;
 use crate::page::{Mask, Page, WINDOW_PAGES};
-use crate::parallel;
+use crate::parallel::{MAX_REQUESTS, try_on_threads};
 
 /// A fault right behind this many filled pages is taken for a sequential read.
 const SEQUENTIAL: usize = 24;
@@ -26,7 +26,7 @@ impl Memory {
         if self.store.folder().remote().is_none() {
             return layers.iter().try_for_each(fetch);
         }
-        parallel::requests(&layers, |layer| layer.pages().and_then(|_| fetch(layer))).map(drop)
+        try_on_threads(MAX_REQUESTS, &layers, |layer| layer.pages().and_then(|_| fetch(layer))).map(drop)
     }
 
     /// Brings `page` into RAM, and more of `owned` behind it if the guest seems to be reading along.

@@ -14,6 +14,7 @@ mod rows;
 pub(crate) use change::Change;
 pub(crate) use database::{Catalog, Survives};
 pub(crate) use key::Key;
+pub(crate) use lineage::Place;
 pub(crate) use records::{
     Blueprint, BuildRecord, CheckpointRecord, Durable, Holding, Launch, SandboxRecord, as_micros,
 };

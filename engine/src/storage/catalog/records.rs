@@ -8,6 +8,7 @@ use forkling_snapshot::{Checkpoint, CheckpointId, LayerId};
 use forkling_sources::Config;
 use serde::{Deserialize, Serialize};
 
+use crate::runtime::VmOptions;
 use crate::util::{rfc3339, unix_ms};
 use crate::{DurablePoint, Error, Holder, Result, SandboxId, SandboxInfo, Settings, Shape, State};
 
@@ -145,9 +146,8 @@ impl SandboxRecord {
     /// When it will be removed for having been paused too long.
     pub fn expires_ms(&self) -> Option<u64> {
         let lifetime = &self.settings.lifetime;
-        let seconds = lifetime
-            .retention_seconds
-            .filter(|_| self.state == State::Paused && lifetime.deadline_ms.is_none())?;
+        let is_retained = self.state == State::Paused && lifetime.deadline_ms.is_none();
+        let seconds = lifetime.retention_seconds.filter(|_| is_retained)?;
         Some(self.retained_from_ms().saturating_add(seconds.saturating_mul(1000)))
     }
 
@@ -159,6 +159,11 @@ impl SandboxRecord {
     /// When its time-out or its retention ends.
     pub fn due_ms(&self) -> Option<u64> {
         self.settings.lifetime.deadline_ms.or_else(|| self.expires_ms())
+    }
+
+    /// Who its guest is to be.
+    pub fn vm_options(&self) -> VmOptions<'_> {
+        VmOptions { id: Some(&self.id), shape: self.shape, traffic: &self.settings.traffic }
     }
 
     /// What to call the sandbox in a message.

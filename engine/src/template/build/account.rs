@@ -88,8 +88,7 @@ impl Builder<'_> {
                 let workdir = Some(format!("/home/{name}"));
                 client::set_defaults(agent(&guest)?, &Defaults { user, workdir, ..Defaults::default() })?;
             }
-            client::set_defaults(agent(&guest)?, &after)?;
-            Ok(guest)
+            Ok(client::set_defaults(agent(&guest)?, &after)?)
         })
     }
 }

@@ -101,8 +101,7 @@ impl Builder<'_> {
                 client::apply_layer(agent(&guest)?, layer.open(this.shape.disk_bytes)?)
                     .map_err(|error| Error::from(error).during(label))?;
             }
-            client::set_defaults(agent(&guest)?, &defaults(&image.config))?;
-            Ok(guest)
+            Ok(client::set_defaults(agent(&guest)?, &defaults(&image.config))?)
         })?;
         // The next step gets a guest that has booted on the image's files.
         self.end_guest();

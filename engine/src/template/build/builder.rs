@@ -11,7 +11,7 @@ use super::stage::Stage;
 use crate::runtime::{BOOT_MEMORY, BOOT_TIME, Runtime, Vm, VmOptions};
 use crate::storage::{Storage, Survives};
 use crate::template::library::Templates;
-use crate::template::options::{BuildOptions, LogLine};
+use crate::template::options::{BuildOptions, Log, LogLine};
 use crate::{Cancel, Result, SandboxId, Shape, Traffic};
 
 pub(crate) struct Builder<'a> {
@@ -22,7 +22,7 @@ pub(crate) struct Builder<'a> {
     pub(super) options: BuildOptions,
     /// The build counts as a job for as long as this lives.
     pub(super) cancel: Arc<Cancel>,
-    log: &'a (dyn Fn(LogLine) + Sync),
+    log: Log<'a>,
     steps_begun: usize,
     /// Whether the present step runs although it is cached.
     pub(super) force: bool,
@@ -34,12 +34,7 @@ pub(crate) struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     /// The caller keeps the engine open meanwhile, so that a shutdown finds this build.
-    pub fn new(
-        templates: &'a Templates,
-        shape: Shape,
-        cancel: &Cancel,
-        log: &'a (dyn Fn(LogLine) + Sync),
-    ) -> Self {
+    pub fn new(templates: &'a Templates, shape: Shape, cancel: &Cancel, log: Log<'a>) -> Self {
         let runtime = &*templates.sandboxes.runtime;
         Self {
             templates,
@@ -113,6 +108,11 @@ impl<'a> Builder<'a> {
         Ok(guest)
     }
 
+    /// A stream to its agent.
+    pub(super) fn agent_at(&mut self, files: &Checkpoint) -> Result<UnixStream> {
+        agent(&*self.guest_at(files)?)
+    }
+
     pub(super) fn end_guest(&mut self) {
         self.guest_is_at = None;
         if let Some(guest) = self.guest.take() {
@@ -127,7 +127,7 @@ impl<'a> Builder<'a> {
         &mut self,
         stage: &mut Stage,
         inputs: &impl Serialize,
-        work: impl FnOnce(&mut Self, &Checkpoint) -> Result<Arc<Vm>>,
+        work: impl FnOnce(&mut Self, &Checkpoint) -> Result<()>,
     ) -> Result<()> {
         let storage = self.storage;
         let inputs = serde_json::to_vec(&(&stage.origin, inputs)).expect("plain data always encodes");
@@ -138,8 +138,8 @@ impl<'a> Builder<'a> {
             self.note("CACHED");
             files
         } else {
-            let guest = work(self, &stage.files)?;
-            let files = guest.seal_files(&self.storage.store)?;
+            work(self, &stage.files)?;
+            let files = self.guest_at(&stage.files)?.seal_files(&self.storage.store)?;
             self.guest_is_at = Some(files.id());
             storage.persist(&files)?;
             storage.catalog.write(Survives::PowerCut, |change| {

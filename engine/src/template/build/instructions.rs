@@ -31,7 +31,7 @@ impl Builder<'_> {
     pub(super) fn run(&mut self, stage: &mut Stage, command: &Command) -> Result<()> {
         self.change(stage, &("run", command), |this, files| {
             let guest = this.guest_at(files)?;
-            this.execute(&guest, command, true)?.check("it").map(|()| guest)
+            this.execute(&guest, command, true)?.check("it")
         })?;
         // What the command left running or in memory would be missing after a hit in the cache.
         self.end_guest();
@@ -47,9 +47,7 @@ impl Builder<'_> {
         stage.config.workdir = Some(format!("/{}", parts.join("/")));
         let defaults = defaults(&stage.config);
         self.change(stage, &("workdir", &defaults), |this, files| {
-            let guest = this.guest_at(files)?;
-            client::set_defaults(agent(&guest)?, &defaults)?;
-            Ok(guest)
+            Ok(client::set_defaults(this.agent_at(files)?, &defaults)?)
         })
     }
 
@@ -63,9 +61,7 @@ impl Builder<'_> {
                 again if again == digest => Ok(()),
                 _ => Err(Error::conflict("its files changed during the build")),
             })?;
-            let guest = this.guest_at(files)?;
-            client::place(agent(&guest)?, &placement(copy), selection)?;
-            Ok(guest)
+            Ok(client::place(this.agent_at(files)?, &placement(copy), selection)?)
         })
     }
 
@@ -73,9 +69,7 @@ impl Builder<'_> {
         self.change(stage, &("copy from", placement(copy), &source.origin, &copy.sources), |this, files| {
             let other = this.guest_at(&source.files)?;
             let selection = this.spool(|out| Ok(client::gather(agent(&other)?, &copy.sources, out)?))?;
-            let guest = this.guest_at(files)?;
-            client::place(agent(&guest)?, &placement(copy), selection)?;
-            Ok(guest)
+            Ok(client::place(this.agent_at(files)?, &placement(copy), selection)?)
         })
     }
 

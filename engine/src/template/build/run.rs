@@ -9,17 +9,12 @@ use super::launch::Product;
 use crate::sandbox::Sandboxes;
 use crate::storage::{BuildRecord, Durable, Survives};
 use crate::template::library::Templates;
-use crate::template::options::{BuildOptions, LogLine, Source};
+use crate::template::options::{BuildOptions, Log, Source};
 use crate::{Cancel, Result, Shape, TemplateInfo};
 
 impl Templates {
     /// Returns once the template is durable. `options` have been checked.
-    pub fn build(
-        &self,
-        options: &BuildOptions,
-        cancel: &Cancel,
-        log: &(dyn Fn(LogLine) + Sync),
-    ) -> Result<TemplateInfo> {
+    pub fn build(&self, options: &BuildOptions, cancel: &Cancel, log: Log<'_>) -> Result<TemplateInfo> {
         let Sandboxes { storage, ownership, gate, .. } = &*self.sandboxes;
         let (name, tags) = options.name_and_tags()?;
         let shape = options.shape(Shape::default())?;
