@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufReader, Read};
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -139,16 +140,12 @@ impl SavedImage {
     fn of(image: &Image, layers: &[LayerId]) -> Self {
         let Image { windows, map, newest, hints: _ } = image;
         let number = |layer: &Layer| 1 + layers.binary_search(&layer.id()).expect("every layer is listed");
-        let extents = |window| {
-            map.extents(window)
-                .map(|(slots, owner)| SavedExtent { pages: slots.len(), layer: owner.map_or(0, number) })
-                .collect()
+        let extent = |(slots, owner): (Range<usize>, Option<&Layer>)| SavedExtent {
+            pages: slots.len(),
+            layer: owner.map_or(0, number),
         };
-        Self {
-            windows: *windows,
-            newest: *newest,
-            leaves: map.leaves().map(|(window, _)| (window, extents(window))).collect(),
-        }
+        let leaves = map.leaves().map(|(window, _)| (window, map.extents(window).map(extent).collect()));
+        Self { windows: *windows, newest: *newest, leaves: leaves.collect() }
     }
 }
 

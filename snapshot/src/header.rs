@@ -52,10 +52,9 @@ impl Format {
         if header.magic != self.magic {
             return Err(Error::damaged(path, format!("it does not start like a {}", self.name)));
         }
-        if header.version.get() != self.version {
-            let found = header.version.get();
-            let known = self.version;
-            return Err(Error::UnknownVersion { path: path.to_owned(), found, known });
+        let found = header.version.get();
+        if found != self.version {
+            return Err(Error::UnknownVersion { path: path.to_owned(), found, known: self.version });
         }
         if header.id != id {
             return Err(Error::damaged(path, format!("it holds another {}", self.name)));

@@ -37,10 +37,6 @@ pub(crate) struct LayerTable {
 }
 
 impl LayerTable {
-    pub fn new(folder: Folder) -> Self {
-        Self { folder, ..Self::default() }
-    }
-
     fn register(&self, layer: Inner) -> Layer {
         Layer(self.live.lock().get_or(layer.id, || Arc::new(layer)))
     }

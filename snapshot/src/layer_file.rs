@@ -168,10 +168,9 @@ impl LayerFile {
     /// The frame that holds `page`, and the page's position in it.
     pub fn locate(&self, page: Page) -> Result<(usize, usize)> {
         let place = self.windows.binary_search_by_key(&page.window(), |entry| entry.0).ok();
-        let (_, mask, before) = place
-            .map(|place| self.windows[place])
-            .filter(|(_, mask, _)| mask.has(page.slot()))
-            .ok_or_else(|| Error::damaged(&self.path, format!("it lacks page {}", page.0)))?;
+        let found = place.map(|place| self.windows[place]).filter(|(_, mask, _)| mask.has(page.slot()));
+        let lacking = || Error::damaged(&self.path, format!("it lacks page {}", page.0));
+        let (_, mask, before) = found.ok_or_else(lacking)?;
         let rank = before + (mask & Mask::of(0..page.slot())).count();
         Ok((rank / FRAME_PAGES, rank % FRAME_PAGES))
     }
@@ -180,12 +179,9 @@ impl LayerFile {
     pub fn frame_pages(&self, frame: usize) -> Vec<Page> {
         let rank = frame * FRAME_PAGES;
         let place = self.windows.partition_point(|(_, _, before)| *before <= rank) - 1;
-        self.windows[place..]
-            .iter()
-            .flat_map(|&(window, mask, _)| mask.slots().map(move |slot| window.page(slot)))
-            .skip(rank - self.windows[place].2)
-            .take(FRAME_PAGES)
-            .collect()
+        let windows = self.windows[place..].iter();
+        let pages = windows.flat_map(|&(window, mask, _)| mask.slots().map(move |slot| window.page(slot)));
+        pages.skip(rank - self.windows[place].2).take(FRAME_PAGES).collect()
     }
 
     /// Hands the verified contents of `frame` to `take`.

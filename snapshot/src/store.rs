@@ -70,7 +70,7 @@ impl Store {
         folder::prepare(folder)?;
         folder::prepare(scratch)?;
         durable::sync_folder(folder.parent().unwrap_or(folder))?;
-        let layers = Arc::new(LayerTable::new(Folder::new(folder)));
+        let layers = Arc::new(LayerTable { folder: Folder::new(folder), ..LayerTable::default() });
         Ok(Self(Arc::new(Inner { scratch: scratch.to_owned(), layers, ..Inner::default() })))
     }
 

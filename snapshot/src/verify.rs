@@ -36,11 +36,11 @@ impl Verifier {
 
     /// What keeps any part of the checkpoint from being read. Damage to pages it does not use is not listed.
     pub fn check(&mut self, id: CheckpointId) -> Vec<String> {
-        let checkpoint =
-            match Checkpoint::read(self.store.layers(), &self.store.folder().checkpoint_path(id), id) {
-                Ok(checkpoint) => checkpoint,
-                Err(error) => return vec![error.to_string()],
-            };
+        let path = self.store.folder().checkpoint_path(id);
+        let checkpoint = match Checkpoint::read(self.store.layers(), &path, id) {
+            Ok(checkpoint) => checkpoint,
+            Err(error) => return vec![error.to_string()],
+        };
         let mut problems = BTreeSet::new();
         for map in [&checkpoint.memory.map, &checkpoint.disk.map] {
             for (window, _) in map.leaves() {

@@ -68,7 +68,7 @@ impl Memory {
                 planner.use_patches(&writes);
             }
         }
-        let changed = self.plan(&mut planner, state, image, is_first)?;
+        let changed = self.plan(&mut planner, state, image)?;
         if !planner.plan.ops.is_empty() {
             apply(&planner.plan)?;
         }
@@ -92,16 +92,10 @@ impl Memory {
     }
 
     /// Turns to `image`. Returns the pages that have changed in windows that keep their mappings.
-    fn plan(
-        &self,
-        planner: &mut Planner<'_>,
-        state: &mut State,
-        image: &Image,
-        is_first: bool,
-    ) -> Result<PageSet> {
+    fn plan(&self, planner: &mut Planner<'_>, state: &mut State, image: &Image) -> Result<PageSet> {
         let before = std::mem::replace(&mut state.image, image.clone());
         let mut changed = PageSet::default();
-        if is_first {
+        if state.watch.is_none() {
             image.map.leaves().try_for_each(|(window, _)| self.remap(planner, state, window))?;
             return Ok(changed);
         }

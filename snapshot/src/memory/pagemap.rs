@@ -48,8 +48,9 @@ pub(super) struct ScanResult {
     pub shared: PageSet,
 }
 
+/// Which pages a scan looks for.
 #[derive(Clone, Copy, PartialEq)]
-enum Query {
+pub(super) enum Query {
     Private,
     PrivateToMark,
     All,
@@ -74,14 +75,8 @@ impl ScanResult {
 impl Pagemap {
     /// Looks in the windows that are `wanted`. `resident`, a guess at how many pages are mapped there, decides
     /// how many threads look.
-    pub fn find(
-        &self,
-        wanted: impl Fn(Window) -> bool,
-        with_shared: bool,
-        resident: usize,
-    ) -> Result<ScanResult> {
+    pub fn find(&self, wanted: impl Fn(Window) -> bool, query: Query, resident: usize) -> Result<ScanResult> {
         let parts = self.runs(wanted, self.windows.div_ceil(PARTS) as usize);
-        let query = if with_shared { Query::All } else { Query::Private };
         let parts = parallel::map(&parts, resident / SCANS_PER_COPY, |(): &mut (), windows| {
             let found = match self.scan(pages_in(windows), query) {
                 Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => self.read(windows.clone()),

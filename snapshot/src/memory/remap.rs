@@ -8,6 +8,9 @@ use crate::layer::Layer;
 use crate::map::Leaf;
 use crate::page::{Mask, WINDOW_PAGES, Window};
 
+/// A window's mapping, and the pages to copy over it.
+type Layout = (Mapped, Mask);
+
 impl Memory {
     /// Plans a new mapping of `window` for the current image.
     pub(super) fn remap(&self, planner: &mut Planner<'_>, state: &mut State, window: Window) -> Result<()> {
@@ -35,7 +38,6 @@ impl Memory {
         Ok(())
     }
 
-    /// A mapping, and the pages to copy over it.
     fn lay_out_lazily(
         &self,
         planner: &Planner<'_>,
@@ -43,7 +45,7 @@ impl Memory {
         window: Window,
         leaf: &Leaf<Layer>,
         backing: Option<&Layer>,
-    ) -> Result<(Mapped, Mask)> {
+    ) -> Result<Layout> {
         let mapped =
             |paging, pending| Mapped { backing: backing.cloned(), paging, pending, patches: Vec::new() };
         let mut own = Mask::EMPTY;
@@ -79,12 +81,7 @@ impl Memory {
     }
 
     /// Lays out a window without a pager. Nothing guards the backing layer's holes then, so it may have few.
-    fn lay_out_eagerly(
-        &self,
-        window: Window,
-        leaf: &Leaf<Layer>,
-        backing: Option<&Layer>,
-    ) -> Result<(Mapped, Mask)> {
+    fn lay_out_eagerly(&self, window: Window, leaf: &Leaf<Layer>, backing: Option<&Layer>) -> Result<Layout> {
         let mut wrong = !leaf.pages_of(None);
         let mut mapped = Mapped::default();
         if let Some(layer) = backing

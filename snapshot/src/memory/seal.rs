@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::layout::{Mapped, resident};
+use super::pagemap::Query;
 use super::state::Memory;
 use crate::error::Result;
 use crate::image::Image;
@@ -75,7 +76,7 @@ impl Memory {
     pub fn seal(&self, destination: Destination) -> Result<Image> {
         let _tracking = self.tracking.lock();
         let watch = self.state.lock().take_watch();
-        let found = if watch.is_some() { self.scan(true)? } else { self.scan_for_writes()? };
+        let found = if watch.is_some() { self.scan(Query::All)? } else { self.scan_for_writes()? };
         let state = self.state.lock();
         if let Some(watch) = watch {
             watch.learn(&state, &found);

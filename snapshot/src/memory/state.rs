@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::guest_ram::Handles;
 use super::layout::Mapped;
-use super::pagemap::{Pagemap, ScanResult};
+use super::pagemap::{Pagemap, Query, ScanResult};
 use super::process::{ProcessId, WorkerMemory};
 use super::uffd::Userfaultfd;
 use crate::error::Result;
@@ -150,7 +150,7 @@ impl Memory {
         Ok(MemoryStats {
             faults: self.faults.load(Ordering::Relaxed),
             fetched_pages: self.fetched.load(Ordering::Relaxed),
-            private_pages: self.scan(false)?.private.count() as u64,
+            private_pages: self.scan(Query::Private)?.private.count() as u64,
             resident_pages: self.worker.resident_pages().all as u64,
             stored_pages: self.stored.load(Ordering::Relaxed),
         })
@@ -166,9 +166,9 @@ impl Memory {
         (self.worker.resident_pages().all * PAGE_SIZE) as u64
     }
 
-    pub(super) fn scan(&self, with_shared: bool) -> Result<ScanResult> {
+    pub(super) fn scan(&self, query: Query) -> Result<ScanResult> {
         let _phase = tracing::debug_span!("scan");
-        self.pagemap.find(|_| true, with_shared, self.worker.resident_pages().all)
+        self.pagemap.find(|_| true, query, self.worker.resident_pages().all)
     }
 
     pub(super) fn tracks_writes(&self) -> bool {

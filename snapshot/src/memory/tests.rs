@@ -340,7 +340,10 @@ fn both_ways_of_reading_the_pagemap_find_the_written_pages() {
     // More runs in a window than one scan returns.
     guest.write((0..PAGES).step_by(3), 2);
     let expected: Vec<_> = (0..2048).step_by(3).map(crate::Page).collect();
-    assert_eq!(Vec::from_iter(guest.memory.scan(false).unwrap().private.pages()), expected);
+    assert_eq!(
+        Vec::from_iter(guest.memory.scan(super::pagemap::Query::Private).unwrap().private.pages()),
+        expected
+    );
     assert_eq!(Vec::from_iter(guest.memory.pagemap.read(0..4).unwrap().private.pages()), expected);
 }
 

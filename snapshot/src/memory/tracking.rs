@@ -7,7 +7,7 @@
 use parking_lot::MutexGuard;
 
 use super::layout::Paging;
-use super::pagemap::ScanResult;
+use super::pagemap::{Query, ScanResult};
 use super::seal::{Destination, FITS_THE_HEAP};
 use super::state::{Memory, State};
 use super::uffd::Userfaultfd;
@@ -31,7 +31,7 @@ impl Memory {
         let Some(uffd) = self.uffd.as_ref().filter(|uffd| uffd.tracks_writes) else { return Ok(()) };
         let _tracking = self.tracking.lock();
         let _phase = tracing::debug_span!("precopy");
-        let found = self.scan(false)?;
+        let found = self.scan(Query::Private)?;
         let mut state = self.state.lock();
         state.private.extend(&found.private);
         let written = found.maybe_changed(&state.unsure);
@@ -96,7 +96,7 @@ impl Memory {
     /// supplies everything the marks alone tell, and the kernel need not look at each shared page.
     pub(super) fn scan_for_writes(&self) -> Result<ScanResult> {
         if !self.tracks_writes() {
-            return self.scan(false);
+            return self.scan(Query::Private);
         }
         let _phase = tracing::debug_span!("scan");
         let state = self.state.lock();
@@ -121,7 +121,7 @@ impl Memory {
         }
         drop(state);
         let resident = self.worker.resident_pages().all.saturating_sub(passed);
-        found.extend(&self.pagemap.find(|window| !is_done[window.0 as usize], false, resident)?);
+        found.extend(&self.pagemap.find(|window| !is_done[window.0 as usize], Query::Private, resident)?);
         Ok(found)
     }
 

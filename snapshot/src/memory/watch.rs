@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::pagemap::ScanResult;
+use super::pagemap::{Query, ScanResult};
 use super::state::{Memory, State, Watch};
 use crate::error::Result;
 
@@ -34,7 +34,7 @@ impl Memory {
         let Some(_tracking) = self.tracking.try_lock_for(LOCK_TIMEOUT) else { return Ok(()) };
         let Some(mut state) = self.state.try_lock_for(LOCK_TIMEOUT) else { return Ok(()) };
         if let Some(watch) = state.take_watch() {
-            watch.learn(&state, &self.scan(true)?);
+            watch.learn(&state, &self.scan(Query::All)?);
         }
         Ok(())
     }
