@@ -1,8 +1,8 @@
-//! What can go wrong with a machine or its worker.
+//! What can go wrong with a machine or its worker, and why a worker is gone.
 
 use std::io;
 
-use crate::end::End;
+use serde::{Deserialize, Serialize};
 
 /// A result whose error is this crate's by default.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -42,6 +42,23 @@ pub enum Error {
     /// The worker is gone.
     #[error("{0}")]
     Ended(End),
+}
+
+/// The reason for a worker's exit.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum End {
+    /// The guest turned its machine off.
+    #[error("the guest powered off")]
+    PowerOff,
+    /// The guest asked for a reboot, as Linux also does after a panic.
+    #[error("the guest shut down")]
+    Reset,
+    /// The guest broke its processor. Holds the cause.
+    #[error("the guest crashed on {0}")]
+    Crashed(String),
+    /// The host's side failed, or the worker was killed. Holds the cause.
+    #[error("{0}")]
+    Failed(String),
 }
 
 /// Names the operation that an operating system error came from.

@@ -1,6 +1,9 @@
 //! The guest's physical address space. Saved guests depend on every address here.
 
-use vm_memory::GuestAddress;
+use forkling_devices::GuestMemory;
+use vm_memory::{Bytes, GuestAddress};
+
+use crate::error::{Doing, Result, other};
 
 pub const GDT: u64 = 0x500;
 pub const ZERO_PAGE: u64 = 0x7000;
@@ -52,4 +55,9 @@ pub fn ram_offset(GuestAddress(address): GuestAddress) -> u64 {
 /// The guest's address for an offset in the host range.
 pub fn ram_address(offset: u64) -> GuestAddress {
     GuestAddress(if offset >= HOLE_START { offset + (HOLE_END - HOLE_START) } else { offset })
+}
+
+/// Writes boot data into guest memory.
+pub fn write(memory: &GuestMemory, address: u64, bytes: &[u8]) -> Result<()> {
+    memory.write_slice(bytes, GuestAddress(address)).map_err(other).doing("write to guest memory")
 }

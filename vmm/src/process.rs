@@ -14,7 +14,7 @@ use serde::Serialize;
 
 use crate::confine::Cgroup;
 use crate::cpu_clock::CpuClock;
-use crate::end::End;
+use crate::error::End;
 use crate::error::{Doing, Error, Result, other};
 use crate::link::{Channel, Reply, Request};
 use crate::spec::MachineSpec;

@@ -3,7 +3,7 @@
 use forkling_snapshot::{Destination, Image};
 use tracing::{Span, debug_span};
 
-use crate::end::End;
+use crate::error::End;
 use crate::error::{Error, Result};
 use crate::link::{Reply, Request};
 use crate::spec::MachineState;

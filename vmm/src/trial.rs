@@ -6,8 +6,9 @@ use kvm_bindings::kvm_dtable;
 use kvm_ioctls::{Kvm, VcpuExit};
 use zerocopy::IntoBytes;
 
-use crate::boot::{self, long_mode};
+use crate::boot::long_mode;
 use crate::error::{Doing, Result};
+use crate::layout;
 use crate::machine::attach_ram;
 
 const CODE: u64 = 0x1000;
@@ -42,11 +43,11 @@ fn trial() -> Result<KvmAbility> {
     vcpu.set_cpuid2(&cpuid).doing("set the CPUID")?;
 
     // lock cmpxchg16b [rsi]; int3
-    boot::write(&memory, CODE, &[0xf0, 0x48, 0x0f, 0xc7, 0x0e, 0xcc])?;
+    layout::write(&memory, CODE, &[0xf0, 0x48, 0x0f, 0xc7, 0x0e, 0xcc])?;
     // out PORT, al
-    boot::write(&memory, HANDLER, &[0xe6, PORT])?;
+    layout::write(&memory, HANDLER, &[0xe6, PORT])?;
     let gate = HANDLER | u64::from(long_mode::CODE_SELECTOR) << 16 | 0x8e << 40;
-    boot::write(&memory, IDT + 3 * 16, gate.as_bytes())?;
+    layout::write(&memory, IDT + 3 * 16, gate.as_bytes())?;
     long_mode::enter(&vcpu, &memory, CODE)?;
     let mut sregs = vcpu.get_sregs().doing("read the special registers")?;
     sregs.idt = kvm_dtable { base: IDT, limit: 4 * 16 - 1, ..Default::default() };

@@ -7,13 +7,13 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
-use forkling_snapshot::{Handles, Image, Layer, Memory, MemoryStats, Plan, Store, Timing, Userfaultfd};
+use forkling_snapshot::{Handles, Image, Layer, Memory, Plan, Store, Timing, Userfaultfd};
 use parking_lot::Mutex;
 use tracing::debug_span;
 
 use crate::boot::Boot;
 use crate::confine::Confinement;
-use crate::end::End;
+use crate::error::End;
 use crate::error::{Doing, Error, Result, other};
 use crate::link::{DiskServer, Flusher, Prepare, Reply, Request, Wires};
 use crate::process::Process;
@@ -157,9 +157,9 @@ impl Worker {
         &self.wires.network
     }
 
-    /// Counts the guest's pages and faults. This scans the worker's page tables.
-    pub fn memory_stats(&self) -> Result<MemoryStats> {
-        Ok(self.shared.memory.stats()?)
+    /// The guest's memory, to measure it and to learn from it.
+    pub fn memory(&self) -> &Memory {
+        &self.shared.memory
     }
 
     /// About how much RAM the host would get back if the worker ended, apart from layers.
@@ -167,19 +167,9 @@ impl Worker {
         self.shared.memory.private_bytes() + KERNEL_BYTES
     }
 
-    /// The pages that only it has. A seal copies at most these.
-    pub fn private_bytes(&self) -> u64 {
-        self.shared.memory.private_bytes()
-    }
-
-    /// The RAM that it has mapped, whether shared or not.
-    pub fn resident_bytes(&self) -> u64 {
-        self.shared.memory.resident_bytes()
-    }
-
     /// The most that its next seal can add to the store, of memory and disk together.
     pub fn unsealed_bytes(&self) -> u64 {
-        self.private_bytes() + self.shared.disk.written_bytes()
+        self.shared.memory.private_bytes() + self.shared.disk.written_bytes()
     }
 
     /// Has `flusher` serve the guest's flushes for the rest of this run, and those that it has asked for already.
@@ -210,16 +200,6 @@ impl Worker {
         let score = if expendable { "1000" } else { crate::confine::OOM_SCORE };
         // Where this is refused, the kernel only chooses less well.
         self.shared.process.id.with(|pid| std::fs::write(format!("/proc/{pid}/oom_score_adj"), score).ok());
-    }
-
-    /// Notes the pages that the guest has used since it started, so that later starts can have them ready.
-    pub fn learn_from_start(&self) -> Result<()> {
-        Ok(self.shared.memory.learn()?)
-    }
-
-    /// Brings into RAM what later starts are likely to use.
-    pub fn fetch_likely(&self) -> Result<()> {
-        Ok(self.shared.memory.fetch_likely()?)
     }
 
     /// Spares later seals the pages that the guest has stopped writing, unless there are at most `spared`.

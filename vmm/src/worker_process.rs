@@ -14,7 +14,7 @@ use rustix::thread::disable_transparent_huge_pages;
 use crate::boot::Boot;
 use crate::confine;
 use crate::confine::Confinement;
-use crate::end::End;
+use crate::error::End;
 use crate::error::{Doing, Result, other};
 use crate::link::{DAEMON, Prepare, RemoteDisk, Reply, Request, end, fail};
 use crate::machine::Machine;

@@ -122,7 +122,7 @@ impl Engine {
 
     /// A worker that is just going has no figures.
     fn worker_info(&self, guest: &Guest) -> Option<WorkerInfo> {
-        let stats = guest.worker().memory_stats().ok()?;
+        let stats = guest.worker().memory().stats().ok()?;
         Some(WorkerInfo {
             pid: guest.worker().pid(),
             lazy: self.is_lazy(),

@@ -104,8 +104,8 @@ impl Pressure {
     fn relieve_memory(&self, running: &[Running]) -> bool {
         let mut victims = Vec::new();
         for (sandbox, guest) in running {
-            let private = guest.worker().private_bytes();
-            let resident = guest.worker().resident_bytes();
+            let private = guest.worker().memory().private_bytes();
+            let resident = guest.worker().memory().resident_bytes();
             if private >= LEAST_PRIVATE || resident >= LEAST_RESIDENT {
                 victims.push((private + resident, sandbox, guest));
             }

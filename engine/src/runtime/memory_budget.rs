@@ -85,7 +85,7 @@ pub(crate) struct SealTarget {
 impl SealTarget {
     /// RAM, if `reserve` grants it.
     pub fn in_ram(worker: &Worker, reserve: impl FnOnce(u64) -> Result<Reservation>) -> Result<Self> {
-        let bytes = worker.private_bytes();
+        let bytes = worker.memory().private_bytes();
         let is_large = bytes > LARGE;
         let reservation = if is_large { Some(reserve(bytes)?) } else { None };
         Ok(Self { destination: Destination::Ram, is_large, _reservation: reservation })

@@ -250,7 +250,9 @@ impl Workers {
         for (worker, task) in tasks {
             let Some(worker) = worker.upgrade().filter(|worker| !worker.has_exited()) else { continue };
             let done = match task {
-                Task::Learn => worker.learn_from_start().and_then(|()| worker.fetch_likely()),
+                Task::Learn => {
+                    worker.memory().learn().and_then(|()| worker.memory().fetch_likely()).map_err(Into::into)
+                }
                 Task::MarkColdPages { spared } => worker.mark_cold_pages(spared),
             };
             done.unwrap_or_else(|error| tracing::debug!("cannot do {task:?} for a guest: {error}"));

@@ -58,7 +58,7 @@ impl Sandboxes {
         let stored: HashMap<_, _> = holders.iter().map(|usage| (usage.holder.id.as_str(), usage)).collect();
         self.charge_all();
         let stats_of = |Status { record, guest }| {
-            let memory = guest.and_then(|guest| guest.worker().memory_stats().ok());
+            let memory = guest.and_then(|guest| guest.worker().memory().stats().ok());
             let stored = stored.get(record.id.as_str());
             let lineage = self.storage.catalog.lineage();
             Stats {

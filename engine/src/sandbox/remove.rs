@@ -35,7 +35,7 @@ impl Sandboxes {
         self.registry.remove_sandbox(&record);
         if let Some(guest) = guest {
             // A sandbox that gives one answer and goes is never quiet, and a hint is no reason to fail.
-            let _ = guest.worker().learn_from_start();
+            let _ = guest.worker().memory().learn();
             guest.worker().kill_unless_ended();
             self.charge(&record.id, &guest);
         }

@@ -156,7 +156,7 @@ impl Memory {
         })
     }
 
-    /// The RAM that only the worker holds, apart from its page tables.
+    /// The RAM that only the worker holds, apart from its page tables. A seal copies at most this.
     pub fn private_bytes(&self) -> u64 {
         (self.worker.resident_pages().private * PAGE_SIZE) as u64
     }

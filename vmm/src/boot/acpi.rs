@@ -12,9 +12,8 @@ use acpi_tables::xsdt::XSDT;
 use acpi_tables::{Aml, AmlSink};
 use forkling_devices::{GuestMemory, SERIAL_LINE, VIRTIO_SLOTS};
 
-use super::memory::write;
 use crate::error::Result;
-use crate::layout::{ACPI_TABLES, GENERATION_ID, GENERATION_LINE, IOAPIC, LAPIC, SLEEP_PORT};
+use crate::layout::{ACPI_TABLES, GENERATION_ID, GENERATION_LINE, IOAPIC, LAPIC, SLEEP_PORT, write};
 
 const OEM: [u8; 6] = *b"FORKLG";
 const OEM_TABLE: [u8; 8] = *b"FORKLING";

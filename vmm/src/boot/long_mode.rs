@@ -5,9 +5,8 @@ use kvm_bindings::{kvm_dtable, kvm_regs, kvm_segment};
 use kvm_ioctls::VcpuFd;
 use zerocopy::IntoBytes;
 
-use super::memory::write;
 use crate::error::{Doing, Result};
-use crate::layout::{BOOT_PAGE_TABLES, BOOT_STACK, GDT, ZERO_PAGE};
+use crate::layout::{BOOT_PAGE_TABLES, BOOT_STACK, GDT, ZERO_PAGE, write};
 
 /// The boot protocol fixes these two selectors.
 pub const CODE_SELECTOR: u16 = 0x10;

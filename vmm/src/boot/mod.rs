@@ -2,7 +2,6 @@
 
 mod acpi;
 pub(crate) mod long_mode;
-mod memory;
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -12,9 +11,8 @@ use linux_loader::loader::bootparam::{boot_e820_entry, boot_params};
 use linux_loader::loader::{BzImage, Elf, KernelLoader};
 use vm_memory::{ByteValued, GuestAddress};
 
-pub(crate) use self::memory::write;
 use crate::error::{Doing, Error, Result, other};
-use crate::layout::{self, KERNEL_FLOOR, LOW_RAM_END};
+use crate::layout::{self, KERNEL_FLOOR, LOW_RAM_END, write};
 use crate::spec::MachineSpec;
 
 const E820_RAM: u32 = 1;

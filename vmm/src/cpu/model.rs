@@ -40,59 +40,30 @@ const HIDDEN_LEAVES: &[u32] = &[0xa, 0x12, 0x14, 0x1c, 0x1d, 0x1e, 0x8000_000a, 
 
 /// The registers whose bits promise a feature, with the bits' names as far as programs commonly need them.
 pub(super) const FEATURES: &[(u32, u32, usize, &str)] = &[
-    (
-        1,
-        0,
-        ECX,
-        "sse3 pclmulqdq - - - - - - - ssse3 - - fma cx16 - - - pcid - sse4_1 sse4_2 x2apic movbe popcnt tsc_deadline aes xsave - avx f16c rdrand",
-    ),
+    (1, 0, ECX, BASIC_ECX),
     (1, 0, EDX, ""),
-    (
-        7,
-        0,
-        EBX,
-        "fsgsbase tsc_adjust - bmi1 hle avx2 - smep bmi2 erms invpcid rtm - - mpx - avx512f avx512dq rdseed adx smap avx512ifma - clflushopt clwb - - - avx512cd sha_ni avx512bw avx512vl",
-    ),
-    (
-        7,
-        0,
-        ECX,
-        "- avx512vbmi umip pku - - avx512_vbmi2 - gfni vaes vpclmulqdq avx512_vnni avx512_bitalg - avx512_vpopcntdq - - - - - - - rdpid",
-    ),
-    (
-        7,
-        0,
-        EDX,
-        "- - - - fsrm - - - - - md_clear - - - serialize - - - - - - - - avx512_fp16 - - spec_ctrl stibp flush_l1d arch_capabilities - ssbd",
-    ),
+    (7, 0, EBX, STRUCTURED_EBX),
+    (7, 0, ECX, STRUCTURED_ECX),
+    (7, 0, EDX, STRUCTURED_EDX),
     (7, 1, EAX, "- - - - avx_vnni avx512_bf16"),
-    (
-        0xd,
-        0,
-        EAX,
-        "x87_state sse_state avx_state mpx_bounds mpx_status avx512_masks avx512_hi256 avx512_hi16 - pku_state",
-    ),
+    (0xd, 0, EAX, XSAVE_EAX),
     (0xd, 1, EAX, "xsaveopt xsavec xgetbv1 xsaves"),
-    (
-        0x8000_0001,
-        0,
-        ECX,
-        "lahf_lm cmp_legacy - - cr8_legacy abm sse4a misalignsse 3dnowprefetch osvw - xop - - - - fma4 - - - - tbm topoext",
-    ),
-    (
-        0x8000_0001,
-        0,
-        EDX,
-        "- - - - - - - - - - - syscall - - - - - - - - nx - mmxext - - fxsr_opt pdpe1gb rdtscp - lm 3dnowext 3dnow",
-    ),
-    (
-        0x8000_0008,
-        0,
-        EBX,
-        "clzero - xsaveerptr - - - - - - wbnoinvd - - amd_ibpb - amd_ibrs amd_stibp - amd_stibp_always_on - - - - - - amd_ssbd virt_ssbd amd_ssb_no - amd_psfd btc_no amd_ibpb_ret",
-    ),
+    (0x8000_0001, 0, ECX, EXTENDED_ECX),
+    (0x8000_0001, 0, EDX, EXTENDED_EDX),
+    (0x8000_0008, 0, EBX, AMD_EBX),
     (KVM_FEATURES, 0, EAX, ""),
 ];
+
+// The longer lists of names, each from bit 0.
+const BASIC_ECX: &str = "sse3 pclmulqdq - - - - - - - ssse3 - - fma cx16 - - - pcid - sse4_1 sse4_2 x2apic movbe popcnt tsc_deadline aes xsave - avx f16c rdrand";
+const STRUCTURED_EBX: &str = "fsgsbase tsc_adjust - bmi1 hle avx2 - smep bmi2 erms invpcid rtm - - mpx - avx512f avx512dq rdseed adx smap avx512ifma - clflushopt clwb - - - avx512cd sha_ni avx512bw avx512vl";
+const STRUCTURED_ECX: &str = "- avx512vbmi umip pku - - avx512_vbmi2 - gfni vaes vpclmulqdq avx512_vnni avx512_bitalg - avx512_vpopcntdq - - - - - - - rdpid";
+const STRUCTURED_EDX: &str = "- - - - fsrm - - - - - md_clear - - - serialize - - - - - - - - avx512_fp16 - - spec_ctrl stibp flush_l1d arch_capabilities - ssbd";
+const XSAVE_EAX: &str =
+    "x87_state sse_state avx_state mpx_bounds mpx_status avx512_masks avx512_hi256 avx512_hi16 - pku_state";
+const EXTENDED_ECX: &str = "lahf_lm cmp_legacy - - cr8_legacy abm sse4a misalignsse 3dnowprefetch osvw - xop - - - - fma4 - - - - tbm topoext";
+const EXTENDED_EDX: &str = "- - - - - - - - - - - syscall - - - - - - - - nx - mmxext - - fxsr_opt pdpe1gb rdtscp - lm 3dnowext 3dnow";
+const AMD_EBX: &str = "clzero - xsaveerptr - - - - - - wbnoinvd - - amd_ibpb - amd_ibrs amd_stibp - amd_stibp_always_on - - - - - - amd_ssbd virt_ssbd amd_ssb_no - amd_psfd btc_no amd_ibpb_ret";
 
 /// Clock rates this close, in parts per million, are one rate measured at two boots of the host.
 const SAME_RATE_PPM: u64 = 1000;
@@ -136,22 +107,19 @@ impl HostCpu {
     /// The model with which this host continues a guest that was saved with `saved`.
     pub fn adopt(&self, saved: &CpuModel) -> Result<CpuModel> {
         let host = &self.model;
-        if saved.vendor() != host.vendor() {
-            let saved = saved.vendor();
-            let host = host.vendor();
-            return Err(Error::UnsuitableCpu(format!("it ran on {saved:?}, and this is {host:?}")));
+        let [then, now] = [saved, host].map(CpuModel::vendor);
+        if then != now {
+            return Err(Error::UnsuitableCpu(format!("it ran on {then:?}, and this is {now:?}")));
         }
         let missing = saved.features_beyond(host).join(", ");
         if !missing.is_empty() {
             return Err(Error::UnsuitableCpu(format!("it uses {missing}, which this one lacks")));
         }
+        let is_same_rate =
+            |saved: u32, host| u64::from(saved.abs_diff(host)) * 1_000_000 <= u64::from(host) * SAME_RATE_PPM;
         let tsc_khz = match saved.tsc_khz.zip(host.tsc_khz) {
             None => None,
-            Some((saved, host))
-                if u64::from(saved.abs_diff(host)) * 1_000_000 <= u64::from(host) * SAME_RATE_PPM =>
-            {
-                Some(host)
-            }
+            Some((saved, host)) if is_same_rate(saved, host) => Some(host),
             Some((saved, _)) if self.scales_tsc => Some(saved),
             Some((saved, host)) => {
                 return Err(Error::UnsuitableCpu(format!(
@@ -246,19 +214,12 @@ impl CpuModel {
                 leaves.push(Leaf { function, index: Some(index), registers });
             }
         }
-        let entries: Vec<_> = leaves
-            .into_iter()
-            .map(|Leaf { function, index, registers: [eax, ebx, ecx, edx] }| kvm_cpuid_entry2 {
-                function,
-                index: index.unwrap_or(0),
-                flags: index.map_or(0, |_| KVM_CPUID_FLAG_SIGNIFCANT_INDEX),
-                eax,
-                ebx,
-                ecx,
-                edx,
-                padding: [0; 3],
-            })
-            .collect();
+        let entry = |Leaf { function, index, registers: [eax, ebx, ecx, edx] }| {
+            let flags = index.map_or(0, |_| KVM_CPUID_FLAG_SIGNIFCANT_INDEX);
+            let index = index.unwrap_or(0);
+            kvm_cpuid_entry2 { function, index, flags, eax, ebx, ecx, edx, padding: [0; 3] }
+        };
+        let entries: Vec<_> = leaves.into_iter().map(entry).collect();
         CpuId::from_entries(&entries).map_err(other).doing("build a CPUID table")
     }
 }

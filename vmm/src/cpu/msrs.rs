@@ -5,6 +5,9 @@ use kvm_ioctls::VcpuFd;
 
 use crate::error::{Doing, Error, Result, other};
 
+/// A register's index and value.
+pub(crate) type Msr = (u32, u64);
+
 pub(crate) const TSC: u32 = 0x10;
 const TSC_DEADLINE: u32 = 0x6e0;
 const XSS: u32 = 0xda0;
@@ -30,13 +33,13 @@ pub(crate) fn msrs_to_save(listed: &[u32]) -> Vec<u32> {
     indices
 }
 
-fn batch(values: impl Iterator<Item = (u32, u64)>) -> Result<Msrs> {
+fn batch(values: impl Iterator<Item = Msr>) -> Result<Msrs> {
     let entries: Vec<_> = values.map(|(index, data)| kvm_msr_entry { index, data, reserved: 0 }).collect();
     Msrs::from_entries(&entries).map_err(other).doing("list MSRs")
 }
 
 /// Reads those of `indices` that this vCPU has. KVM stops at the first one it lacks.
-pub(crate) fn read(vcpu: &VcpuFd, mut indices: &[u32]) -> Result<Vec<(u32, u64)>> {
+pub(crate) fn read(vcpu: &VcpuFd, mut indices: &[u32]) -> Result<Vec<Msr>> {
     let mut values = Vec::with_capacity(indices.len());
     while !indices.is_empty() {
         let mut msrs = batch(indices.iter().take(BATCH).map(|index| (*index, 0)))?;
@@ -47,7 +50,7 @@ pub(crate) fn read(vcpu: &VcpuFd, mut indices: &[u32]) -> Result<Vec<(u32, u64)>
     Ok(values)
 }
 
-pub(crate) fn write(vcpu: &VcpuFd, values: &[(u32, u64)]) -> Result<()> {
+pub(crate) fn write(vcpu: &VcpuFd, values: &[Msr]) -> Result<()> {
     for values in values.chunks(BATCH) {
         let written = vcpu.set_msrs(&batch(values.iter().copied())?).doing("write MSRs")?;
         if let Some((index, value)) = values.get(written) {
@@ -58,9 +61,8 @@ pub(crate) fn write(vcpu: &VcpuFd, values: &[(u32, u64)]) -> Result<()> {
 }
 
 /// The writes that take a new vCPU, whose MSRs are `fresh`, to `saved`. Its counter is at `tsc` already.
-pub(crate) fn to_restore(saved: &[(u32, u64)], fresh: &[(u32, u64)], tsc: u64) -> Vec<(u32, u64)> {
-    let value_in =
-        |list: &[(u32, u64)], index| list.iter().find(|entry| entry.0 == index).map(|entry| entry.1);
+pub(crate) fn to_restore(saved: &[Msr], fresh: &[Msr], tsc: u64) -> Vec<Msr> {
+    let value_in = |list: &[Msr], index| list.iter().find(|entry| entry.0 == index).map(|entry| entry.1);
     // A register that this host lacks matters only if the guest had put something in it.
     let changed = saved.iter().copied().filter(|&(index, value)| {
         index != TSC && index != TSC_DEADLINE && value_in(fresh, index).unwrap_or(0) != value

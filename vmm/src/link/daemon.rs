@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use super::channel::Channel;
 use super::messages::Reply;
-use crate::end::End;
+use crate::error::End;
 use crate::error::Error;
 
 /// The daemon passes its socket as standard input.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::confine::Confinement;
-use crate::end::End;
+use crate::error::End;
 use crate::spec::MachineSpec;
 
 /// The first message. With it: `/dev/kvm`, the disk, console and network sockets, and perhaps `/dev/userfaultfd`.

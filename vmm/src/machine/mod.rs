@@ -22,14 +22,14 @@ pub(crate) use ram::attach_ram;
 use self::state::StateAccess;
 use self::vcpus::Vcpus;
 use crate::boot::{self, Boot, long_mode};
-use crate::cpu::msrs;
+use crate::cpu::msrs::{self, Msr};
 use crate::error::{Doing, Result};
 use crate::layout;
 use crate::link::fail;
 use crate::spec::MachineSpec;
 
 /// What a PC's firmware leaves behind: write-back as the default memory type, and fast string copies.
-const FIRMWARE_MSRS: [(u32, u64); 2] = [(0x2ff, 1 << 11 | 6), (0x1a0, 1)];
+const FIRMWARE_MSRS: [Msr; 2] = [(0x2ff, 1 << 11 | 6), (0x1a0, 1)];
 
 pub(crate) struct Machine {
     spec: MachineSpec,

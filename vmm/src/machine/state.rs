@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::cpu::msrs;
+use crate::cpu::msrs::{self, Msr};
 use crate::error::{Doing, Error, Result, other};
 
 /// Where an XSAVE area lists the components that it holds.
@@ -43,7 +43,7 @@ struct SavedVcpu {
     xcrs: ByteBuf,
     debug_regs: ByteBuf,
     lapic: ByteBuf,
-    msrs: Vec<(u32, u64)>,
+    msrs: Vec<Msr>,
     events: ByteBuf,
 }
 
@@ -60,7 +60,7 @@ fn parse<T: FromBytes>(bytes: &[u8]) -> Result<T> {
 /// Facts about a new machine that saving and restoring need, gathered while nobody waits.
 pub(super) struct StateAccess {
     /// Each vCPU's MSRs as they were at its creation.
-    fresh_msrs: Vec<Vec<(u32, u64)>>,
+    fresh_msrs: Vec<Vec<Msr>>,
     /// `None` before Linux 5.17, where the area is never longer than `kvm_xsave`.
     xsave_extra_words: Option<usize>,
 }
@@ -98,7 +98,7 @@ impl StateAccess {
         Ok(sections)
     }
 
-    fn save_vcpu(&self, vcpu: &VcpuFd, fresh_msrs: &[(u32, u64)]) -> Result<SavedVcpu> {
+    fn save_vcpu(&self, vcpu: &VcpuFd, fresh_msrs: &[Msr]) -> Result<SavedVcpu> {
         let indices: Vec<_> = fresh_msrs.iter().map(|msr| msr.0).collect();
         // Fields are read in the order written. Reading the run state accepts a pending INIT or SIPI,
         // which changes registers, so it is first. Other reads can change pending events, so they are last.
@@ -141,13 +141,7 @@ impl StateAccess {
         Ok(())
     }
 
-    fn restore_vcpu(
-        &self,
-        vcpu: &VcpuFd,
-        saved: SavedVcpu,
-        fresh_msrs: &[(u32, u64)],
-        tsc: u64,
-    ) -> Result<()> {
+    fn restore_vcpu(&self, vcpu: &VcpuFd, saved: SavedVcpu, fresh_msrs: &[Msr], tsc: u64) -> Result<()> {
         let SavedVcpu { mp_state, regs, sregs, mut xsave, xcrs, debug_regs, lapic, msrs, events } = saved;
         // Setting the registers drops a pending exception, so they come before the events.
         vcpu.set_regs(&parse(&regs)?).doing("restore a vCPU's registers")?;
