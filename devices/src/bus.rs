@@ -8,7 +8,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use vmm_sys_util::eventfd::EventFd;
 
-use crate::error::Error;
+use crate::error::Result;
 use crate::layout::VIRTIO_SLOTS;
 use crate::poller::{Poller, Source};
 use crate::section::{Section, Sections};
@@ -47,7 +47,7 @@ pub struct Devices {
 
 impl Devices {
     /// Makes devices in their power-on state, ready to be booted or restored.
-    pub fn new(wiring: Wiring) -> Result<Self, Error> {
+    pub fn new(wiring: Wiring) -> Result<Self> {
         let Wiring { memory, interrupts, disk, free_pages, console, network } = wiring;
         let poller = Arc::new(Poller::new()?);
         let [block, vsock, rng, balloon, net] = VIRTIO_SLOTS;
@@ -128,7 +128,7 @@ impl Devices {
 
     /// Does one bounded round of work without blocking on the guest or on a socket. No request is
     /// left half done, and no other method touches guest memory.
-    pub fn process(&self) -> Result<(), Error> {
+    pub fn process(&self) -> Result<()> {
         let ready = self.poller.ready()?;
         if ready(Source::Console) {
             self.serial.lock().receive()?;
@@ -159,7 +159,7 @@ impl Devices {
 
     /// Ends all that leads out of saved devices, as the end of their process would, and gives them a new
     /// console and wire. They must be restored before they run again.
-    pub fn rewire(&self, console: UnixStream, network: OwnedFd) -> Result<(), Error> {
+    pub fn rewire(&self, console: UnixStream, network: OwnedFd) -> Result<()> {
         self.vsock.with_device(Vsock::disconnect);
         self.serial.lock().rewire(console)?;
         self.poller.watch_changes(&network, Source::Wire)?;
@@ -176,7 +176,7 @@ impl Devices {
 
     /// Gives fresh or rewired devices a saved state, without touching guest memory or raising an interrupt.
     /// The next [`process`](Self::process) looks at every queue, since doorbells are not saved.
-    pub fn restore(&self, sections: Vec<Section>) -> Result<(), Error> {
+    pub fn restore(&self, sections: Vec<Section>) -> Result<()> {
         let mut sections = Sections::new(sections);
         self.serial.lock().restore(&mut sections)?;
         for transport in self.transports() {

@@ -2,6 +2,9 @@
 
 use std::io;
 
+/// A result whose error is this crate's by default.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
 /// A failure to make, run or restore the devices.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -37,7 +37,7 @@ mod virtio;
 mod wiring;
 
 pub use bus::{Devices, PortEffect};
-pub use error::Error;
+pub use error::{Error, Result};
 pub use layout::{GATEWAY_MAC, GUEST_MAC, MAX_FRAME, MTU, SERIAL_LINE, VIRTIO_SLOTS, VirtioSlot};
 pub use section::{Section, Sections};
 pub use wiring::{Disk, FreePages, GuestMemory, Interrupts, MAX_DISK_TRANSFER, Wiring};

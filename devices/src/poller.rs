@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 
-use crate::error::Error;
+use crate::error::{Error, Result};
 
 /// Something that can give a device work.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,32 +45,32 @@ impl Source {
 pub(crate) struct Poller(Epoll);
 
 impl Poller {
-    pub fn new() -> Result<Self, Error> {
+    pub fn new() -> Result<Self> {
         Epoll::new().map(Self).map_err(Error::system("create the devices' epoll set"))
     }
 
     /// Reports `source` for as long as `fd` is readable.
-    pub fn watch(&self, fd: &impl AsRawFd, source: Source) -> Result<(), Error> {
+    pub fn watch(&self, fd: &impl AsRawFd, source: Source) -> Result<()> {
         self.add(fd, EventSet::IN, source)
     }
 
     /// Reports `source` once each time that `fd` gets more to read, or room to write.
-    pub fn watch_changes(&self, fd: &impl AsRawFd, source: Source) -> Result<(), Error> {
+    pub fn watch_changes(&self, fd: &impl AsRawFd, source: Source) -> Result<()> {
         self.add(fd, EventSet::IN | EventSet::OUT | EventSet::EDGE_TRIGGERED, source)
     }
 
-    fn add(&self, fd: &impl AsRawFd, events: EventSet, source: Source) -> Result<(), Error> {
+    fn add(&self, fd: &impl AsRawFd, events: EventSet, source: Source) -> Result<()> {
         let event = EpollEvent::new(events, source.bit());
         self.0.ctl(ControlOperation::Add, fd.as_raw_fd(), event).map_err(Error::system("watch a device"))
     }
 
-    pub fn unwatch(&self, fd: &impl AsRawFd) -> Result<(), Error> {
+    pub fn unwatch(&self, fd: &impl AsRawFd) -> Result<()> {
         let removed = self.0.ctl(ControlOperation::Delete, fd.as_raw_fd(), EpollEvent::default());
         removed.map_err(Error::system("stop watching a device"))
     }
 
     /// Returns a test for whether a source has work now.
-    pub fn ready(&self) -> Result<impl Fn(Source) -> bool, Error> {
+    pub fn ready(&self) -> Result<impl Fn(Source) -> bool> {
         let mut events = [EpollEvent::default(); Source::COUNT];
         let count = match self.0.wait(0, &mut events) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => 0,

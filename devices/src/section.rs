@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::error::Error;
+use crate::error::{Error, Result};
 
 /// One component's saved state. The name and version can be read without decoding the data.
 #[derive(Serialize, Deserialize, Clone, Debug, PartialEq)]
@@ -39,7 +39,7 @@ impl Sections {
     }
 
     /// Removes and decodes the section `name`, which must have exactly this version.
-    pub fn take<T: DeserializeOwned>(&mut self, name: &str, version: u32) -> Result<T, Error> {
+    pub fn take<T: DeserializeOwned>(&mut self, name: &str, version: u32) -> Result<T> {
         let index = self.0.iter().position(|section| section.name == name);
         let section = self.0.remove(index.ok_or_else(|| Error::MissingSection(name.to_owned()))?);
         if section.version != version {
@@ -59,10 +59,7 @@ impl Sections {
     }
 
     /// Fails if a section is unclaimed, since ignoring it would silently lose state.
-    pub fn finish(self) -> Result<(), Error> {
-        match self.0.into_iter().next() {
-            Some(section) => Err(Error::UnexpectedSection(section.name)),
-            None => Ok(()),
-        }
+    pub fn finish(self) -> Result<()> {
+        self.0.into_iter().next().map_or(Ok(()), |section| Err(Error::UnexpectedSection(section.name)))
     }
 }

@@ -11,7 +11,7 @@ use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, 
 use serde::{Deserialize, Serialize};
 use vm_superio::serial::{NoEvents, SerialState};
 
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::layout::SERIAL_LINE;
 use crate::poller::{Poller, Source};
 use crate::section::{Section, Sections};
@@ -90,11 +90,7 @@ struct SavedFields {
 }
 
 impl Serial {
-    pub fn new(
-        console: UnixStream,
-        interrupts: Arc<dyn Interrupts>,
-        poller: Arc<Poller>,
-    ) -> Result<Self, Error> {
+    pub fn new(console: UnixStream, interrupts: Arc<dyn Interrupts>, poller: Arc<Poller>) -> Result<Self> {
         let flags = TimerfdFlags::NONBLOCK | TimerfdFlags::CLOEXEC;
         let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags)
             .map_err(Error::system("create the serial port's timer"))?;
@@ -155,7 +151,7 @@ impl Serial {
     }
 
     /// Moves as much input from the socket as the FIFO can take.
-    pub fn receive(&mut self) -> Result<(), Error> {
+    pub fn receive(&mut self) -> Result<()> {
         let room = self.room();
         if room == 0 {
             return self.stop_input(Input::Held);
@@ -174,7 +170,7 @@ impl Serial {
     }
 
     /// Closes the console, with whatever input waits in it, and turns to another.
-    pub fn rewire(&mut self, console: UnixStream) -> Result<(), Error> {
+    pub fn rewire(&mut self, console: UnixStream) -> Result<()> {
         if self.host.input == Input::Watched {
             self.host.poller.unwatch(&self.host.console)?;
         }
@@ -190,7 +186,7 @@ impl Serial {
         Section::encode(SECTION, VERSION, &Saved(uart.state()))
     }
 
-    pub fn restore(&mut self, sections: &mut Sections) -> Result<(), Error> {
+    pub fn restore(&mut self, sections: &mut Sections) -> Result<()> {
         let Saved(state) = sections.take(SECTION, VERSION)?;
         self.uart = Uart::from_state(&state, Line::default(), NoEvents, Vec::new())
             .map_err(|error| Error::invalid(SECTION, error))?;
@@ -207,7 +203,7 @@ impl Serial {
         }
     }
 
-    fn stop_input(&mut self, why: Input) -> Result<(), Error> {
+    fn stop_input(&mut self, why: Input) -> Result<()> {
         self.host.input = why;
         self.host.poller.unwatch(&self.host.console)
     }

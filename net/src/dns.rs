@@ -54,18 +54,14 @@ pub(crate) fn answer(gate: &Gate, query: &[u8], transport: Transport) -> Option<
 }
 
 /// A reply that is too long for the client has no records and the TC bit, so the client asks again over TCP.
-fn encode(
-    query: &Message,
-    Answer { code, records, authority }: Answer,
-    transport: Transport,
-) -> Option<Vec<u8>> {
-    let mut reply = Message::error_msg(query.id, query.op_code, code);
+fn encode(query: &Message, found: Answer, transport: Transport) -> Option<Vec<u8>> {
+    let mut reply = Message::error_msg(query.id, query.op_code, found.code);
     reply.metadata.recursion_desired = query.recursion_desired;
     reply.metadata.recursion_available = true;
     reply.edns = query.edns.as_ref().map(|_| edns());
     reply.queries.extend(query.queries.first().cloned());
-    reply.answers = records;
-    reply.authorities = authority;
+    reply.answers = found.records;
+    reply.authorities = found.authority;
     let limit = match transport {
         Transport::Udp => query.max_payload().min(MAX_UDP_REPLY),
         Transport::Tcp => u16::MAX,

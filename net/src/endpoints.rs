@@ -1,11 +1,14 @@
-//! The two ends of a TCP connection or UDP flow, which also make its token for polling.
+//! The two ends of a TCP connection or UDP flow, which also make its token for polling, and what it takes to open one.
 
 use std::net::SocketAddrV4;
+use std::sync::Arc;
 
 use forkling_protocol::network::GATEWAY;
-use mio::Token;
+use mio::{Registry, Token};
 
+use crate::gate::Gate;
 use crate::resolver;
+use crate::wire::Wire;
 
 /// Where a guest finds its name server.
 pub(crate) const NAME_SERVER: SocketAddrV4 = SocketAddrV4::new(GATEWAY, resolver::PORT);
@@ -29,4 +32,11 @@ impl Endpoints {
         let other = SocketAddrV4::new([a, b, c, d].into(), u16::from_be_bytes([e, f]));
         Self { guest_port: u16::from_be_bytes([g, h]), other }
     }
+}
+
+/// What a packet from the guest may need: leave to open a socket, a place to poll that, and a way to answer.
+pub(crate) struct Context<'a> {
+    pub gate: &'a Arc<Gate>,
+    pub registry: &'a Registry,
+    pub wire: &'a mut Wire,
 }

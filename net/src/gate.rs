@@ -24,11 +24,14 @@ pub(crate) struct HostNetwork {
     pub names: Mutex<Names>,
 }
 
+/// Gets a line for each denial.
+type Log = Box<dyn Fn(&str) + Send + Sync>;
+
 /// Applies both sets of rules for one guest, and logs each denial.
 pub(crate) struct Gate {
     outside: Arc<HostNetwork>,
     pub narrowing: Mutex<Narrowing>,
-    log: Box<dyn Fn(&str) + Send + Sync>,
+    log: Log,
     logged_at: Mutex<HashMap<String, Instant>>,
 }
 
@@ -52,11 +55,7 @@ fn by_sandbox(entry: impl std::fmt::Display) -> String {
 }
 
 impl Gate {
-    pub fn new(
-        outside: Arc<HostNetwork>,
-        narrowing: Narrowing,
-        log: Box<dyn Fn(&str) + Send + Sync>,
-    ) -> Self {
+    pub fn new(outside: Arc<HostNetwork>, narrowing: Narrowing, log: Log) -> Self {
         Self { outside, narrowing: narrowing.into(), log, logged_at: Mutex::default() }
     }
 

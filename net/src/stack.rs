@@ -15,7 +15,7 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 use smoltcp::wire::{EthernetFrame, EthernetProtocol, IpProtocol, Ipv4Packet, TcpPacket, UdpPacket};
 
-use crate::endpoints::{Endpoints, NAME_SERVER};
+use crate::endpoints::{Context, Endpoints, NAME_SERVER};
 use crate::gate::Gate;
 use crate::wire::Wire;
 use crate::{dns, tcp, udp};
@@ -130,18 +130,18 @@ impl Stack {
             return None;
         }
         let ends = |guest_port, port| Endpoints { guest_port, other: SocketAddrV4::new(to, port) };
-        let outside = (&self.gate, self.poll.registry(), &mut self.wire);
+        let context = Context { gate: &self.gate, registry: self.poll.registry(), wire: &mut self.wire };
         match ip.next_header() {
             IpProtocol::Tcp => {
                 let tcp = TcpPacket::new_checked(ip.payload()).ok()?;
                 let is_first = tcp.syn() && !tcp.ack() && !tcp.rst();
-                self.connections.receive(ends(tcp.src_port(), tcp.dst_port()), is_first, packet, outside);
+                self.connections.receive(ends(tcp.src_port(), tcp.dst_port()), is_first, packet, context);
             }
             IpProtocol::Udp => {
                 let udp = UdpPacket::new_checked(ip.payload()).ok()?;
                 match ends(udp.src_port(), udp.dst_port()) {
                     Endpoints { guest_port, other: NAME_SERVER } => self.look_up(guest_port, udp.payload()),
-                    ends => self.flows.receive(ends, udp.payload(), packet, outside),
+                    ends => self.flows.receive(ends, udp.payload(), packet, context),
                 }
             }
             // An ICMP error is never answered with another.

@@ -11,19 +11,20 @@ use std::thread;
 use std::time::Duration;
 
 use forkling_protocol::network::{GATEWAY, PREFIX_LEN};
+use mio::Interest;
 use mio::net::TcpStream;
 use mio::unix::SourceFd;
-use mio::{Interest, Registry};
 use rustix::net::{SendFlags, Shutdown, sockopt};
+use rustix::rand::{GetRandomFlags, getrandom};
 use smoltcp::iface::{Config, Interface, PollResult, SocketHandle, SocketSet};
 use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
 use smoltcp::time::Instant;
 use smoltcp::wire::{HardwareAddress, IpCidr};
 
 use crate::dns;
-use crate::endpoints::{Endpoints, NAME_SERVER};
+use crate::endpoints::{Context, Endpoints, NAME_SERVER};
 use crate::gate::{Gate, Permit};
-use crate::wire::{Port, Wire, random};
+use crate::wire::{Port, Wire};
 
 const MAX_CONNECTIONS: usize = 1024;
 /// Each has a thread.
@@ -71,7 +72,9 @@ enum Stage {
 impl Connections {
     pub fn new(wire: &mut Wire) -> Self {
         let mut config = Config::new(HardwareAddress::Ip);
-        config.random_seed = u64::from_ne_bytes(random());
+        let mut seed = [0; 8];
+        getrandom(&mut seed, GetRandomFlags::empty()).expect("the kernel has getrandom");
+        config.random_seed = u64::from_ne_bytes(seed);
         let mut interface = Interface::new(config, &mut Port(wire, None), Instant::ZERO);
         interface.update_ip_addrs(|own| own.extend([IpCidr::new(GATEWAY.into(), PREFIX_LEN)]));
         interface.set_any_ip(true);
@@ -100,28 +103,17 @@ impl Connections {
         }
     }
 
-    pub fn receive(
-        &mut self,
-        ends: Endpoints,
-        is_first: bool,
-        packet: &[u8],
-        (gate, registry, wire): (&Arc<Gate>, &Registry, &mut Wire),
-    ) {
+    pub fn receive(&mut self, ends: Endpoints, is_first: bool, packet: &[u8], context: Context<'_>) {
         let is_connecting = |connection: &Connection| matches!(connection.stage, Stage::Connecting(_));
         match self.all.get(&ends).map(is_connecting) {
             Some(true) => {}
-            None if is_first && self.connect(ends, packet, gate, registry).is_some() => {}
-            _ => self.feed(ends, packet, wire),
+            None if is_first && self.connect(ends, packet, &context).is_some() => {}
+            _ => self.feed(ends, packet, context.wire),
         }
     }
 
-    fn connect(
-        &mut self,
-        ends: Endpoints,
-        packet: &[u8],
-        gate: &Arc<Gate>,
-        registry: &Registry,
-    ) -> Option<()> {
+    fn connect(&mut self, ends: Endpoints, packet: &[u8], context: &Context<'_>) -> Option<()> {
+        let Context { gate, registry, .. } = context;
         if self.all.len() >= MAX_CONNECTIONS {
             return gate.deny("TCP", format_args!("a sandbox may have {MAX_CONNECTIONS} connections open"));
         }

@@ -3,13 +3,12 @@
 use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::net::Ipv4Addr;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mio::net::UdpSocket;
 use mio::{Interest, Registry};
 
-use crate::endpoints::Endpoints;
+use crate::endpoints::{Context, Endpoints};
 use crate::gate::{Gate, Permit};
 use crate::wire::Wire;
 
@@ -31,22 +30,16 @@ struct Flow {
 }
 
 impl Flows {
-    pub fn receive(
-        &mut self,
-        ends: Endpoints,
-        data: &[u8],
-        packet: &[u8],
-        (gate, registry, wire): (&Arc<Gate>, &Registry, &mut Wire),
-    ) {
+    pub fn receive(&mut self, ends: Endpoints, data: &[u8], packet: &[u8], context: Context<'_>) {
         if !self.0.contains_key(&ends) {
-            self.open(ends, packet, gate, registry);
+            self.open(ends, packet, context.gate, context.registry);
         }
         let sent = self.0.get_mut(&ends).map(|flow| {
             flow.used = Instant::now();
             flow.outside.send(data)
         });
         if sent.is_none_or(|sent| sent.is_err_and(|error| error.kind() != ErrorKind::WouldBlock)) {
-            wire.refuse(packet);
+            context.wire.refuse(packet);
         }
     }
 

@@ -21,13 +21,6 @@ use smoltcp::wire::{
 const MAX_BACKLOG: usize = 64;
 pub(crate) const MAX_DATAGRAM: usize = MTU as usize - IPV4_HEADER_LEN - UDP_HEADER_LEN;
 
-pub(crate) fn random<const N: usize>() -> [u8; N] {
-    let mut bytes = [0; N];
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
-        .expect("the kernel has getrandom");
-    bytes
-}
-
 pub(crate) struct Wire {
     socket: Arc<OwnedFd>,
     backlog: VecDeque<Vec<u8>>,

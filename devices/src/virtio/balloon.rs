@@ -3,8 +3,8 @@
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
-use super::budget::Budget;
 use super::device::Device;
+use super::ring::Budget;
 use super::ring::{Broken, QueueResult, Ring};
 use crate::layout::PAGE_SIZE;
 use crate::wiring::{FreePages, GuestMemory};

@@ -7,9 +7,9 @@ use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use virtio_queue::{Reader, Writer};
 
-use super::budget::Budget;
 use super::device::Device;
-use super::ring::{Broken, Chain, QUEUE_SIZE, QueueResult, Ring};
+use super::ring::Budget;
+use super::ring::{Broken, Chain, QUEUE_SIZE, QueueResult, Ring, Served};
 use crate::layout::PAGE_SIZE;
 use crate::wiring::{Disk, GuestMemory, MAX_DISK_TRANSFER};
 
@@ -48,6 +48,8 @@ enum Failure {
     NotYet,
 }
 
+type Outcome<T = ()> = Result<T, Failure>;
+
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         if error.kind() == io::ErrorKind::WouldBlock { Self::NotYet } else { Self::Io }
@@ -63,13 +65,7 @@ impl Block {
         self.size = bytes - bytes % PAGE_SIZE;
     }
 
-    /// Returns how many bytes it wrote to the guest, or nothing if the request must be tried again.
-    fn serve(
-        &mut self,
-        memory: &GuestMemory,
-        chain: Chain,
-        budget: &mut Budget,
-    ) -> QueueResult<Option<usize>> {
+    fn serve(&mut self, memory: &GuestMemory, chain: Chain, budget: &mut Budget) -> Served {
         let mut request = chain.clone().reader(memory)?;
         let mut reply = chain.writer(memory)?;
         let mut status = reply.split_at(reply.available_bytes().checked_sub(1).ok_or(Broken)?)?;
@@ -83,22 +79,17 @@ impl Block {
         Ok(Some(reply.bytes_written() + 1))
     }
 
-    fn flush(&mut self, budget: &mut Budget) -> Result<(), Failure> {
+    fn flush(&mut self, budget: &mut Budget) -> Outcome {
         // A sync takes long, so other devices and the daemon get their turn after each.
         budget.spend_all();
         Ok(self.disk.flush()?)
     }
 
-    fn finish_write(&mut self, budget: &mut Budget) -> Result<(), Failure> {
+    fn finish_write(&mut self, budget: &mut Budget) -> Outcome {
         if self.is_write_through { self.flush(budget) } else { Ok(()) }
     }
 
-    fn execute(
-        &mut self,
-        request: &mut Reader,
-        reply: &mut Writer,
-        budget: &mut Budget,
-    ) -> Result<(), Failure> {
+    fn execute(&mut self, request: &mut Reader, reply: &mut Writer, budget: &mut Budget) -> Outcome {
         let kind: u32 = request.read_obj()?;
         let _reserved: u32 = request.read_obj()?;
         let sector: u64 = request.read_obj()?;
@@ -133,7 +124,7 @@ impl Block {
         len: usize,
         budget: &mut Budget,
         mut step: impl FnMut(&mut dyn Disk, u64, &mut [u8]) -> io::Result<()>,
-    ) -> Result<(), Failure> {
+    ) -> Outcome {
         let offset = self.locate(sector, len as u64, MAX_REQUEST)?;
         budget.charge(len as u64);
         self.buffer.resize(self.buffer.len().max(len.min(MAX_DISK_TRANSFER)), 0);
@@ -144,7 +135,7 @@ impl Block {
         Ok(())
     }
 
-    fn zero(&mut self, request: &mut Reader, allowed_flags: u32, budget: &mut Budget) -> Result<(), Failure> {
+    fn zero(&mut self, request: &mut Reader, allowed_flags: u32, budget: &mut Budget) -> Outcome {
         let sector: u64 = request.read_obj()?;
         let sectors: u32 = request.read_obj()?;
         let flags: u32 = request.read_obj()?;
@@ -162,14 +153,11 @@ impl Block {
     }
 
     /// Returns the byte offset of a range, if it is whole pages inside the disk.
-    fn locate(&self, sector: u64, len: u64, max_len: u64) -> Result<u64, Failure> {
+    fn locate(&self, sector: u64, len: u64, max_len: u64) -> Outcome<u64> {
         let offset = sector.checked_mul(SECTOR_SIZE).ok_or(Failure::Io)?;
         let inside = offset.checked_add(len).is_some_and(|end| end <= self.size);
-        if inside && len <= max_len && (offset | len).is_multiple_of(PAGE_SIZE) {
-            Ok(offset)
-        } else {
-            Err(Failure::Io)
-        }
+        let is_allowed = inside && len <= max_len && (offset | len).is_multiple_of(PAGE_SIZE);
+        is_allowed.then_some(offset).ok_or(Failure::Io)
     }
 }
 

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::budget::Budget;
+use super::ring::Budget;
 use super::ring::{QUEUE_SIZE, QueueResult, Ring};
 use crate::wiring::GuestMemory;
 

@@ -10,11 +10,11 @@ use virtio_bindings::virtio_mmio::{
 use virtio_queue::QueueT;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
-use super::budget::Budget;
 use super::device::Device;
 use super::registers::Registers;
+use super::ring::Budget;
 use super::ring::{Broken, Ring, SavedRing};
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::layout::VirtioSlot;
 use crate::section::{Section, Sections};
 use crate::wiring::{GuestMemory, Interrupts};
@@ -26,7 +26,7 @@ pub(crate) trait Transport {
     fn write(&self, offset: u32, data: &[u8]);
     fn process(&self);
     fn save(&self) -> Section;
-    fn restore(&self, sections: &mut Sections) -> Result<(), Error>;
+    fn restore(&self, sections: &mut Sections) -> Result<()>;
 }
 
 pub(crate) struct Mmio<D> {
@@ -53,7 +53,7 @@ impl<D: Device> Mmio<D> {
         slot: VirtioSlot,
         memory: &GuestMemory,
         interrupts: &Arc<dyn Interrupts>,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self> {
         Ok(Self {
             slot,
             memory: memory.clone(),
@@ -170,7 +170,7 @@ impl<D: Device> Transport for Mmio<D> {
         Section::encode(D::NAME, D::VERSION, &(registers, rings, device.save()))
     }
 
-    fn restore(&self, sections: &mut Sections) -> Result<(), Error> {
+    fn restore(&self, sections: &mut Sections) -> Result<()> {
         let saved = sections.take(D::NAME, D::VERSION)?;
         let mut state = self.state.lock();
         state.restore(saved).map_err(|reason| Error::invalid(D::NAME, reason))?;

@@ -2,7 +2,6 @@
 
 mod balloon;
 mod block;
-mod budget;
 mod device;
 mod mmio;
 mod net;

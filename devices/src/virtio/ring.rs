@@ -1,9 +1,8 @@
-//! One split virtqueue, with its notification rules and the checks on what a driver puts in it.
+//! One split virtqueue: its notification rules, the checks on what a driver puts in it, and the bound on a round of work.
 
 use serde::{Deserialize, Serialize};
 use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueState, QueueT};
 
-use super::budget::Budget;
 use crate::wiring::GuestMemory;
 
 pub(super) const QUEUE_SIZE: u16 = 256;
@@ -17,6 +16,9 @@ pub(crate) struct Broken;
 /// The outcome of serving a queue.
 pub(crate) type QueueResult<T = ()> = Result<T, Broken>;
 
+/// How many bytes a request has written to the guest, or nothing if it must be tried again.
+pub(super) type Served = QueueResult<Option<usize>>;
+
 impl From<virtio_queue::Error> for Broken {
     fn from(_: virtio_queue::Error) -> Self {
         Self
@@ -27,6 +29,32 @@ impl From<virtio_queue::Error> for Broken {
 impl From<std::io::Error> for Broken {
     fn from(_: std::io::Error) -> Self {
         Self
+    }
+}
+
+/// The work left in one round, counted in bytes, so that a busy guest cannot put off a pause.
+pub(crate) struct Budget(u64);
+
+impl Budget {
+    const ROUND: u64 = 2 << 20;
+    /// What a request costs, however little it moves.
+    const REQUEST: u64 = 4096;
+
+    pub fn new() -> Self {
+        Self(Self::ROUND)
+    }
+
+    pub fn charge(&mut self, bytes: u64) {
+        self.0 = self.0.saturating_sub(bytes.max(Self::REQUEST));
+    }
+
+    /// Ends the round, and asks for another.
+    pub fn spend_all(&mut self) {
+        self.0 = 0;
+    }
+
+    pub fn is_spent(&self) -> bool {
+        self.0 == 0
     }
 }
 
@@ -96,7 +124,7 @@ impl Ring {
         &mut self,
         memory: &GuestMemory,
         budget: &mut Budget,
-        mut serve: impl FnMut(Chain, &mut Budget) -> QueueResult<Option<usize>>,
+        mut serve: impl FnMut(Chain, &mut Budget) -> Served,
     ) -> QueueResult {
         while !budget.is_spent()
             && let Some(chain) = self.pop(memory)?

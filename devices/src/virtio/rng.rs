@@ -5,8 +5,8 @@ use std::io::Write;
 use rustix::rand::{GetRandomFlags, getrandom};
 use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 
-use super::budget::Budget;
 use super::device::Device;
+use super::ring::Budget;
 use super::ring::{QueueResult, Ring};
 use crate::wiring::GuestMemory;
 

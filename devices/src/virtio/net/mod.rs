@@ -11,8 +11,8 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::{VIRTIO_NET_F_CSUM, VIRTIO_NET_F_MAC, VIRTIO_NET_F_MTU};
 
 use self::connections::{Connections, Stale};
-use super::budget::Budget;
 use super::device::Device;
+use super::ring::Budget;
 use super::ring::{QueueResult, Ring};
 use crate::layout::{GUEST_MAC, MAX_FRAME, MTU};
 use crate::wiring::GuestMemory;

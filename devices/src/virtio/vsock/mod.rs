@@ -20,10 +20,10 @@ use virtio_queue::Reader;
 
 use self::connection::Connection;
 use self::packet::{GUEST_CID, HEADER_LEN, Header, MAX_PAYLOAD, Op, Ports};
-use super::budget::Budget;
 use super::device::Device;
+use super::ring::Budget;
 use super::ring::{Broken, QueueResult, Ring};
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::wiring::GuestMemory;
 
 const MAX_CONNECTIONS: usize = 4096;
@@ -59,7 +59,7 @@ impl Vsock {
         !self.waiting.is_empty() || !self.connections.is_empty()
     }
 
-    pub fn new() -> Result<Self, Error> {
+    pub fn new() -> Result<Self> {
         Ok(Self {
             poller: epoll::create(epoll::CreateFlags::CLOEXEC)
                 .map_err(Error::system("create the vsock epoll set"))?,
