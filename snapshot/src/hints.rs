@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
+use smart_default::SmartDefault;
 
 use crate::page::{Mask, PageSet};
 
@@ -70,9 +71,10 @@ pub(crate) struct StartForecast {
 }
 
 /// An image's hints. Each seal makes new ones from those of the image before.
-#[derive(Debug)]
+#[derive(Debug, SmartDefault)]
 pub(crate) struct Hints {
     /// A number for the image, then those of its nearest ancestors.
+    #[default(vec![new_number()])]
     lineage: Vec<u64>,
     /// Every guest that starts from the image may improve it.
     pub start: Mutex<StartForecast>,
@@ -85,17 +87,6 @@ pub(crate) struct Hints {
 fn new_number() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(0);
     NEXT.fetch_add(1, Ordering::Relaxed)
-}
-
-impl Default for Hints {
-    fn default() -> Self {
-        Self {
-            lineage: vec![new_number()],
-            start: Mutex::default(),
-            rewritten: Forecast::default(),
-            workers: Arc::default(),
-        }
-    }
 }
 
 impl Hints {

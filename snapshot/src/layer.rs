@@ -1,7 +1,6 @@
 //! A layer, wherever its pages are at the moment. Host code reads layers only through here.
 
 use std::collections::VecDeque;
-use std::fmt;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
@@ -47,7 +46,8 @@ impl LayerTable {
 }
 
 /// An immutable set of pages. There is one value per layer in a store, and clones share it.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Layer({})", self.id())]
 pub struct Layer(pub(crate) Arc<Inner>);
 
 pub(crate) struct Inner {
@@ -362,11 +362,5 @@ impl Layer {
 impl PartialEq for Layer {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
-    }
-}
-
-impl fmt::Debug for Layer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Layer({})", self.id())
     }
 }

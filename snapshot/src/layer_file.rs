@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::fs::{Advice, fadvise};
+use smart_default::SmartDefault;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use zstd::bulk::{Compressor, Decompressor};
@@ -284,18 +285,14 @@ impl LayerFile {
 }
 
 /// One thread's buffers for turning pages into frames.
+#[derive(SmartDefault)]
 struct Packer {
     plain: Vec<u8>,
     stored: Vec<u8>,
+    #[default(vec![0; FRAME_SIZE])]
     packed: Vec<u8>,
+    #[default(Compressor::new(ZSTD_LEVEL).expect("the level is valid"))]
     zstd: Compressor<'static>,
-}
-
-impl Default for Packer {
-    fn default() -> Self {
-        let zstd = Compressor::new(ZSTD_LEVEL).expect("the level is valid");
-        Self { plain: Vec::new(), stored: Vec::new(), packed: vec![0; FRAME_SIZE], zstd }
-    }
 }
 
 impl Packer {

@@ -7,9 +7,11 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use smart_default::SmartDefault;
+
 use crate::page::{Mask, WINDOW_PAGES, Window};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, SmartDefault)]
 pub(crate) struct ExtentMap<L> {
     leaves: BTreeMap<Window, Arc<Leaf<L>>>,
 }
@@ -21,12 +23,6 @@ pub(crate) struct Leaf<L> {
     owners: Vec<Option<(L, usize)>>,
     /// Per page: 0 for zeros, else one more than a place in `owners`.
     tags: [u16; WINDOW_PAGES],
-}
-
-impl<L> Default for ExtentMap<L> {
-    fn default() -> Self {
-        Self { leaves: BTreeMap::new() }
-    }
 }
 
 impl<L: Clone + PartialEq> ExtentMap<L> {

@@ -4,15 +4,12 @@ use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
 use std::sync::{Arc, Weak};
 
+use smart_default::SmartDefault;
+
+#[derive(SmartDefault)]
 pub(crate) struct Registry<K, V> {
     entries: HashMap<K, Weak<V>>,
     prune_at: usize,
-}
-
-impl<K, V> Default for Registry<K, V> {
-    fn default() -> Self {
-        Self { entries: HashMap::new(), prune_at: 0 }
-    }
 }
 
 impl<K: Copy + Eq + Hash, V> Registry<K, V> {

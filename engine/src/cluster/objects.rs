@@ -2,12 +2,12 @@
 //! collection that removes one can never hit a later one.
 
 use std::collections::{HashMap, HashSet};
-use std::fmt;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use derive_more::Display;
 use forkling_bucket::Bucket;
 use forkling_snapshot::{CheckpointId, LayerId, Manifest, Object, Pins, Remote};
 use parking_lot::Mutex;
@@ -20,19 +20,12 @@ pub(super) const MANIFESTS: &str = "manifests";
 pub(super) const WORKING_SETS: &str = "hot";
 const MAX_SMALL: u64 = 128 << 20;
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Display)]
 pub(super) enum Id {
+    #[display("{LAYERS}/{_0}")]
     Layer(LayerId),
+    #[display("{MANIFESTS}/{_0}")]
     Manifest(CheckpointId),
-}
-
-impl fmt::Display for Id {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Layer(id) => write!(f, "{LAYERS}/{id}"),
-            Self::Manifest(id) => write!(f, "{MANIFESTS}/{id}"),
-        }
-    }
 }
 
 impl Id {

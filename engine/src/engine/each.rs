@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use forkling_protocol::{Command, client};
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 use utoipa::ToSchema;
 
 use super::wiring::Engine;
@@ -23,7 +24,7 @@ const MAX_OUTPUT: usize = 64 << 10;
 const POLL: Duration = Duration::from_millis(100);
 
 /// The commands to try, each in a fork of its own.
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema, SmartDefault)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct EachOptions {
@@ -41,21 +42,8 @@ pub struct EachOptions {
     /// Where they run.
     pub workdir: Option<String>,
     /// Where to look for changed files, if at all.
+    #[default(Some(DiffOptions::default()))]
     pub diff: Option<DiffOptions>,
-}
-
-impl Default for EachOptions {
-    fn default() -> Self {
-        Self {
-            commands: Vec::new(),
-            parallel: None,
-            keep_first: false,
-            timeout_ms: None,
-            user: None,
-            workdir: None,
-            diff: Some(DiffOptions::default()),
-        }
-    }
 }
 
 /// What came of one command. With neither an exit code nor an error, it was given up because an earlier one succeeded.

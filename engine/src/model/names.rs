@@ -1,7 +1,6 @@
 //! Ids and names of sandboxes, checkpoints and templates.
 
-use std::fmt;
-
+use derive_more::Display;
 use forkling_image::Image as DefaultDisk;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -19,7 +18,7 @@ pub const DEFAULT_TAG: &str = "default";
 const MAX_NAME: usize = 63;
 
 /// Twenty lower-case letters and digits, so that it can be part of a host name.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, ToSchema, Display)]
 #[serde(transparent)]
 pub struct SandboxId(pub(crate) String);
 
@@ -36,12 +35,6 @@ impl SandboxId {
     /// The id as text.
     pub fn as_str(&self) -> &str {
         &self.0
-    }
-}
-
-impl fmt::Display for SandboxId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.0)
     }
 }
 

@@ -5,17 +5,19 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 use utoipa::ToSchema;
 
 use super::names::check_name;
 use crate::{DEFAULT_TAG, DEFAULT_TEMPLATE, Error, Result, Settings, Shape, split_template};
 
 /// The sandbox to make.
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema, SmartDefault)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct CreateOptions {
     /// `NAME[:TAG]`.
+    #[default(DEFAULT_TEMPLATE.to_owned())]
     pub template: String,
     /// A name to use in place of its id.
     pub name: Option<String>,
@@ -28,19 +30,6 @@ pub struct CreateOptions {
     pub settings: Settings,
     /// The processor time that it and all its forks may use before they pause.
     pub cpu_budget_ms: Option<u64>,
-}
-
-impl Default for CreateOptions {
-    fn default() -> Self {
-        Self {
-            template: DEFAULT_TEMPLATE.to_owned(),
-            name: None,
-            shape: Shape::default(),
-            kernel: None,
-            settings: Settings::default(),
-            cpu_budget_ms: None,
-        }
-    }
 }
 
 impl CreateOptions {
@@ -107,18 +96,13 @@ pub struct ResumeOptions {
 }
 
 /// How to fork.
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema, SmartDefault)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ForkOptions {
     /// How many children to make.
+    #[default(1)]
     pub count: usize,
     /// For each child, instead of those that it would inherit.
     pub settings: Option<Settings>,
-}
-
-impl Default for ForkOptions {
-    fn default() -> Self {
-        Self { count: 1, settings: None }
-    }
 }

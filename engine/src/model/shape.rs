@@ -1,10 +1,10 @@
 //! A sandbox's size, its limits, and sizes as people type them.
 
-use std::fmt;
-
+use derive_more::Display;
 use forkling_snapshot::WINDOW_SIZE;
 use forkling_vmm::MachineSpec;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 use utoipa::ToSchema;
 
 use crate::{Error, Result};
@@ -14,22 +14,22 @@ const MAX_DISK: u64 = 1 << 40;
 const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
 
 /// A machine's size.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema, Display, SmartDefault,
+)]
 #[serde(default)]
 #[non_exhaustive]
+#[display("{cpus} vCPU, {} of memory, {} of disk", format_size(*memory_bytes), format_size(*disk_bytes))]
 pub struct Shape {
     /// The number of vCPUs.
+    #[default(1)]
     pub cpus: u32,
     /// The size of its memory.
+    #[default(512 << 20)]
     pub memory_bytes: u64,
     /// The size of its disk.
+    #[default(10 << 30)]
     pub disk_bytes: u64,
-}
-
-impl Default for Shape {
-    fn default() -> Self {
-        Self { cpus: 1, memory_bytes: 512 << 20, disk_bytes: 10 << 30 }
-    }
 }
 
 impl Shape {
@@ -52,13 +52,6 @@ impl Shape {
             memory_bytes: within("memory", memory_bytes, MachineSpec::MIN_MEMORY, MachineSpec::MAX_MEMORY)?,
             disk_bytes: within("disk", disk_bytes, MIN_DISK, MAX_DISK)?,
         })
-    }
-}
-
-impl fmt::Display for Shape {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [memory, disk] = [self.memory_bytes, self.disk_bytes].map(format_size);
-        write!(f, "{} vCPU, {memory} of memory, {disk} of disk", self.cpus)
     }
 }
 

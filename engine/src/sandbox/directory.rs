@@ -3,17 +3,14 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use smart_default::SmartDefault;
+
 use crate::{Error, Result};
 
+#[derive(SmartDefault)]
 pub(super) struct Directory<T> {
     by_id: BTreeMap<String, Arc<T>>,
     by_name: HashMap<String, String>,
-}
-
-impl<T> Default for Directory<T> {
-    fn default() -> Self {
-        Self { by_id: BTreeMap::new(), by_name: HashMap::new() }
-    }
 }
 
 impl<T> Directory<T> {

@@ -1,7 +1,6 @@
 //! What a build needs done with the machine's own network and tools, which the emulated host lacks.
 
 use std::cell::Cell;
-use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -33,14 +32,9 @@ pub enum HostTask {
 type Run = dyn Fn(HostTask, &dyn Fn(String)) -> Result<Option<Digest>> + Send + Sync;
 
 /// Stands in for [`HostTask::run`].
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("HostTaskRunner")]
 pub struct HostTaskRunner(pub Arc<Run>);
-
-impl fmt::Debug for HostTaskRunner {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("HostTaskRunner")
-    }
-}
 
 impl HostTask {
     /// Does it in this process. `say` gets a line of progress every few seconds.

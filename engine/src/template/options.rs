@@ -1,7 +1,6 @@
 //! What a build is asked to do, and what it says on the way. These are also the JSON of the API.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::path::PathBuf;
 
 use forkling_sources::Digest;
@@ -152,18 +151,13 @@ pub enum Action {
 }
 
 /// Credentials for a registry.
-#[derive(Clone, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Serialize, Deserialize, ToSchema, derive_more::Debug)]
+#[debug("Login {{ .. }}")]
 pub struct Login {
     /// The account's name.
     pub username: String,
     /// Its password or token.
     pub password: String,
-}
-
-impl fmt::Debug for Login {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Login").finish_non_exhaustive()
-    }
 }
 
 /// A line of a build's log. It may quote a guest or a registry: escape it before showing it.

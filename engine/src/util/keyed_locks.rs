@@ -4,7 +4,9 @@ use std::collections::HashSet;
 use std::hash::Hash;
 
 use parking_lot::{Condvar, Mutex};
+use smart_default::SmartDefault;
 
+#[derive(SmartDefault)]
 pub(crate) struct KeyedLocks<K> {
     taken: Mutex<HashSet<K>>,
     freed: Condvar,
@@ -13,12 +15,6 @@ pub(crate) struct KeyedLocks<K> {
 pub(crate) struct KeyGuard<'a, K: Eq + Hash> {
     locks: &'a KeyedLocks<K>,
     pub key: K,
-}
-
-impl<K> Default for KeyedLocks<K> {
-    fn default() -> Self {
-        Self { taken: Mutex::default(), freed: Condvar::new() }
-    }
 }
 
 impl<K: Clone + Eq + Hash> KeyedLocks<K> {

@@ -1,25 +1,17 @@
 //! Names each thing that the catalog has and a bucket shares.
 
-use std::fmt;
-
+use derive_more::Display;
 use forkling_snapshot::CheckpointId;
 
 /// A sandbox, a checkpoint, or a template's name and tag. Its text is part of the bucket's format.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Display)]
 pub(crate) enum Key {
+    #[display("sandboxes/{_0}")]
     Sandbox(String),
+    #[display("checkpoints/{_0}")]
     Checkpoint(CheckpointId),
+    #[display("templates/{_0}:{_1}")]
     Tag(String, String),
-}
-
-impl fmt::Display for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Sandbox(id) => write!(f, "sandboxes/{id}"),
-            Self::Checkpoint(id) => write!(f, "checkpoints/{id}"),
-            Self::Tag(name, tag) => write!(f, "templates/{name}:{tag}"),
-        }
-    }
 }
 
 impl Key {
