@@ -38,11 +38,17 @@
 
 #![warn(missing_docs)]
 
+#[macro_use(ensure)]
+extern crate forkling_snapshot;
+
+// First, since the others use its macros for errors.
+#[macro_use]
+mod model;
+
 mod cluster;
 mod compare;
 mod engine;
 mod host;
-mod model;
 mod policy;
 mod replication;
 mod runtime;

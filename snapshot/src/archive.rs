@@ -140,9 +140,7 @@ impl<R: Read> Archive<R> {
             Err(error) => return Err(error),
         }
         let found = u32::from_le_bytes(version);
-        if found != VERSION {
-            return Err(Error::UnknownVersion { path: "the export".into(), found, known: VERSION });
-        }
+        ensure!(found == VERSION, Error::UnknownVersion { path: "the export".into(), found, known: VERSION });
         let fits = |Head { state, windows: [memory, disk], .. }: &Head| {
             state.len() <= MAX_STATE
                 && *disk < Window::LIMIT
@@ -203,9 +201,7 @@ impl<R: Read> Archive<R> {
             }
             held.add(window, mask);
         }
-        if left > 0 {
-            return Err(bad("it lacks pages that its head announces"));
-        }
+        ensure!(left == 0, bad("it lacks pages that its head announces"));
         let mut sizes = self.sizes().into_iter();
         let [memory, disk] = staged.map(|(file, held)| {
             let mut image = Image::zeros(sizes.next().expect("there are two"));

@@ -6,6 +6,16 @@ use std::path::{Path, PathBuf};
 /// A result whose error is this crate's by default.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// Returns the error unless the condition holds.
+#[macro_export]
+macro_rules! ensure {
+    ($condition:expr, $error:expr $(,)?) => {
+        if !$condition {
+            return Err($error);
+        }
+    };
+}
+
 /// A failure to read, write or map snapshots.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

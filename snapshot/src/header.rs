@@ -56,12 +56,8 @@ impl Format {
         if found != self.version {
             return Err(Error::UnknownVersion { path: path.to_owned(), found, known: self.version });
         }
-        if header.id != id {
-            return Err(Error::damaged(path, format!("it holds another {}", self.name)));
-        }
-        if header.table_len.get() > MAX_TABLE {
-            return Err(Error::damaged(path, "its table is too large"));
-        }
+        ensure!(header.id == id, Error::damaged(path, format!("it holds another {}", self.name)));
+        ensure!(header.table_len.get() <= MAX_TABLE, Error::damaged(path, "its table is too large"));
         Ok(header)
     }
 

@@ -107,9 +107,7 @@ impl LayerFile {
             && frames.iter().all(|frame| {
                 (CHECKSUM_LEN..=CHECKSUM_LEN + FRAME_SIZE).contains(&(frame.len.get() as usize))
             });
-        if !sound {
-            return Err(invalid());
-        }
+        ensure!(sound, invalid());
         if frames.iter().any(|frame| frame.offset.get().saturating_add(frame.len.get().into()) > len) {
             return Err(Error::damaged(path, "it is cut short"));
         }

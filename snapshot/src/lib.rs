@@ -35,13 +35,16 @@
 //! ```
 #![warn(missing_docs)]
 
+// First, since the others use its macro.
+#[macro_use]
+mod error;
+
 mod archive;
 mod checkpoint;
 mod compress;
 mod disk;
 mod disk_log;
 mod durable;
-mod error;
 mod failpoint;
 mod folder;
 mod header;

@@ -35,6 +35,9 @@
 //! ```
 #![warn(missing_docs)]
 
+#[macro_use(ensure)]
+extern crate forkling_snapshot;
+
 mod boot;
 mod confine;
 mod cpu;

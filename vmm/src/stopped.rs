@@ -55,9 +55,7 @@ impl Stopped<'_> {
         let _phase = debug_span!("seal");
         let sealed = memory.seal(destination);
         // A worker that has died knows better why.
-        if memory.is_gone() {
-            return Err(Error::Ended(process.wait()));
-        }
+        ensure!(!memory.is_gone(), Error::Ended(process.wait()));
         let image = sealed?;
         self.is_sealed = true;
         Ok((self.state.clone(), image, disk.seal()))

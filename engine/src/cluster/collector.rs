@@ -55,14 +55,12 @@ impl Cluster {
         let began = uptime();
         let garbage = self.garbage(lease.renew()?)?;
         if uptime() - began > *grace / 2 {
-            return Err(Error::failed("nothing was collected, because reading the bucket took too long"));
+            return Err(failed!("nothing was collected, because reading the bucket took too long"));
         }
         let remove = |found: &Listed| {
             // Others wait for a collection only while its daemon's lease lasts.
             if lease.term() != Some(term) {
-                return Err(Error::failed(
-                    "the collection stopped, because the store did not answer in time",
-                ));
+                return Err(failed!("the collection stopped, because the store did not answer in time"));
             }
             bucket.delete(&found.name)?;
             Ok(found.size)

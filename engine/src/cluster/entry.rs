@@ -93,7 +93,7 @@ impl Entry {
     pub fn decode(bytes: &[u8], key: &str) -> Result<Self> {
         let entry: Self = decode(bytes, &format!("the record {key}"))?;
         if !Key::parse(key).is_some_and(|key| entry.body.is_about(&key)) {
-            return Err(Error::failed(format!("the record {key} is about something else")));
+            return Err(failed!("the record {key} is about something else"));
         }
         Ok(entry)
     }
@@ -108,11 +108,11 @@ pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T>
     struct Versioned {
         version: u32,
     }
-    let damaged = |error| Error::failed(format!("{what} is damaged: {error}"));
+    let damaged = |error| failed!("{what} is damaged: {error}");
     match serde_json::from_slice(bytes).map_err(damaged)? {
         Versioned { version: VERSION } => serde_json::from_slice(bytes).map_err(damaged),
-        Versioned { version } => Err(Error::failed(format!(
+        Versioned { version } => Err(failed!(
             "{what} has format version {version}, and this Forkling reads only version {VERSION}; use a newer Forkling"
-        ))),
+        )),
     }
 }

@@ -104,7 +104,7 @@ impl Holds {
             }
             sleep(COLLECTOR_WAIT);
         }
-        Err(Error::conflict("another daemon is collecting in the bucket; try again when it is done"))
+        Err(conflict!("another daemon is collecting in the bucket; try again when it is done"))
     }
 
     /// After a time without holds, some of these may have been collected.

@@ -63,8 +63,7 @@ impl Lease {
         let found = listed.map_err(Error::from).and_then(|listed| {
             let renewals: HashMap<_, _> =
                 listed.into_iter().map(|lease| (lease.name, lease.written_at)).collect();
-            let unlisted =
-                || Error::failed(format!("the store does not list {}", self.bucket.url(&self.key())));
+            let unlisted = || failed!("the store does not list {}", self.bucket.url(&self.key()));
             Ok((*renewals.get(&self.daemon).ok_or_else(unlisted)?, renewals))
         });
         let mut state = self.state.lock();
@@ -134,7 +133,7 @@ impl Lease {
 
     pub fn trouble(&self) -> Option<Error> {
         let failure = self.state.lock().failure.clone();
-        failure.or_else(|| self.term().is_none().then(|| Error::failed("the store has not answered in time")))
+        failure.or_else(|| self.term().is_none().then(|| failed!("the store has not answered in time")))
     }
 
     /// As of the last renewal.

@@ -27,10 +27,7 @@ impl Terms {
         let terms: Self = decode(&bytes, &bucket.url(TERMS))?;
         // A store tells the time in whole seconds, and the margins are a third of these.
         if terms.lease_seconds.min(terms.grace_seconds) < 6 {
-            return Err(Error::invalid(format!(
-                "{} must allow at least 6 seconds for each time",
-                bucket.url(TERMS)
-            )));
+            return Err(invalid!("{} must allow at least 6 seconds for each time", bucket.url(TERMS)));
         }
         Ok(Some(terms))
     }
@@ -64,10 +61,8 @@ impl Membership {
     /// A home that has had a store may lack layers, and must not run what another daemon is running.
     pub fn check_none(home: &Home) -> Result<()> {
         Self::of(home)?.map_or(Ok(()), |Self { url, .. }| {
-            Err(Error::invalid(format!(
-                "{} keeps its sandboxes in {url}; use `forkling serve --store {url}`, or put `store = \"{url}\"` in its config.toml",
-                home.path().display()
-            )))
+            Err(invalid!("{} keeps its sandboxes in {url}; use `forkling serve --store {url}`, or put `store = \"{url}\"` in its config.toml",
+                home.path().display()))
         })
     }
 
@@ -78,11 +73,11 @@ impl Membership {
             (Some(member), Some(terms)) if member.bucket == terms.id => return Ok((member.daemon, terms)),
             // To this home it would look as if all its sandboxes had been removed.
             (Some(Self { url, .. }), _) => {
-                return Err(Error::invalid(format!(
+                return Err(invalid!(
                     "{} belongs to the store that was at {url}, and {} is another or has been emptied; use a new home for it",
                     home.path().display(),
                     bucket.url("").trim_end_matches('/'),
-                )));
+                ));
             }
             (None, found) => found.map_or_else(|| Terms::create(bucket), Ok)?,
         };

@@ -103,7 +103,7 @@ impl Objects {
     pub(super) fn manifest(&self, key: &str) -> Result<(CheckpointId, Object, Manifest)> {
         let url = self.bucket.url(key);
         let Some((Id::Manifest(id), upload)) = Id::parse(key) else {
-            return Err(Error::failed(format!("{url} is no manifest")));
+            return Err(failed!("{url} is no manifest"));
         };
         let (bytes, _) =
             self.bucket.get(key, MAX_SMALL)?.ok_or_else(|| forkling_bucket::Error::Missing(url.clone()))?;

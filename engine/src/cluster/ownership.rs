@@ -50,7 +50,7 @@ impl Cluster {
             lease.renew()?;
         }
         self.holds.ensure()?;
-        lease.term().ok_or_else(|| Error::failed("the store is too slow to hold a lease on"))
+        lease.term().ok_or_else(|| failed!("the store is too slow to hold a lease on"))
     }
 }
 
@@ -114,9 +114,7 @@ impl Ownership {
             }
             None => records.write(lock, Body::Removed, Manifests::new())?,
         };
-        if !is_written {
-            return Err(Error::conflict(format!("another daemon has just taken sandbox {}", last.label())));
-        }
+        ensure!(is_written, conflict!("another daemon has just taken sandbox {}", last.label()));
         Ok(guard)
     }
 
@@ -130,9 +128,7 @@ impl Ownership {
     pub fn check_not_elsewhere(&self, record: &SandboxRecord) -> Result<()> {
         let Some(owner) = self.running_on(&record.id) else { return Ok(()) };
         let label = record.label();
-        Err(Error::conflict(format!(
-            "sandbox {label} is running on the daemon {owner}; pause it there first"
-        )))
+        Err(conflict!("sandbox {label} is running on the daemon {owner}; pause it there first"))
     }
 
     /// Adds what the bucket knows.

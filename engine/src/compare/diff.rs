@@ -84,7 +84,7 @@ pub struct ProcessInfo {
 impl DiffOptions {
     pub(crate) fn roots(&self) -> Result<Vec<String>> {
         if let Some(path) = self.paths.iter().find(|path| !path.starts_with('/')) {
-            return Err(Error::invalid(format!("{path:?} is not an absolute path")));
+            return Err(invalid!("{path:?} is not an absolute path"));
         }
         let tidy =
             |path: &String| std::path::PathBuf::from_iter(std::path::Path::new(path)).display().to_string();
@@ -100,7 +100,7 @@ pub(crate) fn compare(old: &View, new: &View, patches: bool) -> Result<Diff> {
     let mut files = Vec::new();
     let mut room = if patches { MAX_PATCHES } else { 0 };
     for path in old.files.keys().chain(new.files.keys()).collect::<BTreeSet<_>>() {
-        let failed = |error| Error::failed(format!("cannot compare {path:?}: {error}"));
+        let failed = |error| failed!("cannot compare {path:?}: {error}");
         let (change, file) = match (old.files.get(path), new.files.get(path)) {
             (None, Some(file)) => (ChangeKind::Added, file),
             (Some(file), None) => (ChangeKind::Removed, file),

@@ -51,7 +51,7 @@ fn gather(guest: &Vm, request: Request, mut keep: impl FnMut(Reply) -> Option<us
             reply => kept += PER_ENTRY + keep(reply).ok_or(forkling_protocol::Error::Unexpected)?,
         }
     }
-    Err(Error::invalid("it has too many files; name the paths to compare"))
+    Err(invalid!("it has too many files; name the paths to compare"))
 }
 
 impl View {
@@ -61,9 +61,7 @@ impl View {
         let (checkpoint, record) = sandboxes.present_state(source)?;
         let mut _early_hold = None;
         let guest = sandboxes.runtime.start_hidden(&checkpoint, record.shape, |guest| {
-            if !guest.has_agent {
-                return Err(Error::invalid("a probe guest has no files or processes"));
-            }
+            ensure!(guest.has_agent, invalid!("a probe guest has no files or processes"));
             // Asked for while the guest starts, so that its processes hardly run. One that has yet to boot refuses.
             _early_hold = ask(guest, Request::Survey(SurveyRequest::Hold)).ok();
             Ok(())

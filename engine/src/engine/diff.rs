@@ -18,7 +18,7 @@ impl Engine {
         // Or a slip of the keyboard would pass for no change.
         if let Some(root) = roots.iter().find(|root| views.iter().all(|view| !view.files.contains_key(*root)))
         {
-            return Err(Error::invalid(format!("{root} is on the disk of neither {from} nor {to}")));
+            return Err(invalid!("{root} is on the disk of neither {from} nor {to}"));
         }
         compare(&views[0], &views[1], options.patches)
             .map_err(|error| views.iter().fold(error, |error, view| view.explain(error)))

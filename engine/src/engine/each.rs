@@ -115,7 +115,7 @@ impl Engine {
     pub fn each(&self, source: &str, options: &EachOptions, cancel: &Cancel) -> Result<Vec<Trial>> {
         let count = options.commands.len();
         if !(1..=MAX_COMMANDS).contains(&count) {
-            return Err(Error::invalid(format!("give 1 to {MAX_COMMANDS} commands, not {count}")));
+            return Err(invalid!("give 1 to {MAX_COMMANDS} commands, not {count}"));
         }
         let roots = options.diff.as_ref().map(DiffOptions::roots).transpose()?;
         let found = self.replicator.find(source)?;

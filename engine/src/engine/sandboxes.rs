@@ -159,11 +159,7 @@ impl Engine {
 
     fn agent(&self, sandbox: &str, wake: bool) -> Result<UnixStream> {
         self.sandboxes.with_vm(&self.replicator.find_sandbox(sandbox)?, wake, |vm| {
-            if !vm.has_agent {
-                return Err(Error::conflict(format!(
-                    "sandbox {sandbox} is a probe guest, which runs no commands"
-                )));
-            }
+            ensure!(vm.has_agent, conflict!("sandbox {sandbox} is a probe guest, which runs no commands"));
             vm.agent(None)
         })
     }

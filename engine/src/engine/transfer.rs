@@ -62,14 +62,14 @@ impl Engine {
         }
         let archive = Archive::open(source)?;
         let mut about: About = serde_json::from_slice(archive.about())
-            .map_err(|error| Error::invalid(format!("the export's description makes no sense: {error}")))?;
+            .map_err(|error| invalid!("the export's description makes no sense: {error}"))?;
         about.settings = about.settings.inherited();
         split_template(&about.template)?;
         about.settings.check()?;
         if about.shape.validated()? != about.shape
             || ![HolderKind::Sandbox, HolderKind::Checkpoint].contains(&about.kind)
         {
-            return Err(Error::invalid("the export's description makes no sense"));
+            return Err(invalid!("the export's description makes no sense"));
         }
         self.runtime.check_foreign(archive.state(), archive.sizes(), about.shape)?;
         // It is unpacked into a scratch file, and from there into the store.

@@ -46,9 +46,7 @@ impl Engine {
             let id = id_of(keep)?;
             let path = self.storage.catalog.lineage().path(&id);
             if !path.contains(&root_id) {
-                return Err(Error::invalid(format!(
-                    "{keep} does not descend from {root}; nothing was removed"
-                )));
+                return Err(invalid!("{keep} does not descend from {root}; nothing was removed"));
             }
             doomed.retain(|id| !path.contains(id));
         }

@@ -46,7 +46,7 @@ fn open_runtime(config: &Config, store: &Store, ability: KvmAbility) -> Result<A
         memory,
         consoles: Consoles::start(&config.home)?,
         network: Network::start(config.egress.clone(), config.route.clone(), config.control_port)
-            .map_err(|error| Error::failed(format!("cannot start the network: {error}")))?,
+            .map_err(|error| failed!("cannot start the network: {error}"))?,
         cache: config.cache.clone(),
         ability,
         jobs: Jobs::default(),
@@ -65,9 +65,7 @@ impl Engine {
         host::make_room_for_descriptors();
         let ability = try_kvm();
         if let KvmAbility::Unusable(reason) = &ability {
-            return Err(Error::failed(format!(
-                "KVM is not usable: {reason}; `forkling doctor` says what to do"
-            )));
+            return Err(failed!("KVM is not usable: {reason}; `forkling doctor` says what to do"));
         }
         let home = config.home.clone();
         let last_alive = downtime::last_alive(&home);

@@ -33,9 +33,7 @@ impl PackedDisk {
     /// Adds it to `store`, and returns it as a disk of `size` bytes.
     pub(crate) fn open(&self, store: &Store, size: u64) -> Result<forkling_snapshot::Image> {
         let least = self.raw.metadata().map_err(Error::on_file("read", &self.raw))?.len();
-        if size < least {
-            return Err(Error::invalid(format!("its disk needs at least {}", format_size(least))));
-        }
+        ensure!(size >= least, invalid!("its disk needs at least {}", format_size(least)));
         Ok(store.adopt(&self.packed, self.id, size)?)
     }
 }

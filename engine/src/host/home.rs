@@ -24,7 +24,7 @@ pub(crate) fn folder_from_env(variable: &str, xdg: &str, fallback: &str) -> Resu
     let base =
         || set(xdg).filter(|path| path.is_absolute()).or_else(|| Some(env::home_dir()?.join(fallback)));
     let folder = set(variable).or_else(|| Some(base()?.join("forkling")));
-    folder.ok_or_else(|| Error::invalid(format!("this user has no home folder; set {variable}")))
+    folder.ok_or_else(|| invalid!("this user has no home folder; set {variable}"))
 }
 
 impl Home {
@@ -125,10 +125,10 @@ impl Home {
                 Err(TryLockError::Error(error)) => return Err(Error::on_file("lock", &path)(error)),
             }
         }
-        Err(Error::conflict(format!(
+        Err(conflict!(
             "another daemon is using {}; stop it with `forkling stop`, or set FORKLING_HOME to another folder",
             self.0.display()
-        )))
+        ))
     }
 
     /// Whether a process has it.

@@ -96,5 +96,5 @@ pub(crate) fn probe_file() -> Result<File> {
         file.write_all(PROBE)?;
         file.rewind().map(|()| file)
     };
-    unpack().map_err(|error: std::io::Error| Error::failed(format!("cannot unpack the probe guest: {error}")))
+    unpack().map_err(|error: std::io::Error| failed!("cannot unpack the probe guest: {error}"))
 }

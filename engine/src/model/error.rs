@@ -3,8 +3,25 @@
 use std::fmt::Display;
 use std::path::Path;
 
+use forkling_bucket::Error as BucketError;
+use forkling_sources::Error as SourceError;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
+
+/// An [`ErrorKind::Failed`], from the arguments of `format!`.
+macro_rules! failed {
+    ($($message:tt)*) => { $crate::Error::failed(format!($($message)*)) };
+}
+
+/// The same for [`ErrorKind::Invalid`].
+macro_rules! invalid {
+    ($($message:tt)*) => { $crate::Error::invalid(format!($($message)*)) };
+}
+
+/// The same for [`ErrorKind::Conflict`].
+macro_rules! conflict {
+    ($($message:tt)*) => { $crate::Error::conflict(format!($($message)*)) };
+}
 
 /// The result of a call to the engine.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -55,7 +72,7 @@ impl Error {
 
     /// For `map_err`: names the file operation that failed.
     pub fn on_file<E: Display>(action: &str, path: &Path) -> impl FnOnce(E) -> Self {
-        move |cause| Self::failed(format!("cannot {action} {}: {cause}", path.display()))
+        move |cause| failed!("cannot {action} {}: {cause}", path.display())
     }
 
     /// No sandbox has that id or name.
@@ -85,47 +102,29 @@ impl Error {
     }
 }
 
-impl From<forkling_snapshot::Error> for Error {
-    fn from(error: forkling_snapshot::Error) -> Self {
-        let is_invalid = matches!(error, forkling_snapshot::Error::BadExport(_));
-        Self::new(if is_invalid { ErrorKind::Invalid } else { ErrorKind::Failed }, error)
-    }
-}
-
-macro_rules! from_failure {
-    ($($source:ty => $prefix:literal),*) => {$(
-        impl From<$source> for Error {
-            fn from(error: $source) -> Self {
-                Self::failed(format!("{}{error}", $prefix))
+/// Converts another crate's errors. Those that match a pattern get its kind, and the rest are failures.
+macro_rules! from_crate {
+    ($source:ident $(, $pattern:pat => $kind:ident)*) => {
+        impl From<$source::Error> for Error {
+            fn from(error: $source::Error) -> Self {
+                match error {
+                    $($pattern => Self::new(ErrorKind::$kind, error),)*
+                    _ => Self::failed(error),
+                }
             }
         }
-    )*};
+    };
 }
 
-from_failure!(
-    forkling_vmm::Error => "",
-    forkling_protocol::Error => "",
-    forkling_guest_kernel::Error => "",
-    rusqlite::Error => "the catalog failed: "
-);
+from_crate!(forkling_bucket, BucketError::Invalid(_) => Invalid, BucketError::Changed(_) => Conflict);
+from_crate!(forkling_guest_kernel);
+from_crate!(forkling_protocol);
+from_crate!(forkling_snapshot, forkling_snapshot::Error::BadExport(_) => Invalid);
+from_crate!(forkling_sources, SourceError::Invalid(_) | SourceError::Dockerfile { .. } => Invalid);
+from_crate!(forkling_vmm);
 
-impl From<forkling_bucket::Error> for Error {
-    fn from(error: forkling_bucket::Error) -> Self {
-        match error {
-            forkling_bucket::Error::Invalid(_) => Self::invalid(error),
-            forkling_bucket::Error::Changed(_) => Self::conflict(error),
-            _ => Self::failed(error),
-        }
-    }
-}
-
-impl From<forkling_sources::Error> for Error {
-    fn from(error: forkling_sources::Error) -> Self {
-        use forkling_sources::Error::{Dockerfile, Invalid};
-        if matches!(error, Invalid(_) | Dockerfile { .. }) {
-            Self::invalid(error)
-        } else {
-            Self::failed(error)
-        }
+impl From<rusqlite::Error> for Error {
+    fn from(error: rusqlite::Error) -> Self {
+        failed!("the catalog failed: {error}")
     }
 }

@@ -1,5 +1,6 @@
 //! The plain data that callers pass in and get back. It is also the JSON of the API and of `--json`.
 
+#[macro_use]
 mod error;
 mod info;
 mod names;

@@ -43,10 +43,10 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
         && name.len() <= MAX_NAME;
     allowed.then_some(()).ok_or_else(|| {
-        Error::invalid(format!(
+        invalid!(
             "{name:?} cannot be a name: use up to {MAX_NAME} letters, digits, '.', '_' and '-', \
              starting with a letter or digit"
-        ))
+        )
     })
 }
 

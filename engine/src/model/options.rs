@@ -51,11 +51,9 @@ impl CreateOptions {
 
 /// Succeeds if the file has the header of an x86-64 kernel.
 pub fn check_kernel(path: &Path) -> Result<()> {
-    let refuse = |cause: &dyn Display| Error::invalid(format!("cannot boot {}: {cause}", path.display()));
+    let refuse = |cause: &dyn Display| invalid!("cannot boot {}: {cause}", path.display());
     // Opening a pipe would wait for its writer.
-    if !fs::metadata(path).map_err(|error| refuse(&error))?.is_file() {
-        return Err(refuse(&"it is not a file"));
-    }
+    ensure!(fs::metadata(path).map_err(|error| refuse(&error))?.is_file(), refuse(&"it is not a file"));
     forkling_vmm::check_kernel(&File::open(path).map_err(|error| refuse(&error))?)
         .map_err(|error| refuse(&error))
 }

@@ -135,17 +135,13 @@ impl Settings {
             name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')
         };
         if let Some((name, _)) = self.env.iter().find(is_bad) {
-            return Err(Error::invalid(format!(
-                "{name:?} cannot be an environment variable, or has a NUL in its value"
-            )));
+            return Err(invalid!("{name:?} cannot be an environment variable, or has a NUL in its value"));
         }
         if self.idle().is_some_and(|idle| idle < LEAST_IDLE_TIME) {
-            return Err(Error::invalid("the idle time must be at least 1s"));
+            return Err(invalid!("the idle time must be at least 1s"));
         }
         if self.json().len() > MAX_BYTES {
-            return Err(Error::invalid(
-                "a sandbox's metadata, environment and other settings may take 512 KiB",
-            ));
+            return Err(invalid!("a sandbox's metadata, environment and other settings may take 512 KiB"));
         }
         self.traffic.narrowing().map(drop)
     }

@@ -38,14 +38,14 @@ impl Shape {
         let Self { cpus, memory_bytes, disk_bytes } = self;
         if !(1..=MachineSpec::MAX_VCPUS.into()).contains(&cpus) {
             let most = MachineSpec::MAX_VCPUS;
-            return Err(Error::invalid(format!("a sandbox has 1 to {most} vCPUs, not {cpus}")));
+            return Err(invalid!("a sandbox has 1 to {most} vCPUs, not {cpus}"));
         }
         let within = |what: &str, size: u64, least: u64, most: u64| {
             if (least..=most).contains(&size) {
                 return Ok(size.next_multiple_of(WINDOW_SIZE as u64));
             }
             let [size, least, most] = [size, least, most].map(format_size);
-            Err(Error::invalid(format!("a sandbox has {least} to {most} of {what}, not {size}")))
+            Err(invalid!("a sandbox has {least} to {most} of {what}, not {size}"))
         };
         Ok(Self {
             cpus,
@@ -72,9 +72,7 @@ pub fn parse_size(text: &str) -> Result<u64> {
         let divisor = 10_u128.checked_pow(fraction.len().try_into().ok()?)?;
         u64::try_from((u128::from(scaled) << (10 * power)).div_ceil(divisor)).ok()
     };
-    parse().ok_or_else(|| {
-        Error::invalid(format!("{text:?} is not a size; write a number and a unit, such as 512M or 1.5G"))
-    })
+    parse().ok_or_else(|| invalid!("{text:?} is not a size; write a number and a unit, such as 512M or 1.5G"))
 }
 
 /// Writes a size with at most two decimals, such as `1.5 GiB`.

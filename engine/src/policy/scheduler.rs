@@ -43,7 +43,7 @@ impl Scheduler {
             // The panic has been printed. Without a handler it would end the process, and every guest with it.
             .panic_handler(drop)
             .build()
-            .map_err(|error| Error::failed(format!("cannot start a thread: {error}")))?;
+            .map_err(|error| failed!("cannot start a thread: {error}"))?;
         let pool = Arc::new(pool);
         Ok(Arc::new(Self {
             sandboxes: sandboxes.clone(),

@@ -287,9 +287,9 @@ fn rescued_name(ours: &SandboxRecord) -> String {
 }
 
 fn taken_over(ours: &SandboxRecord) -> Error {
-    Error::conflict(format!(
+    conflict!(
         "another daemon has taken sandbox {}; the state that it had here is kept as the checkpoint {}",
         ours.label(),
         rescued_name(ours)
-    ))
+    )
 }

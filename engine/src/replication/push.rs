@@ -49,7 +49,7 @@ fn push(puller: &Puller, key: &Key) -> Result<()> {
         drop(lock);
         puller.pull(key)?;
     }
-    Err(Error::conflict(format!("the record {key} keeps changing")))
+    Err(conflict!("the record {key} keeps changing"))
 }
 
 fn upload_checkpoints(Puller { cluster, sandboxes }: &Puller, body: &Body) -> Result<()> {

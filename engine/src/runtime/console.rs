@@ -44,7 +44,7 @@ struct Watch {
 }
 
 fn failed(error: impl std::fmt::Display) -> Error {
-    Error::failed(format!("cannot watch a console: {error}"))
+    failed!("cannot watch a console: {error}")
 }
 
 impl Consoles {
@@ -161,8 +161,8 @@ impl ConsoleLog {
         self.drain();
         self.note(&error.to_string());
         match self.watch.failures.keep(&self.tail()) {
-            Ok(path) => Error::failed(format!("{error}; its console is in {}", path.display())),
-            Err(cause) => Error::failed(format!("{error}; its console could not be kept: {cause}")),
+            Ok(path) => failed!("{error}; its console is in {}", path.display()),
+            Err(cause) => failed!("{error}; its console could not be kept: {cause}"),
         }
     }
 
@@ -178,7 +178,7 @@ impl ConsoleLog {
     pub fn take_over(self: &Arc<Self>) -> Result<Console> {
         let mut state = self.state.lock();
         if self.returned.wait_while_for(&mut state, |state| state.taken, HANDOVER).timed_out() {
-            return Err(Error::conflict("the console is in use"));
+            return Err(conflict!("the console is in use"));
         }
         state.taken = true;
         self.listen(EventFlags::ONESHOT);

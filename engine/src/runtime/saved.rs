@@ -32,7 +32,7 @@ impl Saved {
     /// The reverse. The machine is as it was saved, and may not suit this host.
     pub fn decode(state: &[u8]) -> Result<(Self, Option<MachineState>)> {
         let sections: Vec<Section> = postcard::from_bytes(state)
-            .map_err(|error| Error::failed(format!("the checkpoint's state cannot be read: {error}")))?;
+            .map_err(|error| failed!("the checkpoint's state cannot be read: {error}"))?;
         let is_files_only = sections.iter().any(|section| section.name == FILES_ONLY);
         let mut sections = Sections::new(sections);
         let saved = sections.take(SECTION, VERSION).map_err(Error::failed)?;

@@ -102,7 +102,7 @@ impl Runtime {
         let link = self
             .network
             .attach(worker.network().clone(), traffic.narrowing()?, move |line| log.note(line))
-            .map_err(|error| Error::failed(format!("cannot connect a guest to the network: {error}")))?;
+            .map_err(|error| failed!("cannot connect a guest to the network: {error}"))?;
         Ok(Arc::new(Vm { worker: worker.into(), console, link, has_agent, agent_version: OnceLock::new() }))
     }
 
@@ -119,9 +119,9 @@ impl Runtime {
     /// Succeeds if this host's KVM can run Linux.
     pub fn check_linux(&self) -> Result<()> {
         let KvmAbility::UserModeOnly(reason) = &self.ability else { return Ok(()) };
-        Err(Error::failed(format!(
+        Err(failed!(
             "Linux cannot run here: {reason}; run `forkling stop` and unset FORKLING_HOST to use the emulated host"
-        )))
+        ))
     }
 
     /// Succeeds if this host could start the checkpoint.
@@ -136,9 +136,7 @@ impl Runtime {
             u32::from(spec.vcpus()) == shape.cpus && spec.memory() == memory && memory == shape.memory_bytes
         });
         if !is_alike || disk != shape.disk_bytes {
-            return Err(Error::invalid(format!(
-                "its machine does not have {shape}, as its description says"
-            )));
+            return Err(invalid!("its machine does not have {shape}, as its description says"));
         }
         Ok(())
     }

@@ -121,7 +121,7 @@ impl Vm {
             Ok(_) => forkling_protocol::Error::Unexpected,
             Err(error) => error,
         };
-        Err(Error::failed(format!("its agent did not answer: {cause}")))
+        Err(failed!("its agent did not answer: {cause}"))
     }
 
     /// Runs Python that leaves in memory what the first commands will need.
@@ -134,7 +134,7 @@ impl Vm {
                 Ok(Some(exception)) => format!("{}: {}", exception.name, exception.value),
                 Err(error) => error.to_string(),
             };
-        Err(Error::failed(format!("its Python did not start: {cause}")))
+        Err(failed!("its Python did not start: {cause}"))
     }
 
     /// Turns what the stopped guest has written into a checkpoint. `owner` is whose identity its memory holds.
@@ -157,12 +157,10 @@ impl Vm {
 
     /// Runs `work` while the disk has all that the guest has written to its files.
     pub fn while_frozen<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        if !self.has_agent {
-            return Err(Error::invalid("a probe guest has no files"));
-        }
+        ensure!(self.has_agent, invalid!("a probe guest has no files"));
         let freeze = |frozen| {
             let done = client::perform(self.agent(Some(GREETING_TIME))?, Request::Freeze { frozen });
-            done.map_err(|error| Error::failed(format!("its agent did not get the disk ready: {error}")))
+            done.map_err(|error| failed!("its agent did not get the disk ready: {error}"))
         };
         let result = freeze(true).and_then(|()| work());
         if self.worker.has_exited() { result } else { freeze(false).and(result) }

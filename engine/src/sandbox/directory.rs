@@ -51,9 +51,9 @@ impl<T> Directory<T> {
         let from = self.by_id.range(reference.to_owned()..);
         let mut matches = from.take_while(|(id, _)| !reference.is_empty() && id.starts_with(reference));
         match (matches.next(), matches.next()) {
-            (Some((first, _)), Some((second, _))) => Err(Error::invalid(format!(
+            (Some((first, _)), Some((second, _))) => Err(invalid!(
                 "{reference:?} starts several ids, such as {first} and {second}; type more of it"
-            ))),
+            )),
             (found, _) => Ok(found.map(|(_, found)| found.clone())),
         }
     }

@@ -79,9 +79,7 @@ impl Sandboxes {
             return Ok(Some(self.ownership.annotate(record.info())));
         };
         let name = record.label();
-        Err(Error::conflict(format!(
-            "the name {name} belongs to a sandbox {difference}; remove it or choose another name"
-        )))
+        Err(conflict!("the name {name} belongs to a sandbox {difference}; remove it or choose another name"))
     }
 
     /// Starts copies of a running or paused sandbox. All start or none does.
@@ -142,12 +140,10 @@ impl Sandboxes {
             settings.check()?;
         }
         if !(1..=MAX_FORKS).contains(count) {
-            return Err(Error::invalid(format!("one fork makes 1 to {MAX_FORKS} sandboxes, not {count}")));
+            return Err(invalid!("one fork makes 1 to {MAX_FORKS} sandboxes, not {count}"));
         }
         if self.registry.sandbox_count() + count > MAX_SANDBOXES {
-            return Err(Error::invalid(format!(
-                "a home holds at most {MAX_SANDBOXES} sandboxes; remove some first"
-            )));
+            return Err(invalid!("a home holds at most {MAX_SANDBOXES} sandboxes; remove some first"));
         }
         let reservation = self.reserve_starts(*count)?;
         self.ownership.admit()?;

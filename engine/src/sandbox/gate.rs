@@ -24,9 +24,7 @@ impl Gate {
 
     /// Never waits.
     pub fn check_open(&self) -> Result<()> {
-        if self.is_closed.load(Ordering::SeqCst) {
-            return Err(Error::conflict("the daemon is stopping"));
-        }
+        ensure!(!self.is_closed.load(Ordering::SeqCst), conflict!("the daemon is stopping"));
         Ok(())
     }
 

@@ -32,19 +32,17 @@ impl Sandboxes {
         else {
             return Ok(());
         };
-        Err(Error::conflict(format!(
+        Err(conflict!(
             "the CPU budget of {} that it shares with its forks is spent; raise it with `forkling set {id} --cpu-budget`",
             humantime::format_duration(budget.limit)
-        )))
+        ))
     }
 
     /// Sets or lifts the budget that covers the sandbox or checkpoint `id`, which the user called `reference`.
     pub fn set_cpu_budget(&self, id: &str, reference: &str, limit: Option<Duration>) -> Result<()> {
         self.charge_all();
         self.storage.catalog.lineage().limit(id, limit).map_err(|other| {
-            Error::conflict(format!(
-                "{other} descends from {reference} and has a CPU budget of its own; lift that first"
-            ))
+            conflict!("{other} descends from {reference} and has a CPU budget of its own; lift that first")
         })?;
         for (sandbox, _) in self.registry.running() {
             self.notify(&sandbox);

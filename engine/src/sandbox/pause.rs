@@ -16,9 +16,7 @@ impl Sandboxes {
         let _operation = tracing::debug_span!("pause");
         let Status { record, guest } = guard.status();
         let Some(guest) = guest else {
-            if record.state != State::Paused {
-                return Err(record.refusal());
-            }
+            ensure!(record.state == State::Paused, record.refusal());
             return self.configure(guard, |settings| {
                 if cause.lifts_deadline() {
                     settings.lifetime.deadline_ms = None;

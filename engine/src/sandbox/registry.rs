@@ -199,9 +199,9 @@ impl Registry {
             (Some(sandbox), None) => Ok(Named::Sandbox(sandbox)),
             (None, Some(checkpoint)) => Ok(Named::Checkpoint(checkpoint)),
             (None, None) => Err(Error::no_sandbox(reference)),
-            (Some(_), Some(_)) => Err(Error::invalid(format!(
-                "{reference:?} starts the ids of a sandbox and a checkpoint; type more of it"
-            ))),
+            (Some(_), Some(_)) => {
+                Err(invalid!("{reference:?} starts the ids of a sandbox and a checkpoint; type more of it"))
+            }
         }
     }
 
@@ -219,6 +219,6 @@ impl Registry {
         } else {
             return Ok(());
         };
-        Err(Error::conflict(format!("the name {name} belongs to a {kind}; remove it or choose another name")))
+        Err(conflict!("the name {name} belongs to a {kind}; remove it or choose another name"))
     }
 }

@@ -18,14 +18,14 @@ impl Sandboxes {
         let mut guard = self.lock(sandbox)?;
         let Status { record: before, guest: old } = guard.status();
         if target.record.template != before.template || target.record.shape != before.shape {
-            return Err(Error::invalid(format!(
+            return Err(invalid!(
                 "it is from {} with {}, and checkpoint {} from {} with {}; fork the checkpoint instead",
                 before.template,
                 before.shape,
                 target.label(),
                 target.record.template,
                 target.record.shape
-            )));
+            ));
         }
         self.check_budget(before.id.as_str())?;
         let _reservation = self.reserve_starts(1)?;

@@ -26,9 +26,7 @@ impl Sandboxes {
             let target = SealTarget::anywhere(guest.worker(), &self.runtime.memory);
             return guest.seal_and_run_on(&self.runtime, &self.storage, target, owner);
         }
-        if record.state != State::Paused {
-            return Err(record.refusal());
-        }
+        ensure!(record.state == State::Paused, record.refusal());
         let Checkpoint { memory, disk, state, .. } = &*store.load(record.checkpoint.id)?;
         Ok(Sealed { checkpoint: store.checkpoint(memory.clone(), disk.clone(), state.clone()), mark: None })
     }

@@ -65,9 +65,7 @@ impl Templates {
     pub fn remove(&self, reference: &str) -> Result<()> {
         let catalog = &self.sandboxes.storage.catalog;
         let (name, tag) = split_template(reference)?;
-        if is_built_in(name) {
-            return Err(Error::invalid(format!("the template {name} is built in, and cannot be removed")));
-        }
+        ensure!(!is_built_in(name), invalid!("the template {name} is built in, and cannot be removed"));
         self.replicator.pull_all()?;
         let tags = match tag {
             Some(tag) => {

@@ -188,7 +188,7 @@ impl BuildOptions {
     pub fn name_and_tags(&self) -> Result<(&str, Vec<String>)> {
         let (name, tag) = split_template(&self.name)?;
         if is_built_in(name) || name == "scratch" {
-            return Err(Error::invalid(format!("the name {name} is Forkling's own; choose another")));
+            return Err(invalid!("the name {name} is Forkling's own; choose another"));
         }
         let mut tags: Vec<_> = tag.map(str::to_owned).into_iter().chain(self.tags.clone()).collect();
         tags.extend(tags.is_empty().then(|| DEFAULT_TAG.to_owned()));
@@ -212,7 +212,7 @@ impl BuildOptions {
         self.name_and_tags()?;
         self.shape(Shape::default())?;
         match &self.source {
-            None => Err(Error::invalid("the build has no source")),
+            None => Err(invalid!("the build has no source")),
             Some(Source::Dockerfile { text, target, .. }) => {
                 parse_dockerfile(text, target.as_deref()).map(drop)
             }
@@ -258,12 +258,8 @@ pub(super) fn parse_dockerfile(text: &str, target: Option<&str>) -> Result<(Dock
     let file =
         Dockerfile::parse(text.as_bytes()).map_err(|error| Error::from(error).during("the Dockerfile"))?;
     let count = file.stages.len();
-    if count > MAX_STAGES {
-        return Err(Error::invalid(format!("a Dockerfile has at most {MAX_STAGES} stages, not {count}")));
-    }
-    let find = |name| {
-        file.stage(name, count).ok_or_else(|| Error::invalid(format!("the Dockerfile has no stage {name:?}")))
-    };
+    ensure!(count <= MAX_STAGES, invalid!("a Dockerfile has at most {MAX_STAGES} stages, not {count}"));
+    let find = |name| file.stage(name, count).ok_or_else(|| invalid!("the Dockerfile has no stage {name:?}"));
     let index = target.map_or(Ok(count - 1), find)?;
     Ok((file, index))
 }

@@ -130,12 +130,10 @@ impl Templates {
         let CreateOptions { template, shape, kernel, .. } = options;
         let build = self.find(template)?;
         if kernel.is_some() {
-            return Err(Error::invalid(format!(
-                "{template} was built with Forkling's kernel, and takes no other"
-            )));
+            return Err(invalid!("{template} was built with Forkling's kernel, and takes no other"));
         }
         let own_shape = build.blueprint.shape;
-        let mut obstacle = Error::invalid(format!("{template} is a probe guest, so it has only {own_shape}"));
+        let mut obstacle = invalid!("{template} is a probe guest, so it has only {own_shape}");
         if *shape == own_shape {
             obstacle = match self.load(build.warm) {
                 Ok(booted) => return Ok(booted),
@@ -169,5 +167,5 @@ impl Templates {
 fn ping_probe(vm: &Vm) -> Result<()> {
     let console = vm.console.take_over()?;
     console.socket().set_read_timeout(Some(BOOT_TIME)).map_err(Error::failed)?;
-    Probe::new(console).ping().map(drop).map_err(|error| Error::failed(format!("it did not answer: {error}")))
+    Probe::new(console).ping().map(drop).map_err(|error| failed!("it did not answer: {error}"))
 }

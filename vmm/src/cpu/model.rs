@@ -108,13 +108,9 @@ impl HostCpu {
     pub fn adopt(&self, saved: &CpuModel) -> Result<CpuModel> {
         let host = &self.model;
         let [then, now] = [saved, host].map(CpuModel::vendor);
-        if then != now {
-            return Err(Error::UnsuitableCpu(format!("it ran on {then:?}, and this is {now:?}")));
-        }
+        ensure!(then == now, Error::UnsuitableCpu(format!("it ran on {then:?}, and this is {now:?}")));
         let missing = saved.features_beyond(host).join(", ");
-        if !missing.is_empty() {
-            return Err(Error::UnsuitableCpu(format!("it uses {missing}, which this one lacks")));
-        }
+        ensure!(missing.is_empty(), Error::UnsuitableCpu(format!("it uses {missing}, which this one lacks")));
         let is_same_rate =
             |saved: u32, host| u64::from(saved.abs_diff(host)) * 1_000_000 <= u64::from(host) * SAME_RATE_PPM;
         let tsc_khz = match saved.tsc_khz.zip(host.tsc_khz) {

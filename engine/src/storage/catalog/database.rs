@@ -65,10 +65,10 @@ impl Catalog {
         connection.set_prepared_statement_cache_capacity(64);
         let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
         if version > VERSION {
-            return Err(Error::failed(format!(
+            return Err(failed!(
                 "{} has format version {version}, and this Forkling reads up to version {VERSION}; use a newer Forkling",
                 path.display()
-            )));
+            ));
         }
         let inner = Inner { connection, checkpoints: HashSet::new(), layers: HashMap::new() };
         let catalog =
@@ -108,7 +108,7 @@ impl Catalog {
         let transaction = connection.transaction()?;
         let mut change = Change { transaction, added: Vec::new(), released: Vec::new(), touched: Vec::new() };
         edit(&mut change)?;
-        let failed = |error| Error::failed(format!("the catalog failed: {error}"));
+        let failed = |error| failed!("the catalog failed: {error}");
         failpoint("commit").map_err(failed)?;
         // A commit that fails may yet be found on disk after a crash, so what it adds stays in any case.
         for (id, named) in change.added {

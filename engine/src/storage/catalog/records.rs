@@ -203,15 +203,15 @@ impl SandboxRecord {
     pub fn refusal(&self) -> Error {
         if self.state == State::Paused {
             let why = self.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
-            return Error::conflict(format!("sandbox {} is paused{why}", self.label()));
+            return conflict!("sandbox {} is paused{why}", self.label());
         }
-        Error::conflict(format!(
+        conflict!(
             "sandbox {label} is {state}: {reason}; `forkling resume {label}` takes it back to its state of \
              {time}, and `forkling resume --reboot {label}` boots its newest disk",
             label = self.label(),
             state = self.state.as_str(),
             reason = self.reason.as_deref().unwrap_or_default(),
             time = rfc3339(self.checkpoint.sealed_at),
-        ))
+        )
     }
 }

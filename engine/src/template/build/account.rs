@@ -31,7 +31,7 @@ fn lines(guest: &Vm, path: &str, fallback: &str) -> Result<Vec<String>> {
     let mut text = String::new();
     let read = DataReader::new(stream, |_| {}).take(MAX_FILE).read_to_string(&mut text);
     match read.map_err(Error::on_file("read", path.as_ref()))? as u64 {
-        MAX_FILE => Err(Error::invalid(format!("{path} is too large"))),
+        MAX_FILE => Err(invalid!("{path} is too large")),
         _ => Ok(text.lines().map(str::to_owned).collect()),
     }
 }

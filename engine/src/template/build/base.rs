@@ -51,14 +51,14 @@ impl Builder<'_> {
                 None => task.run(&home, &cache, &say),
             }
         });
-        let thread = thread.map_err(|error| Error::failed(format!("cannot start a thread: {error}")))?;
+        let thread = thread.map_err(|error| failed!("cannot start a thread: {error}"))?;
         loop {
             self.cancel.check()?;
             match said.recv_timeout(Duration::from_millis(100)) {
                 Ok(line) => self.note(line),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => {
-                    return thread.join().unwrap_or_else(|_| Err(Error::failed("the host task panicked")));
+                    return thread.join().unwrap_or_else(|_| Err(failed!("the host task panicked")));
                 }
             }
         }
@@ -72,7 +72,7 @@ impl Builder<'_> {
         if find().is_none() {
             self.run_host_task(HostTask::BuildDisk(name.clone()))?;
         }
-        let packed = find().ok_or_else(|| Error::failed("the disk is missing from the cache"))?;
+        let packed = find().ok_or_else(|| failed!("the disk is missing from the cache"))?;
         let disk = packed.open(&self.storage.store, self.shape.disk_bytes)?;
         let launch = Launch { warm_up: name, ..Launch::default() };
         Ok(self.stage_on(&disk, &packed.id.to_string(), Config::default(), launch))
@@ -87,7 +87,7 @@ impl Builder<'_> {
         let plain_http = self.options.plain_http;
         let digest =
             self.run_host_task(HostTask::Pull { reference: reference.to_owned(), login, plain_http })?;
-        let digest = digest.ok_or_else(|| Error::failed("the pull gave no image"))?;
+        let digest = digest.ok_or_else(|| failed!("the pull gave no image"))?;
         self.unpack(&Image::reopen(&self.templates.home.downloads(), &digest)?)
     }
 
@@ -110,7 +110,7 @@ impl Builder<'_> {
 
     /// A default template, or one that a user built.
     pub(super) fn template(&mut self, reference: &str) -> Result<Stage> {
-        let no_files = || Error::invalid(format!("{reference} is a probe guest, which has no files"));
+        let no_files = || invalid!("{reference} is a probe guest, which has no files");
         if let Ok(image) = image_of(reference) {
             return self.default_disk(Some(image.ok_or_else(no_files)?));
         }
@@ -139,7 +139,7 @@ impl Builder<'_> {
         let guard = sandboxes.lock(&sandbox)?;
         let record = guard.record();
         if self.options.shape(record.shape)? != record.shape {
-            return Err(Error::invalid(format!("its template will have its shape: {}", record.shape)));
+            return Err(invalid!("its template will have its shape: {}", record.shape));
         }
         self.shape = record.shape;
         let mut warm = sandboxes.seal(&guard, None)?.checkpoint;
@@ -153,9 +153,7 @@ impl Builder<'_> {
         };
         let launch = Launch::default().overridden(&self.options, &config, false)?;
         if !launch.start.is_empty() || !launch.ready.is_empty() {
-            if !copy.has_agent {
-                return Err(Error::invalid("a probe guest runs no commands"));
-            }
+            ensure!(copy.has_agent, invalid!("a probe guest runs no commands"));
             let copy = self.start(&warm, &record.settings.traffic)?;
             warm = self.launch(&copy, &config, &launch)?;
         }

@@ -33,7 +33,7 @@ impl Ending {
         };
         let said: String = self.tail.iter().map(|line| format!("\n  {line}")).collect();
         let lead = if said.is_empty() { "" } else { "; its last output was:" };
-        Err(Error::invalid(format!("{subject} {how}{lead}{said}")))
+        Err(invalid!("{subject} {how}{lead}{said}"))
     }
 }
 

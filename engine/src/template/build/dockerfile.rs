@@ -83,16 +83,14 @@ impl Builder<'_> {
                         match (source, &copy.from, plan.context) {
                             (Some((source, _)), ..) => this.copy_from(&mut stage, &source, &copy)?,
                             (None, Some(name), _) if file.stage(name, file.stages.len()).is_some() => {
-                                return Err(Error::invalid(format!(
-                                    "the stage {name} must come before this one"
-                                )));
+                                return Err(invalid!("the stage {name} must come before this one"));
                             }
                             (None, Some(name), _) => {
                                 let source = this.outside(name)?;
                                 this.copy_from(&mut stage, &source, &copy)?;
                             }
                             (None, None, Some(context)) => this.copy(&mut stage, context, &copy)?,
-                            (None, None, None) => return Err(Error::invalid("the build has no context")),
+                            (None, None, None) => return Err(invalid!("the build has no context")),
                         }
                     }
                     Instruction::Workdir(folder) => {

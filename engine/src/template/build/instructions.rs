@@ -59,7 +59,7 @@ impl Builder<'_> {
         self.change(stage, &("copy", placement(copy), digest), |this, files| {
             let selection = this.spool(|out| match context::select(context, copy, limit, out)? {
                 again if again == digest => Ok(()),
-                _ => Err(Error::conflict("its files changed during the build")),
+                _ => Err(conflict!("its files changed during the build")),
             })?;
             Ok(client::place(this.agent_at(files)?, &placement(copy), selection)?)
         })

@@ -44,7 +44,7 @@ impl Launch {
         };
         let own = [&config.entrypoint[..], &config.cmd].concat();
         if options.start_image_command && own.is_empty() {
-            return Err(Error::invalid("the image has no ENTRYPOINT or CMD to start"));
+            return Err(invalid!("the image has no ENTRYPOINT or CMD to start"));
         }
         let own = (sets_command || options.start_image_command).then_some(own);
         if let Some(start) = options.start_command.as_ref().map(argv).or(own) {
@@ -75,7 +75,7 @@ impl Builder<'_> {
     pub fn reshape(&mut self, files: &Checkpoint, blueprint: &Blueprint) -> Result<Arc<Checkpoint>> {
         if self.shape.disk_bytes < files.disk.size() {
             let least = format_size(files.disk.size());
-            return Err(Error::invalid(format!("its disk needs at least {least}")));
+            return Err(invalid!("its disk needs at least {least}"));
         }
         self.runtime.check_linux()?;
         let files = files_only(&self.storage.store, files.disk.grown(self.shape.disk_bytes), true);
@@ -153,9 +153,7 @@ impl Builder<'_> {
             // An attempt that the deadline cut short says less than the one before it.
             let error = last.take().filter(|_| ending.exit.timed_out).unwrap_or(error);
             wait(BETWEEN_CHECKS)?;
-            if left().is_zero() {
-                return Err(error.during(format_args!("not ready after {seconds} s")));
-            }
+            ensure!(!left().is_zero(), error.during(format_args!("not ready after {seconds} s")));
             last = Some(error);
         }
     }

@@ -98,7 +98,7 @@ impl Builder<'_> {
                 let chown = owner.or(stage.config.user.clone());
                 let copy = Copy { sources: vec![source], destination, chown, chmod: mode, ..Copy::default() };
                 if copy.chmod.is_some() && copy.mode().is_none() {
-                    return Err(Error::invalid("its mode is not octal digits"));
+                    return Err(invalid!("its mode is not octal digits"));
                 }
                 self.copy(stage, &archive, &copy)
             }
