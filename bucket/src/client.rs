@@ -13,7 +13,7 @@ use object_store::{ObjectStore, ObjectStoreExt, PutMode, UpdateVersion};
 use tokio::runtime::Runtime;
 
 use crate::address::{Address, FIRST_BACKOFF, RETRY_TIME};
-use crate::error::{Error, Result};
+use crate::{Error, Result};
 
 /// An object of up to this size goes in one request.
 const PART: u64 = 16 << 20;

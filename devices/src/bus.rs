@@ -8,13 +8,10 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use vmm_sys_util::eventfd::EventFd;
 
-use crate::error::Result;
-use crate::layout::VIRTIO_SLOTS;
 use crate::poller::{Poller, Source};
-use crate::section::{Section, Sections};
 use crate::serial::Serial;
 use crate::virtio::{Balloon, Block, Mmio, Net, Rng, Transport, Vsock};
-use crate::wiring::Wiring;
+use crate::{Result, Section, Sections, VIRTIO_SLOTS, Wiring};
 
 const SERIAL_PORTS: Range<u16> = 0x3f8..0x400;
 const I8042_COMMAND: u16 = 0x64;

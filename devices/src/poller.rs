@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 
-use crate::error::{Error, Result};
+use crate::{Error, Result};
 
 /// Something that can give a device work.
 #[derive(Clone, Copy, PartialEq, Eq)]

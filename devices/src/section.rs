@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Result};
+use crate::{Error, Result};
 
 /// One component's saved state. The name and version can be read without decoding the data.
 #[derive(Serialize, Deserialize, Clone, Debug, PartialEq)]

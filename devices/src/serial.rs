@@ -11,11 +11,8 @@ use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, 
 use serde::{Deserialize, Serialize};
 use vm_superio::serial::{NoEvents, SerialState};
 
-use crate::error::{Error, Result};
-use crate::layout::SERIAL_LINE;
 use crate::poller::{Poller, Source};
-use crate::section::{Section, Sections};
-use crate::wiring::Interrupts;
+use crate::{Error, Interrupts, Result, SERIAL_LINE, Section, Sections};
 
 const SECTION: &str = "serial";
 const VERSION: u32 = 1;

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use forkling_protocol::network::GATEWAY;
 use parking_lot::Mutex;
 
+use crate::Route;
 use crate::names::Names;
-use crate::route::Route;
 use crate::rules::{Egress, Narrowing, Target};
 
 /// Programs retry, and ask for each name several times over.

@@ -12,9 +12,8 @@ use parking_lot::Mutex;
 
 use crate::gate::{Gate, HostNetwork};
 use crate::names::Names;
-use crate::route::Route;
-use crate::rules::{Egress, Narrowing};
 use crate::stack::Stack;
+use crate::{Egress, Narrowing, Route};
 
 const STOP: Token = Token(usize::MAX);
 

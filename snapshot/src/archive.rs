@@ -10,12 +10,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::{Checkpoint, MAX_MEMORY, MAX_STATE};
-use crate::error::{Doing, Error, Result};
-use crate::image::Image;
-use crate::layer::Layer;
-use crate::page::{Mask, PAGE_SIZE, PageSet, Window};
-use crate::parallel;
-use crate::store::Store;
+use crate::{Doing, Error, Image, Layer, Mask, PAGE_SIZE, PageSet, Result, Store, Window, parallel};
 
 const MAGIC: [u8; 8] = *b"FORKEXPT";
 const VERSION: u32 = 1;

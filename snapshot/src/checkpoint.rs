@@ -10,14 +10,11 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::durable;
-use crate::error::{Doing, Error, Result};
 use crate::header::Format;
-use crate::id::{CheckpointId, LayerId};
 use crate::image::{Image, distinct};
 use crate::layer::{Layer, LayerTable};
 use crate::map::ExtentMap;
-use crate::page::{Mask, WINDOW_PAGES, WINDOW_SIZE, Window};
+use crate::{CheckpointId, Doing, Error, LayerId, Mask, Result, WINDOW_PAGES, WINDOW_SIZE, Window, durable};
 
 const FORMAT: Format = Format { name: "checkpoint", magic: *b"FORKCKPT", version: 1 };
 

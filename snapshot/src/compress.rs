@@ -4,10 +4,8 @@ use std::io;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use crate::error::{Doing, Result};
 use crate::folder::{LAYER, Stored};
-use crate::layer::Layer;
-use crate::store::Store;
+use crate::{Doing, Layer, Result, Store};
 
 impl Store {
     /// Compresses the layers that were stored as they were, and stores working sets that have grown.

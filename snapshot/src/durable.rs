@@ -5,8 +5,7 @@ use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use crate::error::{Doing, Result};
-use crate::failpoint::failpoint;
+use crate::{Doing, Result, failpoint};
 
 pub(crate) const UNFINISHED: &str = "tmp";
 

@@ -7,11 +7,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
-use crate::durable;
-use crate::error::{Doing, Result};
-use crate::id::{CheckpointId, LayerId};
 use crate::layer_file::LayerFile;
 use crate::remote::{Remote, RemoteFile};
+use crate::{CheckpointId, Doing, LayerId, Result, durable};
 
 pub(crate) const LAYER: &str = "layer";
 const WORKING_SET: &str = "hot";

@@ -8,7 +8,7 @@ use std::path::Path;
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::error::{Doing, Error, Result};
+use crate::{Doing, Error, Result};
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]

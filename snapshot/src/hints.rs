@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::Mutex;
 use smart_default::SmartDefault;
 
-use crate::page::{Mask, PageSet};
+use crate::{Mask, PageSet};
 
 /// The most pages that one forecast names: 32 MiB.
 const MAX_LIKELY: usize = 8192;

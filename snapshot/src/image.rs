@@ -3,12 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::error::Result;
 use crate::hints::Hints;
-use crate::id::LayerId;
-use crate::layer::Layer;
 use crate::map::ExtentMap;
 use crate::page::{Mask, PAGE_SIZE, Page, Piece, WINDOW_SIZE, Window, ZEROS, by_window, bytes_of};
+use crate::{Layer, LayerId, Result};
 
 /// The contents of a guest's memory or disk at one instant. A clone shares all pages.
 #[derive(Clone, Debug, Default)]

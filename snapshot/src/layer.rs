@@ -10,15 +10,12 @@ use std::time::Instant;
 
 use parking_lot::{Mutex, RwLock};
 
-use crate::error::{Doing, Result};
 use crate::folder::Folder;
-use crate::id::LayerId;
 use crate::layer_file::{FRAME_PAGES, LayerFile};
 use crate::layer_heap::LayerHeap;
 use crate::layer_ram::{LayerRam, create_memfd, write_pieces};
-use crate::page::{Mask, PAGE_SIZE, Page, PageSet, Piece, Window, by_window};
-use crate::parallel;
 use crate::registry::Registry;
+use crate::{Doing, LayerId, Mask, PAGE_SIZE, Page, PageSet, Piece, Result, Window, by_window, parallel};
 
 /// A layer of more pages is first stored as it is, so that no pause waits for compression.
 const COMPRESS_AT_ONCE: usize = 32;

@@ -14,13 +14,13 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use zstd::bulk::{Compressor, Decompressor};
 
-use crate::error::{Doing, Error, Result};
 use crate::header::{Format, HEADER_LEN, checksum_at, read_at};
-use crate::id::LayerId;
-use crate::page::{Mask, PAGE_SIZE, Page, PageSet, Window, adjacent, bytes_of};
 use crate::read_ahead_policy::ReadAhead;
 use crate::remote::RemoteFile;
-use crate::{durable, parallel};
+use crate::{
+    Doing, Error, LayerId, Mask, PAGE_SIZE, Page, PageSet, Result, Window, adjacent, bytes_of, durable,
+    parallel,
+};
 
 const FORMAT: Format = Format { name: "layer", magic: *b"FORKLAYR", version: 1 };
 

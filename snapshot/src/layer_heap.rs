@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::page::{Mask, PAGE_SIZE, Page, Piece, Window};
 use crate::page_pool::{PageBuffer, PagePool};
+use crate::{Mask, PAGE_SIZE, Page, Piece, Window};
 
 pub(crate) struct LayerHeap {
     pages: Vec<PageBuffer>,

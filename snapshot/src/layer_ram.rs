@@ -13,9 +13,9 @@ use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, memfd_create};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
 
-use crate::error::{Doing, Result};
-use crate::page::{
-    Mask, PAGE_SIZE, Page, PageSet, Piece, WINDOW_PAGES, WINDOW_SIZE, Window, adjacent, bytes_of,
+use crate::{
+    Doing, Mask, PAGE_SIZE, Page, PageSet, Piece, Result, WINDOW_PAGES, WINDOW_SIZE, Window, adjacent,
+    bytes_of,
 };
 
 pub(crate) fn create_memfd(len: u64) -> Result<File> {

@@ -75,6 +75,7 @@ pub use archive::Archive;
 pub use checkpoint::Checkpoint;
 pub use disk::Disk;
 pub use disk_log::DiskLog;
+use error::Doing;
 pub use error::{Error, Result};
 pub use failpoint::{FAILPOINT_VARIABLE, failpoint};
 pub use id::{CheckpointId, LayerId, random_bytes};
@@ -85,6 +86,7 @@ pub use memory::{
     UserfaultfdSource,
 };
 pub use merge::{Merge, MergeNeed};
+use page::{Mask, PageSet, Piece, WINDOW_PAGES, adjacent, by_window, bytes_of};
 pub use page::{PAGE_SIZE, Page, WINDOW_SIZE, Window};
 pub use parallel::try_on_threads;
 pub use read_retry::ReadRetry;

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use smart_default::SmartDefault;
 
-use crate::page::{Mask, WINDOW_PAGES, Window};
+use crate::{Mask, WINDOW_PAGES, Window};
 
 #[derive(Clone, Debug, SmartDefault)]
 pub(crate) struct ExtentMap<L> {

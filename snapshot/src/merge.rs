@@ -5,14 +5,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use crate::checkpoint::Checkpoint;
-use crate::error::Result;
-use crate::id::LayerId;
-use crate::image::Image;
-use crate::layer::Layer;
-use crate::memory::Destination;
-use crate::page::{PAGE_SIZE, PageSet};
-use crate::store::Store;
+use crate::{Checkpoint, Destination, Image, Layer, LayerId, PAGE_SIZE, PageSet, Result, Store};
 
 /// More layers than this are merged for their number alone.
 const MANY: usize = 24;

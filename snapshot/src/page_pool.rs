@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
-use crate::page::PAGE_SIZE;
+use crate::PAGE_SIZE;
 
 pub(crate) type PageBuffer = Box<[u8; PAGE_SIZE]>;
 

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
-use crate::error::Result;
+use crate::Result;
 
 /// A thread is worth starting for this many pages.
 const PAGES_PER_THREAD: usize = 128;

@@ -14,9 +14,8 @@ use rustix::fs::fstatvfs;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Doing, Error, Result};
-use crate::id::LayerId;
 use crate::parallel::{MAX_REQUESTS, try_on_threads};
+use crate::{Doing, Error, LayerId, Result};
 
 /// After this many misses in one region, all of it is fetched. It takes little longer than one frame.
 const DENSE: u8 = 4;

@@ -7,16 +7,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::Checkpoint;
-use crate::durable;
-use crate::error::{Doing, Error, Result};
 use crate::folder::Stored;
 use crate::header::Format;
-use crate::id::{CheckpointId, LayerId};
-use crate::layer::Layer;
 use crate::layer_file::LayerFile;
-use crate::remote::Object;
-use crate::store::Store;
+use crate::{Checkpoint, CheckpointId, Doing, Error, Layer, LayerId, Object, Result, Store, durable};
 
 const FORMAT: Format = Format { name: "manifest", magic: *b"FORKMNFT", version: 1 };
 

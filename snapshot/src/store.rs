@@ -10,19 +10,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::checkpoint::Checkpoint;
-use crate::durable;
-use crate::error::{Doing, Result};
-use crate::failpoint::failpoint;
 use crate::folder::{self, Folder, PART, Stored};
-use crate::id::{CheckpointId, LayerId};
-use crate::image::Image;
 use crate::layer::{Layer, LayerTable};
 use crate::layer_ram::create_memfd;
-use crate::page::{PAGE_SIZE, PageSet};
 use crate::page_pool::PagePool;
 use crate::registry::Registry;
-use crate::remote::Remote;
+use crate::{
+    Checkpoint, CheckpointId, Doing, Image, LayerId, PAGE_SIZE, PageSet, Remote, Result, durable, failpoint,
+};
 
 /// A folder of layer and checkpoint files. One process at a time may open it, and clones share it.
 #[derive(Clone)]

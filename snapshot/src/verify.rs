@@ -2,13 +2,8 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use crate::checkpoint::Checkpoint;
-use crate::id::{CheckpointId, LayerId};
-use crate::layer::Layer;
 use crate::layer_file::FRAME_PAGES;
-use crate::page::{Mask, PageSet};
-use crate::parallel;
-use crate::store::Store;
+use crate::{Checkpoint, CheckpointId, Layer, LayerId, Mask, PageSet, Store, parallel};
 
 /// Checks stored checkpoints. It reads each layer once, however many checkpoints name it.
 pub struct Verifier {

@@ -4,11 +4,8 @@
 //! are copied to a file of their own, which later cold starts read in one go. It belongs to the layer, so
 //! one file serves every sandbox that rests on it. It is only a copy: if it is lost or damaged, it is ignored.
 
-use crate::durable;
-use crate::error::Result;
-use crate::layer::Layer;
 use crate::layer_file::LayerFile;
-use crate::page::{Page, PageSet, bytes_of};
+use crate::{Layer, Page, PageSet, Result, bytes_of, durable};
 
 /// Every cold start reads the whole set, so it is at most this share of its layer, within these bounds.
 const SHARE: usize = 12;

@@ -15,10 +15,8 @@ use kvm_ioctls::Kvm;
 
 use crate::confine::{Cgroup, Confinement};
 use crate::cpu::{Baseline, CpuModel, HostCpu};
-use crate::error::{Doing, Result, other};
 use crate::link::{Prepare, Wires};
-use crate::spec::MachineSpec;
-use crate::worker::Worker;
+use crate::{Doing, MachineSpec, Result, Worker, other};
 
 type SpawnRequest = (UnixStream, mpsc::SyncSender<io::Result<Child>>);
 

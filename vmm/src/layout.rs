@@ -3,7 +3,7 @@
 use forkling_devices::GuestMemory;
 use vm_memory::{Bytes, GuestAddress};
 
-use crate::error::{Doing, Result, other};
+use crate::{Doing, Result, other};
 
 pub const GDT: u64 = 0x500;
 pub const ZERO_PAGE: u64 = 0x7000;

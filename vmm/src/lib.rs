@@ -57,6 +57,7 @@ mod worker_process;
 pub use boot::{Boot, check_kernel};
 pub use confine::Confinement;
 pub use cpu::Baseline;
+use error::{Doing, other};
 pub use error::{End, Error, Result};
 pub use forkling_devices::{Section, Sections};
 pub use launcher::Launcher;

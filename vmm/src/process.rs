@@ -14,10 +14,8 @@ use serde::Serialize;
 
 use crate::confine::Cgroup;
 use crate::cpu_clock::CpuClock;
-use crate::error::End;
-use crate::error::{Doing, Error, Result, other};
 use crate::link::{Channel, Reply, Request};
-use crate::spec::MachineSpec;
+use crate::{Doing, End, Error, MachineSpec, Result, other};
 
 pub(crate) struct Process {
     pub pid: Pid,

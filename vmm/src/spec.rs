@@ -5,7 +5,7 @@ use forkling_snapshot::WINDOW_SIZE;
 use serde::{Deserialize, Serialize};
 
 use crate::cpu::CpuModel;
-use crate::error::{Error, Result};
+use crate::{Error, Result};
 
 const SECTION: &str = "machine";
 const VERSION: u32 = 1;

@@ -3,11 +3,9 @@
 use forkling_snapshot::{Destination, Image};
 use tracing::{Span, debug_span};
 
-use crate::error::End;
-use crate::error::{Error, Result};
 use crate::link::{Reply, Request};
-use crate::spec::MachineState;
 use crate::worker::{Shared, Worker};
+use crate::{End, Error, MachineState, Result};
 
 /// A guest that stands still. Dropping this lets it run on, unless its worker was killed or parked meanwhile.
 pub struct Stopped<'a> {

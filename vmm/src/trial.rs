@@ -7,9 +7,8 @@ use kvm_ioctls::{Kvm, VcpuExit};
 use zerocopy::IntoBytes;
 
 use crate::boot::long_mode;
-use crate::error::{Doing, Result};
-use crate::layout;
 use crate::machine::attach_ram;
+use crate::{Doing, Result, layout};
 
 const CODE: u64 = 0x1000;
 const HANDLER: u64 = 0x1100;

@@ -11,13 +11,9 @@ use forkling_snapshot::{Handles, Image, Layer, Memory, Plan, Store, Timing, User
 use parking_lot::Mutex;
 use tracing::debug_span;
 
-use crate::boot::Boot;
-use crate::confine::Confinement;
-use crate::error::End;
-use crate::error::{Doing, Error, Result, other};
 use crate::link::{DiskServer, Flusher, Prepare, Reply, Request, Wires};
 use crate::process::Process;
-use crate::spec::{MachineSpec, MachineState};
+use crate::{Boot, Confinement, Doing, End, Error, MachineSpec, MachineState, Result, other};
 
 const STACK_SIZE: usize = 512 * 1024;
 

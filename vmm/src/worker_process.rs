@@ -11,13 +11,9 @@ use rustix::io::retry_on_intr;
 use rustix::process::{Signal, getppid, getuid, set_parent_process_death_signal};
 use rustix::thread::disable_transparent_huge_pages;
 
-use crate::boot::Boot;
-use crate::confine;
-use crate::confine::Confinement;
-use crate::error::End;
-use crate::error::{Doing, Result, other};
 use crate::link::{DAEMON, Prepare, RemoteDisk, Reply, Request, end, fail};
 use crate::machine::Machine;
+use crate::{Boot, Confinement, Doing, End, Result, confine, other};
 
 /// The whole life of a worker process, which the [`Launcher`](crate::Launcher) starts.
 pub fn worker_main() -> ! {

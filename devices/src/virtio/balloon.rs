@@ -3,11 +3,9 @@
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
-use super::device::Device;
-use super::ring::Budget;
-use super::ring::{Broken, QueueResult, Ring};
+use super::{Broken, Budget, Device, QueueResult, Ring};
 use crate::layout::PAGE_SIZE;
-use crate::wiring::{FreePages, GuestMemory};
+use crate::{FreePages, GuestMemory};
 
 const F_REPORTING: u64 = 1 << 5;
 

@@ -7,11 +7,10 @@ use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use virtio_queue::{Reader, Writer};
 
-use super::device::Device;
-use super::ring::Budget;
 use super::ring::{Broken, Chain, QUEUE_SIZE, QueueResult, Ring, Served};
+use super::{Budget, Device};
 use crate::layout::PAGE_SIZE;
-use crate::wiring::{Disk, GuestMemory, MAX_DISK_TRANSFER};
+use crate::{Disk, GuestMemory, MAX_DISK_TRANSFER};
 
 const SECTOR_SIZE: u64 = 512;
 const BLOCK_SIZE: u32 = 4096;

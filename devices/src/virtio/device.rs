@@ -3,9 +3,9 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::ring::Budget;
+use super::Budget;
 use super::ring::{QUEUE_SIZE, QueueResult, Ring};
-use crate::wiring::GuestMemory;
+use crate::GuestMemory;
 
 pub(crate) trait Device: Send {
     /// The name of the device's saved section.

@@ -10,14 +10,10 @@ use virtio_bindings::virtio_mmio::{
 use virtio_queue::QueueT;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
-use super::device::Device;
 use super::registers::Registers;
-use super::ring::Budget;
 use super::ring::{Broken, Ring, SavedRing};
-use crate::error::{Error, Result};
-use crate::layout::VirtioSlot;
-use crate::section::{Section, Sections};
-use crate::wiring::{GuestMemory, Interrupts};
+use super::{Budget, Device};
+use crate::{Error, GuestMemory, Interrupts, Result, Section, Sections, VirtioSlot};
 
 /// A virtio device of any kind, as the bus sees it.
 pub(crate) trait Transport {

@@ -12,7 +12,9 @@ mod vsock;
 
 pub(crate) use balloon::Balloon;
 pub(crate) use block::Block;
+use device::Device;
 pub(crate) use mmio::{Mmio, Transport};
 pub(crate) use net::Net;
+use ring::{Broken, Budget, QueueResult, Ring};
 pub(crate) use rng::Rng;
 pub(crate) use vsock::Vsock;

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueState, QueueT};
 
-use crate::wiring::GuestMemory;
+use crate::GuestMemory;
 
 pub(super) const QUEUE_SIZE: u16 = 256;
 

@@ -5,10 +5,8 @@ use std::io::Write;
 use rustix::rand::{GetRandomFlags, getrandom};
 use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 
-use super::device::Device;
-use super::ring::Budget;
-use super::ring::{QueueResult, Ring};
-use crate::wiring::GuestMemory;
+use super::{Budget, Device, QueueResult, Ring};
+use crate::GuestMemory;
 
 /// `getrandom` is never interrupted or short up to this size.
 const MAX_REQUEST: usize = 256;

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use super::entry::{VERSION, encode};
 use super::objects::{Id, LAYERS, MANIFESTS, layers_of};
-use super::session::{REQUESTS, Session};
 use super::uploads::Uploads;
+use super::{REQUESTS, Session};
 use crate::storage::{Holding, Survives};
 use crate::util::{try_on_threads, uptime};
 use crate::{Error, Result};

@@ -13,7 +13,7 @@ mod records;
 mod session;
 mod uploads;
 
-pub(crate) use entry::{Body, Entry};
+pub(crate) use entry::{Body, Entry, Manifests};
 pub(crate) use ownership::{Cluster, Ownership};
-pub(crate) use records::Known;
-pub(crate) use session::REQUESTS;
+pub(crate) use records::{Known, Records};
+pub(crate) use session::{REQUESTS, Session};

@@ -6,12 +6,10 @@ use std::time::Duration;
 use forkling_bucket::Address;
 use parking_lot::Mutex;
 
-use super::entry::{Body, Manifests};
 use super::holds::Holds;
 use super::membership::Membership;
-use super::records::{Known, Records};
-use super::session::Session;
 use super::uploads::Uploads;
+use super::{Body, Known, Manifests, Records, Session};
 use crate::storage::{Key, SandboxRecord, Storage};
 use crate::util::KeyGuard;
 use crate::{CheckpointInfo, Error, Home, Result, SandboxId, SandboxInfo, State};

@@ -7,8 +7,8 @@ use forkling_bucket::Error::{Changed, Missing};
 use forkling_bucket::Version;
 use parking_lot::Mutex;
 
+use super::Session;
 use super::entry::{Body, Entry, FOLDER, MAX_ENTRY, Manifests, VERSION, encode};
-use super::session::Session;
 use crate::storage::{Key, Survives};
 use crate::util::{BackgroundTask, KeyGuard, KeyedLocks, random_name};
 use crate::{Result, State};

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use forkling_snapshot::{Checkpoint, CheckpointId, Layer, LayerId, Object};
 
+use super::Session;
 use super::objects::{Id, layers_of};
-use super::session::Session;
 use crate::Result;
 use crate::storage::Survives;
 use crate::util::{KeyedLocks, on_threads, random_bytes, uptime};

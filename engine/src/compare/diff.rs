@@ -9,7 +9,7 @@ use rustix::fs::FileType;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::view::View;
+use super::View;
 use crate::{Error, Result};
 
 const MAX_TEXT: u64 = 1 << 20;

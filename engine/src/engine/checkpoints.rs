@@ -1,6 +1,6 @@
 //! The calls on checkpoints.
 
-use super::wiring::Engine;
+use super::Engine;
 use crate::storage::Key;
 use crate::{CheckpointInfo, CheckpointOptions, Result, SandboxInfo};
 

@@ -1,6 +1,6 @@
 //! `diff`: what it takes to get from one state to another.
 
-use super::wiring::Engine;
+use super::Engine;
 use crate::compare::{View, compare};
 use crate::util::in_parallel;
 use crate::{Diff, DiffOptions, Error, Result};

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
 use utoipa::ToSchema;
 
-use super::wiring::Engine;
+use super::Engine;
 use crate::compare::{View, compare};
 use crate::sandbox::Named;
 use crate::util::on_threads;

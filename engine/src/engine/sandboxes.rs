@@ -3,7 +3,7 @@
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use super::wiring::Engine;
+use super::Engine;
 use crate::runtime::join_tails;
 use crate::sandbox::{Guest, Named, PauseCause, Resumption};
 use crate::storage::Key;

@@ -1,6 +1,6 @@
 //! The calls on the store and its bucket.
 
-use super::wiring::Engine;
+use super::Engine;
 use crate::{Caches, Collection, Result, Usage, Verification};
 
 impl Engine {

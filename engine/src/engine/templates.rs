@@ -1,6 +1,6 @@
 //! The calls on templates.
 
-use super::wiring::Engine;
+use super::Engine;
 use crate::{BuildOptions, Cancel, CreateOptions, LogLine, Result, Shape, TemplateInfo, is_built_in};
 
 impl Engine {

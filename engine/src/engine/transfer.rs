@@ -6,7 +6,7 @@ use std::sync::Arc;
 use forkling_snapshot::{Archive, Checkpoint};
 use serde::{Deserialize, Serialize};
 
-use super::wiring::Engine;
+use super::Engine;
 use crate::model::check_name;
 use crate::sandbox::state::{self, Event};
 use crate::sandbox::{Named, PauseCause};

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::wiring::Engine;
+use super::Engine;
 use crate::storage::Place;
 use crate::{Error, ErrorKind, HolderKind, Result, TreeNode};
 

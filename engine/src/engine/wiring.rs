@@ -7,7 +7,7 @@ use forkling_snapshot::{Store, UserfaultfdSource};
 use forkling_vmm::Launcher;
 use parking_lot::Mutex;
 
-use super::config::Config;
+use super::Config;
 use crate::cluster::Ownership;
 use crate::policy::{Scheduler, downtime};
 use crate::replication::Replicator;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
 use utoipa::ToSchema;
 
-use super::names::check_name;
+use super::check_name;
 use crate::{DEFAULT_TAG, DEFAULT_TEMPLATE, Error, Result, Settings, Shape, split_template};
 
 /// The sandbox to make.

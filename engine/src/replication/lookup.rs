@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::replicator::Replicator;
+use super::Replicator;
 use crate::Result;
 use crate::sandbox::{Named, Sandbox, UserCheckpoint, untagged};
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use super::vm::Vm;
+use super::Vm;
 use crate::{Error, Result};
 
 /// Any clone ends the job that was given this.

@@ -6,14 +6,7 @@ use forkling_net::Network;
 use forkling_snapshot::{Checkpoint, Store};
 use forkling_vmm::{MachineState, Worker};
 
-use super::cancel::Jobs;
-use super::console::Consoles;
-use super::follow_up::Task;
-use super::memory_budget::MemoryBudget;
-use super::memory_budget::SealTarget;
-use super::saved::Saved;
-use super::vm::Vm;
-use super::workers::Workers;
+use super::{Consoles, Jobs, MemoryBudget, Saved, SealTarget, Task, Vm, Workers};
 use crate::host::probe_file;
 use crate::{Cache, Error, KvmAbility, Recipe, Result, SandboxId, Shape, Traffic};
 

@@ -12,9 +12,7 @@ use forkling_snapshot::{Checkpoint, Image, Store};
 use forkling_vmm::{Boot, End, MachineState, Stopped, Worker};
 
 use super::console::ConsoleLog;
-use super::memory_budget::SealTarget;
-use super::old_agent;
-use super::saved::{Saved, files_only};
+use super::{Saved, SealTarget, files_only, old_agent};
 use crate::util::random_bytes;
 use crate::{Error, Recipe, Result, SandboxId};
 

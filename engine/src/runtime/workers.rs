@@ -12,8 +12,7 @@ use parking_lot::Mutex;
 use super::cache::{Source, Standby, WorkerCache};
 use super::follow_up::{FollowUps, PATIENCE, TICK, Task};
 use super::growth::{FIRST_LOOK, Growth};
-use super::memory_budget::MemoryBudget;
-use super::pool::{Pool, end_all};
+use super::{MemoryBudget, Pool, end_all};
 use crate::util::BackgroundTask;
 use crate::{Caches, Error, Result, SandboxId};
 

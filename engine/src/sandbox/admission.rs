@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::manager::Sandboxes;
+use super::Sandboxes;
 use crate::Result;
 use crate::runtime::Reservation;
 

@@ -3,10 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::guest::Sealed;
-use super::handle::Sandbox;
-use super::manager::Sandboxes;
-use super::user_checkpoint::{PendingSeal, Stage, UserCheckpoint};
+use super::{PendingSeal, Sandbox, Sandboxes, Sealed, Stage, UserCheckpoint};
 use crate::model::check_name;
 use crate::storage::{CheckpointRecord, Durable, Survives};
 use crate::util::unix_ms;

@@ -9,10 +9,7 @@
 
 use forkling_vmm::End;
 
-use super::guest::Guest;
-use super::handle::SandboxGuard;
-use super::manager::Sandboxes;
-use super::state::{self, Event};
+use super::{Event, Guest, SandboxGuard, Sandboxes, state};
 use crate::Result;
 use crate::runtime::files_only;
 use crate::storage::Durable;

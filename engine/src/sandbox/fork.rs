@@ -5,11 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use forkling_snapshot::Checkpoint;
 
-use super::guest::{Guest, Sealed};
-use super::handle::{Sandbox, Status};
-use super::manager::Sandboxes;
-use super::state;
-use super::user_checkpoint::UserCheckpoint;
+use super::{Guest, Sandbox, Sandboxes, Sealed, Status, UserCheckpoint, state};
 use crate::runtime::{Reservation, SealTarget, Source, Vm, end_all};
 use crate::storage::{CheckpointRecord, Durable, FlushedDisk, SandboxRecord, Survives};
 use crate::util::in_parallel;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use forkling_snapshot::Merge;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::guest::Guest;
+use super::Guest;
 use crate::runtime::Vm;
 use crate::storage::SandboxRecord;
 use crate::{Error, Result};

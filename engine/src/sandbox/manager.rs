@@ -7,10 +7,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::gate::Gate;
-use super::guest::Guest;
-use super::handle::{Sandbox, SandboxGuard, Status};
 use super::registry::Registry;
-use super::user_checkpoint::UserCheckpoint;
+use super::{Guest, Sandbox, SandboxGuard, Status, UserCheckpoint};
 use crate::cluster::Ownership;
 use crate::runtime::Runtime;
 use crate::storage::{SandboxRecord, Storage, Survives};

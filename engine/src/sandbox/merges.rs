@@ -10,8 +10,7 @@ use std::time::{Duration, Instant};
 use forkling_snapshot::{Checkpoint, Destination, Merge, MergeNeed};
 
 use super::handle::{NextMerge, Sandbox, SandboxGuard};
-use super::manager::Sandboxes;
-use super::state::{self, Event};
+use super::{Event, Sandboxes, state};
 use crate::storage::{Durable, Survives};
 use crate::{Error, Result, State};
 

@@ -5,9 +5,7 @@ use std::time::Duration;
 
 use forkling_snapshot::PAGE_SIZE;
 
-use super::guest::Guest;
-use super::handle::Status;
-use super::manager::Sandboxes;
+use super::{Guest, Sandboxes, Status};
 use crate::storage::Survives;
 use crate::{CpuBudget, Error, Result, SandboxId, Stats};
 

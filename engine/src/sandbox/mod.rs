@@ -28,10 +28,11 @@ mod saving;
 pub(crate) mod state;
 mod user_checkpoint;
 
-pub(crate) use guest::Guest;
+pub(crate) use guest::{Guest, Sealed};
 pub(crate) use handle::{Sandbox, SandboxGuard, Status};
 pub(crate) use manager::Sandboxes;
 pub(crate) use progress::WHILE_BUSY;
 pub(crate) use registry::{Named, Running, untagged};
-pub(crate) use state::{PauseCause, Resumption};
+pub(crate) use state::{Event, PauseCause, Resumption};
 pub(crate) use user_checkpoint::UserCheckpoint;
+use user_checkpoint::{PendingSeal, Stage};

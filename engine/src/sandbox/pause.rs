@@ -1,9 +1,6 @@
 //! Pause: seal the guest, store the checkpoint, and only then let the guest go.
 
-use super::guest::Guest;
-use super::handle::{SandboxGuard, Status};
-use super::manager::Sandboxes;
-use super::state::{self, Event, PauseCause};
+use super::{Event, Guest, PauseCause, SandboxGuard, Sandboxes, Status, state};
 use crate::model::LEAST_IDLE_TIME;
 use crate::runtime::{SealTarget, files_only};
 use crate::storage::{Durable, SandboxRecord};

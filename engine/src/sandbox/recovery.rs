@@ -9,10 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use forkling_snapshot::{Checkpoint, Image};
 
-use super::guest::Guest;
-use super::handle::SandboxGuard;
-use super::manager::Sandboxes;
-use super::state::{self, Event};
+use super::{Event, Guest, SandboxGuard, Sandboxes, state};
 use crate::runtime::{Saved, files_only};
 use crate::storage::{Change, CheckpointRecord, Durable, SandboxRecord, Survives};
 use crate::{Cancel, CheckpointInfo, Error, Result, Settings};

@@ -7,9 +7,7 @@ use parking_lot::{Mutex, MutexGuard, RwLock};
 
 use super::deadlines::Deadlines;
 use super::directory::Directory;
-use super::guest::Guest;
-use super::handle::{Sandbox, Status};
-use super::user_checkpoint::{Stage, UserCheckpoint};
+use super::{Guest, Sandbox, Stage, Status, UserCheckpoint};
 use crate::storage::{Catalog, CheckpointRecord, SandboxRecord};
 use crate::{CheckpointInfo, DEFAULT_TAG, Error, Result, SandboxId};
 

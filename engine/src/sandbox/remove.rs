@@ -3,8 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::handle::{Sandbox, SandboxGuard, Status};
-use super::manager::Sandboxes;
+use super::{Sandbox, SandboxGuard, Sandboxes, Status};
 use crate::Result;
 use crate::runtime::end_all;
 

@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use super::guest::Guest;
-use super::handle::{Sandbox, SandboxGuard, Status};
-use super::manager::Sandboxes;
-use super::state::{self, Event, PauseCause, ResumePlan, Resumption};
+use super::{
+    Event, Guest, PauseCause, ResumePlan, Resumption, Sandbox, SandboxGuard, Sandboxes, Status, state,
+};
 use crate::runtime::Vm;
 use crate::storage::SandboxRecord;
 use crate::{Error, Result, SandboxInfo, Settings, State};

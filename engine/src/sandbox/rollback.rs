@@ -2,11 +2,7 @@
 
 use std::sync::Arc;
 
-use super::guest::Guest;
-use super::handle::{Sandbox, Status};
-use super::manager::Sandboxes;
-use super::state::{self, Event};
-use super::user_checkpoint::UserCheckpoint;
+use super::{Event, Guest, Sandbox, Sandboxes, Status, UserCheckpoint, state};
 use crate::runtime::Source;
 use crate::storage::Survives;
 use crate::{Error, Result, SandboxInfo, State};

@@ -6,12 +6,10 @@ use std::time::Instant;
 
 use forkling_snapshot::Checkpoint;
 
-use super::guest::{Guest, Sealed};
-use super::handle::{Sandbox, SandboxGuard, Status};
-use super::manager::Sandboxes;
-use super::registry::Named;
-use super::state::{self, Event};
-use super::user_checkpoint::{PendingSeal, Stage, UserCheckpoint};
+use super::{
+    Event, Guest, Named, PendingSeal, Sandbox, SandboxGuard, Sandboxes, Sealed, Stage, Status,
+    UserCheckpoint, state,
+};
 use crate::runtime::SealTarget;
 use crate::storage::{CheckpointRecord, Durable, Survives};
 use crate::{Error, Result, SandboxId, State};

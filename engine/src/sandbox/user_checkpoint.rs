@@ -5,8 +5,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use super::guest::Sealed;
-use super::handle::Sandbox;
+use super::{Sandbox, Sealed};
 use crate::CheckpointInfo;
 use crate::storage::CheckpointRecord;
 use crate::util::rfc3339;

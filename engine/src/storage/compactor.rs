@@ -12,7 +12,7 @@ use std::time::Duration;
 use forkling_snapshot::{Checkpoint, CheckpointId, Destination, Layer, Merge, Pins, Store};
 use parking_lot::Mutex;
 
-use super::catalog::Catalog;
+use super::Catalog;
 use crate::runtime::MemoryBudget;
 use crate::util::BackgroundTask;
 use crate::{Error, Result};

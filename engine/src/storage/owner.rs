@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use forkling_snapshot::{Checkpoint, Pins, Store};
 
-use super::catalog::Catalog;
+use super::Catalog;
 use super::compactor::Compactor;
 use super::disk_budget::DiskBudget;
 use super::disk_journal::Journals;

@@ -4,8 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use forkling_snapshot::{CheckpointId, LayerId, Sizes, Verifier};
 
-use super::catalog::Holding;
-use super::owner::Storage;
+use super::{Holding, Storage};
 use crate::host::memory;
 use crate::{Damage, Holder, HolderKind, HolderUsage, Result, Usage, Verification};
 

@@ -8,7 +8,7 @@ use forkling_sources::Digest;
 use forkling_sources::registry::{self, Credentials};
 use serde::{Deserialize, Serialize};
 
-use super::options::Login;
+use super::Login;
 use crate::{Cache, Home, Progress, Result, format_size};
 
 const BETWEEN_LINES: Duration = Duration::from_secs(3);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::host_task::HostTaskRunner;
+use super::HostTaskRunner;
 use crate::model::check_name;
 use crate::replication::Replicator;
 use crate::sandbox::Sandboxes;

@@ -7,8 +7,8 @@ use forkling_guest_kernel::cache::file_key;
 use forkling_guest_kernel::probe::Probe;
 use forkling_snapshot::{Checkpoint, Image};
 
+use super::Templates;
 use super::build::Builder;
-use super::library::Templates;
 use crate::host::probe_file;
 use crate::model::image_of;
 use crate::runtime::{BOOT_MEMORY, BOOT_TIME, Vm};

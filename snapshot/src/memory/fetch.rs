@@ -1,11 +1,9 @@
 //! Brings a guest's pages into RAM from the disk or the bucket.
 
-use super::state::Memory;
-use crate::error::Result;
+use super::Memory;
 use crate::image::{Image, distinct};
-use crate::layer::Layer;
-use crate::page::{Mask, Page, WINDOW_PAGES};
 use crate::parallel::{MAX_REQUESTS, try_on_threads};
+use crate::{Layer, Mask, Page, Result, WINDOW_PAGES};
 
 /// A fault right behind this many filled pages is taken for a sequential read.
 const SEQUENTIAL: usize = 24;

@@ -14,10 +14,9 @@ use rustix::mm::{
     Advice, MapFlags, MprotectFlags, ProtFlags, madvise, mmap, mmap_anonymous, mprotect, munmap,
 };
 
-use super::layout::{MapOp, Paging};
-use super::uffd::Userfaultfd;
-use crate::error::{Doing, Result};
+use super::{MapOp, Paging, Userfaultfd};
 use crate::page::{PAGE_SIZE, Page, WINDOW_SIZE, Window, pages_in};
+use crate::{Doing, Result};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 const PRIVATE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);

@@ -13,10 +13,8 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use userfaultfd::RegisterMode;
 
-use crate::image::Image;
-use crate::layer::Layer;
 use crate::map::Leaf;
-use crate::page::{Mask, PageSet, Window};
+use crate::{Image, Layer, Mask, PageSet, Window};
 
 /// Sharing fewer pages than this is not worth a mapping of its own.
 const WORTH_MAPPING: usize = 16;

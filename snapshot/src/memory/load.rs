@@ -6,12 +6,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::layout::{Paging, Plan, Planner, resident};
-use super::state::{Memory, State, Watch};
-use crate::error::{Error, Result};
+use super::{Memory, Paging, Plan, Planner, State, Watch, resident};
 use crate::hints::StartForecast;
-use crate::image::Image;
-use crate::page::{Mask, PageSet, WINDOW_PAGES, Window};
+use crate::{Error, Image, Mask, PageSet, Result, WINDOW_PAGES, Window};
 
 /// Where the guest is not expected, mapping a window anew costs less than writing more pages than this.
 const FEW: usize = 16;

@@ -27,8 +27,11 @@ mod watch;
 
 pub use guest_ram::{GuestRam, Handles};
 pub use layout::{MapOp, Plan};
+use layout::{Mapped, Paging, Planner, resident};
 pub use load::Timing;
+use pagemap::{Query, ScanResult};
 pub use process::ProcessId;
 pub use seal::Destination;
 pub use state::{Memory, MemoryStats};
+use state::{State, Watch};
 pub use uffd::{Userfaultfd, UserfaultfdSource};

@@ -17,9 +17,8 @@ use linux_raw_sys::general::{
 use rustix::ioctl::opcode;
 use zerocopy::IntoBytes;
 
-use crate::error::{Doing, Result};
 use crate::page::{Mask, PAGE_SIZE, Page, PageSet, WINDOW_PAGES, Window, pages_in};
-use crate::parallel;
+use crate::{Doing, Result, parallel};
 
 const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;

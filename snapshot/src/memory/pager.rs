@@ -8,11 +8,8 @@ use std::sync::atomic::Ordering;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 
-use super::layout::{Paging, resident};
-use super::state::{Memory, State};
-use super::uffd::Userfaultfd;
-use crate::error::{Doing, Result};
-use crate::page::{Mask, PAGE_SIZE, Page, WINDOW_SIZE};
+use super::{Memory, Paging, State, Userfaultfd, resident};
+use crate::{Doing, Mask, PAGE_SIZE, Page, Result, WINDOW_SIZE};
 
 /// Other layers' pages are copied in aligned groups of this many, along with what the last seal wrote to
 /// the window. More would save faults and cost memory.

@@ -8,8 +8,7 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 use rustix::process::Pid;
 
-use crate::error::{Doing, Result};
-use crate::page::{Mask, PAGE_SIZE, Piece, Window};
+use crate::{Doing, Mask, PAGE_SIZE, Piece, Result, Window};
 
 /// A worker's process id, for as long as it names that worker. Clones share it.
 #[derive(Clone)]

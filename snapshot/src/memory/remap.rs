@@ -1,12 +1,8 @@
 //! Chooses the new mapping of one window, with a pager or without.
 
-use super::layout::{Mapped, Paging, Planner, resident};
-use super::state::{Memory, State};
-use crate::error::Result;
-use crate::image::Image;
-use crate::layer::Layer;
+use super::{Mapped, Memory, Paging, Planner, State, resident};
 use crate::map::Leaf;
-use crate::page::{Mask, WINDOW_PAGES, Window};
+use crate::{Image, Layer, Mask, Result, WINDOW_PAGES, Window};
 
 /// A window's mapping, and the pages to copy over it.
 type Layout = (Mapped, Mask);

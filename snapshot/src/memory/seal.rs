@@ -2,17 +2,12 @@
 
 use std::sync::Arc;
 
-use super::layout::{Mapped, resident};
-use super::pagemap::Query;
-use super::state::Memory;
-use crate::error::Result;
-use crate::image::Image;
-use crate::layer::Layer;
+use super::{Mapped, Memory, Query, resident};
 use crate::layer_heap::LayerHeap;
 use crate::layer_ram::{create_memfd, write_pieces};
 use crate::page::{Mask, PAGE_SIZE, Page, PageSet, Window, by_window, is_zero};
 use crate::page_pool::PageBuffer;
-use crate::parallel;
+use crate::{Image, Layer, Result, parallel};
 
 /// A layer of more pages is likely to be mapped, and goes straight into a memfd.
 pub(super) const FITS_THE_HEAP: usize = if cfg!(test) { 200 } else { 4096 };

@@ -4,10 +4,8 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use super::layout::{Mapped, Plan, Planner, resident};
-use super::state::{Memory, State};
-use crate::error::{Error, Result};
-use crate::page::{Mask, WINDOW_PAGES, Window};
+use super::{Mapped, Memory, Plan, Planner, State, resident};
+use crate::{Error, Mask, Result, WINDOW_PAGES, Window};
 
 /// 16 MiB.
 const WORTH_SETTLING: usize = if cfg!(test) { 300 } else { 4096 };

@@ -6,17 +6,11 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::guest_ram::Handles;
-use super::layout::Mapped;
 use super::pagemap::{Pagemap, Query, ScanResult};
 use super::process::{ProcessId, WorkerMemory};
-use super::uffd::Userfaultfd;
-use crate::error::Result;
+use super::{Handles, Mapped, Userfaultfd};
 use crate::hints::Hints;
-use crate::image::Image;
-use crate::page::{Mask, PAGE_SIZE, PageSet, Window};
-use crate::read_retry::ReadRetry;
-use crate::store::Store;
+use crate::{Image, Mask, PAGE_SIZE, PageSet, ReadRetry, Result, Store, Window};
 
 /// The daemon's handle on a running guest's memory. The worker's side is [`GuestRam`](crate::GuestRam).
 ///

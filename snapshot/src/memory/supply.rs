@@ -2,10 +2,8 @@
 
 use std::ops::Range;
 
-use super::layout::Paging;
-use super::state::{Memory, State};
-use crate::error::Result;
-use crate::page::{Mask, PAGE_SIZE, PageSet, Piece, Window, bytes_of};
+use super::{Memory, Paging, State};
+use crate::{Mask, PAGE_SIZE, PageSet, Piece, Result, Window, bytes_of};
 
 /// The kernel stops at a page that is there already. `fill` then returns false, and the rest go one by one.
 fn fill_run(mut run: Range<usize>, fill: impl Fn(Range<usize>) -> Result<bool>) -> Result<()> {

@@ -6,13 +6,9 @@
 
 use parking_lot::MutexGuard;
 
-use super::layout::Paging;
-use super::pagemap::{Query, ScanResult};
 use super::seal::{Destination, FITS_THE_HEAP};
-use super::state::{Memory, State};
-use super::uffd::Userfaultfd;
-use crate::error::{Doing, Result};
-use crate::page::{Mask, PAGE_SIZE, PageSet, WINDOW_SIZE, Window};
+use super::{Memory, Paging, Query, ScanResult, State, Userfaultfd};
+use crate::{Doing, Mask, PAGE_SIZE, PageSet, Result, WINDOW_SIZE, Window};
 
 /// 32 MiB, of which the worker's own memory is a small part.
 const WORTH_PRECOPYING: usize = if cfg!(test) { 0 } else { 8192 };

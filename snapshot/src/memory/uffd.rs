@@ -19,7 +19,7 @@ use rustix::io::Errno;
 use rustix::ioctl::{Opcode, opcode};
 use userfaultfd::{Event, RegisterMode, Uffd};
 
-use crate::error::{Doing, Result};
+use crate::{Doing, Result};
 
 /// Asks `/dev/userfaultfd` for a new userfaultfd.
 const USERFAULTFD_IOC_NEW: Opcode = opcode::none(0xaa, 0);

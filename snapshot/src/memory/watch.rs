@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use super::pagemap::{Query, ScanResult};
-use super::state::{Memory, State, Watch};
-use crate::error::Result;
+use super::{Memory, Query, ScanResult, State, Watch};
+use crate::Result;
 
 const LOCK_TIMEOUT: Duration = Duration::from_millis(20);
 

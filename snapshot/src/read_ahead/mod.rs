@@ -9,12 +9,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::thread;
 
-use crate::error::Result;
 use crate::layer::{Inner, Layer};
 use crate::layer_file::LayerFile;
-use crate::page::Page;
 use crate::read_ahead_policy::{BUCKET, DISK};
 use crate::remote::PIECE;
+use crate::{Page, Result};
 
 /// For all layers together. Each thread holds at most one piece in memory.
 const MAX_THREADS: usize = 32;

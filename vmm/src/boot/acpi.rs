@@ -12,7 +12,7 @@ use acpi_tables::xsdt::XSDT;
 use acpi_tables::{Aml, AmlSink};
 use forkling_devices::{GuestMemory, SERIAL_LINE, VIRTIO_SLOTS};
 
-use crate::error::Result;
+use crate::Result;
 use crate::layout::{ACPI_TABLES, GENERATION_ID, GENERATION_LINE, IOAPIC, LAPIC, SLEEP_PORT, write};
 
 const OEM: [u8; 6] = *b"FORKLG";

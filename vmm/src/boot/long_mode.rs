@@ -5,8 +5,8 @@ use kvm_bindings::{kvm_dtable, kvm_regs, kvm_segment};
 use kvm_ioctls::VcpuFd;
 use zerocopy::IntoBytes;
 
-use crate::error::{Doing, Result};
 use crate::layout::{BOOT_PAGE_TABLES, BOOT_STACK, GDT, ZERO_PAGE, write};
+use crate::{Doing, Result};
 
 /// The boot protocol fixes these two selectors.
 pub const CODE_SELECTOR: u16 = 0x10;

@@ -11,9 +11,8 @@ use linux_loader::loader::bootparam::{boot_e820_entry, boot_params};
 use linux_loader::loader::{BzImage, Elf, KernelLoader};
 use vm_memory::{ByteValued, GuestAddress};
 
-use crate::error::{Doing, Error, Result, other};
 use crate::layout::{self, KERNEL_FLOOR, LOW_RAM_END, write};
-use crate::spec::MachineSpec;
+use crate::{Doing, Error, MachineSpec, Result, other};
 
 const E820_RAM: u32 = 1;
 const E820_RESERVED: u32 = 2;

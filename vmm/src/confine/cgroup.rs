@@ -5,8 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use crate::error::{Doing, Result};
-use crate::spec::MachineSpec;
+use crate::{Doing, MachineSpec, Result};
 
 const WORKER: &str = "worker-";
 /// For the worker itself and its devices' buffers. Page tables get a share of the guest's memory on top.

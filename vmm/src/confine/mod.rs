@@ -18,7 +18,7 @@ pub(crate) use seccomp::restrict_system_calls;
 pub use trial::Confinement;
 pub(crate) use trial::probe_confinement;
 
-use crate::error::{Doing, Result, other};
+use crate::{Doing, Result, other};
 
 const NOBODY: u32 = 65_534;
 /// When memory runs out, the kernel is to take one sandbox rather than the daemon with them all.

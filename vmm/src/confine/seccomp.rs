@@ -7,7 +7,7 @@ use seccompiler::{
     SeccompRule, TargetArch, apply_filter_all_threads,
 };
 
-use crate::error::{Doing, Result, other};
+use crate::{Doing, Result, other};
 
 #[rustfmt::skip]
 const UNRESTRICTED: &[libc::c_long] = &[

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use super::model::{CpuModel, EAX, EBX, ECX, EDX, FEATURES, KVM_FEATURES, Leaf};
-use crate::error::{Error, Result};
+use crate::{Error, Result};
 
 /// A set of processor features to limit guests to, so that their checkpoints resume on other hosts. It parses
 /// from `x86-64-v2` or `x86-64-v3`.

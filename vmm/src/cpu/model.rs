@@ -5,7 +5,7 @@ use kvm_ioctls::{Cap, Kvm};
 use serde::{Deserialize, Serialize};
 
 use super::msrs::msrs_to_save;
-use crate::error::{Doing, Error, Result, other};
+use crate::{Doing, Error, Result, other};
 
 pub(super) const EAX: usize = 0;
 pub(super) const EBX: usize = 1;

@@ -3,7 +3,7 @@
 use kvm_bindings::{Msrs, kvm_msr_entry};
 use kvm_ioctls::VcpuFd;
 
-use crate::error::{Doing, Error, Result, other};
+use crate::{Doing, Error, Result, other};
 
 /// A register's index and value.
 pub(crate) type Msr = (u32, u64);

@@ -3,10 +3,8 @@
 
 use std::sync::LazyLock;
 
-use super::channel::Channel;
-use super::messages::Reply;
-use crate::error::End;
-use crate::error::Error;
+use super::{Channel, Reply};
+use crate::{End, Error};
 
 /// The daemon passes its socket as standard input.
 pub(crate) static DAEMON: LazyLock<Channel> = LazyLock::new(|| {

@@ -7,9 +7,7 @@ use forkling_snapshot::{MapOp, Window};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::confine::Confinement;
-use crate::error::End;
-use crate::spec::MachineSpec;
+use crate::{Confinement, End, MachineSpec};
 
 /// The first message. With it: `/dev/kvm`, the disk, console and network sockets, and perhaps `/dev/userfaultfd`.
 #[derive(Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
-use crate::error::{Doing, Result};
+use crate::{Doing, Result};
 
 /// The daemon's ends.
 pub(crate) struct Wires {

@@ -23,10 +23,8 @@ use self::state::StateAccess;
 use self::vcpus::Vcpus;
 use crate::boot::{self, Boot, long_mode};
 use crate::cpu::msrs::{self, Msr};
-use crate::error::{Doing, Result};
-use crate::layout;
 use crate::link::fail;
-use crate::spec::MachineSpec;
+use crate::{Doing, MachineSpec, Result, layout};
 
 /// What a PC's firmware leaves behind: write-back as the default memory type, and fast string copies.
 const FIRMWARE_MSRS: [Msr; 2] = [(0x2ff, 1 << 11 | 6), (0x1a0, 1)];

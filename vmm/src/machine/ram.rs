@@ -12,9 +12,8 @@ use kvm_ioctls::{VcpuFd, VmFd};
 use rustix::rand::{GetRandomFlags, getrandom};
 use vm_memory::{GuestAddress, GuestRegionMmap, MmapRegion};
 
-use crate::error::{Doing, Result, other};
-use crate::layout;
 use crate::link::fail;
+use crate::{Doing, Result, layout, other};
 
 /// `ram`, which is `size` bytes long, must outlive every use of `vm` and of the result.
 pub(crate) fn attach_ram(vm: &VmFd, ram: &GuestRam, size: u64) -> Result<GuestMemory> {

@@ -16,7 +16,7 @@ use serde_bytes::ByteBuf;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::cpu::msrs::{self, Msr};
-use crate::error::{Doing, Error, Result, other};
+use crate::{Doing, Error, Result, other};
 
 /// Where an XSAVE area lists the components that it holds.
 const XSTATE_BV: usize = 512;

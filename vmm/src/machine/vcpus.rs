@@ -11,9 +11,8 @@ use kvm_ioctls::{VcpuExit, VcpuFd};
 use parking_lot::{Condvar, Mutex};
 use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
 
-use crate::error::End;
-use crate::error::{Doing, Result};
 use crate::link::end;
+use crate::{Doing, End, Result};
 
 /// The threads only move bytes between KVM and the devices.
 const STACK_SIZE: usize = 256 * 1024;

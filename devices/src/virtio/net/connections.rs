@@ -13,7 +13,7 @@ use smoltcp::wire::{
     TCP_HEADER_LEN, TcpPacket, TcpSeqNumber,
 };
 
-use crate::layout::{GATEWAY_MAC, GUEST_MAC};
+use crate::{GATEWAY_MAC, GUEST_MAC};
 
 /// Well above what the daemon lets a guest open.
 const MAX_CONNECTIONS: usize = 4096;

@@ -11,11 +11,8 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::{VIRTIO_NET_F_CSUM, VIRTIO_NET_F_MAC, VIRTIO_NET_F_MTU};
 
 use self::connections::{Connections, Stale};
-use super::device::Device;
-use super::ring::Budget;
-use super::ring::{QueueResult, Ring};
-use crate::layout::{GUEST_MAC, MAX_FRAME, MTU};
-use crate::wiring::GuestMemory;
+use super::{Budget, Device, QueueResult, Ring};
+use crate::{GUEST_MAC, GuestMemory, MAX_FRAME, MTU};
 
 /// Asks for no offload, and says that the frame is in one buffer.
 const HEADER: [u8; 12] = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0];

@@ -20,11 +20,8 @@ use virtio_queue::Reader;
 
 use self::connection::Connection;
 use self::packet::{GUEST_CID, HEADER_LEN, Header, MAX_PAYLOAD, Op, Ports};
-use super::device::Device;
-use super::ring::Budget;
-use super::ring::{Broken, QueueResult, Ring};
-use crate::error::{Error, Result};
-use crate::wiring::GuestMemory;
+use super::{Broken, Budget, Device, QueueResult, Ring};
+use crate::{Error, GuestMemory, Result};
 
 const MAX_CONNECTIONS: usize = 4096;
 /// With this many RSTs undelivered, nothing that could cause another is taken on. Connections that

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use forkling_snapshot::{Checkpoint, CheckpointId, Layer, LayerId};
 use rusqlite::{Params, Transaction, params};
 
-use super::key::Key;
+use super::Key;
 use super::records::{CheckpointRecord, SandboxRecord, micros};
 use super::rows::{self, Parse};
 use crate::runtime::join_tails;

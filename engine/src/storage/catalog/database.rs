@@ -11,11 +11,9 @@ use forkling_snapshot::{Checkpoint, CheckpointId, LayerId, Pins, failpoint};
 use parking_lot::{Mutex, MutexGuard};
 use rusqlite::{Connection, Params, Row};
 
-use super::change::Change;
-use super::key::Key;
 use super::lineage::Lineage;
-use super::records::{CheckpointRecord, Durable, Holding, SandboxRecord};
 use super::rows::{self, Parse};
+use super::{Change, CheckpointRecord, Durable, Holding, Key, SandboxRecord};
 use crate::{Error, Result, SandboxId};
 
 /// What each version of the schema adds to the one before.

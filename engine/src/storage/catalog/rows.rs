@@ -7,8 +7,7 @@ use forkling_snapshot::{CheckpointId, LayerId};
 use rusqlite::types::Type;
 use rusqlite::{Connection, Error, Params, Result, Row};
 
-use super::key::Key;
-use super::records::{BuildRecord, CheckpointRecord, Durable, Holding, SandboxRecord};
+use super::{BuildRecord, CheckpointRecord, Durable, Holding, Key, SandboxRecord};
 use crate::{Holder, SandboxId, Settings, Shape, State};
 
 /// Reads one row.

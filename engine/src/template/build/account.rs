@@ -5,8 +5,7 @@ use std::io::{Read, Write};
 use forkling_protocol::stream::{DataReader, DataWriter};
 use forkling_protocol::{Defaults, TreeOperation, client};
 
-use super::builder::{Builder, agent};
-use super::stage::{Stage, defaults};
+use super::{Builder, Stage, agent, defaults};
 use crate::runtime::Vm;
 use crate::{Error, Result};
 

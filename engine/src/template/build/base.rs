@@ -9,14 +9,11 @@ use forkling_protocol::{Defaults, client};
 use forkling_snapshot::Image as Disk;
 use forkling_sources::{Config, Digest, Image};
 
-use super::builder::{Builder, agent};
-use super::launch::Product;
-use super::stage::{Stage, defaults};
+use super::{Builder, Product, Stage, agent, defaults};
 use crate::model::image_of;
 use crate::runtime::{Vm, files_only};
 use crate::storage::{Blueprint, Launch};
-use crate::template::host_task::{HostTask, HostTaskRunner};
-use crate::{Error, Result, format_size};
+use crate::{Error, HostTask, HostTaskRunner, Result, format_size};
 
 /// The default template that stands in for one of E2B's own images.
 fn stand_in(reference: &str) -> Option<DefaultDisk> {

@@ -7,12 +7,11 @@ use std::time::SystemTime;
 use forkling_snapshot::{Checkpoint, CheckpointId};
 use serde::Serialize;
 
-use super::stage::Stage;
+use super::Stage;
 use crate::runtime::{BOOT_MEMORY, BOOT_TIME, Runtime, Vm, VmOptions};
 use crate::storage::{Storage, Survives};
-use crate::template::library::Templates;
-use crate::template::options::{BuildOptions, Log, LogLine};
-use crate::{Cancel, Result, SandboxId, Shape, Traffic};
+use crate::template::{Log, Templates};
+use crate::{BuildOptions, Cancel, LogLine, Result, SandboxId, Shape, Traffic};
 
 pub(crate) struct Builder<'a> {
     pub(super) templates: &'a Templates,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use forkling_protocol::client::{self, Event, Job};
 use forkling_protocol::{Command, Exit};
 
-use super::builder::Builder;
+use super::Builder;
 use crate::runtime::{BOOT_TIME, Vm};
 use crate::{Error, Result};
 

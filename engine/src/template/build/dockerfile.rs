@@ -6,8 +6,7 @@ use std::path::Path;
 use forkling_protocol::Command;
 use forkling_sources::dockerfile::{Dockerfile, Instruction, Step, Variables};
 
-use super::builder::Builder;
-use super::stage::Stage;
+use super::{Builder, Stage};
 use crate::template::options::parse_dockerfile;
 use crate::{Error, Result, is_built_in, split_template};
 

@@ -8,8 +8,7 @@ use forkling_protocol::{Command, Placement, client};
 use forkling_sources::context;
 use forkling_sources::dockerfile::Copy;
 
-use super::builder::{Builder, agent};
-use super::stage::{Stage, defaults};
+use super::{Builder, Stage, agent, defaults};
 use crate::{Error, Result};
 
 /// Fails rather than take more than it has room for.

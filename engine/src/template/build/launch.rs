@@ -10,13 +10,11 @@ use forkling_protocol::{Command, client};
 use forkling_snapshot::Checkpoint;
 use forkling_sources::{Config, dockerfile};
 
-use super::builder::{Builder, agent};
 use super::command::{Ending, connect};
-use super::stage::{Stage, defaults};
+use super::{Builder, Stage, agent, defaults};
 use crate::runtime::{Vm, files_only};
 use crate::storage::{Blueprint, Launch};
-use crate::template::options::BuildOptions;
-use crate::{Error, Recipe, Result, Traffic, format_size};
+use crate::{BuildOptions, Error, Recipe, Result, Traffic, format_size};
 
 const READY_SECONDS: u64 = 300;
 const BETWEEN_CHECKS: Duration = Duration::from_millis(250);

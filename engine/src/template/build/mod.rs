@@ -12,3 +12,6 @@ mod stage;
 mod steps;
 
 pub(super) use builder::Builder;
+use builder::agent;
+use launch::Product;
+use stage::{Stage, defaults};

@@ -4,13 +4,11 @@ use std::time::SystemTime;
 
 use forkling_sources::Image;
 
-use super::builder::Builder;
-use super::launch::Product;
+use super::{Builder, Product};
 use crate::sandbox::Sandboxes;
 use crate::storage::{BuildRecord, Durable, Survives};
-use crate::template::library::Templates;
-use crate::template::options::{BuildOptions, Log, Source};
-use crate::{Cancel, Result, Shape, TemplateInfo};
+use crate::template::{Log, Templates};
+use crate::{BuildOptions, Cancel, Result, Shape, Source, TemplateInfo};
 
 impl Templates {
     /// Returns once the template is durable. `options` have been checked.

@@ -3,11 +3,8 @@
 use forkling_protocol::Command;
 use forkling_sources::dockerfile::{self, Copy, Dockerfile, Instruction, Variables};
 
-use super::account;
-use super::builder::Builder;
-use super::stage::Stage;
-use crate::template::options::{Action, Base, Step};
-use crate::{Error, Result};
+use super::{Builder, Stage, account};
+use crate::{Action, Base, Error, Result, Step};
 
 /// The image's variables, and over them those that steps have set.
 fn environment(stage: &Stage) -> Variables {
