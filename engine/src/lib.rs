@@ -77,6 +77,7 @@ pub use model::{
     Settings, Shape, State, Stats, TagInfo, TemplateInfo, Traffic, TreeNode, Usage, Verification, WorkerInfo,
     check_kernel, format_size, is_built_in, parse_size, split_template,
 };
+use model::{LEAST_IDLE_TIME, check_name, image_of};
 pub use runtime::{Cancel, Console};
 pub use template::{Action, Base, BuildOptions, LogLine, Login, Source, Step};
 #[doc(hidden)]

@@ -105,9 +105,8 @@ impl<R: Read> Blocks<R> {
         let len = Some(u32::from_le_bytes(len) as usize).filter(|len| *len <= MAX_BLOCK);
         let mut payload = vec![0; len.ok_or_else(|| bad("a block is too large"))?];
         self.fill(&mut payload).and_then(|()| self.fill(&mut checksum))?;
-        if blake3::keyed_hash(&self.chain, &payload) != checksum {
-            return Err(bad("a block does not match its checksum"));
-        }
+        let is_sound = blake3::keyed_hash(&self.chain, &payload) == checksum;
+        ensure!(is_sound, bad("a block does not match its checksum"));
         self.chain = checksum;
         if payload.is_empty() {
             let more = io::copy(&mut (&mut self.source).take(1), &mut io::sink()).doing("read the export")?;

@@ -77,6 +77,10 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn cut_short(path: &Path) -> Self {
+        Self::damaged(path, "it is cut short")
+    }
+
     pub(crate) fn damaged(path: &Path, reason: impl Into<String>) -> Self {
         Self::Damaged { path: path.to_owned(), reason: reason.into() }
     }

@@ -47,11 +47,9 @@ impl Format {
     }
 
     fn header(&self, bytes: &[u8], path: &Path, id: [u8; 16]) -> Result<Header> {
-        let (header, _) =
-            Header::read_from_prefix(bytes).map_err(|_| Error::damaged(path, "it is cut short"))?;
-        if header.magic != self.magic {
-            return Err(Error::damaged(path, format!("it does not start like a {}", self.name)));
-        }
+        let (header, _) = Header::read_from_prefix(bytes).map_err(|_| Error::cut_short(path))?;
+        let has_magic = header.magic == self.magic;
+        ensure!(has_magic, Error::damaged(path, format!("it does not start like a {}", self.name)));
         let found = header.version.get();
         if found != self.version {
             return Err(Error::UnknownVersion { path: path.to_owned(), found, known: self.version });
@@ -66,9 +64,7 @@ impl Format {
         let mut start = [0; HEADER_LEN];
         read_at(file, path, &mut start, 0)?;
         let len = self.header(&start, path, id)?.table_len.get();
-        if u64::from(len) > file.metadata().on_file("read", path)?.len() {
-            return Err(Error::damaged(path, "it is cut short"));
-        }
+        ensure!(u64::from(len) <= file.metadata().on_file("read", path)?.len(), Error::cut_short(path));
         let mut bytes = vec![0; HEADER_LEN + len as usize];
         read_at(file, path, &mut bytes, 0)?;
         Ok(bytes)
@@ -78,10 +74,9 @@ impl Format {
     pub fn decode<'a>(&self, bytes: &'a [u8], path: &Path, id: [u8; 16]) -> Result<&'a [u8]> {
         let header = self.header(bytes, path, id)?;
         let table = bytes[HEADER_LEN..].get(..header.table_len.get() as usize);
-        let table = table.ok_or_else(|| Error::damaged(path, "it is cut short"))?;
-        if blake3::hash(table) != header.checksum {
-            return Err(Error::damaged(path, "its table does not match its checksum"));
-        }
+        let table = table.ok_or_else(|| Error::cut_short(path))?;
+        let is_sound = blake3::hash(table) == header.checksum;
+        ensure!(is_sound, Error::damaged(path, "its table does not match its checksum"));
         Ok(table)
     }
 }
@@ -97,9 +92,7 @@ pub(crate) fn checksum_at(id: [u8; 16], place: u64, bytes: &[u8]) -> blake3::Has
 
 pub(crate) fn read_at(file: &File, path: &Path, bytes: &mut [u8], offset: u64) -> Result<()> {
     match file.read_exact_at(bytes, offset) {
-        Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
-            Err(Error::damaged(path, "it is cut short"))
-        }
+        Err(error) if error.kind() == ErrorKind::UnexpectedEof => Err(Error::cut_short(path)),
         other => other.on_file("read", path),
     }
 }

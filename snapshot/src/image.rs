@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use crate::hints::Hints;
 use crate::map::ExtentMap;
-use crate::page::{Mask, PAGE_SIZE, Page, Piece, WINDOW_SIZE, Window, ZEROS, by_window, bytes_of};
-use crate::{Layer, LayerId, Result};
+use crate::{
+    Layer, LayerId, Mask, PAGE_SIZE, Page, Piece, Result, WINDOW_SIZE, Window, ZEROS, by_window, bytes_of,
+};
 
 /// The contents of a guest's memory or disk at one instant. A clone shares all pages.
 #[derive(Clone, Debug, Default)]

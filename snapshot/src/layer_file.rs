@@ -108,9 +108,8 @@ impl LayerFile {
                 (CHECKSUM_LEN..=CHECKSUM_LEN + FRAME_SIZE).contains(&(frame.len.get() as usize))
             });
         ensure!(sound, invalid());
-        if frames.iter().any(|frame| frame.offset.get().saturating_add(frame.len.get().into()) > len) {
-            return Err(Error::damaged(path, "it is cut short"));
-        }
+        let end = |frame: &FrameEntry| frame.offset.get().saturating_add(frame.len.get().into());
+        ensure!(frames.iter().all(|frame| end(frame) <= len), Error::cut_short(path));
         let head_len = (HEADER_LEN + index.len()) as u64;
         let ahead = ReadAhead::default();
         Ok(Self { id, path: path.to_owned(), source, len, head_len, windows, page_count, frames, ahead })
@@ -192,10 +191,9 @@ impl LayerFile {
             let entry = self.frames[frame];
             let check = |stored: &[u8]| {
                 let (expected, payload) = stored.split_at(CHECKSUM_LEN);
-                if checksum_at(self.id.0, frame as u64, payload) != *expected {
-                    let reason = format!("frame {frame} does not match its checksum");
-                    return Err(Error::damaged(&self.path, reason));
-                }
+                let damaged =
+                    || Error::damaged(&self.path, format!("frame {frame} does not match its checksum"));
+                ensure!(checksum_at(self.id.0, frame as u64, payload) == *expected, damaged());
                 Ok(())
             };
             let start = entry.offset.get();

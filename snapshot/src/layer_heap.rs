@@ -1,13 +1,14 @@
-//! A small new layer, with its pages in the daemon's heap.
+//! A small new layer, with its pages in the daemon's heap, and the pool that they come from.
 //!
 //! Putting scattered pages into a sparse memfd takes longer than all the rest of a small seal, and most small
 //! layers are never mapped: their pages are copied to workers. So they get a memfd only if a worker needs it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
-use crate::page_pool::{PageBuffer, PagePool};
+use parking_lot::Mutex;
+
 use crate::{Mask, PAGE_SIZE, Page, Piece, Window};
 
 pub(crate) struct LayerHeap {
@@ -56,5 +57,53 @@ impl Drop for LayerHeap {
     fn drop(&mut self) {
         self.total.fetch_sub(self.pages.len() as u64, Ordering::Relaxed);
         self.pool.give_back(std::mem::take(&mut self.pages));
+    }
+}
+
+pub(crate) type PageBuffer = Box<[u8; PAGE_SIZE]>;
+
+/// 16 MiB.
+const MAX_SPARES: usize = 4096;
+
+/// Spare page buffers. Getting fresh memory from the kernel costs a seal more than copying into it does.
+#[derive(Default)]
+pub(crate) struct PagePool {
+    spares: Mutex<Vec<PageBuffer>>,
+    /// How many the next seal is expected to need.
+    wanted: AtomicUsize,
+}
+
+fn allocate() -> PageBuffer {
+    // Not zeros, which the allocator may leave for the kernel to supply at the first touch.
+    vec![1; PAGE_SIZE].try_into().expect("it has a page's length")
+}
+
+impl PagePool {
+    /// Makes `buffers` at least `count` long. Their contents are arbitrary.
+    pub fn top_up(&self, buffers: &mut Vec<PageBuffer>, count: usize) {
+        let missing = count.saturating_sub(buffers.len());
+        if missing > 0 {
+            let mut spares = self.spares.lock();
+            let kept = spares.len().saturating_sub(missing);
+            buffers.extend(spares.drain(kept..));
+            drop(spares);
+            buffers.resize_with(count, allocate);
+        }
+    }
+
+    /// Keeps as many as are wanted, and frees the rest.
+    pub fn give_back(&self, mut buffers: Vec<PageBuffer>) {
+        let mut spares = self.spares.lock();
+        let room = self.wanted.load(Ordering::Relaxed).saturating_sub(spares.len());
+        spares.extend(buffers.drain(buffers.len().saturating_sub(room)..));
+    }
+
+    pub fn expect(&self, pages: usize) {
+        self.wanted.store((pages + pages / 4).min(MAX_SPARES), Ordering::Relaxed);
+    }
+
+    pub fn restock(&self) {
+        let missing = self.wanted.load(Ordering::Relaxed).saturating_sub(self.spares.lock().len());
+        self.give_back(std::iter::repeat_with(allocate).take(missing).collect());
     }
 }

@@ -59,7 +59,6 @@ mod map;
 mod memory;
 mod merge;
 mod page;
-mod page_pool;
 mod parallel;
 mod read_ahead;
 mod read_ahead_policy;
@@ -86,7 +85,7 @@ pub use memory::{
     UserfaultfdSource,
 };
 pub use merge::{Merge, MergeNeed};
-use page::{Mask, PageSet, Piece, WINDOW_PAGES, adjacent, by_window, bytes_of};
+use page::{Mask, PageSet, Piece, WINDOW_PAGES, ZEROS, adjacent, by_window, bytes_of, is_zero, pages_in};
 pub use page::{PAGE_SIZE, Page, WINDOW_SIZE, Window};
 pub use parallel::try_on_threads;
 pub use read_retry::ReadRetry;

@@ -101,7 +101,7 @@ impl RemoteFile {
         drop(misses);
         let bytes = self.fetch(wanted.clone())?;
         let within = place(range.start - wanted.start)..place(range.end - wanted.start);
-        check(bytes.get(within).ok_or_else(|| Error::damaged(&self.url(), "it is cut short"))?)
+        check(bytes.get(within).ok_or_else(|| Error::cut_short(&self.url()))?)
     }
 
     fn fetch(&self, range: Range<u64>) -> Result<Vec<u8>> {

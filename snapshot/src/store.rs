@@ -12,8 +12,8 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::folder::{self, Folder, PART, Stored};
 use crate::layer::{Layer, LayerTable};
+use crate::layer_heap::PagePool;
 use crate::layer_ram::create_memfd;
-use crate::page_pool::PagePool;
 use crate::registry::Registry;
 use crate::{
     Checkpoint, CheckpointId, Doing, Image, LayerId, PAGE_SIZE, PageSet, Remote, Result, durable, failpoint,

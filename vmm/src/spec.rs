@@ -41,11 +41,8 @@ impl MachineSpec {
         let fits = (1..=Self::MAX_VCPUS).contains(&vcpus)
             && (Self::MIN_MEMORY..=Self::MAX_MEMORY).contains(&memory)
             && memory.is_multiple_of(WINDOW_SIZE as u64);
-        if fits {
-            Ok(self)
-        } else {
-            Err(Error::InvalidState(format!("{vcpus} vCPUs and {memory} bytes of memory")))
-        }
+        ensure!(fits, Error::InvalidState(format!("{vcpus} vCPUs and {memory} bytes of memory")));
+        Ok(self)
     }
 }
 

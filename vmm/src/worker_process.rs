@@ -64,8 +64,8 @@ fn prepare() -> Result<(Machine, Confinement)> {
     let machine = Machine::new(&kvm, spec, &msr_indices, ram, Box::new(disk), console, network)?;
     confine::restrict_system_calls()?;
 
-    let handles: Vec<_> =
-        [&pagemap, &mem].into_iter().map(AsFd::as_fd).chain(userfaultfd.as_ref().map(AsFd::as_fd)).collect();
+    let uffd = userfaultfd.as_ref().map(|uffd| &uffd.fd);
+    let handles: Vec<_> = [&pagemap, &mem].into_iter().chain(uffd).map(AsFd::as_fd).collect();
     let tracks_writes = userfaultfd.as_ref().is_some_and(|uffd| uffd.tracks_writes);
     DAEMON.send(&Reply::Prepared { address, tracks_writes }, &handles).doing("answer the daemon")?;
     Ok((machine, confinement))

@@ -7,8 +7,7 @@ use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use virtio_queue::{Reader, Writer};
 
-use super::ring::{Broken, Chain, QUEUE_SIZE, QueueResult, Ring, Served};
-use super::{Budget, Device};
+use super::{Broken, Budget, Chain, Device, QUEUE_SIZE, QueueResult, Ring, Served};
 use crate::layout::PAGE_SIZE;
 use crate::{Disk, GuestMemory, MAX_DISK_TRANSFER};
 

@@ -3,8 +3,7 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Budget;
-use super::ring::{QUEUE_SIZE, QueueResult, Ring};
+use super::{Budget, QUEUE_SIZE, QueueResult, Ring};
 use crate::GuestMemory;
 
 pub(crate) trait Device: Send {

@@ -11,8 +11,7 @@ use virtio_queue::QueueT;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use super::registers::Registers;
-use super::ring::{Broken, Ring, SavedRing};
-use super::{Budget, Device};
+use super::{Broken, Budget, Device, Ring, SavedRing};
 use crate::{Error, GuestMemory, Interrupts, Result, Section, Sections, VirtioSlot};
 
 /// A virtio device of any kind, as the bus sees it.

@@ -15,6 +15,6 @@ pub(crate) use block::Block;
 use device::Device;
 pub(crate) use mmio::{Mmio, Transport};
 pub(crate) use net::Net;
-use ring::{Broken, Budget, QueueResult, Ring};
+use ring::{Broken, Budget, Chain, QUEUE_SIZE, QueueResult, Ring, SavedRing, Served};
 pub(crate) use rng::Rng;
 pub(crate) use vsock::Vsock;

@@ -19,15 +19,9 @@ pub(crate) type QueueResult<T = ()> = Result<T, Broken>;
 /// How many bytes a request has written to the guest, or nothing if it must be tried again.
 pub(super) type Served = QueueResult<Option<usize>>;
 
-impl From<virtio_queue::Error> for Broken {
-    fn from(_: virtio_queue::Error) -> Self {
-        Self
-    }
-}
-
-/// Reading or writing a request fails only when the driver made it too short.
-impl From<std::io::Error> for Broken {
-    fn from(_: std::io::Error) -> Self {
+/// The queue fails on a bad descriptor. Reading or writing a request fails only when the driver made it too short.
+impl<E: std::error::Error> From<E> for Broken {
+    fn from(_: E) -> Self {
         Self
     }
 }

@@ -53,14 +53,12 @@ impl Cluster {
         let Session { bucket, lease, grace, .. } = &*self.session;
         let began = uptime();
         let garbage = self.garbage(lease.renew()?)?;
-        if uptime() - began > *grace / 2 {
-            return Err(failed!("nothing was collected, because reading the bucket took too long"));
-        }
+        let was_quick = uptime() - began <= *grace / 2;
+        ensure!(was_quick, failed!("nothing was collected, because reading the bucket took too long"));
         let remove = |found: &Listed| {
             // Others wait for a collection only while its daemon's lease lasts.
-            if lease.term() != Some(term) {
-                return Err(failed!("the collection stopped, because the store did not answer in time"));
-            }
+            let has_lease = lease.term() == Some(term);
+            ensure!(has_lease, failed!("the collection stopped, because the store did not answer in time"));
             bucket.delete(&found.name)?;
             Ok(found.size)
         };

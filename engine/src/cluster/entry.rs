@@ -92,9 +92,8 @@ pub(crate) struct Entry {
 impl Entry {
     pub fn decode(bytes: &[u8], key: &str) -> Result<Self> {
         let entry: Self = decode(bytes, &format!("the record {key}"))?;
-        if !Key::parse(key).is_some_and(|key| entry.body.is_about(&key)) {
-            return Err(failed!("the record {key} is about something else"));
-        }
+        let is_in_place = Key::parse(key).is_some_and(|key| entry.body.is_about(&key));
+        ensure!(is_in_place, failed!("the record {key} is about something else"));
         Ok(entry)
     }
 }

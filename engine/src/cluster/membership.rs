@@ -26,9 +26,8 @@ impl Terms {
         let Some((bytes, _)) = bucket.get(TERMS, 1 << 20)? else { return Ok(None) };
         let terms: Self = decode(&bytes, &bucket.url(TERMS))?;
         // A store tells the time in whole seconds, and the margins are a third of these.
-        if terms.lease_seconds.min(terms.grace_seconds) < 6 {
-            return Err(invalid!("{} must allow at least 6 seconds for each time", bucket.url(TERMS)));
-        }
+        let shortest = terms.lease_seconds.min(terms.grace_seconds);
+        ensure!(shortest >= 6, invalid!("{} must allow at least 6 seconds for each time", bucket.url(TERMS)));
         Ok(Some(terms))
     }
 

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 use forkling_protocol::stream::DataReader;
 use forkling_protocol::{Process, Reply, Request, SurveyRequest, Surveyed, client};
 
-use crate::runtime::{BOOT_TIME, Vm};
+use crate::runtime::{BOOT_TIME, Vm, VmOptions};
 use crate::sandbox::{Named, Sandboxes};
 use crate::{Error, Result};
 
@@ -60,7 +60,7 @@ impl View {
         let _reservation = sandboxes.reserve_starts(1)?;
         let (checkpoint, record) = sandboxes.present_state(source)?;
         let mut _early_hold = None;
-        let guest = sandboxes.runtime.start_hidden(&checkpoint, record.shape, |guest| {
+        let guest = sandboxes.runtime.start(&checkpoint, VmOptions::hidden(record.shape), |guest| {
             ensure!(guest.has_agent, invalid!("a probe guest has no files or processes"));
             // Asked for while the guest starts, so that its processes hardly run. One that has yet to boot refuses.
             _early_hold = ask(guest, Request::Survey(SurveyRequest::Hold)).ok();

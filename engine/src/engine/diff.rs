@@ -16,9 +16,9 @@ impl Engine {
         };
         let views = in_parallel(&sides, view).into_iter().collect::<Result<Vec<_>>>()?;
         // Or a slip of the keyboard would pass for no change.
-        if let Some(root) = roots.iter().find(|root| views.iter().all(|view| !view.files.contains_key(*root)))
-        {
-            return Err(invalid!("{root} is on the disk of neither {from} nor {to}"));
+        for root in &roots {
+            let exists = views.iter().any(|view| view.files.contains_key(root));
+            ensure!(exists, invalid!("{root} is on the disk of neither {from} nor {to}"));
         }
         compare(&views[0], &views[1], options.patches)
             .map_err(|error| views.iter().fold(error, |error, view| view.explain(error)))

@@ -114,9 +114,8 @@ impl Engine {
     /// Runs each command in its own fork of the state that a sandbox or checkpoint has now, and removes the forks.
     pub fn each(&self, source: &str, options: &EachOptions, cancel: &Cancel) -> Result<Vec<Trial>> {
         let count = options.commands.len();
-        if !(1..=MAX_COMMANDS).contains(&count) {
-            return Err(invalid!("give 1 to {MAX_COMMANDS} commands, not {count}"));
-        }
+        let is_in_range = (1..=MAX_COMMANDS).contains(&count);
+        ensure!(is_in_range, invalid!("give 1 to {MAX_COMMANDS} commands, not {count}"));
         let roots = options.diff.as_ref().map(DiffOptions::roots).transpose()?;
         let found = self.replicator.find(source)?;
         self.sandboxes.check_budget(&found.id())?;
@@ -142,10 +141,8 @@ impl Engine {
         roots: Option<Vec<String>>,
         cancel: &Cancel,
     ) -> Result<Vec<Trial>> {
-        let before = match roots {
-            Some(roots) => Some((self.view(checkpoint, &roots)?, roots)),
-            None => None,
-        };
+        let before =
+            roots.map(|roots| self.view(checkpoint, &roots).map(|view| (view, roots))).transpose()?;
         let search = Search { engine: self, options, cancel, checkpoint, before, winner: usize::MAX.into() };
         let threads = options.parallel.or(thread::available_parallelism().ok()).map_or(1, NonZero::get);
         let places = Vec::from_iter(0..options.commands.len());

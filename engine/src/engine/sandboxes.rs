@@ -166,9 +166,8 @@ impl Engine {
 
     /// Takes over the guest's serial port. Resumes a paused sandbox.
     pub fn console(&self, sandbox: &str) -> Result<Console> {
-        self.sandboxes
-            .with_vm(&self.replicator.find_sandbox(sandbox)?, true, |vm| Ok(vm.console.clone()))?
-            .take_over()
+        let sandbox = self.replicator.find_sandbox(sandbox)?;
+        self.sandboxes.with_vm(&sandbox, true, |vm| Ok(vm.console.clone()))?.take_over()
     }
 
     /// What each sandbox uses, oldest first.

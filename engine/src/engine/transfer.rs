@@ -7,11 +7,11 @@ use forkling_snapshot::{Archive, Checkpoint};
 use serde::{Deserialize, Serialize};
 
 use super::Engine;
-use crate::model::check_name;
-use crate::sandbox::state::{self, Event};
-use crate::sandbox::{Named, PauseCause};
+use crate::sandbox::{Event, Named, PauseCause, state};
 use crate::storage::{CheckpointRecord, Durable, SandboxRecord, Survives};
-use crate::{Error, ErrorKind, Holder, HolderKind, Result, Settings, Shape, format_size, split_template};
+use crate::{
+    Error, ErrorKind, Holder, HolderKind, Result, Settings, Shape, check_name, format_size, split_template,
+};
 
 /// What an export says besides its checkpoint, as JSON. The export's version covers it.
 #[derive(Serialize, Deserialize)]
@@ -66,11 +66,9 @@ impl Engine {
         about.settings = about.settings.inherited();
         split_template(&about.template)?;
         about.settings.check()?;
-        if about.shape.validated()? != about.shape
-            || ![HolderKind::Sandbox, HolderKind::Checkpoint].contains(&about.kind)
-        {
-            return Err(invalid!("the export's description makes no sense"));
-        }
+        let is_exportable = [HolderKind::Sandbox, HolderKind::Checkpoint].contains(&about.kind);
+        let is_sound = about.shape.validated()? == about.shape && is_exportable;
+        ensure!(is_sound, invalid!("the export's description makes no sense"));
         self.runtime.check_foreign(archive.state(), archive.sizes(), about.shape)?;
         // It is unpacked into a scratch file, and from there into the store.
         let needed = archive.unpacked_bytes().saturating_mul(2);

@@ -45,9 +45,8 @@ impl Engine {
         if let Some(keep) = keep {
             let id = id_of(keep)?;
             let path = self.storage.catalog.lineage().path(&id);
-            if !path.contains(&root_id) {
-                return Err(invalid!("{keep} does not descend from {root}; nothing was removed"));
-            }
+            let descends = path.contains(&root_id);
+            ensure!(descends, invalid!("{keep} does not descend from {root}; nothing was removed"));
             doomed.retain(|id| !path.contains(id));
         }
         // The youngest first, so that a failure leaves a tree that the same call can go on with.

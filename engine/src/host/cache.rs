@@ -8,8 +8,7 @@ use forkling_image::Image;
 use forkling_snapshot::{Disk, LayerId, Store};
 
 use super::home::folder_from_env;
-use crate::model::image_of;
-use crate::{Error, Result, format_size};
+use crate::{Error, Result, format_size, image_of};
 
 /// The folder with the kernel and the default disks, which can be rebuilt. Homes may share it.
 #[derive(Clone, Debug)]

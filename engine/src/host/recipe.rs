@@ -12,8 +12,7 @@ use forkling_image::initramfs::Initramfs;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::cache::PackedDisk;
-use crate::model::image_of;
-use crate::{Baseline, Cache, CreateOptions, Error, ErrorKind, Result};
+use crate::{Baseline, Cache, CreateOptions, Error, ErrorKind, Result, image_of};
 
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/forkling-agent"));
 

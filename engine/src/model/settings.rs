@@ -137,12 +137,10 @@ impl Settings {
         if let Some((name, _)) = self.env.iter().find(is_bad) {
             return Err(invalid!("{name:?} cannot be an environment variable, or has a NUL in its value"));
         }
-        if self.idle().is_some_and(|idle| idle < LEAST_IDLE_TIME) {
-            return Err(invalid!("the idle time must be at least 1s"));
-        }
-        if self.json().len() > MAX_BYTES {
-            return Err(invalid!("a sandbox's metadata, environment and other settings may take 512 KiB"));
-        }
+        let is_long_enough = self.idle().is_none_or(|idle| idle >= LEAST_IDLE_TIME);
+        ensure!(is_long_enough, invalid!("the idle time must be at least 1s"));
+        let fits = self.json().len() <= MAX_BYTES;
+        ensure!(fits, invalid!("a sandbox's metadata, environment and other settings may take 512 KiB"));
         self.traffic.narrowing().map(drop)
     }
 }

@@ -36,10 +36,8 @@ impl Shape {
     /// Refuses what passes a limit, and rounds the sizes up to multiples of 2 MiB.
     pub fn validated(self) -> Result<Self> {
         let Self { cpus, memory_bytes, disk_bytes } = self;
-        if !(1..=MachineSpec::MAX_VCPUS.into()).contains(&cpus) {
-            let most = MachineSpec::MAX_VCPUS;
-            return Err(invalid!("a sandbox has 1 to {most} vCPUs, not {cpus}"));
-        }
+        let most = u32::from(MachineSpec::MAX_VCPUS);
+        ensure!((1..=most).contains(&cpus), invalid!("a sandbox has 1 to {most} vCPUs, not {cpus}"));
         let within = |what: &str, size: u64, least: u64, most: u64| {
             if (least..=most).contains(&size) {
                 return Ok(size.next_multiple_of(WINDOW_SIZE as u64));

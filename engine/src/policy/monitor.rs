@@ -7,10 +7,9 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rayon_core::ThreadPool;
 
-use crate::model::LEAST_IDLE_TIME;
 use crate::sandbox::{PauseCause, Sandbox, Sandboxes, Status};
 use crate::storage::Survives;
-use crate::{Result, SandboxId};
+use crate::{LEAST_IDLE_TIME, Result, SandboxId};
 
 /// A budget is overdrawn by up to this for each vCPU that is busy.
 pub(super) const TICK: Duration = Duration::from_millis(100);

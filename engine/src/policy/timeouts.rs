@@ -11,7 +11,7 @@ use crate::replication::Replicator;
 use crate::sandbox::{Named, PauseCause, Sandbox, Sandboxes, UserCheckpoint};
 use crate::storage::SandboxRecord;
 use crate::util::{now_ms, unix_ms};
-use crate::{ErrorKind, Home, OnTimeout, PauseOptions, Result, State};
+use crate::{ErrorKind, Home, OnTimeout, PauseOptions, Result, Settings, State};
 
 const RETRY_MS: u64 = 5000;
 /// A removal that is this late was due while no daemon could act, as when the host was suspended. Its time starts anew.
@@ -119,18 +119,15 @@ impl Timeouts {
         if action != Action::Wait {
             tracing::info!(sandbox = %record.id, ?action, "its time is up");
         }
+        let change = |edit: fn(&mut Settings)| sandboxes.configure(&guard, edit).map(drop);
         match action {
             Action::Wait => sandboxes.registry.deadlines.set(id, record.due_ms()),
-            Action::StartAnew => {
-                _ = sandboxes.configure(&guard, |settings| settings.lifetime.start_anew(TOO_LATE))?
-            }
+            Action::StartAnew => change(|settings| settings.lifetime.start_anew(TOO_LATE))?,
             Action::Remove => sandboxes.remove_locked(&mut guard)?,
             Action::Pause { files_only } => {
-                _ = sandboxes.pause(&mut guard, PauseCause::Asked(PauseOptions { files_only }))?
+                sandboxes.pause(&mut guard, PauseCause::Asked(PauseOptions { files_only }))?;
             }
-            Action::LiftDeadline => {
-                _ = sandboxes.configure(&guard, |settings| settings.lifetime.deadline_ms = None)?
-            }
+            Action::LiftDeadline => change(|settings| settings.lifetime.deadline_ms = None)?,
         }
         Ok(())
     }

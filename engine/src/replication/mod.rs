@@ -3,7 +3,6 @@
 //! The catalog stays the daemon's working copy. Its changes are pushed to the bucket, each on the condition that nobody
 //! else wrote first, and what others wrote is pulled into it.
 
-mod lookup;
 mod pull;
 mod push;
 mod replicator;

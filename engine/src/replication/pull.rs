@@ -6,8 +6,7 @@ use forkling_bucket::Version;
 use forkling_snapshot::Checkpoint;
 
 use crate::cluster::{Body, Cluster, Entry, Known, REQUESTS};
-use crate::sandbox::state::{self, Event};
-use crate::sandbox::{Named, PauseCause, SandboxGuard, Sandboxes};
+use crate::sandbox::{Event, Named, PauseCause, SandboxGuard, Sandboxes, state};
 use crate::storage::{Change, CheckpointRecord, Key, SandboxRecord, Survives};
 use crate::util::{KeyGuard, on_threads};
 use crate::{Error, Result, SandboxId, State};

@@ -1,4 +1,4 @@
-//! When pushes and pulls happen: for a caller who waits, and in the background.
+//! When pushes and pulls happen: before a look-up, for a caller who waits, and in the background.
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::pull::Puller;
 use super::push::push_changes;
 use crate::cluster::Cluster;
-use crate::sandbox::Sandboxes;
+use crate::sandbox::{Named, Sandbox, Sandboxes, UserCheckpoint, untagged};
 use crate::storage::{Key, SandboxRecord};
 use crate::util::BackgroundTask;
 use crate::{Error, Result};
@@ -18,7 +18,7 @@ const LONGEST_ROUND: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub(crate) struct Replicator {
-    pub(super) sandboxes: Arc<Sandboxes>,
+    sandboxes: Arc<Sandboxes>,
     /// `None` without a bucket.
     active: Option<Arc<Active>>,
 }
@@ -83,6 +83,41 @@ impl Replicator {
     /// Brings the sandbox or checkpoint that `reference` stands for up to date.
     pub fn pull(&self, reference: &str) -> Result<()> {
         self.with_bucket(|puller| puller.pull_reference(reference))
+    }
+
+    /// Pulls a sandbox, and finds it by what a user typed. Refuses one that another daemon is running.
+    pub fn find_sandbox(&self, reference: &str) -> Result<Arc<Sandbox>> {
+        self.pull(reference)?;
+        let sandbox = self.sandboxes.registry.find_sandbox(reference)?;
+        self.sandboxes.ownership.check_not_elsewhere(&sandbox.record())?;
+        Ok(sandbox)
+    }
+
+    /// While the store fails, this gives what was last known.
+    pub fn find_to_show(&self, reference: &str) -> Result<Arc<Sandbox>> {
+        let is_in_touch = self.sandboxes.ownership.check_in_touch().is_ok();
+        let pulled = if is_in_touch { self.pull(reference) } else { Ok(()) };
+        self.sandboxes.registry.find_sandbox(reference).or_else(|error| pulled.and(Err(error)))
+    }
+
+    pub fn find_checkpoint(&self, reference: &str) -> Result<Arc<UserCheckpoint>> {
+        self.pull(untagged(reference))?;
+        self.sandboxes.registry.find_checkpoint(reference)
+    }
+
+    /// A sandbox or a checkpoint. Refuses a sandbox that another daemon is running.
+    pub fn find(&self, reference: &str) -> Result<Named> {
+        let found = self.find_anywhere(reference)?;
+        if let Named::Sandbox(sandbox) = &found {
+            self.sandboxes.ownership.check_not_elsewhere(&sandbox.record())?;
+        }
+        Ok(found)
+    }
+
+    /// The same, wherever it runs.
+    pub fn find_anywhere(&self, reference: &str) -> Result<Named> {
+        self.pull(untagged(reference))?;
+        self.sandboxes.registry.find(reference)
     }
 
     pub fn pull_template(&self, name: &str, tag: &str) -> Result<()> {

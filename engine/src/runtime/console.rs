@@ -177,9 +177,8 @@ impl ConsoleLog {
 
     pub fn take_over(self: &Arc<Self>) -> Result<Console> {
         let mut state = self.state.lock();
-        if self.returned.wait_while_for(&mut state, |state| state.taken, HANDOVER).timed_out() {
-            return Err(conflict!("the console is in use"));
-        }
+        let waited = self.returned.wait_while_for(&mut state, |state| state.taken, HANDOVER);
+        ensure!(!waited.timed_out(), conflict!("the console is in use"));
         state.taken = true;
         self.listen(EventFlags::ONESHOT);
         Ok(Console(self.clone()))

@@ -1,6 +1,6 @@
 //! Starts a virtual machine from a checkpoint.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use forkling_net::Network;
 use forkling_snapshot::{Checkpoint, Store};
@@ -32,6 +32,14 @@ pub(crate) struct VmOptions<'a> {
     pub id: Option<&'a SandboxId>,
     pub shape: Shape,
     pub traffic: &'a Traffic,
+}
+
+impl VmOptions<'_> {
+    /// For a copy that is only to be read. It has no network, and no listing shows it.
+    pub fn hidden(shape: Shape) -> Self {
+        static CLOSED: LazyLock<Traffic> = LazyLock::new(Traffic::closed);
+        Self { id: None, shape, traffic: &CLOSED }
+    }
 }
 
 impl Runtime {
@@ -78,24 +86,13 @@ impl Runtime {
         started(vm)
     }
 
-    /// The same for a copy that is only to be read. It has no network, and no listing shows it.
-    pub fn start_hidden(
-        &self,
-        checkpoint: &Checkpoint,
-        shape: Shape,
-        meanwhile: impl FnMut(&Arc<Vm>) -> Result<()>,
-    ) -> Result<Arc<Vm>> {
-        self.start(checkpoint, VmOptions { id: None, shape, traffic: &Traffic::closed() }, meanwhile)
-    }
-
     /// Connects the console and the network of a worker that has yet to boot or restore.
     pub fn attach(&self, worker: Worker, has_agent: bool, traffic: &Traffic) -> Result<Arc<Vm>> {
         let console = self.consoles.watch(&worker)?;
         let log = console.clone();
-        let link = self
-            .network
-            .attach(worker.network().clone(), traffic.narrowing()?, move |line| log.note(line))
-            .map_err(|error| failed!("cannot connect a guest to the network: {error}"))?;
+        let note = move |line: &str| log.note(line);
+        let link = self.network.attach(worker.network().clone(), traffic.narrowing()?, note);
+        let link = link.map_err(|error| failed!("cannot connect a guest to the network: {error}"))?;
         Ok(Arc::new(Vm { worker: worker.into(), console, link, has_agent, agent_version: OnceLock::new() }))
     }
 
@@ -128,9 +125,8 @@ impl Runtime {
         let is_alike = machine.map_or(memory == 0, |MachineState { spec, .. }| {
             u32::from(spec.vcpus()) == shape.cpus && spec.memory() == memory && memory == shape.memory_bytes
         });
-        if !is_alike || disk != shape.disk_bytes {
-            return Err(invalid!("its machine does not have {shape}, as its description says"));
-        }
+        let fits = is_alike && disk == shape.disk_bytes;
+        ensure!(fits, invalid!("its machine does not have {shape}, as its description says"));
         Ok(())
     }
 

@@ -105,10 +105,8 @@ impl Workers {
         spec: &MachineSpec,
         checkpoint: &Checkpoint,
     ) -> Option<Worker> {
-        let worker = match sandbox.and_then(|sandbox| self.take_kept(sandbox, checkpoint)) {
-            Some(worker) => worker,
-            None => self.cache.lock().take_standby(spec, checkpoint)?,
-        };
+        let kept = sandbox.and_then(|sandbox| self.take_kept(sandbox, checkpoint));
+        let worker = kept.or_else(|| self.cache.lock().take_standby(spec, checkpoint))?;
         worker.set_expendable(false);
         Some(worker)
     }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::model::LEAST_IDLE_TIME;
+use crate::LEAST_IDLE_TIME;
 
 /// A guest works if it uses a twentieth of a processor for a whole period.
 const PERIOD: Duration = LEAST_IDLE_TIME;

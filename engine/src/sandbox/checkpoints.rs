@@ -4,10 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{PendingSeal, Sandbox, Sandboxes, Sealed, Stage, UserCheckpoint};
-use crate::model::check_name;
 use crate::storage::{CheckpointRecord, Durable, Survives};
 use crate::util::unix_ms;
-use crate::{CheckpointInfo, CheckpointOptions, Error, ErrorKind, Result};
+use crate::{CheckpointInfo, CheckpointOptions, Error, ErrorKind, Result, check_name};
 
 /// Beyond this many in RAM alone, whoever asks for another waits for the disk.
 const MAX_UNSAVED: usize = 64;
@@ -51,10 +50,8 @@ impl Sandboxes {
             // Other products' snapshot names have a namespace and a tag.
             name.splitn(3, ['/', ':']).try_for_each(check_name)?;
         }
-        if registry.checkpoint_count() >= MAX_CHECKPOINTS {
-            let message = format!("a home holds at most {MAX_CHECKPOINTS} checkpoints; remove some first");
-            return Err(Error::invalid(message));
-        }
+        let has_room = registry.checkpoint_count() < MAX_CHECKPOINTS;
+        ensure!(has_room, invalid!("a home holds at most {MAX_CHECKPOINTS} checkpoints; remove some first"));
         if self.unsaved.lock().len() >= MAX_UNSAVED {
             self.save_checkpoints()?;
         }
@@ -153,11 +150,10 @@ impl Sandboxes {
     pub fn remove_checkpoint(&self, checkpoint: &UserCheckpoint) -> Result<()> {
         let Self { registry, storage, .. } = self;
         let mut stage = checkpoint.stage.lock();
+        let id = checkpoint.record.checkpoint.id;
         match *stage {
             Stage::Removed => return Ok(()),
-            Stage::Durable => {
-                storage.catalog.write_freeing(|change| change.remove_kept(checkpoint.record.checkpoint.id))?
-            }
+            Stage::Durable => storage.catalog.write_freeing(|change| change.remove_kept(id))?,
             Stage::Sealed(_) => {}
         }
         *stage = Stage::Removed;

@@ -85,9 +85,7 @@ impl Sandboxes {
         let _reservation = self.admit(&options)?;
         let guard = self.lock(sandbox)?;
         let Status { record: parent, guest } = guard.status();
-        if guest.is_none() && parent.state != State::Paused {
-            return Err(parent.refusal());
-        }
+        ensure!(guest.is_some() || parent.state == State::Paused, parent.refusal());
         // Until its own first recovery point, a child rests on its parent's durable checkpoint and flushed disk.
         let children = children_of(&CheckpointRecord::of_sandbox(&parent, parent.checkpoint), options);
         let fork = || {
@@ -135,12 +133,10 @@ impl Sandboxes {
         if let Some(settings) = settings {
             settings.check()?;
         }
-        if !(1..=MAX_FORKS).contains(count) {
-            return Err(invalid!("one fork makes 1 to {MAX_FORKS} sandboxes, not {count}"));
-        }
-        if self.registry.sandbox_count() + count > MAX_SANDBOXES {
-            return Err(invalid!("a home holds at most {MAX_SANDBOXES} sandboxes; remove some first"));
-        }
+        let is_in_range = (1..=MAX_FORKS).contains(count);
+        ensure!(is_in_range, invalid!("one fork makes 1 to {MAX_FORKS} sandboxes, not {count}"));
+        let has_room = self.registry.sandbox_count() + count <= MAX_SANDBOXES;
+        ensure!(has_room, invalid!("a home holds at most {MAX_SANDBOXES} sandboxes; remove some first"));
         let reservation = self.reserve_starts(*count)?;
         self.ownership.admit()?;
         Ok(reservation)
@@ -207,10 +203,9 @@ impl Sandboxes {
         flushed: Option<FlushedDisk>,
     ) -> Result<Vec<SandboxInfo>> {
         let vms = self.start_vms(checkpoint, records).or_else(|error| {
-            let ids = || records.iter().map(|record| &record.id);
-            self.storage
-                .catalog
-                .write_freeing(|change| ids().try_for_each(|id| change.remove_sandbox(id)))?;
+            self.storage.catalog.write_freeing(|change| {
+                records.iter().try_for_each(|record| change.remove_sandbox(&record.id))
+            })?;
             self.remove_from_lineage(records);
             Err(error)
         })?;

@@ -1,11 +1,10 @@
 //! Pause: seal the guest, store the checkpoint, and only then let the guest go.
 
 use super::{Event, Guest, PauseCause, SandboxGuard, Sandboxes, Status, state};
-use crate::model::LEAST_IDLE_TIME;
 use crate::runtime::{SealTarget, files_only};
 use crate::storage::{Durable, SandboxRecord};
 use crate::util::in_parallel;
-use crate::{Result, SandboxInfo, State};
+use crate::{LEAST_IDLE_TIME, Result, SandboxInfo, State};
 
 impl Sandboxes {
     /// Returns once the state would survive a power cut. If it fails, the guest runs on.

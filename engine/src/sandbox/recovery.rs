@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 use forkling_snapshot::{Checkpoint, Image};
 
 use super::{Event, Guest, SandboxGuard, Sandboxes, state};
-use crate::runtime::{Saved, files_only};
+use crate::runtime::{Saved, VmOptions, files_only};
 use crate::storage::{Change, CheckpointRecord, Durable, SandboxRecord, Survives};
 use crate::{Cancel, CheckpointInfo, Error, Result, Settings};
 
@@ -135,7 +135,7 @@ impl Sandboxes {
             timer.cancel();
         };
         thread::Builder::new().spawn(time_out).map_err(Error::failed)?;
-        let vm = self.runtime.start_hidden(saved, record.shape, |vm| cancel.watch(vm))?;
+        let vm = self.runtime.start(saved, VmOptions::hidden(record.shape), |vm| cancel.watch(vm))?;
         vm.while_frozen(|| {
             let stopped = vm.worker.stop()?;
             let disk = stopped.seal_disk();
@@ -165,10 +165,8 @@ impl Sandboxes {
             change.remove_flushed_disk(&record.id)
         })?;
         let name = self.list_side(side.record).name.unwrap_or_default();
-        tracing::warn!(
-            "sandbox {} leaves this daemon; its newest disk is kept as the checkpoint {name}",
-            record.id
-        );
+        let id = record.id;
+        tracing::warn!("sandbox {id} leaves this daemon; its newest disk is kept as the checkpoint {name}");
         Ok(())
     }
 }

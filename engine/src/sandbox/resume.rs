@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{
-    Event, Guest, PauseCause, ResumePlan, Resumption, Sandbox, SandboxGuard, Sandboxes, Status, state,
-};
+use super::state::{self, ResumePlan};
+use super::{Event, Guest, PauseCause, Resumption, Sandbox, SandboxGuard, Sandboxes, Status};
 use crate::runtime::Vm;
 use crate::storage::SandboxRecord;
 use crate::{Error, Result, SandboxInfo, Settings, State};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Event, Guest, Sandbox, Sandboxes, Status, UserCheckpoint, state};
 use crate::runtime::Source;
-use crate::storage::Survives;
+use crate::storage::{CheckpointRecord, Survives};
 use crate::{Error, Result, SandboxInfo, State};
 
 impl Sandboxes {
@@ -13,15 +13,11 @@ impl Sandboxes {
         let Self { runtime, storage, .. } = self;
         let mut guard = self.lock(sandbox)?;
         let Status { record: before, guest: old } = guard.status();
-        if target.record.template != before.template || target.record.shape != before.shape {
-            return Err(invalid!(
-                "it is from {} with {}, and checkpoint {} from {} with {}; fork the checkpoint instead",
-                before.template,
-                before.shape,
-                target.label(),
-                target.record.template,
-                target.record.shape
-            ));
+        let CheckpointRecord { template, shape, .. } = &target.record;
+        if *template != before.template || *shape != before.shape {
+            let own = format!("{} with {}", before.template, before.shape);
+            let other = format!("checkpoint {} from {template} with {shape}", target.label());
+            return Err(invalid!("it is from {own}, and {other}; fork the checkpoint instead"));
         }
         self.check_budget(before.id.as_str())?;
         let _reservation = self.reserve_starts(1)?;

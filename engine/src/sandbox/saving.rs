@@ -6,9 +6,9 @@ use std::time::Instant;
 
 use forkling_snapshot::Checkpoint;
 
+use super::state::{self, Event};
 use super::{
-    Event, Guest, Named, PendingSeal, Sandbox, SandboxGuard, Sandboxes, Sealed, Stage, Status,
-    UserCheckpoint, state,
+    Guest, Named, PendingSeal, Sandbox, SandboxGuard, Sandboxes, Sealed, Stage, Status, UserCheckpoint,
 };
 use crate::runtime::SealTarget;
 use crate::storage::{CheckpointRecord, Durable, Survives};

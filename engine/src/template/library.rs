@@ -4,12 +4,14 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::HostTaskRunner;
-use crate::model::check_name;
 use crate::replication::Replicator;
 use crate::sandbox::Sandboxes;
 use crate::storage::{Blueprint, BuildRecord, Survives};
 use crate::util::{KeyedLocks, rfc3339};
-use crate::{Baseline, DEFAULT_TAG, Error, Home, Result, TagInfo, TemplateInfo, is_built_in, split_template};
+use crate::{
+    Baseline, DEFAULT_TAG, Error, Home, Result, TagInfo, TemplateInfo, check_name, is_built_in,
+    split_template,
+};
 
 pub(crate) struct Templates {
     pub home: Home,

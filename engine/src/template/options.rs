@@ -9,9 +9,8 @@ use forkling_sources::registry::Credentials;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::model::check_name;
 use crate::util::random_bytes;
-use crate::{DEFAULT_TAG, Error, Result, Shape, is_built_in, split_template};
+use crate::{DEFAULT_TAG, Error, Result, Shape, check_name, is_built_in, split_template};
 
 /// Stages are built by recursion.
 const MAX_STAGES: usize = 100;
@@ -187,9 +186,8 @@ impl BuildOptions {
     /// The template's bare name, and all the tags that the build will get.
     pub fn name_and_tags(&self) -> Result<(&str, Vec<String>)> {
         let (name, tag) = split_template(&self.name)?;
-        if is_built_in(name) || name == "scratch" {
-            return Err(invalid!("the name {name} is Forkling's own; choose another"));
-        }
+        let is_reserved = is_built_in(name) || name == "scratch";
+        ensure!(!is_reserved, invalid!("the name {name} is Forkling's own; choose another"));
         let mut tags: Vec<_> = tag.map(str::to_owned).into_iter().chain(self.tags.clone()).collect();
         tags.extend(tags.is_empty().then(|| DEFAULT_TAG.to_owned()));
         tags.sort();

@@ -10,11 +10,10 @@ use forkling_snapshot::{Checkpoint, Image};
 use super::Templates;
 use super::build::Builder;
 use crate::host::probe_file;
-use crate::model::image_of;
 use crate::runtime::{BOOT_MEMORY, BOOT_TIME, Vm};
 use crate::sandbox::Sandboxes;
 use crate::storage::{BuildRecord, Durable, Survives};
-use crate::{Cancel, CreateOptions, Error, Recipe, Result, Shape, Traffic, is_built_in};
+use crate::{Cancel, CreateOptions, Error, Recipe, Result, Shape, Traffic, image_of, is_built_in};
 
 /// A template's checkpoint, stored and loaded.
 type Booted = (Durable, Arc<Checkpoint>);

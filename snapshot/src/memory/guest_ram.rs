@@ -15,8 +15,7 @@ use rustix::mm::{
 };
 
 use super::{MapOp, Paging, Userfaultfd};
-use crate::page::{PAGE_SIZE, Page, WINDOW_SIZE, Window, pages_in};
-use crate::{Doing, Result};
+use crate::{Doing, PAGE_SIZE, Page, Result, WINDOW_SIZE, Window, pages_in};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 const PRIVATE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);

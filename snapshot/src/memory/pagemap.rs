@@ -17,8 +17,7 @@ use linux_raw_sys::general::{
 use rustix::ioctl::opcode;
 use zerocopy::IntoBytes;
 
-use crate::page::{Mask, PAGE_SIZE, Page, PageSet, WINDOW_PAGES, Window, pages_in};
-use crate::{Doing, Result, parallel};
+use crate::{Doing, Mask, PAGE_SIZE, Page, PageSet, Result, WINDOW_PAGES, Window, pages_in, parallel};
 
 const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;

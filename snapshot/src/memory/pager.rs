@@ -21,7 +21,7 @@ impl Memory {
     pub fn serve(&self, worker: BorrowedFd<'_>) -> Result<()> {
         let Some(uffd) = &self.uffd else { return Ok(()) };
         loop {
-            let mut sources = [PollFd::new(uffd, PollFlags::IN), PollFd::new(&worker, PollFlags::IN)];
+            let mut sources = [PollFd::new(&uffd.fd, PollFlags::IN), PollFd::new(&worker, PollFlags::IN)];
             retry_on_intr(|| poll(&mut sources, None)).doing("wait for a page fault")?;
             if !sources[1].revents().is_empty() {
                 return Ok(());

@@ -3,11 +3,9 @@
 use std::sync::Arc;
 
 use super::{Mapped, Memory, Query, resident};
-use crate::layer_heap::LayerHeap;
+use crate::layer_heap::{LayerHeap, PageBuffer};
 use crate::layer_ram::{create_memfd, write_pieces};
-use crate::page::{Mask, PAGE_SIZE, Page, PageSet, Window, by_window, is_zero};
-use crate::page_pool::PageBuffer;
-use crate::{Image, Layer, Result, parallel};
+use crate::{Image, Layer, Mask, PAGE_SIZE, Page, PageSet, Result, Window, by_window, is_zero, parallel};
 
 /// A layer of more pages is likely to be mapped, and goes straight into a memfd.
 pub(super) const FITS_THE_HEAP: usize = if cfg!(test) { 200 } else { 4096 };

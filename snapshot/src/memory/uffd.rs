@@ -8,7 +8,7 @@ use std::ffi::c_void;
 use std::fs::File;
 use std::io;
 use std::mem::ManuallyDrop;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use linux_raw_sys::general::{
     UFFD_API, UFFD_FEATURE_MINOR_SHMEM, UFFD_FEATURE_MISSING_SHMEM, UFFD_FEATURE_WP_ASYNC, uffdio_api,
@@ -84,12 +84,6 @@ pub struct Userfaultfd {
     /// Whether pages can be marked so that a write only clears the mark, which needs Linux 6.7. Without
     /// it a seal compares every private page, and all of that with the guest stopped.
     pub tracks_writes: bool,
-}
-
-impl AsFd for Userfaultfd {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.fd.as_fd()
-    }
 }
 
 impl Userfaultfd {

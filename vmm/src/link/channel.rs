@@ -1,20 +1,23 @@
-//! Messages with file descriptors, over a Unix stream socket.
+//! A worker's Unix sockets: one for messages with file descriptors, and the wires of its guest.
 
 use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustix::cmsg_space;
 use rustix::io::retry_on_intr;
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
-    SendFlags, recvmsg, sendmsg,
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, sendmsg, socketpair,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use zerocopy::IntoBytes;
+
+use crate::{Doing, Result};
 
 /// The kernel takes at most 253 descriptors in one call.
 const FDS_PER_CALL: usize = 250;
@@ -73,9 +76,7 @@ impl Channel {
         let mut fds = Vec::new();
         self.receive_exact(header.as_mut_bytes(), &mut fds)?;
         let [len, fd_count] = header;
-        if len > MAX_MESSAGE || fd_count > MAX_FDS {
-            return Err(io::Error::other("the message is too large"));
-        }
+        ensure!(len <= MAX_MESSAGE && fd_count <= MAX_FDS, io::Error::other("the message is too large"));
         let mut bytes = vec![0; len];
         (&self.socket).read_exact(&mut bytes)?;
         for _ in 1..fd_count.div_ceil(FDS_PER_CALL) {
@@ -99,6 +100,26 @@ impl Channel {
             }
         }
         (&self.socket).read_exact(&mut bytes[received.bytes..])
+    }
+}
+
+/// The daemon's ends of a guest's serial port and network card.
+pub(crate) struct Wires {
+    pub console: Arc<UnixStream>,
+    pub network: Arc<OwnedFd>,
+}
+
+impl Wires {
+    /// Also returns the worker's ends, in the same order.
+    pub fn new() -> Result<(Self, [OwnedFd; 2])> {
+        let pair = |kind| {
+            socketpair(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC, None)
+                .doing("create a socket for a worker")
+        };
+        let (console, their_console) = pair(SocketType::STREAM)?;
+        let (network, their_network) = pair(SocketType::SEQPACKET)?;
+        let ours = Self { console: Arc::new(console.into()), network: network.into() };
+        Ok((ours, [their_console, their_network]))
     }
 }
 

@@ -4,11 +4,9 @@ mod channel;
 mod daemon;
 mod disk;
 mod messages;
-mod wires;
 
-pub(crate) use channel::Channel;
+pub(crate) use channel::{Channel, Wires};
 pub(crate) use daemon::{DAEMON, end, fail};
 pub use disk::Flusher;
 pub(crate) use disk::{DiskServer, RemoteDisk};
 pub(crate) use messages::{Prepare, Reply, Request};
-pub(crate) use wires::Wires;

@@ -6,15 +6,13 @@ mod bucket;
 mod builds;
 mod change;
 mod database;
-mod key;
 mod lineage;
 mod records;
 mod rows;
 
 pub(crate) use change::Change;
 pub(crate) use database::{Catalog, Survives};
-pub(crate) use key::Key;
 pub(crate) use lineage::Place;
 pub(crate) use records::{
-    Blueprint, BuildRecord, CheckpointRecord, Durable, Holding, Launch, SandboxRecord, as_micros,
+    Blueprint, BuildRecord, CheckpointRecord, Durable, Holding, Key, Launch, SandboxRecord, as_micros,
 };

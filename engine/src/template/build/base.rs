@@ -10,10 +10,9 @@ use forkling_snapshot::Image as Disk;
 use forkling_sources::{Config, Digest, Image};
 
 use super::{Builder, Product, Stage, agent, defaults};
-use crate::model::image_of;
 use crate::runtime::{Vm, files_only};
 use crate::storage::{Blueprint, Launch};
-use crate::{Error, HostTask, HostTaskRunner, Result, format_size};
+use crate::{Error, HostTask, HostTaskRunner, Result, format_size, image_of};
 
 /// The default template that stands in for one of E2B's own images.
 fn stand_in(reference: &str) -> Option<DefaultDisk> {
@@ -135,9 +134,8 @@ impl Builder<'_> {
         let sandbox = self.templates.replicator.find_sandbox(reference)?;
         let guard = sandboxes.lock(&sandbox)?;
         let record = guard.record();
-        if self.options.shape(record.shape)? != record.shape {
-            return Err(invalid!("its template will have its shape: {}", record.shape));
-        }
+        let keeps_shape = self.options.shape(record.shape)? == record.shape;
+        ensure!(keeps_shape, invalid!("its template will have its shape: {}", record.shape));
         self.shape = record.shape;
         let mut warm = sandboxes.seal(&guard, None)?.checkpoint;
         drop(guard);

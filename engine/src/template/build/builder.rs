@@ -85,7 +85,7 @@ impl<'a> Builder<'a> {
 
     /// A copy that runs only to make its disk whole. Its processes must not act on the world meanwhile.
     pub(super) fn start_offline(&mut self, checkpoint: &Checkpoint) -> Result<Arc<Vm>> {
-        self.start_as(checkpoint, VmOptions { id: None, shape: self.shape, traffic: &Traffic::closed() })
+        self.start_as(checkpoint, VmOptions::hidden(self.shape))
     }
 
     fn start_as(&mut self, checkpoint: &Checkpoint, options: VmOptions<'_>) -> Result<Arc<Vm>> {

@@ -71,10 +71,8 @@ impl Builder<'_> {
 
     /// Boots a built template's `files` in this builder's shape, and returns the checkpoint that sandboxes start from.
     pub fn reshape(&mut self, files: &Checkpoint, blueprint: &Blueprint) -> Result<Arc<Checkpoint>> {
-        if self.shape.disk_bytes < files.disk.size() {
-            let least = format_size(files.disk.size());
-            return Err(invalid!("its disk needs at least {least}"));
-        }
+        let least = files.disk.size();
+        ensure!(self.shape.disk_bytes >= least, invalid!("its disk needs at least {}", format_size(least)));
         self.runtime.check_linux()?;
         let files = files_only(&self.storage.store, files.disk.grown(self.shape.disk_bytes), true);
         let warm = self.start(&files, &Traffic::default()).and_then(|guest| {

@@ -94,9 +94,8 @@ impl Builder<'_> {
                 let destination = stage.locate(&destination, &home(stage));
                 let chown = owner.or(stage.config.user.clone());
                 let copy = Copy { sources: vec![source], destination, chown, chmod: mode, ..Copy::default() };
-                if copy.chmod.is_some() && copy.mode().is_none() {
-                    return Err(invalid!("its mode is not octal digits"));
-                }
+                let is_octal = copy.chmod.is_none() || copy.mode().is_some();
+                ensure!(is_octal, invalid!("its mode is not octal digits"));
                 self.copy(stage, &archive, &copy)
             }
             Action::Env(pairs) => {
