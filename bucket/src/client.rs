@@ -106,7 +106,7 @@ impl Bucket {
             Err(Error::Missing(_)) => Ok(None),
             Ok(None) => Err(Error::Invalid(format!("{} is too large for what it should be", self.url(key)))),
             Ok(Some((bytes, version))) => {
-                self.count_read(bytes.len());
+                self.read_bytes.fetch_add(bytes.len() as u64, Relaxed);
                 Ok(Some((bytes, version)))
             }
             Err(error) => Err(error),
@@ -118,12 +118,8 @@ impl Bucket {
         let bytes = self.call(key, timeout_for(range.end - range.start), async move |store, path| {
             store.get_range(&path, range).await
         })?;
-        self.count_read(bytes.len());
+        self.read_bytes.fetch_add(bytes.len() as u64, Relaxed);
         Ok(bytes.into())
-    }
-
-    fn count_read(&self, bytes: usize) {
-        self.read_bytes.fetch_add(bytes as u64, Relaxed);
     }
 
     fn put_with(&self, key: &str, bytes: Vec<u8>, mode: PutMode) -> Result<Version> {

@@ -59,7 +59,9 @@ pub(crate) struct Inner {
     /// Held while the layer's file is written.
     writing: Mutex<()>,
     compressing: Mutex<()>,
-    pub(crate) working_set: WorkingSet,
+    pub(crate) working_set: Mutex<WorkingSet>,
+    /// Set once the stored working set has been brought in.
+    pub(crate) prefetched: OnceLock<()>,
 }
 
 /// Where the pages are, other than in RAM.
@@ -75,12 +77,6 @@ enum Location {
 /// The pages of a layer that guests have waited for. [`crate::working_set`] fills, stores and fetches it.
 #[derive(Default)]
 pub(crate) struct WorkingSet {
-    pub loaded: OnceLock<()>,
-    pub pages: Mutex<WorkingSetPages>,
-}
-
-#[derive(Default)]
-pub(crate) struct WorkingSetPages {
     pub stored: PageSet,
     pub faulted: PageSet,
     pub faulted_count: usize,
@@ -97,7 +93,8 @@ impl Inner {
             location: location.into(),
             writing: Mutex::default(),
             compressing: Mutex::default(),
-            working_set: WorkingSet::default(),
+            working_set: Mutex::default(),
+            prefetched: OnceLock::new(),
         }
     }
 

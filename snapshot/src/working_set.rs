@@ -18,7 +18,7 @@ impl Layer {
     /// Brings in the stored working set, unless that has been done. Returns how many pages came in.
     pub(crate) fn fetch_working_set(&self) -> usize {
         let mut added = 0;
-        self.0.working_set.loaded.get_or_init(|| {
+        self.0.prefetched.get_or_init(|| {
             let path = self.folder().working_set_path(self.id());
             if let Some(remote) = self.folder().remote_with(self.id())
                 && !path.exists()
@@ -35,7 +35,7 @@ impl Layer {
                 && let Ok(pages) = self.fetch_file(&file)
             {
                 added = pages;
-                self.0.working_set.pages.lock().stored = stored;
+                self.0.working_set.lock().stored = stored;
             }
         });
         added
@@ -50,7 +50,7 @@ impl Layer {
         let ram = self.ram()?;
         let (frame, position) = file.locate(page)?;
         let held = file.frame_pages(frame);
-        let mut record = self.0.working_set.pages.lock();
+        let mut record = self.0.working_set.lock();
         let is_second = held.iter().any(|held| record.faulted.mask(held.window()).has(held.slot()));
         let taken = if is_second { 0..held.len() } else { position..position + 1 };
         let is_recorded = record.faulted_count < MAX_PAGES;
@@ -67,24 +67,24 @@ impl Layer {
 
     /// Whether guests have waited for few pages, beside those that the stored working set gave them.
     pub(crate) fn working_set_serves_well(&self) -> bool {
-        let record = self.0.working_set.pages.lock();
+        let record = self.0.working_set.lock();
         record.faulted_count < record.stored.count() / 4
     }
 
     /// Whether enough new pages have been waited for to rewrite the working set's file now, with more to come.
     pub(crate) fn working_set_has_grown(&self) -> bool {
-        let record = self.0.working_set.pages.lock();
+        let record = self.0.working_set.lock();
         record.faulted_count > FEW.max(record.stored.count() / 16)
     }
 
     /// Whether there are enough new pages to store before the process ends, which would lose them.
     pub(crate) fn working_set_is_unsaved(&self) -> bool {
-        self.0.working_set.pages.lock().faulted_count > FEW
+        self.0.working_set.lock().faulted_count > FEW
     }
 
     pub(crate) fn store_working_set(&self, check_cancelled: impl Fn() -> Result<()> + Sync) -> Result<()> {
         let limit = (self.pages()?.count() / SHARE).clamp(MIN_PAGES, MAX_PAGES);
-        let mut record = self.0.working_set.pages.lock();
+        let mut record = self.0.working_set.lock();
         let faulted = std::mem::take(&mut record.faulted);
         // When they do not all fit, the pages waited for most recently come first.
         record.stored = faulted.pages().chain(record.stored.pages()).take(limit).collect();
@@ -98,7 +98,7 @@ impl Layer {
             LayerFile::write(&self.folder().working_set_path(self.id()), self.id(), &pages, compress, read);
         // Only what was cut short is tried again: a lasting failure would hold up all compression.
         if written.is_err() && check_cancelled().is_err() {
-            self.0.working_set.pages.lock().faulted_count += new;
+            self.0.working_set.lock().faulted_count += new;
         }
         written?;
         self.offer_working_set();

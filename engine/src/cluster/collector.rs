@@ -15,9 +15,9 @@ use super::holds::{COLLECTING, HOLDS, HoldList};
 use super::objects::{LAYERS, MANIFESTS, WORKING_SETS, layers_of};
 use super::records::RELEASED;
 use super::{Cluster, REQUESTS, Session};
+use crate::Result;
 use crate::storage::Key;
 use crate::util::{try_on_threads, uptime};
-use crate::{Error, Result};
 
 /// In grace times: a week. A daemon that crashed may need its holds for what it had not uploaded.
 const HOLDS_LAST: u32 = 168;

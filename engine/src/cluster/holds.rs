@@ -14,9 +14,9 @@ use super::entry::{VERSION, encode};
 use super::objects::{Id, LAYERS, MANIFESTS, layers_of};
 use super::uploads::Uploads;
 use super::{REQUESTS, Session};
+use crate::Result;
 use crate::storage::{Holding, Survives};
 use crate::util::{try_on_threads, uptime};
-use crate::{Error, Result};
 
 pub(super) const HOLDS: &str = "holds";
 /// Each daemon that is collecting has a mark here.

@@ -12,8 +12,8 @@ use forkling_bucket::Bucket;
 use forkling_snapshot::{CheckpointId, LayerId, Manifest, Object, Pins, Remote};
 use parking_lot::Mutex;
 
+use crate::Result;
 use crate::util::uptime;
-use crate::{Error, Result};
 
 pub(super) const LAYERS: &str = "layers";
 pub(super) const MANIFESTS: &str = "manifests";

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::View;
-use crate::{Error, Result};
+use crate::Result;
 
 const MAX_TEXT: u64 = 1 << 20;
 const MAX_PATCHES: usize = 16 << 20;

@@ -3,7 +3,7 @@
 use super::Engine;
 use crate::compare::{View, compare};
 use crate::util::in_parallel;
-use crate::{Diff, DiffOptions, Error, Result};
+use crate::{Diff, DiffOptions, Result};
 
 impl Engine {
     /// What it takes to get from one sandbox or checkpoint to another. Neither is changed or woken.

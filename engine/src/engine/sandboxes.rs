@@ -8,8 +8,8 @@ use crate::runtime::join_tails;
 use crate::sandbox::{Guest, Named, PauseCause, Resumption};
 use crate::storage::Key;
 use crate::{
-    Console, CreateOptions, Error, ForkOptions, PauseOptions, Result, ResumeOptions, SandboxInfo, Settings,
-    State, Stats, WorkerInfo,
+    Console, CreateOptions, ForkOptions, PauseOptions, Result, ResumeOptions, SandboxInfo, Settings, State,
+    Stats, WorkerInfo,
 };
 
 impl Engine {

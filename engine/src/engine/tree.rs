@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::Engine;
 use crate::storage::Place;
-use crate::{Error, ErrorKind, HolderKind, Result, TreeNode};
+use crate::{ErrorKind, HolderKind, Result, TreeNode};
 
 impl Engine {
     /// All that descends from `root`, or everything, oldest first.

@@ -9,7 +9,7 @@ use smart_default::SmartDefault;
 use utoipa::ToSchema;
 
 use super::check_name;
-use crate::{DEFAULT_TAG, DEFAULT_TEMPLATE, Error, Result, Settings, Shape, split_template};
+use crate::{DEFAULT_TAG, DEFAULT_TEMPLATE, Result, Settings, Shape, split_template};
 
 /// The sandbox to make.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema, SmartDefault)]

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
 use utoipa::ToSchema;
 
-use crate::{Error, Result};
+use crate::Result;
 
 const MIN_DISK: u64 = 1 << 30;
 const MAX_DISK: u64 = 1 << 40;

@@ -13,7 +13,7 @@ use super::timeouts::Timeouts;
 use crate::replication::Replicator;
 use crate::sandbox::Sandboxes;
 use crate::util::{BackgroundTask, calling};
-use crate::{Error, Home, Result};
+use crate::{Home, Result};
 
 /// So many pauses and removals for time-outs, idleness and budgets are under way at a time.
 const THREADS: usize = 8;

@@ -3,10 +3,10 @@
 use std::sync::OnceLock;
 
 use super::pull::Puller;
+use crate::Result;
 use crate::cluster::{Body, Cluster, REQUESTS};
 use crate::storage::{Durable, Key};
 use crate::util::on_threads;
-use crate::{Error, Result};
 
 const ATTEMPTS: usize = 8;
 

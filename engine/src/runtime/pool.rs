@@ -34,16 +34,9 @@ impl Pool {
 
     pub fn take(&self, spec: &MachineSpec) -> Result<Worker> {
         let _phase = tracing::debug_span!("take worker");
-        loop {
-            let mut kinds = self.kinds.lock();
-            let spare = kinds.iter_mut().find(|(kind, _)| kind == spec).and_then(|(_, spares)| spares.pop());
-            drop(kinds);
-            match spare {
-                Some(worker) if worker.has_exited() => {}
-                Some(worker) => return Ok(worker),
-                None => return Ok(self.launcher.launch(spec)?),
-            }
-        }
+        let spare = || self.kinds.lock().iter_mut().find(|(kind, _)| kind == spec)?.1.pop();
+        let alive = std::iter::from_fn(spare).find(|worker| !worker.has_exited());
+        alive.map_or_else(|| Ok(self.launcher.launch(spec)?), Ok)
     }
 
     /// Notes that more machines of this kind are likely to be wanted.

@@ -246,10 +246,9 @@ impl Workers {
         let tasks = self.follow_ups.lock().take(all);
         for (worker, task) in tasks {
             let Some(worker) = worker.upgrade().filter(|worker| !worker.has_exited()) else { continue };
+            let memory = worker.memory();
             let done = match task {
-                Task::Learn => {
-                    worker.memory().learn().and_then(|()| worker.memory().fetch_likely()).map_err(Into::into)
-                }
+                Task::Learn => memory.learn().and_then(|()| memory.fetch_likely()).map_err(Into::into),
                 Task::MarkColdPages { spared } => worker.mark_cold_pages(spared),
             };
             done.unwrap_or_else(|error| tracing::debug!("cannot do {task:?} for a guest: {error}"));

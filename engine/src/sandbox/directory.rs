@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use smart_default::SmartDefault;
 
-use crate::{Error, Result};
+use crate::Result;
 
 #[derive(SmartDefault)]
 pub(super) struct Directory<T> {

@@ -9,7 +9,7 @@ use super::{Guest, Sandbox, Sandboxes, Sealed, Status, UserCheckpoint, state};
 use crate::runtime::{Reservation, SealTarget, Source, Vm, end_all};
 use crate::storage::{CheckpointRecord, Durable, FlushedDisk, SandboxRecord, Survives};
 use crate::util::in_parallel;
-use crate::{CreateOptions, Error, ForkOptions, Result, SandboxInfo, State};
+use crate::{CreateOptions, ForkOptions, Result, SandboxInfo, State};
 
 const MAX_FORKS: usize = 4096;
 const MAX_SANDBOXES: usize = 100_000;

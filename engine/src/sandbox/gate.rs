@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use crate::{Error, Result};
+use crate::Result;
 
 #[derive(Default)]
 pub(crate) struct Gate {

@@ -68,11 +68,10 @@ impl Sandboxes {
 
     /// Writes the merged layers that sandboxes are waiting for, and asks to be called again when the next is due.
     pub fn write_due_merges(&self) {
+        let is_local = self.ownership.is_local();
         let due_in = |sandbox: &Sandbox| match *sandbox.merge.try_lock()? {
             NextMerge::Wanted => Some(Duration::ZERO),
-            NextMerge::Needed(since) if self.ownership.is_local() => {
-                Some(REST.saturating_sub(since.elapsed()))
-            }
+            NextMerge::Needed(since) if is_local => Some(REST.saturating_sub(since.elapsed())),
             _ => None,
         };
         let sandboxes = self.registry.sandboxes();

@@ -7,7 +7,7 @@ use forkling_snapshot::PAGE_SIZE;
 
 use super::{Guest, Sandboxes, Status};
 use crate::storage::Survives;
-use crate::{CpuBudget, Error, Result, SandboxId, Stats};
+use crate::{CpuBudget, Result, SandboxId, Stats};
 
 impl Sandboxes {
     /// Books the processor time that the guest has used since this was last done.

@@ -41,10 +41,7 @@ impl Named {
 
 /// E2B's SDKs know a checkpoint as `NAME:default` or `ID:default`.
 pub(crate) fn untagged(reference: &str) -> &str {
-    match reference.rsplit_once(':') {
-        Some((bare, DEFAULT_TAG)) => bare,
-        _ => reference,
-    }
+    reference.strip_suffix(DEFAULT_TAG).and_then(|rest| rest.strip_suffix(':')).unwrap_or(reference)
 }
 
 impl Registry {

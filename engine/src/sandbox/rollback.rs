@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Event, Guest, Sandbox, Sandboxes, Status, UserCheckpoint, state};
 use crate::runtime::Source;
 use crate::storage::{CheckpointRecord, Survives};
-use crate::{Error, Result, SandboxInfo, State};
+use crate::{Result, SandboxInfo, State};
 
 impl Sandboxes {
     /// `target` must be durable, and stay so meanwhile. If this fails, nothing has changed.

@@ -93,33 +93,21 @@ pub(crate) fn created(
 
 /// The sandbox after `event`. Fails if only a running sandbox can have that event, and this one does not run.
 pub(crate) fn after(before: &SandboxRecord, event: Event) -> Result<SandboxRecord> {
+    use State::{Exited, Interrupted, Paused, Running};
     let mut record = before.clone();
-    match event {
-        Event::Started(checkpoint) => {
-            record.state = State::Running;
-            record.reason = None;
-            record.checkpoint = checkpoint;
-        }
-        Event::Saved(checkpoint) => record.checkpoint = checkpoint,
-        _ if before.state != State::Running => return Err(before.refusal()),
+    Ok(match event {
+        Event::Started(checkpoint) => SandboxRecord { state: Running, reason: None, checkpoint, ..record },
+        Event::Saved(checkpoint) => SandboxRecord { checkpoint, ..record },
+        _ if before.state != Running => return Err(before.refusal()),
         Event::Paused(checkpoint, cause) => {
             if cause.lifts_deadline() && record.settings.lifetime.deadline_ms.is_some() {
                 Arc::make_mut(&mut record.settings).lifetime.deadline_ms = None;
             }
-            record.state = State::Paused;
-            record.reason = cause.into_reason();
-            record.checkpoint = checkpoint;
+            SandboxRecord { state: Paused, reason: cause.into_reason(), checkpoint, ..record }
         }
-        Event::Exited(reason) => {
-            record.state = State::Exited;
-            record.reason = Some(reason);
-        }
-        Event::Interrupted(reason) => {
-            record.state = State::Interrupted;
-            record.reason = Some(reason);
-        }
-    }
-    Ok(record)
+        Event::Exited(reason) => SandboxRecord { state: Exited, reason: Some(reason), ..record },
+        Event::Interrupted(reason) => SandboxRecord { state: Interrupted, reason: Some(reason), ..record },
+    })
 }
 
 /// What a caller asks of a resume.

@@ -89,14 +89,9 @@ impl Connections {
         let src_addr = *other.ip();
         let dst_addr = *guest.ip();
         let mut ip = Ipv4Packet::new_unchecked(&mut frame[ETHERNET_HEADER_LEN..]);
-        Ipv4Repr {
-            src_addr,
-            dst_addr,
-            next_header: IpProtocol::Tcp,
-            payload_len: TCP_HEADER_LEN,
-            hop_limit: 64,
-        }
-        .emit(&mut ip, &ChecksumCapabilities::default());
+        let next_header = IpProtocol::Tcp;
+        let header = Ipv4Repr { src_addr, dst_addr, next_header, payload_len: TCP_HEADER_LEN, hop_limit: 64 };
+        header.emit(&mut ip, &ChecksumCapabilities::default());
         let mut tcp = TcpPacket::new_unchecked(ip.payload_mut());
         tcp.set_src_port(other.port());
         tcp.set_dst_port(guest.port());

@@ -6,7 +6,7 @@ use forkling_snapshot::{Checkpoint, CheckpointId, Layer, LayerId};
 use rusqlite::{Params, Transaction, params};
 
 use super::Key;
-use super::records::{CheckpointRecord, SandboxRecord, micros};
+use super::records::{CheckpointRecord, SandboxRecord, micros, span_micros};
 use super::rows::{self, Parse};
 use crate::runtime::join_tails;
 use crate::{Result, SandboxId};
@@ -151,9 +151,8 @@ impl Change<'_> {
 
     pub fn postpone_expiry(&mut self, id: CheckpointId, delay: Duration) -> Result<()> {
         self.touched.push(Key::Checkpoint(id));
-        let delay = i64::try_from(delay.as_micros()).unwrap_or(i64::MAX);
         let statement = "UPDATE kept SET expires_at = min(expires_at, ?3 - ?1) + ?1 WHERE checkpoint = ?2";
-        self.execute(statement, params![delay, id.to_string(), i64::MAX])
+        self.execute(statement, params![span_micros(delay), id.to_string(), i64::MAX])
     }
 
     pub fn remove_kept(&mut self, id: CheckpointId) -> Result<()> {

@@ -6,8 +6,9 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use rusqlite::{Connection, Result, params};
+use rusqlite::{Connection, Result, ToSql, params};
 
+use super::records::span_micros;
 use super::rows::{duration, query};
 
 #[derive(Default)]
@@ -46,10 +47,6 @@ impl Budget {
     pub fn is_spent(&self) -> bool {
         self.spent >= self.limit
     }
-}
-
-fn micros(time: Duration) -> i64 {
-    time.as_micros().try_into().unwrap_or(i64::MAX)
 }
 
 impl Lineage {
@@ -215,23 +212,20 @@ impl Lineage {
 
     /// Writes what has changed, and returns that for [`Self::unsave`] in case the transaction fails.
     pub(super) fn save(&mut self, connection: &Connection) -> Result<HashSet<String>> {
-        let run = |statement, values: &[&dyn rusqlite::ToSql]| {
-            connection.prepare_cached(statement)?.execute(values)
-        };
+        let run = |statement, values: &[&dyn ToSql]| connection.prepare_cached(statement)?.execute(values);
         for id in &self.changed {
-            match self.nodes.get(id).map(|node| &node.place) {
-                Some(Place { origin, head, cpu, budget }) => run(
-                    "REPLACE INTO lineage VALUES (?, ?, ?, ?, ?)",
-                    params![id, origin, head, micros(*cpu), budget],
-                ),
-                None => run("DELETE FROM lineage WHERE id = ?", params![id]),
-            }?;
-            match self.budgets.get(id) {
-                Some(Budget { limit, spent, .. }) => {
-                    run("REPLACE INTO budgets VALUES (?, ?, ?)", params![id, micros(*limit), micros(*spent)])
-                }
-                None => run("DELETE FROM budgets WHERE id = ?", params![id]),
-            }?;
+            if let Some(Node { place: Place { origin, head, cpu, budget }, .. }) = self.nodes.get(id) {
+                let values = params![id, origin, head, span_micros(*cpu), budget];
+                run("REPLACE INTO lineage VALUES (?, ?, ?, ?, ?)", values)?;
+            } else {
+                run("DELETE FROM lineage WHERE id = ?", params![id])?;
+            }
+            if let Some(Budget { limit, spent, .. }) = self.budgets.get(id) {
+                let values = params![id, span_micros(*limit), span_micros(*spent)];
+                run("REPLACE INTO budgets VALUES (?, ?, ?)", values)?;
+            } else {
+                run("DELETE FROM budgets WHERE id = ?", params![id])?;
+            }
         }
         Ok(std::mem::take(&mut self.changed))
     }

@@ -91,8 +91,11 @@ pub(crate) struct Holding {
 }
 
 pub(super) fn micros(time: SystemTime) -> i64 {
-    time.duration_since(SystemTime::UNIX_EPOCH)
-        .map_or(0, |since| since.as_micros().try_into().unwrap_or(i64::MAX))
+    span_micros(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
+}
+
+pub(super) fn span_micros(span: Duration) -> i64 {
+    span.as_micros().try_into().unwrap_or(i64::MAX)
 }
 
 pub(crate) mod as_micros {

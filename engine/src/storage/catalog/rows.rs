@@ -112,12 +112,8 @@ impl BuildRecord {
         let warm = Durable::of(row)?;
         let has_files = row.get::<_, Option<String>>("files")?.is_some();
         let files = if has_files { Some(parsed(row, "files", |id| id.parse().ok())?) } else { None };
-        Ok(Self {
-            id: row.get("id")?,
-            name: row.get("name")?,
-            blueprint: parsed(row, "blueprint", |json| serde_json::from_str(json).ok())?,
-            warm,
-            files: files.map(|id| Durable { id, ..warm }),
-        })
+        let files = files.map(|id| Durable { id, ..warm });
+        let blueprint = parsed(row, "blueprint", |json| serde_json::from_str(json).ok())?;
+        Ok(Self { id: row.get("id")?, name: row.get("name")?, blueprint, warm, files })
     }
 }

@@ -8,8 +8,8 @@ use forkling_protocol::client::{self, Event, Job};
 use forkling_protocol::{Command, Exit};
 
 use super::Builder;
+use crate::Result;
 use crate::runtime::{BOOT_TIME, Vm};
-use crate::{Error, Result};
 
 /// A longer line is broken.
 const MAX_LINE: usize = 4096;

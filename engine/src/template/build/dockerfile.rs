@@ -8,7 +8,7 @@ use forkling_sources::dockerfile::{Dockerfile, Instruction, Step, Variables};
 
 use super::{Builder, Stage};
 use crate::template::options::parse_dockerfile;
-use crate::{Error, Result, is_built_in, split_template};
+use crate::{Result, is_built_in, split_template};
 
 struct Plan<'a> {
     file: &'a Dockerfile,

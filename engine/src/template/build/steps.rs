@@ -4,7 +4,7 @@ use forkling_protocol::Command;
 use forkling_sources::dockerfile::{self, Copy, Dockerfile, Instruction, Variables};
 
 use super::{Builder, Stage, account};
-use crate::{Action, Base, Error, Result, Step};
+use crate::{Action, Base, Result, Step};
 
 /// The image's variables, and over them those that steps have set.
 fn environment(stage: &Stage) -> Variables {
