@@ -91,6 +91,10 @@ pub(crate) struct HostCpu {
     scales_tsc: bool,
 }
 
+fn is_same_rate(saved: u32, host: u32) -> bool {
+    u64::from(saved.abs_diff(host)) * 1_000_000 <= u64::from(host) * SAME_RATE_PPM
+}
+
 impl HostCpu {
     pub fn examine(kvm: &Kvm) -> Result<Self> {
         let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).doing("ask KVM for its CPUID")?;
@@ -111,8 +115,6 @@ impl HostCpu {
         ensure!(then == now, Error::UnsuitableCpu(format!("it ran on {then:?}, and this is {now:?}")));
         let missing = saved.features_beyond(host).join(", ");
         ensure!(missing.is_empty(), Error::UnsuitableCpu(format!("it uses {missing}, which this one lacks")));
-        let is_same_rate =
-            |saved: u32, host| u64::from(saved.abs_diff(host)) * 1_000_000 <= u64::from(host) * SAME_RATE_PPM;
         let tsc_khz = match saved.tsc_khz.zip(host.tsc_khz) {
             None => None,
             Some((saved, host)) if is_same_rate(saved, host) => Some(host),
