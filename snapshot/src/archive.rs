@@ -10,12 +10,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::{Checkpoint, MAX_MEMORY, MAX_STATE};
-use crate::error::{Doing, Error, Result};
-use crate::image::Image;
-use crate::layer::Layer;
-use crate::page::{Mask, PAGE_SIZE, PageSet, Window};
-use crate::parallel;
-use crate::store::Store;
+use crate::{Doing, Error, Image, Layer, Mask, PAGE_SIZE, PageSet, Result, Store, Window, parallel};
 
 const MAGIC: [u8; 8] = *b"FORKEXPT";
 const VERSION: u32 = 1;
@@ -110,9 +105,8 @@ impl<R: Read> Blocks<R> {
         let len = Some(u32::from_le_bytes(len) as usize).filter(|len| *len <= MAX_BLOCK);
         let mut payload = vec![0; len.ok_or_else(|| bad("a block is too large"))?];
         self.fill(&mut payload).and_then(|()| self.fill(&mut checksum))?;
-        if blake3::keyed_hash(&self.chain, &payload) != checksum {
-            return Err(bad("a block does not match its checksum"));
-        }
+        let is_sound = blake3::keyed_hash(&self.chain, &payload) == checksum;
+        ensure!(is_sound, bad("a block does not match its checksum"));
         self.chain = checksum;
         if payload.is_empty() {
             let more = io::copy(&mut (&mut self.source).take(1), &mut io::sink()).doing("read the export")?;
@@ -140,9 +134,7 @@ impl<R: Read> Archive<R> {
             Err(error) => return Err(error),
         }
         let found = u32::from_le_bytes(version);
-        if found != VERSION {
-            return Err(Error::UnknownVersion { path: "the export".into(), found, known: VERSION });
-        }
+        ensure!(found == VERSION, Error::UnknownVersion { path: "the export".into(), found, known: VERSION });
         let fits = |Head { state, windows: [memory, disk], .. }: &Head| {
             state.len() <= MAX_STATE
                 && *disk < Window::LIMIT
@@ -203,9 +195,7 @@ impl<R: Read> Archive<R> {
             }
             held.add(window, mask);
         }
-        if left > 0 {
-            return Err(bad("it lacks pages that its head announces"));
-        }
+        ensure!(left == 0, bad("it lacks pages that its head announces"));
         let mut sizes = self.sizes().into_iter();
         let [memory, disk] = staged.map(|(file, held)| {
             let mut image = Image::zeros(sizes.next().expect("there are two"));

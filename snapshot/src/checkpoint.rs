@@ -3,20 +3,18 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufReader, Read};
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::durable;
-use crate::error::{Doing, Error, Result};
 use crate::header::Format;
-use crate::id::{CheckpointId, LayerId};
 use crate::image::{Image, distinct};
 use crate::layer::{Layer, LayerTable};
 use crate::map::ExtentMap;
-use crate::page::{Mask, WINDOW_PAGES, WINDOW_SIZE, Window};
+use crate::{CheckpointId, Doing, Error, LayerId, Mask, Result, WINDOW_PAGES, WINDOW_SIZE, Window, durable};
 
 const FORMAT: Format = Format { name: "checkpoint", magic: *b"FORKCKPT", version: 1 };
 
@@ -139,16 +137,12 @@ impl SavedImage {
     fn of(image: &Image, layers: &[LayerId]) -> Self {
         let Image { windows, map, newest, hints: _ } = image;
         let number = |layer: &Layer| 1 + layers.binary_search(&layer.id()).expect("every layer is listed");
-        let extents = |window| {
-            map.extents(window)
-                .map(|(slots, owner)| SavedExtent { pages: slots.len(), layer: owner.map_or(0, number) })
-                .collect()
+        let extent = |(slots, owner): (Range<usize>, Option<&Layer>)| SavedExtent {
+            pages: slots.len(),
+            layer: owner.map_or(0, number),
         };
-        Self {
-            windows: *windows,
-            newest: *newest,
-            leaves: map.leaves().map(|(window, _)| (window, extents(window))).collect(),
-        }
+        let leaves = map.leaves().map(|(window, _)| (window, map.extents(window).map(extent).collect()));
+        Self { windows: *windows, newest: *newest, leaves: leaves.collect() }
     }
 }
 

@@ -6,6 +6,16 @@ use std::path::{Path, PathBuf};
 /// A result whose error is this crate's by default.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// Returns the error unless the condition holds.
+#[macro_export]
+macro_rules! ensure {
+    ($condition:expr, $error:expr $(,)?) => {
+        if !$condition {
+            return Err($error);
+        }
+    };
+}
+
 /// A failure to read, write or map snapshots.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -67,6 +77,10 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn cut_short(path: &Path) -> Self {
+        Self::damaged(path, "it is cut short")
+    }
+
     pub(crate) fn damaged(path: &Path, reason: impl Into<String>) -> Self {
         Self::Damaged { path: path.to_owned(), reason: reason.into() }
     }

@@ -1,16 +1,17 @@
 //! Names for layers and checkpoints, which no other process anywhere will choose.
 
-use std::fmt;
 use std::io::Read;
 use std::str::FromStr;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use derive_more::{Debug, Display};
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 
-fn random() -> [u8; 16] {
-    let mut bytes = [0; 16];
+/// Up to 256 random bytes from the kernel.
+pub fn random_bytes<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
     // Requests of up to 256 bytes are never cut short or interrupted.
     getrandom(&mut bytes, GetRandomFlags::empty()).expect("the kernel has getrandom");
     bytes
@@ -19,20 +20,12 @@ fn random() -> [u8; 16] {
 macro_rules! id {
     ($name:ident, $doc:literal) => {
         #[doc = $doc]
-        #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+        #[derive(
+            Clone, Copy, Debug, Display, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+        )]
+        #[display("{}", hex::encode(self.0))]
+        #[debug("{self}")]
         pub struct $name(pub [u8; 16]);
-
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str(&hex::encode(self.0))
-            }
-        }
-
-        impl fmt::Debug for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                fmt::Display::fmt(self, f)
-            }
-        }
 
         impl FromStr for $name {
             type Err = hex::FromHexError;
@@ -49,14 +42,14 @@ id!(CheckpointId, "The unique name of a checkpoint. As text it is 32 hexadecimal
 
 impl CheckpointId {
     pub(crate) fn new() -> Self {
-        Self(random())
+        Self(random_bytes())
     }
 }
 
 impl LayerId {
     /// A process counts up from a random number, so that a list of its layers compresses well.
     pub(crate) fn new() -> Self {
-        static FIRST: LazyLock<u128> = LazyLock::new(|| u128::from_be_bytes(random()));
+        static FIRST: LazyLock<u128> = LazyLock::new(|| u128::from_be_bytes(random_bytes()));
         static MADE: AtomicU64 = AtomicU64::new(0);
         Self(FIRST.wrapping_add(MADE.fetch_add(1, Ordering::Relaxed).into()).to_be_bytes())
     }

@@ -1,7 +1,6 @@
 //! A layer, wherever its pages are at the moment. Host code reads layers only through here.
 
 use std::collections::VecDeque;
-use std::fmt;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
@@ -11,15 +10,12 @@ use std::time::Instant;
 
 use parking_lot::{Mutex, RwLock};
 
-use crate::error::{Doing, Result};
 use crate::folder::Folder;
-use crate::id::LayerId;
 use crate::layer_file::{FRAME_PAGES, LayerFile};
 use crate::layer_heap::LayerHeap;
 use crate::layer_ram::{LayerRam, create_memfd, write_pieces};
-use crate::page::{Mask, PAGE_SIZE, Page, PageSet, Piece, Window, by_window};
-use crate::parallel;
 use crate::registry::Registry;
+use crate::{Doing, LayerId, Mask, PAGE_SIZE, Page, PageSet, Piece, Result, Window, by_window, parallel};
 
 /// A layer of more pages is first stored as it is, so that no pause waits for compression.
 const COMPRESS_AT_ONCE: usize = 32;
@@ -37,10 +33,6 @@ pub(crate) struct LayerTable {
 }
 
 impl LayerTable {
-    pub fn new(folder: Folder) -> Self {
-        Self { folder, ..Self::default() }
-    }
-
     fn register(&self, layer: Inner) -> Layer {
         Layer(self.live.lock().get_or(layer.id, || Arc::new(layer)))
     }
@@ -51,7 +43,8 @@ impl LayerTable {
 }
 
 /// An immutable set of pages. There is one value per layer in a store, and clones share it.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Layer({})", self.id())]
 pub struct Layer(pub(crate) Arc<Inner>);
 
 pub(crate) struct Inner {
@@ -66,7 +59,9 @@ pub(crate) struct Inner {
     /// Held while the layer's file is written.
     writing: Mutex<()>,
     compressing: Mutex<()>,
-    pub(crate) working_set: WorkingSet,
+    pub(crate) working_set: Mutex<WorkingSet>,
+    /// Set once the stored working set has been brought in.
+    pub(crate) prefetched: OnceLock<()>,
 }
 
 /// Where the pages are, other than in RAM.
@@ -82,12 +77,6 @@ enum Location {
 /// The pages of a layer that guests have waited for. [`crate::working_set`] fills, stores and fetches it.
 #[derive(Default)]
 pub(crate) struct WorkingSet {
-    pub loaded: OnceLock<()>,
-    pub pages: Mutex<WorkingSetPages>,
-}
-
-#[derive(Default)]
-pub(crate) struct WorkingSetPages {
     pub stored: PageSet,
     pub faulted: PageSet,
     pub faulted_count: usize,
@@ -104,7 +93,8 @@ impl Inner {
             location: location.into(),
             writing: Mutex::default(),
             compressing: Mutex::default(),
-            working_set: WorkingSet::default(),
+            working_set: Mutex::default(),
+            prefetched: OnceLock::new(),
         }
     }
 
@@ -366,11 +356,5 @@ impl Layer {
 impl PartialEq for Layer {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
-    }
-}
-
-impl fmt::Debug for Layer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Layer({})", self.id())
     }
 }

@@ -9,17 +9,18 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::fs::{Advice, fadvise};
+use smart_default::SmartDefault;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use zstd::bulk::{Compressor, Decompressor};
 
-use crate::error::{Doing, Error, Result};
 use crate::header::{Format, HEADER_LEN, checksum_at, read_at};
-use crate::id::LayerId;
-use crate::page::{Mask, PAGE_SIZE, Page, PageSet, Window, adjacent, bytes_of};
 use crate::read_ahead_policy::ReadAhead;
 use crate::remote::RemoteFile;
-use crate::{durable, parallel};
+use crate::{
+    Doing, Error, LayerId, Mask, PAGE_SIZE, Page, PageSet, Result, Window, adjacent, bytes_of, durable,
+    parallel,
+};
 
 const FORMAT: Format = Format { name: "layer", magic: *b"FORKLAYR", version: 1 };
 
@@ -106,12 +107,9 @@ impl LayerFile {
             && frames.iter().all(|frame| {
                 (CHECKSUM_LEN..=CHECKSUM_LEN + FRAME_SIZE).contains(&(frame.len.get() as usize))
             });
-        if !sound {
-            return Err(invalid());
-        }
-        if frames.iter().any(|frame| frame.offset.get().saturating_add(frame.len.get().into()) > len) {
-            return Err(Error::damaged(path, "it is cut short"));
-        }
+        ensure!(sound, invalid());
+        let end = |frame: &FrameEntry| frame.offset.get().saturating_add(frame.len.get().into());
+        ensure!(frames.iter().all(|frame| end(frame) <= len), Error::cut_short(path));
         let head_len = (HEADER_LEN + index.len()) as u64;
         let ahead = ReadAhead::default();
         Ok(Self { id, path: path.to_owned(), source, len, head_len, windows, page_count, frames, ahead })
@@ -168,10 +166,9 @@ impl LayerFile {
     /// The frame that holds `page`, and the page's position in it.
     pub fn locate(&self, page: Page) -> Result<(usize, usize)> {
         let place = self.windows.binary_search_by_key(&page.window(), |entry| entry.0).ok();
-        let (_, mask, before) = place
-            .map(|place| self.windows[place])
-            .filter(|(_, mask, _)| mask.has(page.slot()))
-            .ok_or_else(|| Error::damaged(&self.path, format!("it lacks page {}", page.0)))?;
+        let found = place.map(|place| self.windows[place]).filter(|(_, mask, _)| mask.has(page.slot()));
+        let lacking = || Error::damaged(&self.path, format!("it lacks page {}", page.0));
+        let (_, mask, before) = found.ok_or_else(lacking)?;
         let rank = before + (mask & Mask::of(0..page.slot())).count();
         Ok((rank / FRAME_PAGES, rank % FRAME_PAGES))
     }
@@ -180,12 +177,9 @@ impl LayerFile {
     pub fn frame_pages(&self, frame: usize) -> Vec<Page> {
         let rank = frame * FRAME_PAGES;
         let place = self.windows.partition_point(|(_, _, before)| *before <= rank) - 1;
-        self.windows[place..]
-            .iter()
-            .flat_map(|&(window, mask, _)| mask.slots().map(move |slot| window.page(slot)))
-            .skip(rank - self.windows[place].2)
-            .take(FRAME_PAGES)
-            .collect()
+        let windows = self.windows[place..].iter();
+        let pages = windows.flat_map(|&(window, mask, _)| mask.slots().map(move |slot| window.page(slot)));
+        pages.skip(rank - self.windows[place].2).take(FRAME_PAGES).collect()
     }
 
     /// Hands the verified contents of `frame` to `take`.
@@ -197,10 +191,9 @@ impl LayerFile {
             let entry = self.frames[frame];
             let check = |stored: &[u8]| {
                 let (expected, payload) = stored.split_at(CHECKSUM_LEN);
-                if checksum_at(self.id.0, frame as u64, payload) != *expected {
-                    let reason = format!("frame {frame} does not match its checksum");
-                    return Err(Error::damaged(&self.path, reason));
-                }
+                let damaged =
+                    || Error::damaged(&self.path, format!("frame {frame} does not match its checksum"));
+                ensure!(checksum_at(self.id.0, frame as u64, payload) == *expected, damaged());
                 Ok(())
             };
             let start = entry.offset.get();
@@ -288,18 +281,14 @@ impl LayerFile {
 }
 
 /// One thread's buffers for turning pages into frames.
+#[derive(SmartDefault)]
 struct Packer {
     plain: Vec<u8>,
     stored: Vec<u8>,
+    #[default(vec![0; FRAME_SIZE])]
     packed: Vec<u8>,
+    #[default(Compressor::new(ZSTD_LEVEL).expect("the level is valid"))]
     zstd: Compressor<'static>,
-}
-
-impl Default for Packer {
-    fn default() -> Self {
-        let zstd = Compressor::new(ZSTD_LEVEL).expect("the level is valid");
-        Self { plain: Vec::new(), stored: Vec::new(), packed: vec![0; FRAME_SIZE], zstd }
-    }
 }
 
 impl Packer {

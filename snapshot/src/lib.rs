@@ -35,13 +35,16 @@
 //! ```
 #![warn(missing_docs)]
 
+// First, since the others use its macro.
+#[macro_use]
+mod error;
+
 mod archive;
 mod checkpoint;
 mod compress;
 mod disk;
 mod disk_log;
 mod durable;
-mod error;
 mod failpoint;
 mod folder;
 mod header;
@@ -56,7 +59,6 @@ mod map;
 mod memory;
 mod merge;
 mod page;
-mod page_pool;
 mod parallel;
 mod read_ahead;
 mod read_ahead_policy;
@@ -72,9 +74,10 @@ pub use archive::Archive;
 pub use checkpoint::Checkpoint;
 pub use disk::Disk;
 pub use disk_log::DiskLog;
+use error::Doing;
 pub use error::{Error, Result};
 pub use failpoint::{FAILPOINT_VARIABLE, failpoint};
-pub use id::{CheckpointId, LayerId};
+pub use id::{CheckpointId, LayerId, random_bytes};
 pub use image::Image;
 pub use layer::Layer;
 pub use memory::{
@@ -82,8 +85,9 @@ pub use memory::{
     UserfaultfdSource,
 };
 pub use merge::{Merge, MergeNeed};
+use page::{Mask, PageSet, Piece, WINDOW_PAGES, ZEROS, adjacent, by_window, bytes_of, is_zero, pages_in};
 pub use page::{PAGE_SIZE, Page, WINDOW_SIZE, Window};
-pub use parallel::fan_out;
+pub use parallel::try_on_threads;
 pub use read_retry::ReadRetry;
 pub use remote::{Object, Remote};
 pub use sharing::Manifest;

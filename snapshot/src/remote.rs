@@ -14,9 +14,8 @@ use rustix::fs::fstatvfs;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Doing, Error, Result};
-use crate::id::LayerId;
-use crate::parallel;
+use crate::parallel::{MAX_REQUESTS, try_on_threads};
+use crate::{Doing, Error, LayerId, Result};
 
 /// After this many misses in one region, all of it is fetched. It takes little longer than one frame.
 const DENSE: u8 = 4;
@@ -102,7 +101,7 @@ impl RemoteFile {
         drop(misses);
         let bytes = self.fetch(wanted.clone())?;
         let within = place(range.start - wanted.start)..place(range.end - wanted.start);
-        check(bytes.get(within).ok_or_else(|| Error::damaged(&self.url(), "it is cut short"))?)
+        check(bytes.get(within).ok_or_else(|| Error::cut_short(&self.url()))?)
     }
 
     fn fetch(&self, range: Range<u64>) -> Result<Vec<u8>> {
@@ -139,6 +138,7 @@ impl RemoteFile {
         }
         let len = self.object.len;
         let pieces = Vec::from_iter((0..len.div_ceil(PIECE)).map(|piece| piece * PIECE));
-        parallel::requests(&pieces, |&start| self.fetch(start..len.min(start + PIECE)).map(drop)).map(drop)
+        let fetch = |&start: &u64| self.fetch(start..len.min(start + PIECE)).map(drop);
+        try_on_threads(MAX_REQUESTS, &pieces, fetch).map(drop)
     }
 }

@@ -35,11 +35,13 @@
 //! ```
 #![warn(missing_docs)]
 
+#[macro_use(ensure)]
+extern crate forkling_snapshot;
+
 mod boot;
 mod confine;
 mod cpu;
 mod cpu_clock;
-mod end;
 mod error;
 mod launcher;
 mod layout;
@@ -55,8 +57,8 @@ mod worker_process;
 pub use boot::{Boot, check_kernel};
 pub use confine::Confinement;
 pub use cpu::Baseline;
-pub use end::End;
-pub use error::{Error, Result};
+use error::{Doing, other};
+pub use error::{End, Error, Result};
 pub use forkling_devices::{Section, Sections};
 pub use launcher::Launcher;
 pub use link::Flusher;

@@ -5,7 +5,7 @@ use forkling_snapshot::WINDOW_SIZE;
 use serde::{Deserialize, Serialize};
 
 use crate::cpu::CpuModel;
-use crate::error::{Error, Result};
+use crate::{Error, Result};
 
 const SECTION: &str = "machine";
 const VERSION: u32 = 1;
@@ -41,11 +41,8 @@ impl MachineSpec {
         let fits = (1..=Self::MAX_VCPUS).contains(&vcpus)
             && (Self::MIN_MEMORY..=Self::MAX_MEMORY).contains(&memory)
             && memory.is_multiple_of(WINDOW_SIZE as u64);
-        if fits {
-            Ok(self)
-        } else {
-            Err(Error::InvalidState(format!("{vcpus} vCPUs and {memory} bytes of memory")))
-        }
+        ensure!(fits, Error::InvalidState(format!("{vcpus} vCPUs and {memory} bytes of memory")));
+        Ok(self)
     }
 }
 

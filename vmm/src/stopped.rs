@@ -3,11 +3,9 @@
 use forkling_snapshot::{Destination, Image};
 use tracing::{Span, debug_span};
 
-use crate::end::End;
-use crate::error::{Error, Result};
 use crate::link::{Reply, Request};
-use crate::spec::MachineState;
 use crate::worker::{Shared, Worker};
+use crate::{End, Error, MachineState, Result};
 
 /// A guest that stands still. Dropping this lets it run on, unless its worker was killed or parked meanwhile.
 pub struct Stopped<'a> {
@@ -55,9 +53,7 @@ impl Stopped<'_> {
         let _phase = debug_span!("seal");
         let sealed = memory.seal(destination);
         // A worker that has died knows better why.
-        if memory.is_gone() {
-            return Err(Error::Ended(process.wait()));
-        }
+        ensure!(!memory.is_gone(), Error::Ended(process.wait()));
         let image = sealed?;
         self.is_sealed = true;
         Ok((self.state.clone(), image, disk.seal()))

@@ -11,13 +11,9 @@ use rustix::io::retry_on_intr;
 use rustix::process::{Signal, getppid, getuid, set_parent_process_death_signal};
 use rustix::thread::disable_transparent_huge_pages;
 
-use crate::boot::Boot;
-use crate::confine;
-use crate::confine::Confinement;
-use crate::end::End;
-use crate::error::{Doing, Result, other};
 use crate::link::{DAEMON, Prepare, RemoteDisk, Reply, Request, end, fail};
 use crate::machine::Machine;
+use crate::{Boot, Confinement, Doing, End, Result, confine, other};
 
 /// The whole life of a worker process, which the [`Launcher`](crate::Launcher) starts.
 pub fn worker_main() -> ! {
@@ -68,8 +64,8 @@ fn prepare() -> Result<(Machine, Confinement)> {
     let machine = Machine::new(&kvm, spec, &msr_indices, ram, Box::new(disk), console, network)?;
     confine::restrict_system_calls()?;
 
-    let handles: Vec<_> =
-        [&pagemap, &mem].into_iter().map(AsFd::as_fd).chain(userfaultfd.as_ref().map(AsFd::as_fd)).collect();
+    let uffd = userfaultfd.as_ref().map(|uffd| &uffd.fd);
+    let handles: Vec<_> = [&pagemap, &mem].into_iter().chain(uffd).map(AsFd::as_fd).collect();
     let tracks_writes = userfaultfd.as_ref().is_some_and(|uffd| uffd.tracks_writes);
     DAEMON.send(&Reply::Prepared { address, tracks_writes }, &handles).doing("answer the daemon")?;
     Ok((machine, confinement))

@@ -3,9 +3,8 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::budget::Budget;
-use super::ring::{QUEUE_SIZE, QueueResult, Ring};
-use crate::wiring::GuestMemory;
+use super::{Budget, QUEUE_SIZE, QueueResult, Ring};
+use crate::GuestMemory;
 
 pub(crate) trait Device: Send {
     /// The name of the device's saved section.

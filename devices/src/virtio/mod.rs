@@ -2,7 +2,6 @@
 
 mod balloon;
 mod block;
-mod budget;
 mod device;
 mod mmio;
 mod net;
@@ -13,7 +12,9 @@ mod vsock;
 
 pub(crate) use balloon::Balloon;
 pub(crate) use block::Block;
+use device::Device;
 pub(crate) use mmio::{Mmio, Transport};
 pub(crate) use net::Net;
+use ring::{Broken, Budget, Chain, QUEUE_SIZE, QueueResult, Ring, SavedRing, Served};
 pub(crate) use rng::Rng;
 pub(crate) use vsock::Vsock;

@@ -4,21 +4,20 @@
 //! holds leads to it. Those overlap in time: whoever drops a manifest from a record first writes a release, and
 //! whoever had read that record lists the manifest among its holds long before the release runs out.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::time::{Duration, SystemTime};
 
 use forkling_bucket::Listed;
 use serde::Deserialize;
 
-use super::entry::{self, MAX_ENTRY, decode};
+use super::entry::{self, MAX_ENTRY, Manifests, decode};
 use super::holds::{COLLECTING, HOLDS, HoldList};
 use super::objects::{LAYERS, MANIFESTS, WORKING_SETS, layers_of};
-use super::ownership::Cluster;
 use super::records::RELEASED;
-use super::session::{REQUESTS, Session};
+use super::{Cluster, REQUESTS, Session};
+use crate::Result;
 use crate::storage::Key;
 use crate::util::{try_on_threads, uptime};
-use crate::{Error, Result};
 
 /// In grace times: a week. A daemon that crashed may need its holds for what it had not uploaded.
 const HOLDS_LAST: u32 = 168;
@@ -27,7 +26,7 @@ const MAX_HOLDS: u64 = 1 << 30;
 /// All that a collection needs of a record.
 #[derive(Deserialize)]
 struct Roots {
-    manifests: BTreeMap<String, String>,
+    manifests: Manifests,
 }
 
 impl Cluster {
@@ -54,16 +53,12 @@ impl Cluster {
         let Session { bucket, lease, grace, .. } = &*self.session;
         let began = uptime();
         let garbage = self.garbage(lease.renew()?)?;
-        if uptime() - began > *grace / 2 {
-            return Err(Error::failed("nothing was collected, because reading the bucket took too long"));
-        }
+        let was_quick = uptime() - began <= *grace / 2;
+        ensure!(was_quick, failed!("nothing was collected, because reading the bucket took too long"));
         let remove = |found: &Listed| {
             // Others wait for a collection only while its daemon's lease lasts.
-            if lease.term() != Some(term) {
-                return Err(Error::failed(
-                    "the collection stopped, because the store did not answer in time",
-                ));
-            }
+            let has_lease = lease.term() == Some(term);
+            ensure!(has_lease, failed!("the collection stopped, because the store did not answer in time"));
             bucket.delete(&found.name)?;
             Ok(found.size)
         };

@@ -6,13 +6,16 @@ use std::time::SystemTime;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::Result;
 use crate::storage::{BuildRecord, CheckpointRecord, Durable, Key, SandboxRecord, as_micros};
-use crate::{Error, Result};
 
 /// Of all JSON in the bucket.
 pub(super) const VERSION: u32 = 1;
 pub(super) const FOLDER: &str = "records";
 pub(super) const MAX_ENTRY: u64 = 4 << 20;
+
+/// The name of each checkpoint's manifest, by the checkpoint's id.
+pub(crate) type Manifests = BTreeMap<String, String>;
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -30,10 +33,8 @@ pub(crate) enum Body {
 impl Body {
     pub fn checkpoints(&self) -> Vec<Durable> {
         match self {
-            Self::Sandbox(SandboxRecord { checkpoint, .. })
-            | Self::Checkpoint(CheckpointRecord { checkpoint, .. }) => {
-                vec![*checkpoint]
-            }
+            Self::Sandbox(record) => vec![record.checkpoint],
+            Self::Checkpoint(kept) => vec![kept.checkpoint],
             Self::Tag { build, .. } => build.files.into_iter().chain([build.warm]).collect(),
             Self::Removed => Vec::new(),
         }
@@ -41,9 +42,8 @@ impl Body {
 
     pub fn name(&self) -> Option<&String> {
         match self {
-            Self::Sandbox(SandboxRecord { name, .. }) | Self::Checkpoint(CheckpointRecord { name, .. }) => {
-                name.as_ref()
-            }
+            Self::Sandbox(record) => record.name.as_ref(),
+            Self::Checkpoint(kept) => kept.name.as_ref(),
             _ => None,
         }
     }
@@ -85,17 +85,15 @@ pub(crate) struct Entry {
     /// Its place in the tree.
     pub origin: Option<String>,
     pub head: Option<String>,
-    /// The name of each checkpoint's manifest.
-    pub manifests: BTreeMap<String, String>,
+    pub manifests: Manifests,
     pub body: Body,
 }
 
 impl Entry {
     pub fn decode(bytes: &[u8], key: &str) -> Result<Self> {
         let entry: Self = decode(bytes, &format!("the record {key}"))?;
-        if !Key::parse(key).is_some_and(|key| entry.body.is_about(&key)) {
-            return Err(Error::failed(format!("the record {key} is about something else")));
-        }
+        let is_in_place = Key::parse(key).is_some_and(|key| entry.body.is_about(&key));
+        ensure!(is_in_place, failed!("the record {key} is about something else"));
         Ok(entry)
     }
 }
@@ -109,11 +107,11 @@ pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T>
     struct Versioned {
         version: u32,
     }
-    let damaged = |error| Error::failed(format!("{what} is damaged: {error}"));
+    let damaged = |error| failed!("{what} is damaged: {error}");
     match serde_json::from_slice(bytes).map_err(damaged)? {
         Versioned { version: VERSION } => serde_json::from_slice(bytes).map_err(damaged),
-        Versioned { version } => Err(Error::failed(format!(
+        Versioned { version } => Err(failed!(
             "{what} has format version {version}, and this Forkling reads only version {VERSION}; use a newer Forkling"
-        ))),
+        )),
     }
 }

@@ -12,11 +12,11 @@ use serde::{Deserialize, Serialize};
 
 use super::entry::{VERSION, encode};
 use super::objects::{Id, LAYERS, MANIFESTS, layers_of};
-use super::session::{REQUESTS, Session};
 use super::uploads::Uploads;
+use super::{REQUESTS, Session};
+use crate::Result;
 use crate::storage::{Holding, Survives};
 use crate::util::{try_on_threads, uptime};
-use crate::{Error, Result};
 
 pub(super) const HOLDS: &str = "holds";
 /// Each daemon that is collecting has a mark here.
@@ -39,13 +39,8 @@ pub(crate) struct Holds {
 }
 
 impl Holds {
-    pub(super) fn new(session: &Arc<Session>, uploads: &Arc<Uploads>) -> Self {
-        Self {
-            session: session.clone(),
-            uploads: uploads.clone(),
-            written_at: None.into(),
-            writing: ().into(),
-        }
+    pub(super) fn new(session: Arc<Session>, uploads: Arc<Uploads>) -> Self {
+        Self { session, uploads, written_at: Mutex::default(), writing: Mutex::default() }
     }
 
     /// Sees to it that the objects which this daemon knows of exist, and will for some time.
@@ -109,7 +104,7 @@ impl Holds {
             }
             sleep(COLLECTOR_WAIT);
         }
-        Err(Error::conflict("another daemon is collecting in the bucket; try again when it is done"))
+        Err(conflict!("another daemon is collecting in the bucket; try again when it is done"))
     }
 
     /// After a time without holds, some of these may have been collected.

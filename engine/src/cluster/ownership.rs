@@ -1,18 +1,15 @@
 //! The right to run, change or remove a sandbox. With a bucket, a conditional write of its record gives it.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use forkling_bucket::Address;
 use parking_lot::Mutex;
 
-use super::entry::Body;
 use super::holds::Holds;
 use super::membership::Membership;
-use super::records::{Known, Records};
-use super::session::Session;
 use super::uploads::Uploads;
+use super::{Body, Known, Manifests, Records, Session};
 use crate::storage::{Key, SandboxRecord, Storage};
 use crate::util::KeyGuard;
 use crate::{CheckpointInfo, Error, Home, Result, SandboxId, SandboxInfo, State};
@@ -51,7 +48,7 @@ impl Cluster {
             lease.renew()?;
         }
         self.holds.ensure()?;
-        lease.term().ok_or_else(|| Error::failed("the store is too slow to hold a lease on"))
+        lease.term().ok_or_else(|| failed!("the store is too slow to hold a lease on"))
     }
 }
 
@@ -64,7 +61,7 @@ impl Ownership {
         let session = Session::open(home, address, storage)?;
         let uploads = Uploads::new(&session);
         let records = Records::open(&session)?;
-        let holds = Holds::new(&session, &uploads);
+        let holds = Holds::new(session.clone(), uploads.clone());
         let cluster = Cluster { session, records, uploads, holds, collected_at: Mutex::default() };
         Ok(Self { cluster: Some(cluster.into()) })
     }
@@ -113,11 +110,9 @@ impl Ownership {
                 }
                 records.write(lock, Body::Sandbox(record), entry.manifests.clone())?
             }
-            None => records.write(lock, Body::Removed, BTreeMap::new())?,
+            None => records.write(lock, Body::Removed, Manifests::new())?,
         };
-        if !is_written {
-            return Err(Error::conflict(format!("another daemon has just taken sandbox {}", last.label())));
-        }
+        ensure!(is_written, conflict!("another daemon has just taken sandbox {}", last.label()));
         Ok(guard)
     }
 
@@ -131,9 +126,7 @@ impl Ownership {
     pub fn check_not_elsewhere(&self, record: &SandboxRecord) -> Result<()> {
         let Some(owner) = self.running_on(&record.id) else { return Ok(()) };
         let label = record.label();
-        Err(Error::conflict(format!(
-            "sandbox {label} is running on the daemon {owner}; pause it there first"
-        )))
+        Err(conflict!("sandbox {label} is running on the daemon {owner}; pause it there first"))
     }
 
     /// Adds what the bucket knows.

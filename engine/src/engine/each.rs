@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 
 use forkling_protocol::{Command, client};
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 use utoipa::ToSchema;
 
-use super::wiring::Engine;
+use super::Engine;
 use crate::compare::{View, compare};
 use crate::sandbox::Named;
 use crate::util::on_threads;
@@ -23,7 +24,7 @@ const MAX_OUTPUT: usize = 64 << 10;
 const POLL: Duration = Duration::from_millis(100);
 
 /// The commands to try, each in a fork of its own.
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema, SmartDefault)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct EachOptions {
@@ -41,21 +42,8 @@ pub struct EachOptions {
     /// Where they run.
     pub workdir: Option<String>,
     /// Where to look for changed files, if at all.
+    #[default(Some(DiffOptions::default()))]
     pub diff: Option<DiffOptions>,
-}
-
-impl Default for EachOptions {
-    fn default() -> Self {
-        Self {
-            commands: Vec::new(),
-            parallel: None,
-            keep_first: false,
-            timeout_ms: None,
-            user: None,
-            workdir: None,
-            diff: Some(DiffOptions::default()),
-        }
-    }
 }
 
 /// What came of one command. With neither an exit code nor an error, it was given up because an earlier one succeeded.
@@ -126,11 +114,10 @@ impl Engine {
     /// Runs each command in its own fork of the state that a sandbox or checkpoint has now, and removes the forks.
     pub fn each(&self, source: &str, options: &EachOptions, cancel: &Cancel) -> Result<Vec<Trial>> {
         let count = options.commands.len();
-        if !(1..=MAX_COMMANDS).contains(&count) {
-            return Err(Error::invalid(format!("give 1 to {MAX_COMMANDS} commands, not {count}")));
-        }
+        let is_in_range = (1..=MAX_COMMANDS).contains(&count);
+        ensure!(is_in_range, invalid!("give 1 to {MAX_COMMANDS} commands, not {count}"));
         let roots = options.diff.as_ref().map(DiffOptions::roots).transpose()?;
-        let found = self.lookup.either(source)?;
+        let found = self.replicator.find(source)?;
         self.sandboxes.check_budget(&found.id())?;
         let _job = self.runtime.jobs.enter(cancel);
         let trials = match &found {
@@ -154,10 +141,8 @@ impl Engine {
         roots: Option<Vec<String>>,
         cancel: &Cancel,
     ) -> Result<Vec<Trial>> {
-        let before = match roots {
-            Some(roots) => Some((self.view(checkpoint, &roots)?, roots)),
-            None => None,
-        };
+        let before =
+            roots.map(|roots| self.view(checkpoint, &roots).map(|view| (view, roots))).transpose()?;
         let search = Search { engine: self, options, cancel, checkpoint, before, winner: usize::MAX.into() };
         let threads = options.parallel.or(thread::available_parallelism().ok()).map_or(1, NonZero::get);
         let places = Vec::from_iter(0..options.commands.len());
@@ -173,7 +158,7 @@ impl Engine {
     }
 
     fn view(&self, reference: &str, roots: &[String]) -> Result<View> {
-        View::of(&self.sandboxes, &self.lookup.either(reference)?, roots)
+        View::of(&self.sandboxes, &self.replicator.find(reference)?, roots)
     }
 }
 

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use forkling_snapshot::{Archive, Checkpoint};
 use serde::{Deserialize, Serialize};
 
-use super::wiring::Engine;
-use crate::model::check_name;
-use crate::sandbox::state::{self, Event};
-use crate::sandbox::{Named, PauseCause};
+use super::Engine;
+use crate::sandbox::{Event, Named, PauseCause, state};
 use crate::storage::{CheckpointRecord, Durable, SandboxRecord, Survives};
-use crate::{Error, ErrorKind, Holder, HolderKind, Result, Settings, Shape, format_size, split_template};
+use crate::{
+    Error, ErrorKind, Holder, HolderKind, Result, Settings, Shape, check_name, format_size, split_template,
+};
 
 /// What an export says besides its checkpoint, as JSON. The export's version covers it.
 #[derive(Serialize, Deserialize)]
@@ -30,7 +30,7 @@ pub fn check_export(source: impl Read) -> Result<()> {
 impl Engine {
     /// Writes all that a checkpoint needs, or the present state of a running or paused sandbox, which keeps it.
     pub fn export(&self, source: &str, mut out: impl Write) -> Result<()> {
-        let found = self.lookup.either(source)?;
+        let found = self.replicator.find(source)?;
         let kind =
             if matches!(found, Named::Sandbox(_)) { HolderKind::Sandbox } else { HolderKind::Checkpoint };
         let exported = self.sandboxes.present_state(&found).and_then(|(checkpoint, record)| {
@@ -62,15 +62,13 @@ impl Engine {
         }
         let archive = Archive::open(source)?;
         let mut about: About = serde_json::from_slice(archive.about())
-            .map_err(|error| Error::invalid(format!("the export's description makes no sense: {error}")))?;
+            .map_err(|error| invalid!("the export's description makes no sense: {error}"))?;
         about.settings = about.settings.inherited();
         split_template(&about.template)?;
         about.settings.check()?;
-        if about.shape.validated()? != about.shape
-            || ![HolderKind::Sandbox, HolderKind::Checkpoint].contains(&about.kind)
-        {
-            return Err(Error::invalid("the export's description makes no sense"));
-        }
+        let is_exportable = [HolderKind::Sandbox, HolderKind::Checkpoint].contains(&about.kind);
+        let is_sound = about.shape.validated()? == about.shape && is_exportable;
+        ensure!(is_sound, invalid!("the export's description makes no sense"));
         self.runtime.check_foreign(archive.state(), archive.sizes(), about.shape)?;
         // It is unpacked into a scratch file, and from there into the store.
         let needed = archive.unpacked_bytes().saturating_mul(2);

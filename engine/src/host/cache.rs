@@ -8,8 +8,7 @@ use forkling_image::Image;
 use forkling_snapshot::{Disk, LayerId, Store};
 
 use super::home::folder_from_env;
-use crate::model::image_of;
-use crate::{Error, Result, format_size};
+use crate::{Error, Result, format_size, image_of};
 
 /// The folder with the kernel and the default disks, which can be rebuilt. Homes may share it.
 #[derive(Clone, Debug)]
@@ -33,9 +32,7 @@ impl PackedDisk {
     /// Adds it to `store`, and returns it as a disk of `size` bytes.
     pub(crate) fn open(&self, store: &Store, size: u64) -> Result<forkling_snapshot::Image> {
         let least = self.raw.metadata().map_err(Error::on_file("read", &self.raw))?.len();
-        if size < least {
-            return Err(Error::invalid(format!("its disk needs at least {}", format_size(least))));
-        }
+        ensure!(size >= least, invalid!("its disk needs at least {}", format_size(least)));
         Ok(store.adopt(&self.packed, self.id, size)?)
     }
 }

@@ -12,8 +12,7 @@ use forkling_image::initramfs::Initramfs;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::cache::PackedDisk;
-use crate::model::image_of;
-use crate::{Baseline, Cache, CreateOptions, Error, ErrorKind, Result};
+use crate::{Baseline, Cache, CreateOptions, Error, ErrorKind, Result, image_of};
 
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/forkling-agent"));
 
@@ -96,5 +95,5 @@ pub(crate) fn probe_file() -> Result<File> {
         file.write_all(PROBE)?;
         file.rewind().map(|()| file)
     };
-    unpack().map_err(|error: std::io::Error| Error::failed(format!("cannot unpack the probe guest: {error}")))
+    unpack().map_err(|error: std::io::Error| failed!("cannot unpack the probe guest: {error}"))
 }

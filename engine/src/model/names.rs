@@ -1,7 +1,6 @@
 //! Ids and names of sandboxes, checkpoints and templates.
 
-use std::fmt;
-
+use derive_more::Display;
 use forkling_image::Image as DefaultDisk;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -19,7 +18,7 @@ pub const DEFAULT_TAG: &str = "default";
 const MAX_NAME: usize = 63;
 
 /// Twenty lower-case letters and digits, so that it can be part of a host name.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, ToSchema, Display)]
 #[serde(transparent)]
 pub struct SandboxId(pub(crate) String);
 
@@ -39,21 +38,15 @@ impl SandboxId {
     }
 }
 
-impl fmt::Display for SandboxId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.0)
-    }
-}
-
 pub(crate) fn check_name(name: &str) -> Result<()> {
     let allowed = name.starts_with(|c: char| c.is_ascii_alphanumeric())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
         && name.len() <= MAX_NAME;
     allowed.then_some(()).ok_or_else(|| {
-        Error::invalid(format!(
+        invalid!(
             "{name:?} cannot be a name: use up to {MAX_NAME} letters, digits, '.', '_' and '-', \
              starting with a letter or digit"
-        ))
+        )
     })
 }
 

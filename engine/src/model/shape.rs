@@ -1,64 +1,55 @@
 //! A sandbox's size, its limits, and sizes as people type them.
 
-use std::fmt;
-
+use derive_more::Display;
 use forkling_snapshot::WINDOW_SIZE;
 use forkling_vmm::MachineSpec;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 use utoipa::ToSchema;
 
-use crate::{Error, Result};
+use crate::Result;
 
 const MIN_DISK: u64 = 1 << 30;
 const MAX_DISK: u64 = 1 << 40;
 const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
 
 /// A machine's size.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema, Display, SmartDefault,
+)]
 #[serde(default)]
 #[non_exhaustive]
+#[display("{cpus} vCPU, {} of memory, {} of disk", format_size(*memory_bytes), format_size(*disk_bytes))]
 pub struct Shape {
     /// The number of vCPUs.
+    #[default(1)]
     pub cpus: u32,
     /// The size of its memory.
+    #[default(512 << 20)]
     pub memory_bytes: u64,
     /// The size of its disk.
+    #[default(10 << 30)]
     pub disk_bytes: u64,
-}
-
-impl Default for Shape {
-    fn default() -> Self {
-        Self { cpus: 1, memory_bytes: 512 << 20, disk_bytes: 10 << 30 }
-    }
 }
 
 impl Shape {
     /// Refuses what passes a limit, and rounds the sizes up to multiples of 2 MiB.
     pub fn validated(self) -> Result<Self> {
         let Self { cpus, memory_bytes, disk_bytes } = self;
-        if !(1..=MachineSpec::MAX_VCPUS.into()).contains(&cpus) {
-            let most = MachineSpec::MAX_VCPUS;
-            return Err(Error::invalid(format!("a sandbox has 1 to {most} vCPUs, not {cpus}")));
-        }
+        let most = u32::from(MachineSpec::MAX_VCPUS);
+        ensure!((1..=most).contains(&cpus), invalid!("a sandbox has 1 to {most} vCPUs, not {cpus}"));
         let within = |what: &str, size: u64, least: u64, most: u64| {
             if (least..=most).contains(&size) {
                 return Ok(size.next_multiple_of(WINDOW_SIZE as u64));
             }
             let [size, least, most] = [size, least, most].map(format_size);
-            Err(Error::invalid(format!("a sandbox has {least} to {most} of {what}, not {size}")))
+            Err(invalid!("a sandbox has {least} to {most} of {what}, not {size}"))
         };
         Ok(Self {
             cpus,
             memory_bytes: within("memory", memory_bytes, MachineSpec::MIN_MEMORY, MachineSpec::MAX_MEMORY)?,
             disk_bytes: within("disk", disk_bytes, MIN_DISK, MAX_DISK)?,
         })
-    }
-}
-
-impl fmt::Display for Shape {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [memory, disk] = [self.memory_bytes, self.disk_bytes].map(format_size);
-        write!(f, "{} vCPU, {memory} of memory, {disk} of disk", self.cpus)
     }
 }
 
@@ -79,9 +70,7 @@ pub fn parse_size(text: &str) -> Result<u64> {
         let divisor = 10_u128.checked_pow(fraction.len().try_into().ok()?)?;
         u64::try_from((u128::from(scaled) << (10 * power)).div_ceil(divisor)).ok()
     };
-    parse().ok_or_else(|| {
-        Error::invalid(format!("{text:?} is not a size; write a number and a unit, such as 512M or 1.5G"))
-    })
+    parse().ok_or_else(|| invalid!("{text:?} is not a size; write a number and a unit, such as 512M or 1.5G"))
 }
 
 /// Writes a size with at most two decimals, such as `1.5 GiB`.

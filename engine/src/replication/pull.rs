@@ -6,8 +6,7 @@ use forkling_bucket::Version;
 use forkling_snapshot::Checkpoint;
 
 use crate::cluster::{Body, Cluster, Entry, Known, REQUESTS};
-use crate::sandbox::state::{self, Event};
-use crate::sandbox::{Named, PauseCause, SandboxGuard, Sandboxes};
+use crate::sandbox::{Event, Named, PauseCause, SandboxGuard, Sandboxes, state};
 use crate::storage::{Change, CheckpointRecord, Key, SandboxRecord, Survives};
 use crate::util::{KeyGuard, on_threads};
 use crate::{Error, Result, SandboxId, State};
@@ -287,9 +286,9 @@ fn rescued_name(ours: &SandboxRecord) -> String {
 }
 
 fn taken_over(ours: &SandboxRecord) -> Error {
-    Error::conflict(format!(
+    conflict!(
         "another daemon has taken sandbox {}; the state that it had here is kept as the checkpoint {}",
         ours.label(),
         rescued_name(ours)
-    ))
+    )
 }

@@ -3,10 +3,10 @@
 use std::sync::OnceLock;
 
 use super::pull::Puller;
+use crate::Result;
 use crate::cluster::{Body, Cluster, REQUESTS};
 use crate::storage::{Durable, Key};
 use crate::util::on_threads;
-use crate::{Error, Result};
 
 const ATTEMPTS: usize = 8;
 
@@ -49,7 +49,7 @@ fn push(puller: &Puller, key: &Key) -> Result<()> {
         drop(lock);
         puller.pull(key)?;
     }
-    Err(Error::conflict(format!("the record {key} keeps changing")))
+    Err(conflict!("the record {key} keeps changing"))
 }
 
 fn upload_checkpoints(Puller { cluster, sandboxes }: &Puller, body: &Body) -> Result<()> {

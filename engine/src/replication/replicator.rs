@@ -1,4 +1,4 @@
-//! When pushes and pulls happen: for a caller who waits, and in the background.
+//! When pushes and pulls happen: before a look-up, for a caller who waits, and in the background.
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::pull::Puller;
 use super::push::push_changes;
 use crate::cluster::Cluster;
-use crate::sandbox::Sandboxes;
+use crate::sandbox::{Named, Sandbox, Sandboxes, UserCheckpoint, untagged};
 use crate::storage::{Key, SandboxRecord};
 use crate::util::BackgroundTask;
 use crate::{Error, Result};
@@ -16,9 +16,12 @@ use crate::{Error, Result};
 const PUBLISH_DELAY: Duration = Duration::from_millis(20);
 const LONGEST_ROUND: Duration = Duration::from_secs(60);
 
-/// Empty without a bucket.
 #[derive(Clone)]
-pub(crate) struct Replicator(Option<Arc<Active>>);
+pub(crate) struct Replicator {
+    sandboxes: Arc<Sandboxes>,
+    /// `None` without a bucket.
+    active: Option<Arc<Active>>,
+}
 
 struct Active {
     puller: Puller,
@@ -29,18 +32,18 @@ struct Active {
 
 impl Replicator {
     pub fn new(sandboxes: &Arc<Sandboxes>) -> Self {
-        let Some(cluster) = sandboxes.ownership.cluster.clone() else { return Self(None) };
-        Self(Some(Arc::new(Active {
+        let active = sandboxes.ownership.cluster.clone().map(|cluster| Active {
             puller: Puller { cluster, sandboxes: sandboxes.clone() },
             lease_renewal: BackgroundTask::default(),
             lapse_check: BackgroundTask::default(),
             regular_round: BackgroundTask::default(),
-        })))
+        });
+        Self { sandboxes: sandboxes.clone(), active: active.map(Arc::new) }
     }
 
     /// Starts the background threads.
     pub fn start(&self) -> Result<()> {
-        let Some(active) = &self.0 else { return Ok(()) };
+        let Some(active) = &self.active else { return Ok(()) };
         let Cluster { session, records, .. } = &*active.puller.cluster;
         let start = |task: &BackgroundTask, name, delay, job: fn(&Arc<Active>)| {
             let active = active.clone();
@@ -57,7 +60,7 @@ impl Replicator {
     }
 
     pub fn stop(&self) {
-        let Some(active) = &self.0 else { return };
+        let Some(active) = &self.active else { return };
         let publisher = &active.puller.cluster.records.publisher;
         for task in [&active.regular_round, publisher, &active.lapse_check, &active.lease_renewal] {
             task.stop();
@@ -67,19 +70,54 @@ impl Replicator {
     /// Ends this daemon's part in the bucket, once all is pushed.
     pub fn leave(&self) {
         self.stop();
-        let Some(active) = &self.0 else { return };
+        let Some(active) = &self.active else { return };
         let Cluster { session, holds, .. } = &*active.puller.cluster;
         // Both run out by themselves too.
         let _ = holds.release().and_then(|()| session.lease.give_up());
     }
 
     fn with_bucket(&self, work: impl FnOnce(&Puller) -> Result<()>) -> Result<()> {
-        self.0.as_ref().map_or(Ok(()), |active| work(&active.puller))
+        self.active.as_ref().map_or(Ok(()), |active| work(&active.puller))
     }
 
     /// Brings the sandbox or checkpoint that `reference` stands for up to date.
     pub fn pull(&self, reference: &str) -> Result<()> {
         self.with_bucket(|puller| puller.pull_reference(reference))
+    }
+
+    /// Pulls a sandbox, and finds it by what a user typed. Refuses one that another daemon is running.
+    pub fn find_sandbox(&self, reference: &str) -> Result<Arc<Sandbox>> {
+        self.pull(reference)?;
+        let sandbox = self.sandboxes.registry.find_sandbox(reference)?;
+        self.sandboxes.ownership.check_not_elsewhere(&sandbox.record())?;
+        Ok(sandbox)
+    }
+
+    /// While the store fails, this gives what was last known.
+    pub fn find_to_show(&self, reference: &str) -> Result<Arc<Sandbox>> {
+        let is_in_touch = self.sandboxes.ownership.check_in_touch().is_ok();
+        let pulled = if is_in_touch { self.pull(reference) } else { Ok(()) };
+        self.sandboxes.registry.find_sandbox(reference).or_else(|error| pulled.and(Err(error)))
+    }
+
+    pub fn find_checkpoint(&self, reference: &str) -> Result<Arc<UserCheckpoint>> {
+        self.pull(untagged(reference))?;
+        self.sandboxes.registry.find_checkpoint(reference)
+    }
+
+    /// A sandbox or a checkpoint. Refuses a sandbox that another daemon is running.
+    pub fn find(&self, reference: &str) -> Result<Named> {
+        let found = self.find_anywhere(reference)?;
+        if let Named::Sandbox(sandbox) = &found {
+            self.sandboxes.ownership.check_not_elsewhere(&sandbox.record())?;
+        }
+        Ok(found)
+    }
+
+    /// The same, wherever it runs.
+    pub fn find_anywhere(&self, reference: &str) -> Result<Named> {
+        self.pull(untagged(reference))?;
+        self.sandboxes.registry.find(reference)
     }
 
     pub fn pull_template(&self, name: &str, tag: &str) -> Result<()> {
@@ -154,9 +192,7 @@ impl Active {
             }
             Ok(())
         };
-        if let Err(error) = round() {
-            tracing::warn!("cannot look after the bucket: {error}");
-        }
+        round().unwrap_or_else(|error| tracing::warn!("cannot look after the bucket: {error}"));
         self.regular_round.request();
     }
 }

@@ -1,19 +1,12 @@
 //! Starts a virtual machine from a checkpoint.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use forkling_net::Network;
 use forkling_snapshot::{Checkpoint, Store};
 use forkling_vmm::{MachineState, Worker};
 
-use super::cancel::Jobs;
-use super::console::Consoles;
-use super::follow_up::Task;
-use super::memory_budget::MemoryBudget;
-use super::saved::Saved;
-use super::seal_target::SealTarget;
-use super::vm::Vm;
-use super::workers::Workers;
+use super::{Consoles, Jobs, MemoryBudget, Saved, SealTarget, Task, Vm, Workers};
 use crate::host::probe_file;
 use crate::{Cache, Error, KvmAbility, Recipe, Result, SandboxId, Shape, Traffic};
 
@@ -39,6 +32,14 @@ pub(crate) struct VmOptions<'a> {
     pub id: Option<&'a SandboxId>,
     pub shape: Shape,
     pub traffic: &'a Traffic,
+}
+
+impl VmOptions<'_> {
+    /// For a copy that is only to be read. It has no network, and no listing shows it.
+    pub fn hidden(shape: Shape) -> Self {
+        static CLOSED: LazyLock<Traffic> = LazyLock::new(Traffic::closed);
+        Self { id: None, shape, traffic: &CLOSED }
+    }
 }
 
 impl Runtime {
@@ -85,24 +86,13 @@ impl Runtime {
         started(vm)
     }
 
-    /// The same for a copy that is only to be read. It has no network, and no listing shows it.
-    pub fn start_hidden(
-        &self,
-        checkpoint: &Checkpoint,
-        shape: Shape,
-        meanwhile: impl FnMut(&Arc<Vm>) -> Result<()>,
-    ) -> Result<Arc<Vm>> {
-        self.start(checkpoint, VmOptions { id: None, shape, traffic: &Traffic::closed() }, meanwhile)
-    }
-
     /// Connects the console and the network of a worker that has yet to boot or restore.
     pub fn attach(&self, worker: Worker, has_agent: bool, traffic: &Traffic) -> Result<Arc<Vm>> {
         let console = self.consoles.watch(&worker)?;
         let log = console.clone();
-        let link = self
-            .network
-            .attach(worker.network().clone(), traffic.narrowing()?, move |line| log.note(line))
-            .map_err(|error| Error::failed(format!("cannot connect a guest to the network: {error}")))?;
+        let note = move |line: &str| log.note(line);
+        let link = self.network.attach(worker.network().clone(), traffic.narrowing()?, note);
+        let link = link.map_err(|error| failed!("cannot connect a guest to the network: {error}"))?;
         Ok(Arc::new(Vm { worker: worker.into(), console, link, has_agent, agent_version: OnceLock::new() }))
     }
 
@@ -119,9 +109,9 @@ impl Runtime {
     /// Succeeds if this host's KVM can run Linux.
     pub fn check_linux(&self) -> Result<()> {
         let KvmAbility::UserModeOnly(reason) = &self.ability else { return Ok(()) };
-        Err(Error::failed(format!(
+        Err(failed!(
             "Linux cannot run here: {reason}; run `forkling stop` and unset FORKLING_HOST to use the emulated host"
-        )))
+        ))
     }
 
     /// Succeeds if this host could start the checkpoint.
@@ -132,19 +122,11 @@ impl Runtime {
     /// The same for a state from outside, which must also be the machine that its sizes and its shape claim.
     pub fn check_foreign(&self, state: &[u8], [memory, disk]: [u64; 2], shape: Shape) -> Result<()> {
         let (_, machine) = self.decode(state).map_err(Error::invalid)?;
-        let is_alike = match machine {
-            Some(MachineState { spec, .. }) => {
-                u32::from(spec.vcpus()) == shape.cpus
-                    && spec.memory() == memory
-                    && memory == shape.memory_bytes
-            }
-            None => memory == 0,
-        };
-        if !is_alike || disk != shape.disk_bytes {
-            return Err(Error::invalid(format!(
-                "its machine does not have {shape}, as its description says"
-            )));
-        }
+        let is_alike = machine.map_or(memory == 0, |MachineState { spec, .. }| {
+            u32::from(spec.vcpus()) == shape.cpus && spec.memory() == memory && memory == shape.memory_bytes
+        });
+        let fits = is_alike && disk == shape.disk_bytes;
+        ensure!(fits, invalid!("its machine does not have {shape}, as its description says"));
         Ok(())
     }
 

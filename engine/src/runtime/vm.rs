@@ -12,9 +12,7 @@ use forkling_snapshot::{Checkpoint, Image, Store};
 use forkling_vmm::{Boot, End, MachineState, Stopped, Worker};
 
 use super::console::ConsoleLog;
-use super::old_agent;
-use super::saved::{Saved, files_only};
-use super::seal_target::SealTarget;
+use super::{Saved, SealTarget, files_only, old_agent};
 use crate::util::random_bytes;
 use crate::{Error, Recipe, Result, SandboxId};
 
@@ -121,7 +119,7 @@ impl Vm {
             Ok(_) => forkling_protocol::Error::Unexpected,
             Err(error) => error,
         };
-        Err(Error::failed(format!("its agent did not answer: {cause}")))
+        Err(failed!("its agent did not answer: {cause}"))
     }
 
     /// Runs Python that leaves in memory what the first commands will need.
@@ -134,7 +132,7 @@ impl Vm {
                 Ok(Some(exception)) => format!("{}: {}", exception.name, exception.value),
                 Err(error) => error.to_string(),
             };
-        Err(Error::failed(format!("its Python did not start: {cause}")))
+        Err(failed!("its Python did not start: {cause}"))
     }
 
     /// Turns what the stopped guest has written into a checkpoint. `owner` is whose identity its memory holds.
@@ -157,12 +155,10 @@ impl Vm {
 
     /// Runs `work` while the disk has all that the guest has written to its files.
     pub fn while_frozen<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        if !self.has_agent {
-            return Err(Error::invalid("a probe guest has no files"));
-        }
+        ensure!(self.has_agent, invalid!("a probe guest has no files"));
         let freeze = |frozen| {
             let done = client::perform(self.agent(Some(GREETING_TIME))?, Request::Freeze { frozen });
-            done.map_err(|error| Error::failed(format!("its agent did not get the disk ready: {error}")))
+            done.map_err(|error| failed!("its agent did not get the disk ready: {error}"))
         };
         let result = freeze(true).and_then(|()| work());
         if self.worker.has_exited() { result } else { freeze(false).and(result) }
@@ -184,13 +180,11 @@ impl Vm {
     pub fn last_words(&self) -> Option<String> {
         let tail = self.console.tail();
         let tail = String::from_utf8_lossy(&tail);
-        let last = |marker: &str| {
+        let last = |marker: &str, lead: &str| {
             let line = tail.rsplit_once(marker)?.1.lines().next()?;
-            Some(line.trim().chars().take(300).collect::<String>())
+            Some(format!("{lead}: {:.300}", line.trim()))
         };
-        let panic =
-            last("Kernel panic - not syncing:").map(|panic| format!("the guest's kernel panicked: {panic}"));
-        panic
-            .or_else(|| last("forkling-agent:").map(|failure| format!("the guest's agent failed: {failure}")))
+        last("Kernel panic - not syncing:", "the guest's kernel panicked")
+            .or_else(|| last("forkling-agent:", "the guest's agent failed"))
     }
 }

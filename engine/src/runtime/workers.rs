@@ -9,11 +9,10 @@ use forkling_snapshot::{Checkpoint, Pins, Store};
 use forkling_vmm::{MachineSpec, Worker};
 use parking_lot::Mutex;
 
-use super::cache::{Source, WorkerCache};
+use super::cache::{Source, Standby, WorkerCache};
 use super::follow_up::{FollowUps, PATIENCE, TICK, Task};
 use super::growth::{FIRST_LOOK, Growth};
-use super::memory_budget::MemoryBudget;
-use super::pool::{Pool, end_all};
+use super::{MemoryBudget, Pool, end_all};
 use crate::util::BackgroundTask;
 use crate::{Caches, Error, Result, SandboxId};
 
@@ -106,10 +105,8 @@ impl Workers {
         spec: &MachineSpec,
         checkpoint: &Checkpoint,
     ) -> Option<Worker> {
-        let worker = match sandbox.and_then(|sandbox| self.take_kept(sandbox, checkpoint)) {
-            Some(worker) => worker,
-            None => self.cache.lock().take_standby(spec, checkpoint)?,
-        };
+        let kept = sandbox.and_then(|sandbox| self.take_kept(sandbox, checkpoint));
+        let worker = kept.or_else(|| self.cache.lock().take_standby(spec, checkpoint))?;
         worker.set_expendable(false);
         Some(worker)
     }
@@ -249,8 +246,9 @@ impl Workers {
         let tasks = self.follow_ups.lock().take(all);
         for (worker, task) in tasks {
             let Some(worker) = worker.upgrade().filter(|worker| !worker.has_exited()) else { continue };
+            let memory = worker.memory();
             let done = match task {
-                Task::Learn => worker.learn_from_start().and_then(|()| worker.fetch_likely()),
+                Task::Learn => memory.learn().and_then(|()| memory.fetch_likely()).map_err(Into::into),
                 Task::MarkColdPages { spared } => worker.mark_cold_pages(spared),
             };
             done.unwrap_or_else(|error| tracing::debug!("cannot do {task:?} for a guest: {error}"));
@@ -263,26 +261,22 @@ impl Workers {
         for (spec, checkpoint) in missing {
             let made = self.make_standby(&spec, &checkpoint);
             let made = made.inspect_err(|error| tracing::debug!("cannot make a standby: {error}"));
-            let removed = self.cache.lock().supply_standby(&checkpoint, made.ok().flatten());
+            let removed = self.cache.lock().supply_standby(&checkpoint, made.ok());
             drop(removed);
         }
         self.store.restock();
         self.pool.refill()
     }
 
-    /// Gives nothing while memory is short.
-    fn make_standby(
-        self: &Arc<Self>,
-        spec: &MachineSpec,
-        checkpoint: &Checkpoint,
-    ) -> Result<Option<(Worker, u64)>> {
-        let Ok(_reservation) = self.memory.reserve(STANDBY_ROOM) else { return Ok(None) };
+    /// Fails while memory is short.
+    fn make_standby(self: &Arc<Self>, spec: &MachineSpec, checkpoint: &Checkpoint) -> Result<Standby> {
+        let _reservation = self.memory.reserve(STANDBY_ROOM)?;
         let _phase = tracing::debug_span!("standby");
         let worker = self.pool.launcher.launch(spec)?;
         self.make_expendable(&worker);
         worker.stand_by(&checkpoint.memory)?;
         let bytes = worker.own_bytes();
-        Ok(Some((worker, bytes)))
+        Ok((worker, bytes))
     }
 
     /// Lets the kernel kill the worker first, and sees to it that its entry then goes.

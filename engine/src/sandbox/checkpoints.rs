@@ -3,14 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::guest::Sealed;
-use super::handle::Sandbox;
-use super::manager::Sandboxes;
-use super::user_checkpoint::{PendingSeal, Stage, UserCheckpoint};
-use crate::model::check_name;
+use super::{PendingSeal, Sandbox, Sandboxes, Sealed, Stage, UserCheckpoint};
 use crate::storage::{CheckpointRecord, Durable, Survives};
 use crate::util::unix_ms;
-use crate::{CheckpointInfo, CheckpointOptions, Error, ErrorKind, Result};
+use crate::{CheckpointInfo, CheckpointOptions, Error, ErrorKind, Result, check_name};
 
 /// Beyond this many in RAM alone, whoever asks for another waits for the disk.
 const MAX_UNSAVED: usize = 64;
@@ -33,6 +29,10 @@ impl Sandboxes {
         self.saver.start("saver", SAVE_DELAY, save).map_err(Error::failed)
     }
 
+    pub fn stop_saver(&self) {
+        self.saver.stop();
+    }
+
     /// Keeps the present state of a running or paused sandbox.
     pub fn checkpoint(&self, sandbox: &Arc<Sandbox>, options: &CheckpointOptions) -> Result<CheckpointInfo> {
         let _open = self.gate.enter()?;
@@ -50,10 +50,8 @@ impl Sandboxes {
             // Other products' snapshot names have a namespace and a tag.
             name.splitn(3, ['/', ':']).try_for_each(check_name)?;
         }
-        if registry.checkpoint_count() >= MAX_CHECKPOINTS {
-            let message = format!("a home holds at most {MAX_CHECKPOINTS} checkpoints; remove some first");
-            return Err(Error::invalid(message));
-        }
+        let has_room = registry.checkpoint_count() < MAX_CHECKPOINTS;
+        ensure!(has_room, invalid!("a home holds at most {MAX_CHECKPOINTS} checkpoints; remove some first"));
         if self.unsaved.lock().len() >= MAX_UNSAVED {
             self.save_checkpoints()?;
         }
@@ -152,11 +150,10 @@ impl Sandboxes {
     pub fn remove_checkpoint(&self, checkpoint: &UserCheckpoint) -> Result<()> {
         let Self { registry, storage, .. } = self;
         let mut stage = checkpoint.stage.lock();
+        let id = checkpoint.record.checkpoint.id;
         match *stage {
             Stage::Removed => return Ok(()),
-            Stage::Durable => {
-                storage.catalog.write_freeing(|change| change.remove_kept(checkpoint.record.checkpoint.id))?
-            }
+            Stage::Durable => storage.catalog.write_freeing(|change| change.remove_kept(id))?,
             Stage::Sealed(_) => {}
         }
         *stage = Stage::Removed;

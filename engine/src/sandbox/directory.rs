@@ -3,17 +3,14 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use crate::{Error, Result};
+use smart_default::SmartDefault;
 
+use crate::Result;
+
+#[derive(SmartDefault)]
 pub(super) struct Directory<T> {
     by_id: BTreeMap<String, Arc<T>>,
     by_name: HashMap<String, String>,
-}
-
-impl<T> Default for Directory<T> {
-    fn default() -> Self {
-        Self { by_id: BTreeMap::new(), by_name: HashMap::new() }
-    }
 }
 
 impl<T> Directory<T> {
@@ -54,9 +51,9 @@ impl<T> Directory<T> {
         let from = self.by_id.range(reference.to_owned()..);
         let mut matches = from.take_while(|(id, _)| !reference.is_empty() && id.starts_with(reference));
         match (matches.next(), matches.next()) {
-            (Some((first, _)), Some((second, _))) => Err(Error::invalid(format!(
+            (Some((first, _)), Some((second, _))) => Err(invalid!(
                 "{reference:?} starts several ids, such as {first} and {second}; type more of it"
-            ))),
+            )),
             (found, _) => Ok(found.map(|(_, found)| found.clone())),
         }
     }

@@ -5,15 +5,11 @@ use std::time::{Duration, SystemTime};
 
 use forkling_snapshot::Checkpoint;
 
-use super::guest::{Guest, Sealed};
-use super::handle::{Sandbox, Status};
-use super::manager::Sandboxes;
-use super::state;
-use super::user_checkpoint::UserCheckpoint;
+use super::{Guest, Sandbox, Sandboxes, Sealed, Status, UserCheckpoint, state};
 use crate::runtime::{Reservation, SealTarget, Source, Vm, end_all};
 use crate::storage::{CheckpointRecord, Durable, FlushedDisk, SandboxRecord, Survives};
 use crate::util::in_parallel;
-use crate::{CreateOptions, Error, ForkOptions, Result, SandboxInfo, State};
+use crate::{CreateOptions, ForkOptions, Result, SandboxInfo, State};
 
 const MAX_FORKS: usize = 4096;
 const MAX_SANDBOXES: usize = 100_000;
@@ -79,9 +75,7 @@ impl Sandboxes {
             return Ok(Some(self.ownership.annotate(record.info())));
         };
         let name = record.label();
-        Err(Error::conflict(format!(
-            "the name {name} belongs to a sandbox {difference}; remove it or choose another name"
-        )))
+        Err(conflict!("the name {name} belongs to a sandbox {difference}; remove it or choose another name"))
     }
 
     /// Starts copies of a running or paused sandbox. All start or none does.
@@ -91,9 +85,7 @@ impl Sandboxes {
         let _reservation = self.admit(&options)?;
         let guard = self.lock(sandbox)?;
         let Status { record: parent, guest } = guard.status();
-        if guest.is_none() && parent.state != State::Paused {
-            return Err(parent.refusal());
-        }
+        ensure!(guest.is_some() || parent.state == State::Paused, parent.refusal());
         // Until its own first recovery point, a child rests on its parent's durable checkpoint and flushed disk.
         let children = children_of(&CheckpointRecord::of_sandbox(&parent, parent.checkpoint), options);
         let fork = || {
@@ -141,14 +133,10 @@ impl Sandboxes {
         if let Some(settings) = settings {
             settings.check()?;
         }
-        if !(1..=MAX_FORKS).contains(count) {
-            return Err(Error::invalid(format!("one fork makes 1 to {MAX_FORKS} sandboxes, not {count}")));
-        }
-        if self.registry.sandbox_count() + count > MAX_SANDBOXES {
-            return Err(Error::invalid(format!(
-                "a home holds at most {MAX_SANDBOXES} sandboxes; remove some first"
-            )));
-        }
+        let is_in_range = (1..=MAX_FORKS).contains(count);
+        ensure!(is_in_range, invalid!("one fork makes 1 to {MAX_FORKS} sandboxes, not {count}"));
+        let has_room = self.registry.sandbox_count() + count <= MAX_SANDBOXES;
+        ensure!(has_room, invalid!("a home holds at most {MAX_SANDBOXES} sandboxes; remove some first"));
         let reservation = self.reserve_starts(*count)?;
         self.ownership.admit()?;
         Ok(reservation)
@@ -215,19 +203,14 @@ impl Sandboxes {
         flushed: Option<FlushedDisk>,
     ) -> Result<Vec<SandboxInfo>> {
         let vms = self.start_vms(checkpoint, records).or_else(|error| {
-            let catalog = &self.storage.catalog;
-            catalog.write_freeing(|change| {
+            self.storage.catalog.write_freeing(|change| {
                 records.iter().try_for_each(|record| change.remove_sandbox(&record.id))
             })?;
             self.remove_from_lineage(records);
             Err(error)
         })?;
-        let source = match parent {
-            Some(parent) => {
-                Source::Running(vms.iter().chain([parent]).map(|vm| Arc::downgrade(&vm.worker)).collect())
-            }
-            None => Source::Stored,
-        };
+        let family = |parent| vms.iter().chain([parent]).map(|vm| Arc::downgrade(&vm.worker)).collect();
+        let source = parent.map(family).map_or(Source::Stored, Source::Running);
         self.runtime.workers.want_standby(vms[0].worker.spec(), checkpoint, source);
         let mut infos = Vec::new();
         for (record, vm) in records.iter().zip(vms) {
@@ -249,7 +232,8 @@ impl Sandboxes {
             if failure.get().is_some() {
                 return None;
             }
-            self.start_vm(record, checkpoint, |_| Ok(())).map_err(|error| failure.set(error)).ok()
+            let started = self.runtime.start(checkpoint, record.vm_options(), |_| Ok(()));
+            started.map_err(|error| failure.set(error)).ok()
         };
         let vms: Vec<_> = in_parallel(records, start).into_iter().flatten().collect();
         let Some(error) = failure.into_inner() else { return Ok(vms) };

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use crate::{Error, Result};
+use crate::Result;
 
 #[derive(Default)]
 pub(crate) struct Gate {
@@ -24,9 +24,7 @@ impl Gate {
 
     /// Never waits.
     pub fn check_open(&self) -> Result<()> {
-        if self.is_closed.load(Ordering::SeqCst) {
-            return Err(Error::conflict("the daemon is stopping"));
-        }
+        ensure!(!self.is_closed.load(Ordering::SeqCst), conflict!("the daemon is stopping"));
         Ok(())
     }
 

@@ -7,10 +7,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::gate::Gate;
-use super::guest::Guest;
-use super::handle::{Sandbox, SandboxGuard, Status};
 use super::registry::Registry;
-use super::user_checkpoint::UserCheckpoint;
+use super::{Guest, Sandbox, SandboxGuard, Status, UserCheckpoint};
 use crate::cluster::Ownership;
 use crate::runtime::Runtime;
 use crate::storage::{SandboxRecord, Storage, Survives};
@@ -27,7 +25,7 @@ pub(crate) struct Sandboxes {
     pub ownership: Ownership,
     /// The checkpoints that are not durable yet, oldest first.
     pub(super) unsaved: Mutex<VecDeque<Arc<UserCheckpoint>>>,
-    pub saver: BackgroundTask,
+    pub(super) saver: BackgroundTask,
     on_change: OnceLock<Observer>,
     this: Weak<Self>,
 }

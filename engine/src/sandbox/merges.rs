@@ -10,8 +10,7 @@ use std::time::{Duration, Instant};
 use forkling_snapshot::{Checkpoint, Destination, Merge, MergeNeed};
 
 use super::handle::{NextMerge, Sandbox, SandboxGuard};
-use super::manager::Sandboxes;
-use super::state::{self, Event};
+use super::{Event, Sandboxes, state};
 use crate::storage::{Durable, Survives};
 use crate::{Error, Result, State};
 
@@ -69,18 +68,15 @@ impl Sandboxes {
 
     /// Writes the merged layers that sandboxes are waiting for, and asks to be called again when the next is due.
     pub fn write_due_merges(&self) {
+        let is_local = self.ownership.is_local();
         let due_in = |sandbox: &Sandbox| match *sandbox.merge.try_lock()? {
             NextMerge::Wanted => Some(Duration::ZERO),
-            NextMerge::Needed(since) if self.ownership.is_local() => {
-                Some(REST.saturating_sub(since.elapsed()))
-            }
+            NextMerge::Needed(since) if is_local => Some(REST.saturating_sub(since.elapsed())),
             _ => None,
         };
         let sandboxes = self.registry.sandboxes();
         for sandbox in sandboxes.iter().filter(|sandbox| due_in(sandbox) == Some(Duration::ZERO)) {
-            if let Err(error) = self.write_merge_for(sandbox) {
-                warn(sandbox, &error);
-            }
+            self.write_merge_for(sandbox).unwrap_or_else(|error| warn(sandbox, &error));
         }
         if let Some(delay) = sandboxes.iter().filter_map(|sandbox| due_in(sandbox)).min() {
             self.storage.gc.request_in(delay);
@@ -115,10 +111,8 @@ impl Sandboxes {
         };
         *sandbox.merge.lock() = NextMerge::Unneeded;
         let before = guard.record().checkpoint;
-        match self.write_merge(&*self.storage.store.load(before.id)?, before)? {
-            Some(merge) => self.apply_merge(&guard, &merge),
-            None => Ok(()),
-        }
+        let merge = self.write_merge(&*self.storage.store.load(before.id)?, before)?;
+        merge.map_or(Ok(()), |merge| self.apply_merge(&guard, &merge))
     }
 
     /// With a bucket, a paused sandbox is every daemon's, and its layers are merged only by a pause.

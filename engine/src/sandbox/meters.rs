@@ -5,11 +5,9 @@ use std::time::Duration;
 
 use forkling_snapshot::PAGE_SIZE;
 
-use super::guest::Guest;
-use super::handle::Status;
-use super::manager::Sandboxes;
+use super::{Guest, Sandboxes, Status};
 use crate::storage::Survives;
-use crate::{CpuBudget, Error, Result, SandboxId, Stats};
+use crate::{CpuBudget, Result, SandboxId, Stats};
 
 impl Sandboxes {
     /// Books the processor time that the guest has used since this was last done.
@@ -32,19 +30,17 @@ impl Sandboxes {
         else {
             return Ok(());
         };
-        Err(Error::conflict(format!(
+        Err(conflict!(
             "the CPU budget of {} that it shares with its forks is spent; raise it with `forkling set {id} --cpu-budget`",
             humantime::format_duration(budget.limit)
-        )))
+        ))
     }
 
     /// Sets or lifts the budget that covers the sandbox or checkpoint `id`, which the user called `reference`.
     pub fn set_cpu_budget(&self, id: &str, reference: &str, limit: Option<Duration>) -> Result<()> {
         self.charge_all();
         self.storage.catalog.lineage().limit(id, limit).map_err(|other| {
-            Error::conflict(format!(
-                "{other} descends from {reference} and has a CPU budget of its own; lift that first"
-            ))
+            conflict!("{other} descends from {reference} and has a CPU budget of its own; lift that first")
         })?;
         for (sandbox, _) in self.registry.running() {
             self.notify(&sandbox);
@@ -58,7 +54,7 @@ impl Sandboxes {
         let stored: HashMap<_, _> = holders.iter().map(|usage| (usage.holder.id.as_str(), usage)).collect();
         self.charge_all();
         let stats_of = |Status { record, guest }| {
-            let memory = guest.and_then(|guest| guest.worker().memory_stats().ok());
+            let memory = guest.and_then(|guest| guest.worker().memory().stats().ok());
             let stored = stored.get(record.id.as_str());
             let lineage = self.storage.catalog.lineage();
             Stats {

@@ -1,14 +1,10 @@
 //! Pause: seal the guest, store the checkpoint, and only then let the guest go.
 
-use super::guest::Guest;
-use super::handle::{SandboxGuard, Status};
-use super::manager::Sandboxes;
-use super::state::{self, Event, PauseCause};
-use crate::model::LEAST_IDLE_TIME;
+use super::{Event, Guest, PauseCause, SandboxGuard, Sandboxes, Status, state};
 use crate::runtime::{SealTarget, files_only};
 use crate::storage::{Durable, SandboxRecord};
 use crate::util::in_parallel;
-use crate::{Result, SandboxInfo, State};
+use crate::{LEAST_IDLE_TIME, Result, SandboxInfo, State};
 
 impl Sandboxes {
     /// Returns once the state would survive a power cut. If it fails, the guest runs on.
@@ -16,9 +12,7 @@ impl Sandboxes {
         let _operation = tracing::debug_span!("pause");
         let Status { record, guest } = guard.status();
         let Some(guest) = guest else {
-            if record.state != State::Paused {
-                return Err(record.refusal());
-            }
+            ensure!(record.state == State::Paused, record.refusal());
             return self.configure(guard, |settings| {
                 if cause.lifts_deadline() {
                     settings.lifetime.deadline_ms = None;

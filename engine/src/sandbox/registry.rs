@@ -7,9 +7,7 @@ use parking_lot::{Mutex, MutexGuard, RwLock};
 
 use super::deadlines::Deadlines;
 use super::directory::Directory;
-use super::guest::Guest;
-use super::handle::{Sandbox, Status};
-use super::user_checkpoint::{Stage, UserCheckpoint};
+use super::{Guest, Sandbox, Stage, Status, UserCheckpoint};
 use crate::storage::{Catalog, CheckpointRecord, SandboxRecord};
 use crate::{CheckpointInfo, DEFAULT_TAG, Error, Result, SandboxId};
 
@@ -22,6 +20,9 @@ pub(crate) struct Registry {
     naming: Mutex<()>,
     pub deadlines: Deadlines,
 }
+
+/// A sandbox that runs, and the guest that it had when it was listed.
+pub(crate) type Running = (Arc<Sandbox>, Arc<Guest>);
 
 /// What a reference from a user stands for.
 pub(crate) enum Named {
@@ -40,10 +41,7 @@ impl Named {
 
 /// E2B's SDKs know a checkpoint as `NAME:default` or `ID:default`.
 pub(crate) fn untagged(reference: &str) -> &str {
-    match reference.rsplit_once(':') {
-        Some((bare, DEFAULT_TAG)) => bare,
-        _ => reference,
-    }
+    reference.strip_suffix(DEFAULT_TAG).and_then(|rest| rest.strip_suffix(':')).unwrap_or(reference)
 }
 
 impl Registry {
@@ -119,8 +117,7 @@ impl Registry {
         statuses
     }
 
-    /// The sandboxes that run, each with the guest that it has now.
-    pub fn running(&self) -> Vec<(Arc<Sandbox>, Arc<Guest>)> {
+    pub fn running(&self) -> Vec<Running> {
         let mut running = Vec::new();
         self.started.lock().retain(|_, sandbox| {
             let Some(sandbox) = sandbox.upgrade() else { return false };
@@ -197,9 +194,9 @@ impl Registry {
             (Some(sandbox), None) => Ok(Named::Sandbox(sandbox)),
             (None, Some(checkpoint)) => Ok(Named::Checkpoint(checkpoint)),
             (None, None) => Err(Error::no_sandbox(reference)),
-            (Some(_), Some(_)) => Err(Error::invalid(format!(
-                "{reference:?} starts the ids of a sandbox and a checkpoint; type more of it"
-            ))),
+            (Some(_), Some(_)) => {
+                Err(invalid!("{reference:?} starts the ids of a sandbox and a checkpoint; type more of it"))
+            }
         }
     }
 
@@ -217,6 +214,6 @@ impl Registry {
         } else {
             return Ok(());
         };
-        Err(Error::conflict(format!("the name {name} belongs to a {kind}; remove it or choose another name")))
+        Err(conflict!("the name {name} belongs to a {kind}; remove it or choose another name"))
     }
 }

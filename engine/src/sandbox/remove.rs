@@ -3,8 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::handle::{Sandbox, SandboxGuard, Status};
-use super::manager::Sandboxes;
+use super::{Sandbox, SandboxGuard, Sandboxes, Status};
 use crate::Result;
 use crate::runtime::end_all;
 
@@ -35,7 +34,7 @@ impl Sandboxes {
         self.registry.remove_sandbox(&record);
         if let Some(guest) = guest {
             // A sandbox that gives one answer and goes is never quiet, and a hint is no reason to fail.
-            let _ = guest.worker().learn_from_start();
+            let _ = guest.worker().memory().learn();
             guest.worker().kill_unless_ended();
             self.charge(&record.id, &guest);
         }

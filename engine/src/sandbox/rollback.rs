@@ -2,14 +2,10 @@
 
 use std::sync::Arc;
 
-use super::guest::Guest;
-use super::handle::{Sandbox, Status};
-use super::manager::Sandboxes;
-use super::state::{self, Event};
-use super::user_checkpoint::UserCheckpoint;
+use super::{Event, Guest, Sandbox, Sandboxes, Status, UserCheckpoint, state};
 use crate::runtime::Source;
-use crate::storage::Survives;
-use crate::{Error, Result, SandboxInfo, State};
+use crate::storage::{CheckpointRecord, Survives};
+use crate::{Result, SandboxInfo, State};
 
 impl Sandboxes {
     /// `target` must be durable, and stay so meanwhile. If this fails, nothing has changed.
@@ -17,15 +13,11 @@ impl Sandboxes {
         let Self { runtime, storage, .. } = self;
         let mut guard = self.lock(sandbox)?;
         let Status { record: before, guest: old } = guard.status();
-        if target.record.template != before.template || target.record.shape != before.shape {
-            return Err(Error::invalid(format!(
-                "it is from {} with {}, and checkpoint {} from {} with {}; fork the checkpoint instead",
-                before.template,
-                before.shape,
-                target.label(),
-                target.record.template,
-                target.record.shape
-            )));
+        let CheckpointRecord { template, shape, .. } = &target.record;
+        if *template != before.template || *shape != before.shape {
+            let own = format!("{} with {}", before.template, before.shape);
+            let other = format!("checkpoint {} from {template} with {shape}", target.label());
+            return Err(invalid!("it is from {own}, and {other}; fork the checkpoint instead"));
         }
         self.check_budget(before.id.as_str())?;
         let _reservation = self.reserve_starts(1)?;
@@ -33,7 +25,7 @@ impl Sandboxes {
         let _owned =
             if old.is_none() { Some(self.ownership.acquire(&record.id, Some(&record))?) } else { None };
         let checkpoint = storage.store.load(record.checkpoint.id)?;
-        let vm = self.start_vm(&record, &checkpoint, |vm| {
+        let vm = runtime.start(&checkpoint, record.vm_options(), |vm| {
             guard.note_vm(vm);
             Ok(())
         })?;

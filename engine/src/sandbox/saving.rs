@@ -6,12 +6,10 @@ use std::time::Instant;
 
 use forkling_snapshot::Checkpoint;
 
-use super::guest::{Guest, Sealed};
-use super::handle::{Sandbox, SandboxGuard, Status};
-use super::manager::Sandboxes;
-use super::registry::Named;
 use super::state::{self, Event};
-use super::user_checkpoint::{PendingSeal, Stage, UserCheckpoint};
+use super::{
+    Guest, Named, PendingSeal, Sandbox, SandboxGuard, Sandboxes, Sealed, Stage, Status, UserCheckpoint,
+};
 use crate::runtime::SealTarget;
 use crate::storage::{CheckpointRecord, Durable, Survives};
 use crate::{Error, Result, SandboxId, State};
@@ -26,9 +24,7 @@ impl Sandboxes {
             let target = SealTarget::anywhere(guest.worker(), &self.runtime.memory);
             return guest.seal_and_run_on(&self.runtime, &self.storage, target, owner);
         }
-        if record.state != State::Paused {
-            return Err(record.refusal());
-        }
+        ensure!(record.state == State::Paused, record.refusal());
         let Checkpoint { memory, disk, state, .. } = &*store.load(record.checkpoint.id)?;
         Ok(Sealed { checkpoint: store.checkpoint(memory.clone(), disk.clone(), state.clone()), mark: None })
     }

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use forkling_snapshot::{Checkpoint, Pins, Store};
 
-use super::catalog::Catalog;
+use super::Catalog;
 use super::compactor::Compactor;
 use super::disk_budget::DiskBudget;
 use super::disk_journal::Journals;
 use super::hot::HotCheckpoints;
 use crate::runtime::{Runtime, Workers};
-use crate::util::BackgroundTask;
+use crate::util::{BackgroundTask, calling};
 use crate::{Error, Home, Result};
 
 const GC_DELAY: Duration = Duration::from_millis(200);
@@ -75,10 +75,8 @@ impl Storage {
             storage.collect_or_warn();
         };
         self.gc.start("collector", GC_DELAY, collect).map_err(Error::failed)?;
-        let storage = self.clone();
-        self.compression
-            .start("compressor", COMPRESS_DELAY, move || storage.compress())
-            .map_err(Error::failed)?;
+        let compress = calling(self, Self::compress);
+        self.compression.start("compressor", COMPRESS_DELAY, compress).map_err(Error::failed)?;
         layers_changed();
         Ok(())
     }
@@ -130,17 +128,12 @@ impl Storage {
     }
 
     pub fn collect_or_warn(&self) {
-        if let Err(error) = self.collect() {
-            tracing::warn!("cannot collect unused layers: {error}");
-        }
+        self.collect().unwrap_or_else(|error| tracing::warn!("cannot collect unused layers: {error}"));
     }
 
     /// Keeps the copies of a bucket's layers to their limit.
     pub fn evict(&self) -> Result<()> {
-        match self.disk_cache_bytes {
-            Some(limit) => Ok(self.store.evict(limit)?),
-            None => Ok(()),
-        }
+        self.disk_cache_bytes.map_or(Ok(()), |limit| Ok(self.store.evict(limit)?))
     }
 
     /// Frees some memory that only saves time. Returns false if there was none.

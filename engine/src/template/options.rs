@@ -1,7 +1,6 @@
 //! What a build is asked to do, and what it says on the way. These are also the JSON of the API.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::path::PathBuf;
 
 use forkling_sources::Digest;
@@ -10,9 +9,8 @@ use forkling_sources::registry::Credentials;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::model::check_name;
 use crate::util::random_bytes;
-use crate::{DEFAULT_TAG, Error, Result, Shape, is_built_in, split_template};
+use crate::{DEFAULT_TAG, Error, Result, Shape, check_name, is_built_in, split_template};
 
 /// Stages are built by recursion.
 const MAX_STAGES: usize = 100;
@@ -152,18 +150,13 @@ pub enum Action {
 }
 
 /// Credentials for a registry.
-#[derive(Clone, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Serialize, Deserialize, ToSchema, derive_more::Debug)]
+#[debug("Login {{ .. }}")]
 pub struct Login {
     /// The account's name.
     pub username: String,
     /// Its password or token.
     pub password: String,
-}
-
-impl fmt::Debug for Login {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Login").finish_non_exhaustive()
-    }
 }
 
 /// A line of a build's log. It may quote a guest or a registry: escape it before showing it.
@@ -178,6 +171,9 @@ pub struct LogLine {
     pub text: String,
 }
 
+/// Where a build's log goes.
+pub(crate) type Log<'a> = &'a (dyn Fn(LogLine) + Sync);
+
 impl BuildOptions {
     /// A random UUID.
     pub fn new_id() -> String {
@@ -190,9 +186,8 @@ impl BuildOptions {
     /// The template's bare name, and all the tags that the build will get.
     pub fn name_and_tags(&self) -> Result<(&str, Vec<String>)> {
         let (name, tag) = split_template(&self.name)?;
-        if is_built_in(name) || name == "scratch" {
-            return Err(Error::invalid(format!("the name {name} is Forkling's own; choose another")));
-        }
+        let is_reserved = is_built_in(name) || name == "scratch";
+        ensure!(!is_reserved, invalid!("the name {name} is Forkling's own; choose another"));
         let mut tags: Vec<_> = tag.map(str::to_owned).into_iter().chain(self.tags.clone()).collect();
         tags.extend(tags.is_empty().then(|| DEFAULT_TAG.to_owned()));
         tags.sort();
@@ -215,7 +210,7 @@ impl BuildOptions {
         self.name_and_tags()?;
         self.shape(Shape::default())?;
         match &self.source {
-            None => Err(Error::invalid("the build has no source")),
+            None => Err(invalid!("the build has no source")),
             Some(Source::Dockerfile { text, target, .. }) => {
                 parse_dockerfile(text, target.as_deref()).map(drop)
             }
@@ -261,12 +256,8 @@ pub(super) fn parse_dockerfile(text: &str, target: Option<&str>) -> Result<(Dock
     let file =
         Dockerfile::parse(text.as_bytes()).map_err(|error| Error::from(error).during("the Dockerfile"))?;
     let count = file.stages.len();
-    if count > MAX_STAGES {
-        return Err(Error::invalid(format!("a Dockerfile has at most {MAX_STAGES} stages, not {count}")));
-    }
-    let find = |name| {
-        file.stage(name, count).ok_or_else(|| Error::invalid(format!("the Dockerfile has no stage {name:?}")))
-    };
+    ensure!(count <= MAX_STAGES, invalid!("a Dockerfile has at most {MAX_STAGES} stages, not {count}"));
+    let find = |name| file.stage(name, count).ok_or_else(|| invalid!("the Dockerfile has no stage {name:?}"));
     let index = target.map_or(Ok(count - 1), find)?;
     Ok((file, index))
 }

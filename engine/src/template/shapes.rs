@@ -7,14 +7,13 @@ use forkling_guest_kernel::cache::file_key;
 use forkling_guest_kernel::probe::Probe;
 use forkling_snapshot::{Checkpoint, Image};
 
+use super::Templates;
 use super::build::Builder;
-use super::library::Templates;
 use crate::host::probe_file;
-use crate::model::image_of;
 use crate::runtime::{BOOT_MEMORY, BOOT_TIME, Vm};
 use crate::sandbox::Sandboxes;
 use crate::storage::{BuildRecord, Durable, Survives};
-use crate::{Cancel, CreateOptions, Error, Recipe, Result, Shape, Traffic, is_built_in};
+use crate::{Cancel, CreateOptions, Error, Recipe, Result, Shape, Traffic, image_of, is_built_in};
 
 /// A template's checkpoint, stored and loaded.
 type Booted = (Durable, Arc<Checkpoint>);
@@ -130,12 +129,10 @@ impl Templates {
         let CreateOptions { template, shape, kernel, .. } = options;
         let build = self.find(template)?;
         if kernel.is_some() {
-            return Err(Error::invalid(format!(
-                "{template} was built with Forkling's kernel, and takes no other"
-            )));
+            return Err(invalid!("{template} was built with Forkling's kernel, and takes no other"));
         }
         let own_shape = build.blueprint.shape;
-        let mut obstacle = Error::invalid(format!("{template} is a probe guest, so it has only {own_shape}"));
+        let mut obstacle = invalid!("{template} is a probe guest, so it has only {own_shape}");
         if *shape == own_shape {
             obstacle = match self.load(build.warm) {
                 Ok(booted) => return Ok(booted),
@@ -169,5 +166,5 @@ impl Templates {
 fn ping_probe(vm: &Vm) -> Result<()> {
     let console = vm.console.take_over()?;
     console.socket().set_read_timeout(Some(BOOT_TIME)).map_err(Error::failed)?;
-    Probe::new(console).ping().map(drop).map_err(|error| Error::failed(format!("it did not answer: {error}")))
+    Probe::new(console).ping().map(drop).map_err(|error| failed!("it did not answer: {error}"))
 }

@@ -6,12 +6,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::layout::{Paging, Plan, Planner, resident};
-use super::state::{Memory, State, Watch};
-use crate::error::{Error, Result};
+use super::{Memory, Paging, Plan, Planner, State, Watch, resident};
 use crate::hints::StartForecast;
-use crate::image::Image;
-use crate::page::{Mask, PageSet, WINDOW_PAGES, Window};
+use crate::{Error, Image, Mask, PageSet, Result, WINDOW_PAGES, Window};
 
 /// Where the guest is not expected, mapping a window anew costs less than writing more pages than this.
 const FEW: usize = 16;
@@ -68,7 +65,7 @@ impl Memory {
                 planner.use_patches(&writes);
             }
         }
-        let changed = self.plan(&mut planner, state, image, is_first)?;
+        let changed = self.plan(&mut planner, state, image)?;
         if !planner.plan.ops.is_empty() {
             apply(&planner.plan)?;
         }
@@ -92,16 +89,10 @@ impl Memory {
     }
 
     /// Turns to `image`. Returns the pages that have changed in windows that keep their mappings.
-    fn plan(
-        &self,
-        planner: &mut Planner<'_>,
-        state: &mut State,
-        image: &Image,
-        is_first: bool,
-    ) -> Result<PageSet> {
+    fn plan(&self, planner: &mut Planner<'_>, state: &mut State, image: &Image) -> Result<PageSet> {
         let before = std::mem::replace(&mut state.image, image.clone());
         let mut changed = PageSet::default();
-        if is_first {
+        if state.watch.is_none() {
             image.map.leaves().try_for_each(|(window, _)| self.remap(planner, state, window))?;
             return Ok(changed);
         }

@@ -17,9 +17,7 @@ use linux_raw_sys::general::{
 use rustix::ioctl::opcode;
 use zerocopy::IntoBytes;
 
-use crate::error::{Doing, Result};
-use crate::page::{Mask, PAGE_SIZE, Page, PageSet, WINDOW_PAGES, Window, pages_in};
-use crate::parallel;
+use crate::{Doing, Mask, PAGE_SIZE, Page, PageSet, Result, WINDOW_PAGES, Window, pages_in, parallel};
 
 const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
@@ -48,8 +46,9 @@ pub(super) struct ScanResult {
     pub shared: PageSet,
 }
 
+/// Which pages a scan looks for.
 #[derive(Clone, Copy, PartialEq)]
-enum Query {
+pub(super) enum Query {
     Private,
     PrivateToMark,
     All,
@@ -74,14 +73,8 @@ impl ScanResult {
 impl Pagemap {
     /// Looks in the windows that are `wanted`. `resident`, a guess at how many pages are mapped there, decides
     /// how many threads look.
-    pub fn find(
-        &self,
-        wanted: impl Fn(Window) -> bool,
-        with_shared: bool,
-        resident: usize,
-    ) -> Result<ScanResult> {
+    pub fn find(&self, wanted: impl Fn(Window) -> bool, query: Query, resident: usize) -> Result<ScanResult> {
         let parts = self.runs(wanted, self.windows.div_ceil(PARTS) as usize);
-        let query = if with_shared { Query::All } else { Query::Private };
         let parts = parallel::map(&parts, resident / SCANS_PER_COPY, |(): &mut (), windows| {
             let found = match self.scan(pages_in(windows), query) {
                 Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => self.read(windows.clone()),

@@ -8,11 +8,8 @@ use std::sync::atomic::Ordering;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 
-use super::layout::{Paging, resident};
-use super::state::{Memory, State};
-use super::uffd::Userfaultfd;
-use crate::error::{Doing, Result};
-use crate::page::{Mask, PAGE_SIZE, Page, WINDOW_SIZE};
+use super::{Memory, Paging, State, Userfaultfd, resident};
+use crate::{Doing, Mask, PAGE_SIZE, Page, Result, WINDOW_SIZE};
 
 /// Other layers' pages are copied in aligned groups of this many, along with what the last seal wrote to
 /// the window. More would save faults and cost memory.
@@ -24,7 +21,7 @@ impl Memory {
     pub fn serve(&self, worker: BorrowedFd<'_>) -> Result<()> {
         let Some(uffd) = &self.uffd else { return Ok(()) };
         loop {
-            let mut sources = [PollFd::new(uffd, PollFlags::IN), PollFd::new(&worker, PollFlags::IN)];
+            let mut sources = [PollFd::new(&uffd.fd, PollFlags::IN), PollFd::new(&worker, PollFlags::IN)];
             retry_on_intr(|| poll(&mut sources, None)).doing("wait for a page fault")?;
             if !sources[1].revents().is_empty() {
                 return Ok(());

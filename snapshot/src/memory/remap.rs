@@ -1,12 +1,11 @@
 //! Chooses the new mapping of one window, with a pager or without.
 
-use super::layout::{Mapped, Paging, Planner, resident};
-use super::state::{Memory, State};
-use crate::error::Result;
-use crate::image::Image;
-use crate::layer::Layer;
+use super::{Mapped, Memory, Paging, Planner, State, resident};
 use crate::map::Leaf;
-use crate::page::{Mask, WINDOW_PAGES, Window};
+use crate::{Image, Layer, Mask, Result, WINDOW_PAGES, Window};
+
+/// A window's mapping, and the pages to copy over it.
+type Layout = (Mapped, Mask);
 
 impl Memory {
     /// Plans a new mapping of `window` for the current image.
@@ -35,7 +34,6 @@ impl Memory {
         Ok(())
     }
 
-    /// A mapping, and the pages to copy over it.
     fn lay_out_lazily(
         &self,
         planner: &Planner<'_>,
@@ -43,7 +41,7 @@ impl Memory {
         window: Window,
         leaf: &Leaf<Layer>,
         backing: Option<&Layer>,
-    ) -> Result<(Mapped, Mask)> {
+    ) -> Result<Layout> {
         let mapped =
             |paging, pending| Mapped { backing: backing.cloned(), paging, pending, patches: Vec::new() };
         let mut own = Mask::EMPTY;
@@ -79,12 +77,7 @@ impl Memory {
     }
 
     /// Lays out a window without a pager. Nothing guards the backing layer's holes then, so it may have few.
-    fn lay_out_eagerly(
-        &self,
-        window: Window,
-        leaf: &Leaf<Layer>,
-        backing: Option<&Layer>,
-    ) -> Result<(Mapped, Mask)> {
+    fn lay_out_eagerly(&self, window: Window, leaf: &Leaf<Layer>, backing: Option<&Layer>) -> Result<Layout> {
         let mut wrong = !leaf.pages_of(None);
         let mut mapped = Mapped::default();
         if let Some(layer) = backing

@@ -2,16 +2,10 @@
 
 use std::sync::Arc;
 
-use super::layout::{Mapped, resident};
-use super::state::Memory;
-use crate::error::Result;
-use crate::image::Image;
-use crate::layer::Layer;
-use crate::layer_heap::LayerHeap;
+use super::{Mapped, Memory, Query, resident};
+use crate::layer_heap::{LayerHeap, PageBuffer};
 use crate::layer_ram::{create_memfd, write_pieces};
-use crate::page::{Mask, PAGE_SIZE, Page, PageSet, Window, by_window, is_zero};
-use crate::page_pool::PageBuffer;
-use crate::parallel;
+use crate::{Image, Layer, Mask, PAGE_SIZE, Page, PageSet, Result, Window, by_window, is_zero, parallel};
 
 /// A layer of more pages is likely to be mapped, and goes straight into a memfd.
 pub(super) const FITS_THE_HEAP: usize = if cfg!(test) { 200 } else { 4096 };
@@ -75,7 +69,7 @@ impl Memory {
     pub fn seal(&self, destination: Destination) -> Result<Image> {
         let _tracking = self.tracking.lock();
         let watch = self.state.lock().take_watch();
-        let found = if watch.is_some() { self.scan(true)? } else { self.scan_for_writes()? };
+        let found = if watch.is_some() { self.scan(Query::All)? } else { self.scan_for_writes()? };
         let state = self.state.lock();
         if let Some(watch) = watch {
             watch.learn(&state, &found);

@@ -6,9 +6,10 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use rusqlite::{Connection, Result, Row, params};
+use rusqlite::{Connection, Result, ToSql, params};
 
-use super::rows::duration;
+use super::records::span_micros;
+use super::rows::{duration, query};
 
 #[derive(Default)]
 pub(crate) struct Lineage {
@@ -48,10 +49,6 @@ impl Budget {
     }
 }
 
-fn micros(time: Duration) -> i64 {
-    time.as_micros().try_into().unwrap_or(i64::MAX)
-}
-
 impl Lineage {
     pub fn place(&self, id: &str) -> Place {
         self.nodes.get(id).map(|node| node.place.clone()).unwrap_or_default()
@@ -67,9 +64,8 @@ impl Lineage {
         let mut next = 0;
         while let Some(id) = all.get(next).cloned() {
             let dependants = self.nodes.get(&id).into_iter().flat_map(|node| &node.dependants);
-            all.extend(
-                dependants.filter(|other| self.nodes[*other].place.origin.as_ref() == Some(&id)).cloned(),
-            );
+            let is_child = |other: &&String| self.nodes[*other].place.origin.as_ref() == Some(&id);
+            all.extend(dependants.filter(is_child).cloned());
             next += 1;
         }
         all
@@ -192,53 +188,44 @@ impl Lineage {
     }
 
     pub(super) fn load(connection: &Connection) -> Result<Self> {
-        let mut lineage = Self::default();
-        let budget = |row: &Row<'_>| {
-            let budget =
-                Budget { limit: duration(row, "cpu_limit")?, spent: duration(row, "cpu_spent")?, members: 0 };
-            Ok((row.get("id")?, budget))
-        };
-        lineage.budgets =
-            connection.prepare("SELECT * FROM budgets")?.query_map([], budget)?.collect::<Result<_>>()?;
-        let place = |row: &Row<'_>| {
+        let budgets = query(connection, "SELECT * FROM budgets", [], |row| {
+            let limit = duration(row, "cpu_limit")?;
+            Ok((row.get("id")?, Budget { limit, spent: duration(row, "cpu_spent")?, members: 0 }))
+        })?;
+        let places: Vec<(String, Place)> = query(connection, "SELECT * FROM lineage", [], |row| {
             let origin = row.get("origin")?;
             let head = row.get("head")?;
             let budget = row.get("budget")?;
             Ok((row.get("id")?, Place { origin, head, budget, cpu: duration(row, "cpu")? }))
-        };
-        let places: Vec<(String, Place)> =
-            connection.prepare("SELECT * FROM lineage")?.query_map([], place)?.collect::<Result<_>>()?;
-        let node =
-            |(id, place): &(String, Place)| (id.clone(), Node { place: place.clone(), ..Node::default() });
-        lineage.nodes = places.iter().map(node).collect();
+        })?;
+        let mut lineage = Self { budgets: budgets.into_iter().collect(), ..Self::default() };
+        for (id, place) in &places {
+            lineage.nodes.insert(id.clone(), Node { place: place.clone(), ..Node::default() });
+        }
         places.iter().for_each(|(id, place)| lineage.link(id, &Place::default(), place));
 
-        let mut owners =
-            connection.prepare("SELECT id FROM sandboxes UNION ALL SELECT checkpoint FROM kept")?;
-        let owners: HashSet<String> = owners.query_map([], |row| row.get(0))?.collect::<Result<_>>()?;
+        let statement = "SELECT id FROM sandboxes UNION ALL SELECT checkpoint FROM kept";
+        let owners = HashSet::<String>::from_iter(query(connection, statement, [], |row| row.get(0))?);
         places.iter().filter(|(id, _)| !owners.contains(id)).for_each(|(id, _)| lineage.remove(id));
         Ok(lineage)
     }
 
     /// Writes what has changed, and returns that for [`Self::unsave`] in case the transaction fails.
     pub(super) fn save(&mut self, connection: &Connection) -> Result<HashSet<String>> {
-        let run = |statement, values: &[&dyn rusqlite::ToSql]| {
-            connection.prepare_cached(statement)?.execute(values)
-        };
+        let run = |statement, values: &[&dyn ToSql]| connection.prepare_cached(statement)?.execute(values);
         for id in &self.changed {
-            match self.nodes.get(id).map(|node| &node.place) {
-                Some(Place { origin, head, cpu, budget }) => run(
-                    "REPLACE INTO lineage VALUES (?, ?, ?, ?, ?)",
-                    params![id, origin, head, micros(*cpu), budget],
-                ),
-                None => run("DELETE FROM lineage WHERE id = ?", params![id]),
-            }?;
-            match self.budgets.get(id) {
-                Some(Budget { limit, spent, .. }) => {
-                    run("REPLACE INTO budgets VALUES (?, ?, ?)", params![id, micros(*limit), micros(*spent)])
-                }
-                None => run("DELETE FROM budgets WHERE id = ?", params![id]),
-            }?;
+            if let Some(Node { place: Place { origin, head, cpu, budget }, .. }) = self.nodes.get(id) {
+                let values = params![id, origin, head, span_micros(*cpu), budget];
+                run("REPLACE INTO lineage VALUES (?, ?, ?, ?, ?)", values)?;
+            } else {
+                run("DELETE FROM lineage WHERE id = ?", params![id])?;
+            }
+            if let Some(Budget { limit, spent, .. }) = self.budgets.get(id) {
+                let values = params![id, span_micros(*limit), span_micros(*spent)];
+                run("REPLACE INTO budgets VALUES (?, ?, ?)", values)?;
+            } else {
+                run("DELETE FROM budgets WHERE id = ?", params![id])?;
+            }
         }
         Ok(std::mem::take(&mut self.changed))
     }

@@ -6,13 +6,13 @@ mod bucket;
 mod builds;
 mod change;
 mod database;
-mod disks;
-mod key;
 mod lineage;
 mod records;
 mod rows;
 
 pub(crate) use change::Change;
 pub(crate) use database::{Catalog, Survives};
-pub(crate) use key::Key;
-pub(crate) use records::{BuildRecord, CheckpointRecord, Durable, Holding, SandboxRecord, as_micros};
+pub(crate) use lineage::Place;
+pub(crate) use records::{
+    Blueprint, BuildRecord, CheckpointRecord, Durable, Holding, Key, Launch, SandboxRecord, as_micros,
+};

@@ -1,12 +1,15 @@
 //! What the catalog knows of each sandbox, checkpoint and build. Their JSON is part of the bucket's format.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use derive_more::Display;
 use forkling_snapshot::{Checkpoint, CheckpointId, LayerId};
+use forkling_sources::Config;
 use serde::{Deserialize, Serialize};
 
-use crate::model::Blueprint;
+use crate::runtime::VmOptions;
 use crate::util::{rfc3339, unix_ms};
 use crate::{DurablePoint, Error, Holder, Result, SandboxId, SandboxInfo, Settings, Shape, State};
 
@@ -57,6 +60,29 @@ pub(crate) struct BuildRecord {
     pub files: Option<Durable>,
 }
 
+/// All that a build keeps besides its checkpoints.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Blueprint {
+    pub shape: Shape,
+    /// What a template that is built on this one inherits.
+    pub config: Config,
+    pub launch: Launch,
+}
+
+/// What happens between a template's boot and its seal.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Launch {
+    /// The default template whose Python is loaded first.
+    pub warm_up: Option<String>,
+    /// A program and its arguments, or empty.
+    pub start: Vec<String>,
+    pub ready: Vec<String>,
+    pub ready_seconds: Option<u64>,
+    /// The variables that steps have set. Later steps and these two commands get them; the disk does not.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub env: BTreeMap<String, String>,
+}
+
 /// One checkpoint that a holder keeps in the store.
 pub(crate) struct Holding {
     pub holder: Holder,
@@ -65,8 +91,11 @@ pub(crate) struct Holding {
 }
 
 pub(super) fn micros(time: SystemTime) -> i64 {
-    time.duration_since(SystemTime::UNIX_EPOCH)
-        .map_or(0, |since| since.as_micros().try_into().unwrap_or(i64::MAX))
+    span_micros(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
+}
+
+pub(super) fn span_micros(span: Duration) -> i64 {
+    span.as_micros().try_into().unwrap_or(i64::MAX)
 }
 
 pub(crate) mod as_micros {
@@ -121,9 +150,8 @@ impl SandboxRecord {
     /// When it will be removed for having been paused too long.
     pub fn expires_ms(&self) -> Option<u64> {
         let lifetime = &self.settings.lifetime;
-        let seconds = lifetime
-            .retention_seconds
-            .filter(|_| self.state == State::Paused && lifetime.deadline_ms.is_none())?;
+        let is_retained = self.state == State::Paused && lifetime.deadline_ms.is_none();
+        let seconds = lifetime.retention_seconds.filter(|_| is_retained)?;
         Some(self.retained_from_ms().saturating_add(seconds.saturating_mul(1000)))
     }
 
@@ -135,6 +163,11 @@ impl SandboxRecord {
     /// When its time-out or its retention ends.
     pub fn due_ms(&self) -> Option<u64> {
         self.settings.lifetime.deadline_ms.or_else(|| self.expires_ms())
+    }
+
+    /// Who its guest is to be.
+    pub fn vm_options(&self) -> VmOptions<'_> {
+        VmOptions { id: Some(&self.id), shape: self.shape, traffic: &self.settings.traffic }
     }
 
     /// What to call the sandbox in a message.
@@ -174,15 +207,50 @@ impl SandboxRecord {
     pub fn refusal(&self) -> Error {
         if self.state == State::Paused {
             let why = self.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
-            return Error::conflict(format!("sandbox {} is paused{why}", self.label()));
+            return conflict!("sandbox {} is paused{why}", self.label());
         }
-        Error::conflict(format!(
+        conflict!(
             "sandbox {label} is {state}: {reason}; `forkling resume {label}` takes it back to its state of \
              {time}, and `forkling resume --reboot {label}` boots its newest disk",
             label = self.label(),
             state = self.state.as_str(),
             reason = self.reason.as_deref().unwrap_or_default(),
             time = rfc3339(self.checkpoint.sealed_at),
-        ))
+        )
+    }
+}
+
+/// A sandbox, a checkpoint, or a template's name and tag. Its text is part of the bucket's format.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Display)]
+pub(crate) enum Key {
+    #[display("sandboxes/{_0}")]
+    Sandbox(String),
+    #[display("checkpoints/{_0}")]
+    Checkpoint(CheckpointId),
+    #[display("templates/{_0}:{_1}")]
+    Tag(String, String),
+}
+
+impl Key {
+    pub fn parse(text: &str) -> Option<Self> {
+        match text.split_once('/')? {
+            ("sandboxes", id) => Some(Self::Sandbox(id.to_owned())),
+            ("checkpoints", id) => id.parse().ok().map(Self::Checkpoint),
+            ("templates", rest) => rest.split_once(':').map(|(name, tag)| Self::Tag(name.into(), tag.into())),
+            _ => None,
+        }
+    }
+
+    /// Whether it is about the sandbox or checkpoint with this id, or the template with this name.
+    pub fn is_of(&self, subject: &str) -> bool {
+        match self {
+            Self::Sandbox(id) | Self::Tag(id, _) => id == subject,
+            Self::Checkpoint(id) => subject.parse() == Ok(*id),
+        }
+    }
+
+    /// A tag can be given again after its removal. An id never comes back.
+    pub fn is_tag(&self) -> bool {
+        matches!(self, Self::Tag(..))
     }
 }

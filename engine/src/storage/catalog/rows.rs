@@ -5,10 +5,18 @@ use std::time::{Duration, SystemTime};
 
 use forkling_snapshot::{CheckpointId, LayerId};
 use rusqlite::types::Type;
-use rusqlite::{Error, Result, Row};
+use rusqlite::{Connection, Error, Params, Result, Row};
 
-use super::records::{BuildRecord, CheckpointRecord, Durable, Holding, SandboxRecord};
+use super::{BuildRecord, CheckpointRecord, Durable, Holding, Key, SandboxRecord};
 use crate::{Holder, SandboxId, Settings, Shape, State};
+
+/// Reads one row.
+pub(super) type Parse<T> = fn(&Row<'_>) -> Result<T>;
+
+/// Runs a statement that yields rows.
+pub(super) fn query<T>(db: &Connection, sql: &str, values: impl Params, parse: Parse<T>) -> Result<Vec<T>> {
+    db.prepare_cached(sql)?.query_map(values, parse)?.collect()
+}
 
 pub(super) fn number(row: &Row<'_>, column: &str) -> Result<u64> {
     row.get(column).map(i64::cast_unsigned)
@@ -36,6 +44,10 @@ pub(super) fn checkpoint(row: &Row<'_>) -> Result<CheckpointId> {
 pub(super) fn layers(row: &Row<'_>) -> Result<Vec<LayerId>> {
     LayerId::unpack(&row.get::<_, Vec<u8>>("layers")?)
         .map_err(|error| Error::FromSqlConversionFailure(0, Type::Blob, error.into()))
+}
+
+pub(super) fn tag(row: &Row<'_>) -> Result<Key> {
+    Ok(Key::Tag(row.get("name")?, row.get("tag")?))
 }
 
 fn settings(row: &Row<'_>) -> Result<Arc<Settings>> {
@@ -100,12 +112,8 @@ impl BuildRecord {
         let warm = Durable::of(row)?;
         let has_files = row.get::<_, Option<String>>("files")?.is_some();
         let files = if has_files { Some(parsed(row, "files", |id| id.parse().ok())?) } else { None };
-        Ok(Self {
-            id: row.get("id")?,
-            name: row.get("name")?,
-            blueprint: parsed(row, "blueprint", |json| serde_json::from_str(json).ok())?,
-            warm,
-            files: files.map(|id| Durable { id, ..warm }),
-        })
+        let files = files.map(|id| Durable { id, ..warm });
+        let blueprint = parsed(row, "blueprint", |json| serde_json::from_str(json).ok())?;
+        Ok(Self { id: row.get("id")?, name: row.get("name")?, blueprint, warm, files })
     }
 }

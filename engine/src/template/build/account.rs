@@ -5,8 +5,7 @@ use std::io::{Read, Write};
 use forkling_protocol::stream::{DataReader, DataWriter};
 use forkling_protocol::{Defaults, TreeOperation, client};
 
-use super::builder::{Builder, agent};
-use super::stage::{Stage, defaults};
+use super::{Builder, Stage, agent, defaults};
 use crate::runtime::Vm;
 use crate::{Error, Result};
 
@@ -31,7 +30,7 @@ fn lines(guest: &Vm, path: &str, fallback: &str) -> Result<Vec<String>> {
     let mut text = String::new();
     let read = DataReader::new(stream, |_| {}).take(MAX_FILE).read_to_string(&mut text);
     match read.map_err(Error::on_file("read", path.as_ref()))? as u64 {
-        MAX_FILE => Err(Error::invalid(format!("{path} is too large"))),
+        MAX_FILE => Err(invalid!("{path} is too large")),
         _ => Ok(text.lines().map(str::to_owned).collect()),
     }
 }
@@ -88,8 +87,7 @@ impl Builder<'_> {
                 let workdir = Some(format!("/home/{name}"));
                 client::set_defaults(agent(&guest)?, &Defaults { user, workdir, ..Defaults::default() })?;
             }
-            client::set_defaults(agent(&guest)?, &after)?;
-            Ok(guest)
+            Ok(client::set_defaults(agent(&guest)?, &after)?)
         })
     }
 }

@@ -9,13 +9,10 @@ use forkling_protocol::{Defaults, client};
 use forkling_snapshot::Image as Disk;
 use forkling_sources::{Config, Digest, Image};
 
-use super::builder::{Builder, agent};
-use super::launch::Product;
-use super::stage::{Stage, defaults};
-use crate::model::{Blueprint, Launch, image_of};
+use super::{Builder, Product, Stage, agent, defaults};
 use crate::runtime::{Vm, files_only};
-use crate::template::host_task::{HostTask, HostTaskRunner};
-use crate::{Error, Result, format_size};
+use crate::storage::{Blueprint, Launch};
+use crate::{Error, HostTask, HostTaskRunner, Result, format_size, image_of};
 
 /// The default template that stands in for one of E2B's own images.
 fn stand_in(reference: &str) -> Option<DefaultDisk> {
@@ -50,14 +47,14 @@ impl Builder<'_> {
                 None => task.run(&home, &cache, &say),
             }
         });
-        let thread = thread.map_err(|error| Error::failed(format!("cannot start a thread: {error}")))?;
+        let thread = thread.map_err(|error| failed!("cannot start a thread: {error}"))?;
         loop {
             self.cancel.check()?;
             match said.recv_timeout(Duration::from_millis(100)) {
                 Ok(line) => self.note(line),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => {
-                    return thread.join().unwrap_or_else(|_| Err(Error::failed("the host task panicked")));
+                    return thread.join().unwrap_or_else(|_| Err(failed!("the host task panicked")));
                 }
             }
         }
@@ -71,7 +68,7 @@ impl Builder<'_> {
         if find().is_none() {
             self.run_host_task(HostTask::BuildDisk(name.clone()))?;
         }
-        let packed = find().ok_or_else(|| Error::failed("the disk is missing from the cache"))?;
+        let packed = find().ok_or_else(|| failed!("the disk is missing from the cache"))?;
         let disk = packed.open(&self.storage.store, self.shape.disk_bytes)?;
         let launch = Launch { warm_up: name, ..Launch::default() };
         Ok(self.stage_on(&disk, &packed.id.to_string(), Config::default(), launch))
@@ -86,7 +83,7 @@ impl Builder<'_> {
         let plain_http = self.options.plain_http;
         let digest =
             self.run_host_task(HostTask::Pull { reference: reference.to_owned(), login, plain_http })?;
-        let digest = digest.ok_or_else(|| Error::failed("the pull gave no image"))?;
+        let digest = digest.ok_or_else(|| failed!("the pull gave no image"))?;
         self.unpack(&Image::reopen(&self.templates.home.downloads(), &digest)?)
     }
 
@@ -100,8 +97,7 @@ impl Builder<'_> {
                 client::apply_layer(agent(&guest)?, layer.open(this.shape.disk_bytes)?)
                     .map_err(|error| Error::from(error).during(label))?;
             }
-            client::set_defaults(agent(&guest)?, &defaults(&image.config))?;
-            Ok(guest)
+            Ok(client::set_defaults(agent(&guest)?, &defaults(&image.config))?)
         })?;
         // The next step gets a guest that has booted on the image's files.
         self.end_guest();
@@ -110,7 +106,7 @@ impl Builder<'_> {
 
     /// A default template, or one that a user built.
     pub(super) fn template(&mut self, reference: &str) -> Result<Stage> {
-        let no_files = || Error::invalid(format!("{reference} is a probe guest, which has no files"));
+        let no_files = || invalid!("{reference} is a probe guest, which has no files");
         if let Ok(image) = image_of(reference) {
             return self.default_disk(Some(image.ok_or_else(no_files)?));
         }
@@ -135,12 +131,11 @@ impl Builder<'_> {
 
     pub(super) fn copy_sandbox(&mut self, reference: &str) -> Result<Product> {
         let sandboxes = &self.templates.sandboxes;
-        let sandbox = self.templates.lookup.sandbox(reference)?;
+        let sandbox = self.templates.replicator.find_sandbox(reference)?;
         let guard = sandboxes.lock(&sandbox)?;
         let record = guard.record();
-        if self.options.shape(record.shape)? != record.shape {
-            return Err(Error::invalid(format!("its template will have its shape: {}", record.shape)));
-        }
+        let keeps_shape = self.options.shape(record.shape)? == record.shape;
+        ensure!(keeps_shape, invalid!("its template will have its shape: {}", record.shape));
         self.shape = record.shape;
         let mut warm = sandboxes.seal(&guard, None)?.checkpoint;
         drop(guard);
@@ -153,9 +148,7 @@ impl Builder<'_> {
         };
         let launch = Launch::default().overridden(&self.options, &config, false)?;
         if !launch.start.is_empty() || !launch.ready.is_empty() {
-            if !copy.has_agent {
-                return Err(Error::invalid("a probe guest runs no commands"));
-            }
+            ensure!(copy.has_agent, invalid!("a probe guest runs no commands"));
             let copy = self.start(&warm, &record.settings.traffic)?;
             warm = self.launch(&copy, &config, &launch)?;
         }

@@ -7,9 +7,9 @@ use std::time::Duration;
 use forkling_protocol::client::{self, Event, Job};
 use forkling_protocol::{Command, Exit};
 
-use super::builder::Builder;
+use super::Builder;
+use crate::Result;
 use crate::runtime::{BOOT_TIME, Vm};
-use crate::{Error, Result};
 
 /// A longer line is broken.
 const MAX_LINE: usize = 4096;
@@ -33,7 +33,7 @@ impl Ending {
         };
         let said: String = self.tail.iter().map(|line| format!("\n  {line}")).collect();
         let lead = if said.is_empty() { "" } else { "; its last output was:" };
-        Err(Error::invalid(format!("{subject} {how}{lead}{said}")))
+        Err(invalid!("{subject} {how}{lead}{said}"))
     }
 }
 

@@ -10,13 +10,11 @@ use forkling_protocol::{Command, client};
 use forkling_snapshot::Checkpoint;
 use forkling_sources::{Config, dockerfile};
 
-use super::builder::{Builder, agent};
 use super::command::{Ending, connect};
-use super::stage::{Stage, defaults};
-use crate::model::{Blueprint, Launch};
+use super::{Builder, Stage, agent, defaults};
 use crate::runtime::{Vm, files_only};
-use crate::template::options::BuildOptions;
-use crate::{Error, Recipe, Result, Traffic, format_size};
+use crate::storage::{Blueprint, Launch};
+use crate::{BuildOptions, Error, Recipe, Result, Traffic, format_size};
 
 const READY_SECONDS: u64 = 300;
 const BETWEEN_CHECKS: Duration = Duration::from_millis(250);
@@ -44,7 +42,7 @@ impl Launch {
         };
         let own = [&config.entrypoint[..], &config.cmd].concat();
         if options.start_image_command && own.is_empty() {
-            return Err(Error::invalid("the image has no ENTRYPOINT or CMD to start"));
+            return Err(invalid!("the image has no ENTRYPOINT or CMD to start"));
         }
         let own = (sets_command || options.start_image_command).then_some(own);
         if let Some(start) = options.start_command.as_ref().map(argv).or(own) {
@@ -73,10 +71,8 @@ impl Builder<'_> {
 
     /// Boots a built template's `files` in this builder's shape, and returns the checkpoint that sandboxes start from.
     pub fn reshape(&mut self, files: &Checkpoint, blueprint: &Blueprint) -> Result<Arc<Checkpoint>> {
-        if self.shape.disk_bytes < files.disk.size() {
-            let least = format_size(files.disk.size());
-            return Err(Error::invalid(format!("its disk needs at least {least}")));
-        }
+        let least = files.disk.size();
+        ensure!(self.shape.disk_bytes >= least, invalid!("its disk needs at least {}", format_size(least)));
         self.runtime.check_linux()?;
         let files = files_only(&self.storage.store, files.disk.grown(self.shape.disk_bytes), true);
         let warm = self.start(&files, &Traffic::default()).and_then(|guest| {
@@ -153,9 +149,7 @@ impl Builder<'_> {
             // An attempt that the deadline cut short says less than the one before it.
             let error = last.take().filter(|_| ending.exit.timed_out).unwrap_or(error);
             wait(BETWEEN_CHECKS)?;
-            if left().is_zero() {
-                return Err(error.during(format_args!("not ready after {seconds} s")));
-            }
+            ensure!(!left().is_zero(), error.during(format_args!("not ready after {seconds} s")));
             last = Some(error);
         }
     }

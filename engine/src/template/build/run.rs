@@ -4,22 +4,15 @@ use std::time::SystemTime;
 
 use forkling_sources::Image;
 
-use super::builder::Builder;
-use super::launch::Product;
+use super::{Builder, Product};
 use crate::sandbox::Sandboxes;
 use crate::storage::{BuildRecord, Durable, Survives};
-use crate::template::library::Templates;
-use crate::template::options::{BuildOptions, LogLine, Source};
-use crate::{Cancel, Result, Shape, TemplateInfo};
+use crate::template::{Log, Templates};
+use crate::{BuildOptions, Cancel, Result, Shape, Source, TemplateInfo};
 
 impl Templates {
     /// Returns once the template is durable. `options` have been checked.
-    pub fn build(
-        &self,
-        options: &BuildOptions,
-        cancel: &Cancel,
-        log: &(dyn Fn(LogLine) + Sync),
-    ) -> Result<TemplateInfo> {
+    pub fn build(&self, options: &BuildOptions, cancel: &Cancel, log: Log<'_>) -> Result<TemplateInfo> {
         let Sandboxes { storage, ownership, gate, .. } = &*self.sandboxes;
         let (name, tags) = options.name_and_tags()?;
         let shape = options.shape(Shape::default())?;
@@ -48,7 +41,7 @@ impl Templates {
             change.tag(&build, &tags, sealed_at)
         })?;
         storage.hot.used(&warm);
-        self.lookup.replicator.push("it is built", |key| key.is_of(name))?;
+        self.replicator.push("it is built", |key| key.is_of(name))?;
         self.describe(&build)
     }
 }

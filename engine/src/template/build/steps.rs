@@ -3,11 +3,8 @@
 use forkling_protocol::Command;
 use forkling_sources::dockerfile::{self, Copy, Dockerfile, Instruction, Variables};
 
-use super::account;
-use super::builder::Builder;
-use super::stage::Stage;
-use crate::template::options::{Action, Base, Step};
-use crate::{Error, Result};
+use super::{Builder, Stage, account};
+use crate::{Action, Base, Result, Step};
 
 /// The image's variables, and over them those that steps have set.
 fn environment(stage: &Stage) -> Variables {
@@ -97,9 +94,8 @@ impl Builder<'_> {
                 let destination = stage.locate(&destination, &home(stage));
                 let chown = owner.or(stage.config.user.clone());
                 let copy = Copy { sources: vec![source], destination, chown, chmod: mode, ..Copy::default() };
-                if copy.chmod.is_some() && copy.mode().is_none() {
-                    return Err(Error::invalid("its mode is not octal digits"));
-                }
+                let is_octal = copy.chmod.is_none() || copy.mode().is_some();
+                ensure!(is_octal, invalid!("its mode is not octal digits"));
                 self.copy(stage, &archive, &copy)
             }
             Action::Env(pairs) => {
