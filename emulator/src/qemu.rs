@@ -23,6 +23,10 @@ pub const QEMU: &str = "qemu-system-x86_64";
 
 const KERNEL_OPTIONS: &str = "console=ttyS0 quiet panic=-1 reboot=t tsc=reliable";
 
+/// Real processors leave a guest that spins, so that KVM can run the vCPU that holds the lock. QEMU can too, but does
+/// not say so unless forced. Without this, each such wait would last a whole time slice.
+const CPU: &str = "max,la57=off,pause-filter=on,pfthreshold=on,x-force-features=on,check=off";
+
 /// QEMU 7 does not let KVM see a guest's `xsetbv`, so with XSAVE on, guests find it broken and warn.
 const NO_XSAVE: &str = ",xsave=off,avx=off,avx2=off,fma=off,f16c=off,vaes=off,mpx=off,pku=off";
 
@@ -63,7 +67,7 @@ impl EmulatedHost {
         if job.debugfs {
             command_line += " debugfs=on";
         }
-        let mut cpu = format!("max,la57=off{}", if job.xsave { "" } else { NO_XSAVE });
+        let mut cpu = format!("{CPU}{}", if job.xsave { "" } else { NO_XSAVE });
         let mut qemu = Command::new(QEMU);
         if job.counted_clock {
             cpu += NO_BYTE_COPIES;
