@@ -102,7 +102,7 @@ pub fn build(cache: &Path, source: Option<&Path>, progress: &dyn Fn(Progress)) -
     let jobs = format!("-j{}", std::thread::available_parallelism().map_or(1, NonZero::get));
     // Guests can read these, and should not learn the builder's names.
     let make = ["make", &jobs, "KBUILD_BUILD_USER=forkling", "KBUILD_BUILD_HOST=forkling", "vmlinux"];
-    job.run(Step { name: "compiling the kernel", span: 0.07..0.99, lines: 1700 }, &make)?;
+    job.run(Step { name: "compiling the kernel", span: 0.07..0.99, lines: 1750 }, &make)?;
     job.publish("vmlinux", &name)
 }
 

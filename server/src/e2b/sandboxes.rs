@@ -261,7 +261,7 @@ pub async fn fork(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Result
     Ok((StatusCode::CREATED, Json(Vec::from_iter(children.await?.into_iter().map(result)))))
 }
 
-/// Takes a snapshot.
+/// Takes a snapshot, which is a checkpoint. Its id serves as a template's.
 #[utoipa::path(post, path = "/snapshots", request_body = Snapshot, responses((status = 201, body = ListedSnapshot)))]
 pub async fn snapshot(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Result<impl IntoResponse> {
     let request: Snapshot = parse(&body)?;
