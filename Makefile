@@ -7,7 +7,7 @@ PYTHON_SOURCES = $(call sources,'*.py' ':!:tests/*' ':!:*/tests/*')
 CRATE_ROOTS = $(call sources,'*src/lib.rs' '*src/main.rs')
 SHELL_SOURCES = $(call sources,'*.sh' .ci/run packaging/postinst packaging/prerm)
 
-.PHONY: help bench deb demo setup test test-quick test-long test-lint test-templates lint format deps lint-deps
+.PHONY: help bench deb demo setup check test test-quick test-long test-build test-lint test-disks lint format deps lint-deps
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
@@ -28,24 +28,27 @@ deb: deps ## Build a Debian package in target/
 	cargo build --release --locked
 	scripts/package.sh target/release/forkling target
 
-test: lint-deps ## Run the linters and the tests in their short forms, Linux guests included
-	cargo test --workspace --locked --no-run
-	$(MAKE) --no-print-directory --jobs=2 test-lint test-templates
-	$(TOOLS)/python -m pytest -q -p no:cacheprovider -p no:asyncio scripts/tests
-	FORKLING_TEST_SIZE=short scripts/test.sh
+test: test-build ## Run all but the slow tests, Linux guests included
+	scripts/test.sh main
+
+check: test-build ## Run the linters and every test in its short form, as CI does
+	$(MAKE) --no-print-directory --jobs=2 test-lint test-disks
+	scripts/test.sh short
 
 test-quick: lint-deps ## Run the unit tests and the import check, with no guest
 	$(TOOLS)/python scripts/check_imports.py $(CRATE_ROOTS)
 	cargo test --workspace --locked --quiet --lib --bins
 
-test-long: lint-deps ## Run every test in its long form (ONLY=text for those with it in their names)
-	cargo test --workspace --locked --no-run
-	scripts/boot-templates.sh
-	FORKLING_TEST_SIZE=long scripts/test.sh "$(ONLY)"
+test-long: test-build ## Run every test in its long form (ONLY=text for those with it in their names)
+	scripts/test.sh long "$(ONLY)"
 
-# The disks and the boots use one processor, and the linters take what is left.
-test-templates:
-	MAKEFLAGS= scripts/boot-templates.sh
+test-build: lint-deps
+	cargo test --workspace --locked --no-run
+	$(TOOLS)/python -m pytest -q -p no:cacheprovider -p no:asyncio scripts/tests
+
+# The linters take the processor time that the kernel and the disks leave.
+test-disks:
+	MAKEFLAGS= target/debug/forkling setup --cache-only
 
 test-lint:
 	MAKEFLAGS= nice -n 19 $(MAKE) --no-print-directory lint

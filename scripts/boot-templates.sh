@@ -1,5 +1,5 @@
 #!/bin/sh
-# Builds the guest kernel and the disks, and boots the templates that the tests share, in a home that they copy.
+# Boots the templates that the tests share, in a home that they copy.
 # The home is kept, and a template boots anew only when its kernel, disk or agent has changed.
 set -eu
 cd "$(dirname "$0")/.."

@@ -1,21 +1,27 @@
 #!/bin/sh
-# Runs the tests, or with an argument those that have it in their names.
-# With FORKLING_TEST_SIZE=long they take their long forms, and those in modules named `long` run too.
+# Runs the built tests of one tier, or with a second argument those that have it in their names.
+#   main   all but those marked as slow
+#   short  all, in their short forms
+#   long   all, in their long forms, and those in modules named `long`
 # An emulated host uses one processor, so the Linux tests run beside the others.
 set -eu
 cd "$(dirname "$0")/.."
 
-only=${1:-}
-skip=--skip=long::
-if [ "${FORKLING_TEST_SIZE:-short}" = long ]; then
-    skip=
-fi
+only=${2:-}
+case "${1:-}" in
+main) filter=--skip=long:: FORKLING_TEST_SIZE=short FORKLING_TEST_MARKS='not slow' ;;
+short) filter='--include-ignored --skip=long::' FORKLING_TEST_SIZE=short FORKLING_TEST_MARKS= ;;
+long) filter=--include-ignored FORKLING_TEST_SIZE=long FORKLING_TEST_MARKS= ;;
+*) echo "usage: $0 main|short|long [TEXT]" >&2 && exit 2 ;;
+esac
+export FORKLING_TEST_SIZE FORKLING_TEST_MARKS
 
 run() {
-    cargo test --workspace --locked --no-fail-fast "$@" -- ${skip:+"$skip"} ${only:+"$only"}
+    # shellcheck disable=SC2086 # one word for each flag
+    cargo test --workspace --locked --no-fail-fast "$@" -- $filter ${only:+"$only"}
 }
 
-if [ -n "$only" ] && ! cargo test --workspace --locked --quiet --tests -- --list ${skip:+"$skip"} "$only" | grep ': test$'; then
+if [ -n "$only" ] && ! cargo test --workspace --locked --quiet --tests -- --list "$only" | grep ': test$'; then
     echo "No test has \"$only\" in its name." >&2
     exit 1
 fi
@@ -26,20 +32,26 @@ targets = [target for package in json.load(sys.stdin)["packages"] for target in 
 names = {target["name"] for target in targets if target["kind"] == ["test"]} - {"linux", "sdk"}
 print(*(f"--test={name}" for name in names))')
 
+target/debug/forkling setup --cache-only
+# The lock is held until the templates have booted.
+booting=target/booting.lock
 log=target/linux-tests.log
-cargo test --workspace --locked --test linux -- ${skip:+"$skip"} ${only:+"$only"} >"$log" 2>&1 &
+exec 9>"$booting"
+flock 9
+{ scripts/boot-templates.sh 9>&- && exec 9>&- && run --test linux; } >"$log" 2>&1 &
 linux=$!
+exec 9>&-
 trap 'kill "$linux" 2>/dev/null' INT TERM
 
 status=0
-# These take turns, so they go first, while the Linux tests fill the other processor.
-run --test sdk || status=$?
 # shellcheck disable=SC2086 # one word for each test program
 run --lib --bins $others || status=$?
+flock "$booting" true
+run --test sdk || status=$?
 run --doc || status=$?
 wait "$linux" || status=$?
 cat "$log"
-if [ -n "$skip" ]; then
-    echo "These were the short forms. \`make test-long\` runs the long ones, and the tests counted as filtered out."
+if [ "$1" != long ]; then
+    echo "\`make check\` also runs the tests marked as slow, and \`make test-long\` those counted as filtered out."
 fi
 exit "$status"

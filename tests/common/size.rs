@@ -1,7 +1,8 @@
 //! How much work a test does.
 //!
-//! `make test` runs the short form of each test, and `make test-long` the long form. A test that has no short
-//! form goes in a module named `long`, which `make test` leaves out.
+//! `make check` runs the short form of each test, and `make test-long` the long form. A test that has no short
+//! form goes in a module named `long`, which `make check` leaves out. `make test` also leaves out those with
+//! `#[ignore = "slow"]`.
 
 use std::sync::LazyLock;
 

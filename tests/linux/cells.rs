@@ -31,6 +31,7 @@ fn release(sandbox: &Sandbox) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_waiting_cell_runs_only_if_its_caller_is_still_there() {
     let _share = share();
     let sandbox = Sandbox::base();

@@ -101,6 +101,7 @@ fn files_and_folders_copy_both_ways() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn python_lasts_between_evaluations_with_and_without_ipython() {
     let _share = share();
     for (sandbox, has_ipython) in [(Sandbox::base(), "False"), (Sandbox::create(&[]), "True")] {
@@ -117,6 +118,7 @@ fn python_lasts_between_evaluations_with_and_without_ipython() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn the_base_template_has_what_ordinary_programs_need() {
     let _share = share();
     let sandbox = Sandbox::base();
@@ -187,6 +189,7 @@ fn a_users_kernel_that_panics_while_booting_is_named_and_leaves_nothing() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn memory_that_the_guest_frees_goes_back_to_the_host_also_after_a_lazy_resume() {
     let _alone = alone();
     let sandbox = Sandbox::base();

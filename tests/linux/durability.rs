@@ -48,6 +48,7 @@ fn check_file_system(forkling: &Forkling, id: &str) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn sqlite_and_git_keep_every_commit_that_they_reported_when_the_daemon_is_killed() {
     let forkling = Forkling::with_templates("commits");
     forkling.serve(&[]);
@@ -89,6 +90,7 @@ fn sqlite_and_git_keep_every_commit_that_they_reported_when_the_daemon_is_killed
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_reboot_reboots_and_after_a_power_off_the_disk_boots() {
     let (_shared, sandbox) = (share(), Sandbox::base());
     let first_boot = sandbox.sh(BOOT_ID);
@@ -103,6 +105,7 @@ fn a_reboot_reboots_and_after_a_power_off_the_disk_boots() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn blocks_that_a_guest_frees_leave_the_store() {
     let (_shared, sandbox) = (share(), Sandbox::base());
     let own_mib = || {
@@ -118,6 +121,7 @@ fn blocks_that_a_guest_frees_leave_the_store() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_stop_signal_to_every_process_pauses_guests_at_once_even_while_a_template_boots() {
     let forkling = Forkling::with_templates("logout");
     let client = forkling.serve(&[]);

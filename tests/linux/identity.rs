@@ -12,6 +12,7 @@ fn assert_all_differ(lines: &[String], words_in_each: usize) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn forks_differ_in_identity_and_in_every_generator_that_nobody_seeded() {
     let _share = share();
     let (parent, stranger) = (Sandbox::create(&[]), Sandbox::create(&[]));
@@ -44,6 +45,7 @@ fn forks_differ_in_identity_and_in_every_generator_that_nobody_seeded() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn openssl_differs_in_any_process_and_other_generators_can_use_a_hook() {
     let _share = share();
     let parent = Sandbox::base();
@@ -72,6 +74,7 @@ while open('/tmp/ask').read():
 }
 
 #[test]
+#[ignore = "slow"]
 fn the_files_in_etc_are_ordinary_and_a_fork_changes_only_its_own_lines() {
     let _share = share();
     let parent = Sandbox::base();

@@ -63,12 +63,14 @@ fn in_namespaces(test: impl FnOnce(&Path)) {
     }
     unshare.args(["--net", "--mount", "--pid", "--kill-child", "--mount-proc", "sh"]);
     unshare.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/linux/outside.sh")).arg(files.path());
-    unshare.arg(std::env::current_exe().unwrap()).args(["--exact", std::thread::current().name().unwrap()]);
+    unshare.arg(std::env::current_exe().unwrap()).args(["--include-ignored", "--exact"]);
+    unshare.arg(std::thread::current().name().unwrap());
     let Outcome { stdout, stderr, .. } = Outcome::of(unshare.env(FILES, files.path()), &[]);
     assert!(stdout.contains("ok. 1 passed"), "{stdout}{stderr}");
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_guest_reaches_what_the_operator_and_its_own_rules_allow_and_nothing_else() {
     in_namespaces(|files| {
         let forkling = Forkling::with_templates("network");

@@ -9,6 +9,7 @@ use crate::common::{Outcome, PROGRAM, eventually};
 use crate::shared::{FORKLING, Sandbox, share};
 
 #[test]
+#[ignore = "slow"]
 fn a_diff_shows_files_patches_and_processes_and_disturbs_neither_side() {
     let _daemon = share();
     let sandbox = Sandbox::base();
@@ -91,6 +92,7 @@ fn each_tries_commands_apart_and_keeps_only_the_first_that_succeeds() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_sandbox_sleeps_when_idle_but_not_while_it_works_or_is_waited_for() {
     let _daemon = share();
     let sandbox = Sandbox::base();

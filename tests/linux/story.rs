@@ -66,6 +66,7 @@ fn with_one_vcpu() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn two_vcpus_and_5_gib_of_memory_come_back_from_the_disk_and_in_a_fork() {
     let _alone = alone();
     let parent = Sandbox::large();
@@ -146,6 +147,7 @@ while True:
 ";
 
 #[test]
+#[ignore = "slow"]
 fn what_vcpus_and_devices_write_during_a_precopy_reaches_the_child() {
     let _share = share();
     let parent = Sandbox::base();

@@ -64,6 +64,7 @@ fn upper_layer() -> Vec<u8> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn an_image_from_a_registry_a_layout_or_an_archive_keeps_its_files() {
     let _daemon = share();
     let lower = tar_of(&[
@@ -189,6 +190,7 @@ fn a_build_whose_guest_panics_keeps_its_console() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_build_that_is_cut_short_leaves_nothing() {
     let _daemon = alone();
     let dockerfile = b"FROM scratch\nADD root.tar /\nWORKDIR /cut\nRUN echo begun && sleep 9999\n";

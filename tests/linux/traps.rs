@@ -39,6 +39,7 @@ fn timers_fire_after_every_restore_of_a_sleeping_or_idle_guest() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_busy_guest_restored_much_later_has_the_right_date_equal_clocks_and_no_lock_up() {
     let _share = share();
     let sandbox = Sandbox::large();

@@ -60,6 +60,7 @@ fn check(sandbox: &Sandbox, model: &Model) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn every_busy_guest_in_a_random_tree_has_its_own_memory_and_disk() {
     let _alone = alone();
     let (first, mut random) = (Sandbox::large(), Random(1));
@@ -146,6 +147,7 @@ fn check_restored(sandbox: &Sandbox, uptime: &str, lived: impl Fn() -> Duration)
 }
 
 #[test]
+#[ignore = "slow"]
 fn timers_clocks_sockets_and_the_disk_are_right_in_a_kept_worker_and_after_a_rollback() {
     let _alone = alone();
     let sandbox = Sandbox::large();

@@ -61,6 +61,7 @@ fn tls_is_served_on_the_same_port_on_both_hosts() {
 
 /// Inside the emulated host, where every address is still out of anyone's reach.
 #[test]
+#[ignore = "slow"]
 fn listening_beyond_loopback_needs_tls_or_a_proxy_that_ends_it() {
     in_emulated_host(
         |_| (),
@@ -77,6 +78,7 @@ fn listening_beyond_loopback_needs_tls_or_a_proxy_that_ends_it() {
 
 /// Inside the emulated host, where the test is root and can be a second user.
 #[test]
+#[ignore = "slow"]
 fn a_forwarded_port_refuses_other_users() {
     in_emulated_host(
         |_| (),

@@ -66,6 +66,7 @@ fn a_benchmark_that_is_stopped_or_killed_leaves_no_folder() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn the_remote_row_counts_what_it_fetched_and_leaves_the_bucket_empty() {
     let (s3, mut forkling) = (S3::start(), Forkling::for_probes("bench-remote"));
     s3.point(&mut forkling, s3.server.address);

@@ -29,11 +29,13 @@ fn stays_bounded(name: &str, mut branch: impl FnMut(&Client, &mut Twin)) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn in_a_loop_of_forks() {
     stays_bounded("fork-loop", |client, twin| client.remove(&twin.fork(client, 1)[0].id).unwrap());
 }
 
 #[test]
+#[ignore = "slow"]
 fn in_a_loop_that_goes_on_in_a_fork_of_each_checkpoint() {
     let mut previous = None;
     stays_bounded("checkpoint-loop", |client, twin| {

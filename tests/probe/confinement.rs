@@ -60,6 +60,7 @@ fn a_worker_cannot_open_a_file_or_a_socket_write_a_layer_or_reach_another_proces
 }
 
 #[test]
+#[ignore = "slow"]
 fn an_ordinary_user_needs_only_kvm_and_is_confined_alike() {
     in_emulated_host(
         |_| (),
@@ -82,6 +83,7 @@ fn an_ordinary_user_needs_only_kvm_and_is_confined_alike() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn an_ordinary_user_can_use_the_emulated_host() {
     let folder = tempfile::tempdir().unwrap();
     let mut forkling = Forkling::at(folder.path().join("home"));
@@ -107,6 +109,7 @@ fn an_ordinary_user_can_use_the_emulated_host() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn with_a_delegated_control_group_each_worker_gets_limits() {
     in_emulated_host(
         |_| (),

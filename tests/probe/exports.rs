@@ -47,6 +47,7 @@ fn an_export_needs_nothing_else_and_leaves_its_source_as_it_was() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn with_a_baseline_a_guest_moves_to_a_lesser_processor_and_without_it_the_lack_is_named() {
     let path = |folder: &Path, name: &str| folder.join(name).display().to_string();
     let write = |folder: &Path| {

@@ -36,6 +36,7 @@ fn check_whole(forkling: &Forkling) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn the_homes_buckets_and_exports_of_every_released_format_open_whole() {
     let fixtures =
         Vec::from_iter(fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures")).unwrap());
@@ -69,6 +70,7 @@ fn the_homes_buckets_and_exports_of_every_released_format_open_whole() {
 
 /// What a release that changes a format adds to `tests/fixtures`.
 #[test]
+#[ignore = "slow"]
 fn a_new_fixture_is_small() {
     let (mut forkling, mut archive) = (emulated(Forkling::new("new-fixture")), tar::Builder::new(Vec::new()));
     archive.mode(tar::HeaderMode::Deterministic);

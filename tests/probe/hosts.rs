@@ -14,6 +14,7 @@ use crate::inside::{fill_up, in_emulated_host, loop_device, make_ext4, mount, sw
 use crate::twin::{MIB, Twin};
 
 #[test]
+#[ignore = "slow"]
 fn pages_that_the_host_has_swapped_out_are_sealed_too() {
     in_emulated_host(
         |_| (),
@@ -39,6 +40,7 @@ fn pages_that_the_host_has_swapped_out_are_sealed_too() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn huge_pages_in_shared_memory_plant_no_zeros() {
     in_emulated_host(
         |_| (),
@@ -62,6 +64,7 @@ fn huge_pages_in_shared_memory_plant_no_zeros() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn only_a_guest_that_fills_fresh_memory_gets_huge_pages_and_never_in_a_layer() {
     in_emulated_host(
         |_| (),
@@ -96,6 +99,7 @@ fn only_a_guest_that_fills_fresh_memory_gets_huge_pages_and_never_in_a_layer() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn on_a_full_disk_that_cannot_hold_space_a_pause_fails_the_sandbox_runs_on_and_removal_still_works() {
     in_emulated_host(
         |_| (),
@@ -154,6 +158,7 @@ fn a_guests_disk_keeps_the_writes_that_a_full_disk_refuses_and_then_holds_the_gu
 }
 
 #[test]
+#[ignore = "slow"]
 fn new_work_is_refused_before_the_host_runs_out_of_memory() {
     in_emulated_host(
         |_| (),
@@ -193,6 +198,7 @@ fn salvage(from: &Path, to: &Path) {
 /// The home is on a file system with no journal, which puts nothing on its device in any order but the
 /// one asked for. A copy of that device is what a power cut would leave.
 #[test]
+#[ignore = "slow"]
 fn what_was_acknowledged_survives_the_loss_of_every_unsynced_write() {
     let make_disk = |files: &Path| make_ext4(&files.join("disk"), "24M", "^has_journal");
     in_emulated_host(make_disk, |files| {

@@ -22,9 +22,9 @@ pub fn in_emulated_host(prepare: impl FnOnce(&Path), test: impl FnOnce(&Path)) {
     run(false, 2 << 30, prepare, test, |_| ());
 }
 
-/// The same on a host with 512 MiB of memory. The folder takes none of it.
+/// The same on a host with 450 MiB of memory besides the program, which its root holds. The folder takes none of it.
 pub fn in_small_host(test: impl FnOnce(&Path)) {
-    run(false, 512 << 20, |_| (), test, |_| ());
+    run(false, (450 << 20) + fs::metadata(PROGRAM).unwrap().len(), |_| (), test, |_| ());
 }
 
 /// `first` runs on an emulated processor that also has XSAVE and AVX, and `then` out here with the files that it wrote.
@@ -52,7 +52,9 @@ fn run(
     let job = Job {
         init: Some(PROGRAM.into()),
         program: Some(this),
-        arguments: ["--exact", &name, "--color=never", "--nocapture"].map(str::to_owned).to_vec(),
+        arguments: ["--exact", &name, "--include-ignored", "--color=never", "--nocapture"]
+            .map(str::to_owned)
+            .to_vec(),
         environment: vec![
             (INSIDE.into(), files.path().display().to_string()),
             (SIZE.into(), sized("long", "short").into()),

@@ -88,6 +88,7 @@ fn an_interrupted_sandbox_goes_back_only_when_told_to() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn time_without_a_daemon_brings_no_removal_nearer_and_an_interrupted_sandbox_is_kept() {
     let forkling = Forkling::for_probes("downtime");
     let client = forkling.serve(&[]);

@@ -45,6 +45,7 @@ fn an_idle_sandbox_and_its_forks_sleep_and_wake_with_their_state() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn when_memory_is_short_idle_sandboxes_sleep_early() {
     in_emulated_host(
         |_| (),

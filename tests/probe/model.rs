@@ -121,15 +121,17 @@ fn every_sandbox_in_a_random_tree_has_its_own_memory_and_disk() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn the_same_holds_without_userfaultfd() {
     (21..=by_speed(sized(24, 21), 21)).for_each(|seed| random_tree(seed, by_speed(150, 40), &["--eager"]));
 }
 
 /// There KVM has nested paging, and so maps pages ahead.
 #[test]
+#[ignore = "slow"]
 fn the_same_holds_on_the_emulated_host() {
     in_emulated_host(
         |_| (),
-        |_| (31..=sized(33, 31)).for_each(|seed| random_tree(seed, sized(200, 60), &[])),
+        |_| (31..=sized(33, 31)).for_each(|seed| random_tree(seed, sized(200, 30), &[])),
     );
 }

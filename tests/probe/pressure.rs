@@ -17,6 +17,7 @@ use crate::twin::{MIB, Twin};
 const PAGES: u64 = 51_200;
 
 #[test]
+#[ignore = "slow"]
 fn a_guest_that_fits_only_once_can_be_paused_and_its_fork_is_refused() {
     in_small_host(|files| {
         let forkling = Forkling::at(files.join("home"));
@@ -35,12 +36,13 @@ fn a_guest_that_fits_only_once_can_be_paused_and_its_fork_is_refused() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn guests_that_outgrow_the_hosts_memory_are_paused_with_every_page() {
     in_small_host(|files| {
         let forkling = Forkling::at(files.join("home"));
         let client = forkling.serve(&[]);
         // In the long form they want three times what the host has.
-        let twins = Twin::create(&client, 256 * MIB).fork(&client, sized(8, 2));
+        let twins = Twin::create(&client, 256 * MIB).fork(&client, sized(9, 2));
         let probes = Vec::from_iter(twins.iter().map(|twin| twin.probe(&client)));
         let finished: Vec<_> = thread::scope(|scope| {
             let fills = Vec::from_iter(
@@ -87,6 +89,7 @@ fn on_a_small_disk(test: impl FnOnce(&Forkling, &Client)) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_guest_that_fills_the_hosts_disk_is_paused_with_every_page() {
     on_a_small_disk(|forkling, client| {
         fs::write("/small/filler", vec![1; 110 << 20]).unwrap();
@@ -114,6 +117,7 @@ fn a_guest_that_fills_the_hosts_disk_is_paused_with_every_page() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn another_program_cannot_take_the_space_that_a_pause_needs() {
     on_a_small_disk(|forkling, client| {
         let mut twin = Twin::create(client, 128 * MIB);
@@ -132,6 +136,7 @@ fn another_program_cannot_take_the_space_that_a_pause_needs() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn on_a_full_disk_a_daemon_starts_and_removes_again_and_again() {
     on_a_small_disk(|forkling, client| {
         let twins = Twin::create(client, 128 * MIB).fork(client, 4);

@@ -279,6 +279,7 @@ fn kills_at_random_moments_keep_every_synced_write_and_a_whole_recovery_point() 
 
 /// The home is on a loop device. A copy of that, taken while nothing writes to it, is what a power cut would leave.
 #[test]
+#[ignore = "slow"]
 fn power_cuts_at_random_moments_do_the_same() {
     in_emulated_host(
         |files| make_ext4(&files.join("disk"), "32M", "has_journal"),

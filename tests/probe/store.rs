@@ -35,6 +35,7 @@ fn df_tells_own_bytes_from_shared_and_gc_frees_what_a_removed_parent_alone_neede
 }
 
 #[test]
+#[ignore = "slow"]
 fn on_the_emulated_host_measuring_the_store_damages_no_layer_that_is_being_written() {
     let mut forkling = Forkling::new("measured");
     forkling.host = "emulated";
@@ -53,6 +54,7 @@ fn on_the_emulated_host_measuring_the_store_damages_no_layer_that_is_being_writt
 }
 
 #[test]
+#[ignore = "slow"]
 fn over_many_pauses_the_store_the_memory_and_the_descriptors_stay_bounded() {
     const SPAN: u64 = 4096;
     beside_the_workers(|| {

@@ -167,6 +167,7 @@ fn the_oldest_kept_workers_make_way_and_a_size_of_zero_keeps_none() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn cached_workers_go_when_memory_runs_short_and_running_guests_stay() {
     in_emulated_host(
         |_| (),

@@ -46,12 +46,16 @@ fn the_python_sdks_work() {
         images::TestImage::new(vec![images::busybox_layer()], serde_json::json!({"Env": ["FROM_IMAGE=yes"]}));
     let (image, login) =
         (registry.push("tiny", "1", &image), format!("{} {}", images::USERNAME, images::PASSWORD));
-    let report =
-        with_sdk(&forkling, &format!("TINY_IMAGE='{image} {login}' pytest -q tests/sdk"), Path::new(ROOT));
+    let report = with_sdk(
+        &forkling,
+        &format!("TINY_IMAGE='{image} {login}' pytest -q -m \"$FORKLING_TEST_MARKS\" tests/sdk"),
+        Path::new(ROOT),
+    );
     assert!(report.contains(" passed") && !report.contains(" skipped"), "{report}");
 }
 
 #[test]
+#[ignore = "slow"]
 fn the_javascript_sdks_work() {
     let forkling = FORKLING.lock().unwrap_or_else(PoisonError::into_inner);
     let report =
@@ -60,6 +64,7 @@ fn the_javascript_sdks_work() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn the_example_backend_goes_on_after_a_restart() {
     let (forkling, scratch) =
         (FORKLING.lock().unwrap_or_else(PoisonError::into_inner), tempfile::tempdir().unwrap());

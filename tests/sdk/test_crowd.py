@@ -4,6 +4,7 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from e2b import Sandbox
 
 # Twenty guests share one slow processor on the emulated host.
@@ -38,6 +39,7 @@ def client(seed, seconds):
     return checked
 
 
+@pytest.mark.slow
 def test_many_clients_get_no_wrong_answer_and_no_error(sized):
     clients, seconds = sized((20, 300), (4, 10))
     with ThreadPoolExecutor(clients) as pool:

@@ -1,8 +1,10 @@
 """The SDK's git helpers, which run git in the sandbox."""
 
 import e2b
+import pytest
 
 
+@pytest.mark.slow
 def test_a_commit_is_pushed_and_cloned(sandbox):
     git = sandbox.git
     git.configure_user("Ann", "ann@example.com")
@@ -17,6 +19,7 @@ def test_a_commit_is_pushed_and_cloned(sandbox):
     assert sandbox.files.read("copy/note") == "text"
 
 
+@pytest.mark.slow
 async def test_status_names_the_branch_and_what_is_new(sandbox):
     sandbox = await e2b.AsyncSandbox.connect(sandbox.sandbox_id)
     await sandbox.git.init("work", initial_branch="trunk")

@@ -24,6 +24,7 @@ def printed(sandbox, code, **options):
     return "".join(run(sandbox, code, **options).logs.stdout)
 
 
+@pytest.mark.slow
 def test_cells_share_a_warm_interpreter_in_the_users_home(interpreter):
     first = run(interpreter, "import os, sys; x = 20; 'pandas' in sys.modules, os.getcwd()")
     assert (first.text, first.execution_count) == ("(True, '/home/user')", 1)
@@ -70,6 +71,7 @@ def test_values_come_in_their_rich_formats(interpreter):
     assert table.data == {"a": [1, 2], "when": ["2024-05-06T00:00:00", None]}
 
 
+@pytest.mark.slow
 def test_a_structured_result_is_absent_rather_than_incomplete(interpreter: Sandbox) -> None:
     code = """
     import pandas, matplotlib.pyplot as plt
@@ -85,6 +87,7 @@ def test_a_structured_result_is_absent_rather_than_incomplete(interpreter: Sandb
     assert mixed.png and (mixed.chart.type, mixed.chart.elements) == ("unknown", [])
 
 
+@pytest.mark.slow
 def test_a_figure_is_shown_once_whether_or_not_it_is_asked_for(interpreter):
     code = """
     import matplotlib.pyplot as plt

@@ -78,6 +78,7 @@ def test_a_reboot_keeps_the_files_and_the_memory(sandbox, forkling):
     assert (sandbox.files.read(BOOT_ID), sandbox.files.read("kept")) == (boot, "never synced")
 
 
+@pytest.mark.slow
 def test_a_pause_of_files_only_keeps_them_and_boots_anew_but_not_for_traffic(create):
     sandbox = create(lifecycle={"on_timeout": "pause", "auto_resume": True})
     sandbox.files.write("kept", "never synced")
@@ -156,6 +157,7 @@ def test_what_cannot_be_done_is_refused_and_leaves_no_sandbox(options, cause):
     assert ids() == before
 
 
+@pytest.mark.slow
 def test_a_client_goes_on_after_a_restart_but_is_never_silently_rolled_back(create, forkling):
     sandbox, crashed = create(), create()
     sandbox.files.write("note", "before")
@@ -172,6 +174,7 @@ def test_a_client_goes_on_after_a_restart_but_is_never_silently_rolled_back(crea
     assert crashed.connect(on_resume="reboot").files.read("/kept") == "synced\n"
 
 
+@pytest.mark.slow
 async def test_the_async_sdk_does_the_same():
     async with await AsyncSandbox.create() as sandbox:
         await sandbox.files.write("note", "parent")

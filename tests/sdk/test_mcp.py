@@ -5,6 +5,7 @@ import base64
 import contextlib
 import os
 
+import pytest
 from e2b import Template
 
 from mcp import Client, StdioServerParameters
@@ -27,6 +28,7 @@ async def connect(*flags):
         yield client, call
 
 
+@pytest.mark.slow
 async def test_a_model_can_run_plot_branch_compare_and_go_back():
     async with connect() as (client, call):
         tools = {tool.name: tool for tool in (await client.list_tools()).tools}
@@ -105,6 +107,7 @@ async def test_a_model_reaches_only_what_it_made_or_was_given(forkling):
         await call("remove", target="private")
 
 
+@pytest.mark.slow
 async def test_relative_paths_start_where_commands_run():
     image, username, password = os.environ["TINY_IMAGE"].split()
     template = Template().from_image(image, username=username, password=password).set_workdir("/repo")
@@ -124,6 +127,7 @@ async def test_relative_paths_start_where_commands_run():
     assert Template.delete("repo")
 
 
+@pytest.mark.slow
 async def test_a_cancelled_call_stops():
     async with connect() as (client, call):
         [sandbox] = await call("create", template="base")

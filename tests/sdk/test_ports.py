@@ -52,6 +52,7 @@ def serving(create, eventually):
     return serving
 
 
+@pytest.mark.slow
 def test_http_and_websockets_reach_a_port_and_traffic_wakes_the_sandbox(serving):
     sandbox = serving(lifecycle={"on_timeout": "pause", "auto_resume": True})
     body = os.urandom(1 << 20)
@@ -75,6 +76,7 @@ def test_http_and_websockets_reach_a_port_and_traffic_wakes_the_sandbox(serving)
     assert sandbox.get_info().state == SandboxState.RUNNING
 
 
+@pytest.mark.slow
 def test_a_private_port_needs_its_token_and_the_guest_never_sees_a_secret(serving):
     sandbox = serving(network={"allow_public_traffic": False, "mask_request_host": "inside:${PORT}"})
     assert post(sandbox).status_code == 403
@@ -118,6 +120,7 @@ def test_a_signature_that_cannot_be_valid_is_refused_without_a_search() -> None:
     assert refusal(signature=nobodys) == "invalid signature"
 
 
+@pytest.mark.slow
 def test_a_rollback_keeps_the_token_and_ports_and_any_request_wakes_an_idle_sandbox(
     sandbox, forkling, eventually
 ):

@@ -16,6 +16,7 @@ def tiny(context=None, password=PASSWORD):
     return Template(file_context_path=context).from_image(IMAGE, username=USERNAME, password=password)
 
 
+@pytest.mark.slow
 async def test_a_template_is_built_cached_tagged_and_deleted(tmp_path, create):
     (tmp_path / "www").mkdir()
     (tmp_path / "www/index.html").write_text("served")
@@ -69,6 +70,7 @@ async def test_a_template_is_built_cached_tagged_and_deleted(tmp_path, create):
     assert sandbox.files.read("/home/user/app/note").startswith("built by")
 
 
+@pytest.mark.slow
 def test_a_pattern_copies_all_its_matches_in_their_folders(
     tmp_path: Path, create: Callable[..., Sandbox]
 ) -> None:

@@ -12,6 +12,7 @@ use crate::twin::MIB;
 const GRACE: Duration = Duration::from_secs(6);
 
 #[test]
+#[ignore = "slow"]
 fn collection_frees_what_nothing_needs_and_nothing_that_another_daemon_is_using() {
     let s3 = S3::with_times(30, GRACE.as_secs().try_into().unwrap());
     let [a, b] = Machine::pair(&s3, "collect");

@@ -41,6 +41,7 @@ fn a_store_that_cannot_serve_is_refused_at_the_start() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_store_killed_in_mid_upload_loses_nothing_and_the_upload_is_made_up_for() {
     let mut s3 = S3::start();
     let a = Machine::on(&s3, "killed-a", &[]);
