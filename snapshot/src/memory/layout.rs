@@ -200,7 +200,7 @@ impl<'a> Planner<'a> {
 
 /// Those of `pages` that can be read without the disk.
 pub(super) fn resident(image: &Image, window: Window, pages: Mask) -> Mask {
-    let Some(leaf) = image.map.leaf(window) else { return pages };
+    let Some(leaf) = image.map.leaf(window).filter(|_| !pages.is_empty()) else { return pages };
     let unfinished = leaf.owners().filter(|(layer, _)| !layer.is_complete());
     unfinished.fold(pages, |pages, (layer, _)| pages & !(leaf.pages_of(Some(layer)) & !layer.filled(window)))
 }

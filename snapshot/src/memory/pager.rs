@@ -15,6 +15,10 @@ use crate::{Doing, Mask, PAGE_SIZE, Page, Result, WINDOW_SIZE};
 /// the window. More would save faults and cost memory.
 const COPY_AROUND: usize = 16;
 
+/// In a window that a forecast has prepared, this many faults get only their own group. They are mostly for pages
+/// that the forecast dropped on trial, and the whole window would cost ten times as much.
+const LONE_FAULTS: usize = 2;
+
 impl Memory {
     /// Serves faults until `worker`, a pidfd, reports its exit. On an error the faulting thread is left
     /// waiting, and the caller must kill the worker.
@@ -69,17 +73,19 @@ impl Memory {
             mapped.pending = (self.pagemap.absent(window)? | Mask::of(slot..slot + 1)) & !by_kernel;
         }
         let absent = resident(&state.image, window, mapped.pending);
+        let first = slot / COPY_AROUND * COPY_AROUND;
         let mut postponed = Mask::EMPTY;
-        if let Some(leaf) = leaf {
+        if !state.prefaulted.mask(window).is_empty() && state.faulted.mask(window).count() < LONE_FAULTS {
+            postponed = Mask::FULL;
+        } else if let Some(leaf) = leaf {
             let copied = absent & !leaf.pages_of(None) & !leaf.pages_of(mapped.backing.as_ref());
             if copied.count() > COPY_AROUND {
                 let newest = leaf.owners().find(|(layer, _)| Some(layer.id()) == state.image.newest);
                 let recent = newest.map_or(Mask::EMPTY, |(layer, _)| leaf.pages_of(Some(layer)));
-                let group = slot / COPY_AROUND * COPY_AROUND;
-                postponed = copied & !recent & !Mask::of(group..group + COPY_AROUND);
+                postponed = copied & !recent;
             }
         }
         state.faulted.add_run(page, 1);
-        self.supply(state, window, absent & !postponed)
+        self.supply(state, window, absent & (!postponed | Mask::of(first..first + COPY_AROUND)))
     }
 }

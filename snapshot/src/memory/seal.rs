@@ -70,10 +70,12 @@ impl Memory {
         let _tracking = self.tracking.lock();
         let watch = self.state.lock().take_watch();
         let found = if watch.is_some() { self.scan(Query::All)? } else { self.scan_for_writes()? };
-        let state = self.state.lock();
+        let mut state = self.state.lock();
         if let Some(watch) = watch {
             watch.learn(&state, &found);
         }
+        state.faulted = PageSet::default();
+        state.was_sealed = true;
         let image = state.image.clone();
         let pages = found.maybe_changed(&state.unsure);
         drop(state);

@@ -51,8 +51,9 @@ pub(super) struct State {
     pub(super) supplied: PageSet,
     /// Those of them that KVM was to map too.
     pub(super) prefaulted: PageSet,
-    /// Pages that the guest has waited for.
+    /// Pages that the guest has waited for, since its start or its last seal.
     pub(super) faulted: PageSet,
+    pub(super) was_sealed: bool,
     /// Present from the first load until the start has been learnt from.
     pub(super) watch: Option<Watch>,
     /// Counts it among the workers of the image that it was first given.
@@ -82,6 +83,7 @@ impl State {
             prefaulted,
             has_adopted: _,
             faulted: _,
+            was_sealed: _,
             watch: _,
             first_image: _,
         } = self;

@@ -304,6 +304,49 @@ fn a_later_start_from_an_image_finds_its_pages_ready() {
 }
 
 #[test]
+fn the_first_misses_in_a_prepared_window_get_only_their_neighbours() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::open(folder.path(), folder.path()).unwrap();
+    let mut parent = Guest::start(&store, &Image::zeros(SIZE), vec![0; PAGES], true);
+    parent.write(0..PAGES, 1);
+    parent.seal();
+    parent.write((0..WINDOW_PAGES).step_by(4), 2);
+    let image = parent.seal();
+    let start = || {
+        let mut child = Guest::start(&store, &image, parent.model.clone(), true);
+        child.check(1..2);
+        child.memory.learn().unwrap();
+        child
+    };
+    start();
+    let mut child = start();
+    assert_eq!(child.faults(), 0);
+    child.check([100, 200].into_iter());
+    assert_eq!((child.faults(), child.memory.stats().unwrap().private_pages), (2, 8));
+    child.check(0..WINDOW_PAGES);
+    assert_eq!((child.faults(), child.memory.stats().unwrap().private_pages), (3, 128));
+}
+
+#[test]
+fn only_a_guest_that_went_on_after_a_seal_gets_the_rest_of_a_window_that_it_waited_for() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::open(folder.path(), folder.path()).unwrap();
+    let mut parent = Guest::start(&store, &Image::zeros(SIZE), vec![0; PAGES], true);
+    parent.write(0..PAGES, 1);
+    let image = parent.seal();
+    let (cold, image) = reload(&store, folder.path(), &Image { newest: None, ..image });
+    let mut guest = Guest::start(&cold, &image, parent.model.clone(), true);
+    let missing = |guest: &mut Guest, window: usize| {
+        guest.check([window * WINDOW_PAGES].into_iter());
+        guest.memory.fetch_likely().unwrap();
+        !resident(&image, crate::Window(window.try_into().unwrap()), crate::Mask::FULL)
+    };
+    assert!(!missing(&mut guest, 0).is_empty());
+    guest.seal();
+    assert!(missing(&mut guest, 1).is_empty());
+}
+
+#[test]
 fn a_crowd_shares_the_scattered_pages_that_it_only_reads() {
     let folder = tempfile::tempdir().unwrap();
     let store = Store::open(folder.path(), folder.path()).unwrap();

@@ -6,6 +6,7 @@ use super::{Memory, Query, ScanResult, State, Watch};
 use crate::Result;
 
 const LOCK_TIMEOUT: Duration = Duration::from_millis(20);
+const FEW_WINDOWS: usize = 16;
 
 impl Watch {
     pub fn learn(self, state: &State, found: &ScanResult) {
@@ -38,12 +39,16 @@ impl Memory {
         Ok(())
     }
 
-    /// Brings into RAM the windows that starts keep using, so that later ones need no pager there.
+    /// Brings into RAM the windows that starts keep using, so that later ones need no pager there. For a guest that
+    /// went on after a seal, those are also the few that it has had to wait for since: its heap grows into them.
     pub fn fetch_likely(&self) -> Result<()> {
-        let Some(image) = self.state.try_lock_for(LOCK_TIMEOUT).map(|state| state.image.clone()) else {
-            return Ok(());
-        };
-        let likely = image.hints.start.lock().touched.likely.clone();
+        let Some(state) = self.state.try_lock_for(LOCK_TIMEOUT) else { return Ok(()) };
+        let image = state.image.clone();
+        let mut likely = image.hints.start.lock().touched.likely.clone();
+        if state.was_sealed && state.faulted.windows().count() <= FEW_WINDOWS {
+            likely.extend(&state.faulted);
+        }
+        drop(state);
         self.fetch_windows(&image, &likely)
     }
 }
