@@ -11,8 +11,8 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
 use linux_raw_sys::general::{
-    PAGE_IS_FILE, PAGE_IS_PFNZERO, PAGE_IS_PRESENT, PAGE_IS_SWAPPED, PAGE_IS_WRITTEN, PM_SCAN_WP_MATCHING,
-    page_region, pm_scan_arg,
+    PAGE_IS_FILE, PAGE_IS_PFNZERO, PAGE_IS_PRESENT, PAGE_IS_SWAPPED, PAGE_IS_WPALLOWED, PAGE_IS_WRITTEN,
+    PM_SCAN_WP_MATCHING, page_region, pm_scan_arg,
 };
 use rustix::ioctl::opcode;
 use zerocopy::IntoBytes;
@@ -89,7 +89,8 @@ impl Pagemap {
         Ok(found)
     }
 
-    /// The pages of the `wanted` windows that have no mark, be they private, shared or absent.
+    /// The pages of the `wanted` windows that have no mark, be they private, shared or absent. The windows must be
+    /// registered for marks.
     pub fn unmarked(&self, wanted: impl Fn(Window) -> bool) -> Result<PageSet> {
         let mut unmarked = PageSet::default();
         for windows in self.runs(wanted, usize::MAX) {
@@ -151,7 +152,7 @@ impl Pagemap {
     fn scan(&self, pages: Range<u32>, query: Query) -> io::Result<ScanResult> {
         let flags = if query == Query::PrivateToMark { PM_SCAN_WP_MATCHING } else { 0 };
         let mapped = PAGE_IS_PRESENT | PAGE_IS_SWAPPED;
-        let all = PAGE_IS_WRITTEN | PAGE_IS_PFNZERO | PAGE_IS_FILE;
+        let all = PAGE_IS_WPALLOWED | PAGE_IS_WRITTEN | PAGE_IS_PFNZERO | PAGE_IS_FILE;
         let (inverted, all_of, any_of, returned) = match query {
             Query::Private | Query::PrivateToMark => (PAGE_IS_FILE, PAGE_IS_FILE, mapped, all),
             Query::All => (0, 0, mapped, all),
@@ -192,7 +193,8 @@ impl Pagemap {
                     found.shared.add_run(first, count);
                 } else {
                     found.private.add_run(first, count);
-                    if !is(PAGE_IS_WRITTEN) {
+                    // Where no page can be marked, Linux 6.12 calls all of them written, and 7.3 none.
+                    if is(PAGE_IS_WPALLOWED) && !is(PAGE_IS_WRITTEN) {
                         found.marked.add_run(first, count);
                     }
                 }
