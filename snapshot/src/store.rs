@@ -156,6 +156,13 @@ impl Store {
         }
     }
 
+    /// Gives the host the memory that seals and compression have freed, which the C library would keep.
+    #[allow(unsafe_code)] // malloc_trim.
+    pub fn trim_heap(&self) {
+        // SAFETY: it takes no pointer, and only releases pages that hold no allocation.
+        unsafe { libc::malloc_trim(0) };
+    }
+
     /// The size of every stored file. A layer's includes its working set.
     pub fn sizes(&self) -> Result<Sizes> {
         let mut sizes = Sizes::default();

@@ -124,12 +124,25 @@ pub fn available_mib() -> Result<f64> {
     let info = fs::read_to_string("/proc/meminfo")?;
     let line = info.lines().find_map(|line| line.strip_prefix("MemAvailable:"));
     let kib = line.context("/proc/meminfo has no MemAvailable")?.trim_end_matches("kB").trim();
-    Ok(kib.parse::<f64>()? / 1024.0)
+    let listed = pages_in_processor_lists(&fs::read_to_string("/proc/zoneinfo")?);
+    Ok((kib.parse::<f64>()? + listed as f64 * 4.0) / 1024.0)
+}
+
+/// Free pages that `MemAvailable` leaves out. From Linux 6.7 they can be hundreds of MiB.
+fn pages_in_processor_lists(zones: &str) -> u64 {
+    let counts = zones.lines().filter_map(|line| line.trim_start().strip_prefix("count:"));
+    counts.filter_map(|count| count.trim().parse::<u64>().ok()).sum()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_free_pages_of_every_processor_and_zone_are_added_up() {
+        let zone = "Node 0, zone Normal\n  pages free 9\n    cpu: 0\n      count: 30\n      high: 99\n";
+        assert_eq!(pages_in_processor_lists(&zone.repeat(2)), 60);
+    }
 
     #[test]
     fn the_timer_list_counts_only_with_one_processor() {

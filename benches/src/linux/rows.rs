@@ -1,5 +1,8 @@
 //! The script of each Linux row: Python with pandas, or the user's own template and command.
 
+use std::thread::sleep;
+use std::time::Duration;
+
 use anyhow::Result;
 use forkling_engine::CreateOptions;
 
@@ -19,6 +22,8 @@ use crate::{Bench, Row};
 const WITH_DATAFRAME: &str = "a dataframe loaded";
 const CYCLE_ROUNDS: usize = 20;
 const SYNCS: u64 = 50;
+/// By then every quiet guest has begun its recovery point, which takes memory of its own for a while.
+const UNTIL_SAVED: Duration = Duration::from_secs(10);
 
 fn python(with: &str, incremental: bool) -> Blueprint {
     let mut options = CreateOptions::default();
@@ -227,6 +232,8 @@ pub fn density(bench: &Bench) -> Result<Vec<Row>> {
         let files_before = mib_in_ram(&bench.scratch)?;
         let mut outcome =
             meter.rounds(Plan::SamplesOnly, children, |meter| timed_child(meter, &checkpoint).map(drop))?;
+        sleep(UNTIL_SAVED);
+        meter.rest_fully()?;
         // Where the benchmark has put the home in RAM, it stands for a disk.
         let files = (mib_in_ram(&bench.scratch)? - files_before) / children as f64;
         outcome.values = vec![(before - available_mib()?) / children as f64 - files];

@@ -15,6 +15,8 @@ use crate::util::on_threads;
 const AT_ONCE: usize = 4;
 /// So many of the latest keep their new layer in RAM, for a fork that may follow. Their guests have the same pages.
 const KEPT_IN_RAM: usize = 8;
+/// For so many looks after a save, the heap is trimmed. By the last, the new layers have been compressed.
+const TRIMS: u32 = 3;
 
 pub(super) struct RecoveryPoints {
     sandboxes: Arc<Sandboxes>,
@@ -22,11 +24,12 @@ pub(super) struct RecoveryPoints {
     delay: Duration,
     /// The latest is last.
     in_ram: Mutex<VecDeque<LayerId>>,
+    trims_left: Mutex<u32>,
 }
 
 impl RecoveryPoints {
     pub fn new(sandboxes: Arc<Sandboxes>, delay: Duration) -> Self {
-        Self { sandboxes, delay, in_ram: Mutex::default() }
+        Self { sandboxes, delay, in_ram: Mutex::default(), trims_left: Mutex::default() }
     }
 
     /// The time between two looks, by which a guest is saved at most twice the delay after its last work.
@@ -41,6 +44,13 @@ impl RecoveryPoints {
             self.is_due(guest)
         });
         on_threads(AT_ONCE, &running, |(sandbox, guest)| self.save(sandbox, guest));
+        let mut trims_left = self.trims_left.lock();
+        if !running.is_empty() {
+            *trims_left = TRIMS;
+        } else if *trims_left > 0 {
+            *trims_left -= 1;
+            self.sandboxes.storage.store.trim_heap();
+        }
     }
 
     fn is_due(&self, guest: &Guest) -> bool {
