@@ -1,20 +1,23 @@
 # `make help` lists the targets. Each installs what it needs first.
 
 TOOLS := target/venv/bin
+CACHE := $(or $(FORKLING_CACHE),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/forkling)
 # Tracked or not, but nothing that Git ignores.
 sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard -- $(1)))
 PYTHON_SOURCES = $(call sources,'*.py' ':!:tests/*' ':!:*/tests/*')
 CRATE_ROOTS = $(call sources,'*src/lib.rs' '*src/main.rs')
-SHELL_SOURCES = $(call sources,'*.sh' .ci/run packaging/postinst packaging/prerm)
+SHELL_SOURCES = $(call sources,'*.sh' .ci/run packaging/post* packaging/prerm)
 
-.PHONY: help bench deb demo setup check test test-quick test-long test-build test-lint test-disks lint format deps lint-deps
+.PHONY: help bench deb demo setup check test test-quick test-long test-hosts test-build test-lint test-disks lint format deps lint-deps
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
 
+# An optimised build would take twice as long. The disk is built meanwhile, and if that fails the demo says why.
 demo: deps ## Pause, resume and fork a sandbox that holds a dataframe (FILE=data.csv for your own)
-	cargo build --release --locked
-	target/release/forkling demo $(if $(FILE),"$(FILE)")
+	cargo build --locked --package forkling-image --example prefetch
+	target/debug/examples/prefetch "$(CACHE)" >/dev/null 2>&1 & cargo build --locked
+	target/debug/forkling demo $(if $(FILE),"$(FILE)")
 
 setup: deps ## Build Forkling, the guest kernel and the default templates
 	cargo build --release --locked
@@ -41,6 +44,11 @@ test-quick: lint-deps ## Run the unit tests and the import check, with no guest
 
 test-long: test-build ## Run every test in its long form (ONLY=text for those with it in their names)
 	scripts/test.sh long "$(ONLY)"
+
+test-hosts: ## Test on emulated Intel and AMD hosts with Debian's kernels, and the package under systemd (ONLY=text)
+	@scripts/install-deps.sh --hosts
+	cargo build --release --locked
+	$(TOOLS)/python -m pytest -v tests/hosts $(if $(ONLY),-k "$(ONLY)")
 
 test-build: lint-deps
 	cargo test --workspace --locked --no-run

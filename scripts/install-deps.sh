@@ -1,5 +1,6 @@
 #!/bin/sh
-# Installs what is missing to build and run Forkling on Debian or Ubuntu; with --lint, the linters and the SDKs that the tests use too.
+# Installs what is missing to build and run Forkling on Debian or Ubuntu; with --lint, the linters and the SDKs that the tests use too;
+# with --hosts, also the emulators and tools of `make test-hosts`.
 set -eu
 cd "$(dirname "$0")/.."
 
@@ -10,8 +11,8 @@ fail() {
 
 case "$*" in
 '') lint=false ;;
---lint) lint=true ;;
-*) fail "usage: $0 [--lint]" ;;
+--lint | --hosts) lint=true ;;
+*) fail "usage: $0 [--lint|--hosts]" ;;
 esac
 command -v apt-get >/dev/null || fail "this needs apt; elsewhere, install what 'forkling doctor' asks for"
 command -v cargo >/dev/null || fail "cannot find cargo; install Rust from https://rustup.rs"
@@ -36,12 +37,13 @@ newest_kernel_source() {
 
 # The userfaultfd crate's bindings, the guest kernel, the disk images and the emulated host, a line each.
 packages="libclang-dev
-bc bison bzip2 dpkg-dev flex gcc libc6-dev libelf-dev make xz-utils
+bc bison bzip2 dpkg-dev flex gcc libc6-dev libelf-dev lz4 make xz-utils
 debian-archive-keyring e2fsprogs fakeroot mmdebstrap
 qemu-system-x86"
 # mmdebstrap's two ways to work without root.
 [ "$(id -u)" -eq 0 ] || packages="$packages uidmap fakechroot"
 if $lint; then packages="$packages busybox-static curl docker-registry dnsmasq-base g++ git iproute2 openssl python3-venv shellcheck"; fi
+if [ "$*" = --hosts ]; then packages="$packages bochs bochs-term bochsbios vgabios cpio isolinux syslinux-common xorriso lintian"; fi
 
 missing=
 for package in $packages; do

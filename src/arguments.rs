@@ -21,7 +21,7 @@ use crate::templates::TemplateCommand;
 #[command(version)]
 pub enum Command {
     /// Try KVM, userfaultfd and the needed tools, and say what to fix
-    Doctor,
+    Doctor(DoctorArguments),
     /// Build the kernel and the default templates now
     Setup(SetupOptions),
     /// Pause, resume and fork a sandbox that holds a dataframe, in a scratch home
@@ -149,6 +149,9 @@ pub enum Command {
         /// How many copies
         #[arg(short = 'n', long, default_value_t = 1, value_name = "N")]
         count: usize,
+        /// Boot the checkpoint's disk instead of going on with its memory
+        #[arg(long)]
+        reboot: bool,
     },
     /// List sandboxes
     Ls {
@@ -206,6 +209,9 @@ pub enum Command {
     Drain,
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
+    /// Write the man pages and the kernel for the Debian package
+    #[command(hide = true)]
+    PackageFiles { man_pages: PathBuf, library: PathBuf },
     /// Show the daemon's pid, host and address
     Status(Format),
 }
@@ -283,6 +289,16 @@ pub struct McpArguments {
     pub all: bool,
 }
 
+#[derive(Args)]
+pub struct DoctorArguments {
+    /// Also boot, pause, restart, resume and fork a busy guest, time it, and write a report for a bug
+    #[arg(long)]
+    pub full: bool,
+    /// Where the report goes
+    #[arg(long, value_name = "FILE", default_value = "forkling-doctor.txt", requires = "full")]
+    pub report: PathBuf,
+}
+
 #[derive(Args, Default)]
 pub struct SetupOptions {
     /// Build the kernel from this tarball instead of the distribution's source package
@@ -331,7 +347,8 @@ pub struct ServeArguments {
     /// Save a running sandbox's memory once it has been quiet for this long [default: 4s]
     #[arg(long, value_name = "DURATION|off", value_parser = parse_ms_or_off, env = "FORKLING_RECOVERY_DELAY")]
     pub recovery_delay: Option<u64>,
-    /// Give new guests only the features of x86-64-v2 or x86-64-v3, so that they resume on other processors
+    /// Limit new guests to x86-64-v2 or x86-64-v3, with AES-NI and a few more, so that they resume on other processors.
+    /// `x86-64-v3,-smap` leaves one of those out
     #[arg(long, value_name = "LEVEL", env = "FORKLING_CPU_BASELINE")]
     pub cpu_baseline: Option<Baseline>,
     /// Let sandboxes connect out: to public addresses, or to these domains (pypi.org, *.github.com), addresses and

@@ -1,6 +1,6 @@
 //! `serve`, `setup`, `env`, `stop`, `drain` and `status`.
 
-use std::thread::{self, sleep};
+use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -12,7 +12,7 @@ use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
 use crate::arguments::{ServeArguments, SetupOptions};
 use crate::config::{ConfigFile, egress_is_closed};
 use crate::output::{print, print_json};
-use crate::prerequisites::{boot, build_kernel, check_tools, ensure_disk, ensure_kernel};
+use crate::prerequisites::{boot, build_kernel, check_tools, ensure_kernel, with_disks};
 use crate::progress;
 use crate::session::{POLL, Session};
 
@@ -32,7 +32,7 @@ pub fn serve(session: &Session, arguments: ServeArguments) -> Result<u8> {
     engine.lazy = !arguments.eager;
     flags.extend(arguments.eager.then(|| "--eager".to_owned()));
     engine.cpu_baseline = arguments.cpu_baseline;
-    flags.extend(arguments.cpu_baseline.map(|level| format!("--cpu-baseline={level:?}")));
+    flags.extend(arguments.cpu_baseline.map(|level| format!("--cpu-baseline={level}")));
     if let Some(ms) = arguments.recovery_delay {
         engine.recovery_delay = (ms > 0).then(|| Duration::from_millis(ms));
         let delay = if ms > 0 { format!("{ms}ms") } else { "off".to_owned() };
@@ -149,16 +149,10 @@ pub fn setup(session: &Session, options: &SetupOptions) -> Result<u8> {
     let templates = Image::ALL.map(Image::name);
     let source = options.kernel_source.as_deref();
     check_tools(&session.cache, source.is_none(), &templates, !options.cache_only)?;
-    // The disks mostly wait for downloads, so they are built beside the kernel. If one fails, it is tried again below.
-    for template in templates.into_iter().filter(|template| !session.cache.has_disk(template)) {
-        let cache = session.cache.clone();
-        thread::spawn(move || cache.build_disk(template, &|_| ()));
-    }
-    match source {
-        Some(_) => build_kernel(&session.cache, source)?,
-        None => ensure_kernel(&session.cache)?,
-    }
-    templates.iter().try_for_each(|template| ensure_disk(&session.cache, template))?;
+    with_disks(&session.cache, &templates, || match source {
+        Some(_) => build_kernel(&session.cache, source),
+        None => ensure_kernel(&session.cache),
+    })?;
     if !options.cache_only {
         let client = session.client()?;
         for template in templates {

@@ -13,11 +13,14 @@ mod doctor;
 mod duration;
 mod guest;
 mod listing;
+mod machine;
 mod mcp;
 mod output;
+mod packaging;
 mod prerequisites;
 mod progress;
 mod sandboxes;
+mod scratch;
 mod session;
 mod store;
 mod templates;
@@ -28,8 +31,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use arguments::{Command, Format, Query};
-use clap::{CommandFactory, Parser};
-use output::{FAILURE, print, report};
+use clap::Parser;
+use output::{FAILURE, report};
 use session::Session;
 
 fn main() -> ExitCode {
@@ -47,16 +50,10 @@ fn main() -> ExitCode {
     })
 }
 
-fn completions(shell: clap_complete::Shell) -> Result<u8> {
-    let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Command::command(), "forkling", &mut script);
-    print(String::from_utf8(script)?.trim_end()).map(|()| 0)
-}
-
 fn run(command: Command) -> Result<u8> {
     let session = &Session::from_env()?;
     match command {
-        Command::Doctor => doctor::doctor(session),
+        Command::Doctor(arguments) => doctor::doctor(session, arguments),
         Command::Setup(options) => daemon::setup(session, &options),
         Command::Demo { file } => demo::demo(file.as_deref()),
         Command::Bench(options) => bench::bench(session, options),
@@ -64,14 +61,15 @@ fn run(command: Command) -> Result<u8> {
         Command::Env => daemon::environment(session),
         Command::Stop => daemon::stop(session),
         Command::Drain => daemon::drain(session),
-        Command::Completions { shell } => completions(shell),
+        Command::Completions { shell } => packaging::completions(shell),
+        Command::PackageFiles { man_pages, library } => packaging::write_files(session, &man_pages, &library),
         Command::Status(Format { json }) => daemon::status(session, json),
 
         Command::Create { options, name } => sandboxes::create(session, options, name),
         Command::Run { options, exec, command } => sandboxes::run(session, options, &exec, &command),
         Command::Pause { sandboxes } => sandboxes::pause(session, &sandboxes),
         Command::Resume { sandboxes, reboot } => sandboxes::resume(session, &sandboxes, reboot),
-        Command::Fork { sandbox, count } => sandboxes::fork(session, &sandbox, count),
+        Command::Fork { sandbox, count, reboot } => sandboxes::fork(session, &sandbox, count, reboot),
         Command::Rm { sandboxes, tree, keep } => sandboxes::remove(session, &sandboxes, tree, keep),
         Command::Rollback { sandbox, checkpoint } => sandboxes::rollback(session, &sandbox, &checkpoint),
         Command::Set { sandbox, idle, cpu_budget } => sandboxes::set(session, &sandbox, idle, cpu_budget),

@@ -1,11 +1,15 @@
 //! Builds the kernel and the disks that a command finds missing, and checks for the tools.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::thread;
+use std::time::Instant;
 
 use anyhow::Result;
 use forkling_engine::{Cache, CreateOptions, PROBE_TEMPLATE};
 use forkling_guest_kernel::MissingTool;
 use forkling_guest_kernel::cache::{missing, require};
+use forkling_image::StockKernel;
 use forkling_server::{Client, Host, HostKind};
 
 use crate::progress;
@@ -17,16 +21,55 @@ pub fn ensure(cache: &Cache, options: &CreateOptions) -> Result<()> {
     }
     let needs_kernel = options.kernel.is_none() && options.template != PROBE_TEMPLATE;
     check_tools(cache, needs_kernel, &[&options.template], true)?;
-    if needs_kernel {
-        ensure_kernel(cache)?;
+    with_disks(cache, &[&options.template], || if needs_kernel { ensure_kernel(cache) } else { Ok(()) })
+}
+
+/// The same with Debian's kernels, which need no build. Returns the one for guests.
+pub fn ensure_with_stock_kernel(cache: &Cache, template: &str) -> Result<PathBuf> {
+    check_tools(cache, false, &[template], true)?;
+    let fetch = |kernel: StockKernel| {
+        progress::during("downloading Debian's kernel", || kernel.fetch(cache.path(), &|_| ()))
+    };
+    with_disks(cache, &[template], || {
+        if Host::choose()?.kind == HostKind::Emulated {
+            fetch(StockKernel::Host)?;
+        }
+        Ok(fetch(StockKernel::Guest)?)
+    })
+}
+
+/// Builds the missing disks while `kernel` runs, since they use one processor and partly wait for downloads.
+pub fn with_disks<T>(cache: &Cache, templates: &[&str], kernel: impl FnOnce() -> Result<T>) -> Result<T> {
+    let building =
+        Vec::from_iter(templates.iter().filter(|template| !cache.has_disk(template)).map(|template| {
+            let (cache, template) = (cache.clone(), (*template).to_owned());
+            let (report, reports) = mpsc::channel();
+            let what =
+                format!("the disk of {template} from Debian packages, once; this takes about a minute");
+            let build =
+                thread::spawn(move || cache.build_disk(&template, &|progress| _ = report.send(progress)));
+            (what, reports, build, Instant::now())
+        }));
+    let kernel = kernel()?;
+    for (what, reports, build, started) in building {
+        if !build.is_finished() {
+            progress::build(&what, started, |show| reports.iter().for_each(show));
+        }
+        build.join().expect("a build does not panic")?;
     }
-    ensure_disk(cache, &options.template)
+    Ok(kernel)
+}
+
+/// Whether the cache has the kernel, once it has taken in the package's.
+pub fn has_kernel(cache: &Cache) -> Result<bool> {
+    cache.take_packaged_kernel()?;
+    Ok(cache.kernel().is_some())
 }
 
 /// Names all that is missing at once, rather than one thing after each long build.
 pub fn check_tools(cache: &Cache, kernel: bool, templates: &[&str], daemon: bool) -> Result<()> {
     let mut tools = Vec::new();
-    if kernel && cache.kernel().is_none() {
+    if kernel && !has_kernel(cache)? {
         tools.extend(forkling_guest_kernel::missing_tools());
     }
     if templates.iter().any(|template| !cache.has_disk(template)) {
@@ -47,20 +90,12 @@ pub fn require_qemu() -> Result<()> {
 }
 
 pub fn ensure_kernel(cache: &Cache) -> Result<()> {
-    if cache.kernel().is_none() { build_kernel(cache, None) } else { Ok(()) }
+    if has_kernel(cache)? { Ok(()) } else { build_kernel(cache, None) }
 }
 
 pub fn build_kernel(cache: &Cache, source: Option<&Path>) -> Result<()> {
     let what = "the kernel, once; this takes about 10 minutes on 2 cores";
-    Ok(progress::build(what, |progress| cache.build_kernel(source, progress)).map(drop)?)
-}
-
-pub fn ensure_disk(cache: &Cache, template: &str) -> Result<()> {
-    if !cache.has_disk(template) {
-        let what = format!("the disk of {template} from Debian packages, once; this takes about a minute");
-        progress::build(&what, |progress| cache.build_disk(template, progress))?;
-    }
-    Ok(())
+    Ok(progress::build(what, Instant::now(), |progress| cache.build_kernel(source, progress)).map(drop)?)
 }
 
 /// Has the daemon boot the template for these options, unless it has.

@@ -54,9 +54,8 @@ impl Drop for Spinner {
     }
 }
 
-/// Runs a build that reports its progress, and shows that with an estimate of the time left.
-pub fn build<T>(what: &str, work: impl FnOnce(&dyn Fn(Progress)) -> T) -> T {
-    let started = Instant::now();
+/// Shows the progress that `work` reports, with an estimate of the time left for a build that was `started` then.
+pub fn build<T>(what: &str, started: Instant, work: impl FnOnce(&dyn Fn(Progress)) -> T) -> T {
     let shown = OnceCell::new();
     let last_line = Cell::new(None::<Instant>);
     work(&|Progress { step, fraction }| {

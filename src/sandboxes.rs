@@ -6,7 +6,8 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail, ensure};
 use forkling_engine::{
-    CheckpointOptions, CreateOptions, ErrorKind, ResumeOptions, SandboxInfo, State, Traffic, is_built_in,
+    CheckpointOptions, CreateOptions, ErrorKind, ForkOptions, ResumeOptions, SandboxInfo, State, Traffic,
+    is_built_in,
 };
 use forkling_server::{Client, Limits};
 
@@ -144,8 +145,11 @@ pub fn set(session: &Session, sandbox: &str, idle: Option<u64>, cpu_budget: Opti
     Ok(session.client_for(sandbox)?.set_limits(sandbox, limits).map(|()| 0)?)
 }
 
-pub fn fork(session: &Session, sandbox: &str, count: usize) -> Result<u8> {
-    let children = session.client_for(sandbox)?.fork(sandbox, count)?;
+pub fn fork(session: &Session, sandbox: &str, count: usize, reboot: bool) -> Result<u8> {
+    let mut options = ForkOptions::default();
+    options.count = count;
+    options.reboot = reboot;
+    let children = session.client_for(sandbox)?.fork_with(sandbox, &options)?;
     children.iter().try_for_each(|child| print(&child.id)).map(|()| 0)
 }
 

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use forkling_engine::{Cache, Error, Home, SandboxInfo, State};
-use forkling_server::{Client, Host, HostKind};
+use forkling_server::{Client, Host, HostKind, Status};
 
 use crate::config::{ConfigFile, STORE_VARIABLE};
 use crate::guest::Connect;
@@ -28,12 +28,15 @@ pub struct Session {
     /// Whether a daemon started from here ends with this process. Such a one has no store.
     tied: bool,
     noticed: Cell<bool>,
+    /// Whether the emulated host may run on Debian's kernel, rather than wait for a build of Forkling's.
+    pub takes_stock_kernel: bool,
 }
 
 impl Session {
     pub fn from_env() -> Result<Self> {
         HostKind::from_env()?;
-        Ok(Self { home: Home::from_env()?, cache: Cache::from_env()?, tied: false, noticed: false.into() })
+        let (home, cache) = (Home::from_env()?, Cache::from_env()?);
+        Ok(Self { home, cache, tied: false, noticed: false.into(), takes_stock_kernel: false })
     }
 
     /// One for a scratch home, whose daemon ends with this process.
@@ -44,12 +47,15 @@ impl Session {
     /// Chooses the host, says so if it is the emulated one, and builds what that needs.
     pub fn host(&self) -> Result<Host> {
         let host = Host::choose()?;
+        self.cache.take_packaged_kernel()?;
         if let Some(notice) = host.notice() {
             prerequisites::require_qemu()?;
             if !self.noticed.replace(true) {
                 eprintln!("forkling: {notice}");
             }
-            prerequisites::ensure_kernel(&self.cache)?;
+            if !self.takes_stock_kernel {
+                prerequisites::ensure_kernel(&self.cache)?;
+            }
         }
         Ok(host)
     }
@@ -112,9 +118,10 @@ impl Session {
             if let Some(client) = Client::of(&self.home)? {
                 return Ok(client);
             }
-            // Another command may be starting a daemon too, or the last one may still be stopping.
+            // Another command may be starting a daemon too, the last one may still be stopping, or systemd may be
+            // between two.
             let exited = ours.as_mut().map(|(child, _)| child.try_wait()).transpose()?;
-            match (exited, self.home.is_locked()) {
+            match (exited, self.home.is_locked() || Status::is_restarting(&self.home)) {
                 (Some(None), _) => {}
                 (_, true) => ours = None,
                 (None, false) => ours = Some(self.spawn_daemon(&host)?),
@@ -150,7 +157,8 @@ impl Session {
         if self.tied {
             daemon.env_remove(STORE_VARIABLE);
         }
-        daemon.env("FORKLING_HOST", host.kind.as_str());
+        // If this process is part of a service, the daemon is not that service.
+        daemon.env("FORKLING_HOST", host.kind.as_str()).env_remove("NOTIFY_SOCKET");
         daemon.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
         Ok((daemon.spawn().context("cannot start the daemon")?, start))
     }

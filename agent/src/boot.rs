@@ -5,12 +5,13 @@ use std::fs::{self, File};
 use std::io::{Seek, SeekFrom};
 use std::os::unix::fs::{chroot, symlink};
 
+use forkling_protocol::network::{GATEWAY, GUEST, PREFIX_LEN};
 use rustix::fs::Mode;
 use rustix::mount::{MountFlags, mount_move};
 use rustix::process::{Resource, Rlimit, setrlimit, umask};
 
 use crate::answer::{Context, Result};
-use crate::{network, sys};
+use crate::sys;
 
 const DISK: &str = "/dev/vda";
 
@@ -20,6 +21,7 @@ pub const RUN: &str = "/run/forkling";
 pub fn set_up() -> Result<()> {
     umask(Mode::from_raw_mode(0o022));
     mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, c"mode=755")?;
+    forkling_init::load_modules().context("cannot load the kernel's drivers")?;
     // Zeroing inode tables in the background would dirty the disk of every fork.
     mount(DISK, "/disk", "ext4", MountFlags::NOATIME, c"noinit_itable,discard")?;
     switch_root().context("cannot make the disk the root")?;
@@ -43,7 +45,7 @@ pub fn set_up() -> Result<()> {
     }
     let files = Rlimit { current: Some(65_536), maximum: Some(1 << 20) };
     setrlimit(Resource::Nofile, files).context("cannot raise the limit on open files")?;
-    network::bring_up().context("cannot bring the network up")
+    forkling_init::bring_up_network(GUEST, PREFIX_LEN, GATEWAY).context("cannot bring the network up")
 }
 
 fn mount(source: &str, target: &str, kind: &str, flags: MountFlags, options: &CStr) -> Result<()> {

@@ -16,7 +16,6 @@ mod files;
 mod image;
 mod interpreter;
 mod metrics;
-mod network;
 mod openssl;
 mod outlet;
 mod pool;

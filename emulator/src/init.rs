@@ -12,7 +12,7 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::system::{RebootCommand, reboot};
 use rustix::time::{ClockId, clock_settime};
 
-use crate::job::{Access, EXIT_MARKER, INIT_ARGUMENT, JOB, Job, PROGRAM};
+use crate::job::{ADDRESS, Access, EXIT_MARKER, GATEWAY, INIT_ARGUMENT, JOB, Job, PROGRAM};
 
 fn share_options(access: Access) -> &'static CStr {
     match access {
@@ -25,7 +25,8 @@ fn share_options(access: Access) -> &'static CStr {
 
 /// If this process was started as the emulated host's first, does that job and never returns.
 pub fn run_init_if_asked() {
-    let is_asked = std::env::args_os().nth(1).is_some_and(|argument| argument == INIT_ARGUMENT);
+    // The kernel puts the options that it does not know first.
+    let is_asked = std::env::args_os().next_back().is_some_and(|argument| argument == INIT_ARGUMENT);
     if !is_asked || std::process::id() != 1 {
         return;
     }
@@ -65,6 +66,8 @@ fn run() -> io::Result<i32> {
     mount_own("sysfs", "/sys")?;
     mount_own("tmpfs", "/tmp")?;
     mount_own("cgroup2", "/sys/fs/cgroup")?;
+    forkling_init::load_modules()?;
+    forkling_init::bring_up_network(ADDRESS, 24, GATEWAY)?;
     let Job { debugfs, program, arguments, environment, shares, .. } =
         serde_json::from_slice(&fs::read(JOB)?)?;
     if debugfs {

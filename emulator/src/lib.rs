@@ -16,7 +16,7 @@
 //! }
 //!
 //! let job = Job { arguments: vec!["inside".into()], ..Job::default() };
-//! let mut host = EmulatedHost::start("vmlinux".as_ref(), 1 << 30, &job, None)?;
+//! let mut host = EmulatedHost::start("vmlinuz".as_ref(), 1 << 30, &job, None)?;
 //! while let Some(line) = host.next_line() {
 //!     println!("{line}");
 //! }
@@ -29,7 +29,9 @@ mod init;
 mod job;
 mod qemu;
 mod root;
+mod version;
 
 pub use init::run_init_if_asked;
 pub use job::{ADDRESS, Access, GATEWAY, Job, SLOWDOWN, Share};
-pub use qemu::{EmulatedHost, QEMU};
+pub use qemu::EmulatedHost;
+pub use version::{QEMU, processors, qemu_version};

@@ -15,13 +15,13 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::job::{ADDRESS, Access, EXIT_MARKER, GATEWAY, INIT_ARGUMENT, Job, PROGRAM};
+use crate::job::{ADDRESS, Access, EXIT_MARKER, INIT_ARGUMENT, Job, PROGRAM};
 use crate::root;
+use crate::version::{QEMU, processors};
 
-/// The name of QEMU's program, which must be on the `PATH`.
-pub const QEMU: &str = "qemu-system-x86_64";
-
-const KERNEL_OPTIONS: &str = "console=ttyS0 quiet panic=-1 reboot=t tsc=reliable";
+/// A processor in software does not speculate, and is no security boundary, so its kernel does without defences.
+const KERNEL_OPTIONS: &str =
+    "console=ttyS0 quiet panic=-1 reboot=t tsc=reliable mitigations=off nokaslr init_on_alloc=0";
 
 /// Real processors leave a guest that spins, so that KVM can run the vCPU that holds the lock. QEMU can too, but does
 /// not say so unless forced. Without this, each such wait would last a whole time slice.
@@ -35,10 +35,6 @@ const NO_BYTE_COPIES: &str = ",erms=off,fsrm=off";
 
 /// Under the counted clock, the time stamp counter ticks once for each instruction.
 const COUNTED_KHZ: u128 = 1_000_000;
-
-/// With two, QEMU 7.2 now and then enters a nested guest with the host's own registers, within a dozen forks
-/// under load. One is also quicker at each job, since QEMU then needs no barriers and the kernel no IPIs.
-const CPUS: &str = "1";
 
 /// A running QEMU. It dies when this is dropped, and when the thread that started it ends.
 pub struct EmulatedHost {
@@ -54,7 +50,7 @@ impl EmulatedHost {
     /// leads to the same port inside. Unless the job says so, nothing inside can connect out.
     pub fn start(kernel: &Path, memory: u64, job: &Job, forward: Option<SocketAddr>) -> io::Result<Self> {
         let mut root = File::from(memfd_create("forkling-emulated-root", MemfdFlags::CLOEXEC)?);
-        root.write_all(&root::build(job)?)?;
+        root.write_all(&root::build(kernel, job)?)?;
 
         // The counter inside is this machine's. Measured in there, its rate comes out differently at each
         // boot, and guests that were paused at another rate would be refused.
@@ -76,7 +72,7 @@ impl EmulatedHost {
             qemu.args(["-accel", "tcg,thread=multi"]);
         }
         qemu.args(["-M", "q35,hpet=off", "-cpu", &cpu])
-            .args(["-smp", CPUS, "-m", &format!("{}M", memory >> 20)])
+            .args(["-smp", &processors(job.counted_clock).to_string(), "-m", &format!("{}M", memory >> 20)])
             .args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"])
             .args(["-device", "virtio-balloon-pci,free-page-reporting=on", "-kernel"])
             .arg(kernel)
@@ -96,8 +92,6 @@ impl EmulatedHost {
             network += &format!(",hostfwd=tcp:{outside}-{ADDRESS}:{}", outside.port());
         }
         qemu.args(["-netdev", &network, "-device", "virtio-net-pci,netdev=net,romfile="]);
-        // This brings the loopback interface up too.
-        command_line += &format!(" ip={ADDRESS}::{GATEWAY}:255.255.255.0::eth0:off");
         qemu.args(["-append", &format!("{command_line} -- {INIT_ARGUMENT}")]);
         // In its own group, QEMU does not get the Ctrl-C that asks for a clean stop.
         qemu.stdin(Stdio::null()).stdout(Stdio::piped()).process_group(0);

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)] // Asks the dynamic loader for its list.
 
 use std::ffi::{CStr, c_int, c_void};
+use std::path::Path;
 use std::{fs, io};
 
 use forkling_image::initramfs::Initramfs;
@@ -10,8 +11,9 @@ use crate::job::{JOB, Job, NAME_SERVER, PROGRAM};
 
 const AUTHORITIES: &str = "/etc/ssl/certs/ca-certificates.crt";
 
-pub(crate) fn build(job: &Job) -> io::Result<Vec<u8>> {
+pub(crate) fn build(kernel: &Path, job: &Job) -> io::Result<Vec<u8>> {
     let mut archive = Initramfs::default();
+    archive.add_modules_of(kernel)?;
     archive.add(PROGRAM, &fs::read(job.init.as_deref().unwrap_or("/proc/self/exe".as_ref()))?);
     archive.add(JOB, &serde_json::to_vec(job)?);
     for library in loaded_libraries() {

@@ -22,17 +22,18 @@ const CONFIGURE: &str = "echo 'obj-y += fork_reseed.o' >>drivers/virt/Makefile \
 
 /// Kconfig silently drops an option that a version lacks or whose dependencies differ. Without one
 /// of these, a sandbox or the emulated host cannot work.
-const ESSENTIAL: &str = "64BIT SMP ACPI KVM_GUEST PVH BLK_DEV_INITRD BINFMT_ELF DEVTMPFS EXT4_FS UNIX98_PTYS \
+const ESSENTIAL: &str = "64BIT SMP ACPI KVM_GUEST RANDOMIZE_BASE BLK_DEV_INITRD BINFMT_ELF DEVTMPFS EXT4_FS UNIX98_PTYS \
     SERIAL_8250_CONSOLE VIRTIO_MMIO VIRTIO_BLK VIRTIO_VSOCKETS VIRTIO_BALLOON HW_RANDOM_VIRTIO VMGENID \
     KVM_AMD USERFAULTFD VIRTIO_PCI NET_9P_VIRTIO 9P_FS";
 
-const TOOLS: [(&str, &str); 9] = [
+const TOOLS: [(&str, &str); 10] = [
     ("make", "make"),
     ("gcc", "gcc"),
     ("ld", "binutils"),
     ("flex", "flex"),
     ("bison", "bison"),
     ("bc", "bc"),
+    ("lz4", "lz4"),
     ("tar", "tar"),
     ("/usr/include/stdio.h", "libc6-dev"),
     ("/usr/include/gelf.h", "libelf-dev"),
@@ -54,7 +55,7 @@ pub fn missing_tools() -> Vec<MissingTool> {
     missing
 }
 
-/// Returns an ELF `vmlinux` built from the tarball `source`, or else from the distribution's source
+/// Returns a bzImage built from the tarball `source`, or else from the distribution's source
 /// package. That takes minutes, unless the cache has the same source and configuration.
 pub fn build(cache: &Path, source: Option<&Path>, progress: &dyn Fn(Progress)) -> Result<PathBuf, Error> {
     let tarball = match source {
@@ -62,7 +63,7 @@ pub fn build(cache: &Path, source: Option<&Path>, progress: &dyn Fn(Progress)) -
         None => distribution_tarball().ok_or(Error::NoKernelSource)?,
     };
     let name = format!(
-        "vmlinux-{}",
+        "vmlinuz-{}",
         cache::key(&[&cache::file_key(&tarball)?, CONFIG, CONFIGURE, svm_fix::ADDITION, FORK_RESEED])
     );
     let shelf = shelf(cache);
@@ -101,12 +102,13 @@ pub fn build(cache: &Path, source: Option<&Path>, progress: &dyn Fn(Progress)) -
 
     let jobs = format!("-j{}", std::thread::available_parallelism().map_or(1, NonZero::get));
     // Guests can read these, and should not learn the builder's names.
-    let make = ["make", &jobs, "KBUILD_BUILD_USER=forkling", "KBUILD_BUILD_HOST=forkling", "vmlinux"];
-    job.run(Step { name: "compiling the kernel", span: 0.07..0.99, lines: 1750 }, &make)?;
-    job.publish("vmlinux", &name)
+    let make = ["make", &jobs, "KBUILD_BUILD_USER=forkling", "KBUILD_BUILD_HOST=forkling", "bzImage"];
+    job.run(Step { name: "compiling the kernel", span: 0.07..0.99, lines: 1850 }, &make)?;
+    // It is a bzImage's decompressor that picks the kernel's random address.
+    job.publish("arch/x86/boot/bzImage", &name)
 }
 
-fn shelf(cache: &Path) -> Shelf {
+pub(crate) fn shelf(cache: &Path) -> Shelf {
     Shelf::new(cache, "kernel", &[CONFIG, CONFIGURE, svm_fix::ADDITION, FORK_RESEED])
 }
 

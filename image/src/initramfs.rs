@@ -1,10 +1,17 @@
 //! Writes an initramfs, in the `newc` format of `Documentation/driver-api/early-userspace/buffer-format.rst`.
 
 use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 const FOLDER: u32 = 0o040_755;
 const PROGRAM: u32 = 0o100_755;
 const CHARACTER_DEVICE: u32 = 0o020_600;
+
+/// The folder with the modules of a kernel that needs some to boot.
+pub fn modules_of(kernel: &Path) -> PathBuf {
+    kernel.with_added_extension("modules")
+}
 
 /// An archive that already holds `/dev/console`, which the kernel opens for the first process.
 pub struct Initramfs {
@@ -24,6 +31,18 @@ impl Initramfs {
     /// Adds an executable file and the folders above it.
     pub fn add(&mut self, path: &str, contents: &[u8]) {
         self.entry(path.trim_start_matches('/'), PROGRAM, [0, 0], contents);
+    }
+
+    /// Adds the modules of `kernel`, if it has any, for the first process to load.
+    pub fn add_modules_of(&mut self, kernel: &Path) -> io::Result<()> {
+        let folder = modules_of(kernel);
+        if folder.exists() {
+            for entry in fs::read_dir(folder)? {
+                let entry = entry?;
+                self.add(&format!("modules/{}", entry.file_name().display()), &fs::read(entry.path())?);
+            }
+        }
+        Ok(())
     }
 
     /// Ends the archive, and returns its bytes, uncompressed.

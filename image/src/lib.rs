@@ -3,6 +3,7 @@
 //! - [`build`] makes a default disk: Debian, bootstrapped by mmdebstrap into an ext4 file, and cached.
 //! - [`empty`] makes the blank disk that a container image is unpacked onto.
 //! - [`initramfs`] writes the archive that holds a guest's first process.
+//! - [`StockKernel`] fetches a kernel from Debian's packages.
 //!
 //! # Example
 //!
@@ -20,6 +21,8 @@ mod apt;
 mod debian;
 pub mod empty;
 pub mod initramfs;
+mod stock;
 
 pub use debian::{Image, build, cached, missing_tools};
 pub use forkling_guest_kernel::cache::{Error, MissingTool, Progress};
+pub use stock::StockKernel;

@@ -14,6 +14,7 @@ use forkling_engine::{CreateOptions, KvmAbility, format_size, try_kvm};
 use forkling_server::HostKind;
 
 use crate::arguments::BenchArguments;
+use crate::machine::processors;
 use crate::output::print;
 use crate::session::Session;
 use crate::{prerequisites, progress, sandboxes};
@@ -126,7 +127,11 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
             let is_counted = is_linux && !arguments.wall_clock;
             bench.clock = if is_counted { Clock::Counted } else { Clock::Wall };
             let clock = if is_counted { "counted clock" } else { "wall clock" };
-            bench.host = format!("emulated host with 1 processor and the {clock}, on {}", processors());
+            let count = match forkling_emulator::processors(is_counted) {
+                1 => "1 processor".to_owned(),
+                count => format!("{count} processors"),
+            };
+            bench.host = format!("emulated host with {count} and the {clock}, on {}", processors());
             let names: Vec<_> = batch.iter().map(|(name, _)| *name).collect();
             eprintln!("forkling: measuring {}", names.join(", "));
             emulated::run(session, bench, batch, &mut report)?;
@@ -146,11 +151,4 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
         fs::write(&path, plot(&results)).with_context(|| format!("cannot write {}", path.display()))?;
     }
     Ok(0)
-}
-
-fn processors() -> String {
-    let info = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let line = info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
-    let model = line.map_or("", |(_, name)| name.trim());
-    format!("{} × {model}", std::thread::available_parallelism().map_or(1, usize::from))
 }

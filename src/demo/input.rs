@@ -2,10 +2,9 @@
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-
-const PACKAGE_LIST: &str = "/var/lib/dpkg/status";
 
 pub struct Input {
     pub path: PathBuf,
@@ -18,8 +17,8 @@ impl Input {
     pub fn new(file: Option<&Path>, scratch: &Path) -> Result<Self> {
         let copy = scratch.join("table.csv");
         let Some(file) = file else {
-            let advice = format!("cannot read {PACKAGE_LIST}; name a file: forkling demo FILE.csv");
-            let table = packages_as_csv(&fs::read_to_string(PACKAGE_LIST).context(advice)?);
+            let table = installed_packages()
+                .context("cannot list the packages; name a file: forkling demo FILE.csv")?;
             fs::write(&copy, &table)?;
             let label = "this machine's installed packages".into();
             return Ok(Self { path: copy, label, len: table.len() as u64 });
@@ -37,13 +36,10 @@ impl Input {
     }
 }
 
-fn packages_as_csv(list: &str) -> String {
-    let mut table = "package,version,section,installed_kib\n".to_owned();
-    for package in list.split("\n\n").filter(|package| package.contains("ok installed")) {
-        let field = |name: &str| package.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default();
-        // Debian's policy allows no comma or quote in any of these.
-        table += &["Package: ", "Version: ", "Section: ", "Installed-Size: "].map(field).join(",");
-        table.push('\n');
-    }
-    table
+fn installed_packages() -> Result<Vec<u8>> {
+    // Debian's policy allows no comma or quote in any of these.
+    let format = "--showformat=${Package},${Version},${Section},${Installed-Size}\\n";
+    let listed = Command::new("dpkg-query").args(["--show", format]).output()?;
+    ensure!(listed.status.success(), "dpkg-query ended with {}", listed.status);
+    Ok([b"package,version,section,installed_kib\n".as_slice(), &listed.stdout].concat())
 }

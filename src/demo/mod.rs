@@ -3,24 +3,22 @@
 mod input;
 
 use std::collections::HashSet;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
-use anyhow::{Context, Result, bail, ensure};
-use forkling_engine::{CheckpointOptions, CreateOptions, Home, WorkerInfo, format_size};
-use forkling_protocol::Command;
-use forkling_protocol::client::{self, Event};
-use forkling_server::{Client, Status};
+use anyhow::{Context, Result, ensure};
+use forkling_engine::{CheckpointOptions, CreateOptions, WorkerInfo, format_size};
+use forkling_protocol::{Command, client};
+use forkling_server::Client;
 use input::Input;
-use rustix::process::{Pid, Signal, kill_process};
 use serde::Deserialize;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
 
+use crate::guest::printed_by;
 use crate::listing::PAGE_SIZE;
 use crate::output::{or_dash, print, printable, table};
-use crate::session::{POLL, Session};
+use crate::scratch::ScratchHome;
+use crate::session::Session;
 use crate::{daemon, guest, prerequisites, progress};
 
 const CHILDREN: usize = 8;
@@ -44,47 +42,28 @@ struct State {
     host: String,
 }
 
-/// The scratch home. Dropping it ends its daemon without ceremony and deletes it.
-#[derive(Clone)]
-struct Scratch(PathBuf);
-
-impl Drop for Scratch {
-    fn drop(&mut self) {
-        if let Ok(home) = Home::new(&self.0)
-            && let Some(pid) = Status::of(&home).and_then(|status| Pid::from_raw(status.pid.try_into().ok()?))
-            && kill_process(pid, Signal::KILL).is_ok()
-        {
-            while home.is_locked() {
-                thread::sleep(POLL);
-            }
-        }
-        let _ = fs::remove_dir_all(&self.0);
-    }
-}
-
 pub fn demo(file: Option<&Path>) -> Result<u8> {
-    let scratch = Scratch(tempfile::Builder::new().prefix("forkling-demo-").tempdir()?.keep());
-    let session = Session::scratch(&scratch.0)?;
-    let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
-    let on_signal = scratch.clone();
-    thread::spawn(move || {
-        let signal = signals.forever().next().unwrap_or(SIGINT);
-        drop(on_signal);
-        std::process::exit(128 + signal);
-    });
-
-    let input = Input::new(file, &scratch.0)?;
+    let home = ScratchHome::new("forkling-demo-")?;
+    let mut session = Session::scratch(home.path())?;
+    let input = Input::new(file, home.path())?;
     let mut options = CreateOptions::default();
     let needed = (input.len * MEMORY_PER_BYTE + (256 << 20)).next_power_of_two();
     options.shape.memory_bytes = options.shape.memory_bytes.max(needed);
-    let options =
+    let mut options =
         options.validated().with_context(|| format!("{} is too large for the demo", input.label))?;
-    prerequisites::ensure(&session.cache, &options)?;
+    // Building Forkling's kernel would take longer than all the rest.
+    session.takes_stock_kernel = !prerequisites::has_kernel(&session.cache)?;
+    if session.takes_stock_kernel {
+        options.kernel = Some(prerequisites::ensure_with_stock_kernel(&session.cache, &options.template)?);
+    } else {
+        prerequisites::ensure(&session.cache, &options)?;
+    }
 
     let client = session.client()?;
     let host = client.status().host.as_str();
     let shape = options.shape;
-    print(format!("Host: {host}. Guest: Linux, {}, {shape}.\n", options.template))?;
+    let kernel = if session.takes_stock_kernel { "Debian's Linux" } else { "Linux" };
+    print(format!("Host: {host}. Guest: {kernel}, {}, {shape}.\n", options.template))?;
     prerequisites::boot(&client, &options)?;
     let (parent, time) = timed(|| Ok(client.create(&options)?.id.to_string()))?;
     print(format!("1. Created sandbox {parent} in {time}."))?;
@@ -101,22 +80,8 @@ fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, String)> {
     Ok((work()?, format!("{:.1} ms", start.elapsed().as_secs_f64() * 1000.0)))
 }
 
-/// Returns what the code printed.
-fn eval(client: &Client, sandbox: &str, code: &str) -> Result<String> {
-    let mut output = Vec::new();
-    let evaluation = client::eval(client.connect(sandbox)?, code, |event| {
-        if let Event::Stdout(bytes) = event {
-            output.extend_from_slice(bytes);
-        }
-    })?;
-    match evaluation.error {
-        Some(exception) => bail!("{}: {}", exception.name, exception.value.trim()),
-        None => Ok(String::from_utf8_lossy(&output).into_owned()),
-    }
-}
-
 fn state(client: &Client, sandbox: &str, counter_past: u64) -> Result<State> {
-    Ok(serde_json::from_str(&eval(client, sandbox, &format!("report(df, {counter_past})"))?)?)
+    Ok(serde_json::from_str(&printed_by(client, sandbox, &format!("report(df, {counter_past})"))?)?)
 }
 
 fn worker(client: &Client, sandbox: &str) -> Result<WorkerInfo> {
@@ -126,11 +91,11 @@ fn worker(client: &Client, sandbox: &str) -> Result<WorkerInfo> {
 fn load(client: &Client, sandbox: &str, input: &Input) -> Result<State> {
     let spinner = progress::spinner(format!("loading {} into pandas", input.label));
     guest::copy_in(&|| Ok(client.connect(sandbox)?), &input.path, GUEST_PATH)?;
-    eval(client, sandbox, include_str!("table.py"))?;
+    printed_by(client, sandbox, include_str!("table.py"))?;
     // With the file gone, the dataframe can only have come back from memory.
     let code =
         format!("df = read_table('{GUEST_PATH}'); os.remove('{GUEST_PATH}'); write_note('{ORIGINAL_NOTE}')");
-    eval(client, sandbox, &code).with_context(|| format!("cannot load {}", input.label))?;
+    printed_by(client, sandbox, &code).with_context(|| format!("cannot load {}", input.label))?;
 
     let argv = ["python3", "-S", "-c", include_str!("counter.py")].map(str::to_owned).to_vec();
     client::spawn(client.connect(sandbox)?, Command { argv, ..Command::default() })?;
@@ -148,7 +113,7 @@ fn load(client: &Client, sandbox: &str, input: &Input) -> Result<State> {
 
 /// Asks Python for the table's length, and checks it.
 fn answer(client: &Client, sandbox: &str, before: &State) -> Result<()> {
-    let rows = eval(client, sandbox, "print(len(df))")?;
+    let rows = printed_by(client, sandbox, "print(len(df))")?;
     ensure!(rows.trim() == before.rows.to_string(), "the dataframe has {} rows", printable(rows.trim()));
     Ok(())
 }
@@ -164,7 +129,7 @@ fn roll_back(client: &Client, sandbox: &str, before: &State) -> Result<()> {
     let (checkpoint, time) = timed(|| Ok(client.checkpoint(sandbox, &CheckpointOptions::default())?.id))?;
     let mut times = Vec::new();
     for _ in 0..ROLLBACKS {
-        eval(client, sandbox, "del df")?;
+        printed_by(client, sandbox, "del df")?;
         thread::sleep(THINKING);
         let (_, time) = timed(|| answer(client, client.rollback(sandbox, &checkpoint)?.id.as_str(), before))?;
         times.push(time);
@@ -208,7 +173,7 @@ fn fork(client: &Client, parent: &str, before: &State) -> Result<()> {
     for (number, child) in (1..).zip(&children) {
         let code =
             format!("df['child_{number}'] = df.index * {number}; write_note('written by child {number}')");
-        eval(client, child.id.as_str(), &code)?;
+        printed_by(client, child.id.as_str(), &code)?;
     }
 
     // Only now is anyone asked, so that each has had the chance to see all the others' changes.

@@ -1,5 +1,6 @@
 //! The commands that talk to a guest's agent. Each blocks, and returns the exit code.
 
+mod cell;
 mod copy;
 mod exec;
 mod forward;
@@ -12,6 +13,7 @@ use std::net::TcpStream;
 use anyhow::anyhow;
 use forkling_protocol::Error;
 
+pub use cell::{printed_by, printed_within};
 pub use copy::{copy_in, copy_out};
 pub use exec::{ExecOptions, eval, exec, shell};
 pub use forward::{forward, parse_ports};

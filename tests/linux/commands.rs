@@ -162,12 +162,23 @@ fn a_panic_and_a_power_off_are_named() {
     }
 }
 
+/// Forkling's kernel, unpacked from the place that its bzImage's header gives.
+fn vmlinux() -> Vec<u8> {
+    let image = fs::read(forkling_engine::Cache::from_env().unwrap().kernel().unwrap()).unwrap();
+    let field = |at: usize| u32::from_le_bytes(image[at..at + 4].try_into().unwrap()) as usize;
+    let start = (usize::from(image[0x1f1]) + 1) * 512 + field(0x248);
+    let packed = tempfile::NamedTempFile::new().unwrap();
+    // The last four bytes are the unpacked size.
+    fs::write(&packed, &image[start..start + field(0x24c) - 4]).unwrap();
+    std::process::Command::new("lz4").arg("-dc").arg(packed.path()).output().unwrap().stdout
+}
+
 #[test]
 fn a_users_kernel_that_panics_while_booting_is_named_and_leaves_nothing() {
     let _alone = alone();
     drop(Sandbox::base());
     // A kernel that looks for its first process under another name finds none.
-    let mut kernel = fs::read(forkling_engine::Cache::from_env().unwrap().kernel().unwrap()).unwrap();
+    let mut kernel = vmlinux();
     let names: Vec<_> = (0..kernel.len()).filter(|at| kernel[*at..].starts_with(b"/init\0")).collect();
     names.into_iter().for_each(|at| kernel[at + 1] = b'x');
     let scratch = tempfile::tempdir().unwrap();

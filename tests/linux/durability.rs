@@ -106,6 +106,23 @@ fn a_reboot_reboots_and_after_a_power_off_the_disk_boots() {
 
 #[test]
 #[ignore = "slow"]
+fn a_fork_with_a_reboot_has_the_checkpoints_files_unsynced_ones_too_and_a_new_kernel_address() {
+    let (_shared, sandbox) = (share(), Sandbox::base());
+    let before = sandbox.sh(&format!("echo unsynced >/root/note; {BOOT_ID}"));
+    FORKLING.run(&["fork", "--reboot", &sandbox.0]).refused("only a checkpoint");
+    let checkpoint = FORKLING.ok(&["checkpoint", &sandbox.0]);
+    let child = Sandbox(FORKLING.ok(&["fork", "--reboot", &checkpoint]));
+    FORKLING.ok(&["rm", &checkpoint]);
+    assert_eq!(child.sh("cat /root/note"), "unsynced");
+    assert_ne!(child.sh(BOOT_ID), before);
+    // One boot in several hundred does draw the default address, but not two.
+    let starts = [&sandbox, &child].map(|guest| guest.sh("grep -m 1 ' _stext$' /proc/kallsyms"));
+    assert!(starts.iter().any(|start| !start.starts_with("ffffffff81000000")), "{starts:?}");
+    assert!(child.sh("cat /sys/devices/system/cpu/vulnerabilities/spectre_v1").starts_with("Mitigation"));
+}
+
+#[test]
+#[ignore = "slow"]
 fn blocks_that_a_guest_frees_leave_the_store() {
     let (_shared, sandbox) = (share(), Sandbox::base());
     let own_mib = || {

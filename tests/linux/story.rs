@@ -86,7 +86,8 @@ fn install_package(scratch: &Path) -> PathBuf {
     let install = r#"package=$("$0" "$1" .) && mkdir -p root/var/lib/dpkg && dpkg-deb --control "$package" control
 grep -q '^Depends: .*libc6' control/control
 PATH=$PATH:/sbin dpkg --root=root --log=log --force-not-root --unpack "$package"
-test -f root/lib/systemd/system/forkling.service
+test -f root/usr/lib/systemd/system/forkling.service
+test -f root/usr/lib/forkling/kernel/vmlinuz-*
 . root/usr/share/bash-completion/completions/forkling
 COMP_WORDS=(forkling dra) COMP_CWORD=1
 _forkling forkling dra forkling

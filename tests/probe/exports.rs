@@ -63,7 +63,10 @@ fn with_a_baseline_a_guest_moves_to_a_lesser_processor_and_without_it_the_lack_i
         let mut forkling = Forkling::new("lesser-processor");
         forkling.host = "emulated";
         let client = forkling.serve(&[]);
-        forkling.run(&["import", &path(folder, "plain")]).refused("xsave, avx");
+        let plain = forkling.ok(&["import", &path(folder, "plain")]);
+        forkling.run(&["resume", &plain]).refused("xsave, avx");
+        forkling.run(&["resume", &plain]).refused("`resume --reboot`");
+        forkling.ok(&["resume", "--reboot", &plain]);
         let mut twin =
             Twin { id: forkling.ok(&["import", &path(folder, "baseline")]), model: Model::new(), pages: 0 };
         twin.model.ping();

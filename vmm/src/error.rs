@@ -22,7 +22,9 @@ pub enum Error {
     #[error("it is not an x86-64 kernel (a vmlinux or a bzImage): {0}")]
     NotAKernel(String),
     /// A saved guest needs something that this host's processor lacks. Holds what that is.
-    #[error("this machine's processor cannot run the saved guest: {0}")]
+    #[error(
+        "this machine's processor cannot run the saved guest: {0}; `resume --reboot` and `fork --reboot` give back its files"
+    )]
     UnsuitableCpu(String),
     /// This host cannot provide the chosen [`Baseline`](crate::Baseline). Holds the missing features.
     #[error("this machine's processor is below the CPU baseline: it lacks {0}")]

@@ -47,7 +47,7 @@ impl Launcher {
     ) -> Result<Self> {
         let host = HostCpu::examine(&Kvm::new().doing("open /dev/kvm")?)?;
         let model =
-            baseline.map_or_else(|| Ok(host.model.clone()), |baseline| host.model.reduced_to(baseline))?;
+            baseline.map_or_else(|| Ok(host.offered()), |baseline| host.offered().reduced_to(baseline))?;
         let kvm = std::fs::File::options().read(true).write(true).open("/dev/kvm").doing("open /dev/kvm")?;
 
         let has_cgroups = Cgroup::is_delegated();
@@ -81,6 +81,11 @@ impl Launcher {
     /// The machine on which this host continues a guest that was saved on `saved`.
     pub fn adopt(&self, saved: &MachineSpec) -> Result<MachineSpec> {
         Ok(MachineSpec { vcpus: saved.vcpus, memory: saved.memory, cpu: self.host.adopt(&saved.cpu)? })
+    }
+
+    /// The nearest machine that this host has, for a guest that [`Self::adopt`] refuses. It may well crash there.
+    pub fn approximate(&self, saved: &MachineSpec) -> MachineSpec {
+        MachineSpec { vcpus: saved.vcpus, memory: saved.memory, cpu: self.host.approximate(&saved.cpu) }
     }
 
     /// Has a new worker attempt what its confinement forbids, also against the daemon and another worker.

@@ -69,7 +69,8 @@ impl Firecracker {
         let linux = linux.context("the template has no Linux")?;
         let shape = options.shape;
         let initrd = self.machines.files.path().join("initrd");
-        fs::write(&initrd, Recipe::initrd())?;
+        let kernel = kernel.context("the template has no kernel")?;
+        fs::write(&initrd, Recipe::initrd(&kernel)?)?;
         fs::create_dir_all(&self.template)?;
         copy_sparse(&linux.disk.raw, &self.template.join(DISK))?.set_len(shape.disk_bytes)?;
 
@@ -77,7 +78,7 @@ impl Firecracker {
         let drive = json!({ "drive_id": "d", "path_on_host": DISK, "is_root_device": false, "cache_type": "Writeback" });
         process.call("PUT", "/drives/d", &drive)?;
         process.call("PUT", "/vsock", &json!({ "guest_cid": 3, "uds_path": process.vsock }))?;
-        process.boot(shape, &kernel.context("the template has no kernel")?, Some(&initrd), false)?;
+        process.boot(shape, &kernel, Some(&initrd), false)?;
         greet(&process, Some("0"))?;
         eval(process.connect(PORT)?, linux.warm_up)?;
         // The guests that share the disk then have nothing of the boot to write back.

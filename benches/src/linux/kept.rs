@@ -26,11 +26,12 @@ impl KeptTemplate {
         let linux = linux.context("the template has no Linux")?;
         // Files in the cache are named after their contents.
         let name_of = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let kernel = kernel.context("the template has no kernel")?;
+        let agent = blake3::hash(&Recipe::initrd(&kernel)?).to_string();
         let kernel = match &options.kernel {
             Some(own) => file_key(own)?,
-            None => name_of(&kernel.unwrap_or_default()),
+            None => name_of(&kernel),
         };
-        let agent = blake3::hash(&Recipe::initrd()).to_string();
         let disk = name_of(&linux.disk.raw);
         let setting = key(&[&bench.host, &options.template, &options.shape.to_string()]);
         let contents = key(&[version, &kernel, Recipe::COMMAND_LINE, &agent, &disk, linux.warm_up]);

@@ -75,7 +75,7 @@ impl Engine {
     /// Starts `count` copies of a checkpoint, or of a running or paused sandbox, which keeps its state. All
     /// start or none does.
     pub fn fork(&self, source: &str, count: usize) -> Result<Vec<SandboxInfo>> {
-        self.fork_with(source, ForkOptions { count, settings: None })
+        self.fork_with(source, ForkOptions { count, ..ForkOptions::default() })
     }
 
     /// [`Self::fork`], with options.

@@ -7,6 +7,7 @@ use forkling_snapshot::{Archive, Checkpoint};
 use serde::{Deserialize, Serialize};
 
 use super::Engine;
+use crate::runtime::Runtime;
 use crate::sandbox::{Event, Named, PauseCause, state};
 use crate::storage::{CheckpointRecord, Durable, SandboxRecord, Survives};
 use crate::{
@@ -69,7 +70,7 @@ impl Engine {
         let is_exportable = [HolderKind::Sandbox, HolderKind::Checkpoint].contains(&about.kind);
         let is_sound = about.shape.validated()? == about.shape && is_exportable;
         ensure!(is_sound, invalid!("the export's description makes no sense"));
-        self.runtime.check_foreign(archive.state(), archive.sizes(), about.shape)?;
+        Runtime::check_foreign(archive.state(), archive.sizes(), about.shape)?;
         // It is unpacked into a scratch file, and from there into the store.
         let needed = archive.unpacked_bytes().saturating_mul(2);
         let available = self.storage.budget.available()?;

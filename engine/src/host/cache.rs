@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 pub use forkling_guest_kernel::Progress;
-use forkling_image::Image;
+use forkling_image::{Image, StockKernel};
 use forkling_snapshot::{Disk, LayerId, Store};
 
 use super::home::folder_from_env;
@@ -57,6 +57,16 @@ impl Cache {
     /// The kernel, if it has been built.
     pub fn kernel(&self) -> Option<PathBuf> {
         forkling_guest_kernel::cached(&self.0)
+    }
+
+    /// The kernel of the emulated host: Forkling's own, or until that has been built Debian's, if the demo has fetched it.
+    pub fn host_kernel(&self) -> Option<PathBuf> {
+        self.kernel().or_else(|| StockKernel::Host.cached(&self.0))
+    }
+
+    /// Takes in the kernel of the installed package, if there is one that this cache has not had.
+    pub fn take_packaged_kernel(&self) -> Result<()> {
+        Ok(forkling_guest_kernel::take_packaged(&self.0)?)
     }
 
     /// Builds the kernel from a source tarball, or from the distribution's source package. It takes minutes,

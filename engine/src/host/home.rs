@@ -65,7 +65,7 @@ impl Home {
     }
 
     /// The consoles of guests that failed before any sandbox had them.
-    pub(crate) fn failed_consoles(&self) -> PathBuf {
+    pub fn failed_consoles(&self) -> PathBuf {
         self.0.join("consoles")
     }
 

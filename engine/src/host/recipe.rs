@@ -74,18 +74,18 @@ impl Recipe {
         }
     }
 
-    pub(crate) fn default_kernel(cache: &Cache) -> Result<File> {
-        let path = cache.kernel().ok_or_else(|| {
-            Error::new(ErrorKind::NeedsSetup, "the kernel has not been built; run `forkling setup`")
-        })?;
-        File::open(&path).map_err(Error::on_file("open", &path))
+    pub(crate) fn default_kernel(cache: &Cache) -> Result<PathBuf> {
+        let missing =
+            || Error::new(ErrorKind::NeedsSetup, "the kernel has not been built; run `forkling setup`");
+        cache.kernel().ok_or_else(missing)
     }
 
-    /// An initramfs that holds the agent.
-    pub fn initrd() -> Vec<u8> {
+    /// An initramfs that holds the agent, and the modules of `kernel` if it has any.
+    pub fn initrd(kernel: &Path) -> Result<Vec<u8>> {
         let mut archive = Initramfs::default();
         archive.add("init", AGENT);
-        archive.finish()
+        archive.add_modules_of(kernel).map_err(Error::on_file("read the modules of", kernel))?;
+        Ok(archive.finish())
     }
 }
 

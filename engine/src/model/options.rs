@@ -103,4 +103,6 @@ pub struct ForkOptions {
     pub count: usize,
     /// For each child, instead of those that it would inherit.
     pub settings: Option<Settings>,
+    /// Boot the disk of the source, which must be a checkpoint, instead of going on with its memory.
+    pub reboot: bool,
 }

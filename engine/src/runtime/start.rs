@@ -7,7 +7,6 @@ use forkling_snapshot::{Checkpoint, Store};
 use forkling_vmm::{MachineState, Worker};
 
 use super::{Consoles, Jobs, MemoryBudget, Saved, SealTarget, Task, Vm, Workers};
-use crate::host::probe_file;
 use crate::{Cache, Error, KvmAbility, Recipe, Result, SandboxId, Shape, Traffic};
 
 /// How many cold pages are left for a pause to compare, which waits far longer for the disk.
@@ -32,13 +31,15 @@ pub(crate) struct VmOptions<'a> {
     pub id: Option<&'a SandboxId>,
     pub shape: Shape,
     pub traffic: &'a Traffic,
+    /// Try it even on a processor that does not suit it, where it may crash.
+    pub at_any_risk: bool,
 }
 
 impl VmOptions<'_> {
     /// For a copy that is only to be read. It has no network, and no listing shows it.
     pub fn hidden(shape: Shape) -> Self {
         static CLOSED: LazyLock<Traffic> = LazyLock::new(Traffic::closed);
-        Self { id: None, shape, traffic: &CLOSED }
+        Self { id: None, shape, traffic: &CLOSED, at_any_risk: false }
     }
 }
 
@@ -50,11 +51,11 @@ impl Runtime {
     pub fn start(
         &self,
         checkpoint: &Checkpoint,
-        VmOptions { id, shape, traffic }: VmOptions<'_>,
+        VmOptions { id, shape, traffic, at_any_risk }: VmOptions<'_>,
         mut meanwhile: impl FnMut(&Arc<Vm>) -> Result<()>,
     ) -> Result<Arc<Vm>> {
         let _starting = self.workers.starting();
-        let (Saved { owner, has_agent }, machine) = self.decode(&checkpoint.state)?;
+        let (Saved { owner, has_agent }, machine) = self.decode(&checkpoint.state, at_any_risk)?;
         let spec = match &machine {
             Some(machine) => machine.spec.clone(),
             None => self.workers.pool.spec(shape)?,
@@ -65,8 +66,8 @@ impl Runtime {
                 return vm.restore(machine.clone(), checkpoint, new_name, || meanwhile(vm));
             }
             meanwhile(vm)?;
-            let kernel = if has_agent { Recipe::default_kernel(&self.cache)? } else { probe_file()? };
-            vm.boot(kernel, checkpoint.disk.clone(), id.map_or("copy", SandboxId::as_str))
+            let kernel = has_agent.then(|| Recipe::default_kernel(&self.cache)).transpose()?;
+            vm.boot(kernel.as_deref(), checkpoint.disk.clone(), id.map_or("copy", SandboxId::as_str))
         };
         let started = |vm: Arc<Vm>| {
             self.workers.pool.expect(&spec);
@@ -116,12 +117,13 @@ impl Runtime {
 
     /// Succeeds if this host could start the checkpoint.
     pub fn check_startable(&self, checkpoint: &Checkpoint) -> Result<()> {
-        self.decode(&checkpoint.state).map(drop)
+        self.decode(&checkpoint.state, false).map(drop)
     }
 
-    /// The same for a state from outside, which must also be the machine that its sizes and its shape claim.
-    pub fn check_foreign(&self, state: &[u8], [memory, disk]: [u64; 2], shape: Shape) -> Result<()> {
-        let (_, machine) = self.decode(state).map_err(Error::invalid)?;
+    /// Succeeds if a state from outside is the machine that its sizes and its shape claim. It need not suit this host,
+    /// since its files can be booted.
+    pub fn check_foreign(state: &[u8], [memory, disk]: [u64; 2], shape: Shape) -> Result<()> {
+        let (_, machine) = Saved::decode(state).map_err(Error::invalid)?;
         let is_alike = machine.map_or(memory == 0, |MachineState { spec, .. }| {
             u32::from(spec.vcpus()) == shape.cpus && spec.memory() == memory && memory == shape.memory_bytes
         });
@@ -131,10 +133,14 @@ impl Runtime {
     }
 
     /// Decodes a checkpoint's state, and fits the machine, if it has one, to this host.
-    fn decode(&self, state: &[u8]) -> Result<(Saved, Option<MachineState>)> {
+    fn decode(&self, state: &[u8], at_any_risk: bool) -> Result<(Saved, Option<MachineState>)> {
         let (saved, mut machine) = Saved::decode(state)?;
         if let Some(machine) = &mut machine {
-            machine.spec = self.workers.pool.launcher.adopt(&machine.spec)?;
+            let launcher = &self.workers.pool.launcher;
+            machine.spec = match launcher.adopt(&machine.spec) {
+                Err(_) if at_any_risk => launcher.approximate(&machine.spec),
+                adopted => adopted?,
+            };
         }
         Ok((saved, machine))
     }

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::thread::sleep;
 use std::time::{Duration, Instant, SystemTime};
@@ -13,6 +14,7 @@ use forkling_vmm::{Boot, End, MachineState, Stopped, Worker};
 
 use super::console::ConsoleLog;
 use super::{Saved, SealTarget, files_only, old_agent};
+use crate::host::probe_file;
 use crate::util::random_bytes;
 use crate::{Error, Recipe, Result, SandboxId};
 
@@ -66,9 +68,11 @@ impl Vm {
         Ok(())
     }
 
-    /// Boots Linux and returns once its agent answers, or else boots the probe guest.
-    pub fn boot(&self, kernel: File, disk: Image, hostname: &str) -> Result<()> {
-        let initrd = if self.has_agent { Recipe::initrd() } else { Vec::new() };
+    /// Boots `kernel`, or else the probe guest. Returns once the agent, if there is one, answers.
+    pub fn boot(&self, kernel: Option<&Path>, disk: Image, hostname: &str) -> Result<()> {
+        let initrd = kernel.filter(|_| self.has_agent).map(Recipe::initrd).transpose()?.unwrap_or_default();
+        let kernel =
+            kernel.map_or_else(probe_file, |path| File::open(path).map_err(Error::on_file("open", path)))?;
         self.worker.boot(Boot { kernel, initrd, command_line: Recipe::COMMAND_LINE.to_owned() }, disk)?;
         // The guest refuses connections until the agent listens.
         let deadline = Instant::now() + BOOT_TIME;

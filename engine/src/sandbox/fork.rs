@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use forkling_snapshot::Checkpoint;
 
 use super::{Guest, Sandbox, Sandboxes, Sealed, Status, UserCheckpoint, state};
-use crate::runtime::{Reservation, SealTarget, Source, Vm, end_all};
+use crate::runtime::{Reservation, Saved, SealTarget, Source, Vm, end_all, files_only};
 use crate::storage::{CheckpointRecord, Durable, FlushedDisk, SandboxRecord, Survives};
 use crate::util::in_parallel;
 use crate::{CreateOptions, ForkOptions, Result, SandboxInfo, State};
@@ -82,6 +82,10 @@ impl Sandboxes {
     pub fn fork(&self, sandbox: &Arc<Sandbox>, options: ForkOptions) -> Result<Vec<SandboxInfo>> {
         let _open = self.gate.enter()?;
         let _operation = tracing::debug_span!("fork");
+        ensure!(
+            !options.reboot,
+            invalid!("only a checkpoint is forked with a reboot; take one, or use `resume --reboot`")
+        );
         let _reservation = self.admit(&options)?;
         let guard = self.lock(sandbox)?;
         let Status { record: parent, guest } = guard.status();
@@ -99,7 +103,7 @@ impl Sandboxes {
                 None => Sealed { checkpoint: self.load_hot(parent.checkpoint)?, mark: None },
             };
             let flushed = mark.and_then(|mark| mark.flushed);
-            self.register_children(&children, parent.id.as_str(), flushed.as_ref())?;
+            self.register_children(&children, parent.id.as_str(), None, flushed.as_ref())?;
             drop(guard);
             self.start_all(&checkpoint, &children, guest.as_ref().map(|guest| &guest.vm), flushed)
         };
@@ -111,15 +115,30 @@ impl Sandboxes {
         let _open = self.gate.enter()?;
         let _operation = tracing::debug_span!("fork");
         let _reservation = self.admit(&options)?;
-        let children = children_of(&source.record, options);
+        let reboot = options.reboot;
+        let mut children = children_of(&source.record, options);
         let registered = self.while_durable(source, || {
             self.check_budget(&source.id())?;
-            let checkpoint = self.load_hot(source.record.checkpoint)?;
-            self.register_children(&children, &source.id(), None)?;
+            let mut checkpoint = self.load_hot(source.record.checkpoint)?;
+            if reboot {
+                checkpoint = self.store_files_of(&children[0], &checkpoint)?;
+                let durable = Durable::now(&checkpoint);
+                children.iter_mut().for_each(|child| child.checkpoint = durable);
+            }
+            self.register_children(&children, &source.id(), reboot.then_some(&checkpoint), None)?;
             Ok(checkpoint)
         });
         let forked = registered.and_then(|checkpoint| self.start_all(&checkpoint, &children, None, None));
         forked.map_err(|error| error.during(format_args!("cannot fork checkpoint {}", source.label())))
+    }
+
+    /// Stores a checkpoint that boots the disk of `saved`, for `child`.
+    fn store_files_of(&self, child: &SandboxRecord, saved: &Checkpoint) -> Result<Arc<Checkpoint>> {
+        let (Saved { has_agent, .. }, machine) = Saved::decode(&saved.state)?;
+        let disk = self.synced_disk(child, saved, has_agent && machine.is_some());
+        let files = files_only(&self.storage.store, disk, has_agent);
+        self.storage.gc.request();
+        self.storage.persist(&files).map(|()| files)
     }
 
     fn load_hot(&self, durable: Durable) -> Result<Arc<Checkpoint>> {
@@ -129,7 +148,7 @@ impl Sandboxes {
     }
 
     /// Refuses new sandboxes that pass a limit or do not fit the host.
-    fn admit(&self, ForkOptions { count, settings }: &ForkOptions) -> Result<Reservation> {
+    fn admit(&self, ForkOptions { count, settings, reboot: _ }: &ForkOptions) -> Result<Reservation> {
         if let Some(settings) = settings {
             settings.check()?;
         }
@@ -165,11 +184,12 @@ impl Sandboxes {
         added.inspect_err(|_| catalog.lineage().remove(record.id.as_str()))
     }
 
-    /// `flushed` is their parent's flushed disk.
+    /// `unlisted` is their checkpoint if the catalog lacks it, and `flushed` their parent's flushed disk.
     fn register_children(
         &self,
         records: &[SandboxRecord],
         source: &str,
+        unlisted: Option<&Checkpoint>,
         flushed: Option<&FlushedDisk>,
     ) -> Result<()> {
         let catalog = &self.storage.catalog;
@@ -177,6 +197,9 @@ impl Sandboxes {
             catalog.lineage().add(record.id.as_str(), Some(source));
         }
         let added = catalog.write(Survives::Crash, |change| {
+            if let Some(checkpoint) = unlisted {
+                change.add_checkpoint(checkpoint, records[0].checkpoint.sealed_at)?;
+            }
             records.iter().try_for_each(|record| change.add_sandbox(record))?;
             let Some(FlushedDisk { base, log_end }) = flushed else { return Ok(()) };
             // The parent may have moved on to another base.

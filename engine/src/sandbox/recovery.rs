@@ -116,7 +116,7 @@ impl Sandboxes {
     }
 
     /// The disk of `saved`, with the files that its memory had yet to write if a hidden copy writes them in time.
-    fn synced_disk(&self, record: &SandboxRecord, saved: &Checkpoint, has_agent: bool) -> Image {
+    pub(super) fn synced_disk(&self, record: &SandboxRecord, saved: &Checkpoint, has_agent: bool) -> Image {
         if !has_agent {
             return saved.disk.clone();
         }
@@ -135,7 +135,9 @@ impl Sandboxes {
             timer.cancel();
         };
         thread::Builder::new().spawn(time_out).map_err(Error::failed)?;
-        let vm = self.runtime.start(saved, VmOptions::hidden(record.shape), |vm| cancel.watch(vm))?;
+        // Its kernel can mostly sync even where its processes could not run.
+        let options = VmOptions { at_any_risk: true, ..VmOptions::hidden(record.shape) };
+        let vm = self.runtime.start(saved, options, |vm| cancel.watch(vm))?;
         vm.while_frozen(|| {
             let stopped = vm.worker.stop()?;
             let disk = stopped.seal_disk();

@@ -1,6 +1,5 @@
 //! The checkpoint that each shape of a template starts from. Each boots once.
 
-use std::fs::File;
 use std::sync::Arc;
 
 use forkling_guest_kernel::cache::file_key;
@@ -9,7 +8,6 @@ use forkling_snapshot::{Checkpoint, Image};
 
 use super::Templates;
 use super::build::Builder;
-use crate::host::probe_file;
 use crate::runtime::{BOOT_MEMORY, BOOT_TIME, Vm};
 use crate::sandbox::Sandboxes;
 use crate::storage::{BuildRecord, Durable, Survives};
@@ -99,10 +97,6 @@ impl Templates {
 
     fn boot(&self, shape: Shape, Recipe { kernel, linux }: &Recipe) -> Result<Arc<Checkpoint>> {
         let Sandboxes { runtime, storage, gate, .. } = &*self.sandboxes;
-        let kernel = match kernel {
-            Some(path) => File::open(path).map_err(Error::on_file("open", path))?,
-            None => probe_file()?,
-        };
         let disk = match linux {
             Some(linux) => linux.disk.open(&storage.store, shape.disk_bytes)?,
             None => Image::zeros(shape.disk_bytes),
@@ -114,7 +108,7 @@ impl Templates {
         let boot = || {
             gate.check_open()?;
             cancel.watch(&vm)?;
-            vm.boot(kernel, disk, "template")?;
+            vm.boot(kernel.as_deref(), disk, "template")?;
             match linux {
                 Some(linux) => vm.warm_up(linux.warm_up)?,
                 None => ping_probe(&vm)?,

@@ -42,7 +42,7 @@ pub enum Error {
         tail: String,
     },
     #[error(
-        "/usr/src has no source of Linux 6.1 or later; run `sudo apt-get install linux-source`, or name a source tarball"
+        "/usr/src has no source of Linux 6.1 or later; install one that `apt-cache search '^linux-source-[0-9]'` lists, or name a source tarball"
     )]
     /// No tarball was named, and the distribution's source package is not installed.
     NoKernelSource,

@@ -136,6 +136,18 @@ impl<'a> Job<'a> {
         self.select(name)
     }
 
+    /// Moves `built`, a folder of files in the scratch folder, onto the shelf. Call it before publishing what needs it.
+    pub fn publish_folder(&self, built: &str, name: &Path) -> Result<(), Error> {
+        let to = self.shelf.folder.join(name);
+        fs::create_dir_all(&to).map_err(Error::io("create", &to))?;
+        let from = self.scratch.join(built);
+        for entry in fs::read_dir(&from).map_err(Error::io("read", &from))? {
+            let entry = entry.map_err(Error::io("read", &from))?;
+            self.install(entry.path(), &to.join(entry.file_name()))?;
+        }
+        Ok(())
+    }
+
     /// Makes a build that is on the shelf the latest.
     pub fn select(self, name: &str) -> Result<PathBuf, Error> {
         self.write("latest", name)?;
@@ -145,7 +157,7 @@ impl<'a> Job<'a> {
     }
 
     /// Syncs first, so that a crash cannot leave half a file under the final name.
-    fn install(&self, built: &str, to: &Path) -> Result<(), Error> {
+    fn install(&self, built: impl AsRef<Path>, to: &Path) -> Result<(), Error> {
         let from = self.scratch.join(built);
         File::open(&from).and_then(|file| file.sync_all()).map_err(Error::io("sync", &from))?;
         fs::rename(&from, to).map_err(Error::io("create", to))

@@ -26,6 +26,15 @@ impl Shelf {
         self.get(fs::read_to_string(&self.pointer).ok()?.trim_end())
     }
 
+    /// Makes `other`, which nobody uses yet, hold the latest build alone.
+    pub fn copy_latest_to(&self, other: &Self) -> Result<(), Error> {
+        let name = fs::read_to_string(&self.pointer).map_err(Error::io("read", &self.pointer))?;
+        fs::create_dir_all(&other.folder)
+            .and_then(|()| fs::copy(self.folder.join(&name), other.folder.join(&name)))
+            .and_then(|_| fs::write(&other.pointer, name))
+            .map_err(Error::io("fill", &other.folder))
+    }
+
     /// The finished build of that name.
     pub fn get(&self, name: &str) -> Option<PathBuf> {
         Some(self.folder.join(name)).filter(|path| path.is_file())

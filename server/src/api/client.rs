@@ -6,8 +6,8 @@ use std::net::TcpStream;
 use axum::body::Body;
 use forkling_engine::{
     BuildOptions, Caches, CheckpointInfo, CheckpointOptions, Collection, Confinement, CreateOptions, Diff,
-    DiffOptions, EachOptions, Error, Holder, Home, HostTask, LogLine, PauseOptions, Result, ResumeOptions,
-    SandboxInfo, Stats, TemplateInfo, TreeNode, Trial, Usage, Verification,
+    DiffOptions, EachOptions, Error, ForkOptions, Holder, Home, HostTask, LogLine, PauseOptions, Result,
+    ResumeOptions, SandboxInfo, Stats, TemplateInfo, TreeNode, Trial, Usage, Verification,
 };
 use hyper::Request;
 use hyper::header::{self, HeaderValue};
@@ -105,6 +105,11 @@ impl Client {
     /// Starts `count` copies of a sandbox or a checkpoint.
     pub fn fork(&self, sandbox: &str, count: usize) -> Result<Vec<SandboxInfo>> {
         self.call_with("POST", &path(sandbox, "/fork")?, &serde_json::json!({ "count": count }))
+    }
+
+    /// [`Self::fork`], with options.
+    pub fn fork_with(&self, source: &str, options: &ForkOptions) -> Result<Vec<SandboxInfo>> {
+        self.call_with("POST", &path(source, "/fork")?, options)
     }
 
     /// Keeps a sandbox's present state.

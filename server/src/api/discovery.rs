@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -37,6 +37,10 @@ pub struct Status {
 
 fn status_file(home: &Home) -> PathBuf {
     home.path().join("daemon.json")
+}
+
+fn kept_port_file(home: &Home) -> PathBuf {
+    home.path().join("kept-port")
 }
 
 /// Writes a file that only its owner can read, and that nobody sees half written.
@@ -80,6 +84,15 @@ impl Status {
         (home.is_locked() && test_kill_process(pid).is_ok()).then_some(status)
     }
 
+    /// Whether a service manager holds the home's port open, and so is about to start a daemon for it.
+    pub fn is_restarting(home: &Home) -> bool {
+        let address =
+            fs::read_to_string(kept_port_file(home)).ok().and_then(|text| text.parse::<SocketAddr>().ok());
+        address.is_some_and(|address| {
+            TcpListener::bind(address).is_err_and(|error| error.kind() == ErrorKind::AddrInUse)
+        })
+    }
+
     pub(crate) fn publish(&self, home: &Home) -> Result<()> {
         let contents = serde_json::to_vec(self).expect("plain data always encodes");
         // On a full disk the daemon must still start, or nothing could be removed.
@@ -107,6 +120,15 @@ pub(crate) fn remember_port(home: &Home, port: u16) {
         // Without it, the next daemon takes any port.
         let _ = put(&home.path().join("port"), format!("{port}\n").as_bytes());
     }
+}
+
+/// Notes the address that a service manager holds open between daemons, or that none does.
+pub(crate) fn note_kept_port(home: &Home, address: Option<SocketAddr>) {
+    // Without the file, a command that comes during a restart starts a daemon of its own.
+    let _ = match address {
+        Some(address) => put(&kept_port_file(home), address.to_string().as_bytes()),
+        None => fs::remove_file(kept_port_file(home)).map_err(Error::failed),
+    };
 }
 
 /// The home's key, made on first use. Only the holder of the home's lock may be the first.

@@ -2,6 +2,7 @@
 
 pub mod builds;
 pub mod deliveries;
+pub mod door;
 pub mod host_tasks;
 mod queue;
 
@@ -17,6 +18,7 @@ use tokio::sync::Notify;
 
 use self::builds::Builds;
 use self::deliveries::Deliveries;
+use self::door::Door;
 use self::host_tasks::HostTasks;
 pub(crate) use self::queue::Lane;
 use self::queue::{MAX_QUEUED, Queues};
@@ -34,6 +36,7 @@ pub(crate) struct Shared {
     pub key: String,
     /// Told once every sandbox is paused.
     pub stopped: Notify,
+    pub door: Door,
     pub queues: Arc<Queues>,
     pub deliveries: Deliveries,
     pub builds: Builds,

@@ -64,9 +64,19 @@ pub async fn drain(daemon: Daemon) -> Answer<Json<()>> {
 }
 
 async fn stop(daemon: &Daemon, close: fn(&Engine) -> Result<(), Error>) -> Answer<Json<()>> {
-    let own = daemon.clone();
-    // On the engine's thread, so that the daemon ends even if the client hangs up.
-    Ok(Json(daemon.call(move |engine| close(engine).map(|()| own.stopped.notify_one())).await?))
+    let daemon = daemon.clone();
+    // In a task of its own, so that the daemon ends even if the client hangs up.
+    let stopping = tokio::spawn(async move {
+        daemon.door.prepare_to_stop().await;
+        let closed = daemon.call(close).await;
+        if closed.is_ok() {
+            daemon.stopped.notify_one()
+        } else {
+            daemon.door.reopen()
+        }
+        closed
+    });
+    Ok(Json(stopping.await.map_err(Error::failed)??))
 }
 
 /// For the process outside the emulated host, as is the next. No other client has a use for them.

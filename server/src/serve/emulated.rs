@@ -24,7 +24,7 @@ pub(super) fn supervise(
     let Config { home, cache, egress, store, .. } = &options.engine;
     let no_kernel =
         || Error::new(ErrorKind::NeedsSetup, "the emulated host needs the kernel; run `forkling setup`");
-    let kernel = cache.kernel().ok_or_else(no_kernel)?;
+    let kernel = cache.host_kernel().ok_or_else(no_kernel)?;
     let mut arguments = vec!["serve".to_owned(), "--inside-emulated-host".to_owned()];
     arguments.extend([format!("--port={}", address.port()), format!("--domain={}", status.domain)]);
     arguments.extend(options.flags);

@@ -28,7 +28,6 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use crate::api::Socket;
 use crate::http::ConnectionPermit;
 
-const MAX_CONNECTIONS: usize = 8192;
 /// For a request's head, and between requests. The SDKs let their idle connections go after five minutes.
 const IDLE: Duration = Duration::from_secs(600);
 /// For a new connection's first byte, and for its handshake.
@@ -68,17 +67,17 @@ pub(crate) struct Service {
     pub tls: Option<TlsAcceptor>,
     /// The address under which the real machine's own programs appear, on the emulated host.
     pub gateway: Option<IpAddr>,
-    /// Changes when connections are to finish their answers and close.
-    pub closing: watch::Receiver<()>,
+    /// Follows the daemon's door.
+    pub is_shut: watch::Receiver<bool>,
 }
 
 impl Service {
-    pub async fn accept(mut self, listener: TcpListener) {
-        let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        loop {
+    pub async fn accept(mut self, listener: TcpListener, permits: Arc<Semaphore>) {
+        while self.is_shut.wait_for(|is_shut| !is_shut).await.is_ok() {
             let accepted = tokio::select! {
+                biased;
+                _ = self.is_shut.wait_for(|is_shut| *is_shut) => continue,
                 accepted = listener.accept() => accepted,
-                _ = self.closing.changed() => return,
             };
             match (accepted, permits.clone().try_acquire_owned()) {
                 (Ok((stream, peer)), Ok(permit)) => {
@@ -121,8 +120,10 @@ impl Service {
             builder.serve_connection(TokioIo::new(stream), TowerToHyperService::new(service)).with_upgrades();
         tokio::pin!(connection);
         tokio::select! {
+            // A request that has arrived is read first, and so still answered.
+            biased;
             ended = &mut connection => return ended.ok(),
-            _ = self.closing.changed() => connection.as_mut().graceful_shutdown(),
+            _ = self.is_shut.wait_for(|is_shut| *is_shut) => connection.as_mut().graceful_shutdown(),
         }
         connection.await.ok()
     }

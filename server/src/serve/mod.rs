@@ -4,18 +4,20 @@ mod emulated;
 mod listener;
 mod openapi;
 pub mod options;
+mod port;
 mod router;
 
 use std::io::{self, Write};
-use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, thread};
 
 use forkling_engine::{Engine, Error, Home, HomeLock, Result};
+use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
 use tokio_rustls::TlsAcceptor;
 
 use self::emulated::{READY, supervise};
@@ -23,6 +25,7 @@ use self::listener::{Service, load_tls};
 use self::options::ServeOptions;
 use self::router::router;
 use crate::api::{Client, Status, discovery};
+use crate::daemon::door::Door;
 use crate::daemon::host_tasks::HostTasks;
 use crate::daemon::{Daemon, Shared};
 use crate::host::HostKind;
@@ -40,36 +43,29 @@ pub fn serve(mut options: ServeOptions) -> Result<()> {
     let lock = home.lock()?;
     if options.inside {
         // The daemon outside holds the real lock: a 9p share grants every one.
-        let listener = listen(forkling_emulator::ADDRESS.into(), options.port.unwrap_or(0))?;
+        let listener = port::listen(forkling_emulator::ADDRESS.into(), options.port.unwrap_or(0))?;
         let ready = || writeln!(io::stdout(), "{READY}").map_err(Error::failed);
-        return run(options, lock, listener, tls, ready);
+        return run(options, lock, listener, Door::new(false), tls, ready);
     }
     Status::withdraw(&home);
     // Files that clients were handing over when they died.
     let _ = fs::remove_dir_all(home.incoming());
     discovery::key(&home)?;
-    let listener = match options.port {
-        Some(port) => listen(options.address, port)?,
-        None => listen(options.address, discovery::last_port(&home).unwrap_or(0))
-            .or_else(|_| listen(options.address, 0))?,
-    };
+    let listener = port::open(&home, options.address, options.port)?;
     let address = listener.local_addr().map_err(Error::failed)?;
     discovery::remember_port(&home, address.port());
+    let is_kept = options.host.kind == HostKind::Native && port::keep(&listener);
+    discovery::note_kept_port(&home, is_kept.then_some(address));
     let domain = options.domain.get_or_insert_with(|| format!("localhost:{}", address.port())).clone();
     let status = Status::new(options.host.kind, address, domain, &options.engine);
     match options.host.kind {
-        HostKind::Native => run(options, lock, listener, tls, || announce(&home, status)),
+        HostKind::Native => run(options, lock, listener, Door::new(is_kept), tls, || announce(&home, status)),
         HostKind::Emulated => {
             // QEMU cannot take over a socket, so the port is only found free here.
             drop(listener);
             supervise(options, address, &status, || announce(&home, status.clone()))
         }
     }
-}
-
-fn listen(address: IpAddr, port: u16) -> Result<TcpListener> {
-    let address = SocketAddr::from((address, port));
-    TcpListener::bind(address).map_err(|error| Error::failed(format!("cannot listen on {address}: {error}")))
 }
 
 /// Lets clients find the daemon, and turns signals into the request that `forkling stop` makes.
@@ -85,6 +81,7 @@ fn announce(home: &Home, status: Status) -> Result<()> {
         }
     });
     status.publish(home)?;
+    sd_notify::notify(&[NotifyState::Ready]).map_err(Error::failed)?;
     tracing::info!("serving {} on {}", home.path().display(), status.url);
     Ok(())
 }
@@ -93,6 +90,7 @@ fn run(
     mut options: ServeOptions,
     lock: HomeLock,
     listener: TcpListener,
+    door: Door,
     tls: Option<TlsAcceptor>,
     ready: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
@@ -107,6 +105,7 @@ fn run(
         key: discovery::key(&home)?,
         engine: Engine::open_locked(options.engine, lock)?,
         stopped: Notify::new(),
+        door,
         queues: Arc::default(),
         deliveries: Default::default(),
         builds: Default::default(),
@@ -116,14 +115,18 @@ fn run(
     runtime.block_on(async {
         listener.set_nonblocking(true).map_err(Error::failed)?;
         let listener = tokio::net::TcpListener::from_std(listener).map_err(Error::failed)?;
-        let (close, closing) = watch::channel(());
         let gateway = options.inside.then_some(forkling_emulator::GATEWAY.into());
-        tokio::spawn(Service { router: router(daemon.clone()), tls, gateway, closing }.accept(listener));
+        let service = Service {
+            router: router(daemon.clone()),
+            tls,
+            gateway,
+            is_shut: daemon.door.is_shut.subscribe(),
+        };
+        tokio::spawn(service.accept(listener, daemon.door.permits.clone()));
         ready()?;
         daemon.stopped.notified().await;
         Status::withdraw(&home);
-        close.send_replace(());
-        let _ = tokio::time::timeout(LAST_ANSWERS, close.closed()).await;
+        daemon.door.shut(0, LAST_ANSWERS).await;
         Ok(())
     })
 }

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
@@ -21,8 +22,13 @@ fn claim_own_group() -> io::Result<PathBuf> {
     let read = |name| fs::read_to_string(group.join(name));
     // Under systemd, being able to write a group does not make it ours.
     let is_marked = |name| rustix::fs::getxattr(&group, name, &mut [0_u8; 1]).is_ok();
-    let is_delegated =
-        is_marked("user.delegate") || is_marked("trusted.delegate") || !fs::exists("/run/systemd/system")?;
+    // Before version 251 its mark is for root's eyes only. Outside a user's own manager, it gives away no other group.
+    let owner = group.metadata()?.uid();
+    let was_given = owner != 0 && owner == rustix::process::geteuid().as_raw() && !own.contains("/user@");
+    let is_delegated = is_marked("user.delegate")
+        || is_marked("trusted.delegate")
+        || was_given
+        || !fs::exists("/run/systemd/system")?;
     let controllers = read("cgroup.controllers")?;
     let offers = |name| controllers.split_whitespace().any(|offered| offered == name);
     if !is_delegated || !offers("memory") || !offers("pids") || read("cgroup.procs")?.lines().count() != 1 {

@@ -4,16 +4,14 @@ use kvm_bindings::{CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES
 use kvm_ioctls::{Cap, Kvm};
 use serde::{Deserialize, Serialize};
 
+use super::features::{KVM_FEATURES, REGISTERS, Register, UNUSABLE, WITHHELD, can_do_without};
 use super::msrs::msrs_to_save;
+use super::{EAX, EBX, ECX, EDX};
 use crate::{Doing, Error, Result, other};
 
-pub(super) const EAX: usize = 0;
-pub(super) const EBX: usize = 1;
-pub(super) const ECX: usize = 2;
-pub(super) const EDX: usize = 3;
-const REGISTER_NAMES: [&str; 4] = ["EAX", "EBX", "ECX", "EDX"];
-
-pub(super) const KVM_FEATURES: u32 = 0x4000_0001;
+const AVX10: u32 = 0x24;
+/// In EBX of that leaf. Each version has all of those before.
+const AVX10_VERSION: u32 = 0xff;
 const TOPOLOGY_LEAVES: [u32; 2] = [0xb, 0x1f];
 
 /// Features that hold state which is not saved, or that make no sense in a sandbox.
@@ -38,33 +36,6 @@ const HIDDEN: &[(u32, u32, usize, u32)] = &[
 /// Performance monitoring, SGX, tracing, AMX, SVM and memory encryption.
 const HIDDEN_LEAVES: &[u32] = &[0xa, 0x12, 0x14, 0x1c, 0x1d, 0x1e, 0x8000_000a, 0x8000_001f, 0x8000_0022];
 
-/// The registers whose bits promise a feature, with the bits' names as far as programs commonly need them.
-pub(super) const FEATURES: &[(u32, u32, usize, &str)] = &[
-    (1, 0, ECX, BASIC_ECX),
-    (1, 0, EDX, ""),
-    (7, 0, EBX, STRUCTURED_EBX),
-    (7, 0, ECX, STRUCTURED_ECX),
-    (7, 0, EDX, STRUCTURED_EDX),
-    (7, 1, EAX, "- - - - avx_vnni avx512_bf16"),
-    (0xd, 0, EAX, XSAVE_EAX),
-    (0xd, 1, EAX, "xsaveopt xsavec xgetbv1 xsaves"),
-    (0x8000_0001, 0, ECX, EXTENDED_ECX),
-    (0x8000_0001, 0, EDX, EXTENDED_EDX),
-    (0x8000_0008, 0, EBX, AMD_EBX),
-    (KVM_FEATURES, 0, EAX, ""),
-];
-
-// The longer lists of names, each from bit 0.
-const BASIC_ECX: &str = "sse3 pclmulqdq - - - - - - - ssse3 - - fma cx16 - - - pcid - sse4_1 sse4_2 x2apic movbe popcnt tsc_deadline aes xsave - avx f16c rdrand";
-const STRUCTURED_EBX: &str = "fsgsbase tsc_adjust - bmi1 hle avx2 - smep bmi2 erms invpcid rtm - - mpx - avx512f avx512dq rdseed adx smap avx512ifma - clflushopt clwb - - - avx512cd sha_ni avx512bw avx512vl";
-const STRUCTURED_ECX: &str = "- avx512vbmi umip pku - - avx512_vbmi2 - gfni vaes vpclmulqdq avx512_vnni avx512_bitalg - avx512_vpopcntdq - - - - - - - rdpid";
-const STRUCTURED_EDX: &str = "- - - - fsrm - - - - - md_clear - - - serialize - - - - - - - - avx512_fp16 - - spec_ctrl stibp flush_l1d arch_capabilities - ssbd";
-const XSAVE_EAX: &str =
-    "x87_state sse_state avx_state mpx_bounds mpx_status avx512_masks avx512_hi256 avx512_hi16 - pku_state";
-const EXTENDED_ECX: &str = "lahf_lm cmp_legacy - - cr8_legacy abm sse4a misalignsse 3dnowprefetch osvw - xop - - - - fma4 - - - - tbm topoext";
-const EXTENDED_EDX: &str = "- - - - - - - - - - - syscall - - - - - - - - nx - mmxext - - fxsr_opt pdpe1gb rdtscp - lm 3dnowext 3dnow";
-const AMD_EBX: &str = "clzero - xsaveerptr - - - - - - wbnoinvd - - amd_ibpb - amd_ibrs amd_stibp - amd_stibp_always_on - - - - - - amd_ssbd virt_ssbd amd_ssb_no - amd_psfd btc_no amd_ibpb_ret";
-
 /// Clock rates this close, in parts per million, are one rate measured at two boots of the host.
 const SAME_RATE_PPM: u64 = 1000;
 
@@ -85,7 +56,8 @@ pub(crate) struct CpuModel {
 }
 
 pub(crate) struct HostCpu {
-    pub model: CpuModel,
+    /// All that a saved guest may use here.
+    model: CpuModel,
     /// The model-specific registers that a vCPU may have.
     pub msrs: Vec<u32>,
     scales_tsc: bool,
@@ -108,12 +80,33 @@ impl HostCpu {
         })
     }
 
+    /// The model of new guests.
+    pub fn offered(&self) -> CpuModel {
+        let mut model = self.model.clone();
+        model.change_features(|register, bits| {
+            bits & !register.bits_of(WITHHELD) & !register.bits_of(UNUSABLE)
+        });
+        model
+    }
+
+    /// A model that this host can be, with what it has of `saved`. The guest may well crash on it.
+    pub fn approximate(&self, saved: &CpuModel) -> CpuModel {
+        let mut model = CpuModel { leaves: saved.leaves.clone(), tsc_khz: None };
+        model.change_features(|register, bits| bits & self.model.bits(register));
+        model
+    }
+
     /// The model with which this host continues a guest that was saved with `saved`.
+    ///
+    /// It keeps the features that the guest can do without, since KVM makes some instructions fault once CPUID lacks them.
     pub fn adopt(&self, saved: &CpuModel) -> Result<CpuModel> {
         let host = &self.model;
         let [then, now] = [saved, host].map(CpuModel::vendor);
         ensure!(then == now, Error::UnsuitableCpu(format!("it ran on {then:?}, and this is {now:?}")));
-        let missing = saved.features_beyond(host).join(", ");
+        let is_same_processor = saved.registers(1, 0)[EAX] == host.registers(1, 0)[EAX];
+        let mut missing = saved.features_beyond(host);
+        missing.retain(|name| !can_do_without(name, is_same_processor, |other| host.has(other)));
+        let missing = missing.join(", ");
         ensure!(missing.is_empty(), Error::UnsuitableCpu(format!("it uses {missing}, which this one lacks")));
         let tsc_khz = match saved.tsc_khz.zip(host.tsc_khz) {
             None => None,
@@ -163,23 +156,39 @@ impl CpuModel {
         leaf.map_or([0; 4], |leaf| leaf.registers)
     }
 
-    fn vendor(&self) -> String {
+    pub(super) fn vendor(&self) -> String {
         let [_, ebx, ecx, edx] = self.registers(0, 0);
         String::from_utf8_lossy([ebx, edx, ecx].map(u32::to_le_bytes).as_flattened()).into_owned()
     }
 
+    pub(super) fn bits(&self, register: &Register) -> u32 {
+        self.registers(register.function, register.index)[register.register]
+    }
+
+    fn has(&self, feature: &str) -> bool {
+        REGISTERS.iter().any(|register| self.bits(register) & register.bits_of(feature) != 0)
+    }
+
+    /// Replaces each register of features with what `change` makes of its bits.
+    pub(super) fn change_features(&mut self, change: impl Fn(&Register, u32) -> u32) {
+        for Leaf { function, index, registers } in &mut self.leaves {
+            let place = (*function, index.unwrap_or(0));
+            for register in REGISTERS.iter().filter(|register| (register.function, register.index) == place) {
+                registers[register.register] = change(register, registers[register.register]);
+            }
+        }
+    }
+
     pub(super) fn features_beyond(&self, host: &Self) -> Vec<String> {
         let mut missing = Vec::new();
-        for &(function, index, register, names) in FEATURES {
-            let bits = self.registers(function, index)[register] & !host.registers(function, index)[register];
-            for bit in (0..32).filter(|bit| bits >> bit & 1 == 1) {
-                missing.push(match names.split_whitespace().nth(bit) {
-                    None | Some("-") => {
-                        format!("CPUID {function:#x}.{index} {} bit {bit}", REGISTER_NAMES[register])
-                    }
-                    Some(name) => name.to_owned(),
-                });
+        for register in REGISTERS {
+            let [wanted, present] = [self, host].map(|model| model.bits(register));
+            let number = if register.function == AVX10 { AVX10_VERSION } else { 0 };
+            if wanted & number > present & number {
+                missing.push(format!("avx10.{}", wanted & number));
             }
+            let bits = wanted & !present & !number;
+            missing.extend((0..32).filter(|bit| bits >> bit & 1 == 1).map(|bit| register.name(bit)));
         }
         missing
     }
@@ -223,69 +232,4 @@ impl CpuModel {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::cpu::Baseline;
-
-    fn model(vendor: &[u8; 12], leaf_7_ebx: u32, tsc_khz: u32) -> CpuModel {
-        let word = |at: usize| u32::from_le_bytes(vendor[at..at + 4].try_into().unwrap());
-        let supported = [
-            kvm_cpuid_entry2 {
-                function: 0,
-                eax: 7,
-                ebx: word(0),
-                edx: word(4),
-                ecx: word(8),
-                ..Default::default()
-            },
-            kvm_cpuid_entry2 { function: 7, ebx: leaf_7_ebx, flags: 1, ..Default::default() },
-            kvm_cpuid_entry2 { function: KVM_FEATURES, eax: u32::MAX, ..Default::default() },
-        ];
-        CpuModel::from_supported(&supported, tsc_khz)
-    }
-
-    fn host(scales_tsc: bool) -> HostCpu {
-        HostCpu { model: model(b"AuthenticAMD", 1 << 5, 3_000_000), msrs: Vec::new(), scales_tsc }
-    }
-
-    fn refusal(saved: &CpuModel) -> String {
-        host(false).adopt(saved).unwrap_err().to_string()
-    }
-
-    #[test]
-    fn an_unsuitable_processor_is_refused_by_name() {
-        assert!(refusal(&model(b"GenuineIntel", 0, 3_000_000)).contains("\"GenuineIntel\""));
-        let wider = refusal(&model(b"AuthenticAMD", 1 << 5 | 1 << 6 | 1 << 16 | 1 << 31, 3_000_000));
-        assert!(wider.contains("uses CPUID 0x7.0 EBX bit 6, avx512f, avx512vl, which"), "{wider}");
-        assert!(refusal(&model(b"AuthenticAMD", 0, 2_500_000)).contains("2500000 kHz"));
-    }
-
-    #[test]
-    fn a_guest_keeps_its_features_and_its_clock_rate() {
-        let narrower = model(b"AuthenticAMD", 0, 2_500_000);
-        assert_eq!(host(true).adopt(&narrower).unwrap(), narrower);
-        let recalibrated = model(b"AuthenticAMD", 1 << 5, 3_000_600);
-        assert_eq!(host(false).adopt(&recalibrated).unwrap(), host(false).model);
-    }
-
-    #[test]
-    fn a_baseline_guest_moves_between_unlike_processors() {
-        let level_2 = |mut model: CpuModel| {
-            let everything = |function| Leaf { function, index: None, registers: [u32::MAX; 4] };
-            model.leaves.extend([1, 0x8000_0001].map(everything));
-            model
-        };
-        let wide = level_2(model(b"AuthenticAMD", u32::MAX, 2_500_000));
-        let narrow = HostCpu { model: level_2(model(b"AuthenticAMD", 0, 3_000_000)), ..host(false) };
-        assert!(narrow.adopt(&wide).is_err());
-        let portable = wide.reduced_to(Baseline::V2).unwrap();
-        assert_eq!(narrow.adopt(&portable).unwrap(), portable);
-        let refusal = narrow.model.reduced_to(Baseline::V3).unwrap_err().to_string();
-        assert!(refusal.contains("bmi1, avx2, bmi2"), "{refusal}");
-    }
-
-    #[test]
-    fn guests_are_not_offered_asynchronous_page_faults() {
-        assert_eq!(host(false).model.registers(KVM_FEATURES, 0)[EAX], !(1 << 4 | 1 << 10 | 1 << 14));
-    }
-}
+mod tests;

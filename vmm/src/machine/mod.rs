@@ -29,6 +29,9 @@ use crate::{Doing, MachineSpec, Result, layout};
 /// What a PC's firmware leaves behind: write-back as the default memory type, and fast string copies.
 const FIRMWARE_MSRS: [Msr; 2] = [(0x2ff, 1 << 11 | 6), (0x1a0, 1)];
 
+/// The delivery mode "remote read", which KVM takes for the kick of a paravirtual spinlock.
+const KICK: u32 = 3 << 8;
+
 pub(crate) struct Machine {
     spec: MachineSpec,
     vm: Arc<VmFd>,
@@ -123,22 +126,31 @@ impl Machine {
         // A guest that goes on in its own machine is no copy.
         if !self.has_run.get() {
             self.announce_generation()?;
+            // KVM does not save a spinlock's kick to a vCPU that has yet to halt, which would then halt for ever.
+            // One kick too many only has it look at the lock again.
+            if self.spec.vcpus > 1 {
+                self.signal_each_vcpu(KICK)?;
+            }
         }
         Ok(())
     }
 
     /// Tells the guest to reseed. Each vCPU takes its own interrupt before it runs any process.
     fn announce_generation(&self) -> Result<()> {
+        self.signal_each_vcpu(layout::RESEED_VECTOR)?;
+        Lines(self.vm.clone()).pulse(layout::GENERATION_LINE);
+        Ok(())
+    }
+
+    fn signal_each_vcpu(&self, data: u32) -> Result<()> {
         for id in 0..u32::from(self.spec.vcpus) {
-            let address_lo = layout::LAPIC | id << 12;
-            let message = kvm_msi { address_lo, data: layout::RESEED_VECTOR, ..Default::default() };
+            let message = kvm_msi { address_lo: layout::LAPIC | id << 12, data, ..Default::default() };
             match self.vm.signal_msi(message) {
                 // The guest has switched that local APIC off.
                 Err(error) if error.errno() == libc::EPERM => {}
                 sent => _ = sent.doing("interrupt a vCPU")?,
             }
         }
-        Lines(self.vm.clone()).pulse(layout::GENERATION_LINE);
         Ok(())
     }
 

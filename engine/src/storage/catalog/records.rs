@@ -167,7 +167,12 @@ impl SandboxRecord {
 
     /// Who its guest is to be.
     pub fn vm_options(&self) -> VmOptions<'_> {
-        VmOptions { id: Some(&self.id), shape: self.shape, traffic: &self.settings.traffic }
+        VmOptions {
+            id: Some(&self.id),
+            shape: self.shape,
+            traffic: &self.settings.traffic,
+            at_any_risk: false,
+        }
     }
 
     /// What to call the sandbox in a message.

@@ -80,7 +80,10 @@ impl<'a> Builder<'a> {
 
     /// Starts a guest as any sandbox's is started, but tells neither the catalog nor the listings.
     pub(super) fn start(&mut self, checkpoint: &Checkpoint, traffic: &Traffic) -> Result<Arc<Vm>> {
-        self.start_as(checkpoint, VmOptions { id: Some(&SandboxId::random()), shape: self.shape, traffic })
+        self.start_as(
+            checkpoint,
+            VmOptions { id: Some(&SandboxId::random()), traffic, ..VmOptions::hidden(self.shape) },
+        )
     }
 
     /// A copy that runs only to make its disk whole. Its processes must not act on the world meanwhile.
