@@ -35,7 +35,7 @@ pub struct Bench {
     pub filled_pages: u64,
     /// A bucket's URL, and the variables by which to reach it.
     pub store: Option<(String, BTreeMap<String, String>)>,
-    /// The guest of the `command-` rows.
+    /// The guest of the `command-` rows. Its kernel is also that of the `linux-` rows.
     pub custom: CreateOptions,
     /// What those rows run in it.
     pub command: Vec<String>,

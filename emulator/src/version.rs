@@ -2,6 +2,7 @@
 
 use std::num::NonZero;
 use std::process::Command;
+use std::sync::LazyLock;
 
 /// The name of QEMU's program, which must be on the `PATH`.
 pub const QEMU: &str = "qemu-system-x86_64";
@@ -14,15 +15,18 @@ const FIRST_WITH_SEVERAL: u32 = 10;
 const MOST_PROCESSORS: usize = 8;
 
 /// The first line that QEMU prints of its version, if it runs.
-pub fn qemu_version() -> Option<String> {
-    let output =
-        Command::new(QEMU).arg("--version").output().ok().filter(|output| output.status.success())?;
-    Some(String::from_utf8_lossy(&output.stdout).lines().next()?.to_owned())
+pub fn qemu_version() -> Option<&'static str> {
+    static VERSION: LazyLock<Option<String>> = LazyLock::new(|| {
+        let output =
+            Command::new(QEMU).arg("--version").output().ok().filter(|output| output.status.success())?;
+        Some(String::from_utf8_lossy(&output.stdout).lines().next()?.to_owned())
+    });
+    VERSION.as_deref()
 }
 
 /// How many processors the emulated host has. The counted clock works only with one.
 pub fn processors(counted_clock: bool) -> usize {
-    if counted_clock || !qemu_version().is_some_and(|line| is_right_with_several(&line)) {
+    if counted_clock || !qemu_version().is_some_and(is_right_with_several) {
         return 1;
     }
     std::thread::available_parallelism().map_or(1, NonZero::get).min(MOST_PROCESSORS)

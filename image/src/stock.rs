@@ -52,11 +52,14 @@ impl StockKernel {
     /// Returns a bzImage, downloading it unless it is cached. Its modules are in the folder that [`modules_of`] names.
     pub fn fetch(self, cache: &Path, progress: &dyn Fn(Progress)) -> Result<PathBuf, Error> {
         let shelf = self.shelf(cache);
-        let mut job = Job::start(&shelf, progress)?;
         if let Some(path) = shelf.latest() {
             return Ok(path);
         }
         cache::require(Self::missing_tools())?;
+        let mut job = Job::start(&shelf, progress)?;
+        if let Some(path) = shelf.latest() {
+            return Ok(path);
+        }
         job.write("apt.conf", &apt::network_settings())?;
         job.write("sources.list", &apt::Archive::of_this_machine().sources.join("\n"))?;
         let script = ["sh", "-c", SCRIPT, "sh"].map(str::to_owned).into_iter().chain(self.arguments());

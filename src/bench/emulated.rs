@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use forkling_bench::{Bench, Clock, Guest, Row};
 use forkling_emulator::{Access, EmulatedHost, Job, Share};
+use forkling_image::initramfs::modules_of;
 use forkling_server::Host;
 
 use super::scratch;
@@ -33,6 +34,11 @@ pub fn run(
     for file in [&mut bench.firecracker, &mut bench.custom.kernel].into_iter().flatten() {
         let copy = exchange.join(file.file_name().unwrap_or_default());
         fs::copy(&*file, &copy).with_context(|| format!("cannot copy {}", file.display()))?;
+        for module in fs::read_dir(modules_of(file)).into_iter().flatten() {
+            let module = module?;
+            fs::create_dir_all(modules_of(&copy))?;
+            fs::copy(module.path(), modules_of(&copy).join(module.file_name()))?;
+        }
         *file = copy;
     }
     let names: Vec<_> = rows.iter().map(|(name, _)| name).collect();

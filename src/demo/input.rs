@@ -38,8 +38,10 @@ impl Input {
 
 fn installed_packages() -> Result<Vec<u8>> {
     // Debian's policy allows no comma or quote in any of these.
-    let format = "--showformat=${Package},${Version},${Section},${Installed-Size}\\n";
+    let format = "--showformat=${db:Status-Status} ${Package},${Version},${Section},${Installed-Size}\\n";
     let listed = Command::new("dpkg-query").args(["--show", format]).output()?;
     ensure!(listed.status.success(), "dpkg-query ended with {}", listed.status);
-    Ok([b"package,version,section,installed_kib\n".as_slice(), &listed.stdout].concat())
+    let listed = String::from_utf8(listed.stdout)?;
+    let rows = listed.split_inclusive('\n').filter_map(|line| line.strip_prefix("installed "));
+    Ok(["package,version,section,installed_kib\n"].into_iter().chain(rows).collect::<String>().into_bytes())
 }

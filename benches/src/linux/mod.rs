@@ -26,7 +26,8 @@ use crate::{Bench, Row};
 
 /// Describes a Linux guest. `with` says what it holds or does.
 pub fn blueprint(options: CreateOptions, with: &str, incremental: bool) -> Blueprint {
-    let label = format!("Linux, {}, {}, {with}", options.template, options.shape);
+    let kernel = options.kernel.as_deref().and_then(|path| path.file_name()).unwrap_or("Linux".as_ref());
+    let label = format!("{}, {}, {}, {with}", kernel.display(), options.template, options.shape);
     Blueprint { options, label, incremental }
 }
 

@@ -25,8 +25,9 @@ const SYNCS: u64 = 50;
 /// By then every quiet guest has begun its recovery point, which takes memory of its own for a while.
 const UNTIL_SAVED: Duration = Duration::from_secs(10);
 
-fn python(with: &str, incremental: bool) -> Blueprint {
+fn python(bench: &Bench, with: &str, incremental: bool) -> Blueprint {
     let mut options = CreateOptions::default();
+    options.kernel.clone_from(&bench.custom.kernel);
     options.shape.cpus = 2;
     blueprint(options, with, incremental)
 }
@@ -75,7 +76,7 @@ fn pauses_in_place(meter: &mut Meter, samples: usize, guest: &str) -> Result<Out
 }
 
 pub fn resume(bench: &Bench) -> Result<Vec<Row>> {
-    compare(bench, "linux-resume", &python(WITH_DATAFRAME, false), &[], |meter| {
+    compare(bench, "linux-resume", &python(bench, WITH_DATAFRAME, false), &[], |meter| {
         let guest = with_dataframe(meter.side)?;
         let mut outcome = resumes(meter, bench.samples(20), &guest, |side| answer(side, &guest, 0))?;
         if Firecracker::of(&mut *meter.side).is_some() {
@@ -87,14 +88,20 @@ pub fn resume(bench: &Bench) -> Result<Vec<Row>> {
 }
 
 pub fn resume_mapped(bench: &Bench) -> Result<Vec<Row>> {
-    compare(bench, "linux-resume-mapped", &python(WITH_DATAFRAME, false), &["--warm-cache=0B"], |meter| {
-        let guest = with_dataframe(meter.side)?;
-        resumes(meter, bench.samples(20), &guest, |side| answer(side, &guest, 0))
-    })
+    compare(
+        bench,
+        "linux-resume-mapped",
+        &python(bench, WITH_DATAFRAME, false),
+        &["--warm-cache=0B"],
+        |meter| {
+            let guest = with_dataframe(meter.side)?;
+            resumes(meter, bench.samples(20), &guest, |side| answer(side, &guest, 0))
+        },
+    )
 }
 
 pub fn create(bench: &Bench) -> Result<Vec<Row>> {
-    compare(bench, "linux-create", &python("pandas imported", false), &[], |meter| {
+    compare(bench, "linux-create", &python(bench, "pandas imported", false), &[], |meter| {
         // This one keeps the template in use.
         with_dataframe(meter.side)?;
         meter.rounds(Plan::Latency, bench.samples(20), |meter| {
@@ -106,7 +113,7 @@ pub fn create(bench: &Bench) -> Result<Vec<Row>> {
 
 /// Each step does its work in a guest and goes on in a fork of it.
 pub fn fork(bench: &Bench) -> Result<Vec<Row>> {
-    let guest = python(&format!("{WITH_DATAFRAME}, {} steps of history", bench.history), true);
+    let guest = python(bench, &format!("{WITH_DATAFRAME}, {} steps of history", bench.history), true);
     compare(bench, "linux-fork", &guest, &[], |meter| {
         let side = &mut *meter.side;
         let mut parent = with_dataframe(side)?;
@@ -144,7 +151,7 @@ fn timed_child(meter: &mut Meter, checkpoint: &str) -> Result<String> {
 }
 
 pub fn fork_checkpoint(bench: &Bench) -> Result<Vec<Row>> {
-    compare(bench, "linux-fork-checkpoint", &python(WITH_DATAFRAME, false), &[], |meter| {
+    compare(bench, "linux-fork-checkpoint", &python(bench, WITH_DATAFRAME, false), &[], |meter| {
         let (checkpoint, _) = checkpoint_with_dataframe(meter.side)?;
         // This one keeps the checkpoint in use.
         let first = meter.side.fork_checkpoint(&checkpoint)?;
@@ -157,7 +164,7 @@ pub fn fork_checkpoint(bench: &Bench) -> Result<Vec<Row>> {
 }
 
 pub fn rollback(bench: &Bench) -> Result<Vec<Row>> {
-    compare(bench, "linux-rollback", &python(WITH_DATAFRAME, false), &[], |meter| {
+    compare(bench, "linux-rollback", &python(bench, WITH_DATAFRAME, false), &[], |meter| {
         let (checkpoint, guest) = checkpoint_with_dataframe(meter.side)?;
         meter.rounds(Plan::Latency, bench.samples(20), |meter| {
             meter.request("step", |side| step(side, &guest, 1))?;
@@ -171,7 +178,7 @@ pub fn rollback(bench: &Bench) -> Result<Vec<Row>> {
 }
 
 pub fn cycle(bench: &Bench) -> Result<Vec<Row>> {
-    compare(bench, "linux-cycle", &python(WITH_DATAFRAME, true), &[], |meter| {
+    compare(bench, "linux-cycle", &python(bench, WITH_DATAFRAME, true), &[], |meter| {
         let guest = with_dataframe(meter.side)?;
         meter.side.pause(&guest)?;
         let mut steps = 0;
@@ -194,7 +201,7 @@ pub fn cycle(bench: &Bench) -> Result<Vec<Row>> {
 }
 
 pub fn work(bench: &Bench) -> Result<Vec<Row>> {
-    compare(bench, "linux-work", &python(WITH_DATAFRAME, false), &[], |meter| {
+    compare(bench, "linux-work", &python(bench, WITH_DATAFRAME, false), &[], |meter| {
         let (checkpoint, parent) = checkpoint_with_dataframe(meter.side)?;
         meter.side.remove(&parent)?;
         meter.rounds(Plan::LongLatency, bench.samples(3), |meter| {
@@ -208,7 +215,7 @@ pub fn work(bench: &Bench) -> Result<Vec<Row>> {
 
 /// A sample is the mean of many syncs in one request.
 pub fn fsync(bench: &Bench) -> Result<Vec<Row>> {
-    compare(bench, "linux-fsync", &python("appending 4 KiB at a time", false), &[], |meter| {
+    compare(bench, "linux-fsync", &python(bench, "appending 4 KiB at a time", false), &[], |meter| {
         Firecracker::copy_disk_for_next_guest(meter.side)?;
         let guest = meter.side.create()?;
         let mut outcome = meter.rounds(Plan::Latency, bench.samples(10), |meter| {
@@ -222,7 +229,7 @@ pub fn fsync(bench: &Bench) -> Result<Vec<Row>> {
 /// Each sample is a child, and all stay. The one value is their mean.
 pub fn density(bench: &Bench) -> Result<Vec<Row>> {
     let children = bench.samples(50);
-    let guest = python(&format!("{WITH_DATAFRAME}, {children} children"), false);
+    let guest = python(bench, &format!("{WITH_DATAFRAME}, {children} children"), false);
     compare(bench, "linux-density", &guest, &[], |meter| {
         let (checkpoint, _) = checkpoint_with_dataframe(meter.side)?;
         meter.rest_fully()?;

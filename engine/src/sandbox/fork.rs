@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use forkling_snapshot::Checkpoint;
 
 use super::{Guest, Sandbox, Sandboxes, Sealed, Status, UserCheckpoint, state};
-use crate::runtime::{Reservation, Saved, SealTarget, Source, Vm, end_all, files_only};
+use crate::runtime::{Reservation, SealTarget, Source, Vm, end_all};
 use crate::storage::{CheckpointRecord, Durable, FlushedDisk, SandboxRecord, Survives};
 use crate::util::in_parallel;
 use crate::{CreateOptions, ForkOptions, Result, SandboxInfo, State};
@@ -121,7 +121,9 @@ impl Sandboxes {
             self.check_budget(&source.id())?;
             let mut checkpoint = self.load_hot(source.record.checkpoint)?;
             if reboot {
-                checkpoint = self.store_files_of(&children[0], &checkpoint)?;
+                checkpoint = self.synced_files(&children[0], &checkpoint)?;
+                self.storage.gc.request();
+                self.storage.persist(&checkpoint)?;
                 let durable = Durable::now(&checkpoint);
                 children.iter_mut().for_each(|child| child.checkpoint = durable);
             }
@@ -130,15 +132,6 @@ impl Sandboxes {
         });
         let forked = registered.and_then(|checkpoint| self.start_all(&checkpoint, &children, None, None));
         forked.map_err(|error| error.during(format_args!("cannot fork checkpoint {}", source.label())))
-    }
-
-    /// Stores a checkpoint that boots the disk of `saved`, for `child`.
-    fn store_files_of(&self, child: &SandboxRecord, saved: &Checkpoint) -> Result<Arc<Checkpoint>> {
-        let (Saved { has_agent, .. }, machine) = Saved::decode(&saved.state)?;
-        let disk = self.synced_disk(child, saved, has_agent && machine.is_some());
-        let files = files_only(&self.storage.store, disk, has_agent);
-        self.storage.gc.request();
-        self.storage.persist(&files).map(|()| files)
     }
 
     fn load_hot(&self, durable: Durable) -> Result<Arc<Checkpoint>> {

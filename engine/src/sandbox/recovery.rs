@@ -60,13 +60,13 @@ impl Sandboxes {
         let (chosen, other_side) = match (self.newer_disk(&before, &saved)?, machine) {
             (Some(disk), None) => (booting(disk), None),
             (disk, Some(_)) if reboot => {
-                let disk = disk.unwrap_or_else(|| self.synced_disk(&before, &saved, has_agent));
+                let files = disk.map(booting).map_or_else(|| self.synced_files(&before, &saved), Ok)?;
                 already_listed =
                     self.registry.checkpoint_by_id(&saved.id().to_string()).map(|listed| listed.info());
                 // A template's memory has nothing of the user's.
                 let is_worth_keeping = owner.is_some() && already_listed.is_none();
                 let memory = OtherSide::new(&before, "memory", saved, before.checkpoint.sealed_at);
-                (booting(disk), is_worth_keeping.then_some(memory))
+                (files, is_worth_keeping.then_some(memory))
             }
             (Some(disk), Some(_)) => {
                 (saved, Some(OtherSide::new(&before, "disk", booting(disk), SystemTime::now())))
@@ -115,15 +115,23 @@ impl Sandboxes {
         self.registry.add_durable_checkpoint(record)
     }
 
-    /// The disk of `saved`, with the files that its memory had yet to write if a hidden copy writes them in time.
-    pub(super) fn synced_disk(&self, record: &SandboxRecord, saved: &Checkpoint, has_agent: bool) -> Image {
-        if !has_agent {
-            return saved.disk.clone();
+    /// A checkpoint that boots the disk of `saved`, with the files that its memory had yet to write if a hidden copy
+    /// writes them in time.
+    pub(super) fn synced_files(&self, record: &SandboxRecord, saved: &Checkpoint) -> Result<Arc<Checkpoint>> {
+        let (Saved { has_agent, .. }, machine) = Saved::decode(&saved.state)?;
+        let mut disk = saved.disk.clone();
+        if has_agent && machine.is_some() {
+            match self.sync_in_a_copy(record, saved) {
+                Ok(synced) => disk = synced,
+                Err(error) => {
+                    tracing::warn!(
+                        "sandbox {} boots without the files that it had not synced: {error}",
+                        record.id
+                    );
+                }
+            }
         }
-        self.sync_in_a_copy(record, saved).unwrap_or_else(|error| {
-            tracing::warn!("sandbox {} boots without the files that it had not synced: {error}", record.id);
-            saved.disk.clone()
-        })
+        Ok(files_only(&self.storage.store, disk, has_agent))
     }
 
     fn sync_in_a_copy(&self, record: &SandboxRecord, saved: &Checkpoint) -> Result<Image> {

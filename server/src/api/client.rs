@@ -104,7 +104,9 @@ impl Client {
 
     /// Starts `count` copies of a sandbox or a checkpoint.
     pub fn fork(&self, sandbox: &str, count: usize) -> Result<Vec<SandboxInfo>> {
-        self.call_with("POST", &path(sandbox, "/fork")?, &serde_json::json!({ "count": count }))
+        let mut options = ForkOptions::default();
+        options.count = count;
+        self.fork_with(sandbox, &options)
     }
 
     /// [`Self::fork`], with options.
