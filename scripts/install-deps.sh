@@ -42,7 +42,7 @@ debian-archive-keyring e2fsprogs fakeroot mmdebstrap
 qemu-system-x86"
 # mmdebstrap's two ways to work without root.
 [ "$(id -u)" -eq 0 ] || packages="$packages uidmap fakechroot"
-if $lint; then packages="$packages busybox-static curl docker-registry dnsmasq-base g++ git iproute2 openssl python3-venv shellcheck"; fi
+if $lint; then packages="$packages busybox-static curl docker-registry dnsmasq-base g++ git iproute2 openssh-client openssl python3-venv rsync shellcheck"; fi
 if [ "$*" = --hosts ]; then packages="$packages bochs bochs-term bochsbios vgabios cpio isolinux syslinux-common xorriso lintian"; fi
 
 missing=

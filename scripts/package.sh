@@ -62,6 +62,7 @@ Priority: optional
 Installed-Size: $(du -sk "$root" | cut -f1)
 Depends: $libraries, adduser, ca-certificates, e2fsprogs, passwd
 Recommends: debian-archive-keyring, fakechroot, fakeroot, mmdebstrap, qemu-system-x86, uidmap
+Suggests: openssh-client
 Description: snapshot-and-fork microVM engine
  Forkling runs Linux sandboxes in microVMs that pause to disk, resume in
  milliseconds with their processes intact, and fork copy-on-write.

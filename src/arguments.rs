@@ -6,13 +6,16 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser};
 use forkling_engine::{Baseline, DEFAULT_TEMPLATE, parse_size};
+use forkling_image::Image;
 use forkling_server::LevelFilter;
 
 use crate::compare::{DiffArguments, EachArguments};
 use crate::config::STORE_VARIABLE;
 use crate::duration::parse_ms;
 use crate::guest::ExecOptions;
+use crate::ssh::SshArguments;
 use crate::templates::TemplateCommand;
+use crate::variables::Variables;
 
 /// Pause a Linux sandbox, resume it in milliseconds, fork it copy-on-write.
 ///
@@ -44,6 +47,8 @@ pub enum Command {
     Create {
         #[command(flatten)]
         options: SandboxOptions,
+        #[command(flatten)]
+        variables: Variables,
         /// With the name, template and shape of an existing sandbox, that one's id is printed
         #[arg(long)]
         name: Option<String>,
@@ -73,6 +78,8 @@ pub enum Command {
         #[arg(short, long)]
         user: Option<String>,
     },
+    /// Run ssh to a sandbox, or set it up for editors, rsync and Git
+    Ssh(SshArguments),
     /// Copy a file or folder into or out of a sandbox; write the sandbox's side as SB:PATH
     Cp { source: OsString, destination: OsString },
     /// Carry connections from a port of this machine to a TCP port of a sandbox, until interrupted
@@ -127,17 +134,8 @@ pub enum Command {
     Diff(DiffArguments),
     /// Try several commands, each in its own fork; exits with 1 if none succeeds
     Each(EachArguments),
-    /// Change a sandbox's idle time, or the CPU budget that covers it
-    #[command(group = clap::ArgGroup::new("limits").required(true).multiple(true))]
-    Set {
-        #[arg(value_name = "SB")]
-        sandbox: String,
-        #[arg(long, value_name = "DURATION|off", value_parser = parse_ms_or_off, group = "limits")]
-        idle: Option<u64>,
-        /// The new total, of which what was spent stays spent
-        #[arg(long, value_name = "DURATION|off", value_parser = parse_ms_or_off, group = "limits")]
-        cpu_budget: Option<u64>,
-    },
+    /// Give a sandbox more memory or disk, or change its idle time or the CPU budget that covers it
+    Set(SetArguments),
     /// Show each sandbox's processor time, memory, stored bytes and budget
     Stats(Format),
     /// Serve the Model Context Protocol on standard input and output
@@ -203,6 +201,8 @@ pub enum Command {
     Serve(ServeArguments),
     /// Print the lines that point the E2B SDKs here: eval "$(forkling env)"
     Env,
+    /// Print the path of the certificate to trust for https://PORT-ID.localhost addresses
+    Ca,
     /// Pause every sandbox and end the daemon
     Stop,
     /// Pause every sandbox, upload all to the store and end the daemon; after that the home can be deleted
@@ -244,9 +244,28 @@ pub struct CheckpointArguments {
     pub expire: Option<u64>,
 }
 
+#[derive(Args)]
+#[command(group = clap::ArgGroup::new("changes").required(true).multiple(true))]
+pub struct SetArguments {
+    #[arg(value_name = "SB")]
+    pub sandbox: String,
+    /// More memory, rounded up to 128M; its processes stay, and its connections end
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, group = "changes")]
+    pub memory: Option<u64>,
+    /// A larger disk, likewise
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, group = "changes")]
+    pub disk: Option<u64>,
+    /// Pause after this long without a request or work
+    #[arg(long, value_name = "DURATION|off", value_parser = parse_ms_or_off, group = "changes")]
+    pub idle: Option<u64>,
+    /// The new total, of which what was spent stays spent
+    #[arg(long, value_name = "DURATION|off", value_parser = parse_ms_or_off, group = "changes")]
+    pub cpu_budget: Option<u64>,
+}
+
 #[derive(Args, Default)]
 pub struct SandboxOptions {
-    /// base, code-interpreter-v1, probe, or NAME[:TAG] of one that was built
+    /// base, code-interpreter-v1, docker, desktop, probe, or NAME[:TAG] of one that was built
     #[arg(short, long, default_value = DEFAULT_TEMPLATE)]
     pub template: String,
     /// vCPUs, 1 to 32 [default: the template's, or 1]
@@ -301,6 +320,9 @@ pub struct DoctorArguments {
 
 #[derive(Args, Default)]
 pub struct SetupOptions {
+    /// The templates to build [default: base and code-interpreter-v1]
+    #[arg(value_name = "TEMPLATE", value_parser = Image::LISTED.map(Image::name))]
+    pub templates: Vec<String>,
     /// Build the kernel from this tarball instead of the distribution's source package
     #[arg(long, value_name = "TARBALL")]
     pub kernel_source: Option<PathBuf>,

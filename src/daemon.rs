@@ -1,4 +1,4 @@
-//! `serve`, `setup`, `env`, `stop`, `drain` and `status`.
+//! `serve`, `setup`, `env`, `ca`, `stop`, `drain` and `status`.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use forkling_engine::{Caches, Config, CreateOptions, Route, format_size};
 use forkling_image::Image;
-use forkling_server::{Client, Host, ServeOptions, Status};
+use forkling_server::{Authority, Client, Host, ServeOptions, Status};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
 
 use crate::arguments::{ServeArguments, SetupOptions};
@@ -15,6 +15,7 @@ use crate::output::{print, print_json};
 use crate::prerequisites::{boot, build_kernel, check_tools, ensure_kernel, with_disks};
 use crate::progress;
 use crate::session::{POLL, Session};
+use crate::templates::shape_of;
 
 pub fn serve(session: &Session, arguments: ServeArguments) -> Result<u8> {
     if arguments.tied {
@@ -88,6 +89,10 @@ pub fn environment(session: &Session) -> Result<u8> {
     Ok(0)
 }
 
+pub fn authority(session: &Session) -> Result<u8> {
+    print(Authority::certificate_file(&session.home)?.display()).map(|()| 0)
+}
+
 pub fn stop(session: &Session) -> Result<u8> {
     end(session, Client::shut_down)
 }
@@ -146,7 +151,10 @@ pub fn status(session: &Session, json: bool) -> Result<u8> {
 
 /// Builds and boots all that the default templates need.
 pub fn setup(session: &Session, options: &SetupOptions) -> Result<u8> {
-    let templates = Image::ALL.map(Image::name);
+    let mut templates = Vec::from_iter(options.templates.iter().map(String::as_str));
+    if templates.is_empty() {
+        templates.extend(Image::USUAL.map(Image::name));
+    }
     let source = options.kernel_source.as_deref();
     check_tools(&session.cache, source.is_none(), &templates, !options.cache_only)?;
     with_disks(&session.cache, &templates, || match source {
@@ -158,6 +166,7 @@ pub fn setup(session: &Session, options: &SetupOptions) -> Result<u8> {
         for template in templates {
             let mut options = CreateOptions::default();
             options.template = template.to_owned();
+            options.shape = shape_of(session, template)?;
             boot(&client, &options)?;
         }
     }

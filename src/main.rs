@@ -22,10 +22,12 @@ mod progress;
 mod sandboxes;
 mod scratch;
 mod session;
+mod ssh;
 mod store;
 mod templates;
 mod transfer;
 mod tree;
+mod variables;
 
 use std::process::ExitCode;
 
@@ -59,20 +61,21 @@ fn run(command: Command) -> Result<u8> {
         Command::Bench(options) => bench::bench(session, options),
         Command::Serve(options) => daemon::serve(session, options),
         Command::Env => daemon::environment(session),
+        Command::Ca => daemon::authority(session),
         Command::Stop => daemon::stop(session),
         Command::Drain => daemon::drain(session),
         Command::Completions { shell } => packaging::completions(shell),
         Command::PackageFiles { man_pages, library } => packaging::write_files(session, &man_pages, &library),
         Command::Status(Format { json }) => daemon::status(session, json),
 
-        Command::Create { options, name } => sandboxes::create(session, options, name),
+        Command::Create { options, variables, name } => sandboxes::create(session, options, &variables, name),
         Command::Run { options, exec, command } => sandboxes::run(session, options, &exec, &command),
         Command::Pause { sandboxes } => sandboxes::pause(session, &sandboxes),
         Command::Resume { sandboxes, reboot } => sandboxes::resume(session, &sandboxes, reboot),
         Command::Fork { sandbox, count, reboot } => sandboxes::fork(session, &sandbox, count, reboot),
         Command::Rm { sandboxes, tree, keep } => sandboxes::remove(session, &sandboxes, tree, keep),
         Command::Rollback { sandbox, checkpoint } => sandboxes::rollback(session, &sandbox, &checkpoint),
-        Command::Set { sandbox, idle, cpu_budget } => sandboxes::set(session, &sandbox, idle, cpu_budget),
+        Command::Set(arguments) => sandboxes::set(session, arguments),
         Command::Tree { root, json } => tree::tree(session, root.as_deref(), json),
         Command::Stats(Format { json }) => listing::stats(session, json),
         Command::Diff(arguments) => compare::diff(session, arguments),
@@ -101,6 +104,7 @@ fn run(command: Command) -> Result<u8> {
         Command::Shell { sandbox, user } => {
             session.with_agent(&sandbox, |connect| guest::shell(connect, user.as_deref()))
         }
+        Command::Ssh(arguments) => ssh::ssh(session, arguments),
         Command::Forward { sandbox, ports, listen } => sandboxes::forward(session, &sandbox, listen, ports),
         Command::Ps(Query { sandbox, json }) => {
             session.with_agent(&sandbox, |connect| guest::ps(connect, json))

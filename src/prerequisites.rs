@@ -44,8 +44,7 @@ pub fn with_disks<T>(cache: &Cache, templates: &[&str], kernel: impl FnOnce() ->
         Vec::from_iter(templates.iter().filter(|template| !cache.has_disk(template)).map(|template| {
             let (cache, template) = (cache.clone(), (*template).to_owned());
             let (report, reports) = mpsc::channel();
-            let what =
-                format!("the disk of {template} from Debian packages, once; this takes about a minute");
+            let what = format!("the disk of {template}, once; this takes a few minutes");
             let build =
                 thread::spawn(move || cache.build_disk(&template, &|progress| _ = report.send(progress)));
             (what, reports, build, Instant::now())

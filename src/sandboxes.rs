@@ -6,15 +6,16 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail, ensure};
 use forkling_engine::{
-    CheckpointOptions, CreateOptions, ErrorKind, ForkOptions, ResumeOptions, SandboxInfo, State, Traffic,
-    is_built_in,
+    CheckpointOptions, CreateOptions, ErrorKind, ForkOptions, GrowOptions, ResumeOptions, SandboxInfo, State,
+    Traffic,
 };
 use forkling_server::{Client, Limits};
 
-use crate::arguments::{CheckpointArguments, SandboxOptions};
+use crate::arguments::{CheckpointArguments, SandboxOptions, SetArguments};
 use crate::guest::{self, ExecOptions};
 use crate::output::{print, report_all};
 use crate::session::Session;
+use crate::variables::Variables;
 use crate::{config, prerequisites, templates};
 
 /// What the flags leave out of the shape is the template's.
@@ -32,9 +33,7 @@ pub fn options_of(session: &Session, flags: SandboxOptions, name: Option<String>
         traffic.deny_out.push(Traffic::EVERYWHERE.to_owned());
     }
     options = options.validated()?;
-    if !is_built_in(&options.template) {
-        options.shape = templates::client_for(session, &options.template)?.template(&options.template)?.shape;
-    }
+    options.shape = templates::shape_of(session, &options.template)?;
     let shape = &mut options.shape;
     shape.cpus = cpus.unwrap_or(shape.cpus);
     shape.memory_bytes = memory.unwrap_or(shape.memory_bytes);
@@ -78,8 +77,16 @@ fn hand_over(session: &Session, path: &mut std::path::PathBuf) -> Result<tempfil
     Ok(copy)
 }
 
-pub fn create(session: &Session, options: SandboxOptions, name: Option<String>) -> Result<u8> {
-    print(start(session, options_of(session, options, name)?)?.1.id).map(|()| 0)
+pub fn create(
+    session: &Session,
+    flags: SandboxOptions,
+    variables: &Variables,
+    name: Option<String>,
+) -> Result<u8> {
+    let env = variables.read()?;
+    let mut options = options_of(session, flags, name)?;
+    options.settings.env = env;
+    print(start(session, options)?.1.id).map(|()| 0)
 }
 
 pub fn run(session: &Session, options: SandboxOptions, exec: &ExecOptions, command: &[String]) -> Result<u8> {
@@ -138,11 +145,24 @@ pub fn rollback(session: &Session, sandbox: &str, checkpoint: &str) -> Result<u8
     Ok(session.client_for(sandbox)?.rollback(sandbox, checkpoint).map(|_| 0)?)
 }
 
-pub fn set(session: &Session, sandbox: &str, idle: Option<u64>, cpu_budget: Option<u64>) -> Result<u8> {
-    let mut limits = Limits::default();
-    limits.idle_ms = idle;
-    limits.cpu_budget_ms = cpu_budget;
-    Ok(session.client_for(sandbox)?.set_limits(sandbox, limits).map(|()| 0)?)
+pub fn set(
+    session: &Session,
+    SetArguments { sandbox, memory, disk, idle, cpu_budget }: SetArguments,
+) -> Result<u8> {
+    let client = session.client_for(&sandbox)?;
+    if memory.or(disk).is_some() {
+        let mut options = GrowOptions::default();
+        options.memory_bytes = memory;
+        options.disk_bytes = disk;
+        client.grow(&sandbox, options)?;
+    }
+    if idle.or(cpu_budget).is_some() {
+        let mut limits = Limits::default();
+        limits.idle_ms = idle;
+        limits.cpu_budget_ms = cpu_budget;
+        client.set_limits(&sandbox, limits)?;
+    }
+    Ok(0)
 }
 
 pub fn fork(session: &Session, sandbox: &str, count: usize, reboot: bool) -> Result<u8> {

@@ -4,12 +4,12 @@ use std::fs;
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::{ArgGroup, Args, Subcommand};
 use forkling_engine::sources::{Image, context};
 use forkling_engine::{
-    BuildOptions, DEFAULT_TAG, Error, LogLine, PROBE_TEMPLATE, Shape, Source, TemplateInfo, format_size,
-    parse_size,
+    BuildOptions, DEFAULT_TAG, Error, ErrorKind, LogLine, PROBE_TEMPLATE, Secret, Shape, Source,
+    TemplateInfo, format_size, is_built_in, is_reserved, parse_size,
 };
 use forkling_server::Client;
 
@@ -19,7 +19,7 @@ use crate::{prerequisites, progress};
 
 #[derive(Subcommand)]
 pub enum TemplateCommand {
-    /// Build a template from an image, a Dockerfile or a sandbox, and print its name
+    /// Build a template from an image, a Dockerfile, a sandbox or a checkpoint, and print its name
     Build(Box<BuildArguments>),
     /// List templates
     Ls {
@@ -57,12 +57,15 @@ pub struct BuildArguments {
     /// Which image to take from a layout or an archive that has several
     #[arg(long, value_name = "NAME", requires = "image")]
     image_name: Option<String>,
-    /// A running or paused sandbox, with its memory and processes; it stays as it is
-    #[arg(long, value_name = "SB", conflicts_with_all = ["file", "context", "build_arg", "target"])]
+    /// A checkpoint, or a running or paused sandbox, with its memory and processes; it stays as it is
+    #[arg(long, value_name = "SB|CP", conflicts_with_all = ["file", "context", "build_arg", "target"])]
     from: Option<String>,
     /// A value for an ARG; without one, it is taken from the environment
     #[arg(long, value_name = "NAME[=VALUE]")]
     build_arg: Vec<String>,
+    /// A value for RUN --mount=type=secret, from a file or a variable [default: the variable ID]
+    #[arg(long, value_name = "id=ID[,src=FILE|,env=NAME]", conflicts_with_all = ["image", "from"])]
+    secret: Vec<String>,
     /// The stage to build [default: the last]
     #[arg(long, value_name = "STAGE")]
     target: Option<String>,
@@ -81,10 +84,10 @@ pub struct BuildArguments {
     /// Fail if it has not succeeded by then [default: 5m]
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     ready_timeout: Option<std::time::Duration>,
-    /// vCPUs, for the build and by default for its sandboxes [default: 1]
+    /// vCPUs, for the build and by default for its sandboxes [default: 1, or 2 on docker and desktop]
     #[arg(long, value_name = "N")]
     cpus: Option<u32>,
-    /// Memory, likewise [default: 512M]
+    /// Memory, likewise [default: 512M, or 2G on those]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     memory: Option<u64>,
     /// Disk, likewise [default: 10G]
@@ -117,6 +120,19 @@ pub fn client_for(session: &Session, template: &str) -> Result<Client> {
     session.client()
 }
 
+/// The shape that the template's sandboxes have by default.
+pub fn shape_of(session: &Session, template: &str) -> Result<Shape> {
+    if is_reserved(template) || is_built_in(template) && !session.is_in_use() {
+        return Ok(Shape::of_built_in(template));
+    }
+    match client_for(session, template)?.template(template) {
+        Err(error) if error.kind() == ErrorKind::NotFound && is_built_in(template) => {
+            Ok(Shape::of_built_in(template))
+        }
+        built => Ok(built?.shape),
+    }
+}
+
 fn list(session: &Session, json: bool) -> Result<u8> {
     let built = session.list(Client::templates)?;
     if json {
@@ -127,8 +143,13 @@ fn list(session: &Session, json: bool) -> Result<u8> {
         [name, tags, &shape.cpus.to_string(), &memory, &disk, built_at].map(str::to_owned)
     };
     let mut rows = vec![["NAME", "TAGS", "CPUS", "MEMORY", "DISK", "BUILT"].map(str::to_owned)];
-    let own = forkling_image::Image::ALL.map(forkling_image::Image::name).into_iter().chain([PROBE_TEMPLATE]);
-    rows.extend(own.map(|name| row(name, DEFAULT_TAG, Shape::default(), "built in")));
+    let own =
+        forkling_image::Image::LISTED.map(forkling_image::Image::name).into_iter().chain([PROBE_TEMPLATE]);
+    let is_replaced = |name: &str| {
+        built.iter().any(|it| it.name == name && it.tags.iter().any(|tag| tag.name == DEFAULT_TAG))
+    };
+    let own = own.filter(|name| !is_replaced(name));
+    rows.extend(own.map(|name| row(name, DEFAULT_TAG, Shape::of_built_in(name), "built in")));
     rows.extend(built.iter().map(|TemplateInfo { name, tags, shape, built_at, .. }| {
         row(name, &Vec::from_iter(tags.iter().map(|tag| &*tag.name)).join(","), *shape, built_at)
     }));
@@ -142,10 +163,34 @@ fn is_path(image: &str) -> bool {
         || [".tar", ".tgz", ".tar.gz", ".tar.zst"].iter().any(|end| image.ends_with(end))
 }
 
+/// Reads the value of `--secret` as Docker does.
+fn read_secret(flag: &str) -> Result<(String, Secret)> {
+    let usage = || anyhow!("write --secret id=ID, with src=FILE or env=NAME after a comma");
+    let fields =
+        flag.split(',').map(|field| field.split_once('=')).collect::<Option<Vec<_>>>().ok_or_else(usage)?;
+    ensure!(fields.iter().all(|(name, _)| ["id", "src", "source", "env", "type"].contains(name)), usage());
+    let field = |wanted: &str| fields.iter().find(|(name, _)| *name == wanted).map(|(_, value)| *value);
+    let id = field("id").ok_or_else(usage)?;
+    let source = field("src").or(field("source"));
+    let value = match (source, field("env")) {
+        (Some(path), None) if field("type") != Some("env") => {
+            fs::read_to_string(path).with_context(|| format!("cannot read {path}"))
+        }
+        (_, name) => {
+            let name = name.or(source).unwrap_or(id);
+            std::env::var(name)
+                .ok()
+                .with_context(|| format!("the variable {name} is not set, or is not UTF-8"))
+        }
+    };
+    Ok((id.to_owned(), Secret(value.with_context(|| format!("the secret {id}"))?)))
+}
+
 fn build(session: &Session, arguments: BuildArguments) -> Result<u8> {
     let BuildArguments { name, context, file, image, from, build_arg, target, .. } = arguments;
     let mut options = BuildOptions::default();
     options.name = name;
+    options.secrets = arguments.secret.iter().map(|flag| read_secret(flag)).collect::<Result<_>>()?;
     options.no_cache = arguments.no_cache;
     options.plain_http = arguments.plain_http;
     options.cpus = arguments.cpus;

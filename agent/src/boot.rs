@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 use std::fs::{self, File};
 use std::io::{Seek, SeekFrom};
-use std::os::unix::fs::{chroot, symlink};
+use std::os::unix::fs::{PermissionsExt, chroot, symlink};
 
 use forkling_protocol::network::{GATEWAY, GUEST, PREFIX_LEN};
 use rustix::fs::Mode;
@@ -13,7 +13,7 @@ use rustix::process::{Resource, Rlimit, setrlimit, umask};
 use crate::answer::{Context, Result};
 use crate::sys;
 
-const DISK: &str = "/dev/vda";
+pub const DISK: &str = "/dev/vda";
 
 /// The agent's own files, in memory.
 pub const RUN: &str = "/run/forkling";
@@ -43,6 +43,10 @@ pub fn set_up() -> Result<()> {
     for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
         symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}")).context("cannot link in /dev")?;
     }
+    for device in ["/dev/fuse", "/dev/net/tun"] {
+        // As udev has them. A user's kernel may lack either.
+        let _ = fs::set_permissions(device, fs::Permissions::from_mode(0o666));
+    }
     let files = Rlimit { current: Some(65_536), maximum: Some(1 << 20) };
     setrlimit(Resource::Nofile, files).context("cannot raise the limit on open files")?;
     forkling_init::bring_up_network(GUEST, PREFIX_LEN, GATEWAY).context("cannot bring the network up")
@@ -63,7 +67,7 @@ fn switch_root() -> std::io::Result<()> {
     std::env::set_current_dir("/")
 }
 
-fn grow_root() -> std::io::Result<()> {
+pub fn grow_root() -> std::io::Result<()> {
     let root = File::open("/")?;
     let bytes = File::open(DISK)?.seek(SeekFrom::End(0))?;
     sys::grow_ext4(&root, bytes / rustix::fs::fstatvfs(&root)?.f_bsize)

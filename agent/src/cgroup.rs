@@ -95,13 +95,23 @@ pub fn create() -> Result<Lanes> {
     // meanwhile nothing that is short of memory can go on.
     let _ = fs::write("/proc/sys/vm/oom_dump_tasks", "0");
     let available = number("/proc/meminfo", "MemAvailable:").map(|kib| kib << 10);
-    let memory = available.and_then(|bytes| bytes.checked_sub(RESERVE + bytes / 64));
-    let pids = number("/proc/sys/kernel/pid_max", "").map(|pids| pids / 4 * 3);
-    limit("memory.max", memory);
-    limit("pids.max", memory.map(|bytes| bytes / MEMORY_PER_TASK).min(pids));
+    allow(available.and_then(|bytes| bytes.checked_sub(RESERVE + bytes / 64)));
     let _ = fs::write(format!("{GROUP}/cgroup.subtree_control"), "+cpu");
     let lanes = (0..FIRST_LANES).map(create_lane).collect::<io::Result<_>>().context(GROUP)?;
     Ok(Lanes(Mutex::new(lanes)))
+}
+
+/// Gives user processes their share of memory that the guest has gained. Its page structures take a 64th too.
+pub fn allow_more(bytes: u64) {
+    if let Some(before) = number(&format!("{GROUP}/memory.max"), "") {
+        allow(Some(before + bytes - bytes / 32));
+    }
+}
+
+fn allow(memory: Option<u64>) {
+    let pids = number("/proc/sys/kernel/pid_max", "").map(|pids| pids / 4 * 3);
+    limit("memory.max", memory);
+    limit("pids.max", memory.map(|bytes| bytes / MEMORY_PER_TASK).min(pids));
 }
 
 /// From now on no user process runs any code of its own.

@@ -8,13 +8,13 @@ use std::thread;
 
 use forkling_archive::layer::{self, Overrides};
 use forkling_protocol::stream::{DataReader, DataWriter};
-use forkling_protocol::{FailureKind, ImageRequest, Placement, Reply};
+use forkling_protocol::{Choice, FailureKind, ImageRequest, Placement, Reply};
 use rustix::fs::CWD;
 use rustix::mount::{OpenTreeFlags, open_tree};
 
 use crate::answer::{Context, Result, failure, reply, unsupported};
 use crate::start::Machine;
-use crate::{defaults, users};
+use crate::{defaults, mounts, users};
 
 pub fn handle(machine: &Machine, connection: &File, request: ImageRequest) -> Result<()> {
     match request {
@@ -25,8 +25,9 @@ pub fn handle(machine: &Machine, connection: &File, request: ImageRequest) -> Re
             fill_run();
         }
         ImageRequest::Place(Placement { destination, owner, mode }) => {
+            let mode = mode.map(|mode| mode.parse()).transpose().context("cannot copy")?;
             let overrides = Overrides { owner: owner.as_deref().map(users::find_owner).transpose()?, mode };
-            // Both default disks have this folder, so the build is from scratch or from an image.
+            // The default disks have this folder, so the build is from scratch or from an image.
             let is_custom = !Path::new("/usr").exists();
             receive(connection, "cannot copy", |disk, tar| layer::place(disk, &destination, overrides, tar))?;
             machine.repair_etc();
@@ -38,11 +39,16 @@ pub fn handle(machine: &Machine, connection: &File, request: ImageRequest) -> Re
                 fill_run();
             }
         }
-        ImageRequest::Gather { sources } => {
+        ImageRequest::Gather(choice) => {
             let mut out = DataWriter::new(connection);
-            layer::gather(&Disk::open()?.path(), &sources, &mut out).context("cannot copy from the stage")?;
+            layer::gather(&Disk::open()?.path(), &choice, &mut out).context("cannot copy from the stage")?;
             return out.finish();
         }
+        ImageRequest::Mount(mount) => {
+            let what = format!("cannot mount on {}", mount.target);
+            receive(connection, &what, |_, secret| mounts::add(&mount, secret))?;
+        }
+        ImageRequest::Unmount => mounts::remove_all().context("cannot remove the step's mounts")?,
         ImageRequest::SetDefaults(new) => {
             if let Some(workdir) = &new.workdir {
                 // A Dockerfile may name a user before it makes the account.
@@ -65,9 +71,9 @@ pub fn fill_run() {
     let copy = || {
         let disk = Disk::open().map_err(io::Error::other)?;
         let (mut reader, writer) = io::pipe()?;
+        let choice = Choice { sources: vec!["run".into()], ..Choice::default() };
         thread::scope(|scope| {
-            thread::Builder::new()
-                .spawn_scoped(scope, || layer::gather(&disk.path(), &["run".into()], writer))?;
+            thread::Builder::new().spawn_scoped(scope, || layer::gather(&disk.path(), &choice, writer))?;
             let placed = layer::place(Path::new("/"), "run/", Overrides::default(), &mut reader);
             drop(reader);
             placed

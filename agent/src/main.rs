@@ -13,9 +13,12 @@ mod defaults;
 mod dial;
 mod etc;
 mod files;
+mod growth;
+mod hooks;
 mod image;
 mod interpreter;
 mod metrics;
+mod mounts;
 mod openssl;
 mod outlet;
 mod pool;
@@ -54,11 +57,13 @@ fn run() -> Result<Infallible> {
     let agent = Box::leak(Box::new(server::Agent {
         children,
         contexts: interpreter::Contexts::new(children),
+        growth: growth::Growth::default(),
         jobs: process::Jobs::new(children),
         machine: start::Machine::new()?,
         watchers: files::Watchers::default(),
     }));
     pool::run(|| children.reap())?;
     pool::warm()?;
+    hooks::BOOT.run(children);
     server::serve(agent, &sys::listen(forkling_protocol::PORT).context("cannot listen on vsock")?)
 }

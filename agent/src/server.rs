@@ -16,14 +16,16 @@ use rustix::net::{RecvFlags, SocketFlags, accept_with, recv};
 use crate::answer::{Connection, Context, Result, reply, report, unsupported};
 use crate::child::Children;
 use crate::files::Watchers;
+use crate::growth::Growth;
 use crate::interpreter::Contexts;
 use crate::process::Jobs;
-use crate::start::{Machine, run_after_fork};
-use crate::{dial, etc, files, image, metrics, pool, process, survey, sys};
+use crate::start::Machine;
+use crate::{dial, etc, files, hooks, image, metrics, pool, process, survey, sys};
 
 pub struct Agent {
     pub children: &'static Children,
     pub contexts: Contexts,
+    pub growth: Growth,
     pub jobs: Jobs,
     pub machine: Machine,
     pub watchers: Watchers,
@@ -62,7 +64,7 @@ fn admit(agent: &'static Agent, connection: &Connection) -> bool {
     let owned = connection.clone();
     let outcome = if let Ok(Some(_)) = frame::decode(&head[..length]) {
         receive(connection).and_then(|request| match request {
-            // A restored guest answers sooner for not waking another thread. Only the hooks of a fork
+            // A restored guest answers sooner for not waking another thread. Only growth and hooks
             // block, and all other requests are meant to wait for them.
             Request::Start(_) | Request::Eval(_) | Request::Survey(SurveyRequest::Hold) => {
                 handle(agent, connection, request)
@@ -88,9 +90,11 @@ fn handle(agent: &'static Agent, connection: &Connection, request: Request) -> R
     let done = |()| reply(connection, &Reply::Done);
     match request {
         Request::Start(start) => {
-            if agent.machine.start(&start)? {
+            let is_copy = agent.machine.start(&start)?;
+            start.capacity.iter().for_each(|capacity| agent.growth.note(capacity));
+            if is_copy {
                 agent.contexts.reseed();
-                run_after_fork(agent.children);
+                hooks::AFTER_FORK.run(agent.children);
             }
             reply(connection, &Reply::Started(Started { version: VERSION }))
         }
@@ -111,6 +115,7 @@ fn handle(agent: &'static Agent, connection: &Connection, request: Request) -> R
         Request::Freeze { frozen } => {
             sys::freeze_root(frozen).context("cannot freeze or thaw the disk").and_then(done)
         }
+        Request::Growth { memory } => agent.growth.check(memory).and_then(done),
         Request::Metrics => reply(connection, &Reply::Metrics(metrics::measure()?)),
         Request::Unknown => Err(unsupported()),
     }

@@ -1,22 +1,16 @@
-//! What follows every boot and restore: the clock, the kernel's randomness, the identity, and the guest's own hooks.
+//! What follows every boot and restore: the clock, the kernel's randomness and the identity.
 //!
-//! This is on the path of every resume and fork, so nothing here but a hook waits for the disk.
+//! This is on the path of every resume and fork, so nothing here waits for the disk.
 
-use std::fs::{self, File};
-use std::os::fd::AsFd;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::fs::File;
 use std::time::{Duration, Instant};
 
-use forkling_protocol::{Command, Exit, Identity, Start};
+use forkling_protocol::{Identity, Start};
 use parking_lot::Mutex;
 use rustix::time::{ClockId, Timespec, clock_settime};
 
 use crate::answer::{Context, Result};
-use crate::child::{Children, command_presets};
-use crate::outlet::Outlets;
-use crate::{etc, sys, users};
+use crate::{etc, sys};
 
 const MAX_HOSTNAME: usize = 64;
 
@@ -85,43 +79,4 @@ fn warn(written: std::io::Result<()>) {
     if let Err(error) = written {
         eprintln!("forkling-agent warns: cannot write its lines in /etc: {error}");
     }
-}
-
-/// The guest's own programs for the moment when it has become a new sandbox.
-const HOOKS: &str = "/etc/forkling/after-fork.d";
-
-/// How long commands wait for all of them together.
-const TIME_LIMIT: Duration = Duration::from_secs(10);
-
-/// Runs the hooks in the order of their names. Once the time is up, the rest start without a wait.
-pub fn run_after_fork(children: &Children) {
-    let Ok(entries) = fs::read_dir(HOOKS) else { return };
-    let mut programs: Vec<PathBuf> =
-        entries.flatten().map(|entry| entry.path()).filter(|path| is_program(path)).collect();
-    programs.sort();
-    let deadline = Instant::now() + TIME_LIMIT;
-    for program in programs {
-        let name = program.display();
-        match run(children, &program, deadline) {
-            Ok(Some(Exit { code: Some(0), .. })) => {}
-            Ok(Some(_)) => eprintln!("forkling-agent warns: {name} failed"),
-            Ok(None) => eprintln!("forkling-agent warns: {name} is still running"),
-            Err(error) => eprintln!("forkling-agent warns: {error}"),
-        }
-    }
-}
-
-fn is_program(path: &Path) -> bool {
-    fs::metadata(path).is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0)
-}
-
-fn run(children: &Children, program: &Path, deadline: Instant) -> Result<Option<Exit>> {
-    let command = Command { argv: vec![program.display().to_string()], ..Command::default() };
-    let console = || File::options().write(true).open("/dev/console").context("cannot open the console");
-    let stdio = [Stdio::null(), console()?.into(), console()?.into()];
-    let child = children.spawn(&command, &users::find(None)?, stdio, command_presets())?;
-    while child.exit().is_none() && Instant::now() < deadline {
-        Outlets::default().wait(&[child.exited.as_fd()], Some(deadline));
-    }
-    Ok(child.exit())
 }

@@ -73,6 +73,13 @@ impl Devices {
         self.block.with_device(|block| block.set_size(bytes));
     }
 
+    /// After a restore: if the disk is now larger than the guest knew it, tells the guest.
+    pub fn grow_disk(&self, bytes: u64) {
+        if self.block.with_device(|block| block.grow(bytes)) {
+            self.block.announce_config();
+        }
+    }
+
     /// Each device's `QueueNotify` address, with an eventfd that stands for any write to it.
     pub fn doorbells(&self) -> Vec<(u64, &EventFd)> {
         self.transports().into_iter().map(Transport::doorbell).collect()

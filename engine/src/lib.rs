@@ -72,13 +72,14 @@ pub use host::Recipe;
 pub use host::{Cache, Home, HomeLock, Progress, check_lazy_paging, run_worker_if_asked};
 pub use model::{
     Caches, CheckpointInfo, CheckpointOptions, Collection, CpuBudget, CreateOptions, DEFAULT_TAG,
-    DEFAULT_TEMPLATE, Damage, DurablePoint, Error, ErrorKind, ForkOptions, Holder, HolderKind, HolderUsage,
-    Lifetime, OnTimeout, PROBE_TEMPLATE, PauseOptions, Result, ResumeOptions, SandboxId, SandboxInfo,
-    Settings, Shape, State, Stats, TagInfo, TemplateInfo, Traffic, TreeNode, Usage, Verification, WorkerInfo,
-    check_kernel, format_size, is_built_in, parse_size, split_template,
+    DEFAULT_TEMPLATE, Damage, DurablePoint, Error, ErrorKind, ForkOptions, GrowOptions, Holder, HolderKind,
+    HolderUsage, Lifetime, OnTimeout, PROBE_TEMPLATE, PauseOptions, Result, ResumeOptions, SandboxId,
+    SandboxInfo, Settings, Shape, State, Stats, TagInfo, TemplateInfo, Traffic, TreeNode, Usage,
+    Verification, WorkerInfo, check_kernel, format_size, is_built_in, is_reserved, parse_size,
+    split_template,
 };
 use model::{LEAST_IDLE_TIME, check_name, image_of};
 pub use runtime::{Cancel, Console};
-pub use template::{Action, Base, BuildOptions, LogLine, Login, Source, Step};
+pub use template::{Action, Base, BuildOptions, LogLine, Login, Secret, Source, Step};
 #[doc(hidden)]
 pub use template::{HostTask, HostTaskRunner};

@@ -103,7 +103,7 @@ pub fn build(cache: &Path, source: Option<&Path>, progress: &dyn Fn(Progress)) -
     let jobs = format!("-j{}", std::thread::available_parallelism().map_or(1, NonZero::get));
     // Guests can read these, and should not learn the builder's names.
     let make = ["make", &jobs, "KBUILD_BUILD_USER=forkling", "KBUILD_BUILD_HOST=forkling", "bzImage"];
-    job.run(Step { name: "compiling the kernel", span: 0.07..0.99, lines: 2100 }, &make)?;
+    job.run(Step { name: "compiling the kernel", span: 0.07..0.99, lines: 2300 }, &make)?;
     // It is a bzImage's decompressor that picks the kernel's random address.
     job.publish("arch/x86/boot/bzImage", &name)
 }

@@ -4,5 +4,5 @@ use forkling_image::{Error, Image, build};
 
 fn main() -> Result<(), Error> {
     let cache = std::env::args_os().nth(1).expect("the one argument is the cache's folder");
-    build(cache.as_ref(), Image::CodeInterpreter, &|_| ()).map(drop)
+    build(cache.as_ref(), Image::Demo, &|_| ()).map(drop)
 }

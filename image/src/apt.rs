@@ -6,48 +6,45 @@ use forkling_guest_kernel::cache;
 
 pub(crate) const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
-/// The release used on other distributions, whose copies of Debian's keys may be too old for a newer one.
+/// The release whose kernels other distributions get. Their copies of Debian's keys may be too old for a newer one.
 const DEFAULT_SUITE: &str = "bookworm";
 
 const TARGET_FORMAT: &str = "$(ORIGIN)|$(CODENAME)|$(COMPONENT)|$(REPO_URI)|$(RELEASE)";
 
-/// A Debian release, and `sources.list` lines that serve it.
-#[derive(Debug, PartialEq)]
-pub(crate) struct Archive {
-    pub suite: String,
-    pub sources: Vec<String>,
+/// On Debian, the machine's own release.
+pub(crate) fn own_suite() -> String {
+    suite_in(&fs::read_to_string("/etc/os-release").unwrap_or_default()).to_owned()
 }
 
-impl Archive {
-    pub fn of_this_machine() -> Self {
-        let targets = output("apt-get", &["indextargets", "--format", TARGET_FORMAT, "Identifier: Packages"]);
-        Self::choose(&fs::read_to_string("/etc/os-release").unwrap_or_default(), &targets)
-    }
+fn suite_in(os_release: &str) -> &str {
+    let field = |name| {
+        os_release.lines().find_map(|line| line.strip_prefix(name)).map(|value| value.trim_matches('"'))
+    };
+    field("VERSION_CODENAME=").filter(|_| field("ID=") == Some("debian")).unwrap_or(DEFAULT_SUITE)
+}
 
-    /// On Debian, the machine's own release and mirrors, if apt has fetched their lists. Sources
-    /// that Debian did not sign are left out, and so are backports and other releases.
-    fn choose(os_release: &str, targets: &str) -> Self {
-        let field = |name| {
-            os_release.lines().find_map(|line| line.strip_prefix(name)).map(|value| value.trim_matches('"'))
-        };
-        let suite =
-            field("VERSION_CODENAME=").filter(|_| field("ID=") == Some("debian")).unwrap_or(DEFAULT_SUITE);
-        let mut sources = Vec::new();
-        let mut has_release = false;
-        for target in targets.lines() {
-            if let ["Debian", codename, "main", uri, release] = target.split('|').collect::<Vec<_>>()[..]
-                && let Some(pocket @ ("" | "-updates" | "-security")) = codename.strip_prefix(suite)
-                && (uri.starts_with("http") || uri.starts_with("mirror+"))
-            {
-                has_release |= pocket.is_empty();
-                let line = format!("deb {uri} {release} main");
-                if !sources.contains(&line) {
-                    sources.push(line);
-                }
+/// Lines of a `sources.list` that serve a Debian release: the machine's own mirrors if apt has fetched their lists of it.
+pub(crate) fn sources_of(suite: &str) -> Vec<String> {
+    choose(suite, &output("apt-get", &["indextargets", "--format", TARGET_FORMAT, "Identifier: Packages"]))
+}
+
+/// Sources that Debian did not sign are left out, and so are backports and other releases.
+fn choose(suite: &str, targets: &str) -> Vec<String> {
+    let mut sources = Vec::new();
+    let mut has_release = false;
+    for target in targets.lines() {
+        if let ["Debian", codename, "main", uri, release] = target.split('|').collect::<Vec<_>>()[..]
+            && let Some(pocket @ ("" | "-updates" | "-security")) = codename.strip_prefix(suite)
+            && (uri.starts_with("http") || uri.starts_with("mirror+"))
+        {
+            has_release |= pocket.is_empty();
+            let line = format!("deb {uri} {release} main");
+            if !sources.contains(&line) {
+                sources.push(line);
             }
         }
-        Self { suite: suite.to_owned(), sources: if has_release { sources } else { public_sources(suite) } }
     }
+    if has_release { sources } else { public_sources(suite) }
 }
 
 pub(crate) fn public_sources(suite: &str) -> Vec<String> {
@@ -63,7 +60,7 @@ pub(crate) fn network_settings() -> String {
 }
 
 /// What a query prints. Nothing, if it fails: the defaults may still work.
-fn output(program: &str, arguments: &[&str]) -> String {
+pub(crate) fn output(program: &str, arguments: &[&str]) -> String {
     let output = cache::command(program).args(arguments).output();
     output.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default()
 }
@@ -71,8 +68,6 @@ fn output(program: &str, arguments: &[&str]) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    const TRIXIE: &str = "ID=debian\nVERSION_CODENAME=trixie\n";
 
     #[test]
     fn debian_uses_its_own_mirrors_and_no_one_elses() {
@@ -89,20 +84,23 @@ Vendor|trixie|main|https://vendor.example/|trixie";
             "deb http://mirror.example/debian/ stable main",
             "deb http://mirror.example/security/ trixie-security main",
         ];
-        assert_eq!(Archive::choose(TRIXIE, targets).sources, expected);
+        assert_eq!(choose("trixie", targets), expected);
     }
 
     #[test]
-    fn debian_without_package_lists_uses_the_public_mirror() {
-        assert_eq!(Archive::choose(TRIXIE, "").sources, public_sources("trixie"));
+    fn without_lists_of_the_release_the_public_mirror_serves() {
+        for targets in [
+            "",
+            "Ubuntu|noble|main|http://a.example/|noble",
+            "Debian|bookworm|main|http://a.example/|bookworm",
+        ] {
+            assert_eq!(choose("trixie", targets), public_sources("trixie"));
+        }
     }
 
     #[test]
-    fn ubuntu_uses_debians_public_mirror() {
-        let archive = Archive::choose(
-            "ID=ubuntu\nVERSION_CODENAME=noble\n",
-            "Ubuntu|noble|main|http://mirror.example/|noble",
-        );
-        assert_eq!(archive, Archive { suite: "bookworm".to_owned(), sources: public_sources("bookworm") });
+    fn only_debian_has_a_release_of_its_own() {
+        assert_eq!(suite_in("ID=debian\nVERSION_CODENAME=trixie\n"), "trixie");
+        assert_eq!(suite_in("ID=ubuntu\nVERSION_CODENAME=noble\n"), "bookworm");
     }
 }

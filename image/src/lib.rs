@@ -18,11 +18,14 @@
 #![warn(missing_docs)]
 
 mod apt;
+mod contents;
 mod debian;
 pub mod empty;
 pub mod initramfs;
+mod pip;
 mod stock;
 
-pub use debian::{Image, build, cached, missing_tools};
+pub use contents::Image;
+pub use debian::{build, cached, missing_tools};
 pub use forkling_guest_kernel::cache::{Error, MissingTool, Progress};
 pub use stock::StockKernel;

@@ -61,7 +61,7 @@ impl StockKernel {
             return Ok(path);
         }
         job.write("apt.conf", &apt::network_settings())?;
-        job.write("sources.list", &apt::Archive::of_this_machine().sources.join("\n"))?;
+        job.write("sources.list", &apt::sources_of(&apt::own_suite()).join("\n"))?;
         let script = ["sh", "-c", SCRIPT, "sh"].map(str::to_owned).into_iter().chain(self.arguments());
         job.run(Step { name: "downloading the kernel", span: 0.0..0.9, lines: 12 }, &Vec::from_iter(script))?;
         let kernel = cache::file_key(&job.scratch().join("vmlinuz"))?;

@@ -1,6 +1,6 @@
 //! What the operator opens, and what a sandbox closes again. Nothing here touches the network.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use ipnet::{IpNet, Ipv4Net};
 
@@ -78,6 +78,23 @@ impl Egress {
     /// What [`Self::parse`] reads as this.
     pub fn entries(&self) -> Vec<String> {
         self.0.iter().map(ToString::to_string).collect()
+    }
+
+    /// Whether the daemon itself may fetch from there for a build: from a public address, or one that is listed.
+    /// `own` are this machine's.
+    pub fn lets_builds_fetch(&self, name: &str, to: SocketAddr, own: &[Ipv4Addr]) -> bool {
+        let address = match to.ip().to_canonical() {
+            IpAddr::V4(address) => address,
+            // As for guests.
+            IpAddr::V6(_) => return false,
+        };
+        let target = Target {
+            address,
+            port: Some(to.port()),
+            names: vec![name.to_owned()],
+            is_own: own.contains(&address),
+        };
+        target.closed_block().is_none() || self.allows(&target)
     }
 
     pub(crate) fn allows(&self, target: &Target) -> bool {

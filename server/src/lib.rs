@@ -43,6 +43,7 @@ mod native;
 mod serve;
 mod telemetry;
 
+pub use api::authority::Authority;
 pub use api::{Client, Limits, Status};
 pub use host::{Host, HostKind};
 pub use serve::options::ServeOptions;

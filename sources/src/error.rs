@@ -21,9 +21,17 @@ pub enum Error {
         /// What is wrong with it.
         message: String,
     },
-    /// The registry cannot be reached, refuses, or lacks the image.
+    /// The server refuses, or lacks what was asked for.
     #[error("{0}")]
     Registry(String),
+    /// The server cannot be reached, or cannot answer just now.
+    #[error("{message}")]
+    Unavailable {
+        /// Why.
+        message: String,
+        /// How long it asks to be left alone.
+        retry_after: Option<std::time::Duration>,
+    },
     /// Reading or writing failed, through no fault of the input.
     #[error("{what}: {cause}")]
     Io {

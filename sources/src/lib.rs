@@ -36,4 +36,5 @@ mod stream;
 
 pub use digest::Digest;
 pub use error::{Error, Result};
+pub use forkling_archive::layer::Chmod;
 pub use image::{Config, Image, Layer};

@@ -7,13 +7,16 @@ use std::path::Path;
 use forkling_archive::invalid;
 
 pub const BUFFER: usize = 64 << 10;
+/// `xz -9` needs 65 MiB to unpack.
+const MAX_XZ_MEMORY: u64 = 256 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Compression {
     None,
     Gzip,
     Zstd,
-    Unsupported(&'static str),
+    Xz,
+    Bzip2,
 }
 
 impl Compression {
@@ -23,8 +26,8 @@ impl Compression {
             [0x1f, 0x8b, 8, ..] => Self::Gzip,
             // The second is a frame to be skipped.
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Self::Zstd,
-            [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Self::Unsupported("xz"),
-            [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] => Self::Unsupported("bzip2"),
+            [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Self::Xz,
+            [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] => Self::Bzip2,
             _ => Self::None,
         }
     }
@@ -45,9 +48,12 @@ pub fn decompress<'a>(mut stream: impl Read + Send + 'a) -> io::Result<Box<dyn R
         Compression::None => Ok(Box::new(stream)),
         Compression::Gzip => Ok(Box::new(flate2::bufread::MultiGzDecoder::new(stream))),
         Compression::Zstd => Ok(Box::new(zstd::Decoder::with_buffer(stream)?)),
-        Compression::Unsupported(name) => {
-            Err(invalid(format!("{name} compression is not supported; use gzip or zstd")))
+        Compression::Xz => {
+            let decoder =
+                liblzma::stream::Stream::new_stream_decoder(MAX_XZ_MEMORY, liblzma::stream::CONCATENATED)?;
+            Ok(Box::new(liblzma::bufread::XzDecoder::new_stream(stream, decoder)))
         }
+        Compression::Bzip2 => Ok(Box::new(bzip2::bufread::MultiBzDecoder::new(stream))),
     }
 }
 

@@ -10,7 +10,7 @@ use forkling_sources::dockerfile::Copy;
 use forkling_sources::{Digest, Result};
 use tempfile::{NamedTempFile, TempDir};
 
-use crate::support::{gzip, tar_of};
+use crate::support::{filter, gzip, tar_of};
 use crate::{LIMIT, assert_fails};
 
 fn folder_of(files: &[(&str, &[u8])]) -> TempDir {
@@ -35,13 +35,38 @@ fn listing(tar: impl Read) -> String {
     tar::Archive::new(tar).entries().unwrap().map(line).collect::<Vec<_>>().join(" ")
 }
 
-fn take(context: &NamedTempFile, sources: &str, unpack: bool) -> Result<(String, Digest)> {
-    let (copy, mut tar) = (
-        Copy { sources: sources.split(' ').map(Into::into).collect(), unpack, ..Copy::default() },
-        Vec::new(),
-    );
+fn take(context: &NamedTempFile, sources: &str, is_add: bool) -> Result<(String, Digest)> {
+    take_with(context, sources, Copy { is_add, ..Copy::default() })
+}
+
+fn take_with(context: &NamedTempFile, sources: &str, flags: Copy) -> Result<(String, Digest)> {
+    let (copy, mut tar) =
+        (Copy { sources: sources.split(' ').map(Into::into).collect(), ..flags }, Vec::new());
     let digest = select(context.path(), &copy, LIMIT, &mut tar)?;
     Ok((listing(&tar[..]), digest))
+}
+
+#[test]
+fn parents_are_kept_and_patterns_left_out() {
+    let names = ["top.json", "a/one.json", "a/b/two.json", "a/b/note.md"];
+    let context = packed(folder_of(&names.map(|name| (name, &b""[..]))).path());
+    let taken = |sources, parents, exclude: &[&str]| {
+        let exclude = exclude.iter().map(ToString::to_string).collect();
+        take_with(&context, sources, Copy { parents, exclude, ..Copy::default() }).unwrap().0
+    };
+    assert_eq!(taken("**/*.json", true, &[]), ". top.json a/one.json a/b/two.json");
+    assert_eq!(taken("a/./b/*.md", true, &[]), ". b/note.md");
+    assert_eq!(taken("a", false, &["b"]), ". . one.json");
+    assert_eq!(taken("a/b/*", false, &["*.md"]), ". two.json");
+}
+
+#[test]
+fn add_unpacks_xz_and_bzip2() {
+    for program in ["xz", "bzip2"] {
+        let archive = filter(&[program], &tar_of(&[("inner", b"text")]));
+        let context = packed(folder_of(&[("archive", &archive)]).path());
+        assert_eq!(take(&context, "archive", true).unwrap().0, ". inner=text");
+    }
 }
 
 #[test]

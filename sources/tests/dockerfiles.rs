@@ -1,6 +1,8 @@
 //! Reading Dockerfiles and expanding their words.
 
-use forkling_sources::dockerfile::{Command, Copy, Dockerfile, Instruction, Variables};
+use forkling_sources::dockerfile::{
+    Command, Copy, Dockerfile, Instruction, MountKind, Origin, RunFlags, Variables,
+};
 
 use crate::assert_fails;
 
@@ -33,7 +35,7 @@ fn env(pairs: &[(&str, &str)]) -> Instruction {
 }
 
 fn run(script: &str) -> Instruction {
-    Instruction::Run(Command::Shell(script.into()))
+    Instruction::Run(Command::Shell(script.into()), RunFlags::default())
 }
 
 #[test]
@@ -52,12 +54,11 @@ fn stages_and_steps_come_with_their_lines() {
         chmod: Some("640".into()),
         ..Copy::default()
     };
-    assert_eq!(copy.mode(), Some(0o640));
     let expected = [
         env(&[("A", "1"), ("B", "two words"), ("C", "/h/x")]),
         env(&[("OLD", "the rest")]),
         run("echo a     && echo b"),
-        Instruction::Run(Command::Exec(vec!["echo".into(), "$A".into()])),
+        Instruction::Run(Command::Exec(vec!["echo".into(), "$A".into()]), RunFlags::default()),
         Instruction::Copy(copy),
         Instruction::NoEffect,
         Instruction::Cmd(Command::Shell("serve --port $PORT".into())),
@@ -89,7 +90,7 @@ fn here_documents_are_not_taken_for_instructions() {
     let expected =
         ["cd é\n# kept\n", "cat <<-'A' >a && cat << B\n\tFROM x\n\tA\nb \\\nB\n", "echo '<<no' $((1 << 2))"];
     assert_eq!(all[..3], expected.map(run));
-    let [Instruction::Copy(copy), Instruction::Run(script)] = &all[3..] else { panic!("{all:?}") };
+    let [Instruction::Copy(copy), Instruction::Run(script, _)] = &all[3..] else { panic!("{all:?}") };
     assert_eq!((&*copy.inline[0].name, &*copy.inline[0].contents), ("note", "\"ann\" $x\n"));
     assert_eq!(script.argv(&[]).last().unwrap(), "#!/bin/cat\n");
     assert_fails(instructions(&format!("{text}\nFETCH x")), "line 18: ");
@@ -102,9 +103,35 @@ fn words_expand_as_in_docker() {
         (r#"'$WHO'"$WHO 'x' \" \n"\$WHO\ $"#, r#"$WHOann 'x' " \n$WHO $"#),
         ("${NONE:-${WHO}s}${EMPTY:-a}${EMPTY-b}${WHO:-c}", "annsaann"),
         ("${NONE:+a}${EMPTY:+b}${EMPTY+c}${WHO:+d}", "cd"),
+        ("${WHO%n}-${WHO%%n*}-${WHO%n*}-${WHO#?}-${WHO##*n}-${WHO#*n}-${NONE#a}", "an-a-an-nn--n-"),
+        ("${WHO/n/$HOME}-${WHO//n/.}-${WHO/n}-${WHO//./x}-${HOME#/}-${WHO%'*'}", "a/hn-a..-an-ann-h-ann"),
     ] {
         assert_eq!(instructions(&format!("FROM a\nENV V={word}")).unwrap(), [env(&[("V", expected)])]);
     }
+}
+
+#[test]
+fn mounts_have_dockers_defaults() {
+    let text = "FROM a\nRUN --mount=target=/b --mount=type=cache,dst=$HOME,uid=7,sharing=locked \\\n\
+        --mount=type=secret,id=key --mount=type=ssh --mount=type=tmpfs,target=t,size=2m --network=none make";
+    let [Instruction::Run(command, flags)] = &instructions(text).unwrap()[..] else { panic!() };
+    assert_eq!((command, flags.is_offline), (&Command::Shell("make".into()), true));
+    let mounts = flags.parsed_mounts().into_iter();
+    assert_eq!(
+        Vec::from_iter(mounts.map(|it| (it.kind, it.target.unwrap(), it.read_only, it.owner, it.mode))),
+        [
+            (MountKind::Bind(Origin { from: None, source: ".".into() }), "/b".into(), true, None, None),
+            (MountKind::Cache { id: "/h".into(), seed: None }, "/h".into(), false, Some((7, 0)), Some(0o755)),
+            (
+                MountKind::Secret { id: "key".into(), env: None, required: false },
+                "/run/secrets/key".into(),
+                true,
+                Some((0, 0)),
+                Some(0o400)
+            ),
+            (MountKind::Memory { bytes: Some(2 << 20) }, "t".into(), false, None, None),
+        ]
+    );
 }
 
 #[test]
@@ -112,15 +139,21 @@ fn what_cannot_be_built_is_refused_with_its_line() {
     for (step, reason) in [
         ("FETCH x", "FETCH"),
         ("ONBUILD RUN x", "ONBUILD is not supported"),
-        ("RUN --mount=type=cache,target=/c x", "RUN --mount is not supported"),
-        ("COPY --parents a b", "COPY --parents is not supported"),
-        ("COPY --chmod=u+x a b", "octal"),
+        ("RUN --mount=type=cache x", "needs a target"),
+        ("RUN --mount=type=$WHO,target=/a x", "not ann"),
+        ("RUN --mount=type=tmpfs,target=/a,uid=1 x", "no option uid"),
+        ("RUN --mount=type=ssh,required x", "no SSH agent"),
+        ("RUN --network=bridge x", "not bridge"),
+        ("RUN --device=gpu x", "RUN --device is not supported"),
+        ("COPY --chmod=u+q a b", "a mode such as"),
         ("COPY a", "two arguments"),
-        ("ADD https://example.test/a /a", "RUN step"),
+        ("COPY https://example.test/a /a", "use ADD"),
+        ("ADD https://example.test/a.git#main /a", "RUN step"),
+        ("ADD --checksum=md5:1 https://example.test/a /a", "--checksum"),
         ("ENV A", "needs a value"),
         ("ENV A=1 B", "NAME=VALUE"),
         ("ENV A=\"open", "closing \""),
-        ("ENV A=${WHO%n}", "not supported"),
+        ("ENV A=${WHO^^}", "not supported"),
         ("WORKDIR $NONE", "empty"),
         ("RUN cat <<END", "no line END"),
         ("FROM b AS ONE", "line 1 has this name"),

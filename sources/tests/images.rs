@@ -143,7 +143,6 @@ fn what_is_not_an_image_is_refused_with_the_reason() {
     assert_fails(open(files.path()), "neither index.json nor manifest.json");
     assert_fails(open(&save(&files, b"")), "empty");
     assert_fails(open(&save(&files, b"FROM python")), "not a tar archive");
-    assert_fails(open(&save(&files, b"\xfd7zXZ\0..")), "xz compression is not supported");
     assert_fails(open(&save(&files, &tar_of(&[("big", &[1; 5000])])[..2000])), "cut short");
 }
 

@@ -2,8 +2,10 @@
 
 mod contexts;
 mod dockerfiles;
+mod downloads;
 mod images;
 mod pulls;
+mod server;
 mod support;
 
 use std::fmt::Display;

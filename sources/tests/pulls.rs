@@ -1,21 +1,20 @@
 //! Pulls from Debian's docker-registry, and from stand-ins for what it cannot do alone.
 
 use std::cell::Cell;
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
+use std::sync::mpsc;
 use std::{env, fs, thread};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use forkling_sources::registry::{Credentials, Options, pull};
-use forkling_sources::{Digest, Image};
+use forkling_sources::registry::{Credentials, Options, last_pulled, pull};
+use forkling_sources::{Digest, Error, Image};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::support::{PASSWORD, Registry, TestImage, USERNAME, busybox_layer, filter, index, tar_of};
-use crate::{assert_fails, tars};
+use crate::{assert_fails, server, tars};
 
 fn image(text: &str) -> TestImage {
     TestImage::new(vec![tar_of(&[("file", text.as_bytes())])], Value::Null)
@@ -78,6 +77,8 @@ fn images_are_pulled_by_tag_index_and_digest_and_fetched_once() {
     assert_eq!(pull_as(None, &pinned, &fresh).unwrap().digest, Digest::of(&other.config));
 
     drop(registry);
+    assert!(matches!(pulled(&reference), Err(Error::Unavailable { .. })));
+    assert_eq!(last_pulled(&reference, content.path()).unwrap().digest, digest);
     assert_eq!(tars(&Image::reopen(content.path(), &digest).unwrap()).unwrap(), layers);
     assert_eq!(pulled(&pinned).unwrap(), Digest::of(&other.config));
 }
@@ -131,26 +132,9 @@ fn a_private_registry_needs_a_trusted_certificate_and_the_saved_login() {
     }
 }
 
-/// Answers each request's target and authorization with a status, perhaps more header lines, and a body.
+/// Answers by a request's target and authorization.
 fn serve(answer: impl Fn(&str, Option<&str>) -> (String, Vec<u8>) + Send + 'static) -> String {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let host = listener.local_addr().unwrap().to_string();
-    thread::spawn(move || {
-        for stream in listener.incoming().map(Result::unwrap) {
-            let mut reader = BufReader::new(&stream);
-            if !reader.fill_buf().unwrap().starts_with(b"GET ") {
-                continue;
-            }
-            let lines: Vec<_> =
-                reader.lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
-            let authorization = lines.iter().find_map(|line| line.strip_prefix("authorization: "));
-            let (status, body) = answer(lines[0].split(' ').nth(1).unwrap(), authorization);
-            let head =
-                format!("HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n", body.len());
-            (&stream).write_all(&[head.into_bytes(), body].concat()).unwrap();
-        }
-    });
-    host
+    server::serve(move |request| answer(&request.target, request.header("authorization")))
 }
 
 #[test]
@@ -196,7 +180,9 @@ fn a_failed_pull_says_why_and_shows_no_signed_url() {
     let host = serve(|target, _| match target.rsplit('/').next().unwrap() {
         "closed" => ("307 Moved\r\nlocation: http://127.0.0.1:1/blob?signature=secret".into(), Vec::new()),
         "malformed" => ("307 Moved\r\nlocation: http://[/blob?signature=secret".into(), Vec::new()),
-        "limited" => ("429 No".into(), br#"{"errors": [{"message": "slow down"}]}"#.into()),
+        "limited" => {
+            ("429 No\r\nretry-after: 3600".into(), br#"{"errors": [{"message": "slow down"}]}"#.into())
+        }
         _ => ("200 OK".into(), vec![b' '; (16 << 20) + 1]),
     });
     for (tag, reason) in [
@@ -208,4 +194,39 @@ fn a_failed_pull_says_why_and_shows_no_signed_url() {
         let error = pull_as(None, &format!("{host}/app:{tag}"), &content).unwrap_err().to_string();
         assert!(error.contains(reason) && !error.contains("secret"), "{error}");
     }
+}
+
+#[test]
+fn an_identity_token_is_traded_and_a_broken_download_goes_on() {
+    let (source, content) = (image("text"), TempDir::new().unwrap());
+    let (manifest, digest) = (source.manifest().to_string(), Digest::of(&source.config));
+    let tokens = server::serve(|request| {
+        let form =
+            "scope=repository%3Aapp%3Apull&grant_type=refresh_token&client_id=forkling&refresh_token=id";
+        (if request.body == form { "200 OK" } else { "401 No" }.into(), br#"{"access_token": "t0k"}"#.into())
+    });
+    let (ranges, asked) = mpsc::channel();
+    let is_busy = Cell::new(true);
+    let host = server::serve(move |request| {
+        let layer = &source.blobs[0];
+        if request.header("authorization") != Some("Bearer t0k") {
+            (format!("401 No\r\nwww-authenticate: Bearer realm=\"http://{tokens}/\""), Vec::new())
+        } else if is_busy.replace(false) {
+            ("503 Busy".into(), Vec::new())
+        } else if request.target.contains("/manifests/") {
+            ("200 OK".into(), manifest.clone().into())
+        } else if request.target.ends_with(&digest.hex()) {
+            ("200 OK".into(), source.config.clone())
+        } else if let Some(range) = request.header("range") {
+            ranges.send(range.to_owned()).unwrap();
+            (format!("206 Part\r\ncontent-range: bytes 20-{}/*", layer.len() - 1), layer[20..].to_vec())
+        } else {
+            (format!("200 OK\r\ncontent-length: {}", layer.len()), layer[..20].to_vec())
+        }
+    });
+    let credentials = Some(Credentials { username: "<token>".into(), password: "id".into() });
+    let image =
+        pull(&format!("{host}/app"), &Options { credentials, plain_http: false }, content.path(), &|_| {});
+    assert_eq!(tars(&image.unwrap()).unwrap(), [tar_of(&[("file", b"text")])]);
+    assert_eq!(Vec::from_iter(asked.try_iter()), ["bytes=20-"]);
 }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use forkling_engine::{CheckpointOptions, CreateOptions, WorkerInfo, format_size};
+use forkling_image::Image;
 use forkling_protocol::{Command, client};
 use forkling_server::Client;
 use input::Input;
@@ -47,6 +48,9 @@ pub fn demo(file: Option<&Path>) -> Result<u8> {
     let mut session = Session::scratch(home.path())?;
     let input = Input::new(file, home.path())?;
     let mut options = CreateOptions::default();
+    if !session.cache.has_disk(&options.template) {
+        options.template = Image::Demo.name().to_owned();
+    }
     let needed = (input.len * MEMORY_PER_BYTE + (256 << 20)).next_power_of_two();
     options.shape.memory_bytes = options.shape.memory_bytes.max(needed);
     let mut options =

@@ -28,7 +28,7 @@ pub fn check(session: &Session, host: HostKind, findings: &mut Findings) -> Resu
     }
     let has_kernel = prerequisites::has_kernel(&session.cache)?;
     check_buildable("kernel", has_kernel, forkling_guest_kernel::missing_tools(), findings);
-    for template in Image::ALL.map(Image::name) {
+    for template in Image::USUAL.map(Image::name) {
         check_buildable(
             template,
             session.cache.has_disk(template),

@@ -16,6 +16,7 @@ use signal_hook::iterator::Signals;
 use super::{Connect, defused, relay, unexpected};
 use crate::duration::parse_timeout;
 use crate::output::printable;
+use crate::variables::Variables;
 
 #[derive(clap::Args, Clone, Debug, Default)]
 pub struct ExecOptions {
@@ -31,9 +32,8 @@ pub struct ExecOptions {
     /// Run as this name or uid, optionally with :GROUP [default: root]
     #[arg(short, long)]
     pub user: Option<String>,
-    /// Set an environment variable; may be repeated
-    #[arg(short, long, value_name = "NAME=VALUE", value_parser = parse_variable)]
-    pub env: Vec<(String, String)>,
+    #[command(flatten)]
+    pub variables: Variables,
     /// Run in this folder [default: the user's home]
     #[arg(short, long, value_name = "FOLDER")]
     pub workdir: Option<String>,
@@ -43,7 +43,7 @@ pub fn exec(connect: &Connect, options: &ExecOptions, command: &[String]) -> Res
     ensure!(!command.is_empty(), "no command was given");
     let command = Command {
         argv: command.to_vec(),
-        env: options.env.iter().cloned().collect(),
+        env: options.variables.read()?,
         cwd: options.workdir.clone(),
         user: options.user.clone(),
         stdin: options.interactive,
@@ -95,12 +95,6 @@ fn not_started(error: Error) -> Result<u8> {
     };
     relay::print(Event::Stderr(format!("forkling: {}\n", printable(&error.to_string())).as_bytes()))?;
     Ok(code)
-}
-
-fn parse_variable(text: &str) -> Result<(String, String), &'static str> {
-    let (name, value) =
-        text.split_once('=').filter(|(name, _)| !name.is_empty()).ok_or("expected NAME=VALUE")?;
-    Ok((name.into(), value.into()))
 }
 
 /// The user's login shell, on a terminal if we have one.

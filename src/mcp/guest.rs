@@ -68,7 +68,7 @@ pub fn evaluate(call: &Call, cell: Evaluate) -> Result<CallToolResult> {
     call.session.with_agent(&call.find(&sandbox)?, |connect| {
         let mut stream = connect()?;
         call.cancellation.check()?;
-        let eval = Eval { code, id, context: None, notebook: Some(Notebook::default()) };
+        let eval = Eval { code, id, notebook: Some(Notebook::default()), ..Eval::default() };
         client::send(&mut stream, Request::Eval(eval))?;
         let interrupt = || notify(connect, Request::Interrupt { context: None, id });
         call.cancellation.supervise(&stream, limit, interrupt, || follow_cell(&stream))

@@ -101,9 +101,9 @@ class Machine:
         stage.mkdir()
         sh('cp -a "$@"', PROGRAM, REPOSITORY / "src/doctor/workload.py", *files, stage)
         # A daemon reads the packed disks, and of the raw ones only their sizes.
-        script = """mkdir "$1" && tar -c --exclude='*.ext4' kernel images | tar -x -C "$1"
-            for raw in images/*/*.ext4; do truncate --reference="$raw" "$1/$raw"; done"""
-        sh(script, stage / "cache", cwd=parts.cache())
+        script = """mkdir "$1" && tar -c --exclude='*.ext4' kernel $2 | tar -x -C "$1"
+            for raw in $(find $2 -name '*.ext4'); do truncate --reference="$raw" "$1/$raw"; done"""
+        sh(script, stage / "cache", "images/base images/code-interpreter-v1", cwd=parts.cache())
         # Bochs wants whole cylinders of 16 heads and 63 sectors, which any multiple of 63 MiB is.
         script = """cp --sparse=always "$1" root.disk && e2label root.disk root
             mke2fs -q -t ext4 -L test -d stage test.disk 8064M && rm -rf stage"""

@@ -14,7 +14,7 @@ fn connect(sandbox: &Sandbox) -> TcpStream {
 fn send_cell(sandbox: &Sandbox, name: &str, first: &str, id: Option<u64>) -> TcpStream {
     let mut stream = connect(sandbox);
     let code = format!("{first}\nran.append({name:?})");
-    let eval = Eval { code, id, context: None, notebook: Some(Notebook::default()) };
+    let eval = Eval { code, id, notebook: Some(Notebook::default()), ..Eval::default() };
     client::send(&mut stream, Request::Eval(eval)).unwrap();
     stream
 }

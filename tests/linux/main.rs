@@ -5,7 +5,9 @@ mod cells;
 mod commands;
 #[path = "../common/mod.rs"]
 mod common;
+mod dockerfiles;
 mod durability;
+mod growth;
 mod hostile;
 mod identity;
 #[path = "../../sources/tests/support/mod.rs"]
@@ -15,7 +17,9 @@ mod network;
 mod releases;
 mod search;
 mod shared;
+mod ssh;
 mod story;
 mod templates;
+mod tools;
 mod traps;
 mod warm;

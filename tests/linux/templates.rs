@@ -14,27 +14,27 @@ use crate::common::{Outcome, eventually};
 use crate::images::{PASSWORD, Registry, TestImage, USERNAME, busybox_layer, filter, gzip, tar_of};
 use crate::shared::{FORKLING, Sandbox, alone, share};
 
-fn command(name: &str, options: &[&str]) -> Command {
+pub fn command(name: &str, options: &[&str]) -> Command {
     FORKLING.command(&[&["template", "build", name, "--memory", "128M", "--disk", "1G"], options].concat())
 }
 
-fn build(name: &str, options: &[&str]) -> Outcome {
+pub fn build(name: &str, options: &[&str]) -> Outcome {
     Outcome::of(&mut command(name, options), &[])
 }
 
 #[track_caller]
-fn log_of(outcome: Outcome) -> String {
+pub fn log_of(outcome: Outcome) -> String {
     assert_eq!(outcome.code, 0, "{}", outcome.stderr);
     outcome.stderr
 }
 
-fn folder_of(files: &[(&str, &[u8])]) -> TempDir {
+pub fn folder_of(files: &[(&str, &[u8])]) -> TempDir {
     let folder = TempDir::new().unwrap();
     files.iter().for_each(|(name, contents)| fs::write(folder.path().join(name), contents).unwrap());
     folder
 }
 
-fn text(path: &Path) -> &str {
+pub fn text(path: &Path) -> &str {
     path.to_str().unwrap()
 }
 

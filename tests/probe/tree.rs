@@ -56,9 +56,11 @@ fn a_rollback_works_from_every_state_to_any_branch_and_is_durable() {
     assert_eq!(client.inspect(&twin.id).unwrap().checkpoint.id, a.id);
     go_to(&forkling, &mut twin, &b);
 
+    let wider = forkling.ok(&["create", "-t", "probe", "--cpus", "2"]);
+    forkling.run(&["rollback", &wider, "a"]).refused("fork the checkpoint instead");
     let mut other = Twin::create(&client, 256 * MIB);
     other.write(&client, 0, 10, 1);
-    forkling.run(&["rollback", &other.id, "a"]).refused("fork the checkpoint instead");
+    forkling.run(&["set", &other.id, "--memory", "1G"]).refused("a probe guest keeps its size");
     forkling.run(&["rollback", &other.id, &twin.id]).refused("there is no checkpoint");
     other.check(&client, 0, 10);
 }

@@ -4,6 +4,7 @@
 mod common;
 #[path = "../../sources/tests/support/mod.rs"]
 mod images;
+mod work;
 
 use std::fs;
 use std::path::Path;
@@ -28,8 +29,9 @@ fn with_sdk(forkling: &Forkling, script: &str, folder: &Path) -> String {
         .args(["-ec", &format!("lines=$(\"$FORKLING_PROGRAM\" env); eval \"$lines\"; {script}")])
         .current_dir(folder);
     shell.env("FORKLING_HOME", forkling.home.path()).env("FORKLING_PROGRAM", PROGRAM).env("ROOT", ROOT);
+    let programs = Path::new(PROGRAM).parent().unwrap().display();
     shell
-        .env("PATH", format!("{ROOT}/target/venv/bin:{}", std::env::var("PATH").unwrap()))
+        .env("PATH", format!("{programs}:{ROOT}/target/venv/bin:{}", std::env::var("PATH").unwrap()))
         .env("NO_PROXY", "*");
     let outcome = Outcome::of(&mut shell, &[]);
     // A daemon that a script started would outlive the tests.

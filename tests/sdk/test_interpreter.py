@@ -200,11 +200,32 @@ def test_contexts_go_with_a_sandbox_through_pause_and_fork(interpreter):
     assert run(interpreter, "x").text == "[1]"
 
 
+@pytest.mark.slow
+def test_javascript_and_typescript_last_through_a_fork(interpreter):
+    run(interpreter, "let n = 1", language="js", timeout=300)
+    run(interpreter, "enum Size { Small = 5 }; let n: number = Size.Small", language="ts", timeout=300)
+    (child,) = interpreter.fork()
+    with child:
+        assert [run(child, "++n", language=language).text for language in ("js", "ts")] == ["2", "6"]
+        assert child.run_code("let x: = 1", language="ts").error.name == "SyntaxError"
+
+
+@pytest.mark.slow
+def test_tables_go_through_parquet_and_excel(interpreter):
+    code = """
+    import pandas
+    table = pandas.DataFrame({'a': [1, 2], 'b': ['x', 'é']})
+    table.to_parquet('t.parquet'); table.to_excel('t.xlsx', index=False)
+    pandas.read_parquet('t.parquet').equals(table), pandas.read_excel('t.xlsx').equals(table)
+    """
+    assert run(interpreter, code, timeout=300).text == "(True, True)"
+
+
 def test_what_is_not_supported_is_refused_in_words(interpreter):
     with pytest.raises(SandboxException, match="does not support the language"):
+        interpreter.run_code("1", language="cobol")
+    with pytest.raises(SandboxException, match="needs `Rscript`"):
         interpreter.run_code("1", language="r")
-    with pytest.raises(SandboxException, match="needs `node`"):
-        interpreter.run_code("1", language="js")
     headers = {
         "E2b-Sandbox-Id": interpreter.sandbox_id,
         "E2b-Sandbox-Port": "49999",

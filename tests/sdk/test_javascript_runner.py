@@ -1,4 +1,4 @@
-"""The JavaScript runner, on the host's Node, because the default templates have none."""
+"""The JavaScript runner, on the host's Node, which starts far sooner than a guest's on the emulated host."""
 
 import json
 import signal

@@ -2,6 +2,8 @@
 
 import os
 import socket
+import ssl
+import subprocess
 from urllib.parse import urlsplit
 
 import httpx
@@ -86,6 +88,29 @@ def test_a_private_port_needs_its_token_and_the_guest_never_sees_a_secret(servin
     assert not any(secret in seen for secret in secrets.values())
     sandbox.pause()
     assert post(sandbox, **secrets).status_code == 502
+
+
+def test_https_previews_have_an_authority_that_vouches_for_nothing_else(serving, forkling, tmp_path):
+    sandbox, authority = serving(), forkling("ca")
+    curl = ["curl", "-sS", "--noproxy", "*", "--data", "over tls", f"https://{sandbox.get_host(8000)}/"]
+    assert subprocess.check_output([*curl, "--cacert", authority]).endswith(b"over tls")
+    assert b"certificate" in subprocess.run(curl, capture_output=True).stderr
+
+    trusting = ssl.create_default_context(cafile=authority)
+    with socket.create_connection(("127.0.0.1", urlsplit(URL).port)) as daemon, pytest.raises(ssl.SSLError):
+        trusting.wrap_socket(daemon, server_hostname="example.test")
+
+    # Not even whoever has its key can make it vouch for another name.
+    def verdict(name):
+        make = ["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=x", "-keyout", "key"]
+        make += ["-CA", authority, "-CAkey", f"{os.environ['FORKLING_HOME']}/ca-key.pem"]
+        leaf = subprocess.check_output([*make, "-addext", f"subjectAltName={name}"], cwd=tmp_path)
+        verify = subprocess.run(["openssl", "verify", "-CAfile", authority], input=leaf, capture_output=True)
+        return (verify.stdout + verify.stderr).decode()
+
+    assert "OK" in verdict("DNS:a.localhost")
+    assert "subtree violation" in verdict("DNS:example.test")
+    assert "subtree violation" in verdict("IP:192.0.2.1")
 
 
 def test_a_token_opens_its_own_sandbox_and_no_other(sandbox):

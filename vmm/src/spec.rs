@@ -1,11 +1,13 @@
 //! What a machine is made of, and its saved state.
 
+use std::ops::Range;
+
 use forkling_devices::{Section, Sections};
 use forkling_snapshot::WINDOW_SIZE;
 use serde::{Deserialize, Serialize};
 
 use crate::cpu::CpuModel;
-use crate::{Error, Result};
+use crate::{Error, Result, layout};
 
 const SECTION: &str = "machine";
 const VERSION: u32 = 1;
@@ -36,6 +38,13 @@ impl MachineSpec {
         self.memory
     }
 
+    /// The guest's physical addresses of that RAM.
+    pub fn memory_ranges(&self) -> Vec<Range<u64>> {
+        layout::ram_regions(self.memory)
+            .map(|region| region.address.0..region.address.0 + region.len)
+            .collect()
+    }
+
     pub(crate) fn validated(self) -> Result<Self> {
         let Self { vcpus, memory, cpu: _ } = self;
         let fits = (1..=Self::MAX_VCPUS).contains(&vcpus)
@@ -55,6 +64,12 @@ pub struct MachineState {
 }
 
 impl MachineState {
+    /// The same state in a machine with more RAM, of which its guest has yet to be told.
+    pub fn with_memory(self, bytes: u64) -> Result<Self> {
+        let spec = MachineSpec { memory: bytes.max(self.spec.memory), ..self.spec }.validated()?;
+        Ok(Self { spec, ..self })
+    }
+
     /// The state in the form in which it is stored, with the spec as one more section.
     pub fn into_sections(self) -> Vec<Section> {
         let Self { spec, mut sections } = self;

@@ -285,7 +285,7 @@ impl Worker {
         } else {
             return Err(other("it holds other memory")).doing("resume a guest in its parked worker");
         };
-        let request = Request::Restore { prefault, sections: state.sections };
+        let request = Request::Restore { prefault, sections: state.sections, disk_size: disk.size() };
         match process.call_with(&request, &[], meanwhile)? {
             (Reply::Done, _) => Ok(()),
             _ => Err(process.unexpected_reply()),

@@ -118,9 +118,10 @@ fn handle_request(
             machine.prefault(runs);
             reply(&Reply::Done)?;
         }
-        Request::Restore { prefault, sections } => {
+        Request::Restore { prefault, sections, disk_size } => {
             machine.prefault(prefault);
             machine.restore(sections)?;
+            machine.devices.grow_disk(disk_size);
             reply(&Reply::Done)?;
             start();
         }

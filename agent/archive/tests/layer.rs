@@ -7,6 +7,7 @@ use std::path::Path;
 use std::process::Command;
 
 use forkling_archive::layer::{Item, Kind, Overrides, Reader, apply, gather, place};
+use forkling_protocol::Choice;
 use rustix::process::{getegid, geteuid};
 use tempfile::TempDir;
 
@@ -53,6 +54,10 @@ fn listing(root: &TempDir) -> String {
     lines.join(" ")
 }
 
+fn choice(source: &str) -> Choice {
+    Choice { sources: vec![source.into()], ..Choice::default() }
+}
+
 #[test]
 fn whiteouts_hide_only_what_lower_layers_have() {
     let lower = "gone/deep/a keep same o/old o/sub/old";
@@ -86,7 +91,7 @@ fn everything_about_a_file_survives_a_layer_and_a_copy_between_stages() {
     let others = ["d/twin=>d/program", &format!("d/{long}"), &format!("d/link->{long}")].map(item);
     let (first, second, mut selection) = (root_of(&[]), root_of(&[]), Vec::new());
     apply(first.path(), tar_of([folder, program.clone(), special].into_iter().chain(others))).unwrap();
-    gather(first.path(), &["/d".into()], &mut selection).unwrap();
+    gather(first.path(), &choice("/d"), &mut selection).unwrap();
     place(second.path(), "/d", Overrides::default(), &selection[..]).unwrap();
 
     for root in [first, second] {
@@ -152,7 +157,7 @@ fn no_archive_reaches_outside_the_root() {
         fs::remove_dir_all(&root).and_then(|()| fs::create_dir(&root)).unwrap();
     }
     apply(&root, tar("l->../outside")).unwrap();
-    assert!(gather(&root, &["l/precious".into()], io::sink()).is_err());
+    assert!(gather(&root, &choice("l/precious"), io::sink()).is_err());
 }
 
 #[test]
@@ -188,8 +193,13 @@ fn a_selection_lands_by_the_rules_of_copy() {
 
     let root = root_of(&["old/"]);
     let foreign = ["./", "f"].map(|spec| Item { owner: (9, 9), ..item(spec) });
-    place(root.path(), "old", Overrides { owner: Some(own_ids()), mode: Some(0o700) }, tar_of(foreign))
-        .unwrap();
+    place(
+        root.path(),
+        "old",
+        Overrides { owner: Some(own_ids()), mode: "700".parse().ok() },
+        tar_of(foreign),
+    )
+    .unwrap();
     let about = |name| fs::metadata(root.path().join(name)).map(|it| (it.mode() & 0o777, it.uid())).unwrap();
     assert_eq!([about("old"), about("old/f")], [(0o755, own_ids().0), (0o700, own_ids().0)]);
 }
@@ -198,7 +208,7 @@ fn a_selection_lands_by_the_rules_of_copy() {
 fn gathering_follows_wildcards_and_named_links() {
     let (root, mut selection) =
         (root_of(&["usr/bin/a1 usr/bin/a2->/usr/bin/b usr/bin/b bin->usr/bin"]), Vec::new());
-    gather(root.path(), &["/bin/a*".into()], &mut selection).unwrap();
+    gather(root.path(), &choice("/bin/a*"), &mut selection).unwrap();
     let mut reader = Reader::new(&selection[..]);
     for (name, contents) in [("", ""), ("a1", "usr/bin/a1"), ("a2", "usr/bin/b")] {
         assert_eq!(reader.next_item().unwrap().unwrap().path, Path::new(name));

@@ -8,7 +8,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use crate::context::{Eval, Evaluation};
 use crate::error::{Error, FailureKind, Result};
 use crate::frame::{CHUNK, Frame, Kind, encode_message};
-use crate::image::{Defaults, ImageRequest, Placement};
+use crate::image::{Choice, Defaults, ImageRequest, Mount, Placement};
 use crate::job::{Command, Exit, JobRequest, Receipt, Selector};
 use crate::message::{Call, Reply, Request, Start, Started, VERSION};
 use crate::stream::{DataReader, DataWriter, read_frame, write_frame, write_message};
@@ -174,9 +174,14 @@ pub fn place(stream: impl Read + Write, placement: &Placement, tar: impl Read) -
 }
 
 /// Writes a selection of the guest's files, for [`place`]. Only `tar` bounds its size.
-pub fn gather(mut stream: impl Read + Write, sources: &[String], mut tar: impl Write) -> Result<()> {
-    send(&mut stream, Request::Image(ImageRequest::Gather { sources: sources.to_vec() }))?;
+pub fn gather(mut stream: impl Read + Write, choice: &Choice, mut tar: impl Write) -> Result<()> {
+    send(&mut stream, Request::Image(ImageRequest::Gather(choice.clone())))?;
     io::copy(&mut DataReader::new(stream, drop), &mut tar).and_then(|_| tar.flush()).map_err(blame)
+}
+
+/// Mounts something for a step of a build. Only a secret has `contents`.
+pub fn mount(stream: impl Read + Write, mount: Mount, contents: &[u8]) -> Result<()> {
+    upload(stream, ImageRequest::Mount(mount), contents)
 }
 
 /// Replaces what commands start with.

@@ -20,11 +20,18 @@ pub enum Language {
     Javascript,
     /// Bash.
     Bash,
+    /// TypeScript, which esbuild turns into JavaScript.
+    Typescript,
+    /// R.
+    R,
+    /// Java, on JShell.
+    Java,
 }
 
 impl Language {
     /// Every language.
-    pub const ALL: [Self; 3] = [Self::Python, Self::Javascript, Self::Bash];
+    pub const ALL: [Self; 6] =
+        [Self::Python, Self::Javascript, Self::Bash, Self::Typescript, Self::R, Self::Java];
 
     /// The id of the context that needs no creating, and cannot be removed.
     pub fn default_context(self) -> &'static str {
@@ -32,6 +39,9 @@ impl Language {
             Self::Python => "default",
             Self::Javascript => "default-javascript",
             Self::Bash => "default-bash",
+            Self::Typescript => "default-typescript",
+            Self::R => "default-r",
+            Self::Java => "default-java",
         }
     }
 }
@@ -100,6 +110,16 @@ pub struct Eval {
     /// Present for a notebook's cell.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub notebook: Option<Notebook>,
+    /// For a cell that is no notebook's, as [`Notebook::sandbox_env`].
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub sandbox_env: BTreeMap<String, String>,
+}
+
+impl Eval {
+    /// The sandbox's variables.
+    pub fn lasting_env(&self) -> &BTreeMap<String, String> {
+        self.notebook.as_ref().map_or(&self.sandbox_env, |notebook| &notebook.sandbox_env)
+    }
 }
 
 /// How a cell ended.

@@ -1,6 +1,7 @@
 //! The JSON messages. Unknown fields are ignored, and every enum has a place for unknown variants.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
@@ -79,6 +80,11 @@ pub enum Request {
         /// Whether to hold writes up.
         frozen: bool,
     },
+    /// Answered by `Done` if the guest has taken up all its [`Capacity`], and could take up a larger disk.
+    Growth {
+        /// Whether it must also be able to take up more memory.
+        memory: bool,
+    },
     /// Answered by `Metrics`.
     Metrics,
     /// One that this version does not know.
@@ -147,6 +153,17 @@ pub struct Start {
     pub seed: [u8; 32],
     /// Present when the guest becomes a new sandbox, which also reseeds its interpreters and runs its hooks.
     pub identity: Option<Identity>,
+    /// If this is more than at the last start, the guest takes it up before it answers.
+    pub capacity: Option<Capacity>,
+}
+
+/// What the machine has.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Capacity {
+    /// The physical addresses of its RAM.
+    pub memory: Vec<Range<u64>>,
+    /// The size of its disk.
+    pub disk_bytes: u64,
 }
 
 /// What tells one sandbox from another, inside it.

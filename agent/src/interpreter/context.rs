@@ -97,9 +97,9 @@ impl Context {
         let is_active = match self.info.language {
             Language::Python => state.running.is_some() || state.threads,
             // A timer can run code at any time.
-            Language::Javascript => true,
-            // A trap would cut a cell's `wait` or `read` short.
-            Language::Bash => false,
+            Language::Javascript | Language::Typescript => true,
+            // A trap would cut a cell's `wait` or `read` short. R has no handlers, and Java nothing to seed.
+            Language::Bash | Language::R | Language::Java => false,
         };
         if let Some(child) = state.process.as_ref().filter(|child| is_active && child.exit().is_none()) {
             let _ = crate::sys::kill(child.pid.cast_signed(), RESEED_SIGNAL);
@@ -165,8 +165,8 @@ impl Context {
             let env = match state.queue.front() {
                 _ if state.closed => return,
                 Some((_, Job::Start { env, .. })) => env.clone(),
-                Some((_, Job::Cell(Eval { notebook: Some(notebook), .. }))) => notebook.sandbox_env.clone(),
-                _ => Env::new(),
+                Some((_, Job::Cell(eval))) => eval.lasting_env().clone(),
+                None => Env::new(),
             };
             drop(state);
             match Interpreter::start(children, &self.info, env) {

@@ -1,8 +1,9 @@
-// The guest's lasting JavaScript interpreter. Standard input is a socket to the agent, carrying framed JSON.
+// The guest's lasting JavaScript or TypeScript interpreter. Standard input is a socket to the agent, carrying framed JSON.
 //
 // Cells run as in a browser's console, which allows top-level await and declaring a name again.
 "use strict";
 
+const { spawnSync } = require("node:child_process");
 const crypto = require("node:crypto");
 const fs = require("node:fs");
 const inspector = require("node:inspector");
@@ -111,6 +112,18 @@ function rewriteImports(code) {
   });
 }
 
+// An import that this cell does not use may be meant for a later one.
+const ESBUILD = ["--loader=ts", "--log-level=error", '--tsconfig-raw={"compilerOptions":{"verbatimModuleSyntax":true}}'];
+
+// Types are not checked.
+function withoutTypes(input) {
+  const { error, status, stdout, stderr } = spawnSync("esbuild", ESBUILD, { input, encoding: "utf8", maxBuffer: Infinity });
+  if (error) throw error;
+  if (status !== 0) throw new SyntaxError(stderr.trim());
+  return stdout;
+}
+const compile = process.argv.includes("--typescript") ? withoutTypes : (code) => code;
+
 // The value that the inspector's description stands for.
 function valueOf({ objectId, value, unserializableValue }) {
   session.post("Runtime.evaluate", { expression: "__forkling", objectGroup: "cell" }, (_, { result }) =>
@@ -185,7 +198,7 @@ async function run({ code, reseed, lasting_env, env = {} }) {
   const before = Object.keys(env).map((name) => [name, process.env[name]]);
   Object.assign(process.env, env);
   try {
-    const { result, exceptionDetails } = await evaluate(code);
+    const { result, exceptionDetails } = await evaluate(compile(code));
     if (exceptionDetails) throw valueOf(exceptionDetails.exception);
     if (result.type !== "undefined") publish(valueOf(result));
     return {};

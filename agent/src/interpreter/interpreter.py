@@ -59,8 +59,9 @@ class Service:
         try:
             try:
                 channel.interruptible = True
+                if "lasting_env" in cell:
+                    os.environ.update(cell["lasting_env"])
                 if "env" in cell:
-                    os.environ.update(cell.get("lasting_env", {}))
                     self.run_in_notebook(cell["code"], cell["env"])
                 else:
                     value = self.run(cell["code"])

@@ -1,4 +1,4 @@
-//! The guest's contexts: lasting interpreters of Python, Bash and JavaScript.
+//! The guest's contexts: lasting interpreters of Python, Bash, JavaScript, TypeScript, R and Java.
 
 mod context;
 mod contexts;

@@ -33,7 +33,7 @@ pub struct Interpreter {
     /// How many notebook cells it has been given.
     pub count: u64,
     language: Language,
-    /// Whether a cell has seeded Bash's generator. The other runners keep track of theirs.
+    /// Whether a cell has seeded Bash's or R's generator. The other runners keep track of theirs.
     is_seeded: bool,
     /// The sandbox's variables that it has been given.
     env: Env,
@@ -85,14 +85,14 @@ impl Interpreter {
     /// `sink` gets the output and the runner's frames. Gives nothing if the interpreter is of no more use.
     pub fn run(&mut self, eval: &Eval, reseed: bool, sink: impl FnMut(Kind, &[u8])) -> Option<Outcome> {
         let mut lasting_env = Env::new();
-        for (name, value) in eval.notebook.iter().flat_map(|notebook| &notebook.sandbox_env) {
+        for (name, value) in eval.lasting_env() {
             if self.env.insert(name.clone(), value.clone()).as_ref() != Some(value) {
                 lasting_env.insert(name.clone(), value.clone());
             }
         }
         let env = eval.notebook.as_ref().map(|notebook| &notebook.env);
         let cell = Cell { code: &eval.code, reseed: reseed && !self.is_seeded, lasting_env, env };
-        self.is_seeded |= self.language == Language::Bash && runner::seeds_bash(&eval.code);
+        self.is_seeded |= runner::seeds(self.language, &eval.code);
         self.control.write_all(&cell.encode(self.language).ok()?).ok()?;
         self.receive(sink)
     }

@@ -26,7 +26,8 @@ macro_rules! files {
 
 struct Runner {
     name: &'static str,
-    program: &'static str,
+    /// The one that is started, and then others that it needs.
+    programs: &'static [&'static str],
     /// The arguments before and after the first file's path.
     arguments: (&'static [&'static str], &'static [&'static str]),
     files: &'static [(&'static str, &'static str)],
@@ -36,7 +37,7 @@ fn runner(language: Language) -> Runner {
     match language {
         Language::Python => Runner {
             name: "Python",
-            program: "python3",
+            programs: &["python3"],
             arguments: (&[], &[]),
             files: files![
                 "interpreter.py",
@@ -53,13 +54,30 @@ fn runner(language: Language) -> Runner {
         },
         Language::Javascript => Runner {
             name: "JavaScript",
-            program: "node",
+            programs: &["node"],
             arguments: (&["--openssl-config=/run/forkling/openssl.cnf"], &[]),
             files: files!["interpreter.js"],
         },
+        Language::Typescript => {
+            let javascript = runner(Language::Javascript);
+            let arguments = (javascript.arguments.0, &["--typescript"][..]);
+            Runner { name: "TypeScript", programs: &["node", "esbuild"], arguments, ..javascript }
+        }
+        Language::R => Runner {
+            name: "R",
+            programs: &["sh", "Rscript"],
+            arguments: (&["-c", r#"exec Rscript "$0" 3<&0 </dev/null"#], &[]),
+            files: files!["interpreter.R"],
+        },
+        Language::Java => Runner {
+            name: "Java",
+            programs: &["java", "jshell"],
+            arguments: (&["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"], &[]),
+            files: files!["Interpreter.java"],
+        },
         Language::Bash => Runner {
             name: "Bash",
-            program: "bash",
+            programs: &["bash"],
             arguments: (&["--noediting", "--rcfile"], &["-i"]),
             files: files!["interpreter.sh"],
         },
@@ -72,13 +90,18 @@ pub fn name(language: Language) -> &'static str {
 
 /// The path of the language's program, on the sandbox's `PATH` or else the usual one.
 pub fn find(language: Language, env: &Env) -> Result<String> {
-    let Runner { name, program, .. } = runner(language);
+    let Runner { name, programs, .. } = runner(language);
     let image = crate::defaults::get();
     let own = env.get("PATH").or(image.env.get("PATH")).map(String::as_str);
-    let folders = own.into_iter().chain([PATH]).flat_map(|path| path.split(':'));
-    let found = folders.map(|folder| format!("{folder}/{program}")).find(|path| Path::new(path).is_file());
-    let lack = || format!("{name} needs `{program}`, which this sandbox lacks; use a template that has it");
-    found.ok_or_else(|| failure(FailureKind::ProgramNotFound, lack()))
+    let locate = |program: &&str| {
+        let folders = own.into_iter().chain([PATH]).flat_map(|path| path.split(':'));
+        let found =
+            folders.map(|folder| format!("{folder}/{program}")).find(|path| Path::new(path).is_file());
+        let lack =
+            || format!("{name} needs `{program}`, which this sandbox lacks; use a template that has it");
+        found.ok_or_else(|| failure(FailureKind::ProgramNotFound, lack()))
+    };
+    Ok(programs.iter().map(locate).collect::<Result<Vec<_>>>()?.swap_remove(0))
 }
 
 /// Puts the runner's files in place, and returns its command line.
@@ -112,9 +135,28 @@ pub struct Cell<'a> {
 
 impl Cell<'_> {
     pub fn encode(&self, language: Language) -> Result<Vec<u8>> {
-        if language != Language::Bash {
-            return frame::encode_message(self);
+        match language {
+            Language::Python | Language::Javascript | Language::Typescript => frame::encode_message(self),
+            Language::R | Language::Java => self.as_fields(),
+            Language::Bash => self.as_script(),
         }
+    }
+
+    /// For languages that have no JSON parser: a seed or nothing, the code, and the two sets of variables. A text starts
+    /// with its length and a set with its size, each in 32 bits.
+    fn as_fields(&self) -> Result<Vec<u8>> {
+        let number = |number: usize| u32::try_from(number).expect("a request is small").to_le_bytes();
+        let text = |text: &str| [&number(text.len()), text.as_bytes()].concat();
+        let seed = if self.reseed { fresh_seed()?.to_string() } else { String::new() };
+        let mut bytes = [text(&seed), text(self.code)].concat();
+        for set in [&self.lasting_env, self.env.unwrap_or(&Env::new())] {
+            bytes.extend(number(set.len()));
+            bytes.extend(set.iter().flat_map(|(name, value)| [text(name), text(value)].concat()));
+        }
+        Ok(bytes)
+    }
+
+    fn as_script(&self) -> Result<Vec<u8>> {
         let lasting: String = assignments(&self.lasting_env).map(|each| format!("export {each}; ")).collect();
         let passing: String = self.env.into_iter().flat_map(assignments).map(|each| each + " ").collect();
         // Sourced code runs as a script's would, without notices about jobs.
@@ -128,10 +170,15 @@ fn fresh_seed() -> Result<u64> {
     Ok(crate::sys::random().context("cannot draw a seed")? >> 33)
 }
 
-/// Whether a cell assigns to Bash's `RANDOM`. The shell itself cannot tell.
-pub fn seeds_bash(code: &str) -> bool {
+/// Whether a cell seeds the generator of Bash or R, which cannot tell by themselves.
+pub fn seeds(language: Language, code: &str) -> bool {
+    let words = match language {
+        Language::Bash => "RANDOM=",
+        Language::R => "set.seed(",
+        _ => return false,
+    };
     let is_in_a_name = |character: char| character == '_' || character.is_alphanumeric();
-    code.match_indices("RANDOM=").any(|(at, _)| !code[..at].ends_with(is_in_a_name))
+    code.match_indices(words).any(|(at, _)| !code[..at].ends_with(is_in_a_name))
 }
 
 /// Refuses what cannot be put to the language's runner.
@@ -142,7 +189,8 @@ pub fn check(language: Language, code: &str, env: &Env) -> Result<()> {
         let is_fit = is_name && !value.contains('\0');
         ensure!(is_fit, Invalid, "{name:?} cannot be an environment variable, or has a NUL in its value");
     }
-    ensure!(!(is_bash && code.contains('\0')), Invalid, "Bash code cannot hold a NUL");
+    let takes_nul = !is_bash && language != Language::R;
+    ensure!(takes_nul || !code.contains('\0'), Invalid, "{} code cannot hold a NUL", name(language));
     Ok(())
 }
 

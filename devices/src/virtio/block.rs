@@ -63,6 +63,13 @@ impl Block {
         self.size = bytes - bytes % PAGE_SIZE;
     }
 
+    /// Returns whether the disk was smaller.
+    pub fn grow(&mut self, bytes: u64) -> bool {
+        let before = self.size;
+        self.set_size(bytes.max(before));
+        self.size > before
+    }
+
     fn serve(&mut self, memory: &GuestMemory, chain: Chain, budget: &mut Budget) -> Served {
         let mut request = chain.clone().reader(memory)?;
         let mut reply = chain.writer(memory)?;

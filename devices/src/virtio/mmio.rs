@@ -62,6 +62,12 @@ impl<D: Device> Mmio<D> {
         action(&mut self.state.lock().device)
     }
 
+    /// Tells the driver to read the device's configuration again.
+    pub fn announce_config(&self) {
+        self.state.lock().registers.interrupt_status |= VIRTIO_MMIO_INT_CONFIG;
+        self.interrupts.pulse(self.slot.line);
+    }
+
     /// Asks for a round of [`Transport::process`].
     pub fn kick(&self) {
         // This fails only on a full counter, and then the doorbell is ringing already.

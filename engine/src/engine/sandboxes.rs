@@ -1,15 +1,16 @@
 //! The calls on sandboxes.
 
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Engine;
-use crate::runtime::join_tails;
-use crate::sandbox::{Guest, Named, PauseCause, Resumption};
+use crate::runtime::{adapter, join_tails};
+use crate::sandbox::{Guest, Named, PauseCause, Resumption, Sandbox};
 use crate::storage::Key;
 use crate::{
-    Console, CreateOptions, ForkOptions, PauseOptions, Result, ResumeOptions, SandboxInfo, Settings, State,
-    Stats, WorkerInfo,
+    Console, CreateOptions, Error, ForkOptions, GrowOptions, PauseOptions, Result, ResumeOptions,
+    SandboxInfo, Settings, State, Stats, WorkerInfo,
 };
 
 impl Engine {
@@ -69,6 +70,15 @@ impl Engine {
     pub fn configure(&self, sandbox: &str, change: impl FnOnce(&mut Settings)) -> Result<SandboxInfo> {
         let sandbox = self.replicator.find_sandbox(sandbox)?;
         let info = self.sandboxes.configure(&self.sandboxes.lock(&sandbox)?, change)?;
+        Ok(self.annotate(info))
+    }
+
+    /// Gives a running or paused sandbox more memory or disk, durably. It keeps its processes, but as in a pause its
+    /// connections end.
+    pub fn grow(&self, sandbox: &str, options: GrowOptions) -> Result<SandboxInfo> {
+        let info = self.sandboxes.grow(&self.replicator.find_sandbox(sandbox)?, options)?;
+        self.replicator
+            .push(format_args!("sandbox {sandbox} has grown"), |key| key.is_of(info.id.as_str()))?;
         Ok(self.annotate(info))
     }
 
@@ -147,19 +157,26 @@ impl Engine {
         Ok(join_tails(self.storage.catalog.console(&status.record.id)?, &later))
     }
 
-    /// A stream to the guest's agent, good for one operation of its protocol. Resumes a paused sandbox.
+    /// A stream to the guest's agent, good for one operation of its protocol. Resumes a paused sandbox. A command or
+    /// a cell that is started through it gets the sandbox's variables.
     pub fn connect(&self, sandbox: &str) -> Result<UnixStream> {
-        self.agent(sandbox, true)
+        let found = self.replicator.find_sandbox(sandbox)?;
+        let stream = self.agent(&found, sandbox, true)?;
+        match &found.record().settings.env {
+            none if none.is_empty() => Ok(stream),
+            variables => adapter::with_variables(stream, variables.clone()).map_err(Error::failed),
+        }
     }
 
-    /// The same, but refuses a paused sandbox unless it has an idle time, and so sleeps and wakes by itself.
+    /// The same, but it adds no variables, and refuses a paused sandbox unless that has an idle time, and so sleeps
+    /// and wakes by itself.
     pub fn connect_if_running(&self, sandbox: &str) -> Result<UnixStream> {
-        self.agent(sandbox, false)
+        self.agent(&self.replicator.find_sandbox(sandbox)?, sandbox, false)
     }
 
-    fn agent(&self, sandbox: &str, wake: bool) -> Result<UnixStream> {
-        self.sandboxes.with_vm(&self.replicator.find_sandbox(sandbox)?, wake, |vm| {
-            ensure!(vm.has_agent, conflict!("sandbox {sandbox} is a probe guest, which runs no commands"));
+    fn agent(&self, sandbox: &Arc<Sandbox>, label: &str, wake: bool) -> Result<UnixStream> {
+        self.sandboxes.with_vm(sandbox, wake, |vm| {
+            ensure!(vm.has_agent, conflict!("sandbox {label} is a probe guest, which runs no commands"));
             vm.agent(None)
         })
     }

@@ -1,7 +1,9 @@
 //! The calls on templates.
 
 use super::Engine;
-use crate::{BuildOptions, Cancel, CreateOptions, LogLine, Result, Shape, TemplateInfo, is_built_in};
+use crate::{
+    BuildOptions, Cancel, CreateOptions, HostTask, HostTaskRunner, LogLine, Result, Shape, TemplateInfo,
+};
 
 impl Engine {
     /// Boots the template for these options now, unless that has been done.
@@ -9,6 +11,13 @@ impl Engine {
         let _open = self.sandboxes.gate.enter()?;
         self.sandboxes.ownership.admit()?;
         self.templates.checkpoint_for(&options.validated()?).map(drop)
+    }
+
+    /// Builds the disk of a template that comes with Forkling, unless the cache has it. That takes minutes, and
+    /// `log` gets its progress.
+    pub fn build_disk(&self, template: &str, log: &dyn Fn(String)) -> Result<()> {
+        let HostTaskRunner(run) = &self.templates.host_task_runner;
+        run(HostTask::BuildDisk(Some(template.to_owned())), log).map(drop)
     }
 
     /// Builds a template, and returns once it is durable. Until then its tags stay where they were.
@@ -36,8 +45,8 @@ impl Engine {
 
     /// The options for a sandbox in the template's own shape.
     pub fn options_for(&self, template: &str) -> Result<CreateOptions> {
-        let shape = if is_built_in(template) {
-            Shape::default()
+        let shape = if self.templates.is_built_in(template)? {
+            Shape::of_built_in(template)
         } else {
             self.templates.find(template)?.blueprint.shape
         };

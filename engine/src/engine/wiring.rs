@@ -16,7 +16,7 @@ use crate::sandbox::Sandboxes;
 use crate::storage::{Catalog, Storage, Survives};
 use crate::template::Templates;
 use crate::util::{KeyedLocks, calling};
-use crate::{Confinement, Error, Home, HomeLock, KvmAbility, Result, host, try_kvm};
+use crate::{Confinement, Error, Home, HomeLock, HostTaskRunner, KvmAbility, Result, host, try_kvm};
 
 /// Owns a home and runs its sandboxes. A sandbox or checkpoint is named by its id, its name or the start of its id.
 ///
@@ -85,7 +85,10 @@ impl Engine {
                 home: home.clone(),
                 sandboxes: sandboxes.clone(),
                 replicator: replicator.clone(),
-                host_task_runner: config.host_task_runner,
+                host_task_runner: config
+                    .host_task_runner
+                    .unwrap_or_else(|| HostTaskRunner::here(home.clone(), runtime.cache.clone())),
+                egress: config.egress,
                 cpu_baseline: config.cpu_baseline,
                 boots: KeyedLocks::default(),
             },

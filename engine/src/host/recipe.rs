@@ -46,8 +46,9 @@ impl Recipe {
             return Ok(Self { kernel: kernel.clone(), linux: None });
         };
         let Some((kernel, disk)) = kernel.clone().or_else(|| cache.kernel()).zip(cache.disk(image)) else {
-            let message =
-                format!("the kernel or disk of {template} has not been built; run `forkling setup`");
+            let message = format!(
+                "the kernel or disk of {template} has not been built; run `forkling setup {template}`"
+            );
             return Err(Error::new(ErrorKind::NeedsSetup, message));
         };
         Ok(Self { kernel: Some(kernel), linux: Some(LinuxRecipe { disk, warm_up: Self::warm_up(image) }) })
@@ -67,10 +68,11 @@ impl Recipe {
 
     pub(crate) fn warm_up(image: Image) -> &'static str {
         match image {
-            Image::Base => include_str!("warm_up/base.py"),
+            Image::Base | Image::Docker | Image::Desktop => include_str!("warm_up/base.py"),
             Image::CodeInterpreter => {
                 concat!(include_str!("warm_up/base.py"), include_str!("warm_up/code_interpreter.py"))
             }
+            Image::Demo => "import pandas",
         }
     }
 

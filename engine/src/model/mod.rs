@@ -11,9 +11,13 @@ mod shape;
 
 pub use error::{Error, ErrorKind, Result};
 pub use info::{CheckpointInfo, DurablePoint, SandboxInfo, State, TagInfo, TemplateInfo, WorkerInfo};
-pub use names::{DEFAULT_TAG, DEFAULT_TEMPLATE, PROBE_TEMPLATE, SandboxId, is_built_in, split_template};
+pub use names::{
+    DEFAULT_TAG, DEFAULT_TEMPLATE, PROBE_TEMPLATE, SandboxId, is_built_in, is_reserved, split_template,
+};
 pub(crate) use names::{check_name, image_of};
-pub use options::{CheckpointOptions, CreateOptions, ForkOptions, PauseOptions, ResumeOptions, check_kernel};
+pub use options::{
+    CheckpointOptions, CreateOptions, ForkOptions, GrowOptions, PauseOptions, ResumeOptions, check_kernel,
+};
 pub use reports::{
     Caches, Collection, CpuBudget, Damage, Holder, HolderKind, HolderUsage, Stats, TreeNode, Usage,
     Verification,

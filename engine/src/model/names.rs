@@ -64,7 +64,12 @@ pub(crate) fn image_of(template: &str) -> Result<Option<DefaultDisk>> {
     }
 }
 
-/// Whether the template comes with Forkling, rather than from a build.
+/// Whether a template of this name comes with Forkling. A user's own `docker` or `desktop` takes that one's place.
 pub fn is_built_in(template: &str) -> bool {
     image_of(template).is_ok()
+}
+
+/// Whether no build may have the name.
+pub fn is_reserved(template: &str) -> bool {
+    image_of(template).is_ok_and(|image| image.is_none_or(|image| DefaultDisk::USUAL.contains(&image)))
 }

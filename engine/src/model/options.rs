@@ -9,7 +9,7 @@ use smart_default::SmartDefault;
 use utoipa::ToSchema;
 
 use super::check_name;
-use crate::{DEFAULT_TAG, DEFAULT_TEMPLATE, Result, Settings, Shape, split_template};
+use crate::{DEFAULT_TAG, DEFAULT_TEMPLATE, Result, Settings, Shape, format_size, split_template};
 
 /// The sandbox to make.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema, SmartDefault)]
@@ -91,6 +91,38 @@ pub struct PauseOptions {
 pub struct ResumeOptions {
     /// Boot the sandbox's newest disk, and keep its memory as a checkpoint.
     pub reboot: bool,
+}
+
+/// A sandbox's new size. What is left out stays as it is.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct GrowOptions {
+    /// Rounded up to a multiple of 128 MiB.
+    pub memory_bytes: Option<u64>,
+    /// Rounded up to a multiple of 2 MiB.
+    pub disk_bytes: Option<u64>,
+}
+
+impl GrowOptions {
+    /// Linux adds memory in blocks of this size.
+    const MEMORY_BLOCK: u64 = 128 << 20;
+
+    pub(crate) fn applied_to(self, old: Shape) -> Result<Shape> {
+        let memory_bytes = self.memory_bytes.unwrap_or(old.memory_bytes);
+        let disk_bytes = self.disk_bytes.unwrap_or(old.disk_bytes);
+        let mut new = Shape { memory_bytes, disk_bytes, ..old }.validated()?;
+        for (what, old, new) in
+            [("memory", old.memory_bytes, new.memory_bytes), ("disk", old.disk_bytes, new.disk_bytes)]
+        {
+            let [from, to] = [old, new].map(format_size);
+            ensure!(new >= old, invalid!("its {what} cannot shrink from {from} to {to}"));
+        }
+        if new.memory_bytes > old.memory_bytes {
+            new.memory_bytes = new.memory_bytes.next_multiple_of(Self::MEMORY_BLOCK);
+        }
+        Ok(new)
+    }
 }
 
 /// How to fork.

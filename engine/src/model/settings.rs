@@ -20,7 +20,7 @@ const MAX_BYTES: usize = 512 << 10;
 pub struct Settings {
     /// The caller's own notes.
     pub metadata: BTreeMap<String, String>,
-    /// Variables for the commands and the code that are run through the E2B API.
+    /// Variables for its commands and its code.
     pub env: BTreeMap<String, String>,
     /// When it ends by itself.
     pub lifetime: Lifetime,

@@ -1,6 +1,7 @@
 //! A sandbox's size, its limits, and sizes as people type them.
 
 use derive_more::Display;
+use forkling_image::Image;
 use forkling_snapshot::WINDOW_SIZE;
 use forkling_vmm::MachineSpec;
 use serde::{Deserialize, Serialize};
@@ -33,6 +34,16 @@ pub struct Shape {
 }
 
 impl Shape {
+    /// The usual shape of a template that comes with Forkling.
+    pub fn of_built_in(template: &str) -> Self {
+        match Image::from_name(template) {
+            Some(Image::Docker | Image::Desktop) => {
+                Self { cpus: 2, memory_bytes: 2 << 30, ..Self::default() }
+            }
+            _ => Self::default(),
+        }
+    }
+
     /// Refuses what passes a limit, and rounds the sizes up to multiples of 2 MiB.
     pub fn validated(self) -> Result<Self> {
         let Self { cpus, memory_bytes, disk_bytes } = self;

@@ -124,6 +124,11 @@ impl Replicator {
         self.with_bucket(|puller| puller.pull_template(name, tag))
     }
 
+    /// Unlike [`Self::pull_template`], it reads one record even if there is no such template.
+    pub fn pull_tag(&self, name: &str, tag: &str) -> Result<()> {
+        self.with_bucket(|puller| puller.pull(&Key::Tag(name.to_owned(), tag.to_owned())))
+    }
+
     pub fn pull_all(&self) -> Result<()> {
         self.with_bucket(Puller::pull_all)
     }

@@ -1,5 +1,6 @@
 //! Virtual machines: starting them, and the workers and memory that they need. Nothing here knows the catalog.
 
+pub(crate) mod adapter;
 mod cache;
 mod cancel;
 mod console;
@@ -7,7 +8,6 @@ mod failed_consoles;
 mod follow_up;
 mod growth;
 mod memory_budget;
-mod old_agent;
 mod pool;
 mod saved;
 mod start;

@@ -8,12 +8,12 @@ use std::thread::sleep;
 use std::time::{Duration, Instant, SystemTime};
 
 use forkling_net::Link;
-use forkling_protocol::{Identity, Reply, Request, Start, client};
+use forkling_protocol::{Capacity, FailureKind, Identity, Reply, Request, Start, client};
 use forkling_snapshot::{Checkpoint, Image, Store};
 use forkling_vmm::{Boot, End, MachineState, Stopped, Worker};
 
 use super::console::ConsoleLog;
-use super::{Saved, SealTarget, files_only, old_agent};
+use super::{Saved, SealTarget, adapter, files_only};
 use crate::host::probe_file;
 use crate::util::random_bytes;
 use crate::{Error, Recipe, Result, SandboxId};
@@ -59,11 +59,13 @@ impl Vm {
         let mut sent_at = Instant::now();
         self.worker.restore(machine, &checkpoint.memory, &checkpoint.disk, || {
             sent_at = Instant::now();
-            greeting = self.send_greeting(hostname).and_then(|stream| meanwhile().map(|()| stream));
+            greeting = self
+                .send_greeting(hostname, &checkpoint.disk)
+                .and_then(|stream| meanwhile().map(|()| stream));
         })?;
         self.await_greeting(greeting?)?;
         if sent_at.elapsed() > STALE_GREETING {
-            self.await_greeting(self.send_greeting(None)?)?;
+            self.await_greeting(self.send_greeting(None, &checkpoint.disk)?)?;
         }
         Ok(())
     }
@@ -73,10 +75,11 @@ impl Vm {
         let initrd = kernel.filter(|_| self.has_agent).map(Recipe::initrd).transpose()?.unwrap_or_default();
         let kernel =
             kernel.map_or_else(probe_file, |path| File::open(path).map_err(Error::on_file("open", path)))?;
-        self.worker.boot(Boot { kernel, initrd, command_line: Recipe::COMMAND_LINE.to_owned() }, disk)?;
+        self.worker
+            .boot(Boot { kernel, initrd, command_line: Recipe::COMMAND_LINE.to_owned() }, disk.clone())?;
         // The guest refuses connections until the agent listens.
         let deadline = Instant::now() + BOOT_TIME;
-        while let Err(error) = self.await_greeting(self.send_greeting(Some(hostname))?) {
+        while let Err(error) = self.await_greeting(self.send_greeting(Some(hostname), &disk)?) {
             if self.worker.has_exited() || Instant::now() > deadline {
                 return Err(error);
             }
@@ -89,14 +92,14 @@ impl Vm {
     pub fn agent(&self, timeout: Option<Duration>) -> Result<UnixStream> {
         let mut stream = self.worker.connect(forkling_protocol::PORT)?;
         if self.agent_version.get() == Some(&1) {
-            stream = old_agent::adapt(stream, Arc::downgrade(&self.worker)).map_err(Error::failed)?;
+            stream = adapter::for_version_1(stream, Arc::downgrade(&self.worker)).map_err(Error::failed)?;
         }
         stream.set_read_timeout(timeout).map_err(Error::failed)?;
         Ok(stream)
     }
 
-    /// Has the agent, if there is one, set the clock, reseed the kernel and take on `hostname`.
-    fn send_greeting(&self, hostname: Option<&str>) -> Result<Option<UnixStream>> {
+    /// Has the agent, if there is one, set the clock, reseed the kernel, take on `hostname` and take up new room.
+    fn send_greeting(&self, hostname: Option<&str>, disk: &Image) -> Result<Option<UnixStream>> {
         if !self.has_agent {
             return Ok(None);
         }
@@ -106,6 +109,7 @@ impl Vm {
             unix_nanos: now.as_nanos().try_into().unwrap_or(u64::MAX),
             seed: random_bytes(),
             identity: hostname.map(identity),
+            capacity: Some(Capacity { memory: self.worker.spec().memory_ranges(), disk_bytes: disk.size() }),
         };
         // If this fails, so does the wait for the answer.
         let _ = client::send(&mut stream, Request::Start(start));
@@ -124,6 +128,17 @@ impl Vm {
             Err(error) => error,
         };
         Err(failed!("its agent did not answer: {cause}"))
+    }
+
+    /// Succeeds if the guest has taken up all that its machine has, and could take up more disk, or with `memory` more of both.
+    pub fn check_growth(&self, memory: bool) -> Result<()> {
+        ensure!(self.has_agent, invalid!("a probe guest keeps its size"));
+        client::perform(self.agent(Some(BOOT_TIME))?, Request::Growth { memory }).map_err(|error| match error {
+            forkling_protocol::Error::Failed(failure) if failure.kind == FailureKind::Unsupported => conflict!(
+                "the kernel or the agent that it booted with cannot do that; `forkling resume --reboot` gives it the present ones"
+            ),
+            other => failed!("its guest has not taken up all its memory and disk: {other}"),
+        })
     }
 
     /// Runs Python that leaves in memory what the first commands will need.

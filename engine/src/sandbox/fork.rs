@@ -67,6 +67,8 @@ impl Sandboxes {
             &format!("from {} with {}", record.template, record.shape)
         } else if record.settings.traffic != options.settings.traffic {
             "with other network rules"
+        } else if !options.settings.env.is_empty() && options.settings.env != record.settings.env {
+            "with other variables"
         } else if options.settings.idle_ms.is_some_and(|ms| Some(ms) != record.settings.idle_ms) {
             "with another idle time"
         } else if options.cpu_budget_ms.is_some_and(|ms| Some(Duration::from_millis(ms)) != budget) {

@@ -12,6 +12,7 @@ mod directory;
 mod ending;
 mod fork;
 mod gate;
+mod grow;
 mod guest;
 mod handle;
 mod manager;

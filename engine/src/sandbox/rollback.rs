@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Event, Guest, Sandbox, Sandboxes, Status, UserCheckpoint, state};
 use crate::runtime::Source;
-use crate::storage::{CheckpointRecord, Survives};
+use crate::storage::{CheckpointRecord, SandboxRecord, Survives};
 use crate::{Result, SandboxInfo, State};
 
 impl Sandboxes {
@@ -14,14 +14,18 @@ impl Sandboxes {
         let mut guard = self.lock(sandbox)?;
         let Status { record: before, guest: old } = guard.status();
         let CheckpointRecord { template, shape, .. } = &target.record;
-        if *template != before.template || *shape != before.shape {
+        if *template != before.template || shape.cpus != before.shape.cpus {
             let own = format!("{} with {}", before.template, before.shape);
             let other = format!("checkpoint {} from {template} with {shape}", target.label());
             return Err(invalid!("it is from {own}, and {other}; fork the checkpoint instead"));
         }
         self.check_budget(before.id.as_str())?;
         let _reservation = self.reserve_starts(1)?;
-        let record = state::after(&before, Event::Started(target.record.checkpoint))?;
+        // The sandbox may have grown since.
+        let record = SandboxRecord {
+            shape: *shape,
+            ..state::after(&before, Event::Started(target.record.checkpoint))?
+        };
         let _owned =
             if old.is_none() { Some(self.ownership.acquire(&record.id, Some(&record))?) } else { None };
         let checkpoint = storage.store.load(record.checkpoint.id)?;

@@ -41,7 +41,7 @@ pub(crate) enum PauseCause {
     /// The host is short of memory or disk.
     Pressure(&'static str),
     Budget(String),
-    /// Another daemon has taken it, or its disk is about to boot.
+    /// Another daemon has taken it, its disk is about to boot, or it is about to grow.
     Replaced,
 }
 

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use forkling_sources::Digest;
-use forkling_sources::registry::{self, Credentials};
+use forkling_sources::registry::{self, Credentials, Download};
 use serde::{Deserialize, Serialize};
 
 use super::Login;
-use crate::{Cache, Home, Progress, Result, format_size};
+use crate::{Cache, Egress, Error, Home, Progress, Result, Route, format_size};
 
 const BETWEEN_LINES: Duration = Duration::from_secs(3);
 
@@ -25,6 +25,17 @@ pub enum HostTask {
         /// Whether a registry without TLS is allowed.
         plain_http: bool,
     },
+    /// Into the home's downloads. The result is the file's digest.
+    Download {
+        /// The file's address.
+        url: String,
+        /// What its contents must be.
+        checksum: Option<Digest>,
+        /// The most bytes that it may have.
+        limit: u64,
+        /// The daemon's egress, which says what may be reached besides public addresses.
+        egress: Vec<String>,
+    },
     /// The disk of this default template, or else the empty one.
     BuildDisk(Option<String>),
 }
@@ -35,6 +46,13 @@ type Run = dyn Fn(HostTask, &dyn Fn(String)) -> Result<Option<Digest>> + Send + 
 #[derive(Clone, derive_more::Debug)]
 #[debug("HostTaskRunner")]
 pub struct HostTaskRunner(pub Arc<Run>);
+
+impl HostTaskRunner {
+    /// Runs each task in this process.
+    pub(crate) fn here(home: Home, cache: Cache) -> Self {
+        Self(Arc::new(move |task, say| task.run(&home, &cache, say)))
+    }
+}
 
 impl HostTask {
     /// Does it in this process. `say` gets a line of progress every few seconds.
@@ -48,6 +66,7 @@ impl HostTask {
         };
         let building =
             |Progress { step, fraction }| now_and_then(format!("{step}, {:.0}%", fraction * 100.0));
+        let folder = &home.downloads();
         match self {
             Self::Pull { reference, login, plain_http } => {
                 let credentials =
@@ -56,10 +75,34 @@ impl HostTask {
                     now_and_then(format!("pulled {} of {}", format_size(bytes), format_size(total_bytes)));
                 };
                 let options = registry::Options { credentials, plain_http };
-                Ok(Some(registry::pull(&reference, &options, &home.downloads(), &progress)?.digest))
+                let pulled =
+                    registry::pull(&reference, &options, folder, &progress).map(|image| image.digest);
+                or_last(pulled, || Some(registry::last_pulled(&reference, folder)?.digest), say)
+            }
+            Self::Download { url, checksum, limit, egress } => {
+                let egress = Egress::parse(egress).map_err(Error::invalid)?;
+                let own = Route::own_addresses().map_err(Error::failed)?;
+                let may_reach = |name: &str, address| egress.lets_builds_fetch(name, address, &own);
+                let download = Download { url: &url, checksum, limit, may_reach: &may_reach };
+                or_last(download.run(folder), || download.last(folder), say)
             }
             Self::BuildDisk(Some(template)) => cache.build_disk(&template, &building).map(|()| None),
             Self::BuildDisk(None) => cache.build_empty_disk(&building).map(|()| None),
         }
     }
+}
+
+/// While a server is unavailable, what it gave last stands in.
+fn or_last(
+    fetched: forkling_sources::Result<Digest>,
+    last: impl FnOnce() -> Option<Digest>,
+    say: &dyn Fn(String),
+) -> Result<Option<Digest>> {
+    if let Err(error @ forkling_sources::Error::Unavailable { .. }) = &fetched
+        && let Some(digest) = last()
+    {
+        say(format!("{error}; using what it gave last"));
+        return Ok(Some(digest));
+    }
+    Ok(Some(fetched?))
 }

@@ -9,22 +9,31 @@ use crate::sandbox::Sandboxes;
 use crate::storage::{Blueprint, BuildRecord, Survives};
 use crate::util::{KeyedLocks, rfc3339};
 use crate::{
-    Baseline, DEFAULT_TAG, Error, Home, Result, TagInfo, TemplateInfo, check_name, is_built_in,
-    split_template,
+    Baseline, DEFAULT_TAG, Egress, Error, Home, Result, TagInfo, TemplateInfo, check_name, is_built_in,
+    is_reserved, split_template,
 };
 
 pub(crate) struct Templates {
     pub home: Home,
     pub sandboxes: Arc<Sandboxes>,
     pub replicator: Replicator,
-    /// Without one, this process pulls images and builds disks itself.
-    pub host_task_runner: Option<HostTaskRunner>,
+    pub host_task_runner: HostTaskRunner,
+    pub egress: Egress,
     pub cpu_baseline: Option<Baseline>,
     /// One for each template and shape, held while it boots.
     pub boots: KeyedLocks<String>,
 }
 
 impl Templates {
+    /// Whether `reference` stands for a template that comes with Forkling, and not for a user's of that name.
+    pub fn is_built_in(&self, reference: &str) -> Result<bool> {
+        if !is_built_in(reference) || is_reserved(reference) {
+            return Ok(is_reserved(reference));
+        }
+        self.replicator.pull_tag(reference, DEFAULT_TAG)?;
+        Ok(self.sandboxes.storage.catalog.build(reference, DEFAULT_TAG)?.is_none())
+    }
+
     /// The build that `NAME[:TAG]` stands for.
     pub fn find(&self, reference: &str) -> Result<BuildRecord> {
         let catalog = &self.sandboxes.storage.catalog;
@@ -67,8 +76,9 @@ impl Templates {
     pub fn remove(&self, reference: &str) -> Result<()> {
         let catalog = &self.sandboxes.storage.catalog;
         let (name, tag) = split_template(reference)?;
-        ensure!(!is_built_in(name), invalid!("the template {name} is built in, and cannot be removed"));
         self.replicator.pull_all()?;
+        let is_own = !is_built_in(name) || !catalog.builds(Some(name))?.is_empty();
+        ensure!(is_own, invalid!("the template {name} is built in, and cannot be removed"));
         let tags = match tag {
             Some(tag) => {
                 let build = self.find(reference)?;

@@ -9,4 +9,4 @@ mod shapes;
 pub use host_task::{HostTask, HostTaskRunner};
 pub(crate) use library::Templates;
 pub(crate) use options::Log;
-pub use options::{Action, Base, BuildOptions, LogLine, Login, Source, Step};
+pub use options::{Action, Base, BuildOptions, LogLine, Login, Secret, Source, Step};

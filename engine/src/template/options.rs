@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::util::random_bytes;
-use crate::{DEFAULT_TAG, Error, Result, Shape, check_name, is_built_in, split_template};
+use crate::{DEFAULT_TAG, Error, Result, Shape, check_name, is_built_in, is_reserved, split_template};
 
 /// Stages are built by recursion.
 const MAX_STAGES: usize = 100;
@@ -44,6 +44,8 @@ pub struct BuildOptions {
     pub no_cache: bool,
     /// By the reference of the image that each is for. They are never stored or logged.
     pub logins: BTreeMap<String, Login>,
+    /// For `RUN --mount=type=secret`, by id. They are never stored or logged.
+    pub secrets: BTreeMap<String, Secret>,
     /// Allow registries without TLS that are not on loopback.
     pub plain_http: bool,
     /// For a caller that must name the build before it starts: a result of [`BuildOptions::new_id`].
@@ -83,7 +85,7 @@ pub enum Source {
         /// The stage to build; by default the last.
         target: Option<String>,
     },
-    /// A running or paused sandbox, with its memory. It stays as it is.
+    /// A checkpoint, or a running or paused sandbox, with its memory. It stays as it is.
     Sandbox(String),
     /// Steps as E2B's SDKs give them. They begin as the account `user`, which is made if it is missing.
     Steps {
@@ -126,7 +128,7 @@ pub enum Action {
         /// Who runs it; by default the current user.
         user: Option<String>,
     },
-    /// `source` is a path with wildcards in the tar `archive`. `mode` is octal digits.
+    /// `source` is a path with wildcards in the tar `archive`.
     Copy {
         /// The tar.
         #[schema(value_type = String)]
@@ -137,7 +139,7 @@ pub enum Action {
         destination: String,
         /// `USER` or `USER:GROUP`.
         owner: Option<String>,
-        /// The permissions.
+        /// The permissions, as `chmod` takes them.
         mode: Option<String>,
     },
     /// `$NAME` in a value stands for that variable.
@@ -158,6 +160,11 @@ pub struct Login {
     /// Its password or token.
     pub password: String,
 }
+
+/// A value that only single steps of a build see.
+#[derive(Clone, Serialize, Deserialize, ToSchema, derive_more::Debug)]
+#[debug("Secret(..)")]
+pub struct Secret(pub String);
 
 /// A line of a build's log. It may quote a guest or a registry: escape it before showing it.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -186,8 +193,10 @@ impl BuildOptions {
     /// The template's bare name, and all the tags that the build will get.
     pub fn name_and_tags(&self) -> Result<(&str, Vec<String>)> {
         let (name, tag) = split_template(&self.name)?;
-        let is_reserved = is_built_in(name) || name == "scratch";
-        ensure!(!is_reserved, invalid!("the name {name} is Forkling's own; choose another"));
+        ensure!(
+            !is_reserved(name) && name != "scratch",
+            invalid!("the name {name} is Forkling's own; choose another")
+        );
         let mut tags: Vec<_> = tag.map(str::to_owned).into_iter().chain(self.tags.clone()).collect();
         tags.extend(tags.is_empty().then(|| DEFAULT_TAG.to_owned()));
         tags.sort();
@@ -231,9 +240,7 @@ impl BuildOptions {
                 for stage in &file.stages {
                     references.extend(file.base(stage, &globals));
                     for step in &stage.steps {
-                        if let Ok(Instruction::Copy(copy)) = file.expand(step, &globals) {
-                            references.extend(copy.from);
-                        }
+                        references.extend(file.expand(step, &globals).iter().flat_map(Instruction::reads));
                     }
                 }
                 references.retain(|name| {

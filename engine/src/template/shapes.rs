@@ -11,7 +11,7 @@ use super::build::Builder;
 use crate::runtime::{BOOT_MEMORY, BOOT_TIME, Vm};
 use crate::sandbox::Sandboxes;
 use crate::storage::{BuildRecord, Durable, Survives};
-use crate::{Cancel, CreateOptions, Error, Recipe, Result, Shape, Traffic, image_of, is_built_in};
+use crate::{Cancel, CreateOptions, Error, Recipe, Result, Shape, Traffic, image_of};
 
 /// A template's checkpoint, stored and loaded.
 type Booted = (Durable, Arc<Checkpoint>);
@@ -27,7 +27,11 @@ fn cannot_boot(CreateOptions { template, shape, .. }: &CreateOptions, error: Err
 impl Templates {
     /// The checkpoint that sandboxes with these options start from. Boots it if need be.
     pub fn checkpoint_for(&self, options: &CreateOptions) -> Result<Booted> {
-        if is_built_in(&options.template) { self.built_in(options) } else { self.built_by_a_user(options) }
+        if self.is_built_in(&options.template)? {
+            self.built_in(options)
+        } else {
+            self.built_by_a_user(options)
+        }
     }
 
     /// Fails if this host cannot start it.

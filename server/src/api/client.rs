@@ -6,8 +6,8 @@ use std::net::TcpStream;
 use axum::body::Body;
 use forkling_engine::{
     BuildOptions, Caches, CheckpointInfo, CheckpointOptions, Collection, Confinement, CreateOptions, Diff,
-    DiffOptions, EachOptions, Error, ForkOptions, Holder, Home, HostTask, LogLine, PauseOptions, Result,
-    ResumeOptions, SandboxInfo, Stats, TemplateInfo, TreeNode, Trial, Usage, Verification,
+    DiffOptions, EachOptions, Error, ForkOptions, GrowOptions, Holder, Home, HostTask, LogLine, PauseOptions,
+    Result, ResumeOptions, SandboxInfo, Stats, TemplateInfo, TreeNode, Trial, Usage, Verification,
 };
 use hyper::Request;
 use hyper::header::{self, HeaderValue};
@@ -100,6 +100,11 @@ impl Client {
     /// [`Self::resume`], with options.
     pub fn resume_with(&self, sandbox: &str, options: ResumeOptions) -> Result<SandboxInfo> {
         self.call_with("POST", &path(sandbox, "/resume")?, &options)
+    }
+
+    /// Gives a sandbox more memory or disk.
+    pub fn grow(&self, sandbox: &str, options: GrowOptions) -> Result<SandboxInfo> {
+        self.call_with("POST", &path(sandbox, "/grow")?, &options)
     }
 
     /// Starts `count` copies of a sandbox or a checkpoint.

@@ -1,5 +1,6 @@
 //! What the daemon and its clients agree on, and the client.
 
+pub(crate) mod authority;
 mod client;
 pub mod discovery;
 mod transport;

@@ -11,7 +11,8 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use forkling_engine::{
-    CheckpointOptions, Engine, Error, ForkOptions, PauseOptions, SandboxInfo, Settings, State as Stage,
+    CheckpointOptions, Engine, Error, ErrorKind, ForkOptions, PauseOptions, SandboxInfo, Settings,
+    State as Stage, is_built_in, is_reserved,
 };
 use forkling_protocol::Request;
 use parking_lot::Mutex;
@@ -73,7 +74,7 @@ fn start_clock(engine: &Engine, new: &SandboxInfo, seconds: Option<u64>) -> Resu
 
 fn start(engine: &Engine, request: &options::Create) -> Result<SandboxInfo> {
     let template = untagged(&request.template);
-    if !forkling_engine::is_built_in(template) {
+    if !is_reserved(template) {
         engine.refresh_one(template)?;
     }
     let new = if let Some(snapshot) = engine.kept_checkpoint(template) {
@@ -87,7 +88,15 @@ fn start(engine: &Engine, request: &options::Create) -> Result<SandboxInfo> {
         let mut options = engine.options_for(template)?;
         options.shape = request.shape(options.shape);
         options.settings = provisional(request.settings(&Settings::default())?, request.timeout);
-        engine.create(options)?
+        match engine.create(options.clone()) {
+            Err(error) if error.kind() == ErrorKind::NeedsSetup && is_built_in(template) => {
+                engine.build_disk(template, &|line| {
+                    tracing::info!("building the disk of {template}: {line}")
+                })?;
+                engine.create(options)?
+            }
+            created => created?,
+        }
     };
     Ok(start_clock(engine, &new, request.timeout)?)
 }

@@ -32,6 +32,7 @@ pub(crate) fn routes() -> OpenApiRouter<Daemon> {
         .routes(routes!(sandboxes::inspect))
         .routes(routes!(sandboxes::pause))
         .routes(routes!(sandboxes::resume))
+        .routes(routes!(sandboxes::grow))
         .routes(routes!(sandboxes::logs))
         .routes(routes!(search::checkpoint))
         .routes(routes!(search::rollback))

@@ -3,7 +3,9 @@
 use axum::Json;
 use axum::body::Bytes;
 use axum::extract::Path;
-use forkling_engine::{CreateOptions, Engine, ForkOptions, PauseOptions, Result, ResumeOptions, SandboxInfo};
+use forkling_engine::{
+    CreateOptions, Engine, ForkOptions, GrowOptions, PauseOptions, Result, ResumeOptions, SandboxInfo,
+};
 use serde_json::Value;
 
 use super::variables::{HideValues, refuse_hidden_values};
@@ -83,6 +85,18 @@ pub async fn pause(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Answe
 pub async fn resume(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Answer<Json<SandboxInfo>> {
     let options = parse(&body)?;
     let info = daemon.in_turn(&id, Lane::Change, move |engine, id| engine.resume_with(id, options)).await?;
+    Ok(Json(info.hide_values()))
+}
+
+/// Gives a running or paused sandbox more memory or disk.
+#[utoipa::path(
+    post, path = "/grow",
+    request_body = GrowOptions,
+    responses((status = 200, body = SandboxInfo)),
+)]
+pub async fn grow(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Answer<Json<SandboxInfo>> {
+    let options = parse(&body)?;
+    let info = daemon.in_turn(&id, Lane::Change, move |engine, id| engine.grow(id, options)).await?;
     Ok(Json(info.hide_values()))
 }
 

@@ -1,7 +1,6 @@
 //! The daemon's one port: plain HTTP and TLS side by side, with a limit on connections.
 
 use std::net::{IpAddr, SocketAddr};
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +10,6 @@ use axum::extract::Request;
 use axum::http::{HeaderValue, header};
 use axum::middleware::Next;
 use axum::response::Response;
-use forkling_engine::{Error, ErrorKind, Result};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -19,12 +17,8 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
-use tokio_rustls::TlsAcceptor;
-use tokio_rustls::rustls::ServerConfig;
-use tokio_rustls::rustls::crypto::ring;
-use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
+use super::tls::Tls;
 use crate::api::Socket;
 use crate::http::ConnectionPermit;
 
@@ -35,20 +29,6 @@ const OPENING: Duration = Duration::from_secs(30);
 const TLS_HANDSHAKE: u8 = 0x16;
 const TOO_MANY: &str = "the daemon has too many connections";
 const WANTS_TLS: &str = "this daemon wants HTTPS from other machines";
-
-pub(crate) fn load_tls(certificate: &Path, key: &Path) -> Result<TlsAcceptor> {
-    let invalid = |path: &Path, error: &dyn std::fmt::Display| {
-        Error::new(ErrorKind::Invalid, format!("cannot use {} for TLS: {error}", path.display()))
-    };
-    let chain = CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-    let chain = chain.map_err(|error| invalid(certificate, &error))?;
-    let key = PrivateKeyDer::from_pem_file(key).map_err(|error| invalid(key, &error))?;
-    #[allow(deprecated, reason = "its successor takes minutes to build, and on some hosts CMake")]
-    let builder = ServerConfig::builder_with_provider(ring::default_provider().into())
-        .with_safe_default_protocol_versions();
-    let config = builder.and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key));
-    Ok(Arc::new(config.map_err(|error| invalid(certificate, &error))?).into())
-}
 
 /// A refusal may leave the request's body unread, and then the connection cannot go on. The client is told,
 /// or it would send its next request into a connection that is closing.
@@ -64,7 +44,7 @@ pub(crate) async fn close_after_refusal(request: Request, next: Next) -> Respons
 #[derive(Clone)]
 pub(crate) struct Service {
     pub router: Router,
-    pub tls: Option<TlsAcceptor>,
+    pub tls: Tls,
     /// The address under which the real machine's own programs appear, on the emulated host.
     pub gateway: Option<IpAddr>,
     /// Follows the daemon's door.
@@ -99,13 +79,14 @@ impl Service {
         let is_local = peer.is_loopback()
             || Some(peer) == self.gateway
             || peer == stream.local_addr().ok()?.ip().to_canonical();
-        match self.tls.clone() {
-            Some(tls) if first == [TLS_HANDSHAKE] => {
-                permit.has_tls = true;
-                self.talk(timeout(OPENING, tls.accept(stream)).await.ok()?.ok()?, permit).await
-            }
-            Some(_) if !is_local => stream.write_all(&refusal(400, WANTS_TLS)).await.ok(),
-            _ => self.talk(stream, permit).await,
+        if first == [TLS_HANDSHAKE] {
+            permit.has_tls = true;
+            let stream = timeout(OPENING, self.tls.acceptor.accept(stream)).await.ok()?.ok()?;
+            self.talk(stream, permit).await
+        } else if self.tls.is_required && !is_local {
+            stream.write_all(&refusal(400, WANTS_TLS)).await.ok()
+        } else {
+            self.talk(stream, permit).await
         }
     }
 

@@ -6,6 +6,7 @@ mod openapi;
 pub mod options;
 mod port;
 mod router;
+mod tls;
 
 use std::io::{self, Write};
 use std::net::TcpListener;
@@ -18,12 +19,12 @@ use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tokio::sync::Notify;
-use tokio_rustls::TlsAcceptor;
 
 use self::emulated::{READY, supervise};
-use self::listener::{Service, load_tls};
+use self::listener::Service;
 use self::options::ServeOptions;
 use self::router::router;
+use self::tls::Tls;
 use crate::api::{Client, Status, discovery};
 use crate::daemon::door::Door;
 use crate::daemon::host_tasks::HostTasks;
@@ -39,7 +40,10 @@ const LAST_ANSWERS: Duration = Duration::from_secs(2);
 pub fn serve(mut options: ServeOptions) -> Result<()> {
     options.check_encryption()?;
     let home = options.engine.home.clone();
-    let tls = options.tls.as_ref().map(|(certificate, key)| load_tls(certificate, key)).transpose()?;
+    let tls = match &options.tls {
+        Some((certificate, key)) => Tls::from_files(certificate, key)?,
+        None => Tls::for_previews(&home),
+    };
     let lock = home.lock()?;
     if options.inside {
         // The daemon outside holds the real lock: a 9p share grants every one.
@@ -91,7 +95,7 @@ fn run(
     lock: HomeLock,
     listener: TcpListener,
     door: Door,
-    tls: Option<TlsAcceptor>,
+    tls: Tls,
     ready: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
     let home = options.engine.home.clone();

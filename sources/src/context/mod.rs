@@ -9,6 +9,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use forkling_archive::layer::{Item, Kind, Tree};
+use percent_encoding::percent_decode_str;
+use reqwest::Url;
 
 use self::ignore::Ignore;
 use crate::digest::Digest;
@@ -61,6 +63,32 @@ fn append(tar: &mut tar::Builder<impl Write>, folder: &Path, path: &Path) -> io:
     } else {
         Ok(())
     }
+}
+
+/// Writes a context that holds only `file`, which came from `url`, and returns what `copy` comes to in that context.
+pub fn pack_download(file: &Path, url: &str, copy: &Copy, out: impl Write) -> Result<Copy> {
+    let last = Url::parse(url).ok().and_then(|url| Some(url.path_segments()?.next_back()?.to_owned()));
+    let name = percent_decode_str(&last.unwrap_or_default()).decode_utf8_lossy().into_owned();
+    let has_name = !name.contains(['/', '\0']) && !["", ".", ".."].contains(&&*name);
+    ensure!(
+        has_name || !copy.destination.ends_with('/'),
+        "its address names no file, so the destination must"
+    );
+    let name = if has_name { name } else { "download".to_owned() };
+    let write = || {
+        let mut tar = tar::Builder::new(BufWriter::with_capacity(BUFFER, out));
+        let contents = File::open(file)?;
+        let item = Item::new(&name, Kind::File { bytes: contents.metadata()?.len() });
+        Item { mode: 0o600, ..item }.write(&mut tar, contents)?;
+        tar.into_inner()?.flush()
+    };
+    write().context("cannot pack the download")?;
+    Ok(Copy {
+        sources: vec![name],
+        inline: Vec::new(),
+        unpack: Some(copy.unpack == Some(true)),
+        ..copy.clone()
+    })
 }
 
 /// Writes what an expanded COPY or ADD takes from a context, as the selection that the agent places.

@@ -3,17 +3,17 @@
 use std::io::{self, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
-use forkling_archive::layer::{Item, Kind, Reader, find};
+use forkling_archive::layer::{Chosen, Item, Kind, Reader};
 use sha2::{Digest as _, Sha256};
 
 use crate::archive::{Archive, Cursor, Member};
 use crate::digest::{Digest, hashed};
 use crate::dockerfile::Copy;
-use crate::stream::{BUFFER, Compression, decompress, head, limited, too_large};
+use crate::stream::{BUFFER, decompress, head, limited, too_large};
 
 pub fn select(context: &Path, copy: &Copy, limit: u64, out: impl Write) -> io::Result<Digest> {
     let archive = Archive::open(context, limit, |_| false)?;
-    let found = find(&archive, &copy.sources).map_err(|error| match error.kind() {
+    let chosen = Chosen::new(&archive, &copy.choice()).map_err(|error| match error.kind() {
         io::ErrorKind::NotFound => {
             io::Error::new(io::ErrorKind::InvalidInput, format!("{error}, or .dockerignore leaves it out"))
         }
@@ -23,26 +23,34 @@ pub fn select(context: &Path, copy: &Copy, limit: u64, out: impl Write) -> io::R
     let tar = tar::Builder::new(BufWriter::with_capacity(BUFFER, out));
     let mut selection = Selection { tar, hasher: Sha256::new(), bytes: 0, limit };
     let folder = Item::new("", Kind::Folder);
-    if found.len() + copy.inline.len() != 1 {
+    if chosen.needs_folder(copy.inline.len()) {
         selection.add(folder.clone(), io::empty())?;
     }
-    for source in &found {
+    for source in &chosen.found {
         let Some(top) = archive.get(&source.path) else { continue };
-        if copy.unpack && is_tar(&mut cursor, top)? {
+        let name = chosen.name_of(source, top.item.kind == Kind::Folder);
+        if chosen.excludes(&name) {
+            continue;
+        }
+        if copy.unpack.unwrap_or(copy.is_add) && is_tar(&mut cursor, top)? {
             selection.add(folder.clone(), io::empty())?;
             let added = selection.add_tar(cursor.contents(top)?);
             let path = source.path.display();
             added.map_err(|error| io::Error::new(error.kind(), format!("{path}: {error}")))?;
         } else if top.item.kind == Kind::Folder {
-            selection.add(folder.clone(), io::empty())?;
+            let own = if copy.parents { owned_by_root(top, name.clone()) } else { folder.clone() };
+            selection.add(own, io::empty())?;
             let mut members: Vec<_> = archive.under(&source.path).skip(1).collect();
             members.sort_by_key(|member| member.offset);
             for member in members {
-                let name = member.item.path.strip_prefix(&source.path).unwrap_or(&member.item.path);
-                selection.add(owned_by_root(member, name.to_owned()), cursor.contents(member)?)?;
+                let name =
+                    name.join(member.item.path.strip_prefix(&source.path).unwrap_or(&member.item.path));
+                if !chosen.excludes(&name) {
+                    selection.add(owned_by_root(member, name), cursor.contents(member)?)?;
+                }
             }
         } else {
-            selection.add(owned_by_root(top, source.name.clone().into()), cursor.contents(top)?)?;
+            selection.add(owned_by_root(top, name), cursor.contents(top)?)?;
         }
     }
     for file in &copy.inline {
@@ -60,13 +68,7 @@ fn owned_by_root(member: &Member, path: PathBuf) -> Item {
 
 /// As in Docker, the contents decide and not the name.
 fn is_tar(cursor: &mut Cursor, member: &Member) -> io::Result<bool> {
-    let mut contents = cursor.contents(member)?;
-    let first = head(&mut contents)?;
-    if let Compression::Unsupported(_) = Compression::of(&first) {
-        // It may well be one, which must not be copied whole without a word.
-        return Ok(true);
-    }
-    let block = decompress(first.as_slice().chain(contents)).and_then(head);
+    let block = decompress(cursor.contents(member)?).and_then(head);
     Ok(block.is_ok_and(|block| Reader::<io::Empty>::is_header(&block)))
 }
 

@@ -3,12 +3,14 @@
 //! Parsing leaves words as they were written, with quotes and variables, since their values depend on
 //! the base image. [`Dockerfile::expand`] gives a step's final form when its turn comes.
 
+mod mount;
 mod parse;
 mod types;
 mod words;
 
+pub use self::mount::{Mount, MountKind, Origin};
 use self::types::at;
-pub use self::types::{Command, Copy, Dockerfile, InlineFile, Instruction, Stage, Step};
+pub use self::types::{Command, Copy, Dockerfile, InlineFile, Instruction, RunFlags, Stage, Step};
 use self::words::Expander;
 pub use self::words::Variables;
 use crate::error::Result;
@@ -16,6 +18,25 @@ use crate::error::Result;
 /// The ARGs that Docker defines before the first FROM.
 const PLATFORM: [(&str, &str); 4] =
     [("PLATFORM", "linux/amd64"), ("OS", "linux"), ("ARCH", "amd64"), ("VARIANT", "")];
+
+/// The ARGs that every RUN gets without a declaration, in either case.
+const PROXIES: [&str; 5] = ["http_proxy", "https_proxy", "ftp_proxy", "no_proxy", "all_proxy"];
+
+/// Whether a build's argument is one of the proxy settings that need no ARG.
+pub fn is_proxy_argument(name: &str) -> bool {
+    PROXIES.contains(&&*name.to_lowercase())
+}
+
+impl Instruction {
+    /// The stages and images that it reads, once expanded.
+    pub fn reads(&self) -> Vec<String> {
+        match self {
+            Self::Copy(copy) => copy.from.iter().cloned().collect(),
+            Self::Run(_, flags) => flags.parsed_mounts().iter().filter_map(Mount::from).cloned().collect(),
+            _ => Vec::new(),
+        }
+    }
+}
 
 impl Dockerfile {
     /// The values of the ARGs before the first FROM, and of Docker's own, such as `TARGETARCH`.
@@ -65,13 +86,25 @@ impl Dockerfile {
 
 fn expand(mut instruction: Instruction, expander: &Expander) -> Result<Instruction, String> {
     let words: Vec<&mut String> = match &mut instruction {
-        Instruction::Copy(Copy { sources, inline, destination, from, chown, chmod, unpack: _ }) => {
+        Instruction::Copy(Copy {
+            sources,
+            inline,
+            destination,
+            from,
+            chown,
+            chmod,
+            checksum,
+            exclude,
+            ..
+        }) => {
             for file in inline.iter_mut().filter(|file| file.expand) {
                 file.contents = expander.here_document(&file.contents)?;
                 file.expand = false;
             }
-            sources.iter_mut().chain([destination]).chain(from).chain(chown).chain(chmod).collect()
+            let flags = [from, chown, chmod, checksum].into_iter().flatten().chain(exclude);
+            sources.iter_mut().chain([destination]).chain(flags).collect()
         }
+        Instruction::Run(_, flags) => flags.mounts.iter_mut().collect(),
         Instruction::Env(pairs) => pairs.iter_mut().flat_map(|(name, value)| [name, value]).collect(),
         Instruction::Arg(pairs) => {
             pairs.iter_mut().flat_map(|(name, value)| value.iter_mut().chain([name])).collect()
@@ -83,7 +116,8 @@ fn expand(mut instruction: Instruction, expander: &Expander) -> Result<Instructi
         *word = expander.word(word)?;
     }
     match &instruction {
-        Instruction::Copy(copy) => copy.check()?,
+        Instruction::Copy(copy) => copy.check(true)?,
+        Instruction::Run(_, flags) => flags.check(true)?,
         Instruction::Env(pairs) => {
             if let Some((name, _)) = pairs.iter().find(|(name, _)| name.is_empty() || name.contains('=')) {
                 return Err(format!("{name:?} cannot be a variable's name"));

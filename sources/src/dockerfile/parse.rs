@@ -2,7 +2,8 @@
 
 use parse_dockerfile::{self as syntax, Flag, Instruction as Parsed, Source, UnescapedString};
 
-use super::types::{Command, Copy, Dockerfile, InlineFile, Instruction, Stage, Step, at};
+use super::mount::boolean;
+use super::types::{Command, Copy, Dockerfile, InlineFile, Instruction, RunFlags, Stage, Step, at};
 use super::words;
 use super::words::{logical_line, markers};
 use crate::error::{Error, Result};
@@ -104,7 +105,7 @@ fn start(parsed: &Parsed) -> Option<usize> {
 }
 
 fn stage(from: &syntax::FromInstruction, line: usize, earlier: &[Stage]) -> InLine<Stage> {
-    let [platform] = flags("FROM", &from.options, ["platform"])?;
+    let platform = Flags::of("FROM", &from.options, &["platform"])?.value("platform")?;
     let name = from.as_.as_ref().map(|(_, name)| name.value.to_lowercase());
     if let Some(twin) = earlier.iter().find(|stage| name.is_some() && stage.name == name) {
         return Err(format!("the stage on line {} has this name already", twin.line));
@@ -112,20 +113,57 @@ fn stage(from: &syntax::FromInstruction, line: usize, earlier: &[Stage]) -> InLi
     Ok(Stage { line, from: owned(&from.image), platform, name, steps: Vec::new() })
 }
 
-/// The values of the flags that are `known`. Any other is refused.
-fn flags<const N: usize>(keyword: &str, given: &[Flag], known: [&str; N]) -> InLine<[Option<String>; N]> {
-    let mut values = [const { None }; N];
-    for Flag { name, value, .. } in given {
-        let name = &name.value;
-        // This one only changes how Docker caches layers.
-        if name == "link" && matches!(keyword, "COPY" | "ADD") {
-            continue;
+struct Flags<'a>(&'a [Flag<'a>]);
+
+impl<'a> Flags<'a> {
+    /// Refuses a flag that is not `known`.
+    fn of(keyword: &str, given: &'a [Flag<'a>], known: &[&str]) -> InLine<Self> {
+        match given.iter().find(|flag| !known.contains(&&*flag.name.value)) {
+            Some(unknown) => Err(format!("{keyword} --{} is not supported", unknown.name.value)),
+            None => Ok(Self(given)),
         }
-        let index = known.iter().position(|known| known == name);
-        let index = index.ok_or_else(|| format!("{keyword} --{name} is not supported"))?;
-        values[index] = Some(owned(value.as_ref().ok_or_else(|| format!("expected --{name}=VALUE"))?));
     }
-    Ok(values)
+
+    fn values(&self, name: &str) -> InLine<Vec<String>> {
+        let value =
+            |flag: &Flag| flag.value.as_ref().map(owned).ok_or_else(|| format!("expected --{name}=VALUE"));
+        self.0.iter().filter(|flag| flag.name.value == name).map(value).collect()
+    }
+
+    fn value(&self, name: &str) -> InLine<Option<String>> {
+        Ok(self.values(name)?.pop())
+    }
+
+    fn switch(&self, name: &str) -> InLine<Option<bool>> {
+        let Some(flag) = self.0.iter().rfind(|flag| flag.name.value == name) else { return Ok(None) };
+        let value = flag.value.as_ref().map_or(Some(true), |value| boolean(&value.value));
+        value.map(Some).ok_or_else(|| format!("--{name} is true or false"))
+    }
+
+    /// `--link` only changes how Docker caches layers.
+    fn of_copy(&self) -> InLine<Copy> {
+        Ok(Copy {
+            from: self.value("from")?,
+            chown: self.value("chown")?,
+            chmod: self.value("chmod")?,
+            checksum: self.value("checksum")?,
+            parents: self.switch("parents")?.unwrap_or(false),
+            exclude: self.values("exclude")?,
+            unpack: self.switch("unpack")?,
+            ..Copy::default()
+        })
+    }
+
+    /// Every step has all of root's rights in its guest, so `--security` changes nothing.
+    fn of_run(&self) -> InLine<RunFlags> {
+        let is_offline = match self.value("network")?.as_deref() {
+            Some("none") => true,
+            None | Some("default" | "host") => false,
+            Some(other) => return Err(format!("--network is default, host or none, not {other}")),
+        };
+        let flags = RunFlags { mounts: self.values("mount")?, is_offline };
+        flags.check(false).map(|()| flags)
+    }
 }
 
 fn owned(text: &UnescapedString) -> String {
@@ -142,16 +180,20 @@ struct Reader<'a> {
 impl Reader<'_> {
     fn instruction(&mut self, parsed: &Parsed) -> InLine<Instruction> {
         Ok(match parsed {
-            Parsed::Run(run) => Instruction::Run(self.run(run)?),
+            Parsed::Run(run) => {
+                let flags = Flags::of("RUN", &run.options, &["mount", "network", "security"])?.of_run()?;
+                Instruction::Run(self.run(run)?, flags)
+            }
             Parsed::Cmd(cmd) => Instruction::Cmd(self.command(&cmd.arguments)),
             Parsed::Entrypoint(entrypoint) => Instruction::Entrypoint(self.command(&entrypoint.arguments)),
             Parsed::Copy(copy) => {
-                let [from, chown, chmod] = flags("COPY", &copy.options, ["from", "chown", "chmod"])?;
-                self.copy(Copy { from, chown, chmod, ..Copy::default() }, &copy.src, &copy.dest)?
+                let known = ["from", "chown", "chmod", "link", "parents", "exclude"];
+                self.copy(Flags::of("COPY", &copy.options, &known)?.of_copy()?, &copy.src, &copy.dest)?
             }
             Parsed::Add(add) => {
-                let [chown, chmod] = flags("ADD", &add.options, ["chown", "chmod"])?;
-                self.copy(Copy { chown, chmod, unpack: true, ..Copy::default() }, &add.src, &add.dest)?
+                let known = ["chown", "chmod", "link", "exclude", "checksum", "unpack"];
+                let copy = Copy { is_add: true, ..Flags::of("ADD", &add.options, &known)?.of_copy()? };
+                self.copy(copy, &add.src, &add.dest)?
             }
             Parsed::Env(env) => Instruction::Env(self.pairs(&env.arguments.value)?),
             Parsed::Arg(arg) => {
@@ -181,11 +223,11 @@ impl Reader<'_> {
     }
 
     fn run(&mut self, run: &syntax::RunInstruction) -> InLine<Command> {
-        let [] = flags("RUN", &run.options, [])?;
         if let syntax::Command::Exec(_) = run.arguments {
             return Ok(self.command(&run.arguments));
         }
-        let (command, _) = logical_line(self.text, run.run.span.end, self.escape);
+        let after_flags = run.options.last().map_or(run.run.span.end, |flag| flag.span().end);
+        let (command, _) = logical_line(self.text, after_flags, self.escape);
         if command.is_empty() {
             return Err("RUN needs a command".into());
         }
@@ -224,7 +266,7 @@ impl Reader<'_> {
                 _ => return Err("with --from, the sources must be paths".into()),
             }
         }
-        copy.check()?;
+        copy.check(false)?;
         Ok(Instruction::Copy(copy))
     }
 

@@ -1,7 +1,11 @@
 //! The parts of a parsed Dockerfile.
 
+use forkling_archive::layer::Chmod;
+use forkling_protocol::Choice;
 use serde::{Deserialize, Serialize};
 
+use super::mount::Mount;
+use crate::digest::Digest;
 use crate::error::Error;
 
 /// A parsed Dockerfile, with its words as they were written.
@@ -46,7 +50,7 @@ pub struct Step {
 #[serde(rename_all = "snake_case")]
 pub enum Instruction {
     /// RUN: a command to run during the build.
-    Run(Command),
+    Run(Command, RunFlags),
     /// COPY or ADD.
     Copy(Copy),
     /// ENV: names and their values.
@@ -77,10 +81,19 @@ pub enum Command {
     Exec(Vec<String>),
 }
 
+/// The flags of a RUN.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RunFlags {
+    /// The value of each `--mount`. See [`RunFlags::parsed_mounts`].
+    pub mounts: Vec<String>,
+    /// `--network=none`.
+    pub is_offline: bool,
+}
+
 /// The arguments of COPY or ADD.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Copy {
-    /// Paths with wildcards.
+    /// Paths with wildcards, and for ADD also URLs.
     pub sources: Vec<String>,
     /// Here-documents, which are sources too.
     pub inline: Vec<InlineFile>,
@@ -90,10 +103,18 @@ pub struct Copy {
     pub from: Option<String>,
     /// The value of `--chown`: a user, perhaps with a group after a colon.
     pub chown: Option<String>,
-    /// Octal digits. See [`Copy::mode`].
+    /// The value of `--chmod`.
     pub chmod: Option<String>,
-    /// For ADD: a source that is a tar stands for its contents.
-    pub unpack: bool,
+    /// The value of `--checksum`, for a URL.
+    pub checksum: Option<String>,
+    /// `--parents`: each source keeps its path.
+    pub parents: bool,
+    /// The values of `--exclude`.
+    pub exclude: Vec<String>,
+    /// Whether it is an ADD.
+    pub is_add: bool,
+    /// `--unpack`: whether a source that is a tar stands for its contents. By default an ADD's local ones do.
+    pub unpack: Option<bool>,
 }
 
 /// A here-document that a COPY or ADD makes into a file.
@@ -122,23 +143,60 @@ impl Command {
     }
 }
 
-impl Copy {
-    /// The permissions that `--chmod` asks for, once expanded.
-    pub fn mode(&self) -> Option<u32> {
-        u32::from_str_radix(self.chmod.as_ref()?, 8).ok().filter(|&mode| mode <= 0o7777)
+/// Whether a word is as it will be after expansion.
+fn is_final(word: &&String) -> bool {
+    !word.contains(['$', '"', '\''])
+}
+
+impl RunFlags {
+    /// The mounts of a step that has been expanded.
+    pub fn parsed_mounts(&self) -> Vec<Mount> {
+        self.mounts.iter().filter_map(|text| Mount::parse(text).ok()?).collect()
     }
 
-    /// Passes over what still holds a variable, so that it serves before expansion too.
-    pub(super) fn check(&self) -> Result<(), String> {
-        let is_url = |source: &&String| source.contains("://") || (self.unpack && source.starts_with("git@"));
-        if let Some(url) = self.sources.iter().find(is_url) {
-            return Err(format!("only local files can be copied; fetch {url} in a RUN step"));
-        }
-        match &self.chmod {
-            Some(mode) if self.mode().is_none() && !mode.contains(['$', '"', '\'']) => {
-                Err(format!("--chmod takes an octal mode such as 755, not {mode:?}"))
+    /// Before expansion, this passes over what may yet change.
+    pub(super) fn check(&self, is_expanded: bool) -> Result<(), String> {
+        let mut known = self.mounts.iter().filter(|word| is_expanded || is_final(word));
+        known.try_for_each(|text| Mount::parse(text).map(drop))
+    }
+}
+
+impl Copy {
+    /// Whether a source is to be downloaded.
+    pub fn is_url(source: &str) -> bool {
+        source.starts_with("http://") || source.starts_with("https://")
+    }
+
+    /// What it takes from a context or a stage.
+    pub fn choice(&self) -> Choice {
+        Choice { sources: self.sources.clone(), parents: self.parents, exclude: self.exclude.clone() }
+    }
+
+    /// Before expansion, this passes over what may yet change.
+    pub(super) fn check(&self, is_expanded: bool) -> Result<(), String> {
+        let is_known = |word: &&String| is_expanded || is_final(word);
+        for source in &self.sources {
+            let is_url = Self::is_url(source);
+            let is_git = is_url && source.split(['#', '?']).next().is_some_and(|path| path.ends_with(".git"));
+            if is_git || !is_url && (source.contains("://") || self.is_add && source.starts_with("git@")) {
+                return Err(format!(
+                    "only files and http(s) addresses of files can be added; fetch {source} in a RUN step"
+                ));
             }
-            _ => Ok(()),
+            if is_url && !self.is_add {
+                return Err(format!("COPY takes only local files; use ADD for {source}"));
+            }
         }
+        if let Some(mode) = self.chmod.as_ref().filter(is_known) {
+            mode.parse::<Chmod>().map_err(|error| format!("--chmod: {error}"))?;
+        }
+        if let Some(checksum) = self.checksum.as_ref().filter(is_known) {
+            checksum.parse::<Digest>().map_err(|error| format!("--checksum: {error}"))?;
+        }
+        let is_one_url = matches!(&self.sources[..], [only] if Self::is_url(only) || !is_known(&only));
+        if self.checksum.is_some() && !is_one_url {
+            return Err("--checksum needs one source, which is an http(s) address".into());
+        }
+        Ok(())
     }
 }

@@ -4,12 +4,15 @@ use std::collections::BTreeMap;
 use std::iter::Peekable;
 use std::str::Chars;
 
+use regex_lite::{NoExpand, Regex};
+
 /// The variables that words can use: a stage's ARGs, overridden by its ENV.
 pub type Variables = BTreeMap<String, String>;
 
 /// Variables can double at every step.
 const MAX_BYTES: usize = 1 << 20;
 const MAX_DEPTH: usize = 32;
+const MAX_PATTERN: usize = 1024;
 
 type Rest<'a> = Peekable<Chars<'a>>;
 /// The text, or what is wrong with it.
@@ -68,6 +71,9 @@ impl Expander<'_> {
 
     /// Reads what follows a `$`.
     fn variable(&self, rest: &mut Rest, depth: usize) -> Expanded {
+        if depth > MAX_DEPTH {
+            return Err("the variables are too deeply nested".into());
+        }
         let braced = rest.next_if_eq(&'{').is_some();
         let name: String =
             std::iter::from_fn(|| rest.next_if(|&next| next.is_alphanumeric() || next == '_')).collect();
@@ -82,6 +88,9 @@ impl Expander<'_> {
         let colon = rest.next_if_eq(&':').is_some();
         let value = value.filter(|value| !(colon && value.is_empty()));
         let operator = rest.next().ok_or("a closing } is missing")?;
+        if !colon && "#%/".contains(operator) {
+            return self.edit(&value.unwrap_or_default(), operator, rest, depth);
+        }
         let word = self.until(rest, Some('}'), Within::Word, depth + 1)?;
         match operator {
             '-' => Ok(value.unwrap_or(word)),
@@ -89,6 +98,67 @@ impl Expander<'_> {
             '?' => value.ok_or(format!("{name} must be set ({word})")),
             _ => Err(format!("${{{name}{}{operator}…}} is not supported", if colon { ":" } else { "" })),
         }
+    }
+
+    /// `${V#prefix}`, `${V%suffix}` and `${V/old/new}`. A doubled operator takes the longest, or replaces all.
+    fn edit(&self, value: &str, operator: char, rest: &mut Rest, depth: usize) -> Expanded {
+        let is_doubled = rest.next_if_eq(&operator).is_some();
+        let has_replacement =
+            operator == '/' && rest.clone().take_while(|next| *next != '}').any(|next| next == '/');
+        let pattern = self.pattern(rest, if has_replacement { '/' } else { '}' }, depth)?;
+        let (any, kept) = if is_doubled { (".*", ".*?") } else { (".*?", ".*") };
+        let regex = |before: &str, any: &str, after: &str| {
+            let regex = Regex::new(&format!("(?s){before}{}{after}", pattern.join(any)));
+            regex.map_err(|_| "the pattern is too long".to_owned())
+        };
+        Ok(match operator {
+            '#' => regex("^", any, "")?.replace(value, "").into(),
+            '%' => regex(&format!("^({kept})"), ".*", "$")?.replace(value, "$1").into(),
+            _ => {
+                let new = has_replacement.then(|| self.until(rest, Some('}'), Within::Word, depth + 1));
+                let new = new.transpose()?.unwrap_or_default();
+                let regex = regex("", ".*", "")?;
+                let count = if is_doubled { regex.find_iter(value).count() } else { 1 };
+                if count.saturating_mul(new.len()) > MAX_BYTES {
+                    return Err("the variables are too long".into());
+                }
+                if pattern == [""] {
+                    value.into()
+                } else {
+                    regex.replacen(value, count, NoExpand(&new)).into()
+                }
+            }
+        })
+    }
+
+    /// Reads a shell's pattern up to `end`, as the regular expressions between its stars.
+    fn pattern(&self, rest: &mut Rest, end: char, depth: usize) -> Result<Vec<String>, String> {
+        let mut pieces = Vec::new();
+        let mut piece = String::new();
+        loop {
+            let literal = match rest.next().ok_or("a closing } is missing")? {
+                next if next == end => break,
+                '*' => {
+                    pieces.push(std::mem::take(&mut piece));
+                    continue;
+                }
+                '?' => {
+                    piece.push('.');
+                    continue;
+                }
+                '$' => self.variable(rest, depth + 1)?,
+                '"' => self.until(rest, Some('"'), Within::DoubleQuotes, depth + 1)?,
+                '\'' => rest.by_ref().take_while(|next| *next != '\'').collect(),
+                escape if escape == self.escape => rest.next().into_iter().collect(),
+                other => other.into(),
+            };
+            piece += &regex_lite::escape(&literal);
+            if pieces.len().max(piece.len()) > MAX_PATTERN {
+                return Err("the pattern is too long".into());
+            }
+        }
+        pieces.push(piece);
+        Ok(pieces)
     }
 }
 

@@ -1,4 +1,5 @@
-//! The content folder: `blobs/sha256/` holds files by digest, and `images/` a record of each image.
+//! The content folder: `blobs/sha256/` holds files by digest, `images/` a record of each image, and `names/` what
+//! each reference or URL last stood for.
 //!
 //! A file gets its name only when it is whole, so any number of processes may share the folder.
 
@@ -65,12 +66,28 @@ impl Image {
 }
 
 impl Folder<'_> {
-    fn blob_path(self, digest: &Digest) -> PathBuf {
+    pub fn blob_path(self, digest: &Digest) -> PathBuf {
         self.0.join("blobs/sha256").join(digest.hex())
     }
 
     fn record_path(self, digest: &Digest) -> PathBuf {
         self.0.join("images").join(digest.hex() + ".json")
+    }
+
+    fn name_path(self, name: &str) -> PathBuf {
+        self.0.join("names").join(Digest::of(name.as_bytes()).hex())
+    }
+
+    /// If this fails, only a later build without a network does.
+    pub fn remember(self, name: &str, digest: &Digest) {
+        let _ = self.partial().and_then(|mut file| {
+            write!(file, "{digest}")?;
+            install(file, &self.name_path(name))
+        });
+    }
+
+    pub fn recall(self, name: &str) -> Option<Digest> {
+        fs::read_to_string(self.name_path(name)).ok()?.parse().ok()
     }
 
     /// Reads the blob, so that one that was damaged gets replaced.

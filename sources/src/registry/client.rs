@@ -12,9 +12,13 @@ use reqwest::header::WWW_AUTHENTICATE;
 use reqwest::{StatusCode, Url};
 use serde_json::Value;
 
+use super::retry::{patiently, refusal, retry_after};
 use super::transport::{Body, Transport, malformed};
 use crate::error::{Error, Result};
 use crate::reference::Reference;
+
+/// Docker's user name for a password that is an OAuth 2 refresh token.
+pub const IDENTITY_TOKEN: &str = "<token>";
 
 /// A session with one repository of a registry.
 pub struct Client<'a> {
@@ -34,31 +38,35 @@ impl<'a> Client<'a> {
         Ok(Self { transport, reference, credentials, scheme: None, authorization: None })
     }
 
-    /// Fetches `manifests/…` or `blobs/…`.
-    pub fn get(&mut self, path: &str) -> Result<Body> {
+    /// Fetches `manifests/…` or `blobs/…`, from `offset` on if the registry can. One that has never answered is tried once.
+    pub fn get(&mut self, path: &str, offset: u64) -> Result<Body> {
+        patiently(self, |this| this.scheme.is_some(), |this| this.get_once(path, offset))
+    }
+
+    fn get_once(&mut self, path: &str, offset: u64) -> Result<Body> {
         let mut response = match self.scheme {
-            Some(scheme) => self.send(scheme, path)?,
+            Some(scheme) => self.send(scheme, path, offset)?,
             None => self.first_contact(path)?,
         };
         // Tokens expire, so any request may be challenged. Only the registry's own challenge counts.
         if response.status() == StatusCode::UNAUTHORIZED
             && let Some(authorization) = self.answer(&response)?
         {
-            response = self.transport.send(response.url(), Some(&authorization))?;
+            response = self.transport.get(response.url(), Some(&authorization), offset)?;
             self.authorization = Some(authorization);
         }
-        self.accept(self.transport.follow(response, self.authorization.as_deref())?)
+        self.accept(self.transport.follow(response, self.authorization.as_deref(), offset)?)
     }
 
-    fn send(&self, scheme: &str, path: &str) -> Result<Response> {
-        self.transport.send(&url_of(scheme, self.reference, path)?, self.authorization.as_deref())
+    fn send(&self, scheme: &str, path: &str, offset: u64) -> Result<Response> {
+        self.transport.get(&url_of(scheme, self.reference, path)?, self.authorization.as_deref(), offset)
     }
 
     /// HTTPS comes first even where HTTP is allowed.
     fn first_contact(&mut self, path: &str) -> Result<Response> {
-        let (scheme, response) = match self.send("https", path) {
+        let (scheme, response) = match self.send("https", path, 0) {
             Ok(response) => ("https", response),
-            Err(error) => match self.send("http", path) {
+            Err(error) => match self.send("http", path, 0) {
                 // That status is how a server that speaks TLS refuses plain HTTP.
                 Ok(response) if response.status() != StatusCode::BAD_REQUEST => ("http", response),
                 _ => return Err(error),
@@ -90,11 +98,25 @@ impl<'a> Client<'a> {
         let lacks = |what: &str| Error::Registry(what.to_owned());
         let realm = parameter("realm").ok_or_else(|| lacks("the registry names no token service"))?;
         let mut url = Url::parse(&realm).map_err(malformed)?;
-        url.query_pairs_mut()
-            .extend_pairs(parameter("service").map(|service| ("service", service)))
-            .append_pair("scope", &format!("repository:{}:pull", self.reference.repository));
-        let response = self.transport.send(&url, basic)?;
-        let answer = json(self.accept(self.transport.follow(response, basic)?)?);
+        let service = parameter("service");
+        let scope = format!("repository:{}:pull", self.reference.repository);
+        let mut fields = Vec::from_iter(service.as_deref().map(|service| ("service", service)));
+        fields.push(("scope", &scope));
+        let response = match self.credentials.filter(|login| login.username == IDENTITY_TOKEN) {
+            Some(Credentials { password, .. }) => {
+                fields.extend([
+                    ("grant_type", "refresh_token"),
+                    ("client_id", "forkling"),
+                    ("refresh_token", password),
+                ]);
+                self.transport.post(&url, &fields)?
+            }
+            None => {
+                url.query_pairs_mut().extend_pairs(fields);
+                self.transport.follow(self.transport.get(&url, basic, 0)?, basic, 0)?
+            }
+        };
+        let answer = json(self.accept(response)?);
         let token_under = |key| answer[key].as_str().filter(|token| !token.is_empty());
         let token = token_under("token").or(token_under("access_token"));
         token.map(str::to_owned).ok_or_else(|| lacks("the registry's token service gave no token"))
@@ -103,15 +125,16 @@ impl<'a> Client<'a> {
     fn accept(&self, response: Response) -> Result<Body> {
         let status = response.status();
         let reason = match (status.as_u16(), self.credentials) {
-            (200, _) => return Ok(Body(response)),
+            (200 | 206, _) => return Ok(Body(response)),
             (401 | 403, None) => "the image does not exist, or it needs credentials".to_owned(),
             (401 | 403, Some(login)) => format!("the registry denies access to {}", login.username),
             (404, _) => "the registry has no such image".to_owned(),
             (429, _) => "the registry's rate limit is reached".to_owned(),
             _ => "the registry failed".to_owned(),
         };
+        let retry_after = retry_after(&response);
         let said = json(response)["errors"][0]["message"].as_str().map(|said| format!(": {said:.300}"));
-        Err(Error::Registry(format!("{reason} ({status}{})", said.unwrap_or_default())))
+        Err(refusal(status, retry_after, format!("{reason} ({status}{})", said.unwrap_or_default())))
     }
 }
 

@@ -11,7 +11,7 @@ use docker_credential::DockerCredential::{IdentityToken, UsernamePassword};
 use docker_credential::get_credential_from_reader;
 use serde_json::{Map, Value, json};
 
-use super::client::Credentials;
+use super::client::{Credentials, IDENTITY_TOKEN};
 use crate::error::{Context, Result};
 use crate::image::manifest::parse;
 use crate::reference::DOCKER_HUB;
@@ -37,7 +37,7 @@ pub fn saved(host: &str) -> Result<Option<Credentials>> {
         for key in keys {
             let (username, password) = match get_credential_from_reader(config.to_string().as_bytes(), key) {
                 Ok(UsernamePassword(username, password)) => (username, password),
-                Ok(IdentityToken(token)) => ("<token>".to_owned(), token),
+                Ok(IdentityToken(token)) => (IDENTITY_TOKEN.to_owned(), token),
                 Err(error @ (ConfigReadError | CredentialDecodingError | CredentialMismatchError)) => {
                     bail!("{}: the login for {host} is malformed: {error}", path.display());
                 }
@@ -58,8 +58,8 @@ fn split(mut config: Map<String, Value>) -> [Value; 2] {
     let mut auths = config.remove("auths").unwrap_or_default();
     let entries = auths.as_object_mut().into_iter().flat_map(Map::values_mut);
     for entry in entries.filter_map(Value::as_object_mut) {
-        // The library takes an empty field for a damaged one, and prefers a refresh token, which we cannot use.
-        entry.retain(|name, value| value != "" && name != "identitytoken");
+        // The library takes an empty field for a damaged one.
+        entry.retain(|_, value| value != "");
     }
     [config.into(), json!({"auths": auths})]
 }

@@ -1,7 +1,9 @@
-//! Pulls images from OCI and Docker registries into a content folder.
+//! Pulls images from OCI and Docker registries, and files from URLs, into a content folder.
 
 mod client;
+mod download;
 mod login;
+mod retry;
 mod transport;
 
 use std::io::Read;
@@ -9,6 +11,8 @@ use std::path::Path;
 
 use self::client::Client;
 pub use self::client::{Credentials, Options};
+pub use self::download::Download;
+use self::retry::Resuming;
 use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
 use crate::image::Image;
@@ -39,11 +43,19 @@ impl Credentials {
 /// It blocks, so it must not be called from an asynchronous task.
 pub fn pull(reference: &str, options: &Options, folder: &Path, progress: &dyn Fn(Progress)) -> Result<Image> {
     let fetched = fetch(&reference.parse()?, options, Folder(folder), progress);
-    fetched.map_err(|error| match error {
+    fetched.inspect(|image| Folder(folder).remember(reference, &image.digest)).map_err(|error| match error {
+        Error::Unavailable { message, retry_after } => {
+            Error::Unavailable { message: format!("cannot pull {reference}: {message}"), retry_after }
+        }
         Error::Registry(reason) => Error::Registry(format!("cannot pull {reference}: {reason}")),
         Error::Invalid(reason) => Error::Invalid(format!("cannot pull {reference}: {reason}")),
         other => other,
     })
+}
+
+/// What `reference` stood for at its last pull, for when its registry is unavailable.
+pub fn last_pulled(reference: &str, folder: &Path) -> Option<Image> {
+    Image::reopen(folder, &Folder(folder).recall(reference)?).ok()
 }
 
 fn fetch(name: &Reference, options: &Options, folder: Folder, progress: &dyn Fn(Progress)) -> Result<Image> {
@@ -53,14 +65,15 @@ fn fetch(name: &Reference, options: &Options, folder: Folder, progress: &dyn Fn(
             return Ok(bytes);
         }
         let bytes =
-            read_document(client.get(&format!("{kind}/{digest}"))?, Some(digest), &digest.to_string())?;
+            read_document(client.get(&format!("{kind}/{digest}"), 0)?, Some(digest), &digest.to_string())?;
         folder.put(&bytes[..], Some(digest))?;
         Ok(bytes)
     };
     let top = match &name.digest {
         Some(digest) => document(&mut client, "manifests", digest)?,
         None => {
-            let bytes = read_document(client.get(&format!("manifests/{}", name.tag))?, None, "the manifest")?;
+            let bytes =
+                read_document(client.get(&format!("manifests/{}", name.tag), 0)?, None, "the manifest")?;
             folder.put(&bytes[..], None)?;
             bytes
         }
@@ -76,7 +89,7 @@ fn fetch(name: &Reference, options: &Options, folder: Folder, progress: &dyn Fn(
     let mut done = 0;
     for (digest, size) in layers {
         if !folder.has(&digest) {
-            let body = client.get(&format!("blobs/{digest}"))?.take(size);
+            let body = Resuming::new(|offset| client.get(&format!("blobs/{digest}"), offset))?.take(size);
             let mut bytes = done;
             let watched = Watched(body, |piece| {
                 bytes += piece.len() as u64;

@@ -5,10 +5,10 @@ use std::iter::successors;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use reqwest::Url;
-use reqwest::blocking::{Client, Response};
-use reqwest::header::{ACCEPT, AUTHORIZATION, LOCATION};
+use reqwest::blocking::{Client, ClientBuilder, RequestBuilder, Response};
+use reqwest::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, LOCATION, RANGE};
 use reqwest::redirect::Policy;
+use reqwest::{Method, Url};
 use rustls::{ClientConfig, RootCertStore};
 
 use crate::error::{Error, Result};
@@ -18,9 +18,31 @@ const MEDIA_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/
     application/vnd.docker.distribution.manifest.v2+json, */*";
 /// For a response's head, and then for each read of its body.
 const TIMEOUT: Duration = Duration::from_secs(30);
-const MAX_REDIRECTS: usize = 10;
+pub const MAX_REDIRECTS: usize = 10;
 
-/// Sends GET requests to a registry, and to the servers that it refers to.
+/// A client that follows no redirect, and trusts the authorities that this machine does.
+pub fn builder() -> Result<ClientBuilder> {
+    // reqwest's own verifier fails on a machine without root certificates, even for plain HTTP.
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    #[allow(deprecated, reason = "the provider that replaces it takes minutes to build")]
+    let tls = ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+    let tls = tls.with_safe_default_protocol_versions().map_err(cannot_start)?;
+    Ok(Client::builder()
+        .tls_backend_preconfigured(tls.with_root_certificates(roots).with_no_client_auth())
+        .user_agent(concat!("forkling/", env!("CARGO_PKG_VERSION")))
+        .redirect(Policy::none())
+        .timeout(TIMEOUT))
+}
+
+pub fn send(request: RequestBuilder, url: &Url) -> Result<Response> {
+    request.send().map_err(|error| {
+        let message = format!("cannot reach {}: {}", url.authority(), root_cause(&error));
+        Error::Unavailable { message, retry_after: None }
+    })
+}
+
+/// Sends requests to a registry, and to the servers that it refers to.
 pub struct Transport {
     /// For loopback addresses, which no proxy can reach.
     direct: Client,
@@ -33,47 +55,51 @@ pub struct Transport {
 impl Transport {
     /// Without `plain_http`, plain HTTP is allowed only on loopback, and only if `registry` is there too.
     pub fn new(registry: &Url, plain_http: bool) -> Result<Self> {
-        // reqwest's own verifier fails on a machine without root certificates, even for plain HTTP.
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        #[allow(deprecated, reason = "the provider that replaces it takes minutes to build")]
-        let tls = ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
-        let tls = tls.with_safe_default_protocol_versions().map_err(cannot_start)?;
-        let tls = tls.with_root_certificates(roots).with_no_client_auth();
-        let builder = || {
-            Client::builder()
-                .tls_backend_preconfigured(tls.clone())
-                .user_agent(concat!("forkling/", env!("CARGO_PKG_VERSION")))
-                .redirect(Policy::none())
-                .timeout(TIMEOUT)
-        };
         Ok(Self {
-            direct: builder().no_proxy().build().map_err(cannot_start)?,
-            proxied: builder().build().map_err(cannot_start)?,
+            direct: builder()?.no_proxy().build().map_err(cannot_start)?,
+            proxied: builder()?.build().map_err(cannot_start)?,
             registry_is_local: is_loopback(registry),
             plain_http,
         })
     }
 
-    /// Sends one request, and follows no redirect.
-    pub fn send(&self, url: &Url, authorization: Option<&str>) -> Result<Response> {
+    /// Asks for the bytes from `offset` on, and follows no redirect.
+    pub fn get(&self, url: &Url, authorization: Option<&str>, offset: u64) -> Result<Response> {
+        let mut request = self.request(Method::GET, url)?.header(ACCEPT, MEDIA_TYPES);
+        if let Some(authorization) = authorization {
+            request = request.header(AUTHORIZATION, authorization);
+        }
+        if offset > 0 {
+            request = request.header(RANGE, format!("bytes={offset}-"));
+        }
+        send(request, url)
+    }
+
+    /// Posts a form, and follows no redirect.
+    pub fn post(&self, url: &Url, fields: &[(&str, &str)]) -> Result<Response> {
+        let form = form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish();
+        let request =
+            self.request(Method::POST, url)?.header(CONTENT_TYPE, "application/x-www-form-urlencoded");
+        send(request.body(form), url)
+    }
+
+    fn request(&self, method: Method, url: &Url) -> Result<RequestBuilder> {
         let host = url.authority();
         let is_local = is_loopback(url);
         if url.scheme() == "http" && !self.plain_http && !(is_local && self.registry_is_local) {
             let reason = format!("the registry refers to {host} over plain HTTP, which is not allowed");
             return Err(Error::Registry(reason));
         }
-        let client = if is_local { &self.direct } else { &self.proxied };
-        let mut request = client.get(url.clone()).header(ACCEPT, MEDIA_TYPES);
-        if let Some(authorization) = authorization {
-            request = request.header(AUTHORIZATION, authorization);
-        }
-        let unreachable = |error| Error::Registry(format!("cannot reach {host}: {}", root_cause(&error)));
-        request.send().map_err(unreachable)
+        Ok(if is_local { &self.direct } else { &self.proxied }.request(method, url.clone()))
     }
 
     /// Follows redirects from `response`. The authorization goes only to the scheme, host and port that sent it.
-    pub fn follow(&self, mut response: Response, authorization: Option<&str>) -> Result<Response> {
+    pub fn follow(
+        &self,
+        mut response: Response,
+        authorization: Option<&str>,
+        offset: u64,
+    ) -> Result<Response> {
         let origin = response.url().origin();
         for _ in 0..MAX_REDIRECTS {
             let location = response.headers().get(LOCATION).and_then(|location| location.to_str().ok());
@@ -81,7 +107,7 @@ impl Transport {
                 return Ok(response);
             };
             let url = response.url().join(location).map_err(malformed)?;
-            response = self.send(&url, authorization.filter(|_| url.origin() == origin))?;
+            response = self.get(&url, authorization.filter(|_| url.origin() == origin), offset)?;
         }
         Err(Error::Registry("the registry redirects too often".into()))
     }
@@ -102,7 +128,7 @@ pub fn malformed<E>(_: E) -> Error {
     Error::Registry("the registry's address, or one that it refers to, is malformed".into())
 }
 
-fn cannot_start(error: impl std::error::Error + 'static) -> Error {
+pub fn cannot_start(error: impl std::error::Error + 'static) -> Error {
     Error::Registry(format!("cannot start an HTTP client: {}", root_cause(&error)))
 }
 
@@ -111,7 +137,7 @@ fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
 }
 
-fn is_loopback(url: &Url) -> bool {
+pub fn is_loopback(url: &Url) -> bool {
     let host = url.host_str().unwrap_or_default();
     host == "localhost"
         || host.trim_matches(['[', ']']).parse().is_ok_and(|address: IpAddr| address.is_loopback())

@@ -27,7 +27,7 @@ pub(crate) enum Request {
     /// Has KVM map these runs of pages. Answered by `Done`.
     Prefault(Vec<Range<u32>>),
     /// Prefaults, restores and starts. Answered by `Done`.
-    Restore { prefault: Vec<Range<u32>>, sections: Vec<Section> },
+    Restore { prefault: Vec<Range<u32>>, sections: Vec<Section>, disk_size: u64 },
     /// Answered by `Stopped`.
     Stop,
     /// Lets a stopped guest run on. Not answered.

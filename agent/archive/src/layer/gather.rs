@@ -7,28 +7,31 @@ use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use forkling_protocol::Choice;
 use rustix::buffer::spare_capacity;
 use rustix::fs::{FileType, lgetxattr, llistxattr, major, minor};
 use rustix::io::Errno;
 
-use super::{Item, Kind, Tree, find};
+use super::{Chosen, Item, Kind, Tree};
 use crate::error::at;
 
 /// Linux's limit on a value, and on a list of names.
 const MAX_XATTR: usize = 64 << 10;
 
 /// Writes a selection, as [`ImageRequest::Place`](forkling_protocol::ImageRequest::Place) describes it.
-pub fn gather(root: &Path, sources: &[String], out: impl Write) -> io::Result<()> {
-    let found = find(root, sources)?;
+pub fn gather(root: &Path, choice: &Choice, out: impl Write) -> io::Result<()> {
+    let chosen = Chosen::new(root, choice)?;
     let mut packer = Packer { root, tar: tar::Builder::new(out), first_names: HashMap::new() };
-    let is_folder = |path: &Path| root.join(path).is_dir();
-    if found.len() != 1 {
+    if chosen.needs_folder(0) {
         Item::new("", Kind::Folder).write(&mut packer.tar, io::empty())?;
     }
-    for source in &found {
-        let name = if is_folder(&source.path) { PathBuf::new() } else { source.name.clone().into() };
+    for source in &chosen.found {
+        let name = chosen.name_of(source, root.join(&source.path).is_dir());
         let mut pending = vec![(source.path.clone(), name)];
         while let Some((path, name)) = pending.pop() {
+            if chosen.excludes(&name) {
+                continue;
+            }
             let inside = packer.add(&path, &name).map_err(|error| at(&Path::new("/").join(&path), error))?;
             pending.extend(inside.iter().rev().map(|child| (path.join(child), name.join(child))));
         }

@@ -1,10 +1,8 @@
-//! Follows links and wildcards within a root, be it a folder or an archive.
+//! Follows links within a root, be it a folder or an archive.
 
 use std::ffi::OsString;
 use std::path::{Component, Path, PathBuf};
 use std::{fs, io};
-
-use super::wildcard::Pattern;
 
 /// As many as Linux follows.
 const MAX_LINKS: u32 = 40;
@@ -64,41 +62,4 @@ pub fn resolve(tree: &(impl Tree + ?Sized), path: &Path) -> io::Result<PathBuf> 
         }
         return Ok(resolved);
     }
-}
-
-/// Something that a source stands for.
-pub struct Found {
-    /// As it was asked for, which may be a link's name.
-    pub name: OsString,
-    /// Without links.
-    pub path: PathBuf,
-}
-
-/// What COPY's sources stand for, in their order. Only one with wildcards may find nothing.
-pub fn find(tree: &(impl Tree + ?Sized), sources: &[String]) -> io::Result<Vec<Found>> {
-    let mut all = Vec::new();
-    for source in sources {
-        let mut found = vec![Found { name: OsString::new(), path: PathBuf::new() }];
-        let mut has_wildcards = false;
-        for part in source.split('/').filter(|part| !matches!(*part, "" | ".")) {
-            let pattern = part.contains(['*', '?', '[', '\\']).then(|| Pattern::new(part)).flatten();
-            has_wildcards |= pattern.is_some();
-            for folder in std::mem::take(&mut found) {
-                let mut names = vec![OsString::from(part)];
-                if let Some(pattern) = &pattern {
-                    names = tree.names(&folder.path)?;
-                    names.retain(|name| name == part || pattern.matches(&name.to_string_lossy()));
-                }
-                for name in names {
-                    let path = resolve(tree, &folder.path.join(&name))?;
-                    found.extend(tree.has(&path).then_some(Found { name, path }));
-                }
-            }
-        }
-        if found.is_empty() && !has_wildcards {
-            return Err(io::Error::new(io::ErrorKind::NotFound, format!("{source:?} does not exist")));
-        }
-        all.extend(found);
-    }
-    Ok(all)
 }

@@ -16,7 +16,7 @@ use rustix::fs::{
 use rustix::io::Errno;
 
 use super::paths::resolve;
-use super::{Item, Kind, Reader, Tree};
+use super::{Chmod, Item, Kind, Reader, Tree};
 use crate::error::{at, invalid};
 
 const WHITEOUT: &[u8] = b".wh.";
@@ -26,12 +26,12 @@ const OPAQUE: &[u8] = b".wh..wh..opq";
 const RESERVED: &[u8] = b".wh..wh.";
 
 /// What replaces a selection's own owners and permissions.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Overrides {
     /// User and group.
     pub owner: Option<(u32, u32)>,
     /// The permissions.
-    pub mode: Option<u32>,
+    pub mode: Option<Chmod>,
 }
 
 /// Applies an image's layer. Whatever is in an item's way is removed, and whiteouts remove more.
@@ -232,7 +232,9 @@ impl<'a> Unpacker<'a> {
         let (uid, gid) = self.overrides.owner.unwrap_or(item.owner);
         lchown(&full, Some(uid), Some(gid))?;
         if !matches!(item.kind, Kind::Symlink(_)) {
-            fs::set_permissions(&full, Permissions::from_mode(self.overrides.mode.unwrap_or(item.mode)))?;
+            let changed =
+                self.overrides.mode.as_ref().map(|chmod| chmod.apply(item.mode, item.kind == Kind::Folder));
+            fs::set_permissions(&full, Permissions::from_mode(changed.unwrap_or(item.mode)))?;
         }
         for (name, value) in &item.xattrs {
             match lsetxattr(&full, name, value, XattrFlags::empty()) {

@@ -84,9 +84,9 @@ impl Change<'_> {
         self.execute("INSERT INTO sandboxes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, x'', ?)", values)
     }
 
-    /// Records a sandbox's new state and checkpoint, and adds to its console.
+    /// Records a sandbox's new state, checkpoint and size, and adds to its console.
     pub fn update_sandbox(&mut self, record: &SandboxRecord, console: Option<&[u8]>) -> Result<()> {
-        let SandboxRecord { id, state, reason, checkpoint, settings, .. } = record;
+        let SandboxRecord { id, state, reason, checkpoint, settings, shape, .. } = record;
         self.touched.push(Key::Sandbox(id.to_string()));
         let extend = |later| {
             let mut select = self.transaction.prepare_cached("SELECT console FROM sandboxes WHERE id = ?")?;
@@ -96,8 +96,18 @@ impl Change<'_> {
         let select = "SELECT checkpoint FROM sandboxes WHERE id = ?";
         let before = self.query(select, [id.as_str()], rows::checkpoint)?.pop();
         self.execute(
-            "UPDATE sandboxes SET state = ?, reason = ?, checkpoint = ?, console = coalesce(?, console), settings = ? WHERE id = ?",
-            params![state.as_str(), reason, checkpoint.id.to_string(), console, settings.json(), id.as_str()],
+            "UPDATE sandboxes SET state = ?, reason = ?, checkpoint = ?, console = coalesce(?, console), settings = ?, \
+             memory_bytes = ?, disk_bytes = ? WHERE id = ?",
+            params![
+                state.as_str(),
+                reason,
+                checkpoint.id.to_string(),
+                console,
+                settings.json(),
+                shape.memory_bytes.cast_signed(),
+                shape.disk_bytes.cast_signed(),
+                id.as_str(),
+            ],
         )?;
         before.filter(|before| *before != checkpoint.id).map_or(Ok(()), |before| self.release(before))
     }

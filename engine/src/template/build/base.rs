@@ -10,16 +10,17 @@ use forkling_snapshot::Image as Disk;
 use forkling_sources::{Config, Digest, Image};
 
 use super::{Builder, Product, Stage, agent, defaults};
-use crate::runtime::{Vm, files_only};
+use crate::runtime::{Saved, Vm, files_only};
 use crate::storage::{Blueprint, Launch};
 use crate::{Error, HostTask, HostTaskRunner, Result, format_size, image_of};
 
 /// The default template that stands in for one of E2B's own images.
-fn stand_in(reference: &str) -> Option<DefaultDisk> {
+pub(super) fn stand_in(reference: &str) -> Option<DefaultDisk> {
     let name = reference.strip_prefix("docker.io/").unwrap_or(reference);
     match name.strip_suffix(":latest").unwrap_or(name) {
         "e2bdev/base" => Some(DefaultDisk::Base),
         "e2bdev/code-interpreter" => Some(DefaultDisk::CodeInterpreter),
+        "e2bdev/desktop" => Some(DefaultDisk::Desktop),
         _ => None,
     }
 }
@@ -33,20 +34,14 @@ impl Builder<'_> {
         Stage { files, origin, config, launch, sets_command: false }
     }
 
-    /// Has the runner do it, or else this process. It cannot be interrupted, so it gets a thread, which a cancelled
+    /// It cannot be interrupted, so it gets a thread, which a cancelled
     /// build leaves to finish alone.
-    fn run_host_task(&self, task: HostTask) -> Result<Option<Digest>> {
-        let home = self.templates.home.clone();
-        let cache = self.runtime.cache.clone();
-        let runner = self.templates.host_task_runner.clone();
+    pub(super) fn run_host_task(&self, task: HostTask) -> Result<Option<Digest>> {
+        let HostTaskRunner(run) = self.templates.host_task_runner.clone();
         let (lines, said) = mpsc::channel();
-        let thread = thread::Builder::new().name("host task".into()).spawn(move || {
-            let say = |line| _ = lines.send(line);
-            match runner {
-                Some(HostTaskRunner(run)) => run(task, &say),
-                None => task.run(&home, &cache, &say),
-            }
-        });
+        let thread = thread::Builder::new()
+            .name("host task".into())
+            .spawn(move || run(task, &|line| _ = lines.send(line)));
         let thread = thread.map_err(|error| failed!("cannot start a thread: {error}"))?;
         loop {
             self.cancel.check()?;
@@ -104,14 +99,13 @@ impl Builder<'_> {
         Ok(stage)
     }
 
-    /// A default template, or one that a user built.
-    pub(super) fn template(&mut self, reference: &str) -> Result<Stage> {
-        let no_files = || invalid!("{reference} is a probe guest, which has no files");
-        if let Ok(image) = image_of(reference) {
-            return self.default_disk(Some(image.ok_or_else(no_files)?));
-        }
+    pub(super) fn built_in_template(&mut self, name: &str) -> Result<Stage> {
+        self.default_disk(Some(image_of(name)?.ok_or_else(|| no_files(name))?))
+    }
+
+    pub(super) fn built_template(&mut self, reference: &str) -> Result<Stage> {
         let built = self.templates.find(reference)?;
-        let files = self.storage.store.load(built.files.ok_or_else(no_files)?.id)?;
+        let files = self.storage.store.load(built.files.ok_or_else(|| no_files(reference))?.id)?;
         self.note(format_args!("using the template {}, build {}", built.name, built.id));
         Ok(self.stage_on(&files.disk, &built.id, built.blueprint.config, built.blueprint.launch))
     }
@@ -119,7 +113,10 @@ impl Builder<'_> {
     pub(super) fn template_or_checkpoint(&mut self, reference: &str) -> Result<Stage> {
         let sandboxes = &self.templates.sandboxes;
         let Some(found) = sandboxes.registry.exact_checkpoint(reference) else {
-            return self.template(reference);
+            return match self.templates.is_built_in(reference)? {
+                true => self.built_in_template(reference),
+                false => self.built_template(reference),
+            };
         };
         let checkpoint = sandboxes.load(&found)?;
         let guest = self.start_offline(&checkpoint)?;
@@ -129,16 +126,17 @@ impl Builder<'_> {
         Ok(self.stage_on(&files.disk, &checkpoint.id().to_string(), config, Launch::default()))
     }
 
-    pub(super) fn copy_sandbox(&mut self, reference: &str) -> Result<Product> {
+    /// The template of a sandbox or a checkpoint.
+    pub(super) fn copy_state(&mut self, reference: &str) -> Result<Product> {
         let sandboxes = &self.templates.sandboxes;
-        let sandbox = self.templates.replicator.find_sandbox(reference)?;
-        let guard = sandboxes.lock(&sandbox)?;
-        let record = guard.record();
+        let (state, record) = sandboxes.present_state(&self.templates.replicator.find(reference)?)?;
         let keeps_shape = self.options.shape(record.shape)? == record.shape;
         ensure!(keeps_shape, invalid!("its template will have its shape: {}", record.shape));
         self.shape = record.shape;
-        let mut warm = sandboxes.seal(&guard, None)?.checkpoint;
-        drop(guard);
+        // As nobody's, so that every sandbox made from it takes an identity of its own.
+        let (saved, machine) = Saved::decode(&state.state)?;
+        let anonymous = Saved { owner: None, ..saved }.encode(machine);
+        let mut warm = self.storage.store.checkpoint(state.memory.clone(), state.disk.clone(), anonymous);
 
         let copy = self.start_offline(&warm)?;
         let (files, config) = if copy.has_agent {
@@ -147,13 +145,19 @@ impl Builder<'_> {
             (None, Config::default())
         };
         let launch = Launch::default().overridden(&self.options, &config, false)?;
-        if !launch.start.is_empty() || !launch.ready.is_empty() {
+        // A state that has only files is booted once, here.
+        let has_only_files = copy.has_agent && warm.memory.size() == 0;
+        if has_only_files || !launch.start.is_empty() || !launch.ready.is_empty() {
             ensure!(copy.has_agent, invalid!("a probe guest runs no commands"));
             let copy = self.start(&warm, &record.settings.traffic)?;
             warm = self.launch(&copy, &config, &launch)?;
         }
         Ok(Product { blueprint: Blueprint { shape: record.shape, config, launch }, warm, files })
     }
+}
+
+fn no_files(reference: &str) -> Error {
+    invalid!("{reference} is a probe guest, which has no files")
 }
 
 fn config_of(guest: &Vm) -> Result<Config> {

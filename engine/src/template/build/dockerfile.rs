@@ -4,11 +4,16 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use forkling_protocol::Command;
-use forkling_sources::dockerfile::{Dockerfile, Instruction, Step, Variables};
+use forkling_sources::dockerfile::{
+    Copy, Dockerfile, Instruction, MountKind, RunFlags, Step, Variables, is_proxy_argument,
+};
 
+use super::files::Place;
+use super::instructions::Surroundings;
+use super::mounts::Planned;
 use super::{Builder, Stage};
 use crate::template::options::parse_dockerfile;
-use crate::{Result, is_built_in, split_template};
+use crate::{Result, is_built_in, is_reserved, split_template};
 
 struct Plan<'a> {
     file: &'a Dockerfile,
@@ -32,7 +37,7 @@ impl Builder<'_> {
             let mut steps = file.args.iter().chain(file.stages.iter().flat_map(|stage| &stage.steps));
             steps.any(|step| matches!(&step.instruction, Instruction::Arg(args) if args.iter().any(|arg| arg.0 == *name)))
         };
-        for name in given.keys().filter(|name| !is_declared(name)) {
+        for name in given.keys().filter(|name| !is_declared(name) && !is_proxy_argument(name)) {
             self.say(false, format!("the Dockerfile has no ARG {name}, so its value is not used"));
         }
         let mut plan =
@@ -59,15 +64,13 @@ impl Builder<'_> {
         let mut has_cmd = false;
         for (step @ Step { line, text, .. }, number) in written.steps.iter().zip(2..) {
             let instruction = file.expand(step, &stage.variables(&args))?;
-            let source = match &instruction {
-                Instruction::Copy(copy) => copy.from.as_ref().and_then(|name| file.stage(name, index)),
-                _ => None,
-            };
-            let source = source.map(|earlier| self.stage(plan, earlier)).transpose()?;
+            for earlier in instruction.reads().iter().filter_map(|name| file.stage(name, index)) {
+                self.stage(plan, earlier)?;
+            }
             self.titled(&title(number, *line, text), |this| {
                 let config = &mut stage.config;
                 match instruction {
-                    Instruction::Run(command) => {
+                    Instruction::Run(command, flags) => {
                         let command = Command {
                             argv: command.argv(&config.shell),
                             env: args.clone().into_iter().chain(config.env.clone()).collect(),
@@ -75,23 +78,10 @@ impl Builder<'_> {
                             user: config.user.clone(),
                             ..Command::default()
                         };
-                        this.run(&mut stage, &command)?;
+                        let around = this.surroundings(plan, index, &stage, &flags)?;
+                        this.run(&mut stage, &command, around)?;
                     }
-                    Instruction::Copy(mut copy) => {
-                        copy.destination = stage.locate(&copy.destination, "/");
-                        match (source, &copy.from, plan.context) {
-                            (Some((source, _)), ..) => this.copy_from(&mut stage, &source, &copy)?,
-                            (None, Some(name), _) if file.stage(name, file.stages.len()).is_some() => {
-                                return Err(invalid!("the stage {name} must come before this one"));
-                            }
-                            (None, Some(name), _) => {
-                                let source = this.outside(name)?;
-                                this.copy_from(&mut stage, &source, &copy)?;
-                            }
-                            (None, None, Some(context)) => this.copy(&mut stage, context, &copy)?,
-                            (None, None, None) => return Err(invalid!("the build has no context")),
-                        }
-                    }
+                    Instruction::Copy(copy) => this.copy_or_add(plan, index, &mut stage, copy)?,
                     Instruction::Workdir(folder) => {
                         let folder = stage.locate(&folder, "/");
                         this.set_workdir(&mut stage, &folder)?;
@@ -130,6 +120,65 @@ impl Builder<'_> {
         Ok((stage, args))
     }
 
+    /// Where an instruction of the `index`th stage reads. The earlier stages that it names have been built.
+    fn place<'a>(&mut self, plan: &Plan<'a>, index: usize, from: Option<&String>) -> Result<Place<'a>> {
+        let Some(name) = from else {
+            return plan.context.map(Place::Context).ok_or_else(|| invalid!("the build has no context"));
+        };
+        let stage = match plan.file.stage(name, plan.file.stages.len()) {
+            Some(earlier) if earlier < index => plan.done[&earlier].0.clone(),
+            Some(_) => return Err(invalid!("the stage {name} must come before this one")),
+            None => self.outside(name)?,
+        };
+        Ok(Place::Stage(stage.into()))
+    }
+
+    fn copy_or_add(
+        &mut self,
+        plan: &Plan<'_>,
+        index: usize,
+        stage: &mut Stage,
+        mut copy: Copy,
+    ) -> Result<()> {
+        copy.destination = stage.locate(&copy.destination, "/");
+        let (urls, paths): (Vec<_>, _) =
+            copy.sources.iter().cloned().partition(|source| Copy::is_url(source));
+        if !urls.is_empty() && copy.sources.len() + copy.inline.len() > 1 {
+            copy.destination.push('/');
+        }
+        copy.sources = paths;
+        urls.iter().try_for_each(|url| self.add_url(stage, url, &copy))?;
+        if copy.sources.is_empty() && copy.inline.is_empty() {
+            return Ok(());
+        }
+        let place = self.place(plan, index, copy.from.as_ref())?;
+        self.copy(stage, place, copy)
+    }
+
+    fn surroundings<'a>(
+        &mut self,
+        plan: &Plan<'a>,
+        index: usize,
+        stage: &Stage,
+        flags: &RunFlags,
+    ) -> Result<Surroundings<'a>> {
+        let mut mounts = Vec::new();
+        for mut mount in flags.parsed_mounts() {
+            mount.target = mount.target.map(|target| stage.locate(&target, "/"));
+            let mut files = None;
+            if let MountKind::Bind(origin) | MountKind::Cache { seed: Some(origin), .. } = &mount.kind {
+                let place = self.place(plan, index, origin.from.as_ref())?;
+                files = Some(
+                    self.select(place, Copy { sources: vec![origin.source.clone()], ..Copy::default() })?,
+                );
+            }
+            mounts.push(Planned { mount, files });
+        }
+        let mut proxies = plan.given.clone();
+        proxies.retain(|name, _| is_proxy_argument(name));
+        Ok(Surroundings { mounts, is_offline: flags.is_offline, proxies })
+    }
+
     /// What a name that is no stage stands for: a template if there is one, and else an image.
     fn outside(&mut self, name: &str) -> Result<Stage> {
         // Or `FROM python` would mean something else the second time that `python` is built.
@@ -139,7 +188,9 @@ impl Builder<'_> {
         });
         match name {
             "scratch" => self.default_disk(None),
-            _ if is_built_in(name) || !is_own && self.templates.find(name).is_ok() => self.template(name),
+            _ if is_reserved(name) => self.built_in_template(name),
+            _ if !is_own && self.templates.find(name).is_ok() => self.built_template(name),
+            _ if is_built_in(name) => self.built_in_template(name),
             _ => self.image(name),
         }
     }

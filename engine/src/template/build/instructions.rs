@@ -1,36 +1,44 @@
-//! RUN, WORKDIR and COPY, whichever way they were written.
+//! RUN and WORKDIR, whichever way they were written.
 
-use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Seek, Write};
-use std::path::Path;
+use forkling_protocol::{Command, client};
+use forkling_sources::dockerfile::Variables;
 
-use forkling_protocol::{Command, Placement, client};
-use forkling_sources::context;
-use forkling_sources::dockerfile::Copy;
+use super::mounts::Planned;
+use super::{Builder, Stage, defaults};
+use crate::{Result, Traffic};
 
-use super::{Builder, Stage, agent, defaults};
-use crate::{Error, Result};
-
-/// Fails rather than take more than it has room for.
-struct Bounded<W>(W, u64);
-
-impl<W: Write> Write for Bounded<W> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let full = || io::Error::other("the files are larger than the template's disk");
-        self.1 = self.1.checked_sub(bytes.len() as u64).ok_or_else(full)?;
-        self.0.write_all(bytes).map(|()| bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.0.flush()
-    }
+/// What a RUN has besides its command.
+#[derive(Default)]
+pub(super) struct Surroundings<'a> {
+    pub mounts: Vec<Planned<'a>>,
+    pub is_offline: bool,
+    /// More variables. Like secrets, they are no part of the cache's key.
+    pub proxies: Variables,
 }
 
 impl Builder<'_> {
-    pub(super) fn run(&mut self, stage: &mut Stage, command: &Command) -> Result<()> {
-        self.change(stage, &("run", command), |this, files| {
+    pub(super) fn run(
+        &mut self,
+        stage: &mut Stage,
+        command: &Command,
+        around: Surroundings<'_>,
+    ) -> Result<()> {
+        let Surroundings { mounts, is_offline, proxies } = around;
+        let keys =
+            Vec::from_iter(mounts.iter().map(|it| (&it.mount, it.files.as_ref().map(|files| &files.key))));
+        self.change(stage, &("run", command, keys, is_offline), |this, files| {
+            let tars = mounts.iter().map(|mount| this.fetch_mount(mount)).collect::<Result<Vec<_>>>()?;
             let guest = this.guest_at(files)?;
-            this.execute(&guest, command, true)?.check("it")
+            if is_offline {
+                guest.link.narrow(Traffic::closed().narrowing()?);
+            }
+            let env = proxies.into_iter().chain(command.env.clone()).collect();
+            let mut command = Command { env, ..command.clone() };
+            for (mount, tar) in mounts.iter().map(|planned| &planned.mount).enumerate().zip(tars) {
+                this.mount(&guest, mount, tar, &mut command)?;
+            }
+            this.execute(&guest, &command, true)?.check("it")?;
+            this.unmount(&guest, &mounts)
         })?;
         // What the command left running or in memory would be missing after a hit in the cache.
         self.end_guest();
@@ -49,43 +57,4 @@ impl Builder<'_> {
             Ok(client::set_defaults(this.agent_at(files)?, &defaults)?)
         })
     }
-
-    /// Copies from the tar `context`. The destination starts at the root.
-    pub(super) fn copy(&mut self, stage: &mut Stage, context: &Path, copy: &Copy) -> Result<()> {
-        let limit = self.shape.disk_bytes;
-        // This first pass also refuses what is too large, before any of it is written.
-        let digest = context::select(context, copy, limit, io::sink())?;
-        self.change(stage, &("copy", placement(copy), digest), |this, files| {
-            let selection = this.spool(|out| match context::select(context, copy, limit, out)? {
-                again if again == digest => Ok(()),
-                _ => Err(conflict!("its files changed during the build")),
-            })?;
-            Ok(client::place(this.agent_at(files)?, &placement(copy), selection)?)
-        })
-    }
-
-    pub(super) fn copy_from(&mut self, stage: &mut Stage, source: &Stage, copy: &Copy) -> Result<()> {
-        self.change(stage, &("copy from", placement(copy), &source.origin, &copy.sources), |this, files| {
-            let other = this.guest_at(&source.files)?;
-            let selection = this.spool(|out| Ok(client::gather(agent(&other)?, &copy.sources, out)?))?;
-            Ok(client::place(this.agent_at(files)?, &placement(copy), selection)?)
-        })
-    }
-
-    /// What `fill` writes, in a file that has no name.
-    fn spool(&self, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<BufReader<File>> {
-        const BUFFER: usize = 1 << 20;
-        let folder = self.templates.home.scratch();
-        let mut file = tempfile::tempfile_in(&folder).map_err(Error::on_file("write in", &folder))?;
-        let mut out = Bounded(BufWriter::with_capacity(BUFFER, &file), self.shape.disk_bytes);
-        fill(&mut out)?;
-        out.flush().map_err(Error::on_file("write in", &folder))?;
-        drop(out);
-        file.rewind().map_err(Error::on_file("read in", &folder))?;
-        Ok(BufReader::with_capacity(BUFFER, file))
-    }
-}
-
-fn placement(copy: &Copy) -> Placement {
-    Placement { destination: copy.destination.clone(), owner: copy.chown.clone(), mode: copy.mode() }
 }

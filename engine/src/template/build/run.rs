@@ -3,19 +3,21 @@
 use std::time::SystemTime;
 
 use forkling_sources::Image;
+use forkling_sources::dockerfile::Dockerfile;
 
+use super::base::stand_in;
 use super::{Builder, Product};
 use crate::sandbox::Sandboxes;
 use crate::storage::{BuildRecord, Durable, Survives};
 use crate::template::{Log, Templates};
-use crate::{BuildOptions, Cancel, Result, Shape, Source, TemplateInfo};
+use crate::{Base, BuildOptions, Cancel, Result, Shape, Source, TemplateInfo};
 
 impl Templates {
     /// Returns once the template is durable. `options` have been checked.
     pub fn build(&self, options: &BuildOptions, cancel: &Cancel, log: Log<'_>) -> Result<TemplateInfo> {
         let Sandboxes { storage, ownership, gate, .. } = &*self.sandboxes;
         let (name, tags) = options.name_and_tags()?;
-        let shape = options.shape(Shape::default())?;
+        let shape = options.shape(self.usual_shape(options))?;
         ownership.admit()?;
         let open = gate.enter()?;
         let mut builder = Builder::new(self, shape, cancel, log);
@@ -44,6 +46,25 @@ impl Templates {
         self.replicator.push("it is built", |key| key.is_of(name))?;
         self.describe(&build)
     }
+
+    /// A build on a default template has that one's shape, unless it asks for another.
+    fn usual_shape(&self, options: &BuildOptions) -> Shape {
+        let bases = match &options.source {
+            Some(
+                Source::Steps { base: Base::Template(name) | Base::Image(name), .. } | Source::Image(name),
+            ) => {
+                vec![name.clone()]
+            }
+            Some(Source::Dockerfile { text, .. }) => {
+                let stages = Dockerfile::parse(text.as_bytes()).into_iter().flat_map(|file| file.stages);
+                stages.map(|stage| stage.from).collect()
+            }
+            _ => Vec::new(),
+        };
+        let shapes =
+            bases.iter().map(|name| Shape::of_built_in(stand_in(name).map_or(name, |image| image.name())));
+        shapes.max_by_key(|shape| shape.memory_bytes).unwrap_or_default()
+    }
 }
 
 impl Builder<'_> {
@@ -51,8 +72,7 @@ impl Builder<'_> {
         let limit = self.shape.disk_bytes;
         let stage = match options.source.as_ref().expect("the options were checked") {
             Source::Sandbox(sandbox) => {
-                return self
-                    .titled(&format!("FROM the sandbox {sandbox}"), |this| this.copy_sandbox(sandbox));
+                return self.titled(&format!("FROM {sandbox}"), |this| this.copy_state(sandbox));
             }
             Source::Image(reference) => {
                 self.titled(&format!("FROM {reference}"), |this| this.image(reference))

@@ -1,10 +1,13 @@
 //! A list of steps with the conventions of E2B's builds: the account `user`, its home, and Bash.
 
 use forkling_protocol::Command;
+use forkling_sources::Chmod;
 use forkling_sources::dockerfile::{self, Copy, Dockerfile, Instruction, Variables};
 
+use super::files::Place;
+use super::instructions::Surroundings;
 use super::{Builder, Stage, account};
-use crate::{Action, Base, Result, Step};
+use crate::{Action, Base, Error, Result, Step};
 
 /// The image's variables, and over them those that steps have set.
 fn environment(stage: &Stage) -> Variables {
@@ -88,15 +91,14 @@ impl Builder<'_> {
                     user: user.or(stage.config.user.clone()),
                     ..Command::default()
                 };
-                self.run(stage, &command)
+                self.run(stage, &command, Surroundings::default())
             }
             Action::Copy { archive, source, destination, owner, mode } => {
+                mode.as_deref().map(str::parse::<Chmod>).transpose().map_err(Error::invalid)?;
                 let destination = stage.locate(&destination, &home(stage));
                 let chown = owner.or(stage.config.user.clone());
                 let copy = Copy { sources: vec![source], destination, chown, chmod: mode, ..Copy::default() };
-                let is_octal = copy.chmod.is_none() || copy.mode().is_some();
-                ensure!(is_octal, invalid!("its mode is not octal digits"));
-                self.copy(stage, &archive, &copy)
+                self.copy(stage, Place::Context(&archive), copy)
             }
             Action::Env(pairs) => {
                 let mut variables = stage.variables(&[("HOME".to_owned(), home(stage))].into());

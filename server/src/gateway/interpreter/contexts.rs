@@ -66,9 +66,12 @@ pub(super) fn language_named(name: Option<&str>) -> Result<Language> {
     match name.unwrap_or_default().trim().to_lowercase().as_str() {
         "" | "python" => Ok(Language::Python),
         "javascript" | "js" => Ok(Language::Javascript),
+        "typescript" | "ts" => Ok(Language::Typescript),
         "bash" => Ok(Language::Bash),
+        "r" => Ok(Language::R),
+        "java" => Ok(Language::Java),
         other => Err(Problem::unsupported(format!(
-            "the language \"{other:.40}\"; it runs python, bash and, where the template has Node, javascript"
+            "the language \"{other:.40}\"; it runs python, javascript, typescript, bash, r and java"
         ))),
     }
 }

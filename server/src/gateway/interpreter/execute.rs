@@ -66,7 +66,7 @@ pub(super) async fn execute(target: Target, body: Bytes) -> Result<Response> {
 
     let mut interrupter =
         Interrupter(Some((target.clone(), Request::Interrupt { context: context.clone(), id })));
-    let eval = Eval { code, context, id, notebook: Some(notebook) };
+    let eval = Eval { code, context, id, notebook: Some(notebook), ..Eval::default() };
     // The status waits for the cell's turn, so that an interpreter that cannot start is an HTTP error.
     let (conversation, count) = begin(&target, eval).await.inspect_err(|_| interrupter.disarm())?;
     let execution = Execution { conversation, transcript: Transcript::default(), interrupter };

@@ -4,7 +4,8 @@ set -eu
 export HOME=/root
 unset TMPDIR
 
-useradd --create-home --uid 1000 --user-group --groups sudo --shell /bin/bash user
+# With `*` for a password, the account has none and yet is not locked, which sshd would refuse.
+useradd --password '*' --create-home --uid 1000 --user-group --groups sudo --shell /bin/bash user
 echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/user
 # The host name changes with every fork, and sudo would try to resolve each new one.
 echo 'Defaults !fqdn' >>/etc/sudoers.d/user
@@ -28,9 +29,5 @@ done
 dpkg-divert --local --rename --add /usr/lib/ssl/openssl.cnf
 printf '.include %s\n' /etc/ssl/openssl.cnf /run/forkling/openssl.cnf >/usr/lib/ssl/openssl.cnf
 
-# Work done now is not repeated by every sandbox.
-if [ -d /usr/lib/python3/dist-packages/matplotlib ]; then
-    python3 -c 'import matplotlib.font_manager'
-fi
-
-rm /customize.sh
+# `forkling ssh` makes a key of its own.
+rm -f /etc/ssh/ssh_host_*
