@@ -1,4 +1,4 @@
-"""Logs Chromium in to a site, forks the desktop, and takes another path in each fork, with a screenshot of each.
+"""Logs Chromium in to a site, forks the desktop, and takes another path in each fork, with screenshots.
 
 E2B's desktop SDK makes the sandbox, and Playwright drives its browser from here:
 

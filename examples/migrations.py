@@ -32,7 +32,7 @@ MIGRATIONS = {
     "cast": "ALTER TABLE orders ALTER price TYPE numeric USING price::numeric",
     "drop the odd rows": "DELETE FROM orders WHERE price !~ '^[0-9.]+$';"
     "ALTER TABLE orders ALTER price TYPE numeric USING price::numeric",
-    "clean, then cast": "ALTER TABLE orders ALTER price TYPE numeric USING translate(price, '$,', '')::numeric",
+    "clean first": "ALTER TABLE orders ALTER price TYPE numeric USING translate(price, '$,', '')::numeric",
 }
 CHECK = "SELECT sum(price) = 1225.49 FROM orders"
 # A server that had started again would give another time.

@@ -59,8 +59,7 @@ pub fn build(cache: &Path, image: Image, progress: &dyn Fn(Progress)) -> Result<
     }
 
     let Contents { packages, script, requirements, lines } = image.contents();
-    // A build that is cut short starts again, so dpkg need not sync each file.
-    job.write("apt.conf", &(apt::network_settings() + r#"DPkg::Options:: "--force-unsafe-io";"#))?;
+    job.write("apt.conf", &apt::network_settings())?;
     job.write("sources.list", &apt::public_sources(SUITE).join("\n"))?;
     let mut files = vec![("customize.sh", script)];
     if !requirements.is_empty() {
@@ -82,6 +81,9 @@ pub fn build(cache: &Path, image: Image, progress: &dyn Fn(Progress)) -> Result<
         &format!("--include={packages}"),
         &format!("--dpkgopt={DPKG_OPTIONS}"),
         "--setup-hook=upload apt.conf /etc/apt/apt.conf.d/99builder",
+        // A build that is cut short starts again, so dpkg need not sync each file. A guest's must.
+        r#"--setup-hook=echo force-unsafe-io >"$1/etc/dpkg/dpkg.cfg.d/builder""#,
+        r#"--customize-hook=rm "$1/etc/dpkg/dpkg.cfg.d/builder""#,
         "--customize-hook=upload sources.list /etc/apt/sources.list.public",
         "--customize-hook=upload /etc/hosts /etc/hosts",
         r#"--customize-hook=mkdir "$1/builder""#,
