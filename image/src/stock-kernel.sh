@@ -22,7 +22,7 @@ apt-get update --error-on=any
 release=$(apt-cache pkgnames linux-image- | sed 's/^linux-image-//' | grep -Ex "$pattern" | sort -V | tail -n 1)
 [ -n "$release" ] || { echo "Debian's archive has no kernel that matches $pattern" >&2 && exit 1; }
 echo "$release" >release
-# From Linux 6.19, a kernel comes as several packages.
+# Newer kernels come as several packages.
 apt-cache pkgnames linux- | grep -Fx -e "linux-image-$release" -e "linux-binary-$release" -e "linux-modules-$release" |
     xargs apt-get download
 for package in ./*.deb; do
