@@ -122,7 +122,8 @@ fn an_image_from_a_registry_a_layout_or_an_archive_keeps_its_files() {
     assert_eq!(FORKLING.ok(&["run", "-t", "Live", "--", "wget", "-qO-", "localhost:8000"]), "changed");
     let dockerfile = "FROM base\nCOPY --from=Live /data/tool /www/index.html /in/\n\
         RUN test $LANG = C.UTF-8 && cat /in/index.html && python3 -c \"import os; exit(os.getxattr('/in/tool', 'user.colour').decode())\"\n";
-    let outcome = build("Both", &[text(folder_of(&[("Dockerfile", dockerfile.as_bytes())]).path())]);
+    let context = folder_of(&[("Dockerfile", dockerfile.as_bytes())]);
+    let outcome = FORKLING.run(&["template", "build", "Both", "--memory", "128M", text(context.path())]);
     outcome.refused("exited with code 1; its last output was:\n  changed\n  red");
     FORKLING.ok(&["template", "rm", "Tiny", "Live"]);
 }

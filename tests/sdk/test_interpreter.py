@@ -165,7 +165,8 @@ def test_contexts_are_created_restarted_and_removed(interpreter):
         interpreter.create_code_context(cwd="/nowhere")
     with pytest.raises(SandboxException, match="cannot be removed"):
         interpreter.remove_code_context("default")
-    assert [each.language for each in interpreter.list_code_contexts()] == ["python", "bash"]
+    languages = [each.language for each in interpreter.list_code_contexts()]
+    assert languages == ["python", "javascript", "bash", "typescript"]
 
 
 def test_a_dead_interpreter_is_reported_and_replaced(interpreter):
