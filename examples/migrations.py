@@ -59,7 +59,7 @@ def start_stack(sandbox: str, mirror: str | None) -> None:
         shell(sandbox, f"{edit}; {reload}", json.dumps({"registry-mirrors": [mirror]}))
     shell(sandbox, 'mkdir shop; cd shop; echo "$1" >compose.yaml', COMPOSE)
     shell(sandbox, "cd shop; docker compose pull -q db; docker compose --progress plain up --detach >&2")
-    shell(sandbox, "docker exec shop-app-1 sh -c 'until pg_isready -q; do sleep 1; done'")
+    shell(sandbox, "timeout 900 docker exec shop-app-1 sh -c 'until pg_isready -q; do sleep 1; done'")
     sql(sandbox, DATA)
 
 

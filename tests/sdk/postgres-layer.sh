@@ -10,8 +10,8 @@ mmdebstrap --quiet --variant=extract --include=postgresql,busybox-static bookwor
     --exclude=./dev --exclude=./usr/share/doc --exclude=./usr/share/i18n --exclude=./usr/share/locale --exclude=./usr/share/man \
     --exclude='libLLVM*' --exclude='libz3*' --exclude=bitcode --exclude='*perl*' --exclude=gconv
 cd "$work"
-mkdir -p opt/bin tmp var/lib/postgresql run/postgresql
-chmod 755 . && chmod 1777 tmp var/lib/postgresql run/postgresql
+mkdir -p opt/bin tmp var/lib/postgresql var/run/postgresql
+chmod 755 . && chmod 1777 tmp var/lib/postgresql var/run/postgresql
 for name in $(bin/busybox --list); do ln -s /bin/busybox "opt/bin/$name"; done
 ln -sf /bin/busybox bin/sh
 ln -sf "/$(echo usr/lib/postgresql/*/bin)" opt/postgres
