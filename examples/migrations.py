@@ -86,10 +86,11 @@ def main() -> int:
             forkling("stop")
 
         kept = []
-        forks = forkling("fork", parent, "-n", str(len(MIGRATIONS))).split()
-        for fork, (name, migration) in zip(forks, MIGRATIONS.items(), strict=True):
+        for name, migration in MIGRATIONS.items():
+            fork = forkling("fork", parent)
             if passes(fork, migration):
                 print(f"passed: {name}\nits data: {sql(fork, LOOK)}")
+                forkling("pause", fork)
                 kept.append(fork)
             else:
                 print("failed:", name)
@@ -98,7 +99,7 @@ def main() -> int:
     except BaseException:
         forkling("rm", "--tree", parent)
         raise
-    forkling("pause", parent, *kept)
+    forkling("pause", parent)
     print("paused:", parent, *kept)
     return 0 if kept else 1
 

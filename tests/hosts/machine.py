@@ -79,8 +79,8 @@ class Intel:
             error: action=ignore
             panic: action=fatal
             """)
-        # Debian's build starts in its debugger, and needs a terminal. Its display is a second terminal, and it
-        # stops once that is full.
+        # Debian's build starts in its debugger, and needs a terminal. Its display is a second terminal,
+        # and it stops once that is full.
         (folder / "continue").write_text("c\n")
         script = r"""script -qfec 'TERM=xterm exec bochs -q -unlock -f bochsrc -rc continue' /dev/null |
             sed -un 's/.*connected to screen "\(.*\)".*/\1/p' | xargs -I SCREEN cat SCREEN 2>&1"""
