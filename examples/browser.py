@@ -41,9 +41,12 @@ class Shop(http.server.BaseHTTPRequestHandler):
         self.wfile.write(page.encode())
 http.server.ThreadingHTTPServer(("127.0.0.1", 8000), Shop).serve_forever()
 """
-BROWSER = "chromium --remote-debugging-port=9222 --user-data-dir=profile --start-maximized about:blank"
 # In seconds. On the emulated host, a browser takes minutes to start.
 PATIENCE = 900
+BROWSER = (
+    "chromium --remote-debugging-port=9222 --user-data-dir=profile --start-maximized"
+    f" --ipc-connection-timeout={PATIENCE} --disable-gpu-watchdog about:blank"
+)
 
 
 @contextmanager
