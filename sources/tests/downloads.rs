@@ -7,7 +7,7 @@ use forkling_sources::registry::Download;
 use tempfile::TempDir;
 
 use crate::assert_fails;
-use crate::server::serve;
+use crate::support::server::serve;
 
 #[test]
 fn a_download_is_checked_at_each_redirect_and_against_its_checksum_and_limit() {

@@ -5,7 +5,6 @@ mod dockerfiles;
 mod downloads;
 mod images;
 mod pulls;
-mod server;
 mod support;
 
 use std::fmt::Display;

@@ -13,8 +13,9 @@ use forkling_sources::{Digest, Error, Image};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::support::server;
 use crate::support::{PASSWORD, Registry, TestImage, USERNAME, busybox_layer, filter, index, tar_of};
-use crate::{assert_fails, server, tars};
+use crate::{assert_fails, tars};
 
 fn image(text: &str) -> TestImage {
     TestImage::new(vec![tar_of(&[("file", text.as_bytes())])], Value::Null)

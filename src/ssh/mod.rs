@@ -17,7 +17,7 @@ const SUFFIX: &str = ".forkling";
 
 #[derive(Args)]
 pub struct SshArguments {
-    /// Print lines for ~/.ssh/config, with which editors, rsync and Git reach each sandbox as SB.forkling
+    /// Print settings to include first in ~/.ssh/config, with which editors, rsync and Git reach each sandbox as SB.forkling
     #[arg(long, exclusive = true)]
     config: bool,
     /// Be ssh's ProxyCommand for this sandbox

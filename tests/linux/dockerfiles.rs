@@ -77,3 +77,26 @@ fn a_template_of_a_checkpoint_has_its_memory() {
     assert_eq!((made.eval("x"), made.sh("hostname")), ("1".into(), made.0.clone()));
     FORKLING.ok(&["template", "rm", "Kept"]);
 }
+
+mod long {
+    use super::*;
+    use crate::common::Forkling;
+
+    #[test]
+    fn add_fetches_from_a_private_address_only_if_egress_lists_it() {
+        let host = crate::images::server::serve(|_| ("200 OK".into(), busybox_layer()));
+        let dockerfile = format!(
+            "FROM scratch\nADD --unpack http://{host}/root.tar /\nADD http://{host}/root.tar /kept/\n"
+        );
+        let context = folder_of(&[("Dockerfile", dockerfile.as_bytes())]);
+        let forkling = Forkling::new("downloads");
+        let build = ["template", "build", "Added", text(context.path()), "--memory", "128M"];
+        forkling.run(&build).refused("line 2: ");
+
+        forkling.restart(&["--egress", &host.replace("127.0.0.1", "localhost")]);
+        forkling.ok(&build);
+        let seen =
+            forkling.ok(&["run", "-t", "Added", "--", "busybox", "stat", "-c", "%a %s", "/kept/root.tar"]);
+        assert_eq!(seen, format!("600 {}", busybox_layer().len()));
+    }
+}

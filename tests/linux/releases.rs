@@ -82,12 +82,14 @@ mod long {
             home.serve(&[]);
             check_whole(&home, "work", &seen);
             check_checkpoint(&home);
+            home.run(&["set", "work", "--memory", "1G"]).refused("resume --reboot");
             // Its kernel sends no flushes, and what it syncs lasts all the same.
             sh(&home, "work", "echo later >>/root/note && sync");
             home.kill_daemon();
             home.serve(&[]);
             home.ok(&["resume", "--reboot", "work"]);
             assert_eq!(sh(&home, "work", "cat /root/note"), "kept\nlater");
+            home.ok(&["set", "work", "--memory", "1G"]);
 
             let mut other = Forkling::new("released-other");
             s3.connect(&mut other);

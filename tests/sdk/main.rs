@@ -4,6 +4,7 @@
 mod common;
 #[path = "../../sources/tests/support/mod.rs"]
 mod images;
+mod recipes;
 mod work;
 
 use std::fs;

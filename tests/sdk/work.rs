@@ -42,6 +42,13 @@ mod long {
     }
 
     #[test]
+    fn the_desktop_sdk_works() {
+        let report =
+            with_sdk(&Forkling::with_templates("desktop"), "pytest -q tests/sdk/desktop.py", ROOT.as_ref());
+        assert!(report.contains("2 passed"), "{report}");
+    }
+
+    #[test]
     fn a_browser_stays_logged_in_through_a_restart_and_each_fork_goes_its_own_way() {
         let (forkling, scratch) = (Forkling::with_templates("browser"), tempfile::tempdir().unwrap());
         let printed = with_sdk(&forkling, "python $ROOT/examples/browser.py --restart", scratch.path());

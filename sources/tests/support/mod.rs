@@ -1,6 +1,8 @@
 //! Tiny images, and Debian's docker-registry on loopback to push them to.
 #![allow(dead_code)] // Each test program uses a part.
 
+pub mod server;
+
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
