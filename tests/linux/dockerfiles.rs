@@ -63,21 +63,6 @@ fn mounts_serve_one_step_and_a_secret_is_in_no_memory_and_on_no_disk() {
     FORKLING.ok(&["template", "rm", "Mounts"]);
 }
 
-#[test]
-#[ignore = "slow"]
-fn a_template_of_a_checkpoint_has_its_memory() {
-    let _daemon = share();
-    let sandbox = Sandbox::base();
-    sandbox.eval("x = 1");
-    let checkpoint = FORKLING.ok(&["checkpoint", &sandbox.0]);
-    sandbox.eval("x = 2");
-    FORKLING.ok(&["template", "build", "Kept", "--from", &checkpoint]);
-    FORKLING.ok(&["rm", &checkpoint]);
-    let made = Sandbox::create(&["-t", "Kept"]);
-    assert_eq!((made.eval("x"), made.sh("hostname")), ("1".into(), made.0.clone()));
-    FORKLING.ok(&["template", "rm", "Kept"]);
-}
-
 mod long {
     use super::*;
     use crate::common::Forkling;
@@ -98,5 +83,19 @@ mod long {
         let seen =
             forkling.ok(&["run", "-t", "Added", "--", "busybox", "stat", "-c", "%a %s", "/kept/root.tar"]);
         assert_eq!(seen, format!("600 {}", busybox_layer().len()));
+    }
+
+    #[test]
+    fn a_template_of_a_checkpoint_has_its_memory() {
+        let _daemon = share();
+        let sandbox = Sandbox::base();
+        sandbox.eval("x = 1");
+        let checkpoint = FORKLING.ok(&["checkpoint", &sandbox.0]);
+        sandbox.eval("x = 2");
+        FORKLING.ok(&["template", "build", "Kept", "--from", &checkpoint]);
+        FORKLING.ok(&["rm", &checkpoint]);
+        let made = Sandbox::create(&["-t", "Kept"]);
+        assert_eq!((made.eval("x"), made.sh("hostname")), ("1".into(), made.0.clone()));
+        FORKLING.ok(&["template", "rm", "Kept"]);
     }
 }

@@ -190,35 +190,6 @@ fn a_build_whose_guest_panics_keeps_its_console() {
     outcome.refused("the guest's kernel panicked: sysrq triggered crash");
 }
 
-#[test]
-#[ignore = "slow"]
-fn a_build_that_is_cut_short_leaves_nothing() {
-    let _daemon = alone();
-    let dockerfile = b"FROM scratch\nADD root.tar /\nWORKDIR /cut\nRUN echo begun && sleep 9999\n";
-    let context = folder_of(&[("Dockerfile", dockerfile), ("root.tar", &busybox_layer())]);
-    let begin = || -> (Child, BufReader<_>) {
-        let mut child = command("Cut", &[text(context.path())]).stderr(Stdio::piped()).spawn().unwrap();
-        let mut log = BufReader::new(child.stderr.take().unwrap());
-        assert!(log.by_ref().lines().any(|line| line.unwrap() == "  | begun"));
-        (child, log)
-    };
-    let (mut child, _log) = begin();
-    assert_eq!(FORKLING.ok(&["ls", "--json"]), "[]");
-    child.kill().and_then(|()| child.wait()).unwrap();
-    eventually("the build ended", || fs::read_dir(FORKLING.home.incoming()).unwrap().count() == 0);
-
-    let (mut child, mut log) = begin();
-    FORKLING.restart(&[]);
-    let mut said = String::new();
-    log.read_to_string(&mut said).unwrap();
-    assert!(child.wait().unwrap().code() == Some(125) && said.contains("the daemon is stopping"), "{said}");
-    assert_eq!(FORKLING.ok(&["ls", "--json"]), "[]");
-    FORKLING.run(&["create", "-t", "Cut"]).refused("there is no template");
-    assert!(FORKLING.ok(&["df"]).contains("build_cache"));
-    FORKLING.ok(&["gc"]);
-    assert!(!FORKLING.ok(&["df"]).contains("build_cache"));
-}
-
 mod long {
     use super::*;
 
@@ -262,5 +233,36 @@ mod long {
         let script = "wget -qO- localhost:8000; echo; cat /greeting; echo $GREETING $PWD $LANG; stat -c %u /proc/$(pidof httpd)";
         assert_eq!(Sandbox::create(&["-t", "App"]).sh(script), "from a\nhello there\nhello there /app\n5");
         FORKLING.ok(&["template", "rm", "App"]);
+    }
+
+    #[test]
+    fn a_build_that_is_cut_short_leaves_nothing() {
+        let _daemon = alone();
+        let dockerfile = b"FROM scratch\nADD root.tar /\nWORKDIR /cut\nRUN echo begun && sleep 9999\n";
+        let context = folder_of(&[("Dockerfile", dockerfile), ("root.tar", &busybox_layer())]);
+        let begin = || -> (Child, BufReader<_>) {
+            let mut child = command("Cut", &[text(context.path())]).stderr(Stdio::piped()).spawn().unwrap();
+            let mut log = BufReader::new(child.stderr.take().unwrap());
+            assert!(log.by_ref().lines().any(|line| line.unwrap() == "  | begun"));
+            (child, log)
+        };
+        let (mut child, _log) = begin();
+        assert_eq!(FORKLING.ok(&["ls", "--json"]), "[]");
+        child.kill().and_then(|()| child.wait()).unwrap();
+        eventually("the build ended", || fs::read_dir(FORKLING.home.incoming()).unwrap().count() == 0);
+
+        let (mut child, mut log) = begin();
+        FORKLING.restart(&[]);
+        let mut said = String::new();
+        log.read_to_string(&mut said).unwrap();
+        assert!(
+            child.wait().unwrap().code() == Some(125) && said.contains("the daemon is stopping"),
+            "{said}"
+        );
+        assert_eq!(FORKLING.ok(&["ls", "--json"]), "[]");
+        FORKLING.run(&["create", "-t", "Cut"]).refused("there is no template");
+        assert!(FORKLING.ok(&["df"]).contains("build_cache"));
+        FORKLING.ok(&["gc"]);
+        assert!(!FORKLING.ok(&["df"]).contains("build_cache"));
     }
 }

@@ -8,7 +8,6 @@ use forkling_guest_kernel::probe::Probe;
 use forkling_server::Client;
 use rustix::mount::MountFlags;
 
-use crate::common::size::sized;
 use crate::common::{Forkling, eventually};
 use crate::inside::{fill_up, in_emulated_host, in_small_host, loop_device, make_ext4, mount};
 use crate::twin::{MIB, Twin};
@@ -32,41 +31,6 @@ fn a_guest_that_fits_only_once_can_be_paused_and_its_fork_is_refused() {
         assert_eq!(client.inspect(&twin.id).unwrap().state, State::Running);
         client.pause(&twin.id).unwrap();
         twin.check(&client, 0, PAGES);
-    });
-}
-
-#[test]
-#[ignore = "slow"]
-fn guests_that_outgrow_the_hosts_memory_are_paused_with_every_page() {
-    in_small_host(|files| {
-        let forkling = Forkling::at(files.join("home"));
-        let client = forkling.serve(&[]);
-        // In the long form they want three times what the host has.
-        let twins = Twin::create(&client, 256 * MIB).fork(&client, sized(9, 2));
-        let probes = Vec::from_iter(twins.iter().map(|twin| twin.probe(&client)));
-        let finished: Vec<_> = thread::scope(|scope| {
-            let fills = Vec::from_iter(
-                probes.into_iter().map(|mut probe| scope.spawn(move || probe.fill(0, PAGES).is_ok())),
-            );
-            fills.into_iter().map(|fill| fill.join().unwrap()).collect()
-        });
-        eventually("one was paused", || {
-            client.list().unwrap().iter().any(|info| info.state == State::Paused)
-        });
-        for twin in &twins {
-            let info = client.pause(&twin.id).unwrap();
-            assert!(info.reason.is_none_or(|reason| reason == "the host was short of memory"));
-        }
-        for (mut twin, has_finished) in twins.into_iter().zip(finished) {
-            client.resume(&twin.id).unwrap();
-            eventually("it finished its work", || {
-                has_finished || client.logs(&twin.id).unwrap().ends_with(b"\n")
-            });
-            twin.model.fill(0, PAGES);
-            twin.check(&client, 0, PAGES);
-            client.remove(&twin.id).unwrap();
-            client.collect().unwrap();
-        }
     });
 }
 
@@ -135,16 +99,53 @@ fn another_program_cannot_take_the_space_that_a_pause_needs() {
     });
 }
 
-#[test]
-#[ignore = "slow"]
-fn on_a_full_disk_a_daemon_starts_and_removes_again_and_again() {
-    on_a_small_disk(|forkling, client| {
-        let twins = Twin::create(client, 128 * MIB).fork(client, 4);
-        for (round, twin) in twins.iter().enumerate() {
-            fill_up(&format!("/small/before-{round}"));
-            forkling.kill_daemon();
-            fill_up(&format!("/small/after-{round}"));
-            forkling.serve(&[]).remove(&twin.id).unwrap();
-        }
-    });
+mod long {
+    use super::*;
+
+    #[test]
+    fn guests_that_outgrow_the_hosts_memory_are_paused_with_every_page() {
+        in_small_host(|files| {
+            let forkling = Forkling::at(files.join("home"));
+            let client = forkling.serve(&[]);
+            // They want three times what the host has.
+            let twins = Twin::create(&client, 256 * MIB).fork(&client, 9);
+            let probes = Vec::from_iter(twins.iter().map(|twin| twin.probe(&client)));
+            let finished: Vec<_> = thread::scope(|scope| {
+                let fills = Vec::from_iter(
+                    probes.into_iter().map(|mut probe| scope.spawn(move || probe.fill(0, PAGES).is_ok())),
+                );
+                fills.into_iter().map(|fill| fill.join().unwrap()).collect()
+            });
+            eventually("one was paused", || {
+                client.list().unwrap().iter().any(|info| info.state == State::Paused)
+            });
+            for twin in &twins {
+                let info = client.pause(&twin.id).unwrap();
+                assert!(info.reason.is_none_or(|reason| reason == "the host was short of memory"));
+            }
+            for (mut twin, has_finished) in twins.into_iter().zip(finished) {
+                client.resume(&twin.id).unwrap();
+                eventually("it finished its work", || {
+                    has_finished || client.logs(&twin.id).unwrap().ends_with(b"\n")
+                });
+                twin.model.fill(0, PAGES);
+                twin.check(&client, 0, PAGES);
+                client.remove(&twin.id).unwrap();
+                client.collect().unwrap();
+            }
+        });
+    }
+
+    #[test]
+    fn on_a_full_disk_a_daemon_starts_and_removes_again_and_again() {
+        on_a_small_disk(|forkling, client| {
+            let twins = Twin::create(client, 128 * MIB).fork(client, 4);
+            for (round, twin) in twins.iter().enumerate() {
+                fill_up(&format!("/small/before-{round}"));
+                forkling.kill_daemon();
+                fill_up(&format!("/small/after-{round}"));
+                forkling.serve(&[]).remove(&twin.id).unwrap();
+            }
+        });
+    }
 }

@@ -66,27 +66,34 @@ fn the_javascript_sdks_work() {
     assert!(report.contains("# pass 3"), "{report}");
 }
 
-#[test]
-#[ignore = "slow"]
-fn the_example_backend_goes_on_after_a_restart() {
-    let (forkling, scratch) =
-        (FORKLING.lock().unwrap_or_else(PoisonError::into_inner), tempfile::tempdir().unwrap());
-    fs::write(scratch.path().join("rain.csv"), "month,mm\n1,60\n2,45\n3,52\n").unwrap();
-    let turn = |arguments: &str| {
-        with_sdk(&forkling, &format!("python \"$ROOT/examples/analyst.py\" ada {arguments}"), scratch.path())
-    };
-    assert_eq!(turn("--csv rain.csv 'total = int(df.mm.sum()); total'"), "157\n");
-    let said = turn("'print(total + 1); df.plot(x=\"month\");'");
-    let plot = said.strip_prefix("158\nsaved ").unwrap_or_else(|| panic!("{said}"));
-    assert!(fs::read(scratch.path().join(plot.trim())).unwrap().starts_with(b"\x89PNG"));
-    assert_eq!(
-        forkling
-            .json(&["ls"])
-            .as_array()
-            .unwrap()
-            .iter()
-            .filter(|row| row["settings"]["metadata"]["conversation"] == "ada")
-            .count(),
-        1
-    );
+mod long {
+    use super::*;
+
+    #[test]
+    fn the_example_backend_goes_on_after_a_restart() {
+        let (forkling, scratch) =
+            (FORKLING.lock().unwrap_or_else(PoisonError::into_inner), tempfile::tempdir().unwrap());
+        fs::write(scratch.path().join("rain.csv"), "month,mm\n1,60\n2,45\n3,52\n").unwrap();
+        let turn = |arguments: &str| {
+            with_sdk(
+                &forkling,
+                &format!("python \"$ROOT/examples/analyst.py\" ada {arguments}"),
+                scratch.path(),
+            )
+        };
+        assert_eq!(turn("--csv rain.csv 'total = int(df.mm.sum()); total'"), "157\n");
+        let said = turn("'print(total + 1); df.plot(x=\"month\");'");
+        let plot = said.strip_prefix("158\nsaved ").unwrap_or_else(|| panic!("{said}"));
+        assert!(fs::read(scratch.path().join(plot.trim())).unwrap().starts_with(b"\x89PNG"));
+        assert_eq!(
+            forkling
+                .json(&["ls"])
+                .as_array()
+                .unwrap()
+                .iter()
+                .filter(|row| row["settings"]["metadata"]["conversation"] == "ada")
+                .count(),
+            1
+        );
+    }
 }
