@@ -87,7 +87,8 @@ fn another_program_cannot_take_the_space_that_a_pause_needs() {
         let mut twin = Twin::create(client, 128 * MIB);
         let before = client.usage().unwrap().available_bytes;
         twin.write(client, 0, 5000, 1);
-        eventually("the space was held", || client.usage().unwrap().available_bytes < before - 20 * MIB);
+        // That is 19.5 MiB. How much more is held depends on when the daemon looked.
+        eventually("the space was held", || client.usage().unwrap().available_bytes < before - 19 * MIB);
         fill_up("/small/filler");
         client.pause(&twin.id).unwrap();
         fill_up("/small/more");
