@@ -13,6 +13,8 @@ Dir::Etc { SourceList "$PWD/sources.list"; SourceParts "/dev/null"; PreferencesP
 Dir::State { Lists "$PWD/lists"; Status "/dev/null"; Extended_States "$PWD/states"; };
 Dir::Cache { Archives "$PWD/pool"; PkgCache ""; SrcPkgCache ""; };
 Acquire::GzipIndexes false;
+#clear Acquire::Languages;
+Acquire::Languages "en";
 Debug::NoLocking true;
 #clear APT::Update;
 END

@@ -37,7 +37,8 @@ def test_the_mouse_the_keyboard_and_the_live_view_work(eventually):
     with e2b_desktop.Sandbox.create(**options) as desktop:
         assert desktop.get_screen_size() == (800, 600)
         desktop.launch("xfce4-terminal")
-        (window,) = eventually(lambda: [*filter(None, desktop.get_application_windows("xfce4-terminal"))])
+        desktop.commands.run("xdotool search --sync --onlyvisible --class xfce4-terminal", timeout=PATIENCE)
+        (window,) = desktop.get_application_windows("xfce4-terminal")
         eventually(lambda: desktop.get_current_window_id() == window)
         desktop.left_click(300, 200)
         assert desktop.get_cursor_position() == (300, 200)
