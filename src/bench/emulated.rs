@@ -8,6 +8,7 @@ use forkling_bench::{Bench, Clock, Guest, Row};
 use forkling_emulator::{Access, EmulatedHost, Job, Share};
 use forkling_image::initramfs::modules_of;
 use forkling_server::Host;
+use rustix::mount::{MountFlags, mount_remount};
 
 use super::scratch;
 use crate::session::Session;
@@ -78,6 +79,8 @@ pub fn run(
 pub fn run_inside(exchange: &Path) -> Result<()> {
     let (mut bench, names, is_linux): (Bench, Vec<String>, bool) =
         serde_json::from_slice(&fs::read(exchange.join(JOB))?)?;
+    // The usual half is too little for two copies of the peer's disk.
+    mount_remount(RAM, MountFlags::empty(), "size=90%").with_context(|| format!("cannot enlarge {RAM}"))?;
     // A wait for a share would count as time, and merging the peer's diffs needs holes, which shares do not show.
     let ram = scratch::folder_in(RAM.as_ref())?.keep();
     bench.peer_scratch = ram.clone();

@@ -108,7 +108,8 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
         Ok(())
     };
     // Linux rows share a host, so that each side's template boots once.
-    for batch in chosen.chunk_by(|first, second| first.1 != Guest::Probe && second.1 != Guest::Probe) {
+    let mut batches = chosen.chunk_by(|first, second| first.1 != Guest::Probe && second.1 != Guest::Probe);
+    let measured = batches.try_for_each(|batch| {
         let is_linux = batch[0].1 != Guest::Probe;
         let runs_here =
             ability == KvmAbility::Linux || !is_linux && matches!(ability, KvmAbility::UserModeOnly(_));
@@ -134,8 +135,7 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
             bench.host = format!("emulated host with {count} and the {clock}, on {}", processors());
             let names: Vec<_> = batch.iter().map(|(name, _)| *name).collect();
             eprintln!("forkling: measuring {}", names.join(", "));
-            emulated::run(session, bench, batch, &mut report)?;
-            continue;
+            return emulated::run(session, bench, batch, &mut report);
         }
         if let Some(ram) = peer_ram.as_ref().filter(|_| is_linux) {
             bench.peer_scratch = ram.path().to_owned();
@@ -145,8 +145,13 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
                 forkling_bench::measure(&bench, name)
             })?)?;
         }
+        Ok(())
+    });
+    // The rows that were finished took minutes each, so a later failure does not take them along.
+    if measured.is_ok() || !results.is_empty() {
+        print(if json { serde_json::to_string_pretty(&results)? } else { report::summarise(&results) })?;
     }
-    print(if json { serde_json::to_string_pretty(&results)? } else { report::summarise(&results) })?;
+    measured?;
     if let Some(path) = arguments.plot {
         fs::write(&path, plot(&results)).with_context(|| format!("cannot write {}", path.display()))?;
     }

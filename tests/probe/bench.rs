@@ -88,4 +88,10 @@ fn the_remote_row_counts_what_it_fetched_and_leaves_the_bucket_empty() {
     assert_eq!(rows[0]["peer"], "Forkling downloading everything first");
     assert!((number("ratio") - number("peer_p50") / number("p50")).abs() < 1e-6, "{rows}");
     assert!(s3.bucket.list("bench").unwrap().is_empty());
+
+    let line =
+        "bench --json --only resume-hot,resume-remote --samples 1 --filled 2M --store s3://no-such-bucket";
+    let outcome = forkling.run(&Vec::from_iter(line.split(' ')));
+    let finished: Vec<serde_json::Value> = serde_json::from_str(&outcome.stdout).unwrap();
+    assert!(outcome.code == 125 && finished.len() == 1 && finished[0]["name"] == "resume-hot", "{outcome:?}");
 }

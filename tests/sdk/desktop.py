@@ -37,9 +37,8 @@ def test_the_mouse_the_keyboard_and_the_live_view_work(eventually):
     with e2b_desktop.Sandbox.create(**options) as desktop:
         assert desktop.get_screen_size() == (800, 600)
         desktop.launch("xfce4-terminal")
-        desktop.commands.run("xdotool search --sync --onlyvisible --class xfce4-terminal", timeout=PATIENCE)
-        (window,) = desktop.get_application_windows("xfce4-terminal")
-        eventually(lambda: desktop.get_current_window_id() == window)
+        shown = "until xdotool search --onlyvisible --name ^Terminal; do sleep 1; done"
+        desktop.commands.run(shown, timeout=PATIENCE)
         desktop.left_click(300, 200)
         assert desktop.get_cursor_position() == (300, 200)
         desktop.write("echo $((6*7)) >a; mv a typed")

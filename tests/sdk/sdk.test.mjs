@@ -30,6 +30,10 @@ test("commands, input, terminals and files", async (t) => {
   assert.equal(await sandbox.files.read("/home/user/folder/ü.txt"), "grüß");
   assert.deepEqual((await sandbox.files.list("folder")).map((entry) => entry.name), ["ü.txt"]);
   assert.equal(await (await fetch(await sandbox.downloadUrl("folder/ü.txt"))).text(), "grüß");
+
+  const sleeper = await sandbox.commands.run("sleep 1d", { background: true });
+  await sandbox.kill();
+  await assert.rejects(sleeper.wait(), /sandbox was killed/);
 });
 
 test("code keeps its state through pause, fork and snapshot", async (t) => {

@@ -35,7 +35,8 @@ pub enum Plan {
     Latency,
     /// The same without the last round, for long work.
     LongLatency,
-    /// The same, but the value is all of a round's busy time, delayed work included.
+    /// The same, but the value is all of a round's busy time, delayed work included. The side's phases are those of
+    /// the round that is thrown away.
     BusyTime,
     /// Only the samples, for rounds that each leave something behind.
     SamplesOnly,
@@ -146,10 +147,15 @@ impl<'a> Meter<'a> {
         samples: usize,
         mut round: impl FnMut(&mut Self) -> Result<()>,
     ) -> Result<Outcome> {
+        let mut whole_round = Figures::new();
         if plan != Plan::SamplesOnly {
+            let before = if plan == Plan::BusyTime { self.side.phase_totals()? } else { None };
             self.rest()?;
             round(self)?;
             self.rest_fully()?;
+            if let Some(before) = before {
+                whole_round = growth(&before, self.side.phase_totals()?.unwrap_or_default());
+            }
         }
         let mut rounds = Vec::new();
         let mut off_path = 0.0;
@@ -169,6 +175,7 @@ impl<'a> Meter<'a> {
         }
 
         let mut outcome = self.summarise(rounds);
+        outcome.phases.extend(whole_round);
         // A mean, since delayed work falls into few of the rounds.
         outcome.details.insert(self.time_name("off_path"), off_path.max(0.0) / samples as f64);
         outcome.details.extend(self.side.caches()?);

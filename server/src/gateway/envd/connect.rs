@@ -86,12 +86,14 @@ impl Call {
         }
     }
 
-    /// The SDKs say that a sandbox was killed in mid-call only if the error does not say "was not found".
+    /// Python's SDK says that a sandbox was killed in mid-call only if the error does not say "was not found".
+    /// JavaScript's passes the message on, so that has the words which programs know from E2B.
     fn explain(&self, problem: Problem) -> Fault {
         let fault = Fault::from(problem);
         let is_gone = || self.target.daemon.engine.sandbox(self.target.id()).is_none();
         if fault.status == StatusCode::SERVICE_UNAVAILABLE && is_gone() {
-            return Problem::new(StatusCode::BAD_GATEWAY, "the sandbox has ended").into();
+            let message = "the sandbox was killed or reached its end of life";
+            return Problem::new(StatusCode::BAD_GATEWAY, message).into();
         }
         fault
     }
