@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use smart_default::SmartDefault;
 
@@ -23,8 +23,6 @@ pub(crate) struct Leaf<L> {
     owners: Vec<Option<(L, usize)>>,
     /// Per page: 0 for zeros, else one more than a place in `owners`.
     tags: [u16; WINDOW_PAGES],
-    /// The last page of each extent. Every pause writes all extents, and most leaves are those of the pause before.
-    ends: OnceLock<Mask>,
 }
 
 impl<L: Clone + PartialEq> ExtentMap<L> {
@@ -79,9 +77,11 @@ impl<L: Clone + PartialEq> ExtentMap<L> {
     /// The window's extents, in order.
     pub fn extents(&self, window: Window) -> impl Iterator<Item = (Range<usize>, Option<&L>)> {
         let leaf = self.leaf(window);
-        let ends = leaf.map_or_else(|| Mask::of(WINDOW_PAGES - 1..WINDOW_PAGES), Leaf::ends);
+        let tags = leaf.map_or(&[0; WINDOW_PAGES], |leaf| &leaf.tags);
+        let mut next = [u16::MAX; WINDOW_PAGES];
+        next[..WINDOW_PAGES - 1].copy_from_slice(&tags[1..]);
         let mut start = 0;
-        ends.slots().map(move |last| {
+        Mask::from_fn(|slot| tags[slot] != next[slot]).slots().map(move |last| {
             let slots = start..last + 1;
             start = slots.end;
             (slots, leaf.and_then(|leaf| leaf.owner(last)))
@@ -91,15 +91,7 @@ impl<L: Clone + PartialEq> ExtentMap<L> {
 
 impl<L: Clone + PartialEq> Leaf<L> {
     fn zeros() -> Self {
-        Self { owners: Vec::new(), tags: [0; WINDOW_PAGES], ends: OnceLock::new() }
-    }
-
-    fn ends(&self) -> Mask {
-        *self.ends.get_or_init(|| {
-            let mut next = [u16::MAX; WINDOW_PAGES];
-            next[..WINDOW_PAGES - 1].copy_from_slice(&self.tags[1..]);
-            Mask::from_fn(|slot| self.tags[slot] != next[slot])
-        })
+        Self { owners: Vec::new(), tags: [0; WINDOW_PAGES] }
     }
 
     pub fn owner(&self, slot: usize) -> Option<&L> {
@@ -139,7 +131,6 @@ impl<L: Clone + PartialEq> Leaf<L> {
     }
 
     fn assign(&mut self, pages: Mask, owner: Option<&L>) {
-        self.ends.take();
         for slot in pages.slots() {
             if let Some(place) = usize::from(self.tags[slot]).checked_sub(1) {
                 self.owners[place].take_if(|(_, count)| {
@@ -216,8 +207,6 @@ mod tests {
                         model[window.page(slot).0 as usize] = owner;
                     }
                 }
-                // So that the next steps inherit what its leaves remember.
-                assert_same(&map, &model);
                 tree.push((map, model));
             }
             for (map, model) in &tree {
