@@ -16,7 +16,7 @@ use crate::layer::{Layer, LayerTable};
 use crate::map::ExtentMap;
 use crate::{CheckpointId, Doing, Error, LayerId, Mask, Result, WINDOW_PAGES, WINDOW_SIZE, Window, durable};
 
-const FORMAT: Format = Format { name: "checkpoint", magic: *b"FORKCKPT", version: 1 };
+const FORMAT: Format = Format { name: "checkpoint", magic: *b"FORKCKPT", versions: 1..=1 };
 
 /// Above what the largest guest needs with every page of its memory in an extent of its own.
 const MAX_UNPACKED: u64 = 256 << 20;
@@ -123,7 +123,7 @@ impl Checkpoint {
         path: &Path,
         id: CheckpointId,
     ) -> Result<Self> {
-        let packed = FORMAT.decode(file, path, id.0)?;
+        let (_, packed) = FORMAT.decode(file, path, id.0)?;
         let invalid = || Error::damaged(path, "its table makes no sense, or is too large to load");
 
         let mut decoder = zstd::Decoder::with_buffer(packed).on_file("unpack", path)?;

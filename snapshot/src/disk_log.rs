@@ -21,7 +21,7 @@ use crate::image::Image;
 use crate::page::{PAGE_SIZE, Page, PageSet};
 use crate::store::Store;
 
-const FORMAT: Format = Format { name: "disk log", magic: *b"FORKDLOG", version: 2 };
+const FORMAT: Format = Format { name: "disk log", magic: *b"FORKDLOG", versions: 2..=2 };
 
 /// The header has a block to itself, and so has each record's start, so that no append rewrites synced bytes.
 const FIRST_RECORD: u64 = PAGE_SIZE as u64;

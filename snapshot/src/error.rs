@@ -39,7 +39,7 @@ pub enum Error {
     },
     /// A file is in a version of its format that this build cannot read.
     #[error(
-        "{} has format version {found}, and this Forkling reads only version {known}; use a newer Forkling",
+        "{} has format version {found}, and this Forkling reads none after {known}; use a newer Forkling",
         path.display()
     )]
     UnknownVersion {
@@ -47,7 +47,7 @@ pub enum Error {
         path: PathBuf,
         /// The version in its header.
         found: u32,
-        /// The version that this build reads.
+        /// The latest version that this build reads.
         known: u32,
     },
     /// A system call failed that concerns no named file.

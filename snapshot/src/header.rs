@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
+use std::ops::RangeInclusive;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -29,7 +30,8 @@ const MAX_TABLE: u32 = 1 << 30;
 pub(crate) struct Format {
     pub name: &'static str,
     pub magic: [u8; 8],
-    pub version: u32,
+    /// Those that are read. The last is written.
+    pub versions: RangeInclusive<u32>,
 }
 
 impl Format {
@@ -38,7 +40,8 @@ impl Format {
         let table_len =
             len.ok_or_else(|| io::Error::other(format!("the {} is too large", self.name)))?.into();
         let checksum = blake3::hash(table).into();
-        let header = Header { magic: self.magic, version: self.version.into(), table_len, id, checksum };
+        let version = U32::new(*self.versions.end());
+        let header = Header { magic: self.magic, version, table_len, id, checksum };
         Ok([header.as_bytes(), table].concat())
     }
 
@@ -51,8 +54,8 @@ impl Format {
         let has_magic = header.magic == self.magic;
         ensure!(has_magic, Error::damaged(path, format!("it does not start like a {}", self.name)));
         let found = header.version.get();
-        if found != self.version {
-            return Err(Error::UnknownVersion { path: path.to_owned(), found, known: self.version });
+        if !self.versions.contains(&found) {
+            return Err(Error::UnknownVersion { path: path.to_owned(), found, known: *self.versions.end() });
         }
         ensure!(header.id == id, Error::damaged(path, format!("it holds another {}", self.name)));
         ensure!(header.table_len.get() <= MAX_TABLE, Error::damaged(path, "its table is too large"));
@@ -70,24 +73,15 @@ impl Format {
         Ok(bytes)
     }
 
-    /// Returns the table once it is known to be whole, of this format, and about `id`.
-    pub fn decode<'a>(&self, bytes: &'a [u8], path: &Path, id: [u8; 16]) -> Result<&'a [u8]> {
+    /// Returns the version and the table, once that is known to be whole, of this format, and about `id`.
+    pub fn decode<'a>(&self, bytes: &'a [u8], path: &Path, id: [u8; 16]) -> Result<(u32, &'a [u8])> {
         let header = self.header(bytes, path, id)?;
         let table = bytes[HEADER_LEN..].get(..header.table_len.get() as usize);
         let table = table.ok_or_else(|| Error::cut_short(path))?;
         let is_sound = blake3::hash(table) == header.checksum;
         ensure!(is_sound, Error::damaged(path, "its table does not match its checksum"));
-        Ok(table)
+        Ok((header.version.get(), table))
     }
-}
-
-/// The checksum of one part of the file `id`. Its key ties the part to its `place`, so that a whole part in the
-/// wrong file or the wrong place is caught too.
-pub(crate) fn checksum_at(id: [u8; 16], place: u64, bytes: &[u8]) -> blake3::Hash {
-    let mut key = [0; blake3::KEY_LEN];
-    key[..16].copy_from_slice(&id);
-    key[16..24].copy_from_slice(&place.to_le_bytes());
-    blake3::keyed_hash(&key, bytes)
 }
 
 pub(crate) fn read_at(file: &File, path: &Path, bytes: &mut [u8], offset: u64) -> Result<()> {

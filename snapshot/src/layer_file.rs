@@ -14,7 +14,8 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use zstd::bulk::{Compressor, Decompressor};
 
-use crate::header::{Format, HEADER_LEN, checksum_at, read_at};
+use crate::frame_checksum::FrameChecksum;
+use crate::header::{Format, HEADER_LEN, read_at};
 use crate::read_ahead_policy::ReadAhead;
 use crate::remote::RemoteFile;
 use crate::{
@@ -22,12 +23,11 @@ use crate::{
     parallel,
 };
 
-const FORMAT: Format = Format { name: "layer", magic: *b"FORKLAYR", version: 1 };
+const FORMAT: Format = Format { name: "layer", magic: *b"FORKLAYR", versions: 1..=2 };
 
 /// A scattered fault pays for a whole frame, and smaller frames compress worse.
 pub(crate) const FRAME_PAGES: usize = 8;
 const FRAME_SIZE: usize = FRAME_PAGES * PAGE_SIZE;
-const CHECKSUM_LEN: usize = blake3::OUT_LEN;
 const FRAMES_PER_WRITE: usize = 32;
 const ZSTD_LEVEL: i32 = 1;
 /// The kernel cuts advice to read ahead short at the device's limit, which by default is at least this.
@@ -61,6 +61,7 @@ pub(crate) struct LayerFile {
     id: LayerId,
     path: PathBuf,
     source: Source,
+    checksum: FrameChecksum,
     pub len: u64,
     pub head_len: u64,
     /// Each window, with the number of pages that come before it.
@@ -81,13 +82,15 @@ impl LayerFile {
     pub fn open_remote(file: RemoteFile, id: LayerId) -> Result<Self> {
         let url = file.url();
         let object = file.object;
-        let index = file.read(0..object.head.min(object.len), |head| {
-            FORMAT.decode(head, &url, id.0).map(<[u8]>::to_vec)
+        let (version, index) = file.read(0..object.head.min(object.len), |head| {
+            FORMAT.decode(head, &url, id.0).map(|(version, index)| (version, index.to_vec()))
         })?;
-        Self::new(Source::Remote(file), &url, id, &index, object.len)
+        Self::new(Source::Remote(file), &url, id, (version, &index), object.len)
     }
 
-    fn new(source: Source, path: &Path, id: LayerId, index: &[u8], len: u64) -> Result<Self> {
+    fn new(source: Source, path: &Path, id: LayerId, table: (u32, &[u8]), len: u64) -> Result<Self> {
+        let (version, index) = table;
+        let checksum = if version == 1 { FrameChecksum::Blake3 } else { FrameChecksum::Xxh3 };
         let invalid = || Error::damaged(path, "its index makes no sense");
 
         let ([_compressed, count], rest) = <[U32; 2]>::read_from_prefix(index).map_err(|_| invalid())?;
@@ -105,14 +108,15 @@ impl LayerFile {
             && windows.iter().all(|(window, mask, _)| window.0 < Window::LIMIT && !mask.is_empty())
             && frames.len() == page_count.div_ceil(FRAME_PAGES)
             && frames.iter().all(|frame| {
-                (CHECKSUM_LEN..=CHECKSUM_LEN + FRAME_SIZE).contains(&(frame.len.get() as usize))
+                (checksum.size()..=checksum.size() + FRAME_SIZE).contains(&(frame.len.get() as usize))
             });
         ensure!(sound, invalid());
         let end = |frame: &FrameEntry| frame.offset.get().saturating_add(frame.len.get().into());
         ensure!(frames.iter().all(|frame| end(frame) <= len), Error::cut_short(path));
         let head_len = (HEADER_LEN + index.len()) as u64;
         let ahead = ReadAhead::default();
-        Ok(Self { id, path: path.to_owned(), source, len, head_len, windows, page_count, frames, ahead })
+        let path = path.to_owned();
+        Ok(Self { id, path, source, checksum, len, head_len, windows, page_count, frames, ahead })
     }
 
     pub fn is_remote(&self) -> bool {
@@ -190,10 +194,9 @@ impl LayerFile {
         SCRATCH.with_borrow_mut(|(stored, plain, zstd)| {
             let entry = self.frames[frame];
             let check = |stored: &[u8]| {
-                let (expected, payload) = stored.split_at(CHECKSUM_LEN);
                 let damaged =
                     || Error::damaged(&self.path, format!("frame {frame} does not match its checksum"));
-                ensure!(checksum_at(self.id.0, frame as u64, payload) == *expected, damaged());
+                ensure!(self.checksum.holds(self.id, frame, stored), damaged());
                 Ok(())
             };
             let start = entry.offset.get();
@@ -209,7 +212,7 @@ impl LayerFile {
                     Ok(())
                 })?,
             }
-            let payload = &stored[CHECKSUM_LEN..];
+            let payload = &stored[self.checksum.size()..];
             let len = (self.page_count - frame * FRAME_PAGES).min(FRAME_PAGES) * PAGE_SIZE;
             if payload.len() == len {
                 return Ok(take(payload));
@@ -301,9 +304,10 @@ impl Packer {
             let packed =
                 compress.then(|| self.zstd.compress_to_buffer(plain, &mut self.packed[..plain.len() - 1]));
             let payload = packed.and_then(Result::ok).map_or(plain, |len| &self.packed[..len]);
-            let len = u32::try_from(CHECKSUM_LEN + payload.len()).expect("a frame is small");
+            let checksum = FrameChecksum::of(id, frame, payload);
+            let len = u32::try_from(checksum.len() + payload.len()).expect("a frame is small");
             frames.push(FrameEntry { offset: U64::new(self.stored.len() as u64), len: len.into() });
-            self.stored.extend(checksum_at(id.0, frame as u64, payload).as_bytes());
+            self.stored.extend(checksum);
             self.stored.extend(payload);
         }
         frames

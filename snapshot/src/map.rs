@@ -77,11 +77,11 @@ impl<L: Clone + PartialEq> ExtentMap<L> {
     /// The window's extents, in order.
     pub fn extents(&self, window: Window) -> impl Iterator<Item = (Range<usize>, Option<&L>)> {
         let leaf = self.leaf(window);
-        let tags = leaf.map_or(&[0; WINDOW_PAGES], |leaf| &leaf.tags);
-        let mut next = [u16::MAX; WINDOW_PAGES];
-        next[..WINDOW_PAGES - 1].copy_from_slice(&tags[1..]);
+        // Most of a disk's windows have one owner for all their pages, and each pause asks about them all.
+        let mixed = leaf.filter(|leaf| leaf.owners().all(|(_, count)| count < WINDOW_PAGES));
+        let ends = mixed.map_or(Mask::of(WINDOW_PAGES - 1..WINDOW_PAGES), Leaf::ends_of_extents);
         let mut start = 0;
-        Mask::from_fn(|slot| tags[slot] != next[slot]).slots().map(move |last| {
+        ends.slots().map(move |last| {
             let slots = start..last + 1;
             start = slots.end;
             (slots, leaf.and_then(|leaf| leaf.owner(last)))
@@ -120,6 +120,12 @@ impl<L: Clone + PartialEq> Leaf<L> {
         let theirs = self.owners.iter().enumerate().map(|entry| their_tag(entry).unwrap_or(u16::MAX));
         let translated: Vec<u16> = std::iter::once(0).chain(theirs).collect();
         Mask::from_fn(|slot| translated[usize::from(self.tags[slot])] == other.tags[slot])
+    }
+
+    fn ends_of_extents(&self) -> Mask {
+        let mut next = [u16::MAX; WINDOW_PAGES];
+        next[..WINDOW_PAGES - 1].copy_from_slice(&self.tags[1..]);
+        Mask::from_fn(|slot| self.tags[slot] != next[slot])
     }
 
     fn place_of(&self, owner: &L) -> Option<usize> {

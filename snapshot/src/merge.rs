@@ -56,9 +56,10 @@ fn choose<'a>(layers: &mut [Usage<'a>]) -> Vec<&'a Layer> {
 /// How `image` uses each of the `unshared` layers.
 fn uses<'a>(image: &'a Image, unshared: &HashSet<LayerId>) -> Result<Vec<Usage<'a>>> {
     let mut counts = BTreeMap::new();
-    for (layer, count) in image.owners().filter(|(layer, _)| unshared.contains(&layer.id())) {
+    for (layer, count) in image.owners() {
         counts.entry(layer.id()).or_insert((layer, 0)).1 += count;
     }
+    counts.retain(|id, _| unshared.contains(id));
     let measure = |(layer, live): (&'a Layer, usize)| {
         Ok(Usage { layer, live, dead: layer.pages()?.count().saturating_sub(live) })
     };

@@ -12,7 +12,7 @@ use crate::header::Format;
 use crate::layer_file::LayerFile;
 use crate::{Checkpoint, CheckpointId, Doing, Error, Layer, LayerId, Object, Result, Store, durable};
 
-const FORMAT: Format = Format { name: "manifest", magic: *b"FORKMNFT", version: 1 };
+const FORMAT: Format = Format { name: "manifest", magic: *b"FORKMNFT", versions: 1..=1 };
 
 /// A checkpoint in a bucket: its file, and where its layers are.
 #[derive(Serialize, Deserialize)]
@@ -32,7 +32,7 @@ impl Manifest {
 
     /// Checks and reads what [`Self::encode`] wrote. `url` names the object in errors.
     pub fn decode(bytes: &[u8], url: &str, id: CheckpointId) -> Result<Self> {
-        let table = FORMAT.decode(bytes, Path::new(url), id.0)?;
+        let (_, table) = FORMAT.decode(bytes, Path::new(url), id.0)?;
         postcard::from_bytes(table).map_err(|_| Error::damaged(Path::new(url), "its table makes no sense"))
     }
 }

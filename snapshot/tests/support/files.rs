@@ -84,16 +84,15 @@ pub fn checkpoint_of(postcard: &[u8]) -> Vec<u8> {
 
 /// A layer of one page, whose one frame has the right checksum whatever it holds.
 pub fn layer_of(payload: &[u8]) -> Vec<u8> {
-    let len = u32::try_from(32 + payload.len()).unwrap();
+    let len = u32::try_from(16 + payload.len()).unwrap();
     let mut words = [0; 22];
     // Compressed, one window, window 0, its first page; then the frame's offset and length.
     words[..4].copy_from_slice(&[1, 1, 0, 1]);
     words[19..].copy_from_slice(&[64 + 88, 0, len]);
     let mut file = with_table(&SAMPLE.layer, words.map(u32::to_le_bytes).as_flattened());
     file.truncate(HEADER_LEN + 88);
-    let mut key = [0; 32];
-    key[..16].copy_from_slice(&LAYER.0);
-    [&file, &blake3::keyed_hash(&key, payload).as_bytes()[..], payload].concat()
+    let seed = twox_hash::XxHash3_64::oneshot(&[LAYER.0, [0; 16]].concat());
+    [&file, &twox_hash::XxHash3_128::oneshot_with_seed(seed, payload).to_le_bytes()[..], payload].concat()
 }
 
 pub struct Scratch {
