@@ -138,6 +138,14 @@ impl Forkling {
         forkling
     }
 
+    /// Lets guests reach the server at `address`, on loopback. Returns the address that it has for them.
+    pub fn open_egress_to(&self, address: &str) -> String {
+        let (_, port) = address.split_once(':').unwrap();
+        self.home.create().unwrap();
+        fs::write(self.home.path().join("config.toml"), format!("egress = ['localhost:{port}']")).unwrap();
+        format!("host.forkling.internal:{port}")
+    }
+
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(&self.program);
         self.user.map(|user| command.uid(user).gid(user));

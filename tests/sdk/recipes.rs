@@ -25,12 +25,10 @@ mod long {
         });
 
         let forkling = Forkling::with_templates(&format!("recipe-{language}"));
-        let (_, port) = proxy.split_once(':').unwrap();
-        fs::write(forkling.home.path().join("config.toml"), format!("egress = ['localhost:{port}']"))
-            .unwrap();
+        let proxy = forkling.open_egress_to(&proxy);
         let script = format!(
             "forkling template build with-{language} -f examples/templates/{language}.Dockerfile --memory 1G \
-                --build-arg http_proxy=http://host.forkling.internal:{port}
+                --build-arg http_proxy=http://{proxy}
             pytest -q tests/sdk/recipes.py -k with_{language}"
         );
         let report = with_sdk(&forkling, &script, Path::new(ROOT));

@@ -20,12 +20,8 @@ mod long {
         registry.push("library/postgres", "17", &TestImage::new(vec![fs::read(layer).unwrap()], config));
 
         let forkling = Forkling::with_templates("compose");
-        let (_, port) = registry.host.split_once(':').unwrap();
-        fs::write(forkling.home.path().join("config.toml"), format!("egress = ['localhost:{port}']"))
-            .unwrap();
-        let script = format!(
-            "python $ROOT/examples/migrations.py --restart --mirror http://host.forkling.internal:{port}"
-        );
+        let mirror = forkling.open_egress_to(&registry.host);
+        let script = format!("python $ROOT/examples/migrations.py --restart --mirror http://{mirror}");
         let printed = with_sdk(&forkling, &script, scratch.path());
         let said = |name: &str| Vec::from_iter(printed.lines().filter_map(|line| line.strip_prefix(name)));
         assert_eq!(said("failed: "), ["cast", "drop the odd rows"], "{printed}");

@@ -235,7 +235,7 @@ impl BuildOptions {
                 references.push(reference.clone());
             }
             Some(Source::Dockerfile { text, args, .. }) => {
-                let file = Dockerfile::parse(text.as_bytes())?;
+                let (file, _) = parse_dockerfile(text, None)?;
                 let globals = file.global_args(args)?;
                 for stage in &file.stages {
                     references.extend(file.base(stage, &globals));

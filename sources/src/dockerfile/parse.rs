@@ -20,9 +20,9 @@ const RUN_SCRIPT: &str =
 impl Dockerfile {
     /// Parses UTF-8 text of at most 1 MiB, and refuses instructions and flags that cannot be built.
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        ensure!(bytes.len() <= MAX_BYTES, "the Dockerfile is over the limit of 1 MiB");
+        ensure!(bytes.len() <= MAX_BYTES, "it is over the limit of 1 MiB");
         let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-        let Some(text) = text else { bail!("the Dockerfile is not UTF-8 text; save it as that") };
+        let Some(text) = text else { bail!("it is not UTF-8 text; save it as that") };
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
         let mut file = Self { escape: escape(&text), args: Vec::new(), stages: Vec::new() };
 
@@ -34,7 +34,7 @@ impl Dockerfile {
             let copy = std::mem::take(&mut rest);
             for parsed in syntax::parse_iter(&copy).map_err(|error| explain(&error, &text))? {
                 let parsed = parsed.map_err(|error| explain(&error, &text))?;
-                let Some(start) = start(&parsed) else { bail!("the Dockerfile has an unknown instruction") };
+                let Some(start) = start(&parsed) else { bail!("it has an unknown instruction") };
                 if start < read_up_to {
                     continue;
                 }
@@ -57,7 +57,7 @@ impl Dockerfile {
                     continue 'anew;
                 }
             }
-            ensure!(!file.stages.is_empty(), "the Dockerfile has no FROM");
+            ensure!(!file.stages.is_empty(), "it has no FROM");
             return Ok(file);
         }
     }
@@ -75,7 +75,7 @@ fn escape(text: &str) -> char {
 fn explain(error: &syntax::Error, text: &str) -> Error {
     match error.line().checked_sub(1).and_then(|index| text.lines().nth(index)) {
         Some(line) => at(error.line())(format!("{error:#}: {:.80}", line.trim())),
-        None => Error::Invalid(format!("the Dockerfile is malformed: {error}")),
+        None => Error::Invalid(format!("it is malformed: {error}")),
     }
 }
 

@@ -86,8 +86,7 @@ impl Call {
         }
     }
 
-    /// Python's SDK says that a sandbox was killed in mid-call only if the error does not say "was not found".
-    /// JavaScript's passes the message on, so that has the words which programs know from E2B.
+    /// The SDKs pass the message on, so it has the words which programs know from E2B.
     fn explain(&self, problem: Problem) -> Fault {
         let fault = Fault::from(problem);
         let is_gone = || self.target.daemon.engine.sandbox(self.target.id()).is_none();
