@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
 
 use clap::{Args, Parser};
-use forkling_engine::{Baseline, DEFAULT_TEMPLATE, parse_size};
+use forkling_engine::{Baseline, DEFAULT_TEMPLATE, Mount, parse_size};
 use forkling_image::Image;
 use forkling_server::LevelFilter;
 
@@ -13,9 +13,11 @@ use crate::compare::{DiffArguments, EachArguments};
 use crate::config::STORE_VARIABLE;
 use crate::duration::parse_ms;
 use crate::guest::ExecOptions;
+use crate::listing::ListArguments;
 use crate::ssh::SshArguments;
+use crate::team::{EventArguments, KeyCommand, ProjectCommand, SecretCommand, UsageArguments, VolumeCommand, WebhookCommand, parse_mount};
 use crate::templates::TemplateCommand;
-use crate::variables::Variables;
+use crate::variables::{Variables, parse_flag};
 
 /// Pause a Linux sandbox, resume it in milliseconds, fork it copy-on-write.
 ///
@@ -152,13 +154,7 @@ pub enum Command {
         reboot: bool,
     },
     /// List sandboxes
-    Ls {
-        /// List checkpoints instead
-        #[arg(long)]
-        checkpoints: bool,
-        #[arg(long)]
-        json: bool,
-    },
+    Ls(ListArguments),
     /// Show all that is known of a sandbox
     Inspect(Query),
     /// End and delete sandboxes or checkpoints; without --tree, their forks are not affected
@@ -189,6 +185,25 @@ pub enum Command {
     /// Build, list, tag and remove templates
     #[command(subcommand)]
     Template(TemplateCommand),
+    /// Make, list, fill and remove folders that sandboxes share
+    #[command(subcommand)]
+    Volume(VolumeCommand),
+    /// Store values that are put into a sandbox's HTTPS requests, and that it never sees
+    #[command(subcommand)]
+    Secret(SecretCommand),
+    /// Make, list and remove projects, and set their quotas
+    #[command(subcommand)]
+    Project(ProjectCommand),
+    /// Make, list and revoke keys
+    #[command(subcommand)]
+    Key(KeyCommand),
+    /// Show the processor time, memory and storage of each project
+    Usage(UsageArguments),
+    /// Show who did what, and why the daemon did what it did by itself
+    Events(EventArguments),
+    /// Have events posted to an address
+    #[command(subcommand)]
+    Webhook(WebhookCommand),
     /// Show what the store takes up, in all and for each thing in it
     Df(Format),
     /// Free now what nothing needs, and the build cache
@@ -283,6 +298,18 @@ pub struct SandboxOptions {
     /// Of what the daemon's egress opens, allow only these domains, addresses and ranges, or `none`
     #[arg(long, value_name = "DESTINATION", value_delimiter = ',')]
     pub allow: Vec<String>,
+    /// Log what it reaches and is denied, for `events --network`
+    #[arg(long)]
+    pub log_network: bool,
+    /// Mount a volume, writable by default, or a folder that the daemon offers, read-only by default; may be repeated
+    #[arg(long = "mount", value_name = "VOLUME|/FOLDER:/PATH[:ro|:rw]", value_parser = parse_mount)]
+    pub mounts: Vec<Mount>,
+    /// Let it use a secret, whose placeholder it gets in a variable of that name; may be repeated
+    #[arg(long = "secret", value_name = "[VARIABLE=]NAME")]
+    pub secrets: Vec<String>,
+    /// A label, for `ls` and `usage`; may be repeated
+    #[arg(short, long = "label", value_name = "NAME=VALUE", value_parser = parse_flag)]
+    pub labels: Vec<(String, String)>,
     /// Pause after this long without a request or work; the next request wakes it
     #[arg(long, value_name = "DURATION", value_parser = parse_ms)]
     pub idle: Option<u64>,
@@ -387,6 +414,12 @@ pub struct ServeArguments {
     /// Inside the emulated host, an address of the real machine
     #[arg(long, hide = true)]
     pub own_address: Vec<Ipv4Addr>,
+    /// Inside the emulated host, the JSON of a folder that may be mounted
+    #[arg(long, hide = true)]
+    pub folder: Vec<String>,
+    /// Inside the emulated host, an address that webhooks may reach
+    #[arg(long, hide = true)]
+    pub webhook_target: Vec<String>,
     /// Leave the terminal's session and close inherited descriptors
     #[arg(long, hide = true)]
     pub detached: bool,

@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use forkling_engine::{Egress, Home, StoreAddress, parse_size};
+use forkling_engine::{Egress, Home, HostFolder, StoreAddress, parse_size};
 use serde::Deserialize;
 
 /// Stands for an empty list of destinations.
@@ -16,6 +16,8 @@ pub const STORE_VARIABLE: &str = "FORKLING_STORE";
 #[serde(default, deny_unknown_fields)]
 pub struct ConfigFile {
     egress: Option<List>,
+    webhooks: Option<List>,
+    pub folders: Vec<HostFolder>,
     store: Option<String>,
     #[serde(alias = "cache-size")]
     cache_size: Option<String>,
@@ -39,6 +41,18 @@ pub fn destinations(list: &[String]) -> Vec<String> {
     entries.map(str::to_owned).collect()
 }
 
+impl List {
+    /// The file's list, unless there are flags.
+    fn unless(list: Option<&Self>, flags: &[String]) -> Result<Egress> {
+        let list = match list {
+            Some(Self::Joined(list)) if flags.is_empty() => std::slice::from_ref(list),
+            Some(Self::Apart(list)) if flags.is_empty() => list,
+            _ => flags,
+        };
+        Ok(Egress::parse(destinations(list))?)
+    }
+}
+
 impl ConfigFile {
     pub fn read(home: &Home) -> Result<Self> {
         let read = || -> Result<Self> {
@@ -46,18 +60,17 @@ impl ConfigFile {
                 Err(error) if error.kind() == ErrorKind::NotFound => Self::default(),
                 text => toml::from_str(&text?)?,
             };
-            file.egress(&[]).and(file.store(None)).and(file.cache_size()).map(|_| file)
+            file.egress(&[]).and(file.webhook_targets(&[])).and(file.store(None)).and(file.cache_size()).map(|_| file)
         };
         read().with_context(|| format!("cannot read {}", path(home).display()))
     }
 
     pub fn egress(&self, flags: &[String]) -> Result<Egress> {
-        let list = match &self.egress {
-            Some(List::Joined(list)) if flags.is_empty() => std::slice::from_ref(list),
-            Some(List::Apart(list)) if flags.is_empty() => list,
-            _ => flags,
-        };
-        Ok(Egress::parse(destinations(list))?)
+        List::unless(self.egress.as_ref(), flags)
+    }
+
+    pub fn webhook_targets(&self, flags: &[String]) -> Result<Egress> {
+        List::unless(self.webhooks.as_ref(), flags)
     }
 
     /// An empty one counts as none given.

@@ -3,8 +3,8 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use forkling_engine::{Caches, Config, CreateOptions, Route, format_size};
+use anyhow::{Context, Result, ensure};
+use forkling_engine::{Caches, Config, CreateOptions, ErrorKind, Route, format_size};
 use forkling_image::Image;
 use forkling_server::{Authority, Client, Host, ServeOptions, Status};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
@@ -42,6 +42,9 @@ pub fn serve(session: &Session, arguments: ServeArguments) -> Result<u8> {
     // The daemon outside has read the file, and QEMU is set up for what it found.
     let file = if inside { ConfigFile::default() } else { ConfigFile::read(&session.home)? };
     engine.egress = file.egress(&arguments.egress)?;
+    engine.webhook_targets = file.webhook_targets(&arguments.webhook_target)?;
+    engine.folders = arguments.folder.iter().map(|json| serde_json::from_str(json)).collect::<Result<_, _>>()?;
+    engine.folders.extend(file.folders.clone());
     engine.store = file.store(arguments.store.as_deref())?;
     for (flag, given, setting) in [
         ("memory-reserve", arguments.memory_reserve, &mut engine.memory_reserve_bytes),
@@ -74,7 +77,11 @@ fn detach() -> Result<()> {
 
 /// The SDKs give up on a request after a minute, so what takes longer is done here first.
 pub fn environment(session: &Session) -> Result<u8> {
-    setup(session, &SetupOptions::default())?;
+    let advice = "set FORKLING_KEY to one of its keys instead of FORKLING_PROJECT";
+    ensure!(session.project().is_none(), "the SDKs know a project only by their key; {advice}");
+    if !session.is_remote() {
+        setup(session, &SetupOptions::default())?;
+    }
     let client = session.client()?;
     let Status { url, domain, egress, .. } = client.status();
     // With any of these missing, some calls would go to E2B's own hosts.
@@ -83,7 +90,7 @@ pub fn environment(session: &Session) -> Result<u8> {
         print(format!("export E2B_{name}='{}'", value.replace('\'', r"'\''")))?;
     }
     print("unset E2B_DEBUG")?;
-    if egress.is_empty() {
+    if egress.is_empty() && !session.is_remote() {
         eprintln!("forkling: {}", egress_is_closed(&session.home));
     }
     Ok(0)
@@ -108,9 +115,12 @@ pub fn drain(session: &Session) -> Result<u8> {
 /// Returns once the daemon's process is gone. With none running there is nothing to do.
 fn end(session: &Session, request: fn(&Client) -> forkling_engine::Result<()>) -> Result<u8> {
     let _spinner = progress::spinner("pausing every sandbox");
+    if session.is_remote() {
+        return request(&session.client()?).context("the daemon runs on").map(|()| 0);
+    }
     // A daemon that holds the lock and is not ready is either starting or stopping.
     while session.home.is_locked() {
-        if let Some(client) = Client::of(&session.home)? {
+        if let Some(client) = session.running_client()? {
             let pid = i32::try_from(client.status().pid).ok().and_then(Pid::from_raw);
             let process = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
             request(&client).context("the daemon runs on, so as to lose nothing")?;
@@ -127,10 +137,13 @@ fn end(session: &Session, request: fn(&Client) -> forkling_engine::Result<()>) -
 
 pub fn status(session: &Session, json: bool) -> Result<u8> {
     let home = session.home.path().display();
-    let client = Client::of(&session.home)?
+    let client = session.running_client()?
         .with_context(|| format!("no daemon is serving {home}; the next command that needs one starts it"))?;
     let status = client.status();
-    let caches = client.caches()?;
+    let caches = match client.caches() {
+        Err(error) if error.kind() == ErrorKind::Forbidden => None,
+        caches => Some(caches?),
+    };
     if json {
         let mut both = serde_json::to_value(status)?;
         both["caches"] = serde_json::to_value(caches)?;
@@ -139,11 +152,15 @@ pub fn status(session: &Session, json: bool) -> Result<u8> {
     let Status { pid, host, url, egress, store, .. } = status;
     let egress = if egress.is_empty() { "closed".to_owned() } else { egress.join(", ") };
     let host = host.as_str();
-    print(format!("pid     {pid}\nhost    {host}\nurl     {url}\nhome    {home}\negress  {egress}"))?;
+    if session.is_remote() {
+        print(format!("host    {host}\nurl     {url}\nproject {}\negress  {egress}", client.project_info()?.name))?;
+    } else {
+        print(format!("pid     {pid}\nhost    {host}\nurl     {url}\nhome    {home}\negress  {egress}"))?;
+    }
     if let Some(store) = store {
         print(format!("store   {store}"))?;
     }
-    let Caches { warm_bytes, warm_limit_bytes, layer_bytes, kept_workers, standbys, .. } = caches;
+    let Some(Caches { warm_bytes, warm_limit_bytes, layer_bytes, kept_workers, standbys, .. }) = caches else { return Ok(0) };
     let [warm, limit, layers] = [warm_bytes, warm_limit_bytes, layer_bytes].map(format_size);
     print(format!("warm    {warm} of {limit} (kept workers: {kept_workers}, standbys: {standbys})"))?;
     print(format!("layers  {layers} in RAM")).map(|()| 0)
@@ -156,11 +173,15 @@ pub fn setup(session: &Session, options: &SetupOptions) -> Result<u8> {
         templates.extend(Image::USUAL.map(Image::name));
     }
     let source = options.kernel_source.as_deref();
-    check_tools(&session.cache, source.is_none(), &templates, !options.cache_only)?;
-    with_disks(&session.cache, &templates, || match source {
-        Some(_) => build_kernel(&session.cache, source),
-        None => ensure_kernel(&session.cache),
-    })?;
+    if session.is_remote() {
+        ensure!(source.is_none() && !options.cache_only, "those flags are for this machine's cache; unset FORKLING_URL");
+    } else {
+        check_tools(&session.cache, source.is_none(), &templates, !options.cache_only)?;
+        with_disks(&session.cache, &templates, || match source {
+            Some(_) => build_kernel(&session.cache, source),
+            None => ensure_kernel(&session.cache),
+        })?;
+    }
     if !options.cache_only {
         let client = session.client()?;
         for template in templates {

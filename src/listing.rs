@@ -3,23 +3,43 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use forkling_engine::{CheckpointInfo, SandboxInfo, format_size};
+use forkling_engine::{CheckpointInfo, ListOptions, Mount, SandboxInfo, Settings, SortKey, State, format_size};
 use forkling_server::Client;
-use serde::Serialize;
 
-use crate::output::{or_dash, print, print_json, printable, table, table_with};
+use crate::names::by_name;
+use crate::output::{age, or_dash, print, print_json, printable, show, table};
 use crate::session::Session;
 
 pub const PAGE_SIZE: u64 = 4096;
 
-/// Prints a list as JSON, or as a table with a row for each item.
-fn show<T: Serialize, const N: usize>(
-    items: Vec<T>,
+#[derive(clap::Args)]
+pub struct ListArguments {
+    /// List checkpoints instead
+    #[arg(long, conflicts_with_all = ["labels", "states", "template", "sort", "reverse", "limit"])]
+    checkpoints: bool,
+    /// Only those with this label; may be repeated
+    #[arg(short, long = "label", value_name = "NAME[=VALUE]")]
+    labels: Vec<String>,
+    /// Only those that are running, paused, exited or interrupted
+    #[arg(long = "state", value_name = "STATE", value_delimiter = ',', value_parser = by_name::<State>)]
+    states: Vec<State>,
+    /// Only those from this template
+    #[arg(short, long, value_name = "NAME[:TAG]")]
+    template: Option<String>,
+    /// created, name, state or template; or most first, memory, stored or active [default: created]
+    #[arg(long, value_name = "ORDER", value_parser = by_name::<SortKey>)]
+    sort: Option<SortKey>,
+    /// Turn the order round
+    #[arg(short, long)]
+    reverse: bool,
+    /// Only the first so many
+    #[arg(short = 'n', long, value_name = "N")]
+    limit: Option<usize>,
+    /// Print only their ids
+    #[arg(short, long, conflicts_with_all = ["json", "checkpoints"])]
+    quiet: bool,
+    #[arg(long)]
     json: bool,
-    header: [&str; N],
-    row: impl Fn(T) -> [String; N],
-) -> Result<u8> {
-    if json { print_json(&items) } else { print(table_with(header, items.into_iter().map(row))).map(|()| 0) }
 }
 
 /// Where a durable state is kept.
@@ -27,18 +47,44 @@ fn place(in_bucket: bool) -> String {
     if in_bucket { "bucket" } else { "here" }.into()
 }
 
-pub fn list(session: &Session, json: bool) -> Result<u8> {
-    let header = ["ID", "NAME", "STATE", "STORED", "TEMPLATE", "CPUS", "MEMORY", "CREATED"];
-    show(session.list(Client::list)?, json, header, |info| {
-        let SandboxInfo { id, name, state, template, shape, created_at, in_bucket, daemon, .. } = info;
+pub fn list(session: &Session, arguments: ListArguments) -> Result<u8> {
+    if arguments.checkpoints {
+        return checkpoints(session, arguments.json);
+    }
+    let mut options = ListOptions::default();
+    options.labels = arguments.labels;
+    options.states = arguments.states;
+    options.template = arguments.template;
+    options.sort = arguments.sort.unwrap_or_default();
+    options.reverse = arguments.reverse;
+    options.limit = arguments.limit;
+    options.usage = !arguments.quiet;
+    let all = session.list(|client| client.list_with(&options))?;
+    if arguments.quiet {
+        return all.iter().try_for_each(|info| print(&info.id)).map(|()| 0);
+    }
+    let header = ["ID", "NAME", "STATE", "STORED", "TEMPLATE", "CPUS", "MEMORY", "CREATED", "RESIDENT", "OWN", "ACTIVE", "LABELS"];
+    show(all, arguments.json, header, |info| {
+        let SandboxInfo { id, name, state, template, shape, created_at, in_bucket, daemon, usage, settings, .. } = info;
         let state = if daemon.is_some() { "elsewhere" } else { state.as_str() }.into();
         let cpus = shape.cpus.to_string();
         let memory = format_size(shape.memory_bytes);
-        [id.to_string(), or_dash(name), state, place(in_bucket), template, cpus, memory, created_at]
+        let usage = usage.map(|it| [format_size(it.resident_bytes), format_size(it.stored_bytes), age(&it.active_at)]);
+        let [resident, own, active] = usage.unwrap_or_default();
+        let labels = or_dash(labels(&settings).map(|all| format!("{all:.200}")));
+        [id.to_string(), or_dash(name), state, place(in_bucket), template, cpus, memory, created_at, resident, own, active, labels]
     })
 }
 
-pub fn checkpoints(session: &Session, json: bool) -> Result<u8> {
+fn joined(parts: impl Iterator<Item = String>) -> Option<String> {
+    Some(printable(&Vec::from_iter(parts).join(","))).filter(|all| !all.is_empty())
+}
+
+fn labels(settings: &Settings) -> Option<String> {
+    joined(settings.metadata.iter().map(|(name, value)| format!("{name}={value}")))
+}
+
+fn checkpoints(session: &Session, json: bool) -> Result<u8> {
     let header = ["ID", "NAME", "STATE", "STORED", "SANDBOX", "SEALED"];
     show(session.list(Client::checkpoints)?, json, header, |info| {
         let state = info.state();
@@ -69,6 +115,7 @@ pub fn inspect(session: &Session, sandbox: &str, json: bool) -> Result<u8> {
     let worker = info.worker.as_ref();
     let idle = info.settings.idle_ms.map(Duration::from_millis);
     let pages = worker.map(|worker| (worker.fetched_pages, worker.stored_pages));
+    let mount = |it: &Mount| format!("{}:{}:{}", it.source, it.path, if it.is_writable() { "rw" } else { "ro" });
     let fields = [
         ("id", Some(info.id.to_string())),
         ("name", info.name),
@@ -77,6 +124,8 @@ pub fn inspect(session: &Session, sandbox: &str, json: bool) -> Result<u8> {
         ("reason", info.reason.as_deref().map(printable)),
         ("template", Some(info.template)),
         ("shape", Some(info.shape.to_string())),
+        ("labels", labels(&info.settings)),
+        ("mounts", joined(info.settings.mounts.iter().map(mount))),
         ("parent", info.parent.map(|parent| parent.to_string())),
         ("created", Some(info.created_at)),
         ("checkpoint", Some(format!("{} of {}", info.checkpoint.id, info.checkpoint.sealed_at))),

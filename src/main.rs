@@ -7,6 +7,7 @@ mod arguments;
 mod bench;
 mod compare;
 mod config;
+mod credentials;
 mod daemon;
 mod demo;
 mod doctor;
@@ -15,6 +16,7 @@ mod guest;
 mod listing;
 mod machine;
 mod mcp;
+mod names;
 mod output;
 mod packaging;
 mod prerequisites;
@@ -24,6 +26,7 @@ mod scratch;
 mod session;
 mod ssh;
 mod store;
+mod team;
 mod templates;
 mod transfer;
 mod tree;
@@ -53,7 +56,8 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> Result<u8> {
-    let session = &Session::from_env()?;
+    let is_about_this_machine = matches!(command, Command::Doctor(_) | Command::Bench(_) | Command::Serve(_) | Command::Ca);
+    let session = &if is_about_this_machine { Session::local()? } else { Session::from_env()? };
     match command {
         Command::Doctor(arguments) => doctor::doctor(session, arguments),
         Command::Setup(options) => daemon::setup(session, &options),
@@ -89,8 +93,14 @@ fn run(command: Command) -> Result<u8> {
         Command::Df(Format { json }) => store::usage(session, json),
         Command::Gc(Format { json }) => store::collect(session, json),
         Command::Verify(Format { json }) => store::verify(session, json),
-        Command::Ls { checkpoints: true, json } => listing::checkpoints(session, json),
-        Command::Ls { checkpoints: false, json } => listing::list(session, json),
+        Command::Ls(arguments) => listing::list(session, arguments),
+        Command::Volume(command) => team::volume(session, command),
+        Command::Secret(command) => team::secret(session, command),
+        Command::Project(command) => team::project(session, command),
+        Command::Key(command) => team::key(session, command),
+        Command::Usage(arguments) => team::usage(session, arguments),
+        Command::Events(arguments) => team::events(session, arguments),
+        Command::Webhook(command) => team::webhook(session, command),
         Command::Inspect(Query { sandbox, json }) => listing::inspect(session, &sandbox, json),
         Command::Logs { sandbox } => listing::logs(session, &sandbox),
 

@@ -1,6 +1,7 @@
 //! Results on standard output, and errors on standard error.
 
 use std::io::{ErrorKind, Write};
+use std::time::SystemTime;
 
 use anyhow::Result;
 
@@ -57,6 +58,23 @@ pub fn table<const N: usize>(rows: &[[String; N]]) -> String {
 /// The same below a line of headings.
 pub fn table_with<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     table(&Vec::from_iter([header.map(str::to_owned)].into_iter().chain(rows)))
+}
+
+/// Prints a list as JSON, or as a table with a row for each item.
+pub fn show<T: serde::Serialize, const N: usize>(items: Vec<T>, json: bool, header: [&str; N], row: impl Fn(T) -> [String; N]) -> Result<u8> {
+    if json { print_json(&items) } else { print(table_with(header, items.into_iter().map(row))).map(|()| 0) }
+}
+
+/// How long ago a time in RFC 3339 was, in one unit.
+pub fn age(time: &str) -> String {
+    let since =
+        humantime::parse_rfc3339(time).ok().and_then(|time| SystemTime::now().duration_since(time).ok());
+    match since.unwrap_or_default().as_secs() {
+        seconds @ ..120 => format!("{seconds}s"),
+        seconds @ ..7200 => format!("{}m", seconds / 60),
+        seconds @ ..172_800 => format!("{}h", seconds / 3600),
+        seconds => format!("{}d", seconds / 86_400),
+    }
 }
 
 /// A cell that may have nothing to show.

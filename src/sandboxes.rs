@@ -6,28 +6,38 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail, ensure};
 use forkling_engine::{
-    CheckpointOptions, CreateOptions, ErrorKind, ForkOptions, GrowOptions, ResumeOptions, SandboxInfo, State,
+    CheckpointOptions, CreateOptions, ErrorKind, ForkOptions, GrowOptions, Mount, ResumeOptions, SandboxInfo, State,
     Traffic,
 };
 use forkling_server::{Client, Limits};
 
 use crate::arguments::{CheckpointArguments, SandboxOptions, SetArguments};
-use crate::guest::{self, ExecOptions};
-use crate::output::{print, report_all};
+use crate::guest::{self, ExecOptions, remote};
+use crate::output::{print, printable, report_all};
 use crate::session::Session;
 use crate::variables::Variables;
 use crate::{config, prerequisites, templates};
 
 /// What the flags leave out of the shape is the template's.
 pub fn options_of(session: &Session, flags: SandboxOptions, name: Option<String>) -> Result<CreateOptions> {
-    let SandboxOptions { template, cpus, memory, disk, kernel, allow, idle, cpu_budget } = flags;
+    let SandboxOptions { template, cpus, memory, disk, kernel, allow, log_network, mounts, secrets, labels, idle, cpu_budget } = flags;
     let mut options = CreateOptions::default();
     options.template = template;
     options.name = name;
     options.kernel = kernel;
     options.settings.idle_ms = idle;
     options.cpu_budget_ms = cpu_budget;
+    options.settings.mounts = mounts;
+    options.settings.metadata = labels.into_iter().collect();
+    for flag in &secrets {
+        let (variable, name) = flag.split_once('=').unwrap_or((flag, flag));
+        let secret = session.client()?.secret(name)?;
+        let advice = format!("give it some with `forkling secret set {name} --host`");
+        ensure!(!secret.hosts.is_empty(), "the secret {name} is bound to no host; {advice}");
+        options.settings.env.insert(variable.to_owned(), secret.placeholder);
+    }
     let traffic = &mut options.settings.traffic;
+    traffic.log = log_network;
     traffic.allow_out = config::destinations(&allow);
     if !allow.is_empty() {
         traffic.deny_out.push(Traffic::EVERYWHERE.to_owned());
@@ -49,17 +59,20 @@ pub fn start(session: &Session, options: CreateOptions) -> Result<(Client, Sandb
         prerequisites::ensure(&session.cache, &options)?;
     }
     let client = session.client()?;
-    if !options.settings.traffic.allow_out.is_empty() && client.status().egress.is_empty() {
+    if !options.settings.traffic.allow_out.is_empty() && client.status().egress.is_empty() && !session.is_remote() {
         eprintln!("forkling: {}", config::egress_is_closed(&session.home));
     }
-    let _kernel = options.kernel.as_mut().map(|path| hand_over(session, path)).transpose()?;
+    let _kernel = options.kernel.as_mut().map(|path| hand_over(session, &client, path)).transpose()?;
     let create = || {
         let _spinner = prerequisites::starting(&client, &options.template);
         client.create(&options)
     };
     let sandbox = match create() {
         Err(error) if error.kind() == ErrorKind::NeedsSetup => {
-            prerequisites::ensure(&session.cache, &options)?;
+            match session.is_remote() {
+                true => prerequisites::boot(&client, &options)?,
+                false => prerequisites::ensure(&session.cache, &options)?,
+            }
             create()?
         }
         other => other?,
@@ -68,13 +81,17 @@ pub fn start(session: &Session, options: CreateOptions) -> Result<(Client, Sandb
 }
 
 /// Copies a file to where the daemon can see it, for as long as the result lives, and points `path` there.
-fn hand_over(session: &Session, path: &mut std::path::PathBuf) -> Result<tempfile::TempPath> {
+fn hand_over(session: &Session, client: &Client, path: &mut std::path::PathBuf) -> Result<Option<tempfile::TempPath>> {
+    if !session.shares_files() {
+        *path = client.upload(fs::File::open(&*path).with_context(|| format!("cannot read {}", path.display()))?)?;
+        return Ok(None);
+    }
     let folder = session.home.incoming();
     let copy = fs::create_dir_all(&folder).and_then(|()| tempfile::NamedTempFile::new_in(&folder));
     let copy = copy.and_then(|copy| fs::copy(&*path, copy.path()).map(|_| copy.into_temp_path()));
     let copy = copy.with_context(|| format!("cannot copy {} to {}", path.display(), folder.display()))?;
     *path = copy.to_path_buf();
-    Ok(copy)
+    Ok(Some(copy))
 }
 
 pub fn create(
@@ -85,7 +102,7 @@ pub fn create(
 ) -> Result<u8> {
     let env = variables.read()?;
     let mut options = options_of(session, flags, name)?;
-    options.settings.env = env;
+    options.settings.env = env.into_iter().chain(options.settings.env).collect();
     print(start(session, options)?.1.id).map(|()| 0)
 }
 
@@ -142,7 +159,11 @@ pub fn remove(session: &Session, sandboxes: &[String], tree: bool, keep: Option<
 }
 
 pub fn rollback(session: &Session, sandbox: &str, checkpoint: &str) -> Result<u8> {
-    Ok(session.client_for(sandbox)?.rollback(sandbox, checkpoint).map(|_| 0)?)
+    let info = session.client_for(sandbox)?.rollback(sandbox, checkpoint)?;
+    for Mount { source, path, .. } in &info.settings.mounts {
+        eprintln!("forkling: {} is left as it is, since it mounts {}", printable(path), printable(source));
+    }
+    Ok(0)
 }
 
 pub fn set(
@@ -184,13 +205,6 @@ pub fn checkpoint(session: &Session, arguments: CheckpointArguments) -> Result<u
 pub fn forward(session: &Session, sandbox: &str, listen: Option<IpAddr>, ports: [u16; 2]) -> Result<u8> {
     let id = session.client_for(sandbox)?.inspect(sandbox)?.id;
     session.with_agent(id.as_str(), |connect| guest::forward(connect, listen, ports))
-}
-
-/// `SB:PATH`, unless a slash before the colon shows a local path, as in `./a:b`. No path means the home.
-fn remote(argument: &OsStr) -> Option<(&str, &str)> {
-    let (sandbox, path) = argument.to_str()?.split_once(':')?;
-    (!sandbox.is_empty() && !sandbox.contains('/'))
-        .then_some((sandbox, if path.is_empty() { "." } else { path }))
 }
 
 pub fn copy(session: &Session, source: &OsStr, destination: &OsStr) -> Result<u8> {

@@ -1,6 +1,6 @@
-//! What every command works with: a home, a cache, and the way to the home's daemon.
+//! What every command works with: a home, a cache, and the way to its daemon.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -9,10 +9,11 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use forkling_engine::{Cache, Error, Home, SandboxInfo, State};
+use forkling_engine::{Cache, Error, Home, Project, SandboxInfo, State};
 use forkling_server::{Client, Host, HostKind, Status};
 
 use crate::config::{ConfigFile, STORE_VARIABLE};
+use crate::credentials::Credentials;
 use crate::guest::Connect;
 use crate::{prerequisites, progress};
 
@@ -28,20 +29,28 @@ pub struct Session {
     /// Whether a daemon started from here ends with this process. Such a one has no store.
     tied: bool,
     noticed: Cell<bool>,
+    credentials: Credentials,
+    remote: OnceCell<Option<Client>>,
     /// Whether the emulated host may run on Debian's kernel, rather than wait for a build of Forkling's.
     pub takes_stock_kernel: bool,
 }
 
 impl Session {
     pub fn from_env() -> Result<Self> {
+        Ok(Self { credentials: Credentials::from_env()?, ..Self::local()? })
+    }
+
+    /// One that takes no notice of an address, a key or a project.
+    pub fn local() -> Result<Self> {
         HostKind::from_env()?;
         let (home, cache) = (Home::from_env()?, Cache::from_env()?);
-        Ok(Self { home, cache, tied: false, noticed: false.into(), takes_stock_kernel: false })
+        let (credentials, remote) = Default::default();
+        Ok(Self { home, cache, credentials, remote, tied: false, noticed: false.into(), takes_stock_kernel: false })
     }
 
     /// One for a scratch home, whose daemon ends with this process.
     pub fn scratch(home: &Path) -> Result<Self> {
-        Ok(Self { home: Home::new(home)?, tied: true, ..Self::from_env()? })
+        Ok(Self { home: Home::new(home)?, tied: true, ..Self::local()? })
     }
 
     /// Chooses the host, says so if it is the emulated one, and builds what that needs.
@@ -60,9 +69,41 @@ impl Session {
         Ok(host)
     }
 
-    /// The daemon's client. Starts the daemon if none runs.
+    /// Whether the daemon is not the home's.
+    pub fn is_remote(&self) -> bool {
+        self.credentials.url.is_some()
+    }
+
+    /// Whether the daemon can read this machine's files, and may for this key.
+    pub fn shares_files(&self) -> bool {
+        !self.is_remote() && self.credentials.key.is_none()
+    }
+
+    pub fn project(&self) -> Option<&Project> {
+        self.credentials.project.as_ref()
+    }
+
+    /// The daemon's client, unless it is the home's and does not run.
+    pub fn running_client(&self) -> Result<Option<Client>> {
+        if self.remote.get().is_none() {
+            let _ = self.remote.set(self.credentials.remote_client()?);
+        }
+        let client = self.remote.get().cloned().flatten().map_or_else(|| Client::of(&self.home), |it| Ok(Some(it)))?;
+        Ok(client.map(|client| self.credentials.apply(client)))
+    }
+
+    /// [`Self::client`], in `project` if there is one.
+    pub fn client_in(&self, project: Option<Project>) -> Result<Client> {
+        Ok(project.iter().fold(self.client()?, |client, project| client.in_project(project)))
+    }
+
+    /// The daemon's client. Starts the home's daemon if none runs.
     pub fn client(&self) -> Result<Client> {
-        let client = Client::of(&self.home)?.map_or_else(|| self.start_daemon(), Ok)?;
+        let client = match self.running_client()? {
+            Some(client) if self.is_remote() => return Ok(client),
+            Some(client) => client,
+            None => self.credentials.apply(self.start_daemon()?),
+        };
         let running = client.status().host.as_str();
         let wanted = HostKind::from_env()?.map_or(running, HostKind::as_str);
         ensure!(
@@ -75,7 +116,7 @@ impl Session {
     /// Whether a daemon could have anything to show. With a store, even a new home's does.
     pub fn is_in_use(&self) -> bool {
         let store = || ConfigFile::read(&self.home)?.store(std::env::var(STORE_VARIABLE).ok().as_deref());
-        self.home.is_in_use() || !matches!(store(), Ok(None))
+        self.is_remote() || self.home.is_in_use() || !matches!(store(), Ok(None))
     }
 
     /// Asks the daemon for a listing, which in a home never used needs no daemon to be empty.

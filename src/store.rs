@@ -40,13 +40,14 @@ pub fn verify(session: &Session, json: bool) -> Result<u8> {
     if json {
         return print_json(&found).map(|_| code);
     }
-    for Damage { holder, problems, .. } in &found.damaged {
+    for Damage { holder, project, problems, .. } in &found.damaged {
         let fate = match holder.kind {
             HolderKind::Template => " (it will boot anew)",
             HolderKind::BuildCache => " (it was emptied)",
             _ => "",
         };
         let label = holder.name.as_ref().unwrap_or(&holder.id);
+        let label = if project.is_default() { label.clone() } else { format!("{label} of the project {project}") };
         print(format!("{} {label}{fate}: {}", holder.kind.as_str(), problems.join("; ")))?;
     }
     let affected = format!("{} affected by damage", found.damaged.len());

@@ -1,7 +1,7 @@
 //! `template build`, `ls`, `tag` and `rm`.
 
 use std::fs;
-use std::io::{BufWriter, Write};
+use std::io::{BufWriter, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -186,6 +186,18 @@ fn read_secret(flag: &str) -> Result<(String, Secret)> {
     Ok((id.to_owned(), Secret(value.with_context(|| format!("the secret {id}"))?)))
 }
 
+/// A layout goes as a tar.
+fn upload_image(client: &Client, path: &Path) -> Result<PathBuf> {
+    if !path.is_dir() {
+        return Ok(client.upload(fs::File::open(path)?)?);
+    }
+    let mut archive = tar::Builder::new(tempfile::tempfile()?);
+    archive.append_dir_all(".", path)?;
+    let mut file = archive.into_inner()?;
+    file.rewind()?;
+    Ok(client.upload(file)?)
+}
+
 fn build(session: &Session, arguments: BuildArguments) -> Result<u8> {
     let BuildArguments { name, context, file, image, from, build_arg, target, .. } = arguments;
     let mut options = BuildOptions::default();
@@ -221,17 +233,18 @@ fn build(session: &Session, arguments: BuildArguments) -> Result<u8> {
     let logins = options.add_docker_logins().context("using no saved login");
     logins.unwrap_or_else(|error| report(&error));
     let mut image = None;
-    if let Some(Source::ImageFile(path)) = &options.source {
+    if let Some(Source::ImageFile(path)) = options.source.as_ref().filter(|_| session.shares_files()) {
         let disk_bytes = options.shape(Shape::default())?.disk_bytes;
         image = Some(Image::open(path, arguments.image_name.as_deref(), disk_bytes)?);
     }
     let client = match &from {
         Some(sandbox) => session.client_for(sandbox)?,
+        None if session.is_remote() => session.client()?,
         None => prerequisites::ensure_kernel(&session.cache).and_then(|()| session.client())?,
     };
 
     // On the emulated host, the daemon sees little but the home.
-    let incoming = session.home.incoming();
+    let incoming = if session.shares_files() { session.home.incoming() } else { std::env::temp_dir() };
     let cannot_write = || format!("cannot write in {}", incoming.display());
     let spinner = progress::spinner("handing the files to the daemon");
     let mut _folder = None;
@@ -242,6 +255,9 @@ fn build(session: &Session, arguments: BuildArguments) -> Result<u8> {
         let folder = made.path().to_owned();
         image.store(&folder)?;
         options.source = Some(Source::StoredImage { folder, digest: image.digest });
+    } else if let Some(Source::ImageFile(path)) = &mut options.source {
+        *path = upload_image(&client, path).with_context(|| format!("cannot upload {}", path.display()))?;
+        options.image_name = arguments.image_name;
     } else if let Some((Source::Dockerfile { context: tar, .. }, path)) =
         options.source.as_mut().zip(dockerfile)
     {
@@ -253,9 +269,12 @@ fn build(session: &Session, arguments: BuildArguments) -> Result<u8> {
         let both = folder.canonicalize().ok().zip(incoming.canonicalize().ok());
         let holds_home = both.is_some_and(|(folder, incoming)| incoming.starts_with(folder));
         let advice = "put the Dockerfile and its files in a folder of their own";
-        ensure!(!holds_home, "the context {} holds Forkling's home; {advice}", folder.display());
+        ensure!(!holds_home || !session.shares_files(), "the context {} holds Forkling's home; {advice}", folder.display());
         context::pack(folder, Some(&path), &mut out)?;
         out.flush().with_context(cannot_write)?;
+        if !session.shares_files() {
+            *tar = Some(client.upload(out.get_ref().reopen()?)?);
+        }
     }
     drop(spinner);
 

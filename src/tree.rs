@@ -1,12 +1,11 @@
 //! `tree`.
 
 use std::collections::HashMap;
-use std::time::SystemTime;
 
 use anyhow::Result;
 use forkling_engine::{HolderKind, TreeNode, format_size};
 
-use crate::output::{or_dash, print, print_json, table};
+use crate::output::{age, or_dash, print, print_json, table};
 use crate::session::Session;
 
 /// Beyond this indent the last sibling goes straight below its parent too, so that a long search stays narrow.
@@ -70,13 +69,3 @@ fn short(id: &str) -> String {
     id.chars().take(12).collect()
 }
 
-fn age(time: &str) -> String {
-    let since =
-        humantime::parse_rfc3339(time).ok().and_then(|time| SystemTime::now().duration_since(time).ok());
-    match since.unwrap_or_default().as_secs() {
-        seconds @ ..120 => format!("{seconds}s"),
-        seconds @ ..7200 => format!("{}m", seconds / 60),
-        seconds @ ..172_800 => format!("{}h", seconds / 3600),
-        seconds => format!("{}d", seconds / 86_400),
-    }
-}

@@ -16,7 +16,7 @@ pub struct Variables {
     pub env_file: Vec<PathBuf>,
 }
 
-fn parse_flag(text: &str) -> Result<(String, String), &'static str> {
+pub fn parse_flag(text: &str) -> Result<(String, String), &'static str> {
     let (name, value) =
         text.split_once('=').filter(|(name, _)| !name.is_empty()).ok_or("expected NAME=VALUE")?;
     Ok((name.into(), value.into()))

@@ -1,6 +1,6 @@
 //! The guest's PID 1: sets the system up, then serves the host over vsock.
 //!
-//! `server` accepts connections and routes each one's request: to `files`, to `process`, to `interpreter`, or to one of
+//! `server` accepts connections and routes each one's request: to `files`, to `process`, to `interpreter`, to `volumes`, or to one of
 //! the small modules beside them. The messages are in `forkling-protocol`.
 
 #[macro_use]
@@ -27,7 +27,9 @@ mod server;
 mod start;
 mod survey;
 mod sys;
+mod trust;
 mod users;
+mod volumes;
 
 use std::convert::Infallible;
 use std::process::ExitCode;
@@ -60,6 +62,7 @@ fn run() -> Result<Infallible> {
         growth: growth::Growth::default(),
         jobs: process::Jobs::new(children),
         machine: start::Machine::new()?,
+        mounts: volumes::Mounts::default(),
         watchers: files::Watchers::default(),
     }));
     pool::run(|| children.reap())?;

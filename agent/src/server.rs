@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forkling_protocol::stream::read_frame;
+use forkling_protocol::volume::VolumeRequest;
 use forkling_protocol::{Call, Reply, Request, Started, SurveyRequest, VERSION, frame};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -20,7 +21,8 @@ use crate::growth::Growth;
 use crate::interpreter::Contexts;
 use crate::process::Jobs;
 use crate::start::Machine;
-use crate::{dial, etc, files, hooks, image, metrics, pool, process, survey, sys};
+use crate::volumes::Mounts;
+use crate::{dial, etc, files, hooks, image, metrics, pool, process, survey, sys, trust};
 
 pub struct Agent {
     pub children: &'static Children,
@@ -28,6 +30,7 @@ pub struct Agent {
     pub growth: Growth,
     pub jobs: Jobs,
     pub machine: Machine,
+    pub mounts: Mounts,
     pub watchers: Watchers,
 }
 
@@ -66,7 +69,7 @@ fn admit(agent: &'static Agent, connection: &Connection) -> bool {
         receive(connection).and_then(|request| match request {
             // A restored guest answers sooner for not waking another thread. Only growth and hooks
             // block, and all other requests are meant to wait for them.
-            Request::Start(_) | Request::Eval(_) | Request::Survey(SurveyRequest::Hold) => {
+            Request::Start(_) | Request::Eval(_) | Request::Survey(SurveyRequest::Hold) | Request::Volume(VolumeRequest::Attach(_)) => {
                 handle(agent, connection, request)
             }
             _ => pool::run(move || conclude(&owned, handle(agent, &owned, request))),
@@ -92,6 +95,10 @@ fn handle(agent: &'static Agent, connection: &Connection, request: Request) -> R
         Request::Start(start) => {
             let is_copy = agent.machine.start(&start)?;
             start.capacity.iter().for_each(|capacity| agent.growth.note(capacity));
+            agent.mounts.keep_only(&start.mounts);
+            if let Some(Err(error)) = start.authority.as_deref().map(trust::install) {
+                eprintln!("forkling-agent warns: cannot install the proxy's certificate: {error}");
+            }
             if is_copy {
                 agent.contexts.reseed();
                 hooks::AFTER_FORK.run(agent.children);
@@ -109,6 +116,7 @@ fn handle(agent: &'static Agent, connection: &Connection, request: Request) -> R
         Request::Tree(request) => files::handle(&agent.watchers, connection, request),
         Request::Image(request) => image::handle(&agent.machine, connection, request),
         Request::Survey(request) => survey::handle(&agent.machine, connection, request),
+        Request::Volume(request) => agent.mounts.handle(connection, request),
         Request::PollWatcher { id } => agent.watchers.poll(connection, &id).and_then(done),
         Request::RemoveWatcher { id } => agent.watchers.remove(&id).and_then(done),
         Request::Dial { port } => dial::dial(connection, port),

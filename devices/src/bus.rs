@@ -150,8 +150,9 @@ impl Devices {
 
     /// Joins `stream` to a new vsock connection to `guest_port`, once the guest's driver is up.
     /// The stream is closed if the guest refuses or too many connections are open.
-    pub fn connect(&self, guest_port: u32, stream: UnixStream) {
-        self.vsock.with_device(|vsock| vsock.connect(guest_port, stream));
+    /// One in the background does not count in [`Self::has_connections`].
+    pub fn connect(&self, guest_port: u32, stream: UnixStream, is_background: bool) {
+        self.vsock.with_device(|vsock| vsock.connect(guest_port, stream, is_background));
         self.vsock.kick();
     }
 

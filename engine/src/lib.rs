@@ -17,6 +17,8 @@
 //! # Ok::<(), forkling_engine::Error>(())
 //! ```
 //!
+//! An engine acts in the default project. [`Engine::in_project`] gives a handle that sees only another.
+//!
 //! # Layout
 //!
 //! Each folder uses only those below it.
@@ -29,6 +31,7 @@
 //! | `template` | `Templates`, `Builder` | boots and builds templates |
 //! | `replication` | `Replicator` | keeps the catalog and a bucket in step |
 //! | `sandbox` | `Sandboxes`, `Registry` | the only writer of a sandbox's state |
+//! | `team` | `Team` | projects, keys, quotas, volumes, secrets and webhooks |
 //! | `cluster` | `Ownership` | which daemon may run a sandbox |
 //! | `storage` | `Storage`, `Catalog` | the only SQL; collection and compaction |
 //! | `runtime` | `Runtime`, `Vm`, `MemoryBudget` | virtual machines; never touches the catalog |
@@ -54,23 +57,26 @@ mod replication;
 mod runtime;
 mod sandbox;
 mod storage;
+mod team;
 mod template;
 mod util;
 
 pub use compare::{ChangeKind, Diff, DiffOptions, FileChange, ProcessInfo};
-pub use engine::{Config, EachOptions, Engine, Trial, check_export};
+pub use engine::{Config, EachOptions, Engine, ListOptions, SortKey, Trial, check_export};
 pub use forkling_bucket::Address as StoreAddress;
 #[doc(hidden)]
 pub use forkling_net::Route;
-pub use forkling_net::{BadDestination, Egress};
+pub use forkling_net::{BadDestination, Egress, RANDOM_PREFIX, references};
 #[doc(hidden)]
 pub use forkling_snapshot::FAILPOINT_VARIABLE;
 pub use forkling_sources as sources;
 pub use forkling_vmm::{Baseline, Confinement, KvmAbility, try_kvm};
+pub use forkling_volume as volume;
 #[doc(hidden)]
 pub use host::Recipe;
 pub use host::{Cache, Home, HomeLock, Progress, check_lazy_paging, run_worker_if_asked};
 pub use model::{
+    EventInfo, EventOptions, HostFolder, KeyInfo, KeyOptions, Mount, NewKey, Project, ProjectInfo, Quota, ReportOptions, ReportRow, Role, SandboxUsage, SecretInfo, SecretOptions, VolumeInfo, VolumeOptions, WebhookInfo, WebhookOptions,
     Caches, CheckpointInfo, CheckpointOptions, Collection, CpuBudget, CreateOptions, DEFAULT_TAG,
     DEFAULT_TEMPLATE, Damage, DurablePoint, Error, ErrorKind, ForkOptions, GrowOptions, Holder, HolderKind,
     HolderUsage, Lifetime, OnTimeout, PROBE_TEMPLATE, PauseOptions, Result, ResumeOptions, SandboxId,
@@ -80,6 +86,7 @@ pub use model::{
 };
 use model::{LEAST_IDLE_TIME, check_name, image_of};
 pub use runtime::{Cancel, Console};
+pub use team::check_host_folders;
 pub use template::{Action, Base, BuildOptions, LogLine, Login, Secret, Source, Step};
 #[doc(hidden)]
 pub use template::{HostTask, HostTaskRunner};

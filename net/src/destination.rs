@@ -46,7 +46,7 @@ pub(crate) fn is_name(name: &str) -> bool {
 }
 
 impl Host {
-    fn parse(text: &str) -> Option<Self> {
+    pub fn parse(text: &str) -> Option<Self> {
         if let Ok(range) = text.parse::<IpNet>().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)) {
             return Some(Self::Range(range.trunc()));
         }
@@ -58,6 +58,19 @@ impl Host {
                 Some(parent) => is_name(parent).then(|| Self::Suffix(format!(".{parent}"))),
                 None => is_name(name).then(|| Self::Name(name.to_owned())),
             },
+        }
+    }
+
+    /// The name, if it is a whole one.
+    pub fn name(&self) -> Option<&str> {
+        if let Self::Name(name) = self { Some(name) } else { None }
+    }
+
+    /// A name that it has, if it is a domain or a wildcard.
+    pub fn example(&self, only_wildcards: bool) -> Option<String> {
+        match self {
+            Self::Suffix(suffix) => Some(format!("any{suffix}")),
+            _ => self.name().filter(|_| !only_wildcards).map(str::to_owned),
         }
     }
 

@@ -90,8 +90,7 @@ fn look_up(gate: &Gate, question: &Query) -> Answer {
 }
 
 fn addresses(gate: &Gate, name: &str, question: &Query) -> Answer {
-    let found =
-        if name == HOST_NAME { Ok(vec![Ipv4Addr::LOCALHOST.into()]) } else { resolver::addresses(name) };
+    let found = resolver::addresses(name);
     let v4 = |address| if let IpAddr::V4(address) = address { Some(address) } else { None };
     let found: Vec<_> = match found {
         Ok(found) => found.into_iter().filter_map(v4).collect(),

@@ -1,4 +1,4 @@
-//! Which names have resolved to which addresses. All sandboxes share it, so a fork can use its parent's look-ups.
+//! Which names have resolved to which addresses, for one guest.
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::Ipv4Addr;
@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 /// An answer is remembered for one to two generations.
 const GENERATION: Duration = Duration::from_secs(3600);
-const GENERATION_SIZE: usize = 32_768;
+const GENERATION_SIZE: usize = 4096;
 /// Names under a wildcard can be made up without end.
 const NAMES_PER_ADDRESS: usize = 256;
 

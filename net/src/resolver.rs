@@ -10,6 +10,8 @@ use hickory_proto::rr::{Name, Record, RecordType};
 use hickory_proto::serialize::binary::BinDecodable;
 use tracing::Dispatch;
 
+use crate::destination::HOST_NAME;
+
 pub(crate) const PORT: u16 = 53;
 /// The largest message over UDP that is not fragmented on any usual path.
 pub(crate) const MAX_DATAGRAM: u16 = 1232;
@@ -31,6 +33,9 @@ impl From<ResponseCode> for Answer {
 
 /// The name's addresses as the host's own programs see them, or the answer that says why it has none.
 pub(crate) fn addresses(name: &str) -> Result<Vec<IpAddr>, Answer> {
+    if name == HOST_NAME {
+        return Ok(vec![Ipv4Addr::LOCALHOST.into()]);
+    }
     // The last dot turns the search domains off, but the C library then misses the name in /etc/hosts.
     let listed = in_hosts_file(name);
     if !listed.is_empty() {

@@ -1,6 +1,7 @@
 //! What the operator opens, and what a sandbox closes again. Nothing here touches the network.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
 
 use ipnet::{IpNet, Ipv4Net};
 
@@ -26,7 +27,11 @@ const NOT_PUBLIC: [Ipv4Net; 11] = [
     block([224, 0, 0, 0], 3),
 ];
 
+/// Many sites share an address at these, so a domain opens them only to a protocol that names its site.
+pub(crate) const WEB_PORTS: [u16; 2] = [80, 443];
+
 /// Where a guest wants to go.
+#[derive(Clone)]
 pub(crate) struct Target {
     pub address: Ipv4Addr,
     /// `None` asks whether any port is open.
@@ -35,9 +40,29 @@ pub(crate) struct Target {
     pub names: Vec<String>,
     /// Whether the address is one of the host's.
     pub is_own: bool,
+    /// Whether the protocol has named no server, so that `names` are only a guess.
+    pub is_opaque: bool,
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.names.first().filter(|_| self.closed_block().is_none() || !self.is_opaque) {
+            Some(name) => write!(f, "{name}:{}", self.socket_address().port()),
+            None => self.socket_address().fmt(f),
+        }
+    }
 }
 
 impl Target {
+    pub fn socket_address(&self) -> SocketAddrV4 {
+        SocketAddrV4::new(self.address, self.port.unwrap_or(0))
+    }
+
+    /// The same place, for a protocol that has named its server.
+    pub fn named(&self, name: &str) -> Self {
+        Self { names: vec![name.to_owned()], is_opaque: false, ..*self }
+    }
+
     /// If the address is not public, the widest range that opens it. `0.0.0.0/0` must not open everything.
     pub fn closed_block(&self) -> Option<IpNet> {
         let special = NOT_PUBLIC.into_iter().find(|block| block.contains(&self.address));
@@ -46,6 +71,16 @@ impl Target {
 }
 
 impl Destination {
+    fn is_domain(&self) -> bool {
+        matches!(self.host, Host::Name(_) | Host::Suffix(_))
+    }
+
+    /// A domain opens a port to any protocol only if it names that port.
+    fn opens(&self, target: &Target) -> bool {
+        let is_for_any = !self.is_domain() || self.port.is_some_and(|port| !WEB_PORTS.contains(&port));
+        (is_for_any || !target.is_opaque) && self.has(target)
+    }
+
     fn has(&self, target: &Target) -> bool {
         self.port.zip(target.port).is_none_or(|(own, wanted)| own == wanted)
             && match &self.host {
@@ -93,6 +128,7 @@ impl Egress {
             port: Some(to.port()),
             names: vec![name.to_owned()],
             is_own: own.contains(&address),
+            is_opaque: false,
         };
         target.closed_block().is_none() || self.allows(&target)
     }
@@ -102,7 +138,11 @@ impl Egress {
         let is_explicit = |entry: &&Destination| {
             block.is_none_or(|block| matches!(&entry.host, Host::Range(range) if block.contains(range)))
         };
-        self.0.iter().filter(is_explicit).any(|entry| entry.has(target))
+        self.0.iter().filter(is_explicit).any(|entry| entry.opens(target))
+    }
+
+    pub(crate) fn hosts(&self) -> impl Iterator<Item = &Host> {
+        self.0.iter().map(|entry| &entry.host)
     }
 
     pub(crate) fn allows_name(&self, name: &str) -> bool {
@@ -126,7 +166,16 @@ impl Narrowing {
     pub(crate) fn allows(&self, target: &Target) -> bool {
         let denies =
             |entry: &Destination| (target.port.is_some() || entry.port.is_none()) && entry.has(target);
-        self.allow.iter().any(|entry| entry.has(target)) || !self.deny.iter().any(denies)
+        self.allow.iter().any(|entry| entry.opens(target)) || !self.deny.iter().any(denies)
+    }
+
+    /// Those that it allows.
+    pub(crate) fn hosts(&self) -> impl Iterator<Item = &Host> {
+        self.allow.iter().map(|entry| &entry.host)
+    }
+
+    pub(crate) fn denies_names(&self) -> bool {
+        self.deny.iter().any(Destination::is_domain)
     }
 
     /// A query carries data out too, so one who denies everything denies that.
@@ -146,7 +195,7 @@ mod tests {
 
     fn target(address: &str, port: u16, name: &str) -> Target {
         let names = name.split_terminator(',').map(str::to_owned).collect();
-        Target { address: address.parse().unwrap(), port: Some(port), names, is_own: false }
+        Target { address: address.parse().unwrap(), port: Some(port), names, is_own: false, is_opaque: false }
     }
 
     fn egress(list: &str) -> Egress {
@@ -199,6 +248,13 @@ mod tests {
             !allows(80, "pypi.org") && !allows(443, "") && !allows(443, "github.com,notpypi.org,xgithub.com")
         );
         assert!(list.allows_name("pypi.org") && !list.allows_name("key.pypi.org"));
+    }
+
+    #[test]
+    fn a_protocol_that_names_no_server_needs_its_own_port_in_the_entry() {
+        let opens = |entry, port| egress(entry).allows(&Target { is_opaque: true, ..target("203.0.113.7", port, "a.test") });
+        assert!(opens("a.test:22", 22) && opens("public", 443));
+        assert!(!opens("a.test", 22) && !opens("a.test", 443) && !opens("a.test:443", 443));
     }
 
     #[test]

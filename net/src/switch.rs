@@ -11,9 +11,8 @@ use mio::{Events, Interest, Poll, Registry, Token, Waker};
 use parking_lot::Mutex;
 
 use crate::gate::{Gate, HostNetwork};
-use crate::names::Names;
 use crate::stack::Stack;
-use crate::{Egress, Narrowing, Route};
+use crate::{Egress, Policy, Route, Url, Verdict};
 
 const STOP: Token = Token(usize::MAX);
 
@@ -47,23 +46,35 @@ impl Network {
         let waiting = Arc::new(Waiting { registry: poll.registry().try_clone()?, links: Mutex::default() });
         let watched = waiting.clone();
         thread::Builder::new().name("switch".into()).spawn(move || watched.watch(poll))?;
-        let outside = Arc::new(HostNetwork { egress, route, daemon_port, names: Names::new().into() });
+        let outside = Arc::new(HostNetwork { egress, route, daemon_port, outside: Default::default() });
         Ok(Self { outside, waiting, stop })
     }
 
-    /// Connects a guest. `wire` carries one frame in each message, and `log` gets a line for each denial.
+    /// Connects a guest. `wire` carries one frame in each message, and `log` gets a line for each denial,
+    /// and for each place reached if the policy says so.
     pub fn attach(
         &self,
         wire: Arc<OwnedFd>,
-        narrowing: Narrowing,
-        log: impl Fn(&str) + Send + Sync + 'static,
+        policy: Policy,
+        log: impl Fn(Verdict, &str) + Send + Sync + 'static,
     ) -> io::Result<Arc<Link>> {
-        let gate = Arc::new(Gate::new(self.outside.clone(), narrowing, Box::new(log)));
+        let gate = Arc::new(Gate::new(self.outside.clone(), policy, Box::new(log)));
         let link = Arc::new(Link { waiting: self.waiting.clone(), wire, gate, waker: Mutex::default() });
         self.waiting.links.lock().insert(link.token(), Arc::downgrade(&link));
         let wire = link.wire.as_raw_fd();
         self.waiting.registry.register(&mut SourceFd(&wire), link.token(), Interest::READABLE)?;
         Ok(link)
+    }
+
+    /// Sends a request from the daemon itself, and returns the status of its answer. It blocks for up to 15 seconds.
+    /// An address that is not public must be in `private`.
+    pub fn post(&self, url: &Url, private: &Egress, headers: &[(&str, &str)], body: Vec<u8>) -> io::Result<u16> {
+        self.outside.post(url, private, headers, body)
+    }
+
+    /// Fails with `PermissionDenied` if [`Self::post`] would refuse the address as it resolves now.
+    pub fn check_post(&self, url: &Url, private: &Egress) -> io::Result<()> {
+        self.outside.targets(url, private).map(drop)
     }
 }
 
@@ -116,8 +127,8 @@ impl Link {
     }
 
     /// Replaces the sandbox's rules. Open connections that the new rules forbid are cut.
-    pub fn narrow(&self, narrowing: Narrowing) {
-        *self.gate.narrowing.lock() = narrowing;
+    pub fn set_policy(&self, policy: Policy) {
+        *self.gate.policy.lock() = policy.into();
         if let Some(waker) = &*self.waker.lock() {
             let _ = waker.wake();
         }

@@ -21,10 +21,12 @@ use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
 use smoltcp::time::Instant;
 use smoltcp::wire::{HardwareAddress, IpCidr};
 
-use crate::dns;
 use crate::endpoints::{Context, Endpoints, NAME_SERVER};
-use crate::gate::{Gate, Permit};
+use crate::gate::{Gate, Plan};
+use crate::proxy::{self, Inspected};
+use crate::rules::Target;
 use crate::wire::{Port, Wire};
+use crate::{dns, outside};
 
 const MAX_CONNECTIONS: usize = 1024;
 /// Each has a thread.
@@ -34,11 +36,6 @@ const BUFFERS: [usize; 2] = [256 << 10, 64 << 10];
 const LARGE_BUFFERS: usize = 64;
 /// A guest forgets a closed connection without a word if the other end stays open.
 const PROBE_HALF_CLOSED: Duration = Duration::from_secs(75);
-/// A guest's own keep-alives end here, so these stand in for them outside. They hold a NAT's entry, which
-/// can expire after four idle minutes, and find a peer that is gone.
-const KEEP_ALIVE_IDLE: Duration = Duration::from_secs(60);
-const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(15);
-const KEEP_ALIVE_PROBES: u32 = 8;
 
 pub(crate) struct Connections {
     interface: Interface,
@@ -50,8 +47,7 @@ pub(crate) struct Connections {
 }
 
 struct Connection {
-    /// `None` for the name server, which judges each query instead.
-    permit: Option<Permit>,
+    peer: Peer,
     /// A stream socket that does not block.
     outside: OwnedFd,
     stage: Stage,
@@ -61,6 +57,14 @@ struct Connection {
     /// Once the guest has closed its side: what it sent that has yet to go out.
     unsent: Option<Vec<u8>>,
     is_delivered: bool,
+}
+
+/// What is at the other end of a connection's socket.
+enum Peer {
+    /// It judges each query itself.
+    NameServer,
+    Server(Target),
+    Proxy(Inspected),
 }
 
 enum Stage {
@@ -117,18 +121,19 @@ impl Connections {
         if self.all.len() >= MAX_CONNECTIONS {
             return gate.deny("TCP", format_args!("a sandbox may have {MAX_CONNECTIONS} connections open"));
         }
-        let (permit, outside) = if ends.other == NAME_SERVER {
-            (None, self.start_name_server(gate)?)
+        let (peer, outside) = if ends.other == NAME_SERVER {
+            (Peer::NameServer, self.start_name_server(gate)?)
         } else {
-            let permit = gate.open("TCP", ends.other)?;
-            let outside = dial(permit.address).ok()?;
-            (Some(permit), outside.into())
+            match gate.open_tcp(ends.other)? {
+                Plan::Direct(permit) => (Peer::Server(permit.target), dial(permit.address).ok()?.into()),
+                Plan::Inspect(target) => proxy::start(gate, target).map(|(held, end)| (Peer::Proxy(held), end)).ok()?,
+            }
         };
         let interest = Interest::READABLE | Interest::WRITABLE;
         registry.register(&mut SourceFd(&outside.as_raw_fd()), ends.token(), interest).ok()?;
         let stage = Stage::Connecting(packet.to_vec());
         let connection = Connection {
-            permit,
+            peer,
             outside,
             stage,
             readable: true,
@@ -165,10 +170,7 @@ impl Connections {
         connection.readable = true;
         connection.writable = true;
         let Stage::Connecting(first) = &mut connection.stage else { return };
-        let is_connected = rustix::net::getpeername(&connection.outside).is_ok();
-        if !is_connected && matches!(sockopt::socket_error(&connection.outside), Ok(Ok(()))) {
-            return;
-        }
+        let Some(is_connected) = connection.peer.has_accepted(&connection.outside) else { return };
         let first = std::mem::take(first);
         let [incoming, outgoing] = [(); 2].map(|()| SocketBuffer::new(vec![0; size]));
         let mut socket = Socket::new(incoming, outgoing);
@@ -184,7 +186,7 @@ impl Connections {
 
     pub fn close_forbidden(&mut self, gate: &Gate) {
         self.all.retain(|_, connection| match connection.stage {
-            _ if connection.permit.as_ref().is_none_or(|permit| gate.still_allows(permit)) => true,
+            _ if connection.peer.is_still_allowed(gate) => true,
             // The guest asks again, and is refused.
             Stage::Connecting(_) => false,
             Stage::Open(handle) => {
@@ -225,12 +227,27 @@ impl Connections {
 /// Begins a connection to the outside.
 fn dial(address: SocketAddrV4) -> io::Result<TcpStream> {
     let stream = TcpStream::connect(address.into())?;
-    stream.set_nodelay(true)?;
-    sockopt::set_tcp_keepidle(&stream, KEEP_ALIVE_IDLE)?;
-    sockopt::set_tcp_keepintvl(&stream, KEEP_ALIVE_INTERVAL)?;
-    sockopt::set_tcp_keepcnt(&stream, KEEP_ALIVE_PROBES)?;
-    sockopt::set_socket_keepalive(&stream, true)?;
-    Ok(stream)
+    outside::set_up(&stream).map(|()| stream)
+}
+
+impl Peer {
+    /// Gives nothing while that is open.
+    fn has_accepted(&self, socket: &OwnedFd) -> Option<bool> {
+        if let Self::Proxy(_) = self {
+            let read = rustix::io::read(socket, &mut [0]);
+            return (read != Err(rustix::io::Errno::AGAIN)).then_some(read == Ok(1));
+        }
+        let is_connected = rustix::net::getpeername(socket).is_ok();
+        (is_connected || !matches!(sockopt::socket_error(socket), Ok(Ok(())))).then_some(is_connected)
+    }
+
+    fn is_still_allowed(&self, gate: &Gate) -> bool {
+        match self {
+            Self::NameServer => true,
+            Self::Server(target) => gate.still_allows(target),
+            Self::Proxy(inspected) => inspected.allowed.lock().as_ref().is_none_or(|target| gate.still_allows(target)),
+        }
+    }
 }
 
 fn send(socket: &OwnedFd, data: &[u8]) -> io::Result<usize> {
@@ -286,6 +303,9 @@ impl Connection {
                 (*read.as_ref().unwrap_or(&0), read)
             });
             if attempt(&mut self.readable, read.map_err(io::Error::other)?)? == Some(0) {
+                if matches!(&self.peer, Peer::Proxy(inspected) if *inspected.is_cut.borrow()) {
+                    return Err(ErrorKind::ConnectionReset.into());
+                }
                 socket.close();
             }
         }
@@ -296,8 +316,10 @@ impl Connection {
 impl Drop for Connection {
     /// Data that was cut short must not look complete.
     fn drop(&mut self) {
-        if !self.is_delivered {
-            let _ = sockopt::set_socket_linger(&self.outside, Some(Duration::ZERO));
+        match &self.peer {
+            _ if self.is_delivered => {}
+            Peer::Proxy(inspected) => _ = inspected.is_cut.send_replace(true),
+            _ => _ = sockopt::set_socket_linger(&self.outside, Some(Duration::ZERO)),
         }
     }
 }

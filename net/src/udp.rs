@@ -44,7 +44,7 @@ impl Flows {
     }
 
     fn open(&mut self, ends: Endpoints, packet: &[u8], gate: &Gate, registry: &Registry) -> Option<()> {
-        let permit = gate.open("UDP", ends.other)?;
+        let permit = gate.open_udp(ends.other)?;
         if self.0.len() >= MAX_FLOWS {
             let oldest = *self.0.iter().min_by_key(|(_, flow)| flow.used)?.0;
             self.0.remove(&oldest);
@@ -62,7 +62,7 @@ impl Flows {
     }
 
     pub fn close_forbidden(&mut self, gate: &Gate) {
-        self.0.retain(|_, flow| gate.still_allows(&flow.permit));
+        self.0.retain(|_, flow| gate.still_allows(&flow.permit.target));
     }
 
     /// Passes answers on, and says how soon to be called again without any news.

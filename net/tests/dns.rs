@@ -4,7 +4,7 @@ mod support;
 
 use std::os::unix::net::UnixDatagram;
 
-use forkling_net::{Egress, HOST_NAME, Narrowing, Network, Route};
+use forkling_net::{Egress, HOST_NAME, Network, Policy, Route};
 use forkling_protocol::network::GATEWAY;
 use hickory_proto::op::{Message, Query, ResponseCode};
 use hickory_proto::rr::{Name, RData, RecordType};
@@ -20,7 +20,7 @@ fn one_connection_carries_several_queries_and_the_rules_hold_for_each() {
     let (guest, wire) =
         socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None).unwrap();
     let guest = UnixDatagram::from(guest);
-    let _link = network.attach(wire.into(), Narrowing::default(), |_| ()).unwrap();
+    let _link = network.attach(wire.into(), Policy::default(), |_, _| ()).unwrap();
     let (mut sent, mut expected) = (1, open(&guest, [1, 53]));
     guest.set_read_timeout(Some(std::time::Duration::from_secs(120))).unwrap();
 

@@ -5,7 +5,7 @@ mod support;
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::net::UnixDatagram;
 
-use forkling_net::{Egress, Narrowing, Network, Route};
+use forkling_net::{Egress, Network, Policy, Route};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -27,7 +27,7 @@ proptest! {
         let port = server.local_addr().unwrap().port();
         let network = Network::start(Egress::parse([format!("localhost:{port}")]).unwrap(), Route::Direct, None).unwrap();
         let (guest, wire) = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None).unwrap();
-        let (guest, _link) = (UnixDatagram::from(guest), network.attach(wire.into(), Narrowing::default(), |_| ()).unwrap());
+        let (guest, _link) = (UnixDatagram::from(guest), network.attach(wire.into(), Policy::default(), |_, _| ()).unwrap());
         let expected = open(&guest, [1, port]);
         std::io::Write::write_all(&mut server.accept().unwrap().0, &[7; 500]).unwrap();
         for (kind, sequence, acknowledged, flags, window, bytes) in frames {

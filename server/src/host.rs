@@ -7,7 +7,7 @@ use forkling_engine::{Error, ErrorKind, KvmAbility, Result, parse_size, try_kvm}
 use serde::{Deserialize, Serialize};
 
 /// Where a daemon runs its guests.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum HostKind {
     /// On this machine's KVM.

@@ -19,13 +19,13 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `serve` | the daemon's start and stop, its port, and the router that joins the three sets of routes |
+//! | `serve` | the daemon's start and stop, its port, the guard that checks keys, and the router that joins the three sets of routes |
 //! | `native` | Forkling's own routes |
 //! | `e2b` | E2B's control plane |
 //! | `gateway` | requests into a sandbox: E2B's files, processes and code, and the guest's ports |
 //! | `daemon` | what all handlers share, and their way to the engine |
 //! | `telemetry` | the log and the counters |
-//! | `http` | request parsing and error responses |
+//! | `http` | request parsing, error responses, and what each route asks of a key |
 //! | `api` | the native API's types, and the [`Client`] |
 //! | `host` | the choice between KVM and the emulated host |
 
@@ -44,7 +44,7 @@ mod serve;
 mod telemetry;
 
 pub use api::authority::Authority;
-pub use api::{Client, Limits, Status};
+pub use api::{Client, FileKind, Limits, Status, Tunnel, VolumeFile};
 pub use host::{Host, HostKind};
 pub use serve::options::ServeOptions;
 pub use serve::serve;

@@ -1,5 +1,6 @@
 //! `cp`: files and folders into and out of the guest.
 
+use std::ffi::OsStr;
 use std::net::Shutdown;
 use std::path::Path;
 use std::{io, thread};
@@ -15,6 +16,13 @@ use crate::output::printable;
 
 /// A guest could otherwise fill the screen.
 const MAX_WARNINGS: usize = 20;
+
+/// `SB:PATH`, unless a slash before the colon shows a local path, as in `./a:b`. No path means the home.
+pub fn remote(argument: &OsStr) -> Option<(&str, &str)> {
+    let (sandbox, path) = argument.to_str()?.split_once(':')?;
+    (!sandbox.is_empty() && !sandbox.contains('/'))
+        .then_some((sandbox, if path.is_empty() { "." } else { path }))
+}
 
 pub fn copy_in(connect: &Connect, local: &Path, remote: &str) -> Result<u8> {
     local.metadata().with_context(|| format!("cannot read {}", local.display()))?;

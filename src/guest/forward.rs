@@ -6,6 +6,7 @@ use std::{io, thread};
 
 use anyhow::{Context, Result, bail};
 use forkling_protocol::{Request, client};
+use forkling_server::Tunnel;
 
 use super::{Connect, defused, peer};
 use crate::output::print;
@@ -57,7 +58,8 @@ fn relay(connect: &Connect, local: &TcpStream, port: u16) -> Result<()> {
     let dialed = client::perform(&guest, Request::Dial { port });
     dialed.map_err(defused).context("cannot forward a connection")?;
     local.set_nodelay(true)?;
-    let carry = |mut from: &TcpStream, mut to: &TcpStream| {
+    let local = &Tunnel::from(local.try_clone()?);
+    let carry = |mut from: &Tunnel, mut to: &Tunnel| {
         let how = if io::copy(&mut from, &mut to).is_ok() { Shutdown::Write } else { Shutdown::Both };
         let _ = to.shutdown(how);
     };

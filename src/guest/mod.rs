@@ -8,13 +8,13 @@ mod peer;
 mod ps;
 mod relay;
 
-use std::net::TcpStream;
 
 use anyhow::anyhow;
+use forkling_server::Tunnel;
 use forkling_protocol::Error;
 
 pub use cell::{printed_by, printed_within};
-pub use copy::{copy_in, copy_out};
+pub use copy::{copy_in, copy_out, remote};
 pub use exec::{ExecOptions, eval, exec, shell};
 pub use forward::{forward, parse_ports};
 pub use ps::ps;
@@ -23,7 +23,7 @@ pub use relay::notify;
 use crate::output::printable;
 
 /// Opens a fresh stream to the agent's port.
-pub type Connect<'a> = dyn Fn() -> anyhow::Result<TcpStream> + Sync + 'a;
+pub type Connect<'a> = dyn Fn() -> anyhow::Result<Tunnel> + Sync + 'a;
 
 /// Makes an error that may quote the guest safe to print.
 fn defused(error: impl Into<anyhow::Error>) -> anyhow::Error {

@@ -1,10 +1,11 @@
 //! Carries output, input and signals between this process and something running in the guest.
 
 use std::io::{self, Write};
-use std::net::{Shutdown, TcpStream};
+use std::net::Shutdown;
 use std::thread;
 
 use anyhow::{Context, Result};
+use forkling_server::Tunnel;
 use forkling_protocol::client::{self, Event};
 use forkling_protocol::{Error, JobRequest, Request, Selector};
 use signal_hook::iterator::Signals;
@@ -15,7 +16,7 @@ use super::{Connect, defused};
 /// signal becomes a request on a connection of its own, where no backlog of data can delay it.
 pub fn print_output<T>(
     connect: &Connect,
-    stream: &TcpStream,
+    stream: &Tunnel,
     mut signals: Signals,
     on_signal: impl Fn(i32) -> Request + Send,
     follow: impl FnOnce(&mut dyn FnMut(Event<'_>)) -> Result<T, Error>,

@@ -1,6 +1,6 @@
 //! One use of a tool: the parts of its answer, and its cancellation.
 
-use std::net::{Shutdown, TcpStream};
+use std::net::Shutdown;
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 use std::time::Duration;
@@ -87,7 +87,7 @@ impl Cancellation {
     /// Runs `work`, which waits on `stream`. Calls `stop` if the call is cancelled or `limit` passes first.
     pub fn supervise<T>(
         &self,
-        stream: &TcpStream,
+        stream: &Tunnel,
         limit: Duration,
         stop: impl FnOnce() + Send,
         work: impl FnOnce() -> T,

@@ -2,7 +2,6 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::io::{Read, Write};
-use std::net::TcpStream;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -11,7 +10,7 @@ use forkling_protocol::client::{self, Output};
 use forkling_protocol::frame::Kind;
 use forkling_protocol::stream::{DataReader, DataWriter, read_frame};
 use forkling_protocol::{Command, Error, Eval, MAX_RESULT, Notebook, Reply, Request, TreeOperation};
-use forkling_server::Client;
+use forkling_server::{Client, Tunnel};
 use rmcp::model::{CallToolResult, ContentBlock};
 use rustix::fs::FileType;
 use serde::Deserialize;
@@ -75,7 +74,7 @@ pub fn evaluate(call: &Call, cell: Evaluate) -> Result<CallToolResult> {
     })
 }
 
-fn follow_cell(mut stream: &TcpStream) -> Result<CallToolResult> {
+fn follow_cell(mut stream: &Tunnel) -> Result<CallToolResult> {
     let mut output = Output::new(MAX_TEXT);
     let mut results = Vec::new();
     let mut pending = Vec::new();
@@ -130,11 +129,11 @@ impl Place {
         Ok(details.filter(|details| FileType::from_raw_mode(details.mode).is_dir()).map(|_| folder))
     }
 
-    fn connect(&self) -> Result<TcpStream> {
+    fn connect(&self) -> Result<Tunnel> {
         Ok(self.client.connect(&self.sandbox)?)
     }
 
-    fn open(&self, operation: TreeOperation) -> Result<TcpStream> {
+    fn open(&self, operation: TreeOperation) -> Result<Tunnel> {
         Ok(client::open(self.connect()?, &self.path, operation)?)
     }
 }

@@ -150,9 +150,9 @@ impl Forkling {
         let mut command = Command::new(&self.program);
         self.user.map(|user| command.uid(user).gid(user));
         command.args(arguments).env("FORKLING_HOME", self.home.path()).env("FORKLING_HOST", self.host);
-        // No test may reach the store of whoever runs it.
+        // No test may reach the store or the daemon of whoever runs it.
         let is_foreign =
-            |name: &str| name.starts_with("AWS_") || ["FORKLING_KERNEL", "FORKLING_STORE"].contains(&name);
+            |name: &str| name.starts_with("AWS_") || ["KERNEL", "STORE", "URL", "KEY", "PROJECT"].contains(&name.strip_prefix("FORKLING_").unwrap_or_default());
         std::env::vars()
             .filter(|(name, _)| is_foreign(name))
             .for_each(|(name, _)| _ = command.env_remove(name));

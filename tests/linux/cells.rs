@@ -1,17 +1,18 @@
 //! Which cells run when their callers leave, spoken to the agent in its own protocol.
 
-use std::net::{Shutdown, TcpStream};
+use std::net::Shutdown;
 
+use forkling_server::Tunnel;
 use forkling_protocol::{Eval, Notebook, Reply, Request, client};
 
 use crate::shared::{FORKLING, Sandbox, share};
 
-fn connect(sandbox: &Sandbox) -> TcpStream {
+fn connect(sandbox: &Sandbox) -> Tunnel {
     FORKLING.client().connect(&sandbox.0).unwrap()
 }
 
 /// Sends a cell that adds `name` to the list `ran` once `first` is done.
-fn send_cell(sandbox: &Sandbox, name: &str, first: &str, id: Option<u64>) -> TcpStream {
+fn send_cell(sandbox: &Sandbox, name: &str, first: &str, id: Option<u64>) -> Tunnel {
     let mut stream = connect(sandbox);
     let code = format!("{first}\nran.append({name:?})");
     let eval = Eval { code, id, notebook: Some(Notebook::default()), ..Eval::default() };
@@ -20,7 +21,7 @@ fn send_cell(sandbox: &Sandbox, name: &str, first: &str, id: Option<u64>) -> Tcp
 }
 
 /// Returns once a cell is running that ends only on [`release`].
-fn occupy(sandbox: &Sandbox, name: &str) -> TcpStream {
+fn occupy(sandbox: &Sandbox, name: &str) -> Tunnel {
     let mut stream = send_cell(sandbox, name, "open('/tmp/gate').read()", None);
     assert!(matches!(client::receive(&mut stream, |_| {}), Ok(Reply::Began { .. })));
     stream

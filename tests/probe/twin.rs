@@ -1,10 +1,9 @@
 //! A probe guest together with a model of what it must answer.
 
-use std::net::TcpStream;
 
 use forkling_engine::{CreateOptions, PROBE_TEMPLATE, WorkerInfo};
 use forkling_guest_kernel::probe::{Model, Probe, Touch, arena_pages};
-use forkling_server::Client;
+use forkling_server::{Client, Tunnel};
 
 pub const MIB: u64 = 1 << 20;
 
@@ -26,7 +25,7 @@ impl Twin {
         Self { id: client.create(&options).unwrap().id.to_string(), model, pages: arena_pages(memory) }
     }
 
-    pub fn probe(&self, client: &Client) -> Probe<TcpStream> {
+    pub fn probe(&self, client: &Client) -> Probe<Tunnel> {
         Probe::new(client.console(&self.id).unwrap())
     }
 

@@ -294,9 +294,18 @@ impl Worker {
 
     /// A stream to a vsock port of the guest. It ends at once if nothing listens there, or the worker is gone.
     pub fn connect(&self, port: u32) -> Result<UnixStream> {
+        self.open_stream(port, false)
+    }
+
+    /// The same for a stream that stays open for as long as the guest runs, and so does not show that it is in use.
+    pub fn connect_in_background(&self, port: u32) -> Result<UnixStream> {
+        self.open_stream(port, true)
+    }
+
+    fn open_stream(&self, port: u32, is_background: bool) -> Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair().doing("create a socket to a guest")?;
         if !self.is_handed_over() {
-            self.shared.process.post_unchecked(&Request::Connect(port), &[theirs.as_fd()]);
+            self.shared.process.post_unchecked(&Request::Connect { port, is_background }, &[theirs.as_fd()]);
         }
         Ok(ours)
     }

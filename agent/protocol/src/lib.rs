@@ -30,6 +30,7 @@ pub mod stream;
 mod survey;
 mod tree;
 pub mod version_1;
+pub mod volume;
 
 pub use context::*;
 pub use error::{Error, Failure, FailureKind};

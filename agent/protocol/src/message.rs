@@ -11,6 +11,7 @@ use crate::image::{Defaults, ImageRequest};
 use crate::job::{Exit, JobInfo, JobRequest, Joined, Process};
 use crate::survey::{SurveyRequest, Surveyed};
 use crate::tree::{Change, Details, TreeRequest};
+use crate::volume::{MountPoint, VolumeRequest};
 
 /// The guest's vsock port on which the agent listens.
 pub const PORT: u32 = 1024;
@@ -59,6 +60,8 @@ pub enum Request {
     Image(ImageRequest),
     /// See [`SurveyRequest`].
     Survey(SurveyRequest),
+    /// See [`VolumeRequest`].
+    Volume(VolumeRequest),
     /// Answered by one `Change` for each since the last poll, then `Done`.
     PollWatcher {
         /// The watcher's id.
@@ -145,7 +148,7 @@ pub enum Reply {
 }
 
 /// Sent after boot and after every restore, before any other request.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Start {
     /// The time to set the clock to.
     pub unix_nanos: u64,
@@ -155,6 +158,12 @@ pub struct Start {
     pub identity: Option<Identity>,
     /// If this is more than at the last start, the guest takes it up before it answers.
     pub capacity: Option<Capacity>,
+    /// The mounts that the host attaches. Any others are unmounted.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mounts: Vec<MountPoint>,
+    /// The certificate of an authority to trust, in PEM.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub authority: Option<String>,
 }
 
 /// What the machine has.

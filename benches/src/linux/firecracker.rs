@@ -136,7 +136,7 @@ fn greet(process: &Process, new_name: Option<&str>) -> Result<()> {
         let identity = new_name
             .map(|name| Identity { hostname: format!("vm{name}"), machine_id: format!("{name:0>32}") });
         let unix_nanos = UNIX_EPOCH.elapsed()?.as_nanos().try_into()?;
-        let start = Start { unix_nanos, seed: [1; 32], identity, capacity: None };
+        let start = Start { unix_nanos, seed: [1; 32], identity, ..Start::default() };
         match process.connect(PORT).and_then(|stream| Ok(client::start(stream, &start)?)) {
             Ok(_) => return Ok(()),
             Err(error) => ensure!(Instant::now() < deadline, error),

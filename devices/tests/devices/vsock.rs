@@ -35,7 +35,7 @@ fn exhaust_credit(guest: &mut Guest, port: u32, bytes: &[u8]) -> usize {
 fn a_stream_opened_before_boot_carries_its_early_bytes() {
     let machine = Machine::new();
     let (mut stream, theirs) = socket_pair();
-    machine.devices.connect(GUEST_PORT, theirs);
+    machine.devices.connect(GUEST_PORT, theirs, false);
     stream.write_all(b"question").unwrap();
     machine.settle();
     let mut guest = Guest::boot(machine);

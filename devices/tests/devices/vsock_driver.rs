@@ -110,7 +110,7 @@ impl Guest {
 
     pub fn dial(&self) -> UnixStream {
         let (ours, theirs) = socket_pair();
-        self.machine.devices.connect(GUEST_PORT, theirs);
+        self.machine.devices.connect(GUEST_PORT, theirs, false);
         ours
     }
 

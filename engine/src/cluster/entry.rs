@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::Result;
+use crate::{Project, Result};
 use crate::storage::{BuildRecord, CheckpointRecord, Durable, Key, SandboxRecord, as_micros};
 
 /// Of all JSON in the bucket.
@@ -40,10 +40,10 @@ impl Body {
         }
     }
 
-    pub fn name(&self) -> Option<&String> {
+    pub fn name(&self) -> Option<(&Project, &String)> {
         match self {
-            Self::Sandbox(record) => record.name.as_ref(),
-            Self::Checkpoint(kept) => kept.name.as_ref(),
+            Self::Sandbox(record) => Some((&record.project, record.name.as_ref()?)),
+            Self::Checkpoint(kept) => Some((&kept.project, kept.name.as_ref()?)),
             _ => None,
         }
     }

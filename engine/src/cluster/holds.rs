@@ -125,9 +125,9 @@ impl Holds {
         self.unlist(&lost)?;
         objects.forget(&lost);
         self.uploads.rely_on(manifests.iter().flat_map(|(_, _, manifest)| layers_of(manifest)))?;
-        for Holding { holder, layers, .. } in storage.catalog.holdings()? {
+        for Holding { holder, project, layers, .. } in storage.catalog.holdings()? {
             if !layers.into_iter().all(|layer| storage.store.has_layer(layer)) {
-                storage.drop_if_replaceable(&holder)?;
+                storage.drop_if_replaceable(&project, &holder)?;
             }
         }
         Ok(())

@@ -11,7 +11,7 @@ use super::Session;
 use super::entry::{Body, Entry, FOLDER, MAX_ENTRY, Manifests, VERSION, encode};
 use crate::storage::{Key, Survives};
 use crate::util::{BackgroundTask, KeyGuard, KeyedLocks, random_name};
-use crate::{Result, State};
+use crate::{Project, Result, State};
 
 /// Whoever drops a manifest from a record first leaves a mark here.
 pub(super) const RELEASED: &str = "released";
@@ -67,9 +67,9 @@ impl Records {
     }
 
     /// Every sandbox and checkpoint that has a name in the bucket.
-    pub fn names(&self) -> Vec<(Key, String)> {
+    pub fn names(&self) -> Vec<(Key, Project, String)> {
         let known = self.known.lock();
-        let named = |(key, known): (&Key, &Known)| Some((key.clone(), known.entry.body.name()?.clone()));
+        let named = |(key, known): (&Key, &Known)| known.entry.body.name().map(|(project, name)| (key.clone(), project.clone(), name.clone()));
         known.iter().filter_map(named).collect()
     }
 
@@ -133,7 +133,7 @@ impl Records {
     pub fn local(&self, key: &Key) -> Result<Body> {
         let catalog = &self.session.storage.catalog;
         // Two daemons can give out one name at the same moment. Each then goes without the other's.
-        let name = |here: Option<String>| here.or_else(|| self.known(key)?.entry.body.name().cloned());
+        let name = |here: Option<String>| here.or_else(|| Some(self.known(key)?.entry.body.name()?.1.clone()));
         let body = match key {
             Key::Sandbox(id) => catalog.sandbox(id)?.map(|mut record| {
                 record.name = name(record.name);

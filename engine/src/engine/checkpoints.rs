@@ -7,9 +7,10 @@ use crate::{CheckpointInfo, CheckpointOptions, Result, SandboxInfo};
 impl Engine {
     /// Keeps the present state of a running or paused sandbox. Returns once it is sealed, unless asked to wait.
     pub fn checkpoint(&self, sandbox: &str, options: CheckpointOptions) -> Result<CheckpointInfo> {
-        let sandbox = self.replicator.find_sandbox(sandbox)?;
+        let _actor = self.act();
+        let sandbox = self.replicator.find_sandbox(&self.project, sandbox)?;
         if let Some(name) = &options.name {
-            self.replicator.pull(name)?;
+            self.replicator.pull(&self.project, name)?;
         }
         let info = self.sandboxes.checkpoint(&sandbox, &options)?;
         if options.wait || options.replace {
@@ -23,8 +24,9 @@ impl Engine {
     /// Replaces a sandbox's state, whatever it is, with that of any checkpoint of the same template and shape, and
     /// runs it. It keeps its id, name and settings, and every checkpoint stays. If this fails, nothing has changed.
     pub fn rollback(&self, sandbox: &str, checkpoint: &str) -> Result<SandboxInfo> {
-        let sandbox = self.replicator.find_sandbox(sandbox)?;
-        let checkpoint = self.replicator.find_checkpoint(checkpoint)?;
+        let _actor = self.act();
+        let sandbox = self.replicator.find_sandbox(&self.project, sandbox)?;
+        let checkpoint = self.replicator.find_checkpoint(&self.project, checkpoint)?;
         let _open = self.sandboxes.gate.enter()?;
         let _operation = tracing::debug_span!("rollback");
         let roll_back = || self.sandboxes.roll_back(&sandbox, &checkpoint);
@@ -36,13 +38,14 @@ impl Engine {
 
     /// Every checkpoint that was asked for, oldest first.
     pub fn checkpoints(&self) -> Vec<CheckpointInfo> {
-        let all = self.sandboxes.registry.checkpoints();
+        let mut all = self.sandboxes.registry.checkpoints();
+        all.retain(|checkpoint| checkpoint.record.project == self.project);
         all.iter().map(|checkpoint| self.sandboxes.ownership.annotate_checkpoint(checkpoint.info())).collect()
     }
 
     /// The checkpoint with exactly this id or name.
     pub fn kept_checkpoint(&self, reference: &str) -> Option<CheckpointInfo> {
-        let checkpoint = self.sandboxes.registry.exact_checkpoint(reference)?;
+        let checkpoint = self.sandboxes.registry.exact_checkpoint(&self.project, reference)?;
         Some(self.sandboxes.ownership.annotate_checkpoint(checkpoint.info()))
     }
 }

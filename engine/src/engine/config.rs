@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::host::memory;
-use crate::{Baseline, Cache, Egress, Home, HostTaskRunner, Route, StoreAddress};
+use crate::{Baseline, Cache, Egress, Home, HostFolder, HostTaskRunner, Route, StoreAddress};
 
 /// What an engine is opened with.
 #[derive(Clone, Debug)]
@@ -40,6 +40,10 @@ pub struct Config {
     pub host_task_runner: Option<HostTaskRunner>,
     /// Where sandboxes may connect to. By default nowhere.
     pub egress: Egress,
+    /// The folders of this machine that sandboxes may mount. By default none.
+    pub folders: Vec<HostFolder>,
+    /// The addresses that webhooks may reach besides public ones. By default none.
+    pub webhook_targets: Egress,
     /// A port of this machine that no sandbox may reach, whatever `egress` says: the one that controls the engine.
     pub control_port: Option<u16>,
     #[doc(hidden)]
@@ -65,6 +69,8 @@ impl Config {
             worker_program: "/proc/self/exe".into(),
             host_task_runner: None,
             egress: Egress::default(),
+            folders: Vec::new(),
+            webhook_targets: Egress::default(),
             control_port: None,
             route: Route::Direct,
         }

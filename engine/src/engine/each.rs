@@ -113,11 +113,12 @@ struct Search<'a> {
 impl Engine {
     /// Runs each command in its own fork of the state that a sandbox or checkpoint has now, and removes the forks.
     pub fn each(&self, source: &str, options: &EachOptions, cancel: &Cancel) -> Result<Vec<Trial>> {
+        let _actor = self.act();
         let count = options.commands.len();
         let is_in_range = (1..=MAX_COMMANDS).contains(&count);
         ensure!(is_in_range, invalid!("give 1 to {MAX_COMMANDS} commands, not {count}"));
         let roots = options.diff.as_ref().map(DiffOptions::roots).transpose()?;
-        let found = self.replicator.find(source)?;
+        let found = self.replicator.find(&self.project, source)?;
         self.sandboxes.check_budget(&found.id())?;
         let _job = self.runtime.jobs.enter(cancel);
         let trials = match &found {
@@ -158,7 +159,7 @@ impl Engine {
     }
 
     fn view(&self, reference: &str, roots: &[String]) -> Result<View> {
-        View::of(&self.sandboxes, &self.replicator.find(reference)?, roots)
+        View::of(&self.sandboxes, &self.replicator.find(&self.project, reference)?, roots)
     }
 }
 

@@ -17,11 +17,12 @@ impl Engine {
     /// Starts a sandbox from a template. The same name, template and shape again give the existing sandbox.
     /// [`Self::options_for`] gives the shape that a template was built with.
     pub fn create(&self, options: CreateOptions) -> Result<SandboxInfo> {
+        let _actor = self.act();
         let options = options.validated()?;
         if let Some(name) = &options.name {
-            self.replicator.pull(name)?;
+            self.replicator.pull(&self.project, name)?;
         }
-        self.sandboxes.create(&options, || self.templates.checkpoint_for(&options))
+        self.sandboxes.create(&self.project, &options, || self.templates.checkpoint_for(&self.project, &options))
     }
 
     /// Returns once the sandbox's state would survive a power cut. If that fails, the sandbox runs on. With a store,
@@ -32,7 +33,8 @@ impl Engine {
 
     /// [`Self::pause`], with options.
     pub fn pause_with(&self, sandbox: &str, options: PauseOptions) -> Result<SandboxInfo> {
-        let found = self.replicator.find_sandbox(sandbox)?;
+        let _actor = self.act();
+        let found = self.replicator.find_sandbox(&self.project, sandbox)?;
         let mut guard = self.sandboxes.lock(&found)?;
         let info = self.sandboxes.pause(&mut guard, PauseCause::Asked(options))?;
         let record = guard.record();
@@ -51,32 +53,44 @@ impl Engine {
 
     /// [`Self::resume`], with options.
     pub fn resume_with(&self, sandbox: &str, options: ResumeOptions) -> Result<SandboxInfo> {
+        let _actor = self.act();
         let asked = if options.reboot { Resumption::Reboot } else { Resumption::Recover };
-        self.sandboxes.resume(&self.replicator.find_sandbox(sandbox)?, asked, |_| ())
+        self.sandboxes.resume(&self.replicator.find_sandbox(&self.project, sandbox)?, asked, |_| ())
     }
 
     /// Changes the settings of a running or paused sandbox, and sees to it that it runs. Unlike
     /// [`Self::resume`], this refuses one that has exited or was interrupted.
     pub fn wake(&self, sandbox: &str, change: impl FnOnce(&mut Settings)) -> Result<SandboxInfo> {
-        self.sandboxes.resume(&self.replicator.find_sandbox(sandbox)?, Resumption::Wake, change)
+        let _actor = self.act();
+        self.sandboxes.resume(&self.replicator.find_sandbox(&self.project, sandbox)?, Resumption::Wake, change)
     }
 
     /// The same, but any sandbox that does not run boots its newest disk. Its memory is kept as a checkpoint.
     pub fn wake_by_reboot(&self, sandbox: &str, change: impl FnOnce(&mut Settings)) -> Result<SandboxInfo> {
-        self.sandboxes.resume(&self.replicator.find_sandbox(sandbox)?, Resumption::RebootIfStopped, change)
+        let _actor = self.act();
+        self.sandboxes.resume(&self.replicator.find_sandbox(&self.project, sandbox)?, Resumption::RebootIfStopped, change)
     }
 
     /// Changes a sandbox's settings, durably.
     pub fn configure(&self, sandbox: &str, change: impl FnOnce(&mut Settings)) -> Result<SandboxInfo> {
-        let sandbox = self.replicator.find_sandbox(sandbox)?;
+        let _actor = self.act();
+        let sandbox = self.replicator.find_sandbox(&self.project, sandbox)?;
         let info = self.sandboxes.configure(&self.sandboxes.lock(&sandbox)?, change)?;
         Ok(self.annotate(info))
+    }
+
+    /// Starts the time-out of a sandbox that was made just now. That is part of making it, so it has no event.
+    pub fn start_clock(&self, sandbox: &str, timeout: Duration) -> Result<SandboxInfo> {
+        let sandbox = self.replicator.find_sandbox(&self.project, sandbox)?;
+        let guard = self.sandboxes.lock(&sandbox)?;
+        Ok(self.annotate(self.sandboxes.configure_as(&guard, None, |settings| settings.lifetime.time_out_in(timeout))?))
     }
 
     /// Gives a running or paused sandbox more memory or disk, durably. It keeps its processes, but as in a pause its
     /// connections end.
     pub fn grow(&self, sandbox: &str, options: GrowOptions) -> Result<SandboxInfo> {
-        let info = self.sandboxes.grow(&self.replicator.find_sandbox(sandbox)?, options)?;
+        let _actor = self.act();
+        let info = self.sandboxes.grow(&self.replicator.find_sandbox(&self.project, sandbox)?, options)?;
         self.replicator
             .push(format_args!("sandbox {sandbox} has grown"), |key| key.is_of(info.id.as_str()))?;
         Ok(self.annotate(info))
@@ -90,7 +104,8 @@ impl Engine {
 
     /// [`Self::fork`], with options.
     pub fn fork_with(&self, source: &str, options: ForkOptions) -> Result<Vec<SandboxInfo>> {
-        match self.replicator.find(source)? {
+        let _actor = self.act();
+        match self.replicator.find(&self.project, source)? {
             Named::Sandbox(sandbox) => self.sandboxes.fork(&sandbox, options),
             Named::Checkpoint(checkpoint) => self.sandboxes.fork_checkpoint(&checkpoint, options),
         }
@@ -98,7 +113,8 @@ impl Engine {
 
     /// Ends and forgets a sandbox or a checkpoint. What was made from it is not affected.
     pub fn remove(&self, reference: &str) -> Result<()> {
-        match self.replicator.find(reference)? {
+        let _actor = self.act();
+        match self.replicator.find(&self.project, reference)? {
             Named::Sandbox(sandbox) => self.sandboxes.remove(&sandbox),
             Named::Checkpoint(checkpoint) => {
                 self.sandboxes.remove_checkpoint(&checkpoint)?;
@@ -108,19 +124,14 @@ impl Engine {
         }
     }
 
-    /// Every sandbox, oldest first.
-    pub fn list(&self) -> Vec<SandboxInfo> {
-        self.sandboxes.registry.statuses().iter().map(|status| self.annotate(status.record.info())).collect()
-    }
-
     /// The sandbox with exactly this id or name. Unlike [`Self::inspect`], it costs next to nothing.
     pub fn sandbox(&self, reference: &str) -> Option<SandboxInfo> {
-        Some(self.annotate(self.sandboxes.registry.exact_sandbox(reference)?.record().info()))
+        Some(self.annotate(self.sandboxes.registry.exact_sandbox(&self.project, reference)?.record().info()))
     }
 
     /// All that is known of a sandbox, with its worker's figures while it runs.
     pub fn inspect(&self, sandbox: &str) -> Result<SandboxInfo> {
-        let sandbox = self.replicator.find_to_show(sandbox)?;
+        let sandbox = self.replicator.find_to_show(&self.project, sandbox)?;
         if sandbox.guest().is_some_and(|guest| guest.worker().has_exited()) {
             // Taking the lock notes the guest's end.
             drop(self.sandboxes.lock(&sandbox)?);
@@ -146,13 +157,13 @@ impl Engine {
 
     /// Whether the sandbox is paused without its memory, so that a resume would boot it.
     pub fn is_paused_without_memory(&self, sandbox: &str) -> Result<bool> {
-        let record = self.replicator.find_sandbox(sandbox)?.record();
+        let record = self.replicator.find_sandbox(&self.project, sandbox)?.record();
         Ok(record.state == State::Paused && self.storage.store.load(record.checkpoint.id)?.memory.size() == 0)
     }
 
     /// The last 64 KiB that the guest wrote to its console.
     pub fn logs(&self, sandbox: &str) -> Result<Vec<u8>> {
-        let status = self.replicator.find_to_show(sandbox)?.status();
+        let status = self.replicator.find_to_show(&self.project, sandbox)?.status();
         let later = status.guest.map(|guest| guest.vm.console.tail()).unwrap_or_default();
         Ok(join_tails(self.storage.catalog.console(&status.record.id)?, &later))
     }
@@ -160,21 +171,22 @@ impl Engine {
     /// A stream to the guest's agent, good for one operation of its protocol. Resumes a paused sandbox. A command or
     /// a cell that is started through it gets the sandbox's variables.
     pub fn connect(&self, sandbox: &str) -> Result<UnixStream> {
-        let found = self.replicator.find_sandbox(sandbox)?;
+        let found = self.replicator.find_sandbox(&self.project, sandbox)?;
         let stream = self.agent(&found, sandbox, true)?;
-        match &found.record().settings.env {
+        match found.record().settings.variables() {
             none if none.is_empty() => Ok(stream),
-            variables => adapter::with_variables(stream, variables.clone()).map_err(Error::failed),
+            variables => adapter::with_variables(stream, variables).map_err(Error::failed),
         }
     }
 
     /// The same, but it adds no variables, and refuses a paused sandbox unless that has an idle time, and so sleeps
     /// and wakes by itself.
     pub fn connect_if_running(&self, sandbox: &str) -> Result<UnixStream> {
-        self.agent(&self.replicator.find_sandbox(sandbox)?, sandbox, false)
+        self.agent(&self.replicator.find_sandbox(&self.project, sandbox)?, sandbox, false)
     }
 
     fn agent(&self, sandbox: &Arc<Sandbox>, label: &str, wake: bool) -> Result<UnixStream> {
+        let _actor = self.act();
         self.sandboxes.with_vm(sandbox, wake, |vm| {
             ensure!(vm.has_agent, conflict!("sandbox {label} is a probe guest, which runs no commands"));
             vm.agent(None)
@@ -183,19 +195,20 @@ impl Engine {
 
     /// Takes over the guest's serial port. Resumes a paused sandbox.
     pub fn console(&self, sandbox: &str) -> Result<Console> {
-        let sandbox = self.replicator.find_sandbox(sandbox)?;
+        let _actor = self.act();
+        let sandbox = self.replicator.find_sandbox(&self.project, sandbox)?;
         self.sandboxes.with_vm(&sandbox, true, |vm| Ok(vm.console.clone()))?.take_over()
     }
 
     /// What each sandbox uses, oldest first.
     pub fn stats(&self) -> Result<Vec<Stats>> {
-        self.sandboxes.stats()
+        self.sandboxes.stats(&self.project)
     }
 
     /// Changes or lifts the budget that covers a sandbox or checkpoint. Where none does, this gives it one
     /// that counts from now on and covers all its descendants too. When that is spent, they pause.
     pub fn set_cpu_budget(&self, reference: &str, limit: Option<Duration>) -> Result<()> {
-        self.sandboxes.set_cpu_budget(&self.replicator.find(reference)?.id(), reference, limit)
+        self.sandboxes.set_cpu_budget(&self.replicator.find(&self.project, reference)?.id(), reference, limit)
     }
 
     pub(super) fn annotate(&self, info: SandboxInfo) -> SandboxInfo {

@@ -4,9 +4,9 @@ use super::Engine;
 use crate::{Caches, Collection, Result, Usage, Verification};
 
 impl Engine {
-    /// What the store takes up, in all and for each thing in it.
+    /// What the store takes up, in all and for each thing that the project has in it.
     pub fn usage(&self) -> Result<Usage> {
-        self.storage.usage()
+        self.storage.usage(&self.project)
     }
 
     /// What is held in RAM only to make starts quick.
@@ -61,7 +61,7 @@ impl Engine {
     /// The same for one sandbox or checkpoint, before [`Self::sandbox`] or [`Self::kept_checkpoint`]. All other
     /// calls do this by themselves.
     pub fn refresh_one(&self, reference: &str) -> Result<()> {
-        self.replicator.pull(reference)
+        self.replicator.pull(&self.project, reference)
     }
 
     /// The bytes that this engine has read from its store and written to it.

@@ -31,7 +31,7 @@ pub fn check_export(source: impl Read) -> Result<()> {
 impl Engine {
     /// Writes all that a checkpoint needs, or the present state of a running or paused sandbox, which keeps it.
     pub fn export(&self, source: &str, mut out: impl Write) -> Result<()> {
-        let found = self.replicator.find(source)?;
+        let found = self.replicator.find(&self.project, source)?;
         let kind =
             if matches!(found, Named::Sandbox(_)) { HolderKind::Sandbox } else { HolderKind::Checkpoint };
         let exported = self.sandboxes.present_state(&found).and_then(|(checkpoint, record)| {
@@ -45,6 +45,7 @@ impl Engine {
     /// Takes in an export under a new id: a sandbox's as a paused sandbox, and a checkpoint's as a checkpoint.
     /// Nothing in it is trusted, and if any of it is wrong, nothing is kept.
     pub fn import(&self, source: impl Read, name: Option<&str>) -> Result<Holder> {
+        let _actor = self.act();
         let unpacked = self.unpack(source, name);
         let imported = unpacked.and_then(|(about, checkpoint)| self.list_import(about, &checkpoint, name));
         self.storage.gc.request();
@@ -58,8 +59,8 @@ impl Engine {
         self.sandboxes.gate.check_open()?;
         if let Some(name) = name {
             check_name(name)?;
-            self.replicator.pull(name)?;
-            self.sandboxes.registry.check_name_is_free(name)?;
+            self.replicator.pull(&self.project, name)?;
+            self.sandboxes.registry.check_name_is_free(&self.project, name)?;
         }
         let archive = Archive::open(source)?;
         let mut about: About = serde_json::from_slice(archive.about())
@@ -71,6 +72,7 @@ impl Engine {
         let is_sound = about.shape.validated()? == about.shape && is_exportable;
         ensure!(is_sound, invalid!("the export's description makes no sense"));
         Runtime::check_foreign(archive.state(), archive.sizes(), about.shape)?;
+        self.sandboxes.team.check_stored(&self.project, archive.unpacked_bytes())?;
         // It is unpacked into a scratch file, and from there into the store.
         let needed = archive.unpacked_bytes().saturating_mul(2);
         let available = self.storage.budget.available()?;
@@ -91,13 +93,13 @@ impl Engine {
         let _open = self.sandboxes.gate.enter()?;
         let _naming = registry.lock_names();
         if let Some(name) = name {
-            registry.check_name_is_free(name)?;
+            registry.check_name_is_free(&self.project, name)?;
         }
         let name = name.map(str::to_owned);
         let durable = Durable::now(checkpoint);
         let created = SandboxRecord {
             name: name.clone(),
-            ..state::created(&template, shape, durable, settings.into())
+            ..state::created(&self.project, &template, shape, durable, settings.into())
         };
         let sandbox = state::after(&created, Event::Paused(durable, PauseCause::Asked(Default::default())))?;
         let as_checkpoint = (kind == HolderKind::Checkpoint).then(|| CheckpointRecord {
@@ -110,8 +112,8 @@ impl Engine {
         let added = catalog.write(Survives::PowerCut, |change| {
             change.add_checkpoint(checkpoint, durable.sealed_at)?;
             match &as_checkpoint {
-                Some(record) => change.add_kept(record),
-                None => change.add_sandbox(&sandbox),
+                Some(record) => change.add_kept(record).and_then(|()| change.log(&record.event("checkpoint.imported"))),
+                None => change.add_sandbox(&sandbox).and_then(|()| change.log(&sandbox.event("sandbox.imported"))),
             }
         });
         added.inspect_err(|_| catalog.lineage().remove(&id))?;

@@ -9,7 +9,7 @@ use crate::{ErrorKind, HolderKind, Result, TreeNode};
 impl Engine {
     /// All that descends from `root`, or everything, oldest first.
     pub fn tree(&self, root: Option<&str>) -> Result<Vec<TreeNode>> {
-        let root = root.map(|root| self.replicator.find_anywhere(root)).transpose()?;
+        let root = root.map(|root| self.replicator.find_anywhere(&self.project, root)).transpose()?;
         let sandboxes = self.list();
         let checkpoints = self.checkpoints();
         let bytes = self.storage.bytes_by_holder()?;
@@ -39,7 +39,7 @@ impl Engine {
     /// them, that one stays, and so do its head and the ancestors of both.
     pub fn remove_tree(&self, root: &str, keep: Option<&str>) -> Result<Vec<String>> {
         self.replicator.pull_all()?;
-        let id_of = |reference| self.replicator.find_anywhere(reference).map(|found| found.id());
+        let id_of = |reference| self.replicator.find_anywhere(&self.project, reference).map(|found| found.id());
         let root_id = id_of(root)?;
         let mut doomed = self.storage.catalog.lineage().subtree(&root_id);
         if let Some(keep) = keep {

@@ -7,32 +7,18 @@ use forkling_snapshot::{Store, UserfaultfdSource};
 use forkling_vmm::Launcher;
 use parking_lot::Mutex;
 
-use super::Config;
+use super::parts::Parts;
+use super::{Config, Engine};
 use crate::cluster::Ownership;
 use crate::policy::{Scheduler, downtime};
 use crate::replication::Replicator;
 use crate::runtime::{Consoles, Jobs, MemoryBudget, Pool, Runtime, Workers};
 use crate::sandbox::Sandboxes;
-use crate::storage::{Catalog, Storage, Survives};
+use crate::storage::{Catalog, Storage};
+use crate::team::Team;
 use crate::template::Templates;
 use crate::util::{KeyedLocks, calling};
-use crate::{Confinement, Error, Home, HomeLock, HostTaskRunner, KvmAbility, Result, host, try_kvm};
-
-/// Owns a home and runs its sandboxes. A sandbox or checkpoint is named by its id, its name or the start of its id.
-///
-/// Dropping the engine without [`Engine::shut_down`] leaves running sandboxes interrupted, as a crash does.
-pub struct Engine {
-    pub(super) home: Home,
-    pub(super) runtime: Arc<Runtime>,
-    pub(super) storage: Arc<Storage>,
-    pub(super) sandboxes: Arc<Sandboxes>,
-    pub(super) replicator: Replicator,
-    pub(super) templates: Templates,
-    scheduler: Arc<Scheduler>,
-    /// Held by a shutdown.
-    closing: Mutex<()>,
-    _lock: HomeLock,
-}
+use crate::{Confinement, Error, HomeLock, HostTaskRunner, KvmAbility, Result, host, try_kvm};
 
 fn open_runtime(config: &Config, store: &Store, ability: KvmAbility) -> Result<Arc<Runtime>> {
     let paging = if config.lazy { UserfaultfdSource::find().ok() } else { None };
@@ -78,9 +64,10 @@ impl Engine {
         let storage =
             Storage::open(&home, store, catalog, &runtime, config.layer_cache_bytes, disk_cache_bytes)?;
         let ownership = Ownership::open(&home, config.store, &storage)?;
-        let sandboxes = Sandboxes::open(runtime.clone(), storage.clone(), ownership)?;
+        let team = Team::open(&home, &runtime, &storage, config.folders, config.webhook_targets)?;
+        let sandboxes = Sandboxes::open(runtime.clone(), storage.clone(), ownership, team)?;
         let replicator = Replicator::new(&sandboxes);
-        let engine = Self {
+        let engine = Parts {
             templates: Templates {
                 home: home.clone(),
                 sandboxes: sandboxes.clone(),
@@ -107,7 +94,8 @@ impl Engine {
         engine.sandboxes.start_saver()?;
         engine.replicator.start()?;
         engine.scheduler.start().map_err(Error::failed)?;
-        Ok(engine)
+        engine.sandboxes.team.webhooks.start()?;
+        Ok(Self::new(engine))
     }
 
     /// Whether pages arrive when first touched, rather than before a guest starts.
@@ -149,6 +137,8 @@ impl Engine {
 
     /// The same, but succeeds only once the store has everything, so that the home can be deleted.
     pub fn drain(&self) -> Result<()> {
+        let advice = "copy their files out and remove them, or use `forkling stop` and keep the home";
+        ensure!(self.sandboxes.team.volumes.is_empty(), conflict!("the home has volumes, which no store takes; {advice}"));
         self.close()?;
         self.keep_flushed_disks().and_then(|()| self.leave()).map_err(|error| {
             self.sandboxes.gate.reopen();
@@ -169,7 +159,9 @@ impl Engine {
             self.sandboxes.save_checkpoints()?;
             self.sandboxes.pause_all()
         };
-        save_all().inspect_err(|_| gate.reopen())
+        save_all().inspect_err(|_| gate.reopen())?;
+        self.sandboxes.save_usage().unwrap_or_else(|error| tracing::warn!("cannot save the usage: {error}"));
+        Ok(())
     }
 
     /// Flushed disks are in this home alone, and checkpoints go to the bucket.
@@ -193,18 +185,3 @@ impl Engine {
     }
 }
 
-impl Drop for Engine {
-    fn drop(&mut self) {
-        self.sandboxes.gate.close();
-        self.scheduler.stop();
-        self.replicator.stop();
-        self.sandboxes.stop_saver();
-        self.storage.stop();
-        self.runtime.workers.stop();
-        self.sandboxes.abandon_all();
-        self.storage.collect_or_warn();
-        let _ = self.storage.catalog.save_lineage(Survives::Crash);
-        self.storage.catalog.close();
-        downtime::note_alive(&self.home);
-    }
-}

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::thread::sleep;
 use std::time::Duration;
 
-use crate::{Error, Result};
+use crate::{Error, Project, Result};
 
 /// The folder with one engine's catalog and store.
 #[derive(Clone, Debug)]
@@ -62,6 +62,15 @@ impl Home {
     /// Images that were pulled for builds.
     pub(crate) fn downloads(&self) -> PathBuf {
         self.0.join("downloads")
+    }
+
+    /// A project's own, since a login may have been needed for them.
+    pub(crate) fn downloads_of(&self, project: &Project) -> PathBuf {
+        if project.is_default() { self.downloads() } else { self.downloads().join("projects").join(project.as_str()) }
+    }
+
+    pub(crate) fn volumes(&self) -> PathBuf {
+        self.0.join("volumes")
     }
 
     /// The consoles of guests that failed before any sandbox had them.

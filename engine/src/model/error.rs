@@ -49,6 +49,12 @@ pub enum ErrorKind {
     NeedsSetup,
     /// The host has no room for it now.
     Exhausted,
+    /// The caller's key or project may not do that.
+    Forbidden,
+    /// It would pass one of the project's quotas.
+    Quota,
+    /// The project is making requests faster than its quota allows.
+    RateLimited,
     /// The host or the guest failed.
     #[serde(other)]
     Failed,
@@ -83,6 +89,11 @@ impl Error {
     /// No template has that name.
     pub fn no_template(reference: &str) -> Self {
         Self::not_found(format!("there is no template {reference:?}; `forkling template ls` lists them"))
+    }
+
+    /// The caller may not do that.
+    pub fn forbidden(message: impl Display) -> Self {
+        Self::new(ErrorKind::Forbidden, message)
     }
 
     pub(crate) fn not_found(message: impl Display) -> Self {

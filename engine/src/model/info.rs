@@ -71,9 +71,24 @@ pub struct SandboxInfo {
     /// Only from [`Engine::inspect`](crate::Engine::inspect), and only while it runs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub worker: Option<WorkerInfo>,
+    /// Only from a listing that asks for it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub usage: Option<SandboxUsage>,
     /// Only from a resume that had to choose between a newer disk and the memory: the checkpoint that keeps the other.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub other_side: Option<Box<CheckpointInfo>>,
+}
+
+/// What a sandbox takes up, and when it was last used.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct SandboxUsage {
+    /// The RAM that it has mapped, shared pages included.
+    pub resident_bytes: u64,
+    /// The stored bytes that nothing else needs.
+    pub stored_bytes: u64,
+    /// Its last request if it runs, and else when it stopped. RFC 3339, in UTC.
+    pub active_at: String,
 }
 
 /// A state that is on disk.

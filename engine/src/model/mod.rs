@@ -2,15 +2,19 @@
 
 #[macro_use]
 mod error;
+mod events;
 mod info;
 mod names;
 mod options;
+mod project;
 mod reports;
+mod secrets;
 mod settings;
 mod shape;
+mod volumes;
 
 pub use error::{Error, ErrorKind, Result};
-pub use info::{CheckpointInfo, DurablePoint, SandboxInfo, State, TagInfo, TemplateInfo, WorkerInfo};
+pub use info::{CheckpointInfo, DurablePoint, SandboxInfo, SandboxUsage, State, TagInfo, TemplateInfo, WorkerInfo};
 pub use names::{
     DEFAULT_TAG, DEFAULT_TEMPLATE, PROBE_TEMPLATE, SandboxId, is_built_in, is_reserved, split_template,
 };
@@ -25,3 +29,8 @@ pub use reports::{
 pub(crate) use settings::LEAST_IDLE_TIME;
 pub use settings::{Lifetime, OnTimeout, Settings, Traffic};
 pub use shape::{Shape, format_size, parse_size};
+pub(crate) use events::{Cause, CauseGuard};
+pub use events::{EventInfo, EventOptions, WebhookInfo, WebhookOptions};
+pub use project::{KeyInfo, KeyOptions, NewKey, Project, ProjectInfo, Quota, ReportOptions, ReportRow, Role};
+pub use secrets::{SecretInfo, SecretOptions};
+pub use volumes::{HostFolder, Mount, VolumeInfo, VolumeOptions};

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{SandboxId, State};
+use crate::{Project, SandboxId, State};
 
 /// Something that keeps a checkpoint in the store.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
@@ -108,6 +108,9 @@ pub struct Damage {
     /// What is affected.
     #[serde(flatten)]
     pub holder: Holder,
+    /// Whose that is.
+    #[serde(default)]
+    pub project: Project,
     /// Each names a file and what is wrong with it.
     pub problems: Vec<String>,
 }

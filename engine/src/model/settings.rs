@@ -1,14 +1,16 @@
 //! What a caller may attach to a sandbox and change while it lives. The catalog stores it as JSON.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use forkling_net::Narrowing;
+use forkling_net::{Injection, Narrowing, Policy, Vault, references};
+use forkling_protocol::network::{AUTHORITIES, PROXY_AUTHORITY};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::util::now_ms;
-use crate::{Error, Result};
+use crate::{Error, Mount, Result};
 
 pub(crate) const LEAST_IDLE_TIME: Duration = Duration::from_secs(1);
 const MAX_BYTES: usize = 512 << 10;
@@ -18,9 +20,9 @@ const MAX_BYTES: usize = 512 << 10;
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Settings {
-    /// The caller's own notes.
+    /// Its labels, which are the caller's own notes.
     pub metadata: BTreeMap<String, String>,
-    /// Variables for its commands and its code.
+    /// Variables for its commands and its code. It may use the secrets whose placeholders are in them.
     pub env: BTreeMap<String, String>,
     /// When it ends by itself.
     pub lifetime: Lifetime,
@@ -28,6 +30,9 @@ pub struct Settings {
     pub traffic: Traffic,
     /// After this long without a request or work it pauses, and its next request wakes it. At least 1,000.
     pub idle_ms: Option<u64>,
+    /// Volumes and folders of the host. They cannot change while it runs.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub mounts: Vec<Mount>,
 }
 
 /// A sandbox's time-out and retention.
@@ -77,6 +82,13 @@ pub struct Traffic {
     pub allow_out: Vec<String>,
     /// The destinations that it may not reach.
     pub deny_out: Vec<String>,
+    /// For each domain, the headers that the proxy sets in its requests there. Values may have secrets' placeholders.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub headers: BTreeMap<String, BTreeMap<String, String>>,
+    /// Logs what it reaches and what it is denied, as events.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    #[schema(required = false)]
+    pub log: bool,
 }
 
 impl Lifetime {
@@ -122,6 +134,22 @@ impl Settings {
         Self { lifetime: Lifetime::default(), ..self.clone() }
     }
 
+    /// What its commands get: `env`, and where the proxy may end its TLS, what makes the usual programs trust that.
+    pub fn variables(&self) -> BTreeMap<String, String> {
+        let trust = [("SSL_CERT_FILE", AUTHORITIES), ("REQUESTS_CA_BUNDLE", AUTHORITIES), ("NODE_EXTRA_CA_CERTS", PROXY_AUTHORITY)];
+        let trust = self.uses_proxy().then_some(trust).into_iter().flatten();
+        trust.map(|(name, path)| (name.to_owned(), path.to_owned())).chain(self.env.clone()).collect()
+    }
+
+    pub(crate) fn uses_proxy(&self) -> bool {
+        !self.traffic.headers.is_empty() || self.env.values().any(|value| references(value).next().is_some())
+    }
+
+    pub(crate) fn policy(&self, vault: Option<Arc<dyn Vault>>) -> Result<Policy> {
+        let injection = Injection::new(&self.traffic.headers, self.env.values(), vault).map_err(Error::invalid)?;
+        Ok(Policy { narrowing: self.traffic.narrowing()?, injection, logs_all: self.traffic.log })
+    }
+
     pub(crate) fn idle(&self) -> Option<Duration> {
         self.idle_ms.map(Duration::from_millis)
     }
@@ -141,6 +169,7 @@ impl Settings {
         ensure!(is_long_enough, invalid!("the idle time must be at least 1s"));
         let fits = self.json().len() <= MAX_BYTES;
         ensure!(fits, invalid!("a sandbox's metadata, environment and other settings may take 512 KiB"));
-        self.traffic.narrowing().map(drop)
+        Mount::check_all(&self.mounts)?;
+        self.policy(None).map(drop)
     }
 }

@@ -17,6 +17,8 @@ use crate::{Home, Result};
 
 /// So many pauses and removals for time-outs, idleness and budgets are under way at a time.
 const THREADS: usize = 8;
+/// A crash forgets up to this much of the usage report.
+const SAVE_USAGE: Duration = Duration::from_secs(60);
 
 pub(crate) struct Scheduler {
     sandboxes: Arc<Sandboxes>,
@@ -27,6 +29,7 @@ pub(crate) struct Scheduler {
     monitor_task: BackgroundTask,
     pressure_task: BackgroundTask,
     recovery_task: BackgroundTask,
+    usage_task: BackgroundTask,
 }
 
 impl Scheduler {
@@ -54,6 +57,7 @@ impl Scheduler {
             monitor_task: BackgroundTask::default(),
             pressure_task: BackgroundTask::default(),
             recovery_task: BackgroundTask::default(),
+            usage_task: BackgroundTask::default(),
         }))
     }
 
@@ -66,9 +70,11 @@ impl Scheduler {
             }
             scheduler.pressure_task.request_in(scheduler.pressure.safe_interval());
             scheduler.recovery_task.request();
+            scheduler.usage_task.request();
         });
         self.monitor_task.start("monitor", monitor::TICK, calling(self, Self::run_monitor))?;
         self.pressure_task.start("pressure", Duration::ZERO, calling(self, Self::run_pressure))?;
+        self.usage_task.start("usage", SAVE_USAGE, calling(self, Self::run_usage))?;
         if let Some(points) = &self.recovery_points {
             self.recovery_task.start(
                 "recovery points",
@@ -101,8 +107,16 @@ impl Scheduler {
         }
     }
 
+    fn run_usage(&self) {
+        let has_more = !self.sandboxes.registry.running().is_empty();
+        if self.sandboxes.save_usage().is_err() || has_more {
+            self.usage_task.request();
+        }
+    }
+
     pub fn stop(&self) {
         self.sandboxes.registry.deadlines.close();
+        self.usage_task.stop();
         self.recovery_task.stop();
         self.pressure_task.stop();
         self.monitor_task.stop();

@@ -7,6 +7,7 @@ use std::{io, thread};
 use rayon_core::ThreadPool;
 
 use super::downtime;
+use crate::model::Cause;
 use crate::replication::Replicator;
 use crate::sandbox::{Named, PauseCause, Sandbox, Sandboxes, UserCheckpoint};
 use crate::storage::SandboxRecord;
@@ -87,7 +88,9 @@ impl Timeouts {
 
     fn time_out(&self, id: &str, due_ms: u64) -> Result<()> {
         let _open = self.sandboxes.gate.enter()?;
-        match self.replicator.find_anywhere(id) {
+        let _cause = Cause::daemon(Some(Cause::TIME_OUT));
+        let Some(project) = self.sandboxes.registry.project_of(id) else { return Ok(()) };
+        match self.replicator.find_anywhere(&project, id) {
             Ok(Named::Sandbox(sandbox)) => self.time_out_sandbox(&sandbox, id),
             Ok(Named::Checkpoint(checkpoint)) => self.expire(&checkpoint, due_ms),
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),

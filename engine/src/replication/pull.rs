@@ -6,10 +6,11 @@ use forkling_bucket::Version;
 use forkling_snapshot::Checkpoint;
 
 use crate::cluster::{Body, Cluster, Entry, Known, REQUESTS};
+use crate::model::Cause;
 use crate::sandbox::{Event, Named, PauseCause, SandboxGuard, Sandboxes, state};
 use crate::storage::{Change, CheckpointRecord, Key, SandboxRecord, Survives};
 use crate::util::{KeyGuard, on_threads};
-use crate::{Error, Result, SandboxId, State};
+use crate::{Error, Project, Result, SandboxId, State};
 
 pub(super) struct Puller {
     pub cluster: Arc<Cluster>,
@@ -41,9 +42,9 @@ impl Update {
 
 impl Puller {
     /// Brings what `reference` stands for up to date, without asking the bucket what it cannot know better.
-    pub fn pull_reference(&self, reference: &str) -> Result<()> {
+    pub fn pull_reference(&self, project: &Project, reference: &str) -> Result<()> {
         let registry = &self.sandboxes.registry;
-        let key = match registry.find(reference) {
+        let key = match registry.find(project, reference) {
             Ok(Named::Sandbox(sandbox)) if sandbox.is_running() => return Ok(()),
             Ok(found @ Named::Sandbox(_)) => Key::Sandbox(found.id()),
             Ok(Named::Checkpoint(found)) if found.record.name.as_deref() != Some(reference) => return Ok(()),
@@ -52,7 +53,7 @@ impl Puller {
             Err(_) => return self.pull_all(),
         };
         self.pull(&key)?;
-        if registry.find(reference).is_err() {
+        if registry.find(project, reference).is_err() {
             self.pull_all()?;
         }
         Ok(())
@@ -131,6 +132,7 @@ impl Puller {
     }
 
     fn apply(&self, update: &Update) -> Result<()> {
+        let _cause = Cause::daemon(Some("another daemon has taken or removed it"));
         let records = &self.cluster.records;
         let registry = &self.sandboxes.registry;
         if let Key::Sandbox(id) = &update.key
@@ -149,17 +151,17 @@ impl Puller {
         let is_overtaken = records.is_unpublished(&update.key, &local)
             && (local.is_removed() || update.key.is_tag() && local.time() > update.body().time());
         let if_free =
-            |name: &Option<String>| name.clone().filter(|name| registry.check_name_is_free(name).is_ok());
+            |project, name: &Option<String>| name.clone().filter(|name| registry.check_name_is_free(project, name).is_ok());
         match (&update.key, update.body()) {
             (Key::Sandbox(_), Body::Sandbox(theirs)) => {
-                let record = SandboxRecord { name: if_free(&theirs.name), ..as_seen_here(theirs)? };
+                let record = SandboxRecord { name: if_free(&theirs.project, &theirs.name), ..as_seen_here(theirs)? };
                 self.write(update, |change| change.add_sandbox(&record))?;
                 self.add_to_lineage(record.id.as_str(), update);
                 registry.add_stopped(record);
             }
             _ if is_overtaken => {}
             (_, Body::Checkpoint(theirs)) if local.is_removed() => {
-                let record = CheckpointRecord { name: if_free(&theirs.name), ..theirs.clone() };
+                let record = CheckpointRecord { name: if_free(&theirs.project, &theirs.name), ..theirs.clone() };
                 self.write(update, |change| change.add_kept(&record))?;
                 self.add_to_lineage(&record.checkpoint.id.to_string(), update);
                 registry.add_durable_checkpoint(record);
@@ -241,7 +243,7 @@ impl Puller {
 
     /// Fails if the pause that gave `record` came too late.
     pub fn check_not_overruled(&self, record: &SandboxRecord) -> Result<()> {
-        match self.sandboxes.registry.exact_checkpoint(&rescued_name(record)) {
+        match self.sandboxes.registry.exact_checkpoint(&record.project, &rescued_name(record)) {
             Some(_) => Err(taken_over(record)),
             None => Ok(()),
         }
@@ -250,10 +252,11 @@ impl Puller {
     /// Gives out the names that were taken when their records came, or that came later.
     fn give_names(&self) -> Result<()> {
         let registry = &self.sandboxes.registry;
-        let is_free = |name: &str| registry.check_name_is_free(name).is_ok();
-        for (key, name) in self.cluster.records.names().into_iter().filter(|(_, name)| is_free(name)) {
+        let is_free = |project: &Project, name: &str| registry.check_name_is_free(project, name).is_ok();
+        let names = self.cluster.records.names().into_iter();
+        for (key, project, name) in names.filter(|(_, project, name)| is_free(project, name)) {
             let _naming = registry.lock_names();
-            if !is_free(&name) {
+            if !is_free(&project, &name) {
                 continue;
             }
             if let Key::Checkpoint(id) = &key

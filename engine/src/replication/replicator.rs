@@ -10,7 +10,7 @@ use crate::cluster::Cluster;
 use crate::sandbox::{Named, Sandbox, Sandboxes, UserCheckpoint, untagged};
 use crate::storage::{Key, SandboxRecord};
 use crate::util::BackgroundTask;
-use crate::{Error, Result};
+use crate::{Error, Project, Result};
 
 /// Lets a guest that has just started answer first.
 const PUBLISH_DELAY: Duration = Duration::from_millis(20);
@@ -81,33 +81,33 @@ impl Replicator {
     }
 
     /// Brings the sandbox or checkpoint that `reference` stands for up to date.
-    pub fn pull(&self, reference: &str) -> Result<()> {
-        self.with_bucket(|puller| puller.pull_reference(reference))
+    pub fn pull(&self, project: &Project, reference: &str) -> Result<()> {
+        self.with_bucket(|puller| puller.pull_reference(project, reference))
     }
 
     /// Pulls a sandbox, and finds it by what a user typed. Refuses one that another daemon is running.
-    pub fn find_sandbox(&self, reference: &str) -> Result<Arc<Sandbox>> {
-        self.pull(reference)?;
-        let sandbox = self.sandboxes.registry.find_sandbox(reference)?;
+    pub fn find_sandbox(&self, project: &Project, reference: &str) -> Result<Arc<Sandbox>> {
+        self.pull(project, reference)?;
+        let sandbox = self.sandboxes.registry.find_sandbox(project, reference)?;
         self.sandboxes.ownership.check_not_elsewhere(&sandbox.record())?;
         Ok(sandbox)
     }
 
     /// While the store fails, this gives what was last known.
-    pub fn find_to_show(&self, reference: &str) -> Result<Arc<Sandbox>> {
+    pub fn find_to_show(&self, project: &Project, reference: &str) -> Result<Arc<Sandbox>> {
         let is_in_touch = self.sandboxes.ownership.check_in_touch().is_ok();
-        let pulled = if is_in_touch { self.pull(reference) } else { Ok(()) };
-        self.sandboxes.registry.find_sandbox(reference).or_else(|error| pulled.and(Err(error)))
+        let pulled = if is_in_touch { self.pull(project, reference) } else { Ok(()) };
+        self.sandboxes.registry.find_sandbox(project, reference).or_else(|error| pulled.and(Err(error)))
     }
 
-    pub fn find_checkpoint(&self, reference: &str) -> Result<Arc<UserCheckpoint>> {
-        self.pull(untagged(reference))?;
-        self.sandboxes.registry.find_checkpoint(reference)
+    pub fn find_checkpoint(&self, project: &Project, reference: &str) -> Result<Arc<UserCheckpoint>> {
+        self.pull(project, untagged(reference))?;
+        self.sandboxes.registry.find_checkpoint(project, reference)
     }
 
     /// A sandbox or a checkpoint. Refuses a sandbox that another daemon is running.
-    pub fn find(&self, reference: &str) -> Result<Named> {
-        let found = self.find_anywhere(reference)?;
+    pub fn find(&self, project: &Project, reference: &str) -> Result<Named> {
+        let found = self.find_anywhere(project, reference)?;
         if let Named::Sandbox(sandbox) = &found {
             self.sandboxes.ownership.check_not_elsewhere(&sandbox.record())?;
         }
@@ -115,9 +115,9 @@ impl Replicator {
     }
 
     /// The same, wherever it runs.
-    pub fn find_anywhere(&self, reference: &str) -> Result<Named> {
-        self.pull(untagged(reference))?;
-        self.sandboxes.registry.find(reference)
+    pub fn find_anywhere(&self, project: &Project, reference: &str) -> Result<Named> {
+        self.pull(project, untagged(reference))?;
+        self.sandboxes.registry.find(project, reference)
     }
 
     pub fn pull_template(&self, name: &str, tag: &str) -> Result<()> {

@@ -11,6 +11,7 @@ mod memory_budget;
 mod pool;
 mod saved;
 mod start;
+mod surroundings;
 mod vm;
 mod workers;
 
@@ -24,5 +25,6 @@ pub(crate) use memory_budget::{MemoryBudget, Reservation, SealTarget};
 pub(crate) use pool::{Pool, end_all};
 pub(crate) use saved::{Saved, files_only};
 pub(crate) use start::{Runtime, VmOptions};
+pub(crate) use surroundings::{Attachment, Surroundings};
 pub(crate) use vm::{BOOT_MEMORY, BOOT_TIME, Vm};
 pub(crate) use workers::Workers;

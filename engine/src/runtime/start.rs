@@ -1,12 +1,12 @@
 //! Starts a virtual machine from a checkpoint.
 
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use forkling_net::Network;
 use forkling_snapshot::{Checkpoint, Store};
 use forkling_vmm::{MachineState, Worker};
 
-use super::{Consoles, Jobs, MemoryBudget, Saved, SealTarget, Task, Vm, Workers};
+use super::{Consoles, Jobs, MemoryBudget, Saved, SealTarget, Surroundings, Task, Vm, Workers};
 use crate::{Cache, Error, KvmAbility, Recipe, Result, SandboxId, Shape, Traffic};
 
 /// How many cold pages are left for a pause to compare, which waits far longer for the disk.
@@ -30,16 +30,16 @@ pub(crate) struct VmOptions<'a> {
     /// Without one, it stays who it was in the checkpoint, so no hook changes its files.
     pub id: Option<&'a SandboxId>,
     pub shape: Shape,
-    pub traffic: &'a Traffic,
+    pub surroundings: Surroundings,
     /// Try it even on a processor that does not suit it, where it may crash.
     pub at_any_risk: bool,
 }
 
 impl VmOptions<'_> {
-    /// For a copy that is only to be read. It has no network, and no listing shows it.
+    /// For a copy that is only to be read. It has no network and no mounts, and no listing shows it.
     pub fn hidden(shape: Shape) -> Self {
-        static CLOSED: LazyLock<Traffic> = LazyLock::new(Traffic::closed);
-        Self { id: None, shape, traffic: &CLOSED, at_any_risk: false }
+        let surroundings = Surroundings::limited_by(&Traffic::closed()).expect("its one rule parses");
+        Self { id: None, shape, surroundings, at_any_risk: false }
     }
 }
 
@@ -51,7 +51,7 @@ impl Runtime {
     pub fn start(
         &self,
         checkpoint: &Checkpoint,
-        VmOptions { id, shape, traffic, at_any_risk }: VmOptions<'_>,
+        VmOptions { id, shape, surroundings, at_any_risk }: VmOptions<'_>,
         mut meanwhile: impl FnMut(&Arc<Vm>) -> Result<()>,
     ) -> Result<Arc<Vm>> {
         let _starting = self.workers.starting();
@@ -75,26 +75,34 @@ impl Runtime {
             Ok(vm)
         };
         if let Some(worker) = self.workers.claim(id, &spec, checkpoint) {
-            let vm = self.attach(worker, has_agent, traffic)?;
+            let vm = self.attach(worker, has_agent, surroundings.clone())?;
             match run(&vm) {
                 Ok(()) => return started(vm),
                 Err(error) if vm.worker.has_exited() => tracing::debug!("a cached worker failed: {error}"),
                 Err(error) => return Err(vm.abandon(error)),
             }
         }
-        let vm = self.attach(self.workers.pool.take(&spec)?, has_agent, traffic)?;
+        let vm = self.attach(self.workers.pool.take(&spec)?, has_agent, surroundings)?;
         run(&vm).map_err(|error| vm.abandon(error))?;
         started(vm)
     }
 
     /// Connects the console and the network of a worker that has yet to boot or restore.
-    pub fn attach(&self, worker: Worker, has_agent: bool, traffic: &Traffic) -> Result<Arc<Vm>> {
+    pub fn attach(&self, worker: Worker, has_agent: bool, surroundings: Surroundings) -> Result<Arc<Vm>> {
+        let Surroundings { policy, authority, mounts, log } = surroundings;
+        ensure!(has_agent || mounts.is_empty(), invalid!("a probe guest has no files, and so no mounts"));
         let console = self.consoles.watch(&worker)?;
-        let log = console.clone();
-        let note = move |line: &str| log.note(line);
-        let link = self.network.attach(worker.network().clone(), traffic.narrowing()?, note);
+        for (point, error) in mounts.iter().filter_map(|mount| Some((&mount.point, mount.folder.as_ref().err()?))) {
+            console.note(&format!("the mount on {} fails: {error}", point.path));
+        }
+        let own = console.clone();
+        let note = move |verdict, line: &str| {
+            own.note(line);
+            log.iter().for_each(|log| log(verdict, line));
+        };
+        let link = self.network.attach(worker.network().clone(), policy, note);
         let link = link.map_err(|error| failed!("cannot connect a guest to the network: {error}"))?;
-        Ok(Arc::new(Vm { worker: worker.into(), console, link, has_agent, agent_version: OnceLock::new() }))
+        Ok(Arc::new(Vm { worker: worker.into(), console, link, has_agent, mounts, authority: authority.into(), agent_version: OnceLock::new() }))
     }
 
     /// Ends a guest, and returns its last state as nobody's: a template.

@@ -7,13 +7,15 @@ use std::sync::{Arc, OnceLock};
 use std::thread::sleep;
 use std::time::{Duration, Instant, SystemTime};
 
-use forkling_net::Link;
+use forkling_net::{Link, Policy};
 use forkling_protocol::{Capacity, FailureKind, Identity, Reply, Request, Start, client};
 use forkling_snapshot::{Checkpoint, Image, Store};
 use forkling_vmm::{Boot, End, MachineState, Stopped, Worker};
+use parking_lot::Mutex;
 
 use super::console::ConsoleLog;
-use super::{Saved, SealTarget, adapter, files_only};
+use super::surroundings::Hold;
+use super::{Attachment, Saved, SealTarget, adapter, files_only};
 use crate::host::probe_file;
 use crate::util::random_bytes;
 use crate::{Error, Recipe, Result, SandboxId};
@@ -35,6 +37,9 @@ pub(crate) struct Vm {
     pub link: Arc<Link>,
     /// False for the probe guest.
     pub has_agent: bool,
+    pub(super) mounts: Vec<Attachment>,
+    /// The certificate that the guest is to trust.
+    pub(super) authority: Mutex<Option<String>>,
     /// Known once the agent has answered.
     pub(super) agent_version: OnceLock<u32>,
 }
@@ -56,16 +61,21 @@ impl Vm {
         meanwhile: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let mut greeting = Ok(None);
+        let mut mounting = Ok(Vec::new());
         let mut sent_at = Instant::now();
         self.worker.restore(machine, &checkpoint.memory, &checkpoint.disk, || {
+            // Before the greeting, whose hooks may use them.
+            mounting = self.request_mounts();
             sent_at = Instant::now();
             greeting = self
-                .send_greeting(hostname, &checkpoint.disk)
+                .send_greeting(hostname, Some(&checkpoint.disk))
                 .and_then(|stream| meanwhile().map(|()| stream));
         })?;
-        self.await_greeting(greeting?)?;
+        let greeting = greeting?;
+        self.serve_mounts(mounting?)?;
+        self.await_greeting(greeting)?;
         if sent_at.elapsed() > STALE_GREETING {
-            self.await_greeting(self.send_greeting(None, &checkpoint.disk)?)?;
+            self.await_greeting(self.send_greeting(None, Some(&checkpoint.disk))?)?;
         }
         Ok(())
     }
@@ -79,13 +89,35 @@ impl Vm {
             .boot(Boot { kernel, initrd, command_line: Recipe::COMMAND_LINE.to_owned() }, disk.clone())?;
         // The guest refuses connections until the agent listens.
         let deadline = Instant::now() + BOOT_TIME;
-        while let Err(error) = self.await_greeting(self.send_greeting(Some(hostname), &disk)?) {
+        while let Err(error) = self.await_greeting(self.send_greeting(Some(hostname), Some(&disk))?) {
             if self.worker.has_exited() || Instant::now() > deadline {
                 return Err(error);
             }
             sleep(Duration::from_millis(50));
         }
-        Ok(())
+        self.serve_mounts(self.request_mounts()?)
+    }
+
+    fn request_mounts(&self) -> Result<Vec<UnixStream>> {
+        self.mounts.iter().map(|mount| mount.request(&self.worker)).collect()
+    }
+
+    fn serve_mounts(&self, streams: Vec<UnixStream>) -> Result<()> {
+        self.mounts.iter().zip(streams).try_for_each(|(mount, stream)| {
+            mount.serve(stream, GREETING_TIME).map_err(|error| error.during(format_args!("cannot mount {}", mount.point.path)))
+        })
+    }
+
+    /// To be held from before the guest is stopped until it is sealed.
+    pub fn hold_mounts(&self) -> Option<Hold> {
+        if self.mounts.is_empty() { None } else { Hold::new(&self.worker) }
+    }
+
+    /// Changes the rules of a guest that runs.
+    pub fn set_policy(&self, policy: Policy, authority: Option<String>) -> Result<()> {
+        self.link.set_policy(policy);
+        let is_new = std::mem::replace(&mut *self.authority.lock(), authority.clone()) != authority;
+        if is_new { self.await_greeting(self.send_greeting(None, None)?) } else { Ok(()) }
     }
 
     /// A stream to the agent that gives up after `timeout` of silence.
@@ -99,7 +131,7 @@ impl Vm {
     }
 
     /// Has the agent, if there is one, set the clock, reseed the kernel, take on `hostname` and take up new room.
-    fn send_greeting(&self, hostname: Option<&str>, disk: &Image) -> Result<Option<UnixStream>> {
+    fn send_greeting(&self, hostname: Option<&str>, disk: Option<&Image>) -> Result<Option<UnixStream>> {
         if !self.has_agent {
             return Ok(None);
         }
@@ -109,7 +141,9 @@ impl Vm {
             unix_nanos: now.as_nanos().try_into().unwrap_or(u64::MAX),
             seed: random_bytes(),
             identity: hostname.map(identity),
-            capacity: Some(Capacity { memory: self.worker.spec().memory_ranges(), disk_bytes: disk.size() }),
+            capacity: disk.map(|disk| Capacity { memory: self.worker.spec().memory_ranges(), disk_bytes: disk.size() }),
+            mounts: self.mounts.iter().map(|mount| mount.point.clone()).collect(),
+            authority: self.authority.lock().clone(),
         };
         // If this fails, so does the wait for the answer.
         let _ = client::send(&mut stream, Request::Start(start));

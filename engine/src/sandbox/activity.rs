@@ -10,7 +10,7 @@ const WORKING_SHARE: u32 = 20;
 
 pub(super) struct Activity {
     /// The last request, or the end of the last period of work.
-    latest: Instant,
+    pub latest: Instant,
     period_began: Instant,
     /// The guest's processor time then.
     cpu_before: Duration,

@@ -3,13 +3,29 @@
 use std::time::Duration;
 
 use super::Sandboxes;
-use crate::Result;
 use crate::runtime::Reservation;
+use crate::storage::SandboxRecord;
+use crate::team::{Admission, Demand};
+use crate::{Project, Result};
 
 /// What a guest takes to give its first answer, with some to spare.
 const PER_START: u64 = 4 << 20;
 
 impl Sandboxes {
+    /// Refuses guests that would pass their project's quota. They count against it until the result is dropped.
+    pub fn admit_guests(&self, project: &Project, wanted: Demand) -> Result<Admission<'_>> {
+        let running = || {
+            let records = self.registry.running().into_iter().map(|(sandbox, _)| sandbox.record());
+            records.filter(|record| record.project == *project).map(|record| (record.id, record.shape)).collect()
+        };
+        self.team.quotas.admit(project, self.team.projects.quota(project), wanted, running)
+    }
+
+    /// The same for sandboxes of one project.
+    pub(super) fn admit_all(&self, records: &[SandboxRecord]) -> Result<Admission<'_>> {
+        self.admit_guests(&records[0].project, records.iter().map(|record| (record.id.clone(), record.shape)).collect())
+    }
+
     /// Refuses if `bytes` would eat into the host's reserve even without caches and idle sandboxes.
     pub fn reserve_memory(&self, bytes: u64) -> Result<Reservation> {
         loop {

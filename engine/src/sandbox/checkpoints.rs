@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{PendingSeal, Sandbox, Sandboxes, Sealed, Stage, UserCheckpoint};
 use crate::storage::{CheckpointRecord, Durable, Survives};
 use crate::util::unix_ms;
-use crate::{CheckpointInfo, CheckpointOptions, Error, ErrorKind, Result, check_name};
+use crate::{CheckpointInfo, CheckpointOptions, Error, ErrorKind, EventInfo, Result, check_name};
 
 /// Beyond this many in RAM alone, whoever asks for another waits for the disk.
 const MAX_UNSAVED: usize = 64;
@@ -52,6 +52,8 @@ impl Sandboxes {
         }
         let has_room = registry.checkpoint_count() < MAX_CHECKPOINTS;
         ensure!(has_room, invalid!("a home holds at most {MAX_CHECKPOINTS} checkpoints; remove some first"));
+        let project = &sandbox.record().project;
+        self.team.check_stored(project, 0)?;
         if self.unsaved.lock().len() >= MAX_UNSAVED {
             self.save_checkpoints()?;
         }
@@ -59,11 +61,13 @@ impl Sandboxes {
         let name = options.name.clone().filter(|_| !options.replace);
         let _naming = name.as_ref().map(|_| registry.lock_names());
         if let Some(name) = &name {
-            registry.check_name_is_free(name)?;
+            registry.check_name_is_free(project, name)?;
         }
 
         let mut guard = self.lock(sandbox)?;
         let of = guard.record();
+        let deleted = self.deleted_files(project, &of.settings);
+        let _held = deleted.hold();
         let (sealed, number) = if options.files_only {
             let guest = sandbox.guest().ok_or_else(|| of.refusal())?;
             // A sandbox never falls back to a checkpoint that lacks its memory.
@@ -74,13 +78,16 @@ impl Sandboxes {
         let durable = Durable::now(&sealed.checkpoint);
         let expires_ms = options.expire_after_ms.map(|ms| ms.saturating_add(unix_ms(durable.sealed_at)));
         let record = CheckpointRecord { name, expires_ms, ..CheckpointRecord::of_sandbox(&of, durable) };
-        let pending = PendingSeal { sealed, sandbox: Arc::downgrade(sandbox), number };
-        let checkpoint = UserCheckpoint::new(record, Stage::Sealed(pending));
+        // It is logged once the checkpoint is durable, which may be on another thread.
+        let event = Some(EventInfo { name: options.name.clone(), ..record.event("checkpoint.created") });
+        let pending = PendingSeal { sealed, sandbox: Arc::downgrade(sandbox), number, event };
+        let checkpoint = UserCheckpoint::new(record, Stage::Sealed(pending.into()));
 
         let mut lineage = storage.catalog.lineage();
         lineage.add(&checkpoint.id(), Some(of.id.as_str()));
         lineage.move_head(of.id.as_str(), &checkpoint.id());
         drop(lineage);
+        deleted.share(of.id.as_str(), &checkpoint.id());
         registry.add_checkpoint(&checkpoint, None);
         Ok(checkpoint)
     }
@@ -122,17 +129,19 @@ impl Sandboxes {
     /// holds the naming lock.
     pub fn name_checkpoint(&self, checkpoint: &UserCheckpoint, name: &str) -> Result<CheckpointInfo> {
         let Self { registry, storage, .. } = self;
-        let old = registry.exact_checkpoint(name);
+        let project = &checkpoint.record.project;
+        let old = registry.exact_checkpoint(project, name);
         if old.is_none() {
-            registry.check_name_is_free(name)?;
+            registry.check_name_is_free(project, name)?;
         }
         let mut stage = checkpoint.stage.lock();
         let old_stage = old.as_ref().map(|old| old.stage.lock());
         storage.catalog.write(Survives::PowerCut, |change| {
             if let Some(old) = &old {
                 change.remove_kept(old.record.checkpoint.id)?;
+                change.log(&old.record.event("checkpoint.removed").because("another has taken its name"))?;
             }
-            change.name_kept(checkpoint.record.checkpoint.id, name)
+            change.name_kept(checkpoint.record.checkpoint.id, project, name)
         })?;
         // A record never changes, so the named one takes this one's place.
         *stage = Stage::Removed;
@@ -142,6 +151,7 @@ impl Sandboxes {
         if let Some((old, mut old_stage)) = old.as_ref().zip(old_stage) {
             *old_stage = Stage::Removed;
             storage.catalog.lineage().remove(&old.id());
+            self.deleted_files(project, &old.record.settings).forget(&old.id());
         }
         storage.gc.request();
         Ok(named.info())
@@ -151,14 +161,16 @@ impl Sandboxes {
         let Self { registry, storage, .. } = self;
         let mut stage = checkpoint.stage.lock();
         let id = checkpoint.record.checkpoint.id;
+        let event = checkpoint.record.event("checkpoint.removed");
         match *stage {
             Stage::Removed => return Ok(()),
-            Stage::Durable => storage.catalog.write_freeing(|change| change.remove_kept(id))?,
+            Stage::Durable => storage.catalog.write_freeing(|change| change.remove_kept(id).and(change.log(&event)))?,
             Stage::Sealed(_) => {}
         }
         *stage = Stage::Removed;
         registry.remove_checkpoint(checkpoint);
         storage.catalog.lineage().remove(&checkpoint.id());
+        self.deleted_files(&checkpoint.record.project, &checkpoint.record.settings).forget(&checkpoint.id());
         storage.gc.request();
         Ok(())
     }

@@ -5,24 +5,24 @@ use std::sync::Arc;
 
 use smart_default::SmartDefault;
 
-use crate::Result;
+use crate::{Project, Result};
 
 #[derive(SmartDefault)]
 pub(super) struct Directory<T> {
-    by_id: BTreeMap<String, Arc<T>>,
+    by_id: BTreeMap<String, (Project, Arc<T>)>,
+    /// The names are qualified by their projects.
     by_name: HashMap<String, String>,
 }
 
 impl<T> Directory<T> {
-    pub fn insert(&mut self, id: String, name: Option<String>, value: Arc<T>) {
-        self.by_name.extend(name.map(|name| (name, id.clone())));
-        self.by_id.insert(id, value);
+    pub fn insert(&mut self, project: &Project, id: String, name: Option<&str>, value: Arc<T>) {
+        self.by_name.extend(name.map(|name| (project.qualify(name), id.clone())));
+        self.by_id.insert(id, (project.clone(), value));
     }
 
     pub fn remove(&mut self, id: &str, name: Option<&str>) {
-        self.by_id.remove(id);
-        if let Some(name) = name {
-            self.by_name.remove(name);
+        if let Some(((project, _), name)) = self.by_id.remove(id).zip(name) {
+            self.by_name.remove(&project.qualify(name));
         }
     }
 
@@ -31,30 +31,33 @@ impl<T> Directory<T> {
     }
 
     pub fn all(&self) -> Vec<Arc<T>> {
-        self.by_id.values().cloned().collect()
+        self.by_id.values().map(|(_, value)| value.clone()).collect()
     }
 
+    /// In any project.
     pub fn by_id(&self, id: &str) -> Option<Arc<T>> {
-        self.by_id.get(id).cloned()
+        self.by_id.get(id).map(|(_, value)| value.clone())
     }
 
-    /// Finds one by its id, else by its name.
-    pub fn exactly(&self, reference: &str) -> Option<Arc<T>> {
-        self.by_id.get(reference).or_else(|| self.by_id.get(self.by_name.get(reference)?)).cloned()
+    /// Finds one of the project's by its id, else by its name.
+    pub fn exactly(&self, project: &Project, reference: &str) -> Option<Arc<T>> {
+        let own = self.by_id.get(reference).filter(|(owner, _)| owner == project);
+        Some(own.or_else(|| self.by_id.get(self.by_name.get(&project.qualify(reference))?))?.1.clone())
     }
 
     /// The same, or else by the start of its id.
-    pub fn find(&self, reference: &str) -> Result<Option<Arc<T>>> {
-        if let Some(found) = self.exactly(reference) {
+    pub fn find(&self, project: &Project, reference: &str) -> Result<Option<Arc<T>>> {
+        if let Some(found) = self.exactly(project, reference) {
             return Ok(Some(found));
         }
         let from = self.by_id.range(reference.to_owned()..);
-        let mut matches = from.take_while(|(id, _)| !reference.is_empty() && id.starts_with(reference));
+        let matches = from.take_while(|(id, _)| !reference.is_empty() && id.starts_with(reference));
+        let mut matches = matches.filter(|(_, (owner, _))| owner == project);
         match (matches.next(), matches.next()) {
             (Some((first, _)), Some((second, _))) => Err(invalid!(
                 "{reference:?} starts several ids, such as {first} and {second}; type more of it"
             )),
-            (found, _) => Ok(found.map(|(_, found)| found.clone())),
+            (found, _) => Ok(found.map(|(_, (_, found))| found.clone())),
         }
     }
 }
@@ -65,11 +68,12 @@ mod tests {
 
     #[test]
     fn a_name_beats_the_start_of_an_id_and_a_start_must_be_unique() {
-        let mut directory = Directory::default();
-        directory.insert("abc".into(), None, Arc::new(1));
-        directory.insert("abd".into(), None, Arc::new(2));
-        directory.insert("xyz".into(), Some("a".into()), Arc::new(3));
-        let find = |reference| directory.find(reference).map(|found| found.map(|number| *number)).ok();
+        let (mut directory, own) = (Directory::default(), Project::default());
+        directory.insert(&"other".parse().unwrap(), "xq".into(), Some("q"), Arc::new(4));
+        directory.insert(&own, "abc".into(), None, Arc::new(1));
+        directory.insert(&own, "abd".into(), None, Arc::new(2));
+        directory.insert(&own, "xyz".into(), Some("a"), Arc::new(3));
+        let find = |reference| directory.find(&own, reference).map(|found| found.map(|number| *number)).ok();
         assert_eq!(
             ["abc", "a", "x", "q", ""].map(find),
             [Some(Some(1)), Some(Some(3)), Some(Some(3)), Some(None), Some(None)]

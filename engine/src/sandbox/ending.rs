@@ -11,6 +11,7 @@ use forkling_vmm::End;
 
 use super::{Event, Guest, SandboxGuard, Sandboxes, state};
 use crate::Result;
+use crate::model::Cause;
 use crate::runtime::files_only;
 use crate::storage::Durable;
 
@@ -18,6 +19,7 @@ impl Sandboxes {
     /// Does nothing for a sandbox whose guest runs, or that has none.
     pub(super) fn note_ending(&self, guard: &mut SandboxGuard<'_>) {
         let Some(guest) = guard.sandbox.guest().filter(|guest| guest.worker().has_exited()) else { return };
+        let _cause = Cause::daemon(Some("its guest asked for a reboot"));
         let id = guard.record().id;
         let end = guest.worker().wait();
         let mut reason = guest.vm.explain(&end);
@@ -47,8 +49,9 @@ impl Sandboxes {
         tracing::info!("sandbox {id} is {}: {reason:?}", record.state.as_str());
         // The console was saved with the disk.
         let console = (!is_disk_saved).then(|| guest.vm.console.tail());
+        let event = record.event(&format!("sandbox.{}", record.state.as_str()));
         // If this is lost, the catalog says running, which the next daemon takes for interrupted.
-        if let Err(error) = self.storage.catalog.save_sandbox(&record, console.as_deref()) {
+        if let Err(error) = self.storage.catalog.save_sandbox(&record, console.as_deref(), Some(&event)) {
             tracing::warn!("cannot record the end of sandbox {id}: {error}");
         }
         guard.set(record, None);
@@ -63,7 +66,7 @@ impl Sandboxes {
         let record = state::after(&guard.record(), Event::Saved(Durable::now(&checkpoint)))?;
         storage.gc.request();
         storage.persist(&checkpoint)?;
-        storage.catalog.save_last_state(&record, &checkpoint, &guest.vm.console.tail())?;
+        storage.catalog.save_last_state(&record, &checkpoint, &guest.vm.console.tail(), None)?;
         guard.pass_all_seals();
         guard.set(record, guard.sandbox.guest());
         Ok(())

@@ -9,7 +9,7 @@ use super::{Guest, Sandbox, Sandboxes, Sealed, Status, UserCheckpoint, state};
 use crate::runtime::{Reservation, SealTarget, Source, Vm, end_all};
 use crate::storage::{CheckpointRecord, Durable, FlushedDisk, SandboxRecord, Survives};
 use crate::util::in_parallel;
-use crate::{CreateOptions, ForkOptions, Result, SandboxInfo, State};
+use crate::{CreateOptions, ForkOptions, Project, Result, SandboxId, SandboxInfo, State};
 
 const MAX_FORKS: usize = 4096;
 const MAX_SANDBOXES: usize = 100_000;
@@ -19,7 +19,7 @@ fn children_of(source: &CheckpointRecord, options: ForkOptions) -> Vec<SandboxRe
     let settings = options.settings.map_or_else(|| source.settings.clone(), Arc::new);
     let child = || SandboxRecord {
         parent: Some(source.sandbox.clone()),
-        ..state::created(&source.template, source.shape, source.checkpoint, settings.clone())
+        ..state::created(&source.project, &source.template, source.shape, source.checkpoint, settings.clone())
     };
     std::iter::repeat_with(child).take(options.count).collect()
 }
@@ -28,28 +28,33 @@ impl Sandboxes {
     /// Starts a sandbox from the checkpoint that `template` gives, unless one that fits `options` has the name.
     pub fn create(
         &self,
+        project: &Project,
         options: &CreateOptions,
         template: impl FnOnce() -> Result<(Durable, Arc<Checkpoint>)>,
     ) -> Result<SandboxInfo> {
         let _open = self.gate.enter()?;
         let _operation = tracing::debug_span!("create");
-        if let Some(existing) = self.existing(options)? {
+        if let Some(existing) = self.existing(project, options)? {
             return Ok(existing);
         }
-        let _reservation = self.admit(&ForkOptions::default())?;
+        self.team.check_settings(project, &options.settings)?;
+        let id = SandboxId::random();
+        let _admission = self.admit_guests(project, vec![(id.clone(), options.shape)])?;
+        let _reservation = self.admit(project, &ForkOptions::default())?;
         let (durable, checkpoint) = template()?;
         self.storage.hot.used(&checkpoint);
 
         let _naming = options.name.as_ref().map(|_| self.registry.lock_names());
-        if let Some(existing) = self.existing(options)? {
+        if let Some(existing) = self.existing(project, options)? {
             return Ok(existing);
         }
         if let Some(name) = &options.name {
-            self.registry.check_name_is_free(name)?;
+            self.registry.check_name_is_free(project, name)?;
         }
         let record = SandboxRecord {
+            id,
             name: options.name.clone(),
-            ..state::created(&options.template, options.shape, durable, options.settings.clone().into())
+            ..state::created(project, &options.template, options.shape, durable, options.settings.clone().into())
         };
         self.register_root(&record, &checkpoint, options.cpu_budget_ms.map(Duration::from_millis))?;
         let created = self.start_all(&checkpoint, &[record], None, None);
@@ -57,8 +62,8 @@ impl Sandboxes {
     }
 
     /// The sandbox that already has the name, if it is what the options ask for.
-    fn existing(&self, options: &CreateOptions) -> Result<Option<SandboxInfo>> {
-        let Some(sandbox) = options.name.as_ref().and_then(|name| self.registry.exact_sandbox(name)) else {
+    fn existing(&self, project: &Project, options: &CreateOptions) -> Result<Option<SandboxInfo>> {
+        let Some(sandbox) = options.name.as_ref().and_then(|name| self.registry.exact_sandbox(project, name)) else {
             return Ok(None);
         };
         let record = sandbox.record();
@@ -67,6 +72,8 @@ impl Sandboxes {
             &format!("from {} with {}", record.template, record.shape)
         } else if record.settings.traffic != options.settings.traffic {
             "with other network rules"
+        } else if record.settings.mounts != options.settings.mounts {
+            "with other mounts"
         } else if !options.settings.env.is_empty() && options.settings.env != record.settings.env {
             "with other variables"
         } else if options.settings.idle_ms.is_some_and(|ms| Some(ms) != record.settings.idle_ms) {
@@ -88,7 +95,7 @@ impl Sandboxes {
             !options.reboot,
             invalid!("only a checkpoint is forked with a reboot; take one, or use `resume --reboot`")
         );
-        let _reservation = self.admit(&options)?;
+        let _reservation = self.admit(&sandbox.record().project, &options)?;
         let guard = self.lock(sandbox)?;
         let Status { record: parent, guest } = guard.status();
         ensure!(guest.is_some() || parent.state == State::Paused, parent.refusal());
@@ -96,6 +103,9 @@ impl Sandboxes {
         let children = children_of(&CheckpointRecord::of_sandbox(&parent, parent.checkpoint), options);
         let fork = || {
             self.check_budget(parent.id.as_str())?;
+            let _admission = self.admit_all(&children)?;
+            let deleted = self.deleted_files(&parent.project, &parent.settings);
+            let held = deleted.hold();
             let Sealed { checkpoint, mark } = match &guest {
                 Some(guest) => {
                     // The children would read back whatever went to the store.
@@ -106,7 +116,8 @@ impl Sandboxes {
             };
             let flushed = mark.and_then(|mark| mark.flushed);
             self.register_children(&children, parent.id.as_str(), None, flushed.as_ref())?;
-            drop(guard);
+            children.iter().for_each(|child| deleted.share(parent.id.as_str(), child.id.as_str()));
+            drop((held, guard));
             self.start_all(&checkpoint, &children, guest.as_ref().map(|guest| &guest.vm), flushed)
         };
         fork().map_err(|error| error.during(format_args!("cannot fork sandbox {}", parent.label())))
@@ -116,9 +127,10 @@ impl Sandboxes {
     pub fn fork_checkpoint(&self, source: &UserCheckpoint, options: ForkOptions) -> Result<Vec<SandboxInfo>> {
         let _open = self.gate.enter()?;
         let _operation = tracing::debug_span!("fork");
-        let _reservation = self.admit(&options)?;
+        let _reservation = self.admit(&source.record.project, &options)?;
         let reboot = options.reboot;
         let mut children = children_of(&source.record, options);
+        let _admission = self.admit_all(&children)?;
         let registered = self.while_durable(source, || {
             self.check_budget(&source.id())?;
             let mut checkpoint = self.load_hot(source.record.checkpoint)?;
@@ -130,6 +142,8 @@ impl Sandboxes {
                 children.iter_mut().for_each(|child| child.checkpoint = durable);
             }
             self.register_children(&children, &source.id(), reboot.then_some(&checkpoint), None)?;
+            let deleted = self.deleted_files(&source.record.project, &source.record.settings);
+            children.iter().for_each(|child| deleted.share(&source.id(), child.id.as_str()));
             Ok(checkpoint)
         });
         let forked = registered.and_then(|checkpoint| self.start_all(&checkpoint, &children, None, None));
@@ -143,14 +157,16 @@ impl Sandboxes {
     }
 
     /// Refuses new sandboxes that pass a limit or do not fit the host.
-    fn admit(&self, ForkOptions { count, settings, reboot: _ }: &ForkOptions) -> Result<Reservation> {
+    fn admit(&self, project: &Project, ForkOptions { count, settings, reboot: _ }: &ForkOptions) -> Result<Reservation> {
         if let Some(settings) = settings {
             settings.check()?;
+            self.team.check_settings(project, settings)?;
         }
         let is_in_range = (1..=MAX_FORKS).contains(count);
         ensure!(is_in_range, invalid!("one fork makes 1 to {MAX_FORKS} sandboxes, not {count}"));
         let has_room = self.registry.sandbox_count() + count <= MAX_SANDBOXES;
         ensure!(has_room, invalid!("a home holds at most {MAX_SANDBOXES} sandboxes; remove some first"));
+        self.team.check_stored(project, 0)?;
         let reservation = self.reserve_starts(*count)?;
         self.ownership.admit()?;
         Ok(reservation)
@@ -168,12 +184,14 @@ impl Sandboxes {
         lineage.add(record.id.as_str(), None);
         lineage.limit(record.id.as_str(), budget).expect("it has no descendants");
         drop(lineage);
-        let mut added = catalog.write(Survives::Crash, |change| change.add_sandbox(record));
+        let event = record.event("sandbox.created");
+        let mut added = catalog.write(Survives::Crash, |change| change.add_sandbox(record).and_then(|()| change.log(&event)));
         // A template that was rebuilt or removed just now has taken its checkpoint's row with it.
         if added.is_err() && !catalog.has(checkpoint.id()) {
             added = catalog.write(Survives::PowerCut, |change| {
                 change.add_checkpoint(checkpoint, record.checkpoint.sealed_at)?;
-                change.add_sandbox(record)
+                change.add_sandbox(record)?;
+                change.log(&event)
             });
         }
         added.inspect_err(|_| catalog.lineage().remove(record.id.as_str()))
@@ -195,7 +213,10 @@ impl Sandboxes {
             if let Some(checkpoint) = unlisted {
                 change.add_checkpoint(checkpoint, records[0].checkpoint.sealed_at)?;
             }
-            records.iter().try_for_each(|record| change.add_sandbox(record))?;
+            for record in records {
+                change.add_sandbox(record)?;
+                change.log(&record.event("sandbox.forked").with_source(source))?;
+            }
             let Some(FlushedDisk { base, log_end }) = flushed else { return Ok(()) };
             // The parent may have moved on to another base.
             change.add_checkpoint(base, SystemTime::now())?;
@@ -222,7 +243,10 @@ impl Sandboxes {
     ) -> Result<Vec<SandboxInfo>> {
         let vms = self.start_vms(checkpoint, records).or_else(|error| {
             self.storage.catalog.write_freeing(|change| {
-                records.iter().try_for_each(|record| change.remove_sandbox(&record.id))
+                records.iter().try_for_each(|record| {
+                    change.remove_sandbox(&record.id)?;
+                    change.log(&record.event("sandbox.removed").because(format_args!("it did not start: {error}")))
+                })
             })?;
             self.remove_from_lineage(records);
             Err(error)
@@ -250,7 +274,8 @@ impl Sandboxes {
             if failure.get().is_some() {
                 return None;
             }
-            let started = self.runtime.start(checkpoint, record.vm_options(), |_| Ok(()));
+            let options = self.team.vm_options(record);
+            let started = options.and_then(|options| self.runtime.start(checkpoint, options, |_| Ok(())));
             started.map_err(|error| failure.set(error)).ok()
         };
         let vms: Vec<_> = in_parallel(records, start).into_iter().flatten().collect();

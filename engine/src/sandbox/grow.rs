@@ -32,6 +32,7 @@ impl Sandboxes {
             guest.vm.check_growth(gains_memory)?;
             // What would refuse the start must do so before the pause.
             self.check_budget(record.id.as_str())?;
+            let _admission = self.admit_guests(&record.project, vec![(record.id.clone(), shape)])?;
             let _reservation = self.reserve_starts(1)?;
             self.pause(&mut guard, PauseCause::Replaced)?;
             let stored = self.store_grown(&guard, shape);
@@ -70,7 +71,8 @@ impl Sandboxes {
         storage.persist(&grown)?;
         let recorded = storage.catalog.write(Survives::PowerCut, |change| {
             change.add_checkpoint(&grown, record.checkpoint.sealed_at)?;
-            change.update_sandbox(&record, None)
+            change.update_sandbox(&record, None)?;
+            change.log(&record.event("sandbox.updated").because(format_args!("it has grown to {shape}")))
         });
         recorded.inspect_err(|_| storage.catalog.undo(&before))?;
         storage.hot.used(&grown);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use forkling_snapshot::Checkpoint;
 use forkling_vmm::{Stopped, Worker};
@@ -12,7 +12,7 @@ use super::activity::Activity;
 use super::progress::Progress;
 use crate::runtime::{Runtime, SealTarget, Task, Vm};
 use crate::storage::{Compaction, DiskJournal, FlushedDisk, JournalMark, SandboxRecord, Storage};
-use crate::{Result, SandboxId};
+use crate::{Project, Result, SandboxId, Settings};
 
 /// How many cold pages are left for seals to compare. A guest that was sealed while it ran is likely to be
 /// again, with somebody waiting.
@@ -23,8 +23,10 @@ pub(crate) struct Guest {
     pub journal: Arc<DiskJournal>,
     pub progress: Mutex<Progress>,
     activity: Mutex<Activity>,
-    /// The part of its processor time that has been booked.
-    pub(super) charged: Mutex<Duration>,
+    /// The part of its processor time that has been booked, and when that was.
+    pub(super) charged: Mutex<(Duration, Instant)>,
+    /// Whom that is booked to: its project, and the settings that it started with.
+    pub(super) account: (Project, Arc<Settings>),
     /// What its next seal turns to, if that is done by then.
     compaction: Mutex<Option<Arc<Compaction>>>,
     /// Whether it has been given a request since it started.
@@ -58,7 +60,8 @@ impl Guest {
             journal,
             progress: progress.into(),
             activity: Activity::new(Instant::now()).into(),
-            charged: Mutex::default(),
+            charged: (Duration::ZERO, Instant::now()).into(),
+            account: (record.project.clone(), record.settings.clone()),
             compaction: storage.compactor.inherit(checkpoint).into(),
             was_asked: false.into(),
         })
@@ -81,6 +84,7 @@ impl Guest {
         if let Some(compaction) = compaction.filter(|compaction| target.is_large || compaction.is_overdue()) {
             storage.compactor.finish(&compaction);
         }
+        let _mounts = self.vm.hold_mounts();
         let mut stopped = self.worker().stop_briefly(target.destination)?;
         let checkpoint = self.seal(storage, &mut stopped, &target, owner)?;
         let mark = Some(self.journal.mark());
@@ -127,6 +131,11 @@ impl Guest {
 
     pub(super) fn note_activity(&self) {
         self.activity.lock().note(Instant::now());
+    }
+
+    /// When it was last given a request, or seen to work.
+    pub fn active_at(&self) -> SystemTime {
+        SystemTime::now() - self.activity.lock().latest.elapsed()
     }
 
     /// How long it has gone without a request or work.

@@ -12,6 +12,7 @@ use super::{Guest, Sandbox, SandboxGuard, Status, UserCheckpoint};
 use crate::cluster::Ownership;
 use crate::runtime::Runtime;
 use crate::storage::{SandboxRecord, Storage, Survives};
+use crate::team::Team;
 use crate::util::BackgroundTask;
 use crate::{Result, SandboxInfo, Settings};
 
@@ -23,6 +24,7 @@ pub(crate) struct Sandboxes {
     pub runtime: Arc<Runtime>,
     pub storage: Arc<Storage>,
     pub ownership: Ownership,
+    pub team: Team,
     /// The checkpoints that are not durable yet, oldest first.
     pub(super) unsaved: Mutex<VecDeque<Arc<UserCheckpoint>>>,
     pub(super) saver: BackgroundTask,
@@ -31,7 +33,7 @@ pub(crate) struct Sandboxes {
 }
 
 impl Sandboxes {
-    pub fn open(runtime: Arc<Runtime>, storage: Arc<Storage>, ownership: Ownership) -> Result<Arc<Self>> {
+    pub fn open(runtime: Arc<Runtime>, storage: Arc<Storage>, ownership: Ownership, team: Team) -> Result<Arc<Self>> {
         let registry = Registry::load(&storage.catalog)?;
         // The shapes that were paused last get spare workers.
         let mut statuses = registry.statuses();
@@ -46,6 +48,7 @@ impl Sandboxes {
             runtime,
             storage,
             ownership,
+            team,
             unsaved: Mutex::default(),
             saver: BackgroundTask::default(),
             on_change: OnceLock::new(),
@@ -113,9 +116,15 @@ impl Sandboxes {
     }
 
     /// Changes a sandbox's settings, durably.
-    pub fn configure(
+    pub fn configure(&self, guard: &SandboxGuard<'_>, change: impl FnOnce(&mut Settings)) -> Result<SandboxInfo> {
+        self.configure_as(guard, Some("sandbox.updated"), change)
+    }
+
+    /// The same with another kind of event, or none.
+    pub fn configure_as(
         &self,
         guard: &SandboxGuard<'_>,
+        kind: Option<&str>,
         change: impl FnOnce(&mut Settings),
     ) -> Result<SandboxInfo> {
         let Status { record: before, guest } = guard.status();
@@ -129,18 +138,26 @@ impl Sandboxes {
         if record.settings == before.settings {
             return Ok(record.info());
         }
+        let [old, new] = [&before.settings, &record.settings];
+        ensure!(guest.is_none() || new.mounts == old.mounts, conflict!("a sandbox's mounts change only while it is paused"));
+        if new.mounts != old.mounts || new.traffic.headers != old.traffic.headers {
+            self.team.check_settings(&record.project, new)?;
+        }
         // If a power cut takes back only a nearer deadline, the sandbox lives a little longer.
         let is_harmless_to_lose = only_nears_deadline(&before.settings, &record.settings);
         let survives = if is_harmless_to_lose { Survives::Crash } else { Survives::PowerCut };
         let _owned =
             if guest.is_none() { Some(self.ownership.acquire(&record.id, Some(&record))?) } else { None };
-        self.storage.catalog.write(survives, |change| change.update_sandbox(&record, None))?;
-        if let Some(guest) = &guest
-            && record.settings.traffic != before.settings.traffic
-        {
-            guest.vm.link.narrow(record.settings.traffic.narrowing()?);
-        }
+        let guest_to_tell = guest.clone().filter(|_| new.traffic != old.traffic || new.env != old.env);
+        let policy = guest_to_tell.as_ref().map(|_| self.team.policy(&record)).transpose()?;
+        self.storage.catalog.write(survives, |change| {
+            change.update_sandbox(&record, None)?;
+            kind.map_or(Ok(()), |kind| change.log(&record.event(kind)))
+        })?;
         self.publish(guard, record.clone(), guest);
+        if let Some((guest, (policy, authority))) = guest_to_tell.zip(policy) {
+            guest.vm.set_policy(policy, authority)?;
+        }
         Ok(record.info())
     }
 

@@ -1,21 +1,30 @@
 //! What each sandbox uses, and budgets of processor time.
 
 use std::collections::HashMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use forkling_snapshot::PAGE_SIZE;
 
 use super::{Guest, Sandboxes, Status};
 use crate::storage::Survives;
-use crate::{CpuBudget, Result, SandboxId, Stats};
+use crate::{CpuBudget, Project, Result, SandboxId, Stats};
 
 impl Sandboxes {
-    /// Books the processor time that the guest has used since this was last done.
+    /// Books the processor time and the memory that the guest has used since this was last done.
     pub fn charge(&self, id: &SandboxId, guest: &Guest) {
         let mut charged = guest.charged.lock();
-        let used = guest.worker().cpu_time();
-        self.storage.catalog.lineage().charge(id.as_str(), used.saturating_sub(*charged));
-        *charged = used;
+        let now = (guest.worker().cpu_time(), Instant::now());
+        let (before, since) = std::mem::replace(&mut *charged, now);
+        let cpu = now.0.saturating_sub(before);
+        self.storage.catalog.lineage().charge(id.as_str(), cpu);
+        let (project, settings) = &guest.account;
+        self.team.ledger.charge(project, &settings.metadata, cpu, guest.worker().spec().memory(), now.1 - since);
+    }
+
+    /// Books all that has been used so far, and writes it to the catalog.
+    pub fn save_usage(&self) -> Result<()> {
+        self.charge_all();
+        self.team.ledger.save(&self.storage.catalog)
     }
 
     fn charge_all(&self) {
@@ -49,8 +58,8 @@ impl Sandboxes {
     }
 
     /// Oldest first.
-    pub fn stats(&self) -> Result<Vec<Stats>> {
-        let holders = self.storage.usage()?.holders;
+    pub fn stats(&self, project: &Project) -> Result<Vec<Stats>> {
+        let holders = self.storage.usage(project)?.holders;
         let stored: HashMap<_, _> = holders.iter().map(|usage| (usage.holder.id.as_str(), usage)).collect();
         self.charge_all();
         let stats_of = |Status { record, guest }| {
@@ -72,6 +81,6 @@ impl Sandboxes {
                 state: record.state,
             }
         };
-        Ok(self.registry.statuses().into_iter().map(stats_of).collect())
+        Ok(self.registry.statuses().into_iter().filter(|status| status.record.project == *project).map(stats_of).collect())
     }
 }

@@ -8,6 +8,7 @@ mod activity;
 mod admission;
 mod checkpoints;
 mod deadlines;
+mod deleted_files;
 mod directory;
 mod ending;
 mod fork;

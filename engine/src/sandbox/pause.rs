@@ -19,6 +19,7 @@ impl Sandboxes {
                 }
             });
         };
+        let _cause = cause.cause();
         let is_files_only = cause.is_files_only();
         let save = || self.stop_and_save(guard, &guest, cause);
         let saved = if is_files_only { guest.vm.while_frozen(save) } else { save() };
@@ -43,6 +44,7 @@ impl Sandboxes {
         let worker = guest.worker();
         let is_worth_keeping = cause.may_resume_soon() && !cause.is_files_only();
 
+        let _mounts = guest.vm.hold_mounts();
         let mut stopped = worker.stop()?;
         let _loan = storage.budget.lend(|| worker.unsealed_bytes() + storage.store.unsaved_bytes());
         let sealed = if cause.is_files_only() {
@@ -56,7 +58,8 @@ impl Sandboxes {
         self.charge(&before.id, guest);
 
         storage.persist(&checkpoint)?;
-        let commit = |_| storage.catalog.save_last_state(&paused, &checkpoint, &guest.vm.console.tail());
+        let event = paused.event("sandbox.paused");
+        let commit = |_| storage.catalog.save_last_state(&paused, &checkpoint, &guest.vm.console.tail(), Some(&event));
         guest.journal.mark().supersede(commit).inspect_err(|_| storage.catalog.undo(&before))?;
 
         if !is_worth_keeping || !runtime.workers.has_room_to_keep(worker) {

@@ -33,7 +33,8 @@ impl OtherSide {
 
     fn add_to(&self, change: &mut Change<'_>) -> Result<()> {
         change.add_checkpoint(&self.checkpoint, self.record.checkpoint.sealed_at)?;
-        change.add_kept(&self.record)
+        change.add_kept(&self.record)?;
+        change.log(&self.record.event("checkpoint.created").because("it keeps what its sandbox did not go on with"))
     }
 }
 
@@ -50,6 +51,7 @@ impl Sandboxes {
         let before = guard.record();
         let mut record = state::after(&before.with_settings(change)?, Event::Started(before.checkpoint))?;
         self.check_budget(record.id.as_str())?;
+        let _admission = self.admit_all(std::slice::from_ref(&record))?;
         let _reservation = self.reserve_starts(1)?;
         let _owned = self.ownership.acquire(&record.id, Some(&record))?;
 
@@ -83,7 +85,7 @@ impl Sandboxes {
             record = state::after(&record, Event::Saved(Durable::now(&chosen)))?;
         }
 
-        let vm = self.runtime.start(&chosen, record.vm_options(), |vm| {
+        let vm = self.runtime.start(&chosen, self.team.vm_options(&record)?, |vm| {
             guard.note_vm(vm);
             Ok(())
         })?;
@@ -93,7 +95,9 @@ impl Sandboxes {
                 side.add_to(change)?;
             }
             change.remove_flushed_disk(&record.id)?;
-            change.update_sandbox(&record, None)
+            change.update_sandbox(&record, None)?;
+            let how = if chosen.memory.size() == 0 { "it booted its disk" } else { "it went back to its last durable state" };
+            change.log(&record.event("sandbox.resumed").because(how))
         });
         recorded.inspect_err(|_| storage.catalog.undo(&before))?;
         storage.hot.used(&chosen);
@@ -112,6 +116,7 @@ impl Sandboxes {
     /// Lets callers see a state that was set aside for a sandbox, once the catalog has it.
     pub fn list_side(&self, record: CheckpointRecord) -> CheckpointInfo {
         self.storage.catalog.lineage().add(&record.checkpoint.id.to_string(), Some(record.sandbox.as_str()));
+        self.deleted_files(&record.project, &record.settings).share(record.sandbox.as_str(), &record.checkpoint.id.to_string());
         self.registry.add_durable_checkpoint(record)
     }
 

@@ -9,7 +9,7 @@ use super::deadlines::Deadlines;
 use super::directory::Directory;
 use super::{Guest, Sandbox, Stage, Status, UserCheckpoint};
 use crate::storage::{Catalog, CheckpointRecord, SandboxRecord};
-use crate::{CheckpointInfo, DEFAULT_TAG, Error, Result, SandboxId};
+use crate::{CheckpointInfo, DEFAULT_TAG, Error, Project, Result, SandboxId};
 
 #[derive(Default)]
 pub(crate) struct Registry {
@@ -65,8 +65,8 @@ impl Registry {
     }
 
     pub(super) fn add_sandbox(&self, sandbox: &Arc<Sandbox>) {
-        let SandboxRecord { id, name, .. } = sandbox.record();
-        self.sandboxes.write().insert(id.to_string(), name, sandbox.clone());
+        let SandboxRecord { id, project, name, .. } = sandbox.record();
+        self.sandboxes.write().insert(&project, id.to_string(), name.as_deref(), sandbox.clone());
     }
 
     pub(super) fn note_started(&self, id: &SandboxId, sandbox: &Arc<Sandbox>) {
@@ -97,7 +97,7 @@ impl Registry {
             checkpoints.remove(&replaced.id(), replaced.record.name.as_deref());
             self.deadlines.set(&replaced.id(), None);
         }
-        checkpoints.insert(checkpoint.id(), checkpoint.record.name.clone(), checkpoint.clone());
+        checkpoints.insert(&checkpoint.record.project, checkpoint.id(), checkpoint.record.name.as_deref(), checkpoint.clone());
         self.deadlines.set(&checkpoint.id(), checkpoint.record.expires_ms);
     }
 
@@ -151,45 +151,51 @@ impl Registry {
         self.checkpoints.read().by_id(id)
     }
 
-    /// By its whole id or its name.
-    pub fn exact_sandbox(&self, reference: &str) -> Option<Arc<Sandbox>> {
-        self.sandboxes.read().exactly(reference)
+    /// The project that has the sandbox or checkpoint with this id.
+    pub fn project_of(&self, id: &str) -> Option<Project> {
+        let of_sandbox = self.sandbox_by_id(id).map(|sandbox| sandbox.record().project);
+        of_sandbox.or_else(|| Some(self.checkpoint_by_id(id)?.record.project.clone()))
     }
 
     /// By its whole id or its name.
-    pub fn exact_checkpoint(&self, reference: &str) -> Option<Arc<UserCheckpoint>> {
-        self.checkpoints.read().exactly(reference)
+    pub fn exact_sandbox(&self, project: &Project, reference: &str) -> Option<Arc<Sandbox>> {
+        self.sandboxes.read().exactly(project, reference)
+    }
+
+    /// By its whole id or its name.
+    pub fn exact_checkpoint(&self, project: &Project, reference: &str) -> Option<Arc<UserCheckpoint>> {
+        self.checkpoints.read().exactly(project, reference)
     }
 
     /// By its id, its name or the start of its id.
-    pub fn find_sandbox(&self, reference: &str) -> Result<Arc<Sandbox>> {
-        self.sandboxes.read().find(reference)?.ok_or_else(|| Error::no_sandbox(reference))
+    pub fn find_sandbox(&self, project: &Project, reference: &str) -> Result<Arc<Sandbox>> {
+        self.sandboxes.read().find(project, reference)?.ok_or_else(|| Error::no_sandbox(reference))
     }
 
     /// The same, with or without the default tag.
-    pub fn find_checkpoint(&self, reference: &str) -> Result<Arc<UserCheckpoint>> {
-        if let Some(found) = self.tagged_checkpoint(reference) {
+    pub fn find_checkpoint(&self, project: &Project, reference: &str) -> Result<Arc<UserCheckpoint>> {
+        if let Some(found) = self.tagged_checkpoint(project, reference) {
             return Ok(found);
         }
-        self.checkpoints.read().find(reference)?.ok_or_else(|| {
+        self.checkpoints.read().find(project, reference)?.ok_or_else(|| {
             Error::not_found(format!("there is no checkpoint {reference:?}; `forkling tree` lists them"))
         })
     }
 
-    fn tagged_checkpoint(&self, reference: &str) -> Option<Arc<UserCheckpoint>> {
-        self.exact_checkpoint(reference).or_else(|| self.exact_checkpoint(untagged(reference)))
+    fn tagged_checkpoint(&self, project: &Project, reference: &str) -> Option<Arc<UserCheckpoint>> {
+        self.exact_checkpoint(project, reference).or_else(|| self.exact_checkpoint(project, untagged(reference)))
     }
 
     /// A sandbox or a checkpoint. A whole id or a name beats the start of an id.
-    pub fn find(&self, reference: &str) -> Result<Named> {
-        if let Some(sandbox) = self.exact_sandbox(reference) {
+    pub fn find(&self, project: &Project, reference: &str) -> Result<Named> {
+        if let Some(sandbox) = self.exact_sandbox(project, reference) {
             return Ok(Named::Sandbox(sandbox));
         }
-        if let Some(checkpoint) = self.tagged_checkpoint(reference) {
+        if let Some(checkpoint) = self.tagged_checkpoint(project, reference) {
             return Ok(Named::Checkpoint(checkpoint));
         }
-        let sandbox = self.sandboxes.read().find(reference)?;
-        let checkpoint = self.checkpoints.read().find(reference)?;
+        let sandbox = self.sandboxes.read().find(project, reference)?;
+        let checkpoint = self.checkpoints.read().find(project, reference)?;
         match (sandbox, checkpoint) {
             (Some(sandbox), None) => Ok(Named::Sandbox(sandbox)),
             (None, Some(checkpoint)) => Ok(Named::Checkpoint(checkpoint)),
@@ -206,10 +212,10 @@ impl Registry {
     }
 
     /// Sandboxes and checkpoints share their names.
-    pub fn check_name_is_free(&self, name: &str) -> Result<()> {
-        let kind = if self.exact_sandbox(name).is_some() {
+    pub fn check_name_is_free(&self, project: &Project, name: &str) -> Result<()> {
+        let kind = if self.exact_sandbox(project, name).is_some() {
             "sandbox"
-        } else if self.exact_checkpoint(name).is_some() {
+        } else if self.exact_checkpoint(project, name).is_some() {
             "checkpoint"
         } else {
             return Ok(());

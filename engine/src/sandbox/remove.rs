@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::{Sandbox, SandboxGuard, Sandboxes, Status};
 use crate::Result;
 use crate::runtime::end_all;
+use crate::storage::SandboxRecord;
 
 /// How long a removal lets the operations ahead of it run.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
@@ -28,7 +29,8 @@ impl Sandboxes {
     /// Leaves the bucket alone.
     pub fn remove_here(&self, guard: &mut SandboxGuard<'_>) -> Result<()> {
         let Status { record, guest } = guard.status();
-        self.storage.catalog.write_freeing(|change| change.remove_sandbox(&record.id))?;
+        let event = SandboxRecord { reason: None, ..record.clone() }.event("sandbox.removed");
+        self.storage.catalog.write_freeing(|change| change.remove_sandbox(&record.id).and(change.log(&event)))?;
         guard.mark_removed();
         // Before its streams break, so that whoever asks why learns that it is gone.
         self.registry.remove_sandbox(&record);
@@ -40,6 +42,7 @@ impl Sandboxes {
         }
         self.runtime.workers.drop_kept(&record.id);
         self.storage.catalog.lineage().remove(record.id.as_str());
+        self.deleted_files(&record.project, &record.settings).forget(record.id.as_str());
         self.storage.gc.request();
         Ok(())
     }

@@ -71,6 +71,7 @@ impl Sandboxes {
         let _operation = tracing::debug_span!("resume");
         let before = guard.record();
         let record = state::after(&before.with_settings(change)?, Event::Started(before.checkpoint))?;
+        let _admission = self.admit_all(std::slice::from_ref(&record)).map_err(cannot_resume(&record))?;
         let guest = self.start_and_record(guard, &record).map_err(cannot_resume(&record))?;
         self.install(guard, record, guest);
         self.want_merge(guard.sandbox);
@@ -86,14 +87,17 @@ impl Sandboxes {
         // Nobody hears from the guest until the catalog says that it runs. Otherwise a power cut would
         // leave it paused, and silently take back what the caller had seen it do.
         let mut may_be_recorded = false;
-        let vm = self.runtime.start(&checkpoint, record.vm_options(), |vm| {
+        let vm = self.runtime.start(&checkpoint, self.team.vm_options(record)?, |vm| {
             guard.note_vm(vm);
-            may_be_recorded = true;
-            storage.catalog.save_sandbox(record, None)
+            let event = (!std::mem::replace(&mut may_be_recorded, true)).then(|| record.event("sandbox.resumed"));
+            storage.catalog.save_sandbox(record, None, event.as_ref())
         });
         storage.hot.used(&checkpoint);
-        if vm.is_err() && may_be_recorded {
-            storage.catalog.undo(&guard.record());
+        if let Some(error) = vm.as_ref().err().filter(|_| may_be_recorded) {
+            let before = guard.record();
+            let event = before.event("sandbox.paused").because(format_args!("its resume failed: {error}"));
+            // If this fails too, the next daemon finds one of two states that are both whole.
+            let _ = storage.catalog.save_sandbox(&before, None, Some(&event));
         }
         Ok(Guest::new(storage, record, vm?, &checkpoint, None))
     }

@@ -26,10 +26,14 @@ impl Sandboxes {
             shape: *shape,
             ..state::after(&before, Event::Started(target.record.checkpoint))?
         };
+        let _admission = self.admit_all(std::slice::from_ref(&record))?;
+        let deleted = self.deleted_files(&record.project, &record.settings);
+        let _held = deleted.hold();
+        deleted.share(&target.id(), record.id.as_str());
         let _owned =
             if old.is_none() { Some(self.ownership.acquire(&record.id, Some(&record))?) } else { None };
         let checkpoint = storage.store.load(record.checkpoint.id)?;
-        let vm = runtime.start(&checkpoint, record.vm_options(), |vm| {
+        let vm = runtime.start(&checkpoint, self.team.vm_options(&record)?, |vm| {
             guard.note_vm(vm);
             Ok(())
         })?;
@@ -41,7 +45,8 @@ impl Sandboxes {
             let survives = if is_news || has_flushed_disk { Survives::PowerCut } else { Survives::Crash };
             let recorded = storage.catalog.write(survives, |change| {
                 change.remove_flushed_disk(&record.id)?;
-                change.update_sandbox(&record, console.as_deref())
+                change.update_sandbox(&record, console.as_deref())?;
+                change.log(&record.event("sandbox.rolled_back").with_source(target.id()))
             });
             recorded.inspect_err(|_| storage.catalog.undo(&before))
         };

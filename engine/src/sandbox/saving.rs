@@ -104,7 +104,7 @@ impl Sandboxes {
         let _operation = tracing::debug_span!("recovery point");
         let sealed = self.seal(&guard, Some(&guard.record().id))?;
         guest.progress.lock().note_save(Instant::now(), guest.worker().cpu_time());
-        Ok(Some(PendingSeal { sealed, sandbox: Arc::downgrade(sandbox), number: guard.count_seal() }))
+        Ok(Some(PendingSeal { sealed, sandbox: Arc::downgrade(sandbox), number: guard.count_seal(), event: None }))
     }
 
     /// Stores a seal, and lists it as `listed` if a user asked for it. It also becomes what its sandbox falls back to,
@@ -115,7 +115,7 @@ impl Sandboxes {
         durable: Durable,
         listed: Option<&CheckpointRecord>,
     ) -> Result<()> {
-        let PendingSeal { sealed: Sealed { checkpoint, mark }, sandbox, number } = pending;
+        let PendingSeal { sealed: Sealed { checkpoint, mark }, sandbox, number, event } = pending;
         let storage = &self.storage;
         storage.gc.request();
         storage.persist(checkpoint)?;
@@ -134,6 +134,7 @@ impl Sandboxes {
                 if let Some(listed) = listed {
                     change.add_kept(listed)?;
                 }
+                event.iter().try_for_each(|event| change.log(event))?;
                 let Some(record) = &moved else { return Ok(()) };
                 if has_all_flushes {
                     change.remove_flushed_disk(&record.id)?;

@@ -17,8 +17,9 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use crate::model::{Cause, CauseGuard};
 use crate::storage::{Durable, SandboxRecord};
-use crate::{PauseOptions, Result, SandboxId, Settings, Shape, State};
+use crate::{PauseOptions, Project, Result, SandboxId, Settings, Shape, State};
 
 /// What can happen to a sandbox.
 pub(crate) enum Event {
@@ -61,6 +62,15 @@ impl PauseCause {
         matches!(self, Self::Asked(PauseOptions { files_only: true }))
     }
 
+    /// Makes the daemon the actor of its event, unless a caller asked for it.
+    pub fn cause(&self) -> Option<CauseGuard> {
+        match self {
+            Self::Asked(_) | Self::Replaced => None,
+            Self::Shutdown => Some(Cause::daemon(Some("the daemon was stopping"))),
+            Self::Idle(_) | Self::Pressure(_) | Self::Budget(_) => Some(Cause::daemon(None)),
+        }
+    }
+
     fn into_reason(self) -> Option<String> {
         match self {
             Self::Asked(_) | Self::Shutdown | Self::Replaced => None,
@@ -72,6 +82,7 @@ impl PauseCause {
 
 /// A sandbox that is about to start from `checkpoint`, with a new id and neither a name nor a parent.
 pub(crate) fn created(
+    project: &Project,
     template: &str,
     shape: Shape,
     checkpoint: Durable,
@@ -79,6 +90,7 @@ pub(crate) fn created(
 ) -> SandboxRecord {
     SandboxRecord {
         id: SandboxId::random(),
+        project: project.clone(),
         name: None,
         template: template.to_owned(),
         shape,
@@ -157,7 +169,7 @@ pub(crate) mod tests {
 
     /// A sandbox in that state, which was last saved in 1970.
     pub fn sandbox(state: State, change: impl FnOnce(&mut Settings)) -> SandboxRecord {
-        let running = created("base", Shape::default(), checkpoint('1'), Arc::default());
+        let running = created(&Project::default(), "base", Shape::default(), checkpoint('1'), Arc::default());
         SandboxRecord { state, ..running.with_settings(change).unwrap() }
     }
 

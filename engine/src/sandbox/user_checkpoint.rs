@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::{Sandbox, Sealed};
-use crate::CheckpointInfo;
+use crate::{CheckpointInfo, EventInfo};
 use crate::storage::CheckpointRecord;
 use crate::util::rfc3339;
 
@@ -19,7 +19,7 @@ pub(crate) struct UserCheckpoint {
 }
 
 pub(super) enum Stage {
-    Sealed(PendingSeal),
+    Sealed(Box<PendingSeal>),
     Durable,
     Removed,
 }
@@ -30,6 +30,8 @@ pub(super) struct PendingSeal {
     pub sandbox: Weak<Sandbox>,
     /// Among that sandbox's seals. With 0, the sandbox never falls back to this one.
     pub number: u64,
+    /// For the log, if a user asked for it.
+    pub event: Option<EventInfo>,
 }
 
 impl UserCheckpoint {
@@ -48,7 +50,7 @@ impl UserCheckpoint {
     }
 
     pub fn info(&self) -> CheckpointInfo {
-        let CheckpointRecord { checkpoint, name, sandbox, template, shape, settings, expires_ms } =
+        let CheckpointRecord { checkpoint, name, sandbox, template, shape, settings, expires_ms, project: _ } =
             self.record.clone();
         CheckpointInfo {
             id: self.id(),

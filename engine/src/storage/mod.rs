@@ -10,7 +10,7 @@ mod usage;
 
 pub(crate) use catalog::{
     Blueprint, BuildRecord, Catalog, Change, CheckpointRecord, Durable, Holding, Key, Launch, Place,
-    SandboxRecord, Survives, as_micros,
+    SandboxRecord, Spent, Survives, as_micros,
 };
 pub(crate) use compactor::Compaction;
 pub(crate) use disk_journal::{DiskJournal, FlushedDisk, JournalMark};

@@ -1,20 +1,22 @@
 //! Who needs which stored bytes, and whether those are sound.
 
 use std::collections::{HashMap, HashSet};
+use std::hash::Hash;
 
 use forkling_snapshot::{CheckpointId, LayerId, Sizes, Verifier};
 
 use super::{Holding, Storage};
 use crate::host::memory;
-use crate::{Damage, Holder, HolderKind, HolderUsage, Result, Usage, Verification};
+use crate::{Damage, Holder, HolderKind, HolderUsage, Project, Result, Usage, Verification};
 
-type Held = (Holder, Vec<CheckpointId>, HashSet<LayerId>);
+type Held = ((Project, Holder), Vec<CheckpointId>, HashSet<LayerId>);
 
 /// Joins the checkpoints of a holder that has several, and keeps the order.
 fn by_holder(holdings: Vec<Holding>) -> Vec<Held> {
     let mut all = Vec::<Held>::new();
     let mut places = HashMap::new();
-    for Holding { holder, checkpoint, layers } in holdings {
+    for Holding { holder, project, checkpoint, layers } in holdings {
+        let holder = (project, holder);
         let place = *places.entry(holder.clone()).or_insert(all.len());
         if place == all.len() {
             all.push((holder, Vec::new(), HashSet::new()));
@@ -33,7 +35,31 @@ impl Storage {
         Ok(sizes)
     }
 
-    pub fn usage(&self) -> Result<Usage> {
+    /// The bytes that each group of holders needs, without those of the templates that come with Forkling.
+    pub fn stored_by<K: Eq + Hash>(&self, group: impl Fn(&Holding) -> Option<K>) -> Result<HashMap<K, u64>> {
+        let is_built_in = |it: &Holding| it.holder.kind == HolderKind::Template && !it.holder.id.contains('@');
+        let (built_in, others): (Vec<_>, Vec<_>) = self.catalog.holdings()?.into_iter().partition(is_built_in);
+        let mut groups = HashMap::<K, (HashSet<_>, HashSet<_>)>::new();
+        for holding in others.iter().filter(|holding| holding.holder.kind != HolderKind::BuildCache) {
+            let Some(key) = group(holding) else { continue };
+            let (checkpoints, layers) = groups.entry(key).or_default();
+            checkpoints.insert(holding.checkpoint.id);
+            layers.extend(&holding.layers);
+        }
+        let sizes = self.sizes()?;
+        let bytes = |(mut checkpoints, mut layers): (HashSet<CheckpointId>, HashSet<LayerId>)| {
+            for free in &built_in {
+                checkpoints.remove(&free.checkpoint.id);
+                free.layers.iter().for_each(|layer| _ = layers.remove(layer));
+            }
+            let layers = layers.iter().filter_map(|id| sizes.layers.get(id));
+            layers.chain(checkpoints.iter().filter_map(|id| sizes.checkpoints.get(id))).sum()
+        };
+        Ok(groups.into_iter().map(|(key, files)| (key, bytes(files))).collect())
+    }
+
+    /// The totals are the whole home's, and the holders are the project's.
+    pub fn usage(&self, project: &Project) -> Result<Usage> {
         let holdings = by_holder(self.catalog.holdings()?);
         let sizes = self.sizes()?;
         let mut layer_users = HashMap::<_, usize>::new();
@@ -42,7 +68,7 @@ impl Storage {
             checkpoints.iter().for_each(|id| *checkpoint_users.entry(*id).or_default() += 1);
             layers.iter().for_each(|layer| *layer_users.entry(*layer).or_default() += 1);
         }
-        let usage_of = |(holder, checkpoints, layers): Held| {
+        let usage_of = |((_, holder), checkpoints, layers): Held| {
             let files = layers.iter().map(|layer| (sizes.layers.get(layer), layer_users[layer]));
             let mut own_bytes = 0;
             let mut total_bytes = 0;
@@ -59,7 +85,7 @@ impl Storage {
             available_bytes: self.budget.available()?,
             resident_bytes: self.store.resident_bytes(),
             available_memory_bytes: memory::available(),
-            holders: holdings.into_iter().map(usage_of).collect(),
+            holders: holdings.into_iter().filter(|((own, _), ..)| own == project).map(usage_of).collect(),
         })
     }
 
@@ -94,9 +120,12 @@ impl Storage {
     }
 
     /// Some holders have nothing that cannot be made again when it is next needed.
-    pub fn drop_if_replaceable(&self, holder: &Holder) -> Result<()> {
+    pub fn drop_if_replaceable(&self, project: &Project, holder: &Holder) -> Result<()> {
         match holder.kind {
-            HolderKind::Template => self.catalog.write_freeing(|change| change.remove_template(&holder.id)),
+            HolderKind::Template => {
+                let (template, shape) = holder.id.split_once(',').unwrap_or_default();
+                self.catalog.write_freeing(|change| change.remove_template(&format!("{},{shape}", project.qualify(template))))
+            }
             HolderKind::BuildCache => self.catalog.write_freeing(|change| change.keep_steps(0)),
             _ => Ok(()),
         }
@@ -109,15 +138,15 @@ impl Storage {
             found.entry(checkpoint.id).or_insert_with(|| verifier.check(checkpoint.id));
         }
         // Asked again, since the files of a checkpoint that was let go meanwhile are rightly missing.
-        let damage_of = |(holder, checkpoints, _): Held| {
+        let damage_of = |((project, holder), checkpoints, _): Held| {
             let mut problems: Vec<_> =
                 checkpoints.iter().filter_map(|id| found.get(id)).flatten().cloned().collect();
             problems.sort();
             problems.dedup();
-            (!problems.is_empty()).then_some(Damage { holder, problems })
+            (!problems.is_empty()).then_some(Damage { holder, project, problems })
         };
         let damaged: Vec<_> = by_holder(self.catalog.holdings()?).into_iter().filter_map(damage_of).collect();
-        damaged.iter().try_for_each(|damage| self.drop_if_replaceable(&damage.holder))?;
+        damaged.iter().try_for_each(|damage| self.drop_if_replaceable(&damage.project, &damage.holder))?;
         Ok(Verification { checkpoints: found.len(), layers: verifier.layers_read(), damaged })
     }
 }

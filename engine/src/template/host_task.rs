@@ -9,7 +9,7 @@ use forkling_sources::registry::{self, Credentials, Download};
 use serde::{Deserialize, Serialize};
 
 use super::Login;
-use crate::{Cache, Egress, Error, Home, Progress, Result, Route, format_size};
+use crate::{Cache, Egress, Error, Home, Progress, Project, Result, Route, format_size};
 
 const BETWEEN_LINES: Duration = Duration::from_secs(3);
 
@@ -18,6 +18,8 @@ const BETWEEN_LINES: Duration = Duration::from_secs(3);
 pub enum HostTask {
     /// Into the home's downloads. The result is the image's digest.
     Pull {
+        /// Whose downloads.
+        project: Project,
         /// The image's reference.
         reference: String,
         /// The registry's login.
@@ -27,6 +29,8 @@ pub enum HostTask {
     },
     /// Into the home's downloads. The result is the file's digest.
     Download {
+        /// Whose downloads.
+        project: Project,
         /// The file's address.
         url: String,
         /// What its contents must be.
@@ -66,9 +70,9 @@ impl HostTask {
         };
         let building =
             |Progress { step, fraction }| now_and_then(format!("{step}, {:.0}%", fraction * 100.0));
-        let folder = &home.downloads();
         match self {
-            Self::Pull { reference, login, plain_http } => {
+            Self::Pull { project, reference, login, plain_http } => {
+                let folder = &home.downloads_of(&project);
                 let credentials =
                     login.map(|Login { username, password }| Credentials { username, password });
                 let progress = |registry::Progress { bytes, total_bytes }| {
@@ -79,7 +83,8 @@ impl HostTask {
                     registry::pull(&reference, &options, folder, &progress).map(|image| image.digest);
                 or_last(pulled, || Some(registry::last_pulled(&reference, folder)?.digest), say)
             }
-            Self::Download { url, checksum, limit, egress } => {
+            Self::Download { project, url, checksum, limit, egress } => {
+                let folder = &home.downloads_of(&project);
                 let egress = Egress::parse(egress).map_err(Error::invalid)?;
                 let own = Route::own_addresses().map_err(Error::failed)?;
                 let may_reach = |name: &str, address| egress.lets_builds_fetch(name, address, &own);

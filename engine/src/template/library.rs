@@ -9,7 +9,7 @@ use crate::sandbox::Sandboxes;
 use crate::storage::{Blueprint, BuildRecord, Survives};
 use crate::util::{KeyedLocks, rfc3339};
 use crate::{
-    Baseline, DEFAULT_TAG, Egress, Error, Home, Result, TagInfo, TemplateInfo, check_name, is_built_in,
+    Baseline, DEFAULT_TAG, Egress, Error, EventInfo, Home, Project, Result, TagInfo, TemplateInfo, check_name, is_built_in,
     is_reserved, split_template,
 };
 
@@ -26,23 +26,25 @@ pub(crate) struct Templates {
 
 impl Templates {
     /// Whether `reference` stands for a template that comes with Forkling, and not for a user's of that name.
-    pub fn is_built_in(&self, reference: &str) -> Result<bool> {
+    pub fn is_built_in(&self, project: &Project, reference: &str) -> Result<bool> {
         if !is_built_in(reference) || is_reserved(reference) {
             return Ok(is_reserved(reference));
         }
-        self.replicator.pull_tag(reference, DEFAULT_TAG)?;
-        Ok(self.sandboxes.storage.catalog.build(reference, DEFAULT_TAG)?.is_none())
+        let name = &project.qualify(reference);
+        self.replicator.pull_tag(name, DEFAULT_TAG)?;
+        Ok(self.sandboxes.storage.catalog.build(name, DEFAULT_TAG)?.is_none())
     }
 
     /// The build that `NAME[:TAG]` stands for.
-    pub fn find(&self, reference: &str) -> Result<BuildRecord> {
+    pub fn find(&self, project: &Project, reference: &str) -> Result<BuildRecord> {
         let catalog = &self.sandboxes.storage.catalog;
         let (name, tag) = split_template(reference).map_err(|_| Error::no_template(reference))?;
         let tag = tag.unwrap_or(DEFAULT_TAG);
-        self.replicator.pull_template(name, tag)?;
-        match catalog.build(name, tag)? {
+        let stored = &project.qualify(name);
+        self.replicator.pull_template(stored, tag)?;
+        match catalog.build(stored, tag)? {
             Some(build) => Ok(build),
-            None if catalog.builds(Some(name))?.is_empty() => Err(Error::no_template(reference)),
+            None if catalog.builds(Some(stored))?.is_empty() => Err(Error::no_template(reference)),
             None => Err(Error::not_found(format!(
                 "the template {name} has no tag {tag:?}; `forkling template ls` lists its tags"
             ))),
@@ -53,7 +55,7 @@ impl Templates {
         let tags = self.sandboxes.storage.catalog.tags(build)?.into_iter();
         let BuildRecord { id, name, blueprint: Blueprint { shape, launch, .. }, warm, .. } = build.clone();
         Ok(TemplateInfo {
-            name,
+            name: Project::split(&name).1.to_owned(),
             build: id,
             tags: tags.map(|(name, time)| TagInfo { name, assigned_at: rfc3339(time) }).collect(),
             shape,
@@ -63,9 +65,9 @@ impl Templates {
         })
     }
 
-    pub fn tag(&self, reference: &str, tags: &[String]) -> Result<TemplateInfo> {
+    pub fn tag(&self, project: &Project, reference: &str, tags: &[String]) -> Result<TemplateInfo> {
         tags.iter().try_for_each(|tag| check_name(tag))?;
-        let build = self.find(reference)?;
+        let build = self.find(project, reference)?;
         let storage = &self.sandboxes.storage;
         storage.catalog.write(Survives::PowerCut, |change| change.tag(&build, tags, SystemTime::now()))?;
         storage.gc.request();
@@ -73,23 +75,28 @@ impl Templates {
         self.describe(&build)
     }
 
-    pub fn remove(&self, reference: &str) -> Result<()> {
+    pub fn remove(&self, project: &Project, reference: &str) -> Result<()> {
         let catalog = &self.sandboxes.storage.catalog;
         let (name, tag) = split_template(reference)?;
+        let stored = &project.qualify(name);
         self.replicator.pull_all()?;
-        let is_own = !is_built_in(name) || !catalog.builds(Some(name))?.is_empty();
+        let is_own = !is_built_in(name) || !catalog.builds(Some(stored))?.is_empty();
         ensure!(is_own, invalid!("the template {name} is built in, and cannot be removed"));
         let tags = match tag {
             Some(tag) => {
-                let build = self.find(reference)?;
+                let build = self.find(project, reference)?;
                 let all = catalog.tags(&build)?.into_iter().map(|(tag, _)| tag);
                 all.filter(|found| found == tag || build.id == tag).map(Some).collect()
             }
-            None if catalog.builds(Some(name))?.is_empty() => return Err(Error::no_template(name)),
+            None if catalog.builds(Some(stored))?.is_empty() => return Err(Error::no_template(name)),
             None => vec![None],
         };
-        catalog.write_freeing(|change| tags.iter().try_for_each(|tag| change.untag(name, tag.as_deref())))?;
+        let event = EventInfo::new(project, "template.removed", reference, Some(name));
+        catalog.write_freeing(|change| {
+            tags.iter().try_for_each(|tag| change.untag(stored, tag.as_deref()))?;
+            change.log(&event)
+        })?;
         self.sandboxes.storage.gc.request();
-        self.replicator.push(format_args!("{reference} is removed"), |key| key.is_of(name))
+        self.replicator.push(format_args!("{reference} is removed"), |key| key.is_of(stored))
     }
 }

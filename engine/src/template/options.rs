@@ -9,7 +9,7 @@ use forkling_sources::registry::Credentials;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::util::random_bytes;
+use crate::util::random_uuid;
 use crate::{DEFAULT_TAG, Error, Result, Shape, check_name, is_built_in, is_reserved, split_template};
 
 /// Stages are built by recursion.
@@ -26,6 +26,8 @@ pub struct BuildOptions {
     pub tags: Vec<String>,
     /// What to build it from.
     pub source: Option<Source>,
+    /// Which image to take from an image file that has several.
+    pub image_name: Option<String>,
     /// What is left out of the shape is the default, or the sandbox's.
     pub cpus: Option<u32>,
     /// The size of its memory.
@@ -184,10 +186,7 @@ pub(crate) type Log<'a> = &'a (dyn Fn(LogLine) + Sync);
 impl BuildOptions {
     /// A random UUID.
     pub fn new_id() -> String {
-        let mut bytes = random_bytes::<16>();
-        bytes[6] = bytes[6] & 0x0f | 0x40;
-        bytes[8] = bytes[8] & 0x3f | 0x80;
-        [0..4, 4..6, 6..8, 8..10, 10..16].map(|part| hex::encode(&bytes[part])).join("-")
+        random_uuid()
     }
 
     /// The template's bare name, and all the tags that the build will get.
@@ -224,6 +223,19 @@ impl BuildOptions {
                 parse_dockerfile(text, target.as_deref()).map(drop)
             }
             Some(_) => Ok(()),
+        }
+    }
+
+    /// The files and folders on the daemon's machine that the build reads.
+    pub fn paths(&self) -> Vec<&PathBuf> {
+        match &self.source {
+            Some(Source::ImageFile(path) | Source::StoredImage { folder: path, .. }) => vec![path],
+            Some(Source::Dockerfile { context, .. }) => context.iter().collect(),
+            Some(Source::Steps { steps, .. }) => {
+                let actions = steps.iter().map(|step| &step.action);
+                actions.filter_map(|action| if let Action::Copy { archive, .. } = action { Some(archive) } else { None }).collect()
+            }
+            Some(Source::Image(_) | Source::Sandbox(_)) | None => Vec::new(),
         }
     }
 

@@ -8,10 +8,10 @@ use forkling_snapshot::{Checkpoint, Image};
 
 use super::Templates;
 use super::build::Builder;
-use crate::runtime::{BOOT_MEMORY, BOOT_TIME, Vm};
+use crate::runtime::{BOOT_MEMORY, BOOT_TIME, Surroundings, Vm};
 use crate::sandbox::Sandboxes;
 use crate::storage::{BuildRecord, Durable, Survives};
-use crate::{Cancel, CreateOptions, Error, Recipe, Result, Shape, Traffic, image_of};
+use crate::{Cancel, CreateOptions, Error, Project, Recipe, Result, Shape, image_of};
 
 /// A template's checkpoint, stored and loaded.
 type Booted = (Durable, Arc<Checkpoint>);
@@ -26,11 +26,11 @@ fn cannot_boot(CreateOptions { template, shape, .. }: &CreateOptions, error: Err
 
 impl Templates {
     /// The checkpoint that sandboxes with these options start from. Boots it if need be.
-    pub fn checkpoint_for(&self, options: &CreateOptions) -> Result<Booted> {
-        if self.is_built_in(&options.template)? {
+    pub fn checkpoint_for(&self, project: &Project, options: &CreateOptions) -> Result<Booted> {
+        if self.is_built_in(project, &options.template)? {
             self.built_in(options)
         } else {
-            self.built_by_a_user(options)
+            self.built_by_a_user(project, options)
         }
     }
 
@@ -106,7 +106,7 @@ impl Templates {
             None => Image::zeros(shape.disk_bytes),
         };
         let pool = &runtime.workers.pool;
-        let vm = runtime.attach(pool.take(&pool.spec(shape)?)?, linux.is_some(), &Traffic::default())?;
+        let vm = runtime.attach(pool.take(&pool.spec(shape)?)?, linux.is_some(), Surroundings::default())?;
         let cancel = Cancel::default();
         let _job = runtime.jobs.enter(&cancel);
         let boot = || {
@@ -122,10 +122,10 @@ impl Templates {
         boot().map_err(|error| cancel.check().err().unwrap_or_else(|| vm.abandon(error)))
     }
 
-    fn built_by_a_user(&self, options: &CreateOptions) -> Result<Booted> {
+    fn built_by_a_user(&self, project: &Project, options: &CreateOptions) -> Result<Booted> {
         let Sandboxes { runtime, storage, .. } = &*self.sandboxes;
         let CreateOptions { template, shape, kernel, .. } = options;
-        let build = self.find(template)?;
+        let build = self.find(project, template)?;
         if kernel.is_some() {
             return Err(invalid!("{template} was built with Forkling's kernel, and takes no other"));
         }
@@ -153,7 +153,7 @@ impl Templates {
         let boot = || {
             let checkpoint = {
                 let files = storage.store.load(files.id)?;
-                Builder::new(self, *shape, &Cancel::default(), &|_| ()).reshape(&files, &build.blueprint)?
+                Builder::new(self, project, *shape, &Cancel::default(), &|_| ()).reshape(&files, &build.blueprint)?
             };
             self.save(&key, &fingerprint, checkpoint, Some(&build))
         };

@@ -1,12 +1,12 @@
 //! The client of the native API.
 
 use std::io::{self, BufRead, BufReader, Read};
-use std::net::TcpStream;
+use std::path::{Path, PathBuf};
 
 use axum::body::Body;
 use forkling_engine::{
     BuildOptions, Caches, CheckpointInfo, CheckpointOptions, Collection, Confinement, CreateOptions, Diff,
-    DiffOptions, EachOptions, Error, ForkOptions, GrowOptions, Holder, Home, HostTask, LogLine, PauseOptions,
+    DiffOptions, EachOptions, Error, ForkOptions, GrowOptions, Holder, Home, HostTask, ListOptions, LogLine, PauseOptions, Project,
     Result, ResumeOptions, SandboxInfo, Stats, TemplateInfo, TreeNode, Trial, Usage, Verification,
 };
 use hyper::Request;
@@ -14,9 +14,10 @@ use hyper::header::{self, HeaderValue};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::transport::{Connection, Download, lost};
-use super::types::{BuildEvent, HostTaskReport, Limits, RemoveTree, Rollback};
-use super::{KEY_HEADER, PREFIX, Status, TUNNEL_PROTOCOL, discovery};
+use super::endpoint::Endpoint;
+use super::transport::{Connection, Download, Tunnel, lost};
+use super::types::{BuildEvent, HostTaskReport, Limits, RemoveTree, Rollback, Uploaded};
+use super::{KEY_HEADER, PREFIX, PROJECT_HEADER, Status, TUNNEL_PROTOCOL, discovery};
 
 /// A blocking client of one daemon. [`Engine`](forkling_engine::Engine) says more of each call with the same name.
 ///
@@ -24,7 +25,11 @@ use super::{KEY_HEADER, PREFIX, Status, TUNNEL_PROTOCOL, discovery};
 #[derive(Clone)]
 pub struct Client {
     status: Status,
+    endpoint: Endpoint,
     key: String,
+    project: Option<Project>,
+    /// Comes before every path.
+    prefix: &'static str,
 }
 
 impl Client {
@@ -34,7 +39,35 @@ impl Client {
     }
 
     pub(crate) fn new(home: &Home, status: Status) -> Result<Self> {
-        Ok(Self { status, key: discovery::key(home)? })
+        let endpoint = Endpoint::local(&status.url);
+        Ok(Self { status, endpoint, key: discovery::key(home)?, project: None, prefix: PREFIX })
+    }
+
+    /// A client for the daemon at `https://HOST[:PORT]`. Its certificate must come from the authority in that PEM
+    /// file, or without one from any that this machine trusts. Plain `http://` is only for loopback.
+    pub fn remote(url: &str, key: &str, authority: Option<&Path>) -> Result<Self> {
+        let endpoint = Endpoint::parse(url, authority)?;
+        let client = Self { status: Status::unknown(), endpoint, key: String::new(), project: None, prefix: PREFIX };
+        let client = client.with_key(key);
+        let status = Status { url: url.trim_end_matches('/').to_owned(), ..client.call("GET", "/status")? };
+        Ok(Self { status, ..client })
+    }
+
+    /// The same daemon, with another key.
+    #[must_use]
+    pub fn with_key(&self, key: &str) -> Self {
+        Self { key: key.to_owned(), ..self.clone() }
+    }
+
+    /// Acts in a project that is not its key's, as an administrator of the default project may.
+    #[must_use]
+    pub fn in_project(&self, project: &Project) -> Self {
+        Self { project: Some(project.clone()), ..self.clone() }
+    }
+
+    /// For E2B's routes.
+    pub(super) fn at_root(&self) -> Self {
+        Self { prefix: "", ..self.clone() }
     }
 
     /// What the daemon published when it got ready.
@@ -42,7 +75,7 @@ impl Client {
         &self.status
     }
 
-    /// The home's API key.
+    /// The key that it sends.
     pub fn key(&self) -> &str {
         &self.key
     }
@@ -65,6 +98,15 @@ impl Client {
     /// Every sandbox, oldest first.
     pub fn list(&self) -> Result<Vec<SandboxInfo>> {
         self.call("GET", "/sandboxes")
+    }
+
+    /// [`Self::list`], with options.
+    pub fn list_with(&self, options: &ListOptions) -> Result<Vec<SandboxInfo>> {
+        let ListOptions { labels, states, template, sort, reverse, limit, usage, .. } = options;
+        let query = serde_json::json!({
+            "label": labels, "state": states, "template": template, "sort": sort, "reverse": reverse, "limit": limit, "usage": usage,
+        });
+        self.call("GET", &format!("/sandboxes?{}", query_of(&query)))
     }
 
     /// Starts a sandbox from a template.
@@ -198,17 +240,17 @@ impl Client {
     }
 
     /// A stream to the guest's agent, good for one operation of its protocol.
-    pub fn connect(&self, sandbox: &str) -> Result<TcpStream> {
+    pub fn connect(&self, sandbox: &str) -> Result<Tunnel> {
         self.upgrade(&path(sandbox, "/agent")?)
     }
 
     /// Takes over the guest's serial port.
-    pub fn console(&self, sandbox: &str) -> Result<TcpStream> {
+    pub fn console(&self, sandbox: &str) -> Result<Tunnel> {
         self.upgrade(&path(sandbox, "/console")?)
     }
 
     /// The daemon removes the sandbox when the returned stream closes.
-    pub fn lease(&self, sandbox: &str) -> Result<TcpStream> {
+    pub fn lease(&self, sandbox: &str) -> Result<Tunnel> {
         self.upgrade(&path(sandbox, "/lease")?)
     }
 
@@ -255,10 +297,13 @@ impl Client {
 
     /// Takes in an export under a new id.
     pub fn import(&self, source: impl Read, name: Option<&str>) -> Result<Holder> {
-        let mut query = form_urlencoded::Serializer::new(String::new());
-        let query = query.extend_pairs(name.map(|name| ("name", name))).finish();
-        let request = self.request("POST", &format!("/imports?{query}"), Body::empty())?;
-        decode(&self.read_all(Connection::to(self.address())?.upload(request, source)?)?)
+        let query = query_of(&serde_json::json!({ "name": name }));
+        decode(&self.send_all("POST", &format!("/imports?{query}"), source)?)
+    }
+
+    /// Hands a file to the daemon for one build or one kernel, and returns the path to give for it.
+    pub fn upload(&self, source: impl Read) -> Result<PathBuf> {
+        Ok(decode::<Uploaded>(&self.send_all("POST", "/uploads", source)?)?.path)
     }
 
     pub(crate) fn take_host_task(&self, number: u64) -> Result<HostTask> {
@@ -270,17 +315,23 @@ impl Client {
     }
 
     fn address(&self) -> &str {
-        self.status.url.trim_start_matches("http://")
+        &self.endpoint.address
     }
 
     fn request(&self, method: &str, path: &str, body: Body) -> Result<Request<Body>> {
-        let request = Request::builder().method(method).uri(format!("{PREFIX}{path}"));
+        let request = Request::builder().method(method).uri(format!("{}{path}", self.prefix));
         let request = request.header(header::HOST, self.address()).header(KEY_HEADER, &self.key);
-        request.body(body).map_err(Error::failed)
+        let request = self.project.iter().fold(request, |request, name| request.header(PROJECT_HEADER, name.as_str()));
+        request.body(body).map_err(|error| Error::failed(format!("cannot make a request with that key: {error}")))
     }
 
-    fn send(&self, method: &str, path: &str, body: Body) -> Result<Download> {
-        Connection::to(self.address())?.send(self.request(method, path, body)?)
+    /// Sends all of `source`, and returns the whole answer.
+    pub(super) fn send_all(&self, method: &str, path: &str, source: impl Read) -> Result<Vec<u8>> {
+        self.read_all(Connection::to(&self.endpoint)?.upload(self.request(method, path, Body::empty())?, source)?)
+    }
+
+    pub(super) fn send(&self, method: &str, path: &str, body: Body) -> Result<Download> {
+        Connection::to(&self.endpoint)?.send(self.request(method, path, body)?)
     }
 
     fn read_all(&self, mut answer: Download) -> Result<Vec<u8>> {
@@ -289,19 +340,19 @@ impl Client {
         Ok(bytes)
     }
 
-    fn call<T: DeserializeOwned>(&self, method: &str, path: &str) -> Result<T> {
+    pub(super) fn call<T: DeserializeOwned>(&self, method: &str, path: &str) -> Result<T> {
         decode(&self.read_all(self.send(method, path, Body::empty())?)?)
     }
 
-    fn call_with<T: DeserializeOwned>(&self, method: &str, path: &str, body: &impl Serialize) -> Result<T> {
+    pub(super) fn call_with<T: DeserializeOwned>(&self, method: &str, path: &str, body: &impl Serialize) -> Result<T> {
         decode(&self.read_all(self.send(method, path, json(body)?)?)?)
     }
 
-    fn upgrade(&self, path: &str) -> Result<TcpStream> {
+    fn upgrade(&self, path: &str) -> Result<Tunnel> {
         let mut request = self.request("GET", path, Body::empty())?;
         request.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
         request.headers_mut().insert(header::UPGRADE, HeaderValue::from_static(TUNNEL_PROTOCOL));
-        Connection::to(self.address())?.upgrade(request)
+        Connection::to(&self.endpoint)?.upgrade(request)
     }
 }
 
@@ -309,7 +360,19 @@ fn json(body: &impl Serialize) -> Result<Body> {
     serde_json::to_vec(body).map(Body::from).map_err(Error::failed)
 }
 
-fn decode<T: DeserializeOwned>(answer: &[u8]) -> Result<T> {
+/// A pair for each field that is set, and for each item of a list.
+pub(super) fn query_of(fields: &impl Serialize) -> String {
+    let mut query = form_urlencoded::Serializer::new(String::new());
+    let fields = serde_json::to_value(fields).expect("plain data always encodes");
+    for (name, value) in fields.as_object().into_iter().flatten() {
+        for item in value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter().filter(|item| !item.is_null()) {
+            query.append_pair(name, &item.as_str().map_or_else(|| item.to_string(), str::to_owned));
+        }
+    }
+    query.finish()
+}
+
+pub(super) fn decode<T: DeserializeOwned>(answer: &[u8]) -> Result<T> {
     serde_json::from_slice(answer)
         .map_err(|error| Error::failed(format!("the daemon's answer makes no sense: {error}")))
 }

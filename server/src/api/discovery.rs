@@ -14,14 +14,14 @@ use serde::{Deserialize, Serialize};
 use crate::host::HostKind;
 
 /// A daemon that is ready.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, utoipa::ToSchema)]
 #[non_exhaustive]
 pub struct Status {
     /// The process on this machine that holds it all, the emulated host included.
     pub pid: u32,
     /// Where its guests run.
     pub host: HostKind,
-    /// Plain HTTP, for programs on this machine.
+    /// Plain HTTP for programs on its machine, or the address that a remote client was given.
     pub url: String,
     /// What follows `PORT-ID.` in the host name of a sandbox's port.
     pub domain: String,
@@ -74,6 +74,12 @@ impl Status {
             egress: engine.egress.entries(),
             store: engine.store.as_ref().map(StoreAddress::url),
         }
+    }
+
+    /// For a client that has yet to ask.
+    pub(super) fn unknown() -> Self {
+        let [url, domain, version] = Default::default();
+        Self { pid: 0, host: HostKind::Native, url, domain, version, egress: Vec::new(), store: None }
     }
 
     /// The home's daemon, if one is ready. A dead daemon's port may be another user's by now, and must not

@@ -1,11 +1,12 @@
 //! Blocking HTTP to the daemon, over hyper.
 //!
-//! Each request has a connection and a runtime of its own, on the caller's thread. So a command starts no thread,
-//! loads no TLS roots, and never uses a proxy.
+//! Each request has a connection and a runtime of its own, on the caller's thread. So a command for this machine's
+//! daemon starts no thread and loads no TLS roots. No proxy is ever used.
 
 use std::future::pending;
 use std::io::{self, Read};
 use std::net::TcpStream;
+use std::os::unix::net::UnixStream;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -16,13 +17,19 @@ use hyper::body::Incoming;
 use hyper::client::conn::http1;
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, Join, ReadBuf, join};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, Join, ReadBuf, copy_bidirectional_with_sizes, join};
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::mpsc;
 use tokio_util::io::StreamReader;
 
+use super::endpoint::Endpoint;
+
 const CHUNK: u64 = 1 << 20;
+const BUFFER: usize = 64 << 10;
+
+/// A stream of bytes to the daemon. With TLS, it leads to a thread that encrypts them.
+pub type Tunnel = socket2::Socket;
 
 /// What hyper needs of a connection.
 pub(crate) trait Socket: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
@@ -31,11 +38,12 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Socket for T {}
 /// A connection for one request.
 pub(super) struct Connection<'a> {
     address: &'a str,
+    endpoint: &'a Endpoint,
     runtime: Runtime,
 }
 
 /// The body of an answer, as it arrives.
-pub(super) struct Download {
+pub(crate) struct Download {
     body: Pin<Box<dyn AsyncRead + Send>>,
     runtime: Runtime,
 }
@@ -53,13 +61,14 @@ pub(super) fn lost(address: &str, error: impl std::error::Error) -> Error {
 }
 
 impl<'a> Connection<'a> {
-    pub fn to(address: &'a str) -> Result<Self> {
+    pub fn to(endpoint: &'a Endpoint) -> Result<Self> {
+        let address = &*endpoint.address;
         let runtime = Builder::new_current_thread().enable_io().build();
-        Ok(Self { address, runtime: runtime.map_err(|error| lost(address, error))? })
+        Ok(Self { address, endpoint, runtime: runtime.map_err(|error| lost(address, error))? })
     }
 
     pub fn send(self, request: Request<Body>) -> Result<Download> {
-        let response = self.runtime.block_on(async { self.exchange(self.connect()?, request).await })?;
+        let response = self.runtime.block_on(self.ask(request))?;
         Ok(self.download(response))
     }
 
@@ -81,15 +90,18 @@ impl<'a> Connection<'a> {
         };
         let response = self.runtime.block_on(async {
             tokio::select! {
-                response = self.exchange(self.connect()?, request) => response,
-                failed = feed => failed.map_err(|error| Error::failed(format!("cannot read the export: {error}"))),
+                response = self.ask(request) => response,
+                failed = feed => failed.map_err(|error| Error::failed(format!("cannot read what is to be sent: {error}"))),
             }
         })?;
         Ok(self.download(response))
     }
 
     /// Returns the socket itself, with nothing read beyond the answer's head.
-    pub fn upgrade(self, request: Request<Body>) -> Result<TcpStream> {
+    pub fn upgrade(self, request: Request<Body>) -> Result<Tunnel> {
+        if self.endpoint.tls.is_some() {
+            return self.upgrade_through_thread(request);
+        }
         self.runtime.block_on(async {
             let (reader, writer) = self.connect()?.into_split();
             let response = self.exchange(join(ByLine(reader), writer), request).await?;
@@ -99,8 +111,32 @@ impl<'a> Connection<'a> {
                 parts.expect("it was given that type").io.into_inner().into_inner();
             let stream = reader.reunite(writer).expect("they are halves of one socket");
             let stream = stream.into_std().and_then(|stream| stream.set_nonblocking(false).map(|()| stream));
-            stream.map_err(|error| lost(self.address, error))
+            stream.map(Tunnel::from).map_err(|error| lost(self.address, error))
         })
+    }
+
+    fn upgrade_through_thread(self, request: Request<Body>) -> Result<Tunnel> {
+        let address = self.address;
+        let upgrade = async { hyper::upgrade::on(self.ask(request).await?).await.map_err(|error| lost(address, error)) };
+        let mut daemon = TokioIo::new(self.runtime.block_on(upgrade)?);
+        let runtime = self.runtime;
+        let start = || {
+            let (theirs, ours) = UnixStream::pair()?;
+            ours.set_nonblocking(true)?;
+            let relay = async move {
+                let mut caller = tokio::net::UnixStream::from_std(ours)?;
+                copy_bidirectional_with_sizes(&mut caller, &mut daemon, BUFFER, BUFFER).await
+            };
+            std::thread::Builder::new().spawn(move || runtime.block_on(relay)).map(|_| theirs.into())
+        };
+        start().map_err(|error| lost(address, error))
+    }
+
+    async fn ask(&self, request: Request<Body>) -> Result<Response<Incoming>> {
+        let stream = self.connect()?;
+        let Some((connector, name)) = &self.endpoint.tls else { return self.exchange(stream, request).await };
+        let refused = |error| Error::failed(format!("cannot set up TLS with the daemon at {}: {error}", self.address));
+        self.exchange(connector.connect(name.clone(), stream).await.map_err(refused)?, request).await
     }
 
     fn connect(&self) -> Result<tokio::net::TcpStream> {

@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use forkling_engine::{BuildOptions, Cancel, Home, LogLine};
+use forkling_engine::{BuildOptions, Cancel, LogLine};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
@@ -28,6 +28,7 @@ pub(crate) enum Stage {
 
 pub(crate) struct Build {
     id: String,
+    /// With its project.
     name: String,
     requested: Instant,
     pub cancel: Cancel,
@@ -92,8 +93,8 @@ impl Builds {
         self.all.lock().iter().find(|build| build.id == id && build.name == name).cloned()
     }
 
-    pub fn find_upload(&self, home: &Home, hash: &str) -> Result<PathBuf> {
-        let path = upload_path(home, hash)?;
+    pub fn find_upload(&self, folder: &Path, hash: &str) -> Result<PathBuf> {
+        let path = upload_path(folder, hash)?;
         let has_come = self.uploads.lock().contains_key(&path);
         ensure!(has_come, Problem::invalid(format!("the files with the hash {hash} have not been uploaded")));
         Ok(path)
@@ -125,9 +126,9 @@ impl Builds {
     }
 }
 
-/// Where the archive with this hash is kept.
-pub(crate) fn upload_path(home: &Home, hash: &str) -> Result<PathBuf> {
+/// Where the archive with this hash is kept, in its project's folder.
+pub(crate) fn upload_path(folder: &Path, hash: &str) -> Result<PathBuf> {
     let is_hash = (1..=128).contains(&hash.len()) && hash.bytes().all(|byte| byte.is_ascii_alphanumeric());
     ensure!(is_hash, Problem::invalid(format!("{hash:?} is not a hash of files")));
-    Ok(home.incoming().join(format!("{hash}.upload")))
+    Ok(folder.join(format!("{hash}.upload")))
 }

@@ -5,6 +5,7 @@ pub mod deliveries;
 pub mod door;
 pub mod host_tasks;
 mod queue;
+pub mod uploads;
 
 use std::convert::Infallible;
 use std::ops::Deref;
@@ -13,8 +14,9 @@ use std::sync::Arc;
 use axum::extract::FromRequestParts;
 use axum::http::StatusCode;
 use axum::http::request::Parts;
-use forkling_engine::{Engine, Error, ErrorKind, Home, State};
-use tokio::sync::Notify;
+use forkling_engine::{Engine, Error, ErrorKind, Home, KeyInfo, Project, Role, State, is_built_in};
+use subtle::ConstantTimeEq;
+use tokio::sync::{Notify, watch};
 
 use self::builds::Builds;
 use self::deliveries::Deliveries;
@@ -22,53 +24,99 @@ use self::door::Door;
 use self::host_tasks::HostTasks;
 pub(crate) use self::queue::Lane;
 use self::queue::{MAX_QUEUED, Queues};
+use crate::api::Status;
 use crate::http::{Answer, Refusal};
 
-/// A handle that is cheap to clone. A handler gets it by taking it as an argument.
+/// A handle that is cheap to clone. A handler that takes it as an argument gets one for its request's key.
 #[derive(Clone)]
-pub(crate) struct Daemon(pub Arc<Shared>);
+pub(crate) struct Daemon {
+    shared: Arc<Shared>,
+    /// It sees only the project that the caller acts in.
+    pub engine: Engine,
+    pub caller: Arc<KeyInfo>,
+}
 
 pub(crate) struct Shared {
-    pub engine: Engine,
     pub home: Home,
     pub has_store: bool,
     pub host_tasks: Arc<HostTasks>,
-    pub key: String,
+    /// The contents of the home's `key` file, from which tokens are derived too.
+    pub home_key: String,
+    /// Told of each new event.
+    pub logged: watch::Sender<()>,
     /// Told once every sandbox is paused.
     pub stopped: Notify,
     pub door: Door,
     pub queues: Arc<Queues>,
     pub deliveries: Deliveries,
     pub builds: Builds,
-    /// What follows `PORT-ID.` in the host name of a sandbox's port.
-    pub domain: String,
+    pub status: Status,
 }
 
 impl Deref for Daemon {
     type Target = Shared;
 
     fn deref(&self) -> &Shared {
-        &self.0
+        &self.shared
     }
 }
 
 impl FromRequestParts<Self> for Daemon {
     type Rejection = Infallible;
 
-    async fn from_request_parts(_: &mut Parts, daemon: &Self) -> Result<Self, Infallible> {
-        Ok(daemon.clone())
+    async fn from_request_parts(parts: &mut Parts, daemon: &Self) -> Result<Self, Infallible> {
+        Ok(parts.extensions.get().unwrap_or(daemon).clone())
     }
 }
 
 impl Daemon {
+    /// One for requests that have shown no key.
+    pub fn new(engine: &Engine, shared: Shared) -> Self {
+        let logged = shared.logged.clone();
+        engine.on_event(move || logged.send_replace(()));
+        let mut nobody = KeyInfo::of_home();
+        nobody.id.clear();
+        nobody.role = Role::ReadOnly;
+        Self { shared: shared.into(), engine: engine.acting_as("a request without a key"), caller: nobody.into() }
+    }
+
+    pub fn authenticate(&self, key: &[u8]) -> Option<KeyInfo> {
+        bool::from(key.ct_eq(self.home_key.as_bytes())).then(KeyInfo::of_home).or_else(|| self.engine.authenticate(key))
+    }
+
+    /// Gives nothing for a key that has been revoked.
+    pub fn key_by_id(&self, id: &str) -> Option<KeyInfo> {
+        if id == KeyInfo::HOME { Some(KeyInfo::of_home()) } else { self.engine.key_by_id(id) }
+    }
+
+    /// One that sees `project`, for a request that has shown no key.
+    pub fn in_project(&self, project: &Project) -> Result<Self, Error> {
+        Ok(Self { engine: self.engine.in_project(project)?, ..self.clone() })
+    }
+
+    /// The caller has seen to it that `key` may act in `project`.
+    pub fn for_key(&self, key: KeyInfo, project: &Project) -> Result<Self, Error> {
+        let actor = if key.project == *project { key.name.clone() } else { format!("{}/{}", key.project, key.name) };
+        Ok(Self { shared: self.shared.clone(), engine: self.engine.in_project(project)?.acting_as(&actor), caller: key.into() })
+    }
+
+    pub fn may_write(&self) -> bool {
+        self.caller.role >= Role::User
+    }
+
+    /// One of the project's names, for what the daemon keeps of all projects together.
+    pub fn qualify(&self, name: &str) -> String {
+        self.engine.project().qualify(name)
+    }
+
     /// Runs an engine call to its end, even if the client hangs up. A call that may wait for a sandbox goes
     /// through [`Self::in_turn`] instead, or after [`Self::wait_until_free`].
     pub async fn call<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Engine) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let daemon = self.clone();
-        tokio::task::spawn_blocking(move || work(&daemon.engine)).await.map_err(Error::failed)?
+        let engine = self.engine.clone();
+        tokio::task::spawn_blocking(move || work(&engine)).await.map_err(Error::failed)?
     }
 
     /// The same as [`Self::call`], after a look at what other daemons have written to the store.
@@ -93,7 +141,8 @@ impl Daemon {
     ) -> Answer<T> {
         // A sandbox's id and name share a queue. Any other reference, such as the start of an id, has its own.
         let id = self.engine.sandbox(sandbox).map(|info| info.id);
-        let Some(waiter) = self.queues.join(id.as_ref().map_or(sandbox, |id| id.as_str()), lane) else {
+        let queue = self.qualify(id.as_ref().map_or(sandbox, |id| id.as_str()));
+        let Some(waiter) = self.queues.join(&queue, lane) else {
             let message = format!("{MAX_QUEUED} requests are waiting for sandbox {sandbox}; try again later");
             return Err(Refusal(StatusCode::TOO_MANY_REQUESTS, Error::new(ErrorKind::Exhausted, message)));
         };
@@ -134,5 +183,16 @@ impl Daemon {
             self.in_turn(reference, Lane::Inspect, Engine::refresh_one).await?;
         }
         Ok(&self.engine)
+    }
+}
+
+/// Does `work` again once the disk of a template that comes with Forkling is built, if that was missing.
+pub(crate) fn with_disk<T>(engine: &Engine, template: &str, work: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
+    match work() {
+        Err(error) if error.kind() == ErrorKind::NeedsSetup && is_built_in(template) => {
+            engine.build_disk(template, &|line| tracing::info!("building the disk of {template}: {line}"))?;
+            work()
+        }
+        other => other,
     }
 }

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use forkling_engine::{CheckpointInfo, OnTimeout, SandboxInfo, Settings, State, Traffic};
+use forkling_engine::{CheckpointInfo, OnTimeout, RANDOM_PREFIX, SandboxInfo, Settings, State, Traffic, references};
 use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
+use super::options::VolumeMount;
 use crate::daemon::Daemon;
 use crate::gateway::tokens::Token;
 
@@ -51,6 +52,7 @@ pub(super) struct ListedSandbox {
     disk_size_mb: u64,
     paused_retention_seconds: Option<u64>,
     expires_at: Option<String>,
+    volume_mounts: Vec<VolumeMount>,
 }
 
 /// A sandbox, with all that a client needs to use it.
@@ -60,12 +62,15 @@ pub(super) struct DetailedSandbox {
     #[serde(flatten)]
     listed: ListedSandbox,
     domain: String,
-    envd_access_token: String,
-    traffic_access_token: String,
+    /// A read-only key gets no token.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    envd_access_token: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    traffic_access_token: Option<String>,
     allow_internet_access: bool,
     /// Has `autoResume`, and `onTimeout`, which is `kill` or `pause`.
     lifecycle: Value,
-    /// Has `allowPublicTraffic`, `allowOut`, `denyOut`, and `maskRequestHost` if that is set.
+    /// Has `allowPublicTraffic`, `allowOut`, `denyOut`, and `maskRequestHost` and `rules` if those are set.
     network: Value,
 }
 
@@ -98,6 +103,7 @@ pub(super) fn listed(info: &SandboxInfo) -> ListedSandbox {
         disk_size_mb: shape.disk_bytes >> 20,
         paused_retention_seconds: settings.lifetime.retention_seconds,
         expires_at: expires_ms.map(time),
+        volume_mounts: settings.mounts.iter().filter_map(VolumeMount::of).collect(),
     }
 }
 
@@ -110,11 +116,20 @@ pub(super) fn detailed(daemon: &Daemon, info: &SandboxInfo) -> DetailedSandbox {
     if let Some(mask) = &traffic.host_mask {
         network["maskRequestHost"] = mask.as_str().into();
     }
+    if !traffic.headers.is_empty() && daemon.may_write() {
+        let rule = |headers: &BTreeMap<String, String>| {
+            let mut shown = headers.clone();
+            shown.retain(|_, value| !references(value).any(|reference| reference.starts_with(RANDOM_PREFIX)));
+            json!([{ "transform": { "headers": shown } }])
+        };
+        network["rules"] = traffic.headers.iter().map(|(domain, headers)| (domain, rule(headers))).collect();
+    }
+    let token = |token: Token| daemon.may_write().then(|| token.of(daemon, info.id.as_str()));
     DetailedSandbox {
         listed: listed(info),
-        domain: daemon.domain.clone(),
-        envd_access_token: Token::Access.of(daemon, info.id.as_str()),
-        traffic_access_token: Token::Traffic.of(daemon, info.id.as_str()),
+        domain: daemon.status.domain.clone(),
+        envd_access_token: token(Token::Access),
+        traffic_access_token: token(Token::Traffic),
         allow_internet_access: !traffic.deny_out.iter().any(|denied| denied == Traffic::EVERYWHERE),
         lifecycle: json!({ "autoResume": lifetime.auto_resume, "onTimeout": on_timeout }),
         network,

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use axum::http::HeaderValue;
-use forkling_engine::{OnTimeout, Settings, Shape, Traffic};
+use forkling_engine::{Mount, OnTimeout, Settings, Shape, Traffic};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
@@ -57,7 +57,32 @@ pub(super) struct Create {
     env_vars: Option<BTreeMap<String, String>>,
     mcp: Value,
     iam: Value,
-    volume_mounts: Value,
+    volume_mounts: Option<Vec<VolumeMount>>,
+}
+
+#[derive(Deserialize, Serialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct VolumeMount {
+    name: String,
+    path: String,
+}
+
+impl VolumeMount {
+    pub fn of(mount: &Mount) -> Option<Self> {
+        (!mount.is_of_host()).then(|| Self { name: mount.source.clone(), path: mount.path.clone() })
+    }
+}
+
+#[derive(Clone, Default, Deserialize, Serialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+struct Rule {
+    transform: Transform,
+}
+
+#[derive(Clone, Default, Deserialize, Serialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+struct Transform {
+    headers: BTreeMap<String, String>,
 }
 
 #[derive(Deserialize, Serialize, ToSchema)]
@@ -79,7 +104,7 @@ pub(super) struct Network {
     dns_servers: Value,
     egress_proxy: Value,
     https_ports: Value,
-    rules: Value,
+    rules: Option<BTreeMap<String, Vec<Rule>>>,
 }
 
 fn resized(mut shape: Shape, cpus: Option<u32>, memory_mb: Option<u64>) -> Shape {
@@ -100,7 +125,8 @@ impl Network {
         refuse("the network option dnsServers", &self.dns_servers)?;
         refuse("the network option egressProxy", &self.egress_proxy)?;
         refuse("the network option httpsPorts", &self.https_ports)?;
-        refuse("the network option rules", &self.rules)?;
+        let mut values = self.rules.iter().flatten().flat_map(|(_, rules)| rules).flat_map(|rule| rule.transform.headers.values());
+        ensure!(!values.any(|value| value.contains("${e2b.identity.")), Problem::unsupported("workload identity (iam)"));
         let hiding = "hiding ports that listen on localhost; use allowPublicTraffic: false";
         ensure!(self.expose_localhost_ports != Some(false), Problem::unsupported(hiding));
         let is_host =
@@ -137,10 +163,20 @@ impl Network {
         }
     }
 
-    /// The lists of destinations are replaced whole, as an update expects.
+    /// The lists of destinations and the rules are replaced whole, as an update expects.
     pub fn apply(self, traffic: &mut Traffic) {
         traffic.private = self.allow_public_traffic.map_or(traffic.private, |public| !public);
         traffic.host_mask = self.mask_request_host.or(traffic.host_mask.take());
+        // Of two rules for one header, the later holds.
+        let merge = |rules: Vec<Rule>| {
+            let mut merged = BTreeMap::<String, String>::new();
+            for (name, value) in rules.into_iter().flat_map(|rule| rule.transform.headers) {
+                merged.retain(|earlier, _| !earlier.eq_ignore_ascii_case(&name));
+                merged.insert(name, value);
+            }
+            merged
+        };
+        traffic.headers = self.rules.into_iter().flatten().map(|(domain, rules)| (domain, merge(rules))).collect();
         traffic.allow_out = self.allow_out.unwrap_or_default();
         traffic.deny_out = self.deny_out.unwrap_or_default();
         if self.allow_internet_access == Some(false) {
@@ -159,7 +195,6 @@ impl Create {
         let no_gateway = |problem: Problem| format!("Failed to start MCP gateway: {}", problem.message);
         refuse("E2B's MCP gateway", &self.mcp).map_err(no_gateway).map_err(Problem::invalid)?;
         refuse("workload identity (iam)", &self.iam)?;
-        refuse("volumes", &self.volume_mounts)?;
         let mut network = self.network.clone().unwrap_or_default();
         network.allow_internet_access = network.allow_internet_access.or(self.allow_internet_access);
         network.check()?;
@@ -167,7 +202,13 @@ impl Create {
         let mut settings = Settings::default();
         settings.traffic = inherited.traffic.clone();
         network.inherit(&inherited.traffic);
+        let has_own_rules = network.rules.is_some();
         network.apply(&mut settings.traffic);
+        if !has_own_rules {
+            settings.traffic.headers = inherited.traffic.headers.clone();
+        }
+        let mount = |VolumeMount { name, path }: &VolumeMount| Mount::new(name, path);
+        settings.mounts = self.volume_mounts.as_ref().map_or_else(|| inherited.mounts.clone(), |it| it.iter().map(mount).collect());
         settings.metadata = self.metadata.clone().unwrap_or_default();
         settings.env =
             inherited.env.clone().into_iter().chain(self.env_vars.clone().unwrap_or_default()).collect();

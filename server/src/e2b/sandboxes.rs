@@ -11,8 +11,8 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use forkling_engine::{
-    CheckpointOptions, Engine, Error, ErrorKind, ForkOptions, PauseOptions, SandboxInfo, Settings,
-    State as Stage, is_built_in, is_reserved,
+    CheckpointOptions, Engine, Error, ForkOptions, PauseOptions, SandboxInfo, Settings,
+    State as Stage, is_reserved,
 };
 use forkling_protocol::Request;
 use parking_lot::Mutex;
@@ -20,7 +20,7 @@ use serde_json::json;
 
 use super::describe::{self, DetailedSandbox, ListedSnapshot, detailed, untagged};
 use super::options::{self, Snapshot, timeout};
-use crate::daemon::{Daemon, Lane};
+use crate::daemon::{Daemon, Lane, with_disk};
 use crate::gateway::{Conversation, Target};
 use crate::http::{Problem, Result, parse};
 
@@ -69,7 +69,7 @@ fn provisional(mut settings: Settings, seconds: Option<u64>) -> Settings {
 }
 
 fn start_clock(engine: &Engine, new: &SandboxInfo, seconds: Option<u64>) -> Result<SandboxInfo, Error> {
-    engine.configure(new.id.as_str(), |settings| settings.lifetime.time_out_in(timeout(seconds)))
+    engine.start_clock(new.id.as_str(), timeout(seconds))
 }
 
 fn start(engine: &Engine, request: &options::Create) -> Result<SandboxInfo> {
@@ -88,15 +88,7 @@ fn start(engine: &Engine, request: &options::Create) -> Result<SandboxInfo> {
         let mut options = engine.options_for(template)?;
         options.shape = request.shape(options.shape);
         options.settings = provisional(request.settings(&Settings::default())?, request.timeout);
-        match engine.create(options.clone()) {
-            Err(error) if error.kind() == ErrorKind::NeedsSetup && is_built_in(template) => {
-                engine.build_disk(template, &|line| {
-                    tracing::info!("building the disk of {template}: {line}")
-                })?;
-                engine.create(options)?
-            }
-            created => created?,
-        }
+        with_disk(engine, template, || engine.create(options.clone()))?
     };
     Ok(start_clock(engine, &new, request.timeout)?)
 }
@@ -110,7 +102,7 @@ fn start(engine: &Engine, request: &options::Create) -> Result<SandboxInfo> {
 pub async fn create(daemon: Daemon, recent: Creations, headers: HeaderMap, body: Bytes) -> Result<Response> {
     let request: options::Create = parse(&body)?;
     let hash = blake3::hash(&body);
-    let creation = headers.get("idempotency-key").map(|key| creation_for(&recent, key.as_bytes()));
+    let creation = headers.get("idempotency-key").map(|key| creation_for(&recent, &[daemon.engine.project().as_str().as_bytes(), key.as_bytes()].join(&0)));
     let mut made = creation.unwrap_or_default().lock_owned().await;
     let mut once = move |engine: &Engine| -> Result<SandboxInfo> {
         let Some((id, earlier)) = &*made else {

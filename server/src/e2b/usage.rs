@@ -60,7 +60,7 @@ async fn take_sample(history: &History, target: &Target) -> Result<()> {
     let all = metrics.cpu_ticks.saturating_sub(before.cpu_ticks);
     let mut history = history.lock();
     if last.is_none() {
-        history.retain(|id, _| target.daemon.engine.sandbox(id).is_some());
+        history.retain(|id, _| target.daemon.engine.project_of(id).is_some());
     }
     let samples = history.entry(target.id().to_owned()).or_default();
     samples.drain(..samples.len().saturating_sub(KEPT - 1));

@@ -149,7 +149,7 @@ impl Target {
     fn refused(&self, Refusal(status, error): Refusal) -> Problem {
         match error.kind() {
             ErrorKind::NotFound | ErrorKind::Conflict => Problem::not_running(self.id(), error),
-            _ => Problem::new(status, error),
+            _ => Refusal(status, error).into(),
         }
     }
 

@@ -9,7 +9,6 @@ use axum::response::Response;
 use forkling_engine::State;
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
-use subtle::ConstantTimeEq;
 use tokio::io::copy_bidirectional;
 use tokio::time::sleep;
 
@@ -45,14 +44,12 @@ pub(super) async fn forward(target: &Target, port: u16, mut request: Request) ->
 
     // The guest is not to learn what opens it, or the daemon.
     let headers = request.headers_mut();
-    let key = format!("Bearer {}", target.daemon.key);
     let is_ours = |value: &HeaderValue| {
-        let [access, traffic] =
-            [Token::Access, Token::Traffic].map(|token| token.of(&target.daemon, target.id()));
-        let secrets = [&access, &traffic, &key, &target.daemon.key];
-        secrets.iter().any(|secret| value.as_bytes().ct_eq(secret.as_bytes()).into())
+        let value = value.as_bytes().strip_prefix(b"Bearer ").unwrap_or(value.as_bytes());
+        let is_token = |token: Token| token.issuer(&target.daemon, target.id(), value).is_some();
+        is_token(Token::Access) || is_token(Token::Traffic) || target.daemon.authenticate(value).is_some()
     };
-    for name in [Token::Access.header(), Token::Traffic.header(), KEY_HEADER, "authorization"] {
+    for name in [Token::ACCESS_HEADER, Token::TRAFFIC_HEADER, KEY_HEADER, "authorization"] {
         if headers.get_all(name).iter().any(is_ours) {
             headers.remove(name);
         }

@@ -12,7 +12,7 @@ use tokio::sync::Mutex;
 use tower::ServiceExt;
 
 use super::agent::Target;
-use super::tokens::{Signed, Token};
+use super::tokens::{Signed, Token, possible_issuers};
 use super::{envd, interpreter, ports};
 use crate::daemon::Daemon;
 use crate::http::{Problem, Result, header_text, query};
@@ -75,8 +75,12 @@ async fn find_signer(daemon: &Daemon, signed: Signed, operation: &'static str) -
     let search = move |engine: &Engine| {
         // Held here, since the search goes on if the client hangs up.
         let _turn = turn;
-        let mut ids = engine.list().into_iter().map(|info| info.id);
-        Ok(ids.find(|id| signed.is_by(&own, id.as_str(), operation)))
+        let in_project = |daemon: Daemon| {
+            let keys = possible_issuers(&daemon);
+            let mut ids = daemon.engine.list().into_iter().map(|info| info.id);
+            ids.find(|id| keys.iter().any(|key| signed.is_by(&daemon, key, id.as_str(), operation)))
+        };
+        Ok(engine.projects().iter().find_map(|project| in_project(own.in_project(&project.name).ok()?)))
     };
     let signer = daemon.call(search).await?;
     signer.map(|id| id.to_string()).ok_or_else(|| Problem::unauthorized("invalid signature"))
@@ -84,26 +88,31 @@ async fn find_signer(daemon: &Daemon, signed: Signed, operation: &'static str) -
 
 async fn serve(daemon: Daemon, id: &str, port: u16, mut request: Request) -> Result<Response> {
     // By its id alone: a name could be guessed, and the id is all that a public port asks for.
-    let info = daemon.engine.sandbox(id).filter(|info| info.id.as_str() == id);
-    let info = info.ok_or_else(|| Problem::not_running(id, "it does not exist, or was killed"))?;
-    let has_access = Token::Access.is_in(request.headers(), &daemon, id);
-    let has_traffic = Token::Traffic.is_in(request.headers(), &daemon, id);
-    match (port, signature_of(&request)) {
-        _ if has_access => {}
+    let daemon = daemon.engine.project_of(id).and_then(|project| daemon.in_project(&project).ok());
+    let found = daemon.and_then(|daemon| Some((daemon.engine.sandbox(id)?, daemon)));
+    let (info, mut daemon) = found.ok_or_else(|| Problem::not_running(id, "it does not exist, or was killed"))?;
+    let issuer = |token: Token, header| token.issuer(&daemon, id, request.headers().get(header)?.as_bytes());
+    let [access, traffic] = [issuer(Token::Access, Token::ACCESS_HEADER), issuer(Token::Traffic, Token::TRAFFIC_HEADER)];
+    let key = match (port, signature_of(&request)) {
+        _ if access.is_some() => access,
         (ENVD_PORT, Some((signed, operation))) => {
-            ensure!(signed.is_by(&daemon, id, operation), Problem::unauthorized("invalid signature"));
-            signed.check_expiry()?;
+            let signer = possible_issuers(&daemon).into_iter().find(|key| signed.is_by(&daemon, key, id, operation));
+            ensure!(signer.is_some(), Problem::unauthorized("invalid signature"));
+            signed.check_expiry().map(|()| signer)?
         }
         // The Python SDK sends no other token with these.
-        (INTERPRETER_PORT, _) if request.uri().path().starts_with("/contexts") && has_traffic => {}
+        (INTERPRETER_PORT, _) if request.uri().path().starts_with("/contexts") && traffic.is_some() => traffic,
         (ENVD_PORT | INTERPRETER_PORT, _) => {
             return Err(Problem::unauthorized("send the sandbox's access token as X-Access-Token"));
         }
-        _ if info.settings.traffic.private && !has_traffic => {
+        _ if info.settings.traffic.private && traffic.is_none() => {
             let message = "send the sandbox's traffic token as E2B-Traffic-Access-Token";
             return Err(Problem::new(StatusCode::FORBIDDEN, message));
         }
-        _ => {}
+        _ => traffic,
+    };
+    if let Some(key) = key {
+        daemon = daemon.for_key(key, daemon.engine.project())?;
     }
     let target = Target { daemon, info: info.into() };
     target.wake().await?;

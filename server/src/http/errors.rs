@@ -27,11 +27,12 @@ macro_rules! ensure {
 pub(crate) struct Problem {
     pub status: StatusCode,
     pub message: String,
+    is_over_quota: bool,
 }
 
 impl Problem {
     pub fn new(status: StatusCode, message: impl Display) -> Self {
-        Self { status, message: message.to_string() }
+        Self { status, message: message.to_string(), is_over_quota: false }
     }
 
     pub fn invalid(message: impl Display) -> Self {
@@ -72,7 +73,7 @@ impl From<forkling_engine::Error> for Problem {
 
 impl From<Refusal> for Problem {
     fn from(Refusal(status, error): Refusal) -> Self {
-        Self::new(status, error)
+        Self { is_over_quota: error.kind() == ErrorKind::Quota, ..Self::new(status, error) }
     }
 }
 
@@ -102,8 +103,10 @@ impl From<forkling_protocol::Error> for Problem {
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        let Self { status, message } = self;
-        error_response(status, ErrorBody { code: status.as_u16(), kind: None, message })
+        let Self { status, message, is_over_quota } = self;
+        // E2B's SDKs would otherwise try again, and keep their caller waiting for the same answer.
+        let advice = is_over_quota.then_some([("should-retry", "false")]);
+        (advice, error_response(status, ErrorBody { code: status.as_u16(), kind: None, message })).into_response()
     }
 }
 
@@ -117,6 +120,8 @@ impl From<Error> for Refusal {
             ErrorKind::NotFound => StatusCode::NOT_FOUND,
             ErrorKind::Invalid => StatusCode::BAD_REQUEST,
             ErrorKind::Conflict | ErrorKind::NeedsSetup => StatusCode::CONFLICT,
+            ErrorKind::Forbidden => StatusCode::FORBIDDEN,
+            ErrorKind::Quota | ErrorKind::RateLimited => StatusCode::TOO_MANY_REQUESTS,
             ErrorKind::Exhausted => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };

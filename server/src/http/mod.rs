@@ -2,9 +2,11 @@
 
 #[macro_use]
 mod errors;
+mod access;
 mod connection;
 mod request;
 
+pub(crate) use access::{Need, Needs, SCHEMES, operations};
 pub(crate) use connection::{ConnectionPermit, into_async};
 pub(crate) use errors::{Answer, Problem, Refusal, Result, error_response, refuse_in_json};
 pub(crate) use request::{header_text, parse, parse_any, query};

@@ -18,6 +18,7 @@ use serde_json::{Value, json};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+use crate::api::Status;
 use crate::daemon::Daemon;
 use crate::http::{Answer, Refusal};
 use crate::telemetry::{Label, PHASES, REQUESTS};
@@ -43,6 +44,13 @@ async fn ready(daemon: Daemon) -> Answer<Json<Value>> {
         Err(_) => Error::failed("the store does not answer"),
     };
     Err(Refusal(StatusCode::SERVICE_UNAVAILABLE, error))
+}
+
+/// Describes the daemon. Only the operator gets its process and its store.
+#[utoipa::path(get, path = "/status", responses((status = 200, body = Status)))]
+pub async fn status(daemon: Daemon) -> Json<Status> {
+    let status = daemon.status.clone();
+    Json(if daemon.caller.is_operator() { status } else { Status { pid: 0, store: None, ..status } })
 }
 
 /// Has a worker try to get out. Anything in `escapes` is a defect.
@@ -79,20 +87,27 @@ async fn stop(daemon: &Daemon, close: fn(&Engine) -> Result<(), Error>) -> Answe
     Ok(Json(stopping.await.map_err(Error::failed)??))
 }
 
-/// For the process outside the emulated host, as is the next. No other client has a use for them.
+/// Hands a task to the process outside the emulated host. No other client has a use for it.
+#[utoipa::path(get, path = "/host_tasks/{id}", responses((status = 200, body = Object)))]
 pub async fn take_task(daemon: Daemon, Path(number): Path<u64>) -> Answer<Json<HostTask>> {
     Ok(Json(daemon.host_tasks.take(number)?))
 }
 
+/// Takes that process's report on a task.
+#[utoipa::path(post, path = "/host_tasks/{id}", request_body = Object, responses((status = 200)))]
 pub async fn report_task(daemon: Daemon, Path(number): Path<u64>, body: Bytes) -> Answer<Json<()>> {
-    let report = serde_json::from_slice(&body).map_err(Error::failed)?;
+    let report = serde_json::from_slice(&body).map_err(|error| Error::new(ErrorKind::Invalid, error))?;
     Ok(Json(daemon.host_tasks.report(number, report)?))
 }
 
 /// Prometheus metrics.
 #[utoipa::path(get, path = "/metrics", responses((status = 200, content_type = "application/openmetrics-text")))]
 pub async fn metrics(daemon: Daemon) -> Answer<impl IntoResponse> {
-    let (usage, mut sandboxes) = daemon.call(|engine| Ok((engine.usage()?, engine.list()))).await?;
+    let look = |engine: &Engine| {
+        let projects = engine.projects().into_iter().filter_map(|project| engine.in_project(&project.name).ok());
+        Ok((engine.usage()?, Vec::from_iter(projects.flat_map(|own| own.list()))))
+    };
+    let (usage, mut sandboxes) = daemon.call(look).await?;
     // What another daemon runs is counted there.
     sandboxes.retain(|sandbox| sandbox.daemon.is_none());
     let mut registry = Registry::with_prefix("forkling");
@@ -127,10 +142,16 @@ pub async fn metrics(daemon: Daemon) -> Answer<impl IntoResponse> {
     Ok(([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text))
 }
 
-/// What the store takes up.
+/// What the project's things take up in the store. The operator gets the whole home's totals.
 #[utoipa::path(get, path = "/store", responses((status = 200, body = Usage)))]
 pub async fn usage(daemon: Daemon) -> Answer<Json<Usage>> {
-    Ok(Json(daemon.call(Engine::usage).await?))
+    let mut usage = daemon.call(Engine::usage).await?;
+    if !daemon.caller.is_operator() {
+        let report = daemon.call(|engine| engine.report(&Default::default())).await?;
+        usage.stored_bytes = report.iter().map(|row| row.stored_bytes).sum();
+        usage.resident_bytes = 0;
+    }
+    Ok(Json(usage))
 }
 
 /// Frees what nothing needs.

@@ -9,12 +9,16 @@ use forkling_engine::{
 use serde_json::Value;
 
 use super::variables::{HideValues, refuse_hidden_values};
-use crate::daemon::{Daemon, Lane};
-use crate::http::{Answer, parse};
+use crate::daemon::{Daemon, Lane, with_disk};
+use crate::http::{Answer, Need, parse};
 
 /// What the body leaves out of the shape is the template's.
-fn create_options(engine: &Engine, body: &[u8]) -> Result<CreateOptions> {
-    let mut options = parse::<CreateOptions>(body)?.validated()?;
+fn create_options(Daemon { engine, caller, .. }: &Daemon, body: &[u8]) -> Result<CreateOptions> {
+    let options = parse::<CreateOptions>(body)?;
+    if options.kernel.is_some() {
+        Need::Operator.check(caller, "another kernel")?;
+    }
+    let mut options = options.validated()?;
     let given = &parse::<Value>(body)?["shape"];
     let template = engine.options_for(&options.template)?.shape;
     let shape = &mut options.shape;
@@ -25,16 +29,15 @@ fn create_options(engine: &Engine, body: &[u8]) -> Result<CreateOptions> {
     Ok(options)
 }
 
-/// Lists sandboxes, oldest first.
-#[utoipa::path(get, path = "/sandboxes", responses((status = 200, body = [SandboxInfo])))]
-pub async fn list(daemon: Daemon) -> Answer<Json<Vec<SandboxInfo>>> {
-    Ok(Json(daemon.list(|engine| Ok(engine.list().hide_values())).await?))
-}
-
-/// Boots the template for these options.
+/// Boots the template for these options, and first builds its disk if that is missing.
 #[utoipa::path(post, path = "/prepare", request_body = CreateOptions, responses((status = 200)))]
 pub async fn prepare(daemon: Daemon, body: Bytes) -> Answer<Json<()>> {
-    Ok(Json(daemon.call(move |engine| engine.prepare(create_options(engine, &body)?)).await?))
+    let own = daemon.clone();
+    let prepare = move |engine: &Engine| {
+        let options = create_options(&own, &body)?;
+        with_disk(engine, &options.template, || engine.prepare(options.clone()))
+    };
+    Ok(Json(daemon.call(prepare).await?))
 }
 
 /// Creates a sandbox.
@@ -44,8 +47,9 @@ pub async fn prepare(daemon: Daemon, body: Bytes) -> Answer<Json<()>> {
     responses((status = 200, body = SandboxInfo)),
 )]
 pub async fn create(daemon: Daemon, body: Bytes) -> Answer<Json<SandboxInfo>> {
+    let own = daemon.clone();
     let create = move |engine: &Engine| {
-        let options = create_options(engine, &body)?;
+        let options = create_options(&own, &body)?;
         refuse_hidden_values(&options.settings)?;
         engine.create(options)
     };

@@ -2,7 +2,6 @@
 
 use std::convert::Infallible;
 use std::fs;
-use std::path::Path as FilePath;
 
 use axum::Json;
 use axum::body::{Body, Bytes};
@@ -60,7 +59,7 @@ impl Drop for CancelOnDrop {
 
 /// Builds a template, and answers with one event a line. Hanging up cancels the build.
 ///
-/// The paths in its source are on the daemon's machine.
+/// The paths in its source are those of uploads, or for the operator any on the daemon's machine.
 #[utoipa::path(
     post, path = "/builds",
     request_body = BuildOptions,
@@ -69,6 +68,7 @@ impl Drop for CancelOnDrop {
 pub async fn build(daemon: Daemon, body: Bytes) -> Answer<Response> {
     let options: BuildOptions = parse(&body)?;
     options.check()?;
+    options.paths().into_iter().try_for_each(|path| daemon.check_path(path))?;
     if let Some(Source::Sandbox(sandbox)) = &options.source {
         daemon.wait_until_free(sandbox).await?;
     }
@@ -81,19 +81,17 @@ pub async fn build(daemon: Daemon, body: Bytes) -> Answer<Response> {
     tokio::task::spawn_blocking(move || {
         let log = |line| _ = events.blocking_send(BuildEvent::Log(line));
         let result = daemon.engine.build_template(&options, &cancel, &log);
-        remove_handed_over(&daemon.home.incoming(), &options);
+        remove_handed_over(&daemon, &options);
         _ = events.blocking_send(result.map_or_else(BuildEvent::Failed, BuildEvent::Built));
     });
     Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)).into_response())
 }
 
 /// A client that was killed cannot do so itself.
-fn remove_handed_over(incoming: &FilePath, options: &BuildOptions) {
-    if let Some(Source::StoredImage { folder: path, .. } | Source::Dockerfile { context: Some(path), .. }) =
-        &options.source
-        && path.parent() == Some(incoming)
-        && path.file_name().is_some()
-    {
-        let _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
+fn remove_handed_over(daemon: &Daemon, options: &BuildOptions) {
+    for path in options.paths() {
+        if daemon.is_upload(path) || path.parent() == Some(&daemon.home.incoming()) && path.file_name().is_some() {
+            let _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Routes that carry a stream of bytes: an export, an import, and the HTTP connection itself once it is upgraded.
+//! Routes that carry a stream of bytes: an export, an import, an upload, and the HTTP connection itself once it is upgraded.
 
 use std::io::{self, BufReader, Write};
 
@@ -14,10 +14,10 @@ use hyper_util::rt::TokioIo;
 use serde::Deserialize;
 use tokio::io::{AsyncWriteExt, copy, copy_bidirectional_with_sizes, sink, split};
 use tokio::sync::mpsc;
-use tokio_util::io::{StreamReader, SyncIoBridge};
 use utoipa::IntoParams;
 
-use crate::api::TUNNEL_PROTOCOL;
+use crate::api::{TUNNEL_PROTOCOL, Uploaded};
+use crate::daemon::uploads::blocking;
 use crate::daemon::{Daemon, Lane};
 use crate::http::{Answer, ConnectionPermit, into_async, query};
 
@@ -72,7 +72,7 @@ struct Import {
 )]
 pub async fn import(daemon: Daemon, uri: Uri, body: Body) -> Answer<Json<Holder>> {
     let Import { name } = query(&uri)?;
-    let source = SyncIoBridge::new(StreamReader::new(body.into_data_stream().map_err(io::Error::other)));
+    let source = blocking(body);
     let import = move |engine: &Engine| {
         let mut source = BufReader::with_capacity(CHUNK, source);
         let imported = engine.import(&mut source, name.as_deref());
@@ -83,6 +83,17 @@ pub async fn import(daemon: Daemon, uri: Uri, body: Body) -> Answer<Json<Holder>
         imported
     };
     Ok(Json(daemon.call(import).await?))
+}
+
+/// Takes a file for a build, which deletes it. One that no build uses goes after a day, or when the daemon stops.
+#[utoipa::path(
+    post, path = "/uploads",
+    request_body(content_type = "application/octet-stream"),
+    responses((status = 200, body = Uploaded)),
+)]
+pub async fn upload(daemon: Daemon, body: Body) -> Answer<Json<Uploaded>> {
+    let (_, path) = daemon.receive(body).await?.keep().map_err(Error::failed)?;
+    Ok(Json(Uploaded { path }))
 }
 
 const BUFFER: usize = 64 * 1024;

@@ -1,4 +1,4 @@
-//! Keeps the values of a sandbox's variables, which are often secrets, out of the control API's answers.
+//! Keeps the values of a sandbox's variables and header rules, which are often secrets, out of the control API's answers.
 
 use std::sync::Arc;
 
@@ -12,8 +12,10 @@ pub(super) trait HideValues {
 }
 
 fn hide(settings: &mut Arc<Settings>) {
-    if !settings.env.is_empty() {
-        Arc::make_mut(settings).env.values_mut().for_each(|value| HIDDEN.clone_into(value));
+    if !settings.env.is_empty() || !settings.traffic.headers.is_empty() {
+        let Settings { env, traffic, .. } = Arc::make_mut(settings);
+        let all = traffic.headers.values_mut().chain([env]);
+        all.flat_map(|values| values.values_mut()).for_each(|value| HIDDEN.clone_into(value));
     }
 }
 
@@ -40,7 +42,8 @@ impl<T: HideValues> HideValues for Vec<T> {
 
 /// Settings that were copied from an answer would store the placeholder as the value.
 pub(super) fn refuse_hidden_values(settings: &Settings) -> Result<(), Error> {
-    let Some((name, _)) = settings.env.iter().find(|(_, value)| *value == HIDDEN) else { return Ok(()) };
-    let message = format!("the variable {name} is {HIDDEN:?}, as answers show it; send its real value");
+    let mut all = settings.traffic.headers.values().chain([&settings.env]).flatten();
+    let Some((name, _)) = all.find(|(_, value)| *value == HIDDEN) else { return Ok(()) };
+    let message = format!("the value of {name} is {HIDDEN:?}, as answers show it; send its real value");
     Err(Error::new(ErrorKind::Invalid, message))
 }

@@ -1,5 +1,6 @@
 //! The process outside the emulated host, which starts the daemon inside and does what that cannot.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::{fs, thread};
 
@@ -21,7 +22,7 @@ pub(super) fn supervise(
     status: &Status,
     ready: impl Fn() -> Result<()>,
 ) -> Result<()> {
-    let Config { home, cache, egress, store, .. } = &options.engine;
+    let Config { home, cache, egress, store, folders, webhook_targets, .. } = &options.engine;
     let no_kernel =
         || Error::new(ErrorKind::NeedsSetup, "the emulated host needs the kernel; run `forkling setup`");
     let kernel = cache.host_kernel().ok_or_else(no_kernel)?;
@@ -32,6 +33,10 @@ pub(super) fn supervise(
         .map_err(|error| Error::failed(format!("cannot list this machine's addresses: {error}")))?;
     arguments.extend(own.iter().map(|address| format!("--own-address={address}")));
     arguments.extend(egress.entries().iter().map(|entry| format!("--egress={entry}")));
+    arguments.extend(webhook_targets.entries().iter().map(|entry| format!("--webhook-target={entry}")));
+    for folder in folders {
+        arguments.push(format!("--folder={}", serde_json::to_string(folder).map_err(Error::failed)?));
+    }
     let tls_files = options.tls.iter().flat_map(|(chain, key)| [("tls-cert", chain), ("tls-key", key)]);
     for (flag, file) in tls_files {
         let copy = home.incoming().join(flag);
@@ -53,8 +58,11 @@ pub(super) fn supervise(
     // Every file in the store is synced before it counts.
     let shares =
         [(cache_path, Access::Read), (home_path, Access::WriteThrough), (home.store(), Access::WriteBack)];
-    let shares = shares.map(|(path, access)| Share { path, access }).to_vec();
-    let connects_out = !egress.is_closed() || store.is_some();
+    // Others change these files too, so nothing of them is cached.
+    let offered = BTreeSet::from_iter(folders.iter().map(|folder| folder.path.clone()));
+    let shares = offered.into_iter().map(|path| (path, Access::WriteThrough)).chain(shares);
+    let shares = shares.map(|(path, access)| Share { path, access }).collect();
+    let connects_out = !egress.is_closed() || !webhook_targets.is_closed() || store.is_some();
     let job = Job { arguments, environment, shares, egress: connects_out, ..Job::default() };
 
     let mut host =

@@ -1,6 +1,7 @@
 //! A daemon's life: take the home, serve it here or inside the emulated host, and stop cleanly.
 
 mod emulated;
+mod guard;
 mod listener;
 mod openapi;
 pub mod options;
@@ -14,11 +15,11 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, thread};
 
-use forkling_engine::{Engine, Error, Home, HomeLock, Result};
+use forkling_engine::{Engine, Error, Home, HomeLock, Result, check_host_folders};
 use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 use self::emulated::{READY, supervise};
 use self::listener::Service;
@@ -40,6 +41,7 @@ const LAST_ANSWERS: Duration = Duration::from_secs(2);
 pub fn serve(mut options: ServeOptions) -> Result<()> {
     options.check_encryption()?;
     let home = options.engine.home.clone();
+    check_host_folders(&home, &options.engine.folders)?;
     let tls = match &options.tls {
         Some((certificate, key)) => Tls::from_files(certificate, key)?,
         None => Tls::for_previews(&home),
@@ -101,20 +103,23 @@ fn run(
     let home = options.engine.home.clone();
     let host_tasks = Arc::<HostTasks>::default();
     options.engine.host_task_runner = options.inside.then(|| host_tasks.clone().runner());
-    options.engine.control_port = Some(listener.local_addr().map_err(Error::failed)?.port());
-    let daemon = Daemon(Arc::new(Shared {
+    let address = listener.local_addr().map_err(Error::failed)?;
+    options.engine.control_port = Some(address.port());
+    let host = if options.inside { HostKind::Emulated } else { HostKind::Native };
+    let shared = Shared {
         home: home.clone(),
         host_tasks,
         has_store: options.engine.store.is_some(),
-        key: discovery::key(&home)?,
-        engine: Engine::open_locked(options.engine, lock)?,
+        home_key: discovery::key(&home)?,
+        logged: watch::Sender::new(()),
         stopped: Notify::new(),
         door,
         queues: Arc::default(),
         deliveries: Default::default(),
         builds: Default::default(),
-        domain: options.domain.unwrap_or_default(),
-    }));
+        status: Status::new(host, address, options.domain.unwrap_or_default(), &options.engine),
+    };
+    let daemon = Daemon::new(&Engine::open_locked(options.engine, lock)?, shared);
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build().map_err(Error::failed)?;
     runtime.block_on(async {
         listener.set_nonblocking(true).map_err(Error::failed)?;

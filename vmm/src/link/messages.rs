@@ -40,7 +40,7 @@ pub(crate) enum Request {
     /// Answered by `Released`.
     Released,
     /// With the stream to join to this vsock port. Not answered.
-    Connect(u32),
+    Connect { port: u32, is_background: bool },
     /// Answered by `IdleTime`.
     IdleTime,
     /// Try to get at these processes and at the layer that comes with it. Answered by `Probed`.

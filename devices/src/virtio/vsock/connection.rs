@@ -29,6 +29,8 @@ enum Phase {
 
 pub(super) struct Connection {
     pub ports: Ports,
+    /// Whether the guest counts as idle while it is open.
+    pub is_background: bool,
     stream: UnixStream,
     phase: Phase,
 
@@ -56,6 +58,7 @@ impl Connection {
         epoll::add(poller, &stream, EventData::new_u64(ports.host.into()), EVENTS)?;
         Ok(Self {
             ports,
+            is_background: false,
             stream,
             phase: Phase::New,
             maybe_readable: false,

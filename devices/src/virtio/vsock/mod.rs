@@ -32,8 +32,8 @@ const EVENTS_PER_ROUND: usize = 64;
 
 pub(crate) struct Vsock {
     poller: OwnedFd,
-    /// Streams, with their guest ports, that have no host port yet.
-    waiting: VecDeque<(u32, UnixStream)>,
+    /// Streams that have no host port yet, with their guest ports and whether they are in the background.
+    waiting: VecDeque<(u32, UnixStream, bool)>,
     /// By host port.
     connections: BTreeMap<u32, Connection>,
     /// Host ports that may have a packet for the guest, served in turn from `next_turn`.
@@ -53,7 +53,7 @@ pub(crate) struct Saved {
 
 impl Vsock {
     pub fn has_connections(&self) -> bool {
-        !self.waiting.is_empty() || !self.connections.is_empty()
+        !self.waiting.is_empty() || self.connections.values().any(|connection| !connection.is_background)
     }
 
     pub fn new() -> Result<Self> {
@@ -70,9 +70,9 @@ impl Vsock {
         })
     }
 
-    pub fn connect(&mut self, guest_port: u32, stream: UnixStream) {
+    pub fn connect(&mut self, guest_port: u32, stream: UnixStream, is_background: bool) {
         if self.waiting.len() + self.connections.len() < MAX_CONNECTIONS {
-            self.waiting.push_back((guest_port, stream));
+            self.waiting.push_back((guest_port, stream, is_background));
         }
     }
 
@@ -84,10 +84,11 @@ impl Vsock {
 
     fn admit_waiting(&mut self) {
         while self.resets.len() < MAX_RESETS
-            && let Some((guest, stream)) = self.waiting.pop_front()
+            && let Some((guest, stream, is_background)) = self.waiting.pop_front()
         {
             let host = self.allocate_port();
-            if let Ok(connection) = Connection::new(Ports { host, guest }, stream, &self.poller) {
+            if let Ok(mut connection) = Connection::new(Ports { host, guest }, stream, &self.poller) {
+                connection.is_background = is_background;
                 self.connections.insert(host, connection);
                 self.senders.insert(host);
             }

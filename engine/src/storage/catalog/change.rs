@@ -9,13 +9,18 @@ use super::Key;
 use super::records::{CheckpointRecord, SandboxRecord, micros, span_micros};
 use super::rows::{self, Parse};
 use crate::runtime::join_tails;
-use crate::{Result, SandboxId};
+use crate::{Project, Result, SandboxId};
 
 pub(crate) struct Change<'a> {
     pub(super) transaction: Transaction<'a>,
     pub(super) added: Vec<(CheckpointId, Vec<LayerId>)>,
     pub(super) released: Vec<(CheckpointId, Vec<LayerId>)>,
     pub(super) touched: Vec<Key>,
+    pub(super) has_logged: bool,
+}
+
+fn qualified(project: &Project, name: &Option<String>) -> Option<String> {
+    name.as_deref().map(|name| project.qualify(name))
 }
 
 impl Change<'_> {
@@ -56,6 +61,7 @@ impl Change<'_> {
     pub fn add_sandbox(&mut self, record: &SandboxRecord) -> Result<()> {
         let SandboxRecord {
             id,
+            project,
             name,
             template,
             shape,
@@ -69,7 +75,7 @@ impl Change<'_> {
         self.touched.push(Key::Sandbox(id.to_string()));
         let values = params![
             id.as_str(),
-            name,
+            qualified(project, name),
             template,
             shape.cpus,
             shape.memory_bytes.cast_signed(),
@@ -80,8 +86,9 @@ impl Change<'_> {
             reason,
             checkpoint.id.to_string(),
             settings.json(),
+            project.as_str(),
         ];
-        self.execute("INSERT INTO sandboxes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, x'', ?)", values)
+        self.execute("INSERT INTO sandboxes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, x'', ?, ?)", values)
     }
 
     /// Records a sandbox's new state, checkpoint and size, and adds to its console.
@@ -112,8 +119,8 @@ impl Change<'_> {
         before.filter(|before| *before != checkpoint.id).map_or(Ok(()), |before| self.release(before))
     }
 
-    pub fn name_sandbox(&self, SandboxRecord { id, name, .. }: &SandboxRecord) -> Result<()> {
-        self.execute("UPDATE sandboxes SET name = ? WHERE id = ?", params![name, id.as_str()])
+    pub fn name_sandbox(&self, SandboxRecord { id, project, name, .. }: &SandboxRecord) -> Result<()> {
+        self.execute("UPDATE sandboxes SET name = ? WHERE id = ?", params![qualified(project, name), id.as_str()])
     }
 
     pub fn remove_sandbox(&mut self, id: &SandboxId) -> Result<()> {
@@ -138,11 +145,11 @@ impl Change<'_> {
     }
 
     pub fn add_kept(&mut self, record: &CheckpointRecord) -> Result<()> {
-        let CheckpointRecord { checkpoint, name, sandbox, template, shape, settings, expires_ms } = record;
+        let CheckpointRecord { checkpoint, project, name, sandbox, template, shape, settings, expires_ms } = record;
         self.touched.push(Key::Checkpoint(checkpoint.id));
         let values = params![
             checkpoint.id.to_string(),
-            name,
+            qualified(project, name),
             sandbox.as_str(),
             template,
             shape.cpus,
@@ -150,13 +157,14 @@ impl Change<'_> {
             shape.disk_bytes.cast_signed(),
             settings.json(),
             expires_ms.map(|ms| i64::try_from(ms.saturating_mul(1000)).unwrap_or(i64::MAX)),
+            project.as_str(),
         ];
-        self.execute("INSERT INTO kept VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
+        self.execute("INSERT INTO kept VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
     }
 
-    pub fn name_kept(&mut self, id: CheckpointId, name: &str) -> Result<()> {
+    pub fn name_kept(&mut self, id: CheckpointId, project: &Project, name: &str) -> Result<()> {
         self.touched.push(Key::Checkpoint(id));
-        self.execute("UPDATE kept SET name = ? WHERE checkpoint = ?", params![name, id.to_string()])
+        self.execute("UPDATE kept SET name = ? WHERE checkpoint = ?", params![project.qualify(name), id.to_string()])
     }
 
     pub fn postpone_expiry(&mut self, id: CheckpointId, delay: Duration) -> Result<()> {

@@ -11,19 +11,20 @@ use forkling_snapshot::{Checkpoint, CheckpointId, LayerId, Pins, failpoint};
 use parking_lot::{Mutex, MutexGuard};
 use rusqlite::{Connection, Params, Row};
 
+use super::events::EventSignal;
 use super::lineage::Lineage;
 use super::rows::{self, Parse};
 use super::{Change, CheckpointRecord, Durable, Holding, Key, SandboxRecord};
-use crate::{Error, Result, SandboxId};
+use crate::{Error, EventInfo, Result, SandboxId};
 
 /// What each version of the schema adds to the one before.
-const MIGRATIONS: [&str; VERSION as usize] = [include_str!("schema-1.sql"), include_str!("schema-2.sql")];
-const VERSION: u32 = 2;
+const MIGRATIONS: [&str; VERSION as usize] = [include_str!("schema-1.sql"), include_str!("schema-2.sql"), include_str!("schema-3.sql")];
+const VERSION: u32 = 3;
 
 const SANDBOXES: &str = "SELECT s.*, sealed_at FROM sandboxes s JOIN checkpoints c ON c.id = checkpoint";
 const KEPT: &str = "SELECT kept.*, sealed_at FROM kept JOIN checkpoints ON id = checkpoint";
-const INTERRUPT_RUNNING: &str =
-    "UPDATE sandboxes SET state = 'interrupted', reason = 'the daemon died' WHERE state = 'running'";
+const INTERRUPT_RUNNING: &str = "UPDATE sandboxes SET state = 'interrupted', reason = ? WHERE state = 'running'";
+const DIED: &str = "the daemon died";
 
 /// Set aside, so that on a full disk a removal can still be recorded.
 const RESERVE: usize = 1 << 20;
@@ -41,6 +42,7 @@ pub(crate) struct Catalog {
     lineage: Mutex<Lineage>,
     reserve: PathBuf,
     on_change: OnceLock<Box<dyn Fn(Vec<Key>) + Send + Sync>>,
+    pub event_signal: EventSignal,
 }
 
 struct Inner {
@@ -70,14 +72,17 @@ impl Catalog {
         }
         let inner = Inner { connection, checkpoints: HashSet::new(), layers: HashMap::new() };
         let catalog =
-            Self { inner: inner.into(), lineage: Mutex::default(), reserve, on_change: OnceLock::new() };
+            Self { inner: inner.into(), lineage: Mutex::default(), reserve, on_change: OnceLock::new(), event_signal: EventSignal::default() };
         // What the last daemon wrote may not have been synced, and files are about to be collected by it.
         catalog.write_freeing(|change| {
             for migration in &MIGRATIONS[version as usize..] {
                 change.transaction.execute_batch(migration)?;
             }
             change.transaction.pragma_update(None, "user_version", VERSION)?;
-            change.execute(INTERRUPT_RUNNING, [])?;
+            for lost in change.query(&format!("{SANDBOXES} WHERE state = 'running'"), [], SandboxRecord::of)? {
+                change.log(&lost.event("sandbox.interrupted").because(DIED))?;
+            }
+            change.execute(INTERRUPT_RUNNING, [DIED])?;
             let with_layers = |row: &Row<'_>| Ok((rows::checkpoint(row)?, rows::layers(row)?));
             change.added = change.query("SELECT id checkpoint, layers FROM checkpoints", [], with_layers)?;
             Ok(())
@@ -104,7 +109,7 @@ impl Catalog {
             Survives::PowerCut => "PRAGMA synchronous = FULL",
         })?;
         let transaction = connection.transaction()?;
-        let mut change = Change { transaction, added: Vec::new(), released: Vec::new(), touched: Vec::new() };
+        let mut change = Change { transaction, added: Vec::new(), released: Vec::new(), touched: Vec::new(), has_logged: false };
         edit(&mut change)?;
         let failed = |error| failed!("the catalog failed: {error}");
         failpoint("commit").map_err(failed)?;
@@ -121,6 +126,9 @@ impl Catalog {
             && !change.touched.is_empty()
         {
             notify(change.touched);
+        }
+        if change.has_logged {
+            self.event_signal.raise();
         }
         for (id, named) in change.released {
             checkpoints.remove(&id);
@@ -141,23 +149,27 @@ impl Catalog {
     }
 
     /// Stores a sandbox's record durably, and adds to its console.
-    pub fn save_sandbox(&self, record: &SandboxRecord, console: Option<&[u8]>) -> Result<()> {
-        self.write(Survives::PowerCut, |change| change.update_sandbox(record, console))
+    pub fn save_sandbox(&self, record: &SandboxRecord, console: Option<&[u8]>, event: Option<&EventInfo>) -> Result<()> {
+        self.write(Survives::PowerCut, |change| {
+            change.update_sandbox(record, console)?;
+            event.map_or(Ok(()), |event| change.log(event))
+        })
     }
 
     /// The same for a guest that has stopped for good at `last`, which has all that it flushed.
-    pub fn save_last_state(&self, record: &SandboxRecord, last: &Checkpoint, console: &[u8]) -> Result<()> {
+    pub fn save_last_state(&self, record: &SandboxRecord, last: &Checkpoint, console: &[u8], event: Option<&EventInfo>) -> Result<()> {
         self.write(Survives::PowerCut, |change| {
             change.add_checkpoint(last, record.checkpoint.sealed_at)?;
             change.remove_flushed_disk(&record.id)?;
-            change.update_sandbox(record, Some(console))
+            change.update_sandbox(record, Some(console))?;
+            event.map_or(Ok(()), |event| change.log(event))
         })
     }
 
     /// Puts `before` back after a failed commit, which may still be in the log, where a crash would bring it out.
     pub fn undo(&self, before: &SandboxRecord) {
         // If this fails too, the next daemon finds one of two states that are both whole.
-        let _ = self.save_sandbox(before, None);
+        let _ = self.save_sandbox(before, None, None);
     }
 
     /// For a change that is on the way to freeing space, and so must work on a full disk.
@@ -210,14 +222,14 @@ impl Catalog {
 
     /// Everything that rests on a checkpoint.
     pub fn holdings(&self) -> Result<Vec<Holding>> {
-        let query = "SELECT kind, holder, name, checkpoint, sealed_at, layers FROM (\
-             SELECT 'sandbox' kind, id holder, name, checkpoint FROM sandboxes UNION ALL \
-             SELECT 'sandbox', id, name, disks.checkpoint FROM disks JOIN sandboxes ON id = sandbox UNION ALL \
-             SELECT 'checkpoint', checkpoint, name, checkpoint FROM kept UNION ALL \
-             SELECT 'built_template', id, name, checkpoint FROM builds UNION ALL \
-             SELECT 'built_template', id, name, files FROM builds UNION ALL \
-             SELECT 'build_cache', 'steps', NULL, checkpoint FROM steps UNION ALL \
-             SELECT 'template', key, NULL, checkpoint FROM templates) JOIN checkpoints ON id = checkpoint";
+        let query = "SELECT kind, holder, name, project, checkpoint, sealed_at, layers FROM (\
+             SELECT 'sandbox' kind, id holder, name, project, checkpoint FROM sandboxes UNION ALL \
+             SELECT 'sandbox', id, name, project, disks.checkpoint FROM disks JOIN sandboxes ON id = sandbox UNION ALL \
+             SELECT 'checkpoint', checkpoint, name, project, checkpoint FROM kept UNION ALL \
+             SELECT 'built_template', id, name, NULL, checkpoint FROM builds UNION ALL \
+             SELECT 'built_template', id, name, NULL, files FROM builds UNION ALL \
+             SELECT 'build_cache', 'steps', NULL, NULL, checkpoint FROM steps UNION ALL \
+             SELECT 'template', key, NULL, NULL, checkpoint FROM templates) JOIN checkpoints ON id = checkpoint";
         self.select(query, [], Holding::of)
     }
 

@@ -54,6 +54,10 @@ impl Lineage {
         self.nodes.get(id).map(|node| node.place.clone()).unwrap_or_default()
     }
 
+    pub fn has(&self, id: &str) -> bool {
+        self.nodes.contains_key(id)
+    }
+
     pub fn budget(&self, id: &str) -> Option<Budget> {
         self.budgets.get(self.nodes.get(id)?.place.budget.as_ref()?).copied()
     }

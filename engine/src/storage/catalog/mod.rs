@@ -6,9 +6,11 @@ mod bucket;
 mod builds;
 mod change;
 mod database;
+mod events;
 mod lineage;
 mod records;
 mod rows;
+mod team;
 
 pub(crate) use change::Change;
 pub(crate) use database::{Catalog, Survives};
@@ -16,3 +18,4 @@ pub(crate) use lineage::Place;
 pub(crate) use records::{
     Blueprint, BuildRecord, CheckpointRecord, Durable, Holding, Key, Launch, SandboxRecord, as_micros,
 };
+pub(crate) use team::Spent;

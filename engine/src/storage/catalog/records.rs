@@ -9,9 +9,8 @@ use forkling_snapshot::{Checkpoint, CheckpointId, LayerId};
 use forkling_sources::Config;
 use serde::{Deserialize, Serialize};
 
-use crate::runtime::VmOptions;
 use crate::util::{rfc3339, unix_ms};
-use crate::{DurablePoint, Error, Holder, Result, SandboxId, SandboxInfo, Settings, Shape, State};
+use crate::{DurablePoint, Error, EventInfo, Holder, Project, Result, SandboxId, SandboxInfo, Settings, Shape, State};
 
 /// A checkpoint that is whole on disk.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -26,6 +25,8 @@ pub(crate) struct Durable {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct SandboxRecord {
     pub id: SandboxId,
+    #[serde(default, skip_serializing_if = "Project::is_default")]
+    pub project: Project,
     pub name: Option<String>,
     pub template: String,
     pub shape: Shape,
@@ -42,6 +43,8 @@ pub(crate) struct SandboxRecord {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct CheckpointRecord {
     pub checkpoint: Durable,
+    #[serde(default, skip_serializing_if = "Project::is_default")]
+    pub project: Project,
     pub name: Option<String>,
     pub sandbox: SandboxId,
     pub template: String,
@@ -54,6 +57,7 @@ pub(crate) struct CheckpointRecord {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct BuildRecord {
     pub id: String,
+    /// With its project, as [`Project::qualify`] gives it.
     pub name: String,
     pub blueprint: Blueprint,
     pub warm: Durable,
@@ -86,6 +90,8 @@ pub(crate) struct Launch {
 /// One checkpoint that a holder keeps in the store.
 pub(crate) struct Holding {
     pub holder: Holder,
+    /// What all projects share counts as the default one's.
+    pub project: Project,
     pub checkpoint: Durable,
     pub layers: Vec<LayerId>,
 }
@@ -136,6 +142,7 @@ impl CheckpointRecord {
     pub fn of_sandbox(sandbox: &SandboxRecord, checkpoint: Durable) -> Self {
         Self {
             checkpoint,
+            project: sandbox.project.clone(),
             name: None,
             sandbox: sandbox.id.clone(),
             template: sandbox.template.clone(),
@@ -143,6 +150,11 @@ impl CheckpointRecord {
             settings: sandbox.settings.inherited().into(),
             expires_ms: None,
         }
+    }
+
+    pub fn event(&self, kind: &str) -> EventInfo {
+        let event = EventInfo::new(&self.project, kind, &self.checkpoint.id.to_string(), self.name.as_deref());
+        event.describing(&self.template, &self.settings).with_source(&self.sandbox)
     }
 }
 
@@ -165,14 +177,11 @@ impl SandboxRecord {
         self.settings.lifetime.deadline_ms.or_else(|| self.expires_ms())
     }
 
-    /// Who its guest is to be.
-    pub fn vm_options(&self) -> VmOptions<'_> {
-        VmOptions {
-            id: Some(&self.id),
-            shape: self.shape,
-            traffic: &self.settings.traffic,
-            at_any_risk: false,
-        }
+    /// It has the sandbox's reason, if that has one.
+    pub fn event(&self, kind: &str) -> EventInfo {
+        let event = EventInfo::new(&self.project, kind, self.id.as_str(), self.name.as_deref());
+        let event = event.describing(&self.template, &self.settings);
+        EventInfo { reason: self.reason.clone().or(event.reason), ..event }
     }
 
     /// What to call the sandbox in a message.
@@ -197,6 +206,7 @@ impl SandboxRecord {
             in_bucket: false,
             daemon: None,
             worker: None,
+            usage: None,
             other_side: None,
         }
     }

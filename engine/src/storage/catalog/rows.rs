@@ -8,7 +8,7 @@ use rusqlite::types::Type;
 use rusqlite::{Connection, Error, Params, Result, Row};
 
 use super::{BuildRecord, CheckpointRecord, Durable, Holding, Key, SandboxRecord};
-use crate::{Holder, SandboxId, Settings, Shape, State};
+use crate::{Holder, Project, SandboxId, Settings, Shape, State};
 
 /// Reads one row.
 pub(super) type Parse<T> = fn(&Row<'_>) -> Result<T>;
@@ -54,6 +54,15 @@ fn settings(row: &Row<'_>) -> Result<Arc<Settings>> {
     parsed(row, "settings", |json| serde_json::from_str(json).ok().map(Arc::new))
 }
 
+fn project(row: &Row<'_>) -> Result<Project> {
+    parsed(row, "project", |name| name.parse().ok())
+}
+
+/// Without its project.
+fn name(row: &Row<'_>) -> Result<Option<String>> {
+    Ok(row.get::<_, Option<String>>("name")?.map(|name| Project::split(&name).1.to_owned()))
+}
+
 fn shape(row: &Row<'_>) -> Result<Shape> {
     Ok(Shape {
         cpus: row.get("cpus")?,
@@ -72,7 +81,8 @@ impl SandboxRecord {
     pub(super) fn of(row: &Row<'_>) -> Result<Self> {
         Ok(Self {
             id: SandboxId(row.get("id")?),
-            name: row.get("name")?,
+            project: project(row)?,
+            name: name(row)?,
             template: row.get("template")?,
             shape: shape(row)?,
             parent: row.get::<_, Option<String>>("parent")?.map(SandboxId),
@@ -89,7 +99,8 @@ impl CheckpointRecord {
     pub(super) fn of(row: &Row<'_>) -> Result<Self> {
         Ok(Self {
             checkpoint: Durable::of(row)?,
-            name: row.get("name")?,
+            project: project(row)?,
+            name: name(row)?,
             sandbox: SandboxId(row.get("sandbox")?),
             template: row.get("template")?,
             shape: shape(row)?,
@@ -102,8 +113,17 @@ impl CheckpointRecord {
 impl Holding {
     pub(super) fn of(row: &Row<'_>) -> Result<Self> {
         let kind = parsed(row, "kind", |text| serde_json::from_value(text.into()).ok())?;
-        let holder = Holder { kind, id: row.get("holder")?, name: row.get("name")? };
-        Ok(Self { holder, checkpoint: Durable::of(row)?, layers: layers(row)? })
+        let id: String = row.get("holder")?;
+        // A template's project is in its name, which starts the key of each of its shapes.
+        let (of_template, id) = match id.split_once(',') {
+            Some((template, shape)) => {
+                let (project, template) = Project::split(template);
+                (project, format!("{template},{shape}"))
+            }
+            None => (Project::split(&row.get::<_, Option<String>>("name")?.unwrap_or_default()).0, id),
+        };
+        let project = if row.get::<_, Option<String>>("project")?.is_some() { project(row)? } else { of_template };
+        Ok(Self { holder: Holder { kind, id, name: name(row)? }, project, checkpoint: Durable::of(row)?, layers: layers(row)? })
     }
 }
 

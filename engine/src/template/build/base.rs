@@ -12,7 +12,7 @@ use forkling_sources::{Config, Digest, Image};
 use super::{Builder, Product, Stage, agent, defaults};
 use crate::runtime::{Saved, Vm, files_only};
 use crate::storage::{Blueprint, Launch};
-use crate::{Error, HostTask, HostTaskRunner, Result, format_size, image_of};
+use crate::{Error, HostTask, HostTaskRunner, Project, Result, format_size, image_of};
 
 /// The default template that stands in for one of E2B's own images.
 pub(super) fn stand_in(reference: &str) -> Option<DefaultDisk> {
@@ -77,9 +77,9 @@ impl Builder<'_> {
         let login = self.options.logins.get(reference).cloned();
         let plain_http = self.options.plain_http;
         let digest =
-            self.run_host_task(HostTask::Pull { reference: reference.to_owned(), login, plain_http })?;
+            self.run_host_task(HostTask::Pull { project: self.project.clone(), reference: reference.to_owned(), login, plain_http })?;
         let digest = digest.ok_or_else(|| failed!("the pull gave no image"))?;
-        self.unpack(&Image::reopen(&self.templates.home.downloads(), &digest)?)
+        self.unpack(&Image::reopen(&self.downloads(), &digest)?)
     }
 
     pub(super) fn unpack(&mut self, image: &Image) -> Result<Stage> {
@@ -104,16 +104,16 @@ impl Builder<'_> {
     }
 
     pub(super) fn built_template(&mut self, reference: &str) -> Result<Stage> {
-        let built = self.templates.find(reference)?;
+        let built = self.templates.find(self.project, reference)?;
         let files = self.storage.store.load(built.files.ok_or_else(|| no_files(reference))?.id)?;
-        self.note(format_args!("using the template {}, build {}", built.name, built.id));
+        self.note(format_args!("using the template {}, build {}", Project::split(&built.name).1, built.id));
         Ok(self.stage_on(&files.disk, &built.id, built.blueprint.config, built.blueprint.launch))
     }
 
     pub(super) fn template_or_checkpoint(&mut self, reference: &str) -> Result<Stage> {
         let sandboxes = &self.templates.sandboxes;
-        let Some(found) = sandboxes.registry.exact_checkpoint(reference) else {
-            return match self.templates.is_built_in(reference)? {
+        let Some(found) = sandboxes.registry.exact_checkpoint(self.project, reference) else {
+            return match self.templates.is_built_in(self.project, reference)? {
                 true => self.built_in_template(reference),
                 false => self.built_template(reference),
             };
@@ -129,7 +129,7 @@ impl Builder<'_> {
     /// The template of a sandbox or a checkpoint.
     pub(super) fn copy_state(&mut self, reference: &str) -> Result<Product> {
         let sandboxes = &self.templates.sandboxes;
-        let (state, record) = sandboxes.present_state(&self.templates.replicator.find(reference)?)?;
+        let (state, record) = sandboxes.present_state(&self.templates.replicator.find(self.project, reference)?)?;
         let keeps_shape = self.options.shape(record.shape)? == record.shape;
         ensure!(keeps_shape, invalid!("its template will have its shape: {}", record.shape));
         self.shape = record.shape;

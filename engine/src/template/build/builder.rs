@@ -1,6 +1,7 @@
 //! One build's guest, log and use of the cache.
 
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -8,13 +9,14 @@ use forkling_snapshot::{Checkpoint, CheckpointId};
 use serde::Serialize;
 
 use super::Stage;
-use crate::runtime::{BOOT_MEMORY, BOOT_TIME, Runtime, Vm, VmOptions};
+use crate::runtime::{BOOT_MEMORY, BOOT_TIME, Runtime, Surroundings, Vm, VmOptions};
 use crate::storage::{Storage, Survives};
 use crate::template::{Log, Templates};
-use crate::{BuildOptions, Cancel, LogLine, Result, SandboxId, Shape, Traffic};
+use crate::{BuildOptions, Cancel, LogLine, Project, Result, SandboxId, Shape, Traffic};
 
 pub(crate) struct Builder<'a> {
     pub(super) templates: &'a Templates,
+    pub(super) project: &'a Project,
     pub(super) runtime: &'a Runtime,
     pub(super) storage: &'a Storage,
     pub(super) shape: Shape,
@@ -33,10 +35,11 @@ pub(crate) struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     /// The caller keeps the engine open meanwhile, so that a shutdown finds this build.
-    pub fn new(templates: &'a Templates, shape: Shape, cancel: &Cancel, log: Log<'a>) -> Self {
+    pub fn new(templates: &'a Templates, project: &'a Project, shape: Shape, cancel: &Cancel, log: Log<'a>) -> Self {
         let runtime = &*templates.sandboxes.runtime;
         Self {
             templates,
+            project,
             runtime,
             storage: &templates.sandboxes.storage,
             shape,
@@ -52,6 +55,10 @@ impl<'a> Builder<'a> {
 
     pub(super) fn say(&self, is_output: bool, text: String) {
         (self.log)(LogLine { step: self.steps_begun.saturating_sub(1), is_output, text });
+    }
+
+    pub(super) fn downloads(&self) -> PathBuf {
+        self.templates.home.downloads_of(self.project)
     }
 
     pub(super) fn note(&self, text: impl std::fmt::Display) {
@@ -82,7 +89,7 @@ impl<'a> Builder<'a> {
     pub(super) fn start(&mut self, checkpoint: &Checkpoint, traffic: &Traffic) -> Result<Arc<Vm>> {
         self.start_as(
             checkpoint,
-            VmOptions { id: Some(&SandboxId::random()), traffic, ..VmOptions::hidden(self.shape) },
+            VmOptions { id: Some(&SandboxId::random()), surroundings: Surroundings::limited_by(traffic)?, ..VmOptions::hidden(self.shape) },
         )
     }
 
@@ -132,7 +139,7 @@ impl<'a> Builder<'a> {
         work: impl FnOnce(&mut Self, &Checkpoint) -> Result<()>,
     ) -> Result<()> {
         let storage = self.storage;
-        let inputs = serde_json::to_vec(&(&stage.origin, inputs)).expect("plain data always encodes");
+        let inputs = serde_json::to_vec(&(self.project.qualify(&stage.origin), inputs)).expect("plain data always encodes");
         let key = blake3::hash(&inputs).to_string();
         let cached = storage.catalog.step(&key)?.filter(|_| !self.force && !self.options.no_cache);
         let files = if let Some(files) = cached.and_then(|id| storage.store.load(id).ok()) {

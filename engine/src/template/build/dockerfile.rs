@@ -189,7 +189,7 @@ impl Builder<'_> {
         match name {
             "scratch" => self.default_disk(None),
             _ if is_reserved(name) => self.built_in_template(name),
-            _ if !is_own && self.templates.find(name).is_ok() => self.built_template(name),
+            _ if !is_own && self.templates.find(self.project, name).is_ok() => self.built_template(name),
             _ if is_built_in(name) => self.built_in_template(name),
             _ => self.image(name),
         }

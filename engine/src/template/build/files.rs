@@ -89,6 +89,7 @@ impl Builder<'_> {
     /// Adds the file at `url` as `copy` says, whatever sources that has.
     pub(super) fn add_url(&mut self, stage: &mut Stage, url: &str, copy: &Copy) -> Result<()> {
         let digest = self.run_host_task(HostTask::Download {
+            project: self.project.clone(),
             url: url.to_owned(),
             checksum: copy.checksum.as_deref().map(str::parse).transpose()?,
             limit: self.shape.disk_bytes,
@@ -97,7 +98,7 @@ impl Builder<'_> {
         let digest = digest.ok_or_else(|| failed!("the download gave no file"))?;
         let folder = self.templates.home.scratch();
         let tar = tempfile::NamedTempFile::new_in(&folder).map_err(Error::on_file("write in", &folder))?;
-        let file = Download::path(&self.templates.home.downloads(), &digest);
+        let file = Download::path(&self.downloads(), &digest);
         let copy = context::pack_download(&file, url, copy, tar.as_file())?;
         self.copy(stage, Place::Context(tar.path()), copy)
     }

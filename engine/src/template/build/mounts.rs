@@ -26,7 +26,7 @@ impl Builder<'_> {
     fn cache_file(&self, Mount { kind, owner, mode, .. }: &Mount) -> Option<PathBuf> {
         let MountKind::Cache { id, .. } = kind else { return None };
         let key = blake3::hash(format!("{id:?},{owner:?},{mode:?}").as_bytes());
-        Some(self.templates.home.downloads().join("caches").join(format!("{key}.tar")))
+        Some(self.downloads().join("caches").join(format!("{key}.tar")))
     }
 
     /// The tar that the mount begins with, if it has one.

@@ -10,17 +10,19 @@ use super::{Builder, Product};
 use crate::sandbox::Sandboxes;
 use crate::storage::{BuildRecord, Durable, Survives};
 use crate::template::{Log, Templates};
-use crate::{Base, BuildOptions, Cancel, Result, Shape, Source, TemplateInfo};
+use crate::{Base, BuildOptions, Cancel, EventInfo, Project, Result, SandboxId, Shape, Source, TemplateInfo};
 
 impl Templates {
     /// Returns once the template is durable. `options` have been checked.
-    pub fn build(&self, options: &BuildOptions, cancel: &Cancel, log: Log<'_>) -> Result<TemplateInfo> {
-        let Sandboxes { storage, ownership, gate, .. } = &*self.sandboxes;
+    pub fn build(&self, project: &Project, options: &BuildOptions, cancel: &Cancel, log: Log<'_>) -> Result<TemplateInfo> {
+        let Sandboxes { storage, ownership, gate, team, .. } = &*self.sandboxes;
         let (name, tags) = options.name_and_tags()?;
         let shape = options.shape(self.usual_shape(options))?;
+        team.check_stored(project, 0)?;
+        let _admission = self.sandboxes.admit_guests(project, vec![(SandboxId::random(), shape)])?;
         ownership.admit()?;
         let open = gate.enter()?;
-        let mut builder = Builder::new(self, shape, cancel, log);
+        let mut builder = Builder::new(self, project, shape, cancel, log);
         drop(open);
         builder.options = options.clone();
         let made = builder.make(options);
@@ -30,7 +32,7 @@ impl Templates {
         let sealed_at = SystemTime::now();
         let build = BuildRecord {
             id: options.id.clone().unwrap_or_else(BuildOptions::new_id),
-            name: name.to_owned(),
+            name: project.qualify(name),
             blueprint,
             warm: Durable { id: warm.id(), sealed_at },
             files: files.as_ref().map(|files| Durable { id: files.id(), sealed_at }),
@@ -40,10 +42,11 @@ impl Templates {
         storage.catalog.write(Survives::PowerCut, |change| {
             files.iter().chain([&warm]).try_for_each(|made| change.add_checkpoint(made, sealed_at))?;
             change.add_build(&build)?;
-            change.tag(&build, &tags, sealed_at)
+            change.tag(&build, &tags, sealed_at)?;
+            change.log(&EventInfo::new(project, "template.built", &build.id, Some(name)))
         })?;
         storage.hot.used(&warm);
-        self.replicator.push("it is built", |key| key.is_of(name))?;
+        self.replicator.push("it is built", |key| key.is_of(&build.name))?;
         self.describe(&build)
     }
 
@@ -78,7 +81,7 @@ impl Builder<'_> {
                 self.titled(&format!("FROM {reference}"), |this| this.image(reference))
             }
             Source::ImageFile(path) => self.titled(&format!("FROM {}", path.display()), |this| {
-                this.unpack(&Image::open(path, None, limit)?)
+                this.unpack(&Image::open(path, options.image_name.as_deref(), limit)?)
             }),
             Source::StoredImage { folder, digest } => {
                 self.titled(&format!("FROM {digest}"), |this| this.unpack(&Image::reopen(folder, digest)?))

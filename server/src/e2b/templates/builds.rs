@@ -1,20 +1,16 @@
 //! Builds, which the SDKs request, upload the archives of COPY steps for, start, and then poll for their logs.
 
-use std::fs;
-use std::io::{BufWriter, Write};
 use std::time::Instant;
 
 use axum::body::{Body, Bytes};
 use axum::extract::Path;
 use axum::http::{HeaderMap, StatusCode, Uri, header};
 use axum::{Extension, Json};
-use forkling_engine::{Error, LogLine, format_size};
-use futures_util::TryStreamExt;
+use forkling_engine::{Error, LogLine, Project};
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use subtle::ConstantTimeEq;
-use tempfile::NamedTempFile;
 use tokio::task::block_in_place;
 use utoipa::IntoParams;
 
@@ -42,7 +38,7 @@ pub async fn request(daemon: Daemon, body: Bytes) -> Result<(StatusCode, Json<Va
     let taken = format!("the name {name} belongs to a snapshot; delete it or choose another name");
     ensure!(daemon.engine.kept_checkpoint(name).is_none(), Problem::conflict(taken));
     let answer = json!({ "templateID": name, "buildID": id, "public": false, "names": [name], "aliases": [name], "tags": tags });
-    daemon.builds.add(id, name.to_owned(), options);
+    daemon.builds.add(id, daemon.qualify(name), options);
     tokio::task::spawn_blocking(move || daemon.builds.tidy());
     Ok((StatusCode::ACCEPTED, Json(answer)))
 }
@@ -55,7 +51,7 @@ pub async fn request(daemon: Daemon, body: Bytes) -> Result<(StatusCode, Json<Va
 )]
 pub async fn start(daemon: Daemon, Path([name, id]): Path<[String; 2]>, body: Bytes) -> Result<StatusCode> {
     let request: BuildStart = parse(&body)?;
-    let build = daemon.builds.find(&name, &id).ok_or_else(|| no_build(&id))?;
+    let build = daemon.builds.find(&daemon.qualify(&name), &id).ok_or_else(|| no_build(&id))?;
     let mut options = {
         let stage = &mut build.progress.lock().stage;
         let Stage::Waiting(options) = stage else {
@@ -65,7 +61,7 @@ pub async fn start(daemon: Daemon, Path([name, id]): Path<[String; 2]>, body: By
         *stage = Stage::Building;
         options
     };
-    let applied = request.apply(&mut options, &|hash| daemon.builds.find_upload(&daemon.home, hash));
+    let applied = request.apply(&mut options, &|hash| daemon.builds.find_upload(&daemon.uploads(), hash));
     let answer = applied.clone().map(|()| StatusCode::ACCEPTED);
     tokio::task::spawn_blocking(move || {
         let run = |()| Ok(daemon.engine.build_template(&options, &build.cancel, &|line| build.log(line))?);
@@ -95,7 +91,7 @@ pub async fn status(daemon: Daemon, Path([name, id]): Path<[String; 2]>, uri: Ur
     let StatusQuery { logs_offset, limit } = query(&uri)?;
     let mut answer =
         json!({ "templateID": name, "buildID": id, "status": "ready", "logs": [], "logEntries": [] });
-    let Some(build) = daemon.builds.find(&name, &id) else {
+    let Some(build) = daemon.builds.find(&daemon.qualify(&name), &id) else {
         let reference = format!("{name}:{id}");
         let found = daemon.call(move |engine| engine.template(&reference)).await;
         return found.map(|_| Json(answer)).map_err(|_| no_build(&id));
@@ -120,11 +116,9 @@ pub async fn status(daemon: Daemon, Path([name, id]): Path<[String; 2]>, uri: Ur
     Ok(Json(answer))
 }
 
-const MAX_UPLOAD: u64 = 10 << 30;
-
 fn token(daemon: &Daemon, hash: &str, expires: i64) -> String {
-    let key = blake3::derive_key("forkling 2026 template upload link", daemon.key.as_bytes());
-    blake3::keyed_hash(&key, format!("{hash}:{expires}").as_bytes()).to_string()
+    let key = blake3::derive_key("forkling 2026 template upload link", daemon.home_key.as_bytes());
+    blake3::keyed_hash(&key, format!("{}:{}:{hash}:{expires}", daemon.engine.project(), daemon.caller.id).as_bytes()).to_string()
 }
 
 /// A signed link to PUT a COPY step's archive to, without the key.
@@ -137,50 +131,50 @@ pub async fn link(
     Extension(permit): Extension<ConnectionPermit>,
     headers: HeaderMap,
 ) -> Result<(StatusCode, Json<Value>)> {
-    upload_path(&daemon.home, &hash)?;
-    let is_waiting = daemon.builds.has_unfinished(&name);
+    upload_path(&daemon.uploads(), &hash)?;
+    let is_waiting = daemon.builds.has_unfinished(&daemon.qualify(&name));
     ensure!(is_waiting, Problem::not_found(format!("no build of {name:?} is waiting for files")));
     let text = |name| header_text(&headers, name);
     let host = text(header::HOST.as_str()).ok_or_else(|| Problem::invalid("the request has no Host"))?;
     let scheme = if permit.has_tls || text("x-forwarded-proto") == Some("https") { "https" } else { "http" };
     let expires = Timestamp::now().as_second() + TIME_TO_START.as_secs().cast_signed();
     let token = token(&daemon, &hash, expires);
-    let url = format!("{scheme}://{host}/template-files/{hash}?expires={expires}&token={token}");
+    let (project, key) = (daemon.engine.project(), &daemon.caller.id);
+    let url = format!("{scheme}://{host}/template-files/{hash}?project={project}&key={key}&expires={expires}&token={token}");
     Ok((StatusCode::CREATED, Json(json!({ "present": false, "url": url }))))
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, IntoParams)]
 #[serde(default)]
+#[into_params(parameter_in = Query)]
 struct Signature {
+    project: Project,
+    /// The id of the key that the link was given to.
+    key: String,
     expires: i64,
     token: String,
 }
 
-/// The SDKs put each archive to a signed link, without the key.
+/// Takes a COPY step's archive. The link's signature stands in for a key.
+#[utoipa::path(
+    put, path = "/template-files/{hash}",
+    security(),
+    params(Signature),
+    request_body(content_type = "application/octet-stream"),
+    responses((status = 200)),
+)]
 pub async fn upload(daemon: Daemon, Path(hash): Path<String>, uri: Uri, body: Body) -> Result<StatusCode> {
-    let Signature { expires, token: offered } = query(&uri)?;
-    let is_signed = bool::from(offered.as_bytes().ct_eq(token(&daemon, &hash, expires).as_bytes()));
-    let is_fresh = expires >= Timestamp::now().as_second();
-    ensure!(is_signed && is_fresh, Problem::unauthorized("the upload link is wrong or has expired"));
-    let path = upload_path(&daemon.home, &hash)?;
-    let folder = daemon.home.incoming();
-    let failed = |error| Error::on_file("write in", &folder)(error);
-    let file = block_in_place(|| fs::create_dir_all(&folder).and_then(|()| NamedTempFile::new_in(&folder)));
-    let mut file = BufWriter::with_capacity(1 << 20, file.map_err(failed)?);
-    let mut chunks = body.into_data_stream();
-    let too_large = || Problem::too_large(format!("an upload may take {}", format_size(MAX_UPLOAD)));
-    let mut size = 0;
-    while let Some(chunk) = chunks.try_next().await.map_err(Problem::invalid)? {
-        size += chunk.len() as u64;
-        ensure!(size <= MAX_UPLOAD, too_large());
-        block_in_place(|| file.write_all(&chunk)).map_err(failed)?;
-    }
-    let keep = || {
-        let file = file.into_inner()?;
+    let Signature { project, key, expires, token: offered } = query(&uri)?;
+    let is_signed = |daemon: &Daemon| offered.as_bytes().ct_eq(token(daemon, &hash, expires).as_bytes()).into();
+    let daemon = daemon.key_by_id(&key).and_then(|key| daemon.for_key(key, &project).ok()).filter(is_signed);
+    let daemon = daemon.filter(|_| expires >= Timestamp::now().as_second());
+    let daemon = daemon.ok_or_else(|| Problem::unauthorized("the upload link is wrong or has expired"))?;
+    let path = upload_path(&daemon.uploads(), &hash)?;
+    let file = daemon.receive(body).await?;
+    block_in_place(|| {
         let mut uploads = daemon.builds.uploads.lock();
-        file.persist(&path)?;
+        file.persist(&path).map_err(Error::on_file("write", &path))?;
         uploads.insert(path, Instant::now());
         Ok(StatusCode::OK)
-    };
-    Ok(block_in_place(keep).map_err(failed)?)
+    })
 }

@@ -10,7 +10,6 @@ use axum::body::Bytes;
 use axum::extract::Path;
 use axum::http::{StatusCode, Uri};
 use axum::response::Response;
-use axum::routing::delete;
 use forkling_engine::{DEFAULT_TAG, Error, ErrorKind, TemplateInfo, is_built_in, split_template};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -21,23 +20,23 @@ use utoipa_axum::routes;
 use super::describe::{ENVD_VERSION, untagged};
 use super::listing::page;
 use crate::daemon::Daemon;
+use crate::http::Need::{Reader, User};
 use crate::http::{Problem, Result, parse, query};
 
 pub(super) fn routes() -> OpenApiRouter<Daemon> {
     OpenApiRouter::new()
-        .routes(routes!(builds::request))
-        .routes(routes!(list))
-        .routes(routes!(inspect))
-        .routes(routes!(builds::start))
-        .routes(routes!(assign_tags, remove_tags))
-        .routes(routes!(alias))
-        .routes(routes!(remove))
-        // Some SDKs leave the slash in a name as it is.
-        .route("/templates/{id}/{name}", delete(remove))
-        .routes(routes!(tags))
-        .routes(routes!(builds::link))
-        .routes(routes!(list_builds))
-        .routes(routes!(builds::status))
+        .routes(Reader.on(routes!(list)))
+        .routes(Reader.on(routes!(inspect)))
+        .routes(Reader.on(routes!(alias)))
+        .routes(Reader.on(routes!(tags)))
+        .routes(Reader.on(routes!(list_builds)))
+        .routes(Reader.on(routes!(builds::status)))
+        .routes(User.on(routes!(builds::request)))
+        .routes(User.on(routes!(builds::start)))
+        .routes(User.on(routes!(builds::link)))
+        .routes(User.on(routes!(assign_tags, remove_tags)))
+        .routes(User.on(routes!(remove)))
+        .routes(User.on(routes!(remove_in_namespace)))
 }
 
 /// Oldest first, and at least one.
@@ -148,11 +147,17 @@ async fn remove(daemon: Daemon, Path(parts): Path<Vec<String>>) -> Result<Status
         return Ok(StatusCode::NO_CONTENT);
     }
     split_template(&id).map_err(|_| Error::no_template(&id))?;
-    let was_building = daemon.builds.cancel(&id);
+    let was_building = daemon.builds.cancel(&daemon.qualify(&id));
     match daemon.call(move |engine| engine.remove_template(&id)).await {
         Err(error) if error.kind() != ErrorKind::NotFound || !was_building => Err(error.into()),
         _ => Ok(StatusCode::NO_CONTENT),
     }
+}
+
+/// The same, since some SDKs leave the slash in a name as it is.
+#[utoipa::path(delete, path = "/templates/{id}/{name}", responses((status = 204)))]
+async fn remove_in_namespace(daemon: Daemon, parts: Path<Vec<String>>) -> Result<StatusCode> {
+    remove(daemon, parts).await
 }
 
 /// Lists a template's tags.

@@ -69,7 +69,7 @@ pub(super) async fn start(call: Call, Start { process, pty, tag, stdin }: Start)
         terminal: pty.map(terminal_size),
         timeout_ms: call.timeout_ms,
     };
-    let base_env = own.into_iter().chain(info.settings.env.clone()).collect();
+    let base_env = own.into_iter().chain(info.settings.variables()).collect();
     follow(call.target, JobRequest::Start { command, base_env, tag }).await
 }
 

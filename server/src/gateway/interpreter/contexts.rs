@@ -21,7 +21,7 @@ struct Creation {
 }
 
 async fn ask(target: &Target, operation: ContextOperation) -> Result<Conversation> {
-    Conversation::open(target, Request::Context { operation, env: target.info.settings.env.clone() }).await
+    Conversation::open(target, Request::Context { operation, env: target.info.settings.variables() }).await
 }
 
 async fn start(target: &Target, operation: ContextOperation) -> Result<Json<ContextInfo>> {

@@ -62,7 +62,7 @@ pub(super) async fn execute(target: Target, body: Bytes) -> Result<Response> {
     });
     let id = Some(RandomState::new().hash_one(target.id()));
     let notebook =
-        Notebook { sandbox_env: target.info.settings.env.clone(), env: env_vars.unwrap_or_default() };
+        Notebook { sandbox_env: target.info.settings.variables(), env: env_vars.unwrap_or_default() };
 
     let mut interrupter =
         Interrupter(Some((target.clone(), Request::Interrupt { context: context.clone(), id })));

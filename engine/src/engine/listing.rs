@@ -1,0 +1,116 @@
+//! Listings of sandboxes, with filters and orders.
+
+use std::collections::HashMap;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::Engine;
+use crate::sandbox::Status;
+use crate::util::rfc3339;
+use crate::{Result, SandboxInfo, SandboxUsage, State};
+
+/// Which sandboxes to list, and how.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ListOptions {
+    /// Each is `NAME=VALUE`, or `NAME` for any value. A sandbox must have them all.
+    pub labels: Vec<String>,
+    /// Any of these. With none, any state.
+    pub states: Vec<State>,
+    /// `NAME` for any of its tags, or `NAME:TAG`.
+    pub template: Option<String>,
+    /// The order.
+    pub sort: SortKey,
+    /// Turns the order round.
+    pub reverse: bool,
+    /// Only so many, from the start of that order.
+    pub limit: Option<usize>,
+    /// Fills in [`SandboxInfo::usage`]. An order that needs it does so too.
+    pub usage: bool,
+}
+
+/// The orders of a listing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum SortKey {
+    /// Oldest first.
+    #[default]
+    Created,
+    /// By name, with those that have none last.
+    Name,
+    /// Running ones first.
+    State,
+    /// By template.
+    Template,
+    /// Most resident memory first.
+    Memory,
+    /// Most stored bytes first.
+    Stored,
+    /// Most recently used first.
+    Active,
+}
+
+impl ListOptions {
+    fn selects(&self, SandboxInfo { state, template, settings, .. }: &SandboxInfo) -> bool {
+        let has = |label: &String| match label.split_once('=') {
+            Some((name, value)) => settings.metadata.get(name).is_some_and(|own| own == value),
+            None => settings.metadata.contains_key(label),
+        };
+        let is_from = |wanted: &String| {
+            let wanted = crate::sandbox::untagged(wanted);
+            template == wanted || template.split(':').next() == Some(wanted)
+        };
+        (self.states.is_empty() || self.states.contains(state)) && self.template.iter().all(is_from) && self.labels.iter().all(has)
+    }
+}
+
+impl Engine {
+    /// Every sandbox, oldest first.
+    pub fn list(&self) -> Vec<SandboxInfo> {
+        self.statuses().iter().map(|status| self.annotate(status.record.info())).collect()
+    }
+
+    fn statuses(&self) -> Vec<Status> {
+        let mut all = self.sandboxes.registry.statuses();
+        all.retain(|status| status.record.project == self.project);
+        all
+    }
+
+    /// [`Self::list`], with options.
+    pub fn list_with(&self, options: &ListOptions) -> Result<Vec<SandboxInfo>> {
+        let needs_usage = options.usage || matches!(options.sort, SortKey::Memory | SortKey::Stored | SortKey::Active);
+        let holders = if needs_usage { self.storage.usage(&self.project)?.holders } else { Vec::new() };
+        let stored: HashMap<_, _> = holders.iter().map(|it| (it.holder.id.as_str(), it.own_bytes)).collect();
+        let describe = |Status { record, guest }| {
+            let info = Some(self.annotate(record.info())).filter(|info| options.selects(info))?;
+            let usage = needs_usage.then(|| SandboxUsage {
+                resident_bytes: guest.as_ref().map_or(0, |guest| guest.worker().memory().resident_bytes()),
+                stored_bytes: stored.get(record.id.as_str()).copied().unwrap_or(0),
+                active_at: rfc3339(guest.map_or(record.checkpoint.sealed_at.max(record.created_at), |it| it.active_at())),
+            });
+            Some(SandboxInfo { usage, ..info })
+        };
+        let mut all: Vec<_> = self.statuses().into_iter().filter_map(describe).collect();
+        all.sort_by(|a, b| {
+            let by_usage = |order: fn(&SandboxUsage, &SandboxUsage) -> _| {
+                a.usage.as_ref().zip(b.usage.as_ref()).map_or(std::cmp::Ordering::Equal, |(a, b)| order(b, a))
+            };
+            match options.sort {
+                SortKey::Created => a.created_at.cmp(&b.created_at),
+                SortKey::Name => (a.name.is_none(), &a.name).cmp(&(b.name.is_none(), &b.name)),
+                SortKey::State => (a.state as u8).cmp(&(b.state as u8)),
+                SortKey::Template => a.template.cmp(&b.template),
+                SortKey::Memory => by_usage(|a, b| a.resident_bytes.cmp(&b.resident_bytes)),
+                SortKey::Stored => by_usage(|a, b| a.stored_bytes.cmp(&b.stored_bytes)),
+                SortKey::Active => by_usage(|a, b| a.active_at.cmp(&b.active_at)),
+            }
+        });
+        if options.reverse {
+            all.reverse();
+        }
+        all.truncate(options.limit.unwrap_or(usize::MAX));
+        Ok(all)
+    }
+}

@@ -1,0 +1,77 @@
+//! The bytes that a volume holds. They are counted once, and then kept up to date.
+//!
+//! Each name counts as one block, and each file as its length in whole blocks, holes included.
+
+use std::collections::HashSet;
+
+use rustix::fs::FileType;
+use rustix::io::Errno;
+
+use crate::Result;
+use crate::entry::Entry;
+
+pub(crate) const BLOCK: u64 = 4096;
+
+pub(crate) fn blocks(len: u64) -> u64 {
+    len.div_ceil(BLOCK).saturating_mul(BLOCK)
+}
+
+/// What a file takes besides its name.
+fn contents(entry: &Entry) -> u64 {
+    if entry.kind() == FileType::RegularFile { blocks(entry.status.stx_size) } else { 0 }
+}
+
+pub(crate) struct Space {
+    pub limit: u64,
+    used: Option<u64>,
+    /// All of the volume is beneath it.
+    top: Entry,
+}
+
+impl Space {
+    pub fn new(top: Entry, limit: u64) -> Self {
+        Self { limit, used: None, top }
+    }
+
+    pub fn used(&mut self) -> Result<u64> {
+        if let Some(used) = self.used {
+            return Ok(used);
+        }
+        let mut used = 0_u64;
+        let mut seen = HashSet::new();
+        self.top.walk(|path, entry| {
+            let is_first = entry.status.stx_nlink == 1 || seen.insert(entry.status.stx_ino);
+            // The volume's own folders are free.
+            let name = if path.contains(&b'/') { BLOCK } else { 0 };
+            used = used.saturating_add(name + if is_first { contents(entry) } else { 0 });
+            Ok(true)
+        })?;
+        Ok(*self.used.insert(used))
+    }
+
+    /// Does `work`, which takes `bytes` more, if they fit.
+    pub fn spend<T>(&mut self, bytes: u64, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let used = self.used()?.saturating_add(bytes);
+        if bytes > 0 && used > self.limit {
+            return Err(Errno::NOSPC);
+        }
+        // A write that fails may have gone part of the way.
+        let result = work().inspect_err(|_| _ = self.used.take_if(|_| bytes > BLOCK))?;
+        self.used = Some(used);
+        Ok(result)
+    }
+
+    /// Notes bytes that cannot be refused.
+    pub fn add(&mut self, bytes: u64) {
+        self.used = self.used.map(|used| used.saturating_add(bytes));
+    }
+
+    pub fn free(&mut self, bytes: u64) {
+        self.used = self.used.map(|used| used.saturating_sub(bytes));
+    }
+
+    /// Notes that one name of `entry`, as it was before, is gone.
+    pub fn free_name_of(&mut self, entry: &Entry) {
+        self.free(BLOCK + if entry.status.stx_nlink == 1 { contents(entry) } else { 0 });
+    }
+}
