@@ -15,7 +15,10 @@ use crate::duration::parse_ms;
 use crate::guest::ExecOptions;
 use crate::listing::ListArguments;
 use crate::ssh::SshArguments;
-use crate::team::{EventArguments, KeyCommand, ProjectCommand, SecretCommand, UsageArguments, VolumeCommand, WebhookCommand, parse_mount};
+use crate::team::{
+    EventArguments, KeyCommand, ProjectCommand, SecretCommand, UsageArguments, VolumeCommand, WebhookCommand,
+    parse_mount,
+};
 use crate::templates::TemplateCommand;
 use crate::variables::{Variables, parse_flag};
 

@@ -60,7 +60,11 @@ impl ConfigFile {
                 Err(error) if error.kind() == ErrorKind::NotFound => Self::default(),
                 text => toml::from_str(&text?)?,
             };
-            file.egress(&[]).and(file.webhook_targets(&[])).and(file.store(None)).and(file.cache_size()).map(|_| file)
+            file.egress(&[])
+                .and(file.webhook_targets(&[]))
+                .and(file.store(None))
+                .and(file.cache_size())
+                .map(|_| file)
         };
         read().with_context(|| format!("cannot read {}", path(home).display()))
     }

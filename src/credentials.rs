@@ -27,7 +27,10 @@ impl Credentials {
         Ok(Self {
             url: variable("FORKLING_URL"),
             key: variable("FORKLING_KEY"),
-            project: variable("FORKLING_PROJECT").map(|name| name.parse()).transpose().context("FORKLING_PROJECT")?,
+            project: variable("FORKLING_PROJECT")
+                .map(|name| name.parse())
+                .transpose()
+                .context("FORKLING_PROJECT")?,
             authority: variable("FORKLING_CA_FILE").map(PathBuf::from),
         })
     }
@@ -35,7 +38,8 @@ impl Credentials {
     /// The home's own key is never sent to an address from outside it.
     pub fn remote_client(&self) -> Result<Option<Client>> {
         let Some(url) = &self.url else { return Ok(None) };
-        let key = self.key.as_ref().context("FORKLING_URL is set, so set FORKLING_KEY to a key of that daemon")?;
+        let key =
+            self.key.as_ref().context("FORKLING_URL is set, so set FORKLING_KEY to a key of that daemon")?;
         Ok(Some(Client::remote(url, key, self.authority.as_deref())?))
     }
 

@@ -43,7 +43,8 @@ pub fn serve(session: &Session, arguments: ServeArguments) -> Result<u8> {
     let file = if inside { ConfigFile::default() } else { ConfigFile::read(&session.home)? };
     engine.egress = file.egress(&arguments.egress)?;
     engine.webhook_targets = file.webhook_targets(&arguments.webhook_target)?;
-    engine.folders = arguments.folder.iter().map(|json| serde_json::from_str(json)).collect::<Result<_, _>>()?;
+    engine.folders =
+        arguments.folder.iter().map(|json| serde_json::from_str(json)).collect::<Result<_, _>>()?;
     engine.folders.extend(file.folders.clone());
     engine.store = file.store(arguments.store.as_deref())?;
     for (flag, given, setting) in [
@@ -137,7 +138,8 @@ fn end(session: &Session, request: fn(&Client) -> forkling_engine::Result<()>) -
 
 pub fn status(session: &Session, json: bool) -> Result<u8> {
     let home = session.home.path().display();
-    let client = session.running_client()?
+    let client = session
+        .running_client()?
         .with_context(|| format!("no daemon is serving {home}; the next command that needs one starts it"))?;
     let status = client.status();
     let caches = match client.caches() {
@@ -153,14 +155,20 @@ pub fn status(session: &Session, json: bool) -> Result<u8> {
     let egress = if egress.is_empty() { "closed".to_owned() } else { egress.join(", ") };
     let host = host.as_str();
     if session.is_remote() {
-        print(format!("host    {host}\nurl     {url}\nproject {}\negress  {egress}", client.project_info()?.name))?;
+        print(format!(
+            "host    {host}\nurl     {url}\nproject {}\negress  {egress}",
+            client.project_info()?.name
+        ))?;
     } else {
         print(format!("pid     {pid}\nhost    {host}\nurl     {url}\nhome    {home}\negress  {egress}"))?;
     }
     if let Some(store) = store {
         print(format!("store   {store}"))?;
     }
-    let Some(Caches { warm_bytes, warm_limit_bytes, layer_bytes, kept_workers, standbys, .. }) = caches else { return Ok(0) };
+    let Some(Caches { warm_bytes, warm_limit_bytes, layer_bytes, kept_workers, standbys, .. }) = caches
+    else {
+        return Ok(0);
+    };
     let [warm, limit, layers] = [warm_bytes, warm_limit_bytes, layer_bytes].map(format_size);
     print(format!("warm    {warm} of {limit} (kept workers: {kept_workers}, standbys: {standbys})"))?;
     print(format!("layers  {layers} in RAM")).map(|()| 0)
@@ -174,7 +182,10 @@ pub fn setup(session: &Session, options: &SetupOptions) -> Result<u8> {
     }
     let source = options.kernel_source.as_deref();
     if session.is_remote() {
-        ensure!(source.is_none() && !options.cache_only, "those flags are for this machine's cache; unset FORKLING_URL");
+        ensure!(
+            source.is_none() && !options.cache_only,
+            "those flags are for this machine's cache; unset FORKLING_URL"
+        );
     } else {
         check_tools(&session.cache, source.is_none(), &templates, !options.cache_only)?;
         with_disks(&session.cache, &templates, || match source {

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use forkling_engine::{CheckpointInfo, ListOptions, Mount, SandboxInfo, Settings, SortKey, State, format_size};
+use forkling_engine::{
+    CheckpointInfo, ListOptions, Mount, SandboxInfo, Settings, SortKey, State, format_size,
+};
 use forkling_server::Client;
 
 use crate::names::by_name;
@@ -63,16 +65,45 @@ pub fn list(session: &Session, arguments: ListArguments) -> Result<u8> {
     if arguments.quiet {
         return all.iter().try_for_each(|info| print(&info.id)).map(|()| 0);
     }
-    let header = ["ID", "NAME", "STATE", "STORED", "TEMPLATE", "CPUS", "MEMORY", "CREATED", "RESIDENT", "OWN", "ACTIVE", "LABELS"];
+    let header = [
+        "ID", "NAME", "STATE", "STORED", "TEMPLATE", "CPUS", "MEMORY", "CREATED", "RESIDENT", "OWN",
+        "ACTIVE", "LABELS",
+    ];
     show(all, arguments.json, header, |info| {
-        let SandboxInfo { id, name, state, template, shape, created_at, in_bucket, daemon, usage, settings, .. } = info;
+        let SandboxInfo {
+            id,
+            name,
+            state,
+            template,
+            shape,
+            created_at,
+            in_bucket,
+            daemon,
+            usage,
+            settings,
+            ..
+        } = info;
         let state = if daemon.is_some() { "elsewhere" } else { state.as_str() }.into();
         let cpus = shape.cpus.to_string();
         let memory = format_size(shape.memory_bytes);
-        let usage = usage.map(|it| [format_size(it.resident_bytes), format_size(it.stored_bytes), age(&it.active_at)]);
+        let usage = usage
+            .map(|it| [format_size(it.resident_bytes), format_size(it.stored_bytes), age(&it.active_at)]);
         let [resident, own, active] = usage.unwrap_or_default();
         let labels = or_dash(labels(&settings).map(|all| format!("{all:.200}")));
-        [id.to_string(), or_dash(name), state, place(in_bucket), template, cpus, memory, created_at, resident, own, active, labels]
+        [
+            id.to_string(),
+            or_dash(name),
+            state,
+            place(in_bucket),
+            template,
+            cpus,
+            memory,
+            created_at,
+            resident,
+            own,
+            active,
+            labels,
+        ]
     })
 }
 
@@ -115,7 +146,8 @@ pub fn inspect(session: &Session, sandbox: &str, json: bool) -> Result<u8> {
     let worker = info.worker.as_ref();
     let idle = info.settings.idle_ms.map(Duration::from_millis);
     let pages = worker.map(|worker| (worker.fetched_pages, worker.stored_pages));
-    let mount = |it: &Mount| format!("{}:{}:{}", it.source, it.path, if it.is_writable() { "rw" } else { "ro" });
+    let mount =
+        |it: &Mount| format!("{}:{}:{}", it.source, it.path, if it.is_writable() { "rw" } else { "ro" });
     let fields = [
         ("id", Some(info.id.to_string())),
         ("name", info.name),

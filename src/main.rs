@@ -56,7 +56,8 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> Result<u8> {
-    let is_about_this_machine = matches!(command, Command::Doctor(_) | Command::Bench(_) | Command::Serve(_) | Command::Ca);
+    let is_about_this_machine =
+        matches!(command, Command::Doctor(_) | Command::Bench(_) | Command::Serve(_) | Command::Ca);
     let session = &if is_about_this_machine { Session::local()? } else { Session::from_env()? };
     match command {
         Command::Doctor(arguments) => doctor::doctor(session, arguments),

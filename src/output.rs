@@ -61,7 +61,12 @@ pub fn table_with<const N: usize>(header: [&str; N], rows: impl Iterator<Item = 
 }
 
 /// Prints a list as JSON, or as a table with a row for each item.
-pub fn show<T: serde::Serialize, const N: usize>(items: Vec<T>, json: bool, header: [&str; N], row: impl Fn(T) -> [String; N]) -> Result<u8> {
+pub fn show<T: serde::Serialize, const N: usize>(
+    items: Vec<T>,
+    json: bool,
+    header: [&str; N],
+    row: impl Fn(T) -> [String; N],
+) -> Result<u8> {
     if json { print_json(&items) } else { print(table_with(header, items.into_iter().map(row))).map(|()| 0) }
 }
 

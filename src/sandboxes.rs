@@ -6,8 +6,8 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail, ensure};
 use forkling_engine::{
-    CheckpointOptions, CreateOptions, ErrorKind, ForkOptions, GrowOptions, Mount, ResumeOptions, SandboxInfo, State,
-    Traffic,
+    CheckpointOptions, CreateOptions, ErrorKind, ForkOptions, GrowOptions, Mount, ResumeOptions, SandboxInfo,
+    State, Traffic,
 };
 use forkling_server::{Client, Limits};
 
@@ -20,7 +20,20 @@ use crate::{config, prerequisites, templates};
 
 /// What the flags leave out of the shape is the template's.
 pub fn options_of(session: &Session, flags: SandboxOptions, name: Option<String>) -> Result<CreateOptions> {
-    let SandboxOptions { template, cpus, memory, disk, kernel, allow, log_network, mounts, secrets, labels, idle, cpu_budget } = flags;
+    let SandboxOptions {
+        template,
+        cpus,
+        memory,
+        disk,
+        kernel,
+        allow,
+        log_network,
+        mounts,
+        secrets,
+        labels,
+        idle,
+        cpu_budget,
+    } = flags;
     let mut options = CreateOptions::default();
     options.template = template;
     options.name = name;
@@ -59,7 +72,10 @@ pub fn start(session: &Session, options: CreateOptions) -> Result<(Client, Sandb
         prerequisites::ensure(&session.cache, &options)?;
     }
     let client = session.client()?;
-    if !options.settings.traffic.allow_out.is_empty() && client.status().egress.is_empty() && !session.is_remote() {
+    if !options.settings.traffic.allow_out.is_empty()
+        && client.status().egress.is_empty()
+        && !session.is_remote()
+    {
         eprintln!("forkling: {}", config::egress_is_closed(&session.home));
     }
     let _kernel = options.kernel.as_mut().map(|path| hand_over(session, &client, path)).transpose()?;
@@ -81,9 +97,14 @@ pub fn start(session: &Session, options: CreateOptions) -> Result<(Client, Sandb
 }
 
 /// Copies a file to where the daemon can see it, for as long as the result lives, and points `path` there.
-fn hand_over(session: &Session, client: &Client, path: &mut std::path::PathBuf) -> Result<Option<tempfile::TempPath>> {
+fn hand_over(
+    session: &Session,
+    client: &Client,
+    path: &mut std::path::PathBuf,
+) -> Result<Option<tempfile::TempPath>> {
     if !session.shares_files() {
-        *path = client.upload(fs::File::open(&*path).with_context(|| format!("cannot read {}", path.display()))?)?;
+        *path = client
+            .upload(fs::File::open(&*path).with_context(|| format!("cannot read {}", path.display()))?)?;
         return Ok(None);
     }
     let folder = session.home.incoming();

@@ -45,7 +45,15 @@ impl Session {
         HostKind::from_env()?;
         let (home, cache) = (Home::from_env()?, Cache::from_env()?);
         let (credentials, remote) = Default::default();
-        Ok(Self { home, cache, credentials, remote, tied: false, noticed: false.into(), takes_stock_kernel: false })
+        Ok(Self {
+            home,
+            cache,
+            credentials,
+            remote,
+            tied: false,
+            noticed: false.into(),
+            takes_stock_kernel: false,
+        })
     }
 
     /// One for a scratch home, whose daemon ends with this process.
@@ -88,7 +96,8 @@ impl Session {
         if self.remote.get().is_none() {
             let _ = self.remote.set(self.credentials.remote_client()?);
         }
-        let client = self.remote.get().cloned().flatten().map_or_else(|| Client::of(&self.home), |it| Ok(Some(it)))?;
+        let client =
+            self.remote.get().cloned().flatten().map_or_else(|| Client::of(&self.home), |it| Ok(Some(it)))?;
         Ok(client.map(|client| self.credentials.apply(client)))
     }
 

@@ -47,7 +47,8 @@ pub fn verify(session: &Session, json: bool) -> Result<u8> {
             _ => "",
         };
         let label = holder.name.as_ref().unwrap_or(&holder.id);
-        let label = if project.is_default() { label.clone() } else { format!("{label} of the project {project}") };
+        let label =
+            if project.is_default() { label.clone() } else { format!("{label} of the project {project}") };
         print(format!("{} {label}{fate}: {}", holder.kind.as_str(), problems.join("; ")))?;
     }
     let affected = format!("{} affected by damage", found.damaged.len());

@@ -269,7 +269,11 @@ fn build(session: &Session, arguments: BuildArguments) -> Result<u8> {
         let both = folder.canonicalize().ok().zip(incoming.canonicalize().ok());
         let holds_home = both.is_some_and(|(folder, incoming)| incoming.starts_with(folder));
         let advice = "put the Dockerfile and its files in a folder of their own";
-        ensure!(!holds_home || !session.shares_files(), "the context {} holds Forkling's home; {advice}", folder.display());
+        ensure!(
+            !holds_home || !session.shares_files(),
+            "the context {} holds Forkling's home; {advice}",
+            folder.display()
+        );
         context::pack(folder, Some(&path), &mut out)?;
         out.flush().with_context(cannot_write)?;
         if !session.shares_files() {

@@ -68,4 +68,3 @@ pub fn draw(nodes: &[TreeNode]) -> String {
 fn short(id: &str) -> String {
     id.chars().take(12).collect()
 }
-

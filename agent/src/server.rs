@@ -69,9 +69,10 @@ fn admit(agent: &'static Agent, connection: &Connection) -> bool {
         receive(connection).and_then(|request| match request {
             // A restored guest answers sooner for not waking another thread. Only growth and hooks
             // block, and all other requests are meant to wait for them.
-            Request::Start(_) | Request::Eval(_) | Request::Survey(SurveyRequest::Hold) | Request::Volume(VolumeRequest::Attach(_)) => {
-                handle(agent, connection, request)
-            }
+            Request::Start(_)
+            | Request::Eval(_)
+            | Request::Survey(SurveyRequest::Hold)
+            | Request::Volume(VolumeRequest::Attach(_)) => handle(agent, connection, request),
             _ => pool::run(move || conclude(&owned, handle(agent, &owned, request))),
         })
     } else {

@@ -76,12 +76,13 @@ pub use forkling_volume as volume;
 pub use host::Recipe;
 pub use host::{Cache, Home, HomeLock, Progress, check_lazy_paging, run_worker_if_asked};
 pub use model::{
-    EventInfo, EventOptions, HostFolder, KeyInfo, KeyOptions, Mount, NewKey, Project, ProjectInfo, Quota, ReportOptions, ReportRow, Role, SandboxUsage, SecretInfo, SecretOptions, VolumeInfo, VolumeOptions, WebhookInfo, WebhookOptions,
     Caches, CheckpointInfo, CheckpointOptions, Collection, CpuBudget, CreateOptions, DEFAULT_TAG,
-    DEFAULT_TEMPLATE, Damage, DurablePoint, Error, ErrorKind, ForkOptions, GrowOptions, Holder, HolderKind,
-    HolderUsage, Lifetime, OnTimeout, PROBE_TEMPLATE, PauseOptions, Result, ResumeOptions, SandboxId,
-    SandboxInfo, Settings, Shape, State, Stats, TagInfo, TemplateInfo, Traffic, TreeNode, Usage,
-    Verification, WorkerInfo, check_kernel, format_size, is_built_in, is_reserved, parse_size,
+    DEFAULT_TEMPLATE, Damage, DurablePoint, Error, ErrorKind, EventInfo, EventOptions, ForkOptions,
+    GrowOptions, Holder, HolderKind, HolderUsage, HostFolder, KeyInfo, KeyOptions, Lifetime, Mount, NewKey,
+    OnTimeout, PROBE_TEMPLATE, PauseOptions, Project, ProjectInfo, Quota, ReportOptions, ReportRow, Result,
+    ResumeOptions, Role, SandboxId, SandboxInfo, SandboxUsage, SecretInfo, SecretOptions, Settings, Shape,
+    State, Stats, TagInfo, TemplateInfo, Traffic, TreeNode, Usage, Verification, VolumeInfo, VolumeOptions,
+    WebhookInfo, WebhookOptions, WorkerInfo, check_kernel, format_size, is_built_in, is_reserved, parse_size,
     split_template,
 };
 use model::{LEAST_IDLE_TIME, check_name, image_of};

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use rcgen::{
-    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose, PublicKeyData,
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
+    KeyPair, KeyUsagePurpose, PublicKeyData,
 };
 use rustix::rand::{GetRandomFlags, getrandom};
 use tokio_rustls::TlsAcceptor;
@@ -75,7 +75,8 @@ impl ProxyAuthority {
         let key = PrivatePkcs8KeyDer::from(self.server_key.serialize_der());
         let builder = ServerConfig::builder_with_provider(crypto()).with_safe_default_protocol_versions();
         let builder = builder.expect("ring has ciphers for each").with_no_client_auth();
-        let mut config = builder.with_single_cert(vec![certificate.into()], key.into()).map_err(io::Error::other)?;
+        let mut config =
+            builder.with_single_cert(vec![certificate.into()], key.into()).map_err(io::Error::other)?;
         config.alpn_protocols = vec![b"http/1.1".to_vec()];
         Ok(Arc::new(config).into())
     }

@@ -206,7 +206,13 @@ impl Gate {
     pub fn resolved(&self, name: &str, address: Ipv4Addr) -> Option<Ipv4Addr> {
         let HostNetwork { egress, route, .. } = &*self.host;
         let is_own = route.is_own(address);
-        if !egress.allows(&Target { address, port: None, names: vec![name.to_owned()], is_own, is_opaque: false }) {
+        if !egress.allows(&Target {
+            address,
+            port: None,
+            names: vec![name.to_owned()],
+            is_own,
+            is_opaque: false,
+        }) {
             let why = format!("it resolves to {address}, which is not public; {}", by_operator(address));
             return self.deny(format_args!("DNS for {name}"), why);
         }

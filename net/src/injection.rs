@@ -39,7 +39,9 @@ impl Domains {
         let parse = |entry: &String| match Host::parse(&entry.trim().to_ascii_lowercase()) {
             Some(host @ Host::Name(_)) => Ok(host),
             Some(Host::Suffix(suffix)) if !suffix.is_empty() => Ok(Host::Suffix(suffix)),
-            _ => Err(format!("{entry:?} is not a domain; write one such as api.example.com or *.example.com")),
+            _ => {
+                Err(format!("{entry:?} is not a domain; write one such as api.example.com or *.example.com"))
+            }
         };
         entries.iter().map(parse).collect::<Result<_, _>>().map(Self)
     }
@@ -86,7 +88,8 @@ impl Injection {
             for (name, value) in headers {
                 let header = HeaderName::try_from(name).ok().filter(|name| !FIXED_HEADERS.contains(name));
                 let header = header.filter(|_| HeaderValue::try_from(value).is_ok());
-                let header = header.ok_or_else(|| format!("the rule for {domain} cannot set {name:?} to that value"))?;
+                let header = header
+                    .ok_or_else(|| format!("the rule for {domain} cannot set {name:?} to that value"))?;
                 parsed.push((domains.clone(), header, value.trim_matches([' ', '\t']).to_owned()));
             }
         }
@@ -126,13 +129,19 @@ impl Injection {
 
     /// Changes the headers of a request to `host`, and returns the values that its answer must not show. Secrets go
     /// only to a server that `is_proved` to be that host.
-    pub(crate) fn apply(&self, host: &str, is_proved: bool, headers: &mut HeaderMap) -> Result<Vec<String>, String> {
+    pub(crate) fn apply(
+        &self,
+        host: &str,
+        is_proved: bool,
+        headers: &mut HeaderMap,
+    ) -> Result<Vec<String>, String> {
         let bound = if is_proved { self.bound_to(host) } else { Vec::new() };
         let mut hidden = Vec::from_iter(bound.iter().map(|(_, value)| value.clone()));
         let sent = headers.clone();
         for (_, value) in headers.iter_mut().filter(|(name, _)| !FIXED_HEADERS.contains(name)) {
             let Ok(text) = value.to_str() else { continue };
-            let filled = fill_login(text, &bound).inspect(|login| hidden.push(login[BASIC.len()..].to_owned()));
+            let filled =
+                fill_login(text, &bound).inspect(|login| hidden.push(login[BASIC.len()..].to_owned()));
             *value = to_value(&filled.unwrap_or_else(|| fill(text, &bound)))?;
         }
         for (_, name, template) in self.rules.iter().filter(|(domains, ..)| domains.has(host)) {
@@ -143,8 +152,12 @@ impl Injection {
                 continue;
             }
             let resolve = |reference: &str| match self.secret(reference) {
-                Some(SecretValue { value, hosts }) if hosts.0.is_empty() || hosts.has(host) => Ok((placeholder(reference), value)),
-                _ => Err(format!("the rule for the header {name} names a secret that is gone, or is not for {host}")),
+                Some(SecretValue { value, hosts }) if hosts.0.is_empty() || hosts.has(host) => {
+                    Ok((placeholder(reference), value))
+                }
+                _ => Err(format!(
+                    "the rule for the header {name} names a secret that is gone, or is not for {host}"
+                )),
             };
             let secrets = references(template).map(resolve).collect::<Result<Vec<_>, _>>()?;
             headers.insert(name, to_value(&fill(template, &secrets))?);
@@ -163,8 +176,10 @@ fn to_value(text: &str) -> Result<HeaderValue, String> {
 /// In one pass, so that a value which looks like a placeholder stays as it is.
 fn fill(mut text: &str, secrets: &[(String, String)]) -> String {
     let mut filled = String::new();
-    while let Some((at, placeholder, value)) =
-        secrets.iter().filter_map(|(placeholder, value)| Some((text.find(placeholder)?, placeholder, value))).min()
+    while let Some((at, placeholder, value)) = secrets
+        .iter()
+        .filter_map(|(placeholder, value)| Some((text.find(placeholder)?, placeholder, value)))
+        .min()
     {
         filled.extend([&text[..at], value]);
         text = &text[at + placeholder.len()..];
@@ -202,7 +217,9 @@ mod tests {
 
     /// The header `a` as the server gets it.
     fn sent(rule: Option<&str>, host: &str, is_proved: bool, value: &str) -> Result<Option<String>, String> {
-        let rules = BTreeMap::from_iter(rule.map(|rule| (host.to_owned(), [("A".to_owned(), rule.to_owned())].into())));
+        let rules = BTreeMap::from_iter(
+            rule.map(|rule| (host.to_owned(), [("A".to_owned(), rule.to_owned())].into())),
+        );
         let variables = [placeholder("bound"), placeholder("free")];
         let injection = Injection::new(&rules, variables.iter(), Some(Arc::new(Secrets))).unwrap();
         let mut headers = HeaderMap::from_iter([(HeaderName::from_static("a"), value.parse().unwrap())]);
@@ -213,10 +230,16 @@ mod tests {
     #[test]
     fn a_placeholder_is_filled_only_if_it_is_granted_and_for_that_proved_host() {
         let [bound, other, free] = ["bound", "other", "free"].map(placeholder);
-        assert_eq!(sent(None, "x.api.test", true, &format!("a {bound}{bound}")), Ok(Some("a BOUNDBOUND".into())));
-        for (host, is_proved, value) in
-            [("x.api.test", false, &bound), ("api.test.evil", true, &bound), ("x.api.test", true, &other), ("x.api.test", true, &free)]
-        {
+        assert_eq!(
+            sent(None, "x.api.test", true, &format!("a {bound}{bound}")),
+            Ok(Some("a BOUNDBOUND".into()))
+        );
+        for (host, is_proved, value) in [
+            ("x.api.test", false, &bound),
+            ("api.test.evil", true, &bound),
+            ("x.api.test", true, &other),
+            ("x.api.test", true, &free),
+        ] {
             assert_eq!(sent(None, host, is_proved, value), Ok(Some(value.clone())));
         }
         let login = |password: &str| format!("Basic {}", STANDARD.encode(format!("me:{password}")));
@@ -230,7 +253,13 @@ mod tests {
         assert_eq!(sent(Some(&free), "a.test", true, "old"), Ok(Some("FREE".into())));
         assert_eq!(sent(Some(&free), "a.test", false, "old"), Ok(None));
         assert_eq!(sent(Some(&random), "a.test", true, "old"), Ok(None));
-        assert_eq!(sent(Some(&format!(" {random}\t")), "a.test", true, &random), Ok(Some("V2.RANDOM".into())));
-        assert!(sent(Some(&bound), "a.test", true, "old").is_err() && sent(Some(&gone), "a.test", true, "old").is_err());
+        assert_eq!(
+            sent(Some(&format!(" {random}\t")), "a.test", true, &random),
+            Ok(Some("V2.RANDOM".into()))
+        );
+        assert!(
+            sent(Some(&bound), "a.test", true, "old").is_err()
+                && sent(Some(&gone), "a.test", true, "old").is_err()
+        );
     }
 }

@@ -29,6 +29,7 @@ pub(crate) struct Outside {
     connector: OnceLock<TlsConnector>,
 }
 
+#[allow(deprecated, reason = "its successor takes minutes to build, and on some hosts CMake")]
 pub(crate) fn crypto() -> Arc<CryptoProvider> {
     ring::default_provider().into()
 }
@@ -52,7 +53,8 @@ impl Outside {
             return Ok(runtime);
         }
         let mut builder = Builder::new_multi_thread();
-        let runtime = builder.thread_name("proxy").max_blocking_threads(MAX_BLOCKING_THREADS).enable_all().build()?;
+        let runtime =
+            builder.thread_name("proxy").max_blocking_threads(MAX_BLOCKING_THREADS).enable_all().build()?;
         if let Err(second) = self.runtime.set(runtime) {
             second.shutdown_background();
         }

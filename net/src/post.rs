@@ -32,7 +32,10 @@ impl Url {
     pub fn parse(text: &str) -> Result<Self, String> {
         let parse = || {
             let uri: Uri = text.parse().ok()?;
-            let has_tls = [("http", false), ("https", true)].into_iter().find(|(name, _)| uri.scheme_str() == Some(name))?.1;
+            let has_tls = [("http", false), ("https", true)]
+                .into_iter()
+                .find(|(name, _)| uri.scheme_str() == Some(name))?
+                .1;
             let authority = uri.authority().filter(|authority| !authority.as_str().contains(['@', '[']))?;
             let port = match authority.as_str().split_once(':') {
                 Some((_, port)) => port.parse().ok()?,
@@ -40,7 +43,9 @@ impl Url {
             };
             Some(Self { host: authority.host().to_ascii_lowercase(), port, has_tls, uri })
         };
-        parse().ok_or_else(|| format!("{text:?} is not an address such as https://example.com/path, with no login or IPv6"))
+        parse().ok_or_else(|| {
+            format!("{text:?} is not an address such as https://example.com/path, with no login or IPv6")
+        })
     }
 }
 
@@ -57,20 +62,30 @@ impl HostNetwork {
             Some(Target { address, port: Some(url.port), names: Vec::new(), is_own, is_opaque: false })
         };
         let (open, closed): (Vec<_>, Vec<_>) = found.into_iter().filter_map(target).partition(|target| {
-            (target.closed_block().is_none() || private.allows(target)) && !(target.is_own && target.port == self.daemon_port)
+            (target.closed_block().is_none() || private.allows(target))
+                && !(target.is_own && target.port == self.daemon_port)
         });
         match closed.first() {
             _ if !open.is_empty() => Ok(open),
-            Some(target) => Err(io::Error::new(io::ErrorKind::PermissionDenied, format!("{target} is not public"))),
+            Some(target) => {
+                Err(io::Error::new(io::ErrorKind::PermissionDenied, format!("{target} is not public")))
+            }
             None => Err(io::Error::other(format!("{} has no IPv4 address", url.host))),
         }
     }
 
     /// Returns the answer's status. No redirect is followed, and the address that was checked is the one that is used.
-    pub fn post(&self, url: &Url, private: &Egress, headers: &[(&str, &str)], body: Vec<u8>) -> io::Result<u16> {
+    pub fn post(
+        &self,
+        url: &Url,
+        private: &Egress,
+        headers: &[(&str, &str)],
+        body: Vec<u8>,
+    ) -> io::Result<u16> {
         let targets = self.targets(url, private)?;
         let mut request = Request::post(url.uri.path_and_query().map_or("/", |path| path.as_str()));
-        request = request.header(header::HOST, url.uri.authority().map_or("", |authority| authority.as_str()));
+        request =
+            request.header(header::HOST, url.uri.authority().map_or("", |authority| authority.as_str()));
         let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
         let request = request.body(Full::from(body)).map_err(io::Error::other)?;
         let post = async {
@@ -89,7 +104,10 @@ impl HostNetwork {
     }
 }
 
-async fn exchange(stream: impl AsyncRead + AsyncWrite + Unpin, request: Request<Full<Bytes>>) -> io::Result<u16> {
+async fn exchange(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    request: Request<Full<Bytes>>,
+) -> io::Result<u16> {
     let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
     let response = sender.send_request(request);
     tokio::pin!(response);

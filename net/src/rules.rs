@@ -252,7 +252,9 @@ mod tests {
 
     #[test]
     fn a_protocol_that_names_no_server_needs_its_own_port_in_the_entry() {
-        let opens = |entry, port| egress(entry).allows(&Target { is_opaque: true, ..target("203.0.113.7", port, "a.test") });
+        let opens = |entry, port| {
+            egress(entry).allows(&Target { is_opaque: true, ..target("203.0.113.7", port, "a.test") })
+        };
         assert!(opens("a.test:22", 22) && opens("public", 443));
         assert!(!opens("a.test", 22) && !opens("a.test", 443) && !opens("a.test:443", 443));
     }

@@ -68,7 +68,13 @@ impl Network {
 
     /// Sends a request from the daemon itself, and returns the status of its answer. It blocks for up to 15 seconds.
     /// An address that is not public must be in `private`.
-    pub fn post(&self, url: &Url, private: &Egress, headers: &[(&str, &str)], body: Vec<u8>) -> io::Result<u16> {
+    pub fn post(
+        &self,
+        url: &Url,
+        private: &Egress,
+        headers: &[(&str, &str)],
+        body: Vec<u8>,
+    ) -> io::Result<u16> {
         self.outside.post(url, private, headers, body)
     }
 

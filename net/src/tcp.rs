@@ -126,7 +126,9 @@ impl Connections {
         } else {
             match gate.open_tcp(ends.other)? {
                 Plan::Direct(permit) => (Peer::Server(permit.target), dial(permit.address).ok()?.into()),
-                Plan::Inspect(target) => proxy::start(gate, target).map(|(held, end)| (Peer::Proxy(held), end)).ok()?,
+                Plan::Inspect(target) => {
+                    proxy::start(gate, target).map(|(held, end)| (Peer::Proxy(held), end)).ok()?
+                }
             }
         };
         let interest = Interest::READABLE | Interest::WRITABLE;
@@ -245,7 +247,9 @@ impl Peer {
         match self {
             Self::NameServer => true,
             Self::Server(target) => gate.still_allows(target),
-            Self::Proxy(inspected) => inspected.allowed.lock().as_ref().is_none_or(|target| gate.still_allows(target)),
+            Self::Proxy(inspected) => {
+                inspected.allowed.lock().as_ref().is_none_or(|target| gate.still_allows(target))
+            }
         }
     }
 }

@@ -8,10 +8,9 @@ mod peer;
 mod ps;
 mod relay;
 
-
 use anyhow::anyhow;
-use forkling_server::Tunnel;
 use forkling_protocol::Error;
+use forkling_server::Tunnel;
 
 pub use cell::{printed_by, printed_within};
 pub use copy::{copy_in, copy_out, remote};

@@ -5,9 +5,9 @@ use std::net::Shutdown;
 use std::thread;
 
 use anyhow::{Context, Result};
-use forkling_server::Tunnel;
 use forkling_protocol::client::{self, Event};
 use forkling_protocol::{Error, JobRequest, Request, Selector};
+use forkling_server::Tunnel;
 use signal_hook::iterator::Signals;
 
 use super::{Connect, defused};

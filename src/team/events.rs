@@ -45,7 +45,10 @@ fn line(EventInfo { sequence, time, kind, subject, name, actor, reason, source, 
     printable(&format!("{sequence:<6} {time}  {kind:19}  {subject}{name}{source}, by {actor}{reason}"))
 }
 
-pub fn events(session: &Session, EventArguments { subject, follow, last, after, network, json }: EventArguments) -> Result<u8> {
+pub fn events(
+    session: &Session,
+    EventArguments { subject, follow, last, after, network, json }: EventArguments,
+) -> Result<u8> {
     let mut client = session.client()?;
     let mut options = EventOptions::default();
     options.subject = subject;
@@ -69,13 +72,15 @@ pub fn events(session: &Session, EventArguments { subject, follow, last, after, 
         options.wait_ms = if follow { WAIT_MS } else { 0 };
         events = match client.events(&options) {
             // It waits for the next daemon, and starts none, since `stop` must hold.
-            Err(error) if follow && matches!(error.kind(), ErrorKind::Failed | ErrorKind::RateLimited) => loop {
-                sleep(RETRY);
-                if let Ok(Some(next)) = session.running_client() {
-                    client = next;
-                    break Vec::new();
+            Err(error) if follow && matches!(error.kind(), ErrorKind::Failed | ErrorKind::RateLimited) => {
+                loop {
+                    sleep(RETRY);
+                    if let Ok(Some(next)) = session.running_client() {
+                        client = next;
+                        break Vec::new();
+                    }
                 }
-            },
+            }
             other => other?,
         };
     }

@@ -48,7 +48,9 @@ pub fn key(session: &Session, command: KeyCommand) -> Result<u8> {
             print(session.client_in(project)?.create_key(&options)?.key).map(|()| 0)
         }
         KeyCommand::Ls { project, json } => {
-            let row = |KeyInfo { id, name, project, role, created_at, .. }| [id, name, project.to_string(), role.to_string(), created_at];
+            let row = |KeyInfo { id, name, project, role, created_at, .. }| {
+                [id, name, project.to_string(), role.to_string(), created_at]
+            };
             show(session.client_in(project)?.keys()?, json, ["ID", "NAME", "PROJECT", "ROLE", "CREATED"], row)
         }
         KeyCommand::Revoke { keys, project } => {

@@ -2,7 +2,9 @@
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
-use forkling_engine::{ErrorKind, Project, ProjectInfo, Quota, ReportOptions, ReportRow, format_size, parse_size};
+use forkling_engine::{
+    ErrorKind, Project, ProjectInfo, Quota, ReportOptions, ReportRow, format_size, parse_size,
+};
 use forkling_server::Client;
 
 use crate::output::{or_dash, print, printable, show};
@@ -89,7 +91,9 @@ fn visible(client: &Client) -> Result<Vec<ProjectInfo>> {
 pub fn project(session: &Session, command: ProjectCommand) -> Result<u8> {
     let client = session.client()?;
     match command {
-        ProjectCommand::Create { name, quota } => print(client.create_project(&name, quota.applied_to(Quota::default()))?.name)?,
+        ProjectCommand::Create { name, quota } => {
+            print(client.create_project(&name, quota.applied_to(Quota::default()))?.name)?
+        }
         ProjectCommand::Set { name, quota } => {
             let old = client.in_project(&name).project_info()?.quota;
             client.set_quota(&name, quota.applied_to(old))?;
@@ -98,9 +102,10 @@ pub fn project(session: &Session, command: ProjectCommand) -> Result<u8> {
         ProjectCommand::Ls { json } => {
             let header = ["NAME", "RUNNING", "CPUS", "MEMORY", "STORED", "RATE"];
             show(visible(&client)?, json, header, |ProjectInfo { name, quota, .. }| {
-                let [running, cpus, rate] =
-                    [quota.running, quota.vcpus, quota.requests_per_second].map(|limit| or_dash(limit.map(|it| it.to_string())));
-                let [memory, stored] = [quota.memory_bytes, quota.stored_bytes].map(|limit| or_dash(limit.map(format_size)));
+                let [running, cpus, rate] = [quota.running, quota.vcpus, quota.requests_per_second]
+                    .map(|limit| or_dash(limit.map(|it| it.to_string())));
+                let [memory, stored] =
+                    [quota.memory_bytes, quota.stored_bytes].map(|limit| or_dash(limit.map(format_size)));
                 [name.to_string(), running, cpus, memory, stored, rate]
             })?;
         }
@@ -126,7 +131,10 @@ pub struct UsageArguments {
     json: bool,
 }
 
-pub fn usage(session: &Session, UsageArguments { label, since, until, project, json }: UsageArguments) -> Result<u8> {
+pub fn usage(
+    session: &Session,
+    UsageArguments { label, since, until, project, json }: UsageArguments,
+) -> Result<u8> {
     let client = session.client()?;
     let mut options = ReportOptions::default();
     options.label = label;
@@ -142,9 +150,21 @@ pub fn usage(session: &Session, UsageArguments { label, since, until, project, j
     }
     let header = ["PROJECT", "LABEL", "CPU", "MEMORY USED", "RUNNING", "CPUS", "MEMORY", "STORED", "VOLUMES"];
     show(rows, json, header, |row: ReportRow| {
-        let [memory, stored, volumes] = [row.memory_bytes, row.stored_bytes, row.volume_bytes].map(format_size);
-        let [cpu, used] = [format!("{:.2} s", row.cpu_seconds), format!("{:.1} GiB s", row.memory_gib_seconds)];
+        let [memory, stored, volumes] =
+            [row.memory_bytes, row.stored_bytes, row.volume_bytes].map(format_size);
+        let [cpu, used] =
+            [format!("{:.2} s", row.cpu_seconds), format!("{:.1} GiB s", row.memory_gib_seconds)];
         let label = or_dash(row.label.as_deref().map(printable));
-        [row.project.to_string(), label, cpu, used, row.running.to_string(), row.vcpus.to_string(), memory, stored, volumes]
+        [
+            row.project.to_string(),
+            label,
+            cpu,
+            used,
+            row.running.to_string(),
+            row.vcpus.to_string(),
+            memory,
+            stored,
+            volumes,
+        ]
     })
 }

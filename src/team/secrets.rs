@@ -59,9 +59,14 @@ pub fn secret(session: &Session, command: SecretCommand) -> Result<u8> {
             let mut options = SecretOptions::default();
             options.hosts = Some(config::destinations(&hosts)).filter(|_| !hosts.is_empty());
             let is_new = || client.secret(&name).is_err_and(|error| error.kind() == ErrorKind::NotFound);
-            ensure!(options.hosts.is_some() || !is_new(), "a new secret needs --host, for the domains that may get it");
+            ensure!(
+                options.hosts.is_some() || !is_new(),
+                "a new secret needs --host, for the domains that may get it"
+            );
             let value = match from_env {
-                Some(variable) => std::env::var(&variable).ok().with_context(|| format!("the variable {variable} is not set, or is not UTF-8"))?,
+                Some(variable) => std::env::var(&variable)
+                    .ok()
+                    .with_context(|| format!("the variable {variable} is not set, or is not UTF-8"))?,
                 None => read_value().context("cannot read the value, which must be UTF-8 text")?,
             };
             // A header's value has no space at its ends.
@@ -71,7 +76,12 @@ pub fn secret(session: &Session, command: SecretCommand) -> Result<u8> {
         SecretCommand::Ls { json } => {
             show(session.list(Client::secrets)?, json, ["NAME", "HOSTS", "VERSION", "UPDATED"], |info| {
                 let SecretInfo { name, hosts, version, updated_at, .. } = info;
-                [name, or_dash((!hosts.is_empty()).then(|| printable(&hosts.join(",")))), version.to_string(), updated_at]
+                [
+                    name,
+                    or_dash((!hosts.is_empty()).then(|| printable(&hosts.join(",")))),
+                    version.to_string(),
+                    updated_at,
+                ]
             })
         }
         SecretCommand::Rm { secrets } => {

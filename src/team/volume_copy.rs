@@ -16,7 +16,8 @@ fn left_out(path: impl std::fmt::Debug) -> anyhow::Error {
 }
 
 pub fn copy_in(client: &Client, local: &Path, volume: &str, path: &str) -> Result<u8> {
-    let is_folder = path.ends_with('/') || client.volume_file(volume, path).is_ok_and(|found| found.kind == FileKind::Directory);
+    let is_folder = path.ends_with('/')
+        || client.volume_file(volume, path).is_ok_and(|found| found.kind == FileKind::Directory);
     let name = copy::name_of(local.to_str().context("the local path is not UTF-8")?).filter(|_| is_folder);
     let top = local.canonicalize().with_context(|| format!("cannot read {}", local.display()))?;
     let mut waiting = vec![(top, format!("{path}/{}", name.unwrap_or_default()))];
@@ -28,7 +29,8 @@ pub fn copy_in(client: &Client, local: &Path, volume: &str, path: &str) -> Resul
             client.make_volume_folder(volume, &path)?;
             for entry in fs::read_dir(&local).with_context(cannot_read)? {
                 let entry = entry.with_context(cannot_read)?;
-                let name = entry.file_name().into_string().map_err(|name| anyhow!("{name:?} is not UTF-8"))?;
+                let name =
+                    entry.file_name().into_string().map_err(|name| anyhow!("{name:?} is not UTF-8"))?;
                 waiting.push((entry.path(), format!("{path}/{name}")));
             }
         } else if found.is_file() {
@@ -43,7 +45,8 @@ pub fn copy_in(client: &Client, local: &Path, volume: &str, path: &str) -> Resul
 
 pub fn copy_out(client: &Client, volume: &str, path: &str, local: &Path) -> Result<u8> {
     let name = copy::name_of(path).filter(|_| local.is_dir());
-    let mut waiting = vec![(client.volume_file(volume, path)?, name.map_or(local.to_owned(), |name| local.join(name)))];
+    let mut waiting =
+        vec![(client.volume_file(volume, path)?, name.map_or(local.to_owned(), |name| local.join(name)))];
     let mut skipped = Vec::new();
     while let Some((VolumeFile { kind, path, mode, .. }, local)) = waiting.pop() {
         let cannot_write = || format!("cannot write {}", local.display());
@@ -51,13 +54,18 @@ pub fn copy_out(client: &Client, volume: &str, path: &str, local: &Path) -> Resu
             FileKind::Directory => {
                 fs::create_dir_all(&local).with_context(cannot_write)?;
                 for file in client.volume_folder(volume, &path)? {
-                    ensure!(copy::name_of(&file.name) == Some(&file.name), "the daemon has sent the name {:?}", file.name);
+                    ensure!(
+                        copy::name_of(&file.name) == Some(&file.name),
+                        "the daemon has sent the name {:?}",
+                        file.name
+                    );
                     waiting.push((file.clone(), local.join(file.name)));
                 }
             }
             FileKind::File => {
                 let mut contents = client.read_volume_file(volume, &path)?;
-                copy::write_file(&local, Some(mode & 0o777), |file| io::copy(&mut contents, file).map(drop)).with_context(cannot_write)?;
+                copy::write_file(&local, Some(mode & 0o777), |file| io::copy(&mut contents, file).map(drop))
+                    .with_context(cannot_write)?;
             }
             FileKind::Symlink | FileKind::Unknown => skipped.push(left_out(&path)),
         }

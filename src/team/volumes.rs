@@ -9,8 +9,8 @@ use forkling_engine::{Mount, VolumeInfo, VolumeOptions, format_size, parse_size}
 use forkling_server::{Client, FileKind, VolumeFile};
 
 use super::volume_copy;
-use crate::output::{print, printable, report_all, show};
 use crate::guest::remote;
+use crate::output::{print, printable, report_all, show};
 use crate::session::Session;
 
 #[derive(Subcommand)]
@@ -54,7 +54,8 @@ pub fn parse_mount(text: &str) -> Result<Mount> {
         _ => (text, None),
     };
     let parts = rest.rsplit_once(":/").filter(|(source, path)| !source.is_empty() && !path.contains(':'));
-    let (source, path) = parts.context("write VOLUME:/PATH or /FOLDER:/PATH, and perhaps :ro or :rw after it")?;
+    let (source, path) =
+        parts.context("write VOLUME:/PATH or /FOLDER:/PATH, and perhaps :ro or :rw after it")?;
     let mut mount = Mount::new(source, format!("/{path}"));
     if source.starts_with('.') {
         let folder = Path::new(source).canonicalize().with_context(|| format!("cannot find {source}"))?;
@@ -81,20 +82,33 @@ pub fn volume(session: &Session, command: VolumeCommand) -> Result<u8> {
         }
         VolumeCommand::Ls { folder: Some(folder), json } => {
             let (volume, path) = folder.split_once(':').unwrap_or((&folder, "/"));
-            show(session.client()?.volume_folder(volume, path)?, json, ["MODE", "OWNER", "SIZE", "MODIFIED", "NAME"], |file| {
-                let VolumeFile { name, kind, size, mode, uid, gid, mtime, .. } = file;
-                let name = printable(&name) + if kind == FileKind::Directory { "/" } else { "" };
-                [format!("{mode:04o}"), format!("{uid}:{gid}"), format_size(size), mtime, name]
-            })
+            show(
+                session.client()?.volume_folder(volume, path)?,
+                json,
+                ["MODE", "OWNER", "SIZE", "MODIFIED", "NAME"],
+                |file| {
+                    let VolumeFile { name, kind, size, mode, uid, gid, mtime, .. } = file;
+                    let name = printable(&name) + if kind == FileKind::Directory { "/" } else { "" };
+                    [format!("{mode:04o}"), format!("{uid}:{gid}"), format_size(size), mtime, name]
+                },
+            )
         }
         VolumeCommand::Cp { source, destination } => match (remote(&source), remote(&destination)) {
-            (None, Some((volume, path))) => volume_copy::copy_in(&session.client()?, source.as_ref(), volume, path),
-            (Some((volume, path)), None) => volume_copy::copy_out(&session.client()?, volume, path, destination.as_ref()),
-            _ => bail!("write exactly one of the two paths as VOLUME:PATH, and a local path that has a colon as ./PATH"),
+            (None, Some((volume, path))) => {
+                volume_copy::copy_in(&session.client()?, source.as_ref(), volume, path)
+            }
+            (Some((volume, path)), None) => {
+                volume_copy::copy_out(&session.client()?, volume, path, destination.as_ref())
+            }
+            _ => bail!(
+                "write exactly one of the two paths as VOLUME:PATH, and a local path that has a colon as ./PATH"
+            ),
         },
         VolumeCommand::Rm { volumes, force } => {
             let client = session.client()?;
-            Ok(report_all(volumes.iter().filter_map(|name| Some(client.remove_volume(name, force).err()?.into()))))
+            Ok(report_all(
+                volumes.iter().filter_map(|name| Some(client.remove_volume(name, force).err()?.into())),
+            ))
         }
     }
 }

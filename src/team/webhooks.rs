@@ -42,8 +42,17 @@ pub fn webhook(session: &Session, command: WebhookCommand) -> Result<u8> {
             let mut options = WebhookOptions::default();
             options.url = Some(url);
             options.name = name;
-            options.events = Some(events.iter().map(|end| format!("{TYPE_PREFIX}{}", end.trim().trim_start_matches(TYPE_PREFIX))).collect());
-            let read = |name| std::env::var(&name).ok().with_context(|| format!("the variable {name} is not set, or is not UTF-8"));
+            options.events = Some(
+                events
+                    .iter()
+                    .map(|end| format!("{TYPE_PREFIX}{}", end.trim().trim_start_matches(TYPE_PREFIX)))
+                    .collect(),
+            );
+            let read = |name| {
+                std::env::var(&name)
+                    .ok()
+                    .with_context(|| format!("the variable {name} is not set, or is not UTF-8"))
+            };
             options.signature_secret = secret_env.map(read).transpose()?;
             let WebhookInfo { id, signature_secret, .. } = session.client()?.create_webhook(&options)?;
             [id].into_iter().chain(signature_secret).try_for_each(print).map(|()| 0)
@@ -51,7 +60,10 @@ pub fn webhook(session: &Session, command: WebhookCommand) -> Result<u8> {
         WebhookCommand::Ls { json } => {
             show(session.list(Client::webhooks)?, json, ["ID", "NAME", "URL", "EVENTS", "STATE"], |info| {
                 let WebhookInfo { id, name, url, events, enabled, failure, .. } = info;
-                let state = failure.map_or_else(|| if enabled { "on" } else { "off" }.to_owned(), |why| format!("failing: {why}"));
+                let state = failure.map_or_else(
+                    || if enabled { "on" } else { "off" }.to_owned(),
+                    |why| format!("failing: {why}"),
+                );
                 let name = or_dash(Some(name).filter(|name| !name.is_empty()));
                 [id, name, url, events.join(",").replace(TYPE_PREFIX, ""), state].map(|cell| printable(&cell))
             })

@@ -151,8 +151,11 @@ impl Forkling {
         self.user.map(|user| command.uid(user).gid(user));
         command.args(arguments).env("FORKLING_HOME", self.home.path()).env("FORKLING_HOST", self.host);
         // No test may reach the store or the daemon of whoever runs it.
-        let is_foreign =
-            |name: &str| name.starts_with("AWS_") || ["KERNEL", "STORE", "URL", "KEY", "PROJECT"].contains(&name.strip_prefix("FORKLING_").unwrap_or_default());
+        let is_foreign = |name: &str| {
+            name.starts_with("AWS_")
+                || ["KERNEL", "STORE", "URL", "KEY", "PROJECT"]
+                    .contains(&name.strip_prefix("FORKLING_").unwrap_or_default())
+        };
         std::env::vars()
             .filter(|(name, _)| is_foreign(name))
             .for_each(|(name, _)| _ = command.env_remove(name));

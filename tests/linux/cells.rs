@@ -2,8 +2,8 @@
 
 use std::net::Shutdown;
 
-use forkling_server::Tunnel;
 use forkling_protocol::{Eval, Notebook, Reply, Request, client};
+use forkling_server::Tunnel;
 
 use crate::shared::{FORKLING, Sandbox, share};
 

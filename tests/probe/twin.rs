@@ -1,6 +1,5 @@
 //! A probe guest together with a model of what it must answer.
 
-
 use forkling_engine::{CreateOptions, PROBE_TEMPLATE, WorkerInfo};
 use forkling_guest_kernel::probe::{Model, Probe, Touch, arena_pages};
 use forkling_server::{Client, Tunnel};

@@ -148,7 +148,9 @@ fn handle_request(
             reply(&Reply::Probed(found))?;
         }
         Request::IdleTime => reply(&Reply::IdleTime(connected_at.map_or(Duration::MAX, |at| at.elapsed())))?,
-        Request::Connect { port, is_background } => machine.devices.connect(port, next(&mut fds.into_iter())?.into(), is_background),
+        Request::Connect { port, is_background } => {
+            machine.devices.connect(port, next(&mut fds.into_iter())?.into(), is_background)
+        }
     }
     Ok(())
 }

@@ -53,7 +53,13 @@ impl Entry {
     pub fn beneath(folder: impl AsFd, path: &[u8]) -> Result<Self> {
         let path = if path.is_empty() { b"." } else { path };
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        Self::new(openat2(folder, path, flags, Mode::empty(), ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS)?)
+        Self::new(openat2(
+            folder,
+            path,
+            flags,
+            Mode::empty(),
+            ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS,
+        )?)
     }
 
     pub fn child(&self, name: &[u8]) -> Result<Self> {

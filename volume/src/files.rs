@@ -138,14 +138,19 @@ impl Files {
 
     fn make_one(&self, above: &Entry, name: &str, permissions: Permissions) -> Result<Entry> {
         let mode = permissions.mode.unwrap_or(0o755);
-        let (made, _) = self.0.create((above, name.as_bytes()), &NewNode::Folder, mode, permissions.owner(None))?;
+        let (made, _) =
+            self.0.create((above, name.as_bytes()), &NewNode::Folder, mode, permissions.owner(None))?;
         sync(above).map(|()| made)
     }
 
     fn make_all(&self, path: &[String], permissions: Permissions) -> Result<Entry> {
-        path.iter().try_fold(self.0.top.again()?, |above, name| match self.make_one(&above, name, permissions) {
-            Err(Errno::EXIST | Errno::NOSPC) if above.child(name.as_bytes()).is_ok() => above.child(name.as_bytes()),
-            made => made,
+        path.iter().try_fold(self.0.top.again()?, |above, name| {
+            match self.make_one(&above, name, permissions) {
+                Err(Errno::EXIST | Errno::NOSPC) if above.child(name.as_bytes()).is_ok() => {
+                    above.child(name.as_bytes())
+                }
+                made => made,
+            }
         })
     }
 
@@ -166,11 +171,12 @@ impl Files {
         let (name, above) = path.split_last().ok_or(Errno::INVAL)?;
         let above = self.find(above)?;
         let mut doomed = vec![(name.as_bytes().to_vec(), above.child(name.as_bytes())?.kind())];
-        self.find(&path)?.walk(|below, entry| {
-            doomed.push(([name.as_bytes(), below].join(&b'/'), entry.kind()));
-            Ok(true)
-        })
-        .or_else(|error| if doomed[0].1 == FileType::Directory { Err(error) } else { Ok(()) })?;
+        self.find(&path)?
+            .walk(|below, entry| {
+                doomed.push(([name.as_bytes(), below].join(&b'/'), entry.kind()));
+                Ok(true)
+            })
+            .or_else(|error| if doomed[0].1 == FileType::Directory { Err(error) } else { Ok(()) })?;
         for (path, kind) in doomed.iter().rev() {
             let start = path.iter().rposition(|byte| *byte == b'/');
             let folder = Entry::beneath(&above.fd, &path[..start.unwrap_or(0)])?;
@@ -184,7 +190,11 @@ impl Files {
     pub fn write(&self, path: &str, permissions: Permissions, force: bool) -> Result<Upload> {
         let path = components(path);
         let (name, above) = path.split_last().ok_or(Errno::ISDIR)?;
-        let above = if force { self.make_all(above, Permissions { mode: None, ..permissions })? } else { self.find(above)? };
+        let above = if force {
+            self.make_all(above, Permissions { mode: None, ..permissions })?
+        } else {
+            self.find(above)?
+        };
         match above.child(name.as_bytes()).map(|entry| entry.kind()) {
             Ok(FileType::Directory) => return Err(Errno::ISDIR),
             Ok(_) if !force => return Err(Errno::EXIST),
@@ -196,7 +206,8 @@ impl Files {
         let folder = unlinked.make_folder(&holder, &mut unlinked.space.lock())?;
         let mode = permissions.mode.unwrap_or(0o644);
         let made = self.0.create((&folder, UPLOADED), &NewNode::File, mode, permissions.owner(None));
-        let file = made.and_then(|(_, file)| file.ok_or(Errno::IO)).inspect_err(|_| _ = unlinked.forget(&holder))?;
+        let file =
+            made.and_then(|(_, file)| file.ok_or(Errno::IO)).inspect_err(|_| _ = unlinked.forget(&holder))?;
         Ok(Upload { files: self.clone(), holder, folder, file, path, force })
     }
 }
@@ -209,7 +220,12 @@ impl Upload {
         fsync(&self.file)?;
         let (from, to) = ((&self.folder, UPLOADED), (&above, name.as_bytes()));
         let folder = &self.files.0;
-        match folder.rename(from, to, if self.force { 0 } else { RenameFlags::NOREPLACE.bits() }, NOTHING_OPEN) {
+        match folder.rename(
+            from,
+            to,
+            if self.force { 0 } else { RenameFlags::NOREPLACE.bits() },
+            NOTHING_OPEN,
+        ) {
             // Network file systems lack the flag, and a link cannot replace either.
             Err(Errno::INVAL) => folder.link(from, to)?,
             moved => moved?,

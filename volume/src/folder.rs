@@ -6,8 +6,8 @@ use std::path::Path;
 use forkling_protocol::volume::{Attributes, NewNode, Owner, ROOT_ID, Update};
 use rustix::fs::{
     AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, ResolveFlags, Timespec, Timestamps, UTIME_OMIT, chmod,
-    fstat, fstatvfs, fsync, ftruncate, linkat, mkdirat, open, openat, openat2, renameat_with, symlinkat, unlinkat,
-    utimensat,
+    fstat, fstatvfs, fsync, ftruncate, linkat, mkdirat, open, openat, openat2, renameat_with, symlinkat,
+    unlinkat, utimensat,
 };
 use rustix::io::{Errno, pwrite};
 
@@ -39,7 +39,9 @@ impl Folder {
         for (folder, mode) in [(path, 0o700), (&path.join(FILES), 0o755), (&path.join(UNLINKED), 0o700)] {
             match mkdirat(CWD, folder, Mode::from_raw_mode(mode)) {
                 Err(Errno::EXIST) => {}
-                made => made.and_then(|()| fsync(open(folder.join(".."), OFlags::CLOEXEC, Mode::empty())?))?,
+                made => {
+                    made.and_then(|()| fsync(open(folder.join(".."), OFlags::CLOEXEC, Mode::empty())?))?
+                }
             }
         }
         let whole = Entry::new(open(path, FOLDER, Mode::empty())?)?;
@@ -90,7 +92,8 @@ impl Folder {
 
     pub(crate) fn note(&self, entry: &Entry) -> Note {
         let note = if self.volume.is_some() { entry.note() } else { entry.host_note() };
-        let identity = |entry: &Entry| (entry.status.stx_ino, entry.status.stx_dev_major, entry.status.stx_dev_minor);
+        let identity =
+            |entry: &Entry| (entry.status.stx_ino, entry.status.stx_dev_major, entry.status.stx_dev_minor);
         if identity(entry) == identity(&self.top) { Note { id: ROOT_ID, ..note } } else { note }
     }
 
@@ -117,7 +120,9 @@ impl Folder {
     ) -> Result<(Entry, Option<OwnedFd>)> {
         let name = check_name(name)?;
         let above = self.note(folder);
-        if let Some((owner, inherited)) = owner.as_mut().zip(above.owner).filter(|_| above.mode & SET_GROUP != 0) {
+        if let Some((owner, inherited)) =
+            owner.as_mut().zip(above.owner).filter(|_| above.mode & SET_GROUP != 0)
+        {
             owner.gid = inherited.gid;
             mode |= if *kind == NewNode::Folder { SET_GROUP } else { 0 };
         }
@@ -136,11 +141,19 @@ impl Folder {
     }
 
     pub(crate) fn link(&self, (from, old): Place<'_>, (folder, name): Place<'_>) -> Result<()> {
-        self.spend(BLOCK, || linkat(&from.fd, check_name(old)?, &folder.fd, check_name(name)?, AtFlags::empty()))
+        self.spend(BLOCK, || {
+            linkat(&from.fd, check_name(old)?, &folder.fd, check_name(name)?, AtFlags::empty())
+        })
     }
 
     /// Does `work`, which ends the name at `place` if there is one, perhaps by moving `successor` there.
-    fn end_name(&self, place: Place<'_>, successor: Option<Place<'_>>, (holder, open): Keep<'_>, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    fn end_name(
+        &self,
+        place: Place<'_>,
+        successor: Option<Place<'_>>,
+        (holder, open): Keep<'_>,
+        work: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
         let Some(volume) = &self.volume else { return work() };
         let mut space = volume.space.lock();
         let mut entry = match place.0.child(place.1) {
@@ -166,13 +179,19 @@ impl Folder {
 
     pub(crate) fn rename(&self, from: Place<'_>, to: Place<'_>, flags: u32, keep: Keep<'_>) -> Result<()> {
         let known = RenameFlags::NOREPLACE | RenameFlags::EXCHANGE;
-        let flags = RenameFlags::from_bits(flags).filter(|flags| known.contains(*flags)).ok_or(Errno::INVAL)?;
+        let flags =
+            RenameFlags::from_bits(flags).filter(|flags| known.contains(*flags)).ok_or(Errno::INVAL)?;
         let rename = || renameat_with(&from.0.fd, check_name(from.1)?, &to.0.fd, check_name(to.1)?, flags);
         if flags.is_empty() { self.end_name(to, Some(from), keep, rename) } else { rename() }
     }
 
     /// Does `work`, which makes the file as long as `length` says of its present length.
-    fn resize(&self, file: &OwnedFd, length: impl Fn(u64) -> u64, work: impl FnOnce(u64) -> Result<()>) -> Result<()> {
+    fn resize(
+        &self,
+        file: &OwnedFd,
+        length: impl Fn(u64) -> u64,
+        work: impl FnOnce(u64) -> Result<()>,
+    ) -> Result<()> {
         let mut space = self.volume.as_ref().map(|volume| volume.space.lock());
         let status = fstat(file)?;
         let len = status.st_size.cast_unsigned();
@@ -182,7 +201,9 @@ impl Folder {
             // Another sandbox has deleted it, so it counts no more.
             0 if after > before => Err(Errno::STALE),
             0 => work(len),
-            _ => space.spend(after.saturating_sub(before), || work(len)).map(|()| space.free(before.saturating_sub(after))),
+            _ => space
+                .spend(after.saturating_sub(before), || work(len))
+                .map(|()| space.free(before.saturating_sub(after))),
         }
     }
 
@@ -214,7 +235,10 @@ impl Folder {
     pub(crate) fn update(&self, entry: &Entry, Update { mode, owner, times, size: _ }: Update) -> Result<()> {
         if mode.is_some() || owner.is_some() && self.volume.is_some() {
             let old = self.note(entry);
-            self.set_note(entry, Note { id: old.id, mode: mode.unwrap_or(old.mode), owner: owner.or(old.owner) })?;
+            self.set_note(
+                entry,
+                Note { id: old.id, mode: mode.unwrap_or(old.mode), owner: owner.or(old.owner) },
+            )?;
         }
         if times == [None; 2] {
             return Ok(());

@@ -5,7 +5,9 @@ use std::io::{BufReader, Read, Write};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use forkling_protocol::volume::{self, Answer, ByteBuf, MAX_TRANSFER, Node, Operation, Place, ROOT_ID, Update};
+use forkling_protocol::volume::{
+    self, Answer, ByteBuf, MAX_TRANSFER, Node, Operation, Place, ROOT_ID, Update,
+};
 use rustix::fs::{FileType, OFlags, fsync, readlinkat};
 use rustix::io::{Errno, pread};
 
@@ -79,9 +81,12 @@ impl Session {
             Operation::Write { node, offset, data } => {
                 folder.write(&*self.file(&node, true, true)?, offset, &data).map(done)
             }
-            Operation::Update { node, is_open, update } => self.update(&node, is_open, update).map(|it| describe(&it)),
+            Operation::Update { node, is_open, update } => {
+                self.update(&node, is_open, update).map(|it| describe(&it))
+            }
             Operation::Create { place, kind, mode, owner } => {
-                let (entry, file) = folder.create((&self.find(&place.folder)?, &place.name), &kind, mode, Some(owner))?;
+                let (entry, file) =
+                    folder.create((&self.find(&place.folder)?, &place.name), &kind, mode, Some(owner))?;
                 let attributes = folder.attributes(&entry);
                 if let Some(file) = file {
                     self.remember(attributes.id, file, true);
@@ -89,12 +94,14 @@ impl Session {
                 Ok(Answer::Attributes(attributes))
             }
             Operation::Link { node, place } => self.link(&node, &place).map(|entry| describe(&entry)),
-            Operation::Remove { place, is_folder, open } => {
-                folder.remove((&self.find(&place.folder)?, &place.name), is_folder, (&self.holder, &open)).map(done)
-            }
+            Operation::Remove { place, is_folder, open } => folder
+                .remove((&self.find(&place.folder)?, &place.name), is_folder, (&self.holder, &open))
+                .map(done),
             Operation::Rename { from, to, flags, open } => {
                 let (source, target) = (self.find(&from.folder)?, self.find(&to.folder)?);
-                folder.rename((&source, &from.name), (&target, &to.name), flags, (&self.holder, &open)).map(done)
+                folder
+                    .rename((&source, &from.name), (&target, &to.name), flags, (&self.holder, &open))
+                    .map(done)
             }
         }
     }
@@ -178,7 +185,8 @@ impl Session {
     fn update(&mut self, node: &Node, is_open: bool, update: Update) -> Result<Entry> {
         let entry = self.find_maybe_open(node, is_open)?;
         if let Some(size) = update.size {
-            let file = if is_open { self.file(node, true, true)? } else { entry.open(OFlags::WRONLY)?.into() };
+            let file =
+                if is_open { self.file(node, true, true)? } else { entry.open(OFlags::WRONLY)?.into() };
             self.folder.truncate(&file, size)?;
         }
         self.folder.update(&entry, update)?;

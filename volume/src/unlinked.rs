@@ -47,7 +47,13 @@ impl Unlinked {
     }
 
     /// Gives `holder` a link to the file that has `name` in `folder`.
-    fn link(&self, (folder, name): (&Entry, &[u8]), holder: &str, id: &[u8], space: &mut Space) -> Result<()> {
+    fn link(
+        &self,
+        (folder, name): (&Entry, &[u8]),
+        holder: &str,
+        id: &[u8],
+        space: &mut Space,
+    ) -> Result<()> {
         let own = self.make_folder(holder, space)?;
         match linkat(&folder.fd, name, &own.fd, id, AtFlags::empty()) {
             Err(Errno::EXIST) => Ok(()),
@@ -55,7 +61,13 @@ impl Unlinked {
         }
     }
 
-    pub(crate) fn keep(&self, place: (&Entry, &[u8]), holder: &str, id: u64, space: &mut Space) -> Result<()> {
+    pub(crate) fn keep(
+        &self,
+        place: (&Entry, &[u8]),
+        holder: &str,
+        id: u64,
+        space: &mut Space,
+    ) -> Result<()> {
         self.link(place, holder, &name_of(id), space)
     }
 

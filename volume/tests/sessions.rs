@@ -136,10 +136,16 @@ fn operation(kind: u8, [first, second]: [&str; 2], size: u16, id_of: &dyn Fn(&st
         2 => create(within, NewNode::File),
         3 => create(top(first), NewNode::Link(second.as_bytes().to_vec().into())),
         4 => Operation::Link { node: at(first), place: top(second) },
-        5 => Operation::Remove { place: top(first), is_folder: size % 2 == 0, open: vec![id_of(second)] },
+        5 => Operation::Remove {
+            place: top(first),
+            is_folder: size.is_multiple_of(2),
+            open: vec![id_of(second)],
+        },
         6 => Operation::Rename { from: top(first), to: top(second), flags: 0, open: vec![id_of(second)] },
         7 => Operation::Rename { from: within, to: top("b"), flags: u32::from(size % 3), open: Vec::new() },
-        8 => Operation::Write { node: at(first), offset: Some(size.into()), data: b"written".to_vec().into() },
+        8 => {
+            Operation::Write { node: at(first), offset: Some(size.into()), data: b"written".to_vec().into() }
+        }
         9 => Operation::Update { node: at(first), is_open: false, update },
         10 => Operation::Update { node: at(first), is_open: false, update: Update { size: None, ..update } },
         11 => Operation::Read { node: at(first), offset: 0, len: 100 },

@@ -15,9 +15,10 @@ use forkling_protocol::volume::{
     Answer, Attributes, ByteBuf, MAX_TRANSFER, NewNode, Node, Operation, Owner, Place, Time, Update,
 };
 use fuser::{
-    BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, InitFlags,
-    KernelConfig, LockOwner, OpenFlags, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty,
-    ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite, Request, TimeOrNow, WriteFlags,
+    BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo,
+    InitFlags, KernelConfig, LockOwner, OpenFlags, RenameFlags, ReplyAttr, ReplyCreate, ReplyData,
+    ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite, Request, TimeOrNow,
+    WriteFlags,
 };
 use parking_lot::Mutex;
 
@@ -113,7 +114,11 @@ impl HostFolder {
     }
 
     fn attributes(&self, operation: &Operation) -> Result<Attributes> {
-        if let Answer::Attributes(attributes) = self.link.ask(operation)? { Ok(attributes) } else { Err(Errno::EIO) }
+        if let Answer::Attributes(attributes) = self.link.ask(operation)? {
+            Ok(attributes)
+        } else {
+            Err(Errno::EIO)
+        }
     }
 
     fn describe(&self, id: INodeNo) -> Result<Attributes> {
@@ -129,14 +134,26 @@ impl HostFolder {
     }
 
     /// Carries out an operation that finds or makes the file with `name`.
-    fn find(&self, folder: INodeNo, name: &OsStr, kind: impl FnOnce(Place) -> Operation) -> Result<Attributes> {
+    fn find(
+        &self,
+        folder: INodeNo,
+        name: &OsStr,
+        kind: impl FnOnce(Place) -> Operation,
+    ) -> Result<Attributes> {
         let place = self.nodes.lock().place(folder.0, name);
         let attributes = self.attributes(&kind(place))?;
         self.nodes.lock().found(attributes.id, folder.0, name);
         Ok(attributes)
     }
 
-    fn make(&self, request: &Request, folder: INodeNo, name: &OsStr, kind: NewNode, mode: u32) -> Result<Attributes> {
+    fn make(
+        &self,
+        request: &Request,
+        folder: INodeNo,
+        name: &OsStr,
+        kind: NewNode,
+        mode: u32,
+    ) -> Result<Attributes> {
         self.find(folder, name, |place| Operation::Create { place, kind, mode, owner: caller(request) })
     }
 
@@ -150,7 +167,8 @@ impl HostFolder {
         let mut all = Vec::from([".", ".."].map(|name| (ByteBuf::from(name), id.0, libc::S_IFDIR)));
         let mut after = ByteBuf::new();
         loop {
-            let Answer::Entries(more) = self.link.ask(&Operation::List { node: self.node(id), after })? else {
+            let Answer::Entries(more) = self.link.ask(&Operation::List { node: self.node(id), after })?
+            else {
                 return Err(Errno::EIO);
             };
             let Some((last, ..)) = more.last() else { return Ok(all) };
@@ -162,7 +180,12 @@ impl HostFolder {
 
 fn entry(request: &Request, reply: ReplyEntry, result: Result<Attributes>) {
     match result {
-        Ok(found) => reply.entry_with_ttls(&ATTRIBUTES_LAST, &Duration::ZERO, &for_kernel(request, found), Generation(0)),
+        Ok(found) => reply.entry_with_ttls(
+            &ATTRIBUTES_LAST,
+            &Duration::ZERO,
+            &for_kernel(request, found),
+            Generation(0),
+        ),
         Err(error) => reply.error(error),
     }
 }
@@ -214,7 +237,8 @@ impl Filesystem for HostFolder {
         reply: ReplyAttr,
     ) {
         let update = || {
-            let mut update = Update { mode, size, times: [accessed, modified].map(|it| it.map(wire_time)), owner: None };
+            let mut update =
+                Update { mode, size, times: [accessed, modified].map(|it| it.map(wire_time)), owner: None };
             if uid.or(gid).is_some() {
                 let old = self.describe(id)?.owner.unwrap_or_else(|| caller(request));
                 update.owner = Some(Owner { uid: uid.unwrap_or(old.uid), gid: gid.unwrap_or(old.gid) });
@@ -229,7 +253,17 @@ impl Filesystem for HostFolder {
         self.data(&Operation::ReadLink(self.node(id)), reply);
     }
 
-    fn mknod(&self, request: &Request, folder: INodeNo, name: &OsStr, mode: u32, _: u32, _: u32, _: fuser::Owner, reply: ReplyEntry) {
+    fn mknod(
+        &self,
+        request: &Request,
+        folder: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        _: u32,
+        _: u32,
+        _: fuser::Owner,
+        reply: ReplyEntry,
+    ) {
         if kind(mode) != FileType::RegularFile {
             return reply.error(Errno::EPERM);
         }
@@ -237,11 +271,28 @@ impl Filesystem for HostFolder {
         entry(request, reply, made.inspect(|made| _ = self.link.ask(&Operation::Close(made.id))));
     }
 
-    fn mkdir(&self, request: &Request, folder: INodeNo, name: &OsStr, mode: u32, _: u32, _: fuser::Owner, reply: ReplyEntry) {
+    fn mkdir(
+        &self,
+        request: &Request,
+        folder: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        _: u32,
+        _: fuser::Owner,
+        reply: ReplyEntry,
+    ) {
         entry(request, reply, self.make(request, folder, name, NewNode::Folder, mode));
     }
 
-    fn symlink(&self, request: &Request, folder: INodeNo, name: &OsStr, target: &Path, _: fuser::Owner, reply: ReplyEntry) {
+    fn symlink(
+        &self,
+        request: &Request,
+        folder: INodeNo,
+        name: &OsStr,
+        target: &Path,
+        _: fuser::Owner,
+        reply: ReplyEntry,
+    ) {
         let link = NewNode::Link(target.as_os_str().as_bytes().to_vec().into());
         entry(request, reply, self.make(request, folder, name, link, 0o777));
     }
@@ -278,7 +329,11 @@ impl Filesystem for HostFolder {
             open: nodes.open_at(new_folder, new_name),
         });
         if renamed.is_ok() {
-            nodes.renamed((folder, name), (new_folder, new_name), flags.contains(RenameFlags::RENAME_EXCHANGE));
+            nodes.renamed(
+                (folder, name),
+                (new_folder, new_name),
+                flags.contains(RenameFlags::RENAME_EXCHANGE),
+            );
         }
         finish(reply, renamed);
     }
@@ -299,7 +354,14 @@ impl Filesystem for HostFolder {
             Ok(made) => {
                 self.nodes.lock().opened(made.id);
                 let made = for_kernel(request, made);
-                reply.created_with_ttls(&ATTRIBUTES_LAST, &Duration::ZERO, &made, Generation(0), FileHandle(0), open_flags(flags));
+                reply.created_with_ttls(
+                    &ATTRIBUTES_LAST,
+                    &Duration::ZERO,
+                    &made,
+                    Generation(0),
+                    FileHandle(0),
+                    open_flags(flags),
+                );
             }
             // Another sandbox has just made it. With this the kernel looks again, and opens that file.
             Err(Errno::EEXIST) if flags & libc::O_EXCL == 0 => reply.error(Errno::ESTALE),
@@ -308,7 +370,10 @@ impl Filesystem for HostFolder {
     }
 
     fn open(&self, _: &Request, id: INodeNo, OpenFlags(flags): OpenFlags, _: bool, reply: ReplyOpen) {
-        match self.link.ask(&Operation::Open { node: self.node(id), write: flags & libc::O_ACCMODE != libc::O_RDONLY }) {
+        match self
+            .link
+            .ask(&Operation::Open { node: self.node(id), write: flags & libc::O_ACCMODE != libc::O_RDONLY })
+        {
             Ok(_) => {
                 self.nodes.lock().opened(id.0);
                 reply.opened(FileHandle(0), open_flags(flags));
@@ -317,12 +382,31 @@ impl Filesystem for HostFolder {
         }
     }
 
-    fn release(&self, _: &Request, id: INodeNo, _: FileHandle, _: OpenFlags, _: Option<LockOwner>, _: bool, reply: ReplyEmpty) {
+    fn release(
+        &self,
+        _: &Request,
+        id: INodeNo,
+        _: FileHandle,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        _: bool,
+        reply: ReplyEmpty,
+    ) {
         let is_last = self.nodes.lock().closed(id.0);
         finish(reply, if is_last { self.link.ask(&Operation::Close(id.0)) } else { Ok(Answer::Done) });
     }
 
-    fn read(&self, _: &Request, id: INodeNo, _: FileHandle, offset: u64, len: u32, _: OpenFlags, _: Option<LockOwner>, reply: ReplyData) {
+    fn read(
+        &self,
+        _: &Request,
+        id: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        len: u32,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyData,
+    ) {
         self.data(&Operation::Read { node: self.node(id), offset, len }, reply);
     }
 
@@ -339,7 +423,11 @@ impl Filesystem for HostFolder {
         reply: ReplyWrite,
     ) {
         let appends = flags & libc::O_APPEND != 0 && !from.contains(WriteFlags::FUSE_WRITE_CACHE);
-        let operation = Operation::Write { node: self.node(id), offset: (!appends).then_some(offset), data: data.to_vec().into() };
+        let operation = Operation::Write {
+            node: self.node(id),
+            offset: (!appends).then_some(offset),
+            data: data.to_vec().into(),
+        };
         match self.link.ask(&operation) {
             Ok(_) => reply.written(data.len().try_into().unwrap_or(MAX_TRANSFER)),
             Err(error) => reply.error(error),
@@ -350,15 +438,29 @@ impl Filesystem for HostFolder {
         finish(reply, self.link.ask(&Operation::Sync(self.node(id))));
     }
 
-    fn fsyncdir(&self, request: &Request, id: INodeNo, handle: FileHandle, only_data: bool, reply: ReplyEmpty) {
+    fn fsyncdir(
+        &self,
+        request: &Request,
+        id: INodeNo,
+        handle: FileHandle,
+        only_data: bool,
+        reply: ReplyEmpty,
+    ) {
         self.fsync(request, id, handle, only_data, reply);
     }
 
     fn opendir(&self, request: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        reply.opened(FileHandle(request.unique().0), FopenFlags::empty());
+        reply.opened(FileHandle(request.request_id().0), FopenFlags::empty());
     }
 
-    fn readdir(&self, _: &Request, id: INodeNo, FileHandle(handle): FileHandle, offset: u64, mut reply: ReplyDirectory) {
+    fn readdir(
+        &self,
+        _: &Request,
+        id: INodeNo,
+        FileHandle(handle): FileHandle,
+        offset: u64,
+        mut reply: ReplyDirectory,
+    ) {
         let mut listings = self.listings.lock();
         if offset == 0 || !listings.contains_key(&handle) {
             match self.list(id) {
@@ -375,7 +477,14 @@ impl Filesystem for HostFolder {
         reply.ok();
     }
 
-    fn releasedir(&self, _: &Request, _: INodeNo, FileHandle(handle): FileHandle, _: OpenFlags, reply: ReplyEmpty) {
+    fn releasedir(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        FileHandle(handle): FileHandle,
+        _: OpenFlags,
+        reply: ReplyEmpty,
+    ) {
         self.listings.lock().remove(&handle);
         reply.ok();
     }

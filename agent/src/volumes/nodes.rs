@@ -36,7 +36,9 @@ impl Nodes {
         let mut parts = Vec::new();
         let mut at = id;
         while at != ROOT_ID {
-            let Some(Known { name: (folder, name), .. }) = self.known.get(&at).filter(|_| parts.len() < MAX_DEPTH) else {
+            let Some(Known { name: (folder, name), .. }) =
+                self.known.get(&at).filter(|_| parts.len() < MAX_DEPTH)
+            else {
                 return Node { path: Vec::new().into(), id };
             };
             parts.push(&name[..]);

@@ -58,7 +58,10 @@ impl Mounts {
         all.push(Mounted { point, link: link.clone() });
         let folder = HostFolder::new(link.clone());
         // It ends when the last file of an unmounted folder is closed.
-        pool::run(move || _ = Session::from_fd(folder, device.into(), SessionACL::All, Config::default()).and_then(Session::run))?;
+        pool::run(move || {
+            _ = Session::from_fd(folder, device.into(), SessionACL::All, Config::default())
+                .and_then(Session::run)
+        })?;
         Ok(link)
     }
 

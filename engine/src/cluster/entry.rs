@@ -6,8 +6,8 @@ use std::time::SystemTime;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Project, Result};
 use crate::storage::{BuildRecord, CheckpointRecord, Durable, Key, SandboxRecord, as_micros};
+use crate::{Project, Result};
 
 /// Of all JSON in the bucket.
 pub(super) const VERSION: u32 = 1;

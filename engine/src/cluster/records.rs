@@ -69,7 +69,9 @@ impl Records {
     /// Every sandbox and checkpoint that has a name in the bucket.
     pub fn names(&self) -> Vec<(Key, Project, String)> {
         let known = self.known.lock();
-        let named = |(key, known): (&Key, &Known)| known.entry.body.name().map(|(project, name)| (key.clone(), project.clone(), name.clone()));
+        let named = |(key, known): (&Key, &Known)| {
+            known.entry.body.name().map(|(project, name)| (key.clone(), project.clone(), name.clone()))
+        };
         known.iter().filter_map(named).collect()
     }
 
@@ -133,7 +135,8 @@ impl Records {
     pub fn local(&self, key: &Key) -> Result<Body> {
         let catalog = &self.session.storage.catalog;
         // Two daemons can give out one name at the same moment. Each then goes without the other's.
-        let name = |here: Option<String>| here.or_else(|| Some(self.known(key)?.entry.body.name()?.1.clone()));
+        let name =
+            |here: Option<String>| here.or_else(|| Some(self.known(key)?.entry.body.name()?.1.clone()));
         let body = match key {
             Key::Sandbox(id) => catalog.sandbox(id)?.map(|mut record| {
                 record.name = name(record.name);

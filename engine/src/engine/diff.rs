@@ -9,7 +9,10 @@ impl Engine {
     /// What it takes to get from one sandbox or checkpoint to another. Neither is changed or woken.
     pub fn diff(&self, from: &str, to: &str, options: &DiffOptions) -> Result<Diff> {
         let roots = options.roots()?;
-        let sides = [(from, self.replicator.find(&self.project, from)?), (to, self.replicator.find(&self.project, to)?)];
+        let sides = [
+            (from, self.replicator.find(&self.project, from)?),
+            (to, self.replicator.find(&self.project, to)?),
+        ];
         let view = |(name, side): &(&str, _)| {
             View::of(&self.sandboxes, side, &roots)
                 .map_err(|error| error.during(format_args!("cannot look into {name}")))

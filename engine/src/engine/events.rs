@@ -11,7 +11,10 @@ const MAX_WAIT_MS: u64 = 60_000;
 impl EventOptions {
     /// Refuses what passes a limit.
     pub fn check(&self) -> Result<()> {
-        ensure!((1..=MAX_EVENTS).contains(&self.limit), invalid!("ask for 1 to {MAX_EVENTS} events at a time"));
+        ensure!(
+            (1..=MAX_EVENTS).contains(&self.limit),
+            invalid!("ask for 1 to {MAX_EVENTS} events at a time")
+        );
         ensure!(self.wait_ms <= MAX_WAIT_MS, invalid!("a wait for events takes at most a minute"));
         Ok(())
     }
@@ -26,7 +29,8 @@ impl Engine {
         loop {
             let seen = catalog.event_signal.count();
             let events = catalog.events(&self.project, options)?;
-            if !events.is_empty() || Instant::now() >= deadline || !catalog.event_signal.wait(seen, deadline) {
+            if !events.is_empty() || Instant::now() >= deadline || !catalog.event_signal.wait(seen, deadline)
+            {
                 return Ok(events);
             }
         }

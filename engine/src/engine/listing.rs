@@ -62,7 +62,9 @@ impl ListOptions {
             let wanted = crate::sandbox::untagged(wanted);
             template == wanted || template.split(':').next() == Some(wanted)
         };
-        (self.states.is_empty() || self.states.contains(state)) && self.template.iter().all(is_from) && self.labels.iter().all(has)
+        (self.states.is_empty() || self.states.contains(state))
+            && self.template.iter().all(is_from)
+            && self.labels.iter().all(has)
     }
 }
 
@@ -80,7 +82,8 @@ impl Engine {
 
     /// [`Self::list`], with options.
     pub fn list_with(&self, options: &ListOptions) -> Result<Vec<SandboxInfo>> {
-        let needs_usage = options.usage || matches!(options.sort, SortKey::Memory | SortKey::Stored | SortKey::Active);
+        let needs_usage =
+            options.usage || matches!(options.sort, SortKey::Memory | SortKey::Stored | SortKey::Active);
         let holders = if needs_usage { self.storage.usage(&self.project)?.holders } else { Vec::new() };
         let stored: HashMap<_, _> = holders.iter().map(|it| (it.holder.id.as_str(), it.own_bytes)).collect();
         let describe = |Status { record, guest }| {
@@ -88,7 +91,9 @@ impl Engine {
             let usage = needs_usage.then(|| SandboxUsage {
                 resident_bytes: guest.as_ref().map_or(0, |guest| guest.worker().memory().resident_bytes()),
                 stored_bytes: stored.get(record.id.as_str()).copied().unwrap_or(0),
-                active_at: rfc3339(guest.map_or(record.checkpoint.sealed_at.max(record.created_at), |it| it.active_at())),
+                active_at: rfc3339(
+                    guest.map_or(record.checkpoint.sealed_at.max(record.created_at), |it| it.active_at()),
+                ),
             });
             Some(SandboxInfo { usage, ..info })
         };

@@ -20,6 +20,6 @@ mod wiring;
 
 pub use config::Config;
 pub use each::{EachOptions, Trial};
-pub use transfer::check_export;
 pub use handle::Engine;
 pub use listing::{ListOptions, SortKey};
+pub use transfer::check_export;

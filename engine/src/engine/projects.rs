@@ -5,7 +5,9 @@ use std::time::Instant;
 
 use super::Engine;
 use crate::team::days;
-use crate::{KeyInfo, KeyOptions, NewKey, Project, ProjectInfo, Quota, ReportOptions, ReportRow, Result, Settings};
+use crate::{
+    KeyInfo, KeyOptions, NewKey, Project, ProjectInfo, Quota, ReportOptions, ReportRow, Result, Settings,
+};
 
 impl Engine {
     /// Every project.
@@ -110,9 +112,15 @@ impl Engine {
                 row.memory_bytes += info.shape.memory_bytes;
             }
         }
-        let stored = self.storage.stored_by(|it| (it.project == *project).then(|| values.get(&it.holder.id).cloned().flatten()))?;
+        let stored = self
+            .storage
+            .stored_by(|it| (it.project == *project).then(|| values.get(&it.holder.id).cloned().flatten()))?;
         stored.into_iter().for_each(|(value, bytes)| rows.entry(value).or_default().stored_bytes = bytes);
-        rows.entry(None).or_default().volume_bytes = self.volumes()?.iter().map(|volume| volume.used_bytes).sum();
-        Ok(rows.into_iter().map(|(label, row)| ReportRow { project: project.clone(), label, ..row }).collect())
+        rows.entry(None).or_default().volume_bytes =
+            self.volumes()?.iter().map(|volume| volume.used_bytes).sum();
+        Ok(rows
+            .into_iter()
+            .map(|(label, row)| ReportRow { project: project.clone(), label, ..row })
+            .collect())
     }
 }

@@ -22,7 +22,8 @@ impl Engine {
         if let Some(name) = &options.name {
             self.replicator.pull(&self.project, name)?;
         }
-        self.sandboxes.create(&self.project, &options, || self.templates.checkpoint_for(&self.project, &options))
+        self.sandboxes
+            .create(&self.project, &options, || self.templates.checkpoint_for(&self.project, &options))
     }
 
     /// Returns once the sandbox's state would survive a power cut. If that fails, the sandbox runs on. With a store,
@@ -62,13 +63,21 @@ impl Engine {
     /// [`Self::resume`], this refuses one that has exited or was interrupted.
     pub fn wake(&self, sandbox: &str, change: impl FnOnce(&mut Settings)) -> Result<SandboxInfo> {
         let _actor = self.act();
-        self.sandboxes.resume(&self.replicator.find_sandbox(&self.project, sandbox)?, Resumption::Wake, change)
+        self.sandboxes.resume(
+            &self.replicator.find_sandbox(&self.project, sandbox)?,
+            Resumption::Wake,
+            change,
+        )
     }
 
     /// The same, but any sandbox that does not run boots its newest disk. Its memory is kept as a checkpoint.
     pub fn wake_by_reboot(&self, sandbox: &str, change: impl FnOnce(&mut Settings)) -> Result<SandboxInfo> {
         let _actor = self.act();
-        self.sandboxes.resume(&self.replicator.find_sandbox(&self.project, sandbox)?, Resumption::RebootIfStopped, change)
+        self.sandboxes.resume(
+            &self.replicator.find_sandbox(&self.project, sandbox)?,
+            Resumption::RebootIfStopped,
+            change,
+        )
     }
 
     /// Changes a sandbox's settings, durably.
@@ -83,7 +92,9 @@ impl Engine {
     pub fn start_clock(&self, sandbox: &str, timeout: Duration) -> Result<SandboxInfo> {
         let sandbox = self.replicator.find_sandbox(&self.project, sandbox)?;
         let guard = self.sandboxes.lock(&sandbox)?;
-        Ok(self.annotate(self.sandboxes.configure_as(&guard, None, |settings| settings.lifetime.time_out_in(timeout))?))
+        Ok(self.annotate(
+            self.sandboxes.configure_as(&guard, None, |settings| settings.lifetime.time_out_in(timeout))?,
+        ))
     }
 
     /// Gives a running or paused sandbox more memory or disk, durably. It keeps its processes, but as in a pause its

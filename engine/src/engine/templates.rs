@@ -2,7 +2,8 @@
 
 use super::Engine;
 use crate::{
-    BuildOptions, Cancel, CreateOptions, HostTask, HostTaskRunner, LogLine, Project, Result, SandboxId, Shape, TemplateInfo,
+    BuildOptions, Cancel, CreateOptions, HostTask, HostTaskRunner, LogLine, Project, Result, SandboxId,
+    Shape, TemplateInfo,
 };
 
 impl Engine {
@@ -10,7 +11,8 @@ impl Engine {
     pub fn prepare(&self, options: CreateOptions) -> Result<()> {
         let _open = self.sandboxes.gate.enter()?;
         let options = options.validated()?;
-        let _admission = self.sandboxes.admit_guests(&self.project, vec![(SandboxId::random(), options.shape)])?;
+        let _admission =
+            self.sandboxes.admit_guests(&self.project, vec![(SandboxId::random(), options.shape)])?;
         self.sandboxes.ownership.admit()?;
         self.templates.checkpoint_for(&self.project, &options).map(drop)
     }
@@ -39,7 +41,10 @@ impl Engine {
     /// Every build of the templates that users made, oldest first.
     pub fn templates(&self) -> Result<Vec<TemplateInfo>> {
         let all = self.storage.catalog.builds(None)?;
-        all.iter().filter(|build| Project::split(&build.name).0 == self.project).map(|build| self.templates.describe(build)).collect()
+        all.iter()
+            .filter(|build| Project::split(&build.name).0 == self.project)
+            .map(|build| self.templates.describe(build))
+            .collect()
     }
 
     /// The build that `NAME[:TAG]` stands for.

@@ -112,8 +112,12 @@ impl Engine {
         let added = catalog.write(Survives::PowerCut, |change| {
             change.add_checkpoint(checkpoint, durable.sealed_at)?;
             match &as_checkpoint {
-                Some(record) => change.add_kept(record).and_then(|()| change.log(&record.event("checkpoint.imported"))),
-                None => change.add_sandbox(&sandbox).and_then(|()| change.log(&sandbox.event("sandbox.imported"))),
+                Some(record) => {
+                    change.add_kept(record).and_then(|()| change.log(&record.event("checkpoint.imported")))
+                }
+                None => {
+                    change.add_sandbox(&sandbox).and_then(|()| change.log(&sandbox.event("sandbox.imported")))
+                }
             }
         });
         added.inspect_err(|_| catalog.lineage().remove(&id))?;

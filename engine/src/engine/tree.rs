@@ -39,7 +39,8 @@ impl Engine {
     /// them, that one stays, and so do its head and the ancestors of both.
     pub fn remove_tree(&self, root: &str, keep: Option<&str>) -> Result<Vec<String>> {
         self.replicator.pull_all()?;
-        let id_of = |reference| self.replicator.find_anywhere(&self.project, reference).map(|found| found.id());
+        let id_of =
+            |reference| self.replicator.find_anywhere(&self.project, reference).map(|found| found.id());
         let root_id = id_of(root)?;
         let mut doomed = self.storage.catalog.lineage().subtree(&root_id);
         if let Some(keep) = keep {

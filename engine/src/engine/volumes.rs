@@ -34,7 +34,8 @@ impl Engine {
     pub fn resize_volume(&self, reference: &str, size_bytes: u64) -> Result<VolumeInfo> {
         let _actor = self.act();
         let team = &self.sandboxes.team;
-        team.volumes.resize(&self.project, reference, size_bytes, |bytes| team.check_stored(&self.project, bytes))
+        team.volumes
+            .resize(&self.project, reference, size_bytes, |bytes| team.check_stored(&self.project, bytes))
     }
 
     /// Deletes a volume and its files. Without `force`, it refuses one that a sandbox mounts.
@@ -42,10 +43,14 @@ impl Engine {
         let _actor = self.act();
         let volumes = &self.sandboxes.team.volumes;
         let VolumeInfo { id, name, .. } = volumes.find(&self.project, reference)?;
-        let mounts_it = |info: &crate::SandboxInfo| info.settings.mounts.iter().any(|mount| [&id, &name].contains(&&mount.source));
+        let mounts_it = |info: &crate::SandboxInfo| {
+            info.settings.mounts.iter().any(|mount| [&id, &name].contains(&&mount.source))
+        };
         if let Some(user) = self.list().into_iter().find(mounts_it).filter(|_| !force) {
             let user = user.name.unwrap_or(user.id.to_string());
-            return Err(conflict!("sandbox {user} mounts the volume {name}; remove that first, or use --force"));
+            return Err(conflict!(
+                "sandbox {user} mounts the volume {name}; remove that first, or use --force"
+            ));
         }
         volumes.remove(&self.project, &id)
     }

@@ -66,7 +66,11 @@ impl Home {
 
     /// A project's own, since a login may have been needed for them.
     pub(crate) fn downloads_of(&self, project: &Project) -> PathBuf {
-        if project.is_default() { self.downloads() } else { self.downloads().join("projects").join(project.as_str()) }
+        if project.is_default() {
+            self.downloads()
+        } else {
+            self.downloads().join("projects").join(project.as_str())
+        }
     }
 
     pub(crate) fn volumes(&self) -> PathBuf {

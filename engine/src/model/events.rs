@@ -101,7 +101,8 @@ impl EventInfo {
     }
 
     pub(crate) fn describing(self, template: &str, Settings { metadata, .. }: &Settings) -> Self {
-        let fits = metadata.iter().map(|(name, value)| name.len() + value.len() + 6).sum::<usize>() <= MAX_LABELS;
+        let fits =
+            metadata.iter().map(|(name, value)| name.len() + value.len() + 6).sum::<usize>() <= MAX_LABELS;
         let metadata = if fits { metadata.clone() } else { BTreeMap::new() };
         Self { template: Some(template.to_owned()), metadata, ..self }
     }

@@ -14,7 +14,11 @@ mod shape;
 mod volumes;
 
 pub use error::{Error, ErrorKind, Result};
-pub use info::{CheckpointInfo, DurablePoint, SandboxInfo, SandboxUsage, State, TagInfo, TemplateInfo, WorkerInfo};
+pub(crate) use events::{Cause, CauseGuard};
+pub use events::{EventInfo, EventOptions, WebhookInfo, WebhookOptions};
+pub use info::{
+    CheckpointInfo, DurablePoint, SandboxInfo, SandboxUsage, State, TagInfo, TemplateInfo, WorkerInfo,
+};
 pub use names::{
     DEFAULT_TAG, DEFAULT_TEMPLATE, PROBE_TEMPLATE, SandboxId, is_built_in, is_reserved, split_template,
 };
@@ -22,15 +26,13 @@ pub(crate) use names::{check_name, image_of};
 pub use options::{
     CheckpointOptions, CreateOptions, ForkOptions, GrowOptions, PauseOptions, ResumeOptions, check_kernel,
 };
+pub use project::{KeyInfo, KeyOptions, NewKey, Project, ProjectInfo, Quota, ReportOptions, ReportRow, Role};
 pub use reports::{
     Caches, Collection, CpuBudget, Damage, Holder, HolderKind, HolderUsage, Stats, TreeNode, Usage,
     Verification,
 };
+pub use secrets::{SecretInfo, SecretOptions};
 pub(crate) use settings::LEAST_IDLE_TIME;
 pub use settings::{Lifetime, OnTimeout, Settings, Traffic};
 pub use shape::{Shape, format_size, parse_size};
-pub(crate) use events::{Cause, CauseGuard};
-pub use events::{EventInfo, EventOptions, WebhookInfo, WebhookOptions};
-pub use project::{KeyInfo, KeyOptions, NewKey, Project, ProjectInfo, Quota, ReportOptions, ReportRow, Role};
-pub use secrets::{SecretInfo, SecretOptions};
 pub use volumes::{HostFolder, Mount, VolumeInfo, VolumeOptions};

@@ -56,17 +56,25 @@ impl Project {
 
     /// One of its names, as it is stored among those of all projects. The default project's stay as they are.
     pub fn qualify(&self, name: &str) -> String {
-        if self.is_default() && !name.contains(SEPARATOR) { name.to_owned() } else { format!("{self}{SEPARATOR}{name}") }
+        if self.is_default() && !name.contains(SEPARATOR) {
+            name.to_owned()
+        } else {
+            format!("{self}{SEPARATOR}{name}")
+        }
     }
 
     /// The reverse.
     pub(crate) fn split(qualified: &str) -> (Self, &str) {
-        qualified.split_once(SEPARATOR).map_or_else(|| (Self::default(), qualified), |(own, name)| (Self(own.into()), name))
+        qualified
+            .split_once(SEPARATOR)
+            .map_or_else(|| (Self::default(), qualified), |(own, name)| (Self(own.into()), name))
     }
 }
 
 /// What a key may do. Each role includes those before it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema, Display)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema, Display,
+)]
 #[serde(rename_all = "kebab-case")]
 pub enum Role {
     /// Lists and inspects, and reads volumes.
@@ -209,7 +217,8 @@ mod tests {
     fn no_name_of_one_project_is_stored_as_one_of_another() {
         let [default, acme] = [Project::default(), "acme".parse().unwrap()];
         assert_eq!(default.qualify("work"), "work");
-        for (project, name) in [(&default, "work"), (&acme, "work"), (&default, "acme=work"), (&acme, "a=b")] {
+        for (project, name) in [(&default, "work"), (&acme, "work"), (&default, "acme=work"), (&acme, "a=b")]
+        {
             assert_eq!(Project::split(&project.qualify(name)), (project.clone(), name));
         }
     }

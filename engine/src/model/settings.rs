@@ -136,7 +136,11 @@ impl Settings {
 
     /// What its commands get: `env`, and where the proxy may end its TLS, what makes the usual programs trust that.
     pub fn variables(&self) -> BTreeMap<String, String> {
-        let trust = [("SSL_CERT_FILE", AUTHORITIES), ("REQUESTS_CA_BUNDLE", AUTHORITIES), ("NODE_EXTRA_CA_CERTS", PROXY_AUTHORITY)];
+        let trust = [
+            ("SSL_CERT_FILE", AUTHORITIES),
+            ("REQUESTS_CA_BUNDLE", AUTHORITIES),
+            ("NODE_EXTRA_CA_CERTS", PROXY_AUTHORITY),
+        ];
         let trust = self.uses_proxy().then_some(trust).into_iter().flatten();
         trust.map(|(name, path)| (name.to_owned(), path.to_owned())).chain(self.env.clone()).collect()
     }
@@ -146,7 +150,8 @@ impl Settings {
     }
 
     pub(crate) fn policy(&self, vault: Option<Arc<dyn Vault>>) -> Result<Policy> {
-        let injection = Injection::new(&self.traffic.headers, self.env.values(), vault).map_err(Error::invalid)?;
+        let injection =
+            Injection::new(&self.traffic.headers, self.env.values(), vault).map_err(Error::invalid)?;
         Ok(Policy { narrowing: self.traffic.narrowing()?, injection, logs_all: self.traffic.log })
     }
 

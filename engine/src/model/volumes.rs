@@ -10,7 +10,15 @@ use crate::{Project, Result};
 
 const MAX_MOUNTS: usize = 16;
 /// The guest's kernel and agent need these as they are.
-const RESERVED: [&str; 7] = ["/dev", "/proc", "/sys", "/etc/forkling", "/etc/ssl", "/run/forkling", "/usr/local/share/ca-certificates"];
+const RESERVED: [&str; 7] = [
+    "/dev",
+    "/proc",
+    "/sys",
+    "/etc/forkling",
+    "/etc/ssl",
+    "/run/forkling",
+    "/usr/local/share/ca-certificates",
+];
 
 /// A folder outside a sandbox that appears inside it. It is not part of any checkpoint.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -45,10 +53,14 @@ impl Mount {
         ensure!(mounts.len() <= MAX_MOUNTS, invalid!("a sandbox has at most {MAX_MOUNTS} mounts"));
         for (index, Self { path: text, .. }) in mounts.iter().enumerate() {
             let path = Path::new(text);
-            let is_plain = path.is_absolute() && !text.contains('\0') && !path.components().any(|part| part == Component::ParentDir);
+            let is_plain = path.is_absolute()
+                && !text.contains('\0')
+                && !path.components().any(|part| part == Component::ParentDir);
             ensure!(is_plain, invalid!("cannot mount on {text:?}: write an absolute path without `..`"));
             let mut taken = RESERVED.into_iter().chain(mounts[..index].iter().map(|other| &*other.path));
-            if let Some(other) = taken.find(|other| path.starts_with(other) || Path::new(other).starts_with(path)) {
+            if let Some(other) =
+                taken.find(|other| path.starts_with(other) || Path::new(other).starts_with(path))
+            {
                 return Err(invalid!("cannot mount on {text}, which overlaps {other}"));
             }
         }

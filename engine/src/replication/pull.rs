@@ -150,18 +150,21 @@ impl Puller {
         // Of two changes to a tag the later one stands. A checkpoint that either side has removed stays so.
         let is_overtaken = records.is_unpublished(&update.key, &local)
             && (local.is_removed() || update.key.is_tag() && local.time() > update.body().time());
-        let if_free =
-            |project, name: &Option<String>| name.clone().filter(|name| registry.check_name_is_free(project, name).is_ok());
+        let if_free = |project, name: &Option<String>| {
+            name.clone().filter(|name| registry.check_name_is_free(project, name).is_ok())
+        };
         match (&update.key, update.body()) {
             (Key::Sandbox(_), Body::Sandbox(theirs)) => {
-                let record = SandboxRecord { name: if_free(&theirs.project, &theirs.name), ..as_seen_here(theirs)? };
+                let record =
+                    SandboxRecord { name: if_free(&theirs.project, &theirs.name), ..as_seen_here(theirs)? };
                 self.write(update, |change| change.add_sandbox(&record))?;
                 self.add_to_lineage(record.id.as_str(), update);
                 registry.add_stopped(record);
             }
             _ if is_overtaken => {}
             (_, Body::Checkpoint(theirs)) if local.is_removed() => {
-                let record = CheckpointRecord { name: if_free(&theirs.project, &theirs.name), ..theirs.clone() };
+                let record =
+                    CheckpointRecord { name: if_free(&theirs.project, &theirs.name), ..theirs.clone() };
                 self.write(update, |change| change.add_kept(&record))?;
                 self.add_to_lineage(&record.checkpoint.id.to_string(), update);
                 registry.add_durable_checkpoint(record);

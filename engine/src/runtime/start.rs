@@ -92,7 +92,9 @@ impl Runtime {
         let Surroundings { policy, authority, mounts, log } = surroundings;
         ensure!(has_agent || mounts.is_empty(), invalid!("a probe guest has no files, and so no mounts"));
         let console = self.consoles.watch(&worker)?;
-        for (point, error) in mounts.iter().filter_map(|mount| Some((&mount.point, mount.folder.as_ref().err()?))) {
+        for (point, error) in
+            mounts.iter().filter_map(|mount| Some((&mount.point, mount.folder.as_ref().err()?)))
+        {
             console.note(&format!("the mount on {} fails: {error}", point.path));
         }
         let own = console.clone();
@@ -102,7 +104,15 @@ impl Runtime {
         };
         let link = self.network.attach(worker.network().clone(), policy, note);
         let link = link.map_err(|error| failed!("cannot connect a guest to the network: {error}"))?;
-        Ok(Arc::new(Vm { worker: worker.into(), console, link, has_agent, mounts, authority: authority.into(), agent_version: OnceLock::new() }))
+        Ok(Arc::new(Vm {
+            worker: worker.into(),
+            console,
+            link,
+            has_agent,
+            mounts,
+            authority: authority.into(),
+            agent_version: OnceLock::new(),
+        }))
     }
 
     /// Ends a guest, and returns its last state as nobody's: a template.

@@ -32,7 +32,10 @@ pub(crate) struct Surroundings {
 impl Surroundings {
     /// For a guest that is no sandbox, and so has only rules for where it may go.
     pub fn limited_by(traffic: &Traffic) -> Result<Self> {
-        Ok(Self { policy: Policy { narrowing: traffic.narrowing()?, ..Policy::default() }, ..Self::default() })
+        Ok(Self {
+            policy: Policy { narrowing: traffic.narrowing()?, ..Policy::default() },
+            ..Self::default()
+        })
     }
 }
 
@@ -60,14 +63,22 @@ impl Attachment {
         match client::receive(&mut stream, |_| {}) {
             Ok(Reply::Done) => {}
             Err(forkling_protocol::Error::Failed(failure)) if failure.kind == FailureKind::Unsupported => {
-                return Err(conflict!("the agent that it booted with has no mounts; build its template again"));
+                return Err(conflict!(
+                    "the agent that it booted with has no mounts; build its template again"
+                ));
             }
-            other => return Err(failed!("its agent has not mounted it: {}", other.err().unwrap_or(forkling_protocol::Error::Unexpected))),
+            other => {
+                return Err(failed!(
+                    "its agent has not mounted it: {}",
+                    other.err().unwrap_or(forkling_protocol::Error::Unexpected)
+                ));
+            }
         }
         stream.set_read_timeout(None).map_err(Error::failed)?;
         let folder = self.folder.clone().ok();
         let session = folder.map(|folder| Session::new(folder, self.holder.clone(), self.point.read_only));
-        let serving = thread::Builder::new().name("mount".into()).spawn(move || Session::serve(session, stream));
+        let serving =
+            thread::Builder::new().name("mount".into()).spawn(move || Session::serve(session, stream));
         serving.map(drop).map_err(Error::failed)
     }
 }

@@ -104,7 +104,9 @@ impl Vm {
 
     fn serve_mounts(&self, streams: Vec<UnixStream>) -> Result<()> {
         self.mounts.iter().zip(streams).try_for_each(|(mount, stream)| {
-            mount.serve(stream, GREETING_TIME).map_err(|error| error.during(format_args!("cannot mount {}", mount.point.path)))
+            mount
+                .serve(stream, GREETING_TIME)
+                .map_err(|error| error.during(format_args!("cannot mount {}", mount.point.path)))
         })
     }
 
@@ -141,7 +143,8 @@ impl Vm {
             unix_nanos: now.as_nanos().try_into().unwrap_or(u64::MAX),
             seed: random_bytes(),
             identity: hostname.map(identity),
-            capacity: disk.map(|disk| Capacity { memory: self.worker.spec().memory_ranges(), disk_bytes: disk.size() }),
+            capacity: disk
+                .map(|disk| Capacity { memory: self.worker.spec().memory_ranges(), disk_bytes: disk.size() }),
             mounts: self.mounts.iter().map(|mount| mount.point.clone()).collect(),
             authority: self.authority.lock().clone(),
         };

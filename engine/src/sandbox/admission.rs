@@ -16,14 +16,20 @@ impl Sandboxes {
     pub fn admit_guests(&self, project: &Project, wanted: Demand) -> Result<Admission<'_>> {
         let running = || {
             let records = self.registry.running().into_iter().map(|(sandbox, _)| sandbox.record());
-            records.filter(|record| record.project == *project).map(|record| (record.id, record.shape)).collect()
+            records
+                .filter(|record| record.project == *project)
+                .map(|record| (record.id, record.shape))
+                .collect()
         };
         self.team.quotas.admit(project, self.team.projects.quota(project), wanted, running)
     }
 
     /// The same for sandboxes of one project.
     pub(super) fn admit_all(&self, records: &[SandboxRecord]) -> Result<Admission<'_>> {
-        self.admit_guests(&records[0].project, records.iter().map(|record| (record.id.clone(), record.shape)).collect())
+        self.admit_guests(
+            &records[0].project,
+            records.iter().map(|record| (record.id.clone(), record.shape)).collect(),
+        )
     }
 
     /// Refuses if `bytes` would eat into the host's reserve even without caches and idle sandboxes.

@@ -164,7 +164,9 @@ impl Sandboxes {
         let event = checkpoint.record.event("checkpoint.removed");
         match *stage {
             Stage::Removed => return Ok(()),
-            Stage::Durable => storage.catalog.write_freeing(|change| change.remove_kept(id).and(change.log(&event)))?,
+            Stage::Durable => {
+                storage.catalog.write_freeing(|change| change.remove_kept(id).and(change.log(&event)))?
+            }
             Stage::Sealed(_) => {}
         }
         *stage = Stage::Removed;

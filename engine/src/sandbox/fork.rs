@@ -54,7 +54,13 @@ impl Sandboxes {
         let record = SandboxRecord {
             id,
             name: options.name.clone(),
-            ..state::created(project, &options.template, options.shape, durable, options.settings.clone().into())
+            ..state::created(
+                project,
+                &options.template,
+                options.shape,
+                durable,
+                options.settings.clone().into(),
+            )
         };
         self.register_root(&record, &checkpoint, options.cpu_budget_ms.map(Duration::from_millis))?;
         let created = self.start_all(&checkpoint, &[record], None, None);
@@ -63,7 +69,8 @@ impl Sandboxes {
 
     /// The sandbox that already has the name, if it is what the options ask for.
     fn existing(&self, project: &Project, options: &CreateOptions) -> Result<Option<SandboxInfo>> {
-        let Some(sandbox) = options.name.as_ref().and_then(|name| self.registry.exact_sandbox(project, name)) else {
+        let Some(sandbox) = options.name.as_ref().and_then(|name| self.registry.exact_sandbox(project, name))
+        else {
             return Ok(None);
         };
         let record = sandbox.record();
@@ -157,7 +164,11 @@ impl Sandboxes {
     }
 
     /// Refuses new sandboxes that pass a limit or do not fit the host.
-    fn admit(&self, project: &Project, ForkOptions { count, settings, reboot: _ }: &ForkOptions) -> Result<Reservation> {
+    fn admit(
+        &self,
+        project: &Project,
+        ForkOptions { count, settings, reboot: _ }: &ForkOptions,
+    ) -> Result<Reservation> {
         if let Some(settings) = settings {
             settings.check()?;
             self.team.check_settings(project, settings)?;
@@ -185,7 +196,8 @@ impl Sandboxes {
         lineage.limit(record.id.as_str(), budget).expect("it has no descendants");
         drop(lineage);
         let event = record.event("sandbox.created");
-        let mut added = catalog.write(Survives::Crash, |change| change.add_sandbox(record).and_then(|()| change.log(&event)));
+        let mut added = catalog
+            .write(Survives::Crash, |change| change.add_sandbox(record).and_then(|()| change.log(&event)));
         // A template that was rebuilt or removed just now has taken its checkpoint's row with it.
         if added.is_err() && !catalog.has(checkpoint.id()) {
             added = catalog.write(Survives::PowerCut, |change| {
@@ -245,7 +257,9 @@ impl Sandboxes {
             self.storage.catalog.write_freeing(|change| {
                 records.iter().try_for_each(|record| {
                     change.remove_sandbox(&record.id)?;
-                    change.log(&record.event("sandbox.removed").because(format_args!("it did not start: {error}")))
+                    change.log(
+                        &record.event("sandbox.removed").because(format_args!("it did not start: {error}")),
+                    )
                 })
             })?;
             self.remove_from_lineage(records);

@@ -33,7 +33,12 @@ pub(crate) struct Sandboxes {
 }
 
 impl Sandboxes {
-    pub fn open(runtime: Arc<Runtime>, storage: Arc<Storage>, ownership: Ownership, team: Team) -> Result<Arc<Self>> {
+    pub fn open(
+        runtime: Arc<Runtime>,
+        storage: Arc<Storage>,
+        ownership: Ownership,
+        team: Team,
+    ) -> Result<Arc<Self>> {
         let registry = Registry::load(&storage.catalog)?;
         // The shapes that were paused last get spare workers.
         let mut statuses = registry.statuses();
@@ -116,7 +121,11 @@ impl Sandboxes {
     }
 
     /// Changes a sandbox's settings, durably.
-    pub fn configure(&self, guard: &SandboxGuard<'_>, change: impl FnOnce(&mut Settings)) -> Result<SandboxInfo> {
+    pub fn configure(
+        &self,
+        guard: &SandboxGuard<'_>,
+        change: impl FnOnce(&mut Settings),
+    ) -> Result<SandboxInfo> {
         self.configure_as(guard, Some("sandbox.updated"), change)
     }
 
@@ -139,7 +148,10 @@ impl Sandboxes {
             return Ok(record.info());
         }
         let [old, new] = [&before.settings, &record.settings];
-        ensure!(guest.is_none() || new.mounts == old.mounts, conflict!("a sandbox's mounts change only while it is paused"));
+        ensure!(
+            guest.is_none() || new.mounts == old.mounts,
+            conflict!("a sandbox's mounts change only while it is paused")
+        );
         if new.mounts != old.mounts || new.traffic.headers != old.traffic.headers {
             self.team.check_settings(&record.project, new)?;
         }

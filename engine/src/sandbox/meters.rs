@@ -18,7 +18,13 @@ impl Sandboxes {
         let cpu = now.0.saturating_sub(before);
         self.storage.catalog.lineage().charge(id.as_str(), cpu);
         let (project, settings) = &guest.account;
-        self.team.ledger.charge(project, &settings.metadata, cpu, guest.worker().spec().memory(), now.1 - since);
+        self.team.ledger.charge(
+            project,
+            &settings.metadata,
+            cpu,
+            guest.worker().spec().memory(),
+            now.1 - since,
+        );
     }
 
     /// Books all that has been used so far, and writes it to the catalog.
@@ -81,6 +87,12 @@ impl Sandboxes {
                 state: record.state,
             }
         };
-        Ok(self.registry.statuses().into_iter().filter(|status| status.record.project == *project).map(stats_of).collect())
+        Ok(self
+            .registry
+            .statuses()
+            .into_iter()
+            .filter(|status| status.record.project == *project)
+            .map(stats_of)
+            .collect())
     }
 }

@@ -59,7 +59,8 @@ impl Sandboxes {
 
         storage.persist(&checkpoint)?;
         let event = paused.event("sandbox.paused");
-        let commit = |_| storage.catalog.save_last_state(&paused, &checkpoint, &guest.vm.console.tail(), Some(&event));
+        let commit =
+            |_| storage.catalog.save_last_state(&paused, &checkpoint, &guest.vm.console.tail(), Some(&event));
         guest.journal.mark().supersede(commit).inspect_err(|_| storage.catalog.undo(&before))?;
 
         if !is_worth_keeping || !runtime.workers.has_room_to_keep(worker) {

@@ -34,7 +34,9 @@ impl OtherSide {
     fn add_to(&self, change: &mut Change<'_>) -> Result<()> {
         change.add_checkpoint(&self.checkpoint, self.record.checkpoint.sealed_at)?;
         change.add_kept(&self.record)?;
-        change.log(&self.record.event("checkpoint.created").because("it keeps what its sandbox did not go on with"))
+        change.log(
+            &self.record.event("checkpoint.created").because("it keeps what its sandbox did not go on with"),
+        )
     }
 }
 
@@ -96,7 +98,11 @@ impl Sandboxes {
             }
             change.remove_flushed_disk(&record.id)?;
             change.update_sandbox(&record, None)?;
-            let how = if chosen.memory.size() == 0 { "it booted its disk" } else { "it went back to its last durable state" };
+            let how = if chosen.memory.size() == 0 {
+                "it booted its disk"
+            } else {
+                "it went back to its last durable state"
+            };
             change.log(&record.event("sandbox.resumed").because(how))
         });
         recorded.inspect_err(|_| storage.catalog.undo(&before))?;
@@ -116,7 +122,8 @@ impl Sandboxes {
     /// Lets callers see a state that was set aside for a sandbox, once the catalog has it.
     pub fn list_side(&self, record: CheckpointRecord) -> CheckpointInfo {
         self.storage.catalog.lineage().add(&record.checkpoint.id.to_string(), Some(record.sandbox.as_str()));
-        self.deleted_files(&record.project, &record.settings).share(record.sandbox.as_str(), &record.checkpoint.id.to_string());
+        self.deleted_files(&record.project, &record.settings)
+            .share(record.sandbox.as_str(), &record.checkpoint.id.to_string());
         self.registry.add_durable_checkpoint(record)
     }
 

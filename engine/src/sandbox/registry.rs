@@ -97,7 +97,12 @@ impl Registry {
             checkpoints.remove(&replaced.id(), replaced.record.name.as_deref());
             self.deadlines.set(&replaced.id(), None);
         }
-        checkpoints.insert(&checkpoint.record.project, checkpoint.id(), checkpoint.record.name.as_deref(), checkpoint.clone());
+        checkpoints.insert(
+            &checkpoint.record.project,
+            checkpoint.id(),
+            checkpoint.record.name.as_deref(),
+            checkpoint.clone(),
+        );
         self.deadlines.set(&checkpoint.id(), checkpoint.record.expires_ms);
     }
 
@@ -183,7 +188,8 @@ impl Registry {
     }
 
     fn tagged_checkpoint(&self, project: &Project, reference: &str) -> Option<Arc<UserCheckpoint>> {
-        self.exact_checkpoint(project, reference).or_else(|| self.exact_checkpoint(project, untagged(reference)))
+        self.exact_checkpoint(project, reference)
+            .or_else(|| self.exact_checkpoint(project, untagged(reference)))
     }
 
     /// A sandbox or a checkpoint. A whole id or a name beats the start of an id.

@@ -30,7 +30,9 @@ impl Sandboxes {
     pub fn remove_here(&self, guard: &mut SandboxGuard<'_>) -> Result<()> {
         let Status { record, guest } = guard.status();
         let event = SandboxRecord { reason: None, ..record.clone() }.event("sandbox.removed");
-        self.storage.catalog.write_freeing(|change| change.remove_sandbox(&record.id).and(change.log(&event)))?;
+        self.storage
+            .catalog
+            .write_freeing(|change| change.remove_sandbox(&record.id).and(change.log(&event)))?;
         guard.mark_removed();
         // Before its streams break, so that whoever asks why learns that it is gone.
         self.registry.remove_sandbox(&record);

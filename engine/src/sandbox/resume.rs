@@ -89,7 +89,8 @@ impl Sandboxes {
         let mut may_be_recorded = false;
         let vm = self.runtime.start(&checkpoint, self.team.vm_options(record)?, |vm| {
             guard.note_vm(vm);
-            let event = (!std::mem::replace(&mut may_be_recorded, true)).then(|| record.event("sandbox.resumed"));
+            let event =
+                (!std::mem::replace(&mut may_be_recorded, true)).then(|| record.event("sandbox.resumed"));
             storage.catalog.save_sandbox(record, None, event.as_ref())
         });
         storage.hot.used(&checkpoint);

@@ -104,7 +104,12 @@ impl Sandboxes {
         let _operation = tracing::debug_span!("recovery point");
         let sealed = self.seal(&guard, Some(&guard.record().id))?;
         guest.progress.lock().note_save(Instant::now(), guest.worker().cpu_time());
-        Ok(Some(PendingSeal { sealed, sandbox: Arc::downgrade(sandbox), number: guard.count_seal(), event: None }))
+        Ok(Some(PendingSeal {
+            sealed,
+            sandbox: Arc::downgrade(sandbox),
+            number: guard.count_seal(),
+            event: None,
+        }))
     }
 
     /// Stores a seal, and lists it as `listed` if a user asked for it. It also becomes what its sandbox falls back to,

@@ -6,9 +6,9 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::{Sandbox, Sealed};
-use crate::{CheckpointInfo, EventInfo};
 use crate::storage::CheckpointRecord;
 use crate::util::rfc3339;
+use crate::{CheckpointInfo, EventInfo};
 
 pub(crate) struct UserCheckpoint {
     pub record: CheckpointRecord,

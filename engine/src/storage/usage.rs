@@ -37,8 +37,10 @@ impl Storage {
 
     /// The bytes that each group of holders needs, without those of the templates that come with Forkling.
     pub fn stored_by<K: Eq + Hash>(&self, group: impl Fn(&Holding) -> Option<K>) -> Result<HashMap<K, u64>> {
-        let is_built_in = |it: &Holding| it.holder.kind == HolderKind::Template && !it.holder.id.contains('@');
-        let (built_in, others): (Vec<_>, Vec<_>) = self.catalog.holdings()?.into_iter().partition(is_built_in);
+        let is_built_in =
+            |it: &Holding| it.holder.kind == HolderKind::Template && !it.holder.id.contains('@');
+        let (built_in, others): (Vec<_>, Vec<_>) =
+            self.catalog.holdings()?.into_iter().partition(is_built_in);
         let mut groups = HashMap::<K, (HashSet<_>, HashSet<_>)>::new();
         for holding in others.iter().filter(|holding| holding.holder.kind != HolderKind::BuildCache) {
             let Some(key) = group(holding) else { continue };
@@ -124,7 +126,9 @@ impl Storage {
         match holder.kind {
             HolderKind::Template => {
                 let (template, shape) = holder.id.split_once(',').unwrap_or_default();
-                self.catalog.write_freeing(|change| change.remove_template(&format!("{},{shape}", project.qualify(template))))
+                self.catalog.write_freeing(|change| {
+                    change.remove_template(&format!("{},{shape}", project.qualify(template)))
+                })
             }
             HolderKind::BuildCache => self.catalog.write_freeing(|change| change.keep_steps(0)),
             _ => Ok(()),

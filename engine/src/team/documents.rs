@@ -33,7 +33,8 @@ impl<T: Serialize + DeserializeOwned> Documents<T> {
     pub fn load(catalog: &Arc<Catalog>, kind: &'static str) -> Result<Self> {
         let parse = |(key, json): (String, String)| {
             // The parser's own words could quote a secret.
-            let parsed = serde_json::from_str(&json).map_err(|_| failed!("the catalog's {kind} {key} is damaged"))?;
+            let parsed =
+                serde_json::from_str(&json).map_err(|_| failed!("the catalog's {kind} {key} is damaged"))?;
             Ok((key, Arc::new(parsed)))
         };
         let all = catalog.documents(kind)?.into_iter().map(parse).collect::<Result<_>>()?;
@@ -56,7 +57,10 @@ impl<T: Serialize + DeserializeOwned> Documents<T> {
     pub fn of(&self, project: &Project) -> Vec<Arc<T>> {
         let start = key_in(project, "");
         let all = self.all.read();
-        all.range(start.clone()..).take_while(|(key, _)| key.starts_with(&start)).map(|(_, it)| it.clone()).collect()
+        all.range(start.clone()..)
+            .take_while(|(key, _)| key.starts_with(&start))
+            .map(|(_, it)| it.clone())
+            .collect()
     }
 
     pub fn edit(&self) -> Editor<'_, T> {

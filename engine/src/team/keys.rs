@@ -55,12 +55,16 @@ impl Keys {
         let others = self.list(project);
         let is_free = name != KeyInfo::HOME && others.iter().all(|other| other.name != name);
         ensure!(is_free, conflict!("the name {name} belongs to a key; revoke it or choose another name"));
-        ensure!(others.len() < MAX_KEYS, invalid!("a project has at most {MAX_KEYS} keys; revoke some first"));
+        ensure!(
+            others.len() < MAX_KEYS,
+            invalid!("a project has at most {MAX_KEYS} keys; revoke some first")
+        );
         // The E2B SDKs accept only keys of this form.
         let key = format!("e2b_{}", hex::encode(random_bytes::<20>()));
         let hash = blake3::hash(key.as_bytes()).to_string();
         let id = hash[..ID_LEN].to_owned();
-        let info = KeyInfo { id, name, project: project.clone(), role, created_at: rfc3339(SystemTime::now()) };
+        let info =
+            KeyInfo { id, name, project: project.clone(), role, created_at: rfc3339(SystemTime::now()) };
         editor.put(&info.id, Some(StoredKey { info: info.clone(), hash }), event("key.created", &info))?;
         Ok(NewKey { info, key })
     }
@@ -69,8 +73,11 @@ impl Keys {
         let editor = self.0.edit();
         let advice = "to replace the home's key, run `forkling stop` and delete its `key` file";
         ensure!(reference != KeyInfo::HOME || !project.is_default(), invalid!("{advice}"));
-        let found = self.list(project).into_iter().find(|info| info.id == reference || info.name == reference);
-        let info = found.ok_or_else(|| Error::not_found(format!("there is no key {reference:?}; `forkling key ls` lists them")))?;
+        let found =
+            self.list(project).into_iter().find(|info| info.id == reference || info.name == reference);
+        let info = found.ok_or_else(|| {
+            Error::not_found(format!("there is no key {reference:?}; `forkling key ls` lists them"))
+        })?;
         editor.put(&info.id, None, event("key.revoked", &info))
     }
 }

@@ -33,7 +33,14 @@ pub(crate) fn days(ReportOptions { since, until, .. }: &ReportOptions) -> Result
 
 impl Ledger {
     /// Books a guest that has used `cpu`, while it had `memory_bytes` for `time`.
-    pub fn charge(&self, project: &Project, labels: &Labels, cpu: Duration, memory_bytes: u64, time: Duration) {
+    pub fn charge(
+        &self,
+        project: &Project,
+        labels: &Labels,
+        cpu: Duration,
+        memory_bytes: u64,
+        time: Duration,
+    ) {
         let mut unsaved = self.0.lock();
         let spent = unsaved.entry((project.clone(), day(now_ms()), labels.clone())).or_default();
         spent[0] += cpu.as_secs_f64();
@@ -46,7 +53,9 @@ impl Ledger {
             return Ok(());
         }
         let saved = catalog.write(Survives::Crash, |change| {
-            taken.iter().try_for_each(|((project, day, labels), spent)| change.add_spent(project, *day, labels, *spent))
+            taken.iter().try_for_each(|((project, day, labels), spent)| {
+                change.add_spent(project, *day, labels, *spent)
+            })
         });
         saved.inspect_err(|_| {
             let mut unsaved = self.0.lock();

@@ -63,11 +63,15 @@ impl Team {
         let values = settings.traffic.headers.values().flat_map(|headers| headers.values());
         let mut references = values.flat_map(|value| forkling_net::references(value));
         let missing = references.find(|reference| self.secrets.vault(project).secret(reference).is_none());
-        missing.map_or(Ok(()), |_| Err(invalid!("a header rule names a secret that the project does not have")))
+        missing
+            .map_or(Ok(()), |_| Err(invalid!("a header rule names a secret that the project does not have")))
     }
 
     /// The sandbox's rules for its way out, and the certificate that its guest must trust for them.
-    pub fn policy(&self, SandboxRecord { project, settings, .. }: &SandboxRecord) -> Result<(Policy, Option<String>)> {
+    pub fn policy(
+        &self,
+        SandboxRecord { project, settings, .. }: &SandboxRecord,
+    ) -> Result<(Policy, Option<String>)> {
         let policy = settings.policy(settings.uses_proxy().then(|| self.secrets.vault(project)))?;
         let authority = settings.uses_proxy().then(|| self.secrets.authority()).transpose()?;
         Ok((policy, authority.map(|authority| authority.certificate().to_owned())))
@@ -84,15 +88,21 @@ impl Team {
             Attachment { point, folder: resolved.map(|(_, folder)| folder), holder: id.to_string() }
         };
         let (policy, authority) = self.policy(record)?;
-        let mut surroundings =
-            Surroundings { policy, authority, mounts: settings.mounts.iter().map(attachment).collect(), log: None };
+        let mut surroundings = Surroundings {
+            policy,
+            authority,
+            mounts: settings.mounts.iter().map(attachment).collect(),
+            log: None,
+        };
         if settings.traffic.log {
             let (catalog, project, id) = (self.storage.catalog.clone(), project.clone(), id.clone());
             surroundings.log = Some(Arc::new(move |verdict, line| {
                 let kind = if verdict == Verdict::Reached { "network.reached" } else { "network.denied" };
                 let event = EventInfo::of_network(&project, kind, &id, line);
                 let logged = catalog.write(Survives::Crash, |change| change.log(&event));
-                logged.unwrap_or_else(|error| tracing::warn!("cannot log a connection of sandbox {id}: {error}"));
+                logged.unwrap_or_else(|error| {
+                    tracing::warn!("cannot log a connection of sandbox {id}: {error}")
+                });
             }));
         }
         Ok(VmOptions { id: Some(id), shape: *shape, surroundings, at_any_risk: false })
@@ -102,10 +112,15 @@ impl Team {
     pub fn remove_project(&self, project: &Project) -> Result<()> {
         self.keys.list(project).iter().try_for_each(|key| self.keys.revoke(project, &key.id))?;
         self.secrets.list(project).iter().try_for_each(|secret| self.secrets.remove(project, &secret.id))?;
-        self.webhooks.list(project).iter().try_for_each(|webhook| self.webhooks.remove(project, &webhook.id))?;
+        self.webhooks
+            .list(project)
+            .iter()
+            .try_for_each(|webhook| self.webhooks.remove(project, &webhook.id))?;
         let catalog = &self.storage.catalog;
         self.ledger.save(catalog)?;
-        catalog.write_freeing(|change| change.remove_events(project).and(change.remove_spent(project, u32::MAX)))?;
+        catalog.write_freeing(|change| {
+            change.remove_events(project).and(change.remove_spent(project, u32::MAX))
+        })?;
         self.projects.remove(project)
     }
 }

@@ -27,13 +27,17 @@ impl Projects {
 
     pub fn find(&self, project: &Project) -> Result<ProjectInfo> {
         let exists = project.is_default() || self.0.get(project.as_str()).is_some();
-        ensure!(exists, Error::not_found(format!("there is no project {project}; `forkling project ls` lists them")));
+        ensure!(
+            exists,
+            Error::not_found(format!("there is no project {project}; `forkling project ls` lists them"))
+        );
         Ok(ProjectInfo { name: project.clone(), quota: self.quota(project) })
     }
 
     /// The default one, and then the others by name.
     pub fn list(&self) -> Vec<ProjectInfo> {
-        let others = self.0.all().into_iter().filter(|info| !info.name.is_default()).map(|info| (*info).clone());
+        let others =
+            self.0.all().into_iter().filter(|info| !info.name.is_default()).map(|info| (*info).clone());
         self.find(&Project::default()).into_iter().chain(others).collect()
     }
 

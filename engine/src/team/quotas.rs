@@ -36,7 +36,10 @@ impl Drop for Admission<'_> {
 }
 
 fn refusal(project: &Project, limit: String, needed: String) -> Error {
-    Error::new(ErrorKind::Quota, format!("the project {project} has a quota of {limit}, and this would need {needed}"))
+    Error::new(
+        ErrorKind::Quota,
+        format!("the project {project} has a quota of {limit}, and this would need {needed}"),
+    )
 }
 
 /// How many guests there are, their vCPUs and their memory. One that comes twice counts once, at its larger size.
@@ -51,7 +54,13 @@ fn totals<'a>(guests: impl Iterator<Item = &'a (SandboxId, Shape)>) -> [u64; 3] 
 
 impl Quotas {
     /// `running` gives the project's guests that are listed.
-    pub fn admit(&self, project: &Project, quota: Quota, wanted: Demand, running: impl FnOnce() -> Demand) -> Result<Admission<'_>> {
+    pub fn admit(
+        &self,
+        project: &Project,
+        quota: Quota,
+        wanted: Demand,
+        running: impl FnOnce() -> Demand,
+    ) -> Result<Admission<'_>> {
         let limits = [quota.running, quota.vcpus, quota.memory_bytes];
         if limits == [None; 3] {
             return Ok(Admission(None));
@@ -61,8 +70,11 @@ impl Quotas {
         let running = running();
         let present = || running.iter().chain(starting.iter().flat_map(|demand| demand.iter()));
         let [before, after] = [totals(present()), totals(present().chain(&wanted))];
-        let words: [fn(u64) -> String; 3] =
-            [|count| format!("{count} running sandboxes"), |count| format!("{count} vCPUs"), |bytes| format!("{} of memory", format_size(bytes))];
+        let words: [fn(u64) -> String; 3] = [
+            |count| format!("{count} running sandboxes"),
+            |count| format!("{count} vCPUs"),
+            |bytes| format!("{} of memory", format_size(bytes)),
+        ];
         for (index, limit) in limits.into_iter().enumerate() {
             if let Some(limit) = limit.filter(|limit| after[index] > before[index].max(*limit)) {
                 return Err(refusal(project, words[index](limit), words[index](after[index])));
@@ -74,7 +86,13 @@ impl Quotas {
     }
 
     /// Refuses what needs `more` bytes, or with 0 any that it will come to need.
-    pub fn check_stored(&self, project: &Project, quota: Quota, more: u64, count: impl FnOnce() -> Result<u64>) -> Result<()> {
+    pub fn check_stored(
+        &self,
+        project: &Project,
+        quota: Quota,
+        more: u64,
+        count: impl FnOnce() -> Result<u64>,
+    ) -> Result<()> {
         let Some(limit) = quota.stored_bytes else { return Ok(()) };
         let fits = |stored: u64| stored.saturating_add(more) <= limit;
         let known = self.stored.lock().get(project).copied();
@@ -83,7 +101,14 @@ impl Quotas {
         }
         let needed = count()?.saturating_add(more);
         self.stored.lock().insert(project.clone(), (Instant::now(), needed));
-        ensure!(needed <= limit, refusal(project, format!("{} stored", format_size(limit)), format!("over {}", format_size(needed))));
+        ensure!(
+            needed <= limit,
+            refusal(
+                project,
+                format!("{} stored", format_size(limit)),
+                format!("over {}", format_size(needed))
+            )
+        );
         Ok(())
     }
 
@@ -94,7 +119,8 @@ impl Quotas {
         let paid_until = all.entry(project.clone()).or_insert(now);
         let cost = second.checked_div(rate.try_into().unwrap_or(u32::MAX));
         let next = cost.map(|cost| now.max(*paid_until) + cost).filter(|next| *next <= now + second);
-        let too_fast = || format!("the project {project} has a quota of {rate} requests a second; try again shortly");
+        let too_fast =
+            || format!("the project {project} has a quota of {rate} requests a second; try again shortly");
         *paid_until = next.ok_or_else(|| Error::new(ErrorKind::RateLimited, too_fast()))?;
         Ok(())
     }
@@ -121,7 +147,11 @@ mod tests {
     fn a_seconds_requests_may_come_at_once() {
         let (quotas, project, start) = (Quotas::default(), Project::default(), Instant::now());
         let quota = Quota { requests_per_second: Some(10), ..Quota::default() };
-        let taken = |ms| (0..99).filter(|_| quotas.count_request(&project, quota, start + Duration::from_millis(ms)).is_ok()).count();
+        let taken = |ms| {
+            (0..99)
+                .filter(|_| quotas.count_request(&project, quota, start + Duration::from_millis(ms)).is_ok())
+                .count()
+        };
         assert_eq!([0, 250, 9000].map(taken), [10, 2, 10]);
     }
 }

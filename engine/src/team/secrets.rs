@@ -41,14 +41,25 @@ fn check(name: &str, SecretOptions { value, hosts, metadata, .. }: &SecretOption
     let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
     ensure!(
         is_plain && (1..=MAX_NAME).contains(&name.len()) && !name.starts_with(ID_PREFIX),
-        invalid!("{name:?} cannot be a secret's name: use up to {MAX_NAME} letters, digits, '_' and '-', not starting with {ID_PREFIX}")
+        invalid!(
+            "{name:?} cannot be a secret's name: use up to {MAX_NAME} letters, digits, '_' and '-', not starting with {ID_PREFIX}"
+        )
     );
     ensure!((1..=MAX_VALUE).contains(&value.len()), invalid!("a secret's value has 1 to {MAX_VALUE} bytes"));
     let fits_a_header = !value.contains(|c: char| c.is_control() && c != '\t');
-    ensure!(fits_a_header, invalid!("a secret's value goes into a header, so it cannot have a line break or another control character"));
+    ensure!(
+        fits_a_header,
+        invalid!(
+            "a secret's value goes into a header, so it cannot have a line break or another control character"
+        )
+    );
     Domains::parse(hosts.as_deref().unwrap_or_default()).map_err(Error::invalid)?;
-    let notes = metadata.iter().flatten().flat_map(|(name, value)| [name, value]).chain(hosts.iter().flatten());
-    ensure!(notes.map(String::len).sum::<usize>() <= MAX_NOTES, invalid!("a secret's hosts and metadata may take 8 KiB"));
+    let notes =
+        metadata.iter().flatten().flat_map(|(name, value)| [name, value]).chain(hosts.iter().flatten());
+    ensure!(
+        notes.map(String::len).sum::<usize>() <= MAX_NOTES,
+        invalid!("a secret's hosts and metadata may take 8 KiB")
+    );
     Ok(())
 }
 
@@ -66,8 +77,10 @@ impl Secrets {
     /// By its id, or its name in any case.
     pub fn find(&self, project: &Project, reference: &str) -> Result<SecretInfo> {
         let by_name = self.all.get(&key_in(project, &reference.to_ascii_lowercase()));
-        let found = by_name.or_else(|| self.all.of(project).into_iter().find(|stored| stored.info.id == reference));
-        let missing = || Error::not_found(format!("there is no secret {reference:?}; `forkling secret ls` lists them"));
+        let found =
+            by_name.or_else(|| self.all.of(project).into_iter().find(|stored| stored.info.id == reference));
+        let missing =
+            || Error::not_found(format!("there is no secret {reference:?}; `forkling secret ls` lists them"));
         Ok(found.ok_or_else(missing)?.info.clone())
     }
 
@@ -76,13 +89,20 @@ impl Secrets {
         check(&name, &options)?;
         let editor = self.all.edit();
         ensure!(self.find(project, &name).is_err(), conflict!("the secret {name} exists"));
-        ensure!(self.all.of(project).len() < MAX_SECRETS, invalid!("a project has at most {MAX_SECRETS} secrets"));
+        ensure!(
+            self.all.of(project).len() < MAX_SECRETS,
+            invalid!("a project has at most {MAX_SECRETS} secrets")
+        );
         let SecretOptions { value, hosts, metadata, randomized_placeholder } = options;
         let random = || hex::encode(random_bytes::<16>());
         let now = rfc3339(SystemTime::now());
         let info = SecretInfo {
             id: format!("{ID_PREFIX}{}", random()),
-            placeholder: placeholder(&if randomized_placeholder { format!("{RANDOM_PREFIX}{}", random()) } else { name.clone() }),
+            placeholder: placeholder(&if randomized_placeholder {
+                format!("{RANDOM_PREFIX}{}", random())
+            } else {
+                name.clone()
+            }),
             name,
             randomized_placeholder,
             hosts: hosts.unwrap_or_default(),
@@ -92,7 +112,9 @@ impl Secrets {
             updated_at: now,
         };
         let stored = StoredSecret { info: info.clone(), value };
-        editor.put(&key_in(project, &info.name), Some(stored), event(project, "secret.created", &info)).map(|()| info)
+        editor
+            .put(&key_in(project, &info.name), Some(stored), event(project, "secret.created", &info))
+            .map(|()| info)
     }
 
     pub fn update(&self, project: &Project, reference: &str, options: SecretOptions) -> Result<SecretInfo> {
@@ -104,7 +126,9 @@ impl Secrets {
         info.version += 1;
         info.updated_at = rfc3339(SystemTime::now());
         let stored = StoredSecret { info: info.clone(), value: options.value };
-        editor.put(&key_in(project, &info.name), Some(stored), event(project, "secret.updated", &info)).map(|()| info)
+        editor
+            .put(&key_in(project, &info.name), Some(stored), event(project, "secret.updated", &info))
+            .map(|()| info)
     }
 
     pub fn remove(&self, project: &Project, reference: &str) -> Result<()> {
@@ -144,7 +168,8 @@ impl Vault for ProjectVault {
             false => Vec::from_iter(secrets.all.get(&key_in(project, &reference.to_ascii_lowercase()))),
         };
         let wanted = placeholder(reference);
-        let stored = candidates.into_iter().find(|stored| stored.info.placeholder.eq_ignore_ascii_case(&wanted))?;
+        let stored =
+            candidates.into_iter().find(|stored| stored.info.placeholder.eq_ignore_ascii_case(&wanted))?;
         Some(SecretValue { value: stored.value.clone(), hosts: Domains::parse(&stored.info.hosts).ok()? })
     }
 

@@ -13,7 +13,10 @@ use serde::{Deserialize, Serialize};
 use super::documents::{Documents, key_in};
 use crate::storage::Catalog;
 use crate::util::{random_uuid, rfc3339};
-use crate::{Error, EventInfo, Home, HostFolder, Mount, Project, Result, VolumeInfo, VolumeOptions, check_name, format_size};
+use crate::{
+    Error, EventInfo, Home, HostFolder, Mount, Project, Result, VolumeInfo, VolumeOptions, check_name,
+    format_size,
+};
 
 const MAX_VOLUMES: usize = 10_000;
 const SIZES: [u64; 2] = [1 << 20, 1 << 50];
@@ -41,7 +44,8 @@ pub(crate) struct Volumes {
 pub fn check_host_folders(home: &Home, folders: &[HostFolder]) -> Result<()> {
     let home = home.path().canonicalize().unwrap_or_else(|_| home.path().to_owned());
     for HostFolder { path, .. } in folders {
-        let refuse = |why: &dyn std::fmt::Display| invalid!("cannot offer the folder {path:?} for mounts: {why}");
+        let refuse =
+            |why: &dyn std::fmt::Display| invalid!("cannot offer the folder {path:?} for mounts: {why}");
         ensure!(path.is_absolute(), refuse(&"write its absolute path"));
         let real = path.canonicalize().map_err(|error| refuse(&error))?;
         ensure!(real.is_dir(), refuse(&"it is not a folder"));
@@ -52,7 +56,10 @@ pub fn check_host_folders(home: &Home, folders: &[HostFolder]) -> Result<()> {
 
 fn check_size(bytes: u64) -> Result<()> {
     let [least, most, size] = [SIZES[0], SIZES[1], bytes].map(format_size);
-    ensure!((SIZES[0]..=SIZES[1]).contains(&bytes), invalid!("a volume's size is {least} to {most}, not {size}"));
+    ensure!(
+        (SIZES[0]..=SIZES[1]).contains(&bytes),
+        invalid!("a volume's size is {least} to {most}, not {size}")
+    );
     Ok(())
 }
 
@@ -83,8 +90,10 @@ impl Volumes {
     /// By its name or its id.
     pub fn find(&self, project: &Project, reference: &str) -> Result<VolumeInfo> {
         let by_name = self.all.get(&key_in(project, reference));
-        let found = by_name.or_else(|| self.all.of(project).into_iter().find(|stored| stored.info.id == reference));
-        let missing = || Error::not_found(format!("there is no volume {reference:?}; `forkling volume ls` lists them"));
+        let found =
+            by_name.or_else(|| self.all.of(project).into_iter().find(|stored| stored.info.id == reference));
+        let missing =
+            || Error::not_found(format!("there is no volume {reference:?}; `forkling volume ls` lists them"));
         Ok(found.ok_or_else(missing)?.info.clone())
     }
 
@@ -108,31 +117,55 @@ impl Volumes {
 
     /// The first time after a start, this reads all its folders.
     pub fn measured(&self, info: VolumeInfo) -> Result<VolumeInfo> {
-        let used_bytes = self.folder(&info)?.used().map_err(Error::on_file("measure", &self.path.join(&info.id)))?;
+        let used_bytes =
+            self.folder(&info)?.used().map_err(Error::on_file("measure", &self.path.join(&info.id)))?;
         Ok(VolumeInfo { used_bytes, ..info })
     }
 
     /// `admit` is asked whether the project may have so many bytes more.
-    pub fn create(&self, project: &Project, options: VolumeOptions, admit: impl FnOnce(u64) -> Result<()>) -> Result<VolumeInfo> {
+    pub fn create(
+        &self,
+        project: &Project,
+        options: VolumeOptions,
+        admit: impl FnOnce(u64) -> Result<()>,
+    ) -> Result<VolumeInfo> {
         let VolumeOptions { name, size_bytes } = options;
         check_name(&name)?;
         check_size(size_bytes)?;
         let editor = self.all.edit();
         ensure!(self.find(project, &name).is_err(), conflict!("the volume {name} exists"));
-        ensure!(self.all.of(project).len() < MAX_VOLUMES, invalid!("a project has at most {MAX_VOLUMES} volumes"));
+        ensure!(
+            self.all.of(project).len() < MAX_VOLUMES,
+            invalid!("a project has at most {MAX_VOLUMES} volumes")
+        );
         admit(size_bytes)?;
-        let info = VolumeInfo { id: random_uuid(), name, size_bytes, used_bytes: 0, created_at: rfc3339(SystemTime::now()) };
+        let info = VolumeInfo {
+            id: random_uuid(),
+            name,
+            size_bytes,
+            used_bytes: 0,
+            created_at: rfc3339(SystemTime::now()),
+        };
         let event = EventInfo::new(project, "volume.created", &info.id, Some(&info.name));
         let stored = StoredVolume { project: project.clone(), info: info.clone() };
         editor.put(&key_in(project, &info.name), Some(stored), Some(event)).map(|()| info)
     }
 
-    pub fn resize(&self, project: &Project, reference: &str, size_bytes: u64, admit: impl FnOnce(u64) -> Result<()>) -> Result<VolumeInfo> {
+    pub fn resize(
+        &self,
+        project: &Project,
+        reference: &str,
+        size_bytes: u64,
+        admit: impl FnOnce(u64) -> Result<()>,
+    ) -> Result<VolumeInfo> {
         check_size(size_bytes)?;
         let editor = self.all.edit();
         let old = self.find(project, reference)?;
         let used_bytes = self.measured(old.clone())?.used_bytes;
-        ensure!(size_bytes >= used_bytes, conflict!("the volume {} holds {}", old.name, format_size(used_bytes)));
+        ensure!(
+            size_bytes >= used_bytes,
+            conflict!("the volume {} holds {}", old.name, format_size(used_bytes))
+        );
         if size_bytes > old.size_bytes {
             admit(size_bytes - old.size_bytes)?;
         }
@@ -155,7 +188,9 @@ impl Volumes {
         let path = self.path.join(&info.id);
         let doomed = path.with_added_extension(REMOVED);
         if path.exists() {
-            fs::rename(&path, &doomed).and_then(|()| fs::remove_dir_all(&doomed)).map_err(Error::on_file("delete", &path))?;
+            fs::rename(&path, &doomed)
+                .and_then(|()| fs::remove_dir_all(&doomed))
+                .map_err(Error::on_file("delete", &path))?;
         }
         Ok(())
     }
@@ -168,13 +203,22 @@ impl Volumes {
             return Ok((info.id.clone(), self.folder(&info)?));
         }
         let offered = self.host_folders.iter().filter(|folder| folder.projects.contains(project));
-        let mut around = offered.filter_map(|folder| Some((folder, Path::new(source).strip_prefix(&folder.path).ok()?))).peekable();
+        let mut around = offered
+            .filter_map(|folder| Some((folder, Path::new(source).strip_prefix(&folder.path).ok()?)))
+            .peekable();
         let advice = "the operator can list it under [[folders]] in the home's config.toml";
-        ensure!(around.peek().is_some(), Error::forbidden(format!("the host's folder {source} is not offered for mounts; {advice}")));
-        let read_only = || Error::forbidden(format!("the host's folder {source} is offered only for reading"));
-        let (allowed, within) = around.find(|(folder, _)| folder.writable || !mount.is_writable()).ok_or_else(read_only)?;
+        ensure!(
+            around.peek().is_some(),
+            Error::forbidden(format!("the host's folder {source} is not offered for mounts; {advice}"))
+        );
+        let read_only =
+            || Error::forbidden(format!("the host's folder {source} is offered only for reading"));
+        let (allowed, within) =
+            around.find(|(folder, _)| folder.writable || !mount.is_writable()).ok_or_else(read_only)?;
         let folder = Folder::of_host(&allowed.path, within).map_err(|error| match error {
-            forkling_volume::Errno::XDEV => Error::forbidden(format!("{source} leads out of {}", allowed.path.display())),
+            forkling_volume::Errno::XDEV => {
+                Error::forbidden(format!("{source} leads out of {}", allowed.path.display()))
+            }
             other => invalid!("cannot mount {source}: {other}"),
         })?;
         Ok((source.clone(), folder.into()))

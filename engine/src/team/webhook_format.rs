@@ -36,7 +36,8 @@ pub(super) fn team_id(project: &Project) -> String {
 /// The body for an event, if it has one of the `wanted` types.
 pub(super) fn body(event: &EventInfo, wanted: &[String]) -> Option<Vec<u8>> {
     let EventInfo { id, time, project, kind, subject, actor, reason, source, template, metadata, .. } = event;
-    let (end, label, _) = TYPES.into_iter().find(|(end, _, kinds)| kinds.contains(&&**kind) && wanted.contains(&full(end)))?;
+    let (end, label, _) =
+        TYPES.into_iter().find(|(end, _, kinds)| kinds.contains(&&**kind) && wanted.contains(&full(end)))?;
     let mut data = json!({
         "sandbox_metadata": metadata,
         "forkling": { "kind": kind, "subject": subject, "source": source, "actor": actor, "reason": reason },

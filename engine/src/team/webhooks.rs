@@ -85,7 +85,10 @@ impl Webhooks {
     pub fn start(self: &Arc<Self>) -> Result<()> {
         let weak = Arc::downgrade(self);
         self.catalog.event_signal.listen(move || {
-            weak.upgrade().iter().filter(|webhooks| !webhooks.all.is_empty()).for_each(|webhooks| webhooks.dispatcher.request());
+            weak.upgrade()
+                .iter()
+                .filter(|webhooks| !webhooks.all.is_empty())
+                .for_each(|webhooks| webhooks.dispatcher.request());
         });
         let webhooks = self.clone();
         self.dispatcher.start("webhooks", DELAY, move || webhooks.dispatch()).map_err(Error::failed)?;
@@ -99,7 +102,8 @@ impl Webhooks {
 
     fn describe(&self, stored: &StoredWebhook) -> WebhookInfo {
         let progress = self.progress.lock();
-        let failure = progress.get(&stored.key()).and_then(|progress| Some(progress.failure.as_ref()?.why.clone()));
+        let failure =
+            progress.get(&stored.key()).and_then(|progress| Some(progress.failure.as_ref()?.why.clone()));
         WebhookInfo { failure, ..stored.info.clone() }
     }
 
@@ -111,7 +115,8 @@ impl Webhooks {
     }
 
     fn stored(&self, project: &Project, id: &str) -> Result<StoredWebhook> {
-        let missing = || Error::not_found(format!("there is no webhook {id:?}; `forkling webhook ls` lists them"));
+        let missing =
+            || Error::not_found(format!("there is no webhook {id:?}; `forkling webhook ls` lists them"));
         Ok(StoredWebhook::clone(&*self.all.get(&key_in(project, id)).ok_or_else(missing)?))
     }
 
@@ -120,8 +125,14 @@ impl Webhooks {
     }
 
     /// A name that does not resolve now may later. Each delivery checks its address again.
-    fn check(&self, WebhookOptions { name, url, events, signature_secret, .. }: &WebhookOptions) -> Result<()> {
-        let fits = [name, url, signature_secret].into_iter().flatten().all(|text| (1..=MAX_TEXT).contains(&text.len()));
+    fn check(
+        &self,
+        WebhookOptions { name, url, events, signature_secret, .. }: &WebhookOptions,
+    ) -> Result<()> {
+        let fits = [name, url, signature_secret]
+            .into_iter()
+            .flatten()
+            .all(|text| (1..=MAX_TEXT).contains(&text.len()));
         ensure!(fits, invalid!("a webhook's name, address and secret each have 1 to {MAX_TEXT} bytes"));
         if let Some(unknown) = events.iter().flatten().find(|wanted| !all_types().contains(wanted)) {
             return Err(invalid!("{unknown:?} is not a type of event; use {}", all_types().join(", ")));
@@ -161,7 +172,10 @@ impl Webhooks {
 
     /// One that begins with the next event.
     fn blank(&self, project: &Project) -> Result<StoredWebhook> {
-        ensure!(self.all.of(project).len() < MAX_WEBHOOKS, invalid!("a project has at most {MAX_WEBHOOKS} webhooks"));
+        ensure!(
+            self.all.of(project).len() < MAX_WEBHOOKS,
+            invalid!("a project has at most {MAX_WEBHOOKS} webhooks")
+        );
         let latest = self.catalog.events(project, &EventOptions { limit: 1, ..EventOptions::default() })?;
         let info = WebhookInfo {
             id: random_uuid(),
@@ -192,14 +206,18 @@ impl Webhooks {
             let key = stored.key();
             let mut all = self.progress.lock();
             let progress = all.entry(key.clone()).or_default();
-            let wait = progress.failure.as_ref().and_then(|failure| failure.retry_at.checked_duration_since(Instant::now()));
+            let wait = progress
+                .failure
+                .as_ref()
+                .and_then(|failure| failure.retry_at.checked_duration_since(Instant::now()));
             if progress.is_busy {
                 progress.has_more = true;
             } else if let Some(wait) = wait {
                 self.dispatcher.request_in(wait);
             } else {
                 let webhooks = self.clone();
-                progress.is_busy = thread::Builder::new().name("webhook".into()).spawn(move || webhooks.run(&key)).is_ok();
+                progress.is_busy =
+                    thread::Builder::new().name("webhook".into()).spawn(move || webhooks.run(&key)).is_ok();
             }
         }
     }
@@ -223,7 +241,8 @@ impl Webhooks {
         while let Some(stored) = self.all.get(key) {
             let options = EventOptions { after: Some(stored.place), ..EventOptions::default() };
             let events = self.catalog.events(&stored.project, &options)?;
-            let wanted = |event| Some((event, body(event, &stored.info.events).filter(|_| stored.info.enabled)?));
+            let wanted =
+                |event| Some((event, body(event, &stored.info.events).filter(|_| stored.info.enabled)?));
             let place = match (events.iter().find_map(wanted), events.last()) {
                 (Some((event, body)), _) => self.deliver(&stored, event, body).map(|()| event.sequence)?,
                 (None, Some(last)) => last.sequence,
@@ -259,7 +278,10 @@ impl Webhooks {
             Ok(status) => failed!("it answered {status}"),
             Err(error) => Error::failed(error),
         };
-        let age = humantime::parse_rfc3339(&event.time).ok().and_then(|time| time.elapsed().ok()).unwrap_or_default();
+        let age = humantime::parse_rfc3339(&event.time)
+            .ok()
+            .and_then(|time| time.elapsed().ok())
+            .unwrap_or_default();
         ensure!(failure.as_ref().is_some_and(|failure| failure.since.elapsed().min(age) > PATIENCE), error);
         tracing::warn!("the webhook {} goes without the event {}: {error}", stored.info.id, event.id);
         Ok(())

@@ -9,8 +9,8 @@ use crate::sandbox::Sandboxes;
 use crate::storage::{Blueprint, BuildRecord, Survives};
 use crate::util::{KeyedLocks, rfc3339};
 use crate::{
-    Baseline, DEFAULT_TAG, Egress, Error, EventInfo, Home, Project, Result, TagInfo, TemplateInfo, check_name, is_built_in,
-    is_reserved, split_template,
+    Baseline, DEFAULT_TAG, Egress, Error, EventInfo, Home, Project, Result, TagInfo, TemplateInfo,
+    check_name, is_built_in, is_reserved, split_template,
 };
 
 pub(crate) struct Templates {

@@ -233,7 +233,11 @@ impl BuildOptions {
             Some(Source::Dockerfile { context, .. }) => context.iter().collect(),
             Some(Source::Steps { steps, .. }) => {
                 let actions = steps.iter().map(|step| &step.action);
-                actions.filter_map(|action| if let Action::Copy { archive, .. } = action { Some(archive) } else { None }).collect()
+                actions
+                    .filter_map(
+                        |action| if let Action::Copy { archive, .. } = action { Some(archive) } else { None },
+                    )
+                    .collect()
             }
             Some(Source::Image(_) | Source::Sandbox(_)) | None => Vec::new(),
         }

@@ -153,7 +153,8 @@ impl Templates {
         let boot = || {
             let checkpoint = {
                 let files = storage.store.load(files.id)?;
-                Builder::new(self, project, *shape, &Cancel::default(), &|_| ()).reshape(&files, &build.blueprint)?
+                Builder::new(self, project, *shape, &Cancel::default(), &|_| ())
+                    .reshape(&files, &build.blueprint)?
             };
             self.save(&key, &fingerprint, checkpoint, Some(&build))
         };

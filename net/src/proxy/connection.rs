@@ -95,7 +95,8 @@ async fn serve(mut passage: Passage, guest: &mut UnixStream) -> Option<()> {
                 let acceptor = policy.injection.authority().and_then(|authority| authority.acceptor(&name));
                 let accepted = timeout(HELLO_TIME, acceptor.ok()?.accept(guest)).await.ok()?;
                 let why = "the program does not trust the proxy's certificate, or does not speak HTTP/1.1";
-                let guest = accepted.ok().or_else(|| passage.gate.deny(format_args!("{TLS} to {name}"), why))?;
+                let guest =
+                    accepted.ok().or_else(|| passage.gate.deny(format_args!("{TLS} to {name}"), why))?;
                 return http::serve(passage, Some(name), guest).await;
             }
         }

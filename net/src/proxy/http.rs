@@ -40,7 +40,8 @@ struct Forwarder {
 fn host_of(request: &Request<Incoming>) -> Option<String> {
     let name = |authority: &Authority| authority.host().trim_end_matches('.').to_ascii_lowercase();
     let [header] = Vec::from_iter(request.headers().get_all(header::HOST))[..] else { return None };
-    let header = Authority::try_from(header.as_bytes()).ok().filter(|header| !header.as_str().contains('@'))?;
+    let header =
+        Authority::try_from(header.as_bytes()).ok().filter(|header| !header.as_str().contains('@'))?;
     Some(name(&header)).filter(|host| request.uri().authority().is_none_or(|own| name(own) == *host))
 }
 
@@ -49,7 +50,10 @@ fn failed(error: impl std::fmt::Display) -> Refusal {
 }
 
 impl Forwarder {
-    async fn handshake(&mut self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> hyper::Result<SendRequest<Incoming>> {
+    async fn handshake(
+        &mut self,
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    ) -> hyper::Result<SendRequest<Incoming>> {
         let mut builder = client::Builder::new();
         let (sender, connection) = builder.preserve_header_case(true).handshake(TokioIo::new(stream)).await?;
         while self.tasks.try_join_next().is_some() {}
@@ -81,10 +85,17 @@ impl Forwarder {
 
     /// The host that the request may go to. Where any protocol may pass, it need name none.
     async fn admit(&mut self, request: &Request<Incoming>) -> Result<String, Refusal> {
-        let denied = || (StatusCode::FORBIDDEN, "the sandbox may not reach that host; `forkling logs` says why".to_owned());
+        let denied = || {
+            (
+                StatusCode::FORBIDDEN,
+                "the sandbox may not reach that host; `forkling logs` says why".to_owned(),
+            )
+        };
         match (host_of(request), &self.tls_name) {
             (Some(host), Some(name)) if host == *name => Ok(host),
-            (_, Some(name)) => Err((StatusCode::MISDIRECTED_REQUEST, format!("this connection is only for {name}"))),
+            (_, Some(name)) => {
+                Err((StatusCode::MISDIRECTED_REQUEST, format!("this connection is only for {name}")))
+            }
             (Some(host), None) if crate::destination::is_name(&host) => {
                 let has_moved = self.passage.admit(HTTP, &host).await.ok_or_else(denied)?;
                 self.server.take_if(|_| has_moved);
@@ -105,7 +116,8 @@ impl Forwarder {
         if request.method() == Method::TRACE && injection.concerns(&host) {
             return Err(refuse("TRACE would show its secrets".to_owned()));
         }
-        let hidden = injection.apply(&host, self.tls_name.is_some(), request.headers_mut()).map_err(refuse)?;
+        let hidden =
+            injection.apply(&host, self.tls_name.is_some(), request.headers_mut()).map_err(refuse)?;
         let mask = Mask::new(hidden);
         if !mask.is_empty() {
             request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
@@ -127,13 +139,19 @@ impl Forwarder {
 fn explain((status, why): Refusal) -> Response<Masked> {
     let mut response = Response::new(Masked::text(format!("Forkling's egress proxy: {why}\n")));
     *response.status_mut() = status;
-    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+    response
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
     response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     response
 }
 
 /// Serves `guest` until it ends. Gives nothing if it is to see a reset.
-pub(super) async fn serve(passage: Passage, tls_name: Option<String>, mut guest: impl AsyncRead + AsyncWrite + Unpin) -> Option<()> {
+pub(super) async fn serve(
+    passage: Passage,
+    tls_name: Option<String>,
+    mut guest: impl AsyncRead + AsyncWrite + Unpin,
+) -> Option<()> {
     // An upgrade needs a stream that it can own.
     let (mut near, far) = duplex(BUFFER);
     let forwarder = Forwarder { passage, tls_name, server: None, tasks: JoinSet::new(), upgrade: None };

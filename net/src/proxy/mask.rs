@@ -52,7 +52,8 @@ impl Mask {
         let mut all = std::mem::take(&mut self.held);
         all.extend_from_slice(&data);
         self.cover(&mut all);
-        let begun = |value: &String| (1..value.len()).rev().find(|len| all.ends_with(&value.as_bytes()[..*len]));
+        let begun =
+            |value: &String| (1..value.len()).rev().find(|len| all.ends_with(&value.as_bytes()[..*len]));
         self.held = all.split_off(all.len() - self.values.iter().filter_map(begun).max().unwrap_or(0));
         all.into()
     }
@@ -80,7 +81,10 @@ impl Body for Masked {
     type Data = Bytes;
     type Error = hyper::Error;
 
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
         let Self { mask, body, trailers } = &mut *self;
         while let Some(rest) = body {
             match ready!(Pin::new(rest).poll_frame(context)).transpose()?.map(Frame::into_data) {
@@ -97,7 +101,9 @@ impl Body for Masked {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.as_ref().is_none_or(Body::is_end_stream) && self.mask.held.is_empty() && self.trailers.is_none()
+        self.body.as_ref().is_none_or(Body::is_end_stream)
+            && self.mask.held.is_empty()
+            && self.trailers.is_none()
     }
 
     fn size_hint(&self) -> SizeHint {
@@ -115,7 +121,8 @@ mod tests {
         let text = b"no sk-sk-12345678, sk-12345678 sk-123\n";
         for size in 1..=text.len() {
             let mut mask = Mask::new(vec!["sk-12345678".into(), "no".into()]);
-            let passed = Vec::from_iter(text.chunks(size).flat_map(|chunk| mask.pass(Bytes::copy_from_slice(chunk))));
+            let passed =
+                Vec::from_iter(text.chunks(size).flat_map(|chunk| mask.pass(Bytes::copy_from_slice(chunk))));
             assert_eq!(String::from_utf8(passed).unwrap(), "no sk-***********, *********** sk-123\n");
         }
     }

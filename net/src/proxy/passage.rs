@@ -33,7 +33,8 @@ pub(super) struct Passage {
 async fn look_up(gate: Arc<Gate>, name: String) -> Vec<Ipv4Addr> {
     let work = move || {
         let found = resolver::addresses(&name).unwrap_or_default().into_iter();
-        let found = found.filter_map(|address| if let IpAddr::V4(address) = address { Some(address) } else { None });
+        let found =
+            found.filter_map(|address| if let IpAddr::V4(address) = address { Some(address) } else { None });
         found.filter(|address| gate.resolved(&name, *address).is_some()).collect()
     };
     spawn_blocking(work).await.unwrap_or_default()
@@ -64,7 +65,10 @@ impl Passage {
             }
             self.target = self.gate.target(self.target.address, self.port());
         }
-        if !self.may_be_allowed() && WEB_PORTS.contains(&self.port()) && self.gate.some_name_allows(&self.target, true) {
+        if !self.may_be_allowed()
+            && WEB_PORTS.contains(&self.port())
+            && self.gate.some_name_allows(&self.target, true)
+        {
             // No packet goes to the address before a name vouches for it.
             return Some(());
         }
@@ -92,7 +96,9 @@ impl Passage {
         } else if !self.target.names.contains(&named.names[0]) {
             self.gate.may_look_up(name)?;
             let addresses = look_up(self.gate.clone(), name.to_owned()).await;
-            let first = addresses.first().or_else(|| self.gate.deny(format_args!("{protocol} to {named}"), "it has no address"))?;
+            let first = addresses
+                .first()
+                .or_else(|| self.gate.deny(format_args!("{protocol} to {named}"), "it has no address"))?;
             has_moved = !addresses.contains(&self.target.address);
             self.target = self.gate.target(if has_moved { *first } else { self.target.address }, self.port());
             self.spare.take_if(|_| has_moved);

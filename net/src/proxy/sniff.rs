@@ -22,7 +22,10 @@ pub(super) fn identify(start: &[u8], may_be_other: bool) -> Option<Protocol> {
         while start.len() < MAX_START && acceptor.read_tls(&mut rest).is_ok() {
             match acceptor.accept() {
                 Ok(Some(hello)) => {
-                    let name = hello.client_hello().server_name().map(|name| name.trim_end_matches('.').to_ascii_lowercase());
+                    let name = hello
+                        .client_hello()
+                        .server_name()
+                        .map(|name| name.trim_end_matches('.').to_ascii_lowercase());
                     return Some(name.map_or(Protocol::Other, Protocol::Tls));
                 }
                 Ok(None) if rest.is_empty() => return None,
@@ -33,7 +36,8 @@ pub(super) fn identify(start: &[u8], may_be_other: bool) -> Option<Protocol> {
         return Some(Protocol::Other);
     }
     let mut words = start.split(|byte| b" \n".contains(byte));
-    let has_method = words.next().is_some_and(|method| !method.is_empty() && method.iter().all(u8::is_ascii_uppercase));
+    let has_method =
+        words.next().is_some_and(|method| !method.is_empty() && method.iter().all(u8::is_ascii_uppercase));
     let has_version = words.nth(1).is_some_and(|version| version.starts_with(b"HTTP/1."));
     Some(if has_method && (has_version || !may_be_other) { Protocol::Http } else { Protocol::Other })
 }
@@ -49,10 +53,14 @@ mod tests {
     use super::*;
 
     fn hello(name: &'static str) -> Vec<u8> {
-        let builder = ClientConfig::builder_with_provider(crate::outside::crypto()).with_safe_default_protocol_versions();
+        let builder = ClientConfig::builder_with_provider(crate::outside::crypto())
+            .with_safe_default_protocol_versions();
         let config = builder.unwrap().with_root_certificates(RootCertStore::empty()).with_no_client_auth();
         let mut bytes = Vec::new();
-        ClientConnection::new(Arc::new(config), name.try_into().unwrap()).unwrap().write_tls(&mut bytes).unwrap();
+        ClientConnection::new(Arc::new(config), name.try_into().unwrap())
+            .unwrap()
+            .write_tls(&mut bytes)
+            .unwrap();
         bytes
     }
 
@@ -66,7 +74,8 @@ mod tests {
 
     #[test]
     fn what_only_looks_like_http_passes_where_any_protocol_may() {
-        let found = [&b"GET / HTTP/1.1\r\n"[..], b"GET key\r\n", b"SSH-2.0-x\r\n"].map(|start| identify(start, true));
+        let found =
+            [&b"GET / HTTP/1.1\r\n"[..], b"GET key\r\n", b"SSH-2.0-x\r\n"].map(|start| identify(start, true));
         assert_eq!(found, [Protocol::Http, Protocol::Other, Protocol::Other].map(Some));
     }
 

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use axum::body::Body;
 use forkling_engine::{
     BuildOptions, Caches, CheckpointInfo, CheckpointOptions, Collection, Confinement, CreateOptions, Diff,
-    DiffOptions, EachOptions, Error, ForkOptions, GrowOptions, Holder, Home, HostTask, ListOptions, LogLine, PauseOptions, Project,
-    Result, ResumeOptions, SandboxInfo, Stats, TemplateInfo, TreeNode, Trial, Usage, Verification,
+    DiffOptions, EachOptions, Error, ForkOptions, GrowOptions, Holder, Home, HostTask, ListOptions, LogLine,
+    PauseOptions, Project, Result, ResumeOptions, SandboxInfo, Stats, TemplateInfo, TreeNode, Trial, Usage,
+    Verification,
 };
 use hyper::Request;
 use hyper::header::{self, HeaderValue};
@@ -47,7 +48,8 @@ impl Client {
     /// file, or without one from any that this machine trusts. Plain `http://` is only for loopback.
     pub fn remote(url: &str, key: &str, authority: Option<&Path>) -> Result<Self> {
         let endpoint = Endpoint::parse(url, authority)?;
-        let client = Self { status: Status::unknown(), endpoint, key: String::new(), project: None, prefix: PREFIX };
+        let client =
+            Self { status: Status::unknown(), endpoint, key: String::new(), project: None, prefix: PREFIX };
         let client = client.with_key(key);
         let status = Status { url: url.trim_end_matches('/').to_owned(), ..client.call("GET", "/status")? };
         Ok(Self { status, ..client })
@@ -321,13 +323,18 @@ impl Client {
     fn request(&self, method: &str, path: &str, body: Body) -> Result<Request<Body>> {
         let request = Request::builder().method(method).uri(format!("{}{path}", self.prefix));
         let request = request.header(header::HOST, self.address()).header(KEY_HEADER, &self.key);
-        let request = self.project.iter().fold(request, |request, name| request.header(PROJECT_HEADER, name.as_str()));
-        request.body(body).map_err(|error| Error::failed(format!("cannot make a request with that key: {error}")))
+        let request =
+            self.project.iter().fold(request, |request, name| request.header(PROJECT_HEADER, name.as_str()));
+        request
+            .body(body)
+            .map_err(|error| Error::failed(format!("cannot make a request with that key: {error}")))
     }
 
     /// Sends all of `source`, and returns the whole answer.
     pub(super) fn send_all(&self, method: &str, path: &str, source: impl Read) -> Result<Vec<u8>> {
-        self.read_all(Connection::to(&self.endpoint)?.upload(self.request(method, path, Body::empty())?, source)?)
+        self.read_all(
+            Connection::to(&self.endpoint)?.upload(self.request(method, path, Body::empty())?, source)?,
+        )
     }
 
     pub(super) fn send(&self, method: &str, path: &str, body: Body) -> Result<Download> {
@@ -344,7 +351,12 @@ impl Client {
         decode(&self.read_all(self.send(method, path, Body::empty())?)?)
     }
 
-    pub(super) fn call_with<T: DeserializeOwned>(&self, method: &str, path: &str, body: &impl Serialize) -> Result<T> {
+    pub(super) fn call_with<T: DeserializeOwned>(
+        &self,
+        method: &str,
+        path: &str,
+        body: &impl Serialize,
+    ) -> Result<T> {
         decode(&self.read_all(self.send(method, path, json(body)?)?)?)
     }
 
@@ -365,7 +377,12 @@ pub(super) fn query_of(fields: &impl Serialize) -> String {
     let mut query = form_urlencoded::Serializer::new(String::new());
     let fields = serde_json::to_value(fields).expect("plain data always encodes");
     for (name, value) in fields.as_object().into_iter().flatten() {
-        for item in value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter().filter(|item| !item.is_null()) {
+        for item in value
+            .as_array()
+            .map_or(std::slice::from_ref(value), Vec::as_slice)
+            .iter()
+            .filter(|item| !item.is_null())
+        {
             query.append_pair(name, &item.as_str().map_or_else(|| item.to_string(), str::to_owned));
         }
     }

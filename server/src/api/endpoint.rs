@@ -43,19 +43,23 @@ impl Endpoint {
     }
 
     pub fn parse(url: &str, authority: Option<&Path>) -> Result<Self> {
-        let malformed = || invalid(format!("{url:?} is not a daemon's address; write https://HOST or https://HOST:PORT"));
+        let malformed =
+            || invalid(format!("{url:?} is not a daemon's address; write https://HOST or https://HOST:PORT"));
         let uri: Uri = url.parse().map_err(|_| malformed())?;
         let is_bare = uri.path() == "/" && uri.query().is_none() && !url.contains('@');
         let host = uri.host().filter(|_| is_bare).ok_or_else(malformed)?;
         let bare_host = host.trim_matches(['[', ']']);
         let address = |usual_port| format!("{host}:{}", uri.port_u16().unwrap_or(usual_port));
         if uri.scheme_str() == Some("http") {
-            let is_loopback = host == "localhost" || bare_host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback());
+            let is_loopback =
+                host == "localhost" || bare_host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback());
             ensure!(is_loopback, invalid(format!("{url} would send the key in the clear; use https://")));
             return Ok(Self { address: address(80), tls: None });
         }
-        let name = ServerName::try_from(bare_host.to_owned()).ok().filter(|_| uri.scheme_str() == Some("https"));
+        let name =
+            ServerName::try_from(bare_host.to_owned()).ok().filter(|_| uri.scheme_str() == Some("https"));
         let name = name.ok_or_else(malformed)?;
+        #[allow(deprecated, reason = "its successor takes minutes to build, and on some hosts CMake")]
         let builder = ClientConfig::builder_with_provider(ring::default_provider().into());
         let builder = builder.with_safe_default_protocol_versions().expect("ring has ciphers for each");
         let config = builder.with_root_certificates(roots(authority)?).with_no_client_auth();

@@ -12,8 +12,10 @@ pub use client::Client;
 pub use discovery::Status;
 pub(crate) use transport::Socket;
 pub use transport::Tunnel;
+pub(crate) use types::{
+    BuildEvent, ErrorBody, HostTaskReport, NewProject, RemoveTree, Resize, Rollback, Uploaded,
+};
 pub use types::{FileKind, Limits, VolumeFile};
-pub(crate) use types::{BuildEvent, ErrorBody, HostTaskReport, NewProject, RemoveTree, Resize, Rollback, Uploaded};
 
 /// Where Forkling's own routes are. Other products' clients expect theirs at the root.
 pub(crate) const PREFIX: &str = "/forkling/v1";

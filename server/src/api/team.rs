@@ -4,8 +4,8 @@ use std::io::Read;
 
 use axum::body::Body;
 use forkling_engine::{
-    EventInfo, EventOptions, KeyInfo, KeyOptions, NewKey, Project, ProjectInfo, Quota, ReportOptions, ReportRow, Result,
-    SecretInfo, SecretOptions, VolumeInfo, VolumeOptions, WebhookInfo, WebhookOptions,
+    EventInfo, EventOptions, KeyInfo, KeyOptions, NewKey, Project, ProjectInfo, Quota, ReportOptions,
+    ReportRow, Result, SecretInfo, SecretOptions, VolumeInfo, VolumeOptions, WebhookInfo, WebhookOptions,
 };
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
@@ -65,8 +65,18 @@ impl Client {
     }
 
     /// Makes or replaces a file in a volume, all at once.
-    pub fn write_volume_file(&self, volume: &str, path: &str, mode: u32, source: impl Read) -> Result<VolumeFile> {
-        decode(&self.at_root().send_all("PUT", &content(volume, "file", path, &format!("&force=true&mode={mode}")), source)?)
+    pub fn write_volume_file(
+        &self,
+        volume: &str,
+        path: &str,
+        mode: u32,
+        source: impl Read,
+    ) -> Result<VolumeFile> {
+        decode(&self.at_root().send_all(
+            "PUT",
+            &content(volume, "file", path, &format!("&force=true&mode={mode}")),
+            source,
+        )?)
     }
 
     /// Makes a secret, or gives it its next value.

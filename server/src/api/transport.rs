@@ -117,7 +117,9 @@ impl<'a> Connection<'a> {
 
     fn upgrade_through_thread(self, request: Request<Body>) -> Result<Tunnel> {
         let address = self.address;
-        let upgrade = async { hyper::upgrade::on(self.ask(request).await?).await.map_err(|error| lost(address, error)) };
+        let upgrade = async {
+            hyper::upgrade::on(self.ask(request).await?).await.map_err(|error| lost(address, error))
+        };
         let mut daemon = TokioIo::new(self.runtime.block_on(upgrade)?);
         let runtime = self.runtime;
         let start = || {
@@ -135,7 +137,8 @@ impl<'a> Connection<'a> {
     async fn ask(&self, request: Request<Body>) -> Result<Response<Incoming>> {
         let stream = self.connect()?;
         let Some((connector, name)) = &self.endpoint.tls else { return self.exchange(stream, request).await };
-        let refused = |error| Error::failed(format!("cannot set up TLS with the daemon at {}: {error}", self.address));
+        let refused =
+            |error| Error::failed(format!("cannot set up TLS with the daemon at {}: {error}", self.address));
         self.exchange(connector.connect(name.clone(), stream).await.map_err(refused)?, request).await
     }
 

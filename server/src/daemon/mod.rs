@@ -77,11 +77,17 @@ impl Daemon {
         let mut nobody = KeyInfo::of_home();
         nobody.id.clear();
         nobody.role = Role::ReadOnly;
-        Self { shared: shared.into(), engine: engine.acting_as("a request without a key"), caller: nobody.into() }
+        Self {
+            shared: shared.into(),
+            engine: engine.acting_as("a request without a key"),
+            caller: nobody.into(),
+        }
     }
 
     pub fn authenticate(&self, key: &[u8]) -> Option<KeyInfo> {
-        bool::from(key.ct_eq(self.home_key.as_bytes())).then(KeyInfo::of_home).or_else(|| self.engine.authenticate(key))
+        bool::from(key.ct_eq(self.home_key.as_bytes()))
+            .then(KeyInfo::of_home)
+            .or_else(|| self.engine.authenticate(key))
     }
 
     /// Gives nothing for a key that has been revoked.
@@ -96,8 +102,13 @@ impl Daemon {
 
     /// The caller has seen to it that `key` may act in `project`.
     pub fn for_key(&self, key: KeyInfo, project: &Project) -> Result<Self, Error> {
-        let actor = if key.project == *project { key.name.clone() } else { format!("{}/{}", key.project, key.name) };
-        Ok(Self { shared: self.shared.clone(), engine: self.engine.in_project(project)?.acting_as(&actor), caller: key.into() })
+        let actor =
+            if key.project == *project { key.name.clone() } else { format!("{}/{}", key.project, key.name) };
+        Ok(Self {
+            shared: self.shared.clone(),
+            engine: self.engine.in_project(project)?.acting_as(&actor),
+            caller: key.into(),
+        })
     }
 
     pub fn may_write(&self) -> bool {
@@ -187,7 +198,11 @@ impl Daemon {
 }
 
 /// Does `work` again once the disk of a template that comes with Forkling is built, if that was missing.
-pub(crate) fn with_disk<T>(engine: &Engine, template: &str, work: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
+pub(crate) fn with_disk<T>(
+    engine: &Engine,
+    template: &str,
+    work: impl Fn() -> Result<T, Error>,
+) -> Result<T, Error> {
     match work() {
         Err(error) if error.kind() == ErrorKind::NeedsSetup && is_built_in(template) => {
             engine.build_disk(template, &|line| tracing::info!("building the disk of {template}: {line}"))?;

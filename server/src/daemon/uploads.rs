@@ -64,6 +64,10 @@ impl Daemon {
 
     /// Only the operator may have the daemon read the machine's own files.
     pub fn check_path(&self, path: &Path) -> Result<()> {
-        if self.is_upload(path) { Ok(()) } else { Need::Operator.check(&self.caller, "a path that is not an upload's") }
+        if self.is_upload(path) {
+            Ok(())
+        } else {
+            Need::Operator.check(&self.caller, "a path that is not an upload's")
+        }
     }
 }

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use forkling_engine::{CheckpointInfo, OnTimeout, RANDOM_PREFIX, SandboxInfo, Settings, State, Traffic, references};
+use forkling_engine::{
+    CheckpointInfo, OnTimeout, RANDOM_PREFIX, SandboxInfo, Settings, State, Traffic, references,
+};
 use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::{Value, json};

@@ -125,8 +125,16 @@ impl Network {
         refuse("the network option dnsServers", &self.dns_servers)?;
         refuse("the network option egressProxy", &self.egress_proxy)?;
         refuse("the network option httpsPorts", &self.https_ports)?;
-        let mut values = self.rules.iter().flatten().flat_map(|(_, rules)| rules).flat_map(|rule| rule.transform.headers.values());
-        ensure!(!values.any(|value| value.contains("${e2b.identity.")), Problem::unsupported("workload identity (iam)"));
+        let mut values = self
+            .rules
+            .iter()
+            .flatten()
+            .flat_map(|(_, rules)| rules)
+            .flat_map(|rule| rule.transform.headers.values());
+        ensure!(
+            !values.any(|value| value.contains("${e2b.identity.")),
+            Problem::unsupported("workload identity (iam)")
+        );
         let hiding = "hiding ports that listen on localhost; use allowPublicTraffic: false";
         ensure!(self.expose_localhost_ports != Some(false), Problem::unsupported(hiding));
         let is_host =
@@ -176,7 +184,8 @@ impl Network {
             }
             merged
         };
-        traffic.headers = self.rules.into_iter().flatten().map(|(domain, rules)| (domain, merge(rules))).collect();
+        traffic.headers =
+            self.rules.into_iter().flatten().map(|(domain, rules)| (domain, merge(rules))).collect();
         traffic.allow_out = self.allow_out.unwrap_or_default();
         traffic.deny_out = self.deny_out.unwrap_or_default();
         if self.allow_internet_access == Some(false) {
@@ -208,7 +217,10 @@ impl Create {
             settings.traffic.headers = inherited.traffic.headers.clone();
         }
         let mount = |VolumeMount { name, path }: &VolumeMount| Mount::new(name, path);
-        settings.mounts = self.volume_mounts.as_ref().map_or_else(|| inherited.mounts.clone(), |it| it.iter().map(mount).collect());
+        settings.mounts = self
+            .volume_mounts
+            .as_ref()
+            .map_or_else(|| inherited.mounts.clone(), |it| it.iter().map(mount).collect());
         settings.metadata = self.metadata.clone().unwrap_or_default();
         settings.env =
             inherited.env.clone().into_iter().chain(self.env_vars.clone().unwrap_or_default()).collect();

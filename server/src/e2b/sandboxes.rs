@@ -11,8 +11,8 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use forkling_engine::{
-    CheckpointOptions, Engine, Error, ForkOptions, PauseOptions, SandboxInfo, Settings,
-    State as Stage, is_reserved,
+    CheckpointOptions, Engine, Error, ForkOptions, PauseOptions, SandboxInfo, Settings, State as Stage,
+    is_reserved,
 };
 use forkling_protocol::Request;
 use parking_lot::Mutex;
@@ -102,7 +102,9 @@ fn start(engine: &Engine, request: &options::Create) -> Result<SandboxInfo> {
 pub async fn create(daemon: Daemon, recent: Creations, headers: HeaderMap, body: Bytes) -> Result<Response> {
     let request: options::Create = parse(&body)?;
     let hash = blake3::hash(&body);
-    let creation = headers.get("idempotency-key").map(|key| creation_for(&recent, &[daemon.engine.project().as_str().as_bytes(), key.as_bytes()].join(&0)));
+    let creation = headers.get("idempotency-key").map(|key| {
+        creation_for(&recent, &[daemon.engine.project().as_str().as_bytes(), key.as_bytes()].join(&0))
+    });
     let mut made = creation.unwrap_or_default().lock_owned().await;
     let mut once = move |engine: &Engine| -> Result<SandboxInfo> {
         let Some((id, earlier)) = &*made else {

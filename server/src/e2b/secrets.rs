@@ -51,9 +51,28 @@ pub(super) struct SecretMetadata {
 }
 
 fn described(info: SecretInfo, with_placeholder: bool) -> SecretMetadata {
-    let SecretInfo { id, name, placeholder, randomized_placeholder, metadata, version, created_at, updated_at, .. } = info;
+    let SecretInfo {
+        id,
+        name,
+        placeholder,
+        randomized_placeholder,
+        metadata,
+        version,
+        created_at,
+        updated_at,
+        ..
+    } = info;
     let placeholder = with_placeholder.then_some(placeholder);
-    SecretMetadata { id, name, current_version: version, metadata, created_at, updated_at, randomized_placeholder, placeholder }
+    SecretMetadata {
+        id,
+        name,
+        current_version: version,
+        metadata,
+        created_at,
+        updated_at,
+        randomized_placeholder,
+        placeholder,
+    }
 }
 
 #[derive(Default, Deserialize, IntoParams)]
@@ -68,7 +87,8 @@ struct Paging {
 #[utoipa::path(get, path = "/secrets", params(Paging), responses((status = 200, body = [SecretMetadata])))]
 pub async fn list(daemon: Daemon, uri: Uri) -> Result<Response> {
     let Paging { limit, next_token } = query(&uri)?;
-    let keyed = |info: SecretInfo| (format!("{}_{}", info.created_at, info.id), described(info, daemon.may_write()));
+    let keyed =
+        |info: SecretInfo| (format!("{}_{}", info.created_at, info.id), described(info, daemon.may_write()));
     page(daemon.engine.secrets().into_iter().map(keyed).collect(), false, limit, next_token.as_deref())
 }
 
@@ -76,7 +96,8 @@ pub async fn list(daemon: Daemon, uri: Uri) -> Result<Response> {
 #[utoipa::path(post, path = "/secrets", request_body = NewSecret, responses((status = 201, body = SecretMetadata)))]
 pub async fn create(daemon: Daemon, body: Bytes) -> Result<(StatusCode, Json<SecretMetadata>)> {
     let request: NewSecret = parse(&body)?;
-    let info = daemon.call(move |engine| engine.create_secret(&request.name.clone(), request.options())).await?;
+    let info =
+        daemon.call(move |engine| engine.create_secret(&request.name.clone(), request.options())).await?;
     Ok((StatusCode::CREATED, Json(described(info, true))))
 }
 

@@ -61,7 +61,9 @@ fn refusal(path: &str, error: Errno) -> Problem {
         Errno::NOTEMPTY => (StatusCode::CONFLICT, "a sandbox is still adding to it"),
         Errno::NOTDIR => (StatusCode::BAD_REQUEST, "a file stands where a folder must be"),
         Errno::LOOP => (StatusCode::BAD_REQUEST, "it leads through a link, which only a sandbox follows"),
-        Errno::INVAL | Errno::NAMETOOLONG => (StatusCode::BAD_REQUEST, "that is the top folder, or no valid path"),
+        Errno::INVAL | Errno::NAMETOOLONG => {
+            (StatusCode::BAD_REQUEST, "that is the top folder, or no valid path")
+        }
         Errno::TOOBIG => (StatusCode::BAD_REQUEST, "it has over 100,000 entries; list fewer levels"),
         Errno::NOSPC => (StatusCode::INSUFFICIENT_STORAGE, "the volume is full"),
         other => return Problem::new(StatusCode::INTERNAL_SERVER_ERROR, format!("{path:?}: {other}")),
@@ -74,12 +76,15 @@ async fn with_files<T: Send + 'static>(
     (volume, path): (String, String),
     work: impl FnOnce(Files, &str) -> Result<T, Errno> + Send + 'static,
 ) -> Result<T> {
-    let call = move |engine: &Engine| Ok(work(engine.volume_files(&volume)?, &path).map_err(|error| refusal(&path, error)));
+    let call = move |engine: &Engine| {
+        Ok(work(engine.volume_files(&volume)?, &path).map_err(|error| refusal(&path, error)))
+    };
     daemon.call(call).await?
 }
 
 fn described(Description { path, attributes, target, .. }: Description) -> VolumeFile {
-    let time = |(seconds, nanos): (i64, u32)| Timestamp::new(seconds, nanos.cast_signed()).unwrap_or_default();
+    let time =
+        |(seconds, nanos): (i64, u32)| Timestamp::new(seconds, nanos.cast_signed()).unwrap_or_default();
     let [atime, mtime, ctime] = attributes.times.map(|it| format!("{:.6}", time(it)));
     let kind = match attributes.mode & 0o170_000 {
         0o100_000 => FileKind::File,
@@ -89,7 +94,19 @@ fn described(Description { path, attributes, target, .. }: Description) -> Volum
     };
     let (uid, gid) = attributes.owner.map_or((USUAL_ID, USUAL_ID), |owner| (owner.uid, owner.gid));
     let name = path.rsplit('/').next().filter(|name| !name.is_empty()).unwrap_or("/").to_owned();
-    VolumeFile { name, kind, path, size: attributes.size, mode: attributes.mode & 0o7777, uid, gid, atime, mtime, ctime, target }
+    VolumeFile {
+        name,
+        kind,
+        path,
+        size: attributes.size,
+        mode: attributes.mode & 0o7777,
+        uid,
+        gid,
+        atime,
+        mtime,
+        ctime,
+        target,
+    }
 }
 
 /// Describes a file or a folder.
@@ -101,7 +118,12 @@ pub async fn describe(daemon: Daemon, Path(id): Path<String>, uri: Uri) -> Resul
 
 /// Changes its owner or mode.
 #[utoipa::path(patch, path = "/path", params(Location), request_body = Ownership, responses((status = 200, body = VolumeFile)))]
-pub async fn update(daemon: Daemon, Path(id): Path<String>, uri: Uri, body: Bytes) -> Result<Json<VolumeFile>> {
+pub async fn update(
+    daemon: Daemon,
+    Path(id): Path<String>,
+    uri: Uri,
+    body: Bytes,
+) -> Result<Json<VolumeFile>> {
     let (Location { path, .. }, Ownership { uid, gid, mode }) = (query(&uri)?, parse(&body)?);
     let update = move |files: Files, path: &str| files.set_permissions(path, Permissions { uid, gid, mode });
     Ok(Json(described(with_files(&daemon, (id, path), update).await?)))
@@ -128,7 +150,9 @@ pub async fn list(daemon: Daemon, Path(id): Path<String>, uri: Uri) -> Result<Js
 #[utoipa::path(post, path = "/dir", params(Creation), responses((status = 201, body = VolumeFile)))]
 pub async fn make_folder(daemon: Daemon, Path(id): Path<String>, uri: Uri) -> Result<impl IntoResponse> {
     let Creation { path, uid, gid, mode, force } = query(&uri)?;
-    let make = move |files: Files, path: &str| files.make_folder(path, Permissions { uid, gid, mode }, force == Some(true));
+    let make = move |files: Files, path: &str| {
+        files.make_folder(path, Permissions { uid, gid, mode }, force == Some(true))
+    };
     Ok((StatusCode::CREATED, Json(described(with_files(&daemon, (id, path), make).await?))))
 }
 
@@ -137,7 +161,8 @@ pub async fn make_folder(daemon: Daemon, Path(id): Path<String>, uri: Uri) -> Re
 pub async fn read(daemon: Daemon, Path(id): Path<String>, uri: Uri) -> Result<impl IntoResponse> {
     let Location { path, .. } = query(&uri)?;
     let mut file = with_files(&daemon, (id, path), |files, path| files.read(path)).await?;
-    let len = file.seek(io::SeekFrom::End(0)).and_then(|len| file.rewind().map(|()| len)).map_err(Error::failed)?;
+    let len =
+        file.seek(io::SeekFrom::End(0)).and_then(|len| file.rewind().map(|()| len)).map_err(Error::failed)?;
     let chunks = stream::try_unfold(file.take(len), async |mut file| {
         let next = move || {
             let mut chunk = Vec::with_capacity(CHUNK);
@@ -146,7 +171,10 @@ pub async fn read(daemon: Daemon, Path(id): Path<String>, uri: Uri) -> Result<im
         };
         tokio::task::spawn_blocking(next).await?
     });
-    let headers = [(header::CONTENT_TYPE, "application/octet-stream".to_owned()), (header::CONTENT_LENGTH, len.to_string())];
+    let headers = [
+        (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
+        (header::CONTENT_LENGTH, len.to_string()),
+    ];
     Ok((headers, Body::from_stream(chunks)))
 }
 
@@ -157,14 +185,21 @@ pub async fn read(daemon: Daemon, Path(id): Path<String>, uri: Uri) -> Result<im
     request_body(content_type = "application/octet-stream"),
     responses((status = 201, body = VolumeFile)),
 )]
-pub async fn write(daemon: Daemon, Path(id): Path<String>, uri: Uri, body: Body) -> Result<impl IntoResponse> {
+pub async fn write(
+    daemon: Daemon,
+    Path(id): Path<String>,
+    uri: Uri,
+    body: Body,
+) -> Result<impl IntoResponse> {
     let Creation { path, uid, gid, mode, force } = query(&uri)?;
     let mut body = BufReader::with_capacity(CHUNK, blocking(body));
     let write = move |files: Files, path: &str| {
-        let written = files.write(path, Permissions { uid, gid, mode }, force == Some(true)).and_then(|mut upload| {
-            io::copy(&mut body, &mut upload).map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;
-            upload.finish()
-        });
+        let written =
+            files.write(path, Permissions { uid, gid, mode }, force == Some(true)).and_then(|mut upload| {
+                io::copy(&mut body, &mut upload)
+                    .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;
+                upload.finish()
+            });
         // A client that is still sending would get a reset in place of the reason.
         written.inspect_err(|_| _ = io::copy(&mut body, &mut io::sink()))
     };

@@ -44,7 +44,10 @@ pub async fn list(daemon: Daemon) -> Result<Json<Vec<Volume>>> {
 pub async fn create(daemon: Daemon, body: Bytes) -> Result<(StatusCode, Json<Volume>)> {
     let mut options = VolumeOptions::default();
     options.name = parse::<NewVolume>(&body)?.name;
-    Ok((StatusCode::CREATED, with_token(&daemon, daemon.call(move |engine| engine.create_volume(options)).await?)))
+    Ok((
+        StatusCode::CREATED,
+        with_token(&daemon, daemon.call(move |engine| engine.create_volume(options)).await?),
+    ))
 }
 
 /// Describes a volume.

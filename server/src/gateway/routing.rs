@@ -90,18 +90,23 @@ async fn serve(daemon: Daemon, id: &str, port: u16, mut request: Request) -> Res
     // By its id alone: a name could be guessed, and the id is all that a public port asks for.
     let daemon = daemon.engine.project_of(id).and_then(|project| daemon.in_project(&project).ok());
     let found = daemon.and_then(|daemon| Some((daemon.engine.sandbox(id)?, daemon)));
-    let (info, mut daemon) = found.ok_or_else(|| Problem::not_running(id, "it does not exist, or was killed"))?;
+    let (info, mut daemon) =
+        found.ok_or_else(|| Problem::not_running(id, "it does not exist, or was killed"))?;
     let issuer = |token: Token, header| token.issuer(&daemon, id, request.headers().get(header)?.as_bytes());
-    let [access, traffic] = [issuer(Token::Access, Token::ACCESS_HEADER), issuer(Token::Traffic, Token::TRAFFIC_HEADER)];
+    let [access, traffic] =
+        [issuer(Token::Access, Token::ACCESS_HEADER), issuer(Token::Traffic, Token::TRAFFIC_HEADER)];
     let key = match (port, signature_of(&request)) {
         _ if access.is_some() => access,
         (ENVD_PORT, Some((signed, operation))) => {
-            let signer = possible_issuers(&daemon).into_iter().find(|key| signed.is_by(&daemon, key, id, operation));
+            let signer =
+                possible_issuers(&daemon).into_iter().find(|key| signed.is_by(&daemon, key, id, operation));
             ensure!(signer.is_some(), Problem::unauthorized("invalid signature"));
             signed.check_expiry().map(|()| signer)?
         }
         // The Python SDK sends no other token with these.
-        (INTERPRETER_PORT, _) if request.uri().path().starts_with("/contexts") && traffic.is_some() => traffic,
+        (INTERPRETER_PORT, _) if request.uri().path().starts_with("/contexts") && traffic.is_some() => {
+            traffic
+        }
         (ENVD_PORT | INTERPRETER_PORT, _) => {
             return Err(Problem::unauthorized("send the sandbox's access token as X-Access-Token"));
         }

@@ -51,9 +51,14 @@ impl Token {
 
 /// The keys that can have been given a token for one of the sandboxes of the handle's project.
 pub(crate) fn possible_issuers(daemon: &Daemon) -> Vec<KeyInfo> {
-    let of_default = daemon.engine.in_project(&Project::default()).map(|engine| engine.keys()).unwrap_or_default();
+    let of_default =
+        daemon.engine.in_project(&Project::default()).map(|engine| engine.keys()).unwrap_or_default();
     let own = daemon.engine.keys().into_iter().filter(|key| key.role >= Role::User);
-    [KeyInfo::of_home()].into_iter().chain(of_default.into_iter().filter(KeyInfo::is_operator)).chain(own).collect()
+    [KeyInfo::of_home()]
+        .into_iter()
+        .chain(of_default.into_iter().filter(KeyInfo::is_operator))
+        .chain(own)
+        .collect()
 }
 
 /// What the query of a signed URL claims.
@@ -84,7 +89,10 @@ impl Signed {
     pub fn is_by(&self, daemon: &Daemon, key: &KeyInfo, sandbox: &str, operation: &str) -> bool {
         let Self { path, username, signature, signature_expiration } = self;
         let expiry = signature_expiration.map(|time| format!(":{time}")).unwrap_or_default();
-        let signed = format!("{path}:{operation}:{username}:{}{expiry}", Token::Access.for_key(daemon, &key.id, sandbox));
+        let signed = format!(
+            "{path}:{operation}:{username}:{}{expiry}",
+            Token::Access.for_key(daemon, &key.id, sandbox)
+        );
         let expected = format!("v1_{}", STANDARD_NO_PAD.encode(Sha256::digest(signed)));
         // A plus that was not escaped arrives as a space.
         expected.as_bytes().ct_eq(signature.replace(' ', "+").as_bytes()).into()

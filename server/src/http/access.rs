@@ -55,7 +55,12 @@ impl Need {
             Self::Operator => (key.is_operator(), "an administrator's key of the default project"),
         };
         let KeyInfo { name, role, project, .. } = key;
-        ensure!(is_met, Error::forbidden(format!("{what} needs {needed}; the key {name} has the role {role} in {project}")));
+        ensure!(
+            is_met,
+            Error::forbidden(format!(
+                "{what} needs {needed}; the key {name} has the role {role} in {project}"
+            ))
+        );
         Ok(())
     }
 }
@@ -80,7 +85,13 @@ impl Needs {
             let is_stated = |need: &Need| operation.security == Some(need.requirements());
             Some((method, Need::ALL.into_iter().find(is_stated)?))
         };
-        Self(api.paths.paths.iter_mut().map(|(path, item)| (path.clone(), operations(item).filter_map(need).collect())).collect())
+        Self(
+            api.paths
+                .paths
+                .iter_mut()
+                .map(|(path, item)| (path.clone(), operations(item).filter_map(need).collect()))
+                .collect(),
+        )
     }
 
     pub fn get(&self, path: &str, method: &Method) -> Option<Need> {

@@ -106,7 +106,8 @@ impl IntoResponse for Problem {
         let Self { status, message, is_over_quota } = self;
         // E2B's SDKs would otherwise try again, and keep their caller waiting for the same answer.
         let advice = is_over_quota.then_some([("should-retry", "false")]);
-        (advice, error_response(status, ErrorBody { code: status.as_u16(), kind: None, message })).into_response()
+        (advice, error_response(status, ErrorBody { code: status.as_u16(), kind: None, message }))
+            .into_response()
     }
 }
 

@@ -104,7 +104,8 @@ pub async fn report_task(daemon: Daemon, Path(number): Path<u64>, body: Bytes) -
 #[utoipa::path(get, path = "/metrics", responses((status = 200, content_type = "application/openmetrics-text")))]
 pub async fn metrics(daemon: Daemon) -> Answer<impl IntoResponse> {
     let look = |engine: &Engine| {
-        let projects = engine.projects().into_iter().filter_map(|project| engine.in_project(&project.name).ok());
+        let projects =
+            engine.projects().into_iter().filter_map(|project| engine.in_project(&project.name).ok());
         Ok((engine.usage()?, Vec::from_iter(projects.flat_map(|own| own.list()))))
     };
     let (usage, mut sandboxes) = daemon.call(look).await?;

@@ -25,13 +25,17 @@ fn options(query: &str) -> Result<ListOptions> {
                 "template" => options.template = Some(value.to_string()),
                 "sort" => options.sort = variant(&value)?,
                 "reverse" => options.reverse = flag()?,
-                "limit" => options.limit = Some(value.parse().map_err(|_| "it is a whole number".to_owned())?),
+                "limit" => {
+                    options.limit = Some(value.parse().map_err(|_| "it is a whole number".to_owned())?)
+                }
                 "usage" => options.usage = flag()?,
                 _ => return Err("there is no such parameter".to_owned()),
             }
             Ok(())
         };
-        set().map_err(|why| Error::new(ErrorKind::Invalid, format!("the query's {name} is not valid: {why}")))?;
+        set().map_err(|why| {
+            Error::new(ErrorKind::Invalid, format!("the query's {name} is not valid: {why}"))
+        })?;
     }
     Ok(options)
 }

@@ -90,7 +90,9 @@ pub async fn build(daemon: Daemon, body: Bytes) -> Answer<Response> {
 /// A client that was killed cannot do so itself.
 fn remove_handed_over(daemon: &Daemon, options: &BuildOptions) {
     for path in options.paths() {
-        if daemon.is_upload(path) || path.parent() == Some(&daemon.home.incoming()) && path.file_name().is_some() {
+        if daemon.is_upload(path)
+            || path.parent() == Some(&daemon.home.incoming()) && path.file_name().is_some()
+        {
             let _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
         }
     }

@@ -23,7 +23,8 @@ pub(super) async fn no_route(request: Request) -> Refusal {
 fn authenticate(daemon: &Daemon, request: &Request) -> Option<(KeyInfo, Project)> {
     let value = |name| request.headers().get(name).map(|value| value.as_bytes());
     // Prometheus can send only the second.
-    let offered = value(KEY_HEADER).or_else(|| value(header::AUTHORIZATION.as_str())?.strip_prefix(b"Bearer "))?;
+    let offered =
+        value(KEY_HEADER).or_else(|| value(header::AUTHORIZATION.as_str())?.strip_prefix(b"Bearer "))?;
     if let Some(key) = daemon.authenticate(offered) {
         return Some((key.clone(), key.project));
     }
@@ -33,7 +34,12 @@ fn authenticate(daemon: &Daemon, request: &Request) -> Option<(KeyInfo, Project)
 }
 
 /// Any local user can reach a loopback port, so even there every request needs a key.
-pub(super) async fn require_key(daemon: Daemon, needs: Arc<Needs>, mut request: Request, next: Next) -> Answer<Response> {
+pub(super) async fn require_key(
+    daemon: Daemon,
+    needs: Arc<Needs>,
+    mut request: Request,
+    next: Next,
+) -> Answer<Response> {
     let Some((key, mut project)) = authenticate(&daemon, &request) else {
         let advice = "send a key as X-API-KEY: one from `forkling key create` that is not revoked, or the contents of the home's `key` file";
         return Err(Refusal(StatusCode::UNAUTHORIZED, Error::new(ErrorKind::Invalid, advice)));
@@ -43,7 +49,9 @@ pub(super) async fn require_key(daemon: Daemon, needs: Arc<Needs>, mut request: 
         return Err(no_route(request).await);
     };
     need.check(&key, "this request")?;
-    if let Some(other) = header_text(request.headers(), PROJECT_HEADER).filter(|name| *name != project.as_str()) {
+    if let Some(other) =
+        header_text(request.headers(), PROJECT_HEADER).filter(|name| *name != project.as_str())
+    {
         Need::Operator.check(&key, "acting in another project")?;
         project = other.parse()?;
     }

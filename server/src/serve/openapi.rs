@@ -25,7 +25,7 @@ use crate::http::{Need, SCHEMES, operations};
                        Each route names the least role that its key needs. `operator` is an administrator of the \
                        default project, who acts in another with the header `Forkling-Project`."
     ),
-    components(schemas(ErrorBody, SortKey)),
+    components(schemas(ErrorBody, SortKey))
 )]
 struct Common;
 

@@ -120,7 +120,10 @@ impl Change<'_> {
     }
 
     pub fn name_sandbox(&self, SandboxRecord { id, project, name, .. }: &SandboxRecord) -> Result<()> {
-        self.execute("UPDATE sandboxes SET name = ? WHERE id = ?", params![qualified(project, name), id.as_str()])
+        self.execute(
+            "UPDATE sandboxes SET name = ? WHERE id = ?",
+            params![qualified(project, name), id.as_str()],
+        )
     }
 
     pub fn remove_sandbox(&mut self, id: &SandboxId) -> Result<()> {
@@ -145,7 +148,8 @@ impl Change<'_> {
     }
 
     pub fn add_kept(&mut self, record: &CheckpointRecord) -> Result<()> {
-        let CheckpointRecord { checkpoint, project, name, sandbox, template, shape, settings, expires_ms } = record;
+        let CheckpointRecord { checkpoint, project, name, sandbox, template, shape, settings, expires_ms } =
+            record;
         self.touched.push(Key::Checkpoint(checkpoint.id));
         let values = params![
             checkpoint.id.to_string(),
@@ -164,7 +168,10 @@ impl Change<'_> {
 
     pub fn name_kept(&mut self, id: CheckpointId, project: &Project, name: &str) -> Result<()> {
         self.touched.push(Key::Checkpoint(id));
-        self.execute("UPDATE kept SET name = ? WHERE checkpoint = ?", params![project.qualify(name), id.to_string()])
+        self.execute(
+            "UPDATE kept SET name = ? WHERE checkpoint = ?",
+            params![project.qualify(name), id.to_string()],
+        )
     }
 
     pub fn postpone_expiry(&mut self, id: CheckpointId, delay: Duration) -> Result<()> {

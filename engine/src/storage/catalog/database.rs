@@ -18,12 +18,14 @@ use super::{Change, CheckpointRecord, Durable, Holding, Key, SandboxRecord};
 use crate::{Error, EventInfo, Result, SandboxId};
 
 /// What each version of the schema adds to the one before.
-const MIGRATIONS: [&str; VERSION as usize] = [include_str!("schema-1.sql"), include_str!("schema-2.sql"), include_str!("schema-3.sql")];
+const MIGRATIONS: [&str; VERSION as usize] =
+    [include_str!("schema-1.sql"), include_str!("schema-2.sql"), include_str!("schema-3.sql")];
 const VERSION: u32 = 3;
 
 const SANDBOXES: &str = "SELECT s.*, sealed_at FROM sandboxes s JOIN checkpoints c ON c.id = checkpoint";
 const KEPT: &str = "SELECT kept.*, sealed_at FROM kept JOIN checkpoints ON id = checkpoint";
-const INTERRUPT_RUNNING: &str = "UPDATE sandboxes SET state = 'interrupted', reason = ? WHERE state = 'running'";
+const INTERRUPT_RUNNING: &str =
+    "UPDATE sandboxes SET state = 'interrupted', reason = ? WHERE state = 'running'";
 const DIED: &str = "the daemon died";
 
 /// Set aside, so that on a full disk a removal can still be recorded.
@@ -71,15 +73,22 @@ impl Catalog {
             ));
         }
         let inner = Inner { connection, checkpoints: HashSet::new(), layers: HashMap::new() };
-        let catalog =
-            Self { inner: inner.into(), lineage: Mutex::default(), reserve, on_change: OnceLock::new(), event_signal: EventSignal::default() };
+        let catalog = Self {
+            inner: inner.into(),
+            lineage: Mutex::default(),
+            reserve,
+            on_change: OnceLock::new(),
+            event_signal: EventSignal::default(),
+        };
         // What the last daemon wrote may not have been synced, and files are about to be collected by it.
         catalog.write_freeing(|change| {
             for migration in &MIGRATIONS[version as usize..] {
                 change.transaction.execute_batch(migration)?;
             }
             change.transaction.pragma_update(None, "user_version", VERSION)?;
-            for lost in change.query(&format!("{SANDBOXES} WHERE state = 'running'"), [], SandboxRecord::of)? {
+            for lost in
+                change.query(&format!("{SANDBOXES} WHERE state = 'running'"), [], SandboxRecord::of)?
+            {
                 change.log(&lost.event("sandbox.interrupted").because(DIED))?;
             }
             change.execute(INTERRUPT_RUNNING, [DIED])?;
@@ -109,7 +118,13 @@ impl Catalog {
             Survives::PowerCut => "PRAGMA synchronous = FULL",
         })?;
         let transaction = connection.transaction()?;
-        let mut change = Change { transaction, added: Vec::new(), released: Vec::new(), touched: Vec::new(), has_logged: false };
+        let mut change = Change {
+            transaction,
+            added: Vec::new(),
+            released: Vec::new(),
+            touched: Vec::new(),
+            has_logged: false,
+        };
         edit(&mut change)?;
         let failed = |error| failed!("the catalog failed: {error}");
         failpoint("commit").map_err(failed)?;
@@ -149,7 +164,12 @@ impl Catalog {
     }
 
     /// Stores a sandbox's record durably, and adds to its console.
-    pub fn save_sandbox(&self, record: &SandboxRecord, console: Option<&[u8]>, event: Option<&EventInfo>) -> Result<()> {
+    pub fn save_sandbox(
+        &self,
+        record: &SandboxRecord,
+        console: Option<&[u8]>,
+        event: Option<&EventInfo>,
+    ) -> Result<()> {
         self.write(Survives::PowerCut, |change| {
             change.update_sandbox(record, console)?;
             event.map_or(Ok(()), |event| change.log(event))
@@ -157,7 +177,13 @@ impl Catalog {
     }
 
     /// The same for a guest that has stopped for good at `last`, which has all that it flushed.
-    pub fn save_last_state(&self, record: &SandboxRecord, last: &Checkpoint, console: &[u8], event: Option<&EventInfo>) -> Result<()> {
+    pub fn save_last_state(
+        &self,
+        record: &SandboxRecord,
+        last: &Checkpoint,
+        console: &[u8],
+        event: Option<&EventInfo>,
+    ) -> Result<()> {
         self.write(Survives::PowerCut, |change| {
             change.add_checkpoint(last, record.checkpoint.sealed_at)?;
             change.remove_flushed_disk(&record.id)?;

@@ -50,7 +50,10 @@ fn stream(project: &Project, is_of_network: bool) -> String {
 }
 
 fn event(row: &Row<'_>) -> rusqlite::Result<EventInfo> {
-    Ok(EventInfo { sequence: number(row, "sequence")?, ..parsed(row, "json", |json| serde_json::from_str(json).ok())? })
+    Ok(EventInfo {
+        sequence: number(row, "sequence")?,
+        ..parsed(row, "json", |json| serde_json::from_str(json).ok())?
+    })
 }
 
 impl Catalog {
@@ -63,7 +66,8 @@ impl Catalog {
         );
         let after = i64::try_from(after.unwrap_or(0)).unwrap_or(i64::MAX);
         let limit = i64::try_from(*limit).unwrap_or(i64::MAX);
-        let mut events = self.select(&query, params![stream(project, *network), after, subject, limit], event)?;
+        let mut events =
+            self.select(&query, params![stream(project, *network), after, subject, limit], event)?;
         events.sort_by_key(|event| event.sequence);
         Ok(events)
     }
@@ -99,9 +103,11 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let catalog = Catalog::open(&folder.path().join("catalog"), folder.path().join("reserve")).unwrap();
         let project = Project::default();
-        let [quiet, busy] = ["sandbox.created", "network.denied"].map(|kind| EventInfo::new(&project, kind, "a", None));
+        let [quiet, busy] =
+            ["sandbox.created", "network.denied"].map(|kind| EventInfo::new(&project, kind, "a", None));
         let count = KEPT.next_multiple_of(PRUNE_EVERY) + PRUNE_EVERY;
-        let fill = |change: &mut Change<'_>| change.log(&quiet).and((0..count).try_for_each(|_| change.log(&busy)));
+        let fill =
+            |change: &mut Change<'_>| change.log(&quiet).and((0..count).try_for_each(|_| change.log(&busy)));
         catalog.write(Survives::Crash, fill).unwrap();
         let oldest = |network| {
             let options = EventOptions { after: Some(0), limit: 1, network, ..EventOptions::default() };

@@ -10,7 +10,9 @@ use forkling_sources::Config;
 use serde::{Deserialize, Serialize};
 
 use crate::util::{rfc3339, unix_ms};
-use crate::{DurablePoint, Error, EventInfo, Holder, Project, Result, SandboxId, SandboxInfo, Settings, Shape, State};
+use crate::{
+    DurablePoint, Error, EventInfo, Holder, Project, Result, SandboxId, SandboxInfo, Settings, Shape, State,
+};
 
 /// A checkpoint that is whole on disk.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -153,7 +155,8 @@ impl CheckpointRecord {
     }
 
     pub fn event(&self, kind: &str) -> EventInfo {
-        let event = EventInfo::new(&self.project, kind, &self.checkpoint.id.to_string(), self.name.as_deref());
+        let event =
+            EventInfo::new(&self.project, kind, &self.checkpoint.id.to_string(), self.name.as_deref());
         event.describing(&self.template, &self.settings).with_source(&self.sandbox)
     }
 }

@@ -122,8 +122,14 @@ impl Holding {
             }
             None => (Project::split(&row.get::<_, Option<String>>("name")?.unwrap_or_default()).0, id),
         };
-        let project = if row.get::<_, Option<String>>("project")?.is_some() { project(row)? } else { of_template };
-        Ok(Self { holder: Holder { kind, id, name: name(row)? }, project, checkpoint: Durable::of(row)?, layers: layers(row)? })
+        let project =
+            if row.get::<_, Option<String>>("project")?.is_some() { project(row)? } else { of_template };
+        Ok(Self {
+            holder: Holder { kind, id, name: name(row)? },
+            project,
+            checkpoint: Durable::of(row)?,
+            layers: layers(row)?,
+        })
     }
 }
 

@@ -26,7 +26,10 @@ impl Catalog {
         let query = "SELECT labels, sum(cpu_seconds) cpu, sum(memory_gib_seconds) memory FROM usage \
                      WHERE project = ? AND day BETWEEN ? AND ? GROUP BY labels";
         self.select(query, params![project.as_str(), days.start(), days.end()], |row| {
-            Ok((parsed(row, "labels", |json| serde_json::from_str(json).ok())?, [row.get("cpu")?, row.get("memory")?]))
+            Ok((
+                parsed(row, "labels", |json| serde_json::from_str(json).ok())?,
+                [row.get("cpu")?, row.get("memory")?],
+            ))
         })
     }
 }
@@ -39,7 +42,13 @@ impl Change<'_> {
         }
     }
 
-    pub fn add_spent(&self, project: &Project, day: u32, labels: &Labels, [cpu, memory]: Spent) -> Result<()> {
+    pub fn add_spent(
+        &self,
+        project: &Project,
+        day: u32,
+        labels: &Labels,
+        [cpu, memory]: Spent,
+    ) -> Result<()> {
         let labels = serde_json::to_string(labels).expect("plain data always encodes");
         let statement = "INSERT INTO usage VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT DO UPDATE \
                          SET cpu_seconds = cpu_seconds + ?4, memory_gib_seconds = memory_gib_seconds + ?5";

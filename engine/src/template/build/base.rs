@@ -76,8 +76,12 @@ impl Builder<'_> {
         }
         let login = self.options.logins.get(reference).cloned();
         let plain_http = self.options.plain_http;
-        let digest =
-            self.run_host_task(HostTask::Pull { project: self.project.clone(), reference: reference.to_owned(), login, plain_http })?;
+        let digest = self.run_host_task(HostTask::Pull {
+            project: self.project.clone(),
+            reference: reference.to_owned(),
+            login,
+            plain_http,
+        })?;
         let digest = digest.ok_or_else(|| failed!("the pull gave no image"))?;
         self.unpack(&Image::reopen(&self.downloads(), &digest)?)
     }
@@ -129,7 +133,8 @@ impl Builder<'_> {
     /// The template of a sandbox or a checkpoint.
     pub(super) fn copy_state(&mut self, reference: &str) -> Result<Product> {
         let sandboxes = &self.templates.sandboxes;
-        let (state, record) = sandboxes.present_state(&self.templates.replicator.find(self.project, reference)?)?;
+        let (state, record) =
+            sandboxes.present_state(&self.templates.replicator.find(self.project, reference)?)?;
         let keeps_shape = self.options.shape(record.shape)? == record.shape;
         ensure!(keeps_shape, invalid!("its template will have its shape: {}", record.shape));
         self.shape = record.shape;

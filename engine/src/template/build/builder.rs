@@ -35,7 +35,13 @@ pub(crate) struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     /// The caller keeps the engine open meanwhile, so that a shutdown finds this build.
-    pub fn new(templates: &'a Templates, project: &'a Project, shape: Shape, cancel: &Cancel, log: Log<'a>) -> Self {
+    pub fn new(
+        templates: &'a Templates,
+        project: &'a Project,
+        shape: Shape,
+        cancel: &Cancel,
+        log: Log<'a>,
+    ) -> Self {
         let runtime = &*templates.sandboxes.runtime;
         Self {
             templates,
@@ -89,7 +95,11 @@ impl<'a> Builder<'a> {
     pub(super) fn start(&mut self, checkpoint: &Checkpoint, traffic: &Traffic) -> Result<Arc<Vm>> {
         self.start_as(
             checkpoint,
-            VmOptions { id: Some(&SandboxId::random()), surroundings: Surroundings::limited_by(traffic)?, ..VmOptions::hidden(self.shape) },
+            VmOptions {
+                id: Some(&SandboxId::random()),
+                surroundings: Surroundings::limited_by(traffic)?,
+                ..VmOptions::hidden(self.shape)
+            },
         )
     }
 
@@ -139,7 +149,8 @@ impl<'a> Builder<'a> {
         work: impl FnOnce(&mut Self, &Checkpoint) -> Result<()>,
     ) -> Result<()> {
         let storage = self.storage;
-        let inputs = serde_json::to_vec(&(self.project.qualify(&stage.origin), inputs)).expect("plain data always encodes");
+        let inputs = serde_json::to_vec(&(self.project.qualify(&stage.origin), inputs))
+            .expect("plain data always encodes");
         let key = blake3::hash(&inputs).to_string();
         let cached = storage.catalog.step(&key)?.filter(|_| !self.force && !self.options.no_cache);
         let files = if let Some(files) = cached.and_then(|id| storage.store.load(id).ok()) {

@@ -30,7 +30,8 @@ impl Builder<'_> {
             let tars = mounts.iter().map(|mount| this.fetch_mount(mount)).collect::<Result<Vec<_>>>()?;
             let guest = this.guest_at(files)?;
             if is_offline {
-                guest.link.narrow(Traffic::closed().narrowing()?);
+                let narrowing = Traffic::closed().narrowing()?;
+                guest.link.set_policy(forkling_net::Policy { narrowing, ..Default::default() });
             }
             let env = proxies.into_iter().chain(command.env.clone()).collect();
             let mut command = Command { env, ..command.clone() };

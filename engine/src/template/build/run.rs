@@ -14,7 +14,13 @@ use crate::{Base, BuildOptions, Cancel, EventInfo, Project, Result, SandboxId, S
 
 impl Templates {
     /// Returns once the template is durable. `options` have been checked.
-    pub fn build(&self, project: &Project, options: &BuildOptions, cancel: &Cancel, log: Log<'_>) -> Result<TemplateInfo> {
+    pub fn build(
+        &self,
+        project: &Project,
+        options: &BuildOptions,
+        cancel: &Cancel,
+        log: Log<'_>,
+    ) -> Result<TemplateInfo> {
         let Sandboxes { storage, ownership, gate, team, .. } = &*self.sandboxes;
         let (name, tags) = options.name_and_tags()?;
         let shape = options.shape(self.usual_shape(options))?;

@@ -118,7 +118,11 @@ pub async fn status(daemon: Daemon, Path([name, id]): Path<[String; 2]>, uri: Ur
 
 fn token(daemon: &Daemon, hash: &str, expires: i64) -> String {
     let key = blake3::derive_key("forkling 2026 template upload link", daemon.home_key.as_bytes());
-    blake3::keyed_hash(&key, format!("{}:{}:{hash}:{expires}", daemon.engine.project(), daemon.caller.id).as_bytes()).to_string()
+    blake3::keyed_hash(
+        &key,
+        format!("{}:{}:{hash}:{expires}", daemon.engine.project(), daemon.caller.id).as_bytes(),
+    )
+    .to_string()
 }
 
 /// A signed link to PUT a COPY step's archive to, without the key.
@@ -140,7 +144,9 @@ pub async fn link(
     let expires = Timestamp::now().as_second() + TIME_TO_START.as_secs().cast_signed();
     let token = token(&daemon, &hash, expires);
     let (project, key) = (daemon.engine.project(), &daemon.caller.id);
-    let url = format!("{scheme}://{host}/template-files/{hash}?project={project}&key={key}&expires={expires}&token={token}");
+    let url = format!(
+        "{scheme}://{host}/template-files/{hash}?project={project}&key={key}&expires={expires}&token={token}"
+    );
     Ok((StatusCode::CREATED, Json(json!({ "present": false, "url": url }))))
 }
 
@@ -165,7 +171,8 @@ struct Signature {
 )]
 pub async fn upload(daemon: Daemon, Path(hash): Path<String>, uri: Uri, body: Body) -> Result<StatusCode> {
     let Signature { project, key, expires, token: offered } = query(&uri)?;
-    let is_signed = |daemon: &Daemon| offered.as_bytes().ct_eq(token(daemon, &hash, expires).as_bytes()).into();
+    let is_signed =
+        |daemon: &Daemon| offered.as_bytes().ct_eq(token(daemon, &hash, expires).as_bytes()).into();
     let daemon = daemon.key_by_id(&key).and_then(|key| daemon.for_key(key, &project).ok()).filter(is_signed);
     let daemon = daemon.filter(|_| expires >= Timestamp::now().as_second());
     let daemon = daemon.ok_or_else(|| Problem::unauthorized("the upload link is wrong or has expired"))?;
