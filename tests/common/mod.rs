@@ -3,6 +3,7 @@
 
 pub mod s3;
 pub mod size;
+pub mod tls;
 
 use std::io::Write;
 use std::os::unix::process::CommandExt;

@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 
 use rustix::process::Uid;
 
+use crate::common::tls::Certificate;
 use crate::common::{Forkling, Outcome};
 use crate::inside::in_emulated_host;
 use crate::twin::{MIB, Twin};
@@ -39,22 +40,15 @@ fn only_health_and_readiness_need_no_key() {
 
 #[test]
 fn tls_is_served_on_the_same_port_on_both_hosts() {
-    let scratch = tempfile::tempdir().unwrap();
-    let [certificate, key] =
-        ["cert.pem", "key.pem"].map(|name| scratch.path().join(name).display().to_string());
-    let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1";
-    Outcome::of(
-        Command::new("openssl").args(request.split(' ')).args(["-out", &certificate, "-keyout", &key]),
-        &[],
-    )
-    .ok();
+    let certificate = Certificate::new("IP:127.0.0.1");
+    let Certificate { authority, key, .. } = &certificate;
     let mut forkling = Forkling::for_probes("tls");
-    forkling.run(&["serve", "--tls-cert", &key, "--tls-key", &key]).refused("key.pem for TLS");
+    forkling.run(&["serve", "--tls-cert", key, "--tls-key", key]).refused("key.pem for TLS");
     for host in [forkling.host, "emulated"] {
         forkling.host = host;
-        let client = forkling.serve(&["--tls-cert", &certificate, "--tls-key", &key]);
+        let client = forkling.serve(&certificate.flags());
         let url = format!("{}/v2/sandboxes", client.status().url.replace("http:", "https:"));
-        assert_eq!(curl(&forkling, &["--cacert", &certificate, &url], &[]), ("200".into(), "[]".into()));
+        assert_eq!(curl(&forkling, &["--cacert", authority, &url], &[]), ("200".into(), "[]".into()));
         forkling.ok(&["stop"]);
     }
 }
@@ -123,8 +117,8 @@ fn every_described_route_exists_and_any_other_is_refused() {
             assert!(["200", "400", "404"].contains(&status.as_str()), "{method} {path}: {status} {body}");
         }
     }
-    let (status, body) = curl(&forkling, &[&format!("{url}/volumes")], &[]);
-    assert!(status == "501" && body.contains("does not support GET /volumes"), "{status} {body}");
+    let (status, body) = curl(&forkling, &[&format!("{url}/teams")], &[]);
+    assert!(status == "501" && body.contains("does not support GET /teams"), "{status} {body}");
     let create =
         |body: &[u8]| curl(&forkling, &["--data-binary", "@-", &format!("{url}/v2/sandboxes")], body);
     assert!(create(br#"{"templateID":"probe","gpu":true}"#).1.contains("unknown field `gpu`"));

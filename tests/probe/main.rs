@@ -26,6 +26,7 @@ mod queues;
 mod races;
 mod recovery;
 mod store;
+mod team;
 mod templates;
 mod tree;
 mod twin;

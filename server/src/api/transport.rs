@@ -205,7 +205,7 @@ mod tests {
     use super::*;
 
     /// The address of a server that answers one request with these bytes, in one write, and hangs up.
-    fn server(answer: impl Into<String>) -> String {
+    fn server(answer: impl Into<String>) -> Endpoint {
         let answer = answer.into();
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap().to_string();
@@ -214,7 +214,7 @@ mod tests {
             BufReader::new(&stream).lines().find(|line| line.as_ref().unwrap().is_empty());
             (&stream).write_all(answer.as_bytes()).unwrap();
         });
-        address
+        Endpoint::local(&format!("http://{address}"))
     }
 
     #[test]

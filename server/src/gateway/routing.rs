@@ -92,9 +92,8 @@ async fn serve(daemon: Daemon, id: &str, port: u16, mut request: Request) -> Res
     let found = daemon.and_then(|daemon| Some((daemon.engine.sandbox(id)?, daemon)));
     let (info, mut daemon) =
         found.ok_or_else(|| Problem::not_running(id, "it does not exist, or was killed"))?;
-    let issuer = |token: Token, header| token.issuer(&daemon, id, request.headers().get(header)?.as_bytes());
-    let [access, traffic] =
-        [issuer(Token::Access, Token::ACCESS_HEADER), issuer(Token::Traffic, Token::TRAFFIC_HEADER)];
+    let [access, traffic] = [(Token::Access, Token::ACCESS_HEADER), (Token::Traffic, Token::TRAFFIC_HEADER)]
+        .map(|(token, header)| token.issuer(&daemon, id, request.headers().get(header)?.as_bytes()));
     let key = match (port, signature_of(&request)) {
         _ if access.is_some() => access,
         (ENVD_PORT, Some((signed, operation))) => {

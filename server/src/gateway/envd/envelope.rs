@@ -88,7 +88,7 @@ impl Fault {
 }
 
 impl From<Problem> for Fault {
-    fn from(Problem { status, message }: Problem) -> Self {
+    fn from(Problem { status, message, .. }: Problem) -> Self {
         let (status, code) = match status.as_u16() {
             400 => (status, "invalid_argument"),
             401 => (status, "unauthenticated"),

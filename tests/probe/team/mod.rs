@@ -1,0 +1,46 @@
+//! Projects, keys, quotas, events, and the command line of another machine.
+
+mod events;
+mod listing;
+mod projects;
+mod quotas;
+mod remote;
+mod routes;
+mod volumes;
+mod webhooks;
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+
+use crate::common::{Forkling, Outcome};
+
+/// Runs the words of `line`, with `key` if it is not empty.
+fn run_as(forkling: &Forkling, key: &str, line: &str) -> Outcome {
+    let mut command = forkling.command(&Vec::from_iter(line.split(' ')));
+    command.envs(Some(("FORKLING_KEY", key)).filter(|_| !key.is_empty()));
+    Outcome::of(&mut command, b"a value of some length")
+}
+
+/// Runs the words of `line` as the operator.
+#[track_caller]
+fn ok(forkling: &Forkling, line: &str) -> String {
+    run_as(forkling, "", line).ok()
+}
+
+/// Makes a project, and returns an administrator's key for it.
+fn project(forkling: &Forkling, name: &str) -> String {
+    ok(forkling, &format!("project create {name}"));
+    ok(forkling, &format!("key create {name}-admin --role administrator --project {name}"))
+}
+
+/// Returns the status, and the rest of the answer. `target` is the method and the path.
+fn request(url: &str, key: Option<&str>, target: &str, body: &str) -> (u16, String) {
+    let mut link = TcpStream::connect(url.trim_start_matches("http://")).unwrap();
+    let key = key.map(|key| format!("X-API-KEY: {key}\r\n")).unwrap_or_default();
+    let sent = format!("{target} HTTP/1.0\r\n{key}Content-Length: {}\r\n\r\n{body}", body.len());
+    link.write_all(sent.as_bytes()).unwrap();
+    let mut answer = Vec::new();
+    link.read_to_end(&mut answer).unwrap();
+    let answer = String::from_utf8_lossy(&answer);
+    (answer[9..12].parse().unwrap(), answer[12..].to_owned())
+}
