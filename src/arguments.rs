@@ -184,6 +184,9 @@ pub enum Command {
         file: PathBuf,
         #[arg(long)]
         name: Option<String>,
+        /// Let it have the volumes, folders and secrets that it names
+        #[arg(long)]
+        connect: bool,
     },
     /// Build, list, tag and remove templates
     #[command(subcommand)]

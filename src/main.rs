@@ -89,7 +89,7 @@ fn run(command: Command) -> Result<u8> {
         Command::Cp { source, destination } => sandboxes::copy(session, &source, &destination),
         Command::Checkpoint(arguments) => sandboxes::checkpoint(session, arguments),
         Command::Export { source, file } => transfer::export(session, &source, &file),
-        Command::Import { file, name } => transfer::import(session, &file, name.as_deref()),
+        Command::Import { file, name, connect } => transfer::import(session, &file, name, connect),
         Command::Template(command) => templates::template(session, command),
         Command::Df(Format { json }) => store::usage(session, json),
         Command::Gc(Format { json }) => store::collect(session, json),

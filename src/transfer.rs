@@ -61,12 +61,14 @@ pub fn export(session: &Session, source: &str, path: &Path) -> Result<u8> {
     File::open(folder).and_then(|folder| folder.sync_all()).with_context(cannot_write).map(|()| 0)
 }
 
-pub fn import(session: &Session, path: &Path, name: Option<&str>) -> Result<u8> {
+pub fn import(session: &Session, path: &Path, name: Option<String>, connect: bool) -> Result<u8> {
     let source: Box<dyn Read> = match path == STANDARD {
         true => Box::new(io::stdin()),
         false => Box::new(File::open(path).with_context(|| format!("cannot read {}", path.display()))?),
     };
     let client = session.client()?;
-    let holder = progress::during("importing", || client.import(source, name))?;
+    let mut options = forkling_engine::ImportOptions::default();
+    (options.name, options.connect) = (name, connect);
+    let holder = progress::during("importing", || client.import(source, &options))?;
     print(holder.id).map(|()| 0)
 }

@@ -67,6 +67,5 @@ fn run() -> Result<Infallible> {
     }));
     pool::run(|| children.reap())?;
     pool::warm()?;
-    hooks::BOOT.run(children);
     server::serve(agent, &sys::listen(forkling_protocol::PORT).context("cannot listen on vsock")?)
 }

@@ -86,6 +86,9 @@ fn admit(agent: &'static Agent, connection: &Connection) -> bool {
     true
 }
 
+/// Boot programs wait for the first start, by when the clock is set and the mounts are there.
+static BOOTED: std::sync::Once = std::sync::Once::new();
+
 fn receive(connection: &File) -> Result<Request> {
     Ok(read_frame(&mut &*connection)?.message::<Call>()?.request)
 }
@@ -100,6 +103,7 @@ fn handle(agent: &'static Agent, connection: &Connection, request: Request) -> R
             if let Some(Err(error)) = start.authority.as_deref().map(trust::install) {
                 eprintln!("forkling-agent warns: cannot install the proxy's certificate: {error}");
             }
+            BOOTED.call_once(|| hooks::BOOT.run(agent.children));
             if is_copy {
                 agent.contexts.reseed();
                 hooks::AFTER_FORK.run(agent.children);

@@ -25,11 +25,12 @@ mod remote_rows;
 mod row;
 mod settings;
 mod subject;
+mod volume_rows;
 
 use anyhow::{Context, Result};
 pub use clock::Clock;
 pub use minio::Minio;
-pub use network_rows::network_guest;
+pub use network_rows::base_guest;
 pub use plot::plot;
 pub use row::Row;
 pub use settings::Bench;
@@ -48,12 +49,12 @@ pub enum Guest {
 /// The one row that needs a bucket.
 pub const REMOTE_ROW: &str = "resume-remote";
 
-/// The one Linux row whose guest is not of the default template.
-pub const NETWORK_ROW: &str = "network";
+/// The rows that run [`base_guest`].
+pub const BASE_ROWS: [&str; 2] = ["network", "volume"];
 
 type Measure = fn(&Bench) -> Result<Vec<Row>>;
 
-const ROWS: [(&str, Guest, Measure); 27] = [
+const ROWS: [(&str, Guest, Measure); 28] = [
     ("resume-hot", Guest::Probe, probe_rows::resume_hot),
     ("resume-cold", Guest::Probe, probe_rows::resume_cold),
     ("resume-cold-first", Guest::Probe, probe_rows::resume_cold_first),
@@ -78,7 +79,8 @@ const ROWS: [(&str, Guest, Measure); 27] = [
     ("linux-work", Guest::Linux, linux::rows::work),
     ("linux-fsync", Guest::Linux, linux::rows::fsync),
     ("linux-density", Guest::Linux, linux::rows::density),
-    (NETWORK_ROW, Guest::Linux, network_rows::network),
+    (BASE_ROWS[0], Guest::Linux, network_rows::network),
+    (BASE_ROWS[1], Guest::Linux, volume_rows::volume),
     ("command-resume", Guest::Custom, linux::rows::command_resume),
     ("command-fork", Guest::Custom, linux::rows::command_fork),
 ];

@@ -40,8 +40,8 @@ fn answer(mut link: TcpStream) -> io::Result<()> {
     link.write_all(&[u8::try_from(taken >> 20).map_err(io::Error::other)?])
 }
 
-/// The guest of the `network` row.
-pub fn network_guest() -> CreateOptions {
+/// The guest of the `network` and `volume` rows.
+pub fn base_guest() -> CreateOptions {
     let mut options = CreateOptions::default();
     options.template = "base".into();
     options
@@ -53,7 +53,7 @@ pub fn network(bench: &Bench) -> Result<Vec<Row>> {
     let egress = Egress::parse([server.local_addr()?.to_string()])?;
     thread::spawn(move || server.incoming().try_for_each(|link| answer(link?)));
 
-    let guest = blueprint(network_guest(), "a client in Python", false);
+    let guest = blueprint(base_guest(), "a client in Python", false);
     let ours = Ours::with(bench, &guest, |config| config.egress = egress)?;
     let vm = ours.create()?;
     let eval = |code: &str| python::eval(ours.engine().connect(&vm.id)?, code);

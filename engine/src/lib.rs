@@ -62,7 +62,7 @@ mod template;
 mod util;
 
 pub use compare::{ChangeKind, Diff, DiffOptions, FileChange, ProcessInfo};
-pub use engine::{Config, EachOptions, Engine, ListOptions, SortKey, Trial, check_export};
+pub use engine::{Config, EachOptions, Engine, ImportOptions, ListOptions, SortKey, Trial, check_export};
 pub use forkling_bucket::Address as StoreAddress;
 #[doc(hidden)]
 pub use forkling_net::Route;

@@ -24,7 +24,7 @@ fn image(text: &str) -> TestImage {
 fn pull_as(password: Option<&str>, reference: &str, content: &TempDir) -> forkling_sources::Result<Image> {
     let credentials =
         password.map(|password| Credentials { username: USERNAME.into(), password: password.into() });
-    pull(reference, &Options { credentials, plain_http: false }, content.path(), &|_| {})
+    pull(reference, &Options { credentials, ..Options::default() }, content.path(), &|_| {})
 }
 
 fn basic() -> String {
@@ -92,8 +92,10 @@ fn a_private_registry_needs_a_trusted_certificate_and_the_saved_login() {
         assert_fails(pull_as(None, &reference, &content), "needs credentials");
         assert_fails(pull_as(Some("wrong"), &reference, &content), "denies access to ann");
         assert!(Credentials::from_docker_config("127.0.0.1:1/app").unwrap().is_none());
-        let options =
-            Options { credentials: Credentials::from_docker_config(&reference).unwrap(), plain_http: false };
+        let options = Options {
+            credentials: Credentials::from_docker_config(&reference).unwrap(),
+            ..Options::default()
+        };
         assert_eq!(
             pull(&reference, &options, content.path(), &|_| {}).unwrap().digest,
             Digest::of(&image("secret").config)
@@ -227,7 +229,7 @@ fn an_identity_token_is_traded_and_a_broken_download_goes_on() {
     });
     let credentials = Some(Credentials { username: "<token>".into(), password: "id".into() });
     let image =
-        pull(&format!("{host}/app"), &Options { credentials, plain_http: false }, content.path(), &|_| {});
+        pull(&format!("{host}/app"), &Options { credentials, ..Options::default() }, content.path(), &|_| {});
     assert_eq!(tars(&image.unwrap()).unwrap(), [tar_of(&[("file", b"text")])]);
     assert_eq!(Vec::from_iter(asked.try_iter()), ["bytes=20-"]);
 }

@@ -8,7 +8,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use forkling_bench::{Bench, Clock, Guest, Minio, NETWORK_ROW, REMOTE_ROW, Row, network_guest, plot, rows};
+use forkling_bench::{BASE_ROWS, Bench, Clock, Guest, Minio, REMOTE_ROW, Row, base_guest, plot, rows};
 use forkling_emulator::GATEWAY;
 use forkling_engine::{CreateOptions, KvmAbility, format_size, try_kvm};
 use forkling_server::HostKind;
@@ -62,8 +62,8 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
             prerequisites::ensure(&session.cache, options)?;
         }
     }
-    if chosen.iter().any(|(name, _)| *name == NETWORK_ROW) {
-        prerequisites::ensure(&session.cache, &network_guest())?;
+    if chosen.iter().any(|(name, _)| BASE_ROWS.contains(name)) {
+        prerequisites::ensure(&session.cache, &base_guest())?;
     }
     if let Some(keep) = &keep {
         fs::create_dir_all(keep).with_context(|| format!("cannot create {}", keep.display()))?;

@@ -182,8 +182,10 @@ impl Tools {
         self.answer(context, move |call| {
             let sandbox_id = call.find(&given.sandbox)?;
             let checkpoint_id = call.find(&given.checkpoint)?;
-            call.session.client()?.rollback(&sandbox_id, &checkpoint_id)?;
-            Ok(said(format!("{} is at {}", given.sandbox, given.checkpoint)))
+            let info = call.session.client()?.rollback(&sandbox_id, &checkpoint_id)?;
+            let mounts =
+                info.settings.mounts.iter().map(|it| format!("; the mount {} is left as it is", it.path));
+            Ok(said(format!("{} is at {}{}", given.sandbox, given.checkpoint, String::from_iter(mounts))))
         })
         .await
     }

@@ -22,7 +22,7 @@ RUN --mount=type=cache,target=/var/cache/rounds \
 "#;
 
 /// Whether any page of an export's memory or disk has that text. docs/formats.md describes the file.
-fn has(export: &[u8], wanted: &str) -> bool {
+pub fn has(export: &[u8], wanted: &str) -> bool {
     let frames = export.windows(4).enumerate().filter(|(_, magic)| *magic == b"\x28\xb5\x2f\xfd");
     frames.into_iter().any(|(start, _)| {
         let frame = zstd::Decoder::with_buffer(&export[start..]).unwrap().single_frame();

@@ -3,31 +3,25 @@
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, TcpStream};
-use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use crate::common::{Forkling, Outcome, eventually};
+use crate::common::{Forkling, Outcome};
 use crate::shared::{FORKLING, Sandbox, share};
-
-const FILES: &str = "FORKLING_TEST_WORLD";
-
-/// A wheel in a package index, and a repository.
-const PUBLISH: &str = r#"
-mkdir -p simple/greet wheel/greet-1.0.dist-info && cd wheel && echo 'print("installed")' >greet.py
-printf 'Metadata-Version: 2.1\nName: greet\nVersion: 1.0\n' >greet-1.0.dist-info/METADATA
-printf 'Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n' >greet-1.0.dist-info/WHEEL
-touch greet-1.0.dist-info/RECORD && python3 -m zipfile -c ../simple/greet/greet-1.0-py3-none-any.whl *
-git init -q && git add greet.py && git -c user.name=test -c user.email=test@files.test commit -qm Greet
-git clone -q --bare . ../greet.git && git -C ../greet.git update-server-info
-"#;
+use crate::world::in_namespaces;
 
 const HELPERS: &str = r#"
-import socket, os, threading
+import socket, os, ssl, threading
 def dial(host, port=7007):
     return socket.create_connection((host, port), timeout=120)
-def echoes(link):
-    link.sendall(b"ping")
-    return link.recv(9) == b"ping"
+def echoes(link, text=b"ping"):
+    link.sendall(text)
+    return link.recv(99) == text
+def status(host):
+    link = dial("files.test", 8080)
+    link.sendall(f"GET / HTTP/1.1\r\nHost: {host}\r\n\r\n".encode())
+    return link.recv(12)[9:].decode()
+def greets(name):
+    return ssl._create_unverified_context().wrap_socket(dial("files.test", 443), server_hostname=name)
 def outcome(call):
     try:
         return "open" if call() else "wrong"
@@ -47,36 +41,13 @@ def udp(*place):
     return outcome(lambda: link.connect(place) or echoes(link))
 "#;
 
-fn in_namespaces(test: impl FnOnce(&Path)) {
-    if let Some(files) = std::env::var_os(FILES).map(PathBuf::from) {
-        let is_ready = |entry: &fs::DirEntry| entry.file_name().to_string_lossy().starts_with("ready-");
-        eventually("the servers listened", || {
-            fs::read_dir(&files).unwrap().flatten().filter(is_ready).count() == 2
-        });
-        return test(&files);
-    }
-    let files = tempfile::tempdir().unwrap();
-    Outcome::of(Command::new("sh").args(["-ec", PUBLISH]).current_dir(files.path()), &[]).ok();
-    let mut unshare = Command::new("unshare");
-    if !rustix::process::getuid().is_root() {
-        unshare.args(["--map-current-user", "--keep-caps"]);
-    }
-    unshare.args(["--net", "--mount", "--pid", "--kill-child", "--mount-proc", "sh"]);
-    unshare.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/linux/outside.sh")).arg(files.path());
-    unshare.arg(std::env::current_exe().unwrap()).args(["--include-ignored", "--exact"]);
-    unshare.arg(std::thread::current().name().unwrap());
-    let Outcome { stdout, stderr, .. } = Outcome::of(unshare.env(FILES, files.path()), &[]);
-    assert!(stdout.contains("ok. 1 passed"), "{stdout}{stderr}");
-}
-
 #[test]
 #[ignore = "slow"]
 fn a_guest_reaches_what_the_operator_and_its_own_rules_allow_and_nothing_else() {
     in_namespaces(|files| {
         let forkling = Forkling::with_templates("network");
         forkling.home.create().unwrap();
-        let config =
-            "\u{feff}egress = [\r\n  'files.test', '*.files.test', # ours\r\n  '10.9.0.0/16:7007',\r\n]\r\n";
+        let config = "\u{feff}egress = [\r\n  'files.test', '*.files.test', # ours\r\n  'files.test:7007',\r\n  '10.9.0.0/16:7007',\r\n]\r\n";
         fs::write(forkling.home.path().join("config.toml"), config).unwrap();
         // These are mounted in /etc. Forty addresses do not fit in a plain datagram.
         let many = String::from_iter((100..140).map(|last| format!("203.0.113.{last} many.files.test\n")));
@@ -101,8 +72,16 @@ fn a_guest_reaches_what_the_operator_and_its_own_rules_allow_and_nothing_else() 
         expect(
             &parent,
             &[
-                ("tcp('203.0.113.10')", refused),
+                ("tcp('203.0.113.20')", refused),
                 ("tcp('files.test')", "open"),
+                (
+                    "outcome(lambda: echoes(dial('files.test', 7008), b'SSH-2.0-x\\r\\n'))",
+                    "ConnectionResetError",
+                ),
+                ("status('files.test')", "200"),
+                ("status('other.test')", "403"),
+                ("outcome(lambda: greets('files.test'))", "open"),
+                ("outcome(lambda: greets('other.test'))", "ConnectionResetError"),
                 ("udp('files.test', 7007)", "open"),
                 ("tcp('files.test', 1)", refused),
                 ("udp('files.test', 1)", refused),
@@ -197,7 +176,7 @@ def reaches(sandbox, host):
     return sandbox.commands.run(f'(: </dev/tcp/{host}/7007) 2>/dev/null && echo yes || echo no').stdout.strip()
 print(reaches(Sandbox.create('base', allow_internet_access=False), 'other.test'))
 sandbox = Sandbox.connect(sys.argv[1])
-sandbox.update_network({'allow_out': ['files.test'], 'deny_out': ['0.0.0.0/0']})
+sandbox.update_network({'allow_out': ['files.test:7007'], 'deny_out': ['0.0.0.0/0']})
 print(reaches(sandbox, 'files.test'), reaches(sandbox, 'other.test'))";
         eval(&parent, "kept, allowed = dial('other.test'), dial('files.test')");
         let mut python = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/target/venv/bin/python"));

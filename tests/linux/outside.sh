@@ -31,7 +31,8 @@ ip netns exec world dnsmasq --no-daemon --conf-file=/dev/null --no-resolv --no-h
     --listen-address=203.0.113.53 --bind-interfaces --local=/test/ --txt-record=note.files.test,hello \
     --host-record=files.test,203.0.113.10 --host-record=other.test,203.0.113.20 \
     --host-record=metadata.files.test,169.254.169.254 --host-record=home.files.test,127.0.0.1 \
-    --host-record=office.files.test,10.9.0.5 2>"$files/dns.log" &
+    --host-record=office.files.test,10.9.0.5 --host-record=forged.files.test,203.0.113.20 \
+    2>"$files/dns.log" &
 ip netns exec world python3 "$here/outside.py" "$files" &
 # So that what is closed on this side is not merely absent.
 python3 "$here/outside.py" "$files" &

@@ -144,7 +144,7 @@ fn a_damaged_or_forged_export_is_refused_and_leaves_nothing() {
             let reach = [400, blocks[0].len()][random.index(2)];
             blocks[0][random.index(reach)] ^= 1 << random.below(8);
         });
-        if let Ok(holder) = client.import(&forged[..], None) {
+        if let Ok(holder) = client.import(&forged[..], &Default::default()) {
             let _ = client.resume(&holder.id);
             client.remove(&holder.id).unwrap();
         }

@@ -198,7 +198,7 @@ impl Folder {
         let Some(space) = &mut space else { return work(len) };
         let [before, after] = [len, length(len)].map(blocks);
         match status.st_nlink {
-            // Another sandbox has deleted it, so it counts no more.
+            // Another sandbox has deleted it, so it cannot grow.
             0 if after > before => Err(Errno::STALE),
             0 => work(len),
             _ => space

@@ -32,7 +32,7 @@ pub use files::{Description, Files, Permissions, Upload};
 pub use folder::Folder;
 pub use rustix::io::Errno;
 pub use session::Session;
-pub use unlinked::Unlinked;
+pub use unlinked::{Hold, Unlinked};
 
 /// Errors are Linux's own, as a guest gets them.
 pub type Result<T> = std::result::Result<T, Errno>;

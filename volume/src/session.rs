@@ -8,7 +8,7 @@ use std::sync::Arc;
 use forkling_protocol::volume::{
     self, Answer, ByteBuf, MAX_TRANSFER, Node, Operation, Place, ROOT_ID, Update,
 };
-use rustix::fs::{FileType, OFlags, fsync, readlinkat};
+use rustix::fs::{FileType, OFlags, fstat, fsync, readlinkat};
 use rustix::io::{Errno, pread};
 
 use crate::Result;
@@ -155,6 +155,9 @@ impl Session {
             self.open.remove(&any);
         }
         let file = Arc::new(file);
+        if let Some((volume, status)) = self.folder.unlinked().zip(fstat(&file).ok()) {
+            volume.space.lock().note_open(status.st_ino, &file);
+        }
         self.open.insert(id, (file.clone(), write));
         file
     }

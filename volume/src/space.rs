@@ -3,6 +3,8 @@
 //! Each name counts as one block, and each file as its length in whole blocks, holes included.
 
 use std::collections::HashSet;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Weak};
 
 use rustix::fs::FileType;
 use rustix::io::Errno;
@@ -26,14 +28,29 @@ pub(crate) struct Space {
     used: Option<u64>,
     /// All of the volume is beneath it.
     top: Entry,
+    /// The descriptors that sessions have, each with its file's inode.
+    open: Vec<(u64, Weak<OwnedFd>)>,
+    /// Files with no name that those keep on the disk, each with its bytes.
+    nameless: Vec<(Vec<Weak<OwnedFd>>, u64)>,
 }
 
 impl Space {
     pub fn new(top: Entry, limit: u64) -> Self {
-        Self { limit, used: None, top }
+        Self { limit, used: None, top, open: Vec::new(), nameless: Vec::new() }
+    }
+
+    pub fn note_open(&mut self, inode: u64, file: &Arc<OwnedFd>) {
+        self.open.retain(|(_, file)| file.strong_count() > 0);
+        self.open.push((inode, Arc::downgrade(file)));
     }
 
     pub fn used(&mut self) -> Result<u64> {
+        self.nameless.retain(|(files, _)| files.iter().any(|file| file.strong_count() > 0));
+        let named = self.named()?;
+        Ok(self.nameless.iter().fold(named, |sum, (_, bytes)| sum.saturating_add(*bytes)))
+    }
+
+    fn named(&mut self) -> Result<u64> {
         if let Some(used) = self.used {
             return Ok(used);
         }
@@ -57,7 +74,7 @@ impl Space {
         }
         // A write that fails may have gone part of the way.
         let result = work().inspect_err(|_| _ = self.used.take_if(|_| bytes > BLOCK))?;
-        self.used = Some(used);
+        self.add(bytes);
         Ok(result)
     }
 
@@ -72,6 +89,12 @@ impl Space {
 
     /// Notes that one name of `entry`, as it was before, is gone.
     pub fn free_name_of(&mut self, entry: &Entry) {
-        self.free(BLOCK + if entry.status.stx_nlink == 1 { contents(entry) } else { 0 });
+        self.free(BLOCK);
+        if entry.status.stx_nlink == 1 {
+            self.free(contents(entry));
+            let files = self.open.iter().filter(|(inode, _)| *inode == entry.status.stx_ino);
+            let files = Vec::from_iter(files.map(|(_, file)| file.clone()));
+            self.nameless.extend((!files.is_empty()).then(|| (files, contents(entry))));
+        }
     }
 }

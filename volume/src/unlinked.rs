@@ -5,7 +5,7 @@
 
 use std::os::fd::OwnedFd;
 
-use parking_lot::{Mutex, MutexGuard, RwLock, RwLockReadGuard};
+use parking_lot::{Mutex, MutexGuard};
 use rustix::fs::{AtFlags, Mode, linkat, mkdirat, unlinkat};
 use rustix::io::Errno;
 
@@ -17,8 +17,29 @@ use crate::space::{BLOCK, Space};
 pub struct Unlinked {
     top: OwnedFd,
     pub(crate) space: Mutex<Space>,
-    /// Read-locked while a guest is copied, during which none is let go.
-    copying: RwLock<()>,
+    copying: Mutex<Copying>,
+}
+
+/// While guests are copied, no file is let go.
+#[derive(Default)]
+struct Copying {
+    count: usize,
+    /// The holders and names of those that wait for that.
+    released: Vec<(String, Vec<u8>)>,
+}
+
+/// Keeps every deleted file of a volume.
+pub struct Hold<'a>(&'a Unlinked);
+
+impl Drop for Hold<'_> {
+    fn drop(&mut self) {
+        let mut copying = self.0.copying.lock();
+        copying.count -= 1;
+        if copying.count == 0 {
+            // One that fails goes with its holder.
+            copying.released.drain(..).for_each(|(holder, name)| _ = self.0.remove(&holder, &name));
+        }
+    }
 }
 
 fn or_absent<T>(found: Result<T>) -> Result<Option<T>> {
@@ -31,7 +52,7 @@ fn name_of(id: u64) -> Vec<u8> {
 
 impl Unlinked {
     pub(crate) fn new(top: OwnedFd, space: Space) -> Self {
-        Self { top, space: space.into(), copying: RwLock::default() }
+        Self { top, space: space.into(), copying: Mutex::default() }
     }
 
     fn folder(&self, holder: &str) -> Result<Option<Entry>> {
@@ -80,23 +101,42 @@ impl Unlinked {
         unlinkat(&folder.fd, name, AtFlags::empty()).map(|()| space.free_name_of(&entry))
     }
 
-    /// Lets go of one file. During a copy it stays until its holder goes, since waiting would hold up the guest.
-    pub(crate) fn release(&self, holder: &str, id: u64) -> Result<()> {
-        let Some(folder) = self.folder(holder)? else { return Ok(()) };
-        let Some(_no_copy) = self.copying.try_write() else { return Ok(()) };
-        Self::unlink(&folder, &name_of(id), &mut self.space.lock())
+    fn remove(&self, holder: &str, name: &[u8]) -> Result<()> {
+        self.folder(holder)?.map_or(Ok(()), |folder| Self::unlink(&folder, name, &mut self.space.lock()))
+    }
+
+    /// Lets go of one file, at once or when the copies under way are done.
+    pub fn release(&self, holder: &str, id: u64) -> Result<()> {
+        if self.find(holder, id)?.is_none() {
+            return Ok(());
+        }
+        let mut copying = self.copying.lock();
+        if copying.count == 0 {
+            return self.remove(holder, &name_of(id));
+        }
+        copying.released.push((holder.to_owned(), name_of(id)));
+        Ok(())
     }
 
     /// To be held from before a guest is sealed until its copies have their links.
-    pub fn hold(&self) -> RwLockReadGuard<'_, ()> {
-        self.copying.read()
+    pub fn hold(&self) -> Hold<'_> {
+        self.copying.lock().count += 1;
+        Hold(self)
+    }
+
+    /// The ids of a holder's files.
+    pub fn ids(&self, holder: &str) -> Result<Vec<u64>> {
+        let names = self.folder(holder)?.map_or(Ok(Vec::new()), |folder| folder.names())?;
+        Ok(names.iter().filter_map(|name| u64::from_str_radix(str::from_utf8(name).ok()?, 16).ok()).collect())
     }
 
     /// Gives the holder `to` all the files of `from`.
     pub fn share(&self, from: &str, to: &str) -> Result<()> {
         let Some(folder) = self.folder(from)? else { return Ok(()) };
+        let names = folder.names()?;
+        self.copying.lock().released.retain(|(holder, name)| holder != to || !names.contains(name));
         let mut space = self.space.lock();
-        folder.names()?.iter().try_for_each(|name| self.link((&folder, name), to, name, &mut space))
+        names.iter().try_for_each(|name| self.link((&folder, name), to, name, &mut space))
     }
 
     /// Lets go of all the files of a holder.

@@ -76,6 +76,27 @@ fn a_new_session_finds_open_files_that_were_moved_or_deleted() {
 }
 
 #[test]
+fn a_deleted_file_counts_until_it_is_closed_whoever_has_it_and_whatever_is_being_copied() {
+    let scratch = TempDir::new().unwrap();
+    let folder = volume(&scratch, 1 << 20);
+    let [mut reader, mut other] = ["reader", "other"].map(|holder| session(&folder, holder));
+    let [foreign, own] = ["foreign", "own"].map(|name| make(&mut reader, name, NewNode::File).unwrap());
+    [&foreign, &own].iter().for_each(|file| _ = append(&mut reader, file, b"x").unwrap());
+    other.perform(Operation::Remove { place: top("foreign"), is_folder: false, open: vec![] }).unwrap();
+    assert_eq!(folder.used().unwrap(), 3 * BLOCK);
+    reader.perform(Operation::Close(foreign.id)).unwrap();
+    assert_eq!(folder.used().unwrap(), 2 * BLOCK);
+
+    reader.perform(Operation::Remove { place: top("own"), is_folder: false, open: vec![own.id] }).unwrap();
+    let unlinked = folder.unlinked().unwrap();
+    let hold = unlinked.hold();
+    reader.perform(Operation::Close(own.id)).unwrap();
+    assert_eq!(unlinked.ids("reader").unwrap(), [own.id]);
+    drop(hold);
+    assert!(unlinked.ids("reader").unwrap().is_empty());
+}
+
+#[test]
 fn owners_and_modes_are_kept_and_give_no_rights_on_the_host() {
     let scratch = TempDir::new().unwrap();
     let folder = volume(&scratch, 1 << 20);
@@ -188,6 +209,7 @@ proptest! {
         prop_assert_eq!(fs::read_dir(scratch.path().join("volume")).unwrap().count(), 3);
         prop_assert_eq!(fs::read_dir(scratch.path()).unwrap().count(), 1);
         prop_assert!(!read_only || fs::read_dir(&files).unwrap().count() == 1);
+        drop(session);
         prop_assert_eq!(folder.used().unwrap(), volume(&scratch, 0).used().unwrap());
     }
 }

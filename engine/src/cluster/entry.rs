@@ -11,6 +11,8 @@ use crate::{Project, Result};
 
 /// Of all JSON in the bucket.
 pub(super) const VERSION: u32 = 1;
+/// Of a record that a reader of version 1 would give to the wrong project, or run without its mounts or secrets.
+const TEAM_VERSION: u32 = 2;
 pub(super) const FOLDER: &str = "records";
 pub(super) const MAX_ENTRY: u64 = 4 << 20;
 
@@ -56,6 +58,19 @@ impl Body {
             Self::Tag { assigned_at, .. } => Some(*assigned_at),
             Self::Removed => None,
         }
+    }
+
+    /// The oldest format that holds it.
+    pub fn version(&self) -> u32 {
+        let is_plain = match self {
+            Self::Sandbox(SandboxRecord { project, settings, .. })
+            | Self::Checkpoint(CheckpointRecord { project, settings, .. }) => {
+                project.is_default() && settings.mounts.is_empty() && !settings.uses_proxy()
+            }
+            Self::Tag { build, .. } => Project::split(&build.name).0.is_default(),
+            Self::Removed => true,
+        };
+        if is_plain { VERSION } else { TEAM_VERSION }
     }
 
     pub fn is_removed(&self) -> bool {
@@ -109,9 +124,9 @@ pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T>
     }
     let damaged = |error| failed!("{what} is damaged: {error}");
     match serde_json::from_slice(bytes).map_err(damaged)? {
-        Versioned { version: VERSION } => serde_json::from_slice(bytes).map_err(damaged),
+        Versioned { version: VERSION | TEAM_VERSION } => serde_json::from_slice(bytes).map_err(damaged),
         Versioned { version } => Err(failed!(
-            "{what} has format version {version}, and this Forkling reads only version {VERSION}; use a newer Forkling"
+            "{what} has format version {version}, and this Forkling reads only up to version {TEAM_VERSION}; use a newer Forkling"
         )),
     }
 }

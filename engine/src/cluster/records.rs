@@ -8,7 +8,7 @@ use forkling_bucket::Version;
 use parking_lot::Mutex;
 
 use super::Session;
-use super::entry::{Body, Entry, FOLDER, MAX_ENTRY, Manifests, VERSION, encode};
+use super::entry::{Body, Entry, FOLDER, MAX_ENTRY, Manifests, encode};
 use crate::storage::{Key, Survives};
 use crate::util::{BackgroundTask, KeyGuard, KeyedLocks, random_name};
 use crate::{Project, Result, State};
@@ -191,7 +191,7 @@ impl Records {
         };
         let is_running = matches!(&body, Body::Sandbox(record) if record.state == State::Running);
         let entry = Arc::new(Entry {
-            version: VERSION,
+            version: body.version(),
             writer: self.writer.clone(),
             stamp,
             owner: is_running.then(|| daemon.clone()),

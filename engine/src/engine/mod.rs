@@ -22,4 +22,4 @@ pub use config::Config;
 pub use each::{EachOptions, Trial};
 pub use handle::Engine;
 pub use listing::{ListOptions, SortKey};
-pub use transfer::check_export;
+pub use transfer::{ImportOptions, check_export};

@@ -39,6 +39,7 @@ impl Engine {
         let own = self.in_project(project)?;
         self.replicator.pull_all()?;
         let counts = [
+            ("builds or starts under way", self.sandboxes.team.quotas.starting(project)),
             ("sandboxes", own.list().len()),
             ("checkpoints", own.checkpoints().len()),
             ("templates", own.templates()?.len()),

@@ -23,6 +23,18 @@ struct About {
     settings: Settings,
 }
 
+/// How to take in an export.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, utoipa::IntoParams)]
+#[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+#[non_exhaustive]
+pub struct ImportOptions {
+    /// A name for it.
+    pub name: Option<String>,
+    /// Lets it have the project's volumes, folders and secrets that it names. Without this, such an export is refused.
+    pub connect: bool,
+}
+
 /// Reads an export to its end, and checks every checksum.
 pub fn check_export(source: impl Read) -> Result<()> {
     Ok(Archive::open(source)?.skim()?)
@@ -45,8 +57,14 @@ impl Engine {
     /// Takes in an export under a new id: a sandbox's as a paused sandbox, and a checkpoint's as a checkpoint.
     /// Nothing in it is trusted, and if any of it is wrong, nothing is kept.
     pub fn import(&self, source: impl Read, name: Option<&str>) -> Result<Holder> {
+        self.import_with(source, &ImportOptions { name: name.map(str::to_owned), connect: false })
+    }
+
+    /// The same, with more choices.
+    pub fn import_with(&self, source: impl Read, options: &ImportOptions) -> Result<Holder> {
         let _actor = self.act();
-        let unpacked = self.unpack(source, name);
+        let name = options.name.as_deref();
+        let unpacked = self.unpack(source, name, options.connect);
         let imported = unpacked.and_then(|(about, checkpoint)| self.list_import(about, &checkpoint, name));
         self.storage.gc.request();
         let holder = imported.map_err(|error| error.during("cannot import"))?;
@@ -55,7 +73,12 @@ impl Engine {
     }
 
     /// Checks an export, and stores its checkpoint.
-    fn unpack(&self, source: impl Read, name: Option<&str>) -> Result<(About, Arc<Checkpoint>)> {
+    fn unpack(
+        &self,
+        source: impl Read,
+        name: Option<&str>,
+        connect: bool,
+    ) -> Result<(About, Arc<Checkpoint>)> {
         self.sandboxes.gate.check_open()?;
         if let Some(name) = name {
             check_name(name)?;
@@ -68,6 +91,9 @@ impl Engine {
         about.settings = about.settings.inherited();
         split_template(&about.template)?;
         about.settings.check()?;
+        let wanted = about.settings.connections().join(", ");
+        let advice = "if you trust it with those of this project, import it with --connect";
+        ensure!(connect || wanted.is_empty(), invalid!("it would use {wanted}; {advice}"));
         let is_exportable = [HolderKind::Sandbox, HolderKind::Checkpoint].contains(&about.kind);
         let is_sound = about.shape.validated()? == about.shape && is_exportable;
         ensure!(is_sound, invalid!("the export's description makes no sense"));

@@ -137,11 +137,10 @@ impl Engine {
 
     /// The same, but succeeds only once the store has everything, so that the home can be deleted.
     pub fn drain(&self) -> Result<()> {
-        let advice = "copy their files out and remove them, or use `forkling stop` and keep the home";
-        ensure!(
-            self.sandboxes.team.volumes.is_empty(),
-            conflict!("the home has volumes, which no store takes; {advice}")
-        );
+        if let Some(what) = self.sandboxes.team.only_in_the_home() {
+            let advice = "remove them, or use `forkling stop` and keep the home";
+            return Err(conflict!("the home has {what}, which no store takes; {advice}"));
+        }
         self.close()?;
         self.keep_flushed_disks().and_then(|()| self.leave()).map_err(|error| {
             self.sandboxes.gate.reopen();

@@ -64,7 +64,7 @@ impl Project {
     }
 
     /// The reverse.
-    pub(crate) fn split(qualified: &str) -> (Self, &str) {
+    pub fn split(qualified: &str) -> (Self, &str) {
         qualified
             .split_once(SEPARATOR)
             .map_or_else(|| (Self::default(), qualified), |(own, name)| (Self(own.into()), name))

@@ -145,6 +145,13 @@ impl Settings {
         trust.map(|(name, path)| (name.to_owned(), path.to_owned())).chain(self.env.clone()).collect()
     }
 
+    /// The mounts and the secrets that it names, in words.
+    pub(crate) fn connections(&self) -> Vec<String> {
+        let values = self.traffic.headers.values().flat_map(BTreeMap::values).chain(self.env.values());
+        let secrets = values.flat_map(|value| references(value)).map(|name| format!("the secret {name:?}"));
+        self.mounts.iter().map(|mount| format!("the mount {:?}", mount.source)).chain(secrets).collect()
+    }
+
     pub(crate) fn uses_proxy(&self) -> bool {
         !self.traffic.headers.is_empty() || self.env.values().any(|value| references(value).next().is_some())
     }

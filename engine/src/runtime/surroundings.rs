@@ -67,6 +67,7 @@ impl Attachment {
                     "the agent that it booted with has no mounts; build its template again"
                 ));
             }
+            Err(forkling_protocol::Error::Failed(failure)) => return Err(invalid!("{}", failure.message)),
             other => {
                 return Err(failed!(
                     "its agent has not mounted it: {}",

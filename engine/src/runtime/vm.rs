@@ -18,7 +18,7 @@ use super::surroundings::Hold;
 use super::{Attachment, Saved, SealTarget, adapter, files_only};
 use crate::host::probe_file;
 use crate::util::random_bytes;
-use crate::{Error, Recipe, Result, SandboxId};
+use crate::{Error, ErrorKind, Recipe, Result, SandboxId};
 
 /// Ample for 64 GiB on the emulated host.
 pub(crate) const BOOT_TIME: Duration = Duration::from_secs(600);
@@ -87,15 +87,25 @@ impl Vm {
             kernel.map_or_else(probe_file, |path| File::open(path).map_err(Error::on_file("open", path)))?;
         self.worker
             .boot(Boot { kernel, initrd, command_line: Recipe::COMMAND_LINE.to_owned() }, disk.clone())?;
-        // The guest refuses connections until the agent listens.
+        // The greeting starts the guest's boot programs, which may use its mounts.
+        self.once_listening(|| self.serve_mounts(self.request_mounts()?))?;
+        self.once_listening(|| {
+            let greeting = self.send_greeting(Some(hostname), Some(&disk))?;
+            greeting.iter().try_for_each(|it| it.set_read_timeout(Some(BOOT_TIME))).map_err(Error::failed)?;
+            self.await_greeting(greeting)
+        })
+    }
+
+    /// A guest that boots refuses connections until its agent listens.
+    fn once_listening(&self, ask: impl Fn() -> Result<()>) -> Result<()> {
         let deadline = Instant::now() + BOOT_TIME;
-        while let Err(error) = self.await_greeting(self.send_greeting(Some(hostname), Some(&disk))?) {
-            if self.worker.has_exited() || Instant::now() > deadline {
+        while let Err(error) = ask() {
+            if error.kind() == ErrorKind::Invalid || self.worker.has_exited() || Instant::now() > deadline {
                 return Err(error);
             }
             sleep(Duration::from_millis(50));
         }
-        self.serve_mounts(self.request_mounts()?)
+        Ok(())
     }
 
     fn request_mounts(&self) -> Result<Vec<UnixStream>> {
@@ -113,6 +123,13 @@ impl Vm {
     /// To be held from before the guest is stopped until it is sealed.
     pub fn hold_mounts(&self) -> Option<Hold> {
         if self.mounts.is_empty() { None } else { Hold::new(&self.worker) }
+    }
+
+    /// Refuses the proxy's authority for an agent that would not install it.
+    pub fn check_authority(&self, is_needed: bool) -> Result<()> {
+        let advice = "build its template again, or use `forkling resume --reboot`";
+        let refusal = || conflict!("the agent that it booted with has no secrets or header rules; {advice}");
+        if is_needed && self.agent_version.get() == Some(&1) { Err(refusal()) } else { Ok(()) }
     }
 
     /// Changes the rules of a guest that runs.
@@ -159,7 +176,7 @@ impl Vm {
         let cause = match client::receive(&mut stream, |_| {}) {
             Ok(Reply::Started(started)) => {
                 self.agent_version.get_or_init(|| started.version);
-                return Ok(());
+                return self.check_authority(self.authority.lock().is_some());
             }
             Ok(_) => forkling_protocol::Error::Unexpected,
             Err(error) => error,

@@ -32,6 +32,17 @@ impl DeletedFiles {
         }
     }
 
+    /// What to call once the guest of `holder` has given way to a copy of `source`, to let go of what only it had.
+    pub fn replacing<'a>(&'a self, holder: &'a str, source: &str) -> impl FnOnce() + use<'a> {
+        let only_own = |unlinked: &'a Unlinked| {
+            let [own, kept] = [holder, source].map(|it| unlinked.ids(it).ok());
+            let (own, kept) = own.zip(kept).unwrap_or_default();
+            own.into_iter().filter(move |id| !kept.contains(id)).map(move |id| (unlinked, id))
+        };
+        let old = Vec::from_iter(self.all().flat_map(only_own));
+        move || old.into_iter().for_each(|(unlinked, id)| _ = unlinked.release(holder, id))
+    }
+
     pub fn forget(&self, holder: &str) {
         for error in self.all().filter_map(|unlinked| unlinked.forget(holder).err()) {
             tracing::warn!("the deleted files of {holder} stay until the daemon's next start: {error}");

@@ -161,6 +161,7 @@ impl Sandboxes {
         let _owned =
             if guest.is_none() { Some(self.ownership.acquire(&record.id, Some(&record))?) } else { None };
         let guest_to_tell = guest.clone().filter(|_| new.traffic != old.traffic || new.env != old.env);
+        guest_to_tell.iter().try_for_each(|guest| guest.vm.check_authority(new.uses_proxy()))?;
         let policy = guest_to_tell.as_ref().map(|_| self.team.policy(&record)).transpose()?;
         self.storage.catalog.write(survives, |change| {
             change.update_sandbox(&record, None)?;

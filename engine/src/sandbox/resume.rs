@@ -34,6 +34,9 @@ impl Sandboxes {
             }
             ResumePlan::Continue => self.restart(&mut guard, change)?,
             plan @ (ResumePlan::Recover | ResumePlan::Reboot) => {
+                // It keeps its place in the quota meanwhile.
+                let _admission =
+                    self.admit_all(std::slice::from_ref(&record)).map_err(cannot_resume(&record))?;
                 if guest.is_some() {
                     self.pause(&mut guard, PauseCause::Replaced)?;
                 }

@@ -29,6 +29,7 @@ impl Sandboxes {
         let _admission = self.admit_all(std::slice::from_ref(&record))?;
         let deleted = self.deleted_files(&record.project, &record.settings);
         let _held = deleted.hold();
+        let release_old_files = deleted.replacing(record.id.as_str(), &target.id());
         deleted.share(&target.id(), record.id.as_str());
         let _owned =
             if old.is_none() { Some(self.ownership.acquire(&record.id, Some(&record))?) } else { None };
@@ -61,6 +62,7 @@ impl Sandboxes {
             runtime.workers.retire(old.worker().clone());
             self.charge(&record.id, &old);
         }
+        release_old_files();
         storage.hot.used(&checkpoint);
         storage.gc.request();
         Ok(record.info())

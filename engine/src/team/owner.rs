@@ -108,6 +108,19 @@ impl Team {
         Ok(VmOptions { id: Some(id), shape: *shape, surroundings, at_any_risk: false })
     }
 
+    /// The first kind of thing that would be lost with the home, if there is any.
+    pub fn only_in_the_home(&self) -> Option<&'static str> {
+        let project = &Project::default();
+        let counts = [
+            ("projects", self.projects.list().len() - 1),
+            ("volumes", self.volumes.list(project).len()),
+            ("secrets", self.secrets.list(project).len()),
+            ("keys", self.keys.list(project).len()),
+            ("webhooks", self.webhooks.list(project).len()),
+        ];
+        counts.into_iter().find(|(_, count)| *count > 0).map(|(what, _)| what)
+    }
+
     /// Removes what a project has here, once it has no volumes.
     pub fn remove_project(&self, project: &Project) -> Result<()> {
         self.keys.list(project).iter().try_for_each(|key| self.keys.revoke(project, &key.id))?;

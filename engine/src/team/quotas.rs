@@ -23,13 +23,12 @@ pub(crate) struct Quotas {
 }
 
 /// Counts guests against their project's quota until they are listed as running.
-pub(crate) struct Admission<'a>(Option<(&'a Quotas, Project, Arc<Demand>)>);
+pub(crate) struct Admission<'a>(&'a Quotas, Project, Arc<Demand>);
 
 impl Drop for Admission<'_> {
     fn drop(&mut self) {
-        if let Some((quotas, project, demand)) = &self.0
-            && let Some(starting) = quotas.starting.lock().get_mut(project)
-        {
+        let Self(quotas, project, demand) = self;
+        if let Some(starting) = quotas.starting.lock().get_mut(project) {
             starting.retain(|other| !Arc::ptr_eq(other, demand));
         }
     }
@@ -62,12 +61,9 @@ impl Quotas {
         running: impl FnOnce() -> Demand,
     ) -> Result<Admission<'_>> {
         let limits = [quota.running, quota.vcpus, quota.memory_bytes];
-        if limits == [None; 3] {
-            return Ok(Admission(None));
-        }
         let mut starting = self.starting.lock();
         let starting = starting.entry(project.clone()).or_default();
-        let running = running();
+        let running = if limits == [None; 3] { Vec::new() } else { running() };
         let present = || running.iter().chain(starting.iter().flat_map(|demand| demand.iter()));
         let [before, after] = [totals(present()), totals(present().chain(&wanted))];
         let words: [fn(u64) -> String; 3] = [
@@ -82,7 +78,12 @@ impl Quotas {
         }
         let wanted = Arc::new(wanted);
         starting.push(wanted.clone());
-        Ok(Admission(Some((self, project.clone(), wanted))))
+        Ok(Admission(self, project.clone(), wanted))
+    }
+
+    /// How many of the project's starts and builds are under way.
+    pub fn starting(&self, project: &Project) -> usize {
+        self.starting.lock().get(project).map_or(0, Vec::len)
     }
 
     /// Refuses what needs `more` bytes, or with 0 any that it will come to need.

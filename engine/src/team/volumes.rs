@@ -78,10 +78,6 @@ impl Volumes {
         Ok(Self { all, path, host_folders, open: Mutex::default(), holder_exists })
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.all.is_empty()
-    }
-
     /// By name, and without `used_bytes`.
     pub fn list(&self, project: &Project) -> Vec<VolumeInfo> {
         self.all.of(project).iter().map(|stored| stored.info.clone()).collect()

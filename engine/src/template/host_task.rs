@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use forkling_sources::Digest;
-use forkling_sources::registry::{self, Credentials, Download};
+use forkling_sources::registry::{self, Credentials, Download, MayReach};
 use serde::{Deserialize, Serialize};
 
 use super::Login;
@@ -26,6 +26,8 @@ pub enum HostTask {
         login: Option<Login>,
         /// Whether a registry without TLS is allowed.
         plain_http: bool,
+        /// As for a download. The default project pulls from anywhere.
+        egress: Vec<String>,
     },
     /// Into the home's downloads. The result is the file's digest.
     Download {
@@ -71,30 +73,36 @@ impl HostTask {
         let building =
             |Progress { step, fraction }| now_and_then(format!("{step}, {:.0}%", fraction * 100.0));
         match self {
-            Self::Pull { project, reference, login, plain_http } => {
+            Self::Pull { project, reference, login, plain_http, egress } => {
                 let folder = &home.downloads_of(&project);
                 let credentials =
                     login.map(|Login { username, password }| Credentials { username, password });
                 let progress = |registry::Progress { bytes, total_bytes }| {
                     now_and_then(format!("pulled {} of {}", format_size(bytes), format_size(total_bytes)));
                 };
-                let options = registry::Options { credentials, plain_http };
+                let may_reach = (!project.is_default()).then(|| within(egress)).transpose()?;
+                let options = registry::Options { credentials, plain_http, may_reach };
                 let pulled =
                     registry::pull(&reference, &options, folder, &progress).map(|image| image.digest);
                 or_last(pulled, || Some(registry::last_pulled(&reference, folder)?.digest), say)
             }
             Self::Download { project, url, checksum, limit, egress } => {
                 let folder = &home.downloads_of(&project);
-                let egress = Egress::parse(egress).map_err(Error::invalid)?;
-                let own = Route::own_addresses().map_err(Error::failed)?;
-                let may_reach = |name: &str, address| egress.lets_builds_fetch(name, address, &own);
-                let download = Download { url: &url, checksum, limit, may_reach: &may_reach };
+                let may_reach = within(egress)?;
+                let download = Download { url: &url, checksum, limit, may_reach: &*may_reach };
                 or_last(download.run(folder), || download.last(folder), say)
             }
             Self::BuildDisk(Some(template)) => cache.build_disk(&template, &building).map(|()| None),
             Self::BuildDisk(None) => cache.build_empty_disk(&building).map(|()| None),
         }
     }
+}
+
+/// Public addresses, and those that `egress` lists.
+fn within(egress: Vec<String>) -> Result<Arc<MayReach>> {
+    let egress = Egress::parse(egress).map_err(Error::invalid)?;
+    let own = Route::own_addresses().map_err(Error::failed)?;
+    Ok(Arc::new(move |name, address| egress.lets_builds_fetch(name, address, &own)))
 }
 
 /// While a server is unavailable, what it gave last stands in.

@@ -128,6 +128,12 @@ impl Forwarder {
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             self.upgrade = Some((guest_side, hyper::upgrade::on(&mut response)));
         }
+        let mut encodings = response.headers().get_all(header::CONTENT_ENCODING).iter();
+        if !mask.is_empty() && encodings.any(|encoding| encoding != "identity") {
+            return Err(refuse(
+                "its answer is compressed though that was declined, and may hide a secret".into(),
+            ));
+        }
         mask.cover_headers(response.headers_mut());
         if !mask.is_empty() {
             response.extensions_mut().remove::<hyper::ext::ReasonPhrase>();

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use axum::body::Body;
 use forkling_engine::{
     BuildOptions, Caches, CheckpointInfo, CheckpointOptions, Collection, Confinement, CreateOptions, Diff,
-    DiffOptions, EachOptions, Error, ForkOptions, GrowOptions, Holder, Home, HostTask, ListOptions, LogLine,
-    PauseOptions, Project, Result, ResumeOptions, SandboxInfo, Stats, TemplateInfo, TreeNode, Trial, Usage,
-    Verification,
+    DiffOptions, EachOptions, Error, ForkOptions, GrowOptions, Holder, Home, HostTask, ImportOptions,
+    ListOptions, LogLine, PauseOptions, Project, Result, ResumeOptions, SandboxInfo, Stats, TemplateInfo,
+    TreeNode, Trial, Usage, Verification,
 };
 use hyper::Request;
 use hyper::header::{self, HeaderValue};
@@ -298,9 +298,8 @@ impl Client {
     }
 
     /// Takes in an export under a new id.
-    pub fn import(&self, source: impl Read, name: Option<&str>) -> Result<Holder> {
-        let query = query_of(&serde_json::json!({ "name": name }));
-        decode(&self.send_all("POST", &format!("/imports?{query}"), source)?)
+    pub fn import(&self, source: impl Read, options: &ImportOptions) -> Result<Holder> {
+        decode(&self.send_all("POST", &format!("/imports?{}", query_of(options)), source)?)
     }
 
     /// Hands a file to the daemon for one build or one kernel, and returns the path to give for it.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use forkling_engine::{BuildOptions, Cancel, LogLine};
+use forkling_engine::{BuildOptions, Cancel, LogLine, Project};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
@@ -111,11 +111,16 @@ impl Builds {
     /// Every build uploads its own archives, so one that came before all unfinished builds is needed by none.
     pub fn tidy(&self) {
         let mut all = self.all.lock();
-        let mut excess = all.iter().filter(|build| !build.is_building()).count().saturating_sub(REMEMBERED);
+        let mut resting = HashMap::<_, usize>::new();
+        for build in all.iter().filter(|build| !build.is_building()) {
+            *resting.entry(Project::split(&build.name).0).or_default() += 1;
+        }
         for spare_waiting in [true, false] {
             all.retain(|build| {
-                let goes = excess > 0 && !build.is_building() && !(spare_waiting && build.is_unfinished());
-                excess -= usize::from(goes);
+                let count = resting.entry(Project::split(&build.name).0).or_default();
+                let goes =
+                    *count > REMEMBERED && !build.is_building() && !(spare_waiting && build.is_unfinished());
+                *count -= usize::from(goes);
                 !goes
             });
         }

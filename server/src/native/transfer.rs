@@ -7,14 +7,12 @@ use axum::body::{Body, Bytes};
 use axum::extract::{Path, Request};
 use axum::http::{StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
-use forkling_engine::{Engine, Error, ErrorKind, Holder, Result};
+use forkling_engine::{Engine, Error, ErrorKind, Holder, ImportOptions, Result};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use hyper::upgrade::{OnUpgrade, Upgraded};
 use hyper_util::rt::TokioIo;
-use serde::Deserialize;
 use tokio::io::{AsyncWriteExt, copy, copy_bidirectional_with_sizes, sink, split};
 use tokio::sync::mpsc;
-use utoipa::IntoParams;
 
 use crate::api::{TUNNEL_PROTOCOL, Uploaded};
 use crate::daemon::uploads::blocking;
@@ -56,26 +54,19 @@ pub async fn export(daemon: Daemon, Path(source): Path<String>) -> Answer<Respon
     Ok(([(header::CONTENT_TYPE, "application/octet-stream")], Body::from_stream(all)).into_response())
 }
 
-#[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
-#[into_params(parameter_in = Query)]
-struct Import {
-    name: Option<String>,
-}
-
 /// Takes in an export under a new id.
 #[utoipa::path(
     post, path = "/imports",
-    params(Import),
+    params(ImportOptions),
     request_body(content_type = "application/octet-stream"),
     responses((status = 200, body = Holder)),
 )]
 pub async fn import(daemon: Daemon, uri: Uri, body: Body) -> Answer<Json<Holder>> {
-    let Import { name } = query(&uri)?;
+    let options: ImportOptions = query(&uri)?;
     let source = blocking(body);
     let import = move |engine: &Engine| {
         let mut source = BufReader::with_capacity(CHUNK, source);
-        let imported = engine.import(&mut source, name.as_deref());
+        let imported = engine.import_with(&mut source, &options);
         if imported.is_err() {
             // A client that is still sending would get a reset in place of the reason.
             let _ = io::copy(&mut source, &mut io::sink());

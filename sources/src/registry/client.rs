@@ -4,6 +4,7 @@
 //! and sends the password to whatever token service a registry names, even over plain HTTP.
 
 use std::io::{BufReader, Read};
+use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http_auth::{ChallengeParser, ChallengeRef};
@@ -13,7 +14,7 @@ use reqwest::{StatusCode, Url};
 use serde_json::Value;
 
 use super::retry::{patiently, refusal, retry_after};
-use super::transport::{Body, Transport, malformed};
+use super::transport::{Body, MayReach, Transport, malformed};
 use crate::error::{Error, Result};
 use crate::reference::Reference;
 
@@ -33,7 +34,7 @@ pub struct Client<'a> {
 impl<'a> Client<'a> {
     /// Sends nothing yet.
     pub fn new(reference: &'a Reference, options: &'a Options) -> Result<Self> {
-        let transport = Transport::new(&url_of("https", reference, "")?, options.plain_http)?;
+        let transport = Transport::new(&url_of("https", reference, "")?, options)?;
         let credentials = options.credentials.as_ref();
         Ok(Self { transport, reference, credentials, scheme: None, authorization: None })
     }
@@ -163,4 +164,6 @@ pub struct Options {
     pub credentials: Option<Credentials>,
     /// Allows plain HTTP to a registry that is not on loopback.
     pub plain_http: bool,
+    /// Limits the registry, its token service and each redirect. Without it, any address is asked.
+    pub may_reach: Option<Arc<MayReach>>,
 }

@@ -53,18 +53,7 @@ impl Download<'_> {
         let malformed = |_| Error::Invalid("its address, or one that it refers to, is malformed".into());
         let mut url = Url::parse(self.url).map_err(malformed)?;
         for _ in 0..MAX_REDIRECTS {
-            let host = url.host_str().unwrap_or_default();
-            // A name that only a proxy knows has no address here. Without a proxy, it is then not reached.
-            let found = url.socket_addrs(|| None).unwrap_or_default();
-            let open =
-                Vec::from_iter(found.iter().copied().filter(|address| (self.may_reach)(host, *address)));
-            let advice = "is not a public address; list it in the daemon's egress to allow that";
-            ensure!(found.is_empty() || !open.is_empty(), "{} {advice}", url.authority());
-            let mut client = transport::builder()?.resolve_to_addrs(host, &open);
-            if transport::is_loopback(&url) {
-                client = client.no_proxy();
-            }
-            let client = client.build().map_err(transport::cannot_start)?;
+            let client = transport::client_within(&url, self.may_reach)?;
             let response = transport::send(client.get(url.clone()), &url)?;
             let status = response.status();
             match response.headers().get(LOCATION).and_then(|location| location.to_str().ok()) {

@@ -13,6 +13,7 @@ use self::client::Client;
 pub use self::client::{Credentials, Options};
 pub use self::download::Download;
 use self::retry::Resuming;
+pub use self::transport::MayReach;
 use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
 use crate::image::Image;

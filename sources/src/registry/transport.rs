@@ -2,7 +2,8 @@
 
 use std::io::{self, Read};
 use std::iter::successors;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use reqwest::blocking::{Client, ClientBuilder, RequestBuilder, Response};
@@ -11,6 +12,7 @@ use reqwest::redirect::Policy;
 use reqwest::{Method, Url};
 use rustls::{ClientConfig, RootCertStore};
 
+use super::Options;
 use crate::error::{Error, Result};
 
 const MEDIA_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
@@ -21,7 +23,7 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 pub const MAX_REDIRECTS: usize = 10;
 
 /// A client that follows no redirect, and trusts the authorities that this machine does.
-pub fn builder() -> Result<ClientBuilder> {
+fn builder() -> Result<ClientBuilder> {
     // reqwest's own verifier fails on a machine without root certificates, even for plain HTTP.
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
@@ -33,6 +35,21 @@ pub fn builder() -> Result<ClientBuilder> {
         .user_agent(concat!("forkling/", env!("CARGO_PKG_VERSION")))
         .redirect(Policy::none())
         .timeout(TIMEOUT))
+}
+
+/// Whether the host of that name may be asked at that address.
+pub type MayReach = dyn Fn(&str, SocketAddr) -> bool + Send + Sync;
+
+/// A client for `url` that connects only to those of its addresses that are allowed.
+pub fn client_within(url: &Url, may_reach: &dyn Fn(&str, SocketAddr) -> bool) -> Result<Client> {
+    let host = url.host_str().unwrap_or_default();
+    // A name that only a proxy knows has no address here. Without a proxy, it is then not reached.
+    let found = url.socket_addrs(|| None).unwrap_or_default();
+    let open = Vec::from_iter(found.iter().copied().filter(|address| may_reach(host, *address)));
+    let advice = "is not a public address; list it in the daemon's egress to allow that";
+    ensure!(found.is_empty() || !open.is_empty(), "{} {advice}", url.authority());
+    let client = builder()?.resolve_to_addrs(host, &open);
+    if is_loopback(url) { client.no_proxy() } else { client }.build().map_err(cannot_start)
 }
 
 pub fn send(request: RequestBuilder, url: &Url) -> Result<Response> {
@@ -50,16 +67,18 @@ pub struct Transport {
     proxied: Client,
     registry_is_local: bool,
     plain_http: bool,
+    may_reach: Option<Arc<MayReach>>,
 }
 
 impl Transport {
     /// Without `plain_http`, plain HTTP is allowed only on loopback, and only if `registry` is there too.
-    pub fn new(registry: &Url, plain_http: bool) -> Result<Self> {
+    pub fn new(registry: &Url, options: &Options) -> Result<Self> {
         Ok(Self {
             direct: builder()?.no_proxy().build().map_err(cannot_start)?,
             proxied: builder()?.build().map_err(cannot_start)?,
             registry_is_local: is_loopback(registry),
-            plain_http,
+            plain_http: options.plain_http,
+            may_reach: options.may_reach.clone(),
         })
     }
 
@@ -89,6 +108,9 @@ impl Transport {
         if url.scheme() == "http" && !self.plain_http && !(is_local && self.registry_is_local) {
             let reason = format!("the registry refers to {host} over plain HTTP, which is not allowed");
             return Err(Error::Registry(reason));
+        }
+        if let Some(may_reach) = &self.may_reach {
+            return Ok(client_within(url, &**may_reach)?.request(method, url.clone()));
         }
         Ok(if is_local { &self.direct } else { &self.proxied }.request(method, url.clone()))
     }

@@ -1,6 +1,7 @@
 //! What keeps projects apart besides the routes' paths, and their keys.
 
 use std::fs;
+use std::net::TcpListener;
 
 use super::{ok, project, request, run_as};
 use crate::common::Forkling;
@@ -72,6 +73,31 @@ fn only_the_operator_names_a_file_of_the_host() {
         assert_eq!(status, 403, "{answer}");
     }
     run_as(&forkling, &key, &format!("create -t probe --mount {path}:/in")).refused("config.toml");
+}
+
+#[test]
+fn a_project_pulls_no_image_from_the_operators_network() {
+    let forkling = Forkling::for_probes("private-pulls");
+    let client = forkling.serve(&[]);
+    let registry = TcpListener::bind("127.0.0.1:0").unwrap();
+    let build = format!("template build mine --image {}/private", registry.local_addr().unwrap());
+    run_as(&forkling, &project(&forkling, "a"), &build).refused("is not a public address");
+    registry.set_nonblocking(true).unwrap();
+    assert!(registry.accept().is_err());
+    assert!(client.drain().unwrap_err().to_string().contains("the home has projects"));
+}
+
+#[test]
+fn an_import_gets_secrets_only_if_it_is_trusted_with_them() {
+    let forkling = Forkling::for_probes("import-secrets");
+    forkling.serve(&[]);
+    let file = forkling.home.path().join("export").display().to_string();
+    ok(&forkling, "secret set token --host example.test");
+    ok(&forkling, "create -t probe --name first --secret token");
+    ok(&forkling, &format!("export first {file}"));
+    run_as(&forkling, "", &format!("import {file}")).refused("it would use the secret \"token\"");
+    ok(&forkling, &format!("import {file} --connect"));
+    assert_eq!(ok(&forkling, "ls -q").lines().count(), 2);
 }
 
 #[test]

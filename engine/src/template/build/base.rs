@@ -81,6 +81,7 @@ impl Builder<'_> {
             reference: reference.to_owned(),
             login,
             plain_http,
+            egress: self.templates.egress.entries(),
         })?;
         let digest = digest.ok_or_else(|| failed!("the pull gave no image"))?;
         self.unpack(&Image::reopen(&self.downloads(), &digest)?)

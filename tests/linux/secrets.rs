@@ -1,0 +1,84 @@
+//! Secrets that a guest uses and never has.
+
+use std::fs;
+use std::process::Command;
+
+use crate::common::{Forkling, Outcome};
+use crate::dockerfiles::has;
+use crate::world::in_namespaces;
+
+const VALUE: &str = "w8d3q1zk-never-in-a-guest";
+const PLACEHOLDER: &str = "${e2b.secrets.token}";
+
+const CLIENTS: &str = r#"curl -sS -H "Authorization: $TOKEN" https://files.test/curl
+python3 -c 'import os, urllib.request as web
+print(web.urlopen(web.Request("https://files.test/python", headers={"Authorization": os.environ["TOKEN"]})).read().decode(), end="")'
+node -e 'https.get("https://files.test/node", {headers: {Authorization: process.env.TOKEN}}, answer => answer.pipe(process.stdout))'"#;
+
+const SDK: &str = r#"from e2b import Sandbox, Secret
+Secret.create("other", "set-by-a-rule-alone")
+rule = {"transform": {"headers": {"Authorization": "Bearer " + Secret.fill("other")}}}
+sandbox = Sandbox.create("base", network={"rules": {"other.test": [rule]}})
+print(sandbox.commands.run("curl -sS https://other.test/rule", timeout=600).stdout)"#;
+
+#[test]
+#[ignore = "slow"]
+fn only_its_own_host_gets_a_secret_and_no_guest_has_it() {
+    in_namespaces(|files| {
+        let mut forkling = Forkling::with_templates("secrets");
+        forkling.environment.push(("SSL_CERT_FILE", files.join("authority.pem").display().to_string()));
+        let client =
+            forkling.serve(&["--egress", "files.test,*.files.test,other.test", "--log-level", "debug"]);
+        let mut set = forkling.command(&["secret", "set", "token", "--host", "files.test,forged.files.test"]);
+        assert_eq!(Outcome::of(&mut set, format!("{VALUE}\r\n").as_bytes()).ok(), PLACEHOLDER);
+        let parent = forkling.ok(&["create", "-t", "base", "--secret", "TOKEN=token", "--log-network"]);
+        let sh = |id: &str, script: &str| forkling.ok(&["exec", id, "--", "sh", "-ec", script]);
+        let received = || {
+            let log = fs::read_to_string(files.join("api.log")).unwrap();
+            fs::write(files.join("api.log"), "").map(|()| log).unwrap()
+        };
+
+        assert_eq!(sh(&parent, CLIENTS), "*".repeat(3 * VALUE.len()));
+        assert_eq!(
+            received(),
+            ["curl", "python", "node"].map(|by| format!("files.test/{by} {VALUE}\n")).concat()
+        );
+
+        let child = forkling.ok(&["fork", &parent]);
+        forkling.ok(&["pause", &child]);
+        let script = r#"get() { curl -s -o /dev/null -w '%{http_code} ' -H "Authorization: $TOKEN" "$@"; }
+            get https://files.test/fork; get http://files.test/plain; get -k https://other.test/
+            get https://forged.files.test/; get -H 'Host: other.test' https://files.test/
+            get https://files.test/compressed"#;
+        assert_eq!(sh(&child, script), "200 200 200 502 421 502");
+        let expected = [
+            ("files.test/fork", VALUE),
+            ("files.test/plain", PLACEHOLDER),
+            ("other.test/", PLACEHOLDER),
+            ("files.test/compressed", VALUE),
+        ];
+        assert_eq!(received(), expected.map(|(place, sent)| format!("{place} {sent}\n")).concat());
+
+        let export = forkling.command(&["export", &parent, "-"]).output().unwrap().stdout;
+        assert!(has(&export, PLACEHOLDER) && !has(&export, VALUE));
+        let reached = forkling.ok(&["events", "--network"]);
+        assert!(
+            reached.contains("reached TLS to files.test") && reached.contains("network.denied"),
+            "{reached}"
+        );
+        let shown =
+            [reached, forkling.logged(), forkling.ok(&["logs", &child]), forkling.ok(&["ls", "--json"])];
+        assert!(!shown.concat().contains(VALUE));
+
+        let mut python = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/target/venv/bin/python"));
+        let addresses =
+            ["API", "SANDBOX", "VOLUME_API"].map(|name| (format!("E2B_{name}_URL"), &client.status().url));
+        python
+            .env_clear()
+            .envs(addresses)
+            .env("E2B_API_KEY", client.key())
+            .env("E2B_DOMAIN", &client.status().domain);
+        assert_eq!(Outcome::of(python.args(["-c", SDK]), &[]).ok(), format!("Bearer {}", "*".repeat(19)));
+        assert_eq!(received(), "other.test/rule Bearer set-by-a-rule-alone\n");
+    });
+}
