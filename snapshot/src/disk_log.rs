@@ -152,7 +152,8 @@ impl DiskLog {
         }
         start[..size_of::<U32>()].copy_from_slice(&checksum.finalize().to_le_bytes());
         self.write(&start, self.len)?;
-        if end > self.allocated {
+        // A large record would use them up at once.
+        if end > self.allocated && (len as u64) < STEP {
             self.allocated = end.next_multiple_of(STEP);
             self.write(&vec![0; usize::try_from(self.allocated - end).expect("a step is small")], end)?;
         }

@@ -14,6 +14,7 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use zstd::bulk::{Compressor, Decompressor};
 
+use crate::frame_cache::FrameCache;
 use crate::frame_checksum::FrameChecksum;
 use crate::header::{Format, HEADER_LEN, read_at};
 use crate::read_ahead_policy::ReadAhead;
@@ -69,6 +70,7 @@ pub(crate) struct LayerFile {
     page_count: usize,
     frames: Vec<FrameEntry>,
     pub ahead: ReadAhead,
+    partly_read: FrameCache,
 }
 
 impl LayerFile {
@@ -116,7 +118,20 @@ impl LayerFile {
         let head_len = (HEADER_LEN + index.len()) as u64;
         let ahead = ReadAhead::default();
         let path = path.to_owned();
-        Ok(Self { id, path, source, checksum, len, head_len, windows, page_count, frames, ahead })
+        let partly_read = FrameCache::for_layer_of(frames.len());
+        Ok(Self {
+            id,
+            path,
+            source,
+            checksum,
+            len,
+            head_len,
+            windows,
+            page_count,
+            frames,
+            ahead,
+            partly_read,
+        })
     }
 
     pub fn is_remote(&self) -> bool {
@@ -235,9 +250,15 @@ impl LayerFile {
             let (_, run) = adjacent(&held[position..]).next().expect("the frame holds the page");
             let count = run.len().min(rest.len() / PAGE_SIZE);
             let (now, later) = rest.split_at_mut(count * PAGE_SIZE);
-            self.read_frame(frame, |plain| {
-                now.copy_from_slice(&plain[bytes_of(&(position..position + count))])
-            })?;
+            let part = bytes_of(&(position..position + count));
+            if !self.partly_read.copy(frame, part.clone(), now) {
+                self.read_frame(frame, |plain| {
+                    now.copy_from_slice(&plain[part]);
+                    if now.len() < plain.len() {
+                        self.partly_read.keep(frame, plain);
+                    }
+                })?;
+            }
             page = Page(held[position + count - 1].0 + 1);
             rest = later;
         }

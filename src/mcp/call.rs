@@ -1,5 +1,6 @@
 //! One use of a tool: the parts of its answer, and its cancellation.
 
+use forkling_server::Tunnel;
 use std::net::Shutdown;
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread;

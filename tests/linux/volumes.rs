@@ -74,7 +74,7 @@ fn mounts_and_open_files_survive_a_fork_a_restart_and_a_rollback_and_lead_nowher
     assert_eq!(sh(&child, "cat /data/hook"), "booted");
     forkling.run(&["volume", "rm", "data"]).refused("mount");
     forkling.ok(&["rm", &parent, &child, &point]);
-    let volume = fs::read_dir(forkling.home.volumes()).unwrap().next().unwrap().unwrap().path();
+    let volume = fs::read_dir(forkling.home.path().join("volumes")).unwrap().next().unwrap().unwrap().path();
     assert_eq!(fs::read_dir(volume.join("unlinked")).unwrap().count(), 0);
 }
 

@@ -114,7 +114,9 @@ fn every_described_route_exists_and_any_other_is_refused() {
                 &["--request", &method.to_uppercase(), "--data", r#"{"unheard-of":1}"#, &target],
                 &[],
             );
-            assert!(["200", "400", "404"].contains(&status.as_str()), "{method} {path}: {status} {body}");
+            let expected =
+                if path.starts_with("/template-files/") { &["401"][..] } else { &["200", "400", "404"] };
+            assert!(expected.contains(&status.as_str()), "{method} {path}: {status} {body}");
         }
     }
     let (status, body) = curl(&forkling, &[&format!("{url}/teams")], &[]);

@@ -137,8 +137,12 @@ impl<'a> Connection<'a> {
     async fn ask(&self, request: Request<Body>) -> Result<Response<Incoming>> {
         let stream = self.connect()?;
         let Some((connector, name)) = &self.endpoint.tls else { return self.exchange(stream, request).await };
-        let refused =
-            |error| Error::failed(format!("cannot set up TLS with the daemon at {}: {error}", self.address));
+        let refused = |error: io::Error| {
+            let is_unknown = error.to_string().contains("UnknownIssuer");
+            let advice =
+                if is_unknown { "; set FORKLING_CA_FILE to its authority's certificate" } else { "" };
+            Error::failed(format!("cannot set up TLS with the daemon at {}: {error}{advice}", self.address))
+        };
         self.exchange(connector.connect(name.clone(), stream).await.map_err(refused)?, request).await
     }
 

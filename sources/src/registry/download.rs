@@ -60,7 +60,11 @@ impl Download<'_> {
                 Some(location) if status.is_redirection() => url = url.join(location).map_err(malformed)?,
                 _ if status.is_success() => return Ok(Body(response)),
                 _ => {
-                    return Err(refusal(status, retry_after(&response), format!("{host} answered {status}")));
+                    return Err(refusal(
+                        status,
+                        retry_after(&response),
+                        format!("{} answered {status}", url.authority()),
+                    ));
                 }
             }
         }

@@ -37,10 +37,19 @@ fn project(forkling: &Forkling, name: &str) -> String {
 fn request(url: &str, key: Option<&str>, target: &str, body: &str) -> (u16, String) {
     let mut link = TcpStream::connect(url.trim_start_matches("http://")).unwrap();
     let key = key.map(|key| format!("X-API-KEY: {key}\r\n")).unwrap_or_default();
-    let sent = format!("{target} HTTP/1.0\r\n{key}Content-Length: {}\r\n\r\n{body}", body.len());
+    let connection = "Connection: close, upgrade\r\nUpgrade: forkling\r\n";
+    let is_tunnel = ["/agent", "/console", "/lease"].iter().any(|end| target.ends_with(end));
+    let (version, connection) = if is_tunnel { ("1.1", connection) } else { ("1.0", "") };
+    let sent =
+        format!("{target} HTTP/{version}\r\n{key}{connection}Content-Length: {}\r\n\r\n{body}", body.len());
     link.write_all(sent.as_bytes()).unwrap();
     let mut answer = Vec::new();
     link.read_to_end(&mut answer).unwrap();
     let answer = String::from_utf8_lossy(&answer);
     (answer[9..12].parse().unwrap(), answer[12..].to_owned())
+}
+
+/// The body of what [`request`] gives.
+fn json_of(answer: &str) -> serde_json::Value {
+    serde_json::from_str(answer.split_once("\r\n\r\n").unwrap().1).unwrap()
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::net::TcpListener;
 
-use super::{ok, project, request, run_as};
+use super::{json_of, ok, project, request, run_as};
 use crate::common::Forkling;
 use crate::twin::{MIB, Twin};
 
@@ -113,7 +113,7 @@ fn keys_and_secrets_are_shown_once_or_never_and_a_token_ends_with_its_key() {
     assert_eq!(run_as(&forkling, &key, "secret set token --host example.test").ok(), "${e2b.secrets.token}");
 
     let volume = request(&url, Some(&key), "POST /volumes", r#"{"name":"data"}"#).1;
-    let volume: serde_json::Value = serde_json::from_str(volume.split_once("\r\n\r\n").unwrap().1).unwrap();
+    let volume = json_of(&volume);
     let folder = format!("GET /volumecontent/{}/dir?path=/", volume["volumeID"].as_str().unwrap());
     let statuses =
         || [&*folder, "GET /volumes"].map(|target| request(&url, volume["token"].as_str(), target, "").0);

@@ -3,7 +3,7 @@
 
 use serde_json::{Value, json};
 
-use super::{ok, project, request, run_as};
+use super::{json_of, ok, project, request, run_as};
 use crate::common::Forkling;
 
 /// These take no key. The last has a signature in its link.
@@ -28,7 +28,8 @@ impl Route {
 
     /// With `subject` for each part of the path that varies.
     fn call(&self, url: &str, key: Option<&str>, subject: &str) -> (u16, String) {
-        let parts = self.path.split('/').map(|part| if part.starts_with('{') { subject } else { part });
+        let path = self.path.replace("{hash}", "0");
+        let parts = path.split('/').map(|part| if part.starts_with('{') { subject } else { part });
         let target = format!("{} {}{}", self.method, Vec::from_iter(parts).join("/"), self.query);
         let (status, answer) = request(url, key, &target, &self.body);
         (status, answer.split_once("\r\n\r\n").unwrap().1.to_owned())
@@ -42,7 +43,7 @@ fn example(api: &Value, schema: &Value) -> Value {
     }
     match schema["type"].as_str() {
         Some("string") => json!("x"),
-        Some("integer" | "number") => json!(60),
+        Some("integer" | "number") => json!(1 << 20),
         Some("array") => json!([example(api, &schema["items"])]),
         _ => {
             let names = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
@@ -61,6 +62,8 @@ fn routes(api: &Value) -> Vec<Route> {
             let schema = &operation["requestBody"]["content"]["application/json"]["schema"];
             let body = match path.rsplit_once('/').unwrap().1 {
                 "each" => json!({"commands": ["true"]}),
+                "limits" => json!({"idle_ms": 60_000}),
+                "timeout" => json!({"timeout": 60}),
                 _ if path.ends_with("/secrets/{id}") => json!({"value": "x"}),
                 _ => example(api, schema),
             };
@@ -107,7 +110,7 @@ fn no_route_opens_without_a_key_or_to_one_that_is_revoked_read_only_or_another_p
     let before = events();
 
     let description = request(url, Some(&reader), "GET /forkling/v1/openapi.json", "").1;
-    let routes = routes(&serde_json::from_str(description.split_once("\r\n\r\n").unwrap().1).unwrap());
+    let routes = routes(&json_of(&description));
     let (open, guarded): (Vec<_>, Vec<_>) = routes.iter().partition(|route| route.role.is_empty());
     assert_eq!(Vec::from_iter(open.iter().map(|route| route.name())), OPEN);
     assert!(guarded.len() > 100, "{}", guarded.len());
@@ -127,10 +130,8 @@ fn no_route_opens_without_a_key_or_to_one_that_is_revoked_read_only_or_another_p
             let answer = route.call(url, Some(&reader), subject);
             let may_read = route.role == "read-only" && route.method == "GET";
             check(may_read != (answer.0 == 403), "a read-only key", &answer);
-            // A token would let it do more.
-            let has_token = ["Token\":\"", "\"token\":\""]
-                .iter()
-                .any(|field| answer.1.split(field).skip(1).any(|value| !value.starts_with('"')));
+            // A sandbox's token would let it do more. A volume's has the role of its key.
+            let has_token = answer.1.split("Token\":\"").skip(1).any(|value| !value.starts_with('"'));
             check(!has_token, "a read-only key, a token", &answer);
             if ["administrator", "operator"].contains(&&*route.role) {
                 let answer = route.call(url, Some(&user), subject);
@@ -151,5 +152,9 @@ fn no_route_opens_without_a_key_or_to_one_that_is_revoked_read_only_or_another_p
         }
     }
     assert!(faults.is_empty(), "{}", faults.join("\n"));
+    let volume = json_of(&request(url, Some(&reader), "GET /volumes/their-volume", "").1);
+    let folder = format!("/volumecontent/{}/dir?path=/", volume["volumeID"].as_str().unwrap());
+    let with_token = |target: String| request(url, volume["token"].as_str(), &target, "").0;
+    assert_eq!([format!("GET {folder}"), format!("POST {folder}new")].map(with_token), [200, 403]);
     assert_eq!(events(), before);
 }

@@ -35,5 +35,5 @@ fn files_go_in_and_out_within_the_size_and_outlive_a_crash() {
     let (status, answer) = request(&client.status().url, Some(client.key()), outside, "");
     assert!([400, 404].contains(&status), "{answer}");
     ok(&forkling, "volume rm data");
-    assert_eq!(fs::read_dir(forkling.home.volumes()).unwrap().count(), 0);
+    assert_eq!(fs::read_dir(forkling.home.path().join("volumes")).unwrap().count(), 0);
 }
