@@ -133,10 +133,15 @@ impl Forkling {
     pub fn for_probes(name: &str) -> Self {
         let mut forkling = Self::new(name);
         forkling.environment.push(("FORKLING_RECOVERY_DELAY", "off".into()));
-        if !matches!(try_kvm(), KvmAbility::Unusable(_)) {
-            forkling.host = "native";
-        }
+        forkling.prefer_native();
         forkling
+    }
+
+    /// Takes this machine's own KVM, even one that cannot run Linux.
+    pub fn prefer_native(&mut self) {
+        if !matches!(try_kvm(), KvmAbility::Unusable(_)) {
+            self.host = "native";
+        }
     }
 
     /// Lets guests reach the server at `address`, on loopback. Returns the address that it has for them.

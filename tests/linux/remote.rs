@@ -24,7 +24,10 @@ fn exec_shell_cp_forward_and_builds_work_from_afar() {
     ];
 
     let id = remote.ok(&["create", "-t", "base"]);
-    assert_eq!(Outcome::of(&mut remote.command(&["exec", &id, "wc", "-c"]), &[7; 1 << 20]).ok(), "1048576");
+    assert_eq!(
+        Outcome::of(&mut remote.command(&["exec", "-i", &id, "wc", "-c"]), &[7; 1 << 20]).ok(),
+        "1048576"
+    );
     let folder = folder_of(&[("Dockerfile", b"FROM scratch\nCOPY note /note\n"), ("note", b"from afar")]);
     let here = text(folder.path());
     remote.ok(&["cp", &format!("{here}/note"), &format!("{id}:/tmp/note")]);

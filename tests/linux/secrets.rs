@@ -3,6 +3,7 @@
 use std::fs;
 use std::process::Command;
 
+use crate::common::size::sized;
 use crate::common::{Forkling, Outcome};
 use crate::dockerfiles::has;
 use crate::world::in_namespaces;
@@ -10,10 +11,20 @@ use crate::world::in_namespaces;
 const VALUE: &str = "w8d3q1zk-never-in-a-guest";
 const PLACEHOLDER: &str = "${e2b.secrets.token}";
 
-const CLIENTS: &str = r#"curl -sS -H "Authorization: $TOKEN" https://files.test/curl
-python3 -c 'import os, urllib.request as web
-print(web.urlopen(web.Request("https://files.test/python", headers={"Authorization": os.environ["TOKEN"]})).read().decode(), end="")'
-node -e 'https.get("https://files.test/node", {headers: {Authorization: process.env.TOKEN}}, answer => answer.pipe(process.stdout))'"#;
+const CLIENTS: [(&str, &str); 3] = [
+    ("curl", r#"curl -sS -H "Authorization: $TOKEN" https://files.test/curl"#),
+    (
+        "python",
+        r#"python3 -c 'import os, urllib.request as web
+request = web.Request("https://files.test/python", headers={"Authorization": os.environ["TOKEN"]})
+print(web.urlopen(request).read().decode())'"#,
+    ),
+    (
+        "node",
+        r#"node -e 'const headers = {Authorization: process.env.TOKEN}
+https.get("https://files.test/node", {headers}, answer => answer.pipe(process.stdout))'"#,
+    ),
+];
 
 const SDK: &str = r#"from e2b import Sandbox, Secret
 Secret.create("other", "set-by-a-rule-alone")
@@ -38,11 +49,10 @@ fn only_its_own_host_gets_a_secret_and_no_guest_has_it() {
             fs::write(files.join("api.log"), "").map(|()| log).unwrap()
         };
 
-        assert_eq!(sh(&parent, CLIENTS), "*".repeat(3 * VALUE.len()));
-        assert_eq!(
-            received(),
-            ["curl", "python", "node"].map(|by| format!("files.test/{by} {VALUE}\n")).concat()
-        );
+        for (name, script) in &CLIENTS[..sized(3, 1)] {
+            assert_eq!(sh(&parent, script), "*".repeat(VALUE.len()));
+            assert_eq!(received(), format!("files.test/{name} {VALUE}\n"));
+        }
 
         let child = forkling.ok(&["fork", &parent]);
         forkling.ok(&["pause", &child]);
@@ -59,8 +69,6 @@ fn only_its_own_host_gets_a_secret_and_no_guest_has_it() {
         ];
         assert_eq!(received(), expected.map(|(place, sent)| format!("{place} {sent}\n")).concat());
 
-        let export = forkling.command(&["export", &parent, "-"]).output().unwrap().stdout;
-        assert!(has(&export, PLACEHOLDER) && !has(&export, VALUE));
         let reached = forkling.ok(&["events", "--network"]);
         assert!(
             reached.contains("reached TLS to files.test") && reached.contains("network.denied"),
@@ -80,5 +88,14 @@ fn only_its_own_host_gets_a_secret_and_no_guest_has_it() {
             .env("E2B_DOMAIN", &client.status().domain);
         assert_eq!(Outcome::of(python.args(["-c", SDK]), &[]).ok(), format!("Bearer {}", "*".repeat(19)));
         assert_eq!(received(), "other.test/rule Bearer set-by-a-rule-alone\n");
+
+        if sized(true, false) {
+            // The export has the whole disk, and needs no guest to run.
+            forkling.ok(&["stop"]);
+            forkling.prefer_native();
+            forkling.serve(&[]);
+            let export = forkling.command(&["export", &parent, "-"]).output().unwrap().stdout;
+            assert!(has(&export, PLACEHOLDER) && !has(&export, VALUE));
+        }
     });
 }
