@@ -94,8 +94,9 @@ fn only_its_own_host_gets_a_secret_and_no_guest_has_it() {
             forkling.ok(&["stop"]);
             forkling.prefer_native();
             forkling.serve(&[]);
-            let export = forkling.command(&["export", &parent, "-"]).output().unwrap().stdout;
-            assert!(has(&export, PLACEHOLDER) && !has(&export, VALUE));
+            let export = forkling.command(&["export", &parent, "-"]).output().unwrap();
+            assert!(export.status.success());
+            assert!(has(&export.stdout, PLACEHOLDER) && !has(&export.stdout, VALUE));
         }
     });
 }

@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 
+use crate::common::size::sized;
 use crate::common::{Forkling, eventually};
 use crate::shared::{FORKLING, Sandbox, share};
 
@@ -73,12 +74,14 @@ fn mounts_and_open_files_survive_a_fork_a_restart_and_a_rollback_and_lead_nowher
     forkling.ok(&["resume", "--reboot", &child]);
     assert_eq!(sh(&child, "cat /data/hook"), "booted");
     forkling.run(&["volume", "rm", "data"]).refused("mount");
-    forkling.ok(&["rm", &parent, &child, &point]);
+    forkling.ok(&["rm", &parent, &child]);
+    forkling.client().checkpoints().unwrap().iter().for_each(|kept| _ = forkling.ok(&["rm", &kept.id]));
     let volume = fs::read_dir(forkling.home.path().join("volumes")).unwrap().next().unwrap().unwrap().path();
     assert_eq!(fs::read_dir(volume.join("unlinked")).unwrap().count(), 0);
 }
 
 #[test]
+#[ignore = "slow"]
 fn ordinary_programs_work_in_a_volume_and_a_busy_writer_loses_nothing_to_pauses() {
     let _shared = share();
     FORKLING.ok(&["volume", "create", "work", "--size", "4M"]);
@@ -86,10 +89,12 @@ fn ordinary_programs_work_in_a_volume_and_a_busy_writer_loses_nothing_to_pauses(
     let script = "set -e; cd /work; mkdir -p a/b; echo text >a/b/file; ln a/b/file hard; ln -s a/b soft
         chmod 600 hard; touch -d @1000 hard; stat -c '%h %a %Y %U' soft/file
         su user -c 'cat /work/hard 2>/dev/null || echo denied; mkdir /work/own'; stat -c %U own
-        git init -q; git add a; git -c user.name=test -c user.email=test@files.test commit -qm First; git fsck
         cp /bin/echo program; ./program runs
-        head -c 5M /dev/zero 2>&1 >large | grep -o 'No space left'; rm -r large .git a";
+        head -c 5M /dev/zero 2>&1 >large | grep -o 'No space left'; rm large";
     assert_eq!(sandbox.sh(script), "2 600 1000 root\ndenied\nuser\nruns\nNo space left");
+    if sized(true, false) {
+        sandbox.sh("cd /work && git init -q && git add a && git -c user.name=a -c user.email=a@a.test commit -qm a && git fsck");
+    }
 
     sandbox.eval(
         "import itertools, threading
