@@ -25,6 +25,7 @@ pub mod frame;
 mod image;
 mod job;
 mod message;
+mod mount;
 pub mod network;
 pub mod stream;
 mod survey;

@@ -9,9 +9,9 @@ use crate::context::{ContextInfo, ContextOperation, Eval, Evaluation};
 use crate::error::Failure;
 use crate::image::{Defaults, ImageRequest};
 use crate::job::{Exit, JobInfo, JobRequest, Joined, Process};
+use crate::mount::{MountPoint, VolumeRequest};
 use crate::survey::{SurveyRequest, Surveyed};
 use crate::tree::{Change, Details, TreeRequest};
-use crate::volume::{MountPoint, VolumeRequest};
 
 /// The guest's vsock port on which the agent listens.
 pub const PORT: u32 = 1024;

@@ -14,37 +14,13 @@ pub use serde_bytes::ByteBuf;
 
 use crate::error::Error;
 use crate::frame::Kind;
+pub use crate::mount::{MountPoint, VolumeRequest};
 use crate::stream::{read_frame, write_frame};
 
 /// The id of a mount's top folder.
 pub const ROOT_ID: u64 = 1;
 /// The most bytes that one operation reads or writes.
 pub const MAX_TRANSFER: u32 = 1 << 20;
-
-/// What the host asks of the agent.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "operation", rename_all = "snake_case")]
-pub enum VolumeRequest {
-    /// Mounts it unless it is mounted. Answered by `Done`, after which the connection carries its operations.
-    Attach(MountPoint),
-    /// Answered by `Done` once no operation is under way. None begins until the host sends a byte. If the connection
-    /// ends instead, the guest has been restored, and its mounts wait to be attached again.
-    Hold,
-    /// One that this version does not know.
-    #[serde(other)]
-    Unknown,
-}
-
-/// One mount of a guest.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct MountPoint {
-    /// An absolute path in the guest.
-    pub path: String,
-    /// What is mounted. Only its equality matters.
-    pub source: String,
-    /// Whether writes are refused.
-    pub read_only: bool,
-}
 
 /// A file, as the guest last saw it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

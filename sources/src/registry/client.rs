@@ -34,7 +34,8 @@ pub struct Client<'a> {
 impl<'a> Client<'a> {
     /// Sends nothing yet.
     pub fn new(reference: &'a Reference, options: &'a Options) -> Result<Self> {
-        let transport = Transport::new(&url_of("https", reference, "")?, options)?;
+        let transport =
+            Transport::new(&url_of("https", reference, "")?, options.plain_http, options.may_reach.clone())?;
         let credentials = options.credentials.as_ref();
         Ok(Self { transport, reference, credentials, scheme: None, authorization: None })
     }

@@ -12,7 +12,6 @@ use reqwest::redirect::Policy;
 use reqwest::{Method, Url};
 use rustls::{ClientConfig, RootCertStore};
 
-use super::Options;
 use crate::error::{Error, Result};
 
 const MEDIA_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
@@ -72,13 +71,13 @@ pub struct Transport {
 
 impl Transport {
     /// Without `plain_http`, plain HTTP is allowed only on loopback, and only if `registry` is there too.
-    pub fn new(registry: &Url, options: &Options) -> Result<Self> {
+    pub fn new(registry: &Url, plain_http: bool, may_reach: Option<Arc<MayReach>>) -> Result<Self> {
         Ok(Self {
             direct: builder()?.no_proxy().build().map_err(cannot_start)?,
             proxied: builder()?.build().map_err(cannot_start)?,
             registry_is_local: is_loopback(registry),
-            plain_http: options.plain_http,
-            may_reach: options.may_reach.clone(),
+            plain_http,
+            may_reach,
         })
     }
 

@@ -11,7 +11,7 @@ use forkling_snapshot::{Checkpoint, CheckpointId, LayerId, Pins, failpoint};
 use parking_lot::{Mutex, MutexGuard};
 use rusqlite::{Connection, Params, Row};
 
-use super::events::EventSignal;
+use super::event_signal::EventSignal;
 use super::lineage::Lineage;
 use super::rows::{self, Parse};
 use super::{Change, CheckpointRecord, Durable, Holding, Key, SandboxRecord};

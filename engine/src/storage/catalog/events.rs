@@ -1,8 +1,5 @@
 //! The log of events. Each is written in the transaction of what it tells, so neither is found without the other.
 
-use std::time::Instant;
-
-use parking_lot::{Condvar, Mutex};
 use rusqlite::{Row, params};
 
 use super::rows::{number, parsed};
@@ -12,38 +9,6 @@ use crate::{EventInfo, EventOptions, Project, Result};
 /// So many of each stream are kept, and up to [`PRUNE_EVERY`] more.
 const KEPT: u64 = 100_000;
 const PRUNE_EVERY: u64 = 256;
-
-type Listener = Box<dyn Fn() + Send + Sync>;
-
-/// Tells those who wait that the log has grown.
-#[derive(Default)]
-pub(crate) struct EventSignal {
-    count: Mutex<u64>,
-    changed: Condvar,
-    listeners: Mutex<Vec<Listener>>,
-}
-
-impl EventSignal {
-    pub(super) fn raise(&self) {
-        *self.count.lock() += 1;
-        self.changed.notify_all();
-        self.listeners.lock().iter().for_each(|listener| listener());
-    }
-
-    /// `listener` must not wait, nor use the catalog.
-    pub fn listen(&self, listener: impl Fn() + Send + Sync + 'static) {
-        self.listeners.lock().push(Box::new(listener));
-    }
-
-    pub fn count(&self) -> u64 {
-        *self.count.lock()
-    }
-
-    /// Returns false if the count is still `seen` at the deadline.
-    pub fn wait(&self, seen: u64, deadline: Instant) -> bool {
-        !self.changed.wait_while_until(&mut self.count.lock(), |count| *count == seen, deadline).timed_out()
-    }
-}
 
 fn stream(project: &Project, is_of_network: bool) -> String {
     format!("{project}{}", if is_of_network { "/network" } else { "" })

@@ -6,6 +6,7 @@ mod bucket;
 mod builds;
 mod change;
 mod database;
+mod event_signal;
 mod events;
 mod lineage;
 mod records;
