@@ -71,6 +71,7 @@ fn a_new_session_finds_open_files_that_were_moved_or_deleted() {
     assert_eq!(read(&mut parent, &deleted).unwrap(), b"b");
     parent.perform(Operation::Close(deleted.id)).unwrap();
     assert_eq!(read(&mut child, &deleted).unwrap(), b"b");
+    drop(child);
     folder.unlinked().unwrap().forget_all_but(|_| false).unwrap();
     assert_eq!(folder.used().unwrap(), 2 * BLOCK);
 }
