@@ -12,7 +12,7 @@ sudo() {
     runuser -u "$user" -- env -i PATH=/usr/sbin:/usr/bin "$@"
 }
 echo 127.0.0.1 sandboxes.example.com >>/etc/hosts
-cp -a /test/cache /var/cache/forkling
+mount --mkdir --bind /test/cache /var/cache/forkling
 unset FORKLING_HOME FORKLING_CACHE
 cd /srv && cp /test/forkling_*.deb .
 """
