@@ -147,7 +147,7 @@ def test_metrics_are_the_guests_own(sandbox):
         ({"memory_mb": 1}, "128 MiB to 64 GiB"),
         ({"envs": {"A=B": "c"}}, "cannot be an environment variable"),
         ({"network": {"egress_proxy": {"address": "127.0.0.1:1"}}}, "does not support the network option"),
-        ({"volume_mounts": {"/mnt": "volume"}}, "does not support volumes"),
+        ({"volume_mounts": {"/mnt": "volume"}}, "there is no volume"),
     ],
 )
 def test_what_cannot_be_done_is_refused_and_leaves_no_sandbox(options, cause):
