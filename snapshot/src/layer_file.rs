@@ -14,7 +14,6 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use zstd::bulk::{Compressor, Decompressor};
 
-use crate::frame_cache::FrameCache;
 use crate::frame_checksum::FrameChecksum;
 use crate::header::{Format, HEADER_LEN, read_at};
 use crate::read_ahead_policy::ReadAhead;
@@ -70,7 +69,6 @@ pub(crate) struct LayerFile {
     page_count: usize,
     frames: Vec<FrameEntry>,
     pub ahead: ReadAhead,
-    partly_read: FrameCache,
 }
 
 impl LayerFile {
@@ -118,20 +116,7 @@ impl LayerFile {
         let head_len = (HEADER_LEN + index.len()) as u64;
         let ahead = ReadAhead::default();
         let path = path.to_owned();
-        let partly_read = FrameCache::for_layer_of(frames.len());
-        Ok(Self {
-            id,
-            path,
-            source,
-            checksum,
-            len,
-            head_len,
-            windows,
-            page_count,
-            frames,
-            ahead,
-            partly_read,
-        })
+        Ok(Self { id, path, source, checksum, len, head_len, windows, page_count, frames, ahead })
     }
 
     pub fn is_remote(&self) -> bool {
@@ -250,15 +235,9 @@ impl LayerFile {
             let (_, run) = adjacent(&held[position..]).next().expect("the frame holds the page");
             let count = run.len().min(rest.len() / PAGE_SIZE);
             let (now, later) = rest.split_at_mut(count * PAGE_SIZE);
-            let part = bytes_of(&(position..position + count));
-            if !self.partly_read.copy(frame, part.clone(), now) {
-                self.read_frame(frame, |plain| {
-                    now.copy_from_slice(&plain[part]);
-                    if now.len() < plain.len() {
-                        self.partly_read.keep(frame, plain);
-                    }
-                })?;
-            }
+            self.read_frame(frame, |plain| {
+                now.copy_from_slice(&plain[bytes_of(&(position..position + count))])
+            })?;
             page = Page(held[position + count - 1].0 + 1);
             rest = later;
         }
