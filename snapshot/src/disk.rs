@@ -93,7 +93,7 @@ impl Disk {
                     .doing("read a guest's disk")?;
             }
             for run in (wanted & !written).runs() {
-                self.image.read(window.page(run.start), &mut piece[within(&run)])?;
+                self.image.read_with(Layer::read_cached, window.page(run.start), &mut piece[within(&run)])?;
             }
         }
         Ok(())

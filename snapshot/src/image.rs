@@ -49,14 +49,24 @@ impl Image {
     }
 
     /// Reads adjacent pages without bringing any into RAM.
-    pub(crate) fn read(&self, first: Page, mut bytes: &mut [u8]) -> Result<()> {
+    pub(crate) fn read(&self, first: Page, bytes: &mut [u8]) -> Result<()> {
+        self.read_with(Layer::read, first, bytes)
+    }
+
+    /// Reads adjacent pages, with `read` for those that a layer holds.
+    pub(crate) fn read_with(
+        &self,
+        read: impl Fn(&Layer, Page, &mut [u8]) -> Result<()>,
+        first: Page,
+        mut bytes: &mut [u8],
+    ) -> Result<()> {
         for (window, slots) in by_window(first, bytes.len() / PAGE_SIZE) {
             let piece = bytes.split_off_mut(..slots.len() * PAGE_SIZE).expect("the pieces add up");
             for (owner, pages) in self.map.by_owner(window, Mask::of(slots.clone())) {
                 for run in pages.runs() {
                     let part = &mut piece[bytes_of(&(run.start - slots.start..run.end - slots.start))];
                     match owner {
-                        Some(layer) => layer.read(window.page(run.start), part)?,
+                        Some(layer) => read(layer, window.page(run.start), part)?,
                         None => part.fill(0),
                     }
                 }

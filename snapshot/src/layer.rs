@@ -4,13 +4,14 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use parking_lot::{Mutex, RwLock};
 
 use crate::folder::Folder;
+use crate::frame_cache::FrameCache;
 use crate::layer_file::{FRAME_PAGES, LayerFile};
 use crate::layer_heap::LayerHeap;
 use crate::layer_ram::{LayerRam, create_memfd, write_pieces};
@@ -28,6 +29,7 @@ pub(crate) struct LayerTable {
     pub live: Mutex<Registry<LayerId, Inner>>,
     /// The pages that all of them have in RAM.
     pub resident_pages: Arc<AtomicU64>,
+    pub frames: FrameCache,
     /// The layers whose files await compression, with the time at which each was stored.
     pub uncompressed: Mutex<VecDeque<(LayerId, Instant)>>,
 }
@@ -62,6 +64,16 @@ pub(crate) struct Inner {
     pub(crate) working_set: Mutex<WorkingSet>,
     /// Set once the stored working set has been brought in.
     pub(crate) prefetched: OnceLock<()>,
+    /// Whether the frame cache may have some of it.
+    is_cached: AtomicBool,
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        if *self.is_cached.get_mut() {
+            self.table.frames.forget(|layer| layer == self.id);
+        }
+    }
 }
 
 /// Where the pages are, other than in RAM.
@@ -95,24 +107,30 @@ impl Inner {
             compressing: Mutex::default(),
             working_set: Mutex::default(),
             prefetched: OnceLock::new(),
+            is_cached: AtomicBool::new(false),
         }
     }
 
     /// A layer that is not in the store yet.
     fn unsaved(table: &Arc<LayerTable>, pages: PageSet, location: Location) -> Self {
-        Self { pages: pages.into(), ..Self::new(table, LayerId::new(), location) }
+        let mut layer = Self::new(table, LayerId::new(), location);
+        layer.pages = pages.into();
+        layer
     }
 }
 
 impl Layer {
     pub(crate) fn from_memfd(table: &Arc<LayerTable>, memfd: File, pages: PageSet) -> Result<Self> {
         let ram = LayerRam::complete(memfd, pages.count(), table.resident_pages.clone())?;
-        Ok(table.register(Inner { ram: ram.into(), ..Inner::unsaved(table, pages, Location::Nowhere) }))
+        let mut layer = Inner::unsaved(table, pages, Location::Nowhere);
+        layer.ram = ram.into();
+        Ok(table.register(layer))
     }
 
     pub(crate) fn from_heap(table: &Arc<LayerTable>, heap: LayerHeap, pages: PageSet) -> Self {
-        let heap = RwLock::new(Some(heap.into()));
-        table.register(Inner { heap, ..Inner::unsaved(table, pages, Location::Nowhere) })
+        let mut layer = Inner::unsaved(table, pages, Location::Nowhere);
+        layer.heap = RwLock::new(Some(heap.into()));
+        table.register(layer)
     }
 
     pub(crate) fn from_disk_writes(table: &Arc<LayerTable>, file: File, pages: PageSet) -> Self {
@@ -258,6 +276,16 @@ impl Layer {
 
     /// Reads adjacent pages, all of which the layer must hold, without bringing them into RAM.
     pub(crate) fn read(&self, first: Page, bytes: &mut [u8]) -> Result<()> {
+        self.read_through(None, first, bytes)
+    }
+
+    /// The same for a guest's disk, whose pages others are likely to read too.
+    pub(crate) fn read_cached(&self, first: Page, bytes: &mut [u8]) -> Result<()> {
+        self.0.is_cached.store(true, Ordering::Relaxed);
+        self.read_through(Some(&self.0.table.frames), first, bytes)
+    }
+
+    fn read_through(&self, cache: Option<&FrameCache>, first: Page, bytes: &mut [u8]) -> Result<()> {
         if let Some(heap) = &*self.0.heap.read() {
             heap.read(first, bytes);
             return Ok(());
@@ -271,7 +299,7 @@ impl Layer {
         let location = self.0.location.lock().clone();
         match location {
             Location::Plain(file) => file.read_exact_at(bytes, first.offset()).doing("read a guest's disk"),
-            Location::Nowhere | Location::Stored(_) => self.file()?.read(first, bytes),
+            Location::Nowhere | Location::Stored(_) => self.file()?.read(first, bytes, cache),
         }
     }
 

@@ -14,6 +14,7 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use zstd::bulk::{Compressor, Decompressor};
 
+use crate::frame_cache::FrameCache;
 use crate::frame_checksum::FrameChecksum;
 use crate::header::{Format, HEADER_LEN, read_at};
 use crate::read_ahead_policy::ReadAhead;
@@ -225,8 +226,8 @@ impl LayerFile {
         })
     }
 
-    /// Reads adjacent pages, all of which the layer must hold.
-    pub fn read(&self, first: Page, bytes: &mut [u8]) -> Result<()> {
+    /// Reads adjacent pages, all of which the layer must hold. Compressed frames go through `cache`.
+    pub fn read(&self, first: Page, bytes: &mut [u8], cache: Option<&FrameCache>) -> Result<()> {
         let mut page = first;
         let mut rest = bytes;
         while !rest.is_empty() {
@@ -235,9 +236,17 @@ impl LayerFile {
             let (_, run) = adjacent(&held[position..]).next().expect("the frame holds the page");
             let count = run.len().min(rest.len() / PAGE_SIZE);
             let (now, later) = rest.split_at_mut(count * PAGE_SIZE);
-            self.read_frame(frame, |plain| {
-                now.copy_from_slice(&plain[bytes_of(&(position..position + count))])
-            })?;
+            let part = bytes_of(&(position..position + count));
+            // The kernel's page cache does as much for a frame that is stored as it is.
+            let payload_len = self.frames[frame].len.get() as usize - self.checksum.size();
+            let cache = cache.filter(|_| payload_len < held.len() * PAGE_SIZE);
+            match cache.and_then(|cache| cache.get((self.id, frame))) {
+                Some(plain) => now.copy_from_slice(&plain[part]),
+                None => self.read_frame(frame, |plain| {
+                    now.copy_from_slice(&plain[part]);
+                    cache.inspect(|cache| cache.keep((self.id, frame), plain));
+                })?,
+            }
             page = Page(held[position + count - 1].0 + 1);
             rest = later;
         }

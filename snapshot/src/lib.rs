@@ -47,6 +47,7 @@ mod disk_log;
 mod durable;
 mod failpoint;
 mod folder;
+mod frame_cache;
 mod frame_checksum;
 mod header;
 mod hints;

@@ -139,7 +139,21 @@ impl Store {
 
     /// The RAM that layers take up.
     pub fn resident_bytes(&self) -> u64 {
-        self.0.layers.resident_pages.load(Ordering::Relaxed) * PAGE_SIZE as u64
+        self.0.layers.resident_pages.load(Ordering::Relaxed) * PAGE_SIZE as u64 + self.0.layers.frames.bytes()
+    }
+
+    /// Keeps up to `bytes` of what disks have read from compressed layers. They count in [`Self::resident_bytes`].
+    pub fn cache_disk_reads(&self, bytes: u64) {
+        self.0.layers.frames.set_limit(bytes);
+    }
+
+    /// Empties that cache. Returns false if it was empty.
+    pub fn drop_disk_reads(&self) -> bool {
+        let had_any = self.0.layers.frames.forget(|_| true);
+        if had_any {
+            self.trim_heap();
+        }
+        had_any
     }
 
     /// The size of the layers in use that have no file in the store yet.

@@ -133,7 +133,7 @@ fn a_damaged_or_forged_export_is_refused_and_leaves_nothing() {
     ] {
         Outcome::of(&mut forkling.command(&["import", "-"]), &bytes).refused(cause);
     }
-    forkling.run(&["import", "/"]).refused("Is a directory");
+    forkling.run(&["import", "/"]).refused("cannot read the export");
     client.collect().unwrap();
     assert_eq!((forkling.stored(), client.list().unwrap().len()), (before, 1));
 

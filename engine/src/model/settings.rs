@@ -147,9 +147,13 @@ impl Settings {
 
     /// The mounts and the secrets that it names, in words.
     pub(crate) fn connections(&self) -> Vec<String> {
-        let values = self.traffic.headers.values().flat_map(BTreeMap::values).chain(self.env.values());
-        let secrets = values.flat_map(|value| references(value)).map(|name| format!("the secret {name:?}"));
+        let names = self.secrets_in_headers().chain(self.env.values().flat_map(|value| references(value)));
+        let secrets = names.map(|name| format!("the secret {name:?}"));
         self.mounts.iter().map(|mount| format!("the mount {:?}", mount.source)).chain(secrets).collect()
+    }
+
+    pub(crate) fn secrets_in_headers(&self) -> impl Iterator<Item = &str> {
+        self.traffic.headers.values().flat_map(BTreeMap::values).flat_map(|value| references(value))
     }
 
     pub(crate) fn uses_proxy(&self) -> bool {

@@ -44,6 +44,8 @@ impl HotCheckpoints {
     /// `drop_worker` ends a cached worker, which maps layers too, and returns false if there was none.
     pub fn trim(&self, store: &Store, drop_worker: impl Fn() -> bool) {
         while self.recent.lock().len() > MAX_CHECKPOINTS && self.drop_oldest() {}
-        while store.resident_bytes() > self.budget && (self.drop_oldest() || drop_worker()) {}
+        while store.resident_bytes() > self.budget
+            && (self.drop_oldest() || drop_worker() || store.drop_disk_reads())
+        {}
     }
 }

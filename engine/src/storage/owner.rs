@@ -17,6 +17,8 @@ use crate::{Error, Home, Result};
 const GC_DELAY: Duration = Duration::from_millis(200);
 /// Many layers are gone again by then.
 const COMPRESS_DELAY: Duration = Duration::from_secs(2);
+/// What guests have lately read from their disks may take a quarter of the layer cache, and at most this.
+const MOST_DISK_READS: u64 = 256 << 20;
 
 pub(crate) struct Storage {
     pub store: Store,
@@ -43,6 +45,7 @@ impl Storage {
         layer_cache_bytes: u64,
         disk_cache_bytes: Option<u64>,
     ) -> Result<Arc<Self>> {
+        store.cache_disk_reads(MOST_DISK_READS.min(layer_cache_bytes / 4));
         Ok(Arc::new(Self {
             journals: Journals::new(home.disk_logs(), &store, &catalog),
             budget: DiskBudget::open(home.store(), &store)?,
@@ -139,6 +142,6 @@ impl Storage {
     /// Frees some memory that only saves time. Returns false if there was none.
     pub fn drop_a_cache_entry(&self) -> bool {
         self.compactor.forget_all();
-        self.workers.drop_oldest() || self.hot.drop_oldest()
+        self.store.drop_disk_reads() || self.workers.drop_oldest() || self.hot.drop_oldest()
     }
 }

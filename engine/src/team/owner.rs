@@ -60,9 +60,9 @@ impl Team {
     /// Refuses settings that a caller gives, if they name what the project does not have.
     pub fn check_settings(&self, project: &Project, settings: &Settings) -> Result<()> {
         settings.mounts.iter().try_for_each(|mount| self.volumes.resolve(project, mount).map(drop))?;
-        let values = settings.traffic.headers.values().flat_map(|headers| headers.values());
-        let mut references = values.flat_map(|value| forkling_net::references(value));
-        let missing = references.find(|reference| self.secrets.vault(project).secret(reference).is_none());
+        let missing = settings
+            .secrets_in_headers()
+            .find(|reference| self.secrets.vault(project).secret(reference).is_none());
         missing
             .map_or(Ok(()), |_| Err(invalid!("a header rule names a secret that the project does not have")))
     }
@@ -72,8 +72,9 @@ impl Team {
         &self,
         SandboxRecord { project, settings, .. }: &SandboxRecord,
     ) -> Result<(Policy, Option<String>)> {
-        let policy = settings.policy(settings.uses_proxy().then(|| self.secrets.vault(project)))?;
-        let authority = settings.uses_proxy().then(|| self.secrets.authority()).transpose()?;
+        let uses_proxy = settings.uses_proxy();
+        let policy = settings.policy(uses_proxy.then(|| self.secrets.vault(project)))?;
+        let authority = uses_proxy.then(|| self.secrets.authority()).transpose()?;
         Ok((policy, authority.map(|authority| authority.certificate().to_owned())))
     }
 

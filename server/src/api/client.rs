@@ -299,12 +299,12 @@ impl Client {
 
     /// Takes in an export under a new id.
     pub fn import(&self, source: impl Read, options: &ImportOptions) -> Result<Holder> {
-        decode(&self.send_all("POST", &format!("/imports?{}", query_of(options)), source)?)
+        decode(&self.send_all("POST", &format!("/imports?{}", query_of(options)), "the export", source)?)
     }
 
     /// Hands a file to the daemon for one build or one kernel, and returns the path to give for it.
     pub fn upload(&self, source: impl Read) -> Result<PathBuf> {
-        Ok(decode::<Uploaded>(&self.send_all("POST", "/uploads", source)?)?.path)
+        Ok(decode::<Uploaded>(&self.send_all("POST", "/uploads", "the upload", source)?)?.path)
     }
 
     pub(crate) fn take_host_task(&self, number: u64) -> Result<HostTask> {
@@ -330,10 +330,18 @@ impl Client {
     }
 
     /// Sends all of `source`, and returns the whole answer.
-    pub(super) fn send_all(&self, method: &str, path: &str, source: impl Read) -> Result<Vec<u8>> {
-        self.read_all(
-            Connection::to(&self.endpoint)?.upload(self.request(method, path, Body::empty())?, source)?,
-        )
+    pub(super) fn send_all(
+        &self,
+        method: &str,
+        path: &str,
+        what: &str,
+        source: impl Read,
+    ) -> Result<Vec<u8>> {
+        self.read_all(Connection::to(&self.endpoint)?.upload(
+            self.request(method, path, Body::empty())?,
+            what,
+            source,
+        )?)
     }
 
     pub(super) fn send(&self, method: &str, path: &str, body: Body) -> Result<Download> {

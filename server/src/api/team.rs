@@ -75,6 +75,7 @@ impl Client {
         decode(&self.at_root().send_all(
             "PUT",
             &content(volume, "file", path, &format!("&force=true&mode={mode}")),
+            "the file",
             source,
         )?)
     }

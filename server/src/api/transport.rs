@@ -72,8 +72,8 @@ impl<'a> Connection<'a> {
         Ok(self.download(response))
     }
 
-    /// Sends all of `source` as the request's body.
-    pub fn upload(self, request: Request<Body>, mut source: impl Read) -> Result<Download> {
+    /// Sends all of `source` as the request's body. An error in reading it calls it `what`.
+    pub fn upload(self, request: Request<Body>, what: &str, mut source: impl Read) -> Result<Download> {
         let (chunks, mut unsent) = mpsc::channel::<io::Result<Bytes>>(1);
         let request =
             request.map(|_| Body::from_stream(stream::poll_fn(move |context| unsent.poll_recv(context))));
@@ -91,7 +91,7 @@ impl<'a> Connection<'a> {
         let response = self.runtime.block_on(async {
             tokio::select! {
                 response = self.ask(request) => response,
-                failed = feed => failed.map_err(|error| Error::failed(format!("cannot read what is to be sent: {error}"))),
+                failed = feed => failed.map_err(|error| Error::failed(format!("cannot read {what}: {error}"))),
             }
         })?;
         Ok(self.download(response))
