@@ -9,6 +9,7 @@ use forkling_engine::{Baseline, DEFAULT_TEMPLATE, Mount, parse_size};
 use forkling_image::Image;
 use forkling_server::LevelFilter;
 
+use crate::annotations::AnnotationFlags;
 use crate::compare::{DiffArguments, EachArguments};
 use crate::config::STORE_VARIABLE;
 use crate::duration::parse_ms;
@@ -20,6 +21,7 @@ use crate::team::{
     parse_mount,
 };
 use crate::templates::TemplateCommand;
+use crate::tree::TreeArguments;
 use crate::variables::{Variables, parse_flag};
 
 /// Pause a Linux sandbox, resume it in milliseconds, fork it copy-on-write.
@@ -128,18 +130,12 @@ pub enum Command {
         checkpoint: String,
     },
     /// Show which sandboxes and checkpoints come from which
-    Tree {
-        /// Show only what descends from this
-        #[arg(value_name = "SB|CP")]
-        root: Option<String>,
-        #[arg(long)]
-        json: bool,
-    },
+    Tree(TreeArguments),
     /// Show the files and processes that differ between two sandboxes or checkpoints
     Diff(DiffArguments),
     /// Try several commands, each in its own fork; exits with 1 if none succeeds
     Each(EachArguments),
-    /// Give a sandbox more memory or disk, or change its idle time or the CPU budget that covers it
+    /// Change labels, a score, a sandbox's memory, disk or idle time, or the CPU budget that covers it
     Set(SetArguments),
     /// Show each sandbox's processor time, memory, stored bytes and budget
     Stats(Format),
@@ -155,6 +151,9 @@ pub enum Command {
         /// Boot the checkpoint's disk instead of going on with its memory
         #[arg(long)]
         reboot: bool,
+        /// A label besides those that they inherit; may be repeated
+        #[arg(short, long = "label", value_name = "NAME=VALUE", value_parser = parse_flag)]
+        labels: Vec<(String, String)>,
     },
     /// List sandboxes
     Ls(ListArguments),
@@ -220,6 +219,14 @@ pub enum Command {
     Bench(BenchArguments),
     /// Run the daemon in the foreground
     Serve(ServeArguments),
+    /// Start the daemon unless it runs, and print its address; with --json, also its pid and your key
+    Start(Format),
+    /// Open the daemon's web page, and print the link to it
+    Ui {
+        /// Start no browser
+        #[arg(long)]
+        print: bool,
+    },
     /// Print the lines that point the E2B SDKs here: eval "$(forkling env)"
     Env,
     /// Print the path of the certificate to trust for https://PORT-ID.localhost addresses
@@ -252,6 +259,7 @@ pub struct Query {
 }
 
 #[derive(Args)]
+#[command(group = clap::ArgGroup::new("changes").multiple(true))]
 pub struct CheckpointArguments {
     #[arg(value_name = "SB")]
     pub sandbox: String,
@@ -263,13 +271,17 @@ pub struct CheckpointArguments {
     /// Remove it after this long
     #[arg(long, value_name = "DURATION", value_parser = parse_ms)]
     pub expire: Option<u64>,
+    #[command(flatten)]
+    pub annotations: AnnotationFlags,
 }
 
 #[derive(Args)]
 #[command(group = clap::ArgGroup::new("changes").required(true).multiple(true))]
 pub struct SetArguments {
-    #[arg(value_name = "SB")]
+    #[arg(value_name = "SB|CP")]
     pub sandbox: String,
+    #[command(flatten)]
+    pub annotations: AnnotationFlags,
     /// More memory, rounded up to 128M; its processes stay, and its connections end
     #[arg(long, value_name = "SIZE", value_parser = parse_size, group = "changes")]
     pub memory: Option<u64>,

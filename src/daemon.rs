@@ -1,4 +1,4 @@
-//! `serve`, `setup`, `env`, `ca`, `stop`, `drain` and `status`.
+//! `serve`, `start`, `setup`, `env`, `ca`, `stop`, `drain` and `status`.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -74,6 +74,16 @@ fn detach() -> Result<()> {
     // SAFETY: this runs first in the process, so nothing in it owns a descriptor above standard error.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
     Ok(())
+}
+
+pub fn start(session: &Session, json: bool) -> Result<u8> {
+    let client = session.client()?;
+    let Status { url, pid, .. } = client.status();
+    if json {
+        print_json(&serde_json::json!({ "url": url, "pid": pid, "key": client.key() }))
+    } else {
+        print(url).map(|()| 0)
+    }
 }
 
 /// The SDKs give up on a request after a minute, so what takes longer is done here first.

@@ -3,6 +3,7 @@
 //! `arguments` declares the commands and their flags, and `run` below hands each to its module. Most get the daemon's
 //! client from `session`, call it, and print through `output`.
 
+mod annotations;
 mod arguments;
 mod bench;
 mod compare;
@@ -19,6 +20,7 @@ mod mcp;
 mod names;
 mod output;
 mod packaging;
+mod page;
 mod prerequisites;
 mod progress;
 mod sandboxes;
@@ -65,6 +67,8 @@ fn run(command: Command) -> Result<u8> {
         Command::Demo { file } => demo::demo(file.as_deref()),
         Command::Bench(options) => bench::bench(session, options),
         Command::Serve(options) => daemon::serve(session, options),
+        Command::Start(Format { json }) => daemon::start(session, json),
+        Command::Ui { print } => page::open(session, print),
         Command::Env => daemon::environment(session),
         Command::Ca => daemon::authority(session),
         Command::Stop => daemon::stop(session),
@@ -77,11 +81,13 @@ fn run(command: Command) -> Result<u8> {
         Command::Run { options, exec, command } => sandboxes::run(session, options, &exec, &command),
         Command::Pause { sandboxes } => sandboxes::pause(session, &sandboxes),
         Command::Resume { sandboxes, reboot } => sandboxes::resume(session, &sandboxes, reboot),
-        Command::Fork { sandbox, count, reboot } => sandboxes::fork(session, &sandbox, count, reboot),
+        Command::Fork { sandbox, count, reboot, labels } => {
+            sandboxes::fork(session, &sandbox, count, reboot, labels)
+        }
         Command::Rm { sandboxes, tree, keep } => sandboxes::remove(session, &sandboxes, tree, keep),
         Command::Rollback { sandbox, checkpoint } => sandboxes::rollback(session, &sandbox, &checkpoint),
         Command::Set(arguments) => sandboxes::set(session, arguments),
-        Command::Tree { root, json } => tree::tree(session, root.as_deref(), json),
+        Command::Tree(arguments) => tree::tree(session, arguments),
         Command::Stats(Format { json }) => listing::stats(session, json),
         Command::Diff(arguments) => compare::diff(session, arguments),
         Command::Each(arguments) => compare::each(session, arguments),

@@ -60,6 +60,25 @@ pub fn table_with<const N: usize>(header: [&str; N], rows: impl Iterator<Item = 
     table(&Vec::from_iter([header.map(str::to_owned)].into_iter().chain(rows)))
 }
 
+/// The same, but each column in `optional` is left out unless it has something to show.
+pub fn table_without_empty<const N: usize>(
+    optional: &[&str],
+    header: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> String {
+    let mut rows = Vec::from_iter([header.map(str::to_owned)].into_iter().chain(rows));
+    let is_empty = |column: usize| rows[1..].iter().all(|row| ["", "-"].contains(&&*row[column]));
+    let dropped =
+        Vec::from_iter((0..N).filter(|column| optional.contains(&header[*column]) && is_empty(*column)));
+    for (row, column) in
+        (0..rows.len()).flat_map(|row| dropped.iter().rev().map(move |column| (row, *column)))
+    {
+        rows[row][column].clear();
+        rows[row][column..].rotate_left(1);
+    }
+    table(&rows)
+}
+
 /// Prints a list as JSON, or as a table with a row for each item.
 pub fn show<T: serde::Serialize, const N: usize>(
     items: Vec<T>,

@@ -6,8 +6,8 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail, ensure};
 use forkling_engine::{
-    CheckpointOptions, CreateOptions, ErrorKind, ForkOptions, GrowOptions, Mount, ResumeOptions, SandboxInfo,
-    State, Traffic,
+    Annotations, CheckpointOptions, CreateOptions, ErrorKind, ForkOptions, GrowOptions, Mount, ResumeOptions,
+    SandboxInfo, State, Traffic,
 };
 use forkling_server::{Client, Limits};
 
@@ -189,7 +189,7 @@ pub fn rollback(session: &Session, sandbox: &str, checkpoint: &str) -> Result<u8
 
 pub fn set(
     session: &Session,
-    SetArguments { sandbox, memory, disk, idle, cpu_budget }: SetArguments,
+    SetArguments { sandbox, memory, disk, idle, cpu_budget, annotations }: SetArguments,
 ) -> Result<u8> {
     let client = session.client_for(&sandbox)?;
     if memory.or(disk).is_some() {
@@ -204,11 +204,22 @@ pub fn set(
         limits.cpu_budget_ms = cpu_budget;
         client.set_limits(&sandbox, limits)?;
     }
+    let annotations = Annotations::from(annotations);
+    if annotations != Annotations::default() {
+        client.annotate(&sandbox, &annotations)?;
+    }
     Ok(0)
 }
 
-pub fn fork(session: &Session, sandbox: &str, count: usize, reboot: bool) -> Result<u8> {
+pub fn fork(
+    session: &Session,
+    sandbox: &str,
+    count: usize,
+    reboot: bool,
+    labels: Vec<(String, String)>,
+) -> Result<u8> {
     let mut options = ForkOptions::default();
+    options.labels = labels.into_iter().map(|(name, value)| (name, Some(value))).collect();
     options.count = count;
     options.reboot = reboot;
     let children = session.client_for(sandbox)?.fork_with(sandbox, &options)?;
@@ -219,6 +230,7 @@ pub fn checkpoint(session: &Session, arguments: CheckpointArguments) -> Result<u
     let mut options = CheckpointOptions::default();
     options.name = arguments.name;
     options.wait = arguments.wait;
+    options.annotations = arguments.annotations.into();
     options.expire_after_ms = arguments.expire;
     print(session.client_for(&arguments.sandbox)?.checkpoint(&arguments.sandbox, &options)?.id).map(|()| 0)
 }

@@ -3,18 +3,44 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use forkling_engine::{HolderKind, TreeNode, format_size};
+use forkling_engine::{HolderKind, TreeNode, TreeOptions, format_size};
 
-use crate::output::{age, or_dash, print, print_json, table};
+use crate::annotations::parse_number;
+use crate::output::{age, or_dash, print, print_json, printable, table_without_empty};
 use crate::session::Session;
 
 /// Beyond this indent the last sibling goes straight below its parent too, so that a long search stays narrow.
 const MAX_INDENT: usize = 16;
+/// A label's value is cut to this many characters.
+const MAX_VALUE: usize = 40;
 
-pub fn tree(session: &Session, root: Option<&str>, json: bool) -> Result<u8> {
-    let nodes = match root {
-        Some(root) => session.client_for(root)?.tree(Some(root))?,
-        None => session.list(|client| client.tree(None))?,
+#[derive(clap::Args)]
+pub struct TreeArguments {
+    /// Show only what descends from this
+    #[arg(value_name = "SB|CP")]
+    root: Option<String>,
+    /// Show only those with this label, and their ancestors; may be repeated
+    #[arg(short, long = "label", value_name = "NAME[=VALUE]")]
+    labels: Vec<String>,
+    /// Likewise, those with at least this score
+    #[arg(long, value_name = "NUMBER", value_parser = parse_number, allow_hyphen_values = true)]
+    min_score: Option<f64>,
+    /// Likewise, the N with the highest scores
+    #[arg(long, value_name = "N")]
+    best: Option<usize>,
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn tree(
+    session: &Session,
+    TreeArguments { root, labels, min_score, best, json }: TreeArguments,
+) -> Result<u8> {
+    let mut options = TreeOptions::default();
+    (options.labels, options.min_score, options.best) = (labels, min_score, best);
+    let nodes = match root.as_deref() {
+        Some(root) => session.client_for(root)?.tree_with(Some(root), &options)?,
+        None => session.list(|client| client.tree_with(None, &options))?,
     };
     if json { print_json(&nodes) } else { print(draw(&nodes)).map(|()| 0) }
 }
@@ -40,10 +66,10 @@ pub fn draw(nodes: &[TreeNode]) -> String {
         place_of(&nodes[place].origin).inspect(|origin| sizes[*origin] += sizes[place]);
     }
 
-    let mut rows = vec![["NODE", "NAME", "STATE", "AGE", "ADDED", "OWN", "AT"].map(str::to_owned)];
+    let mut rows = Vec::new();
     while let Some((place, lead, indent)) = waiting.pop() {
         let node = &nodes[place];
-        if rows.len() > 1 && place_of(&node.origin).is_none() {
+        if !rows.is_empty() && place_of(&node.origin).is_none() {
             rows.push(Default::default());
         }
         let mark = if node.kind == HolderKind::Sandbox { '●' } else { '○' };
@@ -53,7 +79,9 @@ pub fn draw(nodes: &[TreeNode]) -> String {
         let [name, head] = [node.name.clone(), head].map(or_dash);
         let [added, own] = [node.added_bytes, node.own_bytes].map(format_size);
         let label = format!("{lead}{mark} {}", short(&node.id));
-        rows.push([label, name, node.state.clone(), age(&node.created_at), added, own, head]);
+        let score = or_dash(node.score.map(|score| score.to_string()));
+        let labels = own_labels(node, place_of(&node.origin).map(|origin| &nodes[origin]));
+        rows.push([label, name, node.state.clone(), age(&node.created_at), added, own, head, score, labels]);
 
         let trunk = children[place].iter().copied().max_by_key(|child| sizes[*child]);
         let branches_off = children[place].len() > 1 && indent.chars().count() < MAX_INDENT;
@@ -62,7 +90,19 @@ pub fn draw(nodes: &[TreeNode]) -> String {
         let branches = children[place].iter().rev().filter(|child| Some(**child) != trunk);
         waiting.extend(branches.map(|child| (*child, format!("{indent}├─"), format!("{indent}│ "))));
     }
-    table(&rows)
+    let header = ["NODE", "NAME", "STATE", "AGE", "ADDED", "OWN", "AT", "SCORE", "LABELS"];
+    table_without_empty(&["SCORE", "LABELS"], header, rows.into_iter())
+}
+
+/// Those that the node above it does not have too.
+fn own_labels(node: &TreeNode, above: Option<&TreeNode>) -> String {
+    let own =
+        node.labels.iter().filter(|(name, value)| above.and_then(|it| it.labels.get(*name)) != Some(value));
+    let shown = |(name, value): (&String, &String)| {
+        let cut = if value.chars().count() > MAX_VALUE { "…" } else { "" };
+        printable(&format!("{name}={value:.MAX_VALUE$}{cut}"))
+    };
+    Vec::from_iter(own.map(shown)).join(", ")
 }
 
 fn short(id: &str) -> String {

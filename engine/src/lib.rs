@@ -62,7 +62,9 @@ mod template;
 mod util;
 
 pub use compare::{ChangeKind, Diff, DiffOptions, FileChange, ProcessInfo};
-pub use engine::{Config, EachOptions, Engine, ImportOptions, ListOptions, SortKey, Trial, check_export};
+pub use engine::{
+    Config, EachOptions, Engine, ImportOptions, ListOptions, SortKey, TreeOptions, Trial, check_export,
+};
 pub use forkling_bucket::Address as StoreAddress;
 #[doc(hidden)]
 pub use forkling_net::Route;
@@ -76,14 +78,14 @@ pub use forkling_volume as volume;
 pub use host::Recipe;
 pub use host::{Cache, Home, HomeLock, Progress, check_lazy_paging, run_worker_if_asked};
 pub use model::{
-    Caches, CheckpointInfo, CheckpointOptions, Collection, CpuBudget, CreateOptions, DEFAULT_TAG,
-    DEFAULT_TEMPLATE, Damage, DurablePoint, Error, ErrorKind, EventInfo, EventOptions, ForkOptions,
-    GrowOptions, Holder, HolderKind, HolderUsage, HostFolder, KeyInfo, KeyOptions, Lifetime, Mount, NewKey,
-    OnTimeout, PROBE_TEMPLATE, PauseOptions, Project, ProjectInfo, Quota, ReportOptions, ReportRow, Result,
-    ResumeOptions, Role, SandboxId, SandboxInfo, SandboxUsage, SecretInfo, SecretOptions, Settings, Shape,
-    State, Stats, TagInfo, TemplateInfo, Traffic, TreeNode, Usage, Verification, VolumeInfo, VolumeOptions,
-    WebhookInfo, WebhookOptions, WorkerInfo, check_kernel, format_size, is_built_in, is_reserved, parse_size,
-    split_template,
+    Annotations, Caches, CheckpointInfo, CheckpointOptions, Collection, CpuBudget, CreateOptions,
+    DEFAULT_TAG, DEFAULT_TEMPLATE, Damage, DurablePoint, Error, ErrorKind, EventInfo, EventOptions,
+    ForkOptions, GrowOptions, Holder, HolderKind, HolderUsage, HostFolder, KeyInfo, KeyOptions, Lifetime,
+    Mount, NewKey, OnTimeout, PROBE_TEMPLATE, PauseOptions, Project, ProjectInfo, Quota, ReportOptions,
+    ReportRow, Result, ResumeOptions, Role, SandboxId, SandboxInfo, SandboxUsage, SecretInfo, SecretOptions,
+    Settings, Shape, State, Stats, TagInfo, TemplateInfo, Traffic, TreeNode, Usage, Verification, VolumeInfo,
+    VolumeOptions, WebhookInfo, WebhookOptions, WorkerInfo, check_kernel, format_size, is_built_in,
+    is_reserved, parse_size, split_template,
 };
 use model::{LEAST_IDLE_TIME, check_name, image_of};
 pub use runtime::{Cancel, Console};

@@ -1,11 +1,13 @@
 //! The daemon's log, and the counters that its metrics report.
 
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::LazyLock;
 use std::time::Instant;
 
 use axum::extract::Request;
 use axum::middleware::Next;
 use axum::response::Response;
+use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
@@ -24,6 +26,31 @@ pub(crate) static PHASES: LazyLock<Family<Label<&'static str>, Histogram>> = Laz
     Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.000_125, 2.0, 20)))
 });
 pub(crate) static REQUESTS: LazyLock<Family<Label<u16>, Counter>> = LazyLock::new(Family::default);
+
+/// The latest times of each phase, in milliseconds. The histograms' buckets are too coarse to show.
+static RECENT: Mutex<BTreeMap<&str, VecDeque<f64>>> = Mutex::new(BTreeMap::new());
+const MOST_RECENT: usize = 256;
+
+/// The latest times of one operation or phase.
+#[derive(serde::Serialize, utoipa::ToSchema)]
+pub(crate) struct Latency {
+    phase: &'static str,
+    /// At most 256, since the daemon started.
+    samples: usize,
+    p50_ms: f64,
+    p99_ms: f64,
+}
+
+pub(crate) fn latencies() -> Vec<Latency> {
+    let recent = RECENT.lock().clone();
+    let summarise = |(phase, times): (_, VecDeque<f64>)| {
+        let mut times = Vec::from(times);
+        times.sort_by(f64::total_cmp);
+        let [p50_ms, p99_ms] = [50, 99].map(|percent| times[(times.len() * percent).div_ceil(100) - 1]);
+        Latency { phase, samples: times.len(), p50_ms, p99_ms }
+    };
+    recent.into_iter().map(summarise).collect()
+}
 
 /// Sends the log to standard error, as text or as one JSON object a line, and starts timing the engine's phases.
 pub fn start_telemetry(json: bool, level: LevelFilter) {
@@ -57,7 +84,12 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Phases {
         if let Some(span) = context.span(&id)
             && let Some(start) = span.extensions().get::<Instant>()
         {
-            PHASES.get_or_create(&[("phase", span.name())]).observe(start.elapsed().as_secs_f64());
+            let seconds = start.elapsed().as_secs_f64();
+            PHASES.get_or_create(&[("phase", span.name())]).observe(seconds);
+            let mut recent = RECENT.lock();
+            let times = recent.entry(span.name()).or_default();
+            times.truncate(MOST_RECENT - 1);
+            times.push_front(seconds * 1000.0);
         }
     }
 }

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use forkling_bench::{Bench, Clock, Guest, Row};
+use forkling_bench::{Bench, Clock, Guest, Row, SEARCH_ROW};
 use forkling_emulator::{Access, EmulatedHost, Job, Share};
 use forkling_image::initramfs::modules_of;
 use forkling_server::Host;
@@ -51,6 +51,10 @@ pub fn run(
     ];
     if bench.keep != exchange {
         shares.push(Share { path: bench.keep.clone(), access: Access::WriteBack });
+    }
+    if rows.iter().any(|(name, _)| *name == SEARCH_ROW) {
+        // Python, its library, and the libraries that it loads.
+        shares.push(Share { path: "/usr".into(), access: Access::Frozen });
     }
     let job = Job {
         arguments: vec!["bench".into(), "--inside".into(), exchange.to_string_lossy().into_owned()],

@@ -8,7 +8,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use forkling_bench::{BASE_ROWS, Bench, Clock, Guest, Minio, REMOTE_ROW, Row, base_guest, plot, rows};
+use forkling_bench::{
+    BASE_ROWS, Bench, Clock, Guest, Minio, PYTHON, REMOTE_ROW, Row, SEARCH_ROW, base_guest, plot, rows,
+};
 use forkling_emulator::GATEWAY;
 use forkling_engine::{CreateOptions, KvmAbility, format_size, try_kvm};
 use forkling_server::HostKind;
@@ -47,6 +49,11 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
         ensure!(only.is_empty(), lack);
         eprintln!("forkling: {lack}, and is left out");
         chosen.retain(|row| !is_remote(row));
+    }
+    if !Path::new(PYTHON).exists() && chosen.iter().any(|(name, _)| *name == SEARCH_ROW) {
+        ensure!(only.is_empty(), "{SEARCH_ROW} needs {PYTHON}");
+        eprintln!("forkling: {SEARCH_ROW} needs {PYTHON}, and is left out");
+        chosen.retain(|(name, _)| *name != SEARCH_ROW);
     }
     let needs = |kind| chosen.iter().any(|(_, guest)| *guest == kind);
     let lacks_command = needs(Guest::Custom) && command.is_empty();

@@ -1,28 +1,62 @@
 //! One use of a tool: the parts of its answer, and its cancellation.
 
-use forkling_server::Tunnel;
 use std::net::Shutdown;
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use forkling_protocol::client::{Event, Output};
+use forkling_server::Tunnel;
 use rmcp::model::{CallToolResult, ContentBlock};
 
 use super::scope::Scope;
+use super::texts::{Part, Texts};
 use crate::session::Session;
-
-/// The most text in one part of an answer, which has to fit a model's context.
-pub const MAX_TEXT: usize = 64 << 10;
 
 /// What one use of a tool works with.
 pub struct Call {
     pub session: Session,
     pub scope: Arc<Scope>,
     pub cancellation: Arc<Cancellation>,
+    pub texts: Arc<Texts>,
+    /// The last line of output, for reports of progress.
+    pub last_line: Arc<Mutex<String>>,
 }
 
 impl Call {
+    /// A text of any length.
+    pub fn text(&self, text: String) -> ContentBlock {
+        ContentBlock::text(self.texts.cut(text, Part::Start))
+    }
+
+    pub fn said(&self, text: String) -> CallToolResult {
+        CallToolResult::success(vec![self.text(text)])
+    }
+
+    pub fn collect(&self, output: &mut Output, event: Event<'_>) {
+        let (Event::Stdout(bytes) | Event::Stderr(bytes)) = event;
+        let end = String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(200)..]);
+        if let Some(line) = end.rsplit(['\n', '\r']).find(|line| !line.trim().is_empty()) {
+            line.clone_into(&mut self.last_line.lock().expect(UNPOISONED));
+        }
+        output.add(event);
+    }
+
+    /// The end of each stream, and then `more`.
+    pub fn outcome(&self, output: Output, more: Vec<ContentBlock>, has_failed: bool) -> CallToolResult {
+        let [stdout, stderr] = output.text().map(|stream| self.texts.cut(stream, Part::End));
+        let streams =
+            [stdout, if stderr.is_empty() { stderr } else { format!("[standard error]\n{stderr}") }];
+        let content = streams
+            .into_iter()
+            .filter(|stream| !stream.is_empty())
+            .map(ContentBlock::text)
+            .chain(more)
+            .collect();
+        if has_failed { CallToolResult::error(content) } else { CallToolResult::success(content) }
+    }
+
     /// Every sandbox or checkpoint that the model names goes through here, and is used by its id from then on.
     pub fn find(&self, reference: &str) -> Result<String> {
         let id = self.scope.find(&self.session, reference)?;
@@ -40,18 +74,9 @@ impl Call {
     }
 }
 
-pub fn text(text: impl Into<String>) -> ContentBlock {
-    let mut text = text.into();
-    if text.len() > MAX_TEXT {
-        let end = text.floor_char_boundary(MAX_TEXT);
-        let whole = text.len();
-        text.replace_range(end.., &format!("\n[{} more bytes left out]", whole - end));
-    }
-    ContentBlock::text(text)
-}
-
+/// For a text that is known to be short.
 pub fn said(words: impl Into<String>) -> CallToolResult {
-    CallToolResult::success(vec![text(words)])
+    CallToolResult::success(vec![ContentBlock::text(words.into())])
 }
 
 /// For what was told to stop, before its connection is cut.

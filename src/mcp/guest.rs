@@ -1,4 +1,4 @@
-//! The tools that talk to a guest's agent.
+//! The tools for a guest's interpreter and files.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io::{Read, Write};
@@ -9,17 +9,18 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use forkling_protocol::client::{self, Output};
 use forkling_protocol::frame::Kind;
 use forkling_protocol::stream::{DataReader, DataWriter, read_frame};
-use forkling_protocol::{Command, Error, Eval, MAX_RESULT, Notebook, Reply, Request, TreeOperation};
+use forkling_protocol::{Eval, MAX_RESULT, Notebook, Reply, Request, TreeOperation};
 use forkling_server::{Client, Tunnel};
 use rmcp::model::{CallToolResult, ContentBlock};
 use rustix::fs::FileType;
 use serde::Deserialize;
 
-use super::arguments::{Evaluate, File, Run, WriteFile};
-use super::call::{Call, MAX_TEXT, said, text};
+use super::arguments::{Evaluate, File, WriteFile};
+use super::call::{Call, said};
+use super::commands::TIMEOUT_SECONDS;
+use super::texts::MAX_OUTPUT;
 use crate::guest::notify;
 
-const TIMEOUT_SECONDS: u32 = 300;
 const MAX_IMAGE: u64 = 8 << 20;
 const MAX_RESULTS: usize = 20;
 
@@ -29,35 +30,6 @@ struct Shown {
     text: Option<String>,
     png: Option<String>,
     jpeg: Option<String>,
-}
-
-fn outcome(output: Output, more: Vec<ContentBlock>, has_failed: bool) -> CallToolResult {
-    let [stdout, stderr] = output.text();
-    let streams = [stdout, if stderr.is_empty() { stderr } else { format!("[standard error]\n{stderr}") }];
-    let content =
-        streams.into_iter().filter(|stream| !stream.is_empty()).map(ContentBlock::text).chain(more).collect();
-    if has_failed { CallToolResult::error(content) } else { CallToolResult::success(content) }
-}
-
-pub fn run(call: &Call, Run { sandbox, command, workdir, timeout_seconds }: Run) -> Result<CallToolResult> {
-    let argv = vec!["/bin/sh".into(), "-c".into(), command];
-    let seconds = timeout_seconds.unwrap_or(TIMEOUT_SECONDS);
-    let command =
-        Command { argv, cwd: workdir, timeout_ms: Some(u64::from(seconds) * 1000), ..Command::default() };
-    let mut output = Output::new(MAX_TEXT);
-    let exit = call.session.with_agent(&call.find(&sandbox)?, |connect| {
-        let stream = connect()?;
-        call.cancellation.check()?;
-        let job = client::spawn(&stream, command)?;
-        let kill = client::signal(job.pid, libc::SIGKILL);
-        let follow = || job.wait(|event| output.add(event));
-        // The agent keeps the time-out, which counts only while the guest runs.
-        Ok(call.cancellation.supervise(&stream, Duration::MAX, || notify(connect, kill), follow)?)
-    })?;
-    let code = exit.shell_code().ok_or(Error::Unexpected)?;
-    let ending =
-        if exit.timed_out { format!("[killed after {seconds} s]") } else { format!("[exit code {code}]") };
-    Ok(outcome(output, vec![text(ending)], code != 0))
 }
 
 pub fn evaluate(call: &Call, cell: Evaluate) -> Result<CallToolResult> {
@@ -70,12 +42,13 @@ pub fn evaluate(call: &Call, cell: Evaluate) -> Result<CallToolResult> {
         let eval = Eval { code, id, notebook: Some(Notebook::default()), ..Eval::default() };
         client::send(&mut stream, Request::Eval(eval))?;
         let interrupt = || notify(connect, Request::Interrupt { context: None, id });
-        call.cancellation.supervise(&stream, limit, interrupt, || follow_cell(&stream))
+        call.cancellation.supervise(&stream, limit, interrupt, || follow_cell(call, &stream))
     })
 }
 
-fn follow_cell(mut stream: &Tunnel) -> Result<CallToolResult> {
-    let mut output = Output::new(MAX_TEXT);
+fn follow_cell(call: &Call, mut stream: &Tunnel) -> Result<CallToolResult> {
+    let text = |words| call.text(words);
+    let mut output = Output::new(MAX_OUTPUT);
     let mut results = Vec::new();
     let mut pending = Vec::new();
     let mut left_out = 0;
@@ -90,7 +63,7 @@ fn follow_cell(mut stream: &Tunnel) -> Result<CallToolResult> {
                 Shown { jpeg: Some(image), .. } => results.push(ContentBlock::image(image, "image/jpeg")),
                 Shown { text: words, .. } => results.extend(words.map(text)),
             },
-            _ => match client::understand(&frame, &mut |event| output.add(event))? {
+            _ => match client::understand(&frame, &mut |event| call.collect(&mut output, event))? {
                 Some(Reply::Evaluated(evaluation)) => break evaluation.error,
                 _ => continue,
             },
@@ -99,7 +72,7 @@ fn follow_cell(mut stream: &Tunnel) -> Result<CallToolResult> {
     let has_failed = error.is_some();
     results.extend((left_out > 0).then(|| text(format!("[{left_out} more results left out]"))));
     results.extend(error.map(|error| text(error.traceback)));
-    Ok(outcome(output, results, has_failed))
+    Ok(call.outcome(output, results, has_failed))
 }
 
 /// A path in a sandbox that is in the model's reach.
@@ -148,7 +121,7 @@ pub fn read_file(call: &Call, file: File) -> Result<CallToolResult> {
     let content = match &bytes[..] {
         [0x89, b'P', b'N', b'G', ..] => ContentBlock::image(BASE64_STANDARD.encode(bytes), "image/png"),
         [0xff, 0xd8, 0xff, ..] => ContentBlock::image(BASE64_STANDARD.encode(bytes), "image/jpeg"),
-        _ => text(String::from_utf8(bytes).context(unfit)?),
+        _ => call.text(String::from_utf8(bytes).context(unfit)?),
     };
     Ok(CallToolResult::success(vec![content]))
 }
@@ -180,8 +153,8 @@ pub fn list_files(call: &Call, folder: File) -> Result<CallToolResult> {
             (None, _) => format!("{name} ({} bytes)", entry.size),
         };
         length += line.len() + 1;
-        ensure!(length <= MAX_TEXT, "the folder has too many entries; list a part of it with `run`");
+        ensure!(length <= MAX_OUTPUT, "the folder has too many entries; list a part of it with `run`");
         lines.push(line);
     }
-    Ok(said(if lines.is_empty() { "the folder is empty".to_owned() } else { lines.join("\n") }))
+    Ok(call.said(if lines.is_empty() { "the folder is empty".to_owned() } else { lines.join("\n") }))
 }

@@ -2,35 +2,48 @@
 
 mod arguments;
 mod call;
+mod commands;
 mod guest;
 mod scope;
+mod search;
+mod texts;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
-use arguments::{Checkpoint, Create, Diff, Evaluate, File, Fork, Remove, Rollback, Run, WriteFile};
-use call::{Call, Cancellation, said, text};
-use forkling_engine::{CheckpointOptions, DEFAULT_TEMPLATE, DiffOptions};
+use arguments::{
+    Annotate, ApplyPatch, Checkpoint, Create, Diff, Each, Evaluate, File, Fork, Kill, ReadMore, Remove,
+    Rollback, Run, Tree, Wait, WriteFile,
+};
+use call::{Call, Cancellation, said};
+use forkling_engine::{CheckpointOptions, DEFAULT_TEMPLATE};
 use rmcp::handler::server::wrapper::Parameters;
-use rmcp::model::CallToolResult;
+use rmcp::model::{CallToolResult, ContentBlock, ProgressNotificationParam};
 use rmcp::service::RequestContext;
 use rmcp::{RoleServer, ServerHandler, ServiceExt, tool, tool_handler, tool_router};
 use scope::Scope;
+use texts::Texts;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::RwLock;
 
 use crate::arguments::{McpArguments, SandboxOptions};
+use crate::sandboxes;
 use crate::session::Session;
-use crate::{compare, sandboxes, tree};
 
 /// For the calls that are open at the end to stop their work.
 const LAST_CALLS: Duration = Duration::from_secs(5);
+/// Between two reports of progress.
+const PROGRESS: Duration = Duration::from_secs(2);
 
 type Context = RequestContext<RoleServer>;
 
 pub fn serve(session: &Session, arguments: McpArguments) -> Result<u8> {
-    let tools = Tools { scope: Arc::new(Scope::open(session, arguments)?), open_calls: Arc::default() };
+    let tools = Tools {
+        scope: Arc::new(Scope::open(session, arguments)?),
+        texts: Arc::default(),
+        open_calls: Arc::default(),
+    };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let served = runtime.block_on(async {
         let served = serve_until_stopped(tools.clone()).await;
@@ -59,6 +72,7 @@ async fn serve_until_stopped(tools: Tools) -> Result<()> {
 #[derive(Clone)]
 struct Tools {
     scope: Arc<Scope>,
+    texts: Arc<Texts>,
     /// Each call holds it for reading.
     open_calls: Arc<RwLock<()>>,
 }
@@ -72,20 +86,34 @@ impl Tools {
     ) -> CallToolResult {
         let _open = self.open_calls.read().await;
         let cancellation = Arc::<Cancellation>::default();
+        let last_line = Arc::<Mutex<String>>::default();
         let mut task = tokio::task::spawn_blocking({
-            let scope = self.scope.clone();
-            let cancellation = cancellation.clone();
-            || work(&Call { session: Session::from_env()?, scope, cancellation })
+            let (scope, texts) = (self.scope.clone(), self.texts.clone());
+            let (cancellation, last_line) = (cancellation.clone(), last_line.clone());
+            || work(&Call { session: Session::from_env()?, scope, cancellation, texts, last_line })
         });
         let outcome = tokio::select! {
             outcome = &mut task => outcome,
+            never = report_progress(&context, &last_line) => match never {},
             () = context.ct.cancelled() => {
                 cancellation.cancel();
                 task.await
             }
         };
         let outcome = outcome.map_err(anyhow::Error::from).flatten();
-        outcome.unwrap_or_else(|error| CallToolResult::error(vec![text(format!("{error:#}"))]))
+        outcome.unwrap_or_else(|error| CallToolResult::error(vec![ContentBlock::text(format!("{error:#}"))]))
+    }
+}
+
+/// If the client has asked, tells it the seconds that have passed and the last line of output.
+async fn report_progress(context: &Context, last_line: &Mutex<String>) -> std::convert::Infallible {
+    let Some(token) = context.meta.get_progress_token() else { return std::future::pending().await };
+    let began = std::time::Instant::now();
+    loop {
+        tokio::time::sleep(PROGRESS).await;
+        let mut report = ProgressNotificationParam::new(token.clone(), began.elapsed().as_secs_f64());
+        report.message = last_line.lock().ok().map(|line| line.clone()).filter(|line| !line.is_empty());
+        let _ = context.peer.notify_progress(report).await;
     }
 }
 
@@ -120,7 +148,35 @@ impl Tools {
     /// Run a shell command as root, and return the end of its output and its exit code.
     #[tool]
     async fn run(&self, context: Context, Parameters(run): Parameters<Run>) -> CallToolResult {
-        self.answer(context, |call| guest::run(call, run)).await
+        self.answer(context, |call| commands::run(call, run)).await
+    }
+
+    /// Wait for a background command, and return its output since the last wait, and its exit code if it has ended.
+    #[tool(annotations(destructive_hint = false))]
+    async fn wait(&self, context: Context, Parameters(given): Parameters<Wait>) -> CallToolResult {
+        self.answer(context, |call| commands::wait(call, given)).await
+    }
+
+    /// End a background command, and all that it started.
+    #[tool]
+    async fn kill(&self, context: Context, Parameters(given): Parameters<Kill>) -> CallToolResult {
+        self.answer(context, |call| commands::kill(call, given)).await
+    }
+
+    /// Edit, add, rename or delete files by a patch. If any part does not fit, no file is changed.
+    #[tool]
+    async fn apply_patch(
+        &self,
+        context: Context,
+        Parameters(given): Parameters<ApplyPatch>,
+    ) -> CallToolResult {
+        self.answer(context, |call| commands::apply_patch(call, given)).await
+    }
+
+    /// Return more of a text that was cut. The note at the cut has the arguments.
+    #[tool(annotations(read_only_hint = true))]
+    async fn read_more(&self, context: Context, Parameters(given): Parameters<ReadMore>) -> CallToolResult {
+        self.answer(context, move |call| call.texts.more(given.id, given.offset).map(said)).await
     }
 
     /// Run Python in the sandbox's lasting interpreter, where variables stay between calls. Returns its output, its last value, and plots as images. It has a working folder of its own, so use absolute paths.
@@ -193,22 +249,25 @@ impl Tools {
     /// List the files (A added, M changed, D removed) and processes that differ between two sandboxes or checkpoints.
     #[tool(annotations(read_only_hint = true))]
     async fn diff(&self, context: Context, Parameters(given): Parameters<Diff>) -> CallToolResult {
-        let mut options = DiffOptions::default();
-        options.paths = given.paths;
-        options.patches = given.patches;
-        self.answer(context, move |call| {
-            let from = call.find(&given.from)?;
-            let to = call.find(&given.to)?;
-            let lines = compare::lines(&call.session.client()?.diff(&from, &to, &options)?);
-            Ok(said(if lines.is_empty() { "no differences".to_owned() } else { lines.join("\n") }))
-        })
-        .await
+        self.answer(context, |call| search::diff(call, given)).await
     }
 
-    /// Show your sandboxes (●) and checkpoints (○), each below what it came from.
+    /// Try several commands from one state, each in its own fork, and return what came of each. The source is not changed, and the forks are removed unless one is to be kept.
+    #[tool(annotations(destructive_hint = false))]
+    async fn each(&self, context: Context, Parameters(given): Parameters<Each>) -> CallToolResult {
+        self.answer(context, |call| search::each(call, given)).await
+    }
+
+    /// Put labels or a score on a sandbox or a checkpoint, for `tree` to show.
+    #[tool(annotations(destructive_hint = false, idempotent_hint = true))]
+    async fn annotate(&self, context: Context, Parameters(given): Parameters<Annotate>) -> CallToolResult {
+        self.answer(context, |call| search::annotate(call, given)).await
+    }
+
+    /// Show your sandboxes (●) and checkpoints (○), each below what it came from, with their scores and labels.
     #[tool(annotations(read_only_hint = true))]
-    async fn tree(&self, context: Context) -> CallToolResult {
-        self.answer(context, |call| Ok(said(tree::draw(&call.scope.tree(&call.session)?)))).await
+    async fn tree(&self, context: Context, Parameters(given): Parameters<Tree>) -> CallToolResult {
+        self.answer(context, |call| search::tree(call, given)).await
     }
 
     /// Delete a sandbox or a checkpoint for good. What was made from it stays.

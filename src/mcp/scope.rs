@@ -15,7 +15,7 @@ use crate::sandboxes;
 use crate::session::Session;
 
 /// The metadata key by which a create tells a sandbox of its own from another that had the name already.
-const MADE_BY: &str = "mcp-scope";
+pub const MADE_BY: &str = "mcp-scope";
 
 pub struct Scope {
     name: String,
@@ -83,8 +83,8 @@ impl Scope {
     }
 
     /// The nodes in reach, with no mention of any other.
-    pub fn tree(&self, session: &Session) -> Result<Vec<TreeNode>> {
-        let mut nodes = session.client()?.tree(None)?;
+    pub fn tree(&self, session: &Session, root: Option<&str>) -> Result<Vec<TreeNode>> {
+        let mut nodes = session.client()?.tree(root)?;
         nodes.retain(|node| self.contains(&node.id));
         for node in &mut nodes {
             node.head.take_if(|head| !self.contains(head));

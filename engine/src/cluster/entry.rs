@@ -11,7 +11,8 @@ use crate::{Project, Result};
 
 /// Of all JSON in the bucket.
 pub(super) const VERSION: u32 = 1;
-/// Of a record that a reader of version 1 would give to the wrong project, or run without its mounts or secrets.
+/// Of a record that a reader of version 1 would give to the wrong project, run without its mounts or secrets, or take
+/// for damaged because it has a score.
 const TEAM_VERSION: u32 = 2;
 pub(super) const FOLDER: &str = "records";
 pub(super) const MAX_ENTRY: u64 = 4 << 20;
@@ -65,7 +66,8 @@ impl Body {
         let is_plain = match self {
             Self::Sandbox(SandboxRecord { project, settings, .. })
             | Self::Checkpoint(CheckpointRecord { project, settings, .. }) => {
-                project.is_default() && settings.mounts.is_empty() && !settings.uses_proxy()
+                let is_annotated = settings.score.is_some() || settings.output.is_some();
+                project.is_default() && settings.mounts.is_empty() && !settings.uses_proxy() && !is_annotated
             }
             Self::Tag { build, .. } => Project::split(&build.name).0.is_default(),
             Self::Removed => true,

@@ -1,7 +1,7 @@
 //! Compares what two hidden copies have.
 
 use std::collections::{BTreeSet, HashSet};
-use std::io::{self, Read};
+use std::io::Read;
 use std::time::{Duration, UNIX_EPOCH};
 
 use forkling_protocol::{Process, Surveyed};
@@ -9,13 +9,15 @@ use rustix::fs::FileType;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::View;
-use crate::Result;
+use super::files::{Files, kind, unescape};
+use super::patch::{Blob, LINK, as_text, git_patch, hunks};
+use super::{Selection, View};
+use crate::{Result, format_size};
 
 const MAX_TEXT: u64 = 1 << 20;
 const MAX_PATCHES: usize = 16 << 20;
-/// After this, a patch is still right but no longer the shortest.
-const PATCH_TIME: Duration = Duration::from_secs(2);
+/// For the files of a patch for Git, before and after.
+const MAX_BLOBS: u64 = 128 << 20;
 /// A file's times are coarse, so one that changed this close before a seal may have changed again unseen.
 const CLOCK_GRAIN: Duration = Duration::from_secs(1);
 
@@ -28,6 +30,12 @@ pub struct DiffOptions {
     pub paths: Vec<String>,
     /// Whether changed text files come with unified diffs.
     pub patches: bool,
+    /// Patterns as in a `.gitignore`. One with a slash starts at one of `paths`, or at `/`.
+    pub exclude: Vec<String>,
+    /// Leaves out `.git`, and the untracked files that `.gitignore` and `.git/info/exclude` name.
+    pub gitignore: bool,
+    /// Gives paths from the one folder in `paths`. The patches then come as [`Diff::patch`].
+    pub relative: bool,
 }
 
 /// What differs between two states.
@@ -40,6 +48,9 @@ pub struct Diff {
     pub started: Vec<ProcessInfo>,
     /// The processes that only the first has.
     pub ended: Vec<ProcessInfo>,
+    /// With `patches` and `relative`, the whole change as `git apply` takes it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub patch: Option<String>,
 }
 
 /// One file or folder that differs.
@@ -82,79 +93,129 @@ pub struct ProcessInfo {
 }
 
 impl DiffOptions {
-    pub(crate) fn roots(&self) -> Result<Vec<String>> {
-        if let Some(path) = self.paths.iter().find(|path| !path.starts_with('/')) {
-            return Err(invalid!("{path:?} is not an absolute path"));
-        }
-        let tidy =
-            |path: &String| std::path::PathBuf::from_iter(std::path::Path::new(path)).display().to_string();
-        Ok(if self.paths.is_empty() { vec!["/".to_owned()] } else { self.paths.iter().map(tidy).collect() })
+    pub(crate) fn selection(&self) -> Result<Selection> {
+        let has_base = !self.relative || self.paths.len() == 1;
+        ensure!(has_base, invalid!("for relative paths, name the one folder to compare"));
+        Selection::new(&self.paths, &self.exclude, self.gitignore)
     }
 }
 
-fn kind(file: &Surveyed) -> FileType {
-    FileType::from_raw_mode(file.mode)
+/// One path on both sides.
+struct Pair<'a> {
+    path: &'a str,
+    sides: [(&'a dyn Files, Option<&'a Surveyed>); 2],
 }
 
-pub(crate) fn compare(old: &View, new: &View, patches: bool) -> Result<Diff> {
-    let mut files = Vec::new();
-    let mut room = if patches { MAX_PATCHES } else { 0 };
-    for path in old.files.keys().chain(new.files.keys()).collect::<BTreeSet<_>>() {
-        let failed = |error| failed!("cannot compare {path:?}: {error}");
-        let (change, file) = match (old.files.get(path), new.files.get(path)) {
-            (None, Some(file)) => (ChangeKind::Added, file),
-            (Some(file), None) => (ChangeKind::Removed, file),
-            (Some(_), Some(file)) if differs(old, new, path).map_err(failed)? => (ChangeKind::Changed, file),
+pub(crate) fn compare(old: &View, new: &View, options: &DiffOptions, selection: &Selection) -> Result<Diff> {
+    Ok(Diff {
+        started: only_in(new, old),
+        ended: only_in(old, new),
+        ..compare_files(old, new, options, selection)?
+    })
+}
+
+pub(super) fn compare_files(
+    old: &dyn Files,
+    new: &dyn Files,
+    options: &DiffOptions,
+    selection: &Selection,
+) -> Result<Diff> {
+    let base = options.relative.then(|| selection.roots[0].as_str());
+    if let Some(base) = base {
+        let is_folder = [old, new].iter().flat_map(|side| side.all().get(base)).all(|it| kind(it).is_dir());
+        ensure!(is_folder, invalid!("for relative paths, {base} must be a folder"));
+    }
+    let [before, after] = selection.apply(old, new)?;
+    let (mut files, mut for_git) = (Vec::new(), Vec::new());
+    let mut room = if options.patches && base.is_none() { MAX_PATCHES } else { 0 };
+    for &path in before.keys().chain(after.keys()).collect::<BTreeSet<_>>() {
+        let shown = match base.map(|base| path.strip_prefix(base).unwrap_or_default().trim_start_matches('/'))
+        {
+            Some("") => continue,
+            relative => relative.unwrap_or(path),
+        };
+        let pair = Pair { path, sides: [(old, before.get(path).copied()), (new, after.get(path).copied())] };
+        let (change, file) = match pair.sides.map(|(_, file)| file) {
+            [None, Some(file)] => (ChangeKind::Added, file),
+            [Some(file), None] => (ChangeKind::Removed, file),
+            [Some(a), Some(b)] if pair.differs(a, b)? => (ChangeKind::Changed, b),
             _ => continue,
         };
-        let patch = if room > 0 { patch(old, new, path).map_err(failed)? } else { None };
+        let patch = if room > 0 { pair.text_patch()? } else { None };
         room = room.saturating_sub(patch.as_ref().map_or(0, String::len));
-        let folder = kind(file) == FileType::Directory;
-        files.push(FileChange { path: path.clone(), change, folder, patch });
+        files.push(FileChange { path: shown.to_owned(), change, folder: kind(file).is_dir(), patch });
+        for_git.push((pair, shown));
     }
-    Ok(Diff { files, started: only_in(new, old), ended: only_in(old, new) })
+    let patch = (options.patches && base.is_some()).then(|| patch_for_git(&for_git)).transpose()?;
+    Ok(Diff { files, patch, ..Diff::default() })
 }
 
-fn differs(old: &View, new: &View, path: &str) -> io::Result<bool> {
-    let a = &old.files[path];
-    let b = &new.files[path];
-    let is_file = kind(a) == FileType::RegularFile;
-    if (a.mode, a.owner, &a.target) != (b.mode, b.owner, &b.target) || is_file && a.size != b.size {
-        return Ok(true);
-    }
-    let changed = UNIX_EPOCH + Duration::from_nanos(a.changed.try_into().unwrap_or(0));
-    let is_settled = changed + CLOCK_GRAIN < old.sealed_at.min(new.sealed_at);
-    if !is_file || a.size == 0 || is_settled && (a.inode, a.changed) == (b.inode, b.changed) {
-        return Ok(false);
-    }
-    let digest = |view: &View| {
-        let mut hasher = blake3::Hasher::new();
-        hasher.update_reader(view.read(path).map_err(io::Error::other)?.take(a.size))?;
-        io::Result::Ok(hasher.finalize())
+/// It is whole or refused, since one that lacks a file would apply all the same.
+fn patch_for_git(changes: &[(Pair<'_>, &str)]) -> Result<String> {
+    let files = changes.iter().flat_map(|(pair, _)| pair.sides).filter_map(|(_, file)| file);
+    let size =
+        files.filter(|file| !kind(file).is_dir()).fold(0_u64, |sum, file| sum.saturating_add(file.size));
+    let [shown, most] = [size, MAX_BLOBS].map(format_size);
+    ensure!(
+        size <= MAX_BLOBS,
+        invalid!("the changed files have {shown}, and a patch takes {most}; exclude some")
+    );
+    let blobs = |(pair, name): &(Pair<'_>, &str)| {
+        let [old, new] = pair.sides.map(|(side, file)| -> Result<_> {
+            let (mode, bytes) = match file.map(|file| (kind(file), file)) {
+                Some((FileType::RegularFile, file)) => (
+                    if file.mode & 0o100 == 0 { 0o100_644 } else { 0o100_755 },
+                    side.contents(pair.path, file.size)?,
+                ),
+                Some((_, Surveyed { target: Some(target), .. })) => {
+                    (LINK, unescape(target).into_os_string().into_encoded_bytes())
+                }
+                // Git knows no other kind.
+                _ => return Ok(None),
+            };
+            Ok(Some(Blob { path: unescape(name), mode, bytes }))
+        });
+        Ok([old?, new?])
     };
-    Ok(digest(old)? != digest(new)?)
+    Ok(git_patch(changes.iter().map(blobs).collect::<Result<_>>()?))
 }
 
-fn patch(old: &View, new: &View, path: &str) -> io::Result<Option<String>> {
-    let mut sides = Vec::new();
-    for (view, prefix) in [(old, "a"), (new, "b")] {
-        let mut bytes = Vec::new();
-        let name = match view.files.get(path) {
-            None => "/dev/null".to_owned(),
-            Some(file) if kind(file) == FileType::RegularFile && file.size <= MAX_TEXT => {
-                view.read(path).map_err(io::Error::other)?.take(MAX_TEXT).read_to_end(&mut bytes)?;
-                format!("{prefix}{}", path.replace('\n', r"\x0a"))
-            }
-            Some(_) => return Ok(None),
+impl Pair<'_> {
+    fn differs(&self, a: &Surveyed, b: &Surveyed) -> Result<bool> {
+        let [(old, _), (new, _)] = self.sides;
+        let is_file = kind(a).is_file();
+        if (a.mode, a.owner, &a.target) != (b.mode, b.owner, &b.target) || is_file && a.size != b.size {
+            return Ok(true);
+        }
+        let changed = UNIX_EPOCH + Duration::from_nanos(a.changed.try_into().unwrap_or(0));
+        let is_settled = changed + CLOCK_GRAIN < old.sealed_at().min(new.sealed_at());
+        if !is_file || a.size == 0 || is_settled && (a.inode, a.changed) == (b.inode, b.changed) {
+            return Ok(false);
+        }
+        let digest = |side: &dyn Files| {
+            let mut hasher = blake3::Hasher::new();
+            let read = hasher.update_reader(side.open(self.path)?.take(a.size));
+            read.map(|hasher| hasher.finalize())
+                .map_err(|error| failed!("cannot compare {:?}: {error}", self.path))
         };
-        let Some(text) = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0')) else {
-            return Ok(None);
-        };
-        sides.push((name, text));
+        Ok(digest(old)? != digest(new)?)
     }
-    let diff = similar::TextDiff::configure().timeout(PATCH_TIME).diff_lines(&sides[0].1, &sides[1].1);
-    Ok(Some(diff.unified_diff().header(&sides[0].0, &sides[1].0).to_string())
-        .filter(|patch| !patch.is_empty()))
+
+    fn text_patch(&self) -> Result<Option<String>> {
+        let mut sides = Vec::new();
+        for ((side, file), prefix) in self.sides.into_iter().zip(["a", "b"]) {
+            sides.push(match file {
+                None => ("/dev/null".to_owned(), Vec::new()),
+                Some(file) if kind(file).is_file() && file.size <= MAX_TEXT => (
+                    format!("{prefix}{}", self.path.replace('\n', r"\x0a")),
+                    side.contents(self.path, MAX_TEXT)?,
+                ),
+                Some(_) => return Ok(None),
+            });
+        }
+        let texts = as_text(&sides[0].1).zip(as_text(&sides[1].1)).filter(|(old, new)| old != new);
+        Ok(texts.map(|(old, new)| format!("--- {}\n+++ {}\n{}", sides[0].0, sides[1].0, hunks(old, new))))
+    }
 }
 
 /// Two forks give out the same pids, so those alone do not tell.

@@ -7,8 +7,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use forkling_protocol::stream::DataReader;
-use forkling_protocol::{Process, Reply, Request, SurveyRequest, Surveyed, client};
+use forkling_protocol::{
+    Process, Reply, Request, SurveyRequest, Surveyed, TreeOperation, TreeRequest, client,
+};
+use rustix::fs::FileType;
 
+use super::files::{Files, unescape};
 use crate::runtime::{BOOT_TIME, Vm, VmOptions};
 use crate::sandbox::{Named, Sandboxes};
 use crate::{Error, Result};
@@ -19,7 +23,7 @@ const PER_ENTRY: usize = 160;
 
 pub(crate) struct View {
     guest: Arc<Vm>,
-    pub sealed_at: SystemTime,
+    sealed_at: SystemTime,
     pub processes: Vec<Process>,
     pub files: BTreeMap<String, Surveyed>,
 }
@@ -94,9 +98,28 @@ impl View {
     pub fn explain(&self, error: Error) -> Error {
         if self.guest.worker.has_exited() { self.guest.abandon(error) } else { error }
     }
+}
 
-    pub fn read(&self, path: &str) -> Result<impl Read> {
+impl Files for View {
+    fn all(&self) -> &BTreeMap<String, Surveyed> {
+        &self.files
+    }
+
+    fn sealed_at(&self) -> SystemTime {
+        self.sealed_at
+    }
+
+    fn open(&self, path: &str) -> Result<Box<dyn Read>> {
         let stream = ask(&self.guest, Request::Survey(SurveyRequest::Read { path: path.to_owned() }))?;
-        Ok(DataReader::new(stream, drop))
+        Ok(Box::new(DataReader::new(stream, drop)))
+    }
+
+    fn look_up(&self, path: &str) -> Result<Option<FileType>> {
+        let request = TreeRequest::as_root(&unescape(path).to_string_lossy(), TreeOperation::Describe);
+        match client::receive(&mut ask(&self.guest, Request::Tree(request))?, |_| {}) {
+            Ok(Reply::Details(details)) => Ok(Some(FileType::from_raw_mode(details.mode))),
+            Ok(_) | Err(forkling_protocol::Error::Failed(_)) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
     }
 }

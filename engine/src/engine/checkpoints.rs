@@ -33,14 +33,20 @@ impl Engine {
         let info = self.sandboxes.while_durable(&checkpoint, roll_back).map_err(|error| {
             error.during(format_args!("cannot roll sandbox {} back", sandbox.record().label()))
         })?;
-        Ok(self.annotate(info))
+        Ok(self.with_owner(info))
     }
 
     /// Every checkpoint that was asked for, oldest first.
     pub fn checkpoints(&self) -> Vec<CheckpointInfo> {
         let mut all = self.sandboxes.registry.checkpoints();
-        all.retain(|checkpoint| checkpoint.record.project == self.project);
+        all.retain(|checkpoint| checkpoint.record().project == self.project);
         all.iter().map(|checkpoint| self.sandboxes.ownership.annotate_checkpoint(checkpoint.info())).collect()
+    }
+
+    /// All that is known of a checkpoint.
+    pub fn inspect_checkpoint(&self, reference: &str) -> Result<CheckpointInfo> {
+        let checkpoint = self.replicator.find_checkpoint(&self.project, reference)?;
+        Ok(self.sandboxes.ownership.annotate_checkpoint(checkpoint.info()))
     }
 
     /// The checkpoint with exactly this id or name.

@@ -1,5 +1,6 @@
 //! Tries several commands from one state, each in a fork of its own.
 
+use std::cmp::Reverse;
 use std::io::{self, ErrorKind, Read, Write};
 use std::num::NonZero;
 use std::os::unix::net::UnixStream;
@@ -8,15 +9,16 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use forkling_protocol::{Command, client};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
 use utoipa::ToSchema;
 
 use super::Engine;
-use crate::compare::{View, compare};
+use crate::compare::{Selection, View, compare};
 use crate::sandbox::Named;
 use crate::util::on_threads;
-use crate::{Cancel, CheckpointOptions, DiffOptions, Error, FileChange, Result, SandboxId};
+use crate::{Cancel, CheckpointOptions, DiffOptions, Error, FileChange, Result, SandboxId, Settings};
 
 const MAX_COMMANDS: usize = 4096;
 const MAX_OUTPUT: usize = 64 << 10;
@@ -35,6 +37,10 @@ pub struct EachOptions {
     pub parallel: Option<NonZero<usize>>,
     /// Keeps the fork of the first command, in the order given, that exits with 0, and gives up on those after it.
     pub keep_first: bool,
+    /// Runs in the fork of each command that exits with 0. The last line that it prints is the score.
+    pub score: Option<String>,
+    /// Keeps the fork with the highest score. Of equals, it keeps the first.
+    pub keep_best: bool,
     /// After this long, a command is killed.
     pub timeout_ms: Option<u64>,
     /// Who runs them; by default root.
@@ -54,7 +60,7 @@ pub struct Trial {
     pub command: String,
     /// 128+N for a signal, and 124 for the time-out.
     pub exit_code: Option<u8>,
-    /// Why it has no exit code or no files, such as a guest that crashed.
+    /// Why it has no exit code, no files or no score, such as a guest that crashed.
     pub error: Option<String>,
     /// The last 64 KiB of each.
     pub stdout: String,
@@ -64,6 +70,12 @@ pub struct Trial {
     pub seconds: f64,
     /// The files that it changed, if a diff was asked for.
     pub files: Option<Vec<FileChange>>,
+    /// With a diff that has `patches` and `relative`, its change as `git apply` takes it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub patch: Option<String>,
+    /// What the scoring command said of it.
+    #[serde(default)]
+    pub score: Option<f64>,
     /// Its fork, if that was kept.
     pub kept: Option<SandboxId>,
 }
@@ -105,9 +117,11 @@ struct Search<'a> {
     cancel: &'a Cancel,
     checkpoint: &'a str,
     /// The checkpoint's files, and where they were looked for.
-    before: Option<(View, Vec<String>)>,
+    before: Option<(View, Selection)>,
     /// The place of the first command that is known to have succeeded.
     winner: AtomicUsize,
+    /// The highest score so far, with its command's place and its fork.
+    best: Mutex<Option<(f64, Reverse<usize>, SandboxId)>>,
 }
 
 impl Engine {
@@ -117,15 +131,20 @@ impl Engine {
         let count = options.commands.len();
         let is_in_range = (1..=MAX_COMMANDS).contains(&count);
         ensure!(is_in_range, invalid!("give 1 to {MAX_COMMANDS} commands, not {count}"));
-        let roots = options.diff.as_ref().map(DiffOptions::roots).transpose()?;
+        ensure!(
+            !options.keep_best || options.score.is_some(),
+            invalid!("keeping the best needs a scoring command")
+        );
+        ensure!(!(options.keep_best && options.keep_first), invalid!("keep the first or the best, not both"));
+        let selection = options.diff.as_ref().map(DiffOptions::selection).transpose()?;
         let found = self.replicator.find(&self.project, source)?;
         self.sandboxes.check_budget(&found.id())?;
         let _job = self.runtime.jobs.enter(cancel);
         let trials = match &found {
-            Named::Checkpoint(checkpoint) => self.try_all(&checkpoint.id(), options, roots, cancel),
+            Named::Checkpoint(checkpoint) => self.try_all(&checkpoint.id(), options, selection, cancel),
             Named::Sandbox(sandbox) => {
                 let checkpoint = self.sandboxes.checkpoint(sandbox, &CheckpointOptions::default())?.id;
-                let trials = self.try_all(&checkpoint, options, roots, cancel);
+                let trials = self.try_all(&checkpoint, options, selection, cancel);
                 // One that cannot be removed is listed, and is no reason to withhold the results.
                 let _ = self.remove(&checkpoint);
                 trials
@@ -134,22 +153,26 @@ impl Engine {
         trials.map_err(|error| error.during(format_args!("cannot try commands in {source}")))
     }
 
-    /// `roots` are where to look for changed files.
+    /// `selection` is where to look for changed files.
     fn try_all(
         &self,
         checkpoint: &str,
         options: &EachOptions,
-        roots: Option<Vec<String>>,
+        selection: Option<Selection>,
         cancel: &Cancel,
     ) -> Result<Vec<Trial>> {
         let before =
-            roots.map(|roots| self.view(checkpoint, &roots).map(|view| (view, roots))).transpose()?;
-        let search = Search { engine: self, options, cancel, checkpoint, before, winner: usize::MAX.into() };
+            selection.map(|it| self.view(checkpoint, &it.roots).map(|view| (view, it))).transpose()?;
+        let (winner, best) = (usize::MAX.into(), Mutex::default());
+        let search = Search { engine: self, options, cancel, checkpoint, before, winner, best };
         let threads = options.parallel.or(thread::available_parallelism().ok()).map_or(1, NonZero::get);
         let places = Vec::from_iter(0..options.commands.len());
         let mut trials = on_threads(threads, &places, |place| search.attempt(*place));
         let outcome = cancel.check();
-        let winner = search.winner.into_inner();
+        let mut winner = search.winner.into_inner();
+        if let Some((_, Reverse(place), fork)) = search.best.into_inner() {
+            (winner, trials[place].kept) = (place, Some(fork));
+        }
         for (place, trial) in trials.iter_mut().enumerate() {
             if let Some(fork) = trial.kept.take_if(|_| place != winner || outcome.is_err()) {
                 let _ = self.remove(fork.as_str());
@@ -174,29 +197,71 @@ impl Search<'_> {
             Ok(mut forks) => forks.remove(0).id,
             Err(error) => return Trial { error: Some(error.to_string()), ..trial },
         };
-        let ran = self.run(fork.as_str(), &mut trial, &is_wanted);
+        let ran = self.run(&fork, &mut trial, &is_wanted);
         if self.options.keep_first && trial.exit_code == Some(0) {
             self.winner.fetch_min(place, Relaxed);
             trial.kept = Some(fork.clone());
         }
-        let outcome = ran.and_then(|()| self.changes(fork.as_str())).map(|files| trial.files = files);
+        let outcome = ran.and_then(|()| self.note_changes(&fork, &mut trial));
+        // After the diff, which is not to show what the scoring command writes.
+        let outcome = outcome.and_then(|()| self.score(&fork, &mut trial, &is_wanted));
         if let Some(error) = outcome.err().filter(|_| trial.exit_code.is_some() || is_wanted()) {
             // A connection that breaks does not say why.
             let stopped = self.engine.configure(fork.as_str(), |_| ()).ok().and_then(|info| info.reason);
             trial.error = Some(stopped.unwrap_or_else(|| error.to_string()));
         }
-        if trial.kept.is_none()
+        let loser = match trial.score.filter(|_| self.options.keep_best) {
+            Some(score) => self.compete((score, Reverse(place), fork)),
+            None => trial.kept.is_none().then_some(fork),
+        };
+        if let Some(fork) = loser
             && let Err(error) = self.engine.remove(fork.as_str())
         {
-            trial.error.get_or_insert(format!("its fork {fork} was not removed: {error}"));
+            trial.error.get_or_insert(format!("the fork {fork} was not removed: {error}"));
         }
         trial
     }
 
-    fn run(&self, fork: &str, trial: &mut Trial, is_wanted: &(dyn Fn() -> bool + Sync)) -> Result<()> {
+    /// Gives the fork that is no longer the best, if any.
+    fn compete(&self, entry: (f64, Reverse<usize>, SandboxId)) -> Option<SandboxId> {
+        let mut best = self.best.lock();
+        let wins = best.as_ref().is_none_or(|best| (entry.0, entry.1) > (best.0, best.1));
+        if wins { best.replace(entry).map(|(.., fork)| fork) } else { Some(entry.2) }
+    }
+
+    fn score(
+        &self,
+        fork: &SandboxId,
+        trial: &mut Trial,
+        is_wanted: &(dyn Fn() -> bool + Sync),
+    ) -> Result<()> {
+        let Some(command) = self.options.score.clone().filter(|_| trial.exit_code == Some(0)) else {
+            return Ok(());
+        };
+        let mut scoring = Trial { command, ..Trial::default() };
+        self.run(fork, &mut scoring, is_wanted)?;
+        let last_line = |text: &str| text.trim().lines().next_back().unwrap_or_default().trim().to_owned();
+        // Its exit code does not count: `grep -c` and test runners fail for a poor result.
+        let said = last_line(&scoring.stdout);
+        let score =
+            said.parse().ok().filter(|score: &f64| score.is_finite() && scoring.exit_code != Some(124));
+        trial.score = Some(score.ok_or_else(|| {
+            let (code, complaint) = (scoring.exit_code.unwrap_or_default(), last_line(&scoring.stderr));
+            invalid!("the scoring command ended with {said:.80?} and exit code {code}, not with a number {complaint:.200}")
+        })?);
+        if self.options.keep_best || trial.kept.is_some() {
+            let output = [&*trial.stdout, &trial.stderr].concat();
+            let output =
+                output[output.ceil_char_boundary(output.len().saturating_sub(Settings::MAX_OUTPUT))..].into();
+            self.engine.configure(fork.as_str(), |it| (it.score, it.output) = (trial.score, Some(output)))?;
+        }
+        Ok(())
+    }
+
+    fn run(&self, fork: &SandboxId, trial: &mut Trial, is_wanted: &(dyn Fn() -> bool + Sync)) -> Result<()> {
         let EachOptions { timeout_ms, user, workdir: cwd, .. } = self.options.clone();
         let argv = ["/bin/sh", "-c", &trial.command].map(str::to_owned).to_vec();
-        let stream = self.engine.connect(fork)?;
+        let stream = self.engine.connect(fork.as_str())?;
         let began = Instant::now();
         stream.set_read_timeout(Some(POLL)).map_err(Error::failed)?;
         stream.set_write_timeout(Some(POLL)).map_err(Error::failed)?;
@@ -209,10 +274,12 @@ impl Search<'_> {
         Ok(())
     }
 
-    fn changes(&self, fork: &str) -> Result<Option<Vec<FileChange>>> {
-        let (Some((before, roots)), Some(options)) = (&self.before, &self.options.diff) else {
-            return Ok(None);
-        };
-        Ok(Some(compare(before, &self.engine.view(fork, roots)?, options.patches)?.files))
+    fn note_changes(&self, fork: &SandboxId, trial: &mut Trial) -> Result<()> {
+        if let (Some((before, selection)), Some(options)) = (&self.before, &self.options.diff) {
+            let diff =
+                compare(before, &self.engine.view(fork.as_str(), &selection.roots)?, options, selection)?;
+            (trial.files, trial.patch) = (Some(diff.files), diff.patch);
+        }
+        Ok(())
     }
 }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::Engine;
+use crate::model::has_label;
 use crate::sandbox::Status;
 use crate::util::rfc3339;
 use crate::{Result, SandboxInfo, SandboxUsage, State};
@@ -54,24 +55,20 @@ pub enum SortKey {
 
 impl ListOptions {
     fn selects(&self, SandboxInfo { state, template, settings, .. }: &SandboxInfo) -> bool {
-        let has = |label: &String| match label.split_once('=') {
-            Some((name, value)) => settings.metadata.get(name).is_some_and(|own| own == value),
-            None => settings.metadata.contains_key(label),
-        };
         let is_from = |wanted: &String| {
             let wanted = crate::sandbox::untagged(wanted);
             template == wanted || template.split(':').next() == Some(wanted)
         };
         (self.states.is_empty() || self.states.contains(state))
             && self.template.iter().all(is_from)
-            && self.labels.iter().all(has)
+            && self.labels.iter().all(|label| has_label(&settings.metadata, label))
     }
 }
 
 impl Engine {
     /// Every sandbox, oldest first.
     pub fn list(&self) -> Vec<SandboxInfo> {
-        self.statuses().iter().map(|status| self.annotate(status.record.info())).collect()
+        self.statuses().iter().map(|status| self.with_owner(status.record.info())).collect()
     }
 
     fn statuses(&self) -> Vec<Status> {
@@ -87,7 +84,7 @@ impl Engine {
         let holders = if needs_usage { self.storage.usage(&self.project)?.holders } else { Vec::new() };
         let stored: HashMap<_, _> = holders.iter().map(|it| (it.holder.id.as_str(), it.own_bytes)).collect();
         let describe = |Status { record, guest }| {
-            let info = Some(self.annotate(record.info())).filter(|info| options.selects(info))?;
+            let info = Some(self.with_owner(record.info())).filter(|info| options.selects(info))?;
             let usage = needs_usage.then(|| SandboxUsage {
                 resident_bytes: guest.as_ref().map_or(0, |guest| guest.worker().memory().resident_bytes()),
                 stored_bytes: stored.get(record.id.as_str()).copied().unwrap_or(0),

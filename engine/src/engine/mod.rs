@@ -23,3 +23,4 @@ pub use each::{EachOptions, Trial};
 pub use handle::Engine;
 pub use listing::{ListOptions, SortKey};
 pub use transfer::{ImportOptions, check_export};
+pub use tree::TreeOptions;

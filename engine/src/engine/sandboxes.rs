@@ -43,7 +43,7 @@ impl Engine {
         self.replicator
             .push(format_args!("sandbox {sandbox} is paused"), |key| key.is_of(info.id.as_str()))?;
         self.replicator.check_not_overruled(&record)?;
-        Ok(self.annotate(info))
+        Ok(self.with_owner(info))
     }
 
     /// Continues a paused sandbox, or takes an exited or interrupted one back to its last recovery point. If its disk
@@ -85,14 +85,14 @@ impl Engine {
         let _actor = self.act();
         let sandbox = self.replicator.find_sandbox(&self.project, sandbox)?;
         let info = self.sandboxes.configure(&self.sandboxes.lock(&sandbox)?, change)?;
-        Ok(self.annotate(info))
+        Ok(self.with_owner(info))
     }
 
     /// Starts the time-out of a sandbox that was made just now. That is part of making it, so it has no event.
     pub fn start_clock(&self, sandbox: &str, timeout: Duration) -> Result<SandboxInfo> {
         let sandbox = self.replicator.find_sandbox(&self.project, sandbox)?;
         let guard = self.sandboxes.lock(&sandbox)?;
-        Ok(self.annotate(
+        Ok(self.with_owner(
             self.sandboxes.configure_as(&guard, None, |settings| settings.lifetime.time_out_in(timeout))?,
         ))
     }
@@ -104,7 +104,7 @@ impl Engine {
         let info = self.sandboxes.grow(&self.replicator.find_sandbox(&self.project, sandbox)?, options)?;
         self.replicator
             .push(format_args!("sandbox {sandbox} has grown"), |key| key.is_of(info.id.as_str()))?;
-        Ok(self.annotate(info))
+        Ok(self.with_owner(info))
     }
 
     /// Starts `count` copies of a checkpoint, or of a running or paused sandbox, which keeps its state. All
@@ -129,7 +129,7 @@ impl Engine {
             Named::Sandbox(sandbox) => self.sandboxes.remove(&sandbox),
             Named::Checkpoint(checkpoint) => {
                 self.sandboxes.remove_checkpoint(&checkpoint)?;
-                let own = Key::Checkpoint(checkpoint.record.checkpoint.id);
+                let own = Key::Checkpoint(checkpoint.record().checkpoint.id);
                 self.replicator.push(format_args!("checkpoint {reference} is removed"), |key| *key == own)
             }
         }
@@ -137,7 +137,9 @@ impl Engine {
 
     /// The sandbox with exactly this id or name. Unlike [`Self::inspect`], it costs next to nothing.
     pub fn sandbox(&self, reference: &str) -> Option<SandboxInfo> {
-        Some(self.annotate(self.sandboxes.registry.exact_sandbox(&self.project, reference)?.record().info()))
+        Some(
+            self.with_owner(self.sandboxes.registry.exact_sandbox(&self.project, reference)?.record().info()),
+        )
     }
 
     /// All that is known of a sandbox, with its worker's figures while it runs.
@@ -149,7 +151,7 @@ impl Engine {
         }
         let status = sandbox.status();
         let worker = status.guest.and_then(|guest| self.worker_info(&guest));
-        Ok(SandboxInfo { worker, ..self.annotate(status.record.info()) })
+        Ok(SandboxInfo { worker, ..self.with_owner(status.record.info()) })
     }
 
     /// A worker that is just going has no figures.
@@ -222,7 +224,7 @@ impl Engine {
         self.sandboxes.set_cpu_budget(&self.replicator.find(&self.project, reference)?.id(), reference, limit)
     }
 
-    pub(super) fn annotate(&self, info: SandboxInfo) -> SandboxInfo {
+    pub(super) fn with_owner(&self, info: SandboxInfo) -> SandboxInfo {
         self.sandboxes.ownership.annotate(info)
     }
 }

@@ -2,6 +2,7 @@
 
 #[macro_use]
 mod error;
+mod annotations;
 mod events;
 mod info;
 mod names;
@@ -13,6 +14,8 @@ mod settings;
 mod shape;
 mod volumes;
 
+pub use annotations::Annotations;
+pub(crate) use annotations::has_label;
 pub use error::{Error, ErrorKind, Result};
 pub(crate) use events::{Cause, CauseGuard};
 pub use events::{EventInfo, EventOptions, WebhookInfo, WebhookOptions};

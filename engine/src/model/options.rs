@@ -1,5 +1,6 @@
 //! The arguments of the calls on sandboxes.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -9,7 +10,9 @@ use smart_default::SmartDefault;
 use utoipa::ToSchema;
 
 use super::check_name;
-use crate::{DEFAULT_TAG, DEFAULT_TEMPLATE, Result, Settings, Shape, format_size, split_template};
+use crate::{
+    Annotations, DEFAULT_TAG, DEFAULT_TEMPLATE, Result, Settings, Shape, format_size, split_template,
+};
 
 /// The sandbox to make.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema, SmartDefault)]
@@ -73,6 +76,8 @@ pub struct CheckpointOptions {
     pub replace: bool,
     /// Remove it this long after it is sealed.
     pub expire_after_ms: Option<u64>,
+    /// Its score and output, and labels besides its sandbox's.
+    pub annotations: Annotations,
 }
 
 /// How to pause.
@@ -135,6 +140,8 @@ pub struct ForkOptions {
     pub count: usize,
     /// For each child, instead of those that it would inherit.
     pub settings: Option<Settings>,
+    /// Labels to add to those, or with `null` to remove.
+    pub labels: BTreeMap<String, Option<String>>,
     /// Boot the disk of the source, which must be a checkpoint, instead of going on with its memory.
     pub reboot: bool,
 }

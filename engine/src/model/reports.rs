@@ -1,5 +1,7 @@
 //! What `df`, `gc`, `verify`, `stats`, `status` and `tree` report.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -183,6 +185,12 @@ pub struct TreeNode {
     pub head: Option<String>,
     /// RFC 3339, in UTC.
     pub created_at: String,
+    /// Its labels.
+    #[serde(default)]
+    pub labels: BTreeMap<String, String>,
+    /// Its score.
+    #[serde(default)]
+    pub score: Option<f64>,
     /// The stored bytes that it was the first to need.
     pub added_bytes: u64,
     /// The stored bytes that nothing else needs.

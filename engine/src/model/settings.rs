@@ -33,6 +33,12 @@ pub struct Settings {
     /// Volumes and folders of the host. They cannot change while it runs.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub mounts: Vec<Mount>,
+    /// How good its state is, as a search sees it. It is not inherited.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub score: Option<f64>,
+    /// What led to its state, in at most 16 KiB. It is not inherited.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output: Option<String>,
 }
 
 /// A sandbox's time-out and retention.
@@ -129,9 +135,11 @@ impl Traffic {
 }
 
 impl Settings {
-    /// What forks and checkpoints get: all but what would end them.
+    pub(crate) const MAX_OUTPUT: usize = 16 << 10;
+
+    /// What forks and checkpoints get: all but what would end them, and what describes one state.
     pub fn inherited(&self) -> Self {
-        Self { lifetime: Lifetime::default(), ..self.clone() }
+        Self { lifetime: Lifetime::default(), score: None, output: None, ..self.clone() }
     }
 
     /// What its commands get: `env`, and where the proxy may end its TLS, what makes the usual programs trust that.
@@ -183,6 +191,9 @@ impl Settings {
         }
         let is_long_enough = self.idle().is_none_or(|idle| idle >= LEAST_IDLE_TIME);
         ensure!(is_long_enough, invalid!("the idle time must be at least 1s"));
+        ensure!(self.score.is_none_or(f64::is_finite), invalid!("a score must be a finite number"));
+        let output_fits = self.output.as_ref().is_none_or(|output| output.len() <= Self::MAX_OUTPUT);
+        ensure!(output_fits, invalid!("the output may take 16 KiB; give its end"));
         let fits = self.json().len() <= MAX_BYTES;
         ensure!(fits, invalid!("a sandbox's metadata, environment and other settings may take 512 KiB"));
         Mount::check_all(&self.mounts)?;

@@ -102,7 +102,7 @@ impl Timeouts {
         if !is_too_late(due_ms, now_ms()) {
             return self.sandboxes.remove_checkpoint(checkpoint);
         }
-        let life = due_ms.saturating_sub(unix_ms(checkpoint.record.checkpoint.sealed_at));
+        let life = due_ms.saturating_sub(unix_ms(checkpoint.record().checkpoint.sealed_at));
         self.sandboxes.registry.deadlines.set(&checkpoint.id(), Some(now_ms().saturating_add(life)));
         Ok(())
     }

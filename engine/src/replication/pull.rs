@@ -10,7 +10,7 @@ use crate::model::Cause;
 use crate::sandbox::{Event, Named, PauseCause, SandboxGuard, Sandboxes, state};
 use crate::storage::{Change, CheckpointRecord, Key, SandboxRecord, Survives};
 use crate::util::{KeyGuard, on_threads};
-use crate::{Error, Project, Result, SandboxId, State};
+use crate::{Error, Project, Result, SandboxId, Settings, State};
 
 pub(super) struct Puller {
     pub cluster: Arc<Cluster>,
@@ -47,8 +47,10 @@ impl Puller {
         let key = match registry.find(project, reference) {
             Ok(Named::Sandbox(sandbox)) if sandbox.is_running() => return Ok(()),
             Ok(found @ Named::Sandbox(_)) => Key::Sandbox(found.id()),
-            Ok(Named::Checkpoint(found)) if found.record.name.as_deref() != Some(reference) => return Ok(()),
-            Ok(Named::Checkpoint(found)) => Key::Checkpoint(found.record.checkpoint.id),
+            Ok(Named::Checkpoint(found)) if found.record().name.as_deref() != Some(reference) => {
+                return Ok(());
+            }
+            Ok(Named::Checkpoint(found)) => Key::Checkpoint(found.record().checkpoint.id),
             Err(_) if SandboxId::is_one(reference) => Key::Sandbox(reference.to_owned()),
             Err(_) => return self.pull_all(),
         };
@@ -168,6 +170,15 @@ impl Puller {
                 self.write(update, |change| change.add_kept(&record))?;
                 self.add_to_lineage(&record.checkpoint.id.to_string(), update);
                 registry.add_durable_checkpoint(record);
+            }
+            // Of two changes to its annotations, the one that reaches the bucket last stands.
+            (Key::Checkpoint(id), Body::Checkpoint(theirs))
+                if !records.is_unpublished(&update.key, &local) =>
+            {
+                if let Some(checkpoint) = registry.checkpoint_by_id(&id.to_string()) {
+                    self.sandboxes
+                        .configure_checkpoint(&checkpoint, |_| Ok(Settings::clone(&theirs.settings)))?;
+                }
             }
             (Key::Checkpoint(id), Body::Removed) => {
                 if let Some(checkpoint) = registry.checkpoint_by_id(&id.to_string()) {

@@ -7,7 +7,7 @@ use std::sync::Weak;
 use std::{io, thread};
 
 use forkling_protocol::stream::{read_frame, write_frame, write_message};
-use forkling_protocol::{Call, Error, JobRequest, PORT, Request, client, version_1};
+use forkling_protocol::{Call, Error, Eval, JobRequest, PORT, Request, client, version_1};
 use forkling_vmm::Worker;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
@@ -31,6 +31,7 @@ pub(crate) fn with_variables(
         let mut call = frame.message::<Call>();
         let own = match call.as_mut().map(|call| &mut call.request) {
             Ok(Request::Job(JobRequest::Start { base_env, .. })) => base_env,
+            Ok(Request::Eval(Eval { notebook: Some(notebook), .. })) => &mut notebook.sandbox_env,
             Ok(Request::Eval(eval)) => &mut eval.sandbox_env,
             _ => return write_frame(&mut agent, frame.kind, &frame.payload),
         };

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{PendingSeal, Sandbox, Sandboxes, Sealed, Stage, UserCheckpoint};
 use crate::storage::{CheckpointRecord, Durable, Survives};
 use crate::util::unix_ms;
-use crate::{CheckpointInfo, CheckpointOptions, Error, ErrorKind, EventInfo, Result, check_name};
+use crate::{CheckpointInfo, CheckpointOptions, Error, ErrorKind, EventInfo, Result, Settings, check_name};
 
 /// Beyond this many in RAM alone, whoever asks for another waits for the disk.
 const MAX_UNSAVED: usize = 64;
@@ -66,6 +66,7 @@ impl Sandboxes {
 
         let mut guard = self.lock(sandbox)?;
         let of = guard.record();
+        let settings = options.annotations.applied_to(of.settings.inherited())?.into();
         let deleted = self.deleted_files(project, &of.settings);
         let _held = deleted.hold();
         let (sealed, number) = if options.files_only {
@@ -77,7 +78,8 @@ impl Sandboxes {
         };
         let durable = Durable::now(&sealed.checkpoint);
         let expires_ms = options.expire_after_ms.map(|ms| ms.saturating_add(unix_ms(durable.sealed_at)));
-        let record = CheckpointRecord { name, expires_ms, ..CheckpointRecord::of_sandbox(&of, durable) };
+        let record =
+            CheckpointRecord { name, expires_ms, settings, ..CheckpointRecord::of_sandbox(&of, durable) };
         // It is logged once the checkpoint is durable, which may be on another thread.
         let event = Some(EventInfo { name: options.name.clone(), ..record.event("checkpoint.created") });
         let pending = PendingSeal { sealed, sandbox: Arc::downgrade(sandbox), number, event };
@@ -129,7 +131,7 @@ impl Sandboxes {
     /// holds the naming lock.
     pub fn name_checkpoint(&self, checkpoint: &UserCheckpoint, name: &str) -> Result<CheckpointInfo> {
         let Self { registry, storage, .. } = self;
-        let project = &checkpoint.record.project;
+        let project = &checkpoint.record().project;
         let old = registry.exact_checkpoint(project, name);
         if old.is_none() {
             registry.check_name_is_free(project, name)?;
@@ -138,30 +140,53 @@ impl Sandboxes {
         let old_stage = old.as_ref().map(|old| old.stage.lock());
         storage.catalog.write(Survives::PowerCut, |change| {
             if let Some(old) = &old {
-                change.remove_kept(old.record.checkpoint.id)?;
-                change.log(&old.record.event("checkpoint.removed").because("another has taken its name"))?;
+                change.remove_kept(old.record().checkpoint.id)?;
+                change
+                    .log(&old.record().event("checkpoint.removed").because("another has taken its name"))?;
             }
-            change.name_kept(checkpoint.record.checkpoint.id, project, name)
+            change.name_kept(checkpoint.record().checkpoint.id, project, name)
         })?;
         // A record never changes, so the named one takes this one's place.
         *stage = Stage::Removed;
-        let record = CheckpointRecord { name: Some(name.to_owned()), ..checkpoint.record.clone() };
+        let record =
+            CheckpointRecord { name: Some(name.to_owned()), ..CheckpointRecord::clone(&checkpoint.record()) };
         let named = UserCheckpoint::new(record, Stage::Durable);
         registry.add_checkpoint(&named, old.as_deref());
         if let Some((old, mut old_stage)) = old.as_ref().zip(old_stage) {
             *old_stage = Stage::Removed;
             storage.catalog.lineage().remove(&old.id());
-            self.deleted_files(project, &old.record.settings).forget(&old.id());
+            self.deleted_files(project, &old.record().settings).forget(&old.id());
         }
         storage.gc.request();
         Ok(named.info())
     }
 
+    /// Changes a checkpoint's settings, durably.
+    pub fn configure_checkpoint(
+        &self,
+        checkpoint: &UserCheckpoint,
+        change: impl FnOnce(Settings) -> Result<Settings>,
+    ) -> Result<()> {
+        self.while_durable(checkpoint, || {
+            let before = checkpoint.record();
+            let settings = change(Settings::clone(&before.settings))?.into();
+            if settings != before.settings {
+                let record = CheckpointRecord { settings, ..CheckpointRecord::clone(&before) };
+                self.storage.catalog.write(Survives::PowerCut, |change| {
+                    change.update_kept(&record)?;
+                    change.log(&record.event("checkpoint.updated"))
+                })?;
+                *checkpoint.record.lock() = record.into();
+            }
+            Ok(())
+        })
+    }
+
     pub fn remove_checkpoint(&self, checkpoint: &UserCheckpoint) -> Result<()> {
         let Self { registry, storage, .. } = self;
         let mut stage = checkpoint.stage.lock();
-        let id = checkpoint.record.checkpoint.id;
-        let event = checkpoint.record.event("checkpoint.removed");
+        let id = checkpoint.record().checkpoint.id;
+        let event = checkpoint.record().event("checkpoint.removed");
         match *stage {
             Stage::Removed => return Ok(()),
             Stage::Durable => {
@@ -172,7 +197,8 @@ impl Sandboxes {
         *stage = Stage::Removed;
         registry.remove_checkpoint(checkpoint);
         storage.catalog.lineage().remove(&checkpoint.id());
-        self.deleted_files(&checkpoint.record.project, &checkpoint.record.settings).forget(&checkpoint.id());
+        self.deleted_files(&checkpoint.record().project, &checkpoint.record().settings)
+            .forget(&checkpoint.id());
         storage.gc.request();
         Ok(())
     }

@@ -9,19 +9,21 @@ use super::{Guest, Sandbox, Sandboxes, Sealed, Status, UserCheckpoint, state};
 use crate::runtime::{Reservation, SealTarget, Source, Vm, end_all};
 use crate::storage::{CheckpointRecord, Durable, FlushedDisk, SandboxRecord, Survives};
 use crate::util::in_parallel;
-use crate::{CreateOptions, ForkOptions, Project, Result, SandboxId, SandboxInfo, State};
+use crate::{Annotations, CreateOptions, ForkOptions, Project, Result, SandboxId, SandboxInfo, State};
 
 const MAX_FORKS: usize = 4096;
 const MAX_SANDBOXES: usize = 100_000;
 
 /// The records of the children of `source`.
-fn children_of(source: &CheckpointRecord, options: ForkOptions) -> Vec<SandboxRecord> {
-    let settings = options.settings.map_or_else(|| source.settings.clone(), Arc::new);
+fn children_of(source: &CheckpointRecord, options: ForkOptions) -> Result<Vec<SandboxRecord>> {
+    let labels = Annotations { labels: options.labels, ..Annotations::default() };
+    let settings =
+        Arc::new(labels.applied_to(options.settings.unwrap_or_else(|| source.settings.inherited()))?);
     let child = || SandboxRecord {
         parent: Some(source.sandbox.clone()),
         ..state::created(&source.project, &source.template, source.shape, source.checkpoint, settings.clone())
     };
-    std::iter::repeat_with(child).take(options.count).collect()
+    Ok(std::iter::repeat_with(child).take(options.count).collect())
 }
 
 impl Sandboxes {
@@ -107,7 +109,7 @@ impl Sandboxes {
         let Status { record: parent, guest } = guard.status();
         ensure!(guest.is_some() || parent.state == State::Paused, parent.refusal());
         // Until its own first recovery point, a child rests on its parent's durable checkpoint and flushed disk.
-        let children = children_of(&CheckpointRecord::of_sandbox(&parent, parent.checkpoint), options);
+        let children = children_of(&CheckpointRecord::of_sandbox(&parent, parent.checkpoint), options)?;
         let fork = || {
             self.check_budget(parent.id.as_str())?;
             let _admission = self.admit_all(&children)?;
@@ -134,13 +136,13 @@ impl Sandboxes {
     pub fn fork_checkpoint(&self, source: &UserCheckpoint, options: ForkOptions) -> Result<Vec<SandboxInfo>> {
         let _open = self.gate.enter()?;
         let _operation = tracing::debug_span!("fork");
-        let _reservation = self.admit(&source.record.project, &options)?;
+        let _reservation = self.admit(&source.record().project, &options)?;
         let reboot = options.reboot;
-        let mut children = children_of(&source.record, options);
+        let mut children = children_of(&source.record(), options)?;
         let _admission = self.admit_all(&children)?;
         let registered = self.while_durable(source, || {
             self.check_budget(&source.id())?;
-            let mut checkpoint = self.load_hot(source.record.checkpoint)?;
+            let mut checkpoint = self.load_hot(source.record().checkpoint)?;
             if reboot {
                 checkpoint = self.synced_files(&children[0], &checkpoint)?;
                 self.storage.gc.request();
@@ -149,7 +151,7 @@ impl Sandboxes {
                 children.iter_mut().for_each(|child| child.checkpoint = durable);
             }
             self.register_children(&children, &source.id(), reboot.then_some(&checkpoint), None)?;
-            let deleted = self.deleted_files(&source.record.project, &source.record.settings);
+            let deleted = self.deleted_files(&source.record().project, &source.record().settings);
             children.iter().for_each(|child| deleted.share(&source.id(), child.id.as_str()));
             Ok(checkpoint)
         });
@@ -167,7 +169,7 @@ impl Sandboxes {
     fn admit(
         &self,
         project: &Project,
-        ForkOptions { count, settings, reboot: _ }: &ForkOptions,
+        ForkOptions { count, settings, .. }: &ForkOptions,
     ) -> Result<Reservation> {
         if let Some(settings) = settings {
             settings.check()?;

@@ -94,20 +94,20 @@ impl Registry {
     pub(super) fn add_checkpoint(&self, checkpoint: &Arc<UserCheckpoint>, replaced: Option<&UserCheckpoint>) {
         let mut checkpoints = self.checkpoints.write();
         if let Some(replaced) = replaced {
-            checkpoints.remove(&replaced.id(), replaced.record.name.as_deref());
+            checkpoints.remove(&replaced.id(), replaced.record().name.as_deref());
             self.deadlines.set(&replaced.id(), None);
         }
         checkpoints.insert(
-            &checkpoint.record.project,
+            &checkpoint.record().project,
             checkpoint.id(),
-            checkpoint.record.name.as_deref(),
+            checkpoint.record().name.as_deref(),
             checkpoint.clone(),
         );
-        self.deadlines.set(&checkpoint.id(), checkpoint.record.expires_ms);
+        self.deadlines.set(&checkpoint.id(), checkpoint.record().expires_ms);
     }
 
     pub(super) fn remove_checkpoint(&self, checkpoint: &UserCheckpoint) {
-        self.checkpoints.write().remove(&checkpoint.id(), checkpoint.record.name.as_deref());
+        self.checkpoints.write().remove(&checkpoint.id(), checkpoint.record().name.as_deref());
         self.deadlines.set(&checkpoint.id(), None);
     }
 
@@ -136,7 +136,7 @@ impl Registry {
     /// Oldest first.
     pub fn checkpoints(&self) -> Vec<Arc<UserCheckpoint>> {
         let mut all = self.checkpoints.read().all();
-        all.sort_by_key(|checkpoint| checkpoint.record.checkpoint.sealed_at);
+        all.sort_by_cached_key(|checkpoint| checkpoint.record().checkpoint.sealed_at);
         all
     }
 
@@ -159,7 +159,7 @@ impl Registry {
     /// The project that has the sandbox or checkpoint with this id.
     pub fn project_of(&self, id: &str) -> Option<Project> {
         let of_sandbox = self.sandbox_by_id(id).map(|sandbox| sandbox.record().project);
-        of_sandbox.or_else(|| Some(self.checkpoint_by_id(id)?.record.project.clone()))
+        of_sandbox.or_else(|| Some(self.checkpoint_by_id(id)?.record().project.clone()))
     }
 
     /// By its whole id or its name.

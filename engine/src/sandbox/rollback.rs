@@ -13,7 +13,7 @@ impl Sandboxes {
         let Self { runtime, storage, .. } = self;
         let mut guard = self.lock(sandbox)?;
         let Status { record: before, guest: old } = guard.status();
-        let CheckpointRecord { template, shape, .. } = &target.record;
+        let CheckpointRecord { template, shape, .. } = &*target.record();
         if *template != before.template || shape.cpus != before.shape.cpus {
             let own = format!("{} with {}", before.template, before.shape);
             let other = format!("checkpoint {} from {template} with {shape}", target.label());
@@ -24,7 +24,7 @@ impl Sandboxes {
         // The sandbox may have grown since.
         let record = SandboxRecord {
             shape: *shape,
-            ..state::after(&before, Event::Started(target.record.checkpoint))?
+            ..state::after(&before, Event::Started(target.record().checkpoint))?
         };
         let _admission = self.admit_all(std::slice::from_ref(&record))?;
         let deleted = self.deleted_files(&record.project, &record.settings);

@@ -33,7 +33,9 @@ impl Sandboxes {
     pub fn present_state(&self, source: &Named) -> Result<(Arc<Checkpoint>, CheckpointRecord)> {
         let sandbox = match source {
             Named::Sandbox(sandbox) => sandbox,
-            Named::Checkpoint(checkpoint) => return Ok((self.load(checkpoint)?, checkpoint.record.clone())),
+            Named::Checkpoint(checkpoint) => {
+                return Ok((self.load(checkpoint)?, CheckpointRecord::clone(&checkpoint.record())));
+            }
         };
         let guard = self.lock(sandbox)?;
         let record = guard.record();
@@ -48,7 +50,7 @@ impl Sandboxes {
 
     /// A user's checkpoint, once it is durable.
     pub fn load(&self, checkpoint: &UserCheckpoint) -> Result<Arc<Checkpoint>> {
-        self.while_durable(checkpoint, || Ok(self.storage.store.load(checkpoint.record.checkpoint.id)?))
+        self.while_durable(checkpoint, || Ok(self.storage.store.load(checkpoint.record().checkpoint.id)?))
     }
 
     /// Makes the checkpoint durable now if it is not yet, and keeps it from being removed during `work`.
@@ -64,7 +66,7 @@ impl Sandboxes {
             }
             Stage::Durable => {}
             Stage::Sealed(pending) => {
-                self.make_durable(pending, checkpoint.record.checkpoint, Some(&checkpoint.record))?;
+                self.make_durable(pending, checkpoint.record().checkpoint, Some(&checkpoint.record()))?;
                 self.storage.hot.used(&pending.sealed.checkpoint);
                 *stage = Stage::Durable;
                 checkpoint.is_durable.store(true, Ordering::Relaxed);

@@ -11,7 +11,8 @@ use crate::util::rfc3339;
 use crate::{CheckpointInfo, EventInfo};
 
 pub(crate) struct UserCheckpoint {
-    pub record: CheckpointRecord,
+    /// Only its settings change, and only while `stage` is held.
+    pub(super) record: Mutex<Arc<CheckpointRecord>>,
     /// Held while it is saved, removed or built upon. It is taken before any sandbox's lock.
     pub(super) stage: Mutex<Stage>,
     /// So that listings never wait.
@@ -37,21 +38,25 @@ pub(super) struct PendingSeal {
 impl UserCheckpoint {
     pub(super) fn new(record: CheckpointRecord, stage: Stage) -> Arc<Self> {
         let is_durable = matches!(stage, Stage::Durable).into();
-        Arc::new(Self { record, stage: stage.into(), is_durable })
+        Arc::new(Self { record: Arc::new(record).into(), stage: stage.into(), is_durable })
+    }
+
+    pub fn record(&self) -> Arc<CheckpointRecord> {
+        self.record.lock().clone()
     }
 
     pub fn id(&self) -> String {
-        self.record.checkpoint.id.to_string()
+        self.record().checkpoint.id.to_string()
     }
 
     /// What to call it in a message.
     pub fn label(&self) -> String {
-        self.record.name.clone().unwrap_or_else(|| self.id())
+        self.record().name.clone().unwrap_or_else(|| self.id())
     }
 
     pub fn info(&self) -> CheckpointInfo {
         let CheckpointRecord { checkpoint, name, sandbox, template, shape, settings, expires_ms, project: _ } =
-            self.record.clone();
+            CheckpointRecord::clone(&self.record());
         CheckpointInfo {
             id: self.id(),
             name,

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use axum::body::Body;
 use forkling_engine::{
-    BuildOptions, Caches, CheckpointInfo, CheckpointOptions, Collection, Confinement, CreateOptions, Diff,
-    DiffOptions, EachOptions, Error, ForkOptions, GrowOptions, Holder, Home, HostTask, ImportOptions,
-    ListOptions, LogLine, PauseOptions, Project, Result, ResumeOptions, SandboxInfo, Stats, TemplateInfo,
-    TreeNode, Trial, Usage, Verification,
+    Annotations, BuildOptions, Caches, CheckpointInfo, CheckpointOptions, Collection, Confinement,
+    CreateOptions, Diff, DiffOptions, EachOptions, Error, ForkOptions, GrowOptions, Holder, Home, HostTask,
+    ImportOptions, ListOptions, LogLine, PauseOptions, Project, Result, ResumeOptions, SandboxInfo, Stats,
+    TemplateInfo, TreeNode, TreeOptions, Trial, Usage, Verification,
 };
 use hyper::Request;
 use hyper::header::{self, HeaderValue};
@@ -263,7 +263,27 @@ impl Client {
 
     /// All that descends from `root`, or everything.
     pub fn tree(&self, root: Option<&str>) -> Result<Vec<TreeNode>> {
-        self.call("GET", &root.map_or(Ok("/tree".into()), |root| path(root, "/tree"))?)
+        self.tree_with(root, &TreeOptions::default())
+    }
+
+    /// [`Self::tree`], with options.
+    pub fn tree_with(&self, root: Option<&str>, options: &TreeOptions) -> Result<Vec<TreeNode>> {
+        let TreeOptions { labels, min_score, best, sizes, .. } = options;
+        let query =
+            serde_json::json!({ "label": labels, "min_score": min_score, "best": best, "sizes": sizes });
+        let route = format!("/tree?{}", query_of(&query));
+        self.call("GET", &root.map_or(Ok(route.clone()), |root| path(root, &route))?)
+    }
+
+    /// Changes the labels, the score or the output of a sandbox or a checkpoint.
+    pub fn annotate(&self, reference: &str, changes: &Annotations) -> Result<()> {
+        self.call_with("POST", &path(reference, "/annotations")?, changes)
+    }
+
+    /// The address of the web page. Within five minutes, it signs one browser in with this client's key.
+    pub fn page_link(&self) -> Result<String> {
+        let ticket: String = self.call("POST", "/tickets")?;
+        Ok(format!("{}/ui/#ticket={ticket}", self.status.url))
     }
 
     /// Removes `root` and its descendants, except `keep` and its ancestors. Returns their ids.
@@ -279,6 +299,17 @@ impl Client {
     /// Runs each command in its own fork. It is cancelled if this process dies.
     pub fn each(&self, source: &str, options: &EachOptions) -> Result<Vec<Trial>> {
         self.call_with("POST", &path(source, "/each")?, options)
+    }
+
+    /// The same, but it is also cancelled once `is_unwanted` gives true.
+    pub fn each_until(
+        &self,
+        source: &str,
+        options: &EachOptions,
+        is_unwanted: &dyn Fn() -> bool,
+    ) -> Result<Vec<Trial>> {
+        let request = self.request("POST", &path(source, "/each")?, json(options)?)?;
+        decode(&self.read_all(Connection::to(&self.endpoint)?.send_until(request, is_unwanted)?)?)
     }
 
     /// What each sandbox uses.

@@ -63,12 +63,28 @@ pub(super) fn lost(address: &str, error: impl std::error::Error) -> Error {
 impl<'a> Connection<'a> {
     pub fn to(endpoint: &'a Endpoint) -> Result<Self> {
         let address = &*endpoint.address;
-        let runtime = Builder::new_current_thread().enable_io().build();
+        let runtime = Builder::new_current_thread().enable_all().build();
         Ok(Self { address, endpoint, runtime: runtime.map_err(|error| lost(address, error))? })
     }
 
     pub fn send(self, request: Request<Body>) -> Result<Download> {
         let response = self.runtime.block_on(self.ask(request))?;
+        Ok(self.download(response))
+    }
+
+    /// The same, but hangs up once `is_unwanted` gives true.
+    pub fn send_until(self, request: Request<Body>, is_unwanted: &dyn Fn() -> bool) -> Result<Download> {
+        let watch = async {
+            while !is_unwanted() {
+                tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+            }
+        };
+        let response = self.runtime.block_on(async {
+            tokio::select! {
+                response = self.ask(request) => response,
+                () = watch => Err(Error::failed("the call was cancelled")),
+            }
+        })?;
         Ok(self.download(response))
     }
 

@@ -1,10 +1,12 @@
 //! What all handlers share, and their way to the engine, whose calls block.
 
+pub mod build_logs;
 pub mod builds;
 pub mod deliveries;
 pub mod door;
 pub mod host_tasks;
 mod queue;
+pub mod tickets;
 pub mod uploads;
 
 use std::convert::Infallible;
@@ -50,6 +52,9 @@ pub(crate) struct Shared {
     pub queues: Arc<Queues>,
     pub deliveries: Deliveries,
     pub builds: Builds,
+    /// The ids of the builds whose logs are being written.
+    pub open_logs: parking_lot::Mutex<std::collections::HashSet<String>>,
+    pub tickets: tickets::Tickets,
     pub status: Status,
 }
 

@@ -21,7 +21,7 @@ use utoipa_axum::routes;
 use crate::api::Status;
 use crate::daemon::Daemon;
 use crate::http::{Answer, Refusal};
-use crate::telemetry::{Label, PHASES, REQUESTS};
+use crate::telemetry::{Label, Latency, PHASES, REQUESTS};
 
 /// The routes that need no key.
 pub(crate) fn routes() -> OpenApiRouter<Daemon> {
@@ -165,6 +165,12 @@ pub async fn collect(daemon: Daemon) -> Answer<Json<Collection>> {
 #[utoipa::path(post, path = "/store/verify", responses((status = 200, body = Verification)))]
 pub async fn verify(daemon: Daemon) -> Answer<Json<Verification>> {
     Ok(Json(daemon.call(Engine::verify).await?))
+}
+
+/// The times of the latest operations and of their phases.
+#[utoipa::path(get, path = "/latencies", responses((status = 200, body = [Latency])))]
+pub async fn latencies() -> Json<Vec<Latency>> {
+    Json(crate::telemetry::latencies())
 }
 
 /// The memory that is held to make starts quick.

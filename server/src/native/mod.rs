@@ -6,6 +6,7 @@
 pub mod admin;
 mod events;
 mod listing;
+pub mod page;
 mod projects;
 mod sandboxes;
 mod search;
@@ -25,10 +26,11 @@ use crate::http::Need::{Administrator, Operator, Reader, User};
 /// The routes that need a key.
 pub(crate) fn routes() -> OpenApiRouter<Daemon> {
     let sandbox_or_checkpoint = OpenApiRouter::new()
-        .routes(Reader.on(routes!(search::subtree)))
+        .routes(Reader.on(routes!(listing::subtree)))
         .routes(User.on(routes!(sandboxes::remove)))
         .routes(User.on(routes!(sandboxes::fork)))
         .routes(User.on(routes!(search::remove_tree)))
+        .routes(User.on(routes!(search::annotate)))
         .routes(User.on(routes!(search::diff)))
         .routes(User.on(routes!(search::each)))
         .routes(User.on(routes!(search::set_limits)))
@@ -43,14 +45,15 @@ pub(crate) fn routes() -> OpenApiRouter<Daemon> {
         .routes(User.on(routes!(search::checkpoint)))
         .routes(User.on(routes!(search::rollback)))
         .routes(User.on(routes!(transfer::agent)))
+        .routes(User.on(routes!(page::agent)))
         .routes(User.on(routes!(transfer::console)))
         .routes(User.on(routes!(transfer::lease)));
     let all = OpenApiRouter::new()
         .nest("/sandboxes/{id}", sandbox)
-        .nest("/checkpoints/{id}", sandbox_or_checkpoint)
+        .nest("/checkpoints/{id}", sandbox_or_checkpoint.routes(Reader.on(routes!(search::inspect))))
         .routes(Reader.on(routes!(listing::list)))
         .routes(Reader.on(routes!(search::checkpoints)))
-        .routes(Reader.on(routes!(search::tree)))
+        .routes(Reader.on(routes!(listing::tree)))
         .routes(Reader.on(routes!(search::stats)))
         .routes(Reader.on(routes!(templates::list)))
         .routes(Reader.on(routes!(templates::inspect)))
@@ -61,6 +64,8 @@ pub(crate) fn routes() -> OpenApiRouter<Daemon> {
         .routes(Reader.on(routes!(events::list)))
         .routes(Reader.on(routes!(projects::own)))
         .routes(Reader.on(routes!(projects::report)))
+        .routes(Reader.on(routes!(page::caller)))
+        .routes(Reader.on(routes!(page::ticket)))
         .routes(Reader.on(routes!(admin::status)))
         .routes(Reader.on(routes!(admin::usage)))
         .routes(User.on(routes!(sandboxes::create)))
@@ -70,6 +75,8 @@ pub(crate) fn routes() -> OpenApiRouter<Daemon> {
         .routes(User.on(routes!(templates::build)))
         .routes(User.on(routes!(templates::remove)))
         .routes(User.on(routes!(templates::tag)))
+        .routes(User.on(routes!(templates::builds)))
+        .routes(User.on(routes!(templates::log)))
         .routes(User.on(routes!(volumes::create)))
         .routes(User.on(routes!(volumes::resize, volumes::remove)))
         .routes(User.on(routes!(secrets::put, secrets::remove)))
@@ -81,6 +88,7 @@ pub(crate) fn routes() -> OpenApiRouter<Daemon> {
         .routes(Operator.on(routes!(admin::collect)))
         .routes(Operator.on(routes!(admin::verify)))
         .routes(Operator.on(routes!(admin::caches)))
+        .routes(Operator.on(routes!(admin::latencies)))
         .routes(Operator.on(routes!(admin::confinement)))
         .routes(Operator.on(routes!(admin::shut_down)))
         .routes(Operator.on(routes!(admin::drain)))

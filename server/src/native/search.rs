@@ -6,8 +6,8 @@ use axum::Json;
 use axum::body::Bytes;
 use axum::extract::Path;
 use forkling_engine::{
-    Cancel, CheckpointInfo, CheckpointOptions, Diff, DiffOptions, EachOptions, Engine, SandboxInfo, Stats,
-    TreeNode, Trial,
+    Annotations, Cancel, CheckpointInfo, CheckpointOptions, Diff, DiffOptions, EachOptions, Engine,
+    SandboxInfo, Stats, Trial,
 };
 
 use super::templates::CancelOnDrop;
@@ -52,16 +52,17 @@ pub async fn rollback(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> An
     Ok(Json(daemon.in_turn(&id, Lane::Change, roll_back).await?.hide_values()))
 }
 
-/// Every sandbox and checkpoint with its origin, oldest first.
-#[utoipa::path(get, path = "/tree", responses((status = 200, body = [TreeNode])))]
-pub async fn tree(daemon: Daemon) -> Answer<Json<Vec<TreeNode>>> {
-    Ok(Json(daemon.list(|engine| engine.tree(None)).await?))
+/// Inspects a checkpoint.
+#[utoipa::path(get, path = "/", responses((status = 200, body = CheckpointInfo)))]
+pub async fn inspect(daemon: Daemon, Path(id): Path<String>) -> Answer<Json<CheckpointInfo>> {
+    Ok(Json(daemon.call(move |engine| engine.inspect_checkpoint(&id)).await?.hide_values()))
 }
 
-/// It and its descendants.
-#[utoipa::path(get, path = "/tree", responses((status = 200, body = [TreeNode])))]
-pub async fn subtree(daemon: Daemon, Path(id): Path<String>) -> Answer<Json<Vec<TreeNode>>> {
-    Ok(Json(daemon.list(move |engine| engine.tree(Some(&id))).await?))
+/// Changes its labels, its score or its output.
+#[utoipa::path(post, path = "/annotations", request_body = Annotations, responses((status = 200)))]
+pub async fn annotate(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Answer<Json<()>> {
+    let changes = parse(&body)?;
+    Ok(Json(daemon.in_turn(&id, Lane::Change, move |engine, id| engine.annotate(id, &changes)).await?))
 }
 
 /// Removes it and its descendants, and gives their ids.

@@ -14,6 +14,7 @@ use tokio::sync::mpsc;
 
 use crate::api::BuildEvent;
 use crate::daemon::Daemon;
+use crate::daemon::build_logs::BuildSummary;
 use crate::http::{Answer, parse, parse_any};
 
 /// Beyond this many lines, a build waits for its client.
@@ -80,11 +81,25 @@ pub async fn build(daemon: Daemon, body: Bytes) -> Answer<Response> {
     });
     tokio::task::spawn_blocking(move || {
         let log = |line| _ = events.blocking_send(BuildEvent::Log(line));
-        let result = daemon.engine.build_template(&options, &cancel, &log);
+        let result = daemon.build_template(&options, &cancel, &log);
         remove_handed_over(&daemon, &options);
         _ = events.blocking_send(result.map_or_else(BuildEvent::Failed, BuildEvent::Built));
     });
     Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)).into_response())
+}
+
+/// The project's last 64 builds, newest first, failed ones too.
+#[utoipa::path(get, path = "/builds", responses((status = 200, body = [BuildSummary])))]
+pub async fn builds(daemon: Daemon) -> Answer<Json<Vec<BuildSummary>>> {
+    let own = daemon.clone();
+    Ok(Json(daemon.call(move |_| Ok(own.recent_builds())).await?))
+}
+
+/// The first 4 MiB of a build's log.
+#[utoipa::path(get, path = "/builds/{id}", responses((status = 200, body = String)))]
+pub async fn log(daemon: Daemon, Path(id): Path<String>) -> Answer<Json<String>> {
+    let own = daemon.clone();
+    Ok(Json(daemon.call(move |_| own.build_log(&id)).await?))
 }
 
 /// A client that was killed cannot do so itself.

@@ -3,15 +3,14 @@
 use std::sync::Arc;
 
 use axum::extract::{MatchedPath, Request};
-use axum::http::{StatusCode, header};
+use axum::http::StatusCode;
 use axum::middleware::Next;
 use axum::response::Response;
 use forkling_engine::{Error, ErrorKind, KeyInfo, Project};
 
-use crate::api::{KEY_HEADER, PROJECT_HEADER};
 use crate::daemon::Daemon;
 use crate::gateway::tokens::Token;
-use crate::http::{Answer, Need, Needs, Refusal, header_text};
+use crate::http::{Answer, Need, Needs, Refusal, offered_key, offered_project};
 
 /// Not 404, which the SDKs take to mean that a sandbox or a template does not exist.
 pub(super) async fn no_route(request: Request) -> Refusal {
@@ -21,10 +20,7 @@ pub(super) async fn no_route(request: Request) -> Refusal {
 
 /// The request's key, and the project that it acts in unless it asks for another.
 fn authenticate(daemon: &Daemon, request: &Request) -> Option<(KeyInfo, Project)> {
-    let value = |name| request.headers().get(name).map(|value| value.as_bytes());
-    // Prometheus can send only the second.
-    let offered =
-        value(KEY_HEADER).or_else(|| value(header::AUTHORIZATION.as_str())?.strip_prefix(b"Bearer "))?;
+    let offered = &offered_key(request.headers())?;
     if let Some(key) = daemon.authenticate(offered) {
         return Some((key.clone(), key.project));
     }
@@ -49,9 +45,7 @@ pub(super) async fn require_key(
         return Err(no_route(request).await);
     };
     need.check(&key, "this request")?;
-    if let Some(other) =
-        header_text(request.headers(), PROJECT_HEADER).filter(|name| *name != project.as_str())
-    {
+    if let Some(other) = offered_project(request.headers()).filter(|name| *name != project.as_str()) {
         Need::Operator.check(&key, "acting in another project")?;
         project = other.parse()?;
     }

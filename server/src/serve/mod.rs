@@ -117,6 +117,8 @@ fn run(
         queues: Arc::default(),
         deliveries: Default::default(),
         builds: Default::default(),
+        open_logs: Default::default(),
+        tickets: Default::default(),
         status: Status::new(host, address, options.domain.unwrap_or_default(), &options.engine),
     };
     let daemon = Daemon::new(&Engine::open_locked(options.engine, lock)?, shared);

@@ -20,7 +20,8 @@ const MAX_BODY: usize = 1 << 20;
 pub(super) fn router(daemon: Daemon) -> Router {
     let (e2b_control, e2b_uploads) = e2b::routes();
     let (with_key, mut api) = native::routes().merge(e2b_control).merge(openapi::routes()).split_for_parts();
-    let (without_key, open_api) = native::admin::routes().merge(e2b_uploads).split_for_parts();
+    let (without_key, open_api) =
+        native::admin::routes().merge(native::page::routes()).merge(e2b_uploads).split_for_parts();
     let needs = Arc::new(Needs::of(&mut api));
     let guard = move |daemon, request, next| require_key(daemon, needs.clone(), request, next);
     let own = with_key
@@ -30,6 +31,7 @@ pub(super) fn router(daemon: Daemon) -> Router {
         .layer(DefaultBodyLimit::max(MAX_BODY))
         .layer(from_fn_with_state(daemon.clone(), guard))
         .merge(without_key)
+        .merge(native::page::files())
         .layer(map_response(refuse_in_json))
         .with_state(daemon.clone());
     // Before any routing and outside the guard: a request to a sandbox has that sandbox's token instead.

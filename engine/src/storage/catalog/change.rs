@@ -166,6 +166,15 @@ impl Change<'_> {
         self.execute("INSERT INTO kept VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
     }
 
+    pub fn update_kept(
+        &mut self,
+        CheckpointRecord { checkpoint, settings, .. }: &CheckpointRecord,
+    ) -> Result<()> {
+        self.touched.push(Key::Checkpoint(checkpoint.id));
+        let values = params![settings.json(), checkpoint.id.to_string()];
+        self.execute("UPDATE kept SET settings = ? WHERE checkpoint = ?", values)
+    }
+
     pub fn name_kept(&mut self, id: CheckpointId, project: &Project, name: &str) -> Result<()> {
         self.touched.push(Key::Checkpoint(id));
         self.execute(

@@ -64,7 +64,7 @@ pub async fn start(daemon: Daemon, Path([name, id]): Path<[String; 2]>, body: By
     let applied = request.apply(&mut options, &|hash| daemon.builds.find_upload(&daemon.uploads(), hash));
     let answer = applied.clone().map(|()| StatusCode::ACCEPTED);
     tokio::task::spawn_blocking(move || {
-        let run = |()| Ok(daemon.engine.build_template(&options, &build.cancel, &|line| build.log(line))?);
+        let run = |()| Ok(daemon.build_template(&options, &build.cancel, &|line| build.log(line))?);
         let stage =
             applied.and_then(run).map_or_else(|problem| Stage::Failed(problem.message), |_| Stage::Ready);
         build.progress.lock().stage = stage;
