@@ -8,7 +8,7 @@ PYTHON_SOURCES = $(call sources,'*.py' ':!:tests/*' ':!:*/tests/*')
 CRATE_ROOTS = $(call sources,'*src/lib.rs' '*src/main.rs')
 SHELL_SOURCES = $(call sources,'*.sh' .ci/run packaging/post* packaging/prerm)
 
-.PHONY: help bench deb demo setup check test test-quick test-long test-hosts test-build test-lint test-disks lint format deps lint-deps
+.PHONY: help bench deb wheel demo setup check test test-quick test-long test-hosts test-build test-lint test-disks lint format deps lint-deps
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
@@ -30,6 +30,9 @@ bench: deps ## Measure resume, fork and pause (FIRECRACKER=path to compare with 
 deb: deps ## Build a Debian package in target/
 	cargo build --release --locked
 	scripts/package.sh target/release/forkling target
+
+wheel: ## Build the Python package's wheel in target/
+	python3 -m pip wheel --no-deps --wheel-dir target ./python
 
 test: test-build ## Run all but the slow tests, Linux guests included
 	scripts/test.sh main
@@ -61,7 +64,7 @@ test-disks:
 test-lint:
 	MAKEFLAGS= nice -n 19 $(MAKE) --no-print-directory lint
 
-lint: lint-deps ## Check formatting, imports and docs, and run clippy, ruff, mypy and shellcheck
+lint: lint-deps ## Check formatting, imports and docs, and run clippy, ruff, mypy, Biome, tsc and shellcheck
 	cargo fmt --all --check
 	rustfmt --check --edition 2024 guest-kernel/probe/main.rs agent/openssl-provider/lib.rs
 	cargo clippy --workspace --all-targets --locked -- -D warnings
@@ -72,12 +75,14 @@ lint: lint-deps ## Check formatting, imports and docs, and run clippy, ruff, myp
 	$(TOOLS)/ruff check
 	$(TOOLS)/ruff format --check
 	$(TOOLS)/mypy --strict $(PYTHON_SOURCES)
+	cd ui && PATH="$(CURDIR)/$(TOOLS):$$PATH" && npx --no biome ci --error-on-warnings && npx --no tsc
 	shellcheck $(SHELL_SOURCES)
 
-format: lint-deps ## Format the Rust and Python sources
+format: lint-deps ## Format the Rust, Python and TypeScript sources
 	cargo fmt --all
 	rustfmt --edition 2024 guest-kernel/probe/main.rs agent/openssl-provider/lib.rs
 	$(TOOLS)/ruff format
+	cd ui && PATH="$(CURDIR)/$(TOOLS):$$PATH" && npx --no biome format --write
 
 deps:
 	@scripts/install-deps.sh

@@ -29,6 +29,7 @@ mod volume_rows;
 
 use anyhow::{Context, Result};
 pub use clock::Clock;
+pub use linux::search::PYTHON;
 pub use minio::Minio;
 pub use network_rows::base_guest;
 pub use plot::plot;
@@ -49,12 +50,14 @@ pub enum Guest {
 /// The one row that needs a bucket.
 pub const REMOTE_ROW: &str = "resume-remote";
 
+pub use linux::search::SEARCH_ROW;
+
 /// The rows that run [`base_guest`].
 pub const BASE_ROWS: [&str; 2] = ["network", "volume"];
 
 type Measure = fn(&Bench) -> Result<Vec<Row>>;
 
-const ROWS: [(&str, Guest, Measure); 28] = [
+const ROWS: [(&str, Guest, Measure); 29] = [
     ("resume-hot", Guest::Probe, probe_rows::resume_hot),
     ("resume-cold", Guest::Probe, probe_rows::resume_cold),
     ("resume-cold-first", Guest::Probe, probe_rows::resume_cold_first),
@@ -79,6 +82,7 @@ const ROWS: [(&str, Guest, Measure); 28] = [
     ("linux-work", Guest::Linux, linux::rows::work),
     ("linux-fsync", Guest::Linux, linux::rows::fsync),
     ("linux-density", Guest::Linux, linux::rows::density),
+    (SEARCH_ROW, Guest::Linux, linux::search::search),
     (BASE_ROWS[0], Guest::Linux, network_rows::network),
     (BASE_ROWS[1], Guest::Linux, volume_rows::volume),
     ("command-resume", Guest::Custom, linux::rows::command_resume),

@@ -1,6 +1,7 @@
 //! Drives the real `forkling` program on a home of its own.
 #![allow(dead_code)] // Each test program uses its own part of this.
 
+pub mod python;
 pub mod s3;
 pub mod size;
 pub mod tls;

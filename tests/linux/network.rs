@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use crate::common::{Forkling, Outcome};
 use crate::shared::{FORKLING, Sandbox, share};
-use crate::world::in_namespaces;
+use crate::world::{in_namespaces, sdk_python};
 
 const HELPERS: &str = r#"
 import socket, os, ssl, threading
@@ -179,12 +179,7 @@ sandbox = Sandbox.connect(sys.argv[1])
 sandbox.update_network({'allow_out': ['files.test:7007'], 'deny_out': ['0.0.0.0/0']})
 print(reaches(sandbox, 'files.test'), reaches(sandbox, 'other.test'))";
         eval(&parent, "kept, allowed = dial('other.test'), dial('files.test')");
-        let mut python = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/target/venv/bin/python"));
-        let client = forkling.client();
-        python.env_clear().envs(
-            ["API", "SANDBOX", "VOLUME_API"].map(|name| (format!("E2B_{name}_URL"), &client.status().url)),
-        );
-        python.env("E2B_API_KEY", client.key()).env("E2B_DOMAIN", &client.status().domain);
+        let mut python = sdk_python(&forkling.client());
         assert_eq!(Outcome::of(python.args(["-c", sdk, &parent]), &[]).ok(), "no\nyes no");
         expect(&parent, &[cut, ("outcome(lambda: echoes(allowed))", "open")]);
 

@@ -1,11 +1,8 @@
 //! Comparing states, trying commands in forks, and sleeping when idle.
 
-use std::path::Path;
-use std::process::Command;
-
 use serde_json::json;
 
-use crate::common::{Outcome, PROGRAM, eventually};
+use crate::common::{Outcome, eventually};
 use crate::shared::{FORKLING, Sandbox, share};
 
 #[test]
@@ -103,26 +100,4 @@ fn a_sandbox_sleeps_when_idle_but_not_while_it_works_or_is_waited_for() {
     eventually("it slept", || FORKLING.client().inspect(&sandbox.0).unwrap().reason.is_some());
     assert_eq!([&sandbox.inspect()["state"], &sandbox.inspect()["reason"]], ["paused", "it was idle for 2s"]);
     assert_eq!(sandbox.sh("cat /done; sleep 5; echo waited"), "built\nwaited");
-}
-
-mod long {
-    use super::*;
-
-    #[test]
-    fn the_example_search_finds_the_two_patches() {
-        let _daemon = share();
-        let path =
-            format!("{}:{}", Path::new(PROGRAM).parent().unwrap().display(), std::env::var("PATH").unwrap());
-        let mut python = Command::new("python3");
-        python.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/search.py"));
-        let said = Outcome::of(python.env("PATH", path).env("FORKLING_HOME", FORKLING.home.path()), &[]).ok();
-        let (tree, diff) = said.split_once("\n\n").unwrap();
-        assert!(tree.matches('○').count() == 6 && tree.contains("left-neighbour.0-failed"), "{said}");
-        let added: Vec<_> = diff.lines().filter_map(|line| line.strip_prefix("+    ")).collect();
-        assert_eq!(
-            added,
-            ["ordered = sorted(values)", "return (ordered[middle - 1] + ordered[middle]) / 2"],
-            "{said}"
-        );
-    }
 }

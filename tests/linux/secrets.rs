@@ -1,12 +1,11 @@
 //! Secrets that a guest uses and never has.
 
 use std::fs;
-use std::process::Command;
 
 use crate::common::size::sized;
 use crate::common::{Forkling, Outcome};
 use crate::dockerfiles::has;
-use crate::world::in_namespaces;
+use crate::world::{in_namespaces, sdk_python};
 
 const VALUE: &str = "w8d3q1zk-never-in-a-guest";
 const PLACEHOLDER: &str = "${e2b.secrets.token}";
@@ -78,14 +77,7 @@ fn only_its_own_host_gets_a_secret_and_no_guest_has_it() {
             [reached, forkling.logged(), forkling.ok(&["logs", &child]), forkling.ok(&["ls", "--json"])];
         assert!(!shown.concat().contains(VALUE));
 
-        let mut python = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/target/venv/bin/python"));
-        let addresses =
-            ["API", "SANDBOX", "VOLUME_API"].map(|name| (format!("E2B_{name}_URL"), &client.status().url));
-        python
-            .env_clear()
-            .envs(addresses)
-            .env("E2B_API_KEY", client.key())
-            .env("E2B_DOMAIN", &client.status().domain);
+        let mut python = sdk_python(&client);
         assert_eq!(Outcome::of(python.args(["-c", SDK]), &[]).ok(), format!("Bearer {}", "*".repeat(19)));
         assert_eq!(received(), "other.test/rule Bearer set-by-a-rule-alone\n");
 

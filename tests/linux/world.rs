@@ -4,6 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use forkling_server::Client;
+
 use crate::common::tls::Certificate;
 use crate::common::{Outcome, eventually};
 
@@ -44,4 +46,17 @@ pub fn in_namespaces(test: impl FnOnce(&Path)) {
     unshare.arg(std::thread::current().name().unwrap());
     let Outcome { stdout, stderr, .. } = Outcome::of(unshare.env(FILES, files.path()), &[]);
     assert!(stdout.contains("ok. 1 passed"), "{stdout}{stderr}");
+}
+
+/// A Python whose E2B SDK knows no address but that daemon's.
+pub fn sdk_python(client: &Client) -> Command {
+    let mut python = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/target/venv/bin/python"));
+    let addresses =
+        ["API", "SANDBOX", "VOLUME_API"].map(|name| (format!("E2B_{name}_URL"), &client.status().url));
+    python
+        .env_clear()
+        .envs(addresses)
+        .env("E2B_API_KEY", client.key())
+        .env("E2B_DOMAIN", &client.status().domain);
+    python
 }

@@ -22,6 +22,7 @@ mod memory;
 mod model;
 mod openapi;
 mod pressure;
+mod python;
 mod queues;
 mod races;
 mod recovery;

@@ -1,4 +1,4 @@
-//! E2B's own SDKs, at pinned versions, against a real daemon and Linux guests. `make test` installs them.
+//! E2B's own SDKs, at pinned versions, and Forkling's package, against a real daemon and Linux guests. `make test` installs them.
 
 #[path = "../common/mod.rs"]
 mod common;
@@ -55,6 +55,13 @@ fn the_python_sdks_work() {
         Path::new(ROOT),
     );
     assert!(report.contains(" passed") && !report.contains(" skipped"), "{report}");
+}
+
+#[test]
+fn the_package_and_the_page_work_with_linux() {
+    let forkling = FORKLING.lock().unwrap_or_else(PoisonError::into_inner);
+    common::python::test(&forkling, "linux");
+    forkling.restart(&[]);
 }
 
 #[test]

@@ -4,10 +4,10 @@ import asyncio
 import base64
 import contextlib
 import os
+import re
 
 import pytest
 from e2b import Template
-
 from mcp import Client, StdioServerParameters
 
 
@@ -32,7 +32,7 @@ async def connect(*flags):
 async def test_a_model_can_run_plot_branch_compare_and_go_back():
     async with connect() as (client, call):
         tools = {tool.name: tool for tool in (await client.list_tools()).tools}
-        assert len(tools) == 12 and all(tool.description for tool in tools.values())
+        assert len(tools) == 18 and all(tool.description for tool in tools.values())
         assert tools["run"].input_schema["required"] == ["sandbox", "command"]
 
         [sandbox] = await call("create", name="model")
@@ -72,6 +72,63 @@ async def test_a_model_can_run_plot_branch_compare_and_go_back():
         assert "there is no sandbox" in (await call("run", fails=True, **at, command="true"))[0]
 
 
+@pytest.mark.slow
+async def test_a_model_can_patch_search_work_in_the_background_and_read_long_output():
+    async with connect("--scope", "searcher") as (client, call):
+        [sandbox] = await call("create", template="base")
+        at = {"sandbox": sandbox}
+        await call(
+            "run", **at, command="mkdir -p /r/src; cd /r; git init -q; seq 3 > src/n; chown -R user /r"
+        )
+        patch = "diff --git a/n b/n\n--- a/n\n+++ b/n\n@@ -1,9 +1,9 @@\n 1\n-2\n+two\n 3"
+        await call("apply_patch", **at, folder="/r/src", patch=patch)
+        assert (
+            "does not apply" in (await call("apply_patch", fails=True, **at, folder="/r/src", patch=patch))[0]
+        )
+        assert (await call("run", **at, command="cat /r/src/n; stat -c %U /r/src/n"))[
+            0
+        ] == "1\ntwo\n3\nuser\n"
+
+        commands = ["echo 5 > s", "echo 8 > s; echo said", "echo what > s"]
+        [tried] = await call(
+            "each", source=sandbox, commands=commands, workdir="/r", score="cat s", keep_best=True
+        )
+        [best] = re.findall(r"\b\w{20}$", tried, re.MULTILINE)
+        assert "[command 2: output]\nsaid" in tried and 'ended with "what"' in tried
+        await call("annotate", target=best, labels={"idea": "eight"})
+        assert (await call("tree", best=1))[0].split()[-2:] == ["8", "idea=eight"]
+
+        script = "echo one; until [ -e /go ]; do sleep 0.2; done; echo two; sleep 999"
+        pid = int(re.search(r"\d+", (await call("run", **at, command=script, background=True))[0])[0])
+        heard = ""
+        for word, then in [("one", "touch /go"), ("two", "true")]:
+            while word not in heard:
+                *output, ending = await call("wait", **at, pid=pid, seconds=1)
+                heard += "".join(output)
+            await call("run", **at, command=then)
+        assert (heard, ending) == ("one\ntwo\n", "[still running]")
+        await call("kill", **at, pid=pid)
+        assert await call("wait", fails=True, **at, pid=pid) == ["[exit code 137]"]
+
+        reports = []
+
+        async def note(progress, total, message):
+            reports.append(message)
+            if message == "30000":
+                await call("run", **at, command="touch /heard")
+
+        script = "seq 30000; until [ -e /heard ]; do sleep 0.2; done"
+        result = await client.call_tool("run", {**at, "command": script}, progress_callback=note)
+        rest, whole = result.content[0].text.partition("\n")[0], ""
+        while more := re.search(r"read_more with id (\d+) and offset (\d+)", rest):
+            [part] = await call("read_more", id=int(more[1]), offset=int(more[2]))
+            text, _, rest = part.partition("\n[")
+            whole += text
+        assert "30000" in reports and whole.split() == [str(n) for n in range(1, 30001)]
+        for target in (best, sandbox):
+            await call("remove", target=target)
+
+
 async def test_a_model_reaches_only_what_it_made_or_was_given(forkling):
     private = forkling("create", "-t", "base", "--name", "private")
     kept = forkling("checkpoint", private, "--name", "private-kept")
@@ -91,6 +148,12 @@ async def test_a_model_reaches_only_what_it_made_or_was_given(forkling):
             ("diff", {"from": own, "to": private}),
             ("diff", {"from": kept, "to": own}),
             ("remove", {"target": private}),
+            ("wait", {"sandbox": private, "pid": 1}),
+            ("kill", {"sandbox": private, "pid": 1}),
+            ("apply_patch", {"sandbox": private, "folder": "/", "patch": ""}),
+            ("each", {"source": kept, "commands": ["true"]}),
+            ("annotate", {"target": kept, "score": 1}),
+            ("tree", {"root": private}),
         ]:
             assert "among yours" in (await call(tool, fails=True, **arguments))[0], tool
         [tree] = await call("tree")

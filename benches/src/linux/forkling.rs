@@ -62,6 +62,10 @@ impl Forkling {
         Ok(Self { daemon, options: options.clone() })
     }
 
+    pub fn client(&self) -> &Client {
+        &self.daemon.client
+    }
+
     /// Leaves only the template in the home.
     pub fn stop(self) -> Result<()> {
         let client = &self.daemon.client;

@@ -11,6 +11,7 @@ mod kept;
 mod meter;
 pub mod python;
 pub mod rows;
+pub mod search;
 mod side;
 
 use anyhow::{Context, Result};

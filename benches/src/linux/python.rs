@@ -11,7 +11,7 @@ use crate::subject::Stream;
 const ROWS: u64 = 100_000;
 
 /// Changes the dataframe, and grows the heap with objects that stay.
-const STEP: &str = "step += 1; df['n'] += 1; kept.append({str(i): [i, step] for i in range(300)}); \
+pub const STEP: &str = "step += 1; df['n'] += 1; kept.append({str(i): [i, step] for i in range(300)}); \
     kept.append(df.head(2000).groupby('group')['n'].sum())\nstep";
 
 /// Runs `code` in the guest's interpreter, and returns the value of its last expression.

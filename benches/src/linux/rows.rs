@@ -25,7 +25,7 @@ const SYNCS: u64 = 50;
 /// By then every quiet guest has begun its recovery point, which takes memory of its own for a while.
 const UNTIL_SAVED: Duration = Duration::from_secs(10);
 
-fn python(bench: &Bench, with: &str, incremental: bool) -> Blueprint {
+pub(super) fn python(bench: &Bench, with: &str, incremental: bool) -> Blueprint {
     let mut options = CreateOptions::default();
     options.kernel.clone_from(&bench.custom.kernel);
     options.shape.cpus = 2;

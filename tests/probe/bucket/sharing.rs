@@ -165,3 +165,16 @@ fn drain_takes_what_a_home_had_before_it_had_a_store_and_what_runs() {
     older.check(&second, 0, 500);
     running.check(&second, 0, 500);
 }
+
+#[test]
+fn a_checkpoints_score_reaches_the_other_daemon_whenever_it_changes() {
+    let s3 = S3::start();
+    let [a, b] = Machine::pair(&s3, "scores");
+    a.forkling.ok(&["checkpoint", &a.paused(16).id, "--name", "noted", "--wait", "--score", "1"]);
+    let score = |machine: &Machine| machine.checkpoints().unwrap()[0].settings.score;
+    assert_eq!(score(&b), Some(1.0));
+    b.forkling.ok(&["set", "noted", "--score", "2"]);
+    eventually("the first daemon saw the change", || score(&a) == Some(2.0));
+    a.forkling.ok(&["set", "noted", "--score", "off"]);
+    eventually("the second saw the next", || score(&b).is_none());
+}

@@ -6,10 +6,13 @@ use serde_json::{Value, json};
 use super::{json_of, ok, project, request, run_as};
 use crate::common::Forkling;
 
-/// These take no key. The last has a signature in its link.
-const OPEN: [&str; 3] = ["GET /health", "GET /ready", "PUT /template-files/{hash}"];
+/// These take no key. The first needs a ticket, and the last has a signature in its link.
+const OPEN: [&str; 4] =
+    ["POST /forkling/v1/sessions", "GET /health", "GET /ready", "PUT /template-files/{hash}"];
 /// These make what they name, in the caller's own project.
 const MAKING: [&str; 1] = ["PUT /forkling/v1/secrets/{id}"];
+/// It hands on the key that asks, and no more.
+const OWN_TICKET: &str = "POST /forkling/v1/tickets";
 const NOTHING: &str = "nothing-at-all";
 
 struct Route {
@@ -92,7 +95,10 @@ fn furnish(forkling: &Forkling, key: &str) -> Vec<String> {
     run("webhook add http://127.0.0.1:9/ --event updated");
     let names = ["their-box", "their-point", "their-template", "their-volume", "their-secret", "ours-admin"];
     let lists = ["ls", "ls --checkpoints", "volume ls", "secret ls", "key ls", "webhook ls"];
-    names.map(String::from).into_iter().chain(lists.map(|list| id(&format!("{list} --json")))).collect()
+    let builds = request(&forkling.client().status().url, Some(key), "GET /forkling/v1/builds", "").1;
+    let build = json_of(&builds)[0]["id"].as_str().unwrap().to_owned();
+    let ids = lists.map(|list| id(&format!("{list} --json")));
+    names.map(String::from).into_iter().chain(ids).chain([build]).collect()
 }
 
 #[test]
@@ -128,7 +134,7 @@ fn no_route_opens_without_a_key_or_to_one_that_is_revoked_read_only_or_another_p
                 check(answer.0 == 401, who, &answer);
             }
             let answer = route.call(url, Some(&reader), subject);
-            let may_read = route.role == "read-only" && route.method == "GET";
+            let may_read = route.role == "read-only" && (route.method == "GET" || route.name() == OWN_TICKET);
             check(may_read != (answer.0 == 403), "a read-only key", &answer);
             // A sandbox's token would let it do more. A volume's has the role of its key.
             let has_token = answer.1.split("Token\":\"").skip(1).any(|value| !value.starts_with('"'));
