@@ -2,13 +2,17 @@
 
 The state is a neural network in the middle of its training, which exists only in the guest's memory.
 A fork goes on from there. Without forks, a candidate must first repeat the training that led to its parent.
+
+    python examples/beam.py [DEPTH]
 """
 
+import sys
 import time
 
 import forkling
 
-WIDTH, DEPTH, RATES = 2, 4, [0.03, 0.1, 0.3]
+WIDTH, RATES = 2, [0.2, 0.5]
+DEPTH = int(sys.argv[1]) if sys.argv[1:] else 8
 NETWORK = """
 import numpy as np
 random = np.random.default_rng(0)

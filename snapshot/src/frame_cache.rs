@@ -93,7 +93,7 @@ mod tests {
             std::fs::write(file, "").unwrap();
         }
         assert_eq!([0, 1, 2, 3].map(|frame| read(&disk, frame)), [Some(1), None, Some(3), None]);
-        assert!(store.drop_disk_reads() && !store.drop_disk_reads());
+        assert!(!store.drop_disk_reads(1 << 20) && store.drop_disk_reads(1) && !store.drop_disk_reads(1));
         assert_eq!((read(&disk, 0), store.resident_bytes()), (None, 0));
     }
 

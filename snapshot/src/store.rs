@@ -147,13 +147,14 @@ impl Store {
         self.0.layers.frames.set_limit(bytes);
     }
 
-    /// Empties that cache. Returns false if it was empty.
-    pub fn drop_disk_reads(&self) -> bool {
-        let had_any = self.0.layers.frames.forget(|_| true);
-        if had_any {
+    /// Empties that cache, unless it holds under `least` bytes. Returns whether it did.
+    pub fn drop_disk_reads(&self, least: u64) -> bool {
+        let frames = &self.0.layers.frames;
+        let had_enough = frames.bytes() >= least && frames.forget(|_| true);
+        if had_enough {
             self.trim_heap();
         }
-        had_any
+        had_enough
     }
 
     /// The size of the layers in use that have no file in the store yet.

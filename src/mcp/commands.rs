@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use forkling_protocol::client::{self, Event, Output};
 use forkling_protocol::stream::{read_frame, write_message};
 use forkling_protocol::{Command, Error, Exit, JobRequest, Receipt, Reply, Request, Selector};
@@ -18,10 +18,6 @@ pub const TIMEOUT_SECONDS: u32 = 300;
 const WAIT_SECONDS: u32 = 30;
 /// How soon a wait notices that its time is up, or that it was cancelled.
 const POLL: Duration = Duration::from_millis(100);
-
-/// Inside a repository, Git would pass over paths that do not start at its top, and say nothing.
-const APPLY: &str = r#"command -v git >/dev/null || { echo 'this sandbox has no git; use write_file' >&2; exit 127; }
-GIT_CEILING_DIRECTORIES=$(dirname "$(pwd -P)") exec git apply --verbose --recount --whitespace=nowarn"#;
 
 fn shell(command: String, cwd: Option<String>) -> Command {
     Command { argv: vec!["/bin/sh".into(), "-c".into(), command], cwd, ..Command::default() }
@@ -78,7 +74,8 @@ pub fn run(
 
 pub fn wait(call: &Call, Wait { sandbox, pid, seconds }: Wait) -> Result<CallToolResult> {
     let mut output = Output::new(MAX_OUTPUT);
-    let exit = call.session.with_agent(&call.find(&sandbox)?, |connect| {
+    let id = call.find(&sandbox)?;
+    let exit = call.session.with_agent(&id, |connect| {
         let mut stream = connect()?;
         client::send(&mut stream, Request::Job(JobRequest::Follow { job: Selector::Pid(pid) }))?;
         let Reply::Joined(joined) = client::receive(&mut stream, |_| {})? else {
@@ -87,6 +84,12 @@ pub fn wait(call: &Call, Wait { sandbox, pid, seconds }: Wait) -> Result<CallToo
         // Even the shortest wait gives what has been written already.
         let time = Duration::from_secs(seconds.unwrap_or(WAIT_SECONDS).max(1).into());
         let (deadline, mut offset) = (Instant::now() + time, joined.offset);
+        let lost = offset.saturating_sub(call.texts.note_heard((id.clone(), joined.key), offset));
+        if lost > 0 {
+            let note =
+                format!("[{lost} bytes are not shown: only the last 256 KiB are kept between waits]\n");
+            output.add(Event::Stdout(note.as_bytes()));
+        }
         let _ = write_message(&mut stream, &Receipt { offset, last: true });
         stream.set_read_timeout(Some(POLL))?;
         let mut patient = Until {
@@ -101,6 +104,7 @@ pub fn wait(call: &Call, Wait { sandbox, pid, seconds }: Wait) -> Result<CallToo
             let mut take = |event: Event<'_>| {
                 call.collect(&mut output, event);
                 offset += frame.payload.len() as u64;
+                call.texts.note_heard((id.clone(), joined.key), offset);
                 let _ = write_message(&mut &stream, &Receipt { offset, last: true });
             };
             if let Some(Reply::Exited(exit)) = client::understand(&frame, &mut take)? {
@@ -145,14 +149,10 @@ pub fn apply_patch(
     call: &Call,
     ApplyPatch { sandbox, folder, mut patch }: ApplyPatch,
 ) -> Result<CallToolResult> {
-    let sandbox = call.find(&sandbox)?;
-    anyhow::ensure!(folder.starts_with('/'), "the folder must be an absolute path");
-    let found = call.session.with_agent(&sandbox, |connect| Ok(client::describe(connect()?, &folder)?))?;
-    // Git makes the files anew, and they are not to become root's.
-    let owner = found.with_context(|| format!("there is no folder {folder}"))?.owner;
+    ensure!(folder.starts_with('/'), "the folder must be an absolute path");
     if !patch.ends_with('\n') {
         patch.push('\n');
     }
-    let command = Command { user: Some(owner), ..shell(APPLY.into(), Some(folder)) };
-    run_to_end(call, &sandbox, command, patch.as_bytes(), TIMEOUT_SECONDS)
+    let command = shell(include_str!("apply_patch.sh").into(), Some(folder));
+    run_to_end(call, &call.find(&sandbox)?, command, patch.as_bytes(), TIMEOUT_SECONDS)
 }

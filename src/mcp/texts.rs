@@ -1,6 +1,6 @@
 //! Cuts texts to what fits a model's context, and keeps the latest long ones so that it can ask for the rest.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
@@ -18,9 +18,13 @@ pub enum Part {
     End,
 }
 
-/// Oldest first, each with its number.
 #[derive(Default)]
-pub struct Texts(Mutex<VecDeque<(u64, String)>>);
+pub struct Texts {
+    /// Oldest first, each with its number.
+    kept: Mutex<VecDeque<(u64, String)>>,
+    /// How far the model has got in the output of a background command, by its sandbox and key.
+    heard: Mutex<HashMap<(String, u64), u64>>,
+}
 
 fn advice(number: u64, offset: usize) -> String {
     format!("call read_more with id {number} and offset {offset}")
@@ -36,11 +40,20 @@ fn from(text: &str, number: u64, offset: usize) -> String {
 }
 
 impl Texts {
+    /// Gives the offset that was noted before.
+    pub fn note_heard(&self, command: (String, u64), offset: u64) -> u64 {
+        self.heard
+            .lock()
+            .expect("nothing panics while it holds the lock")
+            .insert(command, offset)
+            .unwrap_or(0)
+    }
+
     pub fn cut(&self, text: String, part: Part) -> String {
         if text.len() <= MAX_TEXT {
             return text;
         }
-        let mut kept = self.0.lock().expect("nothing panics while it holds the lock");
+        let mut kept = self.kept.lock().expect("nothing panics while it holds the lock");
         let number = kept.back().map_or(1, |(last, _)| last + 1);
         let shown = match part {
             Part::Start => from(&text, number, 0),
@@ -57,7 +70,7 @@ impl Texts {
     }
 
     pub fn more(&self, number: u64, offset: usize) -> Result<String> {
-        let kept = self.0.lock().expect("nothing panics while it holds the lock");
+        let kept = self.kept.lock().expect("nothing panics while it holds the lock");
         let found = kept.iter().find(|(own, _)| *own == number);
         let (_, text) =
             found.context("that text is no longer kept; make the call again, with its output in a file")?;

@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, TcpStream};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use crate::common::{Forkling, Outcome};
 use crate::shared::{FORKLING, Sandbox, share};

@@ -89,12 +89,23 @@ async def test_a_model_can_patch_search_work_in_the_background_and_read_long_out
             0
         ] == "1\ntwo\n3\nuser\n"
 
+        await call("write_file", **at, path="/r/roots/a", content="a\n")
+        patch = "--- a/roots/a\n+++ b/roots/a\n@@ -1 +1 @@\n-a\n+b\n"
+        patch += "--- /dev/null\n+++ b/new/c\n@@ -0,0 +1 @@\n+c\n"
+        await call("apply_patch", **at, folder="/r", patch=patch)
+        owners = await call("run", **at, workdir="/r", command="cat roots/a; stat -c %U roots/a new new/c")
+        assert owners[0].split() == ["b", "root", "user", "user"]
+
         commands = ["echo 5 > s", "echo 8 > s; echo said", "echo what > s"]
         [tried] = await call(
             "each", source=sandbox, commands=commands, workdir="/r", score="cat s", keep_best=True
         )
         [best] = re.findall(r"\b\w{20}$", tried, re.MULTILINE)
         assert "[command 2: output]\nsaid" in tried and 'ended with "what"' in tried
+        [tried] = await call(
+            "each", source=sandbox, commands=["true", "echo 1 > s"], score="cat s", keep_first=True
+        )
+        await call("remove", target=tried.splitlines()[2].split()[-1])
         await call("annotate", target=best, labels={"idea": "eight"})
         assert (await call("tree", best=1))[0].split()[-2:] == ["8", "idea=eight"]
 

@@ -3,7 +3,7 @@
 import { useState } from "preact/hooks";
 import { Create, Fork, PauseOrResume, Remove } from "./actions";
 import { get } from "./api";
-import { age, bytes, counted, matches, number, pairsOf, titleOf } from "./format";
+import { age, bytes, counted, matches, pairsOf, titleOf } from "./format";
 import { events, useLoad } from "./live";
 import { Await, Badge, Empty, LabelList, Table, useViewer } from "./parts";
 import { useStore } from "./store";
@@ -37,7 +37,7 @@ function List({ sandboxes }: { sandboxes: Sandbox[] }) {
         ),
         State: ({ state }) => <Badge state={state} />,
         Template: ({ template }) => template,
-        "CPU time#": figure((own) => `${number(own.cpu_seconds, 3)} s`),
+        "CPU time#": figure((own) => `${own.cpu_seconds.toFixed(2)} s`),
         "Memory#": figure((own) => bytes(own.resident_bytes)),
         "Stored#": figure((own) => bytes(own.own_stored_bytes)),
         "Age#": ({ created_at }) => age(created_at),
@@ -86,7 +86,7 @@ export function Sandboxes() {
         <input
           type="search"
           aria-label="Filter"
-          placeholder="Name, template or label=value"
+          placeholder="Name, template or label"
           onInput={(event) => setText(event.currentTarget.value)}
         />
         <select aria-label="State" onChange={(event) => setState(event.currentTarget.value)}>

@@ -14,6 +14,8 @@ use similar::{Algorithm, DiffTag};
 
 /// After this, a patch is still right but no longer the shortest.
 const PATCH_TIME: Duration = Duration::from_secs(2);
+/// Each line takes memory to compare, so a file with more counts as binary.
+const MAX_LINES: usize = 1 << 20;
 const CONTEXT: usize = 3;
 /// With more pairs of a removed and an added file, only those that are equal count as renamed.
 const MAX_PAIRS: usize = 2500;
@@ -30,7 +32,7 @@ pub(super) struct Blob {
 }
 
 pub(super) fn as_text(bytes: &[u8]) -> Option<&str> {
-    str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'))
+    str::from_utf8(bytes).ok().filter(|text| !text.contains('\0') && text.matches('\n').count() <= MAX_LINES)
 }
 
 /// Only a line feed ends a line, as for `git apply` and `patch`.
@@ -121,6 +123,7 @@ impl<'a> Lines<'a> {
         let mut counts = HashMap::new();
         blob.bytes
             .split_inclusive(|byte| *byte == b'\n')
+            .take(MAX_LINES)
             .for_each(|line| *counts.entry(line).or_default() += 1);
         Self(counts, blob.bytes.len())
     }

@@ -49,11 +49,16 @@ impl Selection {
     /// A pattern with a slash in it starts at a root, or at the top of the disk.
     fn is_excluded(&self, path: &str, file: &Surveyed) -> bool {
         let path = unescape(path);
-        let starts = self.roots.iter().map(String::as_str).chain(["/"]).map(unescape);
-        let mut relative = starts.filter_map(|start| path.strip_prefix(start).ok());
-        relative.any(|path| {
-            let matched = || self.exclude.matched_path_or_any_parents(path, is_folder(file));
-            !path.as_os_str().is_empty() && matched().is_ignore()
+        self.roots.iter().map(|root| unescape(root)).any(|root| {
+            // What lies above a root is not matched, or `tmp` would exclude all of /tmp/repo.
+            let within = path.ancestors().take_while(|at| at.starts_with(&root) && *at != root);
+            let mut matches = within.flat_map(|at| {
+                let starts =
+                    [&*root, Path::new("/")].into_iter().filter_map(|start| at.strip_prefix(start).ok());
+                let is_folder = at != path || is_folder(file);
+                starts.map(move |relative| self.exclude.matched(relative, is_folder))
+            });
+            matches.find(|matched| !matched.is_none()).is_some_and(|matched| matched.is_ignore())
         })
     }
 

@@ -147,7 +147,7 @@ fn what_git_ignores_is_left_out_unless_it_is_tracked() {
         paths("/repo", &[]),
         ".gitignore a build/tracked keep.log later src/build src/build/z top.tmp"
     );
-    assert_eq!(paths("/repo/src", &[]), "build build/z");
+    assert_eq!(paths("/repo/src", &["repo", "src"]), "build build/z");
     assert_eq!(
         paths("/repo", &["/build", "*.tmp", "/repo/a", "./src/build/z", ".*"]),
         "keep.log later src/build"

@@ -46,6 +46,12 @@ impl Engine {
     /// All that is known of a checkpoint.
     pub fn inspect_checkpoint(&self, reference: &str) -> Result<CheckpointInfo> {
         let checkpoint = self.replicator.find_checkpoint(&self.project, reference)?;
+        // While the store fails, this gives what was last known.
+        let _ = self
+            .sandboxes
+            .ownership
+            .check_in_touch()
+            .and_then(|()| self.replicator.pull_annotations(&checkpoint));
         Ok(self.sandboxes.ownership.annotate_checkpoint(checkpoint.info()))
     }
 

@@ -21,6 +21,7 @@ use crate::util::on_threads;
 use crate::{Cancel, CheckpointOptions, DiffOptions, Error, FileChange, Result, SandboxId, Settings};
 
 const MAX_COMMANDS: usize = 4096;
+const MAX_PATCHES: usize = 256 << 20;
 const MAX_OUTPUT: usize = 64 << 10;
 /// How soon a command that is no longer wanted ends.
 const POLL: Duration = Duration::from_millis(100);
@@ -120,6 +121,7 @@ struct Search<'a> {
     before: Option<(View, Selection)>,
     /// The place of the first command that is known to have succeeded.
     winner: AtomicUsize,
+    patch_bytes: AtomicUsize,
     /// The highest score so far, with its command's place and its fork.
     best: Mutex<Option<(f64, Reverse<usize>, SandboxId)>>,
 }
@@ -164,7 +166,8 @@ impl Engine {
         let before =
             selection.map(|it| self.view(checkpoint, &it.roots).map(|view| (view, it))).transpose()?;
         let (winner, best) = (usize::MAX.into(), Mutex::default());
-        let search = Search { engine: self, options, cancel, checkpoint, before, winner, best };
+        let search =
+            Search { engine: self, options, cancel, checkpoint, before, winner, best, patch_bytes: 0.into() };
         let threads = options.parallel.or(thread::available_parallelism().ok()).map_or(1, NonZero::get);
         let places = Vec::from_iter(0..options.commands.len());
         let mut trials = on_threads(threads, &places, |place| search.attempt(*place));
@@ -198,13 +201,19 @@ impl Search<'_> {
             Err(error) => return Trial { error: Some(error.to_string()), ..trial },
         };
         let ran = self.run(&fork, &mut trial, &is_wanted);
-        if self.options.keep_first && trial.exit_code == Some(0) {
-            self.winner.fetch_min(place, Relaxed);
-            trial.kept = Some(fork.clone());
-        }
+        let claim = |trial: &mut Trial| {
+            let has_succeeded =
+                trial.exit_code == Some(0) && trial.score.is_some() == self.options.score.is_some();
+            if self.options.keep_first && has_succeeded {
+                self.winner.fetch_min(place, Relaxed);
+                trial.kept = Some(fork.clone());
+            }
+        };
+        claim(&mut trial);
         let outcome = ran.and_then(|()| self.note_changes(&fork, &mut trial));
         // After the diff, which is not to show what the scoring command writes.
         let outcome = outcome.and_then(|()| self.score(&fork, &mut trial, &is_wanted));
+        claim(&mut trial);
         if let Some(error) = outcome.err().filter(|_| trial.exit_code.is_some() || is_wanted()) {
             // A connection that breaks does not say why.
             let stopped = self.engine.configure(fork.as_str(), |_| ()).ok().and_then(|info| info.reason);
@@ -249,7 +258,7 @@ impl Search<'_> {
             let (code, complaint) = (scoring.exit_code.unwrap_or_default(), last_line(&scoring.stderr));
             invalid!("the scoring command ended with {said:.80?} and exit code {code}, not with a number {complaint:.200}")
         })?);
-        if self.options.keep_best || trial.kept.is_some() {
+        if self.options.keep_best || self.options.keep_first {
             let output = [&*trial.stdout, &trial.stderr].concat();
             let output =
                 output[output.ceil_char_boundary(output.len().saturating_sub(Settings::MAX_OUTPUT))..].into();
@@ -278,6 +287,10 @@ impl Search<'_> {
         if let (Some((before, selection)), Some(options)) = (&self.before, &self.options.diff) {
             let diff =
                 compare(before, &self.engine.view(fork.as_str(), &selection.roots)?, options, selection)?;
+            let patches = diff.files.iter().flat_map(|file| &file.patch).chain(&diff.patch);
+            let len = patches.map(String::len).sum();
+            let fits = len == 0 || self.patch_bytes.fetch_add(len, Relaxed) + len <= MAX_PATCHES;
+            ensure!(fits, invalid!("the patches of all commands may take 256 MiB; exclude some files"));
             (trial.files, trial.patch) = (Some(diff.files), diff.patch);
         }
         Ok(())

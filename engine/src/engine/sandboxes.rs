@@ -184,8 +184,13 @@ impl Engine {
     /// A stream to the guest's agent, good for one operation of its protocol. Resumes a paused sandbox. A command or
     /// a cell that is started through it gets the sandbox's variables.
     pub fn connect(&self, sandbox: &str) -> Result<UnixStream> {
+        self.connect_with(sandbox, true)
+    }
+
+    /// The same, but without `resume` it refuses a paused sandbox that has no idle time.
+    pub fn connect_with(&self, sandbox: &str, resume: bool) -> Result<UnixStream> {
         let found = self.replicator.find_sandbox(&self.project, sandbox)?;
-        let stream = self.agent(&found, sandbox, true)?;
+        let stream = self.agent(&found, sandbox, resume)?;
         match found.record().settings.variables() {
             none if none.is_empty() => Ok(stream),
             variables => adapter::with_variables(stream, variables).map_err(Error::failed),

@@ -115,6 +115,7 @@ impl Engine {
                 .configure(&self.sandboxes.lock(&sandbox)?, |settings| changes.apply(settings))
                 .map(drop),
             Named::Checkpoint(checkpoint) => {
+                self.replicator.pull_annotations(&checkpoint)?;
                 self.sandboxes.configure_checkpoint(&checkpoint, |settings| changes.applied_to(settings))
             }
         }

@@ -105,6 +105,11 @@ impl Replicator {
         self.sandboxes.registry.find_checkpoint(project, reference)
     }
 
+    /// A look-up by id does not ask the bucket, since only a checkpoint's annotations can change.
+    pub fn pull_annotations(&self, checkpoint: &UserCheckpoint) -> Result<()> {
+        self.with_bucket(|puller| puller.pull(&Key::Checkpoint(checkpoint.record().checkpoint.id)))
+    }
+
     /// A sandbox or a checkpoint. Refuses a sandbox that another daemon is running.
     pub fn find(&self, project: &Project, reference: &str) -> Result<Named> {
         let found = self.find_anywhere(project, reference)?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Event, Guest, Sandbox, Sandboxes, Status, UserCheckpoint, state};
 use crate::runtime::Source;
 use crate::storage::{CheckpointRecord, SandboxRecord, Survives};
-use crate::{Result, SandboxInfo, State};
+use crate::{Result, SandboxInfo, Settings, State};
 
 impl Sandboxes {
     /// `target` must be durable, and stay so meanwhile. If this fails, nothing has changed.
@@ -24,6 +24,7 @@ impl Sandboxes {
         // The sandbox may have grown since.
         let record = SandboxRecord {
             shape: *shape,
+            settings: Settings { score: None, output: None, ..Settings::clone(&before.settings) }.into(),
             ..state::after(&before, Event::Started(target.record().checkpoint))?
         };
         let _admission = self.admit_all(std::slice::from_ref(&record))?;
@@ -40,7 +41,9 @@ impl Sandboxes {
         })?;
 
         // Nobody hears from the new guest before this. Going back to what it would fall back to anyway promises nothing new.
-        let is_news = before.state != State::Running || before.checkpoint.id != record.checkpoint.id;
+        let is_news = before.state != State::Running
+            || before.checkpoint.id != record.checkpoint.id
+            || before.settings != record.settings;
         let console = old.as_ref().map(|old| old.vm.console.tail());
         let commit = |has_flushed_disk| {
             let survives = if is_news || has_flushed_disk { Survives::PowerCut } else { Survives::Crash };

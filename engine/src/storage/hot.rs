@@ -8,6 +8,8 @@ use parking_lot::Mutex;
 
 /// Each keeps descriptors open, however few pages it has.
 const MAX_CHECKPOINTS: usize = 1024;
+/// Guests refill the cache of disk reads as it is emptied, so a loop that dropped less would never get further.
+pub(super) const WORTH_DROPPING: u64 = 8 << 20;
 
 pub(crate) struct HotCheckpoints {
     /// The most recently used is last.
@@ -45,7 +47,7 @@ impl HotCheckpoints {
     pub fn trim(&self, store: &Store, drop_worker: impl Fn() -> bool) {
         while self.recent.lock().len() > MAX_CHECKPOINTS && self.drop_oldest() {}
         while store.resident_bytes() > self.budget
-            && (self.drop_oldest() || drop_worker() || store.drop_disk_reads())
+            && (self.drop_oldest() || drop_worker() || store.drop_disk_reads(WORTH_DROPPING))
         {}
     }
 }

@@ -9,7 +9,7 @@ use super::Catalog;
 use super::compactor::Compactor;
 use super::disk_budget::DiskBudget;
 use super::disk_journal::Journals;
-use super::hot::HotCheckpoints;
+use super::hot::{HotCheckpoints, WORTH_DROPPING};
 use crate::runtime::{Runtime, Workers};
 use crate::util::{BackgroundTask, calling};
 use crate::{Error, Home, Result};
@@ -142,6 +142,6 @@ impl Storage {
     /// Frees some memory that only saves time. Returns false if there was none.
     pub fn drop_a_cache_entry(&self) -> bool {
         self.compactor.forget_all();
-        self.store.drop_disk_reads() || self.workers.drop_oldest() || self.hot.drop_oldest()
+        self.store.drop_disk_reads(WORTH_DROPPING) || self.workers.drop_oldest() || self.hot.drop_oldest()
     }
 }

@@ -71,8 +71,9 @@ class Client:
             if error.kind != "needs_setup":
                 raise
             if self._transport.daemon.is_local:
-                run_program("setup", "--cache-only", template, shows_progress=True)
+                run_program("setup", "--cache-only", template, is_long=True)
             self._transport.call("POST", "/prepare", body, cancellable=True)
+            is_new = not self._exists(options.get("name"))
             [made] = self._context.make("/sandboxes", body, is_new)
         sandbox = Sandbox(self._context, made)
         return sandbox if is_new else sandbox._borrowed()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ipaddress
 import json
 import os
@@ -13,6 +14,7 @@ from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from ._errors import ForklingError
+from ._tasks import current_scope
 
 
 def variable(name: str) -> str | None:
@@ -59,7 +61,8 @@ def _is_alive(pid: int) -> bool:
     return True
 
 
-def run_program(*arguments: str, shows_progress: bool = False) -> str:
+def run_program(*arguments: str, is_long: bool = False) -> str:
+    """A long one shows its progress, and can be cancelled."""
     name = variable("FORKLING_PROGRAM") or "forkling"
     program = shutil.which(name)
     if program is None:
@@ -67,18 +70,22 @@ def run_program(*arguments: str, shows_progress: bool = False) -> str:
             f"cannot find the program {name}; put it on the PATH, name it in FORKLING_PROGRAM, "
             "or set FORKLING_URL and FORKLING_KEY to use another machine's daemon"
         )
-    ran = subprocess.run(
-        [program, *arguments],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=None if shows_progress else subprocess.PIPE,
-        text=True,
-        # So that Ctrl-C does not keep an interrupted program from reaching the daemon to clean up.
-        start_new_session=not shows_progress,
-    )
-    if ran.returncode != 0:
-        raise ForklingError((ran.stderr or f"`forkling {arguments[0]}` failed").strip())
-    return ran.stdout
+    with (
+        subprocess.Popen(
+            [program, *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=None if is_long else subprocess.PIPE,
+            text=True,
+            # So that Ctrl-C does not keep an interrupted program from reaching the daemon to clean up.
+            start_new_session=not is_long,
+        ) as process,
+        current_scope().waking(process.terminate) if is_long else contextlib.nullcontext(),
+    ):
+        stdout, stderr = process.communicate()
+        if process.returncode != 0:
+            raise ForklingError((stderr or f"`forkling {arguments[0]}` failed").strip())
+    return stdout
 
 
 class Daemon:

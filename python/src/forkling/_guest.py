@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, Literal, TypedDict, Unpack, cast
 
-from ._agent import DATA, END, STDERR, STDOUT, Conversation, Message, converse, parse, unexpected
+from ._agent import CHUNK, DATA, END, STDERR, STDOUT, Conversation, Message, converse, parse, unexpected
 from ._errors import CommandError, EvalError, ForklingError
 from ._http import Transport, cut
 from ._results import Completed, Execution, Result
@@ -70,8 +70,7 @@ class Output:
         return note + self._streams[kind].decode(errors="replace")
 
 
-def _follow(conversation: Conversation, offset: int) -> Completed:
-    output = Output()
+def _follow(conversation: Conversation, offset: int, output: Output) -> Completed:
     while True:
         kind, payload, message = conversation.frame()
         if output.add(kind, payload):
@@ -107,18 +106,23 @@ class Process:
     def __init__(self, transport: Transport, sandbox: str, pid: int) -> None:
         self._transport = transport
         self._sandbox = sandbox
+        self._output = Output()
         self.pid = pid
 
     def wait(self) -> Completed:
-        """Waits for its end. Of what it wrote before this call, the last 256 KiB are kept."""
+        """Waits for its end. Of what it writes while nobody waits, the last 256 KiB are kept."""
         request = {"type": "job", "action": "follow", "job": {"pid": self.pid}}
         with converse(self._transport, self._sandbox, request) as conversation:
-            return _follow(conversation, conversation.reply("joined")["offset"])
+            return _follow(conversation, conversation.reply("joined")["offset"], self._output)
 
     def kill(self, number: int = signal.SIGKILL) -> None:
         """Signals its process group. SIGKILL reaches all that it started."""
         request = {"type": "job", "action": "signal", "job": {"pid": self.pid}, "signal": int(number)}
         _perform(self._transport, self._sandbox, request)
+
+
+def _as_bytes(data: str | bytes) -> bytes:
+    return data.encode() if isinstance(data, str) else bytes(memoryview(data))
 
 
 def _start_request(command: str | Sequence[str], options: RunOptions, has_input: bool = False) -> Message:
@@ -142,6 +146,15 @@ def _start_request(command: str | Sequence[str], options: RunOptions, has_input:
         "base_env": {},
         "tag": secrets.token_hex(8),
     }
+
+
+def _ending_in_repr(code: str) -> str:
+    """IPython's own text for a value leaves out all but the first thousand items."""
+    tree = ast.parse(code)
+    if tree.body and isinstance(last := tree.body[-1], ast.Expr):
+        # As bytes, which every interpreter shows alike.
+        last.value = ast.BinOp(ast.Constant(b"%a"), ast.Mod(), ast.Tuple([last.value], ast.Load()))
+    return ast.unparse(tree)
 
 
 def _follow_cell(conversation: Conversation) -> tuple[Execution, str | None]:
@@ -177,18 +190,11 @@ class Guest:
         **options: Unpack[RunOptions],
     ) -> Completed:
         """Runs text with `sh -c`, or a list as it is. With `check`, a failure raises `CommandError`."""
-        request = _start_request(command, options, stdin is not None)
-        job = {"type": "job", "job": {"tag": request["tag"]}}
-        kill = {**job, "action": "signal", "signal": int(signal.SIGKILL)}
-        with (
-            _if_interrupted(lambda: _perform(self._transport, self.id, kill)),
-            converse(self._transport, self.id, request) as conversation,
-        ):
-            conversation.say({"offset": 0, "last": True})
-            conversation.reply("joined")
-            feeder = None if stdin is None else Task(lambda: self._feed(job, stdin))
+        data = None if stdin is None else _as_bytes(stdin)
+        with self._started(command, options, data is not None) as (conversation, pid):
+            feeder = None if data is None else Task(lambda: self._feed(pid, data))
             try:
-                completed = _follow(conversation, 0)
+                completed = _follow(conversation, 0, Output())
             finally:
                 if feeder:
                     feeder.scope.cancel()
@@ -196,24 +202,46 @@ class Guest:
             raise CommandError(repr(command if isinstance(command, str) else shlex.join(command)), completed)
         return completed
 
-    def _feed(self, job: Message, data: str | bytes) -> None:
-        data = data.encode() if isinstance(data, str) else data
+    @contextlib.contextmanager
+    def _started(
+        self, command: str | Sequence[str], options: RunOptions, has_input: bool = False
+    ) -> Iterator[tuple[Conversation, int]]:
+        """Gives the conversation that follows a new command, and its pid."""
+        request = _start_request(command, options, has_input)
+        kill = {
+            "type": "job",
+            "action": "signal",
+            "job": {"tag": request["tag"]},
+            "signal": int(signal.SIGKILL),
+        }
+        with (
+            _if_interrupted(lambda: _perform(self._transport, self.id, kill)),
+            converse(self._transport, self.id, request) as conversation,
+        ):
+            conversation.say({"offset": 0, "last": True})
+            yield conversation, conversation.reply("joined")["pid"]
+
+    def _feed(self, pid: int, data: bytes) -> None:
+        job = {"type": "job", "job": {"pid": pid}}
+        is_open = False
         try:
             with converse(self._transport, self.id, {**job, "action": "input"}) as conversation:
                 conversation.reply("joined")
-                for start in range(0, len(data), 64 << 10):
-                    conversation.send(DATA, data[start : start + (64 << 10)])
+                is_open = True
+                for start in range(0, len(data), CHUNK):
+                    conversation.send(DATA, data[start : start + CHUNK])
                     conversation.reply("done")
+            is_open = False
+            _perform(self._transport, self.id, {**job, "action": "close_input"})
         except ForklingError:
-            # The command need not read it all.
-            return
-        _perform(self._transport, self.id, {**job, "action": "close_input"})
+            # A command need not read all of its input, but must not wait for ever for any.
+            if not is_open:
+                Process(self._transport, self.id, pid).kill()
 
     def start(self, command: str | Sequence[str], **options: Unpack[RunOptions]) -> Process:
         """Starts a command, and leaves it running."""
-        with converse(self._transport, self.id, _start_request(command, options)) as conversation:
-            conversation.say({"offset": 0, "last": True})
-            return Process(self._transport, self.id, conversation.reply("joined")["pid"])
+        with self._started(command, options) as (_, pid):
+            return Process(self._transport, self.id, pid)
 
     def _evaluate(
         self, cell: Message, language: Language, timeout: float | None
@@ -255,14 +283,14 @@ class Guest:
 
     def value(self, code: str, *, timeout: float | None = None) -> Any:
         """Runs Python, and gives its last value, which must be made of numbers, text and containers."""
-        execution, text = self._evaluate({"code": code}, "python", timeout)
+        execution, quoted = self._evaluate({"code": _ending_in_repr(code)}, "python", timeout)
         if execution.error is not None:
             raise EvalError(execution)
-        if text in ("inf", "-inf", "nan"):
-            return float(text)
+        text = quoted
         try:
-            return None if text is None else ast.literal_eval(text)
-        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            text = ast.literal_eval(quoted or "b'None'").decode()
+            return float(text) if text in ("inf", "-inf", "nan") else ast.literal_eval(text)
+        except (ValueError, SyntaxError, TypeError, AttributeError, MemoryError, RecursionError):
             advice = "convert it in the guest, as with float() or .tolist(), or use eval()"
             raise ForklingError(f"{text!s:.200} is not a plain value, or is too long; {advice}") from None
 
@@ -286,7 +314,7 @@ class Guest:
     def write(self, path: str, data: str | bytes) -> None:
         """Makes or replaces a file, and the folders that it needs."""
         with self._files(path, type="upload", metadata={}) as conversation:
-            conversation.write(data.encode() if isinstance(data, str) else data)
+            conversation.write(_as_bytes(data))
             conversation.send(END)
             conversation.reply("details")
 

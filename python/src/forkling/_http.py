@@ -27,6 +27,7 @@ PATIENCE_SECONDS = 120
 # The daemon closes a connection after twice this.
 IDLE_SECONDS = 300
 MOST_IDLE = 64
+REPEATS = 4
 
 
 def path_of(reference: str, rest: str = "") -> str:
@@ -91,6 +92,7 @@ class Transport:
         self._headers = {"Forkling-Project": project} if project else {}
         self._idle: list[_Connection] = []
         self._has_connected = False
+        self._unreachable_since: float | None = None
         weakref.finalize(self, _close_all, self._idle)
 
     def _connect(self) -> _Connection:
@@ -98,19 +100,21 @@ class Transport:
             while not (connection := self._idle.pop()).is_usable():
                 connection.close()
             return connection
-        give_up = time.monotonic() + (PATIENCE_SECONDS if self._has_connected or self.daemon.is_local else 0)
+        patience = PATIENCE_SECONDS if self._has_connected or self.daemon.is_local else 0
         while True:
             address = self.daemon.address()
             try:
                 connection = _Connection(address)
             except OSError as error:
-                if isinstance(error, ssl.SSLCertVerificationError) or time.monotonic() >= give_up:
+                # All calls share the wait, or cleaning up would take that long for each thing.
+                since = self._unreachable_since = self._unreachable_since or time.monotonic()
+                if isinstance(error, ssl.SSLCertVerificationError) or time.monotonic() >= since + patience:
                     where = f"{address.host}:{address.port}"
                     raise Disconnected(f"cannot reach the daemon at {where}: {error}") from error
                 self.daemon.forget(address)
                 time.sleep(0.25)
             else:
-                self._has_connected = True
+                self._has_connected, self._unreachable_since = True, None
                 return connection
 
     def _exchange(
@@ -145,13 +149,21 @@ class Transport:
         self, method: str, path: str, body: bytes | None, headers: dict[str, str], cancellable: bool
     ) -> Any:
         give_up = time.monotonic() + PATIENCE_SECONDS
+        # A request that was cut off may have been carried out, so only those that can be are repeated.
+        repeats = REPEATS if method in ("GET", "DELETE") and self._has_connected else 0
         while True:
             try:
                 return self._exchange(method, path, body, headers, cancellable)
             except ForklingError as error:
-                if error.kind != "rate_limited" or time.monotonic() >= give_up:
+                repeats -= isinstance(error, Disconnected)
+                is_stopping = error.kind == "conflict" and str(error).endswith("the daemon is stopping")
+                may_repeat = isinstance(error, Disconnected) and repeats >= 0 and not self._unreachable_since
+                if (
+                    not (may_repeat or is_stopping or error.kind == "rate_limited")
+                    or time.monotonic() >= give_up
+                ):
                     raise
-            time.sleep(1)
+                time.sleep(1 if error.kind == "rate_limited" else 0.25)
 
     def call(self, method: str, path: str, body: object = None, *, cancellable: bool = False) -> Any:
         encoded = None if body is None else json.dumps(body, allow_nan=False).encode()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import json
 import os
@@ -62,12 +63,14 @@ class Journal:
             self._file.write(json.dumps(record).encode() + b"\n")
             self._file.flush()
 
-    def as_read_back(self, actions: list[Any]) -> list[Any]:
-        """So that actions have the same types before an interruption as after it."""
-        try:
-            return actions if self._file is None else list(json.loads(json.dumps(actions)))
-        except TypeError as error:
-            raise SearchError(f"with a journal, JSON must be able to hold the actions: {error}") from None
+    def check_holds(self, actions: list[Any]) -> None:
+        """Actions must be the same after an interruption as before it."""
+        with contextlib.suppress(TypeError, ValueError):
+            if self._file is None or json.loads(json.dumps(actions)) == actions:
+                return
+        raise SearchError(
+            f"with a journal, actions must be text, numbers, lists or dicts, not {actions!r:.200}"
+        )
 
     def sync(self) -> None:
         if self._file is not None:

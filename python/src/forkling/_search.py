@@ -21,7 +21,7 @@ from ._errors import Disconnected, ForklingError, NotFound, SearchError
 from ._journal import Journal, Record
 from ._progress import progress_bar
 from ._states import MAX_OUTPUT, Checkpoint, Sandbox, State
-from ._tasks import parallelism, run_all
+from ._tasks import parallelism, run_all, sleep
 
 log = logging.getLogger("forkling")
 Handle = TypeVar("Handle", covariant=True)
@@ -29,6 +29,8 @@ Handle = TypeVar("Handle", covariant=True)
 MOST_ACTIONS = 10_000
 # How often a step is tried that the daemon's end cuts short.
 ATTEMPTS = 4
+# How long a fork waits for room while no other step runs.
+ROOM_SECONDS = 5
 # The labels by which leftovers are found. A fork has the search's id, and a checkpoint its key too.
 WORKER, STEP = "search-worker", "search-step"
 
@@ -126,6 +128,8 @@ class Search:
         # Each node that has its checkpoint, with the number of its children that have theirs.
         self._alive: dict[Node, int] = {}
         self._unwanted: list[Node] = []
+        self._doomed: set[str] = set()
+        self._forks: set[Sandbox] = set()
         self.nodes: list[Node] = []
         self.best: Node | None = None
 
@@ -154,7 +158,14 @@ class Search:
         self.round_size: int = header["round"]
         self.root = Node(header["root"], None, None, -math.inf, "", None, 0, 0)
         if self._journal.records:
+            self._check_exists(self.root)
             self.sweep()
+
+    def _check_exists(self, node: Node) -> None:
+        try:
+            self._checkpoint(node).info()
+        except NotFound:
+            raise SearchError(f"the checkpoints of {self._journal.path} were removed; delete it") from None
 
     def _checkpoint(self, node: Node) -> Checkpoint:
         return Checkpoint(self._context, {"id": node.id})
@@ -183,7 +194,8 @@ class Search:
             actions = list(itertools.islice(found, most or MOST_ACTIONS + 1))
             if len(actions) > MOST_ACTIONS:
                 raise SearchError(f"`expand` may give at most {MOST_ACTIONS} actions")
-            return self._journal.as_read_back(actions)
+            self._journal.check_holds(actions)
+            return actions
 
         def note(node: Node, actions: list[Any]) -> None:
             self._actions[node._key] = actions
@@ -210,8 +222,11 @@ class Search:
             self._high = max(self._high, record.get("score", -math.inf))
             self._advance(f"best {self._high:g}")
 
-        self._run(lambda planned: self._take(*planned), affordable(), note)
-        return [self._add(key, move) for key, move in planned if key in self._steps]
+        try:
+            self._run(lambda planned: self._take(*planned), affordable(), note)
+        finally:
+            nodes = [self._add(key, move) for key, move in planned if key in self._steps]
+        return nodes
 
     def _add(self, key: int, move: Move) -> Node:
         (parent, action), record = move, self._steps[key]
@@ -231,28 +246,54 @@ class Search:
     def _take(self, key: int, move: Move) -> Record:
         for _ in range(ATTEMPTS - 1):
             with contextlib.suppress(Disconnected):
-                return self._attempt(key, move)
+                return self._attempt(key, move, is_last=False)
             # The daemon may have made a checkpoint whose id never arrived.
             for node in self._checkpoint(move[0]).tree():
                 if node.labels.get(STEP) == f"{self._id}.{key}":
                     self._context.remove(node.id)
-        return self._attempt(key, move)
+        return self._attempt(key, move, is_last=True)
 
-    def _attempt(self, key: int, move: Move) -> Record:
+    def _fork(self, parent: Node) -> Sandbox:
+        """Waits for room, which other steps will free."""
+        give_up = time.monotonic() + ROOM_SECONDS
+        while True:
+            taken = len(self._steps)
+            try:
+                fork = self._checkpoint(parent).fork(labels={WORKER: self._id, STEP: None, "action": None})
+            except ForklingError as error:
+                if error.kind not in ("quota", "exhausted") or time.monotonic() > give_up:
+                    raise
+                sleep(0.2)
+                if self._forks or len(self._steps) > taken:
+                    give_up = time.monotonic() + ROOM_SECONDS
+            else:
+                fork._own_labels = {WORKER: None}
+                return fork
+
+    @contextlib.contextmanager
+    def _counted(self, fork: Sandbox) -> Iterator[None]:
+        self._forks.add(fork)
+        try:
+            yield
+        finally:
+            self._forks.remove(fork)
+
+    def _attempt(self, key: int, move: Move, is_last: bool) -> Record:
         """Raises `Disconnected` if the failure is the daemon's and not the step's."""
         parent, action = move
-        with self._checkpoint(parent)._leased_fork({WORKER: self._id, STEP: None, "action": None}) as fork:
+        with self._fork(parent)._leased() as fork, self._counted(fork):
             try:
                 said = self._apply(fork, action)
                 output = "" if said is None else str(said)[-MAX_OUTPUT:]
-                labels = {WORKER: None, STEP: f"{self._id}.{key}", "action": f"{action!s:.200}"}
+                labels = {STEP: f"{self._id}.{key}", "action": f"{action!s:.200}"}
                 # Before the score, which may then do to the fork what it likes.
                 with fork.checkpoint(labels=labels, output=output) as checkpoint:
                     score = float(self._score(fork))
                     checkpoint.annotate(score=score)
                     return {"id": checkpoint._borrowed().id, "score": score, "output": output}
             except Exception as error:
-                _check_not_cut_off(fork, error)
+                if _was_cut_off(fork, error) and not is_last:
+                    raise Disconnected("the daemon ended during a step") from error
                 log.warning("the action %.200r failed: %.500r", action, error)
                 self._first_error = self._first_error or error
                 return {"error": f"{type(error).__name__}: {error}"[:MAX_OUTPUT]}
@@ -262,20 +303,20 @@ class Search:
         if not self._options.get("prune", True):
             return
         waiting = dict.fromkeys(node for node in [*self._unwanted, *nodes] if node in self._alive)
-        doomed = []
         for node in sorted(waiting, key=lambda node: -node.depth):
             if self._alive[node] == 0 and node is not self.best:
                 del self._alive[node], waiting[node]
                 if node.parent in self._alive:
                     self._alive[node.parent] -= 1
-                doomed.append(node.id)
+                self._doomed.add(node.id)
         self._unwanted = list(waiting)
-        if doomed:
+        if self._doomed:
             if self._is_spent(len(self._steps)):
                 # A later run with a larger budget would miss these.
                 self._journal.append({"done": True})
             self._journal.sync()
-            run_all(self._context.remove, doomed, self.round_size, lambda *_: None)
+            doomed = list(self._doomed)
+            run_all(self._context.remove, doomed, self.round_size, lambda gone, _: self._doomed.remove(gone))
 
     def sweep(self) -> None:
         """Removes the forks and checkpoints of steps that were cut short."""
@@ -287,14 +328,18 @@ class Search:
             if is_unfinished or (node.kind == "sandbox" and node.labels.get(WORKER) == self._id):
                 self._context.remove(node.id)
 
-    def abandon(self, start: State) -> None:
-        """Removes all that the search has made."""
+    def break_off(self, start: State, cause: BaseException) -> None:
+        """Keeps what the journal needs, or without one the best so far."""
+        if self._journal.path:
+            for reference in [self.root.id, *(record.get("id", "") for record in self._steps.values())]:
+                self._context.release(reference)
+        elif self.best is not None:
+            cause.add_note(f"The best so far is the checkpoint {self.best.id}, with {self.best.score:g}.")
         self.sweep()
-        pruned = {node.id for node in self.nodes if node not in self._alive}
-        made = [record["id"] for record in self._steps.values() if "id" in record]
-        for reference in [*reversed(made), self.root.id]:
-            if reference != start.id and reference not in pruned:
-                self._context.remove(reference)
+        if not self._journal.path:
+            self.drop(self.nodes)
+            if self.best is None and self.root.id != start.id:
+                self._context.remove(self.root.id)
 
     @contextlib.contextmanager
     def showing_progress(self, most_steps: int | None) -> Iterator[None]:
@@ -311,6 +356,8 @@ class Search:
                 f"every step failed, the first with {failures[0]}" if failures else "the search took no step"
             )
             raise SearchError(why) from self._first_error
+        if self._journal.records:
+            self._check_exists(self.best)
         self._journal.append({"done": True})
         self.drop(self.nodes)
         return Outcome(
@@ -318,13 +365,13 @@ class Search:
         )
 
 
-def _check_not_cut_off(fork: Sandbox, error: Exception) -> None:
+def _was_cut_off(fork: Sandbox, error: Exception) -> bool:
     try:
         state = fork.info()["state"]
     except NotFound:
-        state = "removed"
-    if state in ("interrupted", "paused", "removed"):
-        raise Disconnected(f"a step's sandbox was {state}") from error
+        return True
+    # It may also be paused because it was idle.
+    return bool(state == "interrupted" or (state == "paused" and isinstance(error, ForklingError)))
 
 
 def run_search(
@@ -344,11 +391,7 @@ def run_search(
                 algorithm(search)
             search.sweep()
             return search.finish()
-        except BaseException:
+        except BaseException as cause:
             with contextlib.suppress(ForklingError):
-                if journal.path:
-                    search.sweep()
-                elif options.get("prune", True):
-                    # Nobody can go on, so nothing that it made has a use.
-                    search.abandon(start)
+                search.break_off(start, cause)
             raise

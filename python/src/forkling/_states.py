@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Protocol, Self, TypedDict, TypeVar, Unpack
 
 from ._diff import Diff, DiffOptions
-from ._errors import Disconnected, NotFound
+from ._errors import NotFound
 from ._guest import Guest
 from ._http import Transport, path_of
 from ._progress import progress_bar
@@ -112,10 +112,7 @@ class Context:
 
     def remove(self, reference: str) -> None:
         with contextlib.suppress(NotFound):
-            try:
-                self.transport.call("DELETE", path_of(reference))
-            except Disconnected:
-                self.transport.call("DELETE", path_of(reference))
+            self.transport.call("DELETE", path_of(reference))
         self.release(reference)
 
 
@@ -126,6 +123,8 @@ class State:
         self._context = context
         self._transport = context.transport
         self._is_kept = False
+        # The labels that what is made from it is not to inherit.
+        self._own_labels: dict[str, str | None] = {}
         self.id: str = described["id"]
         self.name: str | None = described.get("name")
 
@@ -169,19 +168,19 @@ class State:
 
     def forks(self, count: int, *, labels: Mapping[str, str | None] | None = None) -> list[Sandbox]:
         """Starts several copies of one instant. All start or none does."""
-        made = self._context.make(path_of(self.id, "/fork"), {"count": count, "labels": dict(labels or {})})
+        body = {"count": count, "labels": {**self._own_labels, **(labels or {})}}
+        made = self._context.make(path_of(self.id, "/fork"), body)
         return [Sandbox(self._context, each) for each in made]
 
     @contextlib.contextmanager
-    def _leased_fork(self, labels: Mapping[str, str | None] | None = None) -> Iterator[Sandbox]:
-        """A fork that the daemon removes even if this process is killed."""
-        fork = self.fork(labels=labels)
+    def _leased(self) -> Iterator[Self]:
+        """Removes it at the end. The daemon does so if this process is killed."""
         with contextlib.ExitStack() as lease:
             try:
-                lease.enter_context(self._transport.tunnel(path_of(fork.id, "/lease")))
-                yield fork
+                lease.enter_context(self._transport.tunnel(path_of(self.id, "/lease")))
+                yield self
             finally:
-                fork.remove()
+                self.remove()
 
     def annotate(self, **changes: Unpack[Annotations]) -> None:
         """Changes its labels, its score or its output, durably."""
@@ -222,7 +221,7 @@ class State:
         def attempt(numbered: tuple[int, Item]) -> Branch[Item, T]:
             item = numbered[1]
             try:
-                with source._leased_fork() as fork:
+                with source.fork()._leased() as fork:
                     return Branch(item, function(fork, item))
             except Exception as error:
                 return Branch(item, error=error)
@@ -266,6 +265,7 @@ class Sandbox(State, Guest):
         self, name: str | None = None, *, wait: bool = False, **annotations: Unpack[Annotations]
     ) -> Checkpoint:
         """Keeps its present state. With `wait`, this returns only once that would survive a crash."""
+        annotations["labels"] = {**self._own_labels, **annotations.get("labels", {})}
         body = {"name": name, "wait": wait, "annotations": annotations_of(annotations)}
         return Checkpoint(self._context, self._context.make(path_of(self.id, "/checkpoint"), body)[0])
 
@@ -273,5 +273,5 @@ class Sandbox(State, Guest):
         """Replaces its memory, processes and files with a checkpoint's."""
         self._transport.call("POST", path_of(self.id, "/rollback"), {"checkpoint": id_of(checkpoint)})
 
-    def _instant(self) -> Checkpoint:
-        return self.checkpoint()
+    def _instant(self) -> contextlib.AbstractContextManager[State]:
+        return self.checkpoint()._leased()

@@ -60,6 +60,14 @@ def current_scope() -> Scope:
     return _scope.get()
 
 
+def sleep(seconds: float) -> None:
+    """Raises `Cancelled` as soon as the scope is."""
+    woken = threading.Event()
+    with current_scope().waking(woken.set):
+        if woken.wait(seconds):
+            raise Cancelled
+
+
 class Task(Generic[T]):
     """Runs `work` on a thread and in a scope of its own."""
 

@@ -197,7 +197,7 @@ class Sandbox(State[_states.Sandbox]):
         return await _call(lambda: self.blocking.run(command, check=check, stdin=stdin, **options))
 
     async def start(self, command: str | Sequence[str], **options: Unpack[RunOptions]) -> Process:
-        return Process(await _call(lambda: self.blocking.start(command, **options)))
+        return Process(await _call(lambda: self.blocking.start(command, **options), _guest.Process.kill))
 
     async def eval(
         self, code: str, *, check: bool = True, language: Language = "python", timeout: float | None = None

@@ -56,7 +56,7 @@ class SandboxEnv(gymnasium.Env[Observation, Action], abc.ABC):
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Observation, Info]:
         super().reset(seed=seed)
         if self._sandbox is None:
-            self._sandbox = self._owned.enter_context(self.start._leased_fork())
+            self._sandbox = self._owned.enter_context(self.start.fork()._leased())
         else:
             self._sandbox.rollback(self.start)
         self._steps = 0

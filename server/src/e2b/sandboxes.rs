@@ -64,6 +64,7 @@ async fn with_sandbox<T: Send + 'static>(
 /// Until the deadline is set, counting from when the guest is ready, a distant one stands in. A crash in
 /// between then leaves no sandbox for ever.
 fn provisional(mut settings: Settings, seconds: Option<u64>) -> Settings {
+    (settings.score, settings.output) = (None, None);
     settings.lifetime.time_out_in(timeout(seconds).saturating_add(Duration::from_secs(3600)));
     settings
 }

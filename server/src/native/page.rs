@@ -99,7 +99,7 @@ pub async fn caller(daemon: Daemon) -> Json<KeyInfo> {
     Json(KeyInfo::clone(&daemon.caller))
 }
 
-/// The same as `/agent`, in the binary messages of a WebSocket.
+/// The same as `/agent`, in the binary messages of a WebSocket. It resumes only a sandbox that has an idle time.
 ///
 /// A browser offers the protocols `forkling`, `key.KEY` with the key in base64url, and if need be `project.NAME`.
 #[utoipa::path(get, path = "/agent/websocket", responses((status = 101)))]
@@ -116,7 +116,9 @@ pub async fn agent(
             return Err(Error::new(ErrorKind::Invalid, rejection.body_text()).into());
         }
     };
-    let guest = into_async(daemon.in_turn(&sandbox, Lane::Change, Engine::connect).await?)?;
+    let guest = into_async(
+        daemon.in_turn(&sandbox, Lane::Change, |engine, id| engine.connect_with(id, false)).await?,
+    )?;
     Ok(upgrade.on_upgrade(async move |client| {
         relay(client, guest).await;
         drop(permit);

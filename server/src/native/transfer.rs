@@ -139,11 +139,15 @@ pub async fn console(daemon: Daemon, Path(sandbox): Path<String>, request: Reque
 
 /// With `Upgrade: forkling`, a stream that carries nothing.
 ///
-/// When it closes the sandbox is removed, so a client that is killed leaves none behind.
+/// When it closes the sandbox or checkpoint is removed, so a client that is killed leaves none behind.
 #[utoipa::path(get, path = "/lease", responses((status = 101)))]
 pub async fn lease(daemon: Daemon, Path(sandbox): Path<String>, request: Request) -> Answer<Response> {
     let upgrade = upgrade_of(request)?;
-    let id = daemon.in_turn(&sandbox, Lane::Inspect, Engine::inspect).await?.id;
+    let find = |engine: &Engine, reference: &str| match engine.kept_checkpoint(reference) {
+        Some(checkpoint) => Ok(checkpoint.id),
+        None => Ok(engine.inspect(reference)?.id.to_string()),
+    };
+    let id = daemon.in_turn(&sandbox, Lane::Inspect, find).await?;
     Ok(switch(upgrade, async move |client| {
         if let Some(mut client) = client {
             let _ = copy(&mut client, &mut sink()).await;

@@ -175,6 +175,9 @@ fn a_checkpoints_score_reaches_the_other_daemon_whenever_it_changes() {
     assert_eq!(score(&b), Some(1.0));
     b.forkling.ok(&["set", "noted", "--score", "2"]);
     eventually("the first daemon saw the change", || score(&a) == Some(2.0));
-    a.forkling.ok(&["set", "noted", "--score", "off"]);
-    eventually("the second saw the next", || score(&b).is_none());
+    let (witness, id) = (Machine::on(&s3, "scores-c", &[]), a.checkpoints().unwrap().remove(0).id);
+    a.forkling.ok(&["set", &id, "--score", "3"]);
+    eventually("the bucket had the next", || score(&witness) == Some(3.0));
+    b.forkling.ok(&["set", &id, "--label", "by=b"]);
+    assert_eq!(score(&b), Some(3.0));
 }

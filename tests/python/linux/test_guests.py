@@ -28,7 +28,7 @@ def test_commands_code_and_files_follow_forks_and_rollbacks(sandbox, tmp_path):
     with pytest.raises(forkling.CommandError, match="timed out"):
         sandbox.run(["sleep", "99"], timeout=0.5)
     execution = sandbox.eval("import os; x = [1]; print('said'); os.environ['GIVEN']")
-    assert (execution.stdout, execution.text) == ("said\n", "'at the start'")
+    assert (execution.stdout, execution.text) == ("said\n", "at the start")
     with pytest.raises(forkling.EvalError, match="KeyboardInterrupt"):
         sandbox.eval("while True: pass", timeout=1)
     with pytest.raises(forkling.ForklingError, match="not a plain value"):
@@ -112,7 +112,9 @@ def test_a_relative_patch_applies_as_it_is_and_the_best_fork_is_kept(sandbox, cl
 @pytest.mark.slow
 def test_a_notebook_shows_plots_and_keeps_a_guests_html_in_a_frame(client):
     code = "import pandas; df = pandas.DataFrame({'a': [1, 4]}); display(df); df.plot();"
-    table, plot = (execution := client.create().eval(code)).results
+    sandbox = client.create()
+    assert sandbox.value("['é', *range(5000)]") == ["é", *range(5000)]
+    table, plot = (execution := sandbox.eval(code)).results
     assert table.formats["data"] == {"a": [1, 4]} and plot.png.startswith(b"\x89PNG")
     page = DisplayFormatter().format(execution)[0]["text/html"]
     assert "<iframe sandbox" in page and "<table" not in page and 'src="data:image/png' in page
@@ -180,7 +182,7 @@ def test_the_examples_find_their_answers(client):
     assert added == ["ordered = sorted(values)", "return (ordered[middle - 1] + ordered[middle]) / 2"], said
     assert len(source.splitlines()) < 40
 
-    said = subprocess.check_output([sys.executable, EXAMPLES / "beam.py"], text=True)
+    said = subprocess.check_output([sys.executable, EXAMPLES / "beam.py", "2"], text=True)
     print(said)
     assert re.search(r"forking: +[\d.]+ s.*\nreplaying: +[\d.]+ s", said) and "the same scores" in said
     assert len(client.tree()) == before

@@ -12,8 +12,9 @@ const attempt = async (work) => { try { await work(); return "got in" } catch { 
 Promise.all([
   attempt(() => parent.sessionStorage.session),
   attempt(() => fetch("DAEMON/forkling/v1/sandboxes").then((answer) => answer.text())),
+  attempt(() => sessionStorage.session.length),
   attempt(() => { top.location = "about:blank" }),
-]).then((outcomes) => { document.body.textContent = [...outcomes, sessionStorage.length] })
+]).then((outcomes) => { document.body.textContent = outcomes })
 </script>"""
 
 
@@ -90,7 +91,7 @@ def test_one_sandbox_has_a_terminal_a_cell_files_processes_and_previews(
 
     go(page, "Previews")
     button(page, "Port 8123").click()
-    expect(page.frame_locator("iframe").locator("body")).to_have_text("refused,refused,refused,0")
+    expect(page.frame_locator("iframe").locator("body")).to_have_text("refused,refused,refused,refused")
     page.set_viewport_size({"width": 375, "height": 700})
     look(page, "preview-phone")
 

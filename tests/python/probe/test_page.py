@@ -214,6 +214,7 @@ def test_it_needs_a_key_and_obeys_its_project_and_role(open_page, sandbox, cli, 
 def test_a_lost_connection_shows_and_mends(open_page, sandbox, cli, kill_daemon, look):
     page, asked = open_page(), []
     page.on("request", lambda request: asked.append(request.url))
+    expect(rows(page, "Sandboxes")).to_have_count(1)
     page.reload()
     expect(rows(page, "Sandboxes")).to_contain_text(["running"])
     kill_daemon()

@@ -83,6 +83,28 @@ def test_budgets_end_it(client, sandbox):
     assert [node.action for node in found.nodes] == [0, 2] and client.sandboxes() == [sandbox]
 
 
+def test_an_error_in_expand_keeps_the_best_and_what_the_user_made(client, sandbox):
+    own = []
+
+    def apply(fork, digit):
+        own.append(fork.fork().id)
+        return task["apply"](fork, digit)
+
+    with pytest.raises(ZeroDivisionError) as raised:
+        forkling.beam_search(
+            sandbox, lambda node: [1, 2 // (1 - node.depth)], task["score"], apply=apply, width=2, depth=3
+        )
+    best = client.tree().best
+    assert best.score == 1 and best.id in raised.value.__notes__[0] and len(client.checkpoints()) == 2
+    assert {each.id for each in client.sandboxes()} == {sandbox.id, *own}
+
+
+def test_steps_wait_for_room_in_a_quota(cli):
+    cli("project", "create", "small", "--running", "2")
+    start = forkling.Client(project="small").create("probe", memory_mib=128)
+    assert search("beam_search", start, parallel=4).best.path == ANSWERS["beam_search"]
+
+
 def test_a_search_that_cannot_work_says_why_and_leaves_nothing(client, sandbox, tmp_path):
     with pytest.raises(forkling.SearchError, match=r"every step failed.*ZeroDivisionError"):
         search("beam_search", sandbox, lambda fork, digit: 1 / 0)

@@ -92,6 +92,14 @@ def test_ctrl_c_leaves_nothing(client, work, eventually):
     assert program.returncode == -signal.SIGINT and not client.tree()
 
 
+def test_a_killed_map_leaves_only_its_source(client, sandbox, eventually):
+    code = (
+        "import forkling, os; forkling.Client().sandbox('start').map(lambda *_: os.kill(os.getpid(), 9), [1])"
+    )
+    assert subprocess.call([sys.executable, "-c", code]) == -signal.SIGKILL
+    eventually(lambda: len(client.tree()) == 1)
+
+
 async def test_the_asyncio_form_has_every_call_and_cleans_up_when_cancelled():
     for name in aio.__all__:
         ours, theirs = getattr(aio, name), getattr(forkling, name)
@@ -160,6 +168,10 @@ def test_labels_and_scores_are_filtered_shown_and_durable(client, sandbox, cli, 
         == len(json.loads(cli("tree", "-l", "side=left", "--json")))
     )
     assert cli("tree", "--best", "1").splitlines()[-1].split()[-2:] == ["4", r"action=<b>\u{1b}"]
+    sandbox.annotate(score=14 / 15)
+    assert client.tree().nodes[0].score == 14 / 15
+    sandbox.rollback(first)
+    assert client.tree().nodes[0].score is None
     tree = client.tree()
     assert tree.best.name == "first" and r"score 4  <b>\x1b" in repr(tree)
     assert "&lt;b&gt;" in tree._repr_html_() and tree._repr_html_().count("<rect") == 4

@@ -40,7 +40,7 @@ export class Conversation {
   }
 
   static async open(sandbox: string, request: Message, signal?: AbortSignal): Promise<Conversation> {
-    // A connection would resume a sandbox that someone has just paused.
+    // A connection would wake a sandbox that sleeps.
     if ((await get<Sandbox>(at(sandbox), signal)).state !== "running") throw ended();
     const { key = "", project } = session.value ?? {};
     const encoded = btoa(key).replaceAll("+", "-").replaceAll("/", "_").replaceAll("=", "");

@@ -8,10 +8,10 @@ import { messageOf, Refusal } from "../api";
 import { sleep } from "../live";
 import { Conversation, type Message, perform, ROOT, STDERR, STDOUT } from "./agent";
 
-/** Each tab has a shell of its own. */
-function ownTag(): string {
-  const tag = sessionStorage.getItem("terminal") ?? `page-${Math.random().toString(36).slice(2)}`;
-  sessionStorage.setItem("terminal", tag);
+/** Each tab has a shell of its own in each sandbox. */
+function ownTag(sandbox: string): string {
+  const tag = sessionStorage.getItem(`terminal-${sandbox}`) ?? `page-${Math.random().toString(36).slice(2)}`;
+  sessionStorage.setItem(`terminal-${sandbox}`, tag);
   return tag;
 }
 
@@ -33,7 +33,7 @@ async function attach(
   signal: AbortSignal,
   onReady: () => void,
 ): Promise<void> {
-  const job = { tag: ownTag() };
+  const job = { tag: ownTag(sandbox) };
   const command = { user: ROOT, stdin: true, terminal: sizeOf(terminal) };
   const isFresh = terminal.buffer.active.cursorX === 0 && terminal.buffer.active.cursorY === 0;
   let wasRunning = true;
@@ -59,7 +59,7 @@ async function attach(
   try {
     for (let offset = Number(joined.offset); ; ) {
       const { kind, payload, message } = await output.frame();
-      if (message.type === "exited") return sessionStorage.removeItem("terminal");
+      if (message.type === "exited") return sessionStorage.removeItem(`terminal-${sandbox}`);
       if (kind !== STDOUT && kind !== STDERR) continue;
       // The receipt waits for the screen, which slows a flood down.
       await new Promise<void>((written) => terminal.write(payload, written));

@@ -1,6 +1,6 @@
 // What differs between two nodes.
 
-import { useState } from "preact/hooks";
+import { useEffect, useRef, useState } from "preact/hooks";
 import { at, call } from "../api";
 import { counted, titleOf } from "../format";
 import { useLoad } from "../live";
@@ -44,8 +44,13 @@ export function Comparison({ from, to }: { from: TreeNode; to: TreeNode }) {
   const load = (signal: AbortSignal): Promise<Diff> =>
     call("POST", at(from.id, `/diff/${to.id}`), options, signal);
   const loaded = useLoad(JSON.stringify([from.id, to.id, options]), load, { live: false });
+  const section = useRef<HTMLElement>(null);
+  // It appears below the tree, where it would be missed.
+  useEffect(() => {
+    section.current?.scrollIntoView({ block: "nearest" });
+  }, []);
   return (
-    <section aria-label="Comparison">
+    <section ref={section} aria-label="Comparison">
       <form
         class="row title"
         onSubmit={(event) => {
