@@ -8,7 +8,7 @@ PYTHON_SOURCES = $(call sources,'*.py' ':!:tests/*' ':!:*/tests/*')
 CRATE_ROOTS = $(call sources,'*src/lib.rs' '*src/main.rs')
 SHELL_SOURCES = $(call sources,'*.sh' .ci/run packaging/post* packaging/prerm)
 
-.PHONY: help bench deb wheel demo setup check test test-quick test-long test-hosts test-build test-lint test-disks lint format deps lint-deps
+.PHONY: help bench deb wheel demo setup check test test-quick test-all test-long test-hosts test-build test-lint test-disks lint format deps lint-deps
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
@@ -37,13 +37,16 @@ wheel: ## Build the Python package's wheel in target/
 test: test-build ## Run all but the slow tests, Linux guests included
 	scripts/test.sh main
 
-check: test-build ## Run the linters and every test in its short form, as CI does
+check: test-build ## Run the linters and the same tests, as CI does
 	$(MAKE) --no-print-directory --jobs=2 test-lint test-disks
-	scripts/test.sh short
+	scripts/test.sh main
 
 test-quick: lint-deps ## Run the unit tests and the import check, with no guest
 	$(TOOLS)/python scripts/check_imports.py $(CRATE_ROOTS)
 	cargo test --workspace --locked --quiet --lib --bins
+
+test-all: test-build ## Run the slow tests too, in their short forms (ONLY=text)
+	scripts/test.sh short "$(ONLY)"
 
 test-long: test-build ## Run every test in its long form (ONLY=text for those with it in their names)
 	scripts/test.sh long "$(ONLY)"

@@ -52,6 +52,6 @@ run --doc || status=$?
 wait "$linux" || status=$?
 cat "$log"
 if [ "$1" != long ]; then
-    echo "\`make check\` also runs the tests marked as slow, and \`make test-long\` those counted as filtered out."
+    echo "\`make test-all\` also runs the tests marked as slow, and \`make test-long\` those counted as filtered out."
 fi
 exit "$status"

@@ -1,7 +1,7 @@
 //! How much work a test does.
 //!
-//! `make check` runs the short form of each test, and `make test-long` the long form. A test that has no short
-//! form goes in a module named `long`, which `make check` leaves out. `make test` also leaves out those with
+//! `make test-all` runs the short form of each test, and `make test-long` the long form. A test that has no short
+//! form goes in a module named `long`, which `make test-all` leaves out. `make test` also leaves out those with
 //! `#[ignore = "slow"]`.
 
 use std::sync::LazyLock;

@@ -47,6 +47,7 @@ fn commands_have_streams_users_and_exit_codes() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn output_is_streamed_and_signals_are_passed_on_also_through_a_fork() {
     let _share = share();
     let sandbox = Sandbox::base();
@@ -62,6 +63,7 @@ fn output_is_streamed_and_signals_are_passed_on_also_through_a_fork() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_kill_ends_all_that_the_command_started_and_nothing_else() {
     let _share = share();
     let sandbox = Sandbox::base();
@@ -136,6 +138,7 @@ fn the_base_template_has_what_ordinary_programs_need() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn run_leaves_no_sandbox_even_when_it_is_killed() {
     let _alone = alone();
     assert_eq!(FORKLING.run(&["run", "-t", "base", "--", "sh", "-c", "exit 4"]).code, 4);

@@ -179,6 +179,7 @@ fn a_hostile_archive_touches_nothing_on_the_host() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_build_whose_guest_panics_keeps_its_console() {
     let _daemon = share();
     let dockerfile = b"FROM scratch\nADD root.tar /\n\

@@ -106,7 +106,8 @@ def write():
 writer = threading.Thread(target=write)
 writer.start()",
     );
-    let written = || sandbox.sh("wc -l </work/count").parse::<usize>().unwrap();
+    // A program that read the file might never catch up with its end.
+    let written = || sandbox.sh("stat -c %s /work/count").parse::<usize>().unwrap();
     for _ in 0..3 {
         let before = written();
         sandbox.pause();

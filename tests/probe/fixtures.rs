@@ -36,7 +36,6 @@ fn check_whole(forkling: &Forkling) {
 }
 
 #[test]
-#[ignore = "slow"]
 fn the_homes_buckets_and_exports_of_every_released_format_open_whole() {
     let fixtures =
         Vec::from_iter(fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures")).unwrap());

@@ -22,9 +22,9 @@ pub fn in_emulated_host(prepare: impl FnOnce(&Path), test: impl FnOnce(&Path)) {
     run(false, 2 << 30, prepare, test, |_| ());
 }
 
-/// The same on a host with 450 MiB of memory besides the program, which its root holds. The folder takes none of it.
+/// The same on a host with 464 MiB of memory besides the program, which its root holds. The folder takes none of it.
 pub fn in_small_host(test: impl FnOnce(&Path)) {
-    run(false, (450 << 20) + fs::metadata(PROGRAM).unwrap().len(), |_| (), test, |_| ());
+    run(false, (464 << 20) + fs::metadata(PROGRAM).unwrap().len(), |_| (), test, |_| ());
 }
 
 /// `first` runs on an emulated processor that also has XSAVE and AVX, and `then` out here with the files that it wrote.

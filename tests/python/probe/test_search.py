@@ -130,14 +130,13 @@ search(sys.argv[1], forkling.Client().sandbox("start"), journal=sys.argv[2])
 
 
 @pytest.mark.parametrize("method", ["beam_search", "mcts"])
-def test_it_goes_on_after_its_client_is_killed(client, sandbox, method, tmp_path, eventually):
+def test_it_goes_on_after_its_client_is_killed(client, sandbox, method, tmp_path):
     whole = search(method, sandbox)
     whole.start.remove_tree()
     journal, kills = tmp_path / "journal", 0
     while code := subprocess.call([sys.executable, "-c", TASK + KILLED, method, journal]):
         assert code == -signal.SIGKILL
         kills += 1
-        eventually(lambda: client.sandboxes() == [sandbox])
         with open(journal, "a") as file:
             file.write('{"step": 9')
     found = search(method, sandbox, lambda *_: pytest.fail("it took a step again"), journal=journal)

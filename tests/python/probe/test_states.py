@@ -72,7 +72,9 @@ def test_map_is_bounded_and_survives_a_failed_branch(client, sandbox, capsys):
 
 
 FORKING = """
-import forkling, threading
+import forkling, signal
+# A shell that runs the tests in the background has them ignore it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 with forkling.scratch() as client:
     sandbox = client.create("probe", memory_mib=128)
     def work(fork, item):
@@ -126,6 +128,7 @@ async def test_the_asyncio_form_has_every_call_and_cleans_up_when_cancelled():
         await asyncio.sleep(0)
         for task in (mapping, forking):
             task.cancel()
+        for task in (mapping, forking):
             with pytest.raises(asyncio.CancelledError):
                 await task
         assert ended == ["running"] * 2 and len(await client.tree()) == 1
