@@ -50,7 +50,7 @@ def kill_daemon(cli):
 def browser():
     program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     assert program, "the page's tests need Chromium"
-    expect.set_options(timeout=int(os.environ.get("PW", 120_000)))
+    expect.set_options(timeout=120_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=BROWSER_FLAGS)
 
@@ -62,7 +62,7 @@ def open_page(browser, cli):
 
     def open_page(link=None, **options):
         page = browser.new_page(**{"viewport": {"width": 1280, "height": 800}, **options})
-        page.set_default_timeout(int(os.environ.get("PW", 120_000)))
+        page.set_default_timeout(120_000)
         page.on("pageerror", lambda error: faults.append(str(error)))
         page.on("console", lambda said: "Content Security Policy" in said.text and faults.append(said.text))
         page.goto(link or cli("ui", "--print"))
