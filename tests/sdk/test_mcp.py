@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import json
 import os
 import re
 
@@ -202,7 +203,7 @@ async def test_relative_paths_start_where_commands_run():
 
 
 @pytest.mark.slow
-async def test_a_cancelled_call_stops():
+async def test_a_cancelled_call_stops(forkling):
     async with connect() as (client, call):
         [sandbox] = await call("create", template="base")
         at = {"sandbox": sandbox}
@@ -225,4 +226,15 @@ async def test_a_cancelled_call_stops():
         evaluating.cancel()
         # Cells run in turn, so this one needs the other to have ended.
         assert await call("evaluate", **at, code="6 * 7") == ["42"]
+
+        async def wait_for_nodes(count):
+            while len(json.loads(forkling("tree", sandbox, "--json"))) != count:
+                await asyncio.sleep(0.2)
+
+        trying = asyncio.create_task(
+            client.call_tool("each", {"source": sandbox, "commands": ["sleep 7003"]})
+        )
+        await wait_for_nodes(3)
+        trying.cancel()
+        await wait_for_nodes(1)
         await call("remove", target=sandbox)

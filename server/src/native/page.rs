@@ -68,7 +68,7 @@ pub(crate) fn routes() -> OpenApiRouter<Daemon> {
 }
 
 /// Makes a ticket, which gives one browser the caller's key and project within five minutes.
-#[utoipa::path(post, path = "/tickets", responses((status = 200, body = String)))]
+#[utoipa::path(post, path = "/tickets", responses((status = 200, body = String, content_type = "application/json")))]
 pub async fn ticket(daemon: Daemon, headers: HeaderMap) -> Json<String> {
     let key = String::from_utf8_lossy(&offered_key(&headers).unwrap_or_default()).into_owned();
     Json(daemon.tickets.issue(Session { key, project: daemon.engine.project().to_string() }))

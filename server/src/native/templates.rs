@@ -96,7 +96,7 @@ pub async fn builds(daemon: Daemon) -> Answer<Json<Vec<BuildSummary>>> {
 }
 
 /// The first 4 MiB of a build's log.
-#[utoipa::path(get, path = "/builds/{id}", responses((status = 200, body = String)))]
+#[utoipa::path(get, path = "/builds/{id}", responses((status = 200, body = String, content_type = "application/json")))]
 pub async fn log(daemon: Daemon, Path(id): Path<String>) -> Answer<Json<String>> {
     let own = daemon.clone();
     Ok(Json(daemon.call(move |_| own.build_log(&id)).await?))
