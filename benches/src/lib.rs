@@ -29,7 +29,7 @@ mod volume_rows;
 
 use anyhow::{Context, Result};
 pub use clock::Clock;
-pub use linux::search::PYTHON;
+pub use linux::search::{PYTHON, SEARCH_ROW};
 pub use minio::Minio;
 pub use network_rows::base_guest;
 pub use plot::plot;
@@ -49,8 +49,6 @@ pub enum Guest {
 
 /// The one row that needs a bucket.
 pub const REMOTE_ROW: &str = "resume-remote";
-
-pub use linux::search::SEARCH_ROW;
 
 /// The rows that run [`base_guest`].
 pub const BASE_ROWS: [&str; 2] = ["network", "volume"];

@@ -19,7 +19,7 @@ use crate::row::percentiles;
 use crate::subject::Blueprint;
 use crate::{Bench, Row};
 
-const WITH_DATAFRAME: &str = "a dataframe loaded";
+pub(super) const WITH_DATAFRAME: &str = "a dataframe loaded";
 const CYCLE_ROUNDS: usize = 20;
 const SYNCS: u64 = 50;
 /// By then every quiet guest has begun its recovery point, which takes memory of its own for a while.

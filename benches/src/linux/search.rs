@@ -9,7 +9,7 @@ use include_dir::{Dir, include_dir};
 use super::forkling::Forkling;
 use super::host::HostWatch;
 use super::python::{STEP, with_dataframe};
-use super::rows::python;
+use super::rows::{WITH_DATAFRAME, python};
 use crate::row::percentiles;
 use crate::{Bench, Clock, Row};
 
@@ -20,7 +20,7 @@ pub const PYTHON: &str = "/usr/bin/python3";
 static PACKAGE: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/../python/src/forkling");
 
 pub fn search(bench: &Bench) -> Result<Vec<Row>> {
-    let guest = python(bench, "a dataframe loaded", false);
+    let guest = python(bench, WITH_DATAFRAME, false);
     let mut forkling = Forkling::start(bench, &guest, &[], &mut HostWatch::new()?)?;
     let sandbox = with_dataframe(&mut forkling)?;
     let folder = tempfile::tempdir_in(&bench.scratch)?;

@@ -146,7 +146,7 @@ impl Sandboxes {
             }
             change.name_kept(checkpoint.record().checkpoint.id, project, name)
         })?;
-        // A record never changes, so the named one takes this one's place.
+        // A record's name never changes, so the named one takes this one's place.
         *stage = Stage::Removed;
         let record =
             CheckpointRecord { name: Some(name.to_owned()), ..CheckpointRecord::clone(&checkpoint.record()) };

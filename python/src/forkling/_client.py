@@ -10,7 +10,7 @@ from typing import Any, Unpack
 from urllib.parse import urlencode
 
 from ._daemon import Daemon, run_program, variable
-from ._errors import ForklingError
+from ._errors import ForklingError, check_options
 from ._http import Transport, path_of
 from ._states import Checkpoint, Context, CreateOptions, Reference, Sandbox, id_of
 from ._tree import Tree, TreeFilter, label_query, tree_query
@@ -19,8 +19,7 @@ DEFAULT_TEMPLATE = "code-interpreter-v1"
 
 
 def _create_body(template: str, options: CreateOptions) -> dict[str, Any]:
-    if unknown := set(options) - set(CreateOptions.__annotations__):
-        raise TypeError(f"a sandbox has no option {unknown.pop()!r}")
+    check_options(options, CreateOptions, "a sandbox")
 
     def scaled(value: float | None, factor: int) -> int | None:
         return None if value is None else round(value * factor)

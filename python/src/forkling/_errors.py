@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -47,3 +48,9 @@ class EvalError(ForklingError):
 
 def refusal(message: str, kind: str) -> ForklingError:
     return (NotFound if kind == "not_found" else ForklingError)(message, kind)
+
+
+def check_options(given: Iterable[str], known: type, subject: str) -> None:
+    """Refuses a keyword argument that the TypedDict `known` lacks, since Python does not."""
+    if unknown := set(given) - set(known.__annotations__):
+        raise TypeError(f"{subject} has no option {unknown.pop()!r}")

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import IO, Any, Literal, TypedDict, Unpack, cast
 
 from ._agent import CHUNK, DATA, END, STDERR, STDOUT, Conversation, Message, converse, parse, unexpected
-from ._errors import CommandError, EvalError, ForklingError
+from ._errors import CommandError, EvalError, ForklingError, check_options
 from ._http import Transport, cut
 from ._results import Completed, Execution, Result
 from ._tasks import Task
@@ -126,8 +126,7 @@ def _as_bytes(data: str | bytes) -> bytes:
 
 
 def _start_request(command: str | Sequence[str], options: RunOptions, has_input: bool = False) -> Message:
-    if unknown := set(options) - set(RunOptions.__annotations__):
-        raise TypeError(f"a command has no option {unknown.pop()!r}")
+    check_options(options, RunOptions, "a command")
     timeout = options.get("timeout")
     if not command or (timeout is not None and timeout <= 0):
         raise ValueError("the timeout must be more than 0" if command else "the command is empty")

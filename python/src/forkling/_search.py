@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypedDict, TypeVar
 
-from ._errors import Disconnected, ForklingError, NotFound, SearchError
+from ._errors import Disconnected, ForklingError, NotFound, SearchError, check_options
 from ._journal import Journal, Record
 from ._progress import progress_bar
 from ._states import MAX_OUTPUT, Checkpoint, Sandbox, State
@@ -381,8 +381,7 @@ def run_search(
     functions: tuple[Expand, Score, Apply],
     options: SearchOptions,
 ) -> Outcome[Checkpoint]:
-    if unknown := set(options) - set(SearchOptions.__annotations__):
-        raise TypeError(f"a search has no option {unknown.pop()!r}")
+    check_options(options, SearchOptions, "a search")
     with contextlib.closing(Journal(options.get("journal"))) as journal:
         search = Search(journal, *functions, options)
         search.begin(start, method)

@@ -71,7 +71,9 @@ impl Daemon {
             write(&line.text, MAX_LOG);
             log(line);
         });
-        built.as_ref().inspect_err(|error| write(&error.to_string(), u64::MAX)).ok();
+        if let Err(error) = &built {
+            write(&error.to_string(), u64::MAX);
+        }
         let _ = fs::rename(&path, path.with_extension(if built.is_ok() { "ready" } else { "failed" }));
         self.open_logs.lock().remove(&id);
         built
