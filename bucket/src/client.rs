@@ -185,23 +185,33 @@ impl Bucket {
 
     /// Every object under `folder`, at any depth.
     pub fn list(&self, folder: &str) -> Result<Vec<Listed>> {
-        self.list_within(folder, MAX_TIMEOUT)
+        self.list_within(folder, "", MAX_TIMEOUT)
     }
 
     /// Like [`Self::list`] with a short timeout, for a small folder.
     pub fn list_quickly(&self, folder: &str) -> Result<Vec<Listed>> {
-        self.list_within(folder, timeout_for(0))
+        self.list_after(folder, "")
     }
 
-    fn list_within(&self, folder: &str, timeout: Duration) -> Result<Vec<Listed>> {
-        self.call(folder, timeout, async |store, path| {
+    /// Like [`Self::list_quickly`], but only the objects whose names sort after `after`.
+    pub fn list_after(&self, folder: &str, after: &str) -> Result<Vec<Listed>> {
+        self.list_within(folder, after, timeout_for(0))
+    }
+
+    fn list_within(&self, folder: &str, after: &str, timeout: Duration) -> Result<Vec<Listed>> {
+        let offset = (!after.is_empty()).then(|| self.address.path(&format!("{folder}/{after}")));
+        self.call(folder, timeout, async move |store, path| {
             let listed = |object: object_store::ObjectMeta| Listed {
                 name: object.location.as_ref().get(path.as_ref().len() + 1..).unwrap_or_default().to_owned(),
                 version: object.e_tag.unwrap_or_default(),
                 written_at: object.last_modified.into(),
                 size: object.size,
             };
-            store.list(Some(&path)).map_ok(listed).try_collect().await
+            let objects = match &offset {
+                Some(offset) => store.list_with_offset(Some(&path), offset),
+                None => store.list(Some(&path)),
+            };
+            objects.map_ok(listed).try_collect().await
         })
     }
 
