@@ -6,11 +6,13 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::str::FromStr;
 use std::time::Duration;
 
-use object_store::aws::{AmazonS3, AmazonS3Builder, S3ConditionalPut};
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey, S3ConditionalPut};
 use object_store::path::Path;
-use object_store::{BackoffConfig, ClientConfigKey, RetryConfig};
+use object_store::{BackoffConfig, ClientOptions, RetryConfig};
 use reqwest::Url;
 
+use crate::requests::CountingClient;
+use crate::store::Store;
 use crate::{Error, Result};
 
 /// In the order in which they count.
@@ -102,14 +104,17 @@ impl Address {
         inside
     }
 
-    pub(crate) fn connect(&self) -> Result<AmazonS3> {
+    pub(crate) fn connect(&self) -> Result<Store> {
         // It fails only if a provider has been chosen already.
         #[allow(deprecated, reason = "the provider that replaces it takes minutes to build")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let mut builder = AmazonS3Builder::new();
+        let mut options = ClientOptions::new();
         for (name, value) in self.variables.iter().filter(|(name, _)| !ENDPOINTS.contains(&name.as_str())) {
-            if let Ok(key) = name.to_ascii_lowercase().parse() {
-                builder = builder.with_config(key, value);
+            match name.to_ascii_lowercase().parse() {
+                Ok(AmazonS3ConfigKey::Client(key)) => options = options.with_config(key, value),
+                Ok(key) => builder = builder.with_config(key, value),
+                Err(_) => {}
             }
         }
         if let Some(url) = self.endpoint()? {
@@ -120,18 +125,24 @@ impl Address {
                     "{url} would get all data in the clear; use https, or set AWS_ALLOW_HTTP=true"
                 )));
             }
-            builder = builder.with_allow_http(is_allowed).with_endpoint(url.as_str().trim_end_matches('/'));
+            options = options.with_allow_http(is_allowed);
+            builder = builder.with_endpoint(url.as_str().trim_end_matches('/'));
         }
         let backoff =
             BackoffConfig { init_backoff: FIRST_BACKOFF, max_backoff: Duration::from_secs(2), base: 2.0 };
-        builder
+        let options = options.with_timeout(Duration::from_secs(170));
+        let builder = builder
             .with_bucket_name(&self.bucket)
             // Not every store has that request.
             .with_disable_bulk_delete(true)
             .with_conditional_put(S3ConditionalPut::ETagMatch)
-            .with_config(object_store::aws::AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), "170s")
-            .with_retry(RetryConfig { backoff, max_retries: 100, retry_timeout: RETRY_TIME })
-            .build()
-            .map_err(|error| Error::Invalid(format!("cannot use {}: {error}", self.url())))
+            .with_client_options(options.clone())
+            .with_retry(RetryConfig { backoff, max_retries: 100, retry_timeout: RETRY_TIME });
+        let unusable = |error| Error::Invalid(format!("cannot use {}: {error}", self.url()));
+        // Credentials come through a client of their own, whose requests do not count.
+        let credentials = builder.clone().build().map_err(unusable)?.credentials().clone();
+        let http = CountingClient::new(&options).map_err(unusable)?;
+        let objects = builder.with_credentials(credentials).with_http_connector(http.clone()).build();
+        Ok(Store { objects: objects.map_err(unusable)?, http })
     }
 }

@@ -7,12 +7,13 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant, SystemTime};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use object_store::aws::AmazonS3;
 use object_store::path::Path;
-use object_store::{ObjectStore, ObjectStoreExt, PutMode, UpdateVersion};
+use object_store::{ObjectStore, ObjectStoreExt, PutMode, PutResult, UpdateVersion};
 use tokio::runtime::Runtime;
 
 use crate::address::{Address, FIRST_BACKOFF, RETRY_TIME};
+use crate::history::History;
+use crate::store::Store;
 use crate::{Error, Result};
 
 /// An object of up to this size goes in one request.
@@ -40,7 +41,8 @@ pub struct Listed {
 /// A client for one bucket, which any number of threads may share. Keys are relative to the address's prefix.
 pub struct Bucket {
     address: Address,
-    store: Arc<AmazonS3>,
+    store: Arc<Store>,
+    history: Arc<History>,
     /// `None` only while it is dropped.
     runtime: Option<Runtime>,
     read_bytes: AtomicU64,
@@ -54,7 +56,14 @@ impl Bucket {
         let runtime = runtime.worker_threads(2).thread_name("bucket").enable_all().build();
         let runtime = runtime.map_err(|error| Error::Invalid(format!("cannot start a thread: {error}")))?;
         let store = address.connect()?.into();
-        Ok(Self { address, store, runtime: Some(runtime), read_bytes: 0.into(), written_bytes: 0.into() })
+        Ok(Self {
+            address,
+            store,
+            history: Arc::default(),
+            runtime: Some(runtime),
+            read_bytes: 0.into(),
+            written_bytes: 0.into(),
+        })
     }
 
     /// The `s3://` URL of an object, for messages.
@@ -67,18 +76,27 @@ impl Bucket {
         [&self.read_bytes, &self.written_bytes].map(|count| count.load(Relaxed))
     }
 
+    /// How many HTTP requests have been sent to the store: `get`, `put`, `post`, `delete` and `list`, in that order.
+    /// Every page, part and retry counts. Attempts that could not connect, and requests for credentials, do not.
+    pub fn requests(&self) -> Vec<(&'static str, u64)> {
+        self.store.http.counts()
+    }
+
+    fn runtime(&self) -> &Runtime {
+        self.runtime.as_ref().expect("it is not being dropped")
+    }
+
     fn call<T: Send + 'static, F: Future<Output = object_store::Result<T>> + Send + 'static>(
         &self,
         key: &str,
         timeout: Duration,
-        request: impl FnOnce(Arc<AmazonS3>, Path) -> F,
+        request: impl FnOnce(Arc<Store>, Path) -> F,
     ) -> Result<T> {
         use object_store::Error::{AlreadyExists, NotFound, Precondition};
         std::thread::sleep(self.address.delay);
         let request = request(self.store.clone(), self.address.path(key));
         let (answer, answered) = mpsc::channel();
-        let runtime = self.runtime.as_ref().expect("it is not being dropped");
-        let task = runtime.spawn(async move { answer.send(request.await).ok() });
+        let task = self.runtime().spawn(async move { answer.send(request.await).ok() });
         let failed = |cause| Error::Failed { object: self.url(key), cause };
         match answered.recv_timeout(timeout) {
             Ok(Ok(answer)) => Ok(answer),
@@ -98,7 +116,7 @@ impl Bucket {
     /// The whole object, if there is one and it has at most `limit` bytes.
     pub fn get(&self, key: &str, limit: u64) -> Result<Option<(Vec<u8>, Version)>> {
         let found = self.call(key, timeout_for(limit >> 4), async move |store, path| {
-            let found = store.get(&path).await?;
+            let found = store.objects.get(&path).await?;
             let version = found.meta.e_tag.clone().unwrap_or_default();
             Ok(if found.meta.size > limit { None } else { Some((Vec::from(found.bytes().await?), version)) })
         });
@@ -116,24 +134,45 @@ impl Bucket {
     /// Reads part of an object. Fewer bytes come back if the object ends first.
     pub fn get_range(&self, key: &str, range: Range<u64>) -> Result<Vec<u8>> {
         let bytes = self.call(key, timeout_for(range.end - range.start), async move |store, path| {
-            store.get_range(&path, range).await
+            store.objects.get_range(&path, range).await
         })?;
         self.read_bytes.fetch_add(bytes.len() as u64, Relaxed);
         Ok(bytes.into())
     }
 
-    fn put_with(&self, key: &str, bytes: Vec<u8>, mode: PutMode) -> Result<Version> {
+    fn put_with(&self, key: &str, bytes: Vec<u8>, mode: PutMode) -> Result<PutResult> {
         let len = bytes.len() as u64;
         let put = self.call(key, timeout_for(len), async move |store, path| {
-            store.put_opts(&path, bytes.into(), mode.into()).await
+            store.objects.put_opts(&path, bytes.into(), mode.into()).await
         })?;
         self.written_bytes.fetch_add(len, Relaxed);
-        Ok(put.e_tag.unwrap_or_default())
+        Ok(put)
     }
 
     /// Writes an object in one request, whatever was there before.
     pub fn put(&self, key: &str, bytes: Vec<u8>) -> Result<Version> {
-        self.put_with(key, bytes, PutMode::Overwrite)
+        Ok(self.put_with(key, bytes, PutMode::Overwrite)?.e_tag.unwrap_or_default())
+    }
+
+    /// Like [`Self::put`], for an object that is rewritten often and whose history nobody wants. In a versioned
+    /// bucket, the versions that this client wrote before are deleted in the background. If the store refuses
+    /// that, it is logged once and not tried again.
+    pub fn put_transient(&self, key: &str, bytes: Vec<u8>) -> Result<Version> {
+        let path = self.address.path(key);
+        let replaced = self.history.take(&path);
+        match self.put_with(key, bytes, PutMode::Overwrite) {
+            Ok(put) => {
+                let replaced =
+                    Vec::from_iter(replaced.into_iter().filter(|id| Some(id) != put.version.as_ref()));
+                self.history.remember(&path, put.version);
+                self.runtime().spawn(self.history.clone().delete(self.store.clone(), path, replaced));
+                Ok(put.e_tag.unwrap_or_default())
+            }
+            Err(error) => {
+                self.history.remember(&path, replaced);
+                Err(error)
+            }
+        }
     }
 
     /// Writes only if the object is at `expected`, or without that, is absent. After any failure, even
@@ -141,7 +180,9 @@ impl Bucket {
     pub fn swap(&self, key: &str, expected: Option<&str>, bytes: Vec<u8>) -> Result<Version> {
         let update =
             |version: &str| PutMode::Update(UpdateVersion { e_tag: Some(version.to_owned()), version: None });
-        with_retries(|| self.put_with(key, bytes.clone(), expected.map_or(PutMode::Create, update)))
+        let put =
+            with_retries(|| self.put_with(key, bytes.clone(), expected.map_or(PutMode::Create, update)))?;
+        Ok(put.e_tag.unwrap_or_default())
     }
 
     /// Writes `len` bytes from `source`, in parts if they are many. The object appears whole or not at all.
@@ -157,7 +198,7 @@ impl Bucket {
             return self.put(key, read(0)?).map(drop);
         }
         let mut upload =
-            self.call(key, timeout_for(0), async |store, path| store.put_multipart(&path).await)?;
+            self.call(key, timeout_for(0), async |store, path| store.objects.put_multipart(&path).await)?;
         let offsets = Vec::from_iter((0..len.div_ceil(size)).map(|part| part * size));
         let sent = offsets.chunks(PARTS_AT_ONCE).try_for_each(|offsets| {
             let parts = offsets.iter().map(|offset| Ok(upload.put_part(read(*offset)?.into())));
@@ -177,7 +218,9 @@ impl Bucket {
 
     /// Removes an object. One that does not exist is no error.
     pub fn delete(&self, key: &str) -> Result<()> {
-        match with_retries(|| self.call(key, timeout_for(0), async |store, path| store.delete(&path).await)) {
+        match with_retries(|| {
+            self.call(key, timeout_for(0), async |store, path| store.objects.delete(&path).await)
+        }) {
             Err(Error::Missing(_)) => Ok(()),
             other => other,
         }
@@ -208,8 +251,8 @@ impl Bucket {
                 size: object.size,
             };
             let objects = match &offset {
-                Some(offset) => store.list_with_offset(Some(&path), offset),
-                None => store.list(Some(&path)),
+                Some(offset) => store.objects.list_with_offset(Some(&path), offset),
+                None => store.objects.list(Some(&path)),
             };
             objects.map_ok(listed).try_collect().await
         })

@@ -24,6 +24,9 @@
 mod address;
 mod client;
 mod error;
+mod history;
+mod requests;
+mod store;
 
 pub use address::Address;
 pub use client::{Bucket, Listed, Version};
