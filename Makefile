@@ -8,10 +8,10 @@ PYTHON_SOURCES = $(call sources,'*.py' ':!:tests/*' ':!:*/tests/*')
 CRATE_ROOTS = $(call sources,'*src/lib.rs' '*src/main.rs')
 SHELL_SOURCES = $(call sources,'*.sh' .ci/run packaging/post* packaging/prerm)
 
-.PHONY: help bench deb wheel demo setup check test test-quick test-all test-long test-hosts test-build test-lint test-disks lint format deps lint-deps
+.PHONY: help bench deb image wheel demo setup check test test-quick test-all test-long test-hosts test-cluster test-build test-lint test-disks lint format deps lint-deps
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' Makefile
 
 # An optimised build would take twice as long. The disk is built meanwhile, and if that fails the demo says why.
 demo: deps ## Pause, resume and fork a sandbox that holds a dataframe (FILE=data.csv for your own)
@@ -30,6 +30,13 @@ bench: deps ## Measure resume, fork and pause (FIRECRACKER=path to compare with 
 deb: deps ## Build a Debian package in target/
 	cargo build --release --locked
 	scripts/package.sh target/release/forkling target
+
+image: TEMPLATES = base $(if $(EMULATED),,code-interpreter-v1)
+image: ## Build a container image in target/ (TEMPLATES=names for its disks, EMULATED=1 for nodes without KVM)
+	@scripts/install-deps.sh --image
+	cargo build --release --locked
+	target/release/forkling setup --cache-only $(TEMPLATES)
+	scripts/image.sh $(if $(EMULATED),--emulated) target/release/forkling target $(TEMPLATES)
 
 wheel: ## Build the Python package's wheel in target/
 	python3 -m pip wheel --no-deps --wheel-dir target ./python
@@ -55,6 +62,12 @@ test-hosts: ## Test on emulated Intel and AMD hosts with Debian's kernels, and t
 	@scripts/install-deps.sh --hosts
 	cargo build --release --locked
 	$(TOOLS)/python -m pytest -v tests/hosts $(if $(ONLY),-k "$(ONLY)")
+
+test-cluster: ## Test the image and the Helm chart on real Kubernetes, as root (ONLY=text)
+	@scripts/install-deps.sh --cluster
+	cargo build --locked
+	target/debug/forkling setup --cache-only base
+	FORKLING_PROGRAM=target/debug/forkling tests/cluster/run.sh $(if $(ONLY),-k "$(ONLY)")
 
 test-build: lint-deps
 	cargo test --workspace --locked --no-run

@@ -1,6 +1,7 @@
 #!/bin/sh
 # Installs what is missing to build and run Forkling on Debian or Ubuntu; with --lint, the linters and the SDKs that the tests use too;
-# with --hosts, also the emulators and tools of `make test-hosts`.
+# with --hosts, also the emulators and tools of `make test-hosts`; with --cluster, also those of `make test-cluster`.
+# --image adds only what `make image` needs.
 set -eu
 cd "$(dirname "$0")/.."
 
@@ -10,9 +11,9 @@ fail() {
 }
 
 case "$*" in
-'') lint=false ;;
---lint | --hosts) lint=true ;;
-*) fail "usage: $0 [--lint|--hosts]" ;;
+'' | --image) lint=false ;;
+--lint | --hosts | --cluster) lint=true ;;
+*) fail "usage: $0 [--lint|--hosts|--cluster|--image]" ;;
 esac
 command -v apt-get >/dev/null || fail "this needs apt; elsewhere, install what 'forkling doctor' asks for"
 command -v cargo >/dev/null || fail "cannot find cargo; install Rust from https://rustup.rs"
@@ -47,6 +48,7 @@ command -v npm >/dev/null || packages="$packages npm"
 if $lint; then packages="$packages busybox-static curl docker-registry dnsmasq-base g++ git iproute2 openssh-client openssl python3-venv rsync shellcheck"; fi
 if $lint && ! { command -v chromium || command -v chromium-browser || command -v google-chrome; } >/dev/null; then packages="$packages chromium fonts-dejavu-core"; fi
 if [ "$*" = --hosts ]; then packages="$packages bochs bochs-term bochsbios vgabios cpio isolinux syslinux-common xorriso lintian"; fi
+if [ "$*" = --image ] || [ "$*" = --cluster ]; then packages="$packages umoci"; fi
 
 missing=
 for package in $packages; do
@@ -79,6 +81,8 @@ if ! command -v minio >/dev/null && [ ! -x target/minio/bin/minio ]; then
         fail "the tests need MinIO; put minio on the PATH, or micromamba, mamba or conda to install it with"
     "$conda" create --yes --quiet --prefix "$PWD/target/minio" --override-channels --channel conda-forge minio-server >/dev/null
 fi
+
+if [ "$*" = --cluster ]; then tests/cluster/fetch-tools.sh; fi
 
 # The checksum marks a finished installation of those versions.
 requirements="scripts/lint-requirements.txt tests/sdk/requirements.txt"
