@@ -429,6 +429,27 @@ pub struct ServeArguments {
     /// With a store, the disk that local copies of its layers may take up [default: 32G]
     #[arg(long, value_name = "SIZE", value_parser = parse_size, env = "FORKLING_CACHE_SIZE")]
     pub cache_size: Option<u64>,
+    /// Take the operator's key from this file, in place of the home's
+    #[arg(long, value_name = "FILE", env = "FORKLING_KEY_FILE")]
+    pub key_file: Option<PathBuf>,
+    /// Be one service with the daemons at these addresses, which share the store. A name stands for all its addresses
+    #[arg(
+        long,
+        value_name = "HOST:PORT",
+        value_delimiter = ',',
+        env = "FORKLING_PEERS",
+        requires = "fleet_secret_file"
+    )]
+    pub peers: Vec<String>,
+    /// The secret that all daemons of the fleet have. It must never change: the bucket's secrets are encrypted with it
+    #[arg(long, value_name = "FILE", env = "FORKLING_FLEET_SECRET_FILE")]
+    pub fleet_secret_file: Option<PathBuf>,
+    /// In a fleet, the folder for volumes, which every daemon has mounted
+    #[arg(long, value_name = "FOLDER", env = "FORKLING_VOLUMES", requires = "fleet_secret_file")]
+    pub volumes: Option<PathBuf>,
+    /// In a fleet, how long a stop waits for the requests and streams that are under way
+    #[arg(long, value_name = "DURATION", value_parser = parse_ms, env = "FORKLING_DRAIN_TIME", default_value = "60s")]
+    pub drain_time: u64,
     /// Inside the emulated host, an address of the real machine
     #[arg(long, hide = true)]
     pub own_address: Vec<Ipv4Addr>,

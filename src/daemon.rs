@@ -6,11 +6,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use forkling_engine::{Caches, Config, CreateOptions, ErrorKind, Route, format_size};
 use forkling_image::Image;
-use forkling_server::{Authority, Client, Host, ServeOptions, Status};
+use forkling_server::{Authority, Client, FleetOptions, Host, ServeOptions, Status};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
 
 use crate::arguments::{ServeArguments, SetupOptions};
-use crate::config::{ConfigFile, egress_is_closed};
+use crate::config::{ConfigFile, destinations, egress_is_closed};
 use crate::output::{print, print_json};
 use crate::prerequisites::{boot, build_kernel, check_tools, ensure_kernel, with_disks};
 use crate::progress;
@@ -62,7 +62,26 @@ pub fn serve(session: &Session, arguments: ServeArguments) -> Result<u8> {
     let host = if arguments.detached || inside { Host::choose()? } else { session.host()? };
     let ServeArguments { listen: address, port, behind_tls_proxy, domain, .. } = arguments;
     let tls = arguments.tls_cert.zip(arguments.tls_key);
-    let options = ServeOptions { engine, host, address, port, tls, behind_tls_proxy, domain, inside, flags };
+    let fleet = arguments.fleet_secret_file.map(|secret_file| FleetOptions {
+        peers: destinations(&arguments.peers),
+        secret_file,
+        volumes: arguments.volumes,
+        drain_time: Duration::from_millis(arguments.drain_time),
+    });
+    let key_file = arguments.key_file;
+    let options = ServeOptions {
+        engine,
+        host,
+        address,
+        port,
+        tls,
+        behind_tls_proxy,
+        domain,
+        key_file,
+        fleet,
+        inside,
+        flags,
+    };
     forkling_server::serve(options)?;
     Ok(0)
 }
@@ -156,9 +175,11 @@ pub fn status(session: &Session, json: bool) -> Result<u8> {
         Err(error) if error.kind() == ErrorKind::Forbidden => None,
         caches => Some(caches?),
     };
+    let daemons = if status.is_in_fleet && caches.is_some() { client.daemons()? } else { Vec::new() };
     if json {
         let mut both = serde_json::to_value(status)?;
         both["caches"] = serde_json::to_value(caches)?;
+        both["daemons"] = serde_json::to_value(daemons)?;
         return print_json(&both);
     }
     let Status { pid, host, url, egress, store, .. } = status;
@@ -174,6 +195,18 @@ pub fn status(session: &Session, json: bool) -> Result<u8> {
     }
     if let Some(store) = store {
         print(format!("store   {store}"))?;
+    }
+    for daemon in daemons {
+        let [reserved, memory] = [daemon.reserved_memory_bytes, daemon.memory_bytes].map(format_size);
+        let state = match (daemon.is_draining, daemon.has_room) {
+            (true, _) => "draining",
+            (_, true) => "ready",
+            (_, false) => "full",
+        };
+        print(format!(
+            "daemon  {} {state}, {} running, {reserved} of {memory} reserved",
+            daemon.daemon, daemon.running
+        ))?;
     }
     let Some(Caches { warm_bytes, warm_limit_bytes, layer_bytes, kept_workers, standbys, .. }) = caches
     else {

@@ -1,5 +1,6 @@
 //! `ls`, `inspect`, `stats` and `logs`.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -61,7 +62,10 @@ pub fn list(session: &Session, arguments: ListArguments) -> Result<u8> {
     options.reverse = arguments.reverse;
     options.limit = arguments.limit;
     options.usage = !arguments.quiet;
-    let all = session.list(|client| client.list_with(&options))?;
+    let is_in_fleet = Cell::new(false);
+    let all = session.list(|client| {
+        client.list_with(&options).inspect(|_| is_in_fleet.set(client.status().is_in_fleet))
+    })?;
     if arguments.quiet {
         return all.iter().try_for_each(|info| print(&info.id)).map(|()| 0);
     }
@@ -83,7 +87,7 @@ pub fn list(session: &Session, arguments: ListArguments) -> Result<u8> {
             settings,
             ..
         } = info;
-        let state = if daemon.is_some() { "elsewhere" } else { state.as_str() }.into();
+        let state = if daemon.is_some() && !is_in_fleet.get() { "elsewhere" } else { state.as_str() }.into();
         let cpus = shape.cpus.to_string();
         let memory = format_size(shape.memory_bytes);
         let usage = usage

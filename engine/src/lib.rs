@@ -61,10 +61,15 @@ mod team;
 mod template;
 mod util;
 
+pub use cluster::PeerStatus;
+#[doc(hidden)]
+pub use cluster::{FleetConfig, Transport};
 pub use compare::{ChangeKind, Diff, DiffOptions, FileChange, ProcessInfo};
 pub use engine::{
     Config, EachOptions, Engine, ImportOptions, ListOptions, SortKey, TreeOptions, Trial, check_export,
 };
+#[doc(hidden)]
+pub use engine::{Location, Match, Routing};
 pub use forkling_bucket::Address as StoreAddress;
 #[doc(hidden)]
 pub use forkling_net::Route;

@@ -23,7 +23,9 @@
 //! | `native` | Forkling's own routes |
 //! | `e2b` | E2B's control plane |
 //! | `gateway` | requests into a sandbox: E2B's files, processes and code, and the guest's ports |
+//! | `fleet` | which daemon serves a request, and the drain that hands sandboxes over |
 //! | `daemon` | what all handlers share, and their way to the engine |
+//! | `peers` | the links between the daemons of a fleet |
 //! | `telemetry` | the log and the counters |
 //! | `http` | request parsing, error responses, and what each route asks of a key |
 //! | `api` | the native API's types, and the [`Client`] |
@@ -37,16 +39,18 @@ mod http;
 mod api;
 mod daemon;
 mod e2b;
+mod fleet;
 mod gateway;
 mod host;
 mod native;
+mod peers;
 mod serve;
 mod telemetry;
 
 pub use api::authority::Authority;
 pub use api::{Client, FileKind, Limits, Status, Tunnel, VolumeFile};
 pub use host::{Host, HostKind};
-pub use serve::options::ServeOptions;
+pub use serve::options::{FleetOptions, ServeOptions};
 pub use serve::serve;
 pub use telemetry::start_telemetry;
 pub use tracing::level_filters::LevelFilter;

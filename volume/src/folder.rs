@@ -2,6 +2,7 @@
 
 use std::os::fd::OwnedFd;
 use std::path::Path;
+use std::time::Instant;
 
 use forkling_protocol::volume::{Attributes, NewNode, Owner, ROOT_ID, Update};
 use rustix::fs::{
@@ -71,6 +72,11 @@ impl Folder {
     /// Changes a volume's limit. One that is over it can only shrink.
     pub fn set_limit(&self, limit: u64) {
         self.volume.iter().for_each(|volume| volume.space.lock().limit = limit);
+    }
+
+    /// Has a volume counted anew every so often, since other daemons change it too.
+    pub fn expect_other_writers(&self) {
+        self.volume.iter().for_each(|volume| volume.space.lock().recount_at = Some(Instant::now()));
     }
 
     /// The size, and what is free of it.

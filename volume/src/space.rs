@@ -5,6 +5,7 @@
 use std::collections::HashSet;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use rustix::fs::FileType;
 use rustix::io::Errno;
@@ -13,6 +14,10 @@ use crate::Result;
 use crate::entry::Entry;
 
 pub(crate) const BLOCK: u64 = 4096;
+
+/// With other writers, a count lasts this long, or so many times as long as it took.
+const LEAST_BETWEEN_COUNTS: Duration = Duration::from_secs(1);
+const COUNTS_APART: u32 = 20;
 
 pub(crate) fn blocks(len: u64) -> u64 {
     len.div_ceil(BLOCK).saturating_mul(BLOCK)
@@ -26,6 +31,8 @@ fn contents(entry: &Entry) -> u64 {
 pub(crate) struct Space {
     pub limit: u64,
     used: Option<u64>,
+    /// If other daemons write too, when `used` is to be counted anew.
+    pub recount_at: Option<Instant>,
     /// All of the volume is beneath it.
     top: Entry,
     /// The descriptors that sessions have, each with its file's inode.
@@ -36,7 +43,7 @@ pub(crate) struct Space {
 
 impl Space {
     pub fn new(top: Entry, limit: u64) -> Self {
-        Self { limit, used: None, top, open: Vec::new(), nameless: Vec::new() }
+        Self { limit, used: None, recount_at: None, top, open: Vec::new(), nameless: Vec::new() }
     }
 
     pub fn note_open(&mut self, inode: u64, file: &Arc<OwnedFd>) {
@@ -51,7 +58,8 @@ impl Space {
     }
 
     fn named(&mut self) -> Result<u64> {
-        if let Some(used) = self.used {
+        let began = Instant::now();
+        if let Some(used) = self.used.filter(|_| self.recount_at.is_none_or(|due| began < due)) {
             return Ok(used);
         }
         let mut used = 0_u64;
@@ -63,6 +71,9 @@ impl Space {
             used = used.saturating_add(name + if is_first { contents(entry) } else { 0 });
             Ok(true)
         })?;
+        if let Some(due) = &mut self.recount_at {
+            *due = Instant::now() + LEAST_BETWEEN_COUNTS.max(began.elapsed() * COUNTS_APART);
+        }
         Ok(*self.used.insert(used))
     }
 

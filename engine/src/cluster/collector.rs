@@ -14,7 +14,7 @@ use super::entry::{self, MAX_ENTRY, Manifests, decode};
 use super::holds::{COLLECTING, HOLDS, HoldList};
 use super::objects::{LAYERS, MANIFESTS, WORKING_SETS, layers_of};
 use super::records::RELEASED;
-use super::{Cluster, REQUESTS, Session};
+use super::{Cluster, REQUESTS, Session, feed, lease};
 use crate::Result;
 use crate::storage::Key;
 use crate::util::{try_on_threads, uptime};
@@ -30,11 +30,12 @@ struct Roots {
 }
 
 impl Cluster {
-    /// Whether the grace time has passed since the last collection, or since this was first asked.
+    /// Whether the grace time has passed since the last collection, or since this was first asked, and the job falls
+    /// to this daemon.
     pub fn is_collection_due(&self) -> bool {
         let Some(mut last) = self.collected_at.try_lock() else { return false };
         let last = *last.get_or_insert_with(uptime);
-        uptime() - last > self.session.grace
+        uptime() - last > self.session.grace && self.session.lease.is_first_for("collection")
     }
 
     /// Frees what no daemon needs, for as long as the lease's present term lasts. Returns the bytes freed.
@@ -72,7 +73,7 @@ impl Cluster {
     /// The objects to remove: first manifests, then all else.
     fn garbage(&self, now: SystemTime) -> Result<[Vec<Listed>; 2]> {
         let Session { bucket, objects, grace, .. } = &*self.session;
-        let is_older = |found: &Listed, time: Duration| found.written_at + time < now;
+        let is_older = move |found: &Listed, time: Duration| found.written_at + time < now;
         let manifests = self.session.list(MANIFESTS)?;
         let layers = self.session.list(LAYERS)?;
         let sets = self.session.list(WORKING_SETS)?;
@@ -102,6 +103,11 @@ impl Cluster {
                 live.extend(found.name.splitn(3, '/').nth(2).map(str::to_owned));
             }
         }
+        let old = |folder, age| {
+            self.session.list(folder).map(|all| all.into_iter().filter(move |it| is_older(it, age)))
+        };
+        dead.extend(old(feed::FOLDER, *grace + feed::OVERLAP)?);
+        dead.extend(old(lease::FOLDER, *grace * HOLDS_LAST)?);
         for found in self.session.list(HOLDS)? {
             // A list that has run out is left in place, since its daemon may be writing it anew.
             if !is_older(&found, *grace * HOLDS_LAST)

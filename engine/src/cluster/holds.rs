@@ -1,6 +1,5 @@
 //! The list of objects that this daemon relies on, which keeps other daemons from collecting them.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::thread::sleep;
@@ -11,7 +10,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::entry::{VERSION, encode};
-use super::objects::{Id, LAYERS, MANIFESTS, layers_of};
+use super::objects::{Id, layers_of};
 use super::uploads::Uploads;
 use super::{REQUESTS, Session};
 use crate::Result;
@@ -81,7 +80,7 @@ impl Holds {
         let all = self.session.objects.all();
         let list =
             HoldList { version: VERSION, objects: all.iter().map(|(id, object)| id.key(*object)).collect() };
-        self.session.bucket.put(&self.session.own_key(HOLDS), encode(&list).into())?;
+        self.session.bucket.put_transient(&self.session.own_key(HOLDS), encode(&list).into())?;
         if !self.was_written_within(self.session.grace / 2) && !all.is_empty() {
             self.await_collections()?;
             self.forget_lost(all)?;
@@ -109,13 +108,14 @@ impl Holds {
 
     /// After a time without holds, some of these may have been collected.
     fn forget_lost(&self, all: Vec<(Id, Object)>) -> Result<()> {
-        let Session { objects, storage, .. } = &*self.session;
-        let mut present = HashSet::new();
-        for folder in [MANIFESTS, LAYERS] {
-            present.extend(self.session.list(folder)?.into_iter().map(|found| found.name));
-        }
-        let (mut left, lost): (Vec<_>, Vec<_>) =
-            all.into_iter().partition(|(id, object)| present.contains(&id.key(*object)));
+        let Session { bucket, objects, storage, .. } = &*self.session;
+        // Each is asked for, since the bucket may have far more objects than this daemon knows of.
+        let exists = |(id, object): &(Id, Object)| match bucket.get_range(&id.key(*object), 0..1) {
+            Err(forkling_bucket::Error::Missing(_)) => Ok(false),
+            read => read.map(|_| true),
+        };
+        let mut present = try_on_threads(4 * REQUESTS, &all, exists)?.into_iter();
+        let (mut left, lost): (Vec<_>, Vec<_>) = all.into_iter().partition(|_| present.next() == Some(true));
         if lost.is_empty() {
             return Ok(());
         }

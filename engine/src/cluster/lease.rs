@@ -11,12 +11,15 @@ use std::time::{Duration, SystemTime};
 use forkling_bucket::Bucket;
 use parking_lot::Mutex;
 
-use crate::util::{random_name, uptime};
+use super::fleet::rank;
+use crate::util::{random_name, unix_ms, uptime};
 use crate::{Error, Result};
 
-const FOLDER: &str = "daemons";
+pub(super) const FOLDER: &str = "daemons";
 /// More than can stall at once before the first of them times out, at the default lease.
 const MAX_RENEWALS: usize = 12;
+/// A slower renewal says too little about the store's time.
+const QUICK: Duration = Duration::from_secs(2);
 
 pub(crate) struct Lease {
     bucket: Arc<Bucket>,
@@ -38,6 +41,10 @@ struct State {
     under_way: usize,
     /// The term in which the records were last read after a lapse.
     checked_term: u64,
+    /// When the present term began.
+    term_began: Duration,
+    /// A time of the store's, and this machine's uptime just after it.
+    clock: Option<(SystemTime, Duration)>,
 }
 
 impl Lease {
@@ -52,9 +59,14 @@ impl Lease {
     /// Also looks at the others' leases. Returns the store's time.
     pub fn renew(&self) -> Result<SystemTime> {
         let began = uptime();
-        let listed = self.bucket.put(&self.key(), random_name().into()).and_then(|_| {
+        let mut written = began;
+        let listed = self.bucket.put_transient(&self.key(), random_name().into()).and_then(|_| {
+            written = uptime();
             let mut state = self.state.lock();
-            state.term += u64::from(uptime() >= state.valid_until);
+            if written >= state.valid_until {
+                state.term += 1;
+                state.term_began = written;
+            }
             // The last third allows for requests that are under way.
             state.valid_until = state.valid_until.max(began + self.length * 2 / 3);
             drop(state);
@@ -81,6 +93,9 @@ impl Lease {
             _ => {}
         }
         let (now, mut renewals) = found?;
+        if state.clock.is_none() || uptime() - began < QUICK {
+            state.clock = Some((now, written));
+        }
         // Two renewals may overtake each other, and the older look must not make a daemon seem dead.
         if state.renewals.get(&self.daemon).is_some_and(|latest| *latest >= now) {
             for (daemon, time) in state.renewals.drain() {
@@ -141,6 +156,45 @@ impl Lease {
         let state = self.state.lock();
         let times = state.renewals.get(daemon).zip(state.renewals.get(&self.daemon));
         times.is_some_and(|(renewed, now)| *renewed + self.length > *now)
+    }
+
+    /// The store's time, to within a few seconds.
+    pub fn store_ms(&self) -> u64 {
+        self.state.lock().clock.map_or(0, |(time, then)| unix_ms(time + uptime().saturating_sub(then)))
+    }
+
+    /// Whether the store has answered for a whole lease, so that any other daemon that lives has had the time to renew.
+    pub fn is_settled(&self) -> bool {
+        self.is_in_touch() && uptime() - self.state.lock().term_began >= self.length
+    }
+
+    /// The daemons whose leases last, this one included.
+    pub fn living(&self) -> Vec<String> {
+        let all = Vec::from_iter(self.state.lock().renewals.keys().cloned());
+        all.into_iter().filter(|daemon| self.is_alive(daemon)).collect()
+    }
+
+    /// Whether a job that one daemon should do for all falls to this one.
+    pub fn is_first_for(&self, subject: &str) -> bool {
+        self.living().into_iter().max_by_key(|daemon| rank(daemon, subject)).as_ref() == Some(&self.daemon)
+    }
+
+    /// When a lease last ran out without having been given up, by the store's clock.
+    pub fn latest_death_ms(&self) -> Option<u64> {
+        let state = self.state.lock();
+        let now = state.renewals.get(&self.daemon)?;
+        state
+            .renewals
+            .values()
+            .map(|renewed| *renewed + self.length)
+            .filter(|end| end <= now)
+            .max()
+            .map(unix_ms)
+    }
+
+    /// Whether the last daemon of this home ended without giving its lease up. It is asked before the first renewal.
+    pub fn was_left_behind(&self) -> Result<bool> {
+        Ok(self.bucket.get(&self.key(), 1 << 10)?.is_some())
     }
 
     pub fn give_up(&self) -> Result<()> {

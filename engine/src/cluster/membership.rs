@@ -6,13 +6,13 @@ use std::io::{ErrorKind, Write};
 use forkling_bucket::Bucket;
 use serde::{Deserialize, Serialize};
 
-use super::entry::{VERSION, decode, encode};
+use super::entry::{FEED_VERSION, VERSION, decode, encode};
 use crate::util::random_name;
 use crate::{Error, Home, Result};
 
 const TERMS: &str = "forkling.json";
 
-/// Written by the first daemon, and never changed.
+/// Written by the first daemon. Only its version changes.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Terms {
     version: u32,
@@ -31,8 +31,17 @@ impl Terms {
         Ok(Some(terms))
     }
 
+    /// Brings a bucket of an older format up to date, after which no older daemon starts on it.
+    pub fn migrate(bucket: &Bucket, claim_names: impl FnOnce() -> Result<()>) -> Result<()> {
+        let Some(terms) = Self::of(bucket)?.filter(|terms| terms.version < FEED_VERSION) else {
+            return Ok(());
+        };
+        claim_names()?;
+        Ok(bucket.put(TERMS, encode(&Self { version: FEED_VERSION, ..terms }).into()).map(drop)?)
+    }
+
     fn create(bucket: &Bucket) -> Result<Self> {
-        let terms = Self { version: VERSION, id: random_name(), lease_seconds: 30, grace_seconds: 3600 };
+        let terms = Self { version: FEED_VERSION, id: random_name(), lease_seconds: 30, grace_seconds: 3600 };
         let written = bucket.swap(TERMS, None, encode(&terms).into());
         // Another daemon may have been first.
         Self::of(bucket)?.map_or_else(|| Ok(written.map(|_| terms)?), Ok)

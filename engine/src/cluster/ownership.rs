@@ -1,18 +1,21 @@
 //! The right to run, change or remove a sandbox. With a bucket, a conditional write of its record gives it.
 
+use std::collections::{HashMap, HashSet};
+use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Duration;
 
 use forkling_bucket::Address;
+use forkling_snapshot::Checkpoint;
 use parking_lot::Mutex;
 
 use super::holds::Holds;
-use super::membership::Membership;
+use super::membership::{Membership, Terms};
 use super::uploads::Uploads;
-use super::{Body, Known, Manifests, Records, Session};
+use super::{Body, Entry, Fleet, FleetConfig, Known, Manifests, Records, Session};
 use crate::storage::{Key, SandboxRecord, Storage};
 use crate::util::KeyGuard;
-use crate::{CheckpointInfo, Error, Home, Result, SandboxId, SandboxInfo, State};
+use crate::{CheckpointInfo, Error, Home, Project, Result, SandboxId, SandboxInfo, State};
 
 pub(crate) struct Ownership {
     /// Without one, no other daemon knows these sandboxes.
@@ -40,9 +43,29 @@ impl Drop for OwnershipGuard<'_> {
     }
 }
 
+/// The claim on a name for what is being made. Unless it is kept, dropping it frees the name.
+pub(crate) struct NameClaim<'a>(Option<(&'a Records, Key)>);
+
+impl NameClaim<'_> {
+    pub fn keep(mut self) {
+        self.0 = None;
+    }
+}
+
+impl Drop for NameClaim<'_> {
+    fn drop(&mut self) {
+        if let Some((records, key)) = &self.0
+            && records.drop_claim(key).is_err()
+        {
+            // The publisher tries again.
+            records.note_changes([key.clone()]);
+        }
+    }
+}
+
 impl Cluster {
     /// Sees to the lease and the holds, and returns the lease's term.
-    pub(super) fn admit(&self) -> Result<u64> {
+    pub fn admit(&self) -> Result<u64> {
         let lease = &self.session.lease;
         if lease.term().is_none() {
             lease.renew()?;
@@ -50,17 +73,67 @@ impl Cluster {
         self.holds.ensure()?;
         lease.term().ok_or_else(|| failed!("the store is too slow to hold a lease on"))
     }
+
+    /// Returns the key of its manifest, once all that it needs is in the bucket and safe from collection.
+    pub fn upload(&self, checkpoint: &Checkpoint) -> Result<String> {
+        self.holds.ensure()?;
+        self.uploads.upload(checkpoint)?;
+        self.holds.ensure()?;
+        self.uploads
+            .manifest_key(checkpoint.id())
+            .ok_or_else(|| failed!("a collection has taken an upload that was too slow"))
+    }
+
+    /// The bytes in the bucket that each group of the project's records needs, without the default templates'.
+    pub fn stored_by<K: Eq + Hash>(&self, project: &Project, group: impl Fn(&Body) -> K) -> HashMap<K, u64> {
+        let all = self.records.all(|_, known| (!known.entry.layers.is_empty()).then(|| known.entry.clone()));
+        // Only the daemon that booted a template knows its layers as such.
+        let layers = all.iter().flat_map(|entry| &entry.layers);
+        let free: HashSet<_> = layers.filter(|(_, len)| *len == 0).map(|(upload, _)| upload).collect();
+        let mut groups = HashMap::<K, HashMap<u64, u64>>::new();
+        for entry in all.iter().filter(|entry| entry.body.project().as_ref() == Some(project)) {
+            let own = entry.layers.iter().filter(|(upload, _)| !free.contains(upload));
+            groups.entry(group(&entry.body)).or_default().extend(own.copied());
+        }
+        groups.into_iter().map(|(key, layers)| (key, layers.into_values().sum())).collect()
+    }
+
+    /// Adds what its record says.
+    pub fn annotate(&self, mut info: SandboxInfo, entry: &Entry) -> SandboxInfo {
+        let Body::Sandbox(record) = &entry.body else { return info };
+        info.in_bucket = record.checkpoint.id.to_string() == info.checkpoint.id;
+        match self.records.other_owner(entry).filter(|owner| self.session.is_alive(owner)) {
+            Some(owner) => {
+                let reason = record.settings.lifetime.went_back.clone();
+                SandboxInfo { state: State::Running, reason, daemon: Some(owner), ..info }
+            }
+            None => info,
+        }
+    }
 }
 
 impl Ownership {
-    pub fn open(home: &Home, address: Option<Address>, storage: &Arc<Storage>) -> Result<Self> {
+    pub fn open(
+        home: &Home,
+        address: Option<Address>,
+        fleet: Option<FleetConfig>,
+        storage: &Arc<Storage>,
+    ) -> Result<Self> {
         let Some(address) = address else {
+            ensure!(
+                fleet.is_none(),
+                invalid!("the daemons of a fleet share a bucket; give one with --store")
+            );
             Membership::check_none(home)?;
             return Ok(Self { cluster: None });
         };
-        let session = Session::open(home, address, storage)?;
+        let session = Session::open(home, address, fleet, storage)?;
         let uploads = Uploads::new(&session);
-        let records = Records::open(&session)?;
+        let records = Records::open(&session, &uploads)?;
+        Terms::migrate(&session.bucket, || records.claim_all())?;
+        if session.follows_crash {
+            records.feed.announce_crash()?;
+        }
         let holds = Holds::new(session.clone(), uploads.clone());
         let cluster = Cluster { session, records, uploads, holds, collected_at: Mutex::default() };
         Ok(Self { cluster: Some(cluster.into()) })
@@ -68,6 +141,22 @@ impl Ownership {
 
     pub fn is_local(&self) -> bool {
         self.cluster.is_none()
+    }
+
+    pub fn fleet(&self) -> Option<&Arc<Fleet>> {
+        self.cluster.as_ref()?.session.fleet.as_ref()
+    }
+
+    /// Keeps other daemons from giving out the name. The caller holds the naming lock.
+    pub fn claim_name(&self, project: &Project, name: Option<&str>, key: Key) -> Result<NameClaim<'_>> {
+        let Some((cluster, name)) = self.cluster.as_ref().zip(name) else { return Ok(NameClaim(None)) };
+        cluster.records.claim_early((project, name), &key)?;
+        Ok(NameClaim(Some((&cluster.records, key))))
+    }
+
+    /// For what is removed before the catalog has had it.
+    pub fn drop_claim(&self, key: Key) {
+        drop(NameClaim(self.cluster.as_ref().map(|cluster| (&*cluster.records, key))));
     }
 
     /// Fails if there is a bucket, and it did not answer when it was last asked.
@@ -91,7 +180,9 @@ impl Ownership {
         let records = &*cluster.records;
         let guard = OwnershipGuard(Some((records, records.locks.lock(&Key::Sandbox(id.to_string())))));
         let Some((_, lock)) = &guard.0 else { unreachable!("it was made just now") };
-        let Some(Known { entry, .. }) = records.known(&lock.key) else { return Ok(guard) };
+        let Some(Known { entry, .. }) = records.known(&lock.key) else {
+            return next.map_or_else(|| records.drop_claim(&lock.key), |_| Ok(())).map(|()| guard);
+        };
         let Body::Sandbox(last) = &entry.body else {
             return if next.is_none() { Ok(guard) } else { Err(Error::no_sandbox(id.as_str())) };
         };
@@ -117,10 +208,15 @@ impl Ownership {
     }
 
     /// The other daemon that runs the sandbox, as far as this one knows.
-    fn running_on(&self, id: &SandboxId) -> Option<String> {
-        let Cluster { records, session, .. } = self.cluster.as_deref()?;
-        let owner = records.other_owner(&records.known(&Key::Sandbox(id.to_string()))?.entry)?;
-        session.lease.is_alive(&owner).then_some(owner)
+    pub fn running_on(&self, id: &SandboxId) -> Option<String> {
+        self.other_owner(id)
+            .filter(|owner| self.cluster.as_ref().is_some_and(|it| it.session.is_alive(owner)))
+    }
+
+    /// The same, whether or not that daemon lives.
+    pub fn other_owner(&self, id: &SandboxId) -> Option<String> {
+        let records = &self.cluster.as_ref()?.records;
+        records.other_owner(&*records.latest(&Key::Sandbox(id.to_string()))?)
     }
 
     pub fn check_not_elsewhere(&self, record: &SandboxRecord) -> Result<()> {
@@ -132,12 +228,11 @@ impl Ownership {
     /// Adds what the bucket knows.
     pub fn annotate(&self, mut info: SandboxInfo) -> SandboxInfo {
         let Some(cluster) = &self.cluster else { return info };
-        let known = cluster.records.known(&Key::Sandbox(info.id.to_string()));
-        info.in_bucket = known.is_some_and(|Known { entry, .. }| {
-            matches!(&entry.body, Body::Sandbox(record) if record.checkpoint.id.to_string() == info.checkpoint.id)
-        });
-        match self.running_on(&info.id) {
-            Some(owner) => SandboxInfo { state: State::Running, reason: None, daemon: Some(owner), ..info },
+        if info.state == State::Running {
+            info.daemon = self.fleet().map(|fleet| fleet.daemon.clone());
+        }
+        match cluster.records.latest(&Key::Sandbox(info.id.to_string())) {
+            Some(entry) => cluster.annotate(info, &entry),
             None => info,
         }
     }

@@ -1,4 +1,4 @@
-//! The bucket's records, as this daemon last saw them. None is written but in place of the one last seen.
+//! The bucket's records. None is written but in place of the one last seen.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -7,51 +7,66 @@ use forkling_bucket::Error::{Changed, Missing};
 use forkling_bucket::Version;
 use parking_lot::Mutex;
 
-use super::Session;
-use super::entry::{Body, Entry, FOLDER, MAX_ENTRY, Manifests, encode};
-use crate::storage::{Key, Survives};
-use crate::util::{BackgroundTask, KeyGuard, KeyedLocks, random_name};
-use crate::{Project, Result, State};
+use super::entry::{FOLDER, MAX_ENTRY, encode};
+use super::feed::Feed;
+use super::index::Index;
+use super::names::Names;
+use super::uploads::Uploads;
+use super::{Body, Claim, Entry, Known, Manifests, REQUESTS, Session};
+use crate::storage::{HEARD, Key, SandboxRecord, Survives};
+use crate::util::{BackgroundTask, KeyGuard, KeyedLocks, random_name, try_on_threads};
+use crate::{Project, Result};
 
 /// Whoever drops a manifest from a record first leaves a mark here.
 pub(super) const RELEASED: &str = "released";
-
-/// A record, and the version that a write must name to replace it.
-#[derive(Clone)]
-pub(crate) struct Known {
-    pub version: Version,
-    pub entry: Arc<Entry>,
-}
+/// So many of its ancestors stand in a record.
+pub(crate) const ANCESTORS: usize = 8;
 
 pub(crate) struct Records {
     session: Arc<Session>,
+    uploads: Arc<Uploads>,
     /// Tells this process's writes from all others.
     writer: String,
-    known: Mutex<HashMap<Key, Known>>,
+    index: Mutex<Index>,
+    names: Names,
+    pub feed: Feed,
     /// What may differ from its record, with a count of its changes.
     changed: Mutex<HashMap<Key, u64>>,
     /// A record's lock comes after the registry's naming lock and after its sandbox's lock.
     pub locks: KeyedLocks<Key>,
     /// Requested while there are changes.
     pub publisher: BackgroundTask,
+    /// Requested while the feed lacks a write.
+    pub announcer: BackgroundTask,
 }
 
 impl Records {
-    pub(super) fn open(session: &Arc<Session>) -> Result<Arc<Self>> {
+    pub(super) fn open(session: &Arc<Session>, uploads: &Arc<Uploads>) -> Result<Arc<Self>> {
         let catalog = &session.storage.catalog;
-        let mut known = HashMap::new();
+        let parse = |key: &str, version, json: &str| -> Result<_> {
+            let entry = Entry::decode(json.as_bytes(), key)?.into();
+            Ok(Key::parse(key).map(|key| (key, Known { version, entry })))
+        };
+        let mut index = Index::default();
         for (key, version, json) in catalog.records()? {
-            let entry = Entry::decode(json.as_bytes(), &key)?.into();
-            known.extend(Key::parse(&key).map(|key| (key, Known { version, entry })));
+            index.taken_in.extend(parse(&key, version, &json)?);
         }
-        let changed = catalog.keys()?.into_iter().chain(known.keys().cloned()).map(|key| (key, 0));
+        for (key, row) in catalog.documents(HEARD)? {
+            let (version, json) = row.split_once('\n').unwrap_or_default();
+            parse(&key, version.into(), json)?.iter().for_each(|(key, known)| _ = index.hear(key, known));
+        }
+        let changed = catalog.keys()?.into_iter().chain(index.taken_in.keys().cloned()).map(|key| (key, 0));
         let records = Arc::new(Self {
             session: session.clone(),
+            uploads: uploads.clone(),
             writer: random_name(),
             changed: Mutex::new(changed.collect()),
-            known: known.into(),
+            index: index.into(),
+            names: Names::new(session.clone()),
+            feed: Feed::new(session.clone()),
             locks: KeyedLocks::default(),
             publisher: BackgroundTask::default(),
+            announcer: BackgroundTask::default(),
         });
         let weak = Arc::downgrade(&records);
         catalog.on_change(move |keys| {
@@ -62,17 +77,75 @@ impl Records {
         Ok(records)
     }
 
+    /// The record that the catalog goes by.
     pub fn known(&self, key: &Key) -> Option<Known> {
-        self.known.lock().get(key).cloned()
+        self.index.lock().taken_in.get(key).cloned()
     }
 
-    /// Every sandbox and checkpoint that has a name in the bucket.
+    /// That one, or else the one that was heard of.
+    pub fn latest(&self, key: &Key) -> Option<Arc<Entry>> {
+        let index = self.index.lock();
+        index.taken_in.get(key).or_else(|| index.heard(key)).map(|known| known.entry.clone())
+    }
+
+    /// What `pick` makes of the records that are only heard of, and whose ids start with `prefix`.
+    pub fn heard<T>(&self, prefix: &str, mut pick: impl FnMut(&Key, &Arc<Entry>) -> Option<T>) -> Vec<T> {
+        self.index.lock().heard_from(prefix).filter_map(|(key, entry)| pick(key, entry)).collect()
+    }
+
+    /// The same for all records.
+    pub fn all<T>(&self, mut pick: impl FnMut(&Key, &Known) -> Option<T>) -> Vec<T> {
+        self.index.lock().all().filter_map(|(key, known)| pick(key, known)).collect()
+    }
+
+    /// Notes records that others wrote, and returns those of them that are now the ones heard of. The others are old, or
+    /// are left for [`Self::take_stale`].
+    pub fn hear(&self, mut records: Vec<(Key, Known)>) -> Vec<(Key, Known)> {
+        let mut index = self.index.lock();
+        records.retain(|(key, known)| index.hear(key, known));
+        records
+    }
+
+    /// For records that the bucket no longer has. Returns the keys of those that were only heard of.
+    pub fn forget_heard(&self, gone: Vec<(Key, Version)>) -> Vec<Key> {
+        let mut index = self.index.lock();
+        gone.into_iter()
+            .filter(|(key, version)| index.forget_heard(key, version))
+            .map(|(key, _)| key)
+            .collect()
+    }
+
+    /// Stores what is now heard of these keys, so that the next daemon need not read them again.
+    pub fn save_heard<'a>(&self, keys: impl Iterator<Item = &'a Key>) -> Result<()> {
+        self.session.storage.catalog.write(Survives::Crash, |change| {
+            for key in keys {
+                let known = self.index.lock().heard(key).cloned();
+                let row = known.map(|known| format!("{}\n{}", known.version, encode(&*known.entry)));
+                change.put_document(HEARD, &key.to_string(), row.as_deref())?;
+            }
+            Ok(())
+        })
+    }
+
+    /// The keys that the catalog has an old record of.
+    pub fn take_stale(&self) -> Vec<Key> {
+        self.index.lock().stale.drain().collect()
+    }
+
+    pub fn is_stale(&self, key: &Key) -> bool {
+        self.index.lock().stale.contains(key)
+    }
+
+    pub fn note_stale(&self, keys: impl IntoIterator<Item = Key>) {
+        self.index.lock().stale.extend(keys);
+    }
+
+    /// Every sandbox and checkpoint that is taken in, and has a name in the bucket.
     pub fn names(&self) -> Vec<(Key, Project, String)> {
-        let known = self.known.lock();
         let named = |(key, known): (&Key, &Known)| {
-            known.entry.body.name().map(|(project, name)| (key.clone(), project.clone(), name.clone()))
+            known.entry.body.name().map(|(project, name)| (key.clone(), project.clone(), name.to_owned()))
         };
-        known.iter().filter_map(named).collect()
+        self.index.lock().taken_in.iter().filter_map(named).collect()
     }
 
     pub fn is_own_write(&self, entry: &Entry) -> bool {
@@ -95,9 +168,8 @@ impl Records {
     }
 
     /// What may differ from its record, each with the count that [`Self::note_published`] takes.
-    pub fn changes(&self, is_wanted: impl Fn(&Key) -> bool) -> Vec<(Key, u64)> {
-        let changed = self.changed.lock();
-        changed.iter().filter(|(key, _)| is_wanted(key)).map(|(key, count)| (key.clone(), *count)).collect()
+    pub fn changes(&self) -> Vec<(Key, u64)> {
+        self.changed.lock().iter().map(|(key, count)| (key.clone(), *count)).collect()
     }
 
     /// Does nothing if it has changed again.
@@ -108,19 +180,10 @@ impl Records {
         }
     }
 
-    /// Lists the bucket, and returns the keys whose records are not the known ones.
-    pub fn stale(&self) -> Result<Vec<Key>> {
+    /// The version of every record in the bucket. No request waits for this, but for a new home's first listing.
+    pub fn list(&self) -> Result<HashMap<Key, Version>> {
         let listed = self.session.bucket.list(FOLDER)?.into_iter();
-        let mut listed: HashMap<_, _> =
-            listed.filter_map(|found| Some((Key::parse(&found.name)?, found.version))).collect();
-        let mut stale = Vec::new();
-        for (key, known) in &*self.known.lock() {
-            if listed.remove(key).as_ref() != Some(&known.version) {
-                stale.push(key.clone());
-            }
-        }
-        stale.extend(listed.into_keys());
-        Ok(stale)
+        Ok(listed.filter_map(|found| Some((Key::parse(&found.name)?, found.version))).collect())
     }
 
     /// What the bucket has now.
@@ -134,9 +197,9 @@ impl Records {
     /// What the catalog has.
     pub fn local(&self, key: &Key) -> Result<Body> {
         let catalog = &self.session.storage.catalog;
-        // Two daemons can give out one name at the same moment. Each then goes without the other's.
+        // Two records can have one name, as when a home that had names joins a bucket. Each then goes without the other's.
         let name =
-            |here: Option<String>| here.or_else(|| Some(self.known(key)?.entry.body.name()?.1.clone()));
+            |here: Option<String>| here.or_else(|| Some(self.known(key)?.entry.body.name()?.1.to_owned()));
         let body = match key {
             Key::Sandbox(id) => catalog.sandbox(id)?.map(|mut record| {
                 record.name = name(record.name);
@@ -162,56 +225,160 @@ impl Records {
         !is_closed && encode(body) != encode(&entry.body)
     }
 
+    /// The same, but false if only a running sandbox's recovery point is newer.
+    pub fn has_news(&self, key: &Key, body: &Body) -> bool {
+        match (body, self.known(key).as_ref().map(|known| &known.entry.body)) {
+            (Body::Sandbox(ours), Some(Body::Sandbox(theirs))) if body.is_running() => {
+                let ours = SandboxRecord { checkpoint: theirs.checkpoint, ..ours.clone() };
+                self.is_unpublished(key, &Body::Sandbox(ours))
+            }
+            _ => self.is_unpublished(key, body),
+        }
+    }
+
     /// Notes what the bucket has. The caller holds the record's lock.
     pub fn remember(&self, key: &Key, found: Option<Known>) {
         let row = found.as_ref().map(|known| (known.version.as_str(), encode(&*known.entry)));
         // Without the row, the next daemon takes the record for another's, and goes by it.
         let noted = self.session.storage.catalog.write(Survives::Crash, |change| change.put_record(key, row));
         noted.unwrap_or_else(|error| tracing::warn!("cannot note the record {key}: {error}"));
-        match found {
-            Some(found) => self.known.lock().insert(key.clone(), found),
-            None => self.known.lock().remove(key),
+        if let Some(own) = found.as_ref().filter(|found| self.is_own_write(&found.entry)) {
+            self.feed.note_written(key, own);
+            self.names.forget_early(key);
+            self.announcer.request_in(self.session.batch_delay());
+        }
+        self.index.lock().take_in(key, found);
+    }
+
+    pub fn claim_of(&self, project: &Project, name: &str) -> Result<Option<Claim>> {
+        self.names.claim_of(project, name)
+    }
+
+    /// Returns the key that has the name afterwards.
+    fn claim(&self, name: (&Project, &str), key: &Key) -> Result<Key> {
+        self.names.claim(name, key, |holder| {
+            let is_here = self.local(holder)?.name() == Some(name);
+            // One that has been removed or replaced here has yet to be so in the bucket.
+            if self.known(holder).is_some() && !is_here {
+                return Ok(Some(false));
+            }
+            Ok(self
+                .read(holder)?
+                .map(|found| found.entry.body.name() == Some(name))
+                .or(is_here.then_some(true)))
+        })
+    }
+
+    /// Claims a name for what is about to be made. [`Self::drop_claim`] follows if it is never published.
+    pub fn claim_early(&self, name: (&Project, &str), key: &Key) -> Result<()> {
+        let kind = match self.claim(name, key)? {
+            holder if holder == *key => {
+                self.names.note_early(key, name);
+                return Ok(());
+            }
+            Key::Sandbox(_) => "sandbox",
+            _ => "checkpoint",
         };
+        Err(conflict!("the name {} belongs to a {kind}; remove it or choose another name", name.1))
+    }
+
+    pub fn drop_claim(&self, key: &Key) -> Result<()> {
+        if let Some((project, name)) = self.names.early(key) {
+            self.names.release((&project, &name), key)?;
+            self.names.forget_early(key);
+        }
+        Ok(())
+    }
+
+    /// Claims the name of every record, for a bucket from before there were claims.
+    pub(super) fn claim_all(&self) -> Result<()> {
+        let claim = |key: &Key| match self.read(key) {
+            Ok(Some(found)) => found.entry.body.name().map_or(Ok(()), |name| self.claim(name, key).map(drop)),
+            // One that is damaged is reported whenever it is needed.
+            Err(_) if self.session.bucket.get(&object_of(key), MAX_ENTRY).is_ok() => Ok(()),
+            other => other.map(drop),
+        };
+        try_on_threads(REQUESTS, &Vec::from_iter(self.list()?.into_keys()), claim).map(drop)
     }
 
     /// Replaces the known record. Returns false if another daemon wrote first.
     pub fn write(&self, lock: &KeyGuard<'_, Key>, body: Body, manifests: Manifests) -> Result<bool> {
-        let Session { bucket, daemon, storage, .. } = &*self.session;
+        let bucket = &self.session.bucket;
         let key = &lock.key;
         let before = self.known(key);
-        let stamp = random_name();
-        let old = before.iter().flat_map(|known| known.entry.manifests.values());
-        for released in old.filter(|old| !manifests.values().any(|new| new == *old)) {
-            bucket.put(&format!("{RELEASED}/{stamp}/{released}"), Vec::new())?;
+        let last = before.as_ref().map(|known| &*known.entry);
+        let entry = Arc::new(self.next_entry(key, last, body, manifests)?);
+        let old = last.iter().flat_map(|last| last.manifests.values());
+        for released in old.filter(|old| !entry.manifests.values().any(|new| new == *old)) {
+            bucket.put(&format!("{RELEASED}/{}/{released}", entry.stamp), Vec::new())?;
         }
-        let place = match key {
-            Key::Sandbox(id) => storage.catalog.lineage().place(id),
-            Key::Checkpoint(id) => storage.catalog.lineage().place(&id.to_string()),
-            Key::Tag(..) => Default::default(),
-        };
-        let is_running = matches!(&body, Body::Sandbox(record) if record.state == State::Running);
-        let entry = Arc::new(Entry {
-            version: body.version(),
-            writer: self.writer.clone(),
-            stamp,
-            owner: is_running.then(|| daemon.clone()),
-            origin: place.origin,
-            head: place.head,
-            manifests,
-            body,
-        });
-        let expected = before.as_ref().map(|known| known.version.as_str());
-        let written = match bucket.swap(&object_of(key), expected, encode(&*entry).into()) {
-            Ok(version) => Known { version, entry },
+        let old_name = last.and_then(|last| last.body.name());
+        let released = old_name.filter(|_| entry.body.is_removed());
+        released.iter().try_for_each(|name| self.names.release(*name, key))?;
+        if let Some(name) =
+            entry.body.name().filter(|_| old_name.is_none() && self.names.early(key).is_none())
+        {
+            self.claim(name, key)?;
+        }
+
+        let outcome = self.swap(key, before.as_ref(), entry.clone());
+        if let Ok(Some(found)) = &outcome
+            && found.entry.stamp == entry.stamp
+        {
+            self.remember(key, Some(found.clone()));
+            return Ok(true);
+        }
+        let is_gone =
+            |found: &Option<Known>| found.as_ref().is_none_or(|found| found.entry.body.is_removed());
+        if let Some(name) = released.filter(|_| !outcome.as_ref().is_ok_and(is_gone)) {
+            self.claim(name, key)?;
+        }
+        outcome.map(|_| false)
+    }
+
+    /// Gives what the bucket has afterwards.
+    fn swap(&self, key: &Key, before: Option<&Known>, entry: Arc<Entry>) -> Result<Option<Known>> {
+        let expected = before.map(|known| known.version.as_str());
+        match self.session.bucket.swap(&object_of(key), expected, encode(&*entry).into()) {
+            Ok(version) => Ok(Some(Known { version, entry })),
             // It may have been this very write, whose answer was lost and whose retry was refused.
-            Err(Changed(_) | Missing(_)) => match self.read(key)? {
-                Some(found) if found.entry.stamp == entry.stamp => found,
-                _ => return Ok(false),
-            },
-            Err(error) => return Err(error.into()),
+            Err(Changed(_) | Missing(_)) => self.read(key),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn next_entry(&self, key: &Key, last: Option<&Entry>, body: Body, manifests: Manifests) -> Result<Entry> {
+        let Session { daemon, storage, fleet, .. } = &*self.session;
+        let same_state = last.filter(|last| last.manifests == manifests);
+        let mut entry = Entry {
+            writer: self.writer.clone(),
+            stamp: random_name(),
+            serial: last.map_or(0, |last| last.serial) + 1,
+            owner: body.is_running().then(|| daemon.clone()),
+            daemon: same_state
+                .filter(|_| !body.is_running())
+                .map_or(Some(daemon.clone()), |last| last.daemon.clone()),
+            manifests,
+            ..Entry::of(body)
         };
-        self.remember(key, Some(written));
-        Ok(true)
+        if let Some(last) = same_state.filter(|last| !last.layers.is_empty()) {
+            entry.layers = last.layers.clone();
+        } else if fleet.is_some() {
+            for durable in entry.body.checkpoints() {
+                entry.layers.extend(self.uploads.layer_sizes(durable.id)?);
+            }
+            let was_free = |upload| last.is_some_and(|last| last.layers.contains(&(upload, 0)));
+            entry.layers.iter_mut().filter(|(upload, _)| was_free(*upload)).for_each(|(_, len)| *len = 0);
+        }
+        let Some(id) = key.id().filter(|_| !entry.body.is_removed()) else { return Ok(entry) };
+        let lineage = storage.catalog.lineage();
+        let mut ancestors = Vec::from_iter(lineage.upwards(&id).skip(1).take(ANCESTORS));
+        // A new home may not have heard of them yet.
+        if ancestors.is_empty() {
+            ancestors.extend(last.iter().flat_map(|last| last.lineage().cloned()));
+        }
+        entry.origin = (!ancestors.is_empty()).then(|| ancestors.remove(0));
+        Ok(Entry { ancestors, head: lineage.place(&id).head, cpu: lineage.cpu_use(&id), ..entry })
     }
 }
 

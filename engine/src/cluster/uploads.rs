@@ -73,6 +73,17 @@ impl Uploads {
         Ok(object)
     }
 
+    /// The upload and the length of each of an uploaded checkpoint's layers. One of a default template has no length.
+    pub(super) fn layer_sizes(&self, checkpoint: CheckpointId) -> Result<Vec<(u64, u64)>> {
+        let Session { objects, storage, .. } = &*self.session;
+        let built_in = storage.catalog.built_in_layers()?;
+        let size = |layer: &Layer| {
+            let Object { upload, len, .. } = objects.get(Id::Layer(layer.id()))?;
+            Some((upload, if built_in.contains(&layer.id()) { 0 } else { len }))
+        };
+        Ok(storage.store.load(checkpoint)?.layers().into_iter().filter_map(size).collect())
+    }
+
     /// The key of the checkpoint's manifest, if that has been uploaded.
     pub fn manifest_key(&self, checkpoint: CheckpointId) -> Option<String> {
         let id = Id::Manifest(checkpoint);

@@ -10,7 +10,7 @@ impl Engine {
         let _actor = self.act();
         let sandbox = self.replicator.find_sandbox(&self.project, sandbox)?;
         if let Some(name) = &options.name {
-            self.replicator.pull(&self.project, name)?;
+            self.replicator.pull_exactly(&self.project, name)?;
         }
         let info = self.sandboxes.checkpoint(&sandbox, &options)?;
         if options.wait || options.replace {
@@ -40,7 +40,13 @@ impl Engine {
     pub fn checkpoints(&self) -> Vec<CheckpointInfo> {
         let mut all = self.sandboxes.registry.checkpoints();
         all.retain(|checkpoint| checkpoint.record().project == self.project);
-        all.iter().map(|checkpoint| self.sandboxes.ownership.annotate_checkpoint(checkpoint.info())).collect()
+        let here =
+            all.iter().map(|checkpoint| self.sandboxes.ownership.annotate_checkpoint(checkpoint.info()));
+        let mut heard = self.replicator.heard_checkpoints(&self.project);
+        heard.retain(|info| self.sandboxes.registry.checkpoint_by_id(&info.id).is_none());
+        let mut all = Vec::from_iter(here.chain(heard));
+        all.sort_by(|a, b| a.sealed_at.cmp(&b.sealed_at));
+        all
     }
 
     /// All that is known of a checkpoint.

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::host::memory;
-use crate::{Baseline, Cache, Egress, Home, HostFolder, HostTaskRunner, Route, StoreAddress};
+use crate::{Baseline, Cache, Egress, FleetConfig, Home, HostFolder, HostTaskRunner, Route, StoreAddress};
 
 /// What an engine is opened with.
 #[derive(Clone, Debug)]
@@ -29,6 +29,9 @@ pub struct Config {
     pub cpu_baseline: Option<Baseline>,
     /// A bucket to keep everything in, and to share with other engines. The home is then a cache of it.
     pub store: Option<StoreAddress>,
+    /// Makes the engines on that bucket one service. The daemon sets this.
+    #[doc(hidden)]
+    pub fleet: Option<FleetConfig>,
     /// With a store, the disk that the home's copies of its layers may take up. By default 32 GiB.
     pub disk_cache_bytes: u64,
     /// Workers kept ready for each recently used shape.
@@ -64,6 +67,7 @@ impl Config {
             recovery_delay: Some(Duration::from_secs(4)),
             cpu_baseline: None,
             store: None,
+            fleet: None,
             disk_cache_bytes: 32 << 30,
             spare_workers: 2,
             worker_program: "/proc/self/exe".into(),

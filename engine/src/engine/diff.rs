@@ -2,6 +2,7 @@
 
 use super::Engine;
 use crate::compare::{View, compare};
+use crate::replication::Readable;
 use crate::util::in_parallel;
 use crate::{Diff, DiffOptions, Result};
 
@@ -10,11 +11,11 @@ impl Engine {
     pub fn diff(&self, from: &str, to: &str, options: &DiffOptions) -> Result<Diff> {
         let selection = options.selection()?;
         let sides = [
-            (from, self.replicator.find(&self.project, from)?),
-            (to, self.replicator.find(&self.project, to)?),
+            (from, self.replicator.find_to_read(&self.project, from)?),
+            (to, self.replicator.find_to_read(&self.project, to)?),
         ];
-        let view = |(name, side): &(&str, _)| {
-            View::of(&self.sandboxes, side, &selection.roots)
+        let view = |(name, side): &(&str, Readable)| {
+            View::of(&self.sandboxes, &side.named, &selection.roots)
                 .map_err(|error| error.during(format_args!("cannot look into {name}")))
         };
         let views = in_parallel(&sides, view).into_iter().collect::<Result<Vec<_>>>()?;

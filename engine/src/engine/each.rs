@@ -18,7 +18,9 @@ use super::Engine;
 use crate::compare::{Selection, View, compare};
 use crate::sandbox::Named;
 use crate::util::on_threads;
-use crate::{Cancel, CheckpointOptions, DiffOptions, Error, FileChange, Result, SandboxId, Settings};
+use crate::{
+    Cancel, CheckpointOptions, DiffOptions, Error, FileChange, ForkOptions, Result, SandboxId, Settings,
+};
 
 const MAX_COMMANDS: usize = 4096;
 const MAX_PATCHES: usize = 256 << 20;
@@ -170,7 +172,15 @@ impl Engine {
             Search { engine: self, options, cancel, checkpoint, before, winner, best, patch_bytes: 0.into() };
         let threads = options.parallel.or(thread::available_parallelism().ok()).map_or(1, NonZero::get);
         let places = Vec::from_iter(0..options.commands.len());
+        self.trying.lock().push(checkpoint.to_owned());
         let mut trials = on_threads(threads, &places, |place| search.attempt(*place));
+        let mut trying = self.trying.lock();
+        trying
+            .iter()
+            .position(|other| other == checkpoint)
+            .into_iter()
+            .for_each(|own| _ = trying.swap_remove(own));
+        drop(trying);
         let outcome = cancel.check();
         let mut winner = search.winner.into_inner();
         if let Some((_, Reverse(place), fork)) = search.best.into_inner() {
@@ -196,7 +206,9 @@ impl Search<'_> {
         if !is_wanted() {
             return trial;
         }
-        let fork = match self.engine.fork(self.checkpoint, 1) {
+        let _actor = self.engine.act();
+        let source = self.engine.replicator.find(&self.engine.project, self.checkpoint);
+        let fork = match source.and_then(|source| self.engine.fork_here(&source, ForkOptions::default())) {
             Ok(mut forks) => forks.remove(0).id,
             Err(error) => return Trial { error: Some(error.to_string()), ..trial },
         };

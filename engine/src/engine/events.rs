@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::Engine;
+use crate::storage::Stream;
 use crate::{EventInfo, EventOptions, Result, WebhookInfo, WebhookOptions};
 
 const MAX_EVENTS: usize = 1000;
@@ -26,7 +27,10 @@ impl Engine {
         options.check()?;
         let catalog = &self.storage.catalog;
         let deadline = Instant::now() + Duration::from_millis(options.wait_ms);
+        let in_fleet = self.sandboxes.team.in_fleet.as_ref().filter(|in_fleet| in_fleet.is_in_touch());
+        let stream = Stream { project: self.project.clone(), is_of_network: options.network };
         loop {
+            in_fleet.iter().try_for_each(|in_fleet| in_fleet.events.copy(&stream))?;
             let seen = catalog.event_signal.count();
             let events = catalog.events(&self.project, options)?;
             if !events.is_empty() || Instant::now() >= deadline || !catalog.event_signal.wait(seen, deadline)
@@ -34,6 +38,13 @@ impl Engine {
                 return Ok(events);
             }
         }
+    }
+
+    /// In a fleet, has every daemon put its events so far where [`Self::events`] finds them.
+    pub fn gather_events(&self, options: &EventOptions) -> Result<()> {
+        let stream = Stream { project: self.project.clone(), is_of_network: options.network };
+        let in_fleet = self.sandboxes.team.in_fleet.as_ref().filter(|in_fleet| in_fleet.is_in_touch());
+        in_fleet.map_or(Ok(()), |in_fleet| in_fleet.gather_events(&stream))
     }
 
     /// `listener` is called after each new event of any project. It must not wait, nor use the engine.

@@ -50,6 +50,10 @@ impl Engine {
         &self.project
     }
 
+    pub(super) fn actor(&self) -> &str {
+        &self.actor
+    }
+
     /// Comes first in each call that can have an event.
     pub(super) fn act(&self) -> CauseGuard {
         Cause::actor(&self.actor)

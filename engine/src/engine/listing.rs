@@ -1,15 +1,16 @@
 //! Listings of sandboxes, with filters and orders.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::Engine;
+use crate::cluster::Question;
 use crate::model::has_label;
 use crate::sandbox::Status;
 use crate::util::rfc3339;
-use crate::{Result, SandboxInfo, SandboxUsage, State};
+use crate::{Result, SandboxId, SandboxInfo, SandboxUsage, State};
 
 /// Which sandboxes to list, and how.
 #[derive(Clone, Debug, Default)]
@@ -68,7 +69,34 @@ impl ListOptions {
 impl Engine {
     /// Every sandbox, oldest first.
     pub fn list(&self) -> Vec<SandboxInfo> {
-        self.statuses().iter().map(|status| self.with_owner(status.record.info())).collect()
+        let mut all =
+            Vec::from_iter(self.statuses().iter().map(|status| self.with_owner(status.record.info())));
+        let mut heard = self.replicator.heard_sandboxes(&self.project);
+        if !heard.is_empty() {
+            // One that is just being taken in is both.
+            let here: HashSet<_> = all.iter().map(|info| &info.id).collect();
+            heard.retain(|info| !here.contains(&info.id));
+            all.extend(heard);
+            all.sort_by(|a, b| a.created_at.cmp(&b.created_at));
+        }
+        all
+    }
+
+    /// What each sandbox in the catalog takes up on this daemon.
+    pub(super) fn usages_here(&self) -> Result<Vec<(SandboxId, SandboxUsage)>> {
+        let holders = self.storage.usage(&self.project)?.holders;
+        let stored: HashMap<_, _> = holders.iter().map(|it| (it.holder.id.as_str(), it.own_bytes)).collect();
+        let usage = |Status { record, guest }| {
+            let usage = SandboxUsage {
+                resident_bytes: guest.as_ref().map_or(0, |guest| guest.worker().memory().resident_bytes()),
+                stored_bytes: stored.get(record.id.as_str()).copied().unwrap_or(0),
+                active_at: rfc3339(
+                    guest.map_or(record.checkpoint.sealed_at.max(record.created_at), |it| it.active_at()),
+                ),
+            };
+            (record.id, usage)
+        };
+        Ok(self.statuses().into_iter().map(usage).collect())
     }
 
     fn statuses(&self) -> Vec<Status> {
@@ -81,20 +109,17 @@ impl Engine {
     pub fn list_with(&self, options: &ListOptions) -> Result<Vec<SandboxInfo>> {
         let needs_usage =
             options.usage || matches!(options.sort, SortKey::Memory | SortKey::Stored | SortKey::Active);
-        let holders = if needs_usage { self.storage.usage(&self.project)?.holders } else { Vec::new() };
-        let stored: HashMap<_, _> = holders.iter().map(|it| (it.holder.id.as_str(), it.own_bytes)).collect();
-        let describe = |Status { record, guest }| {
-            let info = Some(self.with_owner(record.info())).filter(|info| options.selects(info))?;
-            let usage = needs_usage.then(|| SandboxUsage {
-                resident_bytes: guest.as_ref().map_or(0, |guest| guest.worker().memory().resident_bytes()),
-                stored_bytes: stored.get(record.id.as_str()).copied().unwrap_or(0),
-                active_at: rfc3339(
-                    guest.map_or(record.checkpoint.sealed_at.max(record.created_at), |it| it.active_at()),
-                ),
-            });
-            Some(SandboxInfo { usage, ..info })
-        };
-        let mut all: Vec<_> = self.statuses().into_iter().filter_map(describe).collect();
+        let mut all = self.list();
+        all.retain(|info| options.selects(info));
+        if needs_usage {
+            let elsewhere = self.ask_peers(&Question::Usage { project: self.project.clone() });
+            let mut usages: HashMap<_, _> = self.usages_here()?.into_iter().chain(elsewhere).collect();
+            for info in &mut all {
+                let active_at = info.checkpoint.sealed_at.as_str().max(&info.created_at).to_owned();
+                let unmeasured = SandboxUsage { resident_bytes: 0, stored_bytes: 0, active_at };
+                info.usage = Some(usages.remove(&info.id).unwrap_or(unmeasured));
+            }
+        }
         all.sort_by(|a, b| {
             let by_usage = |order: fn(&SandboxUsage, &SandboxUsage) -> _| {
                 a.usage.as_ref().zip(b.usage.as_ref()).map_or(std::cmp::Ordering::Equal, |(a, b)| order(b, a))

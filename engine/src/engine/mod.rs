@@ -5,6 +5,7 @@ mod config;
 mod diff;
 mod each;
 mod events;
+mod fleet;
 mod handle;
 mod listing;
 mod parts;
@@ -20,6 +21,7 @@ mod wiring;
 
 pub use config::Config;
 pub use each::{EachOptions, Trial};
+pub use fleet::{Location, Match, Routing};
 pub use handle::Engine;
 pub use listing::{ListOptions, SortKey};
 pub use transfer::{ImportOptions, check_export};

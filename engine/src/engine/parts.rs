@@ -21,6 +21,8 @@ pub struct Parts {
     pub(super) replicator: Replicator,
     pub(super) templates: Templates,
     pub(super) scheduler: Arc<Scheduler>,
+    /// The checkpoints that `each` is forking, once for each call.
+    pub(super) trying: Mutex<Vec<String>>,
     /// Held by a shutdown.
     pub(super) closing: Mutex<()>,
     pub(super) _lock: HomeLock,
@@ -29,7 +31,7 @@ pub struct Parts {
 impl Drop for Parts {
     fn drop(&mut self) {
         self.sandboxes.gate.close();
-        self.sandboxes.team.webhooks.stop();
+        self.sandboxes.team.stop();
         self.scheduler.stop();
         self.replicator.stop();
         self.sandboxes.stop_saver();

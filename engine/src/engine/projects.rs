@@ -1,9 +1,9 @@
 //! The calls on projects, keys and quotas, and the usage report.
 
 use std::collections::{BTreeMap, HashMap};
-use std::time::Instant;
 
 use super::Engine;
+use crate::storage::{Holding, Key};
 use crate::team::days;
 use crate::{
     KeyInfo, KeyOptions, NewKey, Project, ProjectInfo, Quota, ReportOptions, ReportRow, Result, Settings,
@@ -37,7 +37,7 @@ impl Engine {
         let _actor = self.act();
         ensure!(!project.is_default(), invalid!("the default project cannot be removed"));
         let own = self.in_project(project)?;
-        self.replicator.pull_all()?;
+        self.replicator.refresh(Some(project))?;
         let counts = [
             ("builds or starts under way", self.sandboxes.team.quotas.starting(project)),
             ("sandboxes", own.list().len()),
@@ -55,6 +55,18 @@ impl Engine {
     /// The project that has the sandbox with this whole id, whichever this handle's is.
     pub fn project_of(&self, sandbox: &str) -> Option<Project> {
         Some(self.sandboxes.registry.sandbox_by_id(sandbox)?.record().project)
+    }
+
+    /// Whether the sandbox with this whole id runs on this engine, whichever project has it.
+    pub fn runs(&self, sandbox: &str) -> bool {
+        self.sandboxes.registry.sandbox_by_id(sandbox).is_some_and(|found| found.is_running())
+    }
+
+    /// With a store, brings that sandbox up to date.
+    pub fn refresh_by_id(&self, sandbox: &str) -> Result<()> {
+        self.sandboxes.ownership.check_in_touch()?;
+        let key = Key::of_id(sandbox).filter(|key| matches!(key, Key::Sandbox(_)) && !self.runs(sandbox));
+        key.map_or(Ok(()), |key| self.replicator.pull_key(&key))
     }
 
     /// Makes a key for this handle's project.
@@ -86,8 +98,12 @@ impl Engine {
 
     /// Counts one request against the project's rate, or refuses it.
     pub fn count_request(&self) -> Result<()> {
-        let team = &self.sandboxes.team;
-        team.quotas.count_request(&self.project, team.projects.quota(&self.project), Instant::now())
+        self.sandboxes.team.count_request(&self.project)
+    }
+
+    /// Whether [`Self::count_request`] would wait for another daemon.
+    pub fn counts_requests_elsewhere(&self) -> bool {
+        self.sandboxes.team.counter_of(&self.project).is_some()
     }
 
     /// What this handle's project has used and holds.
@@ -96,7 +112,8 @@ impl Engine {
         let value = |labels: &BTreeMap<String, String>| labels.get(options.label.as_ref()?).cloned();
         let mut rows = BTreeMap::<_, ReportRow>::from([(None, ReportRow::default())]);
         self.sandboxes.save_usage()?;
-        for (labels, [cpu, memory]) in self.storage.catalog.spent(project, days)? {
+        self.refresh();
+        for (_, labels, [cpu, memory]) in self.sandboxes.team.spent(project, days)? {
             let row = rows.entry(value(&labels)).or_default();
             row.cpu_seconds += cpu;
             row.memory_gib_seconds += memory;
@@ -113,9 +130,10 @@ impl Engine {
                 row.memory_bytes += info.shape.memory_bytes;
             }
         }
-        let stored = self
-            .storage
-            .stored_by(|it| (it.project == *project).then(|| values.get(&it.holder.id).cloned().flatten()))?;
+        let group =
+            |it: &Holding| (it.project == *project).then(|| values.get(&it.holder.id).cloned().flatten());
+        let stored = self.sandboxes.team.stored_in_fleet(project, options.label.as_ref());
+        let stored = stored.map_or_else(|| self.storage.stored_by(group), Ok)?;
         stored.into_iter().for_each(|(value, bytes)| rows.entry(value).or_default().stored_bytes = bytes);
         rows.entry(None).or_default().volume_bytes =
             self.volumes()?.iter().map(|volume| volume.used_bytes).sum();

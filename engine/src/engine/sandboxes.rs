@@ -1,10 +1,14 @@
 //! The calls on sandboxes.
 
+use std::collections::HashMap;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::de::DeserializeOwned;
+
 use super::Engine;
+use crate::cluster::Question;
 use crate::runtime::{adapter, join_tails};
 use crate::sandbox::{Guest, Named, PauseCause, Resumption, Sandbox};
 use crate::storage::Key;
@@ -20,7 +24,7 @@ impl Engine {
         let _actor = self.act();
         let options = options.validated()?;
         if let Some(name) = &options.name {
-            self.replicator.pull(&self.project, name)?;
+            self.replicator.pull_exactly(&self.project, name)?;
         }
         self.sandboxes
             .create(&self.project, &options, || self.templates.checkpoint_for(&self.project, &options))
@@ -116,17 +120,29 @@ impl Engine {
     /// [`Self::fork`], with options.
     pub fn fork_with(&self, source: &str, options: ForkOptions) -> Result<Vec<SandboxInfo>> {
         let _actor = self.act();
-        match self.replicator.find(&self.project, source)? {
-            Named::Sandbox(sandbox) => self.sandboxes.fork(&sandbox, options),
-            Named::Checkpoint(checkpoint) => self.sandboxes.fork_checkpoint(&checkpoint, options),
+        self.fork_in_fleet(&self.replicator.find(&self.project, source)?, options)
+    }
+
+    pub(super) fn fork_here(&self, source: &Named, options: ForkOptions) -> Result<Vec<SandboxInfo>> {
+        match source {
+            Named::Sandbox(sandbox) => self.sandboxes.fork(sandbox, options),
+            Named::Checkpoint(checkpoint) => self.sandboxes.fork_checkpoint(checkpoint, options),
         }
     }
 
     /// Ends and forgets a sandbox or a checkpoint. What was made from it is not affected.
     pub fn remove(&self, reference: &str) -> Result<()> {
         let _actor = self.act();
-        match self.replicator.find(&self.project, reference)? {
-            Named::Sandbox(sandbox) => self.sandboxes.remove(&sandbox),
+        let ownership = &self.sandboxes.ownership;
+        match self.replicator.find_anywhere(&self.project, reference)? {
+            Named::Sandbox(sandbox) => {
+                let record = sandbox.record();
+                if let Some((fleet, owner)) = ownership.fleet().zip(ownership.running_on(&record.id)) {
+                    return self.remove_on(fleet, &owner, record.id.as_str());
+                }
+                ownership.check_not_elsewhere(&record)?;
+                self.sandboxes.remove(&sandbox).inspect(|()| self.replicator.announce_unless_asked())
+            }
             Named::Checkpoint(checkpoint) => {
                 self.sandboxes.remove_checkpoint(&checkpoint)?;
                 let own = Key::Checkpoint(checkpoint.record().checkpoint.id);
@@ -220,7 +236,24 @@ impl Engine {
 
     /// What each sandbox uses, oldest first.
     pub fn stats(&self) -> Result<Vec<Stats>> {
-        self.sandboxes.stats(&self.project)
+        let here = self.sandboxes.stats(&self.project)?;
+        if self.sandboxes.ownership.is_local() {
+            return Ok(here);
+        }
+        let question = Question::Stats { project: self.project.clone() };
+        let rows = here.into_iter().chain(self.ask_peers::<Stats>(&question));
+        let mut rows: HashMap<_, _> = rows.map(|row| (row.id.clone(), row)).collect();
+        let row = |SandboxInfo { id, name, state, .. }| match rows.remove(&id) {
+            Some(row) => Stats { name, state, ..row },
+            None => Stats::unmeasured(id, name, state),
+        };
+        Ok(self.list().into_iter().map(row).collect())
+    }
+
+    /// All peers' answers, joined.
+    pub(super) fn ask_peers<T: DeserializeOwned>(&self, question: &Question) -> Vec<T> {
+        let answers = self.fleet().into_iter().flat_map(|(fleet, _)| fleet.ask_all::<Vec<T>>(question));
+        answers.flat_map(|(_, rows)| rows).collect()
     }
 
     /// Changes or lifts the budget that covers a sandbox or checkpoint. Where none does, this gives it one

@@ -1,6 +1,7 @@
 //! The calls on the store and its bucket.
 
 use super::Engine;
+use crate::sandbox::untagged;
 use crate::{Caches, Collection, Result, Usage, Verification};
 
 impl Engine {
@@ -48,24 +49,50 @@ impl Engine {
         self.storage.verify()
     }
 
-    /// With a store, takes in what other daemons have written, for the listings. That also happens every minute.
+    /// With a store, learns what other daemons have written, for the listings. That also happens every minute.
     /// If the store fails, they show what was last known.
     pub fn refresh(&self) {
         if self.sandboxes.ownership.check_in_touch().is_ok()
-            && let Err(error) = self.replicator.pull_all()
+            && let Err(error) = self.replicator.refresh(Some(&self.project))
         {
             tracing::warn!("the listing may be out of date: {error}");
         }
     }
 
-    /// The same for one sandbox or checkpoint, before [`Self::sandbox`] or [`Self::kept_checkpoint`]. All other
+    /// The same for all projects, but it fails with the store.
+    #[doc(hidden)]
+    pub fn refresh_all(&self) -> Result<()> {
+        self.sandboxes.ownership.check_in_touch().and_then(|()| self.replicator.refresh(None))
+    }
+
+    /// False if it has a store, and that did not answer when it was last asked.
+    pub fn reaches_store(&self) -> bool {
+        self.sandboxes.ownership.check_in_touch().is_ok()
+    }
+
+    /// [`Self::refresh`] for one sandbox or checkpoint, before [`Self::sandbox`] or [`Self::kept_checkpoint`]. All other
     /// calls do this by themselves.
     pub fn refresh_one(&self, reference: &str) -> Result<()> {
-        self.replicator.pull(&self.project, reference)
+        self.replicator.pull_exactly(&self.project, untagged(reference))
     }
 
     /// The bytes that this engine has read from its store and written to it.
     pub fn store_traffic(&self) -> [u64; 2] {
         self.sandboxes.ownership.cluster.as_ref().map_or([0; 2], |cluster| cluster.session.bucket.traffic())
+    }
+
+    /// How many requests of each kind it has sent there.
+    pub fn store_requests(&self) -> Vec<(&'static str, u64)> {
+        self.sandboxes
+            .ownership
+            .cluster
+            .iter()
+            .flat_map(|cluster| cluster.session.bucket.requests())
+            .collect()
+    }
+
+    /// How many sandboxes, checkpoints and tags may have changes that its store lacks.
+    pub fn unpublished(&self) -> usize {
+        self.sandboxes.ownership.cluster.as_ref().map_or(0, |cluster| cluster.records.changes().len())
     }
 }

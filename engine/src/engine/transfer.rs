@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::Engine;
 use crate::runtime::Runtime;
 use crate::sandbox::{Event, Named, PauseCause, state};
-use crate::storage::{CheckpointRecord, Durable, SandboxRecord, Survives};
+use crate::storage::{CheckpointRecord, Durable, Key, SandboxRecord, Survives};
 use crate::{
     Error, ErrorKind, Holder, HolderKind, Result, Settings, Shape, check_name, format_size, split_template,
 };
@@ -82,7 +82,7 @@ impl Engine {
         self.sandboxes.gate.check_open()?;
         if let Some(name) = name {
             check_name(name)?;
-            self.replicator.pull(&self.project, name)?;
+            self.replicator.pull_exactly(&self.project, name)?;
             self.sandboxes.registry.check_name_is_free(&self.project, name)?;
         }
         let archive = Archive::open(source)?;
@@ -134,6 +134,9 @@ impl Engine {
         });
         let id = if as_checkpoint.is_some() { durable.id.to_string() } else { sandbox.id.to_string() };
 
+        let key =
+            if as_checkpoint.is_some() { Key::Checkpoint(durable.id) } else { Key::Sandbox(id.clone()) };
+        let claim = self.sandboxes.ownership.claim_name(&self.project, name.as_deref(), key)?;
         catalog.lineage().add(&id, None);
         let added = catalog.write(Survives::PowerCut, |change| {
             change.add_checkpoint(checkpoint, durable.sealed_at)?;
@@ -147,6 +150,7 @@ impl Engine {
             }
         });
         added.inspect_err(|_| catalog.lineage().remove(&id))?;
+        claim.keep();
         match as_checkpoint {
             Some(record) => _ = registry.add_durable_checkpoint(record),
             None => registry.add_stopped(sandbox),

@@ -124,7 +124,7 @@ impl Engine {
     /// Removes `root` and all that descends from it, and returns their ids. With `keep`, which must be among
     /// them, that one stays, and so do its head and the ancestors of both.
     pub fn remove_tree(&self, root: &str, keep: Option<&str>) -> Result<Vec<String>> {
-        self.replicator.pull_all()?;
+        self.replicator.refresh(Some(&self.project))?;
         let id_of =
             |reference| self.replicator.find_anywhere(&self.project, reference).map(|found| found.id());
         let root_id = id_of(root)?;

@@ -56,6 +56,14 @@ impl Engine {
         let home = config.home.clone();
         let last_alive = downtime::last_alive(&home);
         let catalog = Arc::new(Catalog::open(&home.catalog(), home.reserve())?);
+        let advice = "start it with its --peers and --fleet-secret-file, or use a new home";
+        ensure!(
+            config.fleet.is_some() || !catalog.is_in_fleet(),
+            invalid!(
+                "{} belongs to a fleet, which has its keys and projects; {advice}",
+                home.path().display()
+            )
+        );
         downtime::make_up(&catalog, last_alive)?;
         let store = Store::open(&home.store(), &home.scratch())?;
 
@@ -63,10 +71,10 @@ impl Engine {
         let disk_cache_bytes = config.store.is_some().then_some(config.disk_cache_bytes);
         let storage =
             Storage::open(&home, store, catalog, &runtime, config.layer_cache_bytes, disk_cache_bytes)?;
-        let ownership = Ownership::open(&home, config.store, &storage)?;
-        let team = Team::open(&home, &runtime, &storage, config.folders, config.webhook_targets)?;
+        let ownership = Ownership::open(&home, config.store, config.fleet, &storage)?;
+        let team = Team::open(&home, &runtime, &storage, &ownership, config.folders, config.webhook_targets)?;
         let sandboxes = Sandboxes::open(runtime.clone(), storage.clone(), ownership, team)?;
-        let replicator = Replicator::new(&sandboxes);
+        let replicator = Replicator::new(&sandboxes)?;
         let engine = Parts {
             templates: Templates {
                 home: home.clone(),
@@ -85,6 +93,7 @@ impl Engine {
             storage,
             sandboxes,
             replicator,
+            trying: Mutex::default(),
             closing: Mutex::default(),
             _lock: lock,
         };
@@ -94,7 +103,7 @@ impl Engine {
         engine.sandboxes.start_saver()?;
         engine.replicator.start()?;
         engine.scheduler.start().map_err(Error::failed)?;
-        engine.sandboxes.team.webhooks.start()?;
+        engine.sandboxes.team.start()?;
         Ok(Self::new(engine))
     }
 
@@ -179,6 +188,7 @@ impl Engine {
     /// With every sandbox paused: uploads what is left, stores working sets, and lets go of the bucket.
     fn leave(&self) -> Result<()> {
         self.replicator.push_all()?;
+        self.sandboxes.team.in_fleet.iter().try_for_each(|in_fleet| in_fleet.flush())?;
         if let Err(error) = self.storage.store.store_working_sets() {
             tracing::warn!("cannot store a working set: {error}");
         }

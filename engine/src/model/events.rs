@@ -67,6 +67,9 @@ pub(crate) struct CauseGuard(Cause);
 
 impl Cause {
     pub const TIME_OUT: &str = "its time was up";
+    pub const HAND_OVER: &str = "it passed from one daemon to another";
+    /// In a fleet, that daemon has logged the event.
+    pub const ELSEWHERE: &str = "another daemon has taken or removed it";
 
     pub fn actor(name: &Arc<str>) -> CauseGuard {
         CauseGuard(CAUSE.replace(Self { actor: Some(name.clone()), reason: None }))

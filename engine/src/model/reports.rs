@@ -196,3 +196,22 @@ pub struct TreeNode {
     /// The stored bytes that nothing else needs.
     pub own_bytes: u64,
 }
+
+impl Stats {
+    /// For a sandbox of which no daemon within reach has more than its record.
+    pub(crate) fn unmeasured(id: SandboxId, name: Option<String>, state: State) -> Self {
+        let [resident_bytes, private_bytes, stored_bytes, own_stored_bytes] = [0; 4];
+        let (cpu_seconds, cpu_budget) = (0.0, None);
+        Self {
+            id,
+            name,
+            state,
+            cpu_seconds,
+            cpu_budget,
+            resident_bytes,
+            private_bytes,
+            stored_bytes,
+            own_stored_bytes,
+        }
+    }
+}

@@ -59,6 +59,13 @@ pub struct Lifetime {
     /// When that began to count, in milliseconds since 1970, if it was after the pause.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retention_from_ms: Option<u64>,
+    /// In a fleet, the recovery point that it went back to when its daemon was lost, until a caller has been told.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub went_back: Option<String>,
+    /// In a fleet, it is paused only to pass to another daemon, and resumes by itself.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    #[schema(required = false)]
+    pub handed_over: bool,
 }
 
 /// The ways in which a time-out ends a sandbox.

@@ -118,6 +118,10 @@ impl Timeouts {
             }
         };
         let record = guard.record();
+        // Its owner keeps its time. The deadline comes back here with the sandbox.
+        if sandboxes.ownership.other_owner(&record.id).is_some() {
+            return Ok(());
+        }
         let action = decide(&record, now_ms());
         if action != Action::Wait {
             tracing::info!(sandbox = %record.id, ?action, "its time is up");

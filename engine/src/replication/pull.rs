@@ -5,16 +5,18 @@ use std::sync::Arc;
 use forkling_bucket::Version;
 use forkling_snapshot::Checkpoint;
 
+use super::places::Places;
 use crate::cluster::{Body, Cluster, Entry, Known, REQUESTS};
 use crate::model::Cause;
-use crate::sandbox::{Event, Named, PauseCause, SandboxGuard, Sandboxes, state};
+use crate::sandbox::{Event, PauseCause, SandboxGuard, Sandboxes, state};
 use crate::storage::{Change, CheckpointRecord, Key, SandboxRecord, Survives};
 use crate::util::{KeyGuard, on_threads};
-use crate::{Error, Project, Result, SandboxId, Settings, State};
+use crate::{Error, Project, Result, Settings, State};
 
 pub(super) struct Puller {
     pub cluster: Arc<Cluster>,
     pub sandboxes: Arc<Sandboxes>,
+    pub places: Places,
 }
 
 /// A record that another process wrote.
@@ -31,8 +33,8 @@ fn version(known: Option<&Known>) -> Option<&Version> {
 }
 
 impl Update {
-    fn entry(&self) -> Option<&Entry> {
-        self.found.as_ref().map(|found| &*found.entry)
+    fn entry(&self) -> Option<&Arc<Entry>> {
+        self.found.as_ref().map(|found| &found.entry)
     }
 
     fn body(&self) -> &Body {
@@ -41,49 +43,29 @@ impl Update {
 }
 
 impl Puller {
-    /// Brings what `reference` stands for up to date, without asking the bucket what it cannot know better.
-    pub fn pull_reference(&self, project: &Project, reference: &str) -> Result<()> {
-        let registry = &self.sandboxes.registry;
-        let key = match registry.find(project, reference) {
-            Ok(Named::Sandbox(sandbox)) if sandbox.is_running() => return Ok(()),
-            Ok(found @ Named::Sandbox(_)) => Key::Sandbox(found.id()),
-            Ok(Named::Checkpoint(found)) if found.record().name.as_deref() != Some(reference) => {
-                return Ok(());
-            }
-            Ok(Named::Checkpoint(found)) => Key::Checkpoint(found.record().checkpoint.id),
-            Err(_) if SandboxId::is_one(reference) => Key::Sandbox(reference.to_owned()),
-            Err(_) => return self.pull_all(),
-        };
-        self.pull(&key)?;
-        if registry.find(project, reference).is_err() {
-            self.pull_all()?;
-        }
-        Ok(())
-    }
-
-    pub fn pull_template(&self, name: &str, tag: &str) -> Result<()> {
-        self.pull(&Key::Tag(name.to_owned(), tag.to_owned()))?;
-        if self.sandboxes.storage.catalog.build(name, tag)?.is_none() {
-            self.pull_all()?;
-        }
-        Ok(())
-    }
-
     pub fn pull(&self, key: &Key) -> Result<()> {
         self.fetch(key)?.map_or(Ok(()), |update| self.apply(&update))
     }
 
-    /// A record that cannot be read is logged, and does not keep the others from being.
-    pub fn pull_all(&self) -> Result<()> {
-        let warn = |key: &Key, error: Error| tracing::warn!("cannot take in the record {key}: {error}");
+    /// Pulls the records that are known to have changed. One that fails is logged, and is tried again next time.
+    pub fn pull_stale(&self) -> Result<()> {
+        let records = &self.cluster.records;
+        let warn = |key: &Key, error: Error| {
+            tracing::warn!("cannot take in the record {key}: {error}");
+            records.note_stale([key.clone()]);
+        };
         let fetch = |key: &Key| {
             if !self.cluster.session.lease.is_in_touch() {
+                records.note_stale([key.clone()]);
                 return None;
             }
             self.fetch(key).map_err(|error| warn(key, error)).ok()?
         };
-        let stale = self.cluster.records.stale()?;
+        let stale = records.take_stale();
         let mut updates = Vec::from_iter(on_threads(REQUESTS, &stale, fetch).into_iter().flatten());
+        if updates.is_empty() {
+            return Ok(());
+        }
         // Removals free names, and what descends from another comes after it.
         updates.sort_by_key(|update| update.body().time());
         for update in updates {
@@ -115,7 +97,7 @@ impl Puller {
         let mut checkpoints = Vec::new();
         if let Some(Known { entry, .. }) = &found {
             // Its owner may have started since this daemon last looked.
-            if records.other_owner(entry).is_some_and(|owner| !session.lease.is_alive(&owner)) {
+            if records.other_owner(entry).is_some_and(|owner| !session.is_alive(&owner)) {
                 session.lease.renew()?;
             }
             for durable in entry.body.checkpoints() {
@@ -134,7 +116,7 @@ impl Puller {
     }
 
     fn apply(&self, update: &Update) -> Result<()> {
-        let _cause = Cause::daemon(Some("another daemon has taken or removed it"));
+        let _cause = Cause::daemon(Some(Cause::ELSEWHERE));
         let records = &self.cluster.records;
         let registry = &self.sandboxes.registry;
         if let Key::Sandbox(id) = &update.key
@@ -160,7 +142,7 @@ impl Puller {
                 let record =
                     SandboxRecord { name: if_free(&theirs.project, &theirs.name), ..as_seen_here(theirs)? };
                 self.write(update, |change| change.add_sandbox(&record))?;
-                self.add_to_lineage(record.id.as_str(), update);
+                self.place(record.id.as_str(), update);
                 registry.add_stopped(record);
             }
             _ if is_overtaken => {}
@@ -168,7 +150,7 @@ impl Puller {
                 let record =
                     CheckpointRecord { name: if_free(&theirs.project, &theirs.name), ..theirs.clone() };
                 self.write(update, |change| change.add_kept(&record))?;
-                self.add_to_lineage(&record.checkpoint.id.to_string(), update);
+                self.place(&record.checkpoint.id.to_string(), update);
                 registry.add_durable_checkpoint(record);
             }
             // Of two changes to its annotations, the one that reaches the bucket last stands.
@@ -184,7 +166,9 @@ impl Puller {
                 if let Some(checkpoint) = registry.checkpoint_by_id(&id.to_string()) {
                     self.sandboxes.remove_checkpoint(&checkpoint)?;
                 }
+                self.places.follow(&id.to_string(), None);
             }
+            (Key::Sandbox(id), _) => self.places.follow(id, None),
             (Key::Tag(_, tag), Body::Tag { build, assigned_at }) => self.write(update, |change| {
                 change.add_build(build)?;
                 change.tag(build, std::slice::from_ref(tag), *assigned_at)
@@ -208,16 +192,11 @@ impl Puller {
         })
     }
 
-    /// Gives a sandbox or checkpoint that is new here its place in the tree.
-    fn add_to_lineage(&self, id: &str, update: &Update) {
-        let origin = update.entry().and_then(|entry| entry.origin.as_deref());
-        self.sandboxes.storage.catalog.lineage().add_under(id, origin);
-        self.follow_head(id, update);
-    }
-
-    fn follow_head(&self, id: &str, update: &Update) {
-        if let Some(head) = update.entry().and_then(|entry| entry.head.as_ref()) {
-            self.sandboxes.storage.catalog.lineage().move_head(id, head);
+    /// Gives a sandbox or checkpoint its place in the tree, and the processor time that it has used.
+    fn place(&self, id: &str, update: &Update) {
+        self.places.follow(id, update.entry());
+        if let Some(cpu) = update.entry().and_then(|entry| entry.cpu.as_ref()) {
+            self.sandboxes.storage.catalog.lineage().adopt_cpu_use(id, cpu);
         }
     }
 
@@ -250,7 +229,7 @@ impl Puller {
         let Body::Sandbox(theirs) = update.body() else { return sandboxes.remove_here(guard) };
         let record = SandboxRecord { name: ours.name, ..as_seen_here(theirs)? };
         self.write(update, |change| change.update_sandbox(&record, None))?;
-        self.follow_head(record.id.as_str(), update);
+        self.place(record.id.as_str(), update);
         sandboxes.adopt(guard, record);
         Ok(())
     }
@@ -264,7 +243,7 @@ impl Puller {
     }
 
     /// Gives out the names that were taken when their records came, or that came later.
-    fn give_names(&self) -> Result<()> {
+    pub fn give_names(&self) -> Result<()> {
         let registry = &self.sandboxes.registry;
         let is_free = |project: &Project, name: &str| registry.check_name_is_free(project, name).is_ok();
         let names = self.cluster.records.names().into_iter();
@@ -289,12 +268,11 @@ impl Puller {
 }
 
 /// A sandbox that runs elsewhere is shown as running only while that daemon's lease lasts.
-fn as_seen_here(theirs: &SandboxRecord) -> Result<SandboxRecord> {
+pub(super) fn as_seen_here(theirs: &SandboxRecord) -> Result<SandboxRecord> {
     if theirs.state != State::Running {
         return Ok(theirs.clone());
     }
-    let reason = "the daemon that ran it died, or lost touch with the bucket";
-    state::after(theirs, Event::Interrupted(reason.into()))
+    state::after(theirs, Event::Interrupted(state::LOST.into()))
 }
 
 /// Names the checkpoint that keeps what a sandbox did here after another daemon had taken it.

@@ -15,7 +15,9 @@ const ATTEMPTS: usize = 8;
 pub(super) fn push_changes(puller: &Puller, is_wanted: impl Fn(&Key) -> bool) -> Result<()> {
     let Cluster { records, session, .. } = &*puller.cluster;
     let failure = OnceLock::new();
-    on_threads(REQUESTS / 2, &records.changes(is_wanted), |(key, count)| {
+    let mut changes = records.changes();
+    changes.retain(|(key, _)| is_wanted(key));
+    on_threads(REQUESTS / 2, &changes, |(key, count)| {
         // Each further one would only wait out its own retries.
         if failure.get().is_some() && !session.lease.is_in_touch() {
             return;
@@ -38,7 +40,7 @@ fn push(puller: &Puller, key: &Key) -> Result<()> {
         let lock = records.locks.lock(key);
         let body = records.local(key)?;
         if !records.is_unpublished(key, &body) {
-            return Ok(());
+            return if body.is_removed() { records.drop_claim(key) } else { Ok(()) };
         }
         let manifest = |durable: &Durable| Some((durable.id.to_string(), uploads.manifest_key(durable.id)?));
         // It may have moved on to another checkpoint during the upload.
@@ -52,7 +54,7 @@ fn push(puller: &Puller, key: &Key) -> Result<()> {
     Err(conflict!("the record {key} keeps changing"))
 }
 
-fn upload_checkpoints(Puller { cluster, sandboxes }: &Puller, body: &Body) -> Result<()> {
+fn upload_checkpoints(Puller { cluster, sandboxes, .. }: &Puller, body: &Body) -> Result<()> {
     let storage = &sandboxes.storage;
     let mut checkpoints = Vec::new();
     for durable in body.checkpoints() {

@@ -1,20 +1,25 @@
-//! When pushes and pulls happen: before a look-up, for a caller who waits, and in the background.
+//! When pushes and pulls happen for a caller: before a look-up, and after a change that it waits for.
 
 use std::fmt::Display;
 use std::sync::Arc;
-use std::time::Duration;
 
-use super::pull::Puller;
+use forkling_snapshot::Checkpoint;
+
+use super::background::Active;
+use super::follow::Follower;
+use super::places::Places;
+use super::pull::{Puller, as_seen_here};
 use super::push::push_changes;
-use crate::cluster::Cluster;
+use crate::cluster::{Batch, Body, Cluster, Entry, Question, Seed};
 use crate::sandbox::{Named, Sandbox, Sandboxes, UserCheckpoint, untagged};
 use crate::storage::{Key, SandboxRecord};
-use crate::util::BackgroundTask;
-use crate::{Error, Project, Result};
+use crate::{CheckpointInfo, Project, Result, SandboxInfo};
 
-/// Lets a guest that has just started answer first.
-const PUBLISH_DELAY: Duration = Duration::from_millis(20);
-const LONGEST_ROUND: Duration = Duration::from_secs(60);
+/// A sandbox or checkpoint whose state can be read here, for as long as this lives.
+pub(crate) struct Readable {
+    pub named: Named,
+    _pin: Option<Arc<Checkpoint>>,
+}
 
 #[derive(Clone)]
 pub(crate) struct Replicator {
@@ -23,66 +28,98 @@ pub(crate) struct Replicator {
     active: Option<Arc<Active>>,
 }
 
-struct Active {
-    puller: Puller,
-    lease_renewal: BackgroundTask,
-    lapse_check: BackgroundTask,
-    regular_round: BackgroundTask,
-}
-
 impl Replicator {
-    pub fn new(sandboxes: &Arc<Sandboxes>) -> Self {
-        let active = sandboxes.ownership.cluster.clone().map(|cluster| Active {
-            puller: Puller { cluster, sandboxes: sandboxes.clone() },
-            lease_renewal: BackgroundTask::default(),
-            lapse_check: BackgroundTask::default(),
-            regular_round: BackgroundTask::default(),
+    pub fn new(sandboxes: &Arc<Sandboxes>) -> Result<Self> {
+        let follower = sandboxes.ownership.cluster.clone().map(|cluster| {
+            let places = Places::new(sandboxes.storage.catalog.clone());
+            Follower::new(Puller { cluster, sandboxes: sandboxes.clone(), places })
         });
-        Self { sandboxes: sandboxes.clone(), active: active.map(Arc::new) }
+        Ok(Self { sandboxes: sandboxes.clone(), active: follower.transpose()?.map(Active::new) })
     }
 
     /// Starts the background threads.
     pub fn start(&self) -> Result<()> {
-        let Some(active) = &self.active else { return Ok(()) };
-        let Cluster { session, records, .. } = &*active.puller.cluster;
-        let start = |task: &BackgroundTask, name, delay, job: fn(&Arc<Active>)| {
-            let active = active.clone();
-            task.start(name, delay, move || job(&active)).map_err(Error::failed)
-        };
-        start(&active.lease_renewal, "lease", session.lease.length / 10, Active::renew_lease)?;
-        start(&active.lapse_check, "catch-up", Duration::ZERO, Active::check_after_lapse)?;
-        start(&records.publisher, "publisher", PUBLISH_DELAY, Active::publish)?;
-        start(&active.regular_round, "bucket round", LONGEST_ROUND.min(session.grace / 8), Active::do_round)?;
-        for task in [&active.lease_renewal, &records.publisher, &active.regular_round] {
-            task.request_in(Duration::ZERO);
-        }
-        Ok(())
+        self.active.as_ref().map_or(Ok(()), Active::start)
     }
 
     pub fn stop(&self) {
-        let Some(active) = &self.active else { return };
-        let publisher = &active.puller.cluster.records.publisher;
-        for task in [&active.regular_round, publisher, &active.lapse_check, &active.lease_renewal] {
-            task.stop();
-        }
+        self.active.iter().for_each(|active| active.stop());
     }
 
     /// Ends this daemon's part in the bucket, once all is pushed.
     pub fn leave(&self) {
         self.stop();
         let Some(active) = &self.active else { return };
-        let Cluster { session, holds, .. } = &*active.puller.cluster;
-        // Both run out by themselves too.
-        let _ = holds.release().and_then(|()| session.lease.give_up());
+        let Cluster { session, holds, records, .. } = active.cluster();
+        // Both run out by themselves too, and the others then sweep.
+        let _ = records.feed.announce().and_then(|()| holds.release()).and_then(|()| session.lease.give_up());
     }
 
-    fn with_bucket(&self, work: impl FnOnce(&Puller) -> Result<()>) -> Result<()> {
-        self.active.as_ref().map_or(Ok(()), |active| work(&active.puller))
+    fn with_bucket<T: Default>(&self, work: impl FnOnce(&Follower) -> Result<T>) -> Result<T> {
+        self.active.as_ref().map_or_else(|| Ok(T::default()), |active| work(&active.follower))
     }
 
-    /// Brings the sandbox or checkpoint that `reference` stands for up to date.
-    pub fn pull(&self, project: &Project, reference: &str) -> Result<()> {
-        self.with_bucket(|puller| puller.pull_reference(project, reference))
+    /// Brings the sandbox or checkpoint with exactly this id or name up to date.
+    pub fn pull_exactly(&self, project: &Project, reference: &str) -> Result<()> {
+        self.with_bucket(|follower| follower.pull_exactly(project, reference))
+    }
+
+    /// The same for what a user typed, which may be the start of an id.
+    fn pull(&self, project: &Project, reference: &str) -> Result<()> {
+        self.with_bucket(|follower| follower.pull_any(project, reference))
+    }
+
+    pub fn pull_key(&self, key: &Key) -> Result<()> {
+        self.with_bucket(|follower| follower.puller.pull(key))
+    }
+
+    /// What the bucket has now, unless that is a removal. The catalog stays as it is.
+    pub fn look(&self, key: &Key) -> Result<Option<Arc<Entry>>> {
+        self.with_bucket(|follower| follower.look(key))
+    }
+
+    /// The first key that `reference` may stand for, as an id or a name, and for which `is_it` is true.
+    pub fn first_key(
+        &self,
+        project: &Project,
+        reference: &str,
+        is_it: impl FnMut(&Key) -> Result<bool>,
+    ) -> Result<Option<Key>> {
+        self.with_bucket(|follower| follower.first_key(project, reference, is_it))
+    }
+
+    /// The keys of what the catalog lacks, and has an id that starts with `prefix`.
+    pub fn heard_from(&self, project: &Project, prefix: &str) -> Result<Vec<Key>> {
+        self.with_bucket(|follower| follower.heard_from(project, prefix))
+    }
+
+    /// The peer that has made `key`, if the bucket does not have it yet.
+    pub fn maker_of(&self, project: Option<&Project>, key: &Key) -> Option<String> {
+        self.active.as_ref()?.follower.ask_peers_for(project, key, false)
+    }
+
+    /// The project's sandboxes that the bucket has and the catalog lacks.
+    pub fn heard_sandboxes(&self, project: &Project) -> Vec<SandboxInfo> {
+        let describe = |cluster: &Cluster, entry: &Entry| match &entry.body {
+            Body::Sandbox(record) => Some(cluster.annotate(as_seen_here(record).ok()?.info(), entry)),
+            _ => None,
+        };
+        self.heard(project, describe)
+    }
+
+    /// The same for checkpoints.
+    pub fn heard_checkpoints(&self, project: &Project) -> Vec<CheckpointInfo> {
+        self.heard(project, |_, entry| match &entry.body {
+            Body::Checkpoint(record) => Some(CheckpointInfo { in_bucket: true, ..record.info(true) }),
+            _ => None,
+        })
+    }
+
+    fn heard<T>(&self, project: &Project, describe: impl Fn(&Cluster, &Entry) -> Option<T>) -> Vec<T> {
+        let Some(cluster) = &self.sandboxes.ownership.cluster else { return Vec::new() };
+        let own =
+            cluster.records.heard("", |_, entry| (entry.body.project()? == *project).then(|| entry.clone()));
+        own.iter().filter_map(|entry| describe(cluster, entry)).collect()
     }
 
     /// Pulls a sandbox, and finds it by what a user typed. Refuses one that another daemon is running.
@@ -107,7 +144,7 @@ impl Replicator {
 
     /// A look-up by id does not ask the bucket, since only a checkpoint's annotations can change.
     pub fn pull_annotations(&self, checkpoint: &UserCheckpoint) -> Result<()> {
-        self.with_bucket(|puller| puller.pull(&Key::Checkpoint(checkpoint.record().checkpoint.id)))
+        self.pull_key(&Key::Checkpoint(checkpoint.record().checkpoint.id))
     }
 
     /// A sandbox or a checkpoint. Refuses a sandbox that another daemon is running.
@@ -125,84 +162,94 @@ impl Replicator {
         self.sandboxes.registry.find(project, reference)
     }
 
+    /// The same. Of a sandbox that a peer runs, it gives a checkpoint that no listing shows.
+    pub fn find_to_read(&self, project: &Project, reference: &str) -> Result<Readable> {
+        let named = self.find_anywhere(project, reference)?;
+        let Named::Sandbox(sandbox) = &named else { return Ok(Readable { named, _pin: None }) };
+        let ownership = &self.sandboxes.ownership;
+        let Some((fleet, owner)) = ownership.fleet().zip(ownership.running_on(&sandbox.record().id)) else {
+            return ownership.check_not_elsewhere(&sandbox.record()).map(|()| Readable { named, _pin: None });
+        };
+        let seed: Seed = fleet.ask(&owner, &Question::Seed { project: project.clone(), id: named.id() })?;
+        let pin = Some(self.take_in_seed(&seed)?);
+        Ok(Readable { named: Named::Checkpoint(UserCheckpoint::unlisted(seed.record)), _pin: pin })
+    }
+
+    /// The seed's checkpoint, whose layers are read from the bucket as they are needed.
+    pub fn take_in_seed(&self, seed: &Seed) -> Result<Arc<Checkpoint>> {
+        let cluster = self.active.as_ref().ok_or_else(|| failed!("this daemon has no store"))?.cluster();
+        cluster.admit()?;
+        self.sandboxes.storage.gc.request();
+        cluster.uploads.take_in(seed.record.checkpoint.id, &seed.manifest)
+    }
+
+    /// A build's id can stand for `tag`, and then only the feed leads to its record.
     pub fn pull_template(&self, name: &str, tag: &str) -> Result<()> {
-        self.with_bucket(|puller| puller.pull_template(name, tag))
+        self.pull_tag(name, tag)?;
+        if self.sandboxes.storage.catalog.build(name, tag)?.is_none() {
+            self.refresh(Some(&Project::split(name).0))?;
+        }
+        Ok(())
     }
 
-    /// Unlike [`Self::pull_template`], it reads one record even if there is no such template.
     pub fn pull_tag(&self, name: &str, tag: &str) -> Result<()> {
-        self.with_bucket(|puller| puller.pull(&Key::Tag(name.to_owned(), tag.to_owned())))
+        self.pull_key(&Key::Tag(name.to_owned(), tag.to_owned()))
     }
 
-    pub fn pull_all(&self) -> Result<()> {
-        self.with_bucket(Puller::pull_all)
+    /// Hears of what other daemons have done in the project, or in all.
+    pub fn refresh(&self, project: Option<&Project>) -> Result<()> {
+        self.with_bucket(|follower| follower.refresh(project))
     }
 
     pub fn push_all(&self) -> Result<()> {
-        self.with_bucket(|puller| push_changes(puller, |_| true))
+        self.with_bucket(|follower| {
+            push_changes(&follower.puller, |_| true).and_then(|()| announce(follower))
+        })
     }
 
     /// Pushes what `is_wanted` picks, for a caller that is waiting to hear that `what` is done.
     pub fn push(&self, what: impl Display, is_wanted: impl Fn(&Key) -> bool) -> Result<()> {
-        self.with_bucket(|puller| push_changes(puller, is_wanted)).map_err(|error| {
+        self.with_bucket(|follower| push_changes(&follower.puller, is_wanted)).map_err(|error| {
             error.during(format_args!(
                 "{what} on this machine, but not yet in the bucket; the daemon keeps trying"
             ))
+        })?;
+        self.announce_unless_asked();
+        Ok(())
+    }
+
+    /// Lets other daemons list what a caller is about to be told of. Peers ask for that instead.
+    pub fn announce_unless_asked(&self) {
+        if self.sandboxes.ownership.fleet().is_none() {
+            // The announcer tries again.
+            let _ = self.with_bucket(announce);
+        }
+    }
+
+    /// Publishes what a listing of the project would show. Gives what the feed does not have yet.
+    pub fn news(&self, project: Option<&Project>) -> Result<Batch> {
+        self.sandboxes.save_checkpoints()?;
+        self.with_bucket(|Follower { puller, .. }| {
+            let records = &puller.cluster.records;
+            let is_news = |key: &Key| {
+                records.local(key).is_ok_and(|body| {
+                    body.project().zip(project).is_none_or(|(own, wanted)| own == *wanted)
+                        && records.has_news(key, &body)
+                })
+            };
+            // One upload that fails must not hide the rest.
+            push_changes(puller, is_news)
+                .unwrap_or_else(|error| tracing::debug!("not all is published: {error}"));
+            Ok(records.feed.unannounced())
         })
     }
 
     /// Fails if the pause that gave `record` came after another daemon had taken the sandbox.
     pub fn check_not_overruled(&self, record: &SandboxRecord) -> Result<()> {
-        self.with_bucket(|puller| puller.check_not_overruled(record))
+        self.with_bucket(|follower| follower.puller.check_not_overruled(record))
     }
 }
 
-impl Active {
-    fn renew_lease(self: &Arc<Self>) {
-        let active = self.clone();
-        self.puller.cluster.session.lease.renew_in_background(move |is_renewed| {
-            let Cluster { session, records, .. } = &*active.puller.cluster;
-            if is_renewed {
-                // What could not be published is tried again at this pace.
-                records.note_changes([]);
-            }
-            if session.lease.has_unchecked_lapse() {
-                active.lapse_check.request();
-            }
-        });
-        self.lease_renewal.request();
-    }
-
-    /// Finds the sandboxes that other daemons have taken while the lease had lapsed, and stops them here.
-    fn check_after_lapse(self: &Arc<Self>) {
-        let lease = &self.puller.cluster.session.lease;
-        let Some(term) = lease.term().filter(|_| lease.is_in_touch()) else { return };
-        match self.puller.pull_all() {
-            Ok(()) => lease.note_checked(term),
-            Err(error) => tracing::warn!("cannot find out what other daemons have taken: {error}"),
-        }
-    }
-
-    fn publish(self: &Arc<Self>) {
-        if let Err(error) = push_changes(&self.puller, |_| true) {
-            tracing::warn!("an upload will be tried again: {error}");
-        }
-    }
-
-    fn do_round(self: &Arc<Self>) {
-        let Puller { cluster, sandboxes } = &self.puller;
-        let round = || -> Result<()> {
-            sandboxes.storage.evict()?;
-            if cluster.session.lease.is_in_touch() {
-                cluster.holds.renew()?;
-                self.puller.pull_all()?;
-                if cluster.is_collection_due() {
-                    cluster.collect()?;
-                }
-            }
-            Ok(())
-        };
-        round().unwrap_or_else(|error| tracing::warn!("cannot look after the bucket: {error}"));
-        self.regular_round.request();
-    }
+fn announce(follower: &Follower) -> Result<()> {
+    follower.puller.cluster.records.feed.announce()
 }

@@ -52,6 +52,11 @@ impl MemoryBudget {
         self.available() < self.reserve
     }
 
+    /// Whether it has its reserve twice over, if it gave up `caches` bytes.
+    pub fn has_headroom(&self, caches: u64) -> bool {
+        self.available().saturating_add(caches) / 2 >= self.reserve
+    }
+
     pub fn reserve(self: &Arc<Self>, bytes: u64) -> Result<Reservation> {
         self.reserve_of(self.available(), bytes)
     }

@@ -14,14 +14,12 @@ const PER_START: u64 = 4 << 20;
 impl Sandboxes {
     /// Refuses guests that would pass their project's quota. They count against it until the result is dropped.
     pub fn admit_guests(&self, project: &Project, wanted: Demand) -> Result<Admission<'_>> {
-        let running = || {
-            let records = self.registry.running().into_iter().map(|(sandbox, _)| sandbox.record());
-            records
-                .filter(|record| record.project == *project)
-                .map(|record| (record.id, record.shape))
-                .collect()
-        };
-        self.team.quotas.admit(project, self.team.projects.quota(project), wanted, running)
+        self.team.admit(project, wanted, || self.running_of(project))
+    }
+
+    pub fn running_of(&self, project: &Project) -> Demand {
+        let records = self.registry.running().into_iter().map(|(sandbox, _)| sandbox.record());
+        records.filter(|record| record.project == *project).map(|record| (record.id, record.shape)).collect()
     }
 
     /// The same for sandboxes of one project.

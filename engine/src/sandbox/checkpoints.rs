@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{PendingSeal, Sandbox, Sandboxes, Sealed, Stage, UserCheckpoint};
-use crate::storage::{CheckpointRecord, Durable, Survives};
+use crate::storage::{CheckpointRecord, Durable, Key, Survives};
 use crate::util::unix_ms;
 use crate::{CheckpointInfo, CheckpointOptions, Error, ErrorKind, EventInfo, Result, Settings, check_name};
 
@@ -77,6 +77,7 @@ impl Sandboxes {
             (self.seal(&guard, Some(&of.id))?, guard.count_seal())
         };
         let durable = Durable::now(&sealed.checkpoint);
+        self.ownership.claim_name(project, name.as_deref(), Key::Checkpoint(durable.id))?.keep();
         let expires_ms = options.expire_after_ms.map(|ms| ms.saturating_add(unix_ms(durable.sealed_at)));
         let record =
             CheckpointRecord { name, expires_ms, settings, ..CheckpointRecord::of_sandbox(&of, durable) };
@@ -192,7 +193,7 @@ impl Sandboxes {
             Stage::Durable => {
                 storage.catalog.write_freeing(|change| change.remove_kept(id).and(change.log(&event)))?
             }
-            Stage::Sealed(_) => {}
+            Stage::Sealed(_) => self.ownership.drop_claim(Key::Checkpoint(id)),
         }
         *stage = Stage::Removed;
         registry.remove_checkpoint(checkpoint);

@@ -6,12 +6,13 @@ use std::time::{Duration, SystemTime};
 use forkling_snapshot::Checkpoint;
 
 use super::{Guest, Sandbox, Sandboxes, Sealed, Status, UserCheckpoint, state};
+use crate::cluster::Seed;
 use crate::runtime::{Reservation, SealTarget, Source, Vm, end_all};
-use crate::storage::{CheckpointRecord, Durable, FlushedDisk, SandboxRecord, Survives};
+use crate::storage::{CheckpointRecord, Durable, FlushedDisk, Key, SandboxRecord, Survives};
 use crate::util::in_parallel;
 use crate::{Annotations, CreateOptions, ForkOptions, Project, Result, SandboxId, SandboxInfo, State};
 
-const MAX_FORKS: usize = 4096;
+pub(crate) const MAX_FORKS: usize = 4096;
 const MAX_SANDBOXES: usize = 100_000;
 
 /// The records of the children of `source`.
@@ -53,6 +54,8 @@ impl Sandboxes {
         if let Some(name) = &options.name {
             self.registry.check_name_is_free(project, name)?;
         }
+        let claim =
+            self.ownership.claim_name(project, options.name.as_deref(), Key::Sandbox(id.to_string()))?;
         let record = SandboxRecord {
             id,
             name: options.name.clone(),
@@ -66,7 +69,9 @@ impl Sandboxes {
         };
         self.register_root(&record, &checkpoint, options.cpu_budget_ms.map(Duration::from_millis))?;
         let created = self.start_all(&checkpoint, &[record], None, None);
-        Ok(created.map_err(|error| error.during("cannot create a sandbox"))?.remove(0))
+        let info = created.map_err(|error| error.during("cannot create a sandbox"))?.remove(0);
+        claim.keep();
+        Ok(info)
     }
 
     /// The sandbox that already has the name, if it is what the options ask for.
@@ -159,6 +164,28 @@ impl Sandboxes {
         forked.map_err(|error| error.during(format_args!("cannot fork checkpoint {}", source.label())))
     }
 
+    /// The same for a state that a daemon of the fleet has put into the bucket.
+    pub fn fork_seed(
+        &self,
+        seed: &Seed,
+        checkpoint: &Arc<Checkpoint>,
+        options: ForkOptions,
+    ) -> Result<Vec<SandboxInfo>> {
+        let _open = self.gate.enter()?;
+        let _operation = tracing::debug_span!("fork");
+        let _reservation = self.admit(&seed.record.project, &options)?;
+        let children = children_of(&seed.record, options)?;
+        let _admission = self.admit_all(&children)?;
+        self.runtime.check_startable(checkpoint)?;
+        self.storage.hot.used(checkpoint);
+        children
+            .iter()
+            .for_each(|child| self.storage.catalog.lineage().add_under(child.id.as_str(), &seed.ancestors));
+        self.register_children(&children, &seed.source, Some(checkpoint), None)?;
+        let forked = self.start_all(checkpoint, &children, None, None);
+        forked.map_err(|error| error.during(format_args!("cannot fork {}", seed.source)))
+    }
+
     fn load_hot(&self, durable: Durable) -> Result<Arc<Checkpoint>> {
         let checkpoint = self.storage.store.load(durable.id)?;
         self.storage.hot.used(&checkpoint);
@@ -220,9 +247,13 @@ impl Sandboxes {
         flushed: Option<&FlushedDisk>,
     ) -> Result<()> {
         let catalog = &self.storage.catalog;
+        let mut lineage = catalog.lineage();
         for record in records {
-            catalog.lineage().add(record.id.as_str(), Some(source));
+            if !lineage.has(record.id.as_str()) {
+                lineage.add(record.id.as_str(), Some(source));
+            }
         }
+        drop(lineage);
         let added = catalog.write(Survives::Crash, |change| {
             if let Some(checkpoint) = unlisted {
                 change.add_checkpoint(checkpoint, records[0].checkpoint.sealed_at)?;
@@ -278,7 +309,7 @@ impl Sandboxes {
             self.registry.add_sandbox(&sandbox);
             let guest = Guest::new(&self.storage, record, vm, checkpoint, flushed.clone());
             self.install(&mut guard, record.clone(), guest);
-            infos.push(guard.record().info());
+            infos.push(self.ownership.annotate(guard.record().info()));
         }
         Ok(infos)
     }

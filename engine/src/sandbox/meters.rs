@@ -30,7 +30,7 @@ impl Sandboxes {
     /// Books all that has been used so far, and writes it to the catalog.
     pub fn save_usage(&self) -> Result<()> {
         self.charge_all();
-        self.team.ledger.save(&self.storage.catalog)
+        self.team.save_usage()
     }
 
     fn charge_all(&self) {

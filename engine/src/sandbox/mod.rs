@@ -30,6 +30,7 @@ mod saving;
 pub(crate) mod state;
 mod user_checkpoint;
 
+pub(crate) use fork::MAX_FORKS;
 pub(crate) use guest::{Guest, Sealed};
 pub(crate) use handle::{Sandbox, SandboxGuard, Status};
 pub(crate) use manager::Sandboxes;

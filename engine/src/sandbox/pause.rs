@@ -16,6 +16,7 @@ impl Sandboxes {
             return self.configure(guard, |settings| {
                 if cause.lifts_deadline() {
                     settings.lifetime.deadline_ms = None;
+                    settings.lifetime.handed_over = false;
                 }
             });
         };

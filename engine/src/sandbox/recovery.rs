@@ -12,10 +12,13 @@ use forkling_snapshot::{Checkpoint, Image};
 use super::{Event, Guest, SandboxGuard, Sandboxes, state};
 use crate::runtime::{Saved, VmOptions, files_only};
 use crate::storage::{Change, CheckpointRecord, Durable, SandboxRecord, Survives};
+use crate::util::now_ms;
 use crate::{Cancel, CheckpointInfo, Error, Result, Settings};
 
 /// How long a guest gets to write out its cached files before its disk is booted. It may be hung.
 const SYNC_TIME: Duration = Duration::from_secs(15);
+/// What a sandbox gets whose time-out passed while another daemon was taken to run it.
+const LEAST_TIME: Duration = Duration::from_secs(120);
 
 /// The side that is not started.
 struct OtherSide {
@@ -51,6 +54,13 @@ impl Sandboxes {
     ) -> Result<Option<CheckpointInfo>> {
         let storage = &self.storage;
         let before = guard.record();
+        let change = |settings: &mut Settings| {
+            // The time in which it could not be used does not count.
+            if settings.lifetime.deadline_ms.is_some_and(|deadline_ms| deadline_ms <= now_ms()) {
+                settings.lifetime.start_anew(LEAST_TIME);
+            }
+            change(settings);
+        };
         let mut record = state::after(&before.with_settings(change)?, Event::Started(before.checkpoint))?;
         self.check_budget(record.id.as_str())?;
         let _admission = self.admit_all(std::slice::from_ref(&record))?;
@@ -101,7 +111,12 @@ impl Sandboxes {
             let how = if chosen.memory.size() == 0 {
                 "it booted its disk"
             } else {
-                "it went back to its last durable state"
+                record
+                    .settings
+                    .lifetime
+                    .went_back
+                    .as_deref()
+                    .unwrap_or("it went back to its last durable state")
             };
             change.log(&record.event("sandbox.resumed").because(how))
         });

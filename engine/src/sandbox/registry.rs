@@ -8,7 +8,7 @@ use parking_lot::{Mutex, MutexGuard, RwLock};
 use super::deadlines::Deadlines;
 use super::directory::Directory;
 use super::{Guest, Sandbox, Stage, Status, UserCheckpoint};
-use crate::storage::{Catalog, CheckpointRecord, SandboxRecord};
+use crate::storage::{Catalog, CheckpointRecord, Key, SandboxRecord};
 use crate::{CheckpointInfo, DEFAULT_TAG, Error, Project, Result, SandboxId};
 
 #[derive(Default)]
@@ -35,6 +35,13 @@ impl Named {
         match self {
             Self::Sandbox(sandbox) => sandbox.record().id.to_string(),
             Self::Checkpoint(checkpoint) => checkpoint.id(),
+        }
+    }
+
+    pub fn key(&self) -> Key {
+        match self {
+            Self::Sandbox(_) => Key::Sandbox(self.id()),
+            Self::Checkpoint(checkpoint) => Key::Checkpoint(checkpoint.record().checkpoint.id),
         }
     }
 }
@@ -192,13 +199,16 @@ impl Registry {
             .or_else(|| self.exact_checkpoint(project, untagged(reference)))
     }
 
-    /// A sandbox or a checkpoint. A whole id or a name beats the start of an id.
+    /// A sandbox or a checkpoint, by its whole id or its name.
+    pub fn exactly(&self, project: &Project, reference: &str) -> Option<Named> {
+        let sandbox = self.exact_sandbox(project, reference).map(Named::Sandbox);
+        sandbox.or_else(|| self.tagged_checkpoint(project, reference).map(Named::Checkpoint))
+    }
+
+    /// The same, or else by the start of its id.
     pub fn find(&self, project: &Project, reference: &str) -> Result<Named> {
-        if let Some(sandbox) = self.exact_sandbox(project, reference) {
-            return Ok(Named::Sandbox(sandbox));
-        }
-        if let Some(checkpoint) = self.tagged_checkpoint(project, reference) {
-            return Ok(Named::Checkpoint(checkpoint));
+        if let Some(found) = self.exactly(project, reference) {
+            return Ok(found);
         }
         let sandbox = self.sandboxes.read().find(project, reference)?;
         let checkpoint = self.checkpoints.read().find(project, reference)?;

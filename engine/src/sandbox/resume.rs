@@ -6,7 +6,7 @@ use super::state::{self, ResumePlan};
 use super::{Event, Guest, PauseCause, Resumption, Sandbox, SandboxGuard, Sandboxes, Status};
 use crate::runtime::Vm;
 use crate::storage::SandboxRecord;
-use crate::{Error, Result, SandboxInfo, Settings, State};
+use crate::{DurablePoint, Error, Result, SandboxInfo, Settings, State};
 
 fn cannot_resume(record: &SandboxRecord) -> impl FnOnce(Error) -> Error {
     |error| error.during(format_args!("cannot resume sandbox {}", record.label()))
@@ -45,6 +45,26 @@ impl Sandboxes {
             }
         }
         Ok(self.ownership.annotate(SandboxInfo { other_side, ..guard.record().info() }))
+    }
+
+    /// Starts a sandbox if it is stranded. Returns whether that took it back to a recovery point.
+    pub fn take_over(&self, sandbox: &Arc<Sandbox>) -> Result<bool> {
+        let _open = self.gate.enter()?;
+        let mut guard = self.lock(sandbox)?;
+        let record = guard.record();
+        if !state::is_stranded(&record) {
+            return Ok(false);
+        }
+        if record.state == State::Paused {
+            return self.restart(&mut guard, |_| ()).map(|()| false);
+        }
+        let DurablePoint { id, sealed_at } = record.info().checkpoint;
+        let notice =
+            format!("its daemon was lost, so it went back to its recovery point {id} of {sealed_at}");
+        tracing::warn!("sandbox {}: {notice}", record.id);
+        let recovered =
+            self.recover(&mut guard, false, |settings| settings.lifetime.went_back = Some(notice));
+        recovered.map(|_| true).map_err(cannot_resume(&record))
     }
 
     /// Runs `work` on the sandbox's guest. A paused sandbox is resumed if `wake` is set or it has an idle time.

@@ -18,8 +18,11 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use crate::model::{Cause, CauseGuard};
-use crate::storage::{Durable, SandboxRecord};
+use crate::storage::{DIED, Durable, SandboxRecord};
 use crate::{PauseOptions, Project, Result, SandboxId, Settings, Shape, State};
+
+/// The reason of a sandbox that ran on another daemon, which has died.
+pub(crate) const LOST: &str = "the daemon that ran it died, or lost touch with the bucket";
 
 /// What can happen to a sandbox.
 pub(crate) enum Event {
@@ -38,6 +41,7 @@ pub(crate) enum Event {
 pub(crate) enum PauseCause {
     Asked(PauseOptions),
     Shutdown,
+    HandOver,
     Idle(String),
     /// The host is short of memory or disk.
     Pressure(&'static str),
@@ -67,13 +71,14 @@ impl PauseCause {
         match self {
             Self::Asked(_) | Self::Replaced => None,
             Self::Shutdown => Some(Cause::daemon(Some("the daemon was stopping"))),
+            Self::HandOver => Some(Cause::daemon(Some(Cause::HAND_OVER))),
             Self::Idle(_) | Self::Pressure(_) | Self::Budget(_) => Some(Cause::daemon(None)),
         }
     }
 
     fn into_reason(self) -> Option<String> {
         match self {
-            Self::Asked(_) | Self::Shutdown | Self::Replaced => None,
+            Self::Asked(_) | Self::Shutdown | Self::HandOver | Self::Replaced => None,
             Self::Idle(reason) | Self::Budget(reason) => Some(reason),
             Self::Pressure(reason) => Some(reason.to_owned()),
         }
@@ -108,18 +113,35 @@ pub(crate) fn after(before: &SandboxRecord, event: Event) -> Result<SandboxRecor
     use State::{Exited, Interrupted, Paused, Running};
     let mut record = before.clone();
     Ok(match event {
-        Event::Started(checkpoint) => SandboxRecord { state: Running, reason: None, checkpoint, ..record },
+        Event::Started(checkpoint) => {
+            if record.settings.lifetime.handed_over {
+                Arc::make_mut(&mut record.settings).lifetime.handed_over = false;
+            }
+            SandboxRecord { state: Running, reason: None, checkpoint, ..record }
+        }
         Event::Saved(checkpoint) => SandboxRecord { checkpoint, ..record },
         _ if before.state != Running => return Err(before.refusal()),
         Event::Paused(checkpoint, cause) => {
             if cause.lifts_deadline() && record.settings.lifetime.deadline_ms.is_some() {
                 Arc::make_mut(&mut record.settings).lifetime.deadline_ms = None;
             }
+            if matches!(cause, PauseCause::HandOver) {
+                Arc::make_mut(&mut record.settings).lifetime.handed_over = true;
+            }
             SandboxRecord { state: Paused, reason: cause.into_reason(), checkpoint, ..record }
         }
         Event::Exited(reason) => SandboxRecord { state: Exited, reason: Some(reason), ..record },
         Event::Interrupted(reason) => SandboxRecord { state: Interrupted, reason: Some(reason), ..record },
     })
+}
+
+/// Whether it stands still only because its daemon went. A fleet starts such a sandbox by itself.
+pub(crate) fn is_stranded(record: &SandboxRecord) -> bool {
+    match record.state {
+        State::Paused => record.settings.lifetime.handed_over,
+        State::Interrupted => record.reason.as_deref().is_some_and(|reason| [DIED, LOST].contains(&reason)),
+        State::Running | State::Exited => false,
+    }
 }
 
 /// What a caller asks of a resume.

@@ -7,7 +7,6 @@ use parking_lot::Mutex;
 
 use super::{Sandbox, Sealed};
 use crate::storage::CheckpointRecord;
-use crate::util::rfc3339;
 use crate::{CheckpointInfo, EventInfo};
 
 pub(crate) struct UserCheckpoint {
@@ -41,6 +40,11 @@ impl UserCheckpoint {
         Arc::new(Self { record: Arc::new(record).into(), stage: stage.into(), is_durable })
     }
 
+    /// One to be read from, for a checkpoint that the caller keeps in the store.
+    pub fn unlisted(record: CheckpointRecord) -> Arc<Self> {
+        Self::new(record, Stage::Durable)
+    }
+
     pub fn record(&self) -> Arc<CheckpointRecord> {
         self.record.lock().clone()
     }
@@ -55,19 +59,6 @@ impl UserCheckpoint {
     }
 
     pub fn info(&self) -> CheckpointInfo {
-        let CheckpointRecord { checkpoint, name, sandbox, template, shape, settings, expires_ms, project: _ } =
-            CheckpointRecord::clone(&self.record());
-        CheckpointInfo {
-            id: self.id(),
-            name,
-            sandbox,
-            template,
-            shape,
-            sealed_at: rfc3339(checkpoint.sealed_at),
-            settings,
-            expires_ms,
-            in_bucket: false,
-            durable: self.is_durable.load(Ordering::Relaxed),
-        }
+        self.record().info(self.is_durable.load(Ordering::Relaxed))
     }
 }

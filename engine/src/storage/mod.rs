@@ -9,8 +9,8 @@ mod owner;
 mod usage;
 
 pub(crate) use catalog::{
-    Blueprint, BuildRecord, Catalog, Change, CheckpointRecord, Durable, Holding, Key, Launch, Place,
-    SandboxRecord, Spent, Survives, as_micros,
+    Blueprint, BuildRecord, Catalog, Change, CheckpointRecord, CpuUse, DIED, Durable, HEARD, Holding,
+    KEPT_EVENTS, Key, Launch, Place, SandboxRecord, Spent, Stream, Survives, USAGE_DAYS, as_micros,
 };
 pub(crate) use compactor::Compaction;
 pub(crate) use disk_journal::{DiskJournal, FlushedDisk, JournalMark};

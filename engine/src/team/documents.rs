@@ -1,4 +1,4 @@
-//! Small records that are all kept in RAM, and written through to the catalog.
+//! Small records that are all kept in RAM, and written through to the catalog, or in a fleet to the bucket.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,14 +7,31 @@ use parking_lot::{Mutex, MutexGuard, RwLock};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::shared::SharedDocuments;
 use crate::storage::{Catalog, Change, Survives};
 use crate::{EventInfo, Project, Result};
 
-/// Those of one kind. Their JSON is part of the home's format.
+/// Where documents are kept.
+#[derive(Clone)]
+pub(super) struct Keeper {
+    pub catalog: Arc<Catalog>,
+    pub shared: Option<Arc<SharedDocuments>>,
+}
+
+/// What becomes of a home's document when the home joins a fleet that has another under that key.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum OnClash {
+    /// The home does not join, since something of the user's would be lost.
+    Refuse,
+    /// The fleet's stands.
+    Yield,
+}
+
+/// Those of one kind. Their JSON is part of the home's and the bucket's formats.
 pub(super) struct Documents<T> {
     kind: &'static str,
-    catalog: Arc<Catalog>,
-    all: RwLock<BTreeMap<String, Arc<T>>>,
+    keeper: Keeper,
+    all: Arc<RwLock<BTreeMap<String, Arc<T>>>>,
     writing: Mutex<()>,
 }
 
@@ -29,18 +46,64 @@ pub(super) fn key_in(project: &Project, name: &str) -> String {
     format!("{project}/{name}")
 }
 
-impl<T: Serialize + DeserializeOwned> Documents<T> {
-    pub fn load(catalog: &Arc<Catalog>, kind: &'static str) -> Result<Self> {
-        let parse = |(key, json): (String, String)| {
-            // The parser's own words could quote a secret.
-            let parsed =
-                serde_json::from_str(&json).map_err(|_| failed!("the catalog's {kind} {key} is damaged"))?;
-            Ok((key, Arc::new(parsed)))
-        };
-        let all = catalog.documents(kind)?.into_iter().map(parse).collect::<Result<_>>()?;
-        Ok(Self { kind, catalog: catalog.clone(), all: RwLock::new(all), writing: Mutex::default() })
+fn parse<T: DeserializeOwned>(kind: &str, key: &str, json: &str) -> Result<Arc<T>> {
+    // The parser's own words could quote a secret.
+    serde_json::from_str(json).map(Arc::new).map_err(|_| failed!("the stored {kind} {key} is damaged"))
+}
+
+fn encode(document: &impl Serialize) -> String {
+    serde_json::to_string(document).expect("plain data always encodes")
+}
+
+impl<T: Serialize + DeserializeOwned + Send + Sync + 'static> Documents<T> {
+    pub fn load(keeper: &Keeper, kind: &'static str, on_clash: OnClash) -> Result<Self> {
+        Self::load_and_watch(keeper, kind, on_clash, |_, _, _| ())
     }
 
+    /// In a fleet, `watcher` hears of each document with its key, as it was and as it is: now, and at each change.
+    pub fn load_and_watch(
+        keeper: &Keeper,
+        kind: &'static str,
+        on_clash: OnClash,
+        watcher: impl Fn(&str, Option<&T>, Option<&T>) + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let documents = Self { kind, keeper: keeper.clone(), all: Arc::default(), writing: Mutex::default() };
+        let mut own = BTreeMap::new();
+        for (key, json) in keeper.catalog.documents(kind)? {
+            own.insert(key.clone(), parse::<T>(kind, &key, &json)?);
+        }
+        let Some(shared) = &keeper.shared else {
+            *documents.all.write() = own;
+            return Ok(documents);
+        };
+        let all = documents.all.clone();
+        shared.listen(kind, move |key, json| {
+            let new = json
+                .and_then(|json| parse(kind, key, json).inspect_err(|error| tracing::warn!("{error}")).ok());
+            let old = all.read().get(key).cloned();
+            watcher(key, old.as_deref(), new.as_deref());
+            match new {
+                Some(new) => all.write().insert(key.to_owned(), new),
+                None => all.write().remove(key),
+            };
+        });
+        for (key, document) in own {
+            match documents.get(&key) {
+                None => shared.put(kind, &key, Some(encode(&document)))?,
+                Some(theirs) => ensure!(
+                    on_clash == OnClash::Yield || encode(&theirs) == encode(&document),
+                    conflict!(
+                        "this home and the fleet each have a {kind} {key}; remove the fleet's, or use a new home"
+                    )
+                ),
+            }
+            keeper.catalog.write_freeing(|change| change.put_document(kind, &key, None))?;
+        }
+        Ok(documents)
+    }
+}
+
+impl<T> Documents<T> {
     pub fn get(&self, key: &str) -> Option<Arc<T>> {
         self.all.read().get(key).cloned()
     }
@@ -63,16 +126,22 @@ impl<T: Serialize + DeserializeOwned> Documents<T> {
             .collect()
     }
 
-    pub fn edit(&self) -> Editor<'_, T> {
-        Editor { documents: self, _writing: self.writing.lock() }
+    /// In a fleet, it first reads what other daemons have changed.
+    pub fn edit(&self) -> Result<Editor<'_, T>> {
+        let editor = Editor { documents: self, _writing: self.writing.lock() };
+        self.keeper.shared.iter().try_for_each(|shared| shared.sync()).map(|()| editor)
     }
 }
 
 impl<T: Serialize> Editor<'_, T> {
     /// Stores a document, or with `None` removes it. Without an event, a power cut may take that back.
     pub fn put(&self, key: &str, document: Option<T>, event: Option<EventInfo>) -> Result<()> {
-        let Documents { kind, catalog, all, .. } = self.documents;
-        let json = document.as_ref().map(|it| serde_json::to_string(it).expect("plain data always encodes"));
+        let Documents { kind, keeper: Keeper { catalog, shared }, all, .. } = self.documents;
+        let json = document.as_ref().map(encode);
+        if let Some(shared) = shared {
+            shared.put(kind, key, json)?;
+            return event.iter().try_for_each(|event| catalog.write_freeing(|change| change.log(event)));
+        }
         let edit = |change: &mut Change<'_>| {
             change.put_document(kind, key, json.as_deref())?;
             event.iter().try_for_each(|event| change.log(event))

@@ -1,12 +1,10 @@
 //! Keys. Each has 160 random bits, so a quick hash is as safe to store as a slow one.
 
-use std::sync::Arc;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::documents::Documents;
-use crate::storage::Catalog;
+use super::documents::{Documents, Keeper, OnClash};
 use crate::util::{random_bytes, rfc3339};
 use crate::{Error, EventInfo, KeyInfo, KeyOptions, NewKey, Project, Result, check_name};
 
@@ -27,8 +25,8 @@ fn event(kind: &str, info: &KeyInfo) -> Option<EventInfo> {
 }
 
 impl Keys {
-    pub(super) fn load(catalog: &Arc<Catalog>) -> Result<Self> {
-        Documents::load(catalog, "key").map(Self)
+    pub(super) fn load(keeper: &Keeper) -> Result<Self> {
+        Documents::load(keeper, "key", OnClash::Refuse).map(Self)
     }
 
     pub fn authenticate(&self, key: &[u8]) -> Option<KeyInfo> {
@@ -51,7 +49,7 @@ impl Keys {
 
     pub fn create(&self, project: &Project, KeyOptions { name, role }: KeyOptions) -> Result<NewKey> {
         check_name(&name)?;
-        let editor = self.0.edit();
+        let editor = self.0.edit()?;
         let others = self.list(project);
         let is_free = name != KeyInfo::HOME && others.iter().all(|other| other.name != name);
         ensure!(is_free, conflict!("the name {name} belongs to a key; revoke it or choose another name"));
@@ -70,7 +68,7 @@ impl Keys {
     }
 
     pub fn revoke(&self, project: &Project, reference: &str) -> Result<()> {
-        let editor = self.0.edit();
+        let editor = self.0.edit()?;
         let advice = "to replace the home's key, run `forkling stop` and delete its `key` file";
         ensure!(reference != KeyInfo::HOME || !project.is_default(), invalid!("{advice}"));
         let found =

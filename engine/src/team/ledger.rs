@@ -12,7 +12,7 @@ use crate::{Project, ReportOptions, Result};
 
 const DAY_MS: u64 = 24 * 60 * 60 * 1000;
 
-type Labels = BTreeMap<String, String>;
+pub(super) type Labels = BTreeMap<String, String>;
 
 /// What has not been written yet.
 #[derive(Default)]
@@ -20,6 +20,10 @@ pub(crate) struct Ledger(Mutex<HashMap<(Project, u32, Labels), Spent>>);
 
 fn day(unix_ms: u64) -> u32 {
     (unix_ms / DAY_MS).try_into().unwrap_or(u32::MAX)
+}
+
+pub(super) fn today() -> u32 {
+    day(now_ms())
 }
 
 /// The days that a report covers.
@@ -42,22 +46,24 @@ impl Ledger {
         time: Duration,
     ) {
         let mut unsaved = self.0.lock();
-        let spent = unsaved.entry((project.clone(), day(now_ms()), labels.clone())).or_default();
+        let spent = unsaved.entry((project.clone(), today(), labels.clone())).or_default();
         spent[0] += cpu.as_secs_f64();
         spent[1] += memory_bytes as f64 / f64::from(1 << 30) * time.as_secs_f64();
     }
 
-    pub fn save(&self, catalog: &Catalog) -> Result<()> {
+    /// Returns the projects and days that have changed.
+    pub(super) fn save(&self, catalog: &Catalog) -> Result<Vec<(Project, u32)>> {
         let taken = std::mem::take(&mut *self.0.lock());
         if taken.is_empty() {
-            return Ok(());
+            return Ok(Vec::new());
         }
+        let days = taken.keys().map(|(project, day, _)| (project.clone(), *day)).collect();
         let saved = catalog.write(Survives::Crash, |change| {
             taken.iter().try_for_each(|((project, day, labels), spent)| {
                 change.add_spent(project, *day, labels, *spent)
             })
         });
-        saved.inspect_err(|_| {
+        saved.map(|()| days).inspect_err(|_| {
             let mut unsaved = self.0.lock();
             for (key, [cpu, memory]) in taken {
                 let spent = unsaved.entry(key).or_default();

@@ -1,19 +1,25 @@
 //! The owner of all that projects have besides sandboxes and templates, and what a guest gets of it.
 
+use std::collections::{BTreeMap, HashMap};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::time::Instant;
 
 use forkling_net::{Policy, Verdict};
 use forkling_protocol::volume::MountPoint;
 
+use super::documents::Keeper;
+use super::in_fleet::InFleet;
 use super::keys::Keys;
-use super::ledger::Ledger;
+use super::ledger::{Labels, Ledger};
 use super::projects::Projects;
-use super::quotas::Quotas;
+use super::quotas::{Admission, Demand, Quotas};
 use super::secrets::Secrets;
-use super::volumes::Volumes;
+use super::volumes::{Volumes, check_shared_folder};
 use super::webhooks::Webhooks;
+use crate::cluster::{Body, Ownership, Question};
 use crate::runtime::{Attachment, Runtime, Surroundings, VmOptions};
-use crate::storage::{SandboxRecord, Storage, Survives};
+use crate::storage::{SandboxRecord, Spent, Storage, Survives};
 use crate::{Egress, EventInfo, Home, HostFolder, Mount, Project, Result, Settings};
 
 pub(crate) struct Team {
@@ -24,6 +30,7 @@ pub(crate) struct Team {
     pub secrets: Arc<Secrets>,
     pub volumes: Volumes,
     pub webhooks: Arc<Webhooks>,
+    pub in_fleet: Option<Arc<InFleet>>,
     storage: Arc<Storage>,
 }
 
@@ -32,26 +39,110 @@ impl Team {
         home: &Home,
         runtime: &Arc<Runtime>,
         storage: &Arc<Storage>,
+        ownership: &Ownership,
         host_folders: Vec<HostFolder>,
         webhook_targets: Egress,
     ) -> Result<Self> {
         let catalog = &storage.catalog;
+        if let Some(fleet) = ownership.fleet() {
+            check_shared_folder(home, fleet.config.volumes.as_deref())?;
+        }
+        let in_fleet = InFleet::open(ownership.cluster.as_ref(), catalog)?;
+        let keeper =
+            &Keeper { catalog: catalog.clone(), shared: in_fleet.as_ref().map(|it| it.documents.clone()) };
         Ok(Self {
-            projects: Projects::load(catalog)?,
-            keys: Keys::load(catalog)?,
+            projects: Projects::load(keeper)?,
+            keys: Keys::load(keeper)?,
             quotas: Quotas::default(),
             ledger: Ledger::default(),
-            secrets: Secrets::load(catalog)?.into(),
-            volumes: Volumes::load(catalog, home, host_folders)?,
-            webhooks: Webhooks::load(catalog, runtime, webhook_targets)?.into(),
+            secrets: Secrets::load(keeper)?.into(),
+            volumes: Volumes::load(keeper, home, host_folders)?,
+            webhooks: Webhooks::load(keeper, runtime, in_fleet.clone(), webhook_targets)?.into(),
+            in_fleet,
             storage: storage.clone(),
         })
+    }
+
+    /// Starts the background threads.
+    pub fn start(&self) -> Result<()> {
+        self.in_fleet.iter().try_for_each(|in_fleet| in_fleet.start(&self.storage.catalog))?;
+        self.webhooks.start()
+    }
+
+    pub fn stop(&self) {
+        self.webhooks.stop();
+        self.in_fleet.iter().for_each(|in_fleet| in_fleet.stop());
+    }
+
+    /// Refuses guests that would pass their project's quota. `running` gives those that it has on this daemon.
+    pub fn admit(
+        &self,
+        project: &Project,
+        wanted: Demand,
+        running: impl Fn() -> Demand,
+    ) -> Result<Admission<'_>> {
+        let quota = self.projects.quota(project);
+        match &self.in_fleet {
+            Some(fleet) => {
+                self.quotas.admit_among(project, quota, wanted, running, || fleet.guests_elsewhere(project))
+            }
+            None => self.quotas.admit(project, quota, wanted, running),
+        }
+    }
+
+    /// The peer that counts the project's requests, if it has a rate and this daemon does not.
+    pub fn counter_of(&self, project: &Project) -> Option<String> {
+        self.projects.quota(project).requests_per_second?;
+        self.in_fleet.as_ref()?.documents.fleet.peer_for(project.as_str())
+    }
+
+    pub fn count_request(&self, project: &Project) -> Result<()> {
+        let question = || Question::CountRequest { project: project.clone() };
+        let counter = self.in_fleet.as_ref().zip(self.counter_of(project));
+        let counted = counter.and_then(|(it, peer)| it.documents.fleet.try_ask(&peer, &question()).ok());
+        counted.unwrap_or_else(|| self.count_request_here(project))
+    }
+
+    pub fn count_request_here(&self, project: &Project) -> Result<()> {
+        self.quotas.count_request(project, self.projects.quota(project), Instant::now())
+    }
+
+    /// Writes what has been booked to the catalog, and in a fleet to the bucket.
+    pub fn save_usage(&self) -> Result<()> {
+        let days = self.ledger.save(&self.storage.catalog)?;
+        let Some(in_fleet) = &self.in_fleet else { return Ok(()) };
+        in_fleet.usage.note(days);
+        in_fleet.cluster.session.lease.trouble().map_or_else(|| in_fleet.usage.save(), Err)
+    }
+
+    /// What was used on each of those days, for each set of labels. This daemon's has been saved.
+    pub fn spent(&self, project: &Project, days: RangeInclusive<u32>) -> Result<Vec<(u32, Labels, Spent)>> {
+        let Some(in_fleet) = &self.in_fleet else { return self.storage.catalog.spent(project, days) };
+        in_fleet.documents.fleet.ask_all::<()>(&Question::SaveUsage);
+        in_fleet.usage.spent(project, days)
+    }
+
+    /// In a fleet, the bytes that the project has in the bucket, for each value of `label`.
+    pub fn stored_in_fleet(
+        &self,
+        project: &Project,
+        label: Option<&String>,
+    ) -> Option<HashMap<Option<String>, u64>> {
+        let value = |labels: &BTreeMap<String, String>| labels.get(label?).cloned();
+        Some(self.in_fleet.as_ref()?.cluster.stored_by(project, |body| match body {
+            Body::Sandbox(record) => value(&record.settings.metadata),
+            Body::Checkpoint(record) => value(&record.settings.metadata),
+            _ => None,
+        }))
     }
 
     /// Refuses what would store `more` bytes beyond the project's quota, or with 0 anything new once that is used up.
     pub fn check_stored(&self, project: &Project, more: u64) -> Result<()> {
         self.quotas.check_stored(project, self.projects.quota(project), more, || {
-            let stored = self.storage.stored_by(|holding| (holding.project == *project).then_some(()))?;
+            let stored = match self.stored_in_fleet(project, None) {
+                Some(stored) => stored,
+                None => self.storage.stored_by(|holding| (holding.project == *project).then_some(None))?,
+            };
             let volumes = self.volumes.list(project).into_iter().map(|volume| volume.size_bytes);
             Ok(stored.into_values().chain(volumes).sum())
         })
@@ -111,6 +202,9 @@ impl Team {
 
     /// The first kind of thing that would be lost with the home, if there is any.
     pub fn only_in_the_home(&self) -> Option<&'static str> {
+        if self.in_fleet.is_some() {
+            return None;
+        }
         let project = &Project::default();
         let counts = [
             ("projects", self.projects.list().len() - 1),
@@ -135,6 +229,7 @@ impl Team {
         catalog.write_freeing(|change| {
             change.remove_events(project).and(change.remove_spent(project, u32::MAX))
         })?;
-        self.projects.remove(project)
+        self.projects.remove(project)?;
+        self.in_fleet.iter().try_for_each(|in_fleet| in_fleet.remove_project(project))
     }
 }

@@ -1,9 +1,6 @@
 //! The projects and their quotas.
 
-use std::sync::Arc;
-
-use super::documents::Documents;
-use crate::storage::Catalog;
+use super::documents::{Documents, Keeper, OnClash};
 use crate::{Error, EventInfo, Project, ProjectInfo, Quota, Result};
 
 const MAX_PROJECTS: usize = 10_000;
@@ -17,8 +14,8 @@ fn event(kind: &str, project: &Project) -> Option<EventInfo> {
 }
 
 impl Projects {
-    pub(super) fn load(catalog: &Arc<Catalog>) -> Result<Self> {
-        Documents::load(catalog, "project").map(Self)
+    pub(super) fn load(keeper: &Keeper) -> Result<Self> {
+        Documents::load(keeper, "project", OnClash::Yield).map(Self)
     }
 
     pub fn quota(&self, project: &Project) -> Quota {
@@ -42,7 +39,7 @@ impl Projects {
     }
 
     pub fn create(&self, name: &Project, quota: Quota) -> Result<ProjectInfo> {
-        let editor = self.0.edit();
+        let editor = self.0.edit()?;
         ensure!(self.find(name).is_err(), conflict!("the project {name} exists"));
         ensure!(self.0.all().len() < MAX_PROJECTS, invalid!("a home holds at most {MAX_PROJECTS} projects"));
         let info = ProjectInfo { name: name.clone(), quota };
@@ -50,12 +47,12 @@ impl Projects {
     }
 
     pub fn set_quota(&self, name: &Project, quota: Quota) -> Result<ProjectInfo> {
-        let editor = self.0.edit();
+        let editor = self.0.edit()?;
         let info = ProjectInfo { quota, ..self.find(name)? };
         editor.put(name.as_str(), Some(info.clone()), event("project.updated", name)).map(|()| info)
     }
 
     pub fn remove(&self, name: &Project) -> Result<()> {
-        self.0.edit().put(name.as_str(), None, event("project.removed", name))
+        self.0.edit()?.put(name.as_str(), None, event("project.removed", name))
     }
 }

@@ -2,10 +2,13 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
+use crate::util::jitter;
 use crate::{Error, ErrorKind, Project, Quota, Result, SandboxId, Shape, format_size};
 
 /// Counting stored bytes reads the whole store's folder, so a count that leaves room stands for this long.
@@ -13,6 +16,17 @@ const STORED_LASTS: Duration = Duration::from_secs(1);
 
 /// Guests that run or are about to, each with its shape.
 pub(crate) type Demand = Vec<(SandboxId, Shape)>;
+
+/// Two daemons that race for a project's last place may each see the other's start. They then try again.
+const ATTEMPTS: u32 = 6;
+const BACKOFF: Duration = Duration::from_millis(20);
+
+/// What a project has on one or more daemons.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Guests {
+    pub running: Demand,
+    pub starting: Demand,
+}
 
 #[derive(Default)]
 pub(crate) struct Quotas {
@@ -51,6 +65,26 @@ fn totals<'a>(guests: impl Iterator<Item = &'a (SandboxId, Shape)>) -> [u64; 3] 
     sizes.values().fold([0; 3], |[count, cpus, memory], size| [count + 1, cpus + size[0], memory + size[1]])
 }
 
+fn limits(quota: Quota) -> [Option<u64>; 3] {
+    [quota.running, quota.vcpus, quota.memory_bytes]
+}
+
+fn check(project: &Project, quota: Quota, present: &[&Demand], wanted: &Demand) -> Result<()> {
+    let present = || present.iter().copied().flatten();
+    let [before, after] = [totals(present()), totals(present().chain(wanted))];
+    let words: [fn(u64) -> String; 3] = [
+        |count| format!("{count} running sandboxes"),
+        |count| format!("{count} vCPUs"),
+        |bytes| format!("{} of memory", format_size(bytes)),
+    ];
+    for (index, limit) in limits(quota).into_iter().enumerate() {
+        if let Some(limit) = limit.filter(|limit| after[index] > before[index].max(*limit)) {
+            return Err(refusal(project, words[index](limit), words[index](after[index])));
+        }
+    }
+    Ok(())
+}
+
 impl Quotas {
     /// `running` gives the project's guests that are listed.
     pub fn admit(
@@ -60,25 +94,65 @@ impl Quotas {
         wanted: Demand,
         running: impl FnOnce() -> Demand,
     ) -> Result<Admission<'_>> {
-        let limits = [quota.running, quota.vcpus, quota.memory_bytes];
         let mut starting = self.starting.lock();
         let starting = starting.entry(project.clone()).or_default();
-        let running = if limits == [None; 3] { Vec::new() } else { running() };
-        let present = || running.iter().chain(starting.iter().flat_map(|demand| demand.iter()));
-        let [before, after] = [totals(present()), totals(present().chain(&wanted))];
-        let words: [fn(u64) -> String; 3] = [
-            |count| format!("{count} running sandboxes"),
-            |count| format!("{count} vCPUs"),
-            |bytes| format!("{} of memory", format_size(bytes)),
-        ];
-        for (index, limit) in limits.into_iter().enumerate() {
-            if let Some(limit) = limit.filter(|limit| after[index] > before[index].max(*limit)) {
-                return Err(refusal(project, words[index](limit), words[index](after[index])));
-            }
+        if limits(quota) != [None; 3] {
+            let running = running();
+            check(
+                project,
+                quota,
+                &Vec::from_iter(starting.iter().map(|it| &**it).chain([&running])),
+                &wanted,
+            )?;
         }
         let wanted = Arc::new(wanted);
         starting.push(wanted.clone());
         Ok(Admission(self, project.clone(), wanted))
+    }
+
+    /// The same in a fleet. A start counts here before `elsewhere` is asked, so of two that race, one sees the other.
+    pub fn admit_among(
+        &self,
+        project: &Project,
+        quota: Quota,
+        wanted: Demand,
+        running: impl Fn() -> Demand,
+        elsewhere: impl Fn() -> Guests,
+    ) -> Result<Admission<'_>> {
+        let mut attempt = 1;
+        loop {
+            let admission = self.admit(project, Quota::default(), wanted.clone(), Vec::new)?;
+            if limits(quota) == [None; 3] {
+                return Ok(admission);
+            }
+            let here = self.guests_before(project, Some(&admission), &running);
+            let there = elsewhere();
+            let settled = [&here.running, &here.starting, &there.running];
+            let Err(refusal) = check(project, quota, &[&settled[..], &[&there.starting]].concat(), &wanted)
+            else {
+                return Ok(admission);
+            };
+            drop(admission);
+            ensure!(
+                attempt < ATTEMPTS && check(project, quota, &[settled[0], settled[2]], &wanted).is_ok(),
+                refusal
+            );
+            sleep(jitter(BACKOFF * (1 << attempt)));
+            attempt += 1;
+        }
+    }
+
+    /// The project's guests here. With `own`, only the starts that came before that one.
+    pub fn guests_before(
+        &self,
+        project: &Project,
+        own: Option<&Admission<'_>>,
+        running: impl FnOnce() -> Demand,
+    ) -> Guests {
+        let starting = self.starting.lock();
+        let is_earlier = |demand: &&Arc<Demand>| own.is_none_or(|own| !Arc::ptr_eq(demand, &own.2));
+        let earlier = starting.get(project).into_iter().flatten().take_while(is_earlier);
+        Guests { starting: earlier.flat_map(|demand| demand.iter().cloned()).collect(), running: running() }
     }
 
     /// How many of the project's starts and builds are under way.

@@ -8,8 +8,7 @@ use forkling_net::{Domains, ProxyAuthority, RANDOM_PREFIX, SecretValue, Vault, p
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::documents::{Documents, key_in};
-use crate::storage::Catalog;
+use super::documents::{Documents, Keeper, OnClash, key_in};
 use crate::util::{random_bytes, rfc3339};
 use crate::{Error, EventInfo, Project, Result, SecretInfo, SecretOptions};
 
@@ -64,9 +63,13 @@ fn check(name: &str, SecretOptions { value, hosts, metadata, .. }: &SecretOption
 }
 
 impl Secrets {
-    pub(super) fn load(catalog: &Arc<Catalog>) -> Result<Self> {
-        let stored_authority = Documents::load(catalog, "authority")?;
-        Ok(Self { all: Documents::load(catalog, "secret")?, stored_authority, authority: Mutex::default() })
+    pub(super) fn load(keeper: &Keeper) -> Result<Self> {
+        let stored_authority = Documents::load(keeper, "authority", OnClash::Yield)?;
+        Ok(Self {
+            all: Documents::load(keeper, "secret", OnClash::Refuse)?,
+            stored_authority,
+            authority: Mutex::default(),
+        })
     }
 
     /// By name.
@@ -87,7 +90,7 @@ impl Secrets {
     pub fn create(&self, project: &Project, name: &str, options: SecretOptions) -> Result<SecretInfo> {
         let name = name.to_ascii_lowercase();
         check(&name, &options)?;
-        let editor = self.all.edit();
+        let editor = self.all.edit()?;
         ensure!(self.find(project, &name).is_err(), conflict!("the secret {name} exists"));
         ensure!(
             self.all.of(project).len() < MAX_SECRETS,
@@ -118,7 +121,7 @@ impl Secrets {
     }
 
     pub fn update(&self, project: &Project, reference: &str, options: SecretOptions) -> Result<SecretInfo> {
-        let editor = self.all.edit();
+        let editor = self.all.edit()?;
         let mut info = self.find(project, reference)?;
         check(&info.name, &options)?;
         info.hosts = options.hosts.unwrap_or(info.hosts);
@@ -132,7 +135,7 @@ impl Secrets {
     }
 
     pub fn remove(&self, project: &Project, reference: &str) -> Result<()> {
-        let editor = self.all.edit();
+        let editor = self.all.edit()?;
         let info = self.find(project, reference)?;
         editor.put(&key_in(project, &info.name), None, event(project, "secret.removed", &info))
     }
@@ -143,13 +146,24 @@ impl Secrets {
         if let Some(authority) = &*authority {
             return Ok(authority.clone());
         }
-        let stored = match self.stored_authority.get("") {
-            Some(stored) => (*stored).clone(),
-            None => {
-                let made = ProxyAuthority::generate().map_err(Error::failed)?;
-                self.stored_authority.edit().put("", Some(made.clone()), None).map(|()| made)?
+        if self.stored_authority.get("").is_none() {
+            let editor = self.stored_authority.edit()?;
+            if self.stored_authority.get("").is_none() {
+                let made = editor.put("", Some(ProxyAuthority::generate().map_err(Error::failed)?), None);
+                drop(editor);
+                // Another daemon may have been first.
+                made.or_else(|error| {
+                    self.stored_authority
+                        .edit()
+                        .ok()
+                        .and(self.stored_authority.get(""))
+                        .map(drop)
+                        .ok_or(error)
+                })?;
             }
-        };
+        }
+        let stored = self.stored_authority.get("").ok_or_else(|| failed!("the proxy's authority is gone"))?;
+        let stored = (*stored).clone();
         Ok(authority.insert(ProxyAuthority::new(stored).map_err(Error::failed)?.into()).clone())
     }
 

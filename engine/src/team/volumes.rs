@@ -10,8 +10,7 @@ use forkling_volume::Folder;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::documents::{Documents, key_in};
-use crate::storage::Catalog;
+use super::documents::{Documents, Keeper, OnClash, key_in};
 use crate::util::{random_uuid, rfc3339};
 use crate::{
     Error, EventInfo, Home, HostFolder, Mount, Project, Result, VolumeInfo, VolumeOptions, check_name,
@@ -33,11 +32,13 @@ type HolderExists = Box<dyn Fn(&str) -> bool + Send + Sync>;
 
 pub(crate) struct Volumes {
     all: Documents<StoredVolume>,
-    path: PathBuf,
+    /// A fleet that has no shared folder has none.
+    path: Option<PathBuf>,
     host_folders: Vec<HostFolder>,
     /// By id. All users of a volume share one, which counts its bytes.
-    open: Mutex<HashMap<String, Arc<Folder>>>,
-    holder_exists: HolderExists,
+    open: Arc<Mutex<HashMap<String, Arc<Folder>>>>,
+    /// In a fleet, no daemon knows all holders.
+    holder_exists: Option<HolderExists>,
 }
 
 /// Refuses folders that are missing, or through which a guest could read the home's keys and other projects' data.
@@ -54,6 +55,19 @@ pub fn check_host_folders(home: &Home, folders: &[HostFolder]) -> Result<()> {
     Ok(())
 }
 
+/// Refuses to take a home into a fleet while its volumes' files are where no other daemon finds them.
+pub(super) fn check_shared_folder(home: &Home, shared: Option<&Path>) -> Result<()> {
+    let own = home.volumes();
+    let is_same = shared.is_some_and(|shared| shared.canonicalize().ok() == own.canonicalize().ok());
+    let has_own = fs::read_dir(&own).is_ok_and(|mut entries| entries.next().is_some());
+    let advice = "move all that is in it to the folder that --volumes names, with `mv`";
+    ensure!(
+        is_same || !has_own,
+        conflict!("{} has volumes, which other daemons would not find; {advice}", own.display())
+    );
+    Ok(())
+}
+
 fn check_size(bytes: u64) -> Result<()> {
     let [least, most, size] = [SIZES[0], SIZES[1], bytes].map(format_size);
     ensure!(
@@ -64,18 +78,44 @@ fn check_size(bytes: u64) -> Result<()> {
 }
 
 impl Volumes {
-    pub(super) fn load(catalog: &Arc<Catalog>, home: &Home, host_folders: Vec<HostFolder>) -> Result<Self> {
+    pub(super) fn load(keeper: &Keeper, home: &Home, host_folders: Vec<HostFolder>) -> Result<Self> {
         check_host_folders(home, &host_folders)?;
-        let path = home.volumes();
-        for entry in fs::read_dir(&path).into_iter().flatten().flatten() {
+        let path =
+            keeper.shared.as_ref().map_or(Some(home.volumes()), |shared| shared.fleet.config.volumes.clone());
+        for entry in path.iter().flat_map(fs::read_dir).flatten().flatten() {
             if entry.path().extension().is_some_and(|extension| extension == REMOVED) {
                 let _ = fs::remove_dir_all(entry.path());
             }
         }
-        let all = Documents::load(catalog, "volume")?;
-        let catalog = catalog.clone();
-        let holder_exists = Box::new(move |id: &str| catalog.lineage().has(id));
-        Ok(Self { all, path, host_folders, open: Mutex::default(), holder_exists })
+        let open = Arc::<Mutex<HashMap<String, Arc<Folder>>>>::default();
+        let folders = open.clone();
+        let follow_limit = move |_: &str, old: Option<&StoredVolume>, new: Option<&StoredVolume>| {
+            let mut folders = folders.lock();
+            let removed = old.filter(|old| new.is_none_or(|new| new.info.id != old.info.id));
+            removed
+                .and_then(|old| folders.remove(&old.info.id))
+                .iter()
+                .for_each(|folder| folder.set_limit(0));
+            if let Some((folder, new)) = new.and_then(|new| Some((folders.get(&new.info.id)?, new))) {
+                folder.set_limit(new.info.size_bytes);
+            }
+        };
+        let all = Documents::load_and_watch(keeper, "volume", OnClash::Refuse, follow_limit)?;
+        let catalog = keeper.catalog.clone();
+        let holder_exists: HolderExists = Box::new(move |id: &str| catalog.lineage().has(id));
+        Ok(Self {
+            all,
+            path,
+            host_folders,
+            open,
+            holder_exists: keeper.shared.is_none().then_some(holder_exists),
+        })
+    }
+
+    fn path_of(&self, id: &str) -> Result<PathBuf> {
+        let missing =
+            || invalid!("a fleet keeps volumes in a folder that all its daemons share; give them --volumes");
+        Ok(self.path.as_ref().ok_or_else(missing)?.join(id))
     }
 
     /// By name, and without `used_bytes`.
@@ -102,19 +142,23 @@ impl Volumes {
         if let Some(folder) = open.get(&info.id) {
             return Ok(folder.clone());
         }
-        let path = self.path.join(&info.id);
-        fs::create_dir_all(&self.path).map_err(Error::on_file("create", &self.path))?;
+        let path = self.path_of(&info.id)?;
+        path.parent().map_or(Ok(()), fs::create_dir_all).map_err(Error::on_file("create", &path))?;
         let folder = Folder::volume(&path, info.size_bytes).map_err(Error::on_file("open", &path))?;
-        // What a crash has left behind.
-        let swept = folder.unlinked().map_or(Ok(()), |unlinked| unlinked.forget_all_but(&self.holder_exists));
-        swept.map_err(Error::on_file("tidy", &path))?;
+        match self.holder_exists.as_ref().zip(folder.unlinked()) {
+            // What a crash has left behind.
+            Some((exists, unlinked)) => {
+                unlinked.forget_all_but(exists).map_err(Error::on_file("tidy", &path))?
+            }
+            None => folder.expect_other_writers(),
+        }
         Ok(open.entry(info.id.clone()).or_insert(folder.into()).clone())
     }
 
     /// The first time after a start, this reads all its folders.
     pub fn measured(&self, info: VolumeInfo) -> Result<VolumeInfo> {
         let used_bytes =
-            self.folder(&info)?.used().map_err(Error::on_file("measure", &self.path.join(&info.id)))?;
+            self.folder(&info)?.used().map_err(Error::on_file("measure", &self.path_of(&info.id)?))?;
         Ok(VolumeInfo { used_bytes, ..info })
     }
 
@@ -128,7 +172,8 @@ impl Volumes {
         let VolumeOptions { name, size_bytes } = options;
         check_name(&name)?;
         check_size(size_bytes)?;
-        let editor = self.all.edit();
+        self.path_of("")?;
+        let editor = self.all.edit()?;
         ensure!(self.find(project, &name).is_err(), conflict!("the volume {name} exists"));
         ensure!(
             self.all.of(project).len() < MAX_VOLUMES,
@@ -155,7 +200,7 @@ impl Volumes {
         admit: impl FnOnce(u64) -> Result<()>,
     ) -> Result<VolumeInfo> {
         check_size(size_bytes)?;
-        let editor = self.all.edit();
+        let editor = self.all.edit()?;
         let old = self.find(project, reference)?;
         let used_bytes = self.measured(old.clone())?.used_bytes;
         ensure!(
@@ -174,14 +219,14 @@ impl Volumes {
     }
 
     pub fn remove(&self, project: &Project, reference: &str) -> Result<()> {
-        let editor = self.all.edit();
+        let editor = self.all.edit()?;
         let info = self.find(project, reference)?;
         let event = EventInfo::new(project, "volume.removed", &info.id, Some(&info.name));
         editor.put(&key_in(project, &info.name), None, Some(event))?;
         drop(editor);
         // Guests that still have it mounted can add nothing.
         self.open.lock().remove(&info.id).iter().for_each(|folder| folder.set_limit(0));
-        let path = self.path.join(&info.id);
+        let path = self.path_of(&info.id)?;
         let doomed = path.with_added_extension(REMOVED);
         if path.exists() {
             fs::rename(&path, &doomed)

@@ -1,4 +1,6 @@
 //! Posts events to webhooks, in order and at least once. Each keeps its place in the log, so a restart loses none.
+//!
+//! In a fleet each falls to one daemon, and its place is an object of its own, so that it changes no document.
 
 use std::collections::HashMap;
 use std::io::ErrorKind;
@@ -10,10 +12,11 @@ use forkling_net::Url;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::documents::{Documents, key_in};
+use super::documents::{Documents, Keeper, OnClash, key_in};
+use super::in_fleet::InFleet;
 use super::webhook_format::{all_types, body, signature, team_id};
 use crate::runtime::Runtime;
-use crate::storage::Catalog;
+use crate::storage::{Catalog, Stream};
 use crate::util::{BackgroundTask, random_bytes, random_uuid, rfc3339};
 use crate::{Egress, Error, EventInfo, EventOptions, Project, Result, WebhookInfo, WebhookOptions};
 
@@ -21,6 +24,9 @@ const MAX_WEBHOOKS: usize = 16;
 const MAX_TEXT: usize = 4096;
 /// Lets a guest that has just started answer first.
 const DELAY: Duration = Duration::from_millis(20);
+/// How often a fleet's daemon looks for the events of others.
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+const PLACES: &str = "webhooks";
 /// A retry comes after as long as the webhook has been failing, within these.
 const RETRY: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(300)];
 /// Once it has failed for this long, events that are this old get one more try each.
@@ -45,12 +51,18 @@ impl StoredWebhook {
     }
 }
 
+fn main_stream(project: &Project) -> Stream {
+    Stream { project: project.clone(), is_of_network: false }
+}
+
 #[derive(Default)]
 struct Progress {
     is_busy: bool,
     /// Whether events have come while it was busy.
     has_more: bool,
     failure: Option<Failure>,
+    /// In a fleet, its place when this daemon last delivered to it.
+    place: u64,
 }
 
 struct Failure {
@@ -63,6 +75,7 @@ pub(crate) struct Webhooks {
     all: Documents<StoredWebhook>,
     catalog: Arc<Catalog>,
     runtime: Arc<Runtime>,
+    in_fleet: Option<Arc<InFleet>>,
     /// The addresses that are not public, and that they may reach all the same.
     private: Egress,
     /// By key.
@@ -71,10 +84,16 @@ pub(crate) struct Webhooks {
 }
 
 impl Webhooks {
-    pub(super) fn load(catalog: &Arc<Catalog>, runtime: &Arc<Runtime>, private: Egress) -> Result<Self> {
+    pub(super) fn load(
+        keeper: &Keeper,
+        runtime: &Arc<Runtime>,
+        in_fleet: Option<Arc<InFleet>>,
+        private: Egress,
+    ) -> Result<Self> {
         Ok(Self {
-            all: Documents::load(catalog, "webhook")?,
-            catalog: catalog.clone(),
+            all: Documents::load(keeper, "webhook", OnClash::Yield)?,
+            catalog: keeper.catalog.clone(),
+            in_fleet,
             runtime: runtime.clone(),
             private,
             progress: Mutex::default(),
@@ -101,6 +120,9 @@ impl Webhooks {
     }
 
     fn describe(&self, stored: &StoredWebhook) -> WebhookInfo {
+        if self.in_fleet.is_some() {
+            return stored.info.clone();
+        }
         let progress = self.progress.lock();
         let failure =
             progress.get(&stored.key()).and_then(|progress| Some(progress.failure.as_ref()?.why.clone()));
@@ -149,7 +171,7 @@ impl Webhooks {
     /// Makes one without an `id`, and else changes that one.
     pub fn put(&self, project: &Project, id: Option<&str>, options: WebhookOptions) -> Result<WebhookInfo> {
         self.check(&options)?;
-        let editor = self.all.edit();
+        let editor = self.all.edit()?;
         let mut stored = id.map_or_else(|| self.blank(project), |id| self.stored(project, id))?;
         let WebhookOptions { name, url, events, enabled, signature_secret } = options;
         let random_secret = (id.is_none() && signature_secret.is_none()).then(|| stored.secret.clone());
@@ -158,6 +180,7 @@ impl Webhooks {
         ensure!(!info.url.is_empty(), invalid!("the webhook has no url"));
         info.name = name.unwrap_or(info.name.clone());
         info.events = events.filter(|events| !events.is_empty()).unwrap_or(info.events.clone());
+        info.failure = None;
         info.events.sort();
         info.events.dedup();
         info.enabled = enabled.unwrap_or(info.enabled);
@@ -176,7 +199,8 @@ impl Webhooks {
             self.all.of(project).len() < MAX_WEBHOOKS,
             invalid!("a project has at most {MAX_WEBHOOKS} webhooks")
         );
-        let latest = self.catalog.events(project, &EventOptions { limit: 1, ..EventOptions::default() })?;
+        let stream = main_stream(project);
+        self.in_fleet.iter().try_for_each(|in_fleet| in_fleet.gather_events(&stream))?;
         let info = WebhookInfo {
             id: random_uuid(),
             team_id: team_id(project),
@@ -188,24 +212,30 @@ impl Webhooks {
             failure: None,
             signature_secret: None,
         };
-        let place = latest.last().map_or(0, |event| event.sequence);
+        let place = self.catalog.last_event(&stream)?;
         Ok(StoredWebhook { project: project.clone(), info, secret: hex::encode(random_bytes::<32>()), place })
     }
 
     pub fn remove(&self, project: &Project, id: &str) -> Result<()> {
-        let editor = self.all.edit();
+        let editor = self.all.edit()?;
         let stored = self.stored(project, id)?;
         editor.put(&stored.key(), None, stored.event("webhook.removed"))?;
         self.progress.lock().remove(&stored.key());
-        Ok(())
+        let Some(in_fleet) = &self.in_fleet else { return Ok(()) };
+        Ok(in_fleet.cluster.session.bucket.delete(&format!("{PLACES}/{id}"))?)
     }
 
     /// Gives a thread to each that is due, so that a slow receiver holds up no other.
     fn dispatch(self: &Arc<Self>) {
-        for stored in self.all.all() {
+        if self.in_fleet.is_some() {
+            self.dispatcher.request_in(LOOK_EVERY);
+        }
+        for stored in self.all.all().into_iter().filter(|stored| self.is_own(stored)) {
             let key = stored.key();
             let mut all = self.progress.lock();
             let progress = all.entry(key.clone()).or_default();
+            // It has been changed on another daemon, and so may have been mended.
+            progress.failure.take_if(|_| self.in_fleet.is_some() && stored.info.failure.is_none());
             let wait = progress
                 .failure
                 .as_ref()
@@ -222,8 +252,56 @@ impl Webhooks {
         }
     }
 
+    fn is_own(&self, stored: &StoredWebhook) -> bool {
+        let falls_here = |it: &Arc<InFleet>| {
+            let fleet = &it.documents.fleet;
+            it.is_in_touch()
+                && fleet.config.transport.has_joined()
+                && fleet.peer_for(&stored.info.id).is_none()
+        };
+        self.in_fleet.as_ref().is_none_or(falls_here)
+    }
+
+    /// Changes a webhook without an event, unless it is gone.
+    fn change(&self, key: &str, change: impl FnOnce(&mut StoredWebhook)) -> Result<()> {
+        let editor = self.all.edit()?;
+        let Some(mut stored) = self.all.get(key).map(Arc::unwrap_or_clone) else { return Ok(()) };
+        change(&mut stored);
+        editor.put(key, Some(stored), None)
+    }
+
+    /// The sequence of the last event that it is done with.
+    fn place_of(&self, stored: &StoredWebhook) -> Result<u64> {
+        let Some(in_fleet) = &self.in_fleet else { return Ok(stored.place) };
+        let stream = main_stream(&stored.project);
+        in_fleet.events.copy(&stream)?;
+        let known =
+            stored.place.max(self.progress.lock().get(&stored.key()).map_or(0, |progress| progress.place));
+        if known >= self.catalog.last_event(&stream)? {
+            return Ok(known);
+        }
+        let saved = in_fleet.cluster.session.bucket.get(&format!("{PLACES}/{}", stored.info.id), 1 << 10)?;
+        let place = known.max(saved.and_then(|(json, _)| serde_json::from_slice(&json).ok()).unwrap_or(0));
+        self.progress.lock().entry(stored.key()).or_default().place = place;
+        Ok(place)
+    }
+
+    fn move_on(&self, stored: &StoredWebhook, place: u64) -> Result<()> {
+        let Some(in_fleet) = &self.in_fleet else {
+            return self.change(&stored.key(), |now| now.place = place);
+        };
+        self.progress.lock().entry(stored.key()).or_default().place = place;
+        let key = format!("{PLACES}/{}", stored.info.id);
+        Ok(in_fleet.cluster.session.bucket.put_transient(&key, place.to_string().into()).map(drop)?)
+    }
+
     fn run(&self, key: &str) {
         let delivered = self.deliver_all(key);
+        let failure = delivered.as_ref().err().map(Error::to_string);
+        if self.in_fleet.is_some() && self.all.get(key).is_some_and(|stored| stored.info.failure != failure) {
+            // It is only for those who ask other daemons, and the next try writes it again.
+            let _ = self.change(key, |stored| stored.info.failure = failure);
+        }
         let mut all = self.progress.lock();
         let Some(progress) = all.get_mut(key) else { return };
         progress.is_busy = false;
@@ -238,19 +316,20 @@ impl Webhooks {
     }
 
     fn deliver_all(&self, key: &str) -> Result<()> {
-        while let Some(stored) = self.all.get(key) {
-            let options = EventOptions { after: Some(stored.place), ..EventOptions::default() };
+        let Some(mut place) = self.all.get(key).map(|stored| self.place_of(&stored)).transpose()? else {
+            return Ok(());
+        };
+        while let Some(stored) = self.all.get(key).filter(|stored| self.is_own(stored)) {
+            let options = EventOptions { after: Some(place), ..EventOptions::default() };
             let events = self.catalog.events(&stored.project, &options)?;
             let wanted =
                 |event| Some((event, body(event, &stored.info.events).filter(|_| stored.info.enabled)?));
-            let place = match (events.iter().find_map(wanted), events.last()) {
+            place = match (events.iter().find_map(wanted), events.last()) {
                 (Some((event, body)), _) => self.deliver(&stored, event, body).map(|()| event.sequence)?,
                 (None, Some(last)) => last.sequence,
                 (None, None) => break,
             };
-            let editor = self.all.edit();
-            let Some(now) = self.all.get(key) else { break };
-            editor.put(key, Some(StoredWebhook { place, ..StoredWebhook::clone(&now) }), None)?;
+            self.move_on(&stored, place)?;
         }
         self.progress.lock().entry(key.to_owned()).and_modify(|progress| progress.failure = None);
         Ok(())

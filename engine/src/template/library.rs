@@ -79,7 +79,7 @@ impl Templates {
         let catalog = &self.sandboxes.storage.catalog;
         let (name, tag) = split_template(reference)?;
         let stored = &project.qualify(name);
-        self.replicator.pull_all()?;
+        self.replicator.refresh(Some(project))?;
         let is_own = !is_built_in(name) || !catalog.builds(Some(stored))?.is_empty();
         ensure!(is_own, invalid!("the template {name} is built in, and cannot be removed"));
         let tags = match tag {

@@ -1,5 +1,7 @@
 //! Random bytes from the kernel.
 
+use std::time::Duration;
+
 pub(crate) use forkling_snapshot::random_bytes;
 
 /// Sixteen hexadecimal digits.
@@ -16,4 +18,9 @@ pub(crate) fn uuid(mut bytes: [u8; 16]) -> String {
 
 pub(crate) fn random_uuid() -> String {
     uuid(random_bytes())
+}
+
+/// A time of up to `longest`, so that those who wait do not all come back at once.
+pub(crate) fn jitter(longest: Duration) -> Duration {
+    longest * random_bytes::<1>()[0].into() / 255
 }

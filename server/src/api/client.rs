@@ -7,8 +7,8 @@ use axum::body::Body;
 use forkling_engine::{
     Annotations, BuildOptions, Caches, CheckpointInfo, CheckpointOptions, Collection, Confinement,
     CreateOptions, Diff, DiffOptions, EachOptions, Error, ForkOptions, GrowOptions, Holder, Home, HostTask,
-    ImportOptions, ListOptions, LogLine, PauseOptions, Project, Result, ResumeOptions, SandboxInfo, Stats,
-    TemplateInfo, TreeNode, TreeOptions, Trial, Usage, Verification,
+    ImportOptions, ListOptions, LogLine, PauseOptions, PeerStatus, Project, Result, ResumeOptions,
+    SandboxInfo, Stats, TemplateInfo, TreeNode, TreeOptions, Trial, Usage, Verification,
 };
 use hyper::Request;
 use hyper::header::{self, HeaderValue};
@@ -219,6 +219,11 @@ impl Client {
     /// What is held in RAM only to make starts quick.
     pub fn caches(&self) -> Result<Caches> {
         self.call("GET", "/caches")
+    }
+
+    /// The daemons of its fleet that answer.
+    pub fn daemons(&self) -> Result<Vec<PeerStatus>> {
+        self.call("GET", "/daemons")
     }
 
     /// Frees now what nothing needs.

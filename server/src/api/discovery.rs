@@ -33,6 +33,9 @@ pub struct Status {
     /// The bucket that it shares with other daemons.
     #[serde(default)]
     pub store: Option<String>,
+    /// Whether those daemons are one service with it, so that it serves their sandboxes too.
+    #[serde(default)]
+    pub is_in_fleet: bool,
 }
 
 fn status_file(home: &Home) -> PathBuf {
@@ -63,7 +66,13 @@ fn overwrite(path: &Path, contents: &[u8]) -> Result<()> {
 }
 
 impl Status {
-    pub(crate) fn new(host: HostKind, address: SocketAddr, domain: String, engine: &Config) -> Self {
+    pub(crate) fn new(
+        host: HostKind,
+        address: SocketAddr,
+        domain: String,
+        engine: &Config,
+        is_in_fleet: bool,
+    ) -> Self {
         let ip = if address.ip().is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { address.ip() };
         Self {
             pid: std::process::id(),
@@ -73,13 +82,23 @@ impl Status {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             egress: engine.egress.entries(),
             store: engine.store.as_ref().map(StoreAddress::url),
+            is_in_fleet,
         }
     }
 
     /// For a client that has yet to ask.
     pub(super) fn unknown() -> Self {
         let [url, domain, version] = Default::default();
-        Self { pid: 0, host: HostKind::Native, url, domain, version, egress: Vec::new(), store: None }
+        Self {
+            pid: 0,
+            host: HostKind::Native,
+            url,
+            domain,
+            version,
+            egress: Vec::new(),
+            store: None,
+            is_in_fleet: false,
+        }
     }
 
     /// The home's daemon, if one is ready. A dead daemon's port may be another user's by now, and must not
@@ -155,4 +174,23 @@ pub(crate) fn key(home: &Home) -> Result<String> {
         }
         Err(error) => Err(Error::on_file("read", &path)(error)),
     }
+}
+
+/// A file's one word, whatever an editor has put around it. `recipe` is a command that prints a good one.
+pub(crate) fn read_secret(path: &Path, recipe: &str) -> Result<String> {
+    let bytes = fs::read(path).map_err(Error::on_file("read", path))?;
+    let text = String::from_utf8_lossy(&bytes);
+    let secret = text.trim_start_matches('\u{feff}').trim();
+    let advice =
+        format!("{} must have one word of at least 32 ASCII characters, as from `{recipe}`", path.display());
+    let is_sound = secret.len() >= 32 && secret.bytes().all(|byte| byte.is_ascii_graphic());
+    ensure!(is_sound, Error::new(forkling_engine::ErrorKind::Invalid, advice));
+    Ok(secret.to_owned())
+}
+
+/// Makes the key in `file` the home's. The caller holds the home's lock.
+pub(crate) fn replace_key(home: &Home, file: &Path) -> Result<()> {
+    let key = format!("{}\n", read_secret(file, "echo e2b_$(openssl rand -hex 20)")?);
+    let path = home.path().join("key");
+    if fs::read_to_string(&path).is_ok_and(|old| old == key) { Ok(()) } else { put(&path, key.as_bytes()) }
 }

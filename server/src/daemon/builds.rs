@@ -89,6 +89,12 @@ impl Builds {
         self.all.lock().iter().any(|build| build.name == name && build.is_unfinished())
     }
 
+    /// Whether the project, or any, has a build that runs or is about to.
+    pub fn is_busy(&self, project: Option<&Project>) -> bool {
+        let is_its = |build: &Build| project.is_none_or(|project| Project::split(&build.name).0 == *project);
+        self.all.lock().iter().any(|build| is_its(build) && build.is_unfinished())
+    }
+
     pub fn find(&self, name: &str, id: &str) -> Option<Arc<Build>> {
         self.all.lock().iter().find(|build| build.id == id && build.name == name).cloned()
     }

@@ -4,10 +4,12 @@ pub mod build_logs;
 pub mod builds;
 pub mod deliveries;
 pub mod door;
+pub mod fleet;
 pub mod host_tasks;
 mod queue;
 pub mod tickets;
 pub mod uploads;
+pub mod uses;
 
 use std::convert::Infallible;
 use std::ops::Deref;
@@ -41,6 +43,7 @@ pub(crate) struct Daemon {
 pub(crate) struct Shared {
     pub home: Home,
     pub has_store: bool,
+    pub fleet: Option<fleet::Fleet>,
     pub host_tasks: Arc<HostTasks>,
     /// The contents of the home's `key` file, from which tokens are derived too.
     pub home_key: String,

@@ -70,7 +70,7 @@ fn provisional(mut settings: Settings, seconds: Option<u64>) -> Settings {
 }
 
 fn start_clock(engine: &Engine, new: &SandboxInfo, seconds: Option<u64>) -> Result<SandboxInfo, Error> {
-    engine.start_clock(new.id.as_str(), timeout(seconds))
+    engine.start_clock_of(new, timeout(seconds))
 }
 
 fn start(engine: &Engine, request: &options::Create) -> Result<SandboxInfo> {

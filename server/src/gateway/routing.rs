@@ -7,7 +7,7 @@ use axum::extract::Request;
 use axum::http::{Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use forkling_engine::Engine;
+use forkling_engine::{Engine, Match};
 use tokio::sync::Mutex;
 use tower::ServiceExt;
 
@@ -15,6 +15,7 @@ use super::agent::Target;
 use super::tokens::{Signed, Token, possible_issuers};
 use super::{envd, interpreter, ports};
 use crate::daemon::Daemon;
+use crate::fleet::{Served, Subject, dispatch, refuse_if_gone_back};
 use crate::http::{Problem, Result, header_text, query};
 
 const ENVD_PORT: u16 = 49_983;
@@ -61,7 +62,9 @@ pub(crate) async fn divert_to_sandbox(daemon: Daemon, request: Request, next: Ne
         (None, None) if request.uri().path() != "/files" => return Ok(next.run(request).await),
         (None, None) => return Err(Problem::unauthorized("missing signature query parameter")),
     };
-    serve(daemon, &id, port, request).await
+    let subject = Subject::Named { reference: id.clone(), by: Match::Id, may_start: true };
+    let here = async |Served { request, .. }| serve(daemon.clone(), &id, port, request).await.into_response();
+    Ok(dispatch(&daemon, subject, (request, None), here).await?)
 }
 
 /// With one URL for all sandboxes, only the signature says which is meant, and it can only be tried against each
@@ -80,13 +83,24 @@ async fn find_signer(daemon: &Daemon, signed: Signed, operation: &'static str) -
             let mut ids = daemon.engine.list().into_iter().map(|info| info.id);
             ids.find(|id| keys.iter().any(|key| signed.is_by(&daemon, key, id.as_str(), operation)))
         };
-        Ok(engine.projects().iter().find_map(|project| in_project(own.in_project(&project.name).ok()?)))
+        let search =
+            || engine.projects().iter().find_map(|project| in_project(own.in_project(&project.name).ok()?));
+        // Another daemon may have made it just now.
+        Ok(search()
+            .or_else(|| own.fleet.as_ref().and_then(|_| engine.refresh_all().ok()).and_then(|()| search())))
     };
     let signer = daemon.call(search).await?;
     signer.map(|id| id.to_string()).ok_or_else(|| Problem::unauthorized("invalid signature"))
 }
 
 async fn serve(daemon: Daemon, id: &str, port: u16, mut request: Request) -> Result<Response> {
+    if daemon.fleet.is_some() && !daemon.engine.runs(id)
+        || daemon.has_store && daemon.engine.project_of(id).is_none()
+    {
+        let id = id.to_owned();
+        // While the store fails, this goes by what was last known.
+        let _ = daemon.call(move |engine| engine.refresh_by_id(&id)).await;
+    }
     // By its id alone: a name could be guessed, and the id is all that a public port asks for.
     let daemon = daemon.engine.project_of(id).and_then(|project| daemon.in_project(&project).ok());
     let found = daemon.and_then(|daemon| Some((daemon.engine.sandbox(id)?, daemon)));
@@ -117,6 +131,7 @@ async fn serve(daemon: Daemon, id: &str, port: u16, mut request: Request) -> Res
     };
     if let Some(key) = key {
         daemon = daemon.for_key(key, daemon.engine.project())?;
+        refuse_if_gone_back(&daemon, id).await?;
     }
     let target = Target { daemon, info: info.into() };
     target.wake().await?;

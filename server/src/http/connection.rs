@@ -11,6 +11,8 @@ use tokio::sync::OwnedSemaphorePermit;
 pub(crate) struct ConnectionPermit {
     pub _permit: Arc<OwnedSemaphorePermit>,
     pub has_tls: bool,
+    /// What else is to last as long as the request's upgraded connection.
+    pub companions: Vec<Arc<dyn Send + Sync>>,
 }
 
 /// Hands a socket to a guest over to the runtime.

@@ -140,7 +140,8 @@ impl IntoResponse for Refusal {
 
 /// Every API's errors are sent through this, whatever their bodies.
 pub(crate) fn error_response(status: StatusCode, body: impl Serialize) -> Response {
-    let retry_after = (status == StatusCode::TOO_MANY_REQUESTS).then_some([(header::RETRY_AFTER, "1")]);
+    let will_pass = [StatusCode::TOO_MANY_REQUESTS, StatusCode::SERVICE_UNAVAILABLE].contains(&status);
+    let retry_after = will_pass.then_some([(header::RETRY_AFTER, "1")]);
     (status, retry_after, Json(body)).into_response()
 }
 

@@ -1,27 +1,22 @@
-//! The daemon itself: its health, its metrics, its store and caches, and stopping it.
+//! The daemon itself: its health, its store and caches, and stopping it.
 
 use axum::Json;
 use axum::body::Bytes;
 use axum::extract::Path;
-use axum::http::{StatusCode, header};
-use axum::response::IntoResponse;
+use axum::http::StatusCode;
 use forkling_engine::{
-    Caches, Collection, Confinement, Engine, Error, ErrorKind, HostTask, State as SandboxState, Usage,
+    Caches, Collection, Confinement, Engine, Error, ErrorKind, HostTask, PeerStatus, Transport, Usage,
     Verification,
 };
-use prometheus_client::encoding::text::encode;
-use prometheus_client::metrics::counter::Counter;
-use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
-use prometheus_client::registry::Registry;
 use serde_json::{Value, json};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::api::Status;
 use crate::daemon::Daemon;
+use crate::daemon::fleet::Fleet;
 use crate::http::{Answer, Refusal};
-use crate::telemetry::{Label, Latency, PHASES, REQUESTS};
+use crate::telemetry::Latency;
 
 /// The routes that need no key.
 pub(crate) fn routes() -> OpenApiRouter<Daemon> {
@@ -34,10 +29,16 @@ async fn health() -> Json<Value> {
     Json(json!({ "status": "alive" }))
 }
 
-/// Gives 503 while the daemon stops or its store fails.
+/// Gives 503 while the daemon looks for its peers, while it stops, and while its store fails.
 #[utoipa::path(get, path = "/ready", security(), responses((status = 200, body = Object)))]
 async fn ready(daemon: Daemon) -> Answer<Json<Value>> {
     let error = match daemon.engine.check_ready() {
+        Ok(()) if daemon.fleet.as_ref().is_some_and(Fleet::is_draining) => {
+            Error::failed("the daemon is draining")
+        }
+        Ok(()) if daemon.fleet.as_ref().is_some_and(|fleet| !fleet.peers.has_joined()) => {
+            Error::failed("the daemon is looking for its peers")
+        }
         Ok(()) => return Ok(Json(json!({ "status": "ready" }))),
         Err(stopping) if stopping.kind() == ErrorKind::Conflict => stopping,
         // Anyone may ask, so the store's address and its words stay in the log.
@@ -53,19 +54,26 @@ pub async fn status(daemon: Daemon) -> Json<Status> {
     Json(if daemon.caller.is_operator() { status } else { Status { pid: 0, store: None, ..status } })
 }
 
+/// The daemons of its fleet that answer, with this one first.
+#[utoipa::path(get, path = "/daemons", responses((status = 200, body = [PeerStatus])))]
+pub async fn daemons(daemon: Daemon) -> Json<Vec<PeerStatus>> {
+    let peers = daemon.fleet.iter().flat_map(|fleet| fleet.peers.peers());
+    Json([daemon.engine.peer_status()].into_iter().chain(peers).collect())
+}
+
 /// Has a worker try to get out. Anything in `escapes` is a defect.
 #[utoipa::path(get, path = "/confinement", responses((status = 200, body = Object)))]
 pub async fn confinement(daemon: Daemon) -> Answer<Json<Confinement>> {
     Ok(Json(daemon.call(Engine::confinement).await?))
 }
 
-/// Pauses every sandbox and exits.
+/// Pauses every sandbox, or in a fleet hands it over, and exits.
 #[utoipa::path(post, path = "/shutdown", responses((status = 200)))]
 pub async fn shut_down(daemon: Daemon) -> Answer<Json<()>> {
     stop(&daemon, Engine::shut_down).await
 }
 
-/// Pauses every sandbox, uploads all to the store and exits.
+/// The same, but it exits only once the store has everything.
 #[utoipa::path(post, path = "/drain", responses((status = 200)))]
 pub async fn drain(daemon: Daemon) -> Answer<Json<()>> {
     stop(&daemon, Engine::drain).await
@@ -76,7 +84,10 @@ async fn stop(daemon: &Daemon, close: fn(&Engine) -> Result<(), Error>) -> Answe
     // In a task of its own, so that the daemon ends even if the client hangs up.
     let stopping = tokio::spawn(async move {
         daemon.door.prepare_to_stop().await;
-        let closed = daemon.call(close).await;
+        let closed = match &daemon.fleet {
+            Some(fleet) => crate::fleet::drain(&daemon, fleet, close).await,
+            None => daemon.call(close).await,
+        };
         if closed.is_ok() {
             daemon.stopped.notify_one()
         } else {
@@ -98,49 +109,6 @@ pub async fn take_task(daemon: Daemon, Path(number): Path<u64>) -> Answer<Json<H
 pub async fn report_task(daemon: Daemon, Path(number): Path<u64>, body: Bytes) -> Answer<Json<()>> {
     let report = serde_json::from_slice(&body).map_err(|error| Error::new(ErrorKind::Invalid, error))?;
     Ok(Json(daemon.host_tasks.report(number, report)?))
-}
-
-/// Prometheus metrics.
-#[utoipa::path(get, path = "/metrics", responses((status = 200, content_type = "application/openmetrics-text")))]
-pub async fn metrics(daemon: Daemon) -> Answer<impl IntoResponse> {
-    let look = |engine: &Engine| {
-        let projects =
-            engine.projects().into_iter().filter_map(|project| engine.in_project(&project.name).ok());
-        Ok((engine.usage()?, Vec::from_iter(projects.flat_map(|own| own.list()))))
-    };
-    let (usage, mut sandboxes) = daemon.call(look).await?;
-    // What another daemon runs is counted there.
-    sandboxes.retain(|sandbox| sandbox.daemon.is_none());
-    let mut registry = Registry::with_prefix("forkling");
-    registry.register("phase_seconds", "Time in each operation and in each of its phases", PHASES.clone());
-    registry.register("requests", "HTTP requests, by status", REQUESTS.clone());
-    let by_state = Family::<Label<&'static str>, Gauge>::default();
-    by_state.get_or_create(&[("state", SandboxState::Running.as_str())]).set(0);
-    for sandbox in &sandboxes {
-        by_state.get_or_create(&[("state", sandbox.state.as_str())]).inc();
-    }
-    registry.register("sandboxes", "Sandboxes, by state", by_state);
-    let guests = sandboxes.iter().filter(|sandbox| sandbox.state == SandboxState::Running);
-    let guest_bytes = guests.map(|guest| guest.shape.memory_bytes).sum();
-    for (name, help, bytes) in [
-        ("store_bytes", "Files in the store", usage.stored_bytes),
-        ("store_available_bytes", "What the store's file system has left", usage.available_bytes),
-        ("layer_memory_bytes", "Layers in RAM", usage.resident_bytes),
-        ("guest_memory_bytes", "The memory that running guests may grow to", guest_bytes),
-        ("host_available_memory_bytes", "The memory that is left for them", usage.available_memory_bytes),
-    ] {
-        registry.register(name, help, ConstGauge::new(bytes.cast_signed()));
-    }
-    let queued = ConstGauge::new(daemon.queues.total() as u64);
-    registry.register("queued_requests", "Requests in the queues of sandboxes", queued);
-    let traffic = Family::<Label<&'static str>, Counter>::default();
-    for (direction, bytes) in ["read", "written"].into_iter().zip(daemon.engine.store_traffic()) {
-        traffic.get_or_create(&[("direction", direction)]).inc_by(bytes);
-    }
-    registry.register("bucket_bytes", "Objects read from the bucket and written to it", traffic);
-    let mut text = String::new();
-    encode(&mut text, &registry).map_err(Error::failed)?;
-    Ok(([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text))
 }
 
 /// What the project's things take up in the store. The operator gets the whole home's totals.

@@ -5,10 +5,13 @@ use std::time::Duration;
 use axum::Json;
 use axum::http::Uri;
 use forkling_engine::{EventInfo, EventOptions};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::daemon::Daemon;
 use crate::http::{Answer, query};
+
+/// How often a daemon of a fleet looks for the events of others.
+const LOOK_EVERY: Duration = Duration::from_millis(500);
 
 /// The project's events, oldest first. To follow them, ask again with the last one's `sequence` and a wait.
 #[utoipa::path(get, path = "/events", params(EventOptions), responses((status = 200, body = [EventInfo])))]
@@ -17,6 +20,10 @@ pub async fn list(daemon: Daemon, uri: Uri) -> Answer<Json<Vec<EventInfo>>> {
     options.check()?;
     // The wait is here, where it holds no thread.
     let deadline = Instant::now() + Duration::from_millis(std::mem::take(&mut options.wait_ms));
+    if daemon.fleet.is_some() {
+        let options = options.clone();
+        daemon.call(move |engine| engine.gather_events(&options)).await?;
+    }
     let (mut logged, mut is_shut) = (daemon.logged.subscribe(), daemon.door.is_shut.subscribe());
     loop {
         let options = options.clone();
@@ -26,6 +33,7 @@ pub async fn list(daemon: Daemon, uri: Uri) -> Answer<Json<Vec<EventInfo>>> {
                 biased;
                 () = sleep_until(deadline) => false,
                 _ = is_shut.wait_for(|is_shut| *is_shut) => false,
+                () = sleep(LOOK_EVERY), if daemon.fleet.is_some() => daemon.key_by_id(&daemon.caller.id).is_some(),
                 _ = logged.changed() => daemon.key_by_id(&daemon.caller.id).is_some(),
             };
         if !has_news {

@@ -6,6 +6,7 @@
 pub mod admin;
 mod events;
 mod listing;
+mod metrics;
 pub mod page;
 mod projects;
 mod sandboxes;
@@ -88,10 +89,11 @@ pub(crate) fn routes() -> OpenApiRouter<Daemon> {
         .routes(Operator.on(routes!(admin::collect)))
         .routes(Operator.on(routes!(admin::verify)))
         .routes(Operator.on(routes!(admin::caches)))
+        .routes(Operator.on(routes!(admin::daemons)))
         .routes(Operator.on(routes!(admin::latencies)))
         .routes(Operator.on(routes!(admin::confinement)))
         .routes(Operator.on(routes!(admin::shut_down)))
         .routes(Operator.on(routes!(admin::drain)))
         .routes(Operator.on(routes!(admin::take_task, admin::report_task)));
-    OpenApiRouter::new().nest(PREFIX, all).routes(Operator.on(routes!(admin::metrics)))
+    OpenApiRouter::new().nest(PREFIX, all).routes(Operator.on(routes!(metrics::metrics)))
 }

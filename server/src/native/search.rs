@@ -100,7 +100,7 @@ pub async fn each(daemon: Daemon, Path(id): Path<String>, body: Bytes) -> Answer
 /// What each sandbox uses.
 #[utoipa::path(get, path = "/stats", responses((status = 200, body = [Stats])))]
 pub async fn stats(daemon: Daemon) -> Answer<Json<Vec<Stats>>> {
-    Ok(Json(daemon.call(Engine::stats).await?))
+    Ok(Json(daemon.list(Engine::stats).await?))
 }
 
 /// Changes the idle time or the CPU budget.

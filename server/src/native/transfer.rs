@@ -143,11 +143,7 @@ pub async fn console(daemon: Daemon, Path(sandbox): Path<String>, request: Reque
 #[utoipa::path(get, path = "/lease", responses((status = 101)))]
 pub async fn lease(daemon: Daemon, Path(sandbox): Path<String>, request: Request) -> Answer<Response> {
     let upgrade = upgrade_of(request)?;
-    let find = |engine: &Engine, reference: &str| match engine.kept_checkpoint(reference) {
-        Some(checkpoint) => Ok(checkpoint.id),
-        None => Ok(engine.inspect(reference)?.id.to_string()),
-    };
-    let id = daemon.in_turn(&sandbox, Lane::Inspect, find).await?;
+    let id = daemon.in_turn(&sandbox, Lane::Inspect, Engine::id_of).await?;
     Ok(switch(upgrade, async move |client| {
         if let Some(mut client) = client {
             let _ = copy(&mut client, &mut sink()).await;

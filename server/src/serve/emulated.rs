@@ -38,7 +38,16 @@ pub(super) fn supervise(
         arguments.push(format!("--folder={}", serde_json::to_string(folder).map_err(Error::failed)?));
     }
     let tls_files = options.tls.iter().flat_map(|(chain, key)| [("tls-cert", chain), ("tls-key", key)]);
-    for (flag, file) in tls_files {
+    let fleet = options.fleet.as_ref();
+    let volumes = fleet
+        .and_then(|fleet| fleet.volumes.as_ref())
+        .map(fs::canonicalize)
+        .transpose()
+        .map_err(Error::failed)?;
+    arguments.extend(fleet.iter().flat_map(|fleet| &fleet.peers).map(|peer| format!("--peers={peer}")));
+    arguments.extend(fleet.map(|fleet| format!("--drain-time={}ms", fleet.drain_time.as_millis())));
+    arguments.extend(volumes.iter().map(|folder| format!("--volumes={}", folder.display())));
+    for (flag, file) in tls_files.chain(fleet.map(|fleet| ("fleet-secret-file", &fleet.secret_file))) {
         let copy = home.incoming().join(flag);
         let copied = fs::create_dir_all(home.incoming()).and_then(|()| fs::copy(file, &copy));
         copied.map_err(Error::on_file("copy", file))?;
@@ -59,7 +68,7 @@ pub(super) fn supervise(
     let shares =
         [(cache_path, Access::Read), (home_path, Access::WriteThrough), (home.store(), Access::WriteBack)];
     // Others change these files too, so nothing of them is cached.
-    let offered = BTreeSet::from_iter(folders.iter().map(|folder| folder.path.clone()));
+    let offered = BTreeSet::from_iter(folders.iter().map(|folder| folder.path.clone()).chain(volumes));
     let shares = offered.into_iter().map(|path| (path, Access::WriteThrough)).chain(shares);
     let shares = shares.map(|(path, access)| Share { path, access }).collect();
     let connects_out = !egress.is_closed() || !webhook_targets.is_closed() || store.is_some();
@@ -70,7 +79,7 @@ pub(super) fn supervise(
     let client = Client::new(home, status.clone())?;
     while let Some(line) = host.next_line() {
         if line == READY {
-            // The daemon inside has read the TLS key by now.
+            // The daemon inside has read its secrets by now.
             let _ = fs::remove_dir_all(home.incoming());
             ready()?;
         } else if let Some(number) = line.strip_prefix(MARK).and_then(|number| number.parse().ok()) {

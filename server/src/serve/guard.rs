@@ -6,11 +6,12 @@ use axum::extract::{MatchedPath, Request};
 use axum::http::StatusCode;
 use axum::middleware::Next;
 use axum::response::Response;
-use forkling_engine::{Error, ErrorKind, KeyInfo, Project};
+use forkling_engine::{Engine, Error, ErrorKind, KeyInfo, Project};
 
 use crate::daemon::Daemon;
 use crate::gateway::tokens::Token;
 use crate::http::{Answer, Need, Needs, Refusal, offered_key, offered_project};
+use crate::peers::Forwarded;
 
 /// Not 404, which the SDKs take to mean that a sandbox or a template does not exist.
 pub(super) async fn no_route(request: Request) -> Refusal {
@@ -50,8 +51,12 @@ pub(super) async fn require_key(
         project = other.parse()?;
     }
     let daemon = daemon.for_key(key, &project)?;
-    if !daemon.caller.is_operator() {
-        daemon.engine.count_request()?;
+    // One that was forwarded has been counted.
+    if !daemon.caller.is_operator() && request.extensions().get::<Forwarded>().is_none() {
+        match daemon.engine.counts_requests_elsewhere() {
+            true => daemon.call(Engine::count_request).await?,
+            false => daemon.engine.count_request()?,
+        }
     }
     request.extensions_mut().insert(daemon);
     Ok(next.run(request).await)

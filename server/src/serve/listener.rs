@@ -1,4 +1,4 @@
-//! The daemon's one port: plain HTTP and TLS side by side, with a limit on connections.
+//! The daemon's one port: plain HTTP, TLS and the links from peers side by side, with a limit on connections.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -17,10 +17,12 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
+use tokio_rustls::LazyConfigAcceptor;
 
 use super::tls::Tls;
 use crate::api::Socket;
 use crate::http::ConnectionPermit;
+use crate::peers::{Channel, Forwarded, Identity};
 
 /// For a request's head, and between requests. The SDKs let their idle connections go after five minutes.
 const IDLE: Duration = Duration::from_secs(600);
@@ -45,6 +47,8 @@ pub(crate) async fn close_after_refusal(request: Request, next: Next) -> Respons
 pub(crate) struct Service {
     pub router: Router,
     pub tls: Tls,
+    /// In a fleet, what peers must show, and the routes of their control channel.
+    pub for_peers: Option<(Arc<Identity>, Router)>,
     /// The address under which the real machine's own programs appear, on the emulated host.
     pub gateway: Option<IpAddr>,
     /// Follows the daemon's door.
@@ -61,7 +65,8 @@ impl Service {
             };
             match (accepted, permits.clone().try_acquire_owned()) {
                 (Ok((stream, peer)), Ok(permit)) => {
-                    let permit = ConnectionPermit { _permit: permit.into(), has_tls: false };
+                    let permit =
+                        ConnectionPermit { _permit: permit.into(), has_tls: false, companions: Vec::new() };
                     tokio::spawn(self.clone().open(stream, peer, permit));
                 }
                 (Ok((stream, _)), Err(_)) => _ = stream.try_write(&refusal(503, TOO_MANY)),
@@ -81,18 +86,40 @@ impl Service {
             || peer == stream.local_addr().ok()?.ip().to_canonical();
         if first == [TLS_HANDSHAKE] {
             permit.has_tls = true;
-            let stream = timeout(OPENING, self.tls.acceptor.accept(stream)).await.ok()?.ok()?;
-            self.talk(stream, permit).await
+            let start =
+                timeout(OPENING, LazyConfigAcceptor::new(Default::default(), stream)).await.ok()?.ok()?;
+            let offered = start.client_hello().alpn().into_iter().flatten().next().map(Vec::from);
+            let channel =
+                Channel::ALL.into_iter().find(|channel| offered.as_deref() == Some(channel.protocol()));
+            let config = match channel {
+                Some(_) => self.for_peers.as_ref()?.0.server.clone(),
+                None => self.tls.acceptor.config().clone(),
+            };
+            let stream = timeout(OPENING, start.into_stream(config)).await.ok()?.ok()?;
+            self.talk(stream, permit, channel).await
         } else if self.tls.is_required && !is_local {
             stream.write_all(&refusal(400, WANTS_TLS)).await.ok()
         } else {
-            self.talk(stream, permit).await
+            self.talk(stream, permit, None).await
         }
     }
 
-    async fn talk(mut self, stream: impl Socket, permit: ConnectionPermit) -> Option<()> {
-        let service = tower::ServiceExt::map_request(self.router, move |mut request: hyper::Request<_>| {
-            request.extensions_mut().insert(permit.clone());
+    /// `channel` is given for a peer that has shown the fleet's certificate.
+    async fn talk(
+        mut self,
+        stream: impl Socket,
+        permit: ConnectionPermit,
+        channel: Option<Channel>,
+    ) -> Option<()> {
+        let router = if channel == Some(Channel::Control) { self.for_peers?.1 } else { self.router };
+        let service = tower::ServiceExt::map_request(router, move |mut request: hyper::Request<_>| {
+            let mut permit = permit.clone();
+            if let Some(forwarded) = Forwarded::take_from(request.headers_mut()).filter(|_| channel.is_some())
+            {
+                permit.has_tls = forwarded.has_tls;
+                request.extensions_mut().insert(forwarded);
+            }
+            request.extensions_mut().insert(permit);
             request
         });
         let mut builder = http1::Builder::new();

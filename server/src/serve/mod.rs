@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, thread};
 
-use forkling_engine::{Engine, Error, Home, HomeLock, Result, check_host_folders};
+use forkling_engine::{Engine, Error, FleetConfig, Home, HomeLock, Result, check_host_folders};
 use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -23,14 +23,17 @@ use tokio::sync::{Notify, watch};
 
 use self::emulated::{READY, supervise};
 use self::listener::Service;
-use self::options::ServeOptions;
+use self::options::{FleetOptions, ServeOptions};
 use self::router::router;
 use self::tls::Tls;
 use crate::api::{Client, Status, discovery};
 use crate::daemon::door::Door;
+use crate::daemon::fleet::Fleet;
 use crate::daemon::host_tasks::HostTasks;
 use crate::daemon::{Daemon, Shared};
+use crate::fleet::control;
 use crate::host::HostKind;
+use crate::peers::Peers;
 
 /// For the answer to the request that stopped the daemon.
 const LAST_ANSWERS: Duration = Duration::from_secs(2);
@@ -46,26 +49,31 @@ pub fn serve(mut options: ServeOptions) -> Result<()> {
         Some((certificate, key)) => Tls::from_files(certificate, key)?,
         None => Tls::for_previews(&home),
     };
+    let secret = options.fleet.as_ref().map(|fleet| fleet.secret(&options.engine)).transpose()?;
     let lock = home.lock()?;
     if options.inside {
         // The daemon outside holds the real lock: a 9p share grants every one.
         let listener = port::listen(forkling_emulator::ADDRESS.into(), options.port.unwrap_or(0))?;
         let ready = || writeln!(io::stdout(), "{READY}").map_err(Error::failed);
-        return run(options, lock, listener, Door::new(false), tls, ready);
+        return run(options, lock, listener, Door::new(false), (tls, secret), ready);
     }
     Status::withdraw(&home);
     // Files that clients were handing over when they died.
     let _ = fs::remove_dir_all(home.incoming());
+    options.key_file.iter().try_for_each(|file| discovery::replace_key(&home, file))?;
     discovery::key(&home)?;
     let listener = port::open(&home, options.address, options.port)?;
     let address = listener.local_addr().map_err(Error::failed)?;
     discovery::remember_port(&home, address.port());
-    let is_kept = options.host.kind == HostKind::Native && port::keep(&listener);
+    // In a fleet the other daemons answer meanwhile.
+    let is_kept = options.host.kind == HostKind::Native && options.fleet.is_none() && port::keep(&listener);
     discovery::note_kept_port(&home, is_kept.then_some(address));
     let domain = options.domain.get_or_insert_with(|| format!("localhost:{}", address.port())).clone();
-    let status = Status::new(options.host.kind, address, domain, &options.engine);
+    let status = Status::new(options.host.kind, address, domain, &options.engine, options.fleet.is_some());
     match options.host.kind {
-        HostKind::Native => run(options, lock, listener, Door::new(is_kept), tls, || announce(&home, status)),
+        HostKind::Native => {
+            run(options, lock, listener, Door::new(is_kept), (tls, secret), || announce(&home, status))
+        }
         HostKind::Emulated => {
             // QEMU cannot take over a socket, so the port is only found free here.
             drop(listener);
@@ -80,7 +88,8 @@ fn announce(home: &Home, status: Status) -> Result<()> {
     let client = Client::new(home, status.clone())?;
     thread::spawn(move || {
         for _ in &mut signals {
-            tracing::info!("pausing every sandbox");
+            let is_in_fleet = client.status().is_in_fleet;
+            tracing::info!("{} every sandbox", if is_in_fleet { "handing over" } else { "pausing" });
             if let Err(error) = client.shut_down() {
                 tracing::error!("not stopping, so as to lose nothing: {error}");
             }
@@ -97,7 +106,7 @@ fn run(
     lock: HomeLock,
     listener: TcpListener,
     door: Door,
-    tls: Tls,
+    (tls, secret): (Tls, Option<String>),
     ready: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
     let home = options.engine.home.clone();
@@ -106,7 +115,17 @@ fn run(
     let address = listener.local_addr().map_err(Error::failed)?;
     options.engine.control_port = Some(address.port());
     let host = if options.inside { HostKind::Emulated } else { HostKind::Native };
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build().map_err(Error::failed)?;
+    let gateway = options.inside.then_some(forkling_emulator::GATEWAY.into());
+    let mut fleet = None;
+    if let Some((FleetOptions { peers, volumes, drain_time, .. }, secret)) = options.fleet.clone().zip(secret)
+    {
+        let peers = Peers::new(peers, &secret, gateway, runtime.handle().clone())?;
+        options.engine.fleet = Some(FleetConfig { secret, volumes, transport: peers.clone() });
+        fleet = Some(Fleet::new(peers, drain_time));
+    }
     let shared = Shared {
+        fleet,
         home: home.clone(),
         host_tasks,
         has_store: options.engine.store.is_some(),
@@ -119,21 +138,28 @@ fn run(
         builds: Default::default(),
         open_logs: Default::default(),
         tickets: Default::default(),
-        status: Status::new(host, address, options.domain.unwrap_or_default(), &options.engine),
+        status: Status::new(
+            host,
+            address,
+            options.domain.unwrap_or_default(),
+            &options.engine,
+            options.fleet.is_some(),
+        ),
     };
     let daemon = Daemon::new(&Engine::open_locked(options.engine, lock)?, shared);
-    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build().map_err(Error::failed)?;
     runtime.block_on(async {
         listener.set_nonblocking(true).map_err(Error::failed)?;
         let listener = tokio::net::TcpListener::from_std(listener).map_err(Error::failed)?;
-        let gateway = options.inside.then_some(forkling_emulator::GATEWAY.into());
+        let for_peers = |fleet: &Fleet| (fleet.peers.identity.clone(), control::router(daemon.clone()));
         let service = Service {
             router: router(daemon.clone()),
             tls,
+            for_peers: daemon.fleet.as_ref().map(for_peers),
             gateway,
             is_shut: daemon.door.is_shut.subscribe(),
         };
         tokio::spawn(service.accept(listener, daemon.door.permits.clone()));
+        control::join(&daemon);
         ready()?;
         daemon.stopped.notified().await;
         Status::withdraw(&home);

@@ -7,6 +7,9 @@ use super::rows::{checkpoint, number, tag};
 use super::{Catalog, Change, Key};
 use crate::Result;
 
+/// The kind of the documents that hold the records which are only heard of: an entity tag and JSON, by key.
+pub(crate) const HEARD: &str = "heard";
+
 impl Catalog {
     /// Each record's key, entity tag and JSON.
     pub fn records(&self) -> Result<Vec<(String, String, String)>> {
@@ -32,6 +35,7 @@ impl Catalog {
 
 impl Change<'_> {
     pub fn put_record(&self, key: &Key, found: Option<(&str, String)>) -> Result<()> {
+        self.put_document(HEARD, &key.to_string(), None)?;
         match found {
             Some((etag, json)) => {
                 self.execute("REPLACE INTO records VALUES (?, ?, ?)", params![key.to_string(), etag, json])

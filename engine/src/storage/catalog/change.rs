@@ -17,6 +17,7 @@ pub(crate) struct Change<'a> {
     pub(super) released: Vec<(CheckpointId, Vec<LayerId>)>,
     pub(super) touched: Vec<Key>,
     pub(super) has_logged: bool,
+    pub(super) is_in_fleet: bool,
 }
 
 fn qualified(project: &Project, name: &Option<String>) -> Option<String> {

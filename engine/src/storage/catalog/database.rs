@@ -6,12 +6,14 @@ use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
 
 use forkling_snapshot::{Checkpoint, CheckpointId, LayerId, Pins, failpoint};
 use parking_lot::{Mutex, MutexGuard};
 use rusqlite::{Connection, Params, Row};
 
 use super::event_signal::EventSignal;
+use super::events::IN_FLEET;
 use super::lineage::Lineage;
 use super::rows::{self, Parse};
 use super::{Change, CheckpointRecord, Durable, Holding, Key, SandboxRecord};
@@ -26,7 +28,8 @@ const SANDBOXES: &str = "SELECT s.*, sealed_at FROM sandboxes s JOIN checkpoints
 const KEPT: &str = "SELECT kept.*, sealed_at FROM kept JOIN checkpoints ON id = checkpoint";
 const INTERRUPT_RUNNING: &str =
     "UPDATE sandboxes SET state = 'interrupted', reason = ? WHERE state = 'running'";
-const DIED: &str = "the daemon died";
+/// The reason of a sandbox that ran when the last daemon ended.
+pub(crate) const DIED: &str = "the daemon died";
 
 /// Set aside, so that on a full disk a removal can still be recorded.
 const RESERVE: usize = 1 << 20;
@@ -45,6 +48,7 @@ pub(crate) struct Catalog {
     reserve: PathBuf,
     on_change: OnceLock<Box<dyn Fn(Vec<Key>) + Send + Sync>>,
     pub event_signal: EventSignal,
+    pub(super) is_in_fleet: AtomicBool,
 }
 
 struct Inner {
@@ -72,6 +76,8 @@ impl Catalog {
                 path.display()
             ));
         }
+        let in_fleet = "SELECT 1 FROM documents WHERE kind = ?";
+        let is_in_fleet = version >= 3 && connection.prepare(in_fleet)?.exists([IN_FLEET])?;
         let inner = Inner { connection, checkpoints: HashSet::new(), layers: HashMap::new() };
         let catalog = Self {
             inner: inner.into(),
@@ -79,6 +85,7 @@ impl Catalog {
             reserve,
             on_change: OnceLock::new(),
             event_signal: EventSignal::default(),
+            is_in_fleet: is_in_fleet.into(),
         };
         // What the last daemon wrote may not have been synced, and files are about to be collected by it.
         catalog.write_freeing(|change| {
@@ -124,6 +131,7 @@ impl Catalog {
             released: Vec::new(),
             touched: Vec::new(),
             has_logged: false,
+            is_in_fleet: self.is_in_fleet(),
         };
         edit(&mut change)?;
         let failed = |error| failed!("the catalog failed: {error}");
@@ -263,6 +271,12 @@ impl Catalog {
     pub fn template_layers(&self) -> Result<HashSet<LayerId>> {
         let query = "SELECT layers FROM checkpoints WHERE id IN (SELECT checkpoint FROM templates \
              UNION ALL SELECT checkpoint FROM builds)";
+        Ok(self.select(query, [], rows::layers)?.into_iter().flatten().collect())
+    }
+
+    /// The same for those that come with Forkling.
+    pub fn built_in_layers(&self) -> Result<HashSet<LayerId>> {
+        let query = "SELECT layers FROM checkpoints WHERE id IN (SELECT checkpoint FROM templates WHERE NOT instr(key, '@'))";
         Ok(self.select(query, [], rows::layers)?.into_iter().flatten().collect())
     }
 

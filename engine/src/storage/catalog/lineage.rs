@@ -7,7 +7,9 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use rusqlite::{Connection, Result, ToSql, params};
+use serde::{Deserialize, Serialize};
 
+use super::HEARD;
 use super::records::span_micros;
 use super::rows::{duration, query};
 
@@ -41,6 +43,14 @@ pub(crate) struct Budget {
     pub limit: Duration,
     pub spent: Duration,
     members: usize,
+}
+
+/// What a sandbox or checkpoint takes along to another daemon.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct CpuUse {
+    used: Duration,
+    /// Its id, its limit, and what was spent of it.
+    budget: Option<(String, Duration, Duration)>,
 }
 
 impl Budget {
@@ -77,8 +87,11 @@ impl Lineage {
 
     /// `id`, its head, and the ancestors of both.
     pub fn path(&self, id: &str) -> HashSet<String> {
-        let upwards = |start| std::iter::successors(start, |id: &String| self.place(id).origin);
-        upwards(Some(id.to_owned())).chain(upwards(self.place(id).head)).collect()
+        [id.to_owned()]
+            .into_iter()
+            .chain(self.place(id).head)
+            .flat_map(|start| self.upwards(&start))
+            .collect()
     }
 
     /// Adds a fork or a checkpoint of `source`, or else a root.
@@ -90,11 +103,45 @@ impl Lineage {
         self.edit(id, |place| (place.origin, place.budget) = (origin, budget));
     }
 
-    /// Adds what another daemon made, where that daemon has it.
-    pub fn add_under(&mut self, id: &str, origin: Option<&str>) {
-        let origin = origin.filter(|origin| self.nodes.contains_key(*origin)).map(str::to_owned);
-        self.nodes.insert(id.to_owned(), Node::default());
-        self.edit(id, |place| place.origin = origin);
+    /// Puts what another daemon made under the first of `ancestors` that is here.
+    pub fn add_under<'a>(&mut self, id: &str, ancestors: impl IntoIterator<Item = &'a String>) {
+        let origin = ancestors.into_iter().find(|other| *other != id && self.has(other)).cloned();
+        let is_new = !self.has(id);
+        self.nodes.entry(id.to_owned()).or_default();
+        // A damaged record could make a circle.
+        let is_below = |origin: &String| !is_new && self.upwards(origin).any(|above| above == id);
+        if is_new
+            || origin
+                .as_ref()
+                .is_some_and(|origin| self.place(id).origin != Some(origin.clone()) && !is_below(origin))
+        {
+            self.edit(id, |place| place.origin = origin);
+        }
+    }
+
+    /// `id`, and then its ancestors.
+    pub fn upwards(&self, id: &str) -> impl Iterator<Item = String> + use<'_> {
+        std::iter::successors(Some(id.to_owned()), |id| self.nodes.get(id)?.place.origin.clone())
+    }
+
+    /// Gives nothing for one that has used no time and has no budget.
+    pub fn cpu_use(&self, id: &str) -> Option<CpuUse> {
+        let Place { cpu: used, budget: of, .. } = self.place(id);
+        let budget = of.zip(self.budget(id)).map(|(of, budget)| (of, budget.limit, budget.spent));
+        (!used.is_zero() || budget.is_some()).then_some(CpuUse { used, budget })
+    }
+
+    /// Goes on from what another daemon has counted.
+    pub fn adopt_cpu_use(&mut self, id: &str, CpuUse { used, budget }: &CpuUse) {
+        self.edit(id, |place| {
+            place.cpu = place.cpu.max(*used);
+            place.budget = budget.as_ref().map(|(of, ..)| of.clone());
+        });
+        if let Some((of, limit, spent)) = budget
+            && let Some(own) = self.budgets.get_mut(of)
+        {
+            (own.limit, own.spent) = (*limit, own.spent.max(*spent));
+        }
     }
 
     pub fn move_head(&mut self, sandbox: &str, checkpoint: &str) {
@@ -208,8 +255,9 @@ impl Lineage {
         }
         places.iter().for_each(|(id, place)| lineage.link(id, &Place::default(), place));
 
-        let statement = "SELECT id FROM sandboxes UNION ALL SELECT checkpoint FROM kept";
-        let owners = HashSet::<String>::from_iter(query(connection, statement, [], |row| row.get(0))?);
+        let statement = "SELECT id FROM sandboxes UNION ALL SELECT checkpoint FROM kept \
+                         UNION ALL SELECT substr(key, instr(key, '/') + 1) FROM documents WHERE kind = ?";
+        let owners = HashSet::<String>::from_iter(query(connection, statement, [HEARD], |row| row.get(0))?);
         places.iter().filter(|(id, _)| !owners.contains(id)).for_each(|(id, _)| lineage.remove(id));
         Ok(lineage)
     }

@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::util::{rfc3339, unix_ms};
 use crate::{
-    DurablePoint, Error, EventInfo, Holder, Project, Result, SandboxId, SandboxInfo, Settings, Shape, State,
+    CheckpointInfo, DurablePoint, Error, EventInfo, Holder, Project, Result, SandboxId, SandboxInfo,
+    Settings, Shape, State,
 };
 
 /// A checkpoint that is whole on disk.
@@ -154,6 +155,23 @@ impl CheckpointRecord {
         }
     }
 
+    pub fn info(&self, durable: bool) -> CheckpointInfo {
+        let Self { checkpoint, name, sandbox, template, shape, settings, expires_ms, project: _ } =
+            self.clone();
+        CheckpointInfo {
+            id: checkpoint.id.to_string(),
+            name,
+            sandbox,
+            template,
+            shape,
+            sealed_at: rfc3339(checkpoint.sealed_at),
+            settings,
+            expires_ms,
+            in_bucket: false,
+            durable,
+        }
+    }
+
     pub fn event(&self, kind: &str) -> EventInfo {
         let event =
             EventInfo::new(&self.project, kind, &self.checkpoint.id.to_string(), self.name.as_deref());
@@ -198,7 +216,7 @@ impl SandboxRecord {
             id: self.id.clone(),
             name: self.name.clone(),
             state: self.state,
-            reason: self.reason.clone(),
+            reason: self.reason.clone().or_else(|| self.settings.lifetime.went_back.clone()),
             template: self.template.clone(),
             shape: self.shape,
             parent: self.parent.clone(),
@@ -256,6 +274,24 @@ impl Key {
             ("checkpoints", id) => id.parse().ok().map(Self::Checkpoint),
             ("templates", rest) => rest.split_once(':').map(|(name, tag)| Self::Tag(name.into(), tag.into())),
             _ => None,
+        }
+    }
+
+    /// The key of the sandbox or checkpoint that has this id, if it has the form of one.
+    pub fn of_id(id: &str) -> Option<Self> {
+        if SandboxId::is_one(id) {
+            Some(Self::Sandbox(id.to_owned()))
+        } else {
+            id.parse().ok().map(Self::Checkpoint)
+        }
+    }
+
+    /// A tag has none.
+    pub fn id(&self) -> Option<String> {
+        match self {
+            Self::Sandbox(id) => Some(id.clone()),
+            Self::Checkpoint(id) => Some(id.to_string()),
+            Self::Tag(..) => None,
         }
     }
 

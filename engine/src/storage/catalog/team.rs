@@ -9,7 +9,7 @@ use super::rows::parsed;
 use super::{Catalog, Change};
 use crate::{Project, Result};
 
-const USAGE_DAYS: u32 = 400;
+pub(crate) const USAGE_DAYS: u32 = 400;
 
 /// Processor seconds, and GiB of memory times seconds.
 pub(crate) type Spent = [f64; 2];
@@ -21,15 +21,24 @@ impl Catalog {
         self.select("SELECT key, json FROM documents WHERE kind = ?", [kind], |row| row.try_into())
     }
 
-    /// What was used on those days, for each set of labels.
-    pub fn spent(&self, project: &Project, days: RangeInclusive<u32>) -> Result<Vec<(Labels, Spent)>> {
-        let query = "SELECT labels, sum(cpu_seconds) cpu, sum(memory_gib_seconds) memory FROM usage \
-                     WHERE project = ? AND day BETWEEN ? AND ? GROUP BY labels";
+    pub fn document(&self, kind: &str, key: &str) -> Result<Option<String>> {
+        Ok(self
+            .select("SELECT json FROM documents WHERE kind = ? AND key = ?", [kind, key], |row| row.get(0))?
+            .pop())
+    }
+
+    /// What was used on each of those days, for each set of labels.
+    pub fn spent(&self, project: &Project, days: RangeInclusive<u32>) -> Result<Vec<(u32, Labels, Spent)>> {
+        let query = "SELECT * FROM usage WHERE project = ? AND day BETWEEN ? AND ?";
         self.select(query, params![project.as_str(), days.start(), days.end()], |row| {
-            Ok((
-                parsed(row, "labels", |json| serde_json::from_str(json).ok())?,
-                [row.get("cpu")?, row.get("memory")?],
-            ))
+            let labels = parsed(row, "labels", |json| serde_json::from_str(json).ok())?;
+            Ok((row.get("day")?, labels, [row.get("cpu_seconds")?, row.get("memory_gib_seconds")?]))
+        })
+    }
+
+    pub fn days_with_usage(&self) -> Result<Vec<(Project, u32)>> {
+        self.select("SELECT DISTINCT project, day FROM usage", [], |row| {
+            Ok((parsed(row, "project", |name| name.parse().ok())?, row.get("day")?))
         })
     }
 }

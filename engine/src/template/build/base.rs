@@ -134,8 +134,8 @@ impl Builder<'_> {
     /// The template of a sandbox or a checkpoint.
     pub(super) fn copy_state(&mut self, reference: &str) -> Result<Product> {
         let sandboxes = &self.templates.sandboxes;
-        let (state, record) =
-            sandboxes.present_state(&self.templates.replicator.find(self.project, reference)?)?;
+        let source = self.templates.replicator.find_to_read(self.project, reference)?;
+        let (state, record) = sandboxes.present_state(&source.named)?;
         let keeps_shape = self.options.shape(record.shape)? == record.shape;
         ensure!(keeps_shape, invalid!("its template will have its shape: {}", record.shape));
         self.shape = record.shape;

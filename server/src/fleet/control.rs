@@ -1,0 +1,79 @@
+//! The routes of the control channel, which only peers reach.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
+use std::time::Duration;
+
+use axum::body::Bytes;
+use axum::extract::{DefaultBodyLimit, Query};
+use axum::routing::post;
+use axum::{Json, Router};
+use forkling_engine::{Error, Transport};
+use serde::Deserialize;
+use tokio::sync::oneshot;
+use tokio::time::{sleep, timeout};
+
+use super::builder;
+use crate::daemon::Daemon;
+use crate::http::Answer;
+use crate::peers::{ASK, Greeting, STATUS};
+
+const STATUS_EVERY: Duration = Duration::from_secs(1);
+const MAX_QUESTION: usize = 16 << 20;
+
+pub(crate) fn router(daemon: Daemon) -> Router {
+    Router::new()
+        .route(STATUS, post(status))
+        .route(ASK, post(answer))
+        .route(builder::PATH, post(claim_builds))
+        .layer(DefaultBodyLimit::max(MAX_QUESTION))
+        .with_state(daemon)
+}
+
+/// Starts looking for peers, and then for the sandboxes of those that are lost.
+pub(crate) fn join(daemon: &Daemon) {
+    let Some(fleet) = &daemon.fleet else { return };
+    let key = blake3::derive_key("forkling 2027 operator's key among peers", daemon.home_key.as_bytes());
+    fleet.peers.start(daemon.engine.peer_status().daemon, hex::encode(key));
+    let (daemon, peers) = (daemon.clone(), fleet.peers.clone());
+    tokio::spawn(async move {
+        loop {
+            sleep(STATUS_EVERY).await;
+            if peers.has_joined() {
+                let _ = daemon.call(|engine| Ok(engine.bring_back_stranded())).await;
+            }
+        }
+    });
+}
+
+#[derive(Deserialize)]
+struct StatusQuery {
+    from: String,
+    wait: bool,
+}
+
+async fn status(daemon: Daemon, Query(StatusQuery { from, wait }): Query<StatusQuery>) -> Json<Greeting> {
+    let Some(fleet) = &daemon.fleet else { return Json(Greeting::default()) };
+    if wait && !fleet.has_left.load(SeqCst) {
+        let _ = timeout(STATUS_EVERY, fleet.peers.changed.subscribe().changed()).await;
+    }
+    Json(Greeting {
+        status: daemon.engine.peer_status(),
+        has_left: fleet.has_left.load(SeqCst),
+        knows_caller: fleet.peers.peers().iter().any(|peer| peer.daemon == from),
+        key: fleet.peers.key(),
+    })
+}
+
+/// On a thread of its own: the shared ones may all be waiting for the peer that asks.
+async fn answer(daemon: Daemon, question: Bytes) -> Answer<Vec<u8>> {
+    let (send, answered) = oneshot::channel();
+    let work = move || _ = send.send(daemon.engine.answer(&question));
+    thread::Builder::new().name("question".into()).spawn(work).map_err(Error::failed)?;
+    Ok(answered.await.map_err(Error::failed)?)
+}
+
+async fn claim_builds(daemon: Daemon, project: String) -> Answer<Json<Option<Duration>>> {
+    let project = project.parse()?;
+    Ok(Json(daemon.fleet.as_ref().and_then(|fleet| builder::claim(&daemon, fleet, &project))))
+}
