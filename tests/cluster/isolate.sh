@@ -115,7 +115,8 @@ inside() {
     mount --bind "$folder/logs" /var/log
     mkdir "$HOME"
     # It may be a link into the machine's /run.
-    [ -e /etc/resolv.conf ] || install -D /dev/null "$(realpath --canonicalize-missing /etc/resolv.conf)"
+    resolver=$(realpath --canonicalize-missing /etc/resolv.conf)
+    case $resolver in /run/*) install -D /dev/null "$resolver" ;; esac
     cover /etc/resolv.conf "nameserver $address"
     cover /etc/hosts "127.0.0.1 localhost node"
     mount --make-rshared /

@@ -1,6 +1,7 @@
 """Users' programs on Linux guests, through the one address."""
 
 import contextlib
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -70,3 +71,16 @@ def test_every_daemon_has_a_volumes_files(linux_fleet, tmp_path):
     )
     for api in linux_fleet.daemons().values():
         assert api.text(f"/volumecontent/{volume['id']}/file?path=/note") == "shared"
+
+
+def test_a_template_is_built_from_an_uploaded_image(linux_fleet, tmp_path):
+    programs = tmp_path / "root/bin"
+    programs.mkdir(parents=True)
+    shutil.copy(shutil.which("busybox"), programs)
+    for name in ("sh", "echo"):
+        (programs / name).symlink_to("busybox")
+    run("tar", "--create", "--file", tmp_path / "root.tar", "--directory", tmp_path / "root", ".")
+    linux_fleet.forkling("template", "build", "tiny", "--image", tmp_path / "root.tar")
+    # The ingress takes the daemons in turn.
+    for _ in range(linux_fleet.replicas):
+        assert linux_fleet.forkling("run", "-t", "tiny", "--", "echo", "hello") == "hello"

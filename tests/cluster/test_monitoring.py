@@ -81,7 +81,8 @@ def test_every_metric_that_is_named_exists(rendered, job):
     eventually(
         "operations were scraped", lambda: ask("query", query="forkling_phase_seconds_bucket")["result"]
     )
-    assert not named - set(ask("label/__name__/values"))
+    missing = named - set(ask("label/__name__/values"))
+    assert not missing, sorted(missing)
 
 
 def test_every_panel_has_data(rendered, job):

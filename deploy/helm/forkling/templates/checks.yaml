@@ -18,8 +18,9 @@
   {{- $problems = append $problems "ingress.tlsSecret is required: name a Secret with a certificate for *.DOMAIN, or turn ingress.enabled off" -}}
 {{- end -}}
 
-{{- if lt (include "forkling.mebibytes" .memory | atoi) 1024 -}}
-  {{- $problems = append $problems (printf "memory is %s, and must be at least 1Gi" .memory) -}}
+{{- $leastMemory := ternary "3Gi" "1Gi" (eq .host "emulated") -}}
+{{- if lt (include "forkling.mebibytes" .memory | atoi) (include "forkling.mebibytes" $leastMemory | atoi) -}}
+  {{- $problems = append $problems (printf "memory is %s, and must be at least %s on the %s host" .memory $leastMemory .host) -}}
 {{- end -}}
 {{- if and .daemon.memoryReserve (ge (include "forkling.mebibytes" (.daemon.memoryReserve | default "1Mi") | atoi) (include "forkling.mebibytes" .memory | atoi)) -}}
   {{- $problems = append $problems "daemon.memoryReserve must be less than memory, or no guest could start" -}}
