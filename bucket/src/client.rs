@@ -6,14 +6,16 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant, SystemTime};
 
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use object_store::path::Path;
-use object_store::{ObjectStore, ObjectStoreExt, PutMode, PutResult, UpdateVersion};
+use object_store::{ObjectStore, ObjectStoreExt, PutMode, PutResult};
 use tokio::runtime::Runtime;
 
-use crate::address::{Address, FIRST_BACKOFF, RETRY_TIME};
+use crate::address::Address;
+use crate::error::explain;
 use crate::history::History;
-use crate::store::Store;
+use crate::store::{Store, Version};
+use crate::transport::{FIRST_BACKOFF, RETRY_TIME};
 use crate::{Error, Result};
 
 /// An object of up to this size goes in one request.
@@ -22,9 +24,6 @@ const MAX_PARTS: u64 = 10_000;
 const PARTS_AT_ONCE: usize = 4;
 /// For a listing, or a part with all its retries.
 const MAX_TIMEOUT: Duration = Duration::from_secs(180);
-
-/// The entity tag of one state of an object.
-pub type Version = String;
 
 /// One object in a listing.
 pub struct Listed {
@@ -50,7 +49,8 @@ pub struct Bucket {
 }
 
 impl Bucket {
-    /// Checks the address's settings and starts the client's threads. It makes no request.
+    /// Checks the address's settings, reads the files that they name, and starts the client's threads.
+    /// It makes no request.
     pub fn new(address: Address) -> Result<Self> {
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         let runtime = runtime.worker_threads(2).thread_name("bucket").enable_all().build();
@@ -66,7 +66,7 @@ impl Bucket {
         })
     }
 
-    /// The `s3://` URL of an object, for messages.
+    /// The URL of an object, for messages.
     pub fn url(&self, key: &str) -> String {
         format!("{}/{key}", self.address.url())
     }
@@ -117,7 +117,7 @@ impl Bucket {
     pub fn get(&self, key: &str, limit: u64) -> Result<Option<(Vec<u8>, Version)>> {
         let found = self.call(key, timeout_for(limit >> 4), async move |store, path| {
             let found = store.objects.get(&path).await?;
-            let version = found.meta.e_tag.clone().unwrap_or_default();
+            let version = store.versions.pick(found.meta.e_tag.clone(), found.meta.version.clone());
             Ok(if found.meta.size > limit { None } else { Some((Vec::from(found.bytes().await?), version)) })
         });
         match found {
@@ -151,12 +151,13 @@ impl Bucket {
 
     /// Writes an object in one request, whatever was there before.
     pub fn put(&self, key: &str, bytes: Vec<u8>) -> Result<Version> {
-        Ok(self.put_with(key, bytes, PutMode::Overwrite)?.e_tag.unwrap_or_default())
+        let put = self.put_with(key, bytes, PutMode::Overwrite)?;
+        Ok(self.store.version_of(put))
     }
 
     /// Like [`Self::put`], for an object that is rewritten often and whose history nobody wants. In a versioned
     /// bucket, the versions that this client wrote before are deleted in the background. If the store refuses
-    /// that, it is logged once and not tried again.
+    /// that, it is logged once, and the write still succeeds.
     pub fn put_transient(&self, key: &str, bytes: Vec<u8>) -> Result<Version> {
         let path = self.address.path(key);
         let replaced = self.history.take(&path);
@@ -164,9 +165,9 @@ impl Bucket {
             Ok(put) => {
                 let replaced =
                     Vec::from_iter(replaced.into_iter().filter(|id| Some(id) != put.version.as_ref()));
-                self.history.remember(&path, put.version);
+                self.history.remember(&path, put.version.clone());
                 self.runtime().spawn(self.history.clone().delete(self.store.clone(), path, replaced));
-                Ok(put.e_tag.unwrap_or_default())
+                Ok(self.store.version_of(put))
             }
             Err(error) => {
                 self.history.remember(&path, replaced);
@@ -178,11 +179,13 @@ impl Bucket {
     /// Writes only if the object is at `expected`, or without that, is absent. After any failure, even
     /// [`Error::Changed`], the write may have been made all the same: an answer can be lost, and a retry refused.
     pub fn swap(&self, key: &str, expected: Option<&str>, bytes: Vec<u8>) -> Result<Version> {
-        let update =
-            |version: &str| PutMode::Update(UpdateVersion { e_tag: Some(version.to_owned()), version: None });
-        let put =
-            with_retries(|| self.put_with(key, bytes.clone(), expected.map_or(PutMode::Create, update)))?;
-        Ok(put.e_tag.unwrap_or_default())
+        let mode = match expected.map(|version| self.store.versions.condition(version)) {
+            None => PutMode::Create,
+            Some(Some(condition)) => PutMode::Update(condition),
+            Some(None) => return Err(Error::Changed(self.url(key))),
+        };
+        let put = with_retries(|| self.put_with(key, bytes.clone(), mode.clone()))?;
+        Ok(self.store.version_of(put))
     }
 
     /// Writes `len` bytes from `source`, in parts if they are many. The object appears whole or not at all.
@@ -216,14 +219,27 @@ impl Bucket {
         Ok(())
     }
 
-    /// Removes an object. One that does not exist is no error.
+    /// Removes an object. One that does not exist is no error. A versioned bucket keeps its versions, except those
+    /// from this client's [`Self::put_transient`].
     pub fn delete(&self, key: &str) -> Result<()> {
+        let replaced = self.history.take(&self.address.path(key));
         match with_retries(|| {
             self.call(key, timeout_for(0), async |store, path| store.objects.delete(&path).await)
         }) {
-            Err(Error::Missing(_)) => Ok(()),
-            other => other,
+            Ok(()) | Err(Error::Missing(_)) => {}
+            Err(error) => {
+                self.history.remember(&self.address.path(key), replaced);
+                return Err(error);
+            }
         }
+        if !replaced.is_empty() {
+            // Not in the background, since the process may be about to end.
+            let history = self.history.clone();
+            let _ = self.call(key, Duration::from_secs(2), |store, path| {
+                history.delete(store, path, replaced).map(Ok)
+            });
+        }
+        Ok(())
     }
 
     /// Every object under `folder`, at any depth.
@@ -306,13 +322,4 @@ fn with_retries<T>(request: impl Fn() -> Result<T>) -> Result<T> {
 /// For one request with all its retries, at 100 KiB/s.
 fn timeout_for(bytes: u64) -> Duration {
     (2 * RETRY_TIME + Duration::from_secs(bytes / (100 << 10))).min(MAX_TIMEOUT)
-}
-
-/// The innermost cause, such as a refused connection, is the one that says what to do.
-fn explain(error: &dyn std::error::Error) -> String {
-    let text = error.to_string();
-    let cause = std::iter::successors(error.source(), |cause| cause.source()).last().map(ToString::to_string);
-    let text =
-        cause.filter(|cause| !text.contains(cause)).map_or(text.clone(), |cause| format!("{text}: {cause}"));
-    Vec::from_iter(text.trim_start_matches("Generic S3 error: ").split_whitespace()).join(" ")
 }

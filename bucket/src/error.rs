@@ -24,3 +24,13 @@ pub enum Error {
         cause: String,
     },
 }
+
+/// The innermost cause, such as a refused connection, is the one that says what to do.
+pub(crate) fn explain(error: &dyn std::error::Error) -> String {
+    let text = error.to_string();
+    let cause = std::iter::successors(error.source(), |cause| cause.source()).last().map(ToString::to_string);
+    let text =
+        cause.filter(|cause| !text.contains(cause)).map_or(text.clone(), |cause| format!("{text}: {cause}"));
+    let text = text.trim_start_matches("Generic S3 error: ").trim_start_matches("Generic GCS error: ");
+    Vec::from_iter(text.split_whitespace()).join(" ")
+}

@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use object_store::path::Path;
 use parking_lot::Mutex;
@@ -14,12 +15,15 @@ use crate::store::{Removal, Store};
 
 /// For each object. While deletions fail, versions beyond this are left to the bucket's lifecycle rule.
 const MAX_REMEMBERED: usize = 64;
+/// After a refusal, or where there was nothing to delete. The bucket's settings may change meanwhile.
+const PAUSE: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub(crate) struct History {
     /// The ids of the versions that this client wrote and has not deleted.
     written: Mutex<HashMap<Path, Vec<String>>>,
-    is_refused: AtomicBool,
+    paused_at: Mutex<Option<Instant>>,
+    has_warned: AtomicBool,
 }
 
 impl History {
@@ -31,7 +35,8 @@ impl History {
     pub fn remember(&self, path: &Path, ids: impl IntoIterator<Item = String>) {
         // While versioning is suspended, every write has the id "null".
         let mut ids = ids.into_iter().filter(|id| !id.is_empty() && id != "null").peekable();
-        if ids.peek().is_some() && !self.is_refused.load(Relaxed) {
+        let is_paused = self.paused_at.lock().is_some_and(|since| since.elapsed() < PAUSE);
+        if ids.peek().is_some() && !is_paused {
             let mut written = self.written.lock();
             let known = written.entry(path.clone()).or_default();
             known.extend(ids);
@@ -43,18 +48,24 @@ impl History {
     pub async fn delete(self: Arc<Self>, store: Arc<Store>, path: Path, mut ids: Vec<String>) {
         while let Some(id) = ids.last() {
             match store.delete_version(&path, id).await {
-                Removal::Done => ids.pop(),
+                Removal::Done => _ = ids.pop(),
                 Removal::Failed => return self.remember(&path, ids),
+                Removal::NotKept => return self.pause(),
                 Removal::Refused(status) => {
-                    if !self.is_refused.swap(true, Relaxed) {
+                    if !self.has_warned.swap(true, Relaxed) {
                         tracing::warn!(
-                            "the bucket keeps every version of {path}, and refuses to delete one ({status}); allow \
-                             s3:DeleteObjectVersion, or add a lifecycle rule that expires noncurrent versions"
+                            "the store refuses to delete old versions of {path} ({status}); allow {}, or give the \
+                             bucket a lifecycle rule that expires noncurrent versions",
+                            store.versions.permission_to_delete()
                         );
                     }
-                    return;
+                    return self.pause();
                 }
-            };
+            }
         }
+    }
+
+    fn pause(&self) {
+        *self.paused_at.lock() = Some(Instant::now());
     }
 }

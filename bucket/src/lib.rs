@@ -1,7 +1,8 @@
-//! A blocking client for the few things that Forkling asks of S3. It knows nothing of what the objects mean.
+//! A blocking client for the few things that Forkling asks of S3 or Google Cloud Storage. It knows nothing of
+//! what the objects mean.
 //!
-//! An [`Address`] names a bucket and a prefix, and takes the endpoint and the credentials from the usual `AWS_`
-//! variables. A [`Bucket`] makes the requests, with retries and timeouts.
+//! An [`Address`] names a bucket and a prefix, and finds the endpoint and the credentials as the cloud's own tools
+//! do. A [`Bucket`] makes the requests, with retries and timeouts.
 //!
 //! # Example
 //!
@@ -22,12 +23,20 @@
 #![warn(missing_docs)]
 
 mod address;
+mod amazon;
 mod client;
+mod credentials;
+mod endpoint;
 mod error;
+mod google;
 mod history;
+mod relay;
 mod requests;
 mod store;
+mod transport;
+mod variables;
 
 pub use address::Address;
-pub use client::{Bucket, Listed, Version};
+pub use client::{Bucket, Listed};
 pub use error::{Error, Result};
+pub use store::Version;

@@ -7,7 +7,6 @@ use async_trait::async_trait;
 use object_store::ClientOptions;
 use object_store::client::{
     HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService,
-    ReqwestConnector,
 };
 
 const KINDS: [&str; 5] = ["get", "put", "post", "delete", "list"];
@@ -20,8 +19,8 @@ pub(crate) struct CountingClient {
 }
 
 impl CountingClient {
-    pub fn new(options: &ClientOptions) -> object_store::Result<Self> {
-        Ok(Self { client: ReqwestConnector::default().connect(options)?, counts: Arc::default() })
+    pub fn new(client: HttpClient) -> Self {
+        Self { client, counts: Arc::default() }
     }
 
     pub fn counts(&self) -> Vec<(&'static str, u64)> {
@@ -29,13 +28,16 @@ impl CountingClient {
     }
 }
 
+pub(crate) fn is_listing(request: &HttpRequest) -> bool {
+    request.uri().query().unwrap_or_default().split('&').any(|pair| pair == "list-type=2")
+}
+
 fn kind_of(request: &HttpRequest) -> &'static str {
-    let mut query = request.uri().query().unwrap_or_default().split('&');
     match request.method().as_str() {
         "PUT" => "put",
         "POST" => "post",
         "DELETE" => "delete",
-        _ if query.any(|pair| pair == "list-type=2") => "list",
+        _ if is_listing(request) => "list",
         _ => "get",
     }
 }
