@@ -423,8 +423,9 @@ pub struct ServeArguments {
     #[arg(long, value_name = "DESTINATION", value_delimiter = ',', env = "FORKLING_EGRESS")]
     #[arg(num_args = 0..=1, default_missing_value = "public")]
     pub egress: Vec<String>,
-    /// Keep everything in this bucket too, and share it with other daemons; the AWS_ variables say how to reach it
-    #[arg(long, value_name = "s3://BUCKET[/PREFIX]", env = STORE_VARIABLE)]
+    /// Keep everything in this bucket too, and share it with other daemons; credentials are found as the AWS or Google
+    /// tools find them
+    #[arg(long, value_name = "s3://BUCKET[/PREFIX]|gs://…", env = STORE_VARIABLE)]
     pub store: Option<String>,
     /// With a store, the disk that local copies of its layers may take up [default: 32G]
     #[arg(long, value_name = "SIZE", value_parser = parse_size, env = "FORKLING_CACHE_SIZE")]
@@ -497,10 +498,13 @@ pub struct BenchArguments {
     /// The steps that the parent in linux-fork has behind it
     #[arg(long, value_name = "STEPS", default_value_t = 200)]
     pub history: u64,
+    /// The paused sandboxes in the larger bucket of fleet-scale
+    #[arg(long, value_name = "N", default_value = "100000")]
+    pub paused: std::num::NonZero<usize>,
     /// Put both sides' files in this folder [default: the cache, and RAM for Firecracker's Linux guests]
     #[arg(long, value_name = "FOLDER")]
     pub scratch: Option<PathBuf>,
-    /// Measure resume-remote in new folders of this bucket, which are emptied afterwards [default: a MinIO on loopback]
+    /// Measure resume-remote and the fleet- rows in new folders of this bucket, which are emptied afterwards [default: a MinIO on loopback]
     #[arg(long, value_name = "s3://BUCKET[/PREFIX]")]
     pub store: Option<forkling_engine::StoreAddress>,
     #[command(flatten, next_help_heading = "With a command")]

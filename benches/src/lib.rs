@@ -12,8 +12,10 @@
 #![warn(missing_docs)]
 
 mod clock;
+mod daemon;
 mod files;
 mod firecracker;
+mod fleet;
 mod linux;
 mod minio;
 mod network_rows;
@@ -47,19 +49,22 @@ pub enum Guest {
     Custom,
 }
 
-/// The one row that needs a bucket.
-pub const REMOTE_ROW: &str = "resume-remote";
+/// The rows that need a bucket.
+pub const REMOTE_ROWS: [&str; 5] =
+    ["resume-remote", "fleet-forward", "fleet-hand-over", "fleet-forks", SCALE_ROW];
+/// It writes 100,000 objects, so it runs only when it is named.
+pub const SCALE_ROW: &str = "fleet-scale";
 
 /// The rows that run [`base_guest`].
 pub const BASE_ROWS: [&str; 2] = ["network", "volume"];
 
 type Measure = fn(&Bench) -> Result<Vec<Row>>;
 
-const ROWS: [(&str, Guest, Measure); 29] = [
+const ROWS: [(&str, Guest, Measure); 33] = [
     ("resume-hot", Guest::Probe, probe_rows::resume_hot),
     ("resume-cold", Guest::Probe, probe_rows::resume_cold),
     ("resume-cold-first", Guest::Probe, probe_rows::resume_cold_first),
-    (REMOTE_ROW, Guest::Probe, remote_rows::resume_remote),
+    (REMOTE_ROWS[0], Guest::Probe, remote_rows::resume_remote),
     ("fork", Guest::Probe, probe_rows::fork),
     ("fork-100", Guest::Probe, probe_rows::fork_100),
     ("checkpoint", Guest::Probe, probe_rows::checkpoint),
@@ -70,6 +75,10 @@ const ROWS: [(&str, Guest, Measure); 29] = [
     ("fork-depth", Guest::Probe, probe_rows::fork_depth),
     ("resume-size", Guest::Probe, probe_rows::resume_size),
     ("density", Guest::Probe, probe_rows::density),
+    (REMOTE_ROWS[1], Guest::Probe, fleet::rows::forward),
+    (REMOTE_ROWS[2], Guest::Probe, fleet::rows::hand_over),
+    (REMOTE_ROWS[3], Guest::Probe, fleet::rows::forks),
+    (SCALE_ROW, Guest::Probe, fleet::scale::scale),
     ("linux-resume", Guest::Linux, linux::rows::resume),
     ("linux-resume-mapped", Guest::Linux, linux::rows::resume_mapped),
     ("linux-create", Guest::Linux, linux::rows::create),

@@ -1,8 +1,9 @@
 //! The rows in which a guest resumes on a machine that has nothing of it, from a bucket that is some way off.
 
+use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use forkling_bucket::Bucket;
 use forkling_engine::{Config, StoreAddress};
 
@@ -20,16 +21,28 @@ const DELAY: Duration = Duration::from_millis(20);
 type Work = fn(&dyn Subject, &mut Vm, u64) -> Result<()>;
 
 /// A folder of a bucket, which is emptied on drop.
-struct Folder(Bucket, String);
+pub(crate) struct Folder(pub Bucket, pub String);
 
 impl Drop for Folder {
     fn drop(&mut self) {
         let Self(bucket, name) = self;
-        let emptied = bucket.list(name).and_then(|all| {
-            all.iter().try_for_each(|found| bucket.delete(&format!("{name}/{}", found.name)))
-        });
+        let emptied = bucket
+            .list(name)
+            .map_err(anyhow::Error::from)
+            .and_then(|all| in_parallel(&all, |found| Ok(bucket.delete(&format!("{name}/{}", found.name))?)));
         emptied.unwrap_or_else(|error| tracing::warn!("cannot empty {}: {error}", bucket.url(name)));
     }
+}
+
+/// For many requests to a bucket.
+pub(crate) fn in_parallel<T: Sync>(items: &[T], work: impl Fn(&T) -> Result<()> + Sync) -> Result<()> {
+    let work = &work;
+    thread::scope(|scope| {
+        let shares = items.chunks(items.len().div_ceil(32).max(1));
+        let threads =
+            Vec::from_iter(shares.map(|share| scope.spawn(move || share.iter().try_for_each(work))));
+        threads.into_iter().try_for_each(|thread| thread.join().expect("it does not panic"))
+    })
 }
 
 fn measure(bench: &Bench, store: &StoreAddress, name: &str, work: Work) -> Result<Row> {
@@ -74,9 +87,7 @@ fn measure(bench: &Bench, store: &StoreAddress, name: &str, work: Work) -> Resul
 }
 
 pub fn resume_remote(bench: &Bench) -> Result<Vec<Row>> {
-    let (url, variables) = bench.store.clone().context("it needs a bucket")?;
-    let mut store: StoreAddress = url.parse()?;
-    store.variables = variables;
+    let store = bench.bucket()?;
     let scattered: Work =
         |subject, vm, before| touch(subject, vm, before * COLD_READS.div_ceil(10), COLD_READS, DIRTY);
     Ok(vec![

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use forkling_engine::CreateOptions;
+use anyhow::Context;
+use forkling_engine::{CreateOptions, StoreAddress};
 use serde::{Deserialize, Serialize};
 
 use crate::clock::Clock;
@@ -29,6 +30,8 @@ pub struct Bench {
     pub clock: Clock,
     /// The steps that the parent in `linux-fork` has behind it.
     pub history: u64,
+    /// How many paused sandboxes the larger bucket of `fleet-scale` has.
+    pub paused: usize,
     /// Overrides each row's own number of samples.
     pub samples: Option<usize>,
     /// How much of the probe's memory holds data.
@@ -42,6 +45,13 @@ pub struct Bench {
 }
 
 impl Bench {
+    pub(crate) fn bucket(&self) -> anyhow::Result<StoreAddress> {
+        let (url, variables) = self.store.clone().context("it needs a bucket")?;
+        let mut store: StoreAddress = url.parse()?;
+        store.variables = variables;
+        Ok(store)
+    }
+
     pub(crate) fn samples(&self, usual: usize) -> usize {
         self.samples.unwrap_or(usual)
     }

@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use forkling_bench::{
-    BASE_ROWS, Bench, Clock, Guest, Minio, PYTHON, REMOTE_ROW, Row, SEARCH_ROW, base_guest, plot, rows,
+    BASE_ROWS, Bench, Clock, Guest, Minio, PYTHON, REMOTE_ROWS, Row, SCALE_ROW, SEARCH_ROW, base_guest, plot,
+    rows,
 };
 use forkling_emulator::GATEWAY;
 use forkling_engine::{CreateOptions, KvmAbility, format_size, try_kvm};
@@ -36,18 +37,18 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
         bail!("there is no row {unknown:?}; the rows are {}", known.join(", "));
     }
     let wanted = |&(name, guest): &(&str, Guest)| match only.is_empty() {
-        true => (guest == Guest::Custom) != command.is_empty(),
+        true => (guest == Guest::Custom) != command.is_empty() && name != SCALE_ROW,
         false => only.iter().any(|chosen| chosen == name),
     };
     let mut chosen: Vec<_> = rows().filter(wanted).collect();
-    let is_remote = |(name, _): &(&str, Guest)| *name == REMOTE_ROW;
+    let is_remote = |(name, _): &(&str, Guest)| REMOTE_ROWS.contains(name);
     let folders = std::env::var_os("PATH").unwrap_or_default();
     let minio =
         std::env::split_paths(&folders).map(|folder| folder.join("minio")).find(|path| path.is_file());
     if store.is_none() && minio.is_none() && chosen.iter().any(is_remote) {
-        let lack = format!("{REMOTE_ROW} needs --store, or MinIO's `minio` on the PATH");
+        let lack = "resume-remote and the fleet- rows need --store, or MinIO's `minio` on the PATH";
         ensure!(only.is_empty(), lack);
-        eprintln!("forkling: {lack}, and is left out");
+        eprintln!("forkling: {lack}, and are left out");
         chosen.retain(|row| !is_remote(row));
     }
     if !Path::new(PYTHON).exists() && chosen.iter().any(|(name, _)| *name == SEARCH_ROW) {
@@ -99,6 +100,7 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
         host: format!("native {kind}, {}", processors()),
         clock: Clock::Wall,
         history: arguments.history,
+        paused: arguments.paused.into(),
         samples: arguments.samples.map(Into::into),
         filled_pages: filled / 4096,
         store: None,

@@ -1,6 +1,7 @@
 //! Drives the real `forkling` program on a home of its own.
 #![allow(dead_code)] // Each test program uses its own part of this.
 
+pub mod fleet;
 pub mod python;
 pub mod s3;
 pub mod size;
@@ -159,13 +160,14 @@ impl Forkling {
         command.args(arguments).env("FORKLING_HOME", self.home.path()).env("FORKLING_HOST", self.host);
         // No test may reach the store or the daemon of whoever runs it.
         let is_foreign = |name: &str| {
-            name.starts_with("AWS_")
+            ["AWS_", "GOOGLE_", "CLOUDSDK_"].iter().any(|start| name.starts_with(start))
                 || ["KERNEL", "STORE", "URL", "KEY", "PROJECT"]
                     .contains(&name.strip_prefix("FORKLING_").unwrap_or_default())
         };
         std::env::vars()
             .filter(|(name, _)| is_foreign(name))
             .for_each(|(name, _)| _ = command.env_remove(name));
+        command.envs(["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"].map(|name| (name, "/dev/null")));
         command.envs(self.environment.iter().cloned());
         command
     }

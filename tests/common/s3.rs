@@ -3,8 +3,8 @@
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 use std::thread;
 
 use forkling_bench::Minio;
@@ -30,6 +30,8 @@ pub struct Line {
     pub received: AtomicU64,
     /// Unless this is 0, the line holds back what is sent beyond it.
     pub stalls_at: AtomicU64,
+    /// The first line of each GET.
+    pub requests: Mutex<Vec<String>>,
 }
 
 impl S3 {
@@ -101,6 +103,10 @@ impl Line {
         while let Ok(len @ 1..) = from.read(&mut bytes) {
             super::eventually("the line went on", || !is_upward || !self.is_stalled());
             if is_upward { &self.sent } else { &self.received }.fetch_add(len as u64, SeqCst);
+            if is_upward && bytes.starts_with(b"GET ") {
+                let first = bytes[..len].split(|byte| *byte == b'\r').next().unwrap();
+                self.requests.lock().unwrap().push(String::from_utf8_lossy(first).into());
+            }
             let is_lost = self.loses_answers.load(SeqCst)
                 && bytes.starts_with(b"HTTP/")
                 && self.answers.fetch_add(1, SeqCst).is_multiple_of(3);

@@ -13,6 +13,7 @@ mod damage;
 mod errors;
 mod exports;
 mod fixtures;
+mod fleet;
 mod hosts;
 mod inside;
 mod ledger;

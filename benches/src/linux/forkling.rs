@@ -2,17 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::fs::{self, File};
-use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::fs;
 use std::os::unix::fs::symlink;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
-use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use forkling_engine::{Cache, CheckpointOptions, CreateOptions, Home, Recipe};
 use forkling_server::Client;
 
@@ -21,6 +16,7 @@ use super::kept::KeptTemplate;
 use super::side::Side;
 use crate::Bench;
 use crate::clock::phase;
+use crate::daemon::Daemon;
 use crate::row::{Figures, MIB};
 use crate::subject::{Blueprint, Stream};
 
@@ -49,7 +45,7 @@ impl Forkling {
             }
         }
         let stored = stored_names(&home)?;
-        let mut daemon = Daemon::start(&home, &cache, flags).with_context(|| kept.advice())?;
+        let mut daemon = Daemon::start(&home, &cache, flags, &[]).with_context(|| kept.advice())?;
         daemon.client.prepare(options).with_context(|| kept.advice())?;
         // The daemon also boots anew if it finds that it cannot use the kept template.
         if !stored_names(&home)?.is_subset(&stored) {
@@ -57,7 +53,7 @@ impl Forkling {
             watch.wait_until_quiet(LONGEST_DELAY)?;
             daemon.stop()?;
             kept.save(&home)?;
-            daemon = Daemon::start(&home, &cache, flags)?;
+            daemon = Daemon::start(&home, &cache, flags, &[])?;
         }
         Ok(Self { daemon, options: options.clone() })
     }
@@ -165,97 +161,5 @@ impl Side for Forkling {
             ("kept_workers".into(), caches.kept_workers as f64),
             ("standbys".into(), caches.standbys as f64),
         ]))
-    }
-}
-
-const START_TIME: Duration = Duration::from_secs(60);
-
-/// Dropping it kills the process, and passes on the warnings in its log.
-struct Process {
-    child: Child,
-    log: PathBuf,
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = self.child.kill().and_then(|()| self.child.wait());
-        let log = fs::read_to_string(&self.log).unwrap_or_default();
-        for line in log.lines().filter(|line| !line.contains(" INFO ")) {
-            eprintln!("forkling: the daemon said: {line}");
-        }
-    }
-}
-
-/// A `forkling serve` that is ready.
-struct Daemon {
-    client: Client,
-    process: Process,
-}
-
-impl Daemon {
-    /// Runs this same program as the daemon of `home`. Its settings are the defaults, but for `flags`.
-    pub fn start(home: &Path, cache: &Path, flags: &[&str]) -> Result<Self> {
-        let log = home.with_extension("log");
-        let child = Command::new(std::env::current_exe()?)
-            .args(["serve", "--tied"])
-            .args(flags)
-            .env_clear()
-            .envs([("FORKLING_HOME", home), ("FORKLING_CACHE", cache)])
-            .env("FORKLING_HOST", "native")
-            .stdin(Stdio::null())
-            .stderr(File::create(&log)?)
-            // A Ctrl-C would have it pause every guest first.
-            .process_group(0)
-            .spawn()
-            .context("cannot start a daemon")?;
-        let mut process = Process { child, log };
-        let home = Home::new(home)?;
-        let deadline = Instant::now() + START_TIME;
-        loop {
-            if let Some(client) = Client::of(&home)? {
-                return Ok(Self { client, process });
-            }
-            ensure!(process.child.try_wait()?.is_none(), "the daemon ended at its start");
-            ensure!(Instant::now() < deadline, "the daemon did not get ready");
-            sleep(Duration::from_millis(10));
-        }
-    }
-
-    /// Stops it as `forkling stop` does.
-    pub fn stop(mut self) -> Result<()> {
-        self.client.shut_down()?;
-        let status = self.process.child.wait()?;
-        ensure!(status.success(), "the daemon ended with {status}");
-        Ok(())
-    }
-
-    /// The milliseconds that it has spent in each phase, from its metrics.
-    pub fn phase_totals(&self) -> Result<Figures> {
-        let address = self.client.status().url.trim_start_matches("http://");
-        let key = self.client.key();
-        let mut stream = TcpStream::connect(address)?;
-        let request = format!("GET /metrics HTTP/1.0\r\nhost: {address}\r\nx-api-key: {key}\r\n\r\n");
-        stream.write_all(request.as_bytes())?;
-        let mut metrics = String::new();
-        stream.read_to_string(&mut metrics)?;
-        ensure!(metrics.starts_with("HTTP/1.0 200"), "the daemon refused its metrics: {metrics}");
-        Ok(metrics.lines().filter_map(phase_total).collect())
-    }
-}
-
-fn phase_total(line: &str) -> Option<(String, f64)> {
-    let (name, seconds) = line.strip_prefix("forkling_phase_seconds_sum{phase=\"")?.split_once("\"} ")?;
-    Some((name.to_owned(), seconds.parse::<f64>().ok()? * 1000.0))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::phase_total;
-
-    #[test]
-    fn a_phase_is_read_from_its_histogram_sum() {
-        let sum = "forkling_phase_seconds_sum{phase=\"take worker\"} 0.25";
-        assert_eq!(phase_total(sum), Some(("take worker".into(), 250.0)));
-        assert_eq!(phase_total("forkling_phase_seconds_count{phase=\"seal\"} 3"), None);
     }
 }

@@ -137,6 +137,7 @@ impl Records {
     }
 
     pub fn note_stale(&self, keys: impl IntoIterator<Item = Key>) {
+        let keys = Vec::from_iter(keys);
         self.index.lock().stale.extend(keys);
     }
 

@@ -14,8 +14,9 @@ impl Engine {
         }
         let info = self.sandboxes.checkpoint(&sandbox, &options)?;
         if options.wait || options.replace {
-            let is_wanted =
-                |key: &Key| key.is_of(&info.id) || options.replace && matches!(key, Key::Checkpoint(_));
+            // The sandbox too, since it now falls back to this checkpoint.
+            let is_own = |key: &Key| key.is_of(&info.id) || key.is_of(info.sandbox.as_str());
+            let is_wanted = |key: &Key| is_own(key) || options.replace && matches!(key, Key::Checkpoint(_));
             self.replicator.push(format_args!("checkpoint {} is durable", info.id), is_wanted)?;
         }
         Ok(self.sandboxes.ownership.annotate_checkpoint(info))

@@ -1,8 +1,12 @@
 //! The calls on the store and its bucket.
 
+use std::sync::Arc;
+
 use super::Engine;
+use crate::cluster::Entry;
 use crate::sandbox::untagged;
-use crate::{Caches, Collection, Result, Usage, Verification};
+use crate::storage::Key;
+use crate::{Caches, Collection, Holder, HolderKind, Result, Usage, Verification};
 
 impl Engine {
     /// What the store takes up, in all and for each thing that the project has in it.
@@ -46,7 +50,25 @@ impl Engine {
 
     /// Reads everything that is stored, and names what is damaged. What can be made again is then dropped.
     pub fn verify(&self) -> Result<Verification> {
-        self.storage.verify()
+        let Some(cluster) = &self.sandboxes.ownership.cluster else {
+            return self.storage.verify(std::iter::empty());
+        };
+        self.refresh_all()?;
+        let fetch = |(key, entry): (Key, Arc<Entry>)| {
+            let kind =
+                if matches!(key, Key::Sandbox(_)) { HolderKind::Sandbox } else { HolderKind::Checkpoint };
+            let holder =
+                Holder { kind, id: key.id()?, name: entry.body.name().map(|(_, name)| name.to_owned()) };
+            let id = entry.body.checkpoints().pop()?.id;
+            let manifest = entry.manifests.get(&id.to_string()).map_or("", String::as_str);
+            Some((
+                entry.body.project()?,
+                holder,
+                cluster.holds.ensure().and_then(|()| cluster.uploads.take_in(id, manifest)),
+            ))
+        };
+        let heard = cluster.records.heard("", |key, entry| Some((key.clone(), entry.clone())));
+        self.storage.verify(heard.into_iter().filter_map(fetch))
     }
 
     /// With a store, learns what other daemons have written, for the listings. That also happens every minute.

@@ -31,6 +31,8 @@ pub(super) struct Follower {
 struct Reading {
     /// All that was announced before has been heard of.
     up_to_ms: u64,
+    /// And pulled, where the catalog had it.
+    pulled_ms: u64,
     saved_ms: u64,
     /// When the last read began, by this machine's uptime.
     began: Duration,
@@ -44,7 +46,8 @@ impl Follower {
     pub fn new(puller: Puller) -> Result<Self> {
         let saved = puller.sandboxes.storage.catalog.document(CURSOR, "")?;
         let [up_to_ms, swept_ms] = saved.and_then(|json| serde_json::from_str(&json).ok()).unwrap_or([0; 2]);
-        let reading = Reading { up_to_ms, saved_ms: up_to_ms, began: Duration::ZERO }.into();
+        let reading =
+            Reading { up_to_ms, pulled_ms: up_to_ms, saved_ms: up_to_ms, began: Duration::ZERO }.into();
         Ok(Self {
             puller,
             reading,
@@ -70,12 +73,19 @@ impl Follower {
         }
         self.puller.pull_stale()?;
         self.puller.places.settle();
-        if reading.up_to_ms.saturating_sub(reading.saved_ms) > SAVE_EVERY_MS {
-            let json = format!("[{}, {}]", reading.up_to_ms, self.swept_ms.load(SeqCst));
-            let catalog = &self.puller.sandboxes.storage.catalog;
-            catalog.write(Survives::Crash, |change| change.put_document(CURSOR, "", Some(&json)))?;
-            reading.saved_ms = reading.up_to_ms;
-        }
+        reading.pulled_ms = reading.up_to_ms;
+        let is_due = reading.pulled_ms.saturating_sub(reading.saved_ms) > SAVE_EVERY_MS;
+        drop(reading);
+        if is_due { self.save_place() } else { Ok(()) }
+    }
+
+    /// So that the home's next daemon goes on from here.
+    pub fn save_place(&self) -> Result<()> {
+        let mut reading = self.reading.lock();
+        let json = format!("[{}, {}]", reading.pulled_ms, self.swept_ms.load(SeqCst));
+        let catalog = &self.puller.sandboxes.storage.catalog;
+        catalog.write(Survives::Crash, |change| change.put_document(CURSOR, "", Some(&json)))?;
+        reading.saved_ms = reading.pulled_ms;
         Ok(())
     }
 

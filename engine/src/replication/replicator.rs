@@ -51,6 +51,8 @@ impl Replicator {
         self.stop();
         let Some(active) = &self.active else { return };
         let Cluster { session, holds, records, .. } = active.cluster();
+        // Without it, the next daemon reads a little more of the feed.
+        let _ = active.follower.save_place();
         // Both run out by themselves too, and the others then sweep.
         let _ = records.feed.announce().and_then(|()| holds.release()).and_then(|()| session.lease.give_up());
     }

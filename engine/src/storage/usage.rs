@@ -2,8 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
+use std::sync::Arc;
 
-use forkling_snapshot::{CheckpointId, LayerId, Sizes, Verifier};
+use forkling_snapshot::{Checkpoint, CheckpointId, LayerId, Sizes, Verifier};
 
 use super::{Holding, Storage};
 use crate::host::memory;
@@ -135,9 +136,24 @@ impl Storage {
         }
     }
 
-    pub fn verify(&self) -> Result<Verification> {
+    /// `others` has what the catalog lacks: each holder with its checkpoint, which is fetched only now.
+    pub fn verify(
+        &self,
+        others: impl Iterator<Item = (Project, Holder, Result<Arc<Checkpoint>>)>,
+    ) -> Result<Verification> {
         let mut verifier = Verifier::new(&self.store);
         let mut found = HashMap::new();
+        let mut damaged = Vec::new();
+        for (project, holder, checkpoint) in others {
+            let problems = match checkpoint {
+                Ok(checkpoint) => {
+                    found.entry(checkpoint.id()).or_insert_with(|| verifier.check(checkpoint.id())).clone()
+                }
+                Err(error) => vec![error.to_string()],
+            };
+            damaged.extend((!problems.is_empty()).then_some(Damage { holder, project, problems }));
+            self.gc.request();
+        }
         for Holding { checkpoint, .. } in self.catalog.holdings()? {
             found.entry(checkpoint.id).or_insert_with(|| verifier.check(checkpoint.id));
         }
@@ -149,7 +165,7 @@ impl Storage {
             problems.dedup();
             (!problems.is_empty()).then_some(Damage { holder, project, problems })
         };
-        let damaged: Vec<_> = by_holder(self.catalog.holdings()?).into_iter().filter_map(damage_of).collect();
+        damaged.extend(by_holder(self.catalog.holdings()?).into_iter().filter_map(damage_of));
         damaged.iter().try_for_each(|damage| self.drop_if_replaceable(&damage.project, &damage.holder))?;
         Ok(Verification { checkpoints: found.len(), layers: verifier.layers_read(), damaged })
     }

@@ -3,6 +3,7 @@
 mod collection;
 mod failures;
 mod owners;
+mod scale;
 mod sharing;
 
 use std::ops::Deref;

@@ -7,7 +7,7 @@ mod quotas;
 mod remote;
 mod routes;
 mod volumes;
-mod webhooks;
+pub mod webhooks;
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -15,7 +15,7 @@ use std::net::TcpStream;
 use crate::common::{Forkling, Outcome};
 
 /// Runs the words of `line`, with `key` if it is not empty.
-fn run_as(forkling: &Forkling, key: &str, line: &str) -> Outcome {
+pub fn run_as(forkling: &Forkling, key: &str, line: &str) -> Outcome {
     let mut command = forkling.command(&Vec::from_iter(line.split(' ')));
     command.envs(Some(("FORKLING_KEY", key)).filter(|_| !key.is_empty()));
     Outcome::of(&mut command, b"a value of some length")
@@ -23,18 +23,18 @@ fn run_as(forkling: &Forkling, key: &str, line: &str) -> Outcome {
 
 /// Runs the words of `line` as the operator.
 #[track_caller]
-fn ok(forkling: &Forkling, line: &str) -> String {
+pub fn ok(forkling: &Forkling, line: &str) -> String {
     run_as(forkling, "", line).ok()
 }
 
 /// Makes a project, and returns an administrator's key for it.
-fn project(forkling: &Forkling, name: &str) -> String {
+pub fn project(forkling: &Forkling, name: &str) -> String {
     ok(forkling, &format!("project create {name}"));
     ok(forkling, &format!("key create {name}-admin --role administrator --project {name}"))
 }
 
 /// Returns the status, and the rest of the answer. `target` is the method and the path.
-fn request(url: &str, key: Option<&str>, target: &str, body: &str) -> (u16, String) {
+pub fn request(url: &str, key: Option<&str>, target: &str, body: &str) -> (u16, String) {
     let mut link = TcpStream::connect(url.trim_start_matches("http://")).unwrap();
     let key = key.map(|key| format!("X-API-KEY: {key}\r\n")).unwrap_or_default();
     let connection = "Connection: close, upgrade\r\nUpgrade: forkling\r\n";
@@ -50,6 +50,6 @@ fn request(url: &str, key: Option<&str>, target: &str, body: &str) -> (u16, Stri
 }
 
 /// The body of what [`request`] gives.
-fn json_of(answer: &str) -> serde_json::Value {
+pub fn json_of(answer: &str) -> serde_json::Value {
     serde_json::from_str(answer.split_once("\r\n\r\n").unwrap().1).unwrap()
 }

@@ -12,7 +12,7 @@ use super::{ok, run_as};
 use crate::common::{Forkling, Outcome, eventually};
 
 /// Takes one delivery, checks its signature as E2B's documents do, and answers with `status`.
-fn receive(receiver: &TcpListener, secret: &str, status: u16) -> Value {
+pub fn receive(receiver: &TcpListener, secret: &str, status: u16) -> Value {
     let mut link = BufReader::new(receiver.accept().unwrap().0);
     let lines = (&mut link).lines().map(Result::unwrap).take_while(|line| !line.is_empty());
     let headers = HashMap::<_, _>::from_iter(lines.filter_map(|line| {
