@@ -11,7 +11,7 @@ import subprocess
 import tools
 from api import Api
 from cluster import AUTHORITY, BUCKET, IMAGES, S3_ENDPOINT, STATE, certificate_for, ctr
-from tools import Failed, eventually, get, merged, run
+from tools import eventually, get, merged, run
 
 DAEMONS = "--selector=app.kubernetes.io/component=daemon"
 
@@ -71,11 +71,8 @@ class Fleet:
     def __exit__(self, *_):
         (tools.LOGS / f"{self.name}.txt").write_text(self.kubectl("describe", "pods,pvc,statefulsets"))
         run("helm", "uninstall", "forkling", self.namespace, "--ignore-not-found")
-        # Nothing is left to hand over to, and a drain would only take the next test's processors.
-        for pod in self.pods():
-            with contextlib.suppress(Failed, KeyError):
-                self.signal(pod, "KILL")
-        eventually("the pods are gone", lambda: not self.pods())
+        # No peer is left to hand over to, and a daemon that hangs must not hold up the next test.
+        self.kubectl("delete", "pods", DAEMONS, "--grace-period=1", "--ignore-not-found")
         for folder in (STATE / "volumes" / self.name, STATE / "s3" / BUCKET / self.name):
             shutil.rmtree(folder, ignore_errors=True)
 

@@ -3,9 +3,10 @@
 from collections import defaultdict
 from datetime import UTC, datetime
 
+import pytest
 from fleet import container
 from probe import Probe
-from tools import eventually, get
+from tools import Failed, eventually, get
 
 
 def busiest_pod(fleet):
@@ -48,6 +49,9 @@ def test_a_pod_that_is_lost_with_its_disk_loses_nothing_acknowledged(fleet):
             return info["state"] == "running" and not info["daemon"].startswith(victim) and info
 
         assert point in eventually("its running sandbox is back elsewhere", has_come_back)["reason"]
+        # The first request that would use it is told so instead.
+        with pytest.raises(Failed, match=f"409 .*recovery point {point}"):
+            running.checksum()
         assert running.checksum() == written[running]
         paused.post("resume")
         assert paused.checksum() == written[paused]
