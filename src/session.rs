@@ -84,7 +84,9 @@ impl Session {
 
     /// Whether the daemon can read this machine's files, and may for this key.
     pub fn shares_files(&self) -> bool {
-        !self.is_remote() && self.credentials.key.is_none()
+        // In a fleet, another daemon may be the one that builds.
+        let is_in_fleet = || Status::of(&self.home).is_some_and(|status| status.is_in_fleet);
+        !self.is_remote() && self.credentials.key.is_none() && !is_in_fleet()
     }
 
     pub fn project(&self) -> Option<&Project> {

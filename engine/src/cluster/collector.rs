@@ -14,10 +14,10 @@ use super::entry::{self, MAX_ENTRY, Manifests, decode};
 use super::holds::{COLLECTING, HOLDS, HoldList};
 use super::objects::{LAYERS, MANIFESTS, WORKING_SETS, layers_of};
 use super::records::RELEASED;
-use super::{Cluster, REQUESTS, Session, feed, lease};
-use crate::Result;
+use super::{Cluster, REQUESTS, Session, feed, lease, names};
 use crate::storage::Key;
 use crate::util::{try_on_threads, uptime};
+use crate::{Project, Result};
 
 /// In grace times: a week. A daemon that crashed may need its holds for what it had not uploaded.
 const HOLDS_LAST: u32 = 168;
@@ -27,6 +27,16 @@ const MAX_HOLDS: u64 = 1 << 30;
 #[derive(Deserialize)]
 struct Roots {
     manifests: Manifests,
+    body: serde_json::Value,
+}
+
+impl Roots {
+    /// The key of the claim on its name, if it has one.
+    fn claim(&self) -> Option<String> {
+        let about = self.body.get("sandbox").or(self.body.get("checkpoint"))?;
+        let project = about["project"].as_str().map_or(Ok(Project::default()), str::parse).ok()?;
+        Some(names::object_of(&project, about["name"].as_str()?))
+    }
 }
 
 impl Cluster {
@@ -60,6 +70,13 @@ impl Cluster {
             // Others wait for a collection only while its daemon's lease lasts.
             let has_lease = lease.term() == Some(term);
             ensure!(has_lease, failed!("the collection stopped, because the store did not answer in time"));
+            // The name may have been given out again since the listing.
+            let is_claimed = |(_, version): (_, _)| version != found.version;
+            if found.name.starts_with(names::FOLDER)
+                && bucket.get(&found.name, MAX_ENTRY)?.is_some_and(is_claimed)
+            {
+                return Ok(0);
+            }
             bucket.delete(&found.name)?;
             Ok(found.size)
         };
@@ -89,7 +106,9 @@ impl Cluster {
         };
         let roots = try_on_threads(REQUESTS, &records, read)?;
         for (found, roots) in records.into_iter().zip(roots) {
-            let Some(Roots { manifests }) = roots else { continue };
+            let Some(roots) = roots else { continue };
+            live.extend(roots.claim());
+            let manifests = roots.manifests;
             let key = Key::parse(&found.name[entry::FOLDER.len() + 1..]);
             if manifests.is_empty() && key.is_some_and(|key| !key.is_tag()) && is_older(&found, *grace) {
                 dead.push(found);
@@ -107,6 +126,7 @@ impl Cluster {
             self.session.list(folder).map(|all| all.into_iter().filter(move |it| is_older(it, age)))
         };
         dead.extend(old(feed::FOLDER, *grace + feed::OVERLAP)?);
+        dead.extend(old(names::FOLDER, *grace)?.filter(|claim| !live.contains(&claim.name)));
         dead.extend(old(lease::FOLDER, *grace * HOLDS_LAST)?);
         for found in self.session.list(HOLDS)? {
             // A list that has run out is left in place, since its daemon may be writing it anew.

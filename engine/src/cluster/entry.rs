@@ -180,6 +180,12 @@ impl Entry {
         }
     }
 
+    /// Whether it is of a sandbox that runs, or that may stand still only because its daemon went.
+    pub fn is_active(&self) -> bool {
+        matches!(&self.body, Body::Sandbox(record)
+            if matches!(record.state, State::Running | State::Interrupted) || record.settings.lifetime.handed_over)
+    }
+
     /// Its origin, and then those above it.
     pub fn lineage(&self) -> impl Iterator<Item = &String> {
         self.origin.iter().chain(&self.ancestors)

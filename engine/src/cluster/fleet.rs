@@ -14,6 +14,7 @@ use utoipa::ToSchema;
 
 use super::Question;
 use super::entry::encode;
+use super::lease::{Lease, rank};
 use crate::Result;
 use crate::storage::Key;
 
@@ -52,6 +53,8 @@ pub struct PeerStatus {
     pub daemon: String,
     /// It is passing its sandboxes on, and will then stop.
     pub is_draining: bool,
+    /// The store does not answer it.
+    pub is_cut_off: bool,
     /// It reaches the store, and has the memory to start a guest.
     pub has_room: bool,
     /// How many sandboxes it runs.
@@ -63,6 +66,11 @@ pub struct PeerStatus {
 }
 
 impl PeerStatus {
+    /// Whether it can see to a sandbox that it does not run.
+    pub(crate) fn takes_work(&self) -> bool {
+        !self.is_draining && !self.is_cut_off
+    }
+
     /// Its reserved memory as a share of all. Guests share pages, so this can pass 1.
     pub fn load(&self) -> f64 {
         self.reserved_memory_bytes as f64 / self.memory_bytes.max(1) as f64
@@ -73,6 +81,7 @@ pub(crate) struct Fleet {
     /// This daemon's name.
     pub daemon: String,
     pub config: FleetConfig,
+    lease: Arc<Lease>,
     is_draining: AtomicBool,
     /// The ids of the sandboxes that are between their pause here and their resume elsewhere.
     handing_over: Mutex<HashSet<String>>,
@@ -93,15 +102,10 @@ impl Drop for HandOver<'_> {
     }
 }
 
-/// Orders daemons for a subject, alike on every daemon. One that comes or goes changes few subjects' first.
-pub(super) fn rank(daemon: &str, subject: &str) -> [u8; 32] {
-    blake3::hash(format!("{daemon}/{subject}").as_bytes()).into()
-}
-
 impl Fleet {
-    pub(super) fn new(daemon: String, config: FleetConfig) -> Self {
+    pub(super) fn new(daemon: String, config: FleetConfig, lease: Arc<Lease>) -> Self {
         let (is_draining, handing_over, turn, tried, recoveries, recent_names) = Default::default();
-        Self { daemon, config, is_draining, handing_over, turn, tried, recoveries, recent_names }
+        Self { daemon, config, lease, is_draining, handing_over, turn, tried, recoveries, recent_names }
     }
 
     pub fn note_hand_over<'a>(&'a self, id: &'a str) -> HandOver<'a> {
@@ -172,11 +176,27 @@ impl Fleet {
         peers
     }
 
-    /// The peer that `subject` falls to, or `None` if it falls to this daemon. A draining daemon is the last choice.
+    pub fn takes_work(&self) -> bool {
+        !self.is_draining() && self.lease.is_in_touch()
+    }
+
+    /// The peer that `subject` falls to, of those that take work, or `None` if it falls to this daemon.
     pub fn peer_for(&self, subject: &str) -> Option<String> {
-        let staying = self.peers().into_iter().filter(|peer| !peer.is_draining).map(|peer| peer.daemon);
-        let own = (!self.is_draining()).then(|| self.daemon.clone());
-        staying.chain(own).max_by_key(|daemon| rank(daemon, subject)).filter(|first| *first != self.daemon)
+        let others = self.peers().into_iter().filter(PeerStatus::takes_work).map(|peer| peer.daemon);
+        let own = self.takes_work().then(|| self.daemon.clone());
+        others.chain(own).max_by_key(|daemon| rank(daemon, subject)).filter(|first| *first != self.daemon)
+    }
+
+    /// For what must not go ahead on part of the truth. It fails unless every daemon whose lease lasts answers.
+    pub fn ask_every<T: DeserializeOwned>(&self, question: &Question) -> Result<Vec<T>> {
+        // One may have come or gone since the last look at the leases.
+        self.lease.renew()?;
+        let mut daemons = self.lease.living();
+        daemons.extend(self.peers().into_iter().map(|peer| peer.daemon));
+        daemons.sort();
+        daemons.dedup();
+        daemons.retain(|daemon| *daemon != self.daemon);
+        self.ask_these(&daemons, question).into_iter().map(Result::flatten).collect()
     }
 
     /// The outer result says whether it answered, and the inner one has its answer.

@@ -1,5 +1,6 @@
 //! The list of objects that this daemon relies on, which keeps other daemons from collecting them.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::thread::sleep;
@@ -10,7 +11,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::entry::{VERSION, encode};
-use super::objects::{Id, layers_of};
+use super::objects::{Id, LAYERS, MANIFESTS, layers_of};
 use super::uploads::Uploads;
 use super::{REQUESTS, Session};
 use crate::Result;
@@ -20,6 +21,8 @@ use crate::util::{try_on_threads, uptime};
 pub(super) const HOLDS: &str = "holds";
 /// Each daemon that is collecting has a mark here.
 pub(super) const COLLECTING: &str = "collecting";
+/// Up to so many objects are asked for one by one, since the bucket may have far more than this daemon knows of.
+const MOST_ASKED_FOR: usize = 4096;
 const COLLECTOR_WAITS: usize = 240;
 const COLLECTOR_WAIT: Duration = Duration::from_millis(250);
 
@@ -109,13 +112,21 @@ impl Holds {
     /// After a time without holds, some of these may have been collected.
     fn forget_lost(&self, all: Vec<(Id, Object)>) -> Result<()> {
         let Session { bucket, objects, storage, .. } = &*self.session;
-        // Each is asked for, since the bucket may have far more objects than this daemon knows of.
-        let exists = |(id, object): &(Id, Object)| match bucket.get_range(&id.key(*object), 0..1) {
-            Err(forkling_bucket::Error::Missing(_)) => Ok(false),
-            read => read.map(|_| true),
-        };
-        let mut present = try_on_threads(4 * REQUESTS, &all, exists)?.into_iter();
-        let (mut left, lost): (Vec<_>, Vec<_>) = all.into_iter().partition(|_| present.next() == Some(true));
+        let keys = Vec::from_iter(all.iter().map(|(id, object)| id.key(*object)));
+        let mut present = HashSet::new();
+        if all.len() > MOST_ASKED_FOR {
+            for folder in [MANIFESTS, LAYERS] {
+                present.extend(self.session.list(folder)?.into_iter().map(|found| found.name));
+            }
+        } else {
+            let if_present = |key: &String| match bucket.get_range(key, 0..1) {
+                Err(forkling_bucket::Error::Missing(_)) => Ok(None),
+                read => read.map(|_| Some(key.clone())),
+            };
+            present.extend(try_on_threads(2 * REQUESTS, &keys, if_present)?.into_iter().flatten());
+        }
+        let (mut left, lost): (Vec<_>, Vec<_>) =
+            all.into_iter().partition(|(id, object)| present.contains(&id.key(*object)));
         if lost.is_empty() {
             return Ok(());
         }

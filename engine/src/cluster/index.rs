@@ -18,6 +18,8 @@ pub(super) struct Index {
     heard: BTreeMap<String, (Key, Known)>,
     /// Taken in, or tags, and known to have a newer record.
     pub stale: HashSet<Key>,
+    /// Those of both kinds whose sandboxes run, or should, which are few among all.
+    pub active: HashMap<Key, Arc<Entry>>,
 }
 
 impl Index {
@@ -43,6 +45,7 @@ impl Index {
                 let is_news = self.heard(key).is_none_or(is_news);
                 if is_news {
                     self.heard.insert(id, (key.clone(), known.clone()));
+                    self.note_activity(key, Some(known));
                 }
                 is_news
             }
@@ -59,7 +62,17 @@ impl Index {
     /// For a record that the bucket no longer has. Returns false if it has changed since it was `version`.
     pub fn forget_heard(&mut self, key: &Key, version: &Version) -> bool {
         let is_same = self.heard(key).is_some_and(|known| known.version == *version);
-        is_same && key.id().is_some_and(|id| self.heard.remove(&id).is_some())
+        if is_same {
+            self.take_in(key, None);
+        }
+        is_same
+    }
+
+    fn note_activity(&mut self, key: &Key, known: Option<&Known>) {
+        match known.filter(|known| known.entry.is_active()) {
+            Some(known) => self.active.insert(key.clone(), known.entry.clone()),
+            None => self.active.remove(key),
+        };
     }
 
     /// `found` is what the catalog now goes by.
@@ -68,6 +81,7 @@ impl Index {
         if heard.zip(found.as_ref()).is_some_and(|((_, heard), found)| heard.is_newer_than(found)) {
             self.stale.insert(key.clone());
         }
+        self.note_activity(key, found.as_ref());
         match found {
             Some(found) => self.taken_in.insert(key.clone(), found),
             None => self.taken_in.remove(key),

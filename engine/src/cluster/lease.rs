@@ -8,18 +8,25 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, SystemTime};
 
-use forkling_bucket::Bucket;
+use forkling_bucket::{Bucket, Listed};
 use parking_lot::Mutex;
 
-use super::fleet::rank;
+use super::entry::FEED_VERSION;
 use crate::util::{random_name, unix_ms, uptime};
 use crate::{Error, Result};
 
 pub(super) const FOLDER: &str = "daemons";
 /// More than can stall at once before the first of them times out, at the default lease.
 const MAX_RENEWALS: usize = 12;
+/// The length of a lease of format 1.
+const UNVERSIONED: u64 = 16;
 /// A slower renewal says too little about the store's time.
 const QUICK: Duration = Duration::from_secs(2);
+
+/// Orders daemons for a subject, alike on every daemon. One that comes or goes changes few subjects' first.
+pub(crate) fn rank(daemon: &str, subject: &str) -> [u8; 32] {
+    blake3::hash(format!("{daemon}/{subject}").as_bytes()).into()
+}
 
 pub(crate) struct Lease {
     bucket: Arc<Bucket>,
@@ -60,18 +67,21 @@ impl Lease {
     pub fn renew(&self) -> Result<SystemTime> {
         let began = uptime();
         let mut written = began;
-        let listed = self.bucket.put_transient(&self.key(), random_name().into()).and_then(|_| {
-            written = uptime();
-            let mut state = self.state.lock();
-            if written >= state.valid_until {
-                state.term += 1;
-                state.term_began = written;
-            }
-            // The last third allows for requests that are under way.
-            state.valid_until = state.valid_until.max(began + self.length * 2 / 3);
-            drop(state);
-            self.bucket.list_quickly(FOLDER)
-        });
+        let listed = self
+            .bucket
+            .put_transient(&self.key(), format!("{FEED_VERSION} {}", random_name()).into())
+            .and_then(|_| {
+                written = uptime();
+                let mut state = self.state.lock();
+                if written >= state.valid_until {
+                    state.term += 1;
+                    state.term_began = written;
+                }
+                // The last third allows for requests that are under way.
+                state.valid_until = state.valid_until.max(began + self.length * 2 / 3);
+                drop(state);
+                self.bucket.list_quickly(FOLDER)
+            });
         let found = listed.map_err(Error::from).and_then(|listed| {
             let renewals: HashMap<_, _> =
                 listed.into_iter().map(|lease| (lease.name, lease.written_at)).collect();
@@ -190,6 +200,16 @@ impl Lease {
             .filter(|end| end <= now)
             .max()
             .map(unix_ms)
+    }
+
+    /// Refuses while a daemon lives that would claim no name and announce no change. Its lease has no version.
+    pub fn check_none_is_older(&self) -> Result<()> {
+        let is_older = |found: &Listed| found.size == UNVERSIONED && self.is_alive(&found.name);
+        let Some(older) = self.bucket.list_quickly(FOLDER)?.into_iter().find(is_older) else { return Ok(()) };
+        Err(conflict!(
+            "the daemon {} is of an earlier release; stop it before this one joins its bucket",
+            older.name
+        ))
     }
 
     /// Whether the last daemon of this home ended without giving its lease up. It is asked before the first renewal.

@@ -14,7 +14,7 @@ use crate::storage::Key;
 use crate::util::KeyedLocks;
 use crate::{Project, Result};
 
-const FOLDER: &str = "names";
+pub(super) const FOLDER: &str = "names";
 /// A claim holds for this long without a record, since a first upload can take minutes.
 const UNPUBLISHED_MS: u64 = 15 * 60 * 1000;
 const ATTEMPTS: usize = 4;
@@ -43,7 +43,7 @@ pub(super) struct Names {
 }
 
 /// The name is hashed, since a reference can be any text.
-fn object_of(project: &Project, name: &str) -> String {
+pub(super) fn object_of(project: &Project, name: &str) -> String {
     format!("{FOLDER}/{project}/{}", &blake3::hash(name.as_bytes()).to_hex()[..32])
 }
 
@@ -120,7 +120,7 @@ impl Names {
         self.early.lock().remove(key);
     }
 
-    /// Comes before the record's removal, since until then no other daemon replaces the claim.
+    /// For an early claim, which no other daemon replaces meanwhile. That of a removed record is stale, and so free.
     pub fn release(&self, (project, name): (&Project, &str), key: &Key) -> Result<()> {
         let object = object_of(project, name);
         let _claiming = self.locks.lock(&object);

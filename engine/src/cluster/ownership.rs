@@ -130,7 +130,9 @@ impl Ownership {
         let session = Session::open(home, address, fleet, storage)?;
         let uploads = Uploads::new(&session);
         let records = Records::open(&session, &uploads)?;
-        Terms::migrate(&session.bucket, || records.claim_all())?;
+        Terms::migrate(&session.bucket, || {
+            session.lease.check_none_is_older().and_then(|()| records.claim_all())
+        })?;
         if session.follows_crash {
             records.feed.announce_crash()?;
         }

@@ -39,7 +39,7 @@ pub(crate) enum Question {
     StartClock { project: Project, id: String, timeout: Duration },
     /// Starts a sandbox that a draining daemon has paused, or whose daemon was lost.
     TakeOver { id: String },
-    /// Removes a sandbox that it runs.
+    /// Removes a sandbox that it runs, or a checkpoint whose layers it has.
     Remove { actor: String, project: Project, id: String },
 }
 

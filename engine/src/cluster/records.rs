@@ -13,7 +13,7 @@ use super::index::Index;
 use super::names::Names;
 use super::uploads::Uploads;
 use super::{Body, Claim, Entry, Known, Manifests, REQUESTS, Session};
-use crate::storage::{HEARD, Key, SandboxRecord, Survives};
+use crate::storage::{Change, CpuUse, HEARD, Key, SandboxRecord, Survives};
 use crate::util::{BackgroundTask, KeyGuard, KeyedLocks, random_name, try_on_threads};
 use crate::{Project, Result};
 
@@ -49,7 +49,9 @@ impl Records {
         };
         let mut index = Index::default();
         for (key, version, json) in catalog.records()? {
-            index.taken_in.extend(parse(&key, version, &json)?);
+            parse(&key, version, &json)?
+                .into_iter()
+                .for_each(|(key, known)| index.take_in(&key, Some(known)));
         }
         for (key, row) in catalog.documents(HEARD)? {
             let (version, json) = row.split_once('\n').unwrap_or_default();
@@ -118,13 +120,21 @@ impl Records {
     /// Stores what is now heard of these keys, so that the next daemon need not read them again.
     pub fn save_heard<'a>(&self, keys: impl Iterator<Item = &'a Key>) -> Result<()> {
         self.session.storage.catalog.write(Survives::Crash, |change| {
-            for key in keys {
-                let known = self.index.lock().heard(key).cloned();
-                let row = known.map(|known| format!("{}\n{}", known.version, encode(&*known.entry)));
-                change.put_document(HEARD, &key.to_string(), row.as_deref())?;
-            }
-            Ok(())
+            let mut heard = keys.map(|key| (key, self.index.lock().heard(key).cloned()));
+            heard.try_for_each(|(key, known)| put_heard(change, key, known.as_ref()))
         })
+    }
+
+    /// Makes a record one that is only heard of. The caller holds its lock.
+    pub fn release(&self, key: &Key, known: Known) {
+        let mut index = self.index.lock();
+        index.take_in(key, None);
+        index.hear(key, &known);
+    }
+
+    /// The sandboxes that run, or should.
+    pub fn active(&self) -> Vec<(Key, Arc<Entry>)> {
+        self.index.lock().active.iter().map(|(key, entry)| (key.clone(), entry.clone())).collect()
     }
 
     /// The keys that the catalog has an old record of.
@@ -223,7 +233,12 @@ impl Records {
     pub fn is_unpublished(&self, key: &Key, body: &Body) -> bool {
         let Some(Known { entry, .. }) = self.known(key) else { return !body.is_removed() };
         let is_closed = self.other_owner(&entry).is_some() || entry.body.is_removed() && !key.is_tag();
-        !is_closed && encode(body) != encode(&entry.body)
+        // One from before the fleet does not say what it takes in the bucket.
+        let lacks_sizes =
+            self.session.fleet.is_some() && entry.layers.is_empty() && !entry.manifests.is_empty();
+        let budget = key.id().and_then(|id| self.session.storage.catalog.lineage().cpu_use(&id));
+        let has_other_budget = budget.and_then(|it| it.limit()) != entry.cpu.as_ref().and_then(CpuUse::limit);
+        !is_closed && (lacks_sizes || has_other_budget || encode(body) != encode(&entry.body))
     }
 
     /// The same, but false if only a running sandbox's recovery point is newer.
@@ -313,28 +328,16 @@ impl Records {
         for released in old.filter(|old| !entry.manifests.values().any(|new| new == *old)) {
             bucket.put(&format!("{RELEASED}/{}/{released}", entry.stamp), Vec::new())?;
         }
-        let old_name = last.and_then(|last| last.body.name());
-        let released = old_name.filter(|_| entry.body.is_removed());
-        released.iter().try_for_each(|name| self.names.release(*name, key))?;
-        if let Some(name) =
-            entry.body.name().filter(|_| old_name.is_none() && self.names.early(key).is_none())
-        {
+        let was_claimed =
+            last.is_some_and(|last| last.body.name().is_some()) || self.names.early(key).is_some();
+        if let Some(name) = entry.body.name().filter(|_| !was_claimed) {
             self.claim(name, key)?;
         }
-
-        let outcome = self.swap(key, before.as_ref(), entry.clone());
-        if let Ok(Some(found)) = &outcome
-            && found.entry.stamp == entry.stamp
-        {
-            self.remember(key, Some(found.clone()));
-            return Ok(true);
-        }
-        let is_gone =
-            |found: &Option<Known>| found.as_ref().is_none_or(|found| found.entry.body.is_removed());
-        if let Some(name) = released.filter(|_| !outcome.as_ref().is_ok_and(is_gone)) {
-            self.claim(name, key)?;
-        }
-        outcome.map(|_| false)
+        // A write that fails may have been made, and only a pull tells.
+        let found =
+            self.swap(key, before.as_ref(), entry.clone()).inspect_err(|_| self.note_stale([key.clone()]))?;
+        let own = found.filter(|found| found.entry.stamp == entry.stamp);
+        Ok(own.map(|own| self.remember(key, Some(own))).is_some())
     }
 
     /// Gives what the bucket has afterwards.
@@ -381,6 +384,12 @@ impl Records {
         entry.origin = (!ancestors.is_empty()).then(|| ancestors.remove(0));
         Ok(Entry { ancestors, head: lineage.place(&id).head, cpu: lineage.cpu_use(&id), ..entry })
     }
+}
+
+/// Stores a record as one that is only heard of, or with `None` as no longer that.
+pub(crate) fn put_heard(change: &Change<'_>, key: &Key, known: Option<&Known>) -> Result<()> {
+    let row = known.map(|known| format!("{}\n{}", known.version, encode(&*known.entry)));
+    change.put_document(HEARD, &key.to_string(), row.as_deref())
 }
 
 fn object_of(key: &Key) -> String {

@@ -25,7 +25,7 @@ pub(crate) struct Session {
     pub lease: Arc<Lease>,
     pub fleet: Option<Arc<Fleet>>,
     /// The last daemon of this home ended without leaving.
-    pub(super) follows_crash: bool,
+    pub follows_crash: bool,
     pub(super) objects: Arc<Objects>,
     pub(super) storage: Arc<Storage>,
 }
@@ -45,7 +45,7 @@ impl Session {
         let lease = Arc::new(Lease::new(bucket.clone(), daemon.clone(), lease_length));
         let follows_crash = lease.was_left_behind()?;
         lease.renew()?;
-        let fleet = fleet.map(|config| Arc::new(Fleet::new(daemon.clone(), config)));
+        let fleet = fleet.map(|config| Arc::new(Fleet::new(daemon.clone(), config, lease.clone())));
         let objects = Arc::new(Objects::new(bucket.clone(), storage.catalog.objects()?));
         storage.store.set_remote(objects.clone());
         Ok(Arc::new(Self {

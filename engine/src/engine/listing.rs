@@ -79,6 +79,12 @@ impl Engine {
             all.extend(heard);
             all.sort_by(|a, b| a.created_at.cmp(&b.created_at));
         }
+        // One that is on its way to another daemon runs, as far as its user can tell.
+        for info in all.iter_mut().filter(|info| info.settings.lifetime.handed_over) {
+            if let Some(giver) = self.giver_of(info.id.as_str()) {
+                (info.state, info.daemon) = (State::Running, Some(giver));
+            }
+        }
         all
     }
 

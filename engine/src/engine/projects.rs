@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::Engine;
+use crate::cluster::Question;
 use crate::storage::{Holding, Key};
-use crate::team::days;
+use crate::team::{Guests, days};
 use crate::{
     KeyInfo, KeyOptions, NewKey, Project, ProjectInfo, Quota, ReportOptions, ReportRow, Result, Settings,
 };
@@ -37,9 +38,13 @@ impl Engine {
         let _actor = self.act();
         ensure!(!project.is_default(), invalid!("the default project cannot be removed"));
         let own = self.in_project(project)?;
-        self.replicator.refresh(Some(project))?;
+        let question = Question::Guests { project: project.clone() };
+        let elsewhere =
+            self.fleet().map_or(Ok(Vec::new()), |(fleet, _)| fleet.ask_every::<Guests>(&question))?;
+        let starting = elsewhere.iter().map(|guests| guests.starting.len()).sum::<usize>();
+        self.replicator.refresh_from_all(project)?;
         let counts = [
-            ("builds or starts under way", self.sandboxes.team.quotas.starting(project)),
+            ("builds or starts under way", starting + self.sandboxes.team.quotas.starting(project)),
             ("sandboxes", own.list().len()),
             ("checkpoints", own.checkpoints().len()),
             ("templates", own.templates()?.len()),
@@ -48,7 +53,7 @@ impl Engine {
         if let Some((what, _)) = counts.into_iter().find(|(_, count)| *count > 0) {
             return Err(conflict!("the project {project} has {what}; remove those first"));
         }
-        let _ = std::fs::remove_dir_all(self.home.downloads_of(project));
+        self.home.remove_files_of(project);
         self.sandboxes.team.remove_project(project)
     }
 
@@ -99,6 +104,12 @@ impl Engine {
     /// Counts one request against the project's rate, or refuses it.
     pub fn count_request(&self) -> Result<()> {
         self.sandboxes.team.count_request(&self.project)
+    }
+
+    /// The same on this daemon, even if it should fall to another. It never waits.
+    #[doc(hidden)]
+    pub fn count_request_here(&self) -> Result<()> {
+        self.sandboxes.team.count_request_here(&self.project)
     }
 
     /// Whether [`Self::count_request`] would wait for another daemon.

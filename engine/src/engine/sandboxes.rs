@@ -132,9 +132,22 @@ impl Engine {
 
     /// Ends and forgets a sandbox or a checkpoint. What was made from it is not affected.
     pub fn remove(&self, reference: &str) -> Result<()> {
+        // The daemon that a checkpoint's requests go to must be the first to know.
+        let found = self.replicator.find_anywhere(&self.project, reference)?;
+        if let Some((fleet, cluster)) = self.fleet().filter(|_| matches!(found, Named::Checkpoint(_)))
+            && let Some(keeper) =
+                cluster.records.latest(&found.key()).and_then(|it| self.keeper_of(&found.id(), &it))
+            && self.remove_on(fleet, &keeper, &found.id()).is_ok()
+        {
+            return self.replicator.pull_key(&found.key());
+        }
+        self.remove_found(found, reference)
+    }
+
+    pub(super) fn remove_found(&self, found: Named, reference: &str) -> Result<()> {
         let _actor = self.act();
         let ownership = &self.sandboxes.ownership;
-        match self.replicator.find_anywhere(&self.project, reference)? {
+        match found {
             Named::Sandbox(sandbox) => {
                 let record = sandbox.record();
                 if let Some((fleet, owner)) = ownership.fleet().zip(ownership.running_on(&record.id)) {

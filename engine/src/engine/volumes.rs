@@ -46,7 +46,9 @@ impl Engine {
         let mounts_it = |info: &crate::SandboxInfo| {
             info.settings.mounts.iter().any(|mount| [&id, &name].contains(&&mount.source))
         };
-        self.replicator.refresh(Some(&self.project))?;
+        if !force {
+            self.replicator.refresh_from_all(&self.project)?;
+        }
         if let Some(user) = self.list().into_iter().find(mounts_it).filter(|_| !force) {
             let user = user.name.unwrap_or(user.id.to_string());
             return Err(conflict!(

@@ -73,6 +73,19 @@ impl Home {
         }
     }
 
+    /// Where the daemon keeps the logs of a project's last builds.
+    #[doc(hidden)]
+    pub fn build_logs_of(&self, project: &Project) -> PathBuf {
+        self.path().join("build-logs").join(project.as_str())
+    }
+
+    /// Deletes what a later project of that name must not get.
+    pub(crate) fn remove_files_of(&self, project: &Project) {
+        for folder in [self.downloads_of(project), self.build_logs_of(project)] {
+            let _ = std::fs::remove_dir_all(folder);
+        }
+    }
+
     pub(crate) fn volumes(&self) -> PathBuf {
         self.0.join("volumes")
     }

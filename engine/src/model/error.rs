@@ -55,6 +55,8 @@ pub enum ErrorKind {
     Quota,
     /// The project is making requests faster than its quota allows.
     RateLimited,
+    /// The sandbox's daemon was lost, and it has gone back to a recovery point. The next request is carried out.
+    WentBack,
     /// The host or the guest failed.
     #[serde(other)]
     Failed,

@@ -9,7 +9,7 @@ use rayon_core::ThreadPool;
 use super::downtime;
 use crate::model::Cause;
 use crate::replication::Replicator;
-use crate::sandbox::{Named, PauseCause, Sandbox, Sandboxes, UserCheckpoint};
+use crate::sandbox::{Named, PauseCause, Sandbox, Sandboxes, UserCheckpoint, state};
 use crate::storage::SandboxRecord;
 use crate::util::{now_ms, unix_ms};
 use crate::{ErrorKind, Home, OnTimeout, PauseOptions, Result, Settings, State};
@@ -119,7 +119,8 @@ impl Timeouts {
         };
         let record = guard.record();
         // Its owner keeps its time. The deadline comes back here with the sandbox.
-        if sandboxes.ownership.other_owner(&record.id).is_some() {
+        let will_come_back = sandboxes.ownership.fleet().is_some() && state::is_stranded(&record);
+        if will_come_back || sandboxes.ownership.other_owner(&record.id).is_some() {
             return Ok(());
         }
         let action = decide(&record, now_ms());

@@ -117,6 +117,9 @@ impl Active {
                 cluster.holds.renew()?;
                 self.follower.follow()?;
                 self.follower.sweep_if_due()?;
+                if cluster.session.fleet.is_some() {
+                    self.follower.puller.release_unused()?;
+                }
                 self.take_in_what_is_due()?;
                 if cluster.is_collection_due() {
                     cluster.collect()?;
@@ -136,8 +139,13 @@ impl Active {
             let is_due = entry.owner.is_none() && entry.body.due_ms().is_some_and(|due_ms| due_ms < soon_ms);
             is_due.then(|| (key.clone(), entry.daemon.clone()))
         });
-        due.retain(|(_, daemon)| !daemon.as_ref().is_some_and(|daemon| session.is_alive(daemon)));
-        due.retain(|(key, _)| session.lease.is_first_for(&key.to_string()));
+        due.retain(|(_, daemon)| {
+            !daemon.as_ref().is_some_and(|daemon| *daemon != session.daemon && session.is_alive(daemon))
+        });
+        due.retain(|(key, daemon)| {
+            daemon.as_ref() == Some(&session.daemon) || session.lease.is_first_for(&key.to_string())
+        });
+        due.iter().for_each(|(key, _)| self.follower.puller.note_use(key));
         records.note_stale(due.into_iter().map(|(key, _)| key));
         self.follower.puller.pull_stale()
     }

@@ -46,6 +46,7 @@ impl Follower {
     pub fn new(puller: Puller) -> Result<Self> {
         let saved = puller.sandboxes.storage.catalog.document(CURSOR, "")?;
         let [up_to_ms, swept_ms] = saved.and_then(|json| serde_json::from_str(&json).ok()).unwrap_or([0; 2]);
+        let swept_ms = if puller.cluster.session.follows_crash { 0 } else { swept_ms };
         let reading =
             Reading { up_to_ms, pulled_ms: up_to_ms, saved_ms: up_to_ms, began: Duration::ZERO }.into();
         Ok(Self {
@@ -100,6 +101,11 @@ impl Follower {
         let records = &self.puller.cluster.records;
         let hearing = self.hearing.lock();
         let heard = records.hear(found);
+        // A power cut can take back a sandbox's row after its record was written.
+        let own = Some(&self.puller.cluster.session.daemon);
+        records.note_stale(
+            heard.iter().filter(|(_, known)| known.entry.owner.as_ref() == own).map(|(key, _)| key.clone()),
+        );
         for (key, known) in &heard {
             key.id().iter().for_each(|id| self.puller.places.follow(id, Some(&known.entry)));
         }
@@ -150,16 +156,13 @@ impl Follower {
 
         let read = |key: &Key| {
             let found = session.lease.is_in_touch().then(|| records.read(key))?;
-            let found = found.inspect_err(|error| tracing::warn!("cannot read the record {key}: {error}"));
+            // It is reported, and tried again, as one that is to be pulled.
+            let found = found.inspect_err(|_| records.note_stale([key.clone()]));
             Some((key.clone(), found.ok()??))
         };
         for keys in Vec::from_iter(listed.into_keys()).chunks(SWEEP_CHUNK) {
             self.puller.sandboxes.gate.check_open()?;
             let found = Vec::from_iter(on_threads(2 * REQUESTS, keys, read).into_iter().flatten());
-            // What a daemon of format 1 wrote last has the serial number 0.
-            records.note_stale(
-                found.iter().map(|(key, _)| key.clone()).filter(|key| records.known(key).is_some()),
-            );
             self.hear(found)?;
         }
         self.puller.sandboxes.ownership.check_in_touch()?;

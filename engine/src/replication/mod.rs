@@ -9,6 +9,7 @@ mod lookup;
 mod places;
 mod pull;
 mod push;
+mod release;
 mod replicator;
 
 pub(crate) use replicator::{Readable, Replicator};

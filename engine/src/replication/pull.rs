@@ -1,9 +1,12 @@
 //! Takes into the catalog what other daemons wrote to the bucket.
 
+use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use forkling_bucket::Version;
 use forkling_snapshot::Checkpoint;
+use parking_lot::Mutex;
 
 use super::places::Places;
 use crate::cluster::{Body, Cluster, Entry, Known, REQUESTS};
@@ -17,6 +20,8 @@ pub(super) struct Puller {
     pub cluster: Arc<Cluster>,
     pub sandboxes: Arc<Sandboxes>,
     pub places: Places,
+    /// When callers last asked for each record.
+    pub pulled_at: Mutex<HashMap<Key, Instant>>,
 }
 
 /// A record that another process wrote.
@@ -44,7 +49,19 @@ impl Update {
 
 impl Puller {
     pub fn pull(&self, key: &Key) -> Result<()> {
-        self.fetch(key)?.map_or(Ok(()), |update| self.apply(&update))
+        self.note_use(key);
+        while let Some(update) = self.fetch(key)? {
+            if self.apply(&update)? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn note_use(&self, key: &Key) {
+        if self.cluster.session.fleet.is_some() {
+            self.pulled_at.lock().insert(key.clone(), Instant::now());
+        }
     }
 
     /// Pulls the records that are known to have changed. One that fails is logged, and is tried again next time.
@@ -69,7 +86,11 @@ impl Puller {
         // Removals free names, and what descends from another comes after it.
         updates.sort_by_key(|update| update.body().time());
         for update in updates {
-            self.apply(&update).unwrap_or_else(|error| warn(&update.key, error));
+            match self.apply(&update) {
+                Ok(true) => {}
+                Ok(false) => records.note_stale([update.key]),
+                Err(error) => warn(&update.key, error),
+            }
         }
         self.give_names()
     }
@@ -115,21 +136,22 @@ impl Puller {
         (version(records.known(&update.key).as_ref()) == version(update.before.as_ref())).then_some(lock)
     }
 
-    fn apply(&self, update: &Update) -> Result<()> {
+    /// Returns false if another update came between, which may have been an older one.
+    fn apply(&self, update: &Update) -> Result<bool> {
         let _cause = Cause::daemon(Some(Cause::ELSEWHERE));
         let records = &self.cluster.records;
         let registry = &self.sandboxes.registry;
         if let Key::Sandbox(id) = &update.key
             && let Some(sandbox) = registry.sandbox_by_id(id)
         {
-            let Ok(mut guard) = self.sandboxes.lock(&sandbox) else { return Ok(()) };
-            let Some(_lock) = self.lock_if_current(update) else { return Ok(()) };
+            let Ok(mut guard) = self.sandboxes.lock(&sandbox) else { return Ok(true) };
+            let Some(_lock) = self.lock_if_current(update) else { return Ok(false) };
             self.overrule(&mut guard, update)?;
             records.remember(&update.key, update.found.clone());
-            return Ok(());
+            return Ok(true);
         }
         let _naming = registry.lock_names();
-        let Some(_lock) = self.lock_if_current(update) else { return Ok(()) };
+        let Some(_lock) = self.lock_if_current(update) else { return Ok(false) };
         let local = records.local(&update.key)?;
         // Of two changes to a tag the later one stands. A checkpoint that either side has removed stays so.
         let is_overtaken = records.is_unpublished(&update.key, &local)
@@ -177,7 +199,7 @@ impl Puller {
             _ => {}
         }
         records.remember(&update.key, update.found.clone());
-        Ok(())
+        Ok(true)
     }
 
     /// Makes `edit` in the catalog, together with the update's checkpoints.

@@ -32,7 +32,12 @@ impl Replicator {
     pub fn new(sandboxes: &Arc<Sandboxes>) -> Result<Self> {
         let follower = sandboxes.ownership.cluster.clone().map(|cluster| {
             let places = Places::new(sandboxes.storage.catalog.clone());
-            Follower::new(Puller { cluster, sandboxes: sandboxes.clone(), places })
+            Follower::new(Puller {
+                cluster,
+                sandboxes: sandboxes.clone(),
+                places,
+                pulled_at: Default::default(),
+            })
         });
         Ok(Self { sandboxes: sandboxes.clone(), active: follower.transpose()?.map(Active::new) })
     }
@@ -201,6 +206,19 @@ impl Replicator {
     /// Hears of what other daemons have done in the project, or in all.
     pub fn refresh(&self, project: Option<&Project>) -> Result<()> {
         self.with_bucket(|follower| follower.refresh(project))
+    }
+
+    /// The same before something of the project's is removed, so it fails unless every daemon answers.
+    pub fn refresh_from_all(&self, project: &Project) -> Result<()> {
+        self.with_bucket(|follower| {
+            let Some(fleet) = &follower.puller.cluster.session.fleet else { return follower.follow() };
+            follower.hear_batches(fleet.ask_every(&Question::News { project: Some(project.clone()) })?)?;
+            follower.follow()
+        })
+    }
+
+    pub fn note_use(&self, key: &Key) {
+        self.active.iter().for_each(|active| active.follower.puller.note_use(key));
     }
 
     pub fn push_all(&self) -> Result<()> {

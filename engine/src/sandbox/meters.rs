@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use forkling_snapshot::PAGE_SIZE;
 
 use super::{Guest, Sandboxes, Status};
-use crate::storage::Survives;
+use crate::storage::{Key, Survives};
 use crate::{CpuBudget, Project, Result, SandboxId, Stats};
 
 impl Sandboxes {
@@ -54,11 +54,16 @@ impl Sandboxes {
     /// Sets or lifts the budget that covers the sandbox or checkpoint `id`, which the user called `reference`.
     pub fn set_cpu_budget(&self, id: &str, reference: &str, limit: Option<Duration>) -> Result<()> {
         self.charge_all();
+        let mut covered = self.storage.catalog.lineage().covered_with(id);
         self.storage.catalog.lineage().limit(id, limit).map_err(|other| {
             conflict!("{other} descends from {reference} and has a CPU budget of its own; lift that first")
         })?;
         for (sandbox, _) in self.registry.running() {
             self.notify(&sandbox);
+        }
+        if let Some(cluster) = &self.ownership.cluster {
+            covered.extend(self.storage.catalog.lineage().covered_with(id));
+            cluster.records.note_changes(covered.iter().filter_map(|id| Key::of_id(id)));
         }
         self.storage.catalog.save_lineage(Survives::PowerCut)
     }

@@ -94,7 +94,9 @@ impl Sandboxes {
     pub fn pause_all(&self) -> Result<()> {
         let running = self.registry.running();
         let outcomes = in_parallel(&running, |(sandbox, _)| {
-            let pause = |mut guard| self.pause(&mut guard, PauseCause::Shutdown);
+            let cause =
+                if self.ownership.fleet().is_some() { PauseCause::HandOver } else { PauseCause::Shutdown };
+            let pause = |mut guard| self.pause(&mut guard, cause);
             match self.lock(sandbox).and_then(pause) {
                 // Only a sandbox that still runs has state to lose.
                 Err(error) if self.lock(sandbox).is_ok() && sandbox.is_running() => Err(error),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{Sandbox, SandboxGuard, Sandboxes, Status};
 use crate::Result;
 use crate::runtime::end_all;
-use crate::storage::SandboxRecord;
+use crate::storage::{Change, SandboxRecord};
 
 /// How long a removal lets the operations ahead of it run.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
@@ -45,6 +45,23 @@ impl Sandboxes {
         self.runtime.workers.drop_kept(&record.id);
         self.storage.catalog.lineage().remove(record.id.as_str());
         self.deleted_files(&record.project, &record.settings).forget(record.id.as_str());
+        self.storage.gc.request();
+        Ok(())
+    }
+
+    /// Takes a sandbox that does not run out of the catalog, together with `edit`. It lives on in the bucket.
+    pub fn forget(
+        &self,
+        guard: &mut SandboxGuard<'_>,
+        edit: impl Fn(&mut Change<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let record = guard.record();
+        self.storage
+            .catalog
+            .write_freeing(|change| change.remove_sandbox(&record.id).and_then(|()| edit(change)))?;
+        guard.mark_removed();
+        self.registry.remove_sandbox(&record);
+        self.runtime.workers.drop_kept(&record.id);
         self.storage.gc.request();
         Ok(())
     }

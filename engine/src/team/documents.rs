@@ -1,8 +1,9 @@
 //! Small records that are all kept in RAM, and written through to the catalog, or in a fleet to the bucket.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use forkling_bucket::Version;
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -18,15 +19,6 @@ pub(super) struct Keeper {
     pub shared: Option<Arc<SharedDocuments>>,
 }
 
-/// What becomes of a home's document when the home joins a fleet that has another under that key.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum OnClash {
-    /// The home does not join, since something of the user's would be lost.
-    Refuse,
-    /// The fleet's stands.
-    Yield,
-}
-
 /// Those of one kind. Their JSON is part of the home's and the bucket's formats.
 pub(super) struct Documents<T> {
     kind: &'static str,
@@ -38,6 +30,8 @@ pub(super) struct Documents<T> {
 /// The right to change them. Readers do not wait for it.
 pub(super) struct Editor<'a, T> {
     documents: &'a Documents<T>,
+    /// In a fleet, those from before the caller looked at the documents.
+    versions: HashMap<String, Version>,
     _writing: MutexGuard<'a, ()>,
 }
 
@@ -56,15 +50,14 @@ fn encode(document: &impl Serialize) -> String {
 }
 
 impl<T: Serialize + DeserializeOwned + Send + Sync + 'static> Documents<T> {
-    pub fn load(keeper: &Keeper, kind: &'static str, on_clash: OnClash) -> Result<Self> {
-        Self::load_and_watch(keeper, kind, on_clash, |_, _, _| ())
+    pub fn load(keeper: &Keeper, kind: &'static str) -> Result<Self> {
+        Self::load_and_watch(keeper, kind, |_, _, _| ())
     }
 
     /// In a fleet, `watcher` hears of each document with its key, as it was and as it is: now, and at each change.
     pub fn load_and_watch(
         keeper: &Keeper,
         kind: &'static str,
-        on_clash: OnClash,
         watcher: impl Fn(&str, Option<&T>, Option<&T>) + Send + Sync + 'static,
     ) -> Result<Self> {
         let documents = Self { kind, keeper: keeper.clone(), all: Arc::default(), writing: Mutex::default() };
@@ -87,15 +80,10 @@ impl<T: Serialize + DeserializeOwned + Send + Sync + 'static> Documents<T> {
                 None => all.write().remove(key),
             };
         });
+        // The home has just joined.
         for (key, document) in own {
-            match documents.get(&key) {
-                None => shared.put(kind, &key, Some(encode(&document)))?,
-                Some(theirs) => ensure!(
-                    on_clash == OnClash::Yield || encode(&theirs) == encode(&document),
-                    conflict!(
-                        "this home and the fleet each have a {kind} {key}; remove the fleet's, or use a new home"
-                    )
-                ),
+            if documents.get(&key).is_none() {
+                shared.put(kind, &key, None, Some(encode(&document)))?;
             }
             keeper.catalog.write_freeing(|change| change.put_document(kind, &key, None))?;
         }
@@ -128,8 +116,10 @@ impl<T> Documents<T> {
 
     /// In a fleet, it first reads what other daemons have changed.
     pub fn edit(&self) -> Result<Editor<'_, T>> {
-        let editor = Editor { documents: self, _writing: self.writing.lock() };
-        self.keeper.shared.iter().try_for_each(|shared| shared.sync()).map(|()| editor)
+        let _writing = self.writing.lock();
+        let versions =
+            self.keeper.shared.as_ref().map(|shared| shared.sync().map(|()| shared.versions(self.kind)));
+        Ok(Editor { documents: self, versions: versions.transpose()?.unwrap_or_default(), _writing })
     }
 }
 
@@ -139,7 +129,7 @@ impl<T: Serialize> Editor<'_, T> {
         let Documents { kind, keeper: Keeper { catalog, shared }, all, .. } = self.documents;
         let json = document.as_ref().map(encode);
         if let Some(shared) = shared {
-            shared.put(kind, key, json)?;
+            shared.put(kind, key, self.versions.get(key).map(String::as_str), json)?;
             return event.iter().try_for_each(|event| catalog.write_freeing(|change| change.log(event)));
         }
         let edit = |change: &mut Change<'_>| {

@@ -43,6 +43,8 @@ pub(crate) struct EventLog {
     ends: Mutex<HashMap<String, (u64, Duration)>>,
     shipping: KeyedLocks<Stream>,
     copying: KeyedLocks<Stream>,
+    /// When the last copy of each began, so that those who waited for it need no other.
+    copied: Mutex<HashMap<Stream, Duration>>,
 }
 
 fn name_of(sequence: u64) -> String {
@@ -51,8 +53,8 @@ fn name_of(sequence: u64) -> String {
 
 impl EventLog {
     pub(super) fn new(session: Arc<Session>, catalog: Arc<Catalog>, epochs: Arc<Epochs>) -> Self {
-        let (ends, shipping, copying) = Default::default();
-        Self { session, catalog, epochs, ends, shipping, copying }
+        let (ends, shipping, copying, copied) = Default::default();
+        Self { session, catalog, epochs, ends, shipping, copying, copied }
     }
 
     fn folder(&self, Stream { project, is_of_network }: &Stream) -> String {
@@ -79,7 +81,12 @@ impl EventLog {
 
     /// Brings the catalog's copy up to date.
     pub fn copy(&self, stream: &Stream) -> Result<()> {
+        let asked = uptime();
         let _copying = self.copying.lock(stream);
+        let began = uptime();
+        if self.copied.lock().get(stream).is_some_and(|then| *then > asked) {
+            return Ok(());
+        }
         let folder = self.folder(stream);
         for starts in self.batches_after(&folder, self.catalog.last_event(stream)?)?.chunks(256) {
             let batches = try_on_threads(2 * REQUESTS, starts, |first| self.read(&folder, *first))?;
@@ -87,6 +94,7 @@ impl EventLog {
                 batches.iter().flatten().try_for_each(|event| change.copy_event(event))
             })?;
         }
+        self.copied.lock().insert(stream.clone(), began);
         Ok(())
     }
 

@@ -9,10 +9,10 @@ use super::event_log::EventLog;
 use super::quotas::Guests;
 use super::shared::SharedDocuments;
 use super::shared_usage::SharedUsage;
-use crate::cluster::{Body, Cluster, Question};
+use crate::cluster::{Body, Cluster, Entry, Question};
 use crate::storage::{Catalog, Stream};
 use crate::util::{BackgroundTask, calling};
-use crate::{Error, Project, Result};
+use crate::{Error, Home, Project, Result};
 
 pub(crate) struct InFleet {
     pub cluster: Arc<Cluster>,
@@ -26,16 +26,30 @@ pub(crate) struct InFleet {
 
 impl InFleet {
     /// Gives nothing outside a fleet.
-    pub(super) fn open(cluster: Option<&Arc<Cluster>>, catalog: &Arc<Catalog>) -> Result<Option<Arc<Self>>> {
+    pub(super) fn open(
+        cluster: Option<&Arc<Cluster>>,
+        catalog: &Arc<Catalog>,
+        home: &Home,
+    ) -> Result<Option<Arc<Self>>> {
         let Some((cluster, fleet)) = cluster.and_then(|it| Some((it, it.session.fleet.clone()?))) else {
             return Ok(None);
         };
         let session = &cluster.session;
         let documents = SharedDocuments::open(session.bucket.clone(), fleet)?;
-        // Only now, so that a wrong secret leaves the home as it was.
+        // In other clashes the fleet's document stands, since nothing of a user's is lost with the home's.
+        for kind in ["secret", "volume"] {
+            for (key, json) in catalog.documents(kind)? {
+                let advice = "remove one of them, or use a new home";
+                let is_free = documents.get(kind, &key).is_none_or(|theirs| theirs == json);
+                ensure!(is_free, conflict!("this home and the fleet each have a {kind} {key}; {advice}"));
+            }
+        }
+        // Only now, so that a refusal leaves the home as it was.
         catalog.join_fleet()?;
-        let epochs =
-            Arc::new(Epochs::load(&Keeper { catalog: catalog.clone(), shared: Some(documents.clone()) })?);
+        let epochs = Arc::new(Epochs::load(
+            &Keeper { catalog: catalog.clone(), shared: Some(documents.clone()) },
+            home.clone(),
+        )?);
         Ok(Some(Arc::new(Self {
             cluster: cluster.clone(),
             documents,
@@ -94,16 +108,17 @@ impl InFleet {
     /// The project's guests on other daemons. Those of a daemon that does not answer are known by their records.
     pub(super) fn guests_elsewhere(&self, project: &Project) -> Guests {
         let answers = self.documents.fleet.ask_all::<Guests>(&Question::Guests { project: project.clone() });
-        let records = &self.cluster.records;
-        let mut all = Guests::default();
-        all.running = records.all(|_, known| match (&known.entry.body, records.other_owner(&known.entry)?) {
-            (Body::Sandbox(record), owner)
-                if record.project == *project && answers.iter().all(|it| it.0 != owner) =>
-            {
-                Some((record.id.clone(), record.shape))
-            }
-            _ => None,
-        });
+        let unanswered =
+            |(_, entry): (_, Arc<Entry>)| match (&entry.body, self.cluster.records.other_owner(&entry)?) {
+                (Body::Sandbox(record), owner)
+                    if record.project == *project && answers.iter().all(|it| it.0 != owner) =>
+                {
+                    Some((record.id.clone(), record.shape))
+                }
+                _ => None,
+            };
+        let running = self.cluster.records.active().into_iter().filter_map(unanswered).collect();
+        let mut all = Guests { running, starting: Vec::new() };
         for (_, guests) in answers {
             all.running.extend(guests.running);
             all.starting.extend(guests.starting);
@@ -117,6 +132,8 @@ impl InFleet {
     }
 
     pub(super) fn remove_project(&self, project: &Project) -> Result<()> {
+        // Or what they have booked in RAM would count for the next epoch.
+        self.documents.fleet.ask_every::<()>(&Question::SaveUsage)?;
         self.epochs.end(project)?;
         self.events.remove_project(project).and_then(|()| self.usage.remove_project(project))
     }

@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::documents::{Documents, Keeper, OnClash};
+use super::documents::{Documents, Keeper};
 use crate::util::{random_bytes, rfc3339};
 use crate::{Error, EventInfo, KeyInfo, KeyOptions, NewKey, Project, Result, check_name};
 
@@ -26,7 +26,7 @@ fn event(kind: &str, info: &KeyInfo) -> Option<EventInfo> {
 
 impl Keys {
     pub(super) fn load(keeper: &Keeper) -> Result<Self> {
-        Documents::load(keeper, "key", OnClash::Refuse).map(Self)
+        Documents::load(keeper, "key").map(Self)
     }
 
     pub fn authenticate(&self, key: &[u8]) -> Option<KeyInfo> {

@@ -18,5 +18,5 @@ mod webhooks;
 
 pub(crate) use ledger::days;
 pub(crate) use owner::Team;
-pub(crate) use quotas::{Admission, Demand};
+pub(crate) use quotas::{Admission, Demand, Guests};
 pub use volumes::check_host_folders;

@@ -47,7 +47,7 @@ impl Team {
         if let Some(fleet) = ownership.fleet() {
             check_shared_folder(home, fleet.config.volumes.as_deref())?;
         }
-        let in_fleet = InFleet::open(ownership.cluster.as_ref(), catalog)?;
+        let in_fleet = InFleet::open(ownership.cluster.as_ref(), catalog, home)?;
         let keeper =
             &Keeper { catalog: catalog.clone(), shared: in_fleet.as_ref().map(|it| it.documents.clone()) };
         Ok(Self {
@@ -229,7 +229,7 @@ impl Team {
         catalog.write_freeing(|change| {
             change.remove_events(project).and(change.remove_spent(project, u32::MAX))
         })?;
-        self.projects.remove(project)?;
-        self.in_fleet.iter().try_for_each(|in_fleet| in_fleet.remove_project(project))
+        self.in_fleet.iter().try_for_each(|in_fleet| in_fleet.remove_project(project))?;
+        self.projects.remove(project)
     }
 }

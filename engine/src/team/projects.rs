@@ -1,6 +1,6 @@
 //! The projects and their quotas.
 
-use super::documents::{Documents, Keeper, OnClash};
+use super::documents::{Documents, Keeper};
 use crate::{Error, EventInfo, Project, ProjectInfo, Quota, Result};
 
 const MAX_PROJECTS: usize = 10_000;
@@ -15,7 +15,7 @@ fn event(kind: &str, project: &Project) -> Option<EventInfo> {
 
 impl Projects {
     pub(super) fn load(keeper: &Keeper) -> Result<Self> {
-        Documents::load(keeper, "project", OnClash::Yield).map(Self)
+        Documents::load(keeper, "project").map(Self)
     }
 
     pub fn quota(&self, project: &Project) -> Quota {

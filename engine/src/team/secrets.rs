@@ -8,7 +8,7 @@ use forkling_net::{Domains, ProxyAuthority, RANDOM_PREFIX, SecretValue, Vault, p
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::documents::{Documents, Keeper, OnClash, key_in};
+use super::documents::{Documents, Keeper, key_in};
 use crate::util::{random_bytes, rfc3339};
 use crate::{Error, EventInfo, Project, Result, SecretInfo, SecretOptions};
 
@@ -64,12 +64,8 @@ fn check(name: &str, SecretOptions { value, hosts, metadata, .. }: &SecretOption
 
 impl Secrets {
     pub(super) fn load(keeper: &Keeper) -> Result<Self> {
-        let stored_authority = Documents::load(keeper, "authority", OnClash::Yield)?;
-        Ok(Self {
-            all: Documents::load(keeper, "secret", OnClash::Refuse)?,
-            stored_authority,
-            authority: Mutex::default(),
-        })
+        let stored_authority = Documents::load(keeper, "authority")?;
+        Ok(Self { all: Documents::load(keeper, "secret")?, stored_authority, authority: Mutex::default() })
     }
 
     /// By name.

@@ -135,6 +135,17 @@ impl SharedDocuments {
         copy.listeners.insert(kind, Box::new(listener));
     }
 
+    pub fn get(&self, kind: &str, key: &str) -> Option<String> {
+        self.copy.lock().documents.get(&name_of(kind, key)).map(|(_, document)| document.json.clone())
+    }
+
+    /// The present version of each document of one kind, by its key.
+    pub fn versions(&self, kind: &str) -> HashMap<String, Version> {
+        let copy = self.copy.lock();
+        let own = copy.documents.values().filter(|(_, document)| document.kind == kind);
+        own.map(|(version, document)| (document.key.clone(), version.clone())).collect()
+    }
+
     /// Reads what other daemons have changed.
     pub fn sync(&self) -> Result<()> {
         let mut copy = self.copy.lock();
@@ -155,15 +166,14 @@ impl SharedDocuments {
         Ok(())
     }
 
-    /// Replaces the document as it was last read, or with `None` removes it. Its listener hears of that too.
-    pub fn put(&self, kind: &str, key: &str, json: Option<String>) -> Result<()> {
+    /// Replaces the document if it is still at `expected`, or with `None` removes it. Its listener hears of that too.
+    pub fn put(&self, kind: &str, key: &str, expected: Option<&str>, json: Option<String>) -> Result<()> {
         let mut copy = self.copy.lock();
         let name = name_of(kind, key);
         let object = format!("{FOLDER}/{name}");
         let written = match json.map(|json| Document { kind: kind.into(), key: key.into(), json }) {
             None => self.bucket.delete(&object).map(|()| None)?,
             Some(document) => {
-                let expected = copy.documents.get(&name).map(|(version, _)| version.as_str());
                 match self.bucket.swap(&object, expected, self.encrypt(&name, &document)) {
                     Ok(version) => Some((version, document)),
                     // It may have been this very write, whose answer was lost and whose retry was refused.

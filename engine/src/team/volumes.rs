@@ -10,7 +10,7 @@ use forkling_volume::Folder;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::documents::{Documents, Keeper, OnClash, key_in};
+use super::documents::{Documents, Keeper, key_in};
 use crate::util::{random_uuid, rfc3339};
 use crate::{
     Error, EventInfo, Home, HostFolder, Mount, Project, Result, VolumeInfo, VolumeOptions, check_name,
@@ -100,7 +100,7 @@ impl Volumes {
                 folder.set_limit(new.info.size_bytes);
             }
         };
-        let all = Documents::load_and_watch(keeper, "volume", OnClash::Refuse, follow_limit)?;
+        let all = Documents::load_and_watch(keeper, "volume", follow_limit)?;
         let catalog = keeper.catalog.clone();
         let holder_exists: HolderExists = Box::new(move |id: &str| catalog.lineage().has(id));
         Ok(Self {

@@ -12,7 +12,7 @@ use forkling_net::Url;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::documents::{Documents, Keeper, OnClash, key_in};
+use super::documents::{Documents, Keeper, key_in};
 use super::in_fleet::InFleet;
 use super::webhook_format::{all_types, body, signature, team_id};
 use crate::runtime::Runtime;
@@ -55,6 +55,30 @@ fn main_stream(project: &Project) -> Stream {
     Stream { project: project.clone(), is_of_network: false }
 }
 
+/// The events of a home that joins a fleet get new sequences, and so its webhooks need new places.
+fn renumber(catalog: &Catalog, in_fleet: &InFleet) -> Result<()> {
+    let mut waiting = Vec::new();
+    for (key, json) in catalog.documents("webhook")? {
+        let stored: StoredWebhook =
+            serde_json::from_str(&json).map_err(|_| failed!("the stored webhook {key} is damaged"))?;
+        let outbox = catalog.outbox(&main_stream(&stored.project), usize::MAX)?;
+        // An empty one has been shipped before, by a daemon that ended here.
+        if !outbox.is_empty() {
+            waiting.push((outbox.into_iter().find(|event| event.sequence > stored.place), stored));
+        }
+    }
+    for (next, stored) in waiting {
+        let stream = main_stream(&stored.project);
+        in_fleet.gather_events(&stream)?;
+        let sequence = next.map(|event| catalog.sequence_of(&stream, &event.id)).transpose()?.flatten();
+        let place = sequence.map_or_else(|| catalog.last_event(&stream), |sequence| Ok(sequence - 1))?;
+        let json = serde_json::to_string(&StoredWebhook { place, ..stored.clone() })
+            .expect("plain data always encodes");
+        catalog.write_freeing(|change| change.put_document("webhook", &stored.key(), Some(&json)))?;
+    }
+    Ok(())
+}
+
 #[derive(Default)]
 struct Progress {
     is_busy: bool,
@@ -90,8 +114,9 @@ impl Webhooks {
         in_fleet: Option<Arc<InFleet>>,
         private: Egress,
     ) -> Result<Self> {
+        in_fleet.iter().try_for_each(|in_fleet| renumber(&keeper.catalog, in_fleet))?;
         Ok(Self {
-            all: Documents::load(keeper, "webhook", OnClash::Yield)?,
+            all: Documents::load(keeper, "webhook")?,
             catalog: keeper.catalog.clone(),
             in_fleet,
             runtime: runtime.clone(),

@@ -79,6 +79,9 @@ def _decode(response: http.client.HTTPResponse) -> Any:
         # A proxy answers so for a daemon that is gone.
         kind = Disconnected if response.status in (502, 503, 504) else ForklingError
         raise kind(f"the answer is not a daemon's: {response.status} {body[:200]!r}") from None
+    if response.status == 502:
+        # In a fleet, the daemon that the request was passed on to is gone.
+        raise Disconnected(answer.get("message", response.reason))
     if response.status != 200:
         raise refusal(answer.get("message", response.reason), answer.get("kind", "failed"))
     return answer

@@ -370,6 +370,11 @@ def _was_cut_off(fork: Sandbox, error: Exception) -> bool:
         state = fork.info()["state"]
     except NotFound:
         return True
+    if state == "running":
+        # In a fleet, it may have come to another daemon since.
+        return isinstance(error, Disconnected) or (
+            isinstance(error, ForklingError) and error.kind == "went_back"
+        )
     # It may also be paused because it was idle.
     return bool(state == "interrupted" or (state == "paused" and isinstance(error, ForklingError)))
 

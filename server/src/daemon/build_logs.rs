@@ -32,7 +32,7 @@ pub(crate) struct BuildSummary {
 
 impl Daemon {
     fn log_folder(&self, project: &Project) -> PathBuf {
-        self.home.path().join("build-logs").join(project.as_str())
+        self.home.build_logs_of(project)
     }
 
     /// Newest first.
@@ -103,10 +103,5 @@ impl Daemon {
             .or_else(read)
             .ok_or_else(|| Error::new(ErrorKind::NotFound, format!("there is no build {id}")))?;
         Ok(String::from_utf8_lossy(&bytes).split_once('\n').unwrap_or_default().1.to_owned())
-    }
-
-    /// So that a later project of that name does not get them.
-    pub fn forget_builds(&self, project: &Project) {
-        let _ = fs::remove_dir_all(self.log_folder(project));
     }
 }

@@ -16,6 +16,8 @@ use crate::http::{Problem, Result};
 const REMEMBERED: usize = 64;
 /// For the uploads between a build's request and its start.
 pub(crate) const TIME_TO_START: Duration = Duration::from_secs(2 * 3600);
+/// The SDKs start most builds within this long.
+const SOON: Duration = Duration::from_secs(30);
 /// Later lines are dropped. A failure quotes the last ones all the same.
 const MAX_LOG: usize = 4 << 20;
 
@@ -89,10 +91,18 @@ impl Builds {
         self.all.lock().iter().any(|build| build.name == name && build.is_unfinished())
     }
 
-    /// Whether the project, or any, has a build that runs or is about to.
-    pub fn is_busy(&self, project: Option<&Project>) -> bool {
-        let is_its = |build: &Build| project.is_none_or(|project| Project::split(&build.name).0 == *project);
-        self.all.lock().iter().any(|build| is_its(build) && build.is_unfinished())
+    /// Whether a build runs, or is likely to soon.
+    pub fn is_busy(&self) -> bool {
+        let is_recent = |build: &Build| build.is_unfinished() && build.requested.elapsed() < SOON;
+        self.all.lock().iter().any(|build| build.is_building() || is_recent(build))
+    }
+
+    /// How long ago that build was requested, or without an id the template's latest that is unfinished.
+    pub fn age_of(&self, name: &str, id: Option<&str>) -> Option<Duration> {
+        let is_it = |build: &&Arc<Build>| {
+            build.name == name && id.map_or_else(|| build.is_unfinished(), |id| build.id == id)
+        };
+        self.all.lock().iter().rfind(is_it).map(|build| build.requested.elapsed())
     }
 
     pub fn find(&self, name: &str, id: &str) -> Option<Arc<Build>> {

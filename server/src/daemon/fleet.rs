@@ -22,6 +22,8 @@ pub(crate) struct Fleet {
     /// How long a drain waits for what is under way.
     pub drain_time: Duration,
     pub uses: Arc<Uses>,
+    /// It has found its peers, and they have found it.
+    pub is_ready: AtomicBool,
     pub is_draining: AtomicBool,
     pub has_left: AtomicBool,
     /// Held by a drain.
@@ -31,24 +33,29 @@ pub(crate) struct Fleet {
     /// When each project last worked on a build here.
     pub builders: Mutex<HashMap<Project, Instant>>,
     /// Anyone can name a sandbox, and the search for one costs requests to the store and to every peer.
-    pub lookups_without_a_key: Semaphore,
+    pub lookups_without_a_key: Arc<Semaphore>,
+    /// When such a caller last made this daemon ask all peers for their news.
+    pub refreshed_without_a_key: tokio::sync::Mutex<Instant>,
     pub forwarded: Counter,
     pub hand_overs: Family<Label<&'static str>, Counter>,
 }
 
 impl Fleet {
     pub fn new(peers: Arc<Peers>, drain_time: Duration) -> Self {
-        let (uses, is_draining, has_left, draining, builders, forwarded, hand_overs) = Default::default();
+        let (uses, is_ready, is_draining, has_left, draining, builders, forwarded, hand_overs) =
+            Default::default();
         Self {
             peers,
             drain_time,
             uses,
+            is_ready,
             is_draining,
             has_left,
             draining,
             last_request: Instant::now().into(),
             builders,
-            lookups_without_a_key: Semaphore::new(LOOKUPS_WITHOUT_A_KEY),
+            lookups_without_a_key: Semaphore::new(LOOKUPS_WITHOUT_A_KEY).into(),
+            refreshed_without_a_key: Instant::now().into(),
             forwarded,
             hand_overs,
         }

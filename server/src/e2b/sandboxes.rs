@@ -114,6 +114,7 @@ pub async fn create(daemon: Daemon, recent: Creations, headers: HeaderMap, body:
             return Ok(info);
         };
         ensure!(*earlier == hash, Problem::conflict("this Idempotency-Key was used for a different request"));
+        engine.refresh_one(id)?;
         Ok(engine.sandbox(id).ok_or_else(|| Error::no_sandbox(id))?)
     };
     let info = daemon.call(move |engine| Ok(once(engine))).await??;

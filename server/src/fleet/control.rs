@@ -8,12 +8,13 @@ use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, Query};
 use axum::routing::post;
 use axum::{Json, Router};
-use forkling_engine::{Error, Transport};
+use forkling_engine::{Engine, Error, Transport};
 use serde::Deserialize;
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
-use super::builder;
+use super::builder::{self, Claim, Work};
+use super::tracking::EVERYTHING;
 use crate::daemon::Daemon;
 use crate::http::Answer;
 use crate::peers::{ASK, Greeting, STATUS};
@@ -35,13 +36,24 @@ pub(crate) fn join(daemon: &Daemon) {
     let Some(fleet) = &daemon.fleet else { return };
     let key = blake3::derive_key("forkling 2027 operator's key among peers", daemon.home_key.as_bytes());
     fleet.peers.start(daemon.engine.peer_status().daemon, hex::encode(key));
-    let (daemon, peers) = (daemon.clone(), fleet.peers.clone());
+    let daemon = daemon.clone();
     tokio::spawn(async move {
+        let Some(fleet) = &daemon.fleet else { return };
+        let call = async |work: fn(&Engine)| {
+            let work = move |engine: &Engine| {
+                work(engine);
+                Ok(())
+            };
+            _ = daemon.call(work).await;
+        };
+        while !fleet.peers.has_joined() {
+            sleep(STATUS_EVERY / 100).await;
+        }
+        call(Engine::greet_peers).await;
+        fleet.is_ready.store(true, SeqCst);
         loop {
             sleep(STATUS_EVERY).await;
-            if peers.has_joined() {
-                let _ = daemon.call(|engine| Ok(engine.bring_back_stranded())).await;
-            }
+            call(Engine::bring_back_stranded).await;
         }
     });
 }
@@ -68,12 +80,16 @@ async fn status(daemon: Daemon, Query(StatusQuery { from, wait }): Query<StatusQ
 /// On a thread of its own: the shared ones may all be waiting for the peer that asks.
 async fn answer(daemon: Daemon, question: Bytes) -> Answer<Vec<u8>> {
     let (send, answered) = oneshot::channel();
-    let work = move || _ = send.send(daemon.engine.answer(&question));
+    let used = match daemon.fleet.as_ref().filter(|_| Engine::starts_guests(&question)) {
+        Some(fleet) => Some(fleet.uses.enter(EVERYTHING).await),
+        None => None,
+    };
+    let work = move || _ = send.send((daemon.engine.answer(&question), used));
     thread::Builder::new().name("question".into()).spawn(work).map_err(Error::failed)?;
-    Ok(answered.await.map_err(Error::failed)?)
+    Ok(answered.await.map_err(Error::failed)?.0)
 }
 
-async fn claim_builds(daemon: Daemon, project: String) -> Answer<Json<Option<Duration>>> {
-    let project = project.parse()?;
-    Ok(Json(daemon.fleet.as_ref().and_then(|fleet| builder::claim(&daemon, fleet, &project))))
+async fn claim_builds(daemon: Daemon, work: Bytes) -> Answer<Json<Option<Claim>>> {
+    let work: Work = serde_json::from_slice(&work).map_err(Error::failed)?;
+    Ok(Json(daemon.fleet.as_ref().and_then(|fleet| builder::claim(&daemon, fleet, &work))))
 }

@@ -7,10 +7,12 @@ use axum::extract::Request;
 use axum::http::request::Parts;
 use axum::http::{Method, StatusCode};
 use axum::response::Response;
-use forkling_engine::{Error, ErrorKind, Location, Match, Project, Routing};
+use forkling_engine::{Engine, Error, ErrorKind, Location, Match, Routing};
+use futures_util::future::OptionFuture;
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
-use super::builder;
+use super::builder::{self, Work};
 use super::tracking::while_served;
 use crate::daemon::Daemon;
 use crate::daemon::fleet::Fleet;
@@ -37,7 +39,7 @@ pub(crate) enum Subject {
         unless: Option<(String, bool)>,
         affinity: Option<String>,
     },
-    Builds(Project),
+    Builds(Work),
     /// What one daemon keeps in its RAM for all.
     Fixed(&'static str),
 }
@@ -53,12 +55,15 @@ async fn locate_named(daemon: &Daemon, fleet: &Fleet, reference: &str, routing: 
     if let Some(location) = daemon.engine.locate_quickly(reference, routing) {
         return Ok(location);
     }
-    let permit =
-        if routing.by == Match::Id { fleet.lookups_without_a_key.acquire().await.ok() } else { None };
+    let permits = Some(fleet.lookups_without_a_key.clone()).filter(|_| routing.by == Match::Id);
+    let permit = OptionFuture::from(permits.map(Semaphore::acquire_owned)).await;
     let reference = reference.to_owned();
-    let location = daemon.call(move |engine| engine.locate(&reference, routing)).await?;
-    drop(permit);
-    Ok(location)
+    let locate = move |engine: &Engine| {
+        // Held here, since the search goes on if the client hangs up.
+        let _permit = permit;
+        engine.locate(&reference, routing)
+    };
+    Ok(daemon.call(locate).await?)
 }
 
 async fn locate(daemon: &Daemon, fleet: &Fleet, subject: &Subject, was_forwarded: bool) -> Answer<Location> {
@@ -78,7 +83,7 @@ async fn locate(daemon: &Daemon, fleet: &Fleet, subject: &Subject, was_forwarded
             daemon.engine.place(affinity.as_deref(), was_forwarded)
         }
         Subject::Builds(_) | Subject::Fixed(_) if was_forwarded => Location::Here(None),
-        Subject::Builds(project) => builder::locate(daemon, fleet, project).await,
+        Subject::Builds(work) => builder::locate(daemon, fleet, work).await,
         Subject::Fixed(name) => daemon.engine.peer_for(name).map_or(Location::Here(None), Location::Peer),
     })
 }
@@ -166,5 +171,5 @@ pub(crate) async fn refuse_if_gone_back(daemon: &Daemon, id: &str) -> Answer<()>
     let Some(notice) = daemon.call(move |engine| engine.take_notice(&own)).await? else { return Ok(()) };
     let message =
         format!("sandbox {id}: {notice}; this request was not carried out, and the next one will be");
-    Err(Error::new(ErrorKind::Conflict, message).into())
+    Err(Error::new(ErrorKind::WentBack, message).into())
 }

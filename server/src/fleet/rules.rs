@@ -9,7 +9,8 @@ use axum::response::{IntoResponse, Response};
 use forkling_engine::{Match, Project, is_reserved};
 use serde::Deserialize;
 
-use super::{Served, Subject, builder, dispatch, refuse_if_gone_back};
+use super::builder::{self, Work};
+use super::{Served, Subject, dispatch, refuse_if_gone_back};
 use crate::api::PREFIX;
 use crate::daemon::Daemon;
 use crate::http::{Answer, header_text, query};
@@ -26,11 +27,10 @@ const STARTS: [&str; 9] = [
     "/each",
     "/diff/{other}",
 ];
-/// Those that act on a sandbox's present state.
-const USES_STATE: [&str; 10] = [
+/// Those by which a program acts on a sandbox's present state. The page only shows the notice.
+const USES_STATE: [&str; 9] = [
     "/connect",
     "/agent",
-    "/agent/websocket",
     "/console",
     "/fork",
     "/each",
@@ -73,7 +73,9 @@ fn rule_for<'a>(method: &Method, route: &'a str) -> Rule<'a> {
     match route.strip_prefix("/sandboxes/{id}") {
         Some(rest) => Rule::Named(Match::Exact, rest),
         None if route == "/sandboxes" && !reads => Rule::Create,
-        None if route == "/templates/{id}" && method == Method::DELETE => Rule::Build { is_work: false },
+        None if route.starts_with("/templates/{id}") && method == Method::DELETE => {
+            Rule::Build { is_work: false }
+        }
         None if ["/v3/templates", "/template-files/{hash}", "/templates/{id}/files/{hash}"]
             .contains(&route)
             || route.starts_with("/templates/{id}/builds/") =>
@@ -90,10 +92,15 @@ struct Creation {
     name: Option<String>,
     #[serde(rename = "templateID")]
     snapshot: Option<String>,
+    /// The path of an upload.
+    kernel: Option<String>,
 }
 
 fn new_sandbox(daemon: &Daemon, request: &Request, body: &[u8]) -> Subject {
-    let Creation { name, snapshot } = serde_json::from_slice(body).unwrap_or_default();
+    let Creation { name, snapshot, kernel } = serde_json::from_slice(body).unwrap_or_default();
+    if kernel.is_some() {
+        return Subject::Builds(Work { project: daemon.engine.project().clone(), ..Work::default() });
+    }
     let affinity =
         name.as_deref().or(header_text(request.headers(), "idempotency-key")).map(|it| daemon.qualify(it));
     let snapshot = snapshot.filter(|template| !is_reserved(template)).map(|snapshot| (snapshot, true));
@@ -104,6 +111,24 @@ fn new_sandbox(daemon: &Daemon, request: &Request, body: &[u8]) -> Subject {
 #[derive(Deserialize)]
 struct UploadLink {
     project: Project,
+    template: Option<String>,
+}
+
+fn work(daemon: &Daemon, request: &Request, route: &str, parameters: Vec<String>) -> Work {
+    let mut work = Work { project: daemon.engine.project().clone(), ..Work::default() };
+    match (route.trim_start_matches("/v2"), &parameters[..]) {
+        ("/v3/templates", _) => work.is_new = true,
+        ("/template-files/{hash}", _) => {
+            if let Ok(UploadLink { project, template }) = query(request.uri()) {
+                (work.project, work.template) = (project, template);
+            }
+        }
+        ("/templates/{id}" | "/templates/{id}/{name}", parts) => work.template = Some(parts.join("/")),
+        ("/templates/{id}/files/{hash}", [name, _]) => work.template = Some(name.clone()),
+        (_, [name, build]) => (work.template, work.build) = (Some(name.clone()), Some(build.clone())),
+        _ => {}
+    }
+    work
 }
 
 /// Comes after the guard, for the routes that have one.
@@ -120,22 +145,23 @@ pub(crate) async fn route(daemon: Daemon, mut request: Request, next: Next) -> A
         }
         request = Request::from_parts(parts, Body::empty());
     }
-    let link =
-        query::<UploadLink>(request.uri()).ok().filter(|_| route.as_str().starts_with("/template-files/"));
-    let project = link.map_or(daemon.engine.project().clone(), |link| link.project);
+    if rule == Rule::Anywhere {
+        return Ok(next.run(request).await);
+    }
+    // A path that does not decode is refused by its handler.
+    let Ok(parameters) = request.extract_parts::<RawPathParams>().await else {
+        return Ok(next.run(request).await);
+    };
+    let mut parameters = Vec::from_iter(parameters.iter().map(|(_, value)| value.to_owned()));
     let subject = match rule {
-        Rule::Anywhere => return Ok(next.run(request).await),
         Rule::Named(by, rest) => {
-            let Ok(parameters) = request.extract_parts::<RawPathParams>().await else {
-                return Ok(next.run(request).await);
-            };
-            let reference = parameters.iter().next().map(|(_, id)| id.to_owned()).unwrap_or_default();
-            Subject::Named { reference, by, may_start: STARTS.contains(&rest) }
+            Subject::Named { reference: parameters.remove(0), by, may_start: STARTS.contains(&rest) }
         }
         Rule::Create => new_sandbox(&daemon, &request, body.as_deref().unwrap_or_default()),
-        Rule::Build { .. } => Subject::Builds(project.clone()),
-        Rule::Ticket => Subject::Fixed("tickets"),
+        Rule::Build { .. } => Subject::Builds(work(&daemon, &request, route.as_str(), parameters)),
+        Rule::Ticket | Rule::Anywhere => Subject::Fixed("tickets"),
     };
+    let project = if let Subject::Builds(work) = &subject { Some(work.project.clone()) } else { None };
     let serve = async |Served { request, id }| {
         if let (Rule::Named(_, rest), Some(id)) = (&rule, &id)
             && USES_STATE.contains(rest)
@@ -146,7 +172,7 @@ pub(crate) async fn route(daemon: Daemon, mut request: Request, next: Next) -> A
         let response = next.clone().run(request).await;
         match (&rule, id) {
             _ if !response.status().is_success() => {}
-            (Rule::Build { is_work: true }, _) => builder::note_work(fleet, &project),
+            (Rule::Build { is_work: true }, _) => project.iter().for_each(|it| builder::note_work(fleet, it)),
             // The answer to the first has told the caller, and the second makes it moot.
             (Rule::Named(_, "/resume" | "/rollback"), Some(id)) => {
                 _ = refuse_if_gone_back(&daemon, &id).await

@@ -1,6 +1,7 @@
 //! Tells requests to a sandbox from those to the daemon, and checks the sandbox's token.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
 
 use axum::Router;
 use axum::extract::Request;
@@ -9,6 +10,7 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use forkling_engine::{Engine, Match};
 use tokio::sync::Mutex;
+use tokio::time::sleep;
 use tower::ServiceExt;
 
 use super::agent::Target;
@@ -16,11 +18,12 @@ use super::tokens::{Signed, Token, possible_issuers};
 use super::{envd, interpreter, ports};
 use crate::daemon::Daemon;
 use crate::fleet::{Served, Subject, dispatch, refuse_if_gone_back};
-use crate::http::{Problem, Result, header_text, query};
+use crate::http::{Problem, Refusal, Result, header_text, query};
 
 const ENVD_PORT: u16 = 49_983;
 const INTERPRETER_PORT: u16 = 49_999;
 const ID_LEN: usize = 20;
+const BETWEEN_REFRESHES: Duration = Duration::from_secs(1);
 
 static ENVD: LazyLock<Router> = LazyLock::new(|| envd::routes().fallback(no_route));
 static INTERPRETER: LazyLock<Router> = LazyLock::new(|| interpreter::routes().fallback(no_route));
@@ -64,7 +67,16 @@ pub(crate) async fn divert_to_sandbox(daemon: Daemon, request: Request, next: Ne
     };
     let subject = Subject::Named { reference: id.clone(), by: Match::Id, may_start: true };
     let here = async |Served { request, .. }| serve(daemon.clone(), &id, port, request).await.into_response();
-    Ok(dispatch(&daemon, subject, (request, None), here).await?)
+    dispatch(&daemon, subject, (request, None), here).await.map_err(|Refusal(status, error)| {
+        // Anyone may ask, so the names of the daemons and of the store stay in the log.
+        tracing::warn!("a request for sandbox {id:?} has failed: {error}");
+        let what = if status == StatusCode::BAD_GATEWAY {
+            "was lost during the request"
+        } else {
+            "cannot be reached now"
+        };
+        Problem::new(status, format!("the sandbox's daemon {what}"))
+    })
 }
 
 /// With one URL for all sandboxes, only the signature says which is meant, and it can only be tried against each
@@ -73,6 +85,27 @@ async fn find_signer(daemon: &Daemon, signed: Signed, operation: &'static str) -
     let malformed = "invalid signature: it must be `v1_` and a SHA-256 digest in base64";
     ensure!(signed.is_well_formed(), Problem::unauthorized(malformed));
     signed.check_expiry()?;
+    let (signed, asked) = (Arc::new(signed), Instant::now());
+    let mut signer = search_signer(daemon, signed.clone(), operation).await?;
+    // Another daemon may have made it just now. All who miss within a second share one look at the others.
+    if let Some(fleet) = daemon.fleet.as_ref().filter(|_| signer.is_none()) {
+        let mut refreshed = fleet.refreshed_without_a_key.lock().await;
+        if *refreshed < asked {
+            sleep(BETWEEN_REFRESHES.saturating_sub(refreshed.elapsed())).await;
+            *refreshed = Instant::now();
+            let _ = daemon.call(Engine::refresh_all).await;
+        }
+        drop(refreshed);
+        signer = search_signer(daemon, signed, operation).await?;
+    }
+    signer.ok_or_else(|| Problem::unauthorized("invalid signature"))
+}
+
+async fn search_signer(
+    daemon: &Daemon,
+    signed: Arc<Signed>,
+    operation: &'static str,
+) -> Result<Option<String>> {
     let turn = SIGNER_SEARCH.lock().await;
     let own = daemon.clone();
     let search = move |engine: &Engine| {
@@ -83,14 +116,9 @@ async fn find_signer(daemon: &Daemon, signed: Signed, operation: &'static str) -
             let mut ids = daemon.engine.list().into_iter().map(|info| info.id);
             ids.find(|id| keys.iter().any(|key| signed.is_by(&daemon, key, id.as_str(), operation)))
         };
-        let search =
-            || engine.projects().iter().find_map(|project| in_project(own.in_project(&project.name).ok()?));
-        // Another daemon may have made it just now.
-        Ok(search()
-            .or_else(|| own.fleet.as_ref().and_then(|_| engine.refresh_all().ok()).and_then(|()| search())))
+        Ok(engine.projects().iter().find_map(|project| in_project(own.in_project(&project.name).ok()?)))
     };
-    let signer = daemon.call(search).await?;
-    signer.map(|id| id.to_string()).ok_or_else(|| Problem::unauthorized("invalid signature"))
+    Ok(daemon.call(search).await?.map(|id| id.to_string()))
 }
 
 async fn serve(daemon: Daemon, id: &str, port: u16, mut request: Request) -> Result<Response> {

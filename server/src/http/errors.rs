@@ -120,7 +120,7 @@ impl From<Error> for Refusal {
         let status = match error.kind() {
             ErrorKind::NotFound => StatusCode::NOT_FOUND,
             ErrorKind::Invalid => StatusCode::BAD_REQUEST,
-            ErrorKind::Conflict | ErrorKind::NeedsSetup => StatusCode::CONFLICT,
+            ErrorKind::Conflict | ErrorKind::NeedsSetup | ErrorKind::WentBack => StatusCode::CONFLICT,
             ErrorKind::Forbidden => StatusCode::FORBIDDEN,
             ErrorKind::Quota | ErrorKind::RateLimited => StatusCode::TOO_MANY_REQUESTS,
             ErrorKind::Exhausted => StatusCode::SERVICE_UNAVAILABLE,

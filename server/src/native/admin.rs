@@ -1,5 +1,7 @@
 //! The daemon itself: its health, its store and caches, and stopping it.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use axum::Json;
 use axum::body::Bytes;
 use axum::extract::Path;
@@ -36,7 +38,7 @@ async fn ready(daemon: Daemon) -> Answer<Json<Value>> {
         Ok(()) if daemon.fleet.as_ref().is_some_and(Fleet::is_draining) => {
             Error::failed("the daemon is draining")
         }
-        Ok(()) if daemon.fleet.as_ref().is_some_and(|fleet| !fleet.peers.has_joined()) => {
+        Ok(()) if daemon.fleet.as_ref().is_some_and(|fleet| !fleet.is_ready.load(SeqCst)) => {
             Error::failed("the daemon is looking for its peers")
         }
         Ok(()) => return Ok(Json(json!({ "status": "ready" }))),

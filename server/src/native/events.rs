@@ -11,7 +11,7 @@ use crate::daemon::Daemon;
 use crate::http::{Answer, query};
 
 /// How often a daemon of a fleet looks for the events of others.
-const LOOK_EVERY: Duration = Duration::from_millis(500);
+const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 /// The project's events, oldest first. To follow them, ask again with the last one's `sequence` and a wait.
 #[utoipa::path(get, path = "/events", params(EventOptions), responses((status = 200, body = [EventInfo])))]
@@ -34,7 +34,7 @@ pub async fn list(daemon: Daemon, uri: Uri) -> Answer<Json<Vec<EventInfo>>> {
                 () = sleep_until(deadline) => false,
                 _ = is_shut.wait_for(|is_shut| *is_shut) => false,
                 () = sleep(LOOK_EVERY), if daemon.fleet.is_some() => daemon.key_by_id(&daemon.caller.id).is_some(),
-                _ = logged.changed() => daemon.key_by_id(&daemon.caller.id).is_some(),
+                _ = logged.changed(), if daemon.fleet.is_none() => daemon.key_by_id(&daemon.caller.id).is_some(),
             };
         if !has_news {
             return Ok(Json(events));

@@ -4,7 +4,7 @@ use axum::Json;
 use axum::body::Bytes;
 use axum::extract::Path;
 use axum::http::Uri;
-use forkling_engine::{Engine, KeyInfo, KeyOptions, NewKey, ProjectInfo, Quota, ReportOptions, ReportRow};
+use forkling_engine::{KeyInfo, KeyOptions, NewKey, ProjectInfo, Quota, ReportOptions, ReportRow};
 
 use crate::api::NewProject;
 use crate::daemon::Daemon;
@@ -39,12 +39,7 @@ pub async fn set_quota(daemon: Daemon, Path(name): Path<String>, body: Bytes) ->
 /// Removes a project that has no sandboxes, checkpoints, templates or volumes.
 #[utoipa::path(delete, path = "/projects/{id}", responses((status = 200)))]
 pub async fn remove(daemon: Daemon, Path(name): Path<String>) -> Answer<Json<()>> {
-    let own = daemon.clone();
-    let remove = move |engine: &Engine| {
-        let project = name.parse()?;
-        engine.remove_project(&project).map(|()| own.forget_builds(&project))
-    };
-    Ok(Json(daemon.call(remove).await?))
+    Ok(Json(daemon.call(move |engine| engine.remove_project(&name.parse()?)).await?))
 }
 
 /// Lists the project's keys.

@@ -51,7 +51,11 @@ pub async fn create(daemon: Daemon, body: Bytes) -> Answer<Json<SandboxInfo>> {
     let create = move |engine: &Engine| {
         let options = create_options(&own, &body)?;
         refuse_hidden_values(&options.settings)?;
-        engine.create(options)
+        match own.fleet {
+            // The caller's `prepare` could go to another daemon.
+            Some(_) => with_disk(engine, &options.template, || engine.create(options.clone())),
+            None => engine.create(options),
+        }
     };
     Ok(Json(daemon.call(create).await?.hide_values()))
 }

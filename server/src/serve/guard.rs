@@ -55,7 +55,7 @@ pub(super) async fn require_key(
     if !daemon.caller.is_operator() && request.extensions().get::<Forwarded>().is_none() {
         match daemon.engine.counts_requests_elsewhere() {
             true => daemon.call(Engine::count_request).await?,
-            false => daemon.engine.count_request()?,
+            false => daemon.engine.count_request_here()?,
         }
     }
     request.extensions_mut().insert(daemon);

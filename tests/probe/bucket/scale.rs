@@ -7,8 +7,8 @@ use forkling_engine::State;
 
 use super::Machine;
 use crate::access::curl;
-use crate::common::eventually;
 use crate::common::s3::S3;
+use crate::common::{Forkling, eventually};
 
 #[test]
 fn no_request_lists_the_records_and_a_daemon_reads_no_manifest_that_it_does_not_use() {
@@ -71,4 +71,30 @@ fn a_sandbox_whose_daemon_is_gone_still_expires() {
     a.forkling.ok(&["drain"]);
     eventually("it timed out", || b.list().unwrap().is_empty());
     assert!(b.forkling.logged().contains("its time is up"));
+}
+
+#[test]
+fn a_bucket_is_not_converted_under_a_daemon_of_an_earlier_release() {
+    let s3 = S3::with_times(600, 3600);
+    s3.bucket.put("daemons/earlier", b"0123456789abcdef".into()).unwrap();
+    let mut forkling = Forkling::for_probes("under-an-earlier");
+    s3.connect(&mut forkling);
+    forkling.run(&["serve"]).refused("the daemon earlier is of an earlier release");
+}
+
+#[test]
+#[ignore = "slow"]
+fn the_claims_of_names_that_are_gone_and_old_changes_are_collected() {
+    let s3 = S3::with_times(30, 6);
+    let [a, b] = Machine::pair(&s3, "claims");
+    for name in ["stays", "goes"] {
+        a.forkling.ok(&["create", "-t", "probe", "--name", name]);
+        a.pause(name).unwrap();
+    }
+    b.remove("goes").unwrap();
+    let count = |folder| s3.bucket.list(folder).unwrap().len();
+    eventually("they were collected", || a.collect().is_ok() && [count("names"), count("changes")] == [1, 0]);
+    let c = Machine::on(&s3, "claims-c", &[]);
+    c.forkling.run(&["checkpoint", &c.paused(1).id, "--name", "stays"]).refused("belongs to a sandbox");
+    c.forkling.ok(&["create", "-t", "probe", "--name", "goes"]);
 }

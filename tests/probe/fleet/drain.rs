@@ -8,6 +8,7 @@ use rustix::process::Signal;
 
 use super::ask;
 use crate::common::fleet::{Fleet, Member, is_ready};
+use crate::common::s3::S3;
 use crate::common::size::sized;
 use crate::common::{eventually, signal};
 use crate::twin::{MIB, Twin};
@@ -117,4 +118,34 @@ fn what_the_last_daemon_ran_goes_on_by_itself_in_the_next_and_what_was_paused_st
         [State::Running, State::Paused]
     );
     running.check(&b, 0, 200);
+}
+
+#[test]
+fn a_budget_that_was_raised_during_a_pause_is_the_one_that_the_next_daemon_has() {
+    let fleet = Fleet::new("budget");
+    let [a, b] = &fleet.members(&[]);
+    let twin = Twin::create(a, 128 * MIB);
+    b.forkling.ok(&["set", &twin.id, "--cpu-budget", "100s"]);
+    b.pause(&twin.id).unwrap();
+    b.forkling.ok(&["set", &twin.id, "--cpu-budget", "200s"]);
+    a.forkling.ok(&["drain"]);
+    b.resume(&twin.id).unwrap();
+    assert_eq!(b.stats().unwrap().remove(0).cpu_budget.unwrap().limit_seconds, 200.0);
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_daemon_lets_go_of_a_sandbox_that_has_moved_and_can_take_it_back() {
+    let fleet = Fleet::on(S3::with_times(30, 16), "lets-go");
+    let [a, b] = &fleet.members(&[]);
+    let mut twin = Twin::create(a, 128 * MIB);
+    twin.write(a, 0, 100, 1);
+    a.forkling.ok(&["stop"]);
+    a.start_again();
+    let holds_it = || a.usage().unwrap().holders.iter().any(|it| it.holder.id == twin.id);
+    eventually("it let go", || !holds_it());
+    assert_eq!(a.list().unwrap()[0].daemon.as_ref(), Some(&b.name));
+    twin.write(a, 50, 100, 2);
+    b.forkling.ok(&["drain"]);
+    twin.check(a, 0, 200);
 }

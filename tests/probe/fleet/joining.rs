@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use forkling_engine::EventOptions;
+use forkling_engine::{EventInfo, EventOptions};
 
 use crate::common::fleet::Fleet;
 use crate::team::{ok, project, run_as};
@@ -42,14 +42,26 @@ fn a_home_brings_all_that_it_has_into_a_fleet_and_what_is_wrong_is_named() {
     }
     serve(&home, &format!("--fleet-secret-file={file}")).refused("has another secret");
 
+    let theirs = project(&first.forkling, "old");
+    run_as(&first.forkling, &theirs, "volume create data").ok();
+    serve(&home, "--eager").refused("each have a volume old/data");
+    assert_eq!(
+        home.serve(&[]).with_key(&key).secrets().unwrap().len(),
+        1,
+        "a refusal leaves the home as it was"
+    );
+    home.ok(&["stop"]);
+    run_as(&first.forkling, &theirs, "volume rm data").ok();
+
     let joined = fleet.join(home, 0, &[]);
     let elsewhere = first.with_key(&key);
     twin.check(&elsewhere, 0, 200);
     assert!(run_as(&first.forkling, &key, "volume ls data").ok().contains("kept"));
     assert_eq!(elsewhere.secrets().unwrap().len(), 1);
     let shared = elsewhere.events(&EventOptions::default()).unwrap();
-    assert!(events.iter().zip(&shared).all(|(old, new)| (old.sequence, &old.id) == (new.sequence, &new.id)));
-    assert!(shared.len() > events.len() && ok(&first.forkling, "status").matches("daemon  ").count() == 2);
+    let ids = |events: &[EventInfo]| Vec::from_iter(events.iter().map(|event| event.id.clone()));
+    assert_eq!(ids(&shared[3..][..events.len()]), ids(&events));
+    assert_eq!(ok(&first.forkling, "status").matches("daemon  ").count(), 2);
     joined.forkling.ok(&["stop"]);
     joined.forkling.run(&["serve"]).refused("belongs to a fleet");
 }

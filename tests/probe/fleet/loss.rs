@@ -74,7 +74,10 @@ fn a_daemon_that_has_lost_only_the_store_keeps_its_sandboxes_and_serves_them() {
     let fleet = Fleet::on(S3::with_times(LEASE, 3600), "no-store");
     let [a, b] = &fleet.members(&[]);
     let mut twin = Twin::create(a, 128 * MIB);
-    assert_eq!(b.list().unwrap().len(), 1);
+    let (mut paused, _) = saved_and_gone_on(a);
+    paused.model.write(0, 50, 2);
+    a.pause(&paused.id).unwrap();
+    assert_eq!(b.list().unwrap().len(), 2);
     a.line.is_cut.store(true, SeqCst);
     eventually("its lease had long run out", || {
         twin.write(b, 0, 10, 1);
@@ -85,6 +88,7 @@ fn a_daemon_that_has_lost_only_the_store_keeps_its_sandboxes_and_serves_them() {
     });
     assert_eq!(b.runner_of(&twin.id), a.name);
     assert_eq!(a.runner_of(&Twin::create(a, 128 * MIB).id), b.name);
+    paused.check(b, 0, 200);
     a.line.is_cut.store(false, SeqCst);
     twin.check(b, 0, 20);
 }

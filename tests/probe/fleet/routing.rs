@@ -120,6 +120,10 @@ fn e2bs_routes_tokens_and_idempotency_keys_hold_on_every_daemon() {
     assert_eq!(ask(c, &format!("POST /v2/sandboxes/{id}/connect"), r#"{"timeout": 600}"#).0, 201);
     assert_eq!(ask(a, &format!("POST /sandboxes/{id}/snapshots"), r#"{"name": "clean"}"#).0, 201);
     assert_eq!(ask(b, "POST /sandboxes", r#"{"templateID": "clean:default"}"#).0, 201);
+    let snapshot = format!(r#"{{"templateID": "{}"}}"#, c.checkpoints().unwrap()[0].id);
+    assert_eq!(ask(b, "POST /v3/templates", r#"{"name": "clean"}"#).0, 409);
+    assert_eq!(ask(c, "DELETE /templates/clean", "").0, 204);
+    assert!(members.iter().all(|any| ask(any, "POST /sandboxes", &snapshot).0 == 404));
     assert_eq!(ask(c, "GET /v2/sandboxes", "").1.as_array().unwrap().len(), 2);
     assert_eq!(ask(b, &format!("POST /sandboxes/{id}/timeout"), r#"{"timeout": 1}"#).0, 204);
     eventually("it timed out", || {

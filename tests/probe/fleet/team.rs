@@ -4,7 +4,7 @@ use std::fs;
 use std::net::TcpListener;
 use std::thread;
 
-use forkling_engine::{ErrorKind, EventOptions, ReportOptions};
+use forkling_engine::{ErrorKind, EventOptions, ReportOptions, VolumeOptions};
 
 use crate::common::eventually;
 use crate::common::fleet::{Fleet, Member};
@@ -123,4 +123,35 @@ fn every_daemon_has_the_same_events_and_a_webhook_gets_each_through_the_loss_of_
     let receiver = TcpListener::bind(("127.0.0.1", port)).unwrap();
     let _next = fleet.member(3, &[&format!("--webhook-target=localhost:{port}")]);
     assert_eq!(receive(&receiver, secret, 200), last);
+}
+
+#[test]
+fn of_volumes_made_at_once_under_one_name_only_one_is_acknowledged() {
+    let fleet = Fleet::new("volume-race");
+    let members: [Member; 3] = fleet.members(&[]);
+    for round in 0..5 {
+        let mut options = VolumeOptions::default();
+        options.name = format!("data-{round}");
+        let made = thread::scope(|scope| {
+            let racers = members.each_ref().map(|any| scope.spawn(|| any.create_volume(&options)));
+            Vec::from_iter(racers.into_iter().filter_map(|racer| Some(racer.join().unwrap().ok()?.id)))
+        });
+        assert!(members.iter().all(|any| made == [any.volumes().unwrap().remove(round).id]), "{made:?}");
+    }
+}
+
+#[test]
+fn a_project_is_not_removed_while_a_daemon_that_may_have_its_things_is_silent() {
+    let fleet = Fleet::new("silent");
+    let [a, b] = fleet.members(&[]);
+    let key = project(&a.forkling, "web");
+    let logs = b.forkling.home.path().join("build-logs/web");
+    fs::create_dir_all(&logs).unwrap();
+    b.forkling.kill_daemon();
+    run_as(&a.forkling, "", "project rm web").refused("does not answer");
+    b.start_again();
+    b.forkling.ok(&["stop"]);
+    ok(&a.forkling, "project rm web");
+    b.start_again();
+    assert!(!logs.exists() && request(&b.status().url, Some(&key), "GET /v2/sandboxes", "").0 == 401);
 }

@@ -24,6 +24,21 @@ impl Engine {
         answered.unwrap_or_else(|error| encode(Err::<(), _>(error)))
     }
 
+    /// Whether a drain should wait for the answer to that question.
+    #[doc(hidden)]
+    pub fn starts_guests(question: &[u8]) -> bool {
+        matches!(serde_json::from_slice(question), Ok(Question::Fork { .. } | Question::TakeOver { .. }))
+    }
+
+    /// For a daemon that has just found its peers. Either side may have changed a key before the other knew it.
+    #[doc(hidden)]
+    pub fn greet_peers(&self) {
+        let Some(in_fleet) = &self.sandboxes.team.in_fleet else { return };
+        in_fleet.documents.fleet.ask_all::<()>(&Question::ReadDocuments);
+        // It is tried again every few seconds.
+        let _ = in_fleet.documents.sync();
+    }
+
     fn try_answer(&self, question: Question) -> Result<Vec<u8>> {
         let team = &self.sandboxes.team;
         let in_fleet = team.in_fleet.as_ref().ok_or_else(|| failed!("this daemon is in no fleet"))?;
@@ -62,9 +77,11 @@ impl Engine {
                 encode(self.in_project(&project)?.start_clock(&id, timeout))
             }
             Question::TakeOver { id } => encode(self.take_over(&id)),
-            Question::Remove { actor, project, id } => {
-                encode(self.in_project(&project)?.acting_as(&actor).remove(&id))
-            }
+            Question::Remove { actor, project, id } => encode(
+                self.in_project(&project)?
+                    .acting_as(&actor)
+                    .remove_found(self.replicator.find_anywhere(&project, &id)?, &id),
+            ),
         })
     }
 

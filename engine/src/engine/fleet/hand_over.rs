@@ -23,6 +23,14 @@ impl Engine {
             .collect()
     }
 
+    /// The draining daemon that last ran the sandbox.
+    pub(in crate::engine) fn giver_of(&self, id: &str) -> Option<String> {
+        let (fleet, cluster) = self.fleet()?;
+        let last = cluster.records.latest(&Key::Sandbox(id.to_owned()))?.daemon.clone()?;
+        let is_draining = fleet.peer(&last).map_or(fleet.is_handing_over(id), |peer| peer.is_draining);
+        is_draining.then_some(last)
+    }
+
     /// Uploads a sandbox's state while it runs on, so that it stands still only for what it writes afterwards.
     pub fn prepare_hand_over(&self, id: &str) -> Result<()> {
         let Some(sandbox) = self.sandboxes.registry.sandbox_by_id(id) else { return Ok(()) };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::cluster::{Body, Cluster, Entry, Fleet, Question};
+use crate::cluster::{Body, Cluster, Entry, Fleet, Question, rank};
 use crate::engine::Engine;
 use crate::host::memory;
 use crate::sandbox::{Named, untagged};
@@ -65,6 +65,7 @@ impl Engine {
         PeerStatus {
             daemon: fleet.map(|fleet| fleet.daemon.clone()).unwrap_or_default(),
             is_draining: fleet.is_some_and(|fleet| fleet.is_draining()),
+            is_cut_off: !self.reaches_store(),
             has_room: self.has_room(),
             running: running.len(),
             reserved_memory_bytes: running.iter().map(|(_, guest)| guest.worker().spec().memory()).sum(),
@@ -148,12 +149,14 @@ impl Engine {
 
     /// The peer that has its layers, or else the one that it falls to. All daemons choose alike, so that two requests
     /// for a sandbox that does not run meet on one daemon.
-    pub(super) fn keeper_of(&self, id: &str, entry: &Entry) -> Option<String> {
+    pub(in crate::engine) fn keeper_of(&self, id: &str, entry: &Entry) -> Option<String> {
         let (fleet, _) = self.fleet()?;
-        match &entry.daemon {
-            Some(own) if *own == fleet.daemon && !fleet.is_draining() => None,
-            Some(other) if fleet.peer(other).is_some_and(|peer| !peer.is_draining) => Some(other.clone()),
-            _ => fleet.peer_for(id),
+        let last = entry.daemon.as_ref().and_then(|last| fleet.peer(last));
+        match last {
+            None if entry.daemon.as_ref() == Some(&fleet.daemon) && fleet.takes_work() => None,
+            Some(last) if last.takes_work() => Some(last.daemon),
+            // While the store fails for all, only the last daemon knows it.
+            last => fleet.peer_for(id).or(last.map(|last| last.daemon).filter(|_| !fleet.takes_work())),
         }
     }
 
@@ -206,6 +209,7 @@ impl Engine {
     pub(super) fn check_can_start(&self, id: &str) -> Result<()> {
         self.check_takes_guests()?;
         let key = Key::of_id(id).ok_or_else(|| Error::no_sandbox(id))?;
+        self.replicator.note_use(&key);
         let known = |cluster: &Cluster| cluster.records.known(&key);
         if self.fleet().is_some_and(|(_, cluster)| known(cluster).is_none() || cluster.records.is_stale(&key))
         {
@@ -234,6 +238,10 @@ impl Engine {
         let (own, mut peers) = (self.peer_status(), fleet.with_room());
         if own.has_room && !own.is_draining {
             peers.retain(|peer| !was_forwarded && affinity.is_none() && peer.load() + IMBALANCE < own.load());
+        }
+        if let Some(subject) = affinity {
+            let first = peers.into_iter().max_by_key(|peer| rank(&peer.daemon, subject));
+            return first.map_or(here, |peer| Location::Peer(peer.daemon));
         }
         // Loads are up to a second old, so not all requests of that second go to the same peer.
         let choice = usize::from_ne_bytes(random_bytes()) % (peers.len() / 2 + 1);

@@ -68,18 +68,14 @@ impl Engine {
     /// Starts the stranded sandboxes that fall to this daemon. The daemon calls this every second or so.
     pub fn bring_back_stranded(&self) {
         let Some((fleet, cluster)) = self.fleet().filter(|_| self.check_ready().is_ok()) else { return };
-        let may_be = |entry: &Entry| match &entry.body {
-            Body::Sandbox(record) => entry.owner.is_some() || is_stranded(record),
-            _ => false,
-        };
-        let mut stranded =
-            cluster.records.all(|key, known| may_be(&known.entry).then(|| (key.id(), known.entry.clone())));
+        let mut stranded = cluster.records.active();
         let alive = cluster.session.lease.living();
         stranded.retain(|(_, entry)| {
             entry.owner.as_ref().is_none_or(|owner| *owner == fleet.daemon || !alive.contains(owner))
         });
-        let is_due = |(id, entry): (Option<String>, Arc<Entry>)| {
-            id.filter(|id| self.is_stranded(id, &entry) && self.keeper_of(id, &entry).is_none())
+        let is_due = |(key, entry): (Key, Arc<Entry>)| {
+            key.id()
+                .filter(|id| self.is_stranded(id, &entry) && self.keeper_of(id, &entry).is_none())
                 .filter(|id| !fleet.is_draining() && fleet.may_try_again(id, RETRY))
         };
         on_threads(AT_ONCE, &Vec::from_iter(stranded.into_iter().filter_map(is_due)), |id| {

@@ -11,7 +11,7 @@ use crate::engine::Engine;
 use crate::sandbox::{MAX_FORKS, Named};
 use crate::storage::Key;
 use crate::util::on_threads;
-use crate::{ErrorKind, ForkOptions, Result, SandboxInfo};
+use crate::{Error, ErrorKind, ForkOptions, Result, SandboxInfo};
 
 /// A fork goes to one more daemon for each so many children. Fewer are not worth an upload and a download.
 const SHARE: usize = 16;
@@ -45,20 +45,23 @@ impl Engine {
             let count = options.count / used + usize::from(*place < options.count % used);
             let fork_on = |daemon: &Option<String>| {
                 let options = ForkOptions { count, ..options.clone() };
-                let Some(peer) = daemon else { return self.sandboxes.fork_seed(&seed, &checkpoint, options) };
+                let Some(peer) = daemon else {
+                    return Ok(self.sandboxes.fork_seed(&seed, &checkpoint, options));
+                };
                 let (actor, seed) = (self.actor().to_owned(), seed.clone().into());
-                fleet.ask(peer, &Question::Fork { actor, seed, options: options.into() })
+                fleet.try_ask(peer, &Question::Fork { actor, seed, options: options.into() })
             };
             let mut outcome = fork_on(&daemons[*place]);
             // Those that have no share come first, and then those that have.
             let mut others = std::iter::from_fn(|| spare.lock().pop()).chain(daemons.iter().cloned());
-            while let Err(error) = &outcome
+            while let Ok(Err(error)) = &outcome
                 && matches!(error.kind(), ErrorKind::Exhausted | ErrorKind::Failed)
                 && let Some(other) = others.find(|other| *other != daemons[*place])
             {
                 outcome = fork_on(&other);
             }
-            outcome
+            // One that did not answer may have started its share, so that is not started again.
+            outcome.map_err(|error| error.during("some of the forks may have started")).flatten()
         };
         let shares = on_threads(used, &Vec::from_iter(0..used), |place| {
             let _actor = self.act();
@@ -133,6 +136,13 @@ impl Engine {
         self.check_takes_guests()?;
         let origin = seed.ancestors.first().filter(|origin| !self.storage.catalog.lineage().has(origin));
         origin.and_then(|origin| Key::of_id(origin)).map(|key| self.replicator.look(&key)).transpose()?;
-        self.sandboxes.fork_seed(seed, &self.replicator.take_in_seed(seed)?, options)
+        let forked = self.sandboxes.fork_seed(seed, &self.replicator.take_in_seed(seed)?, options);
+        // If it has begun to stop meanwhile, another daemon can take the share.
+        forked.map_err(|error| {
+            self.sandboxes
+                .gate
+                .check_open()
+                .map_or_else(|why| Error::new(ErrorKind::Exhausted, why), |()| error)
+        })
     }
 }

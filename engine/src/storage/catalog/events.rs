@@ -83,6 +83,11 @@ impl Catalog {
         Ok(self.select(LAST, [stream(project, *is_of_network)], |row| number(row, "last"))?[0])
     }
 
+    pub fn sequence_of(&self, Stream { project, is_of_network }: &Stream, id: &str) -> Result<Option<u64>> {
+        let query = "SELECT sequence FROM events WHERE stream = ? AND json ->> 'id' = ?";
+        Ok(self.select(query, [&stream(project, *is_of_network), id], |row| number(row, "sequence"))?.pop())
+    }
+
     /// The streams whose outboxes are not empty.
     pub fn outboxes(&self) -> Result<Vec<Stream>> {
         let query =

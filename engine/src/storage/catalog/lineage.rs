@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use super::HEARD;
 use super::records::span_micros;
-use super::rows::{duration, query};
+use super::rows::{duration, number, query};
+use crate::util::now_ms;
 
 #[derive(Default)]
 pub(crate) struct Lineage {
@@ -42,6 +43,8 @@ struct Node {
 pub(crate) struct Budget {
     pub limit: Duration,
     pub spent: Duration,
+    /// When its limit was last set, so that of two daemons the later one's stands.
+    set_ms: u64,
     members: usize,
 }
 
@@ -49,9 +52,25 @@ pub(crate) struct Budget {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct CpuUse {
     used: Duration,
-    /// Its id, its limit, and what was spent of it.
-    budget: Option<(String, Duration, Duration)>,
+    budget: Option<SharedBudget>,
 }
+
+#[derive(Clone, Serialize, Deserialize)]
+struct SharedBudget {
+    id: String,
+    limit: Duration,
+    spent: Duration,
+    set_ms: u64,
+}
+
+impl CpuUse {
+    pub fn limit(&self) -> Option<Duration> {
+        self.budget.as_ref().map(|budget| budget.limit)
+    }
+}
+
+/// The kind of the documents that hold each budget's `set_ms`.
+const SET_AT: &str = "budget set";
 
 impl Budget {
     pub fn is_spent(&self) -> bool {
@@ -127,7 +146,12 @@ impl Lineage {
     /// Gives nothing for one that has used no time and has no budget.
     pub fn cpu_use(&self, id: &str) -> Option<CpuUse> {
         let Place { cpu: used, budget: of, .. } = self.place(id);
-        let budget = of.zip(self.budget(id)).map(|(of, budget)| (of, budget.limit, budget.spent));
+        let budget = of.zip(self.budget(id)).map(|(id, Budget { limit, spent, set_ms, .. })| SharedBudget {
+            id,
+            limit,
+            spent,
+            set_ms,
+        });
         (!used.is_zero() || budget.is_some()).then_some(CpuUse { used, budget })
     }
 
@@ -135,13 +159,23 @@ impl Lineage {
     pub fn adopt_cpu_use(&mut self, id: &str, CpuUse { used, budget }: &CpuUse) {
         self.edit(id, |place| {
             place.cpu = place.cpu.max(*used);
-            place.budget = budget.as_ref().map(|(of, ..)| of.clone());
+            place.budget = budget.as_ref().map(|budget| budget.id.clone());
         });
-        if let Some((of, limit, spent)) = budget
-            && let Some(own) = self.budgets.get_mut(of)
+        if let Some(theirs) = budget
+            && let Some(own) = self.budgets.get_mut(&theirs.id)
         {
-            (own.limit, own.spent) = (*limit, own.spent.max(*spent));
+            own.spent = own.spent.max(theirs.spent);
+            if theirs.set_ms >= own.set_ms {
+                (own.limit, own.set_ms) = (theirs.limit, theirs.set_ms);
+            }
         }
+    }
+
+    /// All that the budget of `id` covers.
+    pub fn covered_with(&self, id: &str) -> Vec<String> {
+        let Some(budget) = self.place(id).budget else { return Vec::new() };
+        let covered = self.nodes.iter().filter(|(_, node)| node.place.budget.as_ref() == Some(&budget));
+        covered.map(|(id, _)| id.clone()).collect()
     }
 
     pub fn move_head(&mut self, sandbox: &str, checkpoint: &str) {
@@ -184,13 +218,12 @@ impl Lineage {
         match (self.place(id).budget, limit) {
             (None, None) => {}
             (Some(budget), Some(limit)) => {
-                self.budgets.entry(budget.clone()).or_default().limit = limit;
+                let own = self.budgets.entry(budget.clone()).or_default();
+                (own.limit, own.set_ms) = (limit, now_ms().max(own.set_ms + 1));
                 self.changed.insert(budget);
             }
-            (Some(budget), None) => {
-                let covered =
-                    self.nodes.iter().filter(|(_, node)| node.place.budget.as_ref() == Some(&budget));
-                for member in Vec::from_iter(covered.map(|(id, _)| id.clone())) {
+            (Some(_), None) => {
+                for member in self.covered_with(id) {
                     self.edit(&member, |place| place.budget = None);
                 }
             }
@@ -202,7 +235,9 @@ impl Lineage {
                 for member in &family {
                     self.edit(member, |place| place.budget = Some(id.to_owned()));
                 }
-                self.budgets.entry(id.to_owned()).and_modify(|budget| budget.limit = limit);
+                self.budgets
+                    .entry(id.to_owned())
+                    .and_modify(|budget| (budget.limit, budget.set_ms) = (limit, now_ms()));
             }
         }
         Ok(())
@@ -239,9 +274,12 @@ impl Lineage {
     }
 
     pub(super) fn load(connection: &Connection) -> Result<Self> {
-        let budgets = query(connection, "SELECT * FROM budgets", [], |row| {
+        let statement = "SELECT *, CAST(coalesce(json, 0) AS INTEGER) set_ms FROM budgets \
+                         LEFT JOIN documents ON kind = ? AND key = id";
+        let budgets = query(connection, statement, [SET_AT], |row| {
+            let set_ms = number(row, "set_ms")?;
             let limit = duration(row, "cpu_limit")?;
-            Ok((row.get("id")?, Budget { limit, spent: duration(row, "cpu_spent")?, members: 0 }))
+            Ok((row.get("id")?, Budget { limit, spent: duration(row, "cpu_spent")?, set_ms, members: 0 }))
         })?;
         let places: Vec<(String, Place)> = query(connection, "SELECT * FROM lineage", [], |row| {
             let origin = row.get("origin")?;
@@ -272,11 +310,12 @@ impl Lineage {
             } else {
                 run("DELETE FROM lineage WHERE id = ?", params![id])?;
             }
-            if let Some(Budget { limit, spent, .. }) = self.budgets.get(id) {
+            if let Some(Budget { limit, spent, set_ms, .. }) = self.budgets.get(id) {
                 let values = params![id, span_micros(*limit), span_micros(*spent)];
                 run("REPLACE INTO budgets VALUES (?, ?, ?)", values)?;
-            } else {
-                run("DELETE FROM budgets WHERE id = ?", params![id])?;
+                run("REPLACE INTO documents VALUES (?, ?, ?)", params![SET_AT, id, set_ms.to_string()])?;
+            } else if run("DELETE FROM budgets WHERE id = ?", params![id])? > 0 {
+                run("DELETE FROM documents WHERE kind = ? AND key = ?", params![SET_AT, id])?;
             }
         }
         Ok(std::mem::take(&mut self.changed))

@@ -36,7 +36,7 @@ pub async fn request(daemon: Daemon, body: Bytes) -> Result<(StatusCode, Json<Va
     let (name, tags) = options.name_and_tags()?;
     let id = options.id.clone().unwrap_or_default();
     let taken = format!("the name {name} belongs to a snapshot; delete it or choose another name");
-    ensure!(daemon.engine.kept_checkpoint(name).is_none(), Problem::conflict(taken));
+    ensure!(daemon.catch_up_on(name).await?.kept_checkpoint(name).is_none(), Problem::conflict(taken));
     let answer = json!({ "templateID": name, "buildID": id, "public": false, "names": [name], "aliases": [name], "tags": tags });
     daemon.builds.add(id, daemon.qualify(name), options);
     tokio::task::spawn_blocking(move || daemon.builds.tidy());
@@ -144,8 +144,10 @@ pub async fn link(
     let expires = Timestamp::now().as_second() + TIME_TO_START.as_secs().cast_signed();
     let token = token(&daemon, &hash, expires);
     let (project, key) = (daemon.engine.project(), &daemon.caller.id);
+    // In a fleet, the template leads to the daemon that has the build.
+    let template = form_urlencoded::Serializer::new(String::new()).append_pair("template", &name).finish();
     let url = format!(
-        "{scheme}://{host}/template-files/{hash}?project={project}&key={key}&expires={expires}&token={token}"
+        "{scheme}://{host}/template-files/{hash}?project={project}&{template}&key={key}&expires={expires}&token={token}"
     );
     Ok((StatusCode::CREATED, Json(json!({ "present": false, "url": url }))))
 }
