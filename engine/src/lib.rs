@@ -25,14 +25,14 @@
 //!
 //! | Folder | Owner | Job |
 //! |---|---|---|
-//! | `engine` | [`Engine`] | the wiring, and the public calls |
+//! | `engine` | [`Engine`] | the wiring, the public calls, and in `fleet` placement and hand-over |
 //! | `policy` | `Scheduler` | time-outs, idleness, budgets, recovery points, and a host that runs short |
 //! | `compare` | `View` | looks into hidden copies, for `diff` |
 //! | `template` | `Templates`, `Builder` | boots and builds templates |
 //! | `replication` | `Replicator` | keeps the catalog and a bucket in step |
 //! | `sandbox` | `Sandboxes`, `Registry` | the only writer of a sandbox's state |
 //! | `team` | `Team` | projects, keys, quotas, volumes, secrets and webhooks |
-//! | `cluster` | `Ownership` | which daemon may run a sandbox |
+//! | `cluster` | `Ownership` | which daemon may run a sandbox, and who its peers are |
 //! | `storage` | `Storage`, `Catalog` | the only SQL; collection and compaction |
 //! | `runtime` | `Runtime`, `Vm`, `MemoryBudget` | virtual machines; never touches the catalog |
 //! | `host` | [`Home`], [`Cache`] | the machine's folders and memory |

@@ -3,14 +3,17 @@
 use std::fs::{self, File};
 use std::path::Path;
 
-use forkling_engine::State;
+use forkling_engine::{EventOptions, ReportOptions, State};
 use forkling_guest_kernel::probe::Model;
 
 use crate::common::Forkling;
+use crate::common::fleet::Fleet;
 use crate::common::s3::S3;
-use crate::twin::Twin;
+use crate::team::{project, run_as};
+use crate::twin::{MIB, Twin};
 
-const BUCKET_FOLDERS: [&str; 4] = ["records", "manifests", "layers", "hot"];
+const BUCKET_FOLDERS: [&str; 9] =
+    ["records", "manifests", "layers", "hot", "names", "changes", "team", "events", "usage"];
 
 fn emulated(mut forkling: Forkling) -> Forkling {
     forkling.host = "emulated";
@@ -33,6 +36,21 @@ fn check_whole(forkling: &Forkling) {
     assert_eq!(client.inspect(&saved.id).unwrap().state, State::Paused);
     [filled, saved].into_iter().for_each(|twin| twin.fork(&client, 1)[0].check(&client, 0, 600));
     assert!(forkling.ok(&["verify"]).ends_with("all is sound"));
+}
+
+/// Both the fleet's old home and a new one have its project.
+fn check_fleet(fleet: &Fleet, folder: &Path) {
+    let key = fs::read_to_string(folder.join("key")).unwrap();
+    for mut home in [Forkling::at(folder.join("in-fleet")), fleet.home(1)] {
+        home.prefer_native();
+        let member = fleet.join(home, 0, &[]);
+        let client = member.with_key(&key);
+        assert_eq!(client.secrets().unwrap()[0].hosts, ["example.com"]);
+        let events = client.events(&EventOptions::default()).unwrap();
+        let kinds = Vec::from_iter(events.iter().map(|event| event.kind.as_str()));
+        assert_eq!(kinds, ["key.created", "secret.created", "sandbox.created", "sandbox.removed"]);
+        assert!(client.report(&ReportOptions::default()).unwrap()[0].memory_gib_seconds > 0.0);
+    }
 }
 
 #[test]
@@ -63,6 +81,9 @@ fn the_homes_buckets_and_exports_of_every_released_format_open_whole() {
             let mut forkling = emulated(forkling);
             s3.connect(&mut forkling);
             check_whole(&forkling);
+        }
+        if folder.path().join("in-fleet").exists() {
+            check_fleet(&Fleet::on(s3, "fixture"), folder.path());
         }
     }
 }
@@ -100,6 +121,17 @@ fn a_new_fixture_is_small() {
     forkling.serve(&["--cache-size", "1K"]);
     forkling.ok(&["drain"]);
     add_home(&mut archive, &forkling, "member");
+    let fleet = Fleet::on(s3, "fixture");
+    let member = fleet.member(0, &[]);
+    let key = project(&member.forkling, "web");
+    run_as(&member.forkling, &key, "secret set token --host example.com").ok();
+    let client = member.with_key(&key);
+    client.remove(&Twin::create(&client, 128 * MIB).id).unwrap();
+    member.forkling.ok(&["drain"]);
+    add_home(&mut archive, &member.forkling, "in-fleet");
+    files.push(("key".to_owned(), key.into()));
+
+    let s3 = &fleet.s3;
     let listed = |folder| {
         s3.bucket.list(folder).unwrap().into_iter().map(move |found| format!("{folder}/{}", found.name))
     };
@@ -113,6 +145,6 @@ fn a_new_fixture_is_small() {
         archive.append_data(&mut header, name, &bytes[..]).unwrap();
     }
     let archive = archive.into_inner().unwrap();
-    assert!(archive.len() < 768 << 10, "{} bytes", archive.len());
+    assert!(archive.len() < 1024 << 10, "{} bytes", archive.len());
     fs::write(Path::new(env!("CARGO_TARGET_TMPDIR")).join("fixture.tar"), archive).unwrap();
 }

@@ -31,20 +31,21 @@ async fn health() -> Json<Value> {
     Json(json!({ "status": "alive" }))
 }
 
-/// Gives 503 while the daemon looks for its peers, while it stops, and while its store fails.
+/// Gives 503 while the daemon looks for its peers, while it stops, and while neither its store nor a peer answers.
 #[utoipa::path(get, path = "/ready", security(), responses((status = 200, body = Object)))]
 async fn ready(daemon: Daemon) -> Answer<Json<Value>> {
+    let fleet = daemon.fleet.as_ref();
+    // An outage of the store must not take all daemons, and so their running guests, out of the load balancer.
+    let serves_on = |fleet: &Fleet| !fleet.peers.peers().is_empty() || fleet.peers.unreachable() == 0;
     let error = match daemon.engine.check_ready() {
-        Ok(()) if daemon.fleet.as_ref().is_some_and(Fleet::is_draining) => {
-            Error::failed("the daemon is draining")
-        }
-        Ok(()) if daemon.fleet.as_ref().is_some_and(|fleet| !fleet.is_ready.load(SeqCst)) => {
-            Error::failed("the daemon is looking for its peers")
-        }
-        Ok(()) => return Ok(Json(json!({ "status": "ready" }))),
         Err(stopping) if stopping.kind() == ErrorKind::Conflict => stopping,
         // Anyone may ask, so the store's address and its words stay in the log.
-        Err(_) => Error::failed("the store does not answer"),
+        Err(_) if !fleet.is_some_and(serves_on) => Error::failed("the store does not answer"),
+        _ if fleet.is_some_and(Fleet::is_draining) => Error::failed("the daemon is draining"),
+        _ if fleet.is_some_and(|fleet| !fleet.is_ready.load(SeqCst)) => {
+            Error::failed("the daemon is looking for its peers")
+        }
+        _ => return Ok(Json(json!({ "status": "ready" }))),
     };
     Err(Refusal(StatusCode::SERVICE_UNAVAILABLE, error))
 }

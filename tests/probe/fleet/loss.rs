@@ -6,7 +6,7 @@ use forkling_engine::{CheckpointOptions, EventOptions, State};
 use rustix::process::Signal;
 
 use super::{ask, metric};
-use crate::common::fleet::{Fleet, Member};
+use crate::common::fleet::{Fleet, Member, is_ready};
 use crate::common::s3::S3;
 use crate::common::{eventually, signal};
 use crate::twin::{MIB, Twin};
@@ -111,4 +111,26 @@ fn a_frozen_owner_that_wakes_overwrites_nothing() {
     a.pause(&twin.id).unwrap();
     twin.check(a, 0, 200);
     assert_eq!(a.runner_of(&twin.id), b.name);
+}
+
+#[test]
+fn through_an_outage_of_the_store_running_guests_are_served_and_none_goes_back() {
+    let fleet = Fleet::on(S3::with_times(6, 3600), "outage");
+    let members: [Member; 2] = fleet.members(&[]);
+    let [a, b] = &members;
+    let mut twin = Twin::create(a, 128 * MIB);
+    members.iter().for_each(|member| member.line.is_cut.store(true, SeqCst));
+    eventually("both leases had lapsed", || {
+        twin.write(b, 0, 10, 1);
+        members.iter().all(|member| member.forkling.logged().contains("cannot renew"))
+    });
+    assert!(members.iter().all(|member| is_ready(member) && metric(member, "store_reachable") == 0));
+    twin.write(b, 5, 10, 2);
+    // The first to come back finds the other's lease lapsed.
+    for member in [b, a] {
+        member.line.is_cut.store(false, SeqCst);
+        eventually("it reached the store", || metric(member, "store_reachable") == 1);
+        twin.check(b, 0, 20);
+    }
+    assert!(b.pause(&twin.id).unwrap().in_bucket);
 }

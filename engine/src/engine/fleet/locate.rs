@@ -164,13 +164,14 @@ impl Engine {
         let unknown = Subject::Located(Location::Here(None));
         let Some((fleet, Cluster { records, session, .. })) = self.fleet() else { return Ok(unknown) };
         let is_in_touch = session.lease.is_in_touch();
-        let mut subject = None;
+        // While the store fails, what was last known and the peers lead to a sandbox that runs.
+        let (mut subject, mut failure) = (None, session.lease.trouble());
         let mut is_it = |key: &Key| {
             let id = key.id().unwrap_or_default();
-            let latest = records.latest(key);
             // A checkpoint's state never changes, and the daemon that has its layers hears of its removal first.
-            let is_fixed = latest.is_some() && matches!(key, Key::Checkpoint(_));
-            let entry = if is_fixed || !is_in_touch { latest } else { self.replicator.look(key)? };
+            let is_fixed = matches!(key, Key::Checkpoint(_)) && records.latest(key).is_some();
+            let read = (!is_fixed && is_in_touch).then(|| self.replicator.look(key));
+            let entry = read.and_then(|read| read.map_err(|error| failure = Some(error)).ok()).flatten();
             subject = match entry.or_else(|| records.latest(key)) {
                 Some(entry) => {
                     self.is_named_by(key, &entry, reference, by).then_some(Subject::Published(id, entry))
@@ -193,7 +194,11 @@ impl Engine {
         if let Some(subject) = subject {
             return Ok(subject);
         }
-        if by == Match::Prefix && is_in_touch && self.find_here(reference, by).is_none() {
+        if self.find_here(reference, by).is_some() {
+            return Ok(unknown);
+        }
+        failure.map_or(Ok(()), Err)?;
+        if by == Match::Prefix {
             let mut ids = Vec::from_iter(
                 self.replicator.heard_from(&self.project, reference)?.iter().filter_map(Key::id),
             );
