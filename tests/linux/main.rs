@@ -7,6 +7,7 @@ mod commands;
 mod common;
 mod dockerfiles;
 mod durability;
+mod fleet;
 mod growth;
 mod hostile;
 mod identity;

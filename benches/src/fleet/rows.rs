@@ -71,14 +71,10 @@ pub fn hand_over(bench: &Bench) -> Result<Vec<Row>> {
                     reads: 0,
                     writes: DIRTY,
                 };
-                let mut answer = None;
-                longest = longest.max(timed(|| {
-                    Ok(answer = Some(Probe::new(taker.client.console(&vm.id)?).touch(touch)?))
-                })?);
-                ensure!(
-                    answer == Some(vm.model.touch(touch)),
-                    "a probe's scattered pages have the wrong sum"
-                );
+                let (expected, asked) = (vm.model.touch(touch), Instant::now());
+                let answer = Probe::new(taker.client.console(&vm.id)?).touch(touch)?;
+                longest = longest.max(millis(asked.elapsed()));
+                ensure!(answer == expected, "a probe's scattered pages have the wrong sum");
                 sleep(Duration::from_millis(5));
             }
             drain.join().expect("it does not panic")

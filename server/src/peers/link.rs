@@ -23,11 +23,14 @@ const MOST_IDLE: usize = 32;
 /// Well within the time after which the other end closes it.
 const LONGEST_IDLE: Duration = Duration::from_secs(60);
 
+/// A connection, and when its last answer ended.
+type Idle = (SendRequest<Body>, Instant);
+
 pub(super) struct Link {
     pub address: SocketAddr,
     identity: Arc<Identity>,
     /// For each channel, the latest last.
-    idle: [Mutex<Vec<(SendRequest<Body>, Instant)>>; 2],
+    idle: [Mutex<Vec<Idle>>; 2],
     /// Ends all connections made so far. A machine that has lost its power closes none.
     cut: Mutex<CancellationToken>,
 }

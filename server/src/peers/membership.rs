@@ -122,14 +122,14 @@ impl Peers {
                 let _ = timeout(RETRY, self.changed.subscribe().changed()).await;
             }
             let is_late = began.elapsed() >= GIVE_UP;
-            if (is_late || !listed.is_empty() || self.names.is_empty())
-                && !self.has_joined.swap(true, SeqCst)
-                && is_late
-            {
+            if is_late && !self.has_joined.load(SeqCst) {
                 tracing::warn!(
                     "{:?} lead to no address, or to daemons whose --peers lack this one",
                     self.names
                 );
+            }
+            if is_late || !listed.is_empty() || self.names.is_empty() {
+                self.has_joined.store(true, SeqCst);
             }
             sleep(RESOLVE_EVERY).await;
         }

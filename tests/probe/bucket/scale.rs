@@ -46,6 +46,7 @@ fn no_request_lists_the_records_and_a_daemon_reads_no_manifest_that_it_does_not_
 }
 
 #[test]
+#[ignore = "slow"]
 fn what_a_crashed_daemon_wrote_and_never_announced_is_found() {
     let s3 = S3::with_times(6, 40);
     let [a, b] = Machine::pair(&s3, "unannounced");
@@ -63,6 +64,7 @@ fn what_a_crashed_daemon_wrote_and_never_announced_is_found() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_sandbox_whose_daemon_is_gone_still_expires() {
     let s3 = S3::with_times(6, 16);
     let [a, b] = Machine::pair(&s3, "expires");

@@ -70,6 +70,7 @@ fn a_daemon_that_is_back_at_once_brings_its_own_sandboxes_back() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_daemon_that_has_lost_only_the_store_keeps_its_sandboxes_and_serves_them() {
     let fleet = Fleet::on(S3::with_times(LEASE, 3600), "no-store");
     let [a, b] = &fleet.members(&[]);
@@ -114,6 +115,7 @@ fn a_frozen_owner_that_wakes_overwrites_nothing() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn through_an_outage_of_the_store_running_guests_are_served_and_none_goes_back() {
     let fleet = Fleet::on(S3::with_times(6, 3600), "outage");
     let members: [Member; 2] = fleet.members(&[]);

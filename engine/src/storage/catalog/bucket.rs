@@ -4,11 +4,8 @@ use forkling_snapshot::Object;
 use rusqlite::params;
 
 use super::rows::{checkpoint, number, tag};
-use super::{Catalog, Change, Key};
+use super::{Catalog, Change, HEARD, Key};
 use crate::Result;
-
-/// The kind of the documents that hold the records which are only heard of: an entity tag and JSON, by key.
-pub(crate) const HEARD: &str = "heard";
 
 impl Catalog {
     /// Each record's key, entity tag and JSON.

@@ -13,7 +13,6 @@ use parking_lot::{Mutex, MutexGuard};
 use rusqlite::{Connection, Params, Row};
 
 use super::event_signal::EventSignal;
-use super::events::IN_FLEET;
 use super::lineage::Lineage;
 use super::rows::{self, Parse};
 use super::{Change, CheckpointRecord, Durable, Holding, Key, SandboxRecord};
@@ -28,6 +27,8 @@ const SANDBOXES: &str = "SELECT s.*, sealed_at FROM sandboxes s JOIN checkpoints
 const KEPT: &str = "SELECT kept.*, sealed_at FROM kept JOIN checkpoints ON id = checkpoint";
 const INTERRUPT_RUNNING: &str =
     "UPDATE sandboxes SET state = 'interrupted', reason = ? WHERE state = 'running'";
+/// The kind of the document that says that the home belongs to a fleet.
+pub(super) const IN_FLEET: &str = "in fleet";
 /// The reason of a sandbox that ran when the last daemon ended.
 pub(crate) const DIED: &str = "the daemon died";
 

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 
 use rusqlite::{Row, params};
 
+use super::database::IN_FLEET;
 use super::rows::{number, parsed};
 use super::{Catalog, Change, Survives};
 use crate::model::Cause;
@@ -14,8 +15,6 @@ use crate::{EventInfo, EventOptions, Project, Result};
 /// So many of each stream are kept, and up to [`PRUNE_EVERY`] more.
 pub(crate) const KEPT_EVENTS: u64 = 100_000;
 const PRUNE_EVERY: u64 = 256;
-/// The kind of the document that says that the home belongs to a fleet.
-pub(super) const IN_FLEET: &str = "in fleet";
 const NETWORK: &str = "/network";
 /// Starts the name of an outbox.
 const OUTBOX: &str = ">";

@@ -13,12 +13,11 @@ mod records;
 mod rows;
 mod team;
 
-pub(crate) use bucket::HEARD;
 pub(crate) use change::Change;
 pub(crate) use database::{Catalog, DIED, Survives};
 pub(crate) use events::{KEPT_EVENTS, Stream};
 pub(crate) use lineage::{CpuUse, Place};
 pub(crate) use records::{
-    Blueprint, BuildRecord, CheckpointRecord, Durable, Holding, Key, Launch, SandboxRecord, as_micros,
+    Blueprint, BuildRecord, CheckpointRecord, Durable, HEARD, Holding, Key, Launch, SandboxRecord, as_micros,
 };
 pub(crate) use team::{Spent, USAGE_DAYS};

@@ -15,6 +15,9 @@ use crate::{
     Settings, Shape, State,
 };
 
+/// The kind of the documents that hold the records which are only heard of: an entity tag and JSON, by key.
+pub(crate) const HEARD: &str = "heard";
+
 /// A checkpoint that is whole on disk.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Durable {
