@@ -501,6 +501,9 @@ pub struct BenchArguments {
     /// The paused sandboxes in the larger bucket of fleet-scale
     #[arg(long, value_name = "N", default_value = "100000")]
     pub paused: std::num::NonZero<usize>,
+    /// The daemons of fleet-size
+    #[arg(long, value_name = "N", default_value = "100")]
+    pub daemons: std::num::NonZero<usize>,
     /// Put both sides' files in this folder [default: the cache, and RAM for Firecracker's Linux guests]
     #[arg(long, value_name = "FOLDER")]
     pub scratch: Option<PathBuf>,

@@ -50,17 +50,17 @@ pub enum Guest {
 }
 
 /// The rows that need a bucket.
-pub const REMOTE_ROWS: [&str; 5] =
-    ["resume-remote", "fleet-forward", "fleet-hand-over", "fleet-forks", SCALE_ROW];
-/// It writes 100,000 objects, so it runs only when it is named.
-pub const SCALE_ROW: &str = "fleet-scale";
+pub const REMOTE_ROWS: [&str; 6] =
+    ["resume-remote", "fleet-forward", "fleet-hand-over", "fleet-forks", LARGE_ROWS[0], LARGE_ROWS[1]];
+/// They write 100,000 objects and start 100 daemons, so they run only when they are named.
+pub const LARGE_ROWS: [&str; 2] = ["fleet-scale", "fleet-size"];
 
 /// The rows that run [`base_guest`].
 pub const BASE_ROWS: [&str; 2] = ["network", "volume"];
 
 type Measure = fn(&Bench) -> Result<Vec<Row>>;
 
-const ROWS: [(&str, Guest, Measure); 33] = [
+const ROWS: [(&str, Guest, Measure); 34] = [
     ("resume-hot", Guest::Probe, probe_rows::resume_hot),
     ("resume-cold", Guest::Probe, probe_rows::resume_cold),
     ("resume-cold-first", Guest::Probe, probe_rows::resume_cold_first),
@@ -78,7 +78,8 @@ const ROWS: [(&str, Guest, Measure); 33] = [
     (REMOTE_ROWS[1], Guest::Probe, fleet::rows::forward),
     (REMOTE_ROWS[2], Guest::Probe, fleet::rows::hand_over),
     (REMOTE_ROWS[3], Guest::Probe, fleet::rows::forks),
-    (SCALE_ROW, Guest::Probe, fleet::scale::scale),
+    (LARGE_ROWS[0], Guest::Probe, fleet::scale::scale),
+    (LARGE_ROWS[1], Guest::Probe, fleet::size::size),
     ("linux-resume", Guest::Linux, linux::rows::resume),
     ("linux-resume-mapped", Guest::Linux, linux::rows::resume_mapped),
     ("linux-create", Guest::Linux, linux::rows::create),

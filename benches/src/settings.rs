@@ -32,6 +32,8 @@ pub struct Bench {
     pub history: u64,
     /// How many paused sandboxes the larger bucket of `fleet-scale` has.
     pub paused: usize,
+    /// How many daemons `fleet-size` starts.
+    pub daemons: usize,
     /// Overrides each row's own number of samples.
     pub samples: Option<usize>,
     /// How much of the probe's memory holds data.

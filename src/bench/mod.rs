@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use forkling_bench::{
-    BASE_ROWS, Bench, Clock, Guest, Minio, PYTHON, REMOTE_ROWS, Row, SCALE_ROW, SEARCH_ROW, base_guest, plot,
-    rows,
+    BASE_ROWS, Bench, Clock, Guest, LARGE_ROWS, Minio, PYTHON, REMOTE_ROWS, Row, SEARCH_ROW, base_guest,
+    plot, rows,
 };
 use forkling_emulator::GATEWAY;
 use forkling_engine::{CreateOptions, KvmAbility, format_size, try_kvm};
@@ -37,7 +37,7 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
         bail!("there is no row {unknown:?}; the rows are {}", known.join(", "));
     }
     let wanted = |&(name, guest): &(&str, Guest)| match only.is_empty() {
-        true => (guest == Guest::Custom) != command.is_empty() && name != SCALE_ROW,
+        true => (guest == Guest::Custom) != command.is_empty() && !LARGE_ROWS.contains(&name),
         false => only.iter().any(|chosen| chosen == name),
     };
     let mut chosen: Vec<_> = rows().filter(wanted).collect();
@@ -101,6 +101,7 @@ pub fn bench(session: &Session, arguments: BenchArguments) -> Result<u8> {
         clock: Clock::Wall,
         history: arguments.history,
         paused: arguments.paused.into(),
+        daemons: arguments.daemons.into(),
         samples: arguments.samples.map(Into::into),
         filled_pages: filled / 4096,
         store: None,

@@ -95,3 +95,21 @@ fn the_remote_row_counts_what_it_fetched_and_leaves_the_bucket_empty() {
     let finished: Vec<serde_json::Value> = serde_json::from_str(&outcome.stdout).unwrap();
     assert!(outcome.code == 125 && finished.len() == 1 && finished[0]["name"] == "resume-hot", "{outcome:?}");
 }
+
+#[test]
+#[ignore = "slow"]
+fn the_fleet_rows_run_and_leave_the_bucket_empty() {
+    let (s3, mut forkling) = (S3::start(), Forkling::for_probes("bench-fleet"));
+    s3.point(&mut forkling, s3.server.address);
+    let line = "bench --only fleet-forward,fleet-hand-over,fleet-forks,fleet-scale,fleet-size --samples 1 \
+                --filled 4M --paused 300 --daemons 4 --store s3://forkling/bench";
+    let rows = forkling.json(&Vec::from_iter(line.split(' ')));
+    let rows = rows.as_array().unwrap();
+    let names = rows.iter().map(|row| row["name"].as_str().unwrap().strip_prefix("fleet-").unwrap());
+    assert_eq!(
+        Vec::from_iter(names).join(" "),
+        "forward forward-stream hand-over forks-1 forks-2 forks-3 scale-create scale-resume size-idle size-busy"
+    );
+    assert!(rows.iter().all(|row| row["p50"].as_f64() > Some(0.0)), "{rows:?}");
+    assert!(s3.bucket.list("bench").unwrap().is_empty());
+}

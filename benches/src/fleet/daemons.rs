@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use forkling_bucket::Bucket;
 use forkling_engine::{CreateOptions, StoreAddress};
 use forkling_guest_kernel::probe::{Model, Probe};
@@ -23,13 +23,14 @@ const JOIN_TIME: Duration = Duration::from_secs(60);
 pub struct Fleet {
     pub store: StoreAddress,
     cache: PathBuf,
-    ports: [u16; 3],
+    ports: Vec<u16>,
     homes: TempDir,
     _emptied_at_the_end: Folder,
 }
 
 impl Fleet {
-    pub fn new(bench: &Bench) -> Result<Self> {
+    /// Has places for so many daemons.
+    pub fn new(bench: &Bench, places: usize) -> Result<Self> {
         let homes = tempfile::tempdir_in(&bench.scratch)?;
         let name = format!("fleet{}", homes.path().file_name().unwrap_or_default().display());
         let mut random = [0; 32];
@@ -37,9 +38,9 @@ impl Fleet {
         for file in ["secret", "key"] {
             fs::write(homes.path().join(file), blake3::keyed_hash(&random, file.as_bytes()).to_string())?;
         }
-        let bind = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
-        let listeners = [bind()?, bind()?, bind()?];
-        let ports = listeners.each_ref().map(|it| it.local_addr().map_or(0, |address| address.port()));
+        let bind = |_| TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
+        let listeners = (0..places).map(bind).collect::<Result<Vec<_>, _>>()?;
+        let ports = listeners.iter().map(|it| Ok(it.local_addr()?.port())).collect::<Result<_>>()?;
         let store = bench.bucket()?;
         let folder = Folder(Bucket::new(store.clone())?, name);
         Ok(Self {
@@ -54,10 +55,11 @@ impl Fleet {
     /// Starts the daemon at `place` on the home of that name, and returns once it has found its peers.
     pub fn start(&self, place: usize, home: &str) -> Result<Daemon> {
         let folder = self.homes.path().display();
+        let peers = Vec::from_iter(self.ports.iter().map(|port| format!("localhost:{port}")));
         let flags = [
             format!("--port={}", self.ports[place]),
             format!("--store={}", self.store.url()),
-            format!("--peers={}", self.ports.map(|port| format!("localhost:{port}")).join(",")),
+            format!("--peers={}", peers.join(",")),
             format!("--fleet-secret-file={folder}/secret"),
             format!("--key-file={folder}/key"),
         ];
@@ -82,6 +84,13 @@ pub fn bucket_requests(daemon: &Daemon) -> Result<f64> {
     let metrics = daemon.request("GET /metrics", "")?;
     let lines = metrics.lines().filter(|line| line.starts_with("forkling_bucket_requests_total"));
     Ok(lines.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum())
+}
+
+/// The daemon's memory, without its workers' and without mapped files.
+pub fn own_mib(daemon: &Daemon) -> Result<f64> {
+    let status = fs::read_to_string(format!("/proc/{}/status", daemon.client.status().pid))?;
+    let kib = |line: &str| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse::<f64>().ok();
+    Ok(status.lines().find_map(kib).context("it has no resident size")? / 1024.0)
 }
 
 /// A running guest with so many pages filled.

@@ -3,3 +3,4 @@
 mod daemons;
 pub mod rows;
 pub mod scale;
+pub mod size;

@@ -30,7 +30,7 @@ fn wait_for_the_bucket(client: &Client, vm: &Vm) -> Result<String> {
 }
 
 pub fn forward(bench: &Bench) -> Result<Vec<Row>> {
-    let (fleet, guest) = (Fleet::new(bench)?, usual(bench, false));
+    let (fleet, guest) = (Fleet::new(bench, 2)?, usual(bench, false));
     let [owner, other] = [fleet.start(0, "a")?, fleet.start(1, "b")?];
     let mut vm = filled(&owner.client, &guest.options, bench.filled_pages)?;
     wait_for_the_bucket(&owner.client, &vm)?;
@@ -53,7 +53,7 @@ pub fn forward(bench: &Bench) -> Result<Vec<Row>> {
 }
 
 pub fn hand_over(bench: &Bench) -> Result<Vec<Row>> {
-    let (fleet, guest) = (Fleet::new(bench)?, usual(bench, false));
+    let (fleet, guest) = (Fleet::new(bench, 2)?, usual(bench, false));
     let mut owner = fleet.start(0, "first")?;
     let mut vm = filled(&owner.client, &guest.options, bench.filled_pages)?;
     let (mut waits, mut drains) = (Vec::new(), Vec::new());
@@ -92,7 +92,7 @@ pub fn hand_over(bench: &Bench) -> Result<Vec<Row>> {
 pub fn forks(bench: &Bench) -> Result<Vec<Row>> {
     let guest = usual(bench, false);
     let measure = |count: usize| -> Result<Row> {
-        let fleet = Fleet::new(bench)?;
+        let fleet = Fleet::new(bench, count)?;
         let daemons =
             (0..count).map(|place| fleet.start(place, &place.to_string())).collect::<Result<Vec<_>>>()?;
         let mut sources = Vec::new();

@@ -1,6 +1,5 @@
 //! The requests that a create and a resume make to a bucket with few paused sandboxes, and to one with many.
 
-use std::fs;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -9,7 +8,7 @@ use forkling_bucket::Bucket;
 use forkling_engine::{BuildOptions, Source};
 use serde_json::Value;
 
-use super::daemons::{Fleet, bucket_requests, filled, ping};
+use super::daemons::{Fleet, bucket_requests, filled, own_mib, ping};
 use crate::probe_rows::usual;
 use crate::remote_rows::in_parallel;
 use crate::row::{Figures, percentiles};
@@ -52,7 +51,7 @@ fn fill_bucket(fleet: &Fleet, guest: &Blueprint, count: usize) -> Result<Vm> {
 }
 
 fn measure(bench: &Bench, guest: &Blueprint, count: usize) -> Result<Outcome> {
-    let fleet = Fleet::new(bench)?;
+    let fleet = Fleet::new(bench, 1)?;
     let vm = fill_bucket(&fleet, guest, count)?;
     let mut details = Figures::new();
     let mut note_time =
@@ -70,11 +69,7 @@ fn measure(bench: &Bench, guest: &Blueprint, count: usize) -> Result<Outcome> {
     let began = Instant::now();
     daemon.request("GET /v2/sandboxes?limit=100", "")?;
     note_time("listing_s", began);
-    let status = fs::read_to_string(format!("/proc/{}/status", daemon.client.status().pid))?;
-    let resident = status
-        .lines()
-        .find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse::<f64>().ok());
-    details.insert("daemon_mib".into(), resident.context("it has no resident size")? / 1024.0);
+    details.insert("daemon_mib".into(), own_mib(&daemon)?);
     ensure!(daemon.client.list()?.len() == count, "not all sandboxes are listed");
 
     let requests_of = |work: &dyn Fn() -> Result<()>| -> Result<f64> {

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use axum::body::Body;
 use axum::extract::Request;
+use axum::http::StatusCode;
 use axum::response::Response;
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
@@ -86,6 +87,10 @@ impl Link {
                 }
             };
             let mut failure = match sender.try_send_request(request).await {
+                Ok(response) if response.status() == StatusCode::SWITCHING_PROTOCOLS => {
+                    tokio::spawn(self.clone().open_ahead(channel));
+                    return Ok(response);
+                }
                 Ok(response) => {
                     tokio::spawn(self.clone().keep(channel, sender));
                     return Ok(response);
@@ -98,6 +103,13 @@ impl Link {
                     return Err(Failure { error: io::Error::other(failure.into_error()), unsent }.into());
                 }
             }
+        }
+    }
+
+    /// Replaces a connection that a stream has taken, so that the next request waits for no handshake.
+    async fn open_ahead(self: Arc<Self>, channel: Channel) {
+        if let Ok(Ok(sender)) = timeout(OPENING, self.connect(channel)).await {
+            self.keep(channel, sender).await;
         }
     }
 
