@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use super::daemons::{Fleet, bucket_requests, filled, finish, own_mib};
+use super::daemons::{Fleet, bucket_requests, own_mib};
 use crate::daemon::Daemon;
 use crate::linux::host::stat_field;
 use crate::probe_rows::usual;
@@ -13,7 +13,7 @@ use crate::row::{millis, percentiles};
 use crate::subject::Blueprint;
 use crate::{Bench, Row};
 
-/// In each sample, every daemon makes one sandbox, and removes it.
+/// In each sample, every daemon makes one sandbox, pauses it and removes it.
 const WINDOW: Duration = Duration::from_secs(6);
 
 fn cpu_seconds(daemon: &Daemon) -> Result<f64> {
@@ -56,7 +56,9 @@ pub fn size(bench: &Bench) -> Result<Vec<Row>> {
     let change = |place: usize| -> Result<()> {
         sleep(WINDOW * u32::try_from(place)? / u32::try_from(count)?);
         let client = &daemons[place].client;
-        finish(client, filled(client, &guest.options, 1)?)
+        let id = client.create(&guest.options)?.id.to_string();
+        client.pause(&id)?;
+        Ok(client.remove(&id)?)
     };
     let change_on_all = || {
         thread::scope(|scope| {

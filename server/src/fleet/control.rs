@@ -31,11 +31,14 @@ pub(crate) fn router(daemon: Daemon) -> Router {
         .with_state(daemon)
 }
 
+fn key_hash(daemon: &Daemon) -> String {
+    hex::encode(blake3::derive_key("forkling 2027 operator's key among peers", daemon.home_key.as_bytes()))
+}
+
 /// Starts looking for peers, and then for the sandboxes of those that are lost.
 pub(crate) fn join(daemon: &Daemon) {
     let Some(fleet) = &daemon.fleet else { return };
-    let key = blake3::derive_key("forkling 2027 operator's key among peers", daemon.home_key.as_bytes());
-    fleet.peers.start(daemon.engine.peer_status().daemon, hex::encode(key));
+    fleet.peers.start(daemon.engine.peer_status().daemon, key_hash(daemon));
     let daemon = daemon.clone();
     tokio::spawn(async move {
         let Some(fleet) = &daemon.fleet else { return };
@@ -73,7 +76,7 @@ async fn status(daemon: Daemon, Query(StatusQuery { from, wait }): Query<StatusQ
         status: daemon.engine.peer_status(),
         has_left: fleet.has_left.load(SeqCst),
         knows_caller: fleet.peers.peers().iter().any(|peer| peer.daemon == from),
-        key: fleet.peers.key(),
+        key: key_hash(&daemon),
     })
 }
 

@@ -94,10 +94,6 @@ impl Peers {
         self.runtime.spawn(self.clone().resolve_for_ever());
     }
 
-    pub fn key(&self) -> String {
-        self.own.get().map(|[_, key]| key.clone()).unwrap_or_default()
-    }
-
     async fn resolve(&self, name: &str) -> Option<Vec<SocketAddr>> {
         let name =
             name.strip_prefix("localhost:").map_or(name.to_owned(), |port| format!("127.0.0.1:{port}"));
