@@ -502,7 +502,7 @@ pub struct BenchArguments {
     #[arg(long, value_name = "N", default_value = "100000")]
     pub paused: std::num::NonZero<usize>,
     /// The daemons of fleet-size
-    #[arg(long, value_name = "N", default_value = "100")]
+    #[arg(long, value_name = "N", default_value = "50")]
     pub daemons: std::num::NonZero<usize>,
     /// Put both sides' files in this folder [default: the cache, and RAM for Firecracker's Linux guests]
     #[arg(long, value_name = "FOLDER")]

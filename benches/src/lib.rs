@@ -52,7 +52,7 @@ pub enum Guest {
 /// The rows that need a bucket.
 pub const REMOTE_ROWS: [&str; 6] =
     ["resume-remote", "fleet-forward", "fleet-hand-over", "fleet-forks", LARGE_ROWS[0], LARGE_ROWS[1]];
-/// They write 100,000 objects and start 100 daemons, so they run only when they are named.
+/// They write 100,000 objects and start 50 daemons, so they run only when they are named.
 pub const LARGE_ROWS: [&str; 2] = ["fleet-scale", "fleet-size"];
 
 /// The rows that run [`base_guest`].
