@@ -93,6 +93,10 @@ impl Active {
             Ok(()) => lease.note_checked(term),
             Err(error) => tracing::warn!("cannot find out what other daemons have written: {error}"),
         }
+        // A daemon that has died may have acknowledged changes that it never announced.
+        if self.follower.is_sweep_due() {
+            self.regular_round.request_in(Duration::ZERO);
+        }
     }
 
     fn publish(self: &Arc<Self>) {

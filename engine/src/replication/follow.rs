@@ -121,12 +121,16 @@ impl Follower {
         Ok(Some(entry).filter(|entry| !entry.body.is_removed()))
     }
 
-    /// Sweeps once in each grace time, and after a daemon has died.
-    pub fn sweep_if_due(&self) -> Result<()> {
+    /// A sweep is due once in each grace time, and after a daemon has died.
+    pub fn is_sweep_due(&self) -> bool {
         let session = &self.puller.cluster.session;
         let swept_ms = self.swept_ms.load(SeqCst);
         let is_old = session.lease.store_ms().saturating_sub(swept_ms) > millis(session.grace);
-        if is_old || session.lease.latest_death_ms() > Some(swept_ms) {
+        is_old || session.lease.latest_death_ms() > Some(swept_ms)
+    }
+
+    pub fn sweep_if_due(&self) -> Result<()> {
+        if self.is_sweep_due() {
             self.sweep()?;
             self.follow()?;
         }

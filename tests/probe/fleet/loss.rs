@@ -33,7 +33,13 @@ fn a_lost_daemons_sandboxes_come_back_from_the_bucket_and_the_caller_is_told_onc
     durable.wait = true;
     let mut other = Twin::create(&a, 128 * MIB);
     other.write(&a, 0, 30, 3);
-    let kept = Twin { id: a.checkpoint(&other.id, &durable).unwrap().id, ..other };
+    let key = format!("records/sandboxes/{}", other.id);
+    let kept = Twin { id: a.checkpoint(&other.id, &durable).unwrap().id, ..other.clone() };
+    // As if it had written one more record, and died before it announced that.
+    let (record, unannounced) = (fleet.s3.bucket.get(&key, 1 << 20).unwrap().unwrap().0, "0".repeat(20));
+    let [key, record] =
+        [key, String::from_utf8(record).unwrap()].map(|it| it.replace(&other.id, &unannounced));
+    fleet.s3.bucket.put(&key, record.into()).unwrap();
     drop(a);
 
     // It waits for the lease to run out.
@@ -42,8 +48,13 @@ fn a_lost_daemons_sandboxes_come_back_from_the_bucket_and_the_caller_is_told_onc
     asked_for.check(&c, 0, 200);
     kept.fork(&b, 1)[0].check(&c, 0, 40);
 
-    eventually("the others came back", || b.list().unwrap().iter().all(|info| info.state == State::Running));
-    assert_eq!(metric(&b, "recoveries_total") + metric(&c, "recoveries_total"), 4);
+    eventually("the others came back", || {
+        metric(&b, "recoveries_total") + metric(&c, "recoveries_total") >= 5
+    });
+    let listed = b.list().unwrap();
+    assert_eq!(Vec::from_iter(listed.iter().map(|info| info.state)), [State::Running; 6], "with the fork");
+    b.resume(&unannounced).unwrap();
+    Twin { id: unannounced, ..kept }.check(&b, 0, 40);
     assert!(c.inspect(&unasked.id).unwrap().reason.unwrap().contains("its daemon was lost"));
     let connect =
         |any: &Member| ask(any, &format!("POST /sandboxes/{}/connect", unasked.id), r#"{"timeout": 60}"#).0;
