@@ -3,11 +3,10 @@
 //! Each request has a connection and a runtime of its own, on the caller's thread. So a command for this machine's
 //! daemon starts no thread and loads no TLS roots. No proxy is ever used.
 
-use std::future::pending;
 use std::io::{self, Read};
 use std::net::TcpStream;
 use std::os::unix::net::UnixStream;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
 
 use axum::body::{Body, Bytes};
@@ -93,23 +92,28 @@ impl<'a> Connection<'a> {
         let (chunks, mut unsent) = mpsc::channel::<io::Result<Bytes>>(1);
         let request =
             request.map(|_| Body::from_stream(stream::poll_fn(move |context| unsent.poll_recv(context))));
-        // It ends only if `source` fails. Its reads may block, since the runtime has no other work.
-        let feed = async move {
+        let response = {
+            let mut answer = pin!(self.ask(request));
             loop {
+                // It is read outside the runtime, since it may be a `Download`, which has a runtime of its own.
                 let mut chunk = Vec::new();
-                let len = source.by_ref().take(CHUNK).read_to_end(&mut chunk)?;
-                if len == 0 || chunks.send(Ok(chunk.into())).await.is_err() {
+                let read = source.by_ref().take(CHUNK).read_to_end(&mut chunk);
+                if read.map_err(|error| Error::failed(format!("cannot read {what}: {error}")))? == 0 {
                     drop(chunks);
-                    return pending::<io::Result<_>>().await;
+                    break self.runtime.block_on(answer)?;
+                }
+                let early = self.runtime.block_on(async {
+                    tokio::select! {
+                        biased;
+                        response = &mut answer => Some(response),
+                        Ok(()) = chunks.send(Ok(chunk.into())) => None,
+                    }
+                });
+                if let Some(response) = early {
+                    break response?;
                 }
             }
         };
-        let response = self.runtime.block_on(async {
-            tokio::select! {
-                response = self.ask(request) => response,
-                failed = feed => failed.map_err(|error| Error::failed(format!("cannot read {what}: {error}"))),
-            }
-        })?;
         Ok(self.download(response))
     }
 

@@ -1,7 +1,6 @@
 //! Any daemon answers any request.
 
 use std::collections::HashSet;
-use std::io::Read;
 use std::process::Command;
 use std::thread;
 
@@ -54,9 +53,7 @@ fn a_sandboxs_whole_life_goes_through_a_different_daemon_at_each_step() {
     assert_eq!(c.list().unwrap()[0].state, State::Paused);
     twin.check(c, 0, 400);
     assert_eq!(b.runner_of(&twin.id), a.name, "it resumes where its layers are");
-    let mut export = Vec::new();
-    b.export(&twin.id).unwrap().read_to_end(&mut export).unwrap();
-    let copy = c.import(&export[..], &Default::default()).unwrap().id;
+    let copy = c.import(b.export(&twin.id).unwrap(), &Default::default()).unwrap().id;
     Twin { id: copy, ..twin.clone() }.check(a, 0, 400);
 
     assert_eq!(late.remove_tree(&twin.id, None).unwrap().len(), 3);
