@@ -59,7 +59,11 @@ pub fn serve(session: &Session, arguments: ServeArguments) -> Result<u8> {
         engine.route = Route::Nested { gateway: forkling_emulator::GATEWAY, own: arguments.own_address };
     }
     // The command that starts a daemon has told the user of the host already.
-    let host = if arguments.detached || inside { Host::choose()? } else { session.host()? };
+    let host = if arguments.detached || inside {
+        Host::choose()?
+    } else {
+        session.host_telling(|notice| tracing::warn!("{notice}"))?
+    };
     let ServeArguments { listen: address, port, behind_tls_proxy, domain, .. } = arguments;
     let tls = arguments.tls_cert.zip(arguments.tls_key);
     let fleet = arguments.fleet_secret_file.map(|secret_file| FleetOptions {

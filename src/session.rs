@@ -63,12 +63,17 @@ impl Session {
 
     /// Chooses the host, says so if it is the emulated one, and builds what that needs.
     pub fn host(&self) -> Result<Host> {
+        self.host_telling(|notice| eprintln!("forkling: {notice}"))
+    }
+
+    /// The same, but `tell` says it.
+    pub fn host_telling(&self, tell: fn(&str)) -> Result<Host> {
         let host = Host::choose()?;
         self.cache.take_packaged_kernel()?;
         if let Some(notice) = host.notice() {
             prerequisites::require_qemu()?;
             if !self.noticed.replace(true) {
-                eprintln!("forkling: {notice}");
+                tell(&notice);
             }
             if !self.takes_stock_kernel {
                 prerequisites::ensure_kernel(&self.cache)?;
