@@ -1,13 +1,14 @@
 //! The commands that make, change and remove sandboxes.
 
 use std::ffi::OsStr;
-use std::fs;
 use std::net::IpAddr;
+use std::time::Duration;
+use std::{fs, io, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use forkling_engine::{
-    Annotations, CheckpointOptions, CreateOptions, ErrorKind, ForkOptions, GrowOptions, Mount, ResumeOptions,
-    SandboxInfo, State, Traffic,
+    Annotations, CheckpointOptions, CreateOptions, Error, ErrorKind, ForkOptions, GrowOptions, Mount,
+    ResumeOptions, SandboxInfo, State, Traffic,
 };
 use forkling_server::{Client, Limits};
 
@@ -127,10 +128,23 @@ pub fn create(
     print(start(session, options)?.1.id).map(|()| 0)
 }
 
+/// Has the sandbox removed when this process ends. In a fleet, the lease's daemon may stop while the command runs on.
+fn keep_leased(client: Client, id: String) -> Result<()> {
+    let mut lease = Ok(client.lease(&id)?);
+    let keep = move || {
+        while !lease.as_ref().is_err_and(|error: &Error| error.kind() == ErrorKind::NotFound) {
+            let _ = lease.map(|mut stream| io::copy(&mut stream, &mut io::sink()));
+            thread::sleep(Duration::from_secs(1));
+            lease = client.lease(&id);
+        }
+    };
+    Ok(thread::Builder::new().spawn(keep).map(drop)?)
+}
+
 pub fn run(session: &Session, options: SandboxOptions, exec: &ExecOptions, command: &[String]) -> Result<u8> {
     ensure!(!exec.detach, "`run` removes its sandbox when it returns; use `create` and `exec -d` to detach");
     let (client, SandboxInfo { id, .. }) = start(session, options_of(session, options, None)?)?;
-    let _lease = client.lease(id.as_str())?;
+    keep_leased(client.clone(), id.to_string())?;
     let code = session.with_agent(id.as_str(), |connect| guest::exec(connect, exec, command));
     let removed = client.remove(id.as_str());
     let code = code?;

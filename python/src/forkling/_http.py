@@ -172,8 +172,13 @@ class Transport:
         encoded = None if body is None else json.dumps(body, allow_nan=False).encode()
         return self._ask(method, path, encoded, {"Content-Type": "application/json"}, cancellable)
 
+    def upgrade(self, path: str) -> tuple[socket.socket, io.BufferedReader]:
+        """The caller closes both."""
+        stream, reader = self._ask("GET", path, None, {"Connection": "upgrade", "Upgrade": "forkling"}, False)
+        return stream, reader
+
     @contextlib.contextmanager
     def tunnel(self, path: str) -> Iterator[tuple[socket.socket, io.BufferedReader]]:
-        stream, reader = self._ask("GET", path, None, {"Connection": "upgrade", "Upgrade": "forkling"}, False)
+        stream, reader = self.upgrade(path)
         with stream, reader:
             yield stream, reader

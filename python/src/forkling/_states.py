@@ -12,6 +12,7 @@ from ._diff import Diff, DiffOptions
 from ._errors import NotFound
 from ._guest import Guest
 from ._http import Transport, path_of
+from ._lease import lease
 from ._progress import progress_bar
 from ._tasks import make_or_undo, parallelism, run_all
 from ._tree import Tree, TreeFilter, tree_query
@@ -175,9 +176,9 @@ class State:
     @contextlib.contextmanager
     def _leased(self) -> Iterator[Self]:
         """Removes it at the end. The daemon does so if this process is killed."""
-        with contextlib.ExitStack() as lease:
+        with contextlib.ExitStack() as held:
             try:
-                lease.enter_context(self._transport.tunnel(path_of(self.id, "/lease")))
+                held.enter_context(lease(self._transport, self.id))
                 yield self
             finally:
                 self.remove()

@@ -256,7 +256,7 @@ impl Client {
         self.upgrade(&path(sandbox, "/console")?)
     }
 
-    /// The daemon removes the sandbox when the returned stream closes.
+    /// The daemon removes the sandbox when the last such stream closes.
     pub fn lease(&self, sandbox: &str) -> Result<Tunnel> {
         self.upgrade(&path(sandbox, "/lease")?)
     }

@@ -53,6 +53,8 @@ pub(crate) struct Shared {
     pub stopped: Notify,
     pub door: Door,
     pub queues: Arc<Queues>,
+    /// The sandboxes and checkpoints that clients have leased here.
+    pub leases: Arc<uses::Uses>,
     pub deliveries: Deliveries,
     pub builds: Builds,
     /// The ids of the builds whose logs are being written.

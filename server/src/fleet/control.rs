@@ -9,6 +9,7 @@ use axum::extract::{DefaultBodyLimit, Query};
 use axum::routing::post;
 use axum::{Json, Router};
 use forkling_engine::{Engine, Error, Transport};
+use futures_util::future::try_join_all;
 use serde::Deserialize;
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
@@ -20,6 +21,7 @@ use crate::http::Answer;
 use crate::peers::{ASK, Greeting, STATUS};
 
 const STATUS_EVERY: Duration = Duration::from_secs(1);
+const LEASED: &str = "/leased";
 const MAX_QUESTION: usize = 16 << 20;
 
 pub(crate) fn router(daemon: Daemon) -> Router {
@@ -27,6 +29,7 @@ pub(crate) fn router(daemon: Daemon) -> Router {
         .route(STATUS, post(status))
         .route(ASK, post(answer))
         .route(builder::PATH, post(claim_builds))
+        .route(LEASED, post(is_leased))
         .layer(DefaultBodyLimit::max(MAX_QUESTION))
         .with_state(daemon)
 }
@@ -95,4 +98,16 @@ async fn answer(daemon: Daemon, question: Bytes) -> Answer<Vec<u8>> {
 async fn claim_builds(daemon: Daemon, work: Bytes) -> Answer<Json<Option<Claim>>> {
     let work: Work = serde_json::from_slice(&work).map_err(Error::failed)?;
     Ok(Json(daemon.fleet.as_ref().and_then(|fleet| builder::claim(&daemon, fleet, &work))))
+}
+
+async fn is_leased(daemon: Daemon, id: String) -> Json<bool> {
+    Json(daemon.leases.is_in_use(&id))
+}
+
+/// Fails if a peer does not answer.
+pub(crate) async fn is_leased_at_a_peer(daemon: &Daemon, id: &str) -> Result<bool, Error> {
+    let Some(fleet) = &daemon.fleet else { return Ok(false) };
+    let peers = fleet.peers.peers();
+    let asked = peers.iter().map(|peer| fleet.peers.call(&peer.daemon, LEASED, id.to_owned().into()));
+    Ok(try_join_all(asked).await?.iter().any(|answer| answer == "true"))
 }

@@ -5,6 +5,7 @@
 
 pub mod admin;
 mod events;
+mod lease;
 mod listing;
 mod metrics;
 pub mod page;
@@ -48,7 +49,7 @@ pub(crate) fn routes() -> OpenApiRouter<Daemon> {
         .routes(User.on(routes!(transfer::agent)))
         .routes(User.on(routes!(page::agent)))
         .routes(User.on(routes!(transfer::console)))
-        .routes(User.on(routes!(transfer::lease)));
+        .routes(User.on(routes!(lease::lease)));
     let all = OpenApiRouter::new()
         .nest("/sandboxes/{id}", sandbox)
         .nest("/checkpoints/{id}", sandbox_or_checkpoint.routes(Reader.on(routes!(search::inspect))))

@@ -1,7 +1,6 @@
 //! Routes that carry a stream of bytes: an export, an import, an upload, and the HTTP connection itself once it is upgraded.
 
 use std::io::{self, BufReader, Write};
-use std::time::Duration;
 
 use axum::Json;
 use axum::body::{Body, Bytes};
@@ -12,14 +11,13 @@ use forkling_engine::{Engine, Error, ErrorKind, Holder, ImportOptions, Result};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use hyper::upgrade::{OnUpgrade, Upgraded};
 use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncWriteExt, copy, copy_bidirectional_with_sizes, sink, split};
+use tokio::io::{AsyncWriteExt, copy, copy_bidirectional_with_sizes, split};
 use tokio::sync::mpsc;
-use tokio::time::{sleep, timeout};
 
 use crate::api::{TUNNEL_PROTOCOL, Uploaded};
 use crate::daemon::uploads::blocking;
 use crate::daemon::{Daemon, Lane};
-use crate::http::{Answer, ConnectionPermit, Refusal, into_async, query};
+use crate::http::{Answer, ConnectionPermit, into_async, query};
 
 /// Beyond this many blocks, an export waits for its client.
 const UNSENT_BLOCKS: usize = 8;
@@ -90,17 +88,15 @@ pub async fn upload(daemon: Daemon, body: Body) -> Answer<Json<Uploaded>> {
 }
 
 const BUFFER: usize = 64 * 1024;
-const KEEP_ALIVE: Duration = Duration::from_secs(20);
-const REMOVAL_TRIES: usize = 6;
 
-fn upgrade_of(mut request: Request) -> Result<(OnUpgrade, Option<ConnectionPermit>), Error> {
+pub(super) fn upgrade_of(mut request: Request) -> Result<(OnUpgrade, Option<ConnectionPermit>), Error> {
     let needed = || format!("this route needs the header `Upgrade: {TUNNEL_PROTOCOL}`");
     let missing = || Error::new(ErrorKind::Invalid, needed());
     Ok((request.extensions_mut().remove().ok_or_else(missing)?, request.extensions_mut().remove()))
 }
 
 /// Agrees to the upgrade, and then gives `talk` the stream, or `None` if the client has gone.
-fn switch<F: Future + Send>(
+pub(super) fn switch<F: Future + Send>(
     (upgrade, permit): (OnUpgrade, Option<ConnectionPermit>),
     talk: impl FnOnce(Option<TokioIo<Upgraded>>) -> F + Send + 'static,
 ) -> Response {
@@ -138,29 +134,5 @@ pub async fn console(daemon: Daemon, Path(sandbox): Path<String>, request: Reque
         drop(port);
         drop(console);
         to_client.shutdown().await.ok()
-    }))
-}
-
-/// With `Upgrade: forkling`, a stream that carries only a line break every 20 seconds.
-///
-/// When it closes the sandbox or checkpoint is removed, so a client that is killed leaves none behind.
-#[utoipa::path(get, path = "/lease", responses((status = 101)))]
-pub async fn lease(daemon: Daemon, Path(sandbox): Path<String>, request: Request) -> Answer<Response> {
-    let upgrade = upgrade_of(request)?;
-    let id = daemon.in_turn(&sandbox, Lane::Inspect, Engine::id_of).await?;
-    Ok(switch(upgrade, async move |client| {
-        if let Some(mut client) = client {
-            // A proxy would close a connection that stays silent, and so end the lease.
-            while timeout(KEEP_ALIVE, copy(&mut client, &mut sink())).await.is_err()
-                && client.write_all(b"\n").await.is_ok()
-            {}
-        }
-        for _ in 0..REMOVAL_TRIES {
-            match daemon.in_turn(id.as_str(), Lane::Remove, Engine::remove).await {
-                // Usually the client has removed it already.
-                Err(Refusal(_, error)) if error.kind() != ErrorKind::NotFound => sleep(KEEP_ALIVE).await,
-                _ => break,
-            }
-        }
     }))
 }

@@ -134,6 +134,7 @@ fn run(
         stopped: Notify::new(),
         door,
         queues: Arc::default(),
+        leases: Arc::default(),
         deliveries: Default::default(),
         builds: Default::default(),
         open_logs: Default::default(),

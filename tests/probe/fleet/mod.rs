@@ -2,6 +2,7 @@
 
 mod drain;
 mod joining;
+mod leases;
 mod loss;
 mod placement;
 mod routing;
