@@ -90,7 +90,7 @@ def root_disk():
             install -D -m 644 -t root/etc/systemd/system "$1/step.service"
             ln -s ../step.service root/etc/systemd/system/multi-user.target.wants/
             ln -s /dev/null root/etc/systemd/system/serial-getty@ttyS0.service
-            mke2fs -q -t ext4 -d root disk 2016M && rm -rf root"""
+            mke2fs -q -t ext4 -d root disk 4032M && rm -rf root"""
         sh('fakeroot sh -ec "$1" sh "$2"', script, HERE, cwd=folder)
 
     return part("root", build) / "disk"
