@@ -9,7 +9,7 @@ use forkling_engine::{CreateOptions, PROBE_TEMPLATE, format_size};
 use forkling_guest_kernel::probe::{Probe, Touch};
 
 use crate::clock::{Sample, phase, sample};
-use crate::linux::host::{available_mib, stat_field};
+use crate::linux::host::{available_mib, processor_time};
 use crate::ours::Ours;
 use crate::probe_firecracker::Firecracker;
 use crate::row::{Figures, MIB, percentiles};
@@ -300,11 +300,8 @@ fn cpu_time() -> Result<Duration> {
     for task in fs::read_dir("/proc/self/task")? {
         processes += &fs::read_to_string(task?.path().join("children")).unwrap_or_default();
     }
-    // The time in user mode, and that in the kernel.
-    let ticks = |pid| Some(stat_field(pid, 14)? + stat_field(pid, 15)?);
-    let all: u64 = processes.split_whitespace().filter_map(ticks).sum();
-    let this_thread = ticks("thread-self").context("cannot read this thread's time")?;
-    Ok(Duration::from_millis(10 * all.saturating_sub(this_thread)))
+    let all: Duration = processes.split_whitespace().filter_map(processor_time).sum();
+    Ok(all.saturating_sub(processor_time("thread-self").context("cannot read this thread's time")?))
 }
 
 pub fn density(bench: &Bench) -> Result<Vec<Row>> {

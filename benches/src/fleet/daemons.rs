@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use forkling_bucket::Bucket;
 use forkling_engine::{CreateOptions, StoreAddress};
 use forkling_guest_kernel::probe::{Model, Probe};
@@ -15,6 +15,7 @@ use tempfile::TempDir;
 
 use crate::Bench;
 use crate::daemon::Daemon;
+use crate::linux::host::mib_in;
 use crate::remote_rows::Folder;
 use crate::subject::Vm;
 
@@ -50,6 +51,11 @@ impl Fleet {
             homes,
             _emptied_at_the_end: folder,
         })
+    }
+
+    /// Starts a daemon at each place, on a home of its own.
+    pub fn start_all(&self) -> Result<Vec<Daemon>> {
+        (0..self.ports.len()).map(|place| self.start(place, &place.to_string())).collect()
     }
 
     /// Starts the daemon at `place` on the home of that name, and returns once it has found its peers.
@@ -88,9 +94,7 @@ pub fn bucket_requests(daemon: &Daemon) -> Result<f64> {
 
 /// The daemon's memory, without its workers' and without mapped files.
 pub fn own_mib(daemon: &Daemon) -> Result<f64> {
-    let status = fs::read_to_string(format!("/proc/{}/status", daemon.client.status().pid))?;
-    let kib = |line: &str| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse::<f64>().ok();
-    Ok(status.lines().find_map(kib).context("it has no resident size")? / 1024.0)
+    mib_in(&format!("/proc/{}/status", daemon.client.status().pid), "RssAnon")
 }
 
 /// A running guest with so many pages filled.

@@ -93,8 +93,7 @@ pub fn forks(bench: &Bench) -> Result<Vec<Row>> {
     let guest = usual(bench, false);
     let measure = |count: usize| -> Result<Row> {
         let fleet = Fleet::new(bench, count)?;
-        let daemons =
-            (0..count).map(|place| fleet.start(place, &place.to_string())).collect::<Result<Vec<_>>>()?;
+        let daemons = fleet.start_all()?;
         let mut sources = Vec::new();
         for daemon in &daemons {
             let vm = filled(&daemon.client, &guest.options, bench.filled_pages)?;

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 
 use super::daemons::{Fleet, bucket_requests, own_mib};
 use crate::daemon::Daemon;
-use crate::linux::host::stat_field;
+use crate::linux::host::processor_time;
 use crate::probe_rows::usual;
 use crate::row::{millis, percentiles};
 use crate::subject::Blueprint;
@@ -17,17 +17,15 @@ use crate::{Bench, Row};
 const WINDOW: Duration = Duration::from_secs(6);
 
 fn cpu_seconds(daemon: &Daemon) -> Result<f64> {
-    let pid = daemon.client.status().pid.to_string();
-    let ticks = [14, 15].map(|field| stat_field(&pid, field)).into_iter().sum::<Option<u64>>();
-    Ok(ticks.context("cannot read a daemon's processor time")? as f64 / 100.0)
+    let time = processor_time(daemon.client.status().pid);
+    Ok(time.context("cannot read a daemon's processor time")?.as_secs_f64())
 }
 
 pub fn size(bench: &Bench) -> Result<Vec<Row>> {
     let count = bench.daemons;
     let guest = Blueprint { label: format!("probe, with {count} daemons"), ..usual(bench, false) };
     let fleet = Fleet::new(bench, count)?;
-    let daemons =
-        (0..count).map(|place| fleet.start(place, &place.to_string())).collect::<Result<Vec<_>>>()?;
+    let daemons = fleet.start_all()?;
     let totals = || -> Result<[f64; 2]> {
         let total = |of: fn(&Daemon) -> Result<f64>| daemons.iter().map(of).sum::<Result<f64>>();
         Ok([total(bucket_requests)?, total(cpu_seconds)?])

@@ -119,13 +119,25 @@ pub fn stat_field(process: impl Display, number: usize) -> Option<u64> {
     stat.rsplit(')').next()?.split_whitespace().nth(number - 3)?.parse().ok()
 }
 
+/// A process's time in user mode and in the kernel.
+pub fn processor_time(process: impl Display) -> Option<Duration> {
+    let ticks = stat_field(&process, 14)? + stat_field(&process, 15)?;
+    Some(TICK * u32::try_from(ticks).ok()?)
+}
+
 /// The host's available memory in MiB.
 pub fn available_mib() -> Result<f64> {
-    let info = fs::read_to_string("/proc/meminfo")?;
-    let line = info.lines().find_map(|line| line.strip_prefix("MemAvailable:"));
-    let kib = line.context("/proc/meminfo has no MemAvailable")?.trim_end_matches("kB").trim();
+    let available = mib_in("/proc/meminfo", "MemAvailable")?;
     let listed = pages_in_processor_lists(&fs::read_to_string("/proc/zoneinfo")?);
-    Ok((kib.parse::<f64>()? + listed as f64 * 4.0) / 1024.0)
+    Ok(available + listed as f64 * 4.0 / 1024.0)
+}
+
+/// A size from a file whose lines are `NAME: NUMBER kB`.
+pub fn mib_in(file: &str, name: &str) -> Result<f64> {
+    let info = fs::read_to_string(file)?;
+    let line = info.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+    let kib = line.with_context(|| format!("{file} has no {name}"))?.trim_end_matches("kB").trim();
+    Ok(kib.parse::<f64>()? / 1024.0)
 }
 
 /// Free pages that `MemAvailable` leaves out. From Linux 6.7 they can be hundreds of MiB.
