@@ -143,11 +143,10 @@ impl Active {
             let is_due = entry.owner.is_none() && entry.body.due_ms().is_some_and(|due_ms| due_ms < soon_ms);
             is_due.then(|| (key.clone(), entry.daemon.clone()))
         });
-        due.retain(|(_, daemon)| {
-            !daemon.as_ref().is_some_and(|daemon| *daemon != session.daemon && session.is_alive(daemon))
-        });
-        due.retain(|(key, daemon)| {
-            daemon.as_ref() == Some(&session.daemon) || session.lease.is_first_for(&key.to_string())
+        due.retain(|(key, daemon)| match daemon {
+            Some(own) if *own == session.daemon => true,
+            Some(other) if session.is_alive(other) => false,
+            _ => session.lease.is_first_for(&key.to_string()),
         });
         due.iter().for_each(|(key, _)| self.follower.puller.note_use(key));
         records.note_stale(due.into_iter().map(|(key, _)| key));

@@ -40,12 +40,12 @@ pub(super) fn key_in(project: &Project, name: &str) -> String {
     format!("{project}/{name}")
 }
 
-fn parse<T: DeserializeOwned>(kind: &str, key: &str, json: &str) -> Result<Arc<T>> {
+pub(super) fn parse<T: DeserializeOwned>(kind: &str, key: &str, json: &str) -> Result<Arc<T>> {
     // The parser's own words could quote a secret.
     serde_json::from_str(json).map(Arc::new).map_err(|_| failed!("the stored {kind} {key} is damaged"))
 }
 
-fn encode(document: &impl Serialize) -> String {
+pub(super) fn encode(document: &impl Serialize) -> String {
     serde_json::to_string(document).expect("plain data always encodes")
 }
 

@@ -12,7 +12,7 @@ use forkling_net::Url;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::documents::{Documents, Keeper, key_in};
+use super::documents::{Documents, Keeper, encode, key_in, parse};
 use super::in_fleet::InFleet;
 use super::webhook_format::{all_types, body, signature, team_id};
 use crate::runtime::Runtime;
@@ -59,8 +59,7 @@ fn main_stream(project: &Project) -> Stream {
 fn renumber(catalog: &Catalog, in_fleet: &InFleet) -> Result<()> {
     let mut waiting = Vec::new();
     for (key, json) in catalog.documents("webhook")? {
-        let stored: StoredWebhook =
-            serde_json::from_str(&json).map_err(|_| failed!("the stored webhook {key} is damaged"))?;
+        let stored = parse::<StoredWebhook>("webhook", &key, &json)?;
         let outbox = catalog.outbox(&main_stream(&stored.project), usize::MAX)?;
         // An empty one has been shipped before, by a daemon that ended here.
         if !outbox.is_empty() {
@@ -72,8 +71,7 @@ fn renumber(catalog: &Catalog, in_fleet: &InFleet) -> Result<()> {
         in_fleet.gather_events(&stream)?;
         let sequence = next.map(|event| catalog.sequence_of(&stream, &event.id)).transpose()?.flatten();
         let place = sequence.map_or_else(|| catalog.last_event(&stream), |sequence| Ok(sequence - 1))?;
-        let json = serde_json::to_string(&StoredWebhook { place, ..stored.clone() })
-            .expect("plain data always encodes");
+        let json = encode(&StoredWebhook { place, ..StoredWebhook::clone(&stored) });
         catalog.write_freeing(|change| change.put_document("webhook", &stored.key(), Some(&json)))?;
     }
     Ok(())

@@ -7,7 +7,7 @@ use std::io::{BufRead, BufReader, Seek, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 
-use forkling_engine::{BuildOptions, Cancel, Error, ErrorKind, LogLine, Project, Result, TemplateInfo};
+use forkling_engine::{BuildOptions, Cancel, Error, ErrorKind, LogLine, Result, TemplateInfo};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -31,13 +31,10 @@ pub(crate) struct BuildSummary {
 }
 
 impl Daemon {
-    fn log_folder(&self, project: &Project) -> PathBuf {
-        self.home.build_logs_of(project)
-    }
-
     /// Newest first.
     fn log_files(&self) -> Vec<PathBuf> {
-        let entries = fs::read_dir(self.log_folder(self.engine.project())).into_iter().flatten().flatten();
+        let entries =
+            fs::read_dir(self.home.build_logs_of(self.engine.project())).into_iter().flatten().flatten();
         let mut files = Vec::from_iter(entries.map(|entry| entry.path()));
         files.sort_by(|a, b| b.cmp(a));
         files
@@ -51,7 +48,7 @@ impl Daemon {
         log: &(dyn Fn(LogLine) + Sync),
     ) -> Result<TemplateInfo> {
         let id = format!("{}-{:.8}", Timestamp::now().as_microsecond(), BuildOptions::new_id());
-        let folder = self.log_folder(self.engine.project());
+        let folder = self.home.build_logs_of(self.engine.project());
         let path = folder.join(&id).with_extension(BUILDING);
         self.open_logs.lock().insert(id.clone());
         let made =
