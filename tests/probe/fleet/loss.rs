@@ -48,11 +48,11 @@ fn a_lost_daemons_sandboxes_come_back_from_the_bucket_and_the_caller_is_told_onc
     asked_for.check(&c, 0, 200);
     kept.fork(&b, 1)[0].check(&c, 0, 40);
 
-    eventually("the others came back", || {
-        metric(&b, "recoveries_total") + metric(&c, "recoveries_total") >= 5
-    });
+    let recoveries = || metric(&b, "recoveries_total") + metric(&c, "recoveries_total");
+    eventually("the others came back", || recoveries() >= 5);
     let listed = b.list().unwrap();
     assert_eq!(Vec::from_iter(listed.iter().map(|info| info.state)), [State::Running; 6], "with the fork");
+    assert_eq!(recoveries(), 5);
     b.resume(&unannounced).unwrap();
     Twin { id: unannounced, ..kept }.check(&b, 0, 40);
     assert!(c.inspect(&unasked.id).unwrap().reason.unwrap().contains("its daemon was lost"));
